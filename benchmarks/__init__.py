@@ -1,0 +1,1 @@
+"""Measures kvflow, its peers and the machine's limits on identical work. See docs/benchmarks.md."""

@@ -1,0 +1,60 @@
+"""kvflow through its public API, with no tuning."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kvflow
+from benchmarks.drivers.base import BaseDriver, Options, Styles
+
+
+class Driver(BaseDriver):
+    @classmethod
+    def allocate(cls, nbytes: int, options: Options) -> NDArray[np.uint8]:
+        if options.get("memory") != "shared":
+            return super().allocate(nbytes, options)
+        return np.asarray(kvflow.empty((nbytes,), np.uint8))
+
+    async def open(self) -> str | None:
+        self.path = self.options["path"]
+        self.by_region = self.options["workload"] == "regions"
+        self.engine = kvflow.Engine(
+            self.role,
+            listen="127.0.0.1:0" if self.role == "target" else None,
+            transports=["tcp"] if self.path == "tcp" else ["local", "tcp"],
+        )
+        await self.engine.start()
+        if self.by_region:
+            (tensor,) = self.pool.tensors
+            self.span_nbytes = tensor.shape[1]
+            self.region = self.engine.register_region("pool", self.pool.memory, access="rw")
+        else:
+            self.cache = self.engine.register_cache("pool", self.pool.tensors, access="rw")
+        return self.engine.address if self.role == "target" else None
+
+    async def connect(self, remote: str | None) -> None:
+        if remote is None:
+            return
+        peer = await self.engine.link(remote)
+        if self.by_region:
+            self.remote_region = await peer.region("pool")
+        else:
+            self.remote_cache = await peer.cache("pool")
+
+    async def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
+        if self.by_region:
+            (ours,), (theirs,), nbytes = local, remote, self.span_nbytes
+            if op == "pull":
+                spans = [(theirs * nbytes, ours * nbytes, nbytes)]
+                done = await self.engine.read(self.remote_region, self.region, spans)
+            else:
+                spans = [(ours * nbytes, theirs * nbytes, nbytes)]
+                done = await self.engine.write(self.region, self.remote_region, spans)
+        elif op == "pull":
+            done = await self.engine.pull_blocks(self.remote_cache, self.cache, remote, local)
+        else:
+            done = await self.engine.push_blocks(self.cache, self.remote_cache, local, remote)
+        if done.transport != self.path:  # a fallback must not pass for the row's transport
+            raise RuntimeError(f"the bytes moved over {done.transport}, not {self.path}")
+
+    def styles(self) -> Styles:
+        return {"on the loop": self.transfer}

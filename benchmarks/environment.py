@@ -1,0 +1,56 @@
+"""Where the benchmark runs: the peers' virtual environment, logs and the network."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from benchmarks.rows import Row
+
+PACKAGE = Path(__file__).resolve().parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvflow-peers"
+_VENV = CACHE / "venv"
+
+
+def interpreter(row: Row) -> str:
+    return str(_VENV / "bin" / "python") if row.third_party else sys.executable
+
+
+def log_path(row: Row) -> Path:
+    return CACHE / f"{row.name}.log"
+
+
+def install_peers() -> None:
+    """Make the peers' environment, unless it already matches requirements.txt."""
+    requirements, stamp = PACKAGE / "requirements.txt", _VENV / "requirements.txt"
+    if stamp.exists() and stamp.read_text() == requirements.read_text():
+        return
+    print(f"Installing the peers into {_VENV}", file=sys.stderr, flush=True)
+    pip = [str(_VENV / "bin" / "pip"), "install", "--quiet", "--no-deps", "--no-compile"]
+    for command in [sys.executable, "-m", "venv", "--clear", str(_VENV)], [*pip, "-r", str(requirements)]:
+        if subprocess.run(command, stdout=sys.stderr).returncode:
+            sys.exit("The peers could not be installed; --rows kvflow runs without them.")
+    stamp.write_text(requirements.read_text())
+
+
+def restart_on_loopback() -> NoReturn:
+    """Start over in a network that has only loopback: some peers listen on every interface regardless."""
+    user = [] if os.geteuid() == 0 else ["--map-root-user"]
+    script = 'PATH=$PATH:/usr/sbin ip link set lo up; exec "$@"'
+    command = ["unshare", *user, "--net", "sh", "-ec", script, "sh"]
+    try:
+        os.execvp(command[0], [*command, sys.executable, "-m", "benchmarks", *sys.argv[1:], "--isolated"])
+    except FileNotFoundError:
+        sys.exit("The peers need unshare (util-linux); --rows kvflow runs without it.")
+
+
+def describe_machine() -> dict[str, object]:
+    return {
+        "cpus": len(os.sched_getaffinity(0)),
+        "architecture": platform.machine(),
+        "kernel": platform.release(),
+        "python": platform.python_version(),
+        "load": os.getloadavg()[0],
+    }

@@ -1,0 +1,41 @@
+"""What is measured: a row is one library on one path."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+LIMITS = "limits"  # plain C programs, so not a Row
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    driver: str  # a module in benchmarks.drivers
+    workloads: tuple[str, ...]
+    options: dict[str, str] = field(default_factory=dict)
+    third_party: bool = True
+
+    def with_options(self, **options: str) -> Self:
+        return replace(self, options=self.options | options)
+
+
+_TRANSFERS = ("paged", "small", "latency", "idle", "faults")
+
+
+def _kvflow(name: str, **options: str) -> Row:
+    workloads = (*_TRANSFERS, "concurrent", "regions", "memory", "stalls")
+    return Row(name, "kvflow_engine", workloads, {"loop": "uvloop", **options}, third_party=False)
+
+
+ROWS = {
+    row.name: row
+    for row in (
+        _kvflow("kvflow-tcp", path="tcp"),
+        _kvflow("kvflow-local", path="local"),
+        _kvflow("kvflow-shared", path="local", memory="shared"),
+        Row("nixl-tcp", "nixl_ucx", (*_TRANSFERS, "concurrent"), {"path": "tcp"}),
+        Row("nixl-shm", "nixl_ucx", (*_TRANSFERS, "concurrent"), {"path": "shm"}),
+        Row("mooncake-tcp", "mooncake_engine", (*_TRANSFERS, "concurrent")),
+        Row("mooncake-store", "mooncake_store", ("store", "faults")),
+        Row("gloo", "gloo", (*_TRANSFERS, "barrier")),
+    )
+}

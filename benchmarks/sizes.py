@@ -1,0 +1,50 @@
+"""How much work each workload does."""
+
+from dataclasses import dataclass
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A pool of `blocks` blocks, of which a round moves `moved`."""
+
+    block_nbytes: tuple[int, ...]  # in each tensor
+    blocks: int
+    moved: int
+
+
+@dataclass(frozen=True)
+class Sizes:
+    paged: Shape
+    small: Shape
+    bulk: Shape
+    in_flight: int
+    pings: int
+    rounds: int
+    idle_seconds: float
+    patience: float = 75
+
+
+# DeepSeek-R1 in bfloat16, 128 tokens to a block: a latent and a rope tensor in each layer.
+_MLA_LAYER = (128 * KIB, 16 * KIB)
+
+FULL = Sizes(
+    paged=Shape(_MLA_LAYER * 61, blocks=128, moved=32),
+    small=Shape((4 * KIB,) * 64, blocks=4096, moved=256),
+    bulk=Shape(_MLA_LAYER * 61, blocks=120, moved=120),  # just over 1 GiB
+    in_flight=64,
+    pings=256,
+    rounds=7,
+    idle_seconds=5,  # long enough to include heartbeats
+)
+
+SMOKE = Sizes(
+    paged=Shape(_MLA_LAYER * 2, blocks=16, moved=4),
+    small=Shape((4 * KIB,) * 4, blocks=64, moved=16),
+    bulk=Shape(_MLA_LAYER * 2, blocks=16, moved=16),
+    in_flight=8,
+    pings=8,
+    rounds=1,
+    idle_seconds=0.1,
+)

@@ -1,0 +1,116 @@
+"""kvflow's targets, judged from the results of one invocation."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from benchmarks.pair import OPS
+from benchmarks.results import Result
+from benchmarks.workloads.latency import CASES as LATENCY_CASES
+
+Key = tuple[str, str, str, str]  # row, workload, case, figure
+Relation = Literal[">=", "<=", "<"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on one figure or, given `baselines`, on its ratio to the best of them."""
+
+    work: str
+    figure: Key
+    relation: Relation
+    bound: float | None  # None: shown, but not judged
+    unit: str = "x"
+    baselines: tuple[Key, ...] = ()
+
+
+@dataclass(frozen=True)
+class Check:
+    work: str
+    row: str
+    measured: float
+    baseline: float | None
+    baseline_row: str | None
+    value: float | None  # what is judged: the ratio, or else the figure itself
+    unit: str
+    relation: Relation
+    bound: float | None
+    verdict: str
+
+
+_TCP_PEERS = ("nixl-tcp", "mooncake-tcp", "gloo")
+# For each row: NIXL on the same path, the peers for paged work and its ratio, the peers for small blocks.
+_RIVALS = {
+    "kvflow-tcp": ("nixl-tcp", _TCP_PEERS, 2.0, _TCP_PEERS),
+    "kvflow-local": ("nixl-shm", ("nixl-shm",), 1.3, ("nixl-shm", *_TCP_PEERS)),
+    "kvflow-shared": ("nixl-shm", ("nixl-shm",), 2.0, ("nixl-shm", *_TCP_PEERS)),
+}
+
+
+def of_row(row: str) -> Iterator[Target]:
+    nixl, paged_peers, paged_ratio, small_peers = _RIVALS[row]
+    for workload, peers, ratio in ("paged", paged_peers, paged_ratio), ("small", small_peers, 3.0):
+        for op in OPS:
+            rivals = tuple((peer, workload, op, "gb_s") for peer in peers)
+            yield Target(f"{workload} {op}, GB/s", (row, workload, op, "gb_s"), ">=", ratio, baselines=rivals)
+    for workload, calls in ("latency", "blocks"), ("regions", "regions"):
+        for case in LATENCY_CASES:
+            rival = (nixl, "latency", case, "p50_us")
+            figure = (row, workload, case, "p50_us")
+            yield Target(f"{case} ({calls}), p50 us", figure, "<=", 1.0, baselines=(rival,))
+    for op in OPS:
+        concurrent, own = (row, "concurrent", f"{op} on the loop"), (row, "paged", op, "gb_s")
+        yield Target(f"concurrent {op}, GB/s", (*concurrent, "gb_s"), ">=", 0.8, baselines=(own,))
+        yield Target(f"concurrent {op}, loop late p99", (*concurrent, "late_p99_ms"), "<=", 3.0, " ms")
+    yield Target("idle CPU", (row, "idle", "linked", "cpu_percent"), "<", 0.5, "%")
+    yield Target("engine's own memory", (row, "memory", "peak", "own_mib"), "<", 64.0, " MiB")
+    for ticker in "task", "thread":
+        gap = (row, "stalls", "worst", f"{ticker}_gap_ms")
+        yield Target(f"worst gap of a ticker {ticker}", gap, "<=", None, " ms")
+
+
+def evaluate(results: Iterable[Result]) -> list[Check]:
+    """Judge each target whose kvflow figure was measured."""
+    figures = {
+        (result.row, result.workload, result.case, name): value
+        for result in results
+        for name, value in result.figures.items()
+        if not isinstance(value, str)
+    }
+    targets = (target for row in _RIVALS for target in of_row(row))
+    return [_judge(target, figures) for target in targets if target.figure in figures]
+
+
+def _judge(target: Target, figures: dict[Key, float]) -> Check:
+    measured = figures[target.figure]
+    rivals = [(figures[key], key[0]) for key in target.baselines if key in figures]
+    best = max if target.relation == ">=" else min
+    baseline, baseline_row = best(rivals) if rivals else (None, None)
+    value = measured / baseline if baseline else None if target.baselines else measured
+
+    if target.bound is None:
+        verdict = "no target"
+    elif value is None:
+        verdict = "no baseline"
+    elif not _holds(value, target.relation, target.bound):
+        verdict = "missed"
+    elif len(rivals) < len(target.baselines):
+        verdict = "incomplete"  # a peer that was left out might be the best one
+    else:
+        verdict = "met"
+    return Check(
+        work=target.work,
+        row=target.figure[0],
+        measured=measured,
+        baseline=baseline,
+        baseline_row=baseline_row,
+        value=value,
+        unit=target.unit,
+        relation=target.relation,
+        bound=target.bound,
+        verdict=verdict,
+    )
+
+
+def _holds(value: float, relation: Relation, bound: float) -> bool:
+    return {">=": value >= bound, "<=": value <= bound, "<": value < bound}[relation]

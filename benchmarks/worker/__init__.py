@@ -1,0 +1,1 @@
+"""The process under test. It may run in the peers' environment, so it needs only NumPy."""

@@ -1,0 +1,49 @@
+"""The memory that is moved, and the patterns that prove it arrived."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.sizes import KIB, Shape
+
+Words = NDArray[np.uint64]
+
+_CHUNK_NBYTES = 256 * KIB  # keeps the patterns' temporaries out of the memory workload's figure
+
+
+class Pool:
+    """One pre-faulted buffer cut into `tensors`, each a uint8 array of [blocks, bytes in a block]."""
+
+    def __init__(self, memory: NDArray[np.uint8], shape: Shape) -> None:
+        memory.fill(0)
+        self.memory, self.address, self.nbytes = memory, memory.ctypes.data, memory.nbytes
+        self.blocks = shape.blocks
+        self.block_nbytes = np.array(shape.block_nbytes, np.int64)
+        self.offsets = (np.cumsum(self.block_nbytes) - self.block_nbytes) * self.blocks
+        self.tensors = [part.reshape(self.blocks, -1) for part in np.split(memory, self.offsets[1:])]
+
+    def addresses(self, blocks: Sequence[int], base: int | None = None) -> NDArray[np.int64]:
+        """Where `blocks` start, as [tensors, blocks], in this pool or in a like one at `base`."""
+        starts = self.offsets + (self.address if base is None else base)
+        return starts[:, None] + self.block_nbytes[:, None] * np.array(blocks, np.int64)
+
+    def fill(self, blocks: list[int], seed: int) -> None:
+        for _, words, chunk, expected in self._pattern(blocks, seed):
+            words[chunk] = expected
+
+    def verify(self, blocks: list[int], seed: int) -> None:
+        for index, words, chunk, expected in self._pattern(blocks, seed):
+            if not np.array_equal(words[chunk], expected):
+                raise AssertionError(f"wrong bytes in tensor {index}, among blocks {chunk}")
+
+    def _pattern(self, blocks: list[int], seed: int) -> Iterator[tuple[int, Words, list[int], Words]]:
+        """Words that depend on the seed, the tensor, the place in `blocks` and the offset."""
+        rng = np.random.default_rng(seed)
+        ramp = rng.integers(1 << 64, size=self.block_nbytes.max() // 8, dtype=np.uint64)
+        for index, tensor in enumerate(self.tensors):
+            words = tensor.view(np.uint64)
+            salts = rng.integers(1 << 64, size=(len(blocks), 1), dtype=np.uint64)
+            step = max(1, _CHUNK_NBYTES // tensor.shape[1])
+            for at in range(0, len(blocks), step):
+                yield index, words, blocks[at : at + step], ramp[: words.shape[1]] + salts[at : at + step]

@@ -1,0 +1,22 @@
+"""A workload takes a row and the sizes, and yields its cases with their figures."""
+
+from collections.abc import Callable
+
+from benchmarks.results import Cases
+from benchmarks.rows import Row
+from benchmarks.sizes import Sizes
+from benchmarks.workloads import barrier, faults, idle, latency, memory, stalls, store, throughput
+
+WORKLOADS: dict[str, Callable[[Row, Sizes], Cases]] = {
+    "paged": throughput.paged,
+    "small": throughput.small,
+    "concurrent": throughput.concurrent,
+    "latency": latency.measure,
+    "regions": latency.measure,  # the driver sees the name, and calls read and write
+    "idle": idle.measure,
+    "memory": memory.measure,
+    "stalls": stalls.measure,
+    "store": store.measure,
+    "barrier": barrier.measure,
+    "faults": faults.measure,
+}
