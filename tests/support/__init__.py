@@ -1,0 +1,40 @@
+"""The test harness; docs/testing.md describes it."""
+
+from .child import LOOPS, Child, warm_up
+from .lab import Lab, Pair
+from .marks import LARGE, SMALL, any_transport, both_sizes, both_ways, every_path, local_only, tcp_only
+from .pool import FAR, NEAR, REUSED, TORN, Pool, moved, noise
+from .relay import Relay
+from .side import Side
+from .waiting import PATIENCE, eventually, outcome, require, started, still_pending
+
+__all__ = [
+    "FAR",
+    "LARGE",
+    "LOOPS",
+    "NEAR",
+    "PATIENCE",
+    "REUSED",
+    "SMALL",
+    "TORN",
+    "Child",
+    "Lab",
+    "Pair",
+    "Pool",
+    "Relay",
+    "Side",
+    "any_transport",
+    "both_sizes",
+    "both_ways",
+    "eventually",
+    "every_path",
+    "local_only",
+    "moved",
+    "noise",
+    "outcome",
+    "require",
+    "started",
+    "still_pending",
+    "tcp_only",
+    "warm_up",
+]

@@ -1,0 +1,79 @@
+"""Network namespaces and seccomp filters for a child that has no engine yet. None of it needs root."""
+
+import ctypes
+import errno
+import os
+import platform
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+from .pool import FAR, NEAR
+from .waiting import require
+
+CLONE_NEWUSER, CLONE_NEWNET = 0x1000_0000, 0x4000_0000
+PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 22, 38, 2
+PROCESS_VM_READV = {"x86_64": 310, "aarch64": 270}
+
+# From the range reserved for documentation, and reachable only inside the namespaces made here.
+HOSTS = "192.0.2.1", "192.0.2.2"
+
+# A user's PATH often lacks the sbin directories.
+_IP = shutil.which("ip", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
+
+
+def _libc(name, *args):
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*args) < 0:
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+
+
+def _ip(side, command):
+    subprocess.run([_IP, *command.split()], check=True)
+
+
+def _isolate(side):
+    uid, gid = os.getuid(), os.getgid()
+    _libc("unshare", CLONE_NEWUSER | CLONE_NEWNET)
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"0 {uid} 1")
+    Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
+
+
+def _isolate_beside(side, pid):
+    with open(f"/proc/{pid}/ns/user") as namespace:
+        _libc("setns", namespace.fileno(), CLONE_NEWUSER)
+    _libc("unshare", CLONE_NEWNET)
+
+
+async def two_hosts(lab):
+    """Two processes, seeded NEAR and FAR, each with its own network and one of HOSTS on a veth pair."""
+    require(_IP, "the ip command (iproute2) is not installed")
+    first, second = await lab.process(seed=NEAR), await lab.process(seed=FAR)
+    try:
+        await first.run(_isolate)
+    except OSError as error:
+        require(False, f"unprivileged user namespaces are not allowed: {error}")
+    await second.run(_isolate_beside, first.pid)
+    await first.run(_ip, f"link add name wire type veth peer name wire netns {second.pid}")
+    for child, host in zip((first, second), HOSTS, strict=True):
+        for command in (f"address add {host}/24 dev wire", "link set dev wire up", "link set dev lo up"):
+            await child.run(_ip, command)
+    return first, second
+
+
+def forbid_process_vm_readv(side):
+    """Make the call fail with EPERM, as a container's seccomp profile may."""
+    load_number, jump_if_equal, give = 0x20, 0x15, 0x06
+    refuse, allow = 0x0005_0000 | errno.EPERM, 0x7FFF_0000
+    program = [
+        (load_number, 0, 0, 0),
+        (jump_if_equal, 0, 1, PROCESS_VM_READV[platform.machine()]),
+        (give, 0, 0, refuse),
+        (give, 0, 0, allow),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    zero = ctypes.c_ulong(0)
+    _libc("prctl", PR_SET_NO_NEW_PRIVS, ctypes.c_ulong(1), zero, zero, zero)
+    _libc("prctl", PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), header, zero, zero)

@@ -1,0 +1,136 @@
+"""A TCP forwarder that misbehaves on request."""
+
+import asyncio
+import contextlib
+import math
+
+from .waiting import PATIENCE
+
+CHUNK_NBYTES = 64 * 1024
+
+
+class Direction:
+    """One way through a relay, over all its connections. `nbytes` counts what it has passed on."""
+
+    def __init__(self):
+        self.nbytes = 0
+        self._allowance = math.inf
+        self._rate = None
+        self._discarding = False
+        self._recording = None
+        self._resumed = asyncio.Event()
+        self._holding = asyncio.Event()
+
+    def pause(self, *, after=0):
+        """Pass `after` more bytes, then hold the rest, and any close, until `resume`."""
+        self._allowance = after
+        self._resumed.clear()
+
+    async def holding(self):
+        """Wait until the pause has caught something."""
+        await asyncio.wait_for(self._holding.wait(), PATIENCE)
+
+    def slow(self, nbytes_per_second):
+        """Limit the rate of each connection."""
+        self._rate = nbytes_per_second
+
+    def black_hole(self):
+        """Drop everything, closes too, and leave the sockets open."""
+        self._discarding = True
+
+    def resume(self):
+        """Undo `pause`, `slow` and `black_hole`."""
+        self._allowance, self._rate, self._discarding = math.inf, None, False
+        self._holding.clear()
+        self._resumed.set()
+
+    def record(self):
+        """Return a list that gains a bytearray for each later connection, with all that it carries."""
+        self._recording = []
+        return self._recording
+
+    async def pump(self, reader, writer):
+        copy = None
+        if self._recording is not None:
+            self._recording.append(copy := bytearray())
+        with contextlib.suppress(OSError):
+            while data := await reader.read(CHUNK_NBYTES):
+                if copy is not None:
+                    copy += data
+                while data and not self._discarding:
+                    data = await self._pass_some(data, writer)
+        await self._wait_for_allowance()
+        if not self._discarding and not writer.is_closing():
+            with contextlib.suppress(OSError):
+                writer.write_eof()
+
+    async def _pass_some(self, data, writer):
+        await self._wait_for_allowance()
+        if writer.is_closing():
+            raise ConnectionResetError
+        nbytes = min(len(data), self._allowance)
+        self._allowance -= nbytes
+        self.nbytes += nbytes
+        writer.write(data[:nbytes])
+        await writer.drain()
+        if self._rate:
+            await asyncio.sleep(nbytes / self._rate)
+        return data[nbytes:]
+
+    async def _wait_for_allowance(self):
+        while not self._allowance:
+            self._holding.set()
+            await self._resumed.wait()
+
+
+class Relay:
+    """Forwards every connection made to `address` on to `target`, a loopback address.
+
+    `outbound` carries what the dialling side sends, and `inbound` what it receives.
+    """
+
+    def __init__(self, target):
+        self.target = target
+        self.outbound = Direction()
+        self.inbound = Direction()
+        self._is_cut = False
+        self._connections = set()
+
+    async def start(self):
+        self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
+        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+
+    async def cut(self):
+        """Drop every connection, and each new one until `restore`."""
+        self._is_cut = True
+        await asyncio.sleep(0)  # a task cancelled before its first step would not close its socket
+        for task in self._connections:
+            task.cancel()
+        await asyncio.gather(*self._connections, return_exceptions=True)
+
+    def restore(self):
+        self._is_cut = False
+        self.outbound.resume()
+        self.inbound.resume()
+
+    async def close(self):
+        self._server.close()
+        await self.cut()
+        return []
+
+    def _accept(self, reader, writer):
+        if self._is_cut:
+            writer.transport.abort()
+            return
+        self._connections.add(task := asyncio.create_task(self._forward(reader, writer)))
+        task.add_done_callback(self._connections.discard)
+
+    async def _forward(self, near_reader, near_writer):
+        host, _, port = self.target.rpartition(":")
+        with contextlib.suppress(OSError), contextlib.ExitStack() as sockets:
+            sockets.callback(near_writer.transport.abort)
+            far_reader, far_writer = await asyncio.open_connection(host, int(port))
+            sockets.callback(far_writer.transport.abort)
+            async with asyncio.TaskGroup() as pumps:
+                pumps.create_task(self.outbound.pump(near_reader, far_writer))
+                pumps.create_task(self.inbound.pump(far_reader, near_writer))

@@ -1,0 +1,54 @@
+"""One engine and its memory, the same in the test's process and in a child."""
+
+import kvflow
+
+from .pool import Pool
+
+
+class Side:
+    """Holds an engine, its pools and caches by name, and whatever attributes a test adds."""
+
+    def __init__(self, seed, shape):
+        self.seed = seed
+        self.shape = shape
+        self.engine = None
+        self.pools = {}
+        self.caches = {}
+
+    async def start(self, name, **options):
+        engine = kvflow.Engine(name, **options)
+        await engine.start()
+        self.engine = engine
+
+    def add_cache(self, name="kv", *, access="rw", tag="", seed=None, **shape):
+        """Register a new `Pool`, shaped as the lab's unless `shape` says otherwise."""
+        self.pools[name] = Pool(seed or self.seed, **self.shape | shape)
+        self.caches[name] = self.engine.register_cache(name, self.pools[name].layers, access=access, tag=tag)
+        return self.caches[name]
+
+    def received(self, name="kv"):
+        return self.pools[name].received()
+
+    async def connect(self, address, name="kv"):
+        """Link, and keep the peer's cache as `remote`."""
+        peer = await self.engine.link(address)
+        self.remote = await peer.cache(name)
+
+    @property
+    def pool(self):
+        return self.pools["kv"]
+
+    @property
+    def cache(self):
+        return self.caches["kv"]
+
+    @property
+    def peer(self):
+        [peer] = self.engine.peers.values()
+        return peer
+
+    async def close(self):
+        """Close the engine and let go of everything, so that the leak check can run."""
+        if self.engine:
+            await self.engine.close()
+        vars(self).clear()

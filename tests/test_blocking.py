@@ -1,0 +1,172 @@
+"""kvflow.blocking.Engine, called with no event loop running."""
+
+import asyncio
+import concurrent.futures
+import time
+
+import pytest
+from support import FAR, LARGE, NEAR, PATIENCE, REUSED, Pool, any_transport, both_sizes, moved, tcp_only
+
+import kvflow
+import kvflow.blocking
+
+ALL = range(16)
+
+
+@pytest.fixture
+def run(new_lab):
+    """Runs one of the harness's awaitables; its loop stands still in between."""
+
+    async def call(function, args, kwargs):
+        return await function(*args, **kwargs)
+
+    with asyncio.Runner() as runner:
+        runner.run(new_lab.__aenter__())
+        yield lambda function, *args, **kwargs: runner.run(call(function, args, kwargs))
+        runner.run(new_lab.__aexit__(None, None, None))
+
+
+@pytest.fixture
+def far(new_lab, run):
+    child = run(new_lab.far)
+    run(child.add_cache)
+    return child
+
+
+@pytest.fixture
+def pool(block_nbytes):
+    return Pool(NEAR, block_nbytes=block_nbytes)
+
+
+@pytest.fixture
+def new_engine(new_lab, run):
+    return lambda **options: kvflow.blocking.Engine("near", **new_lab.options(**options))
+
+
+@both_sizes
+def test_blocks_move_without_await(new_engine, far, pool, run, transport):
+    with new_engine() as engine:
+        cache, peer = engine.register_cache("kv", pool.layers), engine.link(far.address)
+        remote = peer.cache("kv")
+        assert engine.peers == {"far": peer}
+        assert engine.pull_blocks(remote, cache, [0, 1], [2, 3]).transport == peer.transport == transport
+        engine.push_blocks(cache, remote, [4], [5])
+        engine.copy_blocks(cache, cache, [6], [7])
+        engine.unregister(cache)
+        engine.unlink(peer)
+        peer.closed()
+        assert not engine.peers
+    assert pool.received() == moved(FAR, [0, 1], [2, 3]) | moved(NEAR, [6], [7])
+    assert run(far.received) == moved(NEAR, [4], [5])
+
+
+def test_regions_and_messages_work_without_await(new_engine, far, run):
+    async def answer(side):
+        peer, value = await side.engine.receive()
+        await side.engine.send(peer, [value, bytes(side.buffer)])
+
+    def register(side):
+        side.buffer = bytearray(b"far.")
+        side.engine.register_region("flat", side.buffer, access="rw")
+
+    run(far.run, register)
+    with new_engine() as engine:
+        peer, buffer = engine.link(far.address), bytearray(b"___!")
+        local, remote = engine.register_region("flat", buffer), peer.region("flat")
+        assert list(peer.regions()) == ["flat"]
+        engine.read(remote, local, [(0, 0, 3)])
+        engine.write(local, remote, [(3, 3, 1)], notify="written")
+        run(far.run, answer)
+        assert engine.receive() == (peer, ["written", b"far!"])
+    assert buffer == b"far!"
+
+
+def test_peers_are_served_while_the_caller_does_something_else(new_engine, far, pool, run):
+    with new_engine(listen=None) as engine:
+        engine.register_cache("kv", pool.layers, access="r")
+        engine.listen("127.0.0.1:0")
+        run(far.connect, engine.address)
+        engine.stop_listening()
+        run(far.run, lambda side: side.engine.pull_blocks(side.remote, side.cache, [0], [1]))
+    assert run(far.received) == moved(NEAR, [0], [1])
+
+
+@any_transport
+def test_errors_are_the_asyncio_engines(new_engine, far, pool):
+    with pytest.raises(kvflow.InvalidArgumentError, match=far.address), new_engine(listen=far.address):
+        pass
+    with new_engine() as engine:
+        cache, remote = engine.register_cache("kv", pool.layers), engine.link(far.address).cache("kv")
+        with pytest.raises(kvflow.InvalidArgumentError, match="99"):
+            engine.pull_blocks(remote, cache, [99], [0])
+        with pytest.raises(kvflow.InvalidArgumentError, match="99"):
+            engine.submit(engine.pull_blocks, remote, cache, [99], [0]).result()
+        with pytest.raises(kvflow.DeadlineError):
+            engine.receive(timeout=0.01)
+    with pytest.raises(kvflow.ClosedError):
+        engine.pull_blocks(remote, cache, [0], [0])
+
+
+@both_sizes
+def test_many_threads_share_one_engine(new_engine, far, pool):
+    def work(block):
+        cache = engine.register_cache(f"view-{block}", pool.layers)
+        remote = engine.link(far.address).cache("kv")
+        for _ in range(20):
+            engine.pull_blocks(remote, cache, [15 - block], [block])
+        engine.unregister(cache)
+
+    with new_engine() as engine, concurrent.futures.ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, ALL))
+    assert pool.received() == moved(FAR, ALL[::-1], ALL)
+
+
+def test_a_submitted_call_runs_in_the_background(new_engine, far, pool, run):
+    with new_engine() as engine:
+        cache, remote = engine.register_cache("kv", pool.layers), engine.link(far.address).cache("kv")
+        run(far.freeze)
+        call = engine.submit(engine.push_blocks, cache, remote, [0], dst_blocks=[1])
+        with pytest.raises(TimeoutError):
+            call.result(timeout=0.05)
+        assert not call.done()
+        far.thaw()
+        assert call.result().nbytes == 2048
+        assert call.done()
+    assert run(far.received) == moved(NEAR, [0], [1])
+
+
+@tcp_only
+@pytest.mark.parametrize("block_nbytes", [LARGE])
+def test_a_cancelled_call_is_done_only_after_its_fence(new_lab, new_engine, far, pool, run):
+    def until_done(call):
+        deadline = time.monotonic() + PATIENCE
+        while not call.done():
+            assert time.monotonic() < deadline
+            run(asyncio.sleep, 0)  # the relay runs on the harness's loop
+        return call
+
+    relay = run(new_lab.relay, far.address)
+    with new_engine() as engine:
+        cache = engine.register_cache("kv", pool.layers)
+        peer = until_done(engine.submit(engine.link, relay.address)).result()
+        remote = until_done(engine.submit(peer.cache, "kv")).result()
+        relay.inbound.pause(after=16 * LARGE)
+        call = engine.submit(engine.pull_blocks, remote, cache, ALL, ALL)
+        run(relay.inbound.holding)
+        call.cancel()
+        until_done(call)
+        pool.fill(REUSED)
+        with pytest.raises((concurrent.futures.CancelledError, asyncio.CancelledError)):
+            call.result()
+        relay.inbound.resume()
+        until_done(engine.submit(engine.pull_blocks, remote, cache, [0], [1])).result()
+    assert pool.received() == moved(FAR, [0], [1])
+
+
+@any_transport
+def test_close_ends_calls_that_are_still_waiting(new_engine):
+    with new_engine() as engine:
+        call = engine.submit(engine.receive)
+    assert call.done()
+    with pytest.raises(kvflow.ClosedError):
+        call.result()
