@@ -34,9 +34,12 @@ static int ascending(const void* a, const void* b) {
   return (*(double*)a > *(double*)b) - (*(double*)a < *(double*)b);
 }
 
+// Sorts `values`, and interpolates as NumPy does.
 static double percentile(double* values, int count, int percent) {
   qsort(values, count, sizeof *values, ascending);
-  return values[MIN(count * percent / 100, count - 1)];
+  double rank = (count - 1) * percent / 100.0;
+  int below = (int)rank, above = MIN(below + 1, count - 1);
+  return values[below] + (rank - below) * (values[above] - values[below]);
 }
 
 static void tcp_pair(int pair[2]) {

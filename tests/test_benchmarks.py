@@ -1,0 +1,135 @@
+"""The benchmark runs, notices wrong bytes and judges targets correctly. Nothing here depends on speed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parent.parent))  # the benchmarks are not installed
+
+from benchmarks import report, targets
+from benchmarks.results import Result, medians
+from benchmarks.sizes import SMOKE
+from benchmarks.worker.pool import Pool
+from benchmarks.worker.tickers import lateness, worst_gap
+
+ROOT = Path(__file__).parent.parent
+
+
+def run_benchmarks(cache: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [sys.executable, "-m", "benchmarks", "--smoke", *arguments],
+        cwd=ROOT,
+        env=os.environ | {"XDG_CACHE_HOME": str(cache)},
+        capture_output=True,
+        text=True,
+        timeout=110,
+    )
+
+
+@pytest.mark.parametrize("row", ["kvflow-tcp", "kvflow-local", "kvflow-shared"])
+def test_a_kvflow_row_gives_a_figure_for_every_target(row: str, tmp_path: Path) -> None:
+    done = run_benchmarks(tmp_path, "--rows", row, "--json")
+    assert done.returncode == 0, done.stderr
+    document = json.loads(done.stdout)
+    workloads = {result["workload"] for result in document["results"]}
+    assert workloads == {"paged", "small", "concurrent", "latency", "regions", "idle", "memory", "stalls"}
+    assert [check["work"] for check in document["targets"]] == [target.work for target in targets.of_row(row)]
+    assert not (tmp_path / "kvflow-peers" / "venv").exists()
+
+
+def test_runs_are_merged_into_one_table(tmp_path: Path) -> None:
+    done = run_benchmarks(tmp_path, "--rows", "kvflow-tcp", "--workloads", "small", "--runs", "2")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("gb_s=") == 6  # pull and push: two runs, then the medians
+    assert done.stdout.count("no baseline") == 2
+
+
+def test_a_failed_measurement_fails_the_command(tmp_path: Path) -> None:
+    done = run_benchmarks(tmp_path, "--rows", "kvflow-tcp", "--workloads", "small", "--option", "path=pigeon")
+    assert done.returncode == 1
+    assert "FAILED" in done.stdout
+    assert "not pigeon" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--rows", "kvflow-udp"], "not among kvflow-tcp"),
+        (["--workloads", "paged,"], "not among paged"),
+        (["--runs", "0"], "at least 1"),
+        (["--option", "thp"], "NAME=VALUE"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments: list[str], complaint: str, tmp_path: Path) -> None:
+    done = run_benchmarks(tmp_path, "--rows", "kvflow", *arguments)
+    assert done.returncode == 2
+    assert complaint in done.stderr
+
+
+def test_the_byte_check_notices_stale_swapped_and_flipped_blocks() -> None:
+    shape = SMOKE.paged
+    pool = Pool(np.empty(sum(shape.block_nbytes) * shape.blocks, np.uint8), shape)
+    pool.fill([3, 1, 7], seed=5)
+    pool.verify([3, 1, 7], seed=5)
+    with pytest.raises(AssertionError, match="tensor 0"):
+        pool.verify([3, 1, 7], seed=6)
+    with pytest.raises(AssertionError, match="tensor 0"):
+        pool.verify([7, 1, 3], seed=5)
+    pool.tensors[3][7, -1] ^= 1
+    with pytest.raises(AssertionError, match="tensor 3"):
+        pool.verify([3, 1, 7], seed=5)
+
+
+def test_a_stall_counts_for_every_step_that_it_delays() -> None:
+    ticks = [0.0, 0.0011, 0.0045]
+    assert lateness(ticks) == pytest.approx([0.0001, 0.0025, 0.0015, 0.0005])
+    assert worst_gap(ticks) == pytest.approx(0.0034)
+
+
+def test_medians_are_taken_case_by_case() -> None:
+    runs = [Result("gloo", "paged", "pull", {"gb_s": rate}) for rate in (9.0, 1.0, 2.0)]
+    failure = Result("gloo", "small", "FAILED", {"error": "the process died"})
+    assert medians([*runs, failure, failure]) == [Result("gloo", "paged", "pull", {"gb_s": 2.0}), failure]
+
+
+@pytest.mark.parametrize(
+    ("peers", "ratio", "verdict"),
+    [
+        ({"nixl-tcp": 1.0, "mooncake-tcp": 0.5, "gloo": 3.0}, 2.0, "met"),
+        ({"nixl-tcp": 1.0, "mooncake-tcp": 4.0, "gloo": 3.0}, 1.5, "missed"),
+        ({"nixl-tcp": 1.0}, 6.0, "incomplete"),
+        ({"nixl-tcp": 4.0}, 1.5, "missed"),
+        ({"nixl-shm": 1.0}, None, "no baseline"),
+    ],
+)
+def test_a_rate_is_judged_against_the_best_peer(
+    peers: dict[str, float], ratio: float | None, verdict: str
+) -> None:
+    rates = {"kvflow-tcp": 6.0, **peers}
+    (check,) = targets.evaluate(Result(row, "paged", "pull", {"gb_s": rate}) for row, rate in rates.items())
+    assert (check.value, check.verdict) == (ratio, verdict)
+    assert verdict in report.table([check]).splitlines()[-1]
+
+
+@pytest.mark.parametrize(("micros", "verdict"), [(19.0, "met"), (20.0, "met"), (21.0, "missed")])
+def test_latency_is_judged_against_nixl_on_the_same_path(micros: float, verdict: str) -> None:
+    times = {"kvflow-local": micros, "nixl-shm": 20.0, "nixl-tcp": 40.0}
+    results = [Result(row, "latency", "read 4 KiB", {"p50_us": time}) for row, time in times.items()]
+    (check,) = targets.evaluate(results)
+    assert (check.baseline_row, check.verdict) == ("nixl-shm", verdict)
+
+
+def test_concurrent_work_is_judged_on_its_own_paged_rate_and_on_lateness() -> None:
+    rate, late = targets.evaluate(
+        [
+            Result("kvflow-tcp", "concurrent", "push on the loop", {"gb_s": 4.5, "late_p99_ms": 3.1}),
+            Result("kvflow-tcp", "paged", "push", {"gb_s": 5.0}),
+        ]
+    )[1:]
+    assert (rate.value, rate.verdict) == (0.9, "met")
+    assert (late.value, late.verdict) == (3.1, "missed")
