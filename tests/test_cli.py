@@ -1,0 +1,128 @@
+"""The `kvflow` command, in real processes."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+MODULE = [sys.executable, "-m", "kvflow"]
+SCRIPT = [str(Path(sysconfig.get_path("scripts"), "kvflow"))]
+TRANSFER = re.compile(r"(pull|push)  (\w+) -> (\w+)  (\d+) MB over (\w+) +[\d.]+ GB/s  checked")
+
+
+def run(*command: str, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, capture_output=True, text=True, timeout=100, env=os.environ | (env or {}))
+
+
+@pytest.mark.parametrize("command", [MODULE, SCRIPT], ids=["module", "script"])
+def test_version_is_the_installed_one(command: list[str]) -> None:
+    done = run(*command, "--version")
+    assert (done.returncode, done.stdout) == (0, f"kvflow {version('kvflow')}\n")
+
+
+def test_help_lists_the_commands() -> None:
+    done = run(*MODULE, "--help")
+    assert done.returncode == 0
+    assert re.search(r"demo +Move a KV cache", done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "required"),
+        (["serve"], "invalid choice"),
+        (["demo", "--blocks", "0"], "at least 1"),
+        (["demo", "--blocks", "many"], "at least 1"),
+        (["demo", "--blocks", "1000000000"], "GB of memory"),
+        (["demo", "--transport", "pigeon"], "invalid choice"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments: list[str], complaint: str) -> None:
+    done = run(*MODULE, *arguments)
+    assert done.returncode == 2
+    assert complaint in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "transport"),
+    [
+        (SCRIPT, [], "local"),
+        (MODULE, ["--transport", "local"], "local"),
+        (MODULE, ["--transport", "tcp"], "tcp"),
+    ],
+    ids=["best", "local", "tcp"],
+)
+def test_demo_pulls_and_pushes_in_both_roles(command: list[str], flags: list[str], transport: str) -> None:
+    done = run(*command, "demo", "--blocks", "2", *flags)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert TRANSFER.findall(done.stdout) == [
+        ("pull", "prefill", "decode", "18", transport),
+        ("push", "decode", "prefill", "18", transport),
+        ("pull", "decode", "prefill", "18", transport),
+        ("push", "prefill", "decode", "18", transport),
+    ]
+    assert len(set(re.findall(r"pid (\d+)", done.stdout))) == 2
+    assert done.stdout.endswith("Every byte arrived intact.\n")
+
+
+def test_demo_needs_only_the_base_install(tmp_path: Path) -> None:
+    for extra in "torch", "transformers", "ml_dtypes":
+        (tmp_path / f"{extra}.py").write_text("raise ImportError('not in the base install')")
+    done = run(*MODULE, "demo", "--blocks", "1", env={"PYTHONPATH": str(tmp_path)})
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_demo_fails_on_one_wrong_bit() -> None:
+    program = """
+import sys
+from kvflow.cli import demo, main
+
+fill = demo._Pool.fill
+
+def fill_with_a_flaw(pool, blocks, seed):
+    fill(pool, blocks, seed)
+    pool.layers[60][1][blocks[-1], -1, 0, -1] ^= 1
+
+demo._Pool.fill = fill_with_a_flaw
+sys.exit(main(["demo", "--blocks", "2"]))
+"""
+    done = run(sys.executable, "-c", program)
+    assert done.returncode == 1
+    assert re.search(r"wrong bytes arrived in block \d of layer 60", done.stderr)
+    assert "checked" not in done.stdout
+
+
+@pytest.fixture
+def running_demo() -> Iterator[tuple[subprocess.Popen[str], int]]:
+    """A demo that has just linked, and the pid of its decode process."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen([*MODULE, "demo"], stdout=pipe, stderr=pipe, text=True, process_group=0) as demo:
+        assert demo.stdout is not None
+        linked = next(filter(None, (re.match(r"decode \(pid (\d+)\) links", line) for line in demo.stdout)))
+        try:
+            yield demo, int(linked[1])
+        finally:
+            if demo.poll() is None:
+                os.killpg(demo.pid, signal.SIGKILL)
+
+
+def test_demo_reports_a_dead_partner(running_demo: tuple[subprocess.Popen[str], int]) -> None:
+    demo, decode_pid = running_demo
+    os.kill(decode_pid, signal.SIGKILL)
+    _, errors = demo.communicate(timeout=60)
+    assert (demo.returncode, errors) == (1, "kvflow demo: the other process ended early\n")
+
+
+def test_ctrl_c_ends_both_demo_processes(running_demo: tuple[subprocess.Popen[str], int]) -> None:
+    demo, decode_pid = running_demo
+    os.killpg(demo.pid, signal.SIGINT)
+    _, errors = demo.communicate(timeout=60)
+    assert (demo.returncode, errors) == (130, "")
+    assert not Path(f"/proc/{decode_pid}").exists()
