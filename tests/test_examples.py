@@ -1,0 +1,44 @@
+"""Every example runs as a user would run it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run_example(name: str, timeout: float = 100) -> subprocess.CompletedProcess[str]:
+    done = subprocess.run([sys.executable, EXAMPLES / name], capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr  # a child's failure does not change the status
+    return done
+
+
+def test_every_example_has_a_test() -> None:
+    tests = [name for name in globals() if name.startswith("test_")]
+    for example in EXAMPLES.glob("*.py"):
+        assert any(test.startswith(f"test_{example.stem}_") for test in tests), example.name
+
+
+def test_first_transfer_pulls_two_blocks() -> None:
+    done = run_example("first_transfer.py")
+    assert re.fullmatch(rf"Pulled {4 * 2 * 16 * 128 * 4} bytes over (local|tcp)\n", done.stdout)
+    assert done.stderr == ""
+
+
+def test_scheduler_serves_every_request() -> None:
+    done = run_example("scheduler.py")
+    assert re.fullmatch(r"Served 200 requests from 128 blocks: \d+ MB, all checked\n", done.stdout)
+    assert done.stderr == ""
+
+
+@pytest.mark.timeout(420)  # may download the model
+def test_transformers_handoff_decodes_the_tokens_of_one_process() -> None:
+    pulled, two, one, verdict = run_example("transformers_handoff.py", timeout=400).stdout.splitlines()
+    assert pulled.startswith("Pulled the cache")
+    assert two.removeprefix("Two processes:").strip() == one.removeprefix("One process:").strip()
+    assert "Paris" in two  # decode can know the question only from the cache
+    assert re.fullmatch(r"All \d+ greedy tokens match\.", verdict)
