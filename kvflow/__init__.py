@@ -1,0 +1,49 @@
+"""Move an LLM's KV cache between processes and hosts, from asyncio."""
+
+from . import blocking
+from .engine.engine import Engine
+from .engine.peer import Peer
+from .engine.transfers import Transfer
+from .errors import (
+    AccessDeniedError,
+    CapacityError,
+    ClosedError,
+    DeadlineError,
+    DeviceError,
+    ExpiredError,
+    InvalidArgumentError,
+    KVFlowError,
+    NotFoundError,
+    PeerLostError,
+    ProtocolError,
+)
+from .memory.handles import Cache, Region
+from .memory.layout import Layout, Shard
+from .memory.pointer import Pointer
+from .memory.shared import empty
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccessDeniedError",
+    "Cache",
+    "CapacityError",
+    "ClosedError",
+    "DeadlineError",
+    "DeviceError",
+    "Engine",
+    "ExpiredError",
+    "InvalidArgumentError",
+    "KVFlowError",
+    "Layout",
+    "NotFoundError",
+    "Peer",
+    "PeerLostError",
+    "Pointer",
+    "ProtocolError",
+    "Region",
+    "Shard",
+    "Transfer",
+    "blocking",
+    "empty",
+]

@@ -1,0 +1,48 @@
+"""The native core. Nothing here is public."""
+
+from enum import IntEnum
+
+from .binding import (
+    Core,
+    Grant,
+    Neighbour,
+    Operation,
+    Pattern,
+    Plan,
+    Segment,
+    block_ids,
+    live_objects,
+    read_dlpack,
+    span_plans,
+)
+
+__all__ = [
+    "Call",
+    "Core",
+    "Event",
+    "Grant",
+    "Neighbour",
+    "Operation",
+    "Pattern",
+    "Plan",
+    "Segment",
+    "block_ids",
+    "live_objects",
+    "read_dlpack",
+    "span_plans",
+]
+
+
+class Call(IntEnum):
+    """Mirrors `Call` in core/exchange.h."""
+
+    MESSAGE = 0
+    QUERY = 1
+
+
+class Event(IntEnum):
+    """Mirrors `Event::Kind` in core/events.h."""
+
+    MESSAGE = 2
+    QUERY = 3
+    UNLINKED = 4

@@ -1,0 +1,145 @@
+import asyncio
+from collections.abc import Iterable, Sequence
+from typing import Self, TypeAlias, final
+
+import numpy
+from numpy.typing import NDArray
+
+from kvflow.errors import KVFlowError
+
+# kind, link, id, payload, error
+_Event: TypeAlias = tuple[int, int, int, bytes, KVFlowError | None]
+
+def live_objects() -> int:
+    """Count the native objects alive in this process."""
+
+def block_ids(values: object, blocks: int, distinct: bool, what: str) -> NDArray[numpy.uint32]:
+    """Check a sequence, array or tensor of ids against a cache's size. `what` names it in errors."""
+
+def span_plans(spans: object, src_nbytes: int, dst_nbytes: int) -> tuple[Plan, Plan]:
+    """Check `(src_offset, dst_offset, nbytes)` rows, and give the source's plan and the destination's."""
+
+def read_dlpack(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, int, int, bool]:
+    """Give address, shape, strides in elements, type code, bits and writability. The capsule stays the owner."""
+
+@final
+class Segment:
+    """Zeroed memory that peers on this host can map, as a buffer."""
+
+    def __new__(cls, nbytes: int) -> Self: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Pattern:
+    """Strided copies `(tensor, offset, run, block_stride, part_stride, [(count, stride)])` for one unit."""
+
+    def __new__(
+        cls, pieces: Iterable[tuple[int, int, int, int, int, Sequence[tuple[int, int]]]], parts: int
+    ) -> Self: ...
+
+@final
+class Plan:
+    """One side of one transfer. Submitting it empties it."""
+
+    def add(self, pattern: Pattern, units: NDArray[numpy.uint32]) -> None: ...
+
+@final
+class Grant:
+    """Names a grant, here or at a peer, and says where its memory lies."""
+
+    @property
+    def id(self) -> int: ...
+    def encode(self) -> bytes: ...
+    @staticmethod
+    def decode(encoded: bytes) -> Grant: ...
+
+@final
+class Operation:
+    """The fields are set, and `waiter` is woken, when it has ended."""
+
+    waiter: asyncio.Future[None] | None
+    @property
+    def ended(self) -> bool: ...
+    @property
+    def error(self) -> KVFlowError | None: ...
+    @property
+    def payload(self) -> bytes: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def seconds(self) -> float: ...
+    @property
+    def transport(self) -> str: ...
+
+@final
+class Neighbour:
+    """Finds out, during a handshake, whether the `local` transport works."""
+
+    def __new__(cls, core: Core) -> Self: ...
+    def card(self) -> bytes: ...
+    def probe(self, card: bytes) -> tuple[bool, bool]:
+        """Say whether the peer's shared memory can be mapped, and whether its other memory can be read."""
+    def close(self) -> None: ...
+
+@final
+class Core:
+    """One engine's threads, links and grants. It is used from one thread at a time."""
+
+    def __new__(cls, workers: int) -> Self: ...
+    def __del__(self) -> None: ...
+    @property
+    def usable(self) -> bool: ...
+    def check(self) -> None:
+        """Raise ClosedError unless it is usable."""
+    def fileno(self) -> int:
+        """The descriptor that turns readable when there is something to collect."""
+    def stats(self) -> dict[str, int]: ...
+    def collect(self) -> list[_Event]:
+        """End the operations that are over, and give the other events."""
+    def close(self) -> list[_Event]:
+        """Abort everything, join the threads and collect for the last time."""
+    def grant(
+        self, owner: object, blocks: int, extents: Iterable[tuple[int, int, int]], access: int
+    ) -> Grant:
+        """Open tensors `(address, low, high)`, and keep `owner` alive until `release`."""
+    def revoke(self, grant: Grant) -> Operation: ...
+    def release(self, grant: Grant) -> None: ...
+    def link(
+        self,
+        control: int,
+        lanes: list[int],
+        neighbour: Neighbour | None,
+        dialed: bool,
+        liveness: float,
+        heartbeat: float,
+    ) -> int: ...
+    def unlink(self, link: int, timeout: float) -> Operation: ...
+    def cut(self, link: int, error: KVFlowError, farewell: KVFlowError) -> None:
+        """Fail the link's calls at once: ours with `error`, the peer's with `farewell`."""
+    def pull(
+        self,
+        link: int,
+        src: Grant,
+        src_plan: Plan,
+        dst: Grant,
+        dst_plan: Plan,
+        notification: bytes,
+        timeout: float,
+    ) -> Operation: ...
+    def push(
+        self,
+        link: int,
+        src: Grant,
+        src_plan: Plan,
+        dst: Grant,
+        dst_plan: Plan,
+        notification: bytes,
+        timeout: float,
+    ) -> Operation: ...
+    def copy(self, src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan, timeout: float) -> Operation: ...
+    def call(self, link: int, kind: int, payload: bytes, timeout: float) -> Operation: ...
+    def answer(self, link: int, query: int, error: KVFlowError | None, payload: bytes) -> None: ...
+    def collected(self, nbytes: int) -> None:
+        """Give a message's room back to the mailbox."""
+    def cancel(self, operation: Operation) -> None: ...
+    def block_until_ended(self, operation: Operation) -> None: ...

@@ -1,0 +1,31 @@
+# cython: language_level=3, auto_pickle=False
+"""Python's handles on the native core. binding.pyi documents them."""
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.number cimport PyNumber_Index
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libcpp.algorithm cimport sort
+from libcpp.memory cimport shared_ptr, unique_ptr
+from libcpp.string cimport string
+from libcpp.utility cimport move, pair
+from libcpp.vector cimport vector
+from posix.unistd cimport usleep
+
+from . cimport cpp
+
+import numpy
+
+from kvflow.errors import ClosedError, InvalidArgumentError, _code_of, _error_for
+
+
+def live_objects():
+    return cpp.alive()
+
+
+include "arguments.pxi"
+include "dlpack.pxi"
+include "segment.pxi"
+include "plan.pxi"
+include "core.pxi"

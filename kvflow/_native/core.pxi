@@ -1,0 +1,206 @@
+cdef str text_of(const string& text):
+    return text.decode("utf-8", "replace")
+
+
+cdef object error_of(cpp.Status& status):
+    return None if status.ok() else _error_for(<int>status.code, text_of(status.text))
+
+
+cdef cpp.Status status_of(error):
+    cdef cpp.Status status
+    if error is not None:
+        status.code = <cpp.Code><int>_code_of(error)
+        status.text = str(error).encode("utf-8", "replace")
+    return status
+
+
+cdef inline cpp.End far_end(Grant grant, Plan plan) noexcept:
+    cdef cpp.End end
+    end.exposure = grant.exposure
+    end.plan = move(plan.plan)
+    return move(end)
+
+
+cdef inline cpp.Own own_end(Grant grant, Plan plan) noexcept:
+    cdef cpp.Own own
+    own.grant = grant.exposure.grant
+    own.plan = move(plan.plan)
+    return move(own)
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Operation:
+    cdef uint64_t id
+    cdef readonly bint ended
+    cdef readonly object error
+    cdef readonly bytes payload
+    cdef readonly uint64_t nbytes
+    cdef readonly double seconds
+    cdef readonly str transport
+    cdef public object waiter
+
+    cdef end(self, cpp.Event& event):
+        self.ended = True
+        self.error = error_of(event.status)
+        self.payload = event.payload
+        self.nbytes = event.nbytes
+        self.seconds = event.seconds
+        self.transport = text_of(event.transport)
+        if self.waiter is not None and not self.waiter.done():
+            self.waiter.set_result(None)
+
+
+@cython.final
+cdef class Neighbour:
+    cdef unique_ptr[cpp.Neighbour] neighbour
+
+    def __cinit__(self, Core core not None):
+        self.neighbour.reset(new cpp.Neighbour(core.open().witnesses()))
+
+    def card(self):
+        return self.neighbour.get().card()
+
+    def probe(self, bytes card not None):
+        self.neighbour.get().probe(card)
+        return self.neighbour.get().mappable(), self.neighbour.get().readable
+
+    def close(self):
+        self.neighbour.reset()
+
+
+@cython.final
+cdef class Core:
+    cdef cpp.Core* core
+    cdef int generation
+    cdef dict operations
+    cdef dict owners
+
+    def __cinit__(self, int workers):
+        self.operations = {}
+        self.owners = {}
+        self.core = new cpp.Core(workers)
+        self.generation = cpp.fork_generation()
+
+    def __del__(self):
+        # Runs before `owners` can be cleared, so the threads stop while the memory is still there.
+        if self.usable:
+            self.core.stop()
+            del self.core
+            self.core = NULL
+
+    cdef cpp.Core* open(self) except NULL:
+        if self.core == NULL:
+            raise ClosedError("the engine is closed")
+        if self.generation != cpp.fork_generation():
+            raise ClosedError("this engine belongs to the parent of a fork; start a new one in the child")
+        return self.core
+
+    cdef Operation track(self, cpp.Event event):
+        cdef Operation operation = Operation.__new__(Operation)
+        if event.kind == cpp.Kind.kEnded:
+            operation.end(event)
+        else:
+            operation.id = event.id
+            self.operations[event.id] = operation
+        return operation
+
+    @property
+    def usable(self):
+        return self.core != NULL and self.generation == cpp.fork_generation()
+
+    def check(self):
+        self.open()
+
+    def fileno(self):
+        return self.open().events().fd()
+
+    def stats(self):
+        return {name.decode(): value for name, value in dict(self.open().stats()).items()}
+
+    def collect(self):
+        cdef vector[cpp.Event] events = self.open().events().take()
+        cdef size_t i
+        others = []
+        for i in range(events.size()):
+            if events[i].kind == cpp.Kind.kEnded:
+                (<Operation>self.operations.pop(events[i].id)).end(events[i])
+            else:
+                others.append((
+                    <int>events[i].kind, events[i].link, events[i].id, events[i].payload, error_of(events[i].status)
+                ))
+        return others
+
+    def close(self):
+        cdef cpp.Core* core = self.open()
+        with nogil:
+            core.stop()
+        try:
+            return self.collect()
+        finally:
+            self.core = NULL
+            del core
+            self.owners.clear()
+
+    def grant(self, owner, uint64_t blocks, extents, uint8_t access):
+        cdef vector[cpp.Tensor] tensors
+        cdef cpp.Tensor tensor
+        cdef Grant grant = Grant.__new__(Grant)
+        for tensor.address, tensor.low, tensor.high in extents:
+            tensors.push_back(tensor)
+        grant.exposure = self.open().grant(blocks, move(tensors), access)
+        self.owners[grant.id] = owner
+        return grant
+
+    def revoke(self, Grant grant not None):
+        return self.track(self.open().revoke(grant.exposure.grant))
+
+    def release(self, Grant grant not None):
+        self.owners.pop(grant.id, None)
+
+    def link(self, int control, vector[int] lanes, Neighbour neighbour, bint dialed, double liveness, double heartbeat):
+        cdef cpp.Terms terms
+        terms.dialed, terms.liveness, terms.heartbeat = dialed, liveness, heartbeat
+        cdef cpp.Neighbour* probed = NULL
+        if neighbour is not None:
+            probed = neighbour.neighbour.get()
+        return cpp.wire_link(self.open()[0], terms, control, lanes, probed)
+
+    def unlink(self, uint64_t link, double timeout):
+        return self.track(self.open().unlink(link, timeout))
+
+    def cut(self, uint64_t link, error, farewell):
+        self.open().close_link(link, status_of(error), status_of(farewell))
+
+    def pull(self, uint64_t link, Grant src not None, Plan src_plan not None, Grant dst not None,
+             Plan dst_plan not None, string notification, double timeout):
+        return self.track(
+            self.open().pull(link, far_end(src, src_plan), own_end(dst, dst_plan), move(notification), timeout)
+        )
+
+    def push(self, uint64_t link, Grant src not None, Plan src_plan not None, Grant dst not None,
+             Plan dst_plan not None, string notification, double timeout):
+        return self.track(
+            self.open().push(link, own_end(src, src_plan), far_end(dst, dst_plan), move(notification), timeout)
+        )
+
+    def copy(self, Grant src not None, Plan src_plan not None, Grant dst not None, Plan dst_plan not None,
+             double timeout):
+        return self.track(self.open().copy(own_end(src, src_plan), own_end(dst, dst_plan), timeout))
+
+    def call(self, uint64_t link, int kind, string payload, double timeout):
+        return self.track(self.open().call(link, <cpp.Call>kind, move(payload), timeout))
+
+    def answer(self, uint64_t link, uint64_t query, error, string payload):
+        self.open().answer(link, query, status_of(error), payload)
+
+    def collected(self, size_t nbytes):
+        self.open().collected(nbytes)
+
+    def cancel(self, Operation operation not None):
+        if self.usable:
+            self.core.cancel(operation.id)
+
+    def block_until_ended(self, Operation operation not None):
+        while self.usable and self.core.running(operation.id):
+            usleep(50)

@@ -1,0 +1,43 @@
+// A transfer between two of this process's own registrations.
+#pragma once
+
+#include "core/grant.h"
+#include "core/mover.h"
+#include "core/operation.h"
+
+namespace kvflow {
+
+class Copy : public Operation, private Move {
+ public:
+  Copy(Runtime& runtime, std::shared_ptr<Grant> from, Plan from_plan, std::shared_ptr<Grant> to, Plan to_plan)
+      : Operation(runtime) {
+    src = {from->exposure(), std::move(from_plan)};
+    dst = {to->exposure(), std::move(to_plan)};
+    outcome.nbytes = dst.plan.nbytes();
+    const auto revoked = [this](const Status& why) { conclude(why); };
+    src_hold_.take(std::move(from), revoked);
+    dst_hold_.take(std::move(to), revoked);
+  }
+
+  void start(Mover& mover) {
+    outcome.transport = mover.abilities().name;
+    mover.start(*this);
+  }
+
+ private:
+  void moved(const Status& status) override {
+    const auto keep = shared_from_this();
+    conclude(status);
+    end_if_still();
+  }
+  void halt() override { stop(); }
+  bool stirring() const override { return moving(); }
+  void release() override {
+    src_hold_.release();
+    dst_hold_.release();
+  }
+
+  Hold src_hold_, dst_hold_;
+};
+
+}  // namespace kvflow

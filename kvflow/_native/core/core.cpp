@@ -1,0 +1,202 @@
+#include "core/core.h"
+
+#include "core/copy.h"
+#include "core/receive.h"
+#include "device/host.h"
+
+namespace kvflow {
+
+Core::Core(int workers)
+    : runtime_(workers), mailbox_(runtime_.events), host_(std::make_shared<HostMover>(runtime_)) {}
+
+void Core::stop() {
+  {
+    Monitor::Lock lock(runtime_.monitor);
+    const Status closed{Code::kPeerLost, "the engine was closed"};
+    for (const auto& [id, link] : decltype(links_)(links_)) link->close(closed);
+    grants_.revoke_all(closed);
+    while (runtime_.moves > 0) {
+      Monitor::Unlock unlock(runtime_.monitor);
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+  }
+  runtime_.workers.stop();
+  runtime_.reactor.stop();
+}
+
+std::map<std::string, uint64_t> Core::stats() {
+  Monitor::Lock lock(runtime_.monitor);
+  return {{"links", links_.size()},
+          {"grants", grants_.size()},
+          {"operations", operations_.size()},
+          {"transfers_done", transfers_done_},
+          {"transfers_failed", transfers_failed_},
+          {"transferred_nbytes", transferred_nbytes_}};
+}
+
+Exposure Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access) {
+  Monitor::Lock lock(runtime_.monitor);
+  return grants_.open(blocks, std::move(tensors), access)->exposure();
+}
+
+uint64_t Core::link(Link::Terms terms, const Wiring& wiring) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto link = std::make_shared<Link>(runtime_, static_cast<Link::Owner&>(*this), ++last_id_, terms);
+  link->open(wiring(*link));
+  links_.emplace(link->id(), link);
+  return link->id();
+}
+
+std::shared_ptr<Link> Core::find_link(uint64_t id) const {
+  const auto found = links_.find(id);
+  if (found == links_.end()) throw Failure(Code::kPeerLost, "the link has ended");
+  return found->second;
+}
+
+std::shared_ptr<Grant> Core::checked(const Own& own, uint64_t nbytes) const {
+  auto grant = grants_.find(own.grant);
+  own.plan.check(grant->memory());
+  if (own.plan.nbytes() != nbytes) throw Failure(Code::kInvalid, "the two sides differ in size");
+  return grant;
+}
+
+Event Core::pull(uint64_t link_id, End src, Own dst, std::string notification, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto link = find_link(link_id);
+  auto grant = checked(dst, src.plan.nbytes());
+  const auto pull = std::make_shared<Receive>(link, std::move(src), std::move(grant), std::move(dst.plan));
+  pull->notification = std::move(notification);
+  return exchange(*link, pull, timeout);
+}
+
+Event Core::push(uint64_t link_id, Own src, End dst, std::string notification, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto link = find_link(link_id);
+  auto grant = checked(src, dst.plan.nbytes());
+  const auto push = std::make_shared<Send>(link, std::move(grant), std::move(src.plan), std::move(dst));
+  push->notification = std::move(notification);
+  return exchange(*link, push, timeout);
+}
+
+Event Core::copy(Own src, Own dst, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  const Seconds started = now();
+  auto from = checked(src, dst.plan.nbytes());
+  auto to = checked(dst, src.plan.nbytes());
+  const auto copy = std::make_shared<Copy>(runtime_, std::move(from), std::move(src.plan), std::move(to),
+                                           std::move(dst.plan));
+  copy->start(*host_);
+  return track(copy, started, timeout);
+}
+
+Event Core::call(uint64_t link_id, Call kind, std::string payload, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto link = find_link(link_id);
+  return exchange(*link, std::make_shared<Request>(link, kind, std::move(payload)), timeout);
+}
+
+Event Core::revoke(uint64_t grant) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto fence = std::make_shared<Fence>(runtime_);
+  grants_.revoke(grant, Grants::lapse(grant), [fence] { fence->pass(); });
+  for (const auto& [id, link] : links_) {
+    if (link->one_sided()) link->send(Frame::kForget, grant);
+  }
+  return track(fence, now(), kNever);
+}
+
+Event Core::unlink(uint64_t link_id, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto found = links_.find(link_id);
+  const auto link = found == links_.end() ? nullptr : found->second;
+  const auto fence = std::make_shared<Fence>(runtime_, [link] { link->close(Link::unlinked()); });
+  if (link) {
+    link->after_closing([fence] { fence->pass(); });
+    link->drain();
+  } else {
+    fence->pass();
+  }
+  return track(fence, now(), timeout);
+}
+
+Event Core::exchange(Link& link, const std::shared_ptr<Exchange>& exchange, Seconds timeout) {
+  const Seconds started = now();
+  link.submit(exchange);
+  link.spin_for(*exchange);
+  return track(exchange, started, timeout);
+}
+
+Event Core::track(const std::shared_ptr<Operation>& operation, Seconds started, Seconds timeout) {
+  if (operation->ended()) return last_event(*operation, started);
+  Event pending;
+  pending.id = operation->outcome.id = ++last_id_;
+  operations_.emplace(pending.id, operation);
+  operation->set_deadline(started + timeout, timeout);
+  operation->on_end = [this, started](Operation& ended) {
+    operations_.erase(ended.outcome.id);
+    runtime_.events.post(last_event(ended, started));
+  };
+  return pending;
+}
+
+Event Core::last_event(Operation& operation, Seconds started) {
+  Event event = std::move(operation.outcome);
+  event.seconds = now() - started;
+  if (event.nbytes > 0) ++(event.status.ok() ? transfers_done_ : transfers_failed_);
+  if (event.status.ok()) transferred_nbytes_ += event.nbytes;
+  return event;
+}
+
+void Core::cancel(uint64_t operation) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto found = operations_.find(operation);
+  if (found != operations_.end()) found->second->conclude({Code::kPeerLost, "the call was cancelled"});
+}
+
+bool Core::running(uint64_t operation) {
+  Monitor::Lock lock(runtime_.monitor);
+  return operations_.count(operation) > 0;
+}
+
+void Core::close_link(uint64_t link, const Status& why, const Status& farewell) {
+  Monitor::Lock lock(runtime_.monitor);
+  attempt([&] { find_link(link)->close(why, farewell); });
+}
+
+void Core::answer(uint64_t link, uint64_t query, const Status& status, std::string_view payload) {
+  Monitor::Lock lock(runtime_.monitor);
+  attempt([&] { find_link(link)->answer(query, status, payload); });
+}
+
+void Core::collected(size_t message_nbytes) {
+  Monitor::Lock lock(runtime_.monitor);
+  mailbox_.collected(message_nbytes);
+}
+
+void Core::called(Link& link, uint64_t id, Call kind, Reader& body) {
+  switch (kind) {
+    case Call::kMessage:
+      mailbox_.deliver(link.id(), body.rest());
+      return link.answer(id, {});
+    case Call::kQuery: {
+      Event event;
+      event.kind = Event::Kind::kQuery;
+      event.id = id;
+      event.link = link.id();
+      event.payload = body.rest();
+      return runtime_.events.post(std::move(event));
+    }
+  }
+  throw malformed("an unknown call");
+}
+
+void Core::unlinked(Link& link, const Status& why) {
+  Event event;
+  event.kind = Event::Kind::kUnlinked;
+  event.link = link.id();
+  event.status = why;
+  links_.erase(event.link);
+  runtime_.events.post(std::move(event));
+}
+
+}  // namespace kvflow

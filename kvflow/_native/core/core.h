@@ -1,0 +1,71 @@
+// One engine's native half: all that Cython calls. Each method takes the lock itself.
+#pragma once
+
+#include <map>
+
+#include "core/link.h"
+#include "core/mailbox.h"
+
+namespace kvflow {
+
+class Core : Link::Owner, Counted {
+ public:
+  // Gives a new link its movers, and returns its stream.
+  using Wiring = std::function<std::unique_ptr<Stream>(Link&)>;
+
+  // A part of a registration here.
+  struct Own {
+    uint64_t grant = 0;
+    Plan plan;
+  };
+
+  explicit Core(int workers);
+  ~Core() { stop(); }
+
+  // Aborts everything, and returns once no thread touches memory. The last events stay to be taken.
+  void stop();
+
+  Events& events() { return runtime_.events; }
+  SegmentName witnesses() const { return grants_.witnesses().name(); }
+  std::map<std::string, uint64_t> stats();
+
+  Exposure grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access);
+  uint64_t link(Link::Terms terms, const Wiring& wiring);
+
+  // Each of these gives the operation's last event if it has ended already. Otherwise it gives a
+  // pending event with the id of the one that will follow.
+  Event pull(uint64_t link, End src, Own dst, std::string notification, Seconds timeout);
+  Event push(uint64_t link, Own src, End dst, std::string notification, Seconds timeout);
+  Event copy(Own src, Own dst, Seconds timeout);
+  Event call(uint64_t link, Call kind, std::string payload, Seconds timeout);
+  Event revoke(uint64_t grant);
+  Event unlink(uint64_t link, Seconds timeout);
+
+  void cancel(uint64_t operation);
+  bool running(uint64_t operation);
+  void close_link(uint64_t link, const Status& why, const Status& farewell);
+  void answer(uint64_t link, uint64_t query, const Status& status, std::string_view payload);
+  void collected(size_t message_nbytes);
+
+ private:
+  Grants& grants() override { return grants_; }
+  void called(Link& link, uint64_t id, Call kind, Reader& body) override;
+  void unlinked(Link& link, const Status& why) override;
+
+  std::shared_ptr<Link> find_link(uint64_t id) const;
+  std::shared_ptr<Grant> checked(const Own& own, uint64_t nbytes) const;
+  Event exchange(Link& link, const std::shared_ptr<Exchange>& exchange, Seconds timeout);
+  Event track(const std::shared_ptr<Operation>& operation, Seconds started, Seconds timeout);
+  Event last_event(Operation& operation, Seconds started);
+
+  Runtime runtime_;
+  Grants grants_;
+  Mailbox mailbox_;
+  std::shared_ptr<Mover> host_;
+  std::unordered_map<uint64_t, std::shared_ptr<Link>> links_;
+  std::unordered_map<uint64_t, std::shared_ptr<Operation>> operations_;
+  uint64_t last_id_ = 0;
+  uint64_t transfers_done_ = 0, transfers_failed_ = 0, transferred_nbytes_ = 0;
+};
+
+}  // namespace kvflow

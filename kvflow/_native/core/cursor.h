@@ -1,0 +1,74 @@
+// Walks a Plan from any byte offset, and yields runs with their neighbours merged.
+#pragma once
+
+#include <sys/uio.h>
+
+#include "core/plan.h"
+
+namespace kvflow {
+
+struct Run {
+  char* at;
+  size_t nbytes;
+};
+
+class Cursor {
+ public:
+  // `offset` lies inside the plan, and callers never ask for more than it holds.
+  Cursor(const Plan& plan, const Bases& bases, uint64_t offset);
+
+  // The next run, of at most `limit` bytes.
+  Run next(size_t limit) {
+    if (left_ == 0) advance();
+    Run run{at_, 0};
+    do {
+      const size_t step = std::min(left_, limit - run.nbytes);
+      run.nbytes += step;
+      at_ += step;
+      left_ -= step;
+      if (run.nbytes == limit) break;
+      advance();
+    } while (at_ == run.at + run.nbytes);
+    return run;
+  }
+
+  struct Batch {
+    int count = 0;
+    size_t nbytes = 0;
+  };
+
+  // Describes the next `limit` bytes, or as many as `capacity` vectors hold.
+  Batch fill(iovec* vectors, int capacity, size_t limit);
+
+  void gather(char* into, size_t nbytes);
+  void scatter(const char* from, size_t nbytes);
+
+ private:
+  void advance() {
+    // The innermost dimension is the hot case: token-major heads make runs of a few hundred bytes.
+    if (piece_ && piece_->rank > 0) {
+      const Dim& inner = piece_->dims[piece_->rank - 1];
+      if (++index_[piece_->rank - 1] < inner.count) {
+        left_ = piece_->run;
+        at_ += inner.stride - piece_->run;
+        return;
+      }
+    }
+    carry();
+  }
+
+  void carry();
+  void locate();
+
+  const Plan* plan_;
+  const Bases* bases_;
+  size_t section_ = 0;
+  const Piece* piece_ = nullptr;  // Null among the spans.
+  size_t unit_ = 0;
+  int64_t index_[Piece::kMostDims] = {};
+  size_t span_ = 0;
+  char* at_ = nullptr;
+  size_t left_ = 0;
+};
+
+}  // namespace kvflow

@@ -1,0 +1,61 @@
+#include "core/descriptor.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <unordered_set>
+
+#include "core/status.h"
+
+namespace kvflow {
+namespace {
+
+struct Process {
+  std::mutex mutex;
+  std::unordered_set<int> open;
+  int generation = 0;
+};
+
+// Never destroyed: threads may outlive static destructors.
+Process& process() {
+  static Process* const state = [] {
+    pthread_atfork([] { process().mutex.lock(); }, [] { process().mutex.unlock(); },
+                   [] {
+                     for (int fd : process().open) ::close(fd);
+                     process().open.clear();
+                     ++process().generation;
+                     process().mutex.unlock();
+                   });
+    return new Process;
+  }();
+  return *state;
+}
+
+}  // namespace
+
+int fork_generation() { return process().generation; }
+
+std::mutex& process_mutex() { return process().mutex; }
+
+Descriptor::Descriptor(int fd, const char* doing) : fd_(fd) {
+  if (fd < 0) throw system_failure(Code::kCapacity, doing);
+  std::lock_guard lock(process_mutex());
+  generation_ = fork_generation();
+  process().open.insert(fd);
+}
+
+Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
+  std::swap(fd_, other.fd_);
+  std::swap(generation_, other.generation_);
+  return *this;
+}
+
+void Descriptor::close() {
+  const int fd = std::exchange(fd_, -1);
+  if (fd < 0 || generation_ != fork_generation()) return;
+  std::lock_guard lock(process_mutex());
+  process().open.erase(fd);
+  ::close(fd);
+}
+
+}  // namespace kvflow

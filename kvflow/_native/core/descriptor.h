@@ -1,0 +1,33 @@
+// File descriptors that a forked child does not keep: it would hide its parent's death from peers.
+#pragma once
+
+#include <mutex>
+#include <utility>
+
+namespace kvflow {
+
+// Grows by one in each forked child. What an earlier generation made must be left alone.
+int fork_generation();
+
+// Guards process-wide tables, and is never held across a fork.
+std::mutex& process_mutex();
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  // Takes the result of a system call, and throws what errno says if that is -1.
+  Descriptor(int fd, const char* doing);
+  Descriptor(Descriptor&& other) noexcept { *this = std::move(other); }
+  Descriptor& operator=(Descriptor&& other) noexcept;
+  ~Descriptor() { close(); }
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+  void close();
+
+ private:
+  int fd_ = -1;
+  int generation_ = 0;
+};
+
+}  // namespace kvflow

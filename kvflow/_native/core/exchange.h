@@ -1,0 +1,71 @@
+// An operation that both ends of a link take part in.
+#pragma once
+
+#include <list>
+
+#include "core/channel.h"
+#include "core/operation.h"
+
+namespace kvflow {
+
+class Link;
+
+// What a CALL frame asks for.
+enum class Call : uint8_t { kMessage, kQuery };
+
+class Exchange : public Operation {
+ public:
+  explicit Exchange(std::shared_ptr<Link> link);
+
+  // A message for the peer's mailbox, sent once the rest has succeeded.
+  std::string notification;
+
+  // Whether one round trip ends it, so that its caller may spin for the answer.
+  virtual bool brief() const = 0;
+
+ protected:
+  friend class Link;
+
+  // The bytes that its frames will take in buffers.
+  virtual size_t cost() const = 0;
+  // Sends this end's request. May throw.
+  virtual void begin() = 0;
+  // The peer has done its part.
+  virtual void answered(std::string_view payload) = 0;
+
+  void peer_ended(const Status& status, std::string_view payload);
+  void call(Call kind, std::string_view payload);
+  void succeed();
+  void release() override;
+
+  std::shared_ptr<Link> link_;
+  uint64_t id_ = 0;
+  bool peer_waits_ = false;  // It is owed an END.
+
+ private:
+  std::optional<std::list<Exchange*>::iterator> place_in_queue_;
+  size_t charged_ = 0;
+  bool notifying_ = false;
+};
+
+// One CALL and its answer.
+class Request : public Exchange {
+ public:
+  Request(std::shared_ptr<Link> link, Call kind, std::string payload)
+      : Exchange(std::move(link)), kind_(kind), payload_(std::move(payload)) {}
+
+  bool brief() const override { return kind_ != Call::kQuery; }
+
+ private:
+  size_t cost() const override { return payload_.size(); }
+  void begin() override { call(kind_, payload_); }
+  void answered(std::string_view payload) override {
+    outcome.payload = payload;
+    succeed();
+  }
+
+  Call kind_;
+  std::string payload_;
+};
+
+}  // namespace kvflow

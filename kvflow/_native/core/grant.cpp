@@ -1,0 +1,63 @@
+#include "core/grant.h"
+
+namespace kvflow {
+
+void Grant::check(const Plan& plan, Access wanted) const {
+  if ((access_ & wanted) != wanted) {
+    throw Failure(Code::kDenied, wanted == kWrite ? "its owner must register it with access=\"rw\""
+                                                  : "its owner must register it with access=\"r\" or \"rw\"");
+  }
+  plan.check(memory());
+}
+
+void Grant::finish_if_drained() {
+  if (drained_ && holds_.empty()) std::exchange(drained_, nullptr)();
+}
+
+void Hold::take(std::shared_ptr<Grant> grant, Revoked revoked) {
+  grant_ = std::move(grant);
+  revoked_ = std::move(revoked);
+  grant_->holds_.insert(this);
+}
+
+void Hold::release() {
+  const auto grant = std::move(grant_);
+  if (!grant) return;
+  grant->holds_.erase(this);
+  grant->finish_if_drained();
+}
+
+std::shared_ptr<Grant> Grants::open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access) {
+  for (Tensor& tensor : tensors) {
+    tensor.segment = Segment::containing(tensor.address + tensor.low, tensor.address + tensor.high);
+  }
+  const uint64_t id = ++last_id_;
+  Exposure exposure{id, witnesses_.open(id), std::make_shared<Memory>(id, blocks, std::move(tensors))};
+  return held_[id] = std::make_shared<Grant>(std::move(exposure), access);
+}
+
+std::shared_ptr<Grant> Grants::find(uint64_t id) const {
+  const auto found = held_.find(id);
+  if (found == held_.end()) throw Failure(lapse(id));
+  return found->second;
+}
+
+void Grants::revoke(uint64_t id, const Status& why, std::function<void()> drained) {
+  const auto grant = find(id);
+  held_.erase(id);
+  witnesses_.close(grant->exposure_.witness);
+  // One holder's end may take others with it.
+  for (Hold* hold : std::vector<Hold*>(grant->holds_.begin(), grant->holds_.end())) {
+    if (grant->holds_.count(hold)) Hold::Revoked(hold->revoked_)(why);
+  }
+  grant->drained_ = std::move(drained);
+  grant->finish_if_drained();
+}
+
+void Grants::revoke_all(const Status& why) {
+  while (!held_.empty()) revoke(held_.begin()->first, why, nullptr);
+}
+
+Status Grants::lapse(uint64_t) { return {Code::kNotFound, "the memory was unregistered"}; }
+
+}  // namespace kvflow

@@ -1,0 +1,79 @@
+// Who may touch which memory, until when.
+#pragma once
+
+#include <functional>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "core/plan.h"
+#include "core/witness.h"
+
+namespace kvflow {
+
+// What peers may do. The owner may always do both.
+enum Access : uint8_t { kPrivate = 0, kRead = 1, kWrite = 2 };
+
+class Grant : Counted {
+ public:
+  Grant(Exposure exposure, uint8_t access) : exposure_(std::move(exposure)), access_(access) {}
+
+  const Exposure& exposure() const { return exposure_; }
+  const Memory& memory() const { return *exposure_.memory; }
+
+  // Throws unless the grant lets a peer do `wanted` to all of `plan`.
+  void check(const Plan& plan, Access wanted) const;
+
+ private:
+  friend class Grants;
+  friend class Hold;
+
+  void finish_if_drained();
+
+  Exposure exposure_;
+  uint8_t access_;
+  std::unordered_set<class Hold*> holds_;
+  std::function<void()> drained_;
+};
+
+// Keeps a grant's memory alive. A revocation asks each holder to stop, and waits for its release.
+class Hold {
+ public:
+  using Revoked = std::function<void(const Status&)>;
+
+  Hold() = default;
+  Hold(const Hold&) = delete;
+  ~Hold() { release(); }
+
+  void take(std::shared_ptr<Grant> grant, Revoked revoked);
+  void release();
+
+ private:
+  friend class Grants;
+
+  std::shared_ptr<Grant> grant_;
+  Revoked revoked_;
+};
+
+// The grants that are held now. One that is revoked is gone for good: ids are never reused.
+class Grants {
+ public:
+  std::shared_ptr<Grant> open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access);
+  // Throws if it was revoked.
+  std::shared_ptr<Grant> find(uint64_t id) const;
+  // Calls `drained` once nothing in this process touches the memory through this grant.
+  void revoke(uint64_t id, const Status& why, std::function<void()> drained);
+  void revoke_all(const Status& why);
+
+  size_t size() const { return held_.size(); }
+  const Witnesses& witnesses() const { return witnesses_; }
+
+  // What using a grant that is gone gives.
+  static Status lapse(uint64_t id);
+
+ private:
+  Witnesses witnesses_;
+  std::unordered_map<uint64_t, std::shared_ptr<Grant>> held_;
+  uint64_t last_id_ = 0;
+};
+
+}  // namespace kvflow

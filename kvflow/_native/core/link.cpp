@@ -1,0 +1,272 @@
+#include "core/link.h"
+
+#include <sched.h>
+
+#include "core/receive.h"
+
+namespace kvflow {
+namespace {
+
+// Frames of our calls in flight, and so what the peer holds for them. Later calls wait their turn.
+constexpr size_t kBudgetNbytes = 4 << 20;
+constexpr size_t kLeastCost = 1 << 10;
+
+// About what it takes to wake a thread twice. Spinning for longer would gain nothing.
+constexpr Seconds kSpin = 50e-6;
+
+}  // namespace
+
+Link::Link(Runtime& runtime, Owner& owner, uint64_t id, Terms terms)
+    : runtime_(runtime),
+      owner_(owner),
+      id_(id),
+      terms_(terms),
+      last_exchange_(terms.dialed),
+      heartbeat_(runtime.reactor) {}
+
+void Link::add(std::shared_ptr<Mover> mover, Supplier* supplier) {
+  movers_.push_back(std::move(mover));
+  if (supplier) supplier_ = supplier;
+}
+
+void Link::open(std::unique_ptr<Stream> stream) {
+  stream->open([this] { pump(); });
+  transport_ = stream->transport();
+  channel_.emplace(std::move(stream));
+  heartbeat_.set(now() + terms_.heartbeat, [this] { beat(); });
+  advance_soon();
+}
+
+bool Link::one_sided() const {
+  return std::any_of(movers_.begin(), movers_.end(),
+                     [](auto& mover) { return mover->abilities().one_sided; });
+}
+
+Mover* Link::attach(Move& move) {
+  for (const auto& mover : movers_) {
+    if (mover->attach(move)) return mover.get();
+  }
+  return nullptr;
+}
+
+void Link::submit(const std::shared_ptr<Exchange>& exchange) {
+  if (!closed_.ok()) throw Failure(closed_);
+  if (draining_ || peer_draining_) throw Failure(unlinked());
+  const size_t cost = exchange->cost();
+  if (cost + kLeastCost > Channel::kMostFrameNbytes) {
+    throw Failure(Code::kInvalid, "the request alone takes more than 32 MiB; split the transfer");
+  }
+  exchange->id_ = last_exchange_ += 2;
+  exchanges_.emplace(exchange->id_, exchange);
+  ++calls_;
+  if (queue_.empty() && has_room(cost)) return begin(*exchange);
+  exchange->place_in_queue_ = queue_.insert(queue_.end(), exchange.get());
+}
+
+bool Link::has_room(size_t cost) const {
+  // Cancelled calls leave their frames behind, so the backlog has a bound of its own.
+  return (charged_ == 0 || charged_ + cost <= kBudgetNbytes) && channel_->backlog() <= kBudgetNbytes;
+}
+
+void Link::begin(Exchange& exchange) {
+  const auto keep = exchange.shared_from_this();
+  exchange.charged_ = std::max(exchange.cost() + exchange.notification.size(), kLeastCost);
+  charged_ += exchange.charged_;
+  const Status status = attempt([&] { exchange.begin(); });
+  if (!status.ok()) exchange.conclude(status);
+}
+
+void Link::adopt(std::shared_ptr<Exchange> exchange, uint64_t id) {
+  exchange->id_ = id;
+  exchange->peer_waits_ = true;
+  exchanges_.emplace(id, std::move(exchange));
+}
+
+void Link::retire(Exchange& exchange) {
+  if (exchange.place_in_queue_) queue_.erase(*exchange.place_in_queue_);
+  charged_ -= exchange.charged_;
+  calls_ -= ours(exchange.id_);
+  exchanges_.erase(exchange.id_);
+  if (!queue_.empty() || draining_ || peer_draining_ || !closed_.ok()) advance_soon();
+}
+
+void Link::answer(uint64_t id, const Status& status, std::string_view payload) {
+  send(Frame::kEnd, id, [&](Buffer& out) {
+    put_status(out, status);
+    out.put_raw(payload);
+  });
+}
+
+void Link::spin_for(const Exchange& exchange) {
+  constexpr int kMissesBeforeRest = 4, kRestCalls = 64;
+  if (exchange.concluded() || !exchange.brief() || calls_ > 1 || runtime_.moves > 0) return;
+  if (spins_to_skip_ > 0 && spins_to_skip_--) return;
+  ++spinners_;
+  advance_soon();
+  for (const Seconds until = now() + kSpin; !exchange.concluded() && now() < until; pump()) {
+    Monitor::Unlock unlock(runtime_.monitor);
+    sched_yield();
+  }
+  --spinners_;
+  advance_soon();
+  misses_ = exchange.concluded() ? 0 : (misses_ + 1) % kMissesBeforeRest;
+  if (!exchange.concluded() && misses_ == 0) spins_to_skip_ = kRestCalls;
+}
+
+void Link::linger() {
+  const bool lingering = linger_until_ > 0;
+  linger_until_ = now() + kSpin;
+  if (lingering) return;
+  ++spinners_;
+  runtime_.reactor.poll([this, keep = shared_from_this()] {
+    pump();
+    if (closed_.ok() && runtime_.moves == 0 && now() < linger_until_) return true;
+    linger_until_ = 0;
+    --spinners_;
+    advance_soon();
+    return false;
+  });
+}
+
+void Link::pump() {
+  if (!closed_.ok()) return;
+  const auto keep = shared_from_this();
+  const Status status = attempt([&] {
+    const bool heard = channel_->receive([&](Frame type, uint64_t id, Reader& body) {
+      if (closed_.ok()) handle(type, id, body);
+    });
+    if (heard) silent_beats_ = 0;
+  });
+  if (!status.ok()) close(status);
+  if (spinners_ == 0 || channel_->backlog()) advance_soon();
+}
+
+void Link::handle(Frame type, uint64_t id, Reader& body) {
+  const auto found = exchanges_.find(id);
+  const auto exchange = found == exchanges_.end() ? nullptr : found->second;
+  switch (type) {
+    case Frame::kPull:
+    case Frame::kPush:
+    case Frame::kCall:
+      if (ours(id) || exchange) throw malformed("a request whose id is taken");
+      return serve(type, id, body);
+    case Frame::kWant:
+      return supply(id, body);
+    case Frame::kHave:
+      // It is still here, so its grant was held until the receiver had the last byte.
+      if (!ours(id) && std::dynamic_pointer_cast<Send>(exchange)) exchange->conclude({});
+      return;
+    case Frame::kEnd: {
+      const Status status = get_status(body);
+      if (exchange) exchange->peer_ended(status, body.rest());
+      return;
+    }
+    case Frame::kBeat:
+      return;
+    case Frame::kDrain:
+      peer_draining_ = true;
+      return advance_soon();
+    case Frame::kDrained:
+      peer_drained_ = true;
+      return advance_soon();
+    case Frame::kForget:
+      for (const auto& mover : movers_) mover->forget(id);
+      return;
+    case Frame::kBye: {
+      const Status why = get_status(body);
+      return close(why.ok() ? lost() : why);
+    }
+  }
+  throw malformed("an unknown frame");
+}
+
+void Link::serve(Frame type, uint64_t id, Reader& body) {
+  const Status status = attempt([&] {
+    if (type == Frame::kPull) return Send::serve(*this, id, body);
+    if (type == Frame::kPush) return Receive::serve(*this, id, body);
+    owner_.called(*this, id, body.get<Call>(), body);
+  });
+  if (status.code == Code::kProtocol) throw Failure(status);
+  if (!status.ok()) answer(id, status);
+  // A request that was answered on the spot often has another right behind it.
+  if (!exchanges_.count(id) && runtime_.moves == 0) linger();
+}
+
+void Link::supply(uint64_t id, Reader& body) {
+  const auto offset = body.get<uint64_t>();
+  const auto nbytes = body.get<uint64_t>();
+  const auto lane = body.get<uint32_t>();
+  const auto found = exchanges_.find(id);
+  auto send = found == exchanges_.end() ? nullptr : std::dynamic_pointer_cast<Send>(found->second);
+  const uint64_t total = send ? send->source().plan.nbytes() : UINT64_MAX;
+  if (!supplier_ || nbytes == 0 || offset > total || nbytes > total - offset) {
+    throw malformed("a request for bytes outside its transfer");
+  }
+  supplier_->supply(std::move(send), offset, nbytes, lane);
+}
+
+void Link::beat() {
+  const auto keep = shared_from_this();
+  // Beats are counted, not timed, so that a pause of this process is not blamed on the peer.
+  ++silent_beats_;
+  pump();
+  if (!closed_.ok()) return;
+  const bool stalled =
+      std::count_if(movers_.begin(), movers_.end(), [](auto& mover) { return mover->stalled(); });
+  stalled_beats_ = stalled ? stalled_beats_ + 1 : 0;
+  if ((std::max(silent_beats_, stalled_beats_) - 1) * terms_.heartbeat >= terms_.liveness) {
+    char text[80];
+    snprintf(text, sizeof text, "the link was silent for %g s, the liveness limit", terms_.liveness);
+    return close({Code::kPeerLost, text});
+  }
+  if (channel_->backlog() == 0) send(Frame::kBeat);
+  heartbeat_.set(now() + terms_.heartbeat, [this] { beat(); });
+}
+
+void Link::drain() {
+  if (!std::exchange(draining_, true)) send(Frame::kDrain);
+}
+
+void Link::close(const Status& why, const Status& farewell) {
+  if (!closed_.ok()) return;
+  const auto keep = shared_from_this();
+  send(Frame::kBye, 0, [&](Buffer& out) { put_status(out, farewell); });
+  closed_ = why;
+  heartbeat_.clear();
+  for (const auto& [id, exchange] : decltype(exchanges_)(exchanges_)) exchange->conclude(why);
+  for (const auto& mover : movers_) mover->close();
+}
+
+void Link::advance_soon() {
+  if (std::exchange(advancing_, true)) return;
+  runtime_.monitor.defer([self = shared_from_this()] {
+    self->advancing_ = false;
+    self->advance();
+  });
+}
+
+void Link::advance() {
+  if (!closed_.ok()) return finish_closing();
+  channel_->flush();
+  while (!queue_.empty() && has_room(queue_.front()->cost())) {
+    Exchange& next = *queue_.front();
+    queue_.pop_front();
+    next.place_in_queue_.reset();
+    begin(next);
+  }
+  if (calls_ == 0 && peer_draining_ && !std::exchange(drained_, true)) send(Frame::kDrained);
+  if (calls_ == 0 && draining_ && peer_drained_ && channel_->backlog() == 0) return close(unlinked());
+  const bool asleep = spinners_ == 0;
+  if (channel_->stream().arm(asleep, asleep && channel_->backlog() > 0)) linger();
+}
+
+void Link::finish_closing() {
+  if (channel_) channel_->flush();
+  channel_.reset();
+  if (!exchanges_.empty() || std::exchange(finished_, true)) return;
+  movers_.clear();
+  owner_.unlinked(*this, closed_);
+  for (const auto& callback : std::exchange(closed_callbacks_, {})) callback();
+}
+
+}  // namespace kvflow

@@ -1,0 +1,116 @@
+// Everything in flight with one peer: requests, confirmations and heartbeats, whatever the transport.
+#pragma once
+
+#include <unordered_map>
+
+#include "core/send.h"
+
+namespace kvflow {
+
+class Link : public std::enable_shared_from_this<Link>, Counted {
+ public:
+  class Owner {
+   public:
+    virtual Grants& grants() = 0;
+    // Must lead to one `answer`, or throw.
+    virtual void called(Link& link, uint64_t id, Call kind, Reader& body) = 0;
+    // Nothing more will be written on the link's behalf.
+    virtual void unlinked(Link& link, const Status& why) = 0;
+
+   protected:
+    ~Owner() = default;
+  };
+
+  struct Terms {
+    bool dialed = false;
+    Seconds liveness = 0;
+    Seconds heartbeat = 0;
+  };
+
+  Link(Runtime& runtime, Owner& owner, uint64_t id, Terms terms);
+
+  // Movers are added best first, before `open`.
+  void add(std::shared_ptr<Mover> mover, Supplier* supplier = nullptr);
+  void open(std::unique_ptr<Stream> stream);
+
+  void submit(const std::shared_ptr<Exchange>& exchange);
+  // Looks for the answer on the caller's thread for a moment, if that is likely to pay.
+  void spin_for(const Exchange& exchange);
+
+  // Ends the link once both ends' calls have ended.
+  void drain();
+  // `farewell` is what the peer's calls fail with.
+  void close(const Status& why, const Status& farewell);
+  void close(const Status& why) { close(why, why); }
+  void after_closing(std::function<void()> callback) { closed_callbacks_.push_back(std::move(callback)); }
+
+  uint64_t id() const { return id_; }
+  Runtime& runtime() { return runtime_; }
+  Grants& grants() { return owner_.grants(); }
+  const char* transport() const { return transport_; }
+  bool one_sided() const;
+  bool hung_up() { return !closed_.ok() || channel_->stream().hung_up(); }
+  static Status lost() { return {Code::kPeerLost, "the peer closed the connection or died"}; }
+  static Status unlinked() { return {Code::kPeerLost, "the peer was unlinked"}; }
+
+  // The best mover that reaches the move's source, if any.
+  Mover* attach(Move& move);
+  // Takes on the peer's exchange `id`.
+  void adopt(std::shared_ptr<Exchange> exchange, uint64_t id);
+  void retire(Exchange& exchange);
+
+  template <class Fill>
+  void send(Frame type, uint64_t id, Fill&& fill) {
+    if (!closed_.ok()) return;
+    channel_->send(type, id, fill);
+    advance_soon();
+  }
+  void send(Frame type, uint64_t id = 0) {
+    send(type, id, [](Buffer&) {});
+  }
+  void answer(uint64_t id, const Status& status, std::string_view payload = {});
+
+ private:
+  bool ours(uint64_t exchange) const { return (exchange & 1) == terms_.dialed; }
+  bool has_room(size_t cost) const;
+  void begin(Exchange& exchange);
+
+  void pump();
+  void handle(Frame type, uint64_t id, Reader& body);
+  void serve(Frame type, uint64_t id, Reader& body);
+  void supply(uint64_t id, Reader& body);
+  void linger();
+  void beat();
+
+  void advance_soon();
+  void advance();
+  void finish_closing();
+
+  Runtime& runtime_;
+  Owner& owner_;
+  const uint64_t id_;
+  const Terms terms_;
+  std::optional<Channel> channel_;
+  const char* transport_ = "";
+  std::vector<std::shared_ptr<Mover>> movers_;
+  Supplier* supplier_ = nullptr;
+
+  std::unordered_map<uint64_t, std::shared_ptr<Exchange>> exchanges_;
+  std::list<Exchange*> queue_;  // Our calls that wait for room.
+  uint64_t last_exchange_;
+  size_t calls_ = 0, charged_ = 0;
+
+  Timer heartbeat_;
+  int silent_beats_ = 0, stalled_beats_ = 0;
+
+  int spinners_ = 0;  // While a thread polls the stream, nobody needs waking.
+  Seconds linger_until_ = 0;
+  int misses_ = 0, spins_to_skip_ = 0;
+
+  bool advancing_ = false, finished_ = false;
+  bool draining_ = false, drained_ = false, peer_draining_ = false, peer_drained_ = false;
+  Status closed_;
+  std::vector<std::function<void()>> closed_callbacks_;
+};
+
+}  // namespace kvflow

@@ -1,0 +1,71 @@
+// Where a registration's tensors lie.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/wire.h"
+
+namespace kvflow {
+
+// Names a memfd well enough for another process on this host to map it.
+struct SegmentName {
+  uint64_t id = 0;  // 0 for ordinary memory.
+  uint64_t address = 0;
+  uint64_t nbytes = 0;
+  int64_t fd = -1;
+};
+
+struct Tensor {
+  uint64_t address = 0;
+  // The bytes that it spans, from `address`. Negative strides make `low` negative.
+  int64_t low = 0, high = 0;
+  SegmentName segment;
+};
+
+// The address of each tensor, as one process sees it.
+using Bases = std::vector<char*>;
+
+struct Memory {
+  Memory(uint64_t id, uint64_t blocks, std::vector<Tensor> tensors)
+      : id(id), blocks(blocks), tensors(std::move(tensors)) {
+    for (const Tensor& tensor : this->tensors) bases.push_back(reinterpret_cast<char*>(tensor.address));
+  }
+
+  uint64_t id;
+  uint64_t blocks;
+  std::vector<Tensor> tensors;
+  Bases bases;
+};
+
+// What a peer needs to read a grant's memory with no help from its owner.
+struct Exposure {
+  uint64_t grant = 0;
+  uint32_t witness = 0;
+  std::shared_ptr<const Memory> memory;
+
+  void encode(Buffer& out) const {
+    out.put(grant).put(witness).put(memory->id).put(memory->blocks).put_array(memory->tensors);
+  }
+
+  static Exposure decode(Reader& in) {
+    Exposure exposure{in.get<uint64_t>(), in.get<uint32_t>(), nullptr};
+    const auto id = in.get<uint64_t>();
+    const auto blocks = in.get<uint64_t>();
+    exposure.memory = std::make_shared<Memory>(id, blocks, in.get_array<Tensor>());
+    return exposure;
+  }
+
+  std::string encoded() const {
+    Buffer out;
+    encode(out);
+    return std::string(out.view());
+  }
+
+  static Exposure parse(std::string_view bytes) {
+    Reader in(bytes);
+    return decode(in);
+  }
+};
+
+}  // namespace kvflow

@@ -1,0 +1,61 @@
+// The one lock over an engine's protocol state. Bulk bytes move outside it.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <mutex>
+
+namespace kvflow {
+
+class Monitor {
+ public:
+  class Lock {
+   public:
+    explicit Lock(Monitor& monitor) : monitor_(monitor) { monitor_.enter(); }
+    ~Lock() { monitor_.leave(); }
+    Lock(const Lock&) = delete;
+
+   private:
+    Monitor& monitor_;
+  };
+
+  class Unlock {
+   public:
+    explicit Unlock(Monitor& monitor) : monitor_(monitor) { monitor_.leave(); }
+    ~Unlock() { monitor_.enter(); }
+    Unlock(const Unlock&) = delete;
+
+   private:
+    Monitor& monitor_;
+  };
+
+  // Runs `work` before the lock is next released, outside whatever is calling now.
+  void defer(std::function<void()> work) { deferred_.push_back(std::move(work)); }
+
+  void run_deferred() {
+    while (!deferred_.empty()) {
+      const auto work = std::move(deferred_.front());
+      deferred_.pop_front();
+      work();
+    }
+  }
+
+ private:
+  void enter() {
+    // Most holders leave sooner than a sleeping thread wakes.
+    for (int tries = 0; tries < 200; ++tries) {
+      if (mutex_.try_lock()) return;
+    }
+    mutex_.lock();
+  }
+
+  void leave() {
+    run_deferred();
+    mutex_.unlock();
+  }
+
+  std::mutex mutex_;
+  std::deque<std::function<void()>> deferred_;
+};
+
+}  // namespace kvflow

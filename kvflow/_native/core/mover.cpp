@@ -1,0 +1,83 @@
+#include "core/mover.h"
+
+namespace kvflow {
+
+void Move::stop() {
+  if (const auto mover = mover_) mover->stop(*this);
+}
+
+void Mover::start(Move& move) {
+  move.mover_ = shared_from_this();
+  ++runtime_.moves;
+  if (move.dst.plan.nbytes() == 0) return report_if_done(move);
+  // A small move never waits for the window, and a new one takes the next turn.
+  if (move.dst.plan.nbytes() <= kSmallNbytes) return post_next(move);
+  move.turn_ = turns_.insert(turns_.begin(), &move);
+  fill_soon();
+}
+
+void Mover::post_next(Move& move) {
+  constexpr uint64_t kLeastSliceNbytes = 256 << 10;
+  const uint64_t total = move.dst.plan.nbytes();
+  // A move of a few megabytes is still shared among the workers.
+  const uint64_t share =
+      (total / std::max(runtime_.workers.count(), 1) / kLeastSliceNbytes + 1) * kLeastSliceNbytes;
+  const Slice slice{&move, move.posted_, std::min({share, abilities_.slice_nbytes, total - move.posted_})};
+  move.posted_ += slice.nbytes;
+  leave_turns(move);
+  if (move.posted_ < total) move.turn_ = turns_.insert(turns_.end(), &move);
+  ++move.out_;
+  ++out_;
+  if (abilities_.polled && !std::exchange(polling_, true)) {
+    runtime_.reactor.poll([self = shared_from_this()] {
+      self->poll();
+      return self->polling_ = self->out_ > 0;
+    });
+  }
+  post(slice);
+}
+
+void Mover::fill_soon() {
+  // Refilling at half lets one frame ask for several slices.
+  if (turns_.empty() || out_ > abilities_.window / 2 || std::exchange(filling_, true)) return;
+  runtime_.monitor.defer([this, keep = shared_from_this()] {
+    while (!turns_.empty() && out_ < abilities_.window) post_next(*turns_.front());
+    filling_ = false;
+  });
+}
+
+void Mover::landed(const Slice& slice, const Status& status) {
+  const auto keep = shared_from_this();
+  Move& move = *slice.move;
+  if (!status.ok() && !move.stopped_) {
+    move.status_ = status;
+    stop(move);
+  }
+  --move.out_;
+  --out_;
+  fill_soon();
+  report_if_done(move);
+}
+
+void Mover::stop(Move& move) {
+  if (std::exchange(move.stopped_, true)) return;
+  leave_turns(move);
+  ++move.out_;  // Keeps the move from ending, and being freed, inside the fence.
+  fence(move);
+  --move.out_;
+  report_if_done(move);
+}
+
+void Mover::leave_turns(Move& move) {
+  if (move.turn_) turns_.erase(*move.turn_);
+  move.turn_.reset();
+}
+
+void Mover::report_if_done(Move& move) {
+  if (move.out_ > 0 || move.turn_) return;
+  const auto keep = std::move(move.mover_);
+  --runtime_.moves;
+  move.moved(Status(move.status_));
+}
+
+}  // namespace kvflow

@@ -1,0 +1,112 @@
+// A way to bring bytes into this process's memory: a transport or a device.
+#pragma once
+
+#include <list>
+
+#include "core/counted.h"
+#include "core/plan.h"
+#include "core/runtime.h"
+
+namespace kvflow {
+
+// Up to this size a transfer is copied where it is handled, and travels with its request or reply.
+constexpr uint64_t kSmallNbytes = 64 << 10;
+
+// One side of a transfer.
+struct End {
+  Exposure exposure;  // Its memory is null for a peer that has not shown it.
+  Plan plan;
+};
+
+class Mover;
+
+// The bytes of one transfer on their way in.
+class Move {
+ public:
+  End src, dst;
+  uint64_t exchange = 0;             // Names the transfer to the peer.
+  std::shared_ptr<const void> view;  // What the mover attached.
+
+  bool moving() const { return mover_ != nullptr; }
+  // Posts no more slices, and hurries those that are out.
+  void stop();
+
+ protected:
+  ~Move() = default;
+  // Called once, after the last write. A move that was stopped reports no failure of its own.
+  virtual void moved(const Status& status) = 0;
+
+ private:
+  friend class Mover;
+
+  std::shared_ptr<Mover> mover_;
+  std::optional<std::list<Move*>::iterator> turn_;
+  uint64_t posted_ = 0;
+  int out_ = 0;
+  bool stopped_ = false;
+  Status status_;
+};
+
+struct Slice {
+  Move* move;
+  uint64_t offset, nbytes;
+};
+
+// Cuts moves into slices and shares a window among them in turn. Subclasses carry the slices.
+class Mover : public std::enable_shared_from_this<Mover>, Counted {
+ public:
+  struct Abilities {
+    const char* name;
+    uint64_t slice_nbytes;
+    int window;  // Slices out at once. A fence waits for no more than these.
+    // It reads with no help from the source's owner, and `confirm` says whether that held on.
+    bool one_sided;
+    // It has no descriptor to wait on, so `poll` is called while slices are out.
+    bool polled = false;
+  };
+
+  Mover(Runtime& runtime, Abilities abilities) : runtime_(runtime), abilities_(abilities) {}
+  virtual ~Mover() = default;
+
+  const Abilities& abilities() const { return abilities_; }
+
+  // Prepares `move`, or returns false if its source is out of reach. Throws if the source has let go.
+  virtual bool attach(Move& move) = 0;
+  void start(Move& move);
+  virtual Status confirm(const Move&) { return {}; }
+
+  // The peer has unregistered this memory.
+  virtual void forget(uint64_t /*memory*/) {}
+  // Called at each heartbeat: whether slices are out and no byte has come since the last call.
+  virtual bool stalled() { return false; }
+  // The link has ended, and every move has been stopped.
+  virtual void close() {}
+
+ protected:
+  // Each slice must be reported to `landed` exactly once, after its last write, in any order.
+  virtual void post(const Slice& slice) = 0;
+  // Reports the move's slices as soon as it safely can. Doing nothing is correct.
+  virtual void fence(Move&) {}
+  virtual void poll() {}
+
+  void landed(const Slice& slice, const Status& status = {});
+  static bool stopped(const Slice& slice) { return slice.move->stopped_; }
+
+  Runtime& runtime_;
+
+ private:
+  friend class Move;
+
+  void post_next(Move& move);
+  void fill_soon();
+  void stop(Move& move);
+  void leave_turns(Move& move);
+  void report_if_done(Move& move);
+
+  Abilities abilities_;
+  std::list<Move*> turns_;
+  int out_ = 0;
+  bool filling_ = false, polling_ = false;
+};
+
+}  // namespace kvflow

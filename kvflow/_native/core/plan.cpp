@@ -1,0 +1,127 @@
+#include "core/plan.h"
+
+namespace kvflow {
+namespace {
+
+using Wide = __int128;
+
+// With every field below this, no product or sum of them overflows a Wide.
+constexpr int64_t kMostNbytes = int64_t{1} << 56;
+
+Failure invalid(std::string text) { return Failure(Code::kInvalid, std::move(text)); }
+
+Failure too_large() { return invalid("the transfer is larger than any memory"); }
+
+uint64_t unit_nbytes(const Piece& piece) {
+  if (piece.rank > Piece::kMostDims || piece.run < 1) throw invalid("a strided copy is malformed");
+  Wide nbytes = piece.run;
+  for (uint32_t i = 0; i < piece.rank; ++i) {
+    if (piece.dims[i].count < 1) throw invalid("a strided copy is malformed");
+    nbytes *= piece.dims[i].count;
+    if (nbytes > kMostNbytes) throw too_large();
+  }
+  return static_cast<uint64_t>(nbytes);
+}
+
+void check_piece(const Piece& piece, int64_t blocks, int64_t parts, const Memory& memory) {
+  if (piece.tensor >= memory.tensors.size()) throw invalid("the request names a tensor that is not there");
+  Wide low = piece.offset, high = low + piece.run;
+  const auto stretch = [&](Dim dim) { (dim.stride < 0 ? low : high) += Wide{dim.count - 1} * dim.stride; };
+  stretch({blocks, piece.block_stride});
+  stretch({parts, piece.part_stride});
+  std::for_each(piece.dims, piece.dims + piece.rank, stretch);
+  const Tensor& tensor = memory.tensors[piece.tensor];
+  if (low < tensor.low || high > tensor.high) throw invalid("the request reaches outside a tensor");
+}
+
+}  // namespace
+
+Pattern::Pattern(std::vector<Piece> pieces, uint32_t parts)
+    : pieces_(std::move(pieces)), parts_(parts), starts_{0} {
+  if (parts_ == 0) throw invalid("a strided copy is malformed");
+  encoded_.put(parts_).put(static_cast<uint32_t>(pieces_.size()));
+  for (const Piece& piece : pieces_) {
+    starts_.push_back(starts_.back() + unit_nbytes(piece));
+    if (starts_.back() > kMostNbytes) throw too_large();
+    encoded_.put(piece.tensor).put(piece.rank).put(piece.offset).put(piece.run);
+    encoded_.put(piece.block_stride).put(piece.part_stride);
+    for (uint32_t i = 0; i < piece.rank; ++i) encoded_.put(piece.dims[i]);
+  }
+}
+
+std::shared_ptr<const Pattern> Pattern::decode(Reader& in) {
+  const auto parts = in.get<uint32_t>();
+  std::vector<Piece> pieces;
+  for (auto count = in.get<uint32_t>(); count > 0; --count) {
+    Piece& piece = pieces.emplace_back();
+    piece.tensor = in.get<uint32_t>();
+    piece.rank = in.get<uint32_t>();
+    if (piece.rank > Piece::kMostDims) throw malformed("a copy with too many dimensions");
+    for (int64_t* field : {&piece.offset, &piece.run, &piece.block_stride, &piece.part_stride}) {
+      *field = in.get<int64_t>();
+    }
+    for (uint32_t i = 0; i < piece.rank; ++i) piece.dims[i] = in.get<Dim>();
+  }
+  return std::make_shared<Pattern>(std::move(pieces), parts);
+}
+
+void Plan::grow(unsigned __int128 nbytes) {
+  if (nbytes + nbytes_ > kMostNbytes) throw too_large();
+  nbytes_ += static_cast<uint64_t>(nbytes);
+}
+
+void Plan::add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> units) {
+  if (pattern->pieces().empty() || units.empty()) return;
+  grow(Wide{pattern->starts().back()} * units.size());
+  sections_.push_back({std::move(pattern), std::move(units)});
+}
+
+void Plan::add(Span span) {
+  if (span.nbytes == 0) return;
+  grow(span.nbytes);
+  span_ends_.push_back((span_ends_.empty() ? 0 : span_ends_.back()) + span.nbytes);
+  spans_.push_back(span);
+}
+
+void Plan::check(const Memory& memory) const {
+  for (const auto& [pattern, units] : sections_) {
+    const uint64_t last = *std::max_element(units.begin(), units.end()) / pattern->parts();
+    if (last >= memory.blocks) {
+      throw invalid("block " + std::to_string(last) + " is out of range: the cache has " +
+                    std::to_string(memory.blocks) + " blocks");
+    }
+    for (const Piece& piece : pattern->pieces()) check_piece(piece, last + 1, pattern->parts(), memory);
+  }
+  for (const Span& span : spans_) {
+    if (memory.tensors.empty() || Wide{span.offset} + span.nbytes > memory.tensors[0].high) {
+      throw invalid(std::to_string(span.nbytes) + " bytes at offset " + std::to_string(span.offset) +
+                    " are out of range");
+    }
+  }
+}
+
+size_t Plan::encoded_nbytes() const {
+  size_t total = 2 * sizeof(uint32_t) + spans_.size() * sizeof(Span);
+  for (const auto& [pattern, units] : sections_) {
+    total += pattern->encoded().size() + (1 + units.size()) * sizeof(uint32_t);
+  }
+  return total;
+}
+
+void Plan::encode(Buffer& out) const {
+  out.put(static_cast<uint32_t>(sections_.size()));
+  for (const auto& [pattern, units] : sections_) out.put_raw(pattern->encoded()).put_array(units);
+  out.put_array(spans_);
+}
+
+Plan Plan::decode(Reader& in) {
+  Plan plan;
+  for (auto count = in.get<uint32_t>(); count > 0; --count) {
+    auto pattern = Pattern::decode(in);
+    plan.add(std::move(pattern), in.get_array<uint32_t>());
+  }
+  for (const Span& span : in.get_array<Span>()) plan.add(span);
+  return plan;
+}
+
+}  // namespace kvflow

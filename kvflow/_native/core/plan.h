@@ -1,0 +1,87 @@
+// Which bytes of a Memory a transfer touches, and in what order.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/memory.h"
+
+namespace kvflow {
+
+struct Dim {
+  int64_t count = 1, stride = 0;
+};
+
+// One strided copy, made once for each unit. A unit is a block, or an equal part of one.
+struct Piece {
+  static constexpr int kMostDims = 6;
+
+  uint32_t tensor = 0;
+  uint32_t rank = 0;
+  int64_t offset = 0;
+  int64_t run = 0;
+  int64_t block_stride = 0;
+  int64_t part_stride = 0;
+  Dim dims[kMostDims];  // Outermost first.
+};
+
+// The part of a plan that depends on layouts alone, so that Python builds it once.
+class Pattern {
+ public:
+  Pattern(std::vector<Piece> pieces, uint32_t parts);
+
+  const std::vector<Piece>& pieces() const { return pieces_; }
+  // Units in one block.
+  uint32_t parts() const { return parts_; }
+  // Bytes of one unit that lie in earlier pieces, then those in all.
+  const std::vector<uint64_t>& starts() const { return starts_; }
+
+  std::string_view encoded() const { return encoded_.view(); }
+  static std::shared_ptr<const Pattern> decode(Reader& in);
+
+ private:
+  std::vector<Piece> pieces_;
+  uint32_t parts_;
+  std::vector<uint64_t> starts_;
+  Buffer encoded_;
+};
+
+struct Section {
+  std::shared_ptr<const Pattern> pattern;
+  std::vector<uint32_t> units;
+
+  uint64_t nbytes() const { return pattern->starts().back() * units.size(); }
+};
+
+struct Span {
+  uint64_t offset, nbytes;
+};
+
+// A stream of bytes: each section piece by piece and unit by unit, then spans of the first tensor.
+class Plan {
+ public:
+  void add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> units);
+  void add(Span span);
+
+  uint64_t nbytes() const { return nbytes_; }
+  const std::vector<Section>& sections() const { return sections_; }
+
+  // Throws unless every byte lies inside `memory`.
+  void check(const Memory& memory) const;
+
+  size_t encoded_nbytes() const;
+  void encode(Buffer& out) const;
+  static Plan decode(Reader& in);
+
+ private:
+  friend class Cursor;
+
+  void grow(unsigned __int128 nbytes);
+
+  std::vector<Section> sections_;
+  std::vector<Span> spans_;
+  std::vector<uint64_t> span_ends_;
+  uint64_t nbytes_ = 0;
+};
+
+}  // namespace kvflow

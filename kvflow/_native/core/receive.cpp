@@ -1,0 +1,96 @@
+#include "core/receive.h"
+
+#include "core/cursor.h"
+#include "core/link.h"
+
+namespace kvflow {
+namespace {
+
+void unpack(std::string_view payload, const Plan& plan, const Memory& memory) {
+  if (payload.size() != plan.nbytes()) throw malformed("a payload of the wrong size");
+  if (!payload.empty()) Cursor(plan, memory.bases, 0).scatter(payload.data(), payload.size());
+}
+
+}  // namespace
+
+Receive::Receive(std::shared_ptr<Link> link, End source, std::shared_ptr<Grant> grant, Plan plan)
+    : Exchange(std::move(link)) {
+  src = std::move(source);
+  dst = {grant->exposure(), std::move(plan)};
+  outcome.nbytes = dst.plan.nbytes();
+  hold_.take(std::move(grant), [this](const Status& why) { conclude(why); });
+}
+
+void Receive::serve(Link& link, uint64_t id, Reader& body) {
+  auto grant = link.grants().find(body.get<uint64_t>());
+  Plan plan = Plan::decode(body);
+  grant->check(plan, kWrite);
+  if (plan.nbytes() <= kSmallNbytes) {
+    unpack(body.rest(), plan, grant->memory());
+    return link.answer(id, {}, link.transport());
+  }
+  End source;
+  if (body.get<uint8_t>()) source = {Exposure::decode(body), Plan::decode(body)};
+  const auto receive = std::make_shared<Receive>(link.shared_from_this(), std::move(source), std::move(grant),
+                                                 std::move(plan));
+  receive->pushed_ = true;
+  link.adopt(receive, id);
+  const Status status = attempt([&] { receive->start(link.attach(*receive)); });
+  if (!status.ok()) receive->conclude(status);
+}
+
+size_t Receive::cost() const { return src.plan.encoded_nbytes() + (brief() ? dst.plan.nbytes() : 0); }
+
+void Receive::begin() {
+  Mover* const mover = link_->attach(*this);
+  if (mover && mover->abilities().one_sided) return start(mover);
+  if (mover || brief()) {
+    peer_waits_ = true;
+    link_->send(Frame::kPull, id_, [&](Buffer& out) { src.plan.encode(out.put(src.exposure.grant)); });
+  }
+  if (!brief()) start(mover);
+}
+
+void Receive::start(Mover* mover) {
+  if (!mover) {
+    throw Failure(Code::kInvalid,
+                  "the kernel forbids reading the source process's memory; allocate the source with "
+                  "kvflow.empty, or allow the \"tcp\" transport");
+  }
+  chosen_ = mover;
+  exchange = id_;
+  outcome.transport = mover->abilities().name;
+  mover->start(*this);
+}
+
+void Receive::moved(const Status& status) {
+  if (concluded()) return end_if_still();
+  const bool one_sided = chosen_->abilities().one_sided;
+  if (one_sided) {
+    // A source that let go, or died, explains a failed read better than the read's own error does.
+    const Status held = link_->hung_up() ? Link::lost() : chosen_->confirm(*this);
+    if (!held.ok()) return conclude(held);
+  }
+  if (!status.ok()) return conclude(status);
+  // A pusher judges for itself whether it held on, when it hears that all has landed.
+  if (one_sided || pushed_) return succeed();
+  have_all_ = true;
+  link_->send(Frame::kHave, id_);
+}
+
+void Receive::answered(std::string_view payload) {
+  if (brief() && !chosen_) {
+    unpack(payload, dst.plan, *dst.exposure.memory);
+    outcome.transport = link_->transport();
+  } else if (!have_all_) {
+    throw malformed("a confirmation before the last byte");
+  }
+  succeed();
+}
+
+void Receive::release() {
+  hold_.release();
+  Exchange::release();
+}
+
+}  // namespace kvflow

@@ -1,0 +1,122 @@
+#include "core/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <map>
+#include <random>
+
+namespace kvflow {
+namespace {
+
+// Older C libraries lack these names. Older kernels refuse them, which costs only speed.
+constexpr int kAdvisePopulateWrite = 23;
+constexpr int kAdviseCollapse = 25;
+
+std::map<uint64_t, const Segment*>& segments_by_address() {
+  static auto* const segments = new std::map<uint64_t, const Segment*>;
+  return *segments;
+}
+
+size_t round_up(size_t nbytes, size_t unit) { return (nbytes + unit - 1) / unit * unit; }
+
+size_t whole_pages(size_t nbytes) { return round_up(std::max<size_t>(nbytes, 1), getpagesize()); }
+
+std::string label(uint64_t id) { return "kvflow-" + std::to_string(id); }
+
+Descriptor sealed_file(uint64_t id, size_t nbytes) {
+  Descriptor file(memfd_create(label(id).c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING), "creating shared memory");
+  if (ftruncate(file.get(), nbytes) < 0 ||
+      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0) {
+    throw system_failure(Code::kCapacity, "sizing shared memory");
+  }
+  return file;
+}
+
+}  // namespace
+
+uint64_t random_word() {
+  std::random_device source;
+  return uint64_t{source()} << 32 | source() | 1;
+}
+
+Mapping::Mapping(int fd, size_t nbytes, bool writable) : nbytes_(whole_pages(nbytes)) {
+  const size_t padded = nbytes_ + kHugePageNbytes;
+  void* const area = mmap(nullptr, padded, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (area == MAP_FAILED) throw system_failure(Code::kCapacity, "mapping shared memory");
+  char* const begin = static_cast<char*>(area);
+  data_ = reinterpret_cast<char*>(round_up(reinterpret_cast<size_t>(area), kHugePageNbytes));
+  const int protection = writable ? PROT_READ | PROT_WRITE : PROT_READ;
+  if (mmap(data_, nbytes_, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    const Failure failure = system_failure(Code::kCapacity, "mapping shared memory");
+    munmap(area, padded);
+    throw failure;
+  }
+  if (data_ > begin) munmap(begin, data_ - begin);
+  munmap(data_ + nbytes_, begin + padded - (data_ + nbytes_));
+}
+
+Mapping::~Mapping() { munmap(data_, nbytes_); }
+
+std::unique_ptr<Mapping> Mapping::of_peer(pid_t pid, const SegmentName& name, bool writable) {
+  const char* const doing = "opening a peer's shared memory";
+  // Pids and descriptors are reused, and opening a stranger's file can have effects: look first.
+  const std::string theirs = "/proc/" + std::to_string(pid) + "/fd/" + std::to_string(name.fd);
+  const Descriptor handle(open(theirs.c_str(), O_PATH | O_CLOEXEC), doing);
+  const std::string ours = "/proc/self/fd/" + std::to_string(handle.get());
+  char target[64] = {};
+  struct stat facts;
+  if (readlink(ours.c_str(), target, sizeof target - 1) < 0 ||
+      target != "/memfd:" + label(name.id) + " (deleted)" || fstat(handle.get(), &facts) < 0 ||
+      static_cast<uint64_t>(facts.st_size) != name.nbytes) {
+    throw Failure(Code::kNotFound, "the peer's shared memory is gone");
+  }
+  const Descriptor file(open(ours.c_str(), (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC), doing);
+  return std::make_unique<Mapping>(file.get(), name.nbytes, writable);
+}
+
+Segment::Segment(size_t nbytes)
+    : id_(random_word()),
+      generation_(fork_generation()),
+      file_(sealed_file(id_, whole_pages(nbytes))),
+      mapping_(file_.get(), nbytes, true) {
+  std::lock_guard lock(process_mutex());
+  segments_by_address()[name().address] = this;
+}
+
+Segment::~Segment() {
+  std::lock_guard lock(process_mutex());
+  segments_by_address().erase(name().address);
+}
+
+SegmentName Segment::name() const {
+  return {id_, reinterpret_cast<uint64_t>(data()), mapping_.nbytes(), file_.get()};
+}
+
+SegmentName Segment::containing(uint64_t begin, uint64_t end) {
+  std::lock_guard lock(process_mutex());
+  const auto after = segments_by_address().upper_bound(begin);
+  if (after == segments_by_address().begin()) return {};
+  const Segment& segment = *std::prev(after)->second;
+  const SegmentName name = segment.name();
+  const bool shareable = segment.generation_ == fork_generation();
+  return shareable && end <= name.address + name.nbytes ? name : SegmentName{};
+}
+
+void Segment::populate() {
+  const size_t nbytes = mapping_.nbytes();
+  madvise(data(), nbytes, MADV_HUGEPAGE);
+  // One huge page at a time: each call holds the address space's lock, which the event loop needs too.
+  for (size_t offset = 0; offset < nbytes; offset += kHugePageNbytes) {
+    char* const page = data() + offset;
+    const size_t length = std::min(kHugePageNbytes, nbytes - offset);
+    *static_cast<volatile char*>(page) = 0;  // The kernel will not collapse an empty range.
+    if (length < kHugePageNbytes || madvise(page, length, kAdviseCollapse) < 0) {
+      madvise(page, length, kAdvisePopulateWrite);
+    }
+  }
+}
+
+}  // namespace kvflow

@@ -1,0 +1,74 @@
+#include "core/send.h"
+
+#include "core/cursor.h"
+#include "core/link.h"
+
+namespace kvflow {
+namespace {
+
+void pack(Buffer& out, const Plan& plan, const Memory& memory) {
+  if (plan.nbytes()) Cursor(plan, memory.bases, 0).gather(out.extend(plan.nbytes()), plan.nbytes());
+}
+
+}  // namespace
+
+Send::Send(std::shared_ptr<Link> link, std::shared_ptr<Grant> grant, Plan plan, End destination)
+    : Exchange(std::move(link)), src_{grant->exposure(), std::move(plan)}, dst_(std::move(destination)) {
+  outcome.nbytes = src_.plan.nbytes();
+  hold_.take(std::move(grant), [this](const Status& why) { conclude(why); });
+}
+
+void Send::serve(Link& link, uint64_t id, Reader& body) {
+  auto grant = link.grants().find(body.get<uint64_t>());
+  Plan plan = Plan::decode(body);
+  grant->check(plan, kRead);
+  if (plan.nbytes() > kSmallNbytes) {
+    return link.adopt(
+        std::make_shared<Send>(link.shared_from_this(), std::move(grant), std::move(plan), End{}), id);
+  }
+  // Copied under the lock, so the grant was held throughout: the bytes are their own confirmation.
+  link.send(Frame::kEnd, id, [&](Buffer& out) {
+    put_status(out, {});
+    pack(out, plan, grant->memory());
+  });
+}
+
+size_t Send::cost() const {
+  const size_t source = src_.plan.encoded_nbytes() + src_.exposure.memory->tensors.size() * sizeof(Tensor);
+  return dst_.plan.encoded_nbytes() + (brief() ? src_.plan.nbytes() : source);
+}
+
+void Send::begin() {
+  peer_waits_ = true;
+  link_->send(Frame::kPush, id_, [&](Buffer& out) {
+    dst_.plan.encode(out.put(dst_.exposure.grant));
+    if (brief()) return pack(out, src_.plan, *src_.exposure.memory);
+    out.put<uint8_t>(link_->one_sided());
+    if (!link_->one_sided()) return;
+    src_.exposure.encode(out);
+    src_.plan.encode(out);
+  });
+}
+
+void Send::answered(std::string_view payload) {
+  outcome.transport = payload;
+  succeed();
+}
+
+bool Send::pin() {
+  if (concluded()) return false;
+  ++pins_;
+  return true;
+}
+
+void Send::unpin() {
+  --pins_;
+  end_if_still();
+}
+
+void Send::release() {
+  hold_.release();
+  Exchange::release();
+}
+
+}  // namespace kvflow

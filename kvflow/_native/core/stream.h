@@ -1,0 +1,30 @@
+// An ordered, non-blocking byte stream to one peer.
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "core/counted.h"
+
+namespace kvflow {
+
+class Stream : Counted {
+ public:
+  virtual ~Stream() = default;
+
+  virtual const char* transport() const = 0;
+
+  // `ready` is called on the reactor when what `arm` asked for may have happened.
+  virtual void open(std::function<void()> ready) = 0;
+  // Returns true if it has happened already, in which case `ready` may not be called.
+  virtual bool arm(bool reading, bool writing) = 0;
+
+  // Both return 0 rather than wait. Only `read` reports the end, by throwing, so no last frame is lost.
+  virtual size_t read(char* into, size_t capacity) = 0;
+  virtual size_t write(std::string_view bytes) = 0;
+
+  // Whether the peer has closed its end, or died, by now.
+  virtual bool hung_up() = 0;
+};
+
+}  // namespace kvflow

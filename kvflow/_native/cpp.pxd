@@ -1,0 +1,125 @@
+# The C++ declarations that the binding uses.
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libcpp cimport bool as flag
+from libcpp.map cimport map
+from libcpp.memory cimport shared_ptr
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+
+cdef extern from "core/status.h" namespace "kvflow" nogil:
+    cdef enum class Code(uint8_t):
+        pass
+
+    cdef cppclass Status:
+        Code code
+        string text
+        flag ok()
+
+    Status current_failure()
+
+
+cdef inline int raise_failure() except -1:
+    from kvflow.errors import _error_for
+    cdef Status status = current_failure()
+    raise _error_for(<int>status.code, status.text.decode("utf-8", "replace"))
+
+
+cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
+    int fork_generation()
+    int64_t alive "kvflow::Counted::alive"()
+
+    cdef cppclass SegmentName:
+        pass
+
+    cdef cppclass Segment:
+        Segment(size_t nbytes) except +raise_failure
+        char* data()
+        void populate()
+
+    cdef cppclass Tensor:
+        uint64_t address
+        int64_t low, high
+
+    cdef cppclass Exposure:
+        uint64_t grant
+        string encoded() except +raise_failure
+
+        @staticmethod
+        Exposure parse(string) except +raise_failure
+
+    cdef cppclass Dim:
+        int64_t count, stride
+
+    cdef cppclass Piece:
+        uint32_t tensor, rank
+        int64_t offset, run, block_stride, part_stride
+        Dim dims[6]
+
+    cdef cppclass Pattern:
+        Pattern(vector[Piece], uint32_t parts) except +raise_failure
+
+    cdef cppclass Span:
+        uint64_t offset, nbytes
+
+    cdef cppclass Plan:
+        void add(shared_ptr[Pattern], vector[uint32_t]) except +raise_failure
+        void add(Span) except +raise_failure
+
+    cdef cppclass End:
+        Exposure exposure
+        Plan plan
+
+    cdef cppclass Own "kvflow::Core::Own":
+        uint64_t grant
+        Plan plan
+
+    cdef cppclass Terms "kvflow::Link::Terms":
+        flag dialed
+        double liveness, heartbeat
+
+    cdef enum class Call(uint8_t):
+        pass
+
+    cdef enum class Kind "kvflow::Event::Kind"(uint8_t):
+        kPending, kEnded
+
+    cdef cppclass Event:
+        Kind kind
+        uint64_t id, link, nbytes
+        Status status
+        string payload, transport
+        double seconds
+
+    cdef cppclass Events:
+        int fd()
+        vector[Event] take()
+
+    cdef cppclass Neighbour:
+        Neighbour(SegmentName) except +raise_failure
+        string card() except +raise_failure
+        void probe(string) except +raise_failure
+        flag mappable()
+        flag readable
+
+    cdef cppclass Core:
+        Core(int workers) except +raise_failure
+        void stop()
+        Events& events()
+        SegmentName witnesses()
+        map[string, uint64_t] stats()
+        Exposure grant(uint64_t blocks, vector[Tensor], uint8_t access) except +raise_failure
+        Event pull(uint64_t link, End, Own, string notification, double timeout) except +raise_failure
+        Event push(uint64_t link, Own, End, string notification, double timeout) except +raise_failure
+        Event copy(Own, Own, double timeout) except +raise_failure
+        Event call(uint64_t link, Call, string payload, double timeout) except +raise_failure
+        Event revoke(uint64_t grant) except +raise_failure
+        Event unlink(uint64_t link, double timeout) except +raise_failure
+        void cancel(uint64_t operation)
+        flag running(uint64_t operation)
+        void close_link(uint64_t link, Status why, Status farewell)
+        void answer(uint64_t link, uint64_t query, Status, string payload)
+        void collected(size_t message_nbytes)
+
+    uint64_t wire_link(Core&, Terms, int control, vector[int] lanes, Neighbour*) except +raise_failure

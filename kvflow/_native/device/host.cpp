@@ -1,0 +1,31 @@
+#include "device/host.h"
+
+#include "device/wide_copy.h"
+
+namespace kvflow {
+
+HostMover::HostMover(Runtime& runtime, const char* name)
+    : Mover(runtime, {name, 1 << 20, 4 * runtime.workers.count(), /*one_sided=*/true}) {}
+
+void HostMover::post(const Slice& slice) {
+  if (slice.move->dst.plan.nbytes() <= kSmallNbytes) return landed(slice, attempt([&] { copy(slice); }));
+  runtime_.workers.run([this, slice] {
+    Status status;
+    if (!stopped(slice)) {
+      Monitor::Unlock unlock(runtime_.monitor);
+      status = attempt([&] { copy(slice); });
+    }
+    landed(slice, status);
+  });
+}
+
+void HostMover::copy(const Slice& slice) const { copy_from(slice.move->src.exposure.memory->bases, slice); }
+
+void HostMover::copy_from(const Bases& source, const Slice& slice) {
+  const Move& move = *slice.move;
+  Cursor dst(move.dst.plan, move.dst.exposure.memory->bases, slice.offset);
+  Cursor src(move.src.plan, source, slice.offset);
+  copy_runs(dst, src, slice.nbytes, move.dst.plan.nbytes());
+}
+
+}  // namespace kvflow

@@ -1,0 +1,44 @@
+@cython.final
+cdef class Pattern:
+    cdef shared_ptr[cpp.Pattern] pattern
+
+    def __cinit__(self, pieces, uint32_t parts):
+        cdef vector[cpp.Piece] native
+        cdef cpp.Piece piece
+        for piece.tensor, piece.offset, piece.run, piece.block_stride, piece.part_stride, dims in pieces:
+            if len(dims) > 6:
+                raise InvalidArgumentError("a block is strided in more than 6 dimensions")
+            piece.rank = len(dims)
+            for i in range(piece.rank):
+                piece.dims[i].count, piece.dims[i].stride = dims[i]
+            native.push_back(piece)
+        self.pattern.reset(new cpp.Pattern(move(native), parts))
+
+
+@cython.final
+cdef class Plan:
+    cdef cpp.Plan plan
+
+    def add(self, Pattern pattern not None, const uint32_t[::1] units not None):
+        cdef vector[uint32_t] native
+        if units.shape[0]:
+            native.assign(&units[0], &units[0] + units.shape[0])
+            self.plan.add(pattern.pattern, move(native))
+
+
+@cython.final
+cdef class Grant:
+    cdef cpp.Exposure exposure
+
+    @property
+    def id(self):
+        return self.exposure.grant
+
+    def encode(self):
+        return self.exposure.encoded()
+
+    @staticmethod
+    def decode(bytes encoded not None):
+        cdef Grant grant = Grant.__new__(Grant)
+        grant.exposure = cpp.Exposure.parse(encoded)
+        return grant

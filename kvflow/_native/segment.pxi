@@ -1,0 +1,13 @@
+@cython.final
+cdef class Segment:
+    cdef unique_ptr[cpp.Segment] segment
+    cdef Py_ssize_t nbytes
+
+    def __cinit__(self, Py_ssize_t nbytes):
+        self.nbytes = nbytes
+        self.segment.reset(new cpp.Segment(nbytes))
+        with nogil:
+            self.segment.get().populate()
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.segment.get().data(), self.nbytes, False, flags)

@@ -1,0 +1,162 @@
+#include "transport/lane.h"
+
+#include "transport/scratch.h"
+
+namespace kvflow {
+namespace {
+
+constexpr int kVectors = 256;
+
+// The kernel pays for each vector about what a copy of this size costs.
+constexpr size_t kShortRunNbytes = 1024;
+
+bool short_runs(Cursor::Batch batch) {
+  return batch.count == kVectors && batch.nbytes < kVectors * kShortRunNbytes;
+}
+
+// Each of these makes one system call, for up to `limit` bytes. `end` is null if the bytes are void.
+
+size_t receive_into(Socket& socket, const End* end, uint64_t offset, size_t limit) {
+  if (!end) return socket.receive(scratch(), std::min(limit, kScratchNbytes));
+  Cursor cursor(end->plan, end->exposure.memory->bases, offset);
+  iovec vectors[kVectors];
+  const auto batch = Cursor(cursor).fill(vectors, kVectors, limit);
+  if (!short_runs(batch)) return socket.receive(vectors, batch.count);
+  const size_t received = socket.receive(scratch(), std::min(limit, kScratchNbytes));
+  cursor.scatter(scratch(), received);
+  return received;
+}
+
+size_t send_from(Socket& socket, const End* end, uint64_t offset, size_t limit) {
+  const size_t staged = std::min(limit, kScratchNbytes);
+  if (!end) return socket.send(std::memset(scratch(), 0, staged), staged);
+  Cursor cursor(end->plan, end->exposure.memory->bases, offset);
+  iovec vectors[kVectors];
+  const auto batch = Cursor(cursor).fill(vectors, kVectors, limit);
+  if (!short_runs(batch)) return socket.send(vectors, batch.count);
+  cursor.gather(scratch(), staged);
+  return socket.send(scratch(), staged);
+}
+
+template <class Progress, class Step>
+void pour(Progress& progress, Socket& socket, const End* end, Step step) {
+  while (progress.announced && progress.left > 0) {
+    const size_t nbytes = step(socket, end, progress.offset, progress.left);
+    if (nbytes == 0) return;
+    progress.offset += nbytes;
+    progress.left -= nbytes;
+  }
+}
+
+}  // namespace
+
+Lane::Lane(Runtime& runtime, Socket socket, Reports reports)
+    : runtime_(runtime), socket_(std::move(socket)), reports_(std::move(reports)) {}
+
+void Lane::open() {
+  runtime_.workers.poller().watch(socket_.fd(), EPOLLONESHOT, [self = shared_from_this()] { self->work(); });
+}
+
+void Lane::close() {
+  closed_ = true;
+  if (working_ || !socket_) return;
+  runtime_.workers.poller().forget(socket_.fd());
+  socket_.close();
+  outgoing_.clear();
+}
+
+void Lane::expect(const Slice& slice) {
+  if (incoming_.empty()) progressed_ = true;
+  incoming_.push_back({slice, {slice.offset, slice.nbytes}});
+  arm();
+}
+
+void Lane::supply(std::shared_ptr<Send> send, uint64_t offset, uint64_t nbytes) {
+  outgoing_.push_back({std::move(send), {offset, nbytes}});
+  arm();
+}
+
+void Lane::fence(const Move& move) {
+  for (Incoming& incoming : incoming_) {
+    if (incoming.slice.move != &move) continue;
+    if (writing_memory_ && &incoming == &incoming_.front()) {
+      fenced_meanwhile_ = true;
+    } else {
+      reports_.landed(std::exchange(incoming.slice, {}));
+    }
+  }
+}
+
+bool Lane::stalled() { return !std::exchange(progressed_, false) && !incoming_.empty(); }
+
+void Lane::arm() {
+  // An idle lane is not watched: only the link's channel can say whether an end was orderly.
+  const uint32_t wanted =
+      (incoming_.empty() ? 0 : uint32_t{EPOLLIN}) | (outgoing_.empty() ? 0 : uint32_t{EPOLLOUT});
+  if (working_ || closed_ || std::exchange(armed_, wanted) == wanted) return;
+  runtime_.workers.poller().change(socket_.fd(), wanted | EPOLLONESHOT);
+}
+
+void Lane::work() {
+  armed_ = 0;
+  if (std::exchange(working_, true)) return;
+  const Status status = attempt([&] {
+    if (!closed_ && !outgoing_.empty()) send_some();
+    if (!closed_ && !incoming_.empty()) receive_some();
+  });
+  if (!status.ok() && !closed_) reports_.broke(status);
+  working_ = false;
+  closed_ ? close() : arm();
+}
+
+void Lane::receive_some() {
+  Incoming& incoming = incoming_.front();
+  Progress& progress = incoming.progress;
+  const End* const end = incoming.slice.move ? &incoming.slice.move->dst : nullptr;
+  const uint64_t left_before = progress.left;
+  Status status;
+  writing_memory_ = true;
+  {
+    Monitor::Unlock unlock(runtime_.monitor);
+    status = attempt([&] {
+      uint8_t follows;
+      if (!progress.announced && socket_.receive(&follows, 1)) {
+        progress.announced = true;
+        // The source fails the transfer itself, with the reason.
+        if (!follows) progress.left = 0;
+      }
+      pour(progress, socket_, end, receive_into);
+    });
+  }
+  writing_memory_ = false;
+  progressed_ |= progress.left < left_before;
+  const bool whole = progress.left == 0;
+  const bool let_go = std::exchange(fenced_meanwhile_, false) || whole;
+  const Slice slice = let_go ? std::exchange(incoming.slice, {}) : Slice{};
+  if (whole) incoming_.pop_front();
+  if (slice.move) reports_.landed(slice);
+  if (!status.ok()) throw Failure(status);
+}
+
+void Lane::send_some() {
+  const std::shared_ptr<Send> send = outgoing_.front().send;
+  Progress& progress = outgoing_.front().progress;
+  const bool pinned = send && send->pin();
+  Status status;
+  {
+    Monitor::Unlock unlock(runtime_.monitor);
+    status = attempt([&] {
+      const uint8_t follows = pinned;
+      if (!progress.announced && socket_.send(&follows, 1)) {
+        progress.announced = true;
+        if (!follows) progress.left = 0;
+      }
+      pour(progress, socket_, pinned ? &send->source() : nullptr, send_from);
+    });
+  }
+  if (progress.left == 0) outgoing_.pop_front();
+  if (pinned) send->unpin();
+  if (!status.ok()) throw Failure(status);
+}
+
+}  // namespace kvflow

@@ -1,0 +1,77 @@
+#include "transport/local.h"
+
+#include "core/grant.h"
+
+namespace kvflow {
+
+LocalMover::LocalMover(Runtime& runtime, Neighbour& neighbour)
+    : HostMover(runtime, "local"),
+      process_(neighbour.process),
+      readable_(neighbour.readable),
+      witnesses_(std::move(neighbour.their_witnesses)) {}
+
+bool LocalMover::attach(Move& move) {
+  const End& src = move.src;
+  if (!src.exposure.memory) return false;
+  if (const Status held = confirm(move); !held.ok()) throw Failure(held);
+  if (src.plan.nbytes() != move.dst.plan.nbytes()) throw malformed("two sides of different sizes");
+  const auto view = view_of(src.exposure.memory);
+  src.plan.check(view ? *view->memory : *src.exposure.memory);
+  move.view = view;
+  return view || readable_;
+}
+
+Status LocalMover::confirm(const Move& move) {
+  const Exposure& source = move.src.exposure;
+  return Witnesses::still_held(*witnesses_, source) ? Status{} : Grants::lapse(source.grant);
+}
+
+std::shared_ptr<const LocalMover::View> LocalMover::view_of(const std::shared_ptr<const Memory>& memory) {
+  const auto [entry, is_new] = views_.try_emplace(memory->id);
+  if (is_new && !attempt([&, entry = entry] { entry->second = map(memory); }).ok()) {
+    views_.erase(entry);  // Descriptors may be free again next time.
+    return nullptr;
+  }
+  return entry->second;
+}
+
+std::shared_ptr<const LocalMover::View> LocalMover::map(const std::shared_ptr<const Memory>& memory) const {
+  auto view = std::make_shared<View>(View{memory, {}, {}});
+  std::unordered_map<uint64_t, Mapping*> mapped;
+  for (const Tensor& tensor : memory->tensors) {
+    if (tensor.segment.id == 0) return nullptr;
+    Mapping*& mapping = mapped[tensor.segment.id];
+    if (!mapping)
+      mapping = view->mappings.emplace_back(Mapping::of_peer(process_.pid, tensor.segment, false)).get();
+    const __int128 start = __int128{tensor.address} - tensor.segment.address;
+    if (start + tensor.low < 0 || start + tensor.high > mapping->nbytes()) {
+      throw malformed("a tensor outside its segment");
+    }
+    view->bases.push_back(mapping->data() + static_cast<int64_t>(start));
+  }
+  return view;
+}
+
+void LocalMover::copy(const Slice& slice) const {
+  const Move& move = *slice.move;
+  if (move.view) return copy_from(static_cast<const View*>(move.view.get())->bases, slice);
+  Cursor dst(move.dst.plan, move.dst.exposure.memory->bases, slice.offset);
+  Cursor src(move.src.plan, move.src.exposure.memory->bases, slice.offset);
+  process_.read(dst, src, slice.nbytes);
+}
+
+void LocalMover::forget(uint64_t memory) {
+  auto entry = views_.extract(memory);
+  if (!entry || !entry.mapped()) return;
+  // Unmapping gigabytes takes milliseconds.
+  runtime_.workers.run([&monitor = runtime_.monitor, view = std::move(entry.mapped())]() mutable {
+    Monitor::Unlock unlock(monitor);
+    view.reset();
+  });
+}
+
+void LocalMover::close() {
+  while (!views_.empty()) forget(views_.begin()->first);
+}
+
+}  // namespace kvflow

@@ -1,0 +1,69 @@
+#include "transport/socket.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include "core/link.h"
+
+namespace kvflow {
+namespace {
+
+size_t moved_nbytes(ssize_t result) {
+  if (result > 0) return result;
+  if (result == 0 || errno == ECONNRESET || errno == EPIPE) throw Failure(Link::lost());
+  if (errno == EAGAIN || errno == EINTR) return 0;
+  throw system_failure(Code::kPeerLost, "the connection failed");
+}
+
+msghdr message_of(iovec* vectors, int count) {
+  msghdr message{};
+  message.msg_iov = vectors;
+  message.msg_iovlen = count;
+  return message;
+}
+
+}  // namespace
+
+Socket::Socket(Descriptor fd) : fd_(std::move(fd)) {
+  const int on = 1;
+  setsockopt(fd_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+}
+
+size_t Socket::receive(iovec* vectors, int count) {
+  msghdr message = message_of(vectors, count);
+  return moved_nbytes(recvmsg(fd(), &message, MSG_DONTWAIT));
+}
+
+size_t Socket::send(iovec* vectors, int count) {
+  const msghdr message = message_of(vectors, count);
+  return moved_nbytes(sendmsg(fd(), &message, MSG_DONTWAIT | MSG_NOSIGNAL));
+}
+
+size_t Socket::receive(void* into, size_t nbytes) {
+  return moved_nbytes(recv(fd(), into, nbytes, MSG_DONTWAIT));
+}
+
+size_t Socket::send(const void* from, size_t nbytes) {
+  return moved_nbytes(::send(fd(), from, nbytes, MSG_DONTWAIT | MSG_NOSIGNAL));
+}
+
+bool Socket::hung_up() const {
+  pollfd watched{fd(), POLLRDHUP, 0};
+  return ::poll(&watched, 1, 0) > 0;
+}
+
+bool SocketStream::arm(bool reading, bool writing) {
+  const uint32_t wanted = (reading ? uint32_t{EPOLLIN} : 0) | (writing ? uint32_t{EPOLLOUT} : 0);
+  if (std::exchange(armed_, wanted) != wanted) poller_.change(socket_.fd(), wanted);
+  return false;
+}
+
+size_t SocketStream::write(std::string_view bytes) {
+  size_t sent = bytes.size();
+  attempt([&] { sent = socket_.send(bytes.data(), bytes.size()); });
+  return sent;
+}
+
+}  // namespace kvflow

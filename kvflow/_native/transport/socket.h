@@ -1,0 +1,49 @@
+// A connected, non-blocking TCP socket, and the Stream over one.
+#pragma once
+
+#include <sys/uio.h>
+
+#include "core/poller.h"
+#include "core/stream.h"
+
+namespace kvflow {
+
+class Socket {
+ public:
+  explicit Socket(Descriptor fd);
+
+  int fd() const { return fd_.get(); }
+  explicit operator bool() const { return static_cast<bool>(fd_); }
+
+  // These return 0 rather than wait, and throw once the connection has ended.
+  size_t receive(iovec* vectors, int count);
+  size_t send(iovec* vectors, int count);
+  size_t receive(void* into, size_t nbytes);
+  size_t send(const void* from, size_t nbytes);
+
+  bool hung_up() const;
+  void close() { fd_.close(); }
+
+ private:
+  Descriptor fd_;
+};
+
+class SocketStream : public Stream {
+ public:
+  SocketStream(Poller& poller, Socket socket) : poller_(poller), socket_(std::move(socket)) {}
+  ~SocketStream() override { poller_.forget(socket_.fd()); }
+
+  const char* transport() const override { return "tcp"; }
+  void open(std::function<void()> ready) override { poller_.watch(socket_.fd(), armed_, std::move(ready)); }
+  bool arm(bool reading, bool writing) override;
+  size_t read(char* into, size_t capacity) override { return socket_.receive(into, capacity); }
+  size_t write(std::string_view bytes) override;
+  bool hung_up() override { return socket_.hung_up(); }
+
+ private:
+  Poller& poller_;
+  Socket socket_;
+  uint32_t armed_ = EPOLLIN;
+};
+
+}  // namespace kvflow

@@ -1,0 +1,53 @@
+#include "transport/tcp.h"
+
+namespace kvflow {
+namespace {
+
+constexpr uint64_t kSliceNbytes = 2 << 20;
+constexpr int kSlicesPerLane = 4;
+
+}  // namespace
+
+TcpMover::TcpMover(Link& link, std::vector<Socket> sockets)
+    : Mover(link.runtime(),
+            {"tcp", kSliceNbytes, kSlicesPerLane * static_cast<int>(sockets.size()), /*one_sided=*/false}),
+      link_(link) {
+  const Lane::Reports reports{[this](const Slice& slice) { landed(slice); },
+                              [this](const Status& why) { link_.close(why); }};
+  try {
+    for (Socket& socket : sockets) {
+      lanes_.emplace_back(std::make_shared<Lane>(runtime_, std::move(socket), reports))->open();
+    }
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+void TcpMover::post(const Slice& slice) {
+  const auto emptiest = std::min_element(lanes_.begin(), lanes_.end(),
+                                         [](auto& a, auto& b) { return a->expected() < b->expected(); });
+  (*emptiest)->expect(slice);
+  link_.send(Frame::kWant, slice.move->exchange, [&](Buffer& out) {
+    out.put(slice.offset).put(slice.nbytes).put(static_cast<uint32_t>(emptiest - lanes_.begin()));
+  });
+}
+
+void TcpMover::supply(std::shared_ptr<Send> send, uint64_t offset, uint64_t nbytes, uint32_t lane) {
+  if (lane >= lanes_.size() || nbytes > kSliceNbytes) throw malformed("a request for an impossible slice");
+  lanes_[lane]->supply(std::move(send), offset, nbytes);
+}
+
+void TcpMover::fence(Move& move) {
+  for (const auto& lane : lanes_) lane->fence(move);
+}
+
+bool TcpMover::stalled() {
+  return std::count_if(lanes_.begin(), lanes_.end(), [](auto& lane) { return lane->stalled(); }) > 0;
+}
+
+void TcpMover::close() {
+  for (const auto& lane : lanes_) lane->close();
+}
+
+}  // namespace kvflow

@@ -1,0 +1,27 @@
+// The `tcp` transport: the receiver asks for slices, and the source sends each on the lane named.
+#pragma once
+
+#include "core/link.h"
+#include "transport/lane.h"
+
+namespace kvflow {
+
+class TcpMover : public Mover, public Supplier {
+ public:
+  TcpMover(Link& link, std::vector<Socket> sockets);
+  ~TcpMover() override { close(); }
+
+  bool attach(Move&) override { return true; }
+  bool stalled() override;
+  void close() override;
+  void supply(std::shared_ptr<Send> send, uint64_t offset, uint64_t nbytes, uint32_t lane) override;
+
+ private:
+  void post(const Slice& slice) override;
+  void fence(Move& move) override;
+
+  Link& link_;
+  std::vector<std::shared_ptr<Lane>> lanes_;
+};
+
+}  // namespace kvflow

@@ -1,0 +1,165 @@
+"""The blocking twins of `kvflow.Engine` and `kvflow.Peer`."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
+
+from ..control.address import AddressLike
+from ..engine.engine import Engine as AsyncEngine
+from ..engine.peer import Peer as AsyncPeer
+from ..errors import InvalidArgumentError
+from .runner import Call, Runner, blocking, submit
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@overload
+def _twin(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]: ...
+@overload
+def _twin(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]: ...
+def _twin(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The method that calls `method` of the wrapped object, on the loop thread."""
+
+    @functools.wraps(method)
+    async def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(self._inner, *args, **kwargs)
+        return await result if inspect.iscoroutine(result) else result
+
+    return blocking(call)
+
+
+class Peer:
+    """`kvflow.Peer`, whose calls block."""
+
+    def __init__(self, runner: Runner, inner: AsyncPeer) -> None:
+        self.name = inner.name
+        self.transport = inner.transport
+        self._runner = runner
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    cache = _twin(AsyncPeer.cache)
+    region = _twin(AsyncPeer.region)
+    regions = _twin(AsyncPeer.regions)
+    closed = _twin(AsyncPeer.closed)
+
+
+class Engine:
+    """`kvflow.Engine`, whose calls block. It runs its own event loop on a thread."""
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        listen: AddressLike | None = None,
+        advertise: str | None = None,
+        secret: str | bytes | None = None,
+        insecure: bool = False,
+        transports: Iterable[str] | None = None,
+        registry: str | None = None,
+        timeout: float | None = 30,
+        liveness: float = 10,
+    ) -> None:
+        self._inner = AsyncEngine(
+            name,
+            listen=listen,
+            advertise=advertise,
+            secret=secret,
+            insecure=insecure,
+            transports=transports,
+            registry=registry,
+            timeout=timeout,
+            liveness=liveness,
+        )
+        self._runner = Runner()
+        self._peers: weakref.WeakValueDictionary[AsyncPeer, Peer] = weakref.WeakValueDictionary()
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def address(self) -> str | None:
+        return self._inner.address
+
+    @property
+    def peers(self) -> dict[str, Peer]:
+        return self._linked() if self._runner.running else {}
+
+    def start(self, *, timeout: float | None = None) -> Self:
+        self._runner.start()
+        try:
+            self._runner.run(self._inner.start(timeout=timeout))
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def close(self, *, timeout: float | None = None) -> None:
+        if self._runner.running:
+            try:
+                self._runner.run(self._inner.close(timeout=timeout))
+            finally:
+                self._runner.stop()
+
+    def submit(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
+        """Start a blocking method, such as `engine.pull_blocks`, without waiting for its end."""
+        return submit(method, *args, **kwargs)
+
+    listen = _twin(AsyncEngine.listen)
+    stop_listening = _twin(AsyncEngine.stop_listening)
+    register_cache = _twin(AsyncEngine.register_cache)
+    register_region = _twin(AsyncEngine.register_region)
+    unregister = _twin(AsyncEngine.unregister)
+    pull_blocks = _twin(AsyncEngine.pull_blocks)
+    push_blocks = _twin(AsyncEngine.push_blocks)
+    copy_blocks = _twin(AsyncEngine.copy_blocks)
+    read = _twin(AsyncEngine.read)
+    write = _twin(AsyncEngine.write)
+    stats = _twin(AsyncEngine.stats)
+
+    @blocking
+    async def link(self, address: AddressLike, *, timeout: float | None = None) -> Peer:
+        return self._wrap(await self._inner.link(address, timeout=timeout))
+
+    @blocking
+    async def unlink(self, peer: Peer, *, force: bool = False, timeout: float | None = None) -> None:
+        await self._inner.unlink(_unwrap(peer), force=force, timeout=timeout)
+
+    @blocking
+    async def send(self, peer: Peer, value: object, *, timeout: float | None = None) -> None:
+        await self._inner.send(_unwrap(peer), value, timeout=timeout)
+
+    @blocking
+    async def receive(self, *, timeout: float | None = None) -> tuple[Peer, Any]:
+        peer, value = await self._inner.receive(timeout=timeout)
+        return self._wrap(peer), value
+
+    @blocking
+    async def _linked(self) -> dict[str, Peer]:
+        return {name: self._wrap(peer) for name, peer in self._inner.peers.items()}
+
+    def _wrap(self, peer: AsyncPeer) -> Peer:
+        return self._peers.setdefault(peer, Peer(self._runner, peer))
+
+
+def _unwrap(peer: object) -> AsyncPeer:
+    if not isinstance(peer, Peer):
+        raise InvalidArgumentError(f"expected one of this engine's peers, not {peer!r}")
+    return peer._inner

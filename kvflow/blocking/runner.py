@@ -1,0 +1,147 @@
+"""Runs coroutines on a loop thread, for callers that block."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+
+import uvloop
+
+from .._time import timeout_or
+from ..errors import ClosedError, DeadlineError, InvalidArgumentError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Call(Generic[T]):
+    """A call in progress, from `submit`."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._task: asyncio.Task[T]
+        self._begun = threading.Event()
+        self._ended = threading.Event()
+
+    def done(self) -> bool:
+        """Whether the call has ended. From then on nothing is written on its behalf."""
+        return self._ended.is_set()
+
+    def cancel(self) -> None:
+        """Ask the call to stop, and return at once. Its memory is in use until `done()`."""
+        with contextlib.suppress(RuntimeError):  # The loop is closed, so the call is over.
+            self._loop.call_soon_threadsafe(lambda: self._task.cancel())
+
+    def result(self, timeout: float | None = None) -> T:
+        """Wait for the end, and return or raise what the call did. A cancelled call raises CancelledError.
+
+        If `timeout` passes first, this raises DeadlineError and the call goes on.
+        """
+        limit = min(timeout_or(timeout), threading.TIMEOUT_MAX)
+        if not self._ended.wait(limit):
+            raise DeadlineError(f"the call is still running after {limit:g} s")
+        return self._task.result()
+
+    def _begin(self, work: Coroutine[Any, Any, T]) -> None:
+        self._task = self._loop.create_task(work)
+        self._task.add_done_callback(self._end)
+        self._loop.call_soon(self._begun.set)
+
+    def _end(self, task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # Nobody has to ask for the result.
+        self._ended.set()
+
+
+class Runner:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._running is not None and self._pid == os.getpid()
+
+    def start(self) -> None:
+        with self._lock:
+            if self._running is None:
+                loop = uvloop.new_event_loop()
+                thread = threading.Thread(target=_serve, args=(loop,), name="kvflow-loop", daemon=True)
+                self._pid, self._running = os.getpid(), (loop, thread)
+                thread.start()
+
+    def stop(self) -> None:
+        with self._lock:
+            running, self._running = self._running, None
+        if running:
+            loop, thread = running
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Call[T]:
+        """Return once the call has read its arguments, so that the caller may change them."""
+        call = self._schedule(work)
+        call._begun.wait()
+        return call
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        call = self._schedule(work)
+        try:
+            return call.result()
+        finally:
+            # Ctrl-C ends the call as a cancellation would: only after its fence.
+            while not call.done():
+                call.cancel()
+                with contextlib.suppress(KeyboardInterrupt):
+                    call._ended.wait()
+
+    def _schedule(self, work: Coroutine[Any, Any, T]) -> Call[T]:
+        # Checked before the lock, which a fork may have copied while it was held.
+        if self.running:
+            with self._lock:
+                if self._running:
+                    call = Call[T](self._running[0])
+                    call._loop.call_soon_threadsafe(call._begin, work)
+                    return call
+        work.close()
+        raise ClosedError("the engine is not started, is closed, or belongs to the parent of a fork")
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.get_loop().run_forever()
+        # Calls that the close has just failed get to say so, before the rest are cancelled.
+        if calls := asyncio.all_tasks(loop):
+            loop.run_until_complete(asyncio.wait(calls, timeout=1))
+
+
+class _Blocking(Protocol):
+    _runner: Runner
+
+
+B = TypeVar("B", bound=_Blocking)
+
+
+def blocking(method: Callable[Concatenate[B, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[B, P], T]:
+    """Make an async method block until its object's runner has run it."""
+
+    @functools.wraps(method)
+    def call(self: B, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._runner.run(method(self, *args, **kwargs))
+
+    call.__dict__["_coroutine_function"] = method
+    return call
+
+
+def submit(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
+    bound: Any = method
+    if not hasattr(bound, "_coroutine_function") or not hasattr(bound, "__self__"):
+        raise InvalidArgumentError(
+            f"submit takes a blocking method, such as engine.pull_blocks, not {method!r}"
+        )
+    runner: Runner = bound.__self__._runner
+    return runner.submit(bound._coroutine_function(bound.__self__, *args, **kwargs))

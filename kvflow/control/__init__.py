@@ -1,0 +1,1 @@
+"""Addresses, connections and the handshake. Nothing here is public."""

@@ -1,0 +1,99 @@
+"""Network addresses, as people type them."""
+
+import asyncio
+import ipaddress
+import socket
+from typing import Any, NamedTuple
+
+from ..errors import InvalidArgumentError
+
+AddressLike = str | tuple[str, int]
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def wildcard(self) -> bool:
+        ip = _ip(self.host)
+        return ip is not None and ip.is_unspecified
+
+    @property
+    def loopback(self) -> bool:
+        ip = _ip(self.host)
+        return ip is not None and ip.is_loopback
+
+
+def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def parse_address(value: object, *, default_port: int | None = None) -> Address:
+    """Read `host:port`, `[v6]:port`, `:port`, `tcp://host:port` or `(host, port)`."""
+    if isinstance(value, tuple | list) and len(value) == 2:
+        host, port = str(value[0]).strip("[]"), str(value[1])
+    elif isinstance(value, str) and value.strip():
+        host, port = _split(value.strip().removeprefix("tcp://").removesuffix("/"), default_port)
+    else:
+        raise InvalidArgumentError(f"an address is text such as '127.0.0.1:26000', not {value!r}")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):
+        raise InvalidArgumentError(f"address {value!r} needs a port from 0 to 65535, as in 'host:26000'")
+    host = "0.0.0.0" if host in ("", "*") else host
+    if ip := _ip(host):
+        return Address(str(ip), int(port))
+    labels = host.removesuffix(".").split(".")
+    plausible = all(
+        0 < len(label) < 64 and label.replace("-", "").replace("_", "").isalnum() for label in labels
+    )
+    if not plausible or labels[-1].isdigit() or len(host) > 253:
+        raise InvalidArgumentError(f"address {value!r}: {host!r} is neither a host name nor an IP address")
+    return Address(host.lower(), int(port))
+
+
+def _split(text: str, default_port: int | None) -> tuple[str, str]:
+    if text.startswith("["):
+        host, closed, rest = text[1:].partition("]")
+        if not closed or rest[:1] not in ("", ":"):
+            raise InvalidArgumentError(f"address {text!r} is malformed; write IPv6 as in '[::1]:26000'")
+        return host, rest[1:] if rest else str(default_port)
+    if "://" in text:
+        raise InvalidArgumentError(f"address {text!r} has an unknown scheme; write 'host:port'")
+    if text.count(":") > 1:
+        raise InvalidArgumentError(
+            f"address {text!r} is ambiguous; put IPv6 in brackets, as in '[::1]:26000'"
+        )
+    host, colon, port = text.partition(":")
+    return host, port if colon else str(default_port)
+
+
+async def resolve(address: Address) -> list[tuple[socket.AddressFamily, Any]]:
+    """Give each family and socket address that `address` stands for. Raises OSError."""
+    if _ip(address.host):
+        # A number needs no resolver, and so no thread.
+        found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    else:
+        found = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
+    return [(family, where) for family, _, _, _, where in found]
+
+
+def outward_host(wildcard: str) -> str:
+    """This host's address on its default route, for a listener that is bound to all of them."""
+    # Documentation addresses. Connecting a datagram socket picks a route and sends nothing.
+    probes = [(socket.AF_INET, "192.0.2.1")]
+    if ":" in wildcard:
+        probes.insert(0, (socket.AF_INET6, "2001:db8::1"))
+    for family, far_away in probes:
+        try:
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect((far_away, 9))
+                return str(probe.getsockname()[0])
+        except OSError:
+            continue
+    return "::1" if ":" in wildcard else "127.0.0.1"

@@ -1,0 +1,173 @@
+"""A TCP connection during its handshake."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+import weakref
+from typing import Any, Self
+
+from ..errors import CapacityError, KVFlowError, PeerLostError, _code_of, _error_for
+from . import handshake
+from .address import Address, resolve
+
+OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    # A child that kept them would hold its parent's port, and hide its death.
+    for sock in _sockets:
+        if (fd := sock.detach()) >= 0:
+            os.close(fd)
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+def adopt(sock: socket.socket) -> socket.socket:
+    sock.setblocking(False)
+    _sockets.add(sock)
+    return sock
+
+
+def out_of_resources(error: OSError) -> CapacityError:
+    return CapacityError(f"cannot open a socket: {error.strerror}; see `ulimit -n`")
+
+
+class Connection:
+    """Reads exactly what it needs and buffers nothing, so that the socket can be handed on at any point."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = adopt(sock)
+        self._proofs: handshake.Proofs | None = None
+
+    @classmethod
+    async def dial(cls, address: Address) -> Self:
+        """Try each of the address's hosts once. Raises PeerLostError if none answers."""
+        try:
+            *others, last = await resolve(address)
+            for family, where in others:
+                with contextlib.suppress(OSError):
+                    return await cls._connect(family, where)
+            return await cls._connect(*last)
+        except OSError as error:
+            if error.errno in OUT_OF_RESOURCES:
+                raise out_of_resources(error) from error
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise PeerLostError(f"cannot connect: {reason}") from error
+
+    @classmethod
+    async def _connect(cls, family: int, where: Any) -> Self:
+        connection = cls(socket.socket(family, socket.SOCK_STREAM))
+        sock = connection._socket
+        try:
+            # Not `sock_connect`: uvloop's starts resolver threads even for a numeric address.
+            if (code := sock.connect_ex(where)) == errno.EINPROGRESS:
+                await connection._until_ready(writing=True)
+                code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            # A free local port can be dialled from itself.
+            if code or sock.getsockname() == sock.getpeername():
+                raise OSError(code or errno.ECONNREFUSED, "connecting")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    @property
+    def far_end(self) -> Address:
+        """The numeric address that was reached."""
+        try:
+            return Address(*self._socket.getpeername()[:2])
+        except OSError as error:
+            raise _broken() from error
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def detach(self) -> Self:
+        """Move the socket to a new owner. Closing this object then does nothing."""
+        return type(self)(socket.socket(fileno=self._socket.detach()))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def introduce(self, secret: bytes, request: object) -> Any:
+        """As the dialer, prove the secret first. Gives the reply of a listener that has proved it too."""
+        proofs = await self._greet(secret, dialing=True)
+        self.send(proofs.sign(request))
+        return proofs.verify(await self.receive())
+
+    async def admit(self, secret: bytes) -> Any:
+        """As the listener, give the request of a dialer that has proved the secret. `reply` must follow."""
+        self._proofs = await self._greet(secret, dialing=False)
+        return self._proofs.verify(await self.receive())
+
+    def reply(self, value: object) -> None:
+        assert self._proofs is not None
+        self.send(self._proofs.sign(value))
+
+    def send(self, value: object) -> None:
+        self._write(handshake.frame([0, value]))
+
+    def refuse(self, error: KVFlowError) -> None:
+        """Make the other end's next `receive` raise `error`."""
+        with contextlib.suppress(PeerLostError):
+            self._write(handshake.frame([_code_of(error), str(error)]))
+
+    async def receive(self) -> Any:
+        nbytes = handshake.frame_nbytes(await self._read(handshake.FRAME_HEADER.size))
+        code, value = handshake.fields(handshake.unpack(await self._read(nbytes)), int, object)
+        if code:
+            raise _error_for(code, str(value)[:1000])
+        return value
+
+    async def _greet(self, secret: bytes, *, dialing: bool) -> handshake.Proofs:
+        proofs = handshake.Proofs(secret, dialing=dialing)
+        self._write(handshake.preamble() + handshake.frame([0, proofs.nonce]))
+        handshake.check_preamble(await self._read(handshake.PREAMBLE.size))
+        proofs.challenge(await self.receive())
+        return proofs
+
+    def _write(self, data: bytes) -> None:
+        # The ends take turns with small frames, so the socket's buffer always has room.
+        try:
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            self._socket.sendall(data, socket.MSG_NOSIGNAL)
+        except OSError as error:
+            raise _broken() from error
+
+    async def _read(self, nbytes: int) -> bytes:
+        data = bytearray()
+        while len(data) < nbytes:
+            try:
+                chunk = self._socket.recv(nbytes - len(data))
+            except BlockingIOError:
+                await self._until_ready(writing=False)
+                continue
+            except OSError as error:
+                raise _broken() from error
+            if not chunk:
+                raise _broken()
+            data += chunk
+        return bytes(data)
+
+    async def _until_ready(self, *, writing: bool) -> None:
+        loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), self.fileno()
+        (loop.add_writer if writing else loop.add_reader)(fd, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            (loop.remove_writer if writing else loop.remove_reader)(fd)
+
+
+def _broken() -> PeerLostError:
+    return PeerLostError("the connection closed during the handshake")

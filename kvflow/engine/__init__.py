@@ -1,0 +1,1 @@
+"""The engine and its parts. Import the public names from `kvflow`."""

@@ -1,0 +1,255 @@
+"""The public face of an engine."""
+
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+from .._native import Call
+from .._time import deadline, timeout_or
+from ..control.address import AddressLike, parse_address
+from ..errors import ClosedError, InvalidArgumentError
+from ..memory.handles import Cache, Region
+from ..memory.layout import LayerKey, Shard
+from .mailbox import pack_message
+from .parts import Parts
+from .peer import Peer
+from .settings import Settings
+from .transfers import COPY, PULL, PUSH, Transfer
+
+# A sequence of ints, a NumPy array or a CPU tensor. Naming the last would import torch.
+Integers: TypeAlias = Any
+
+
+class Engine:
+    """Moves KV blocks between this process and its peers. Use it from the event loop that started it.
+
+    Once a call has returned, raised or been cancelled, nothing more is written to this process's
+    memory on its behalf. After a failure, the destination's contents are undefined.
+
+    Every awaitable takes `timeout=` in seconds, which defaults to the engine's.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        listen: AddressLike | None = None,
+        advertise: str | None = None,
+        secret: str | bytes | None = None,
+        insecure: bool = False,
+        transports: Iterable[str] | None = None,
+        registry: str | None = None,
+        timeout: float | None = 30,
+        liveness: float = 10,
+    ) -> None:
+        if registry is not None:
+            raise InvalidArgumentError("this release of kvflow has no registry; link by address")
+        self._settings = Settings.checked(name, advertise, secret, insecure, transports, timeout, liveness)
+        self._listen = None if listen is None else parse_address(listen)
+        self._parts: Parts | None = None
+        self._closing: asyncio.Event | None = None
+
+    def __repr__(self) -> str:
+        return f"<kvflow engine {self.name!r}{f' at {self.address}' if self.address else ''}>"
+
+    @property
+    def name(self) -> str:
+        return self._settings.name
+
+    @property
+    def address(self) -> str | None:
+        """What peers link to, or None while the engine is not listening."""
+        return self._parts.doorway.address if self._parts else None
+
+    @property
+    def peers(self) -> dict[str, Peer]:
+        """The linked peers by name. Of two with one name, this holds the newer."""
+        return self._parts.links.by_name() if self._parts else {}
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self, *, timeout: float | None = None) -> Self:
+        """Start the engine's threads, and listen if it was given an address. An engine runs once."""
+        if self._closing:
+            raise ClosedError("the engine is closed; make a new one")
+        if self._parts is None:
+            self._parts = Parts(self._settings)
+            try:
+                if self._listen:
+                    await self.listen(self._listen, timeout=timeout)
+            except BaseException:
+                await self.close()
+                raise
+        return self
+
+    async def close(self, *, timeout: float | None = None) -> None:
+        """Abort what is in flight, cut all links and let go of all memory. It waits for no peer."""
+        limit = timeout_or(timeout)
+        parts, self._parts = self._parts, None
+        if self._closing:
+            await self._closing.wait()
+            return
+        self._closing = asyncio.Event()
+        try:
+            if parts and parts.core.usable:
+                async with deadline(limit, lambda: "closing the engine"):
+                    await parts.close()
+        finally:
+            self._closing.set()
+
+    async def listen(self, address: AddressLike, *, timeout: float | None = None) -> None:
+        """Let peers link to `address`. Port 0 picks a free port."""
+        parts = self._running()
+        await parts.doorway.listen(parse_address(address), parts.operations.timeout(timeout))
+
+    async def stop_listening(self, *, timeout: float | None = None) -> None:
+        """Free the port. Existing links go on."""
+        timeout_or(timeout)
+        self._running().doorway.stop_listening()
+
+    async def link(self, address: AddressLike, *, timeout: float | None = None) -> Peer:
+        """Link to the engine at `address`, retrying until it is up. Two engines share one link."""
+        parts = self._running()
+        return await parts.doorway.link(parse_address(address), parts.operations.timeout(timeout))
+
+    async def unlink(self, peer: Peer, *, force: bool = False, timeout: float | None = None) -> None:
+        """End a link once both ends' calls have finished, or at once with `force`.
+
+        The link is gone afterwards, even if this call timed out or was cancelled.
+        """
+        parts = self._running()
+        await parts.links.unlink(parts.links.check_own(peer), force, parts.operations.timeout(timeout))
+
+    def register_cache(
+        self,
+        name: str,
+        layers: Sequence[Any] | Mapping[Any, Any],
+        *,
+        axes: str = "block ...",
+        shard: Shard | None = None,
+        tag: str = "",
+        access: str = "private",
+    ) -> Cache:
+        """Register a paged cache, and keep its memory alive until it is unregistered.
+
+        Each layer is a tensor or a tuple of tensors, whose dimensions `axes` names. Peers may pull
+        from it if `access` is "r", and push to it too if it is "rw".
+        """
+        return self._running().registrations.add_cache(name, layers, axes, shard, tag, access)
+
+    def register_region(self, name: str, buffer: object, *, access: str = "private") -> Region:
+        """Register contiguous memory as flat bytes."""
+        return self._running().registrations.add_region(name, buffer, access)
+
+    async def unregister(self, cache_or_region: Cache | Region, *, timeout: float | None = None) -> None:
+        """Fail the transfers that use this memory, and return once none can touch it. It waits for no peer."""
+        timeout_or(timeout)
+        await self._running().registrations.remove(cache_or_region)
+
+    async def pull_blocks(
+        self,
+        src: Cache,
+        dst: Cache,
+        src_blocks: Integers,
+        dst_blocks: Integers,
+        *,
+        src_layers: Iterable[LayerKey] | None = None,
+        dst_layers: Iterable[LayerKey] | None = None,
+        notify: object = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Copy blocks of a peer's cache `src` into this engine's cache `dst`.
+
+        Layers pair by key, or in order if both lists are given. The peer receives `notify` after the
+        last byte. Nothing stops the peer from reusing the blocks meanwhile.
+        """
+        return await self._running().transfers.blocks(
+            PULL, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify, timeout
+        )
+
+    async def push_blocks(
+        self,
+        src: Cache,
+        dst: Cache,
+        src_blocks: Integers,
+        dst_blocks: Integers,
+        *,
+        src_layers: Iterable[LayerKey] | None = None,
+        dst_layers: Iterable[LayerKey] | None = None,
+        notify: object = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Copy blocks of this engine's cache `src` into a peer's cache `dst`, and return once they are there.
+
+        A push that failed may still land, until the peer unlinks or unregisters.
+        """
+        return await self._running().transfers.blocks(
+            PUSH, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify, timeout
+        )
+
+    async def copy_blocks(
+        self,
+        src: Cache,
+        dst: Cache,
+        src_blocks: Integers,
+        dst_blocks: Integers,
+        *,
+        src_layers: Iterable[LayerKey] | None = None,
+        dst_layers: Iterable[LayerKey] | None = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Copy blocks between two of this engine's caches, or within one."""
+        return await self._running().transfers.blocks(
+            COPY, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, None, timeout
+        )
+
+    async def read(
+        self,
+        src: Region,
+        dst: Region,
+        spans: Integers,
+        *,
+        notify: object = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Copy `(src_offset, dst_offset, nbytes)` spans of a peer's region into this engine's."""
+        return await self._running().transfers.spans(PULL, src, dst, spans, notify, timeout)
+
+    async def write(
+        self,
+        src: Region,
+        dst: Region,
+        spans: Integers,
+        *,
+        notify: object = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Copy `(src_offset, dst_offset, nbytes)` spans of this engine's region into a peer's."""
+        return await self._running().transfers.spans(PUSH, src, dst, spans, notify, timeout)
+
+    async def send(self, peer: Peer, value: object, *, timeout: float | None = None) -> None:
+        """Put a msgpack value of up to 1 MiB in the peer's mailbox. Messages to one peer keep their order."""
+        parts = self._running()
+        limit = parts.operations.timeout(timeout)
+        await parts.links.check_own(peer)._call("sending to", Call.MESSAGE, pack_message(value), limit)
+
+    async def receive(self, *, timeout: float | None = None) -> tuple[Peer, Any]:
+        """Take the next message from any peer. There is no default timeout."""
+        return await self._running().mailbox.get(timeout_or(timeout))
+
+    def stats(self) -> dict[str, int]:
+        """Counters, and what is held now. The keys may change between releases."""
+        return self._running().stats()
+
+    def _running(self) -> Parts:
+        parts = self._parts
+        if parts is None:
+            raise ClosedError(
+                "the engine is closed" if self._closing else "the engine is not started; use `async with`"
+            )
+        parts.core.check()
+        return parts

@@ -1,0 +1,137 @@
+"""The links that an engine has: exactly one for each run of another engine."""
+
+import contextlib
+import logging
+from dataclasses import dataclass, field
+
+import msgpack
+
+from .._native import Call
+from ..control.connection import Connection
+from ..errors import InvalidArgumentError, KVFlowError, PeerLostError
+from .keyed_locks import KeyedLocks
+from .negotiation import Hello, Negotiator
+from .operations import Operations
+from .peer import Peer
+from .queries import Query
+from .settings import Settings
+
+log = logging.getLogger("kvflow")
+
+
+@dataclass
+class _Link:
+    peer: Peer
+    incarnation: str
+    token: bytes
+    # Where the peer is known to listen, so that linking there again needs no dial.
+    addresses: set[str] = field(default_factory=set)
+    draining: bool = False
+
+
+class Links:
+    def __init__(self, operations: Operations, settings: Settings) -> None:
+        self.negotiator = Negotiator(operations.core, settings)
+        self._operations = operations
+        self._settings = settings
+        self._links: dict[int, _Link] = {}
+        self._by_incarnation: dict[str, _Link] = {}
+        self._meetings = KeyedLocks()
+
+    def by_name(self) -> dict[str, Peer]:
+        return {link.peer.name: link.peer for link in self._links.values()}
+
+    def peer(self, link: int) -> Peer:
+        return self._links[link].peer
+
+    def at(self, address: str) -> Peer | None:
+        self._operations.collect()  # A link may have ended while the loop was busy.
+        found = (link for link in reversed(self._links.values()) if address in link.addresses)
+        return next((link.peer for link in found if not link.draining), None)
+
+    def check_own(self, peer: object) -> Peer:
+        if not isinstance(peer, Peer) or peer._operations is not self._operations:
+            raise InvalidArgumentError(f"expected one of this engine's peers, not {peer!r}")
+        return peer
+
+    async def meet(self, control: Connection, theirs: Hello, dialed: str | None) -> Peer:
+        """Give the link to an engine that has just been authenticated, making it if there is none."""
+        if theirs.incarnation == self._settings.incarnation:
+            raise InvalidArgumentError("an engine cannot link to itself; use copy_blocks")
+        # Both ends lock in one order, so that crossed calls queue up and do not deadlock.
+        first = self._settings.incarnation < theirs.incarnation
+        their_token = None if first else await control.receive()
+        async with self._meetings[theirs.incarnation]:
+            link = await self._settled_link(theirs.incarnation)
+            control.send(link and link.token)
+            if first:
+                their_token = await control.receive()
+            if link and link.token != their_token:
+                await self._cut(link.peer, PeerLostError("the other end had lost the link, and linked again"))
+                link = None
+            if link is None:
+                number, token, transport = await self.negotiator.negotiate(
+                    control, theirs, dialed=bool(dialed)
+                )
+                link = _Link(
+                    Peer(self._operations, number, theirs.name, transport), theirs.incarnation, token
+                )
+                self._links[number] = self._by_incarnation[theirs.incarnation] = link
+                log.info("linked to %r over %s", theirs.name, transport)
+        if dialed:
+            link.addresses.add(dialed)
+        return link.peer
+
+    async def unlink(self, peer: Peer, force: bool, timeout: float) -> None:
+        core, number = self._operations.core, peer._home.link
+        if link := self._links.get(number):
+            link.draining = True
+        if force:
+            error = PeerLostError("the peer was unlinked by force")
+            core.cut(number, error, error)
+        try:
+            await self._operations.finish(core.unlink(number, timeout))
+        except KVFlowError as error:
+            raise error._during(f"draining the link to peer {peer.name!r}, now cut", peer=peer.name) from None
+        finally:
+            if core.usable:
+                self._operations.collect()
+
+    def announce_move(self) -> None:
+        """Tell peers that this engine has left its address, which another may now take."""
+        for number in self._links:
+            with contextlib.suppress(PeerLostError):
+                self._operations.core.call(
+                    number, Call.QUERY, msgpack.packb(["moved"]), self._settings.timeout
+                )
+
+    def moved(self, query: Query) -> None:
+        self._links[query.link].addresses.clear()
+        query.answer(None)
+
+    def ended(self, number: int, why: KVFlowError | None) -> None:
+        link = self._links.pop(number)
+        if self._by_incarnation.get(link.incarnation) is link:
+            del self._by_incarnation[link.incarnation]
+        link.peer._ended.set()
+        log.info("the link to %r ended: %r", link.peer.name, str(why))
+
+    async def cut_all(self) -> None:
+        peers = [link.peer for link in self._links.values()]
+        ours, theirs = PeerLostError("this engine was closed"), PeerLostError("the peer closed its engine")
+        for peer in peers:
+            self._operations.core.cut(peer._home.link, ours, theirs)
+        for peer in peers:
+            await peer._ended.wait()
+
+    async def _cut(self, peer: Peer, why: PeerLostError) -> None:
+        self._operations.core.cut(peer._home.link, why, why)
+        await peer._ended.wait()
+
+    async def _settled_link(self, incarnation: str) -> _Link | None:
+        self._operations.collect()
+        link = self._by_incarnation.get(incarnation)
+        if link and link.draining:
+            await link.peer._ended.wait()
+            return None
+        return link

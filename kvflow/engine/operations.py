@@ -1,0 +1,74 @@
+"""Awaits native operations. This is the one place where cancelling waits for the fence."""
+
+import asyncio
+from collections.abc import Callable
+
+from .._native import Core, Event, Operation
+from .._time import timeout_or
+from ..errors import KVFlowError
+
+Handler = Callable[[int, int, bytes, KVFlowError | None], None]
+
+# Calls that end on the spot never suspend, so a loop of them must make way for other tasks now and then.
+_LONGEST_TURN = 500e-6
+_PYTHON_SECONDS_PER_CALL = 2e-6
+
+
+class Operations:
+    """Joins one native core to the running loop."""
+
+    def __init__(self, workers: int, default_timeout: float) -> None:
+        self.core = Core(workers)
+        self.handlers: dict[Event, Handler] = {}
+        self._default_timeout = default_timeout
+        self._turn = 0.0
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self.core.fileno(), self.collect)
+
+    def timeout(self, given: float | None) -> float:
+        return self._default_timeout if given is None else timeout_or(given)
+
+    def collect(self) -> None:
+        self._dispatch(self.core.collect())
+
+    def close(self) -> None:
+        self._loop.remove_reader(self.core.fileno())
+        self._dispatch(self.core.close())
+
+    def _dispatch(self, events: list[tuple[int, int, int, bytes, KVFlowError | None]]) -> None:
+        for kind, link, number, payload, error in events:
+            self.handlers[Event(kind)](link, number, payload, error)
+
+    async def finish(self, operation: Operation) -> Operation:
+        """Wait for the end and raise its error. However this exits, no memory is touched any more."""
+        if not operation.ended:
+            try:
+                await self._ended(operation)
+            except BaseException as interruption:
+                await self._fence(operation, interruption)
+                raise
+        else:
+            self._turn += operation.seconds + _PYTHON_SECONDS_PER_CALL
+            if self._turn > _LONGEST_TURN:
+                self._turn = 0
+                await asyncio.sleep(0)
+        if operation.error is not None:
+            raise operation.error
+        return operation
+
+    def _ended(self, operation: Operation) -> asyncio.Future[None]:
+        operation.waiter = self._loop.create_future()
+        return operation.waiter
+
+    async def _fence(self, operation: Operation, interruption: BaseException) -> None:
+        self.core.cancel(operation)
+        try:
+            # A coroutine that is being closed may not suspend again.
+            while not operation.ended and not isinstance(interruption, GeneratorExit):
+                try:
+                    await self._ended(operation)
+                except asyncio.CancelledError:
+                    continue
+        finally:
+            operation.waiter = None
+            self.core.block_until_ended(operation)

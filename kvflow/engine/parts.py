@@ -1,0 +1,56 @@
+"""The parts of a running engine, wired together."""
+
+from .._native import Event
+from ..errors import KVFlowError
+from ..memory.handles import Cache, Region
+from .doorway import Doorway
+from .links import Links
+from .mailbox import Mailbox
+from .operations import Operations
+from .queries import Queries
+from .registrations import Registrations
+from .settings import Settings
+from .transfers import Transfers
+
+
+class Parts:
+    def __init__(self, settings: Settings) -> None:
+        self.operations = Operations(settings.workers, settings.timeout)
+        self.core = self.operations.core
+        self.registrations = Registrations(self.operations)
+        self.transfers = Transfers(self.operations)
+        self.mailbox = Mailbox(self.core)
+        self.links = Links(self.operations, settings)
+        self.doorway = Doorway(self.links, settings)
+
+        queries = Queries(self.core)
+        queries.handlers.update(
+            find=self.registrations.find, regions=self.registrations.list_regions, moved=self.links.moved
+        )
+        self.operations.handlers.update(
+            {Event.MESSAGE: self._message, Event.QUERY: queries.arrived, Event.UNLINKED: self._unlinked}
+        )
+
+    def stats(self) -> dict[str, int]:
+        return self.core.stats() | {
+            "caches": self.registrations.count(Cache),
+            "regions": self.registrations.count(Region),
+            "messages": len(self.mailbox),
+        }
+
+    async def close(self) -> None:
+        try:
+            await self.doorway.close()
+            await self.links.cut_all()
+        finally:
+            # Waiting above only spares the loop: this fences whatever is left, even when cancelled.
+            self.operations.close()
+            self.registrations.close()
+            self.mailbox.close()
+
+    def _message(self, link: int, _: int, payload: bytes, __: KVFlowError | None) -> None:
+        self.mailbox.put(self.links.peer(link), payload)
+
+    def _unlinked(self, link: int, _: int, __: bytes, why: KVFlowError | None) -> None:
+        self.registrations.drop_waiters(link)
+        self.links.ended(link, why)

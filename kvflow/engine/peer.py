@@ -1,0 +1,78 @@
+"""The other end of a link."""
+
+import asyncio
+from typing import Any
+
+import msgpack
+
+from .._native import Call, Grant
+from .._time import deadline, seconds, timeout_or
+from ..errors import KVFlowError
+from ..memory.geometry import geometry_of
+from ..memory.handles import Cache, Home, Region
+from .operations import Operations
+from .settings import check_name
+
+
+class Peer:
+    """One link to one run of another engine. Once the link ends, so do this object and its handles.
+
+    `transport` is the best that the link has; `Transfer.transport` says which one moved the bytes.
+    """
+
+    def __init__(self, operations: Operations, link: int, name: str, transport: str) -> None:
+        self.name = name
+        self.transport = transport
+        self._operations = operations
+        self._home = Home(operations.core, link, name)
+        self._ended = asyncio.Event()
+
+    def __repr__(self) -> str:
+        return (
+            f"<kvflow peer {self.name!r} over {self.transport}{', closed' if self._ended.is_set() else ''}>"
+        )
+
+    async def cache(self, name: str, *, wait: float = 0, timeout: float | None = None) -> Cache:
+        """Look up one of the peer's caches, giving it up to `wait` seconds to register it.
+
+        Raises NotFoundError if there is none, and AccessDeniedError if it is private.
+        """
+        access, grant, geometry = await self._look_up("cache", name, wait, timeout)
+        return Cache(name, access, self._home, Grant.decode(grant), access == "rw", geometry_of(geometry))
+
+    async def region(self, name: str, *, wait: float = 0, timeout: float | None = None) -> Region:
+        """Look up one of the peer's regions, as `cache` does."""
+        return self._region(name, *await self._look_up("region", name, wait, timeout))
+
+    async def regions(self, *, timeout: float | None = None) -> dict[str, Region]:
+        """Give all the regions that the peer has opened, by name."""
+        found = await self._ask("listing the regions of", ["regions"], self._operations.timeout(timeout))
+        return {name: self._region(name, *description) for name, description in found.items()}
+
+    async def closed(self, *, timeout: float | None = None) -> None:
+        """Wait until the link has ended, for any reason."""
+        if not self._ended.is_set():
+            self._operations.core.check()
+        async with deadline(timeout_or(timeout), lambda: f"waiting for peer {self.name!r} to close"):
+            await self._ended.wait()
+
+    def _region(self, name: str, access: str, grant: bytes, nbytes: int) -> Region:
+        return Region(name, access, self._home, Grant.decode(grant), access == "rw", nbytes)
+
+    async def _look_up(self, kind: str, name: str, wait: float, timeout: float | None) -> Any:
+        wait = seconds(wait, "wait")
+        limit = timeout_or(timeout, wait + self._operations.timeout(None))
+        query = ["find", kind, check_name(name, f"a {kind}'s name"), wait]
+        return await self._ask(f"looking up {kind} {name!r} of", query, limit, name)
+
+    async def _ask(self, doing: str, query: list[Any], timeout: float, name: str | None = None) -> Any:
+        return msgpack.unpackb(await self._call(doing, Call.QUERY, msgpack.packb(query), timeout, name))
+
+    async def _call(
+        self, doing: str, kind: Call, payload: bytes, timeout: float, name: str | None = None
+    ) -> bytes:
+        try:
+            operation = self._operations.core.call(self._home.link, kind, payload, timeout)
+            return (await self._operations.finish(operation)).payload
+        except KVFlowError as error:
+            raise error._during(f"{doing} peer {self.name!r}", peer=self.name, name=name) from None

@@ -1,0 +1,94 @@
+"""An engine's options, checked once."""
+
+import math
+import os
+import secrets
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from .._time import seconds
+from ..control.address import Address, parse_address
+from ..errors import InvalidArgumentError
+
+TRANSPORTS = ("local", "rdma", "tcp")
+_MOST_NAME_LENGTH = 255
+_MOST_WORKERS = 8
+
+
+def check_name(name: object, what: str) -> str:
+    if not (isinstance(name, str) and 0 < len(name) <= _MOST_NAME_LENGTH and _encodable(name)):
+        raise InvalidArgumentError(
+            f"{what} must be text of 1 to {_MOST_NAME_LENGTH} characters, not {name!r:.300}"
+        )
+    return name
+
+
+def _encodable(text: str) -> bool:
+    return not any("\ud800" <= character <= "\udfff" for character in text)
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    advertise: Address | None  # Port 0 stands for the listener's.
+    secret: bytes = field(repr=False)
+    insecure: bool
+    transports: tuple[str, ...]
+    timeout: float
+    liveness: float
+    workers: int
+    # Tells this engine from an earlier or later one with its name and address.
+    incarnation: str
+
+    @classmethod
+    def checked(
+        cls,
+        name: str | None,
+        advertise: str | None,
+        secret: str | bytes | None,
+        insecure: bool,
+        transports: Iterable[str] | None,
+        timeout: float | None,
+        liveness: float,
+    ) -> Self:
+        incarnation = secrets.token_hex(8)
+        if name is None:
+            name = f"{socket.gethostname()}-{os.getpid()}-{incarnation[:6]}"
+        return cls(
+            name=check_name(name, "an engine's name"),
+            advertise=None if advertise is None else _advertised(advertise),
+            secret=_secret(secret),
+            insecure=insecure or os.environ.get("KVFLOW_INSECURE", "").lower() in ("1", "true", "yes"),
+            transports=_transports(transports),
+            timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),
+            liveness=seconds(liveness, "liveness", positive=True),
+            workers=min(len(os.sched_getaffinity(0)), _MOST_WORKERS),
+            incarnation=incarnation,
+        )
+
+
+def _advertised(text: str) -> Address:
+    address = parse_address(text, default_port=0)
+    if address.wildcard:
+        raise InvalidArgumentError(f"advertise={text!r} is a wildcard, which peers cannot link to")
+    return address
+
+
+def _secret(secret: str | bytes | None) -> bytes:
+    if not isinstance(secret, str | bytes | None):
+        raise InvalidArgumentError(f"secret must be text or bytes, not {type(secret).__name__}")
+    return os.fsencode(os.environ.get("KVFLOW_SECRET", "") if secret is None else secret)
+
+
+def _transports(chosen: Iterable[str] | None) -> tuple[str, ...]:
+    if chosen is None:
+        return ("local", "tcp")
+    names = chosen.replace(",", " ").split() if isinstance(chosen, str) else list(chosen)
+    if not names or any(name not in TRANSPORTS for name in names):
+        raise InvalidArgumentError(f"transports must be some of {TRANSPORTS}, not {chosen!r}")
+    usable = tuple(name for name in TRANSPORTS if name in names and name != "rdma")
+    if not usable:
+        raise InvalidArgumentError("this release of kvflow has no rdma transport; allow 'tcp' or 'local'")
+    return usable

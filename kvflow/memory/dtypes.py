@@ -1,0 +1,65 @@
+"""One name for each element type, whichever library it came from."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy
+
+from ..errors import InvalidArgumentError
+
+
+class DType(NamedTuple):
+    name: str
+    nbytes: int
+
+
+# Types that NumPy alone does not know.
+_NBYTES = {
+    "bfloat16": 2,
+    "float8_e4m3fn": 1,
+    "float8_e4m3fnuz": 1,
+    "float8_e5m2": 1,
+    "float8_e5m2fnuz": 1,
+    "float8_e8m0fnu": 1,
+}
+_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+# DLPack's `DLDataTypeCode`.
+_DLPACK_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_NAMES = {
+    6: "bool",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
+
+
+def is_torch(value: object, kind: str) -> bool:
+    """Ask without importing torch: whoever holds one of its objects has imported it."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, getattr(torch, kind))
+
+
+def dtype_of(dtype: Any) -> DType:
+    if is_torch(dtype, "dtype"):
+        return DType(str(dtype).removeprefix("torch."), dtype.itemsize)
+    if isinstance(dtype, str):
+        dtype = dtype.removeprefix("torch.")
+        dtype = _ALIASES.get(dtype, dtype)
+        if dtype in _NBYTES:
+            return DType(dtype, _NBYTES[dtype])
+    try:
+        known = numpy.dtype(dtype)
+    except TypeError:
+        raise InvalidArgumentError(f"unknown dtype {dtype!r}") from None
+    if known.hasobject or known.itemsize == 0:
+        raise InvalidArgumentError(f"dtype {known} does not hold plain bytes of a fixed size")
+    return DType(str(known), known.itemsize)
+
+
+def dlpack_dtype(code: int, bits: int) -> DType:
+    if bits % 8 or not (code in _DLPACK_NAMES or code in _DLPACK_FAMILIES):
+        raise InvalidArgumentError(f"unknown DLPack dtype: code {code}, {bits} bits")
+    return DType(_DLPACK_NAMES.get(code) or f"{_DLPACK_FAMILIES[code]}{bits}", bits // 8)

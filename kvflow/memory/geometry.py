@@ -1,0 +1,129 @@
+"""A cache's layout together with its strides: all that the planner needs, and no address."""
+
+import functools
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgpack
+
+from ..errors import InvalidArgumentError
+from .layout import LayerKey, Layout, Part, Shard, name_dimensions, parse_axes
+from .tensors import Tensor, tensor_of
+
+
+class Axis(NamedTuple):
+    name: str
+    size: int
+    stride: int
+
+
+class Plane(NamedTuple):
+    """A layer's keys, its values, or any other tensor of it. A `kv` axis makes one tensor several planes."""
+
+    tensor: int
+    offset: int
+    block_stride: int
+    dtype: str
+    element_nbytes: int
+    axes: tuple[Axis, ...]  # Within one block.
+
+    def axis(self, name: str) -> Axis | None:
+        return next((axis for axis in self.axes if axis.name == name), None)
+
+
+class Geometry:
+    """Made by `geometry_of`, so that equal ones are mostly one object: a quick key for cached routes."""
+
+    def __init__(self, encoded: bytes) -> None:
+        layout, blocks, placements = msgpack.unpackb(encoded)
+        self.blocks: int = blocks
+        self.encoded = encoded
+        self.layout = Layout.parse(layout)
+        self.planes: dict[LayerKey, list[Plane]] = {}
+        axes, tensors = parse_axes(self.layout.axes), iter(enumerate(placements))
+        for key, parts in self.layout.layers:
+            self.planes[key] = [plane for part in parts for plane in _planes(axes, part, *next(tensors))]
+        self.block_size = self._common_size("token") or 1
+        shard = self.layout.shard
+        if shard is None:
+            # A cache with no shard is a whole model's, whatever its layers' heads are.
+            self.heads = None
+            return
+        self.heads = shard.held
+        if self._common_size("head") not in (None, len(shard.held)):
+            raise InvalidArgumentError(
+                f"{shard} holds {len(shard.held)} heads, but the head axis has {self._common_size('head')}"
+            )
+
+    def _common_size(self, name: str) -> int | None:
+        found = (plane.axis(name) for planes in self.planes.values() for plane in planes)
+        sizes = {axis.size for axis in found if axis}
+        if len(sizes) > 1 or 0 in sizes:
+            raise InvalidArgumentError(
+                f"a cache's {name} axis must have one size above 0, not {sorted(sizes)}"
+            )
+        return sizes.pop() if sizes else None
+
+
+@functools.lru_cache(maxsize=256)
+def geometry_of(encoded: bytes) -> Geometry:
+    return Geometry(encoded)
+
+
+def _planes(axes: list[str], part: Part, tensor: int, placement: tuple[int, list[int]]) -> list[Plane]:
+    element_nbytes, strides = placement
+    names, sizes = name_dimensions(axes, len(strides)), list(part.shape)
+    sizes.insert(names.index("block"), 0)
+    every = [Axis(*axis) for axis in zip(names, sizes, strides, strict=True)]
+    inner = tuple(axis for axis in every if axis.name not in ("block", "kv"))
+    kv = every[names.index("kv")] if "kv" in names else Axis("kv", 1, 0)
+    block_stride = strides[names.index("block")]
+    return [
+        Plane(tensor, i * kv.stride, block_stride, part.dtype, element_nbytes, inner) for i in range(kv.size)
+    ]
+
+
+def layer_key(key: object) -> LayerKey:
+    if isinstance(key, str):
+        return key
+    if isinstance(key, numbers.Integral) and not isinstance(key, bool):
+        return int(key)
+    raise InvalidArgumentError(f"a layer is named by text or a number, not {key!r}")
+
+
+def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geometry, list[Tensor]]:
+    """Check the arguments of `register_cache`, and find its tensors."""
+    if not isinstance(layers, Mapping | list | tuple) or not layers:
+        raise InvalidArgumentError(
+            "layers must be a list or a dict with at least one layer, each a tensor or a tuple of tensors"
+        )
+    if not isinstance(tag, str) or not isinstance(shard, Shard | None):
+        raise InvalidArgumentError(f"tag must be text and shard a kvflow.Shard, not {tag!r} and {shard!r}")
+    names = parse_axes(axes)
+    tensors: list[Tensor] = []
+    described = []
+    block_counts: dict[int, LayerKey] = {}
+    for key, layer in layers.items() if isinstance(layers, Mapping) else enumerate(layers):
+        members: Sequence[object] = layer if isinstance(layer, tuple | list) else [layer]
+        parts = []
+        try:
+            if not members:
+                raise InvalidArgumentError("it has no tensor")
+            for tensor in map(tensor_of, members):
+                shape = list(tensor.shape)
+                block_counts.setdefault(shape.pop(name_dimensions(names, len(shape)).index("block")), key)
+                parts.append(Part(tensor.dtype.name, tuple(shape)))
+                tensors.append(tensor)
+        except InvalidArgumentError as error:
+            raise error._during(f"layer {key!r}") from None
+        described.append((layer_key(key), tuple(parts)))
+    if len(block_counts) > 1:
+        counts = ", ".join(f"{count} in layer {key!r}" for count, key in block_counts.items())
+        raise InvalidArgumentError(f"all tensors must have the same number of blocks, but there are {counts}")
+    (blocks,) = block_counts
+    if blocks >= 1 << 32:
+        raise InvalidArgumentError(f"a cache has fewer than 2**32 blocks, not {blocks:,}")
+    layout = Layout(" ".join(names), shard, tag, tuple(described))
+    placements = [(tensor.dtype.nbytes, tensor.strides) for tensor in tensors]
+    return geometry_of(msgpack.packb((layout, blocks, placements))), tensors

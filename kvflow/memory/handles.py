@@ -1,0 +1,90 @@
+"""Handles on registered memory, this engine's or a peer's."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .._native import Core, Grant
+from .geometry import Geometry
+from .layout import LayerKey, Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Home:
+    """Where a handle's memory is, as one engine sees it. `link` is 0 for the engine's own."""
+
+    core: Core
+    link: int = 0
+    peer: str | None = None
+
+
+class Handle:
+    _kind: ClassVar[str]
+
+    def __init__(self, name: str, access: str, home: Home, grant: Grant, writable: bool) -> None:
+        self.name = name
+        self.access = access
+        self._home = home
+        self._grant = grant
+        self._writable = writable
+
+    def __str__(self) -> str:
+        owner = f" of peer {self._home.peer!r}" if self._home.link else ""
+        return f"{self._kind} {self.name!r}{owner}"
+
+    def __repr__(self) -> str:
+        return f"<kvflow {self}>"
+
+
+class Region(Handle):
+    """`nbytes` flat bytes, from `Engine.register_region` or `Peer.region`."""
+
+    _kind = "region"
+
+    def __init__(self, name: str, access: str, home: Home, grant: Grant, writable: bool, nbytes: int) -> None:
+        super().__init__(name, access, home, grant, writable)
+        self.nbytes = nbytes
+
+
+class Cache(Handle):
+    """A paged KV cache, from `Engine.register_cache` or `Peer.cache`."""
+
+    _kind = "cache"
+
+    def __init__(
+        self,
+        name: str,
+        access: str,
+        home: Home,
+        grant: Grant,
+        writable: bool,
+        geometry: Geometry,
+        addresses: tuple[int, ...] = (),
+    ) -> None:
+        super().__init__(name, access, home, grant, writable)
+        self._geometry = geometry
+        self._addresses = addresses
+
+    @property
+    def layout(self) -> Layout:
+        return self._geometry.layout
+
+    @property
+    def layers(self) -> tuple[LayerKey, ...]:
+        """The layers' names or numbers."""
+        return tuple(self._geometry.planes)
+
+    @property
+    def num_blocks(self) -> int:
+        return self._geometry.blocks
+
+    @property
+    def block_size(self) -> int:
+        """Tokens in a block; 1 if there is no `token` axis."""
+        return self._geometry.block_size
+
+    @property
+    def block_nbytes(self) -> int:
+        """Bytes in one block, over all layers."""
+        planes = (plane for planes in self._geometry.planes.values() for plane in planes)
+        return sum(plane.element_nbytes * math.prod(axis.size for axis in plane.axes) for plane in planes)

@@ -1,0 +1,181 @@
+"""The strided copies that take a block from one geometry to another. Pure, and cached."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .._native import Pattern
+from ..errors import InvalidArgumentError
+from .geometry import Axis, Geometry, Plane
+from .layout import OPAQUE, LayerKey
+
+LayerKeys = tuple[LayerKey, ...]
+Piece = tuple[int, int, int, int, int, list[tuple[int, int]]]
+
+
+class Route(NamedTuple):
+    """Both patterns yield the same elements in the same order."""
+
+    src: Pattern
+    dst: Pattern
+
+
+def irreconcilable(src: Geometry, dst: Geometry, reason: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{reason}; the source has {src.layout}, and the destination {dst.layout}")
+
+
+@functools.lru_cache(maxsize=256)
+def block_route(
+    src: Geometry, dst: Geometry, src_layers: LayerKeys | None, dst_layers: LayerKeys | None
+) -> Route:
+    """The route for whole blocks, each of which one source block must fill."""
+    if src_layers is None and dst_layers is None:
+        if odd := [
+            key for key in (*src.planes, *dst.planes) if key not in src.planes or key not in dst.planes
+        ]:
+            raise irreconcilable(src, dst, f"layer {odd[0]!r} is on one side only; choose with src_layers=")
+        src_layers = tuple(dst.planes)
+    src_layers = check_layers(src, dst_layers if src_layers is None else src_layers, "source", distinct=False)
+    dst_layers = check_layers(dst, src_layers if dst_layers is None else dst_layers, "destination")
+    if len(src_layers) != len(dst_layers):
+        raise InvalidArgumentError(
+            f"src_layers has {len(src_layers)} layers, but dst_layers {len(dst_layers)}"
+        )
+    if src.block_size != dst.block_size and "token" in src.layout.axes and "token" in dst.layout.axes:
+        raise irreconcilable(
+            src, dst, f"the block sizes differ: {src.block_size} and {dst.block_size} tokens"
+        )
+    held, wanted = heads_of(src, dst), heads_of(dst, src)
+    if held and wanted and not (held.start <= wanted.start and wanted.stop <= held.stop):
+        raise irreconcilable(src, dst, "the source does not hold all of the destination's heads")
+    return route(src, dst, tuple(zip(src_layers, dst_layers, strict=True)), wanted, None)
+
+
+def check_layers(
+    geometry: Geometry, keys: LayerKeys | None, side: str, *, distinct: bool = True
+) -> LayerKeys:
+    keys = tuple(geometry.planes) if keys is None else keys
+    seen = set()
+    for key in keys:
+        if key not in geometry.planes:
+            raise InvalidArgumentError(f"the {side} has no layer {key!r}; it has {list(geometry.planes)}")
+        if distinct and key in seen:
+            raise InvalidArgumentError(f"layer {key!r} of the {side} is named twice")
+        seen.add(key)
+    return keys
+
+
+def heads_of(geometry: Geometry, other: Geometry) -> range | None:
+    """The model's heads that `geometry` holds, or None if neither side is a shard."""
+    shard, others = geometry.layout.shard, other.layout.shard
+    if shard and others and shard.heads != others.heads:
+        raise InvalidArgumentError(
+            f"the models differ in their number of KV heads: one side has {geometry.layout}, "
+            f"and the other {other.layout}"
+        )
+    return geometry.heads or (range(others.heads) if others else None)
+
+
+def unit_size(src: Geometry, dst: Geometry) -> int:
+    """The most tokens that always lie in one block on both sides."""
+    return math.gcd(src.block_size, dst.block_size)
+
+
+@functools.lru_cache(maxsize=2048)
+def route(
+    src: Geometry,
+    dst: Geometry,
+    layers: tuple[tuple[LayerKey, LayerKey], ...],
+    heads: range | None,
+    tokens: range | None,
+) -> Route:
+    """The route for `heads` of the model and `tokens` of a unit. With no `tokens`, for a whole block."""
+    if src.layout.tag != dst.layout.tag:
+        raise irreconcilable(src, dst, f"the tags differ: {src.layout.tag!r} and {dst.layout.tag!r}")
+    unit = unit_size(src, dst)
+    src_side, dst_side = (
+        _Side(heads_of(one, other), heads, tokens, unit) for one, other in ((src, dst), (dst, src))
+    )
+    for src_key, dst_key in layers:
+        sources, destinations = src.planes[src_key], dst.planes[dst_key]
+        try:
+            if len(sources) != len(destinations):
+                raise InvalidArgumentError(
+                    f"it has {len(sources)} tensors on one side and {len(destinations)}"
+                )
+            for source, destination in zip(sources, destinations, strict=True):
+                _add_plane(src_side, source, dst_side, destination)
+        except InvalidArgumentError as error:
+            raise irreconcilable(src, dst, f"layer {dst_key!r} does not match: {error}") from None
+    src_parts, dst_parts = (1, 1) if tokens is None else (src.block_size // unit, dst.block_size // unit)
+    return Route(Pattern(src_side.pieces, src_parts), Pattern(dst_side.pieces, dst_parts))
+
+
+class _Side:
+    """Collects one side's pieces."""
+
+    def __init__(self, held: range | None, heads: range | None, tokens: range | None, unit: int) -> None:
+        self.pieces: list[Piece] = []
+        self._held, self._unit = held, unit
+        self._cuts = {"token": tokens}
+        if held and heads and heads != held:
+            self._cuts["head"] = range(heads.start - held.start, heads.stop - held.start)
+
+    def cut(self, plane: Plane) -> Plane:
+        """Narrow a plane to the heads and tokens that move."""
+        head = plane.axis("head")
+        if self._held and head and head.size != len(self._held):
+            raise InvalidArgumentError(f"it has {head.size} heads where {len(self._held)} are expected")
+        if "head" in self._cuts and not head:
+            raise InvalidArgumentError("its heads cannot be split, since it has no 'head' axis")
+        offset, axes = plane.offset, []
+        for axis in plane.axes:
+            if part := self._cuts.get(axis.name):
+                offset += part.start * axis.stride
+                axis = axis._replace(size=len(part))
+            axes.append(axis)
+        return plane._replace(offset=offset, axes=tuple(axes))
+
+    def add(self, plane: Plane, axes: Iterable[Axis]) -> None:
+        """Add the copy that walks `axes`, innermost first, merging those that lie back to back."""
+        run, dims = plane.element_nbytes, list[tuple[int, int]]()
+        for axis in axes:
+            if not dims and axis.stride == run:
+                run *= axis.size
+            elif dims and axis.stride == dims[0][0] * dims[0][1]:
+                dims[0] = (dims[0][0] * axis.size, dims[0][1])
+            else:
+                dims.insert(0, (axis.size, axis.stride))
+        token = plane.axis("token")
+        part_stride = token.stride * self._unit if token else 0
+        self.pieces.append((plane.tensor, plane.offset, run, plane.block_stride, part_stride, dims))
+
+
+def _add_plane(src_side: _Side, source: Plane, dst_side: _Side, destination: Plane) -> None:
+    if source.dtype != destination.dtype:
+        raise InvalidArgumentError(f"the dtypes differ: {source.dtype} and {destination.dtype}")
+    source, destination = src_side.cut(source), dst_side.cut(destination)
+    pairs = _pair_axes(source.axes, destination.axes)
+    if all(axis.size for axis in destination.axes):
+        # The destination's own order, so that its writes are sequential.
+        pairs.sort(key=lambda pair: abs(pair[1].stride))
+        src_side.add(source, (pair[0] for pair in pairs))
+        dst_side.add(destination, (pair[1] for pair in pairs))
+
+
+def _pair_axes(src: tuple[Axis, ...], dst: tuple[Axis, ...]) -> list[tuple[Axis, Axis]]:
+    """Pair named axes by name, and opaque ones with whatever is left, in order. Size 1 needs no partner."""
+    sources, destinations = ([axis for axis in axes if axis.size != 1] for axes in (src, dst))
+    named = {axis.name for axis in sources} & {axis.name for axis in destinations} - {OPAQUE}
+    for axes in (sources, destinations):
+        axes.sort(key=lambda axis: axis.name if axis.name in named else "")
+    pairs = list(zip(sources, destinations, strict=False))
+    if len(sources) != len(destinations) or not all(
+        a.size == b.size and (a.name == b.name or OPAQUE in (a.name, b.name)) for a, b in pairs
+    ):
+        shapes = (
+            " × ".join(f"{axis.size} {axis.name}".removesuffix(" ...") for axis in a) for a in (src, dst)
+        )
+        raise InvalidArgumentError("the block sizes or shapes differ: " + " and ".join(shapes))
+    return pairs

@@ -1,0 +1,37 @@
+"""Memory that is known only by its address."""
+
+from collections.abc import Sequence
+
+from ..errors import InvalidArgumentError
+from .dtypes import dtype_of
+from .shapes import dense_strides, integers, shape_of
+
+
+class Pointer:
+    """Stands for a tensor at `address`. The caller keeps it alive for as long as it is registered.
+
+    `strides` are in elements, as in torch; the default is row-major. `device` is detected if not given.
+    """
+
+    def __init__(
+        self,
+        address: int,
+        shape: int | Sequence[int],
+        dtype: object = "uint8",
+        *,
+        strides: Sequence[int] | None = None,
+        device: str | None = None,
+    ) -> None:
+        (self.address,) = integers([address], "address")
+        self.shape = shape_of(shape)
+        self._dtype = dtype_of(dtype)
+        self.dtype = self._dtype.name
+        self.strides = dense_strides(self.shape) if strides is None else integers(strides, "strides")
+        self.device = "cpu" if device is None else str(device)
+        if not 0 < self.address < 1 << 64:
+            raise InvalidArgumentError(f"address {self.address:#x} cannot point to memory")
+        if len(self.strides) != len(self.shape):
+            raise InvalidArgumentError(f"strides {self.strides} do not match shape {self.shape}")
+
+    def __repr__(self) -> str:
+        return f"Pointer({self.address:#x}, {self.shape}, {self.dtype!r}, device={self.device!r})"

@@ -1,0 +1,38 @@
+"""Host memory that a peer on the same host can map."""
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+
+from .._native import Segment
+from ..errors import CapacityError, InvalidArgumentError
+from .dtypes import dtype_of, is_torch
+from .shapes import shape_of
+
+
+def empty(shape: int | Sequence[int], dtype: Any) -> Any:
+    """Allocate 2 MiB-aligned host memory, the fastest source for a peer on the same host.
+
+    Gives a torch tensor for a torch dtype, else a NumPy array. The pages are committed now, which
+    takes time, so allocate at start-up. Each allocation holds one file descriptor, and a forked
+    child shares its pages with the parent.
+    """
+    shape, element = shape_of(shape), dtype_of(dtype)
+    nbytes = math.prod(shape) * element.nbytes
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if nbytes > installed:
+        raise CapacityError(f"cannot allocate {nbytes:,} bytes: this host has {installed:,}")
+    if is_torch(dtype, "dtype"):
+        torch = sys.modules["torch"]
+        if not nbytes:
+            return torch.empty(shape, dtype=dtype)
+        return torch.frombuffer(Segment(nbytes), dtype=torch.uint8).view(dtype).view(shape)
+    try:
+        dtype = numpy.dtype(element.name if isinstance(dtype, str) else dtype)
+    except TypeError:
+        raise InvalidArgumentError(f"NumPy has no {element.name}; pass torch.{element.name}") from None
+    return numpy.ndarray(shape, dtype, memoryview(Segment(nbytes)))

@@ -1,0 +1,120 @@
+"""Finds where a torch tensor, an array, a DLPack object, a buffer or a Pointer lies. Never copies."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from .._native import read_dlpack
+from ..errors import DeviceError, InvalidArgumentError
+from .dtypes import DType, dlpack_dtype, dtype_of, is_torch
+from .pointer import Pointer
+from .shapes import dense_strides
+
+_DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned.
+
+
+@dataclass(frozen=True)
+class Tensor:
+    owner: object
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In bytes.
+    dtype: DType
+    read_only: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.nbytes
+
+    @property
+    def writable(self) -> bool:
+        """False also for a broadcast view, where one write would land in many places."""
+        return not self.read_only and (not self.nbytes or all(stride for _, stride in self._steps()))
+
+    @property
+    def dense(self) -> bool:
+        row_major = _in_bytes(dense_strides(self.shape), self.dtype)
+        pairs = zip(self.shape, self.strides, row_major, strict=True)
+        return not self.nbytes or all(size == 1 or stride == wanted for size, stride, wanted in pairs)
+
+    def extent(self) -> tuple[int, int, int]:
+        """Its address, and the bounds of its bytes from there."""
+        if not self.nbytes:
+            return self.address, 0, 0
+        reaches = [(size - 1) * stride for size, stride in self._steps()]
+        low = sum(reach for reach in reaches if reach < 0)
+        return self.address, low, sum(reaches) - low + self.dtype.nbytes
+
+    def _steps(self) -> Iterator[tuple[int, int]]:
+        return ((size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
+
+
+def tensor_of(value: Any) -> Tensor:
+    if isinstance(value, Pointer):
+        return _from_pointer(value)
+    if is_torch(value, "Tensor"):
+        return _from_torch(value)
+    if isinstance(value, numpy.ndarray):
+        return _from_numpy(value)
+    if hasattr(value, "__dlpack__"):
+        return _from_dlpack(value)
+    try:
+        # The view also stops a bytearray or an mmap from being resized or closed under us.
+        return _from_numpy(numpy.asarray(memoryview(value)))
+    except TypeError:
+        raise InvalidArgumentError(
+            f"expected a torch tensor, a NumPy array, a DLPack object, a buffer or a kvflow.Pointer, "
+            f"not {type(value).__name__}"
+        ) from None
+
+
+def _in_bytes(strides: Sequence[int], dtype: DType) -> tuple[int, ...]:
+    return tuple(stride * dtype.nbytes for stride in strides)
+
+
+def _not_on_host(device: object) -> DeviceError:
+    return DeviceError(f"memory on device {device} cannot be registered; move it to host memory")
+
+
+def _from_pointer(pointer: Pointer) -> Tensor:
+    if pointer.device != "cpu":
+        raise _not_on_host(pointer.device)
+    dtype = pointer._dtype
+    tensor = Tensor(pointer, pointer.address, pointer.shape, _in_bytes(pointer.strides, dtype), dtype)
+    address, low, high = tensor.extent()
+    if address + low <= 0 or address + high >= 1 << 63:
+        raise InvalidArgumentError(f"{pointer} reaches outside the address space")
+    return tensor
+
+
+def _from_torch(tensor: Any) -> Tensor:
+    if tensor.device.type != "cpu":
+        raise _not_on_host(tensor.device)
+    if str(tensor.layout) != "torch.strided" or tensor.is_conj() or tensor.is_neg():
+        raise InvalidArgumentError("a sparse, conjugated or negated tensor does not hold its values in place")
+    dtype = dtype_of(tensor.dtype)
+    # The storage, since `tensor.data = ...` or `set_` would let go of it.
+    owner = tensor, tensor.untyped_storage()
+    return Tensor(owner, tensor.data_ptr(), tuple(tensor.shape), _in_bytes(tensor.stride(), dtype), dtype)
+
+
+def _from_numpy(array: numpy.ndarray[Any, Any]) -> Tensor:
+    address, read_only = array.__array_interface__["data"]
+    return Tensor(array, address, array.shape, array.strides, dtype_of(array.dtype), read_only)
+
+
+def _from_dlpack(value: Any) -> Tensor:
+    device = value.__dlpack_device__()
+    if device[0] not in _DLPACK_HOST_DEVICES:
+        raise _not_on_host(f"{tuple(map(int, device))} (DLPack's numbering)")
+    try:
+        capsule = value.__dlpack__(max_version=(1, 0), copy=False)
+    except TypeError:  # A producer older than DLPack 1.0.
+        capsule = value.__dlpack__()
+    address, shape, strides, code, bits, writable = read_dlpack(capsule)
+    dtype = dlpack_dtype(code, bits)
+    strides = _in_bytes(strides or dense_strides(shape), dtype)
+    return Tensor((value, capsule), address, shape, strides, dtype, not writable)
