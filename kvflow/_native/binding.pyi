@@ -20,7 +20,7 @@ def span_plans(spans: object, src_nbytes: int, dst_nbytes: int) -> tuple[Plan, P
     """Check `(src_offset, dst_offset, nbytes)` rows, and give the source's plan and the destination's."""
 
 def read_dlpack(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, int, int, bool]:
-    """Give address, shape, strides in elements, type code, bits and writability. The capsule stays the owner."""
+    """Give address, shape, strides in elements, type code, bits and writability. Keep the capsule."""
 
 @final
 class Segment:

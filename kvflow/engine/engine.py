@@ -146,7 +146,7 @@ class Engine:
         return self._running().registrations.add_region(name, buffer, access)
 
     async def unregister(self, cache_or_region: Cache | Region, *, timeout: float | None = None) -> None:
-        """Fail the transfers that use this memory, and return once none can touch it. It waits for no peer."""
+        """Fail the transfers that use this memory, and return once none can touch it. No peer is awaited."""
         timeout_or(timeout)
         await self._running().registrations.remove(cache_or_region)
 

@@ -55,7 +55,7 @@ class Negotiator:
             if not (neighbour or tcp):
                 raise InvalidArgumentError(
                     f"no transport works between {self._settings.name!r}, which allows "
-                    f"{list(self._settings.transports)}, and {theirs.name!r}, which allows {theirs.transports}"
+                    f"{self._settings.transports}, and {theirs.name!r}, which allows {theirs.transports}"
                 )
             count = min(self._settings.workers, theirs.workers) if tcp and not whole else 0
             gather = self._dial_lanes if dialed else self._await_lanes

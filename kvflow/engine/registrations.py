@@ -71,7 +71,8 @@ class Registrations:
             raise InvalidArgumentError(
                 f"unregister takes one of this engine's own caches or regions, not {handle!r}"
             )
-        if self._handles.get(handle.name) != handle:
+        current = self._handles.get(handle.name)
+        if current is None or current is not handle:
             raise NotFoundError(f"{handle} is already unregistered")
         del self._handles[handle.name]
         revocation = self._operations.core.revoke(handle._grant)

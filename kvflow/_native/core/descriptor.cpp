@@ -38,7 +38,10 @@ int fork_generation() { return process().generation; }
 std::mutex& process_mutex() { return process().mutex; }
 
 Descriptor::Descriptor(int fd, const char* doing) : fd_(fd) {
-  if (fd < 0) throw system_failure(Code::kCapacity, doing);
+  if (fd < 0) {
+    const bool exhausted = errno == EMFILE || errno == ENFILE || errno == ENOMEM;
+    throw system_failure(exhausted ? Code::kCapacity : Code::kDenied, doing);
+  }
   std::lock_guard lock(process_mutex());
   generation_ = fork_generation();
   process().open.insert(fd);

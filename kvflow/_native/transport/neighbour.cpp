@@ -1,9 +1,8 @@
 #include "transport/neighbour.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#include <fstream>
 
 #include "core/link.h"
 #include "transport/ring.h"
@@ -11,13 +10,24 @@
 namespace kvflow {
 namespace {
 
+// What the kernel forbids costs only this transport. Running out of something must not pass for that.
+template <class Work>
+void if_allowed(Work&& work) {
+  const Status status = attempt(work);
+  if (status.code == Code::kCapacity) throw Failure(status);
+}
+
 // Pids mean the same to two processes only if this does.
 std::string pid_space() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  char boot[64] = {};
+  if_allowed([&] {
+    const Descriptor file(open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC),
+                          "reading the boot id");
+    if (::read(file.get(), boot, sizeof boot - 1) < 0) boot[0] = 0;
+  });
   struct stat space{};
   stat("/proc/self/ns/pid", &space);
-  return boot + "/" + std::to_string(space.st_ino);
+  return boot + std::to_string(space.st_ino);
 }
 
 }  // namespace
@@ -64,7 +74,7 @@ void Neighbour::probe(std::string_view peer_card) {
   process = {card.get<pid_t>(), card.get<SegmentName>()};
   const auto ring = card.get<SegmentName>();
   if (ring.nbytes < RingStream::segment_nbytes()) throw malformed("a ring that is too small");
-  attempt([&] {
+  if_allowed([&] {
     their_witnesses = Mapping::of_peer(process.pid, process.witnesses, false);
     their_ring = Mapping::of_peer(process.pid, ring, true);
     iovec to[1], from[1];
