@@ -1,5 +1,7 @@
 """Pickled messages between a test and its child, functions written in the test included."""
 
+import builtins
+import dis
 import importlib
 import io
 import marshal
@@ -8,7 +10,7 @@ import types
 
 
 def _global_names(code):
-    yield from code.co_names
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _global_names(constant)
@@ -16,7 +18,7 @@ def _global_names(code):
 
 def _rebuild(code, names, defaults, keyword_defaults, captured):
     closure = tuple(types.CellType(value) for value in captured)
-    function = types.FunctionType(marshal.loads(code), names, None, defaults, closure)
+    function = types.FunctionType(marshal.loads(code), names | {"__builtins__": builtins}, None, defaults, closure)
     function.__kwdefaults__ = keyword_defaults
     return function
 

@@ -28,7 +28,8 @@ _context = multiprocessing.get_context("forkserver")
 
 @functools.cache
 def warm_up():
-    """Start the fork server, so that its descriptors are not counted against the first test."""
+    """Open what lasts as long as the process, so that it is not counted against the first test."""
+    uvloop.new_event_loop().close()  # libuv's signal pipe
     _context.set_forkserver_preload(["kvflow", "numpy.random", "pytest", "uvloop"])
     process = _context.Process(target=int)
     process.start()

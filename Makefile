@@ -1,0 +1,45 @@
+# Each target makes the environment that it needs, and rebuilds it when the native sources change.
+
+PYTHON ?= python3
+NATIVE := $(wildcard kvflow/_native/*.p[yx][xid] kvflow/_native/*/*.h kvflow/_native/*/*.cpp)
+BUILD := pyproject.toml setup.cfg $(NATIVE)
+CPP := $(wildcard kvflow/_native/*/*.h kvflow/_native/*/*.cpp tests/native/*.h tests/native/*.cpp)
+
+.PHONY: demo test test-all lint format bench
+
+demo: .venv-demo/ready
+	.venv-demo/bin/kvflow demo
+
+test: .venv/ready
+	.venv/bin/python -m pytest
+
+test-all: test test-heavy
+
+.PHONY: test-heavy
+test-heavy: .venv/ready
+	.venv/bin/python -m pytest -m heavy
+
+lint: .venv/ready
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/clang-format --dry-run --Werror $(CPP)
+	.venv/bin/mypy
+	.venv/bin/python -m mypy.stubtest --allowlist kvflow/_native/stubtest.txt kvflow._native.binding
+
+format: .venv/ready
+	.venv/bin/ruff check --fix-only
+	.venv/bin/ruff format
+	.venv/bin/clang-format -i $(CPP)
+
+bench: .venv/ready
+	.venv/bin/python -m benchmarks
+
+.venv-demo/ready: $(BUILD)
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
+
+.venv/ready: $(BUILD)
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable '.[test,lint]'
+	touch $@

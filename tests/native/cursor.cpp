@@ -1,0 +1,73 @@
+// A cursor and the wide copy agree with plain loops, from any offset.
+#include <random>
+
+#include "device/wide_copy.h"
+#include "rig.h"
+
+namespace kvflow::testing {
+namespace {
+
+std::mt19937 random(2);
+
+int64_t up_to(int64_t most) { return 1 + random() % most; }
+
+void list_bytes(const Piece& piece, uint32_t dim, int64_t at, std::vector<int64_t>& offsets) {
+  const bool innermost = dim == piece.rank;
+  const Dim step = innermost ? Dim{piece.run, 1} : piece.dims[dim];
+  for (int64_t i = 0; i < step.count; ++i) {
+    innermost ? offsets.push_back(at + i) : list_bytes(piece, dim + 1, at + i * step.stride, offsets);
+  }
+}
+
+void add_section(Plan& plan, std::vector<int64_t>& offsets) {
+  std::vector<Piece> pieces(up_to(3));
+  const auto parts = static_cast<uint32_t>(up_to(3));
+  for (Piece& piece : pieces) {
+    piece = {0, static_cast<uint32_t>(random() % 4), 20000 + up_to(99), up_to(200), 200, up_to(50), {}};
+    for (Dim& dim : piece.dims) dim = {up_to(3), random() % 2 ? piece.run : up_to(800) - 400};
+  }
+  std::vector<uint32_t> units(up_to(5));
+  for (uint32_t& unit : units) unit = random() % (4 * parts);
+  for (const Piece& piece : pieces) {
+    for (uint32_t unit : units) {
+      list_bytes(piece, 0,
+                 piece.offset + unit / parts * piece.block_stride + unit % parts * piece.part_stride,
+                 offsets);
+    }
+  }
+  plan.add(std::make_shared<Pattern>(pieces, parts), units);
+}
+
+}  // namespace
+
+void test_cursor() {
+  std::vector<char> source(40000);
+  for (char& byte : source) byte = static_cast<char>(random());
+  for (int round = 0; round < 500; ++round) {
+    Plan built;
+    std::vector<int64_t> offsets;
+    for (int sections = up_to(3); sections > 0; --sections) add_section(built, offsets);
+    for (int spans = random() % 3; spans > 0; --spans) {
+      const Piece span{0, 0, up_to(100), up_to(100), 0, 0, {}};
+      built.add(Span{static_cast<uint64_t>(span.offset), static_cast<uint64_t>(span.run)});
+      list_bytes(span, 0, span.offset, offsets);
+    }
+    Buffer wire;
+    built.encode(wire);
+    CHECK(wire.size() == built.encoded_nbytes());
+    Reader reader(wire.view());
+    const Plan plan = Plan::decode(reader);
+    CHECK(plan.nbytes() == offsets.size());
+
+    const size_t start = random() % offsets.size(), nbytes = up_to(offsets.size() - start);
+    std::vector<char> copied(nbytes);
+    Plan flat;
+    flat.add(Span{0, nbytes});
+    const Bases from{source.data()}, to{copied.data()};
+    Cursor src(plan, from, start), dst(flat, to, 0);
+    copy_runs(dst, src, nbytes, round % 2 ? nbytes : uint64_t{1} << 30);
+    for (size_t i = 0; i < nbytes; ++i) CHECK(copied[i] == source[offsets[start + i]]);
+  }
+}
+
+}  // namespace kvflow::testing

@@ -1,0 +1,10 @@
+#include "rig.h"
+
+int main() {
+  using namespace kvflow::testing;
+  test_cursor();
+  test_awkward_mover();
+  test_races();
+  CHECK(kvflow::Counted::alive() == 0);
+  std::puts("passed");
+}

@@ -1,0 +1,84 @@
+// Two cores in one process, and what the native tests do with them.
+#pragma once
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "transport/socket.h"
+#include "transport/wiring.h"
+
+#define CHECK(condition)                                                         \
+  if (!(condition)) {                                                            \
+    std::fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
+    std::abort();                                                                \
+  }
+
+namespace kvflow::testing {
+
+constexpr Seconds kPatience = 60;
+constexpr Link::Terms kDialer{true, kPatience, 1}, kListener{false, kPatience, 1};
+
+struct SocketPair {
+  SocketPair() {
+    int ends[2];
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    near = Descriptor(ends[0], "pairing");
+    far = Descriptor(ends[1], "pairing");
+  }
+  Descriptor near, far;
+};
+
+struct Node {
+  explicit Node(size_t nbytes) : bytes(nbytes) { register_bytes(); }
+
+  void register_bytes() {
+    const Tensor tensor{reinterpret_cast<uint64_t>(bytes.data()), 0, static_cast<int64_t>(bytes.size()), {}};
+    grant = core.grant(0, {tensor}, kRead | kWrite);
+  }
+
+  void fill(uint8_t seed) {
+    for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<uint8_t>(seed + i + i / 251) | 1;
+  }
+
+  Plan first(uint64_t nbytes) const {
+    Plan plan;
+    plan.add(Span{0, nbytes});
+    return plan;
+  }
+
+  Event pull(const Node& from, uint64_t nbytes, Seconds timeout = kPatience) {
+    return core.pull(link, {from.grant, first(nbytes)}, {grant.grant, first(nbytes)}, "", timeout);
+  }
+
+  Event push(const Node& to, uint64_t nbytes) {
+    return core.push(link, {grant.grant, first(nbytes)}, {to.grant, first(nbytes)}, "", kPatience);
+  }
+
+  Status finish(const Event& submitted) {
+    if (submitted.kind == Event::Kind::kEnded) return submitted.status;
+    while (!ended.count(submitted.id)) {
+      pollfd readable{core.events().fd(), POLLIN, 0};
+      CHECK(::poll(&readable, 1, kPatience * 1000) == 1);
+      for (Event& event : core.events().take()) {
+        if (event.kind == Event::Kind::kEnded) CHECK(ended.emplace(event.id, event.status).second);
+      }
+    }
+    return ended[submitted.id];
+  }
+
+  std::vector<uint8_t> bytes;
+  Core core{2};
+  Exposure grant;
+  uint64_t link = 0;
+  std::map<uint64_t, Status> ended;
+};
+
+void test_awkward_mover();
+void test_races();
+void test_cursor();
+
+}  // namespace kvflow::testing

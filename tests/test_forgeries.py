@@ -1,0 +1,127 @@
+"""Promise 6: requests that skip the caller's own checks are still refused, natively.
+
+These tests alone go below the public API, to hand the core what the Python side would never send.
+"""
+
+import struct
+
+import msgpack
+import numpy as np
+import pytest
+from support import FAR, both_sizes, both_ways, every_path, moved, tcp_only
+
+import kvflow
+from kvflow._native import Call, Grant, Pattern, Plan, span_plans
+
+
+def plan(blocks, *, run, block_stride, tensor=0, offset=0, dims=()):
+    built = Plan()
+    built.add(Pattern([(tensor, offset, run, block_stride, 0, dims)], 1), np.array(blocks).astype(np.uint32))
+    return built
+
+
+def with_id(grant, number):
+    return Grant.decode(struct.pack("<Q", number) + grant.encode()[8:])
+
+
+async def submit(pair, way, grant, theirs):
+    """Move the far side's plan to or from blocks 8 and 9 of the near side's first layer."""
+    operations, nbytes = pair.peer._operations, pair.pool.layers[0].shape[1]
+    near = pair.cache._grant, plan([8, 9], run=nbytes, block_stride=nbytes)
+    ends = (grant, theirs, *near) if way == "pull" else (*near, grant, theirs)
+    await operations.finish(getattr(operations.core, way)(pair.peer._home.link, *ends, b"", 20))
+
+
+@every_path
+@both_sizes
+async def test_an_honest_plan_made_this_way_is_accepted(lab, block_nbytes):
+    pair = await lab.pair(layers=1)
+    await submit(pair, "pull", pair.remote._grant, plan([0, 15], run=block_nbytes, block_stride=block_nbytes))
+    assert pair.pool.received() == moved(FAR, [0, 15], [8, 9])
+
+
+@every_path
+@both_sizes
+@both_ways
+async def test_plans_that_reach_outside_the_cache_are_refused(pair, way, block_nbytes):
+    honest = {"run": block_nbytes, "block_stride": block_nbytes}
+    for blocks, forged, cause in [
+        ([8, -1], {}, "out of range"),
+        ([8, 16], {}, "block 16"),
+        ([8, 9], {"tensor": 2}, "tensor"),
+        ([8, 0], {"offset": -1}, "outside"),
+        ([8, 15], {"offset": 1}, "outside"),
+        ([8, 9], {"offset": 2**63 - 1}, "outside"),
+        ([0, 1], {"block_stride": -block_nbytes}, "outside"),
+        ([0, 4], {"block_stride": 2**62}, "outside"),  # wraps to 0 in 64 bits
+        ([8, 9], {"run": block_nbytes // 2, "dims": [(2, -(2**63))]}, "outside"),
+    ]:
+        with pytest.raises(kvflow.InvalidArgumentError, match=cause):
+            await submit(pair, way, pair.remote._grant, plan(blocks, **honest | forged))
+    await pair.assert_unharmed()
+
+
+@every_path
+@both_sizes
+@both_ways
+async def test_spans_that_reach_outside_the_memory_are_refused(pair, way, block_nbytes):
+    for offset in (14 * block_nbytes + 1, 2**63 - 1 - 2 * block_nbytes):
+        theirs, _ = span_plans([(offset, 0, 2 * block_nbytes)], 2**63 - 1, 2**63 - 1)
+        with pytest.raises(kvflow.InvalidArgumentError, match="out of range"):
+            await submit(pair, way, pair.remote._grant, theirs)
+    await pair.assert_unharmed()
+
+
+def test_a_length_that_wraps_64_bits_makes_no_plan():
+    for blocks, forged in [
+        ([0], {"run": 2**32, "dims": [(2**32, 0)]}),
+        ([0] * 256, {"run": 2**56}),
+        ([0], {"run": -1}),
+        ([0], {"run": 1, "dims": [(-1, 1)]}),
+    ]:
+        with pytest.raises(kvflow.InvalidArgumentError, match=r"larger|malformed"):
+            plan(blocks, block_stride=0, **forged)
+
+
+@every_path
+@both_sizes
+@both_ways
+async def test_a_grant_that_was_never_given_is_refused(pair, way, block_nbytes):
+    for number in (0, 999, 2**64 - 1):
+        theirs = plan([8, 9], run=block_nbytes, block_stride=block_nbytes)
+        with pytest.raises(kvflow.NotFoundError):
+            await submit(pair, way, with_id(pair.remote._grant, number), theirs)
+    await pair.assert_unharmed()
+
+
+async def guess_grant(pair, access):
+    await pair.far.add_cache("closed", access=access)
+    return Grant.decode(await pair.far.run(lambda side: side.caches["closed"]._grant.encode()))
+
+
+@every_path
+@both_sizes
+@pytest.mark.parametrize("access", ["private", "r"])
+async def test_the_owner_itself_refuses_a_push_that_it_has_not_allowed(pair, access, block_nbytes):
+    theirs = plan([8, 9], run=block_nbytes, block_stride=block_nbytes)
+    with pytest.raises(kvflow.AccessDeniedError):
+        await submit(pair, "push", await guess_grant(pair, access), theirs)
+    await pair.assert_unharmed()
+    assert await pair.far.received("closed") == {}
+
+
+@tcp_only  # On one host the reader copies by itself, and the kernel decides what it may read.
+@both_sizes
+async def test_the_owner_itself_refuses_a_pull_from_a_private_cache(pair, block_nbytes):
+    theirs = plan([8, 9], run=block_nbytes, block_stride=block_nbytes)
+    with pytest.raises(kvflow.AccessDeniedError):
+        await submit(pair, "pull", await guess_grant(pair, "private"), theirs)
+    await pair.assert_unharmed()
+
+
+async def test_malformed_queries_are_refused(pair):
+    queries = [7, [], ["unknown"], ["find"], ["find", "cache", [], 0], ["find", "cache", "later", "soon"]]
+    for payload in (b"", b"\xc1", *map(msgpack.packb, queries)):
+        with pytest.raises((kvflow.ProtocolError, kvflow.InvalidArgumentError)):
+            await pair.peer._call("asking", Call.QUERY, payload, 20)
+    await pair.assert_unharmed()
