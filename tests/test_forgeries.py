@@ -6,18 +6,16 @@ These tests alone go below the public API, to hand the core what the Python side
 import struct
 
 import msgpack
-import numpy as np
 import pytest
 from support import FAR, both_sizes, both_ways, every_path, moved, tcp_only
 
 import kvflow
-from kvflow._native import Call, Grant, Pattern, Plan, span_plans
+from kvflow._native import Call, Grant, Pattern, Plan, block_ids, span_plans
 
 
 def plan(blocks, *, run, block_stride, tensor=0, offset=0, dims=()):
-    built = Plan()
-    built.add(Pattern([(tensor, offset, run, block_stride, 0, dims)], 1), np.array(blocks).astype(np.uint32))
-    return built
+    ids = block_ids([block % 2**32 for block in blocks], 2**32, False, "blocks")
+    return Plan().add(Pattern([(tensor, offset, run, block_stride, 0, dims)], 1), ids)
 
 
 def with_id(grant, number):

@@ -3,6 +3,7 @@
 from enum import IntEnum
 
 from .binding import (
+    Blocks,
     Core,
     Grant,
     Neighbour,
@@ -17,6 +18,7 @@ from .binding import (
 )
 
 __all__ = [
+    "Blocks",
     "Call",
     "Core",
     "Event",

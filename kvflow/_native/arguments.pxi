@@ -45,27 +45,43 @@ cdef int read_array(values, str what, tuple row, vector[int64_t]& out) except -1
     return 0
 
 
-def block_ids(values, int64_t blocks, bint distinct, str what):
-    cdef vector[int64_t] ids
-    cdef size_t i
+cdef int read_integers(values, str what, vector[int64_t]& out) except -1:
     check_count(values, what)
-    if hasattr(values, "__array__"):
-        read_array(values, what, (), ids)
-    else:
-        for value in values:
-            ids.push_back(whole_number(value, what))
-    result = numpy.empty(ids.size(), numpy.uint32)
-    cdef uint32_t[::1] checked = result
+    if type(values) is not list and hasattr(values, "__array__"):
+        return read_array(values, what, (), out)
+    for value in values:
+        out.push_back(whole_number(value, what))
+    return 0
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Blocks:
+    cdef vector[uint32_t] ids
+
+    def __len__(self):
+        return self.ids.size()
+
+    def tolist(self):
+        return self.ids
+
+
+def block_ids(values, int64_t count, bint distinct, str what):
+    cdef vector[int64_t] ids
+    cdef Blocks blocks = Blocks.__new__(Blocks)
+    cdef size_t i
+    read_integers(values, what, ids)
+    blocks.ids.reserve(ids.size())
     for i in range(ids.size()):
-        if not 0 <= ids[i] < blocks:
-            raise InvalidArgumentError(f"{what}: block {ids[i]} is out of range; the cache has {blocks} blocks")
-        checked[i] = ids[i]
+        if not 0 <= ids[i] < count:
+            raise InvalidArgumentError(f"{what}: block {ids[i]} is out of range; the cache has {count} blocks")
+        blocks.ids.push_back(ids[i])
     if distinct:
         sort(ids.begin(), ids.end())
         for i in range(1, ids.size()):
             if ids[i] == ids[i - 1]:
                 raise InvalidArgumentError(f"{what}: block {ids[i]} is named twice")
-    return result
+    return blocks
 
 
 cdef int read_spans(spans, vector[int64_t]& out) except -1:

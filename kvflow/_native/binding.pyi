@@ -2,9 +2,6 @@ import asyncio
 from collections.abc import Iterable, Sequence
 from typing import Self, TypeAlias, final
 
-import numpy
-from numpy.typing import NDArray
-
 from kvflow.errors import KVFlowError
 
 # kind, link, id, payload, error
@@ -13,7 +10,7 @@ _Event: TypeAlias = tuple[int, int, int, bytes, KVFlowError | None]
 def live_objects() -> int:
     """Count the native objects alive in this process."""
 
-def block_ids(values: object, blocks: int, distinct: bool, what: str) -> NDArray[numpy.uint32]:
+def block_ids(values: object, count: int, distinct: bool, what: str) -> Blocks:
     """Check a sequence, array or tensor of ids against a cache's size. `what` names it in errors."""
 
 def span_plans(spans: object, src_nbytes: int, dst_nbytes: int) -> tuple[Plan, Plan]:
@@ -21,6 +18,13 @@ def span_plans(spans: object, src_nbytes: int, dst_nbytes: int) -> tuple[Plan, P
 
 def read_dlpack(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, int, int, bool]:
     """Give address, shape, strides in elements, type code, bits and writability. Keep the capsule."""
+
+@final
+class Blocks:
+    """Block ids that have been checked, and that the caller can no longer change."""
+
+    def __len__(self) -> int: ...
+    def tolist(self) -> list[int]: ...
 
 @final
 class Segment:
@@ -41,7 +45,7 @@ class Pattern:
 class Plan:
     """One side of one transfer. Submitting it empties it."""
 
-    def add(self, pattern: Pattern, units: NDArray[numpy.uint32]) -> None: ...
+    def add(self, pattern: Pattern, blocks: Blocks) -> Self: ...
 
 @final
 class Grant:

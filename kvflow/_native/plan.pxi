@@ -16,14 +16,13 @@ cdef class Pattern:
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Plan:
     cdef cpp.Plan plan
 
-    def add(self, Pattern pattern not None, const uint32_t[::1] units not None):
-        cdef vector[uint32_t] native
-        if units.shape[0]:
-            native.assign(&units[0], &units[0] + units.shape[0])
-            self.plan.add(pattern.pattern, move(native))
+    def add(self, Pattern pattern not None, Blocks blocks not None):
+        self.plan.add(pattern.pattern, blocks.ids)
+        return self
 
 
 @cython.final

@@ -11,7 +11,7 @@ Handler = Callable[[int, int, bytes, KVFlowError | None], None]
 
 # Calls that end on the spot never suspend, so a loop of them must make way for other tasks now and then.
 _LONGEST_TURN = 500e-6
-_PYTHON_SECONDS_PER_CALL = 2e-6
+_PYTHON_SECONDS_PER_CALL = 3e-6
 
 
 class Operations:
@@ -39,6 +39,13 @@ class Operations:
         for kind, link, number, payload, error in events:
             self.handlers[Event(kind)](link, number, payload, error)
 
+    def succeeded(self, operation: Operation) -> bool:
+        """Whether a call has succeeded on the spot, and its caller may go on with no `finish`."""
+        if not operation.ended or operation.error is not None:
+            return False
+        self._turn += operation.seconds + _PYTHON_SECONDS_PER_CALL
+        return self._turn <= _LONGEST_TURN
+
     async def finish(self, operation: Operation) -> Operation:
         """Wait for the end and raise its error. However this exits, no memory is touched any more."""
         if not operation.ended:
@@ -47,11 +54,9 @@ class Operations:
             except BaseException as interruption:
                 await self._fence(operation, interruption)
                 raise
-        else:
-            self._turn += operation.seconds + _PYTHON_SECONDS_PER_CALL
-            if self._turn > _LONGEST_TURN:
-                self._turn = 0
-                await asyncio.sleep(0)
+        elif not self.succeeded(operation):
+            self._turn = 0
+            await asyncio.sleep(0)
         if operation.error is not None:
             raise operation.error
         return operation

@@ -2,11 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy
-
-from .._native import Plan, block_ids, span_plans
+from .._native import Operation, Plan, block_ids, span_plans
 from ..errors import AccessDeniedError, InvalidArgumentError, KVFlowError
 from ..memory.geometry import layer_key
 from ..memory.handles import Cache, Handle, Region
@@ -25,7 +22,8 @@ class Transfer:
     transport: str
 
 
-class Direction(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Direction:
     verb: str
     remote_src: bool
     remote_dst: bool
@@ -55,10 +53,11 @@ class Transfers:
     ) -> Transfer:
         self._check_ends(direction, Cache, src, dst)
         try:
-            src_keys, dst_keys = layer_keys(src_layers), layer_keys(dst_layers)
+            src_keys = None if src_layers is None else layer_keys(src_layers)
+            dst_keys = None if dst_layers is None else layer_keys(dst_layers)
             route = block_route(src._geometry, dst._geometry, src_keys, dst_keys)
-            src_ids = block_ids(src_blocks, src.num_blocks, False, "src_blocks")
-            dst_ids = block_ids(dst_blocks, dst.num_blocks, True, "dst_blocks")
+            src_ids = block_ids(src_blocks, src._geometry.blocks, False, "src_blocks")
+            dst_ids = block_ids(dst_blocks, dst._geometry.blocks, True, "dst_blocks")
             if len(src_ids) != len(dst_ids):
                 raise InvalidArgumentError(
                     f"src_blocks and dst_blocks differ in length: {len(src_ids)} and {len(dst_ids)}"
@@ -66,15 +65,16 @@ class Transfers:
             if (
                 direction is COPY
                 and _addresses(src, src_keys or dst_keys) & _addresses(dst, dst_keys or src_keys)
-                and (both := numpy.intersect1d(src_ids, dst_ids)).size
+                and (both := set(src_ids.tolist()).intersection(dst_ids.tolist()))
             ):
-                raise InvalidArgumentError(f"block {both[0]} overlaps: it is both a source and a destination")
-            src_plan, dst_plan = Plan(), Plan()
-            src_plan.add(route.src, src_ids)
-            dst_plan.add(route.dst, dst_ids)
-            return await self._run(direction, src, src_plan, dst, dst_plan, notify, timeout)
+                raise InvalidArgumentError(f"block {min(both)} overlaps: it is both a source and a destination")
+            src_plan, dst_plan = Plan().add(route.src, src_ids), Plan().add(route.dst, dst_ids)
+            operation = self._submit(direction, src, src_plan, dst, dst_plan, notify, timeout)
+            if not self._operations.succeeded(operation):
+                await self._operations.finish(operation)
         except KVFlowError as error:
             raise _failed(error, direction, src, dst) from None
+        return Transfer(operation.nbytes, operation.seconds, operation.transport)
 
     async def spans(
         self,
@@ -88,24 +88,20 @@ class Transfers:
         self._check_ends(direction, Region, src, dst)
         try:
             src_plan, dst_plan = span_plans(spans, src.nbytes, dst.nbytes)
-            return await self._run(direction, src, src_plan, dst, dst_plan, notify, timeout)
+            operation = self._submit(direction, src, src_plan, dst, dst_plan, notify, timeout)
+            if not self._operations.succeeded(operation):
+                await self._operations.finish(operation)
         except KVFlowError as error:
             raise _failed(error, direction, src, dst) from None
+        return Transfer(operation.nbytes, operation.seconds, operation.transport)
 
     def _check_ends(self, direction: Direction, kind: type[Handle], src: object, dst: object) -> None:
-        for side, handle, remote in (
-            ("source", src, direction.remote_src),
-            ("destination", dst, direction.remote_dst),
-        ):
-            if not isinstance(handle, kind) or (handle._home.link != 0) != remote:
-                whose = "a peer's" if remote else "this engine's own"
-                raise InvalidArgumentError(
-                    f"{direction.verb} needs {whose} {kind._kind} as its {side}, not {handle!r}"
-                )
-            if handle._home.core is not self._core:
-                raise InvalidArgumentError(f"the {side}, {handle}, came from another engine")
+        if not (isinstance(src, kind) and src._remote is direction.remote_src and src._home.core is self._core):
+            raise _wrong_end(direction, kind, "source", src, direction.remote_src)
+        if not (isinstance(dst, kind) and dst._remote is direction.remote_dst and dst._home.core is self._core):
+            raise _wrong_end(direction, kind, "destination", dst, direction.remote_dst)
 
-    async def _run(
+    def _submit(
         self,
         direction: Direction,
         src: Handle,
@@ -114,7 +110,7 @@ class Transfers:
         dst_plan: Plan,
         notify: object,
         timeout: float | None,
-    ) -> Transfer:
+    ) -> Operation:
         if not dst._writable:
             if direction is PUSH:
                 raise AccessDeniedError(
@@ -124,22 +120,17 @@ class Transfers:
         message = b"" if notify is None else pack_message(notify)
         limit = self._operations.timeout(timeout)
         if direction is PULL:
-            operation = self._core.pull(
+            return self._core.pull(
                 src._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit
             )
-        elif direction is PUSH:
-            operation = self._core.push(
+        if direction is PUSH:
+            return self._core.push(
                 dst._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit
             )
-        else:
-            operation = self._core.copy(src._grant, src_plan, dst._grant, dst_plan, limit)
-        await self._operations.finish(operation)
-        return Transfer(operation.nbytes, operation.seconds, operation.transport)
+        return self._core.copy(src._grant, src_plan, dst._grant, dst_plan, limit)
 
 
-def layer_keys(layers: Iterable[LayerKey] | None) -> LayerKeys | None:
-    if layers is None:
-        return None
+def layer_keys(layers: Iterable[LayerKey]) -> LayerKeys:
     if isinstance(layers, str) or not isinstance(layers, Iterable):
         raise InvalidArgumentError(f"layers are chosen by a list of their names or numbers, not {layers!r}")
     return tuple(map(layer_key, layers))
@@ -150,6 +141,13 @@ def _addresses(cache: Cache, layers: LayerKeys | None) -> set[int]:
     return {
         cache._addresses[plane.tensor] + plane.offset for key in layers or planes for plane in planes[key]
     }
+
+
+def _wrong_end(direction: Direction, kind: type[Handle], side: str, given: object, remote: bool) -> KVFlowError:
+    if isinstance(given, kind) and given._remote is remote:
+        return InvalidArgumentError(f"the {side}, {given}, came from another engine")
+    whose = "a peer's" if remote else "this engine's own"
+    return InvalidArgumentError(f"{direction.verb} needs {whose} {kind._kind} as its {side}, not {given!r}")
 
 
 def _failed(error: KVFlowError, direction: Direction, src: Handle, dst: Handle) -> KVFlowError:

@@ -25,11 +25,12 @@ class Handle:
         self.name = name
         self.access = access
         self._home = home
+        self._remote = home.link != 0
         self._grant = grant
         self._writable = writable
 
     def __str__(self) -> str:
-        owner = f" of peer {self._home.peer!r}" if self._home.link else ""
+        owner = f" of peer {self._home.peer!r}" if self._remote else ""
         return f"{self._kind} {self.name!r}{owner}"
 
     def __repr__(self) -> str:

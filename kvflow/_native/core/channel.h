@@ -20,6 +20,9 @@ enum class Frame : uint8_t {
   kBye
 };
 
+// How the bytes of a push get to their receiver.
+enum class Carriage : uint8_t { kEnclosed, kAsked, kExposed };
+
 class Channel {
  public:
   static constexpr size_t kMostFrameNbytes = 32 << 20;

@@ -11,8 +11,9 @@ namespace {
 constexpr size_t kBudgetNbytes = 4 << 20;
 constexpr size_t kLeastCost = 1 << 10;
 
-// About what it takes to wake a thread twice. Spinning for longer would gain nothing.
-constexpr Seconds kSpin = 50e-6;
+// Long enough to wake a peer whose core is asleep. With less, two ends that have missed each other once go
+// on missing each other.
+constexpr Seconds kSpin = 150e-6;
 
 }  // namespace
 

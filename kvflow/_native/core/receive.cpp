@@ -25,12 +25,13 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   auto grant = link.grants().find(body.get<uint64_t>());
   Plan plan = Plan::decode(body);
   grant->check(plan, kWrite);
-  if (plan.nbytes() <= kSmallNbytes) {
+  const auto carriage = body.get<Carriage>();
+  if (carriage == Carriage::kEnclosed) {
     unpack(body.rest(), plan, grant->memory());
     return link.answer(id, {}, link.transport());
   }
   End source;
-  if (body.get<uint8_t>()) source = {Exposure::decode(body), Plan::decode(body)};
+  if (carriage == Carriage::kExposed) source = {Exposure::decode(body), Plan::decode(body)};
   const auto receive = std::make_shared<Receive>(link.shared_from_this(), std::move(source), std::move(grant),
                                                  std::move(plan));
   receive->pushed_ = true;

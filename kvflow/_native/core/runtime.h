@@ -1,6 +1,8 @@
 // The lock, threads and event queue that all parts of one engine share.
 #pragma once
 
+#include <typeindex>
+
 #include "core/events.h"
 #include "core/reactor.h"
 #include "core/workers.h"
@@ -10,6 +12,16 @@ namespace kvflow {
 struct Runtime {
   explicit Runtime(int worker_count) : reactor(monitor), workers(monitor, worker_count) {}
 
+  // The one `Part` that this engine's links share. It lasts for as long as any of them holds it.
+  template <class Part, class... Arguments>
+  std::shared_ptr<Part> shared(Arguments&&... arguments) {
+    std::weak_ptr<void>& known = parts[typeid(Part)];
+    auto part = std::static_pointer_cast<Part>(known.lock());
+    if (!part) known = part = std::make_shared<Part>(std::forward<Arguments>(arguments)...);
+    return part;
+  }
+
+  std::unordered_map<std::type_index, std::weak_ptr<void>> parts;
   Monitor monitor;
   Events events;
   Reactor reactor;

@@ -35,16 +35,22 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
 
 size_t Send::cost() const {
   const size_t source = src_.plan.encoded_nbytes() + src_.exposure.memory->tensors.size() * sizeof(Tensor);
-  return dst_.plan.encoded_nbytes() + (brief() ? src_.plan.nbytes() : source);
+  return dst_.plan.encoded_nbytes() + (carriage() == Carriage::kEnclosed ? src_.plan.nbytes() : source);
+}
+
+Carriage Send::carriage() const {
+  if (brief()) return Carriage::kEnclosed;
+  return link_->one_sided() ? Carriage::kExposed : Carriage::kAsked;
 }
 
 void Send::begin() {
   peer_waits_ = true;
   link_->send(Frame::kPush, id_, [&](Buffer& out) {
     dst_.plan.encode(out.put(dst_.exposure.grant));
-    if (brief()) return pack(out, src_.plan, *src_.exposure.memory);
-    out.put<uint8_t>(link_->one_sided());
-    if (!link_->one_sided()) return;
+    const Carriage how = carriage();
+    out.put(how);
+    if (how == Carriage::kEnclosed) pack(out, src_.plan, *src_.exposure.memory);
+    if (how != Carriage::kExposed) return;
     src_.exposure.encode(out);
     src_.plan.encode(out);
   });

@@ -22,6 +22,7 @@ class Send : public Exchange {
   void unpin();
 
  private:
+  Carriage carriage() const;
   size_t cost() const override;
   void begin() override;
   void answered(std::string_view payload) override;

@@ -3,6 +3,8 @@
 #include <sched.h>
 #include <sys/eventfd.h>
 
+#include "core/clock.h"
+
 namespace kvflow {
 
 Workers::Workers(Monitor& monitor, int count) : monitor_(monitor), poller_(monitor), bell_(EFD_SEMAPHORE) {
@@ -31,11 +33,19 @@ void Workers::stop() {
 }
 
 void Workers::work() {
+  // An event loop that wakes on a busy core would otherwise wait for the kernel's next tick, up to 10 ms.
+  constexpr Seconds kLongestTurn = 300e-6;
   // A batch thread does not preempt the event loop when it wakes.
   const sched_param no_priority{};
   sched_setscheduler(0, SCHED_BATCH, &no_priority);
   Monitor::Lock lock(monitor_);
-  while (!stopping_ || !tasks_.empty()) poller_.dispatch(-1, 1);
+  for (Seconds last_yield = now(); !stopping_ || !tasks_.empty();) {
+    poller_.dispatch(-1, 1);
+    if (now() - last_yield < kLongestTurn) continue;
+    Monitor::Unlock unlock(monitor_);
+    sched_yield();
+    last_yield = now();
+  }
 }
 
 void Workers::take_task() {

@@ -7,6 +7,9 @@ namespace {
 
 constexpr int kVectors = 256;
 
+// A worker moves this much before it looks up: fences, other lanes and the event loop wait no longer.
+constexpr size_t kTurnNbytes = Pipe::kNbytes;
+
 // The kernel pays for each vector about what a copy of this size costs.
 constexpr size_t kShortRunNbytes = 1024;
 
@@ -14,7 +17,7 @@ bool short_runs(Cursor::Batch batch) {
   return batch.count == kVectors && batch.nbytes < kVectors * kShortRunNbytes;
 }
 
-// Each of these makes one system call, for up to `limit` bytes. `end` is null if the bytes are void.
+// Each of these moves what the socket allows of up to `limit` bytes. `end` is null if the bytes are void.
 
 size_t receive_into(Socket& socket, const End* end, uint64_t offset, size_t limit) {
   if (!end) return socket.receive(scratch(), std::min(limit, kScratchNbytes));
@@ -27,22 +30,27 @@ size_t receive_into(Socket& socket, const End* end, uint64_t offset, size_t limi
   return received;
 }
 
-size_t send_from(Socket& socket, const End* end, uint64_t offset, size_t limit) {
+size_t send_from(Socket& socket, Pipe* pipe, const End* end, uint64_t offset, size_t limit) {
+  if (pipe && !pipe->drain(socket)) return 0;
   const size_t staged = std::min(limit, kScratchNbytes);
   if (!end) return socket.send(std::memset(scratch(), 0, staged), staged);
   Cursor cursor(end->plan, end->exposure.memory->bases, offset);
   iovec vectors[kVectors];
   const auto batch = Cursor(cursor).fill(vectors, kVectors, limit);
-  if (!short_runs(batch)) return socket.send(vectors, batch.count);
-  cursor.gather(scratch(), staged);
-  return socket.send(scratch(), staged);
+  if (short_runs(batch)) {
+    cursor.gather(scratch(), staged);
+    return socket.send(scratch(), staged);
+  }
+  const size_t lent = pipe ? pipe->fill(vectors, batch.count) : 0;
+  return lent ? lent : socket.send(vectors, batch.count);
 }
 
 template <class Progress, class Step>
-void pour(Progress& progress, Socket& socket, const End* end, Step step) {
-  while (progress.announced && progress.left > 0) {
-    const size_t nbytes = step(socket, end, progress.offset, progress.left);
+void pour(Progress& progress, Step step) {
+  for (size_t turn = kTurnNbytes; progress.announced && progress.left > 0 && turn > 0;) {
+    const size_t nbytes = step(progress.offset, std::min(progress.left, turn));
     if (nbytes == 0) return;
+    turn -= nbytes;
     progress.offset += nbytes;
     progress.left -= nbytes;
   }
@@ -50,8 +58,8 @@ void pour(Progress& progress, Socket& socket, const End* end, Step step) {
 
 }  // namespace
 
-Lane::Lane(Runtime& runtime, Socket socket, Reports reports)
-    : runtime_(runtime), socket_(std::move(socket)), reports_(std::move(reports)) {}
+Lane::Lane(Runtime& runtime, Socket socket, std::shared_ptr<Pipes> pipes, Reports reports)
+    : runtime_(runtime), socket_(std::move(socket)), pipes_(std::move(pipes)), reports_(std::move(reports)) {}
 
 void Lane::open() {
   runtime_.workers.poller().watch(socket_.fd(), EPOLLONESHOT, [self = shared_from_this()] { self->work(); });
@@ -62,6 +70,7 @@ void Lane::close() {
   if (working_ || !socket_) return;
   runtime_.workers.poller().forget(socket_.fd());
   socket_.close();
+  pipes_->give_back(std::move(pipe_));
   outgoing_.clear();
 }
 
@@ -125,7 +134,7 @@ void Lane::receive_some() {
         // The source fails the transfer itself, with the reason.
         if (!follows) progress.left = 0;
       }
-      pour(progress, socket_, end, receive_into);
+      pour(progress, [&](uint64_t offset, size_t left) { return receive_into(socket_, end, offset, left); });
     });
   }
   writing_memory_ = false;
@@ -142,6 +151,8 @@ void Lane::send_some() {
   const std::shared_ptr<Send> send = outgoing_.front().send;
   Progress& progress = outgoing_.front().progress;
   const bool pinned = send && send->pin();
+  if (!pipe_) pipe_ = pipes_->borrow();
+  bool sent = false;
   Status status;
   {
     Monitor::Unlock unlock(runtime_.monitor);
@@ -151,10 +162,14 @@ void Lane::send_some() {
         progress.announced = true;
         if (!follows) progress.left = 0;
       }
-      pour(progress, socket_, pinned ? &send->source() : nullptr, send_from);
+      pour(progress, [&](uint64_t offset, size_t left) {
+        return send_from(socket_, pipe_.get(), pinned ? &send->source() : nullptr, offset, left);
+      });
+      sent = (!pipe_ || pipe_->drain(socket_)) && progress.left == 0;
     });
   }
-  if (progress.left == 0) outgoing_.pop_front();
+  if (pipe_ && pipe_->empty()) pipes_->give_back(std::move(pipe_));
+  if (sent) outgoing_.pop_front();
   if (pinned) send->unpin();
   if (!status.ok()) throw Failure(status);
 }

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "core/send.h"
-#include "transport/socket.h"
+#include "transport/pipe.h"
 
 namespace kvflow {
 
@@ -15,7 +15,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
     std::function<void(const Status&)> broke;
   };
 
-  Lane(Runtime& runtime, Socket socket, Reports reports);
+  Lane(Runtime& runtime, Socket socket, std::shared_ptr<Pipes> pipes, Reports reports);
 
   void open();
   void close();
@@ -50,6 +50,8 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
 
   Runtime& runtime_;
   Socket socket_;
+  std::shared_ptr<Pipes> pipes_;
+  std::unique_ptr<Pipe> pipe_;
   Reports reports_;
   std::deque<Incoming> incoming_;
   std::deque<Outgoing> outgoing_;

@@ -1,5 +1,6 @@
 #include "transport/socket.h"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -24,11 +25,24 @@ msghdr message_of(iovec* vectors, int count) {
   return message;
 }
 
+// BBR paces by an estimate that bursts never let it learn, which costs a third of the rate. Any other
+// choice of the operator's stands.
+void avoid_pacing(int fd) {
+  char current[16] = {};
+  socklen_t nbytes = sizeof current - 1;
+  getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, current, &nbytes);
+  if (std::string_view(current).substr(0, 3) != "bbr") return;
+  for (const std::string_view other : {"cubic", "reno"}) {
+    if (setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, other.data(), other.size()) == 0) return;
+  }
+}
+
 }  // namespace
 
 Socket::Socket(Descriptor fd) : fd_(std::move(fd)) {
   const int on = 1;
   setsockopt(fd_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  avoid_pacing(fd_.get());
 }
 
 size_t Socket::receive(iovec* vectors, int count) {
@@ -47,6 +61,10 @@ size_t Socket::receive(void* into, size_t nbytes) {
 
 size_t Socket::send(const void* from, size_t nbytes) {
   return moved_nbytes(::send(fd(), from, nbytes, MSG_DONTWAIT | MSG_NOSIGNAL));
+}
+
+size_t Socket::splice(int pipe, size_t nbytes) {
+  return moved_nbytes(::splice(pipe, nullptr, fd(), nullptr, nbytes, SPLICE_F_NONBLOCK));
 }
 
 bool Socket::hung_up() const {

@@ -20,6 +20,8 @@ class Socket {
   size_t send(iovec* vectors, int count);
   size_t receive(void* into, size_t nbytes);
   size_t send(const void* from, size_t nbytes);
+  // Only for threads that block SIGPIPE, as ours do.
+  size_t splice(int pipe, size_t nbytes);
 
   bool hung_up() const;
   void close() { fd_.close(); }

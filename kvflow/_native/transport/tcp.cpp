@@ -3,7 +3,7 @@
 namespace kvflow {
 namespace {
 
-constexpr uint64_t kSliceNbytes = 2 << 20;
+constexpr uint64_t kSliceNbytes = 4 << 20;
 constexpr int kSlicesPerLane = 4;
 
 }  // namespace
@@ -16,7 +16,7 @@ TcpMover::TcpMover(Link& link, std::vector<Socket> sockets)
                               [this](const Status& why) { link_.close(why); }};
   try {
     for (Socket& socket : sockets) {
-      lanes_.emplace_back(std::make_shared<Lane>(runtime_, std::move(socket), reports))->open();
+      lanes_.emplace_back(std::make_shared<Lane>(runtime_, std::move(socket), runtime_.shared<Pipes>(), reports))->open();
     }
   } catch (...) {
     close();
