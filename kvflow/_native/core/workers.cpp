@@ -32,20 +32,21 @@ void Workers::stop() {
   threads_.clear();
 }
 
-void Workers::work() {
+void Workers::make_way() {
   // An event loop that wakes on a busy core would otherwise wait for the kernel's next tick, up to 10 ms.
   constexpr Seconds kLongestTurn = 300e-6;
+  thread_local Seconds last = 0;
+  if (now() - last < kLongestTurn) return;
+  sched_yield();
+  last = now();
+}
+
+void Workers::work() {
   // A batch thread does not preempt the event loop when it wakes.
   const sched_param no_priority{};
   sched_setscheduler(0, SCHED_BATCH, &no_priority);
   Monitor::Lock lock(monitor_);
-  for (Seconds last_yield = now(); !stopping_ || !tasks_.empty();) {
-    poller_.dispatch(-1, 1);
-    if (now() - last_yield < kLongestTurn) continue;
-    Monitor::Unlock unlock(monitor_);
-    sched_yield();
-    last_yield = now();
-  }
+  while (!stopping_ || !tasks_.empty()) poller_.dispatch(-1, 1);
 }
 
 void Workers::take_task() {

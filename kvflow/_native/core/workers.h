@@ -19,6 +19,9 @@ class Workers {
   Poller& poller() { return poller_; }
   void run(std::function<void()> task);
 
+  // Called without the lock, between copies.
+  static void make_way();
+
   // Called without the lock. Tasks that are queued still run.
   void stop();
 

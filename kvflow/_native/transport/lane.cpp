@@ -7,9 +7,6 @@ namespace {
 
 constexpr int kVectors = 256;
 
-// A worker moves this much before it looks up: fences, other lanes and the event loop wait no longer.
-constexpr size_t kTurnNbytes = Pipe::kNbytes;
-
 // The kernel pays for each vector about what a copy of this size costs.
 constexpr size_t kShortRunNbytes = 1024;
 
@@ -47,10 +44,10 @@ size_t send_from(Socket& socket, Pipe* pipe, const End* end, uint64_t offset, si
 
 template <class Progress, class Step>
 void pour(Progress& progress, Step step) {
-  for (size_t turn = kTurnNbytes; progress.announced && progress.left > 0 && turn > 0;) {
-    const size_t nbytes = step(progress.offset, std::min(progress.left, turn));
+  while (progress.announced && progress.left > 0) {
+    const size_t nbytes = step(progress.offset, std::min(progress.left, Pipe::kNbytes));
     if (nbytes == 0) return;
-    turn -= nbytes;
+    Workers::make_way();
     progress.offset += nbytes;
     progress.left -= nbytes;
   }
