@@ -67,7 +67,9 @@ class Transfers:
                 and _addresses(src, src_keys or dst_keys) & _addresses(dst, dst_keys or src_keys)
                 and (both := set(src_ids.tolist()).intersection(dst_ids.tolist()))
             ):
-                raise InvalidArgumentError(f"block {min(both)} overlaps: it is both a source and a destination")
+                raise InvalidArgumentError(
+                    f"block {min(both)} overlaps: it is both a source and a destination"
+                )
             src_plan, dst_plan = Plan().add(route.src, src_ids), Plan().add(route.dst, dst_ids)
             operation = self._submit(direction, src, src_plan, dst, dst_plan, notify, timeout)
             if not self._operations.succeeded(operation):
@@ -96,9 +98,13 @@ class Transfers:
         return Transfer(operation.nbytes, operation.seconds, operation.transport)
 
     def _check_ends(self, direction: Direction, kind: type[Handle], src: object, dst: object) -> None:
-        if not (isinstance(src, kind) and src._remote is direction.remote_src and src._home.core is self._core):
+        if not (
+            isinstance(src, kind) and src._remote is direction.remote_src and src._home.core is self._core
+        ):
             raise _wrong_end(direction, kind, "source", src, direction.remote_src)
-        if not (isinstance(dst, kind) and dst._remote is direction.remote_dst and dst._home.core is self._core):
+        if not (
+            isinstance(dst, kind) and dst._remote is direction.remote_dst and dst._home.core is self._core
+        ):
             raise _wrong_end(direction, kind, "destination", dst, direction.remote_dst)
 
     def _submit(
@@ -120,13 +126,9 @@ class Transfers:
         message = b"" if notify is None else pack_message(notify)
         limit = self._operations.timeout(timeout)
         if direction is PULL:
-            return self._core.pull(
-                src._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit
-            )
+            return self._core.pull(src._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit)
         if direction is PUSH:
-            return self._core.push(
-                dst._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit
-            )
+            return self._core.push(dst._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit)
         return self._core.copy(src._grant, src_plan, dst._grant, dst_plan, limit)
 
 
@@ -143,7 +145,9 @@ def _addresses(cache: Cache, layers: LayerKeys | None) -> set[int]:
     }
 
 
-def _wrong_end(direction: Direction, kind: type[Handle], side: str, given: object, remote: bool) -> KVFlowError:
+def _wrong_end(
+    direction: Direction, kind: type[Handle], side: str, given: object, remote: bool
+) -> KVFlowError:
     if isinstance(given, kind) and given._remote is remote:
         return InvalidArgumentError(f"the {side}, {given}, came from another engine")
     whose = "a peer's" if remote else "this engine's own"

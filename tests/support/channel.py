@@ -18,7 +18,9 @@ def _global_names(code):
 
 def _rebuild(code, names, defaults, keyword_defaults, captured):
     closure = tuple(types.CellType(value) for value in captured)
-    function = types.FunctionType(marshal.loads(code), names | {"__builtins__": builtins}, None, defaults, closure)
+    function = types.FunctionType(
+        marshal.loads(code), names | {"__builtins__": builtins}, None, defaults, closure
+    )
     function.__kwdefaults__ = keyword_defaults
     return function
 

@@ -34,7 +34,7 @@ void Workers::stop() {
 
 void Workers::make_way() {
   // An event loop that wakes on a busy core would otherwise wait for the kernel's next tick, up to 10 ms.
-  constexpr Seconds kLongestTurn = 300e-6;
+  constexpr Seconds kLongestTurn = 600e-6;
   thread_local Seconds last = 0;
   if (now() - last < kLongestTurn) return;
   sched_yield();

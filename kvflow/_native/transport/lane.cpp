@@ -45,7 +45,7 @@ size_t send_from(Socket& socket, Pipe* pipe, const End* end, uint64_t offset, si
 template <class Progress, class Step>
 void pour(Progress& progress, Step step) {
   while (progress.announced && progress.left > 0) {
-    const size_t nbytes = step(progress.offset, std::min(progress.left, Pipe::kNbytes));
+    const size_t nbytes = step(progress.offset, progress.left);
     if (nbytes == 0) return;
     Workers::make_way();
     progress.offset += nbytes;

@@ -16,7 +16,10 @@ TcpMover::TcpMover(Link& link, std::vector<Socket> sockets)
                               [this](const Status& why) { link_.close(why); }};
   try {
     for (Socket& socket : sockets) {
-      lanes_.emplace_back(std::make_shared<Lane>(runtime_, std::move(socket), runtime_.shared<Pipes>(), reports))->open();
+      lanes_
+          .emplace_back(
+              std::make_shared<Lane>(runtime_, std::move(socket), runtime_.shared<Pipes>(), reports))
+          ->open();
     }
   } catch (...) {
     close();
