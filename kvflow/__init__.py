@@ -2,6 +2,8 @@
 
 from . import blocking
 from .engine.engine import Engine
+from .engine.handoff.handles import Offer, Reservation
+from .engine.handoff.tickets import ticket
 from .engine.peer import Peer
 from .engine.transfers import Transfer
 from .errors import (
@@ -20,6 +22,7 @@ from .errors import (
 from .memory.handles import Cache, Region
 from .memory.layout import Layout, Shard
 from .memory.pointer import Pointer
+from .memory.selection import Selection
 from .memory.shared import empty
 
 __version__ = "0.1.0"
@@ -37,13 +40,17 @@ __all__ = [
     "KVFlowError",
     "Layout",
     "NotFoundError",
+    "Offer",
     "Peer",
     "PeerLostError",
     "Pointer",
     "ProtocolError",
     "Region",
+    "Reservation",
+    "Selection",
     "Shard",
     "Transfer",
     "blocking",
     "empty",
+    "ticket",
 ]

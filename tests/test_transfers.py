@@ -18,7 +18,7 @@ from support import (
     moved,
     started,
 )
-from support.confine import forbid_process_vm_readv
+from support.confine import forbid
 
 import kvflow
 
@@ -200,7 +200,7 @@ async def test_copy_blocks_works_within_one_cache_unless_the_blocks_alias(lab):
 async def test_transfers_fall_back_when_process_vm_readv_is_forbidden(lab, expected):
     decode, prefill = await lab.process(seed=NEAR), await lab.process()
     for name, child in {"decode": decode, "prefill": prefill}.items():
-        await child.run(forbid_process_vm_readv)
+        await child.run(forbid, "process_vm_readv")
         await child.start(name, **lab.options())
         await child.add_cache(block_nbytes=LARGE)
     await decode.connect(prefill.address)
@@ -209,6 +209,18 @@ async def test_transfers_fall_back_when_process_vm_readv_is_forbidden(lab, expec
     assert (pulled.transport, pushed.transport) == (expected, expected)
     assert await decode.received() == moved(FAR, [0, 1], [2, 3])
     assert await prefill.received() == moved(NEAR, [4, 5], [6, 7])
+
+
+@tcp_only
+async def test_tcp_copies_when_vmsplice_is_forbidden(lab):
+    prefill, decode = await lab.process(), await lab.near()
+    await prefill.run(forbid, "vmsplice")
+    await prefill.start("prefill", **lab.options())
+    await prefill.add_cache(block_nbytes=LARGE)
+    decode.add_cache(block_nbytes=LARGE)
+    await decode.connect(prefill.address)
+    await decode.engine.pull_blocks(decode.remote, decode.cache, range(16), range(16))
+    assert decode.received() == moved(FAR, range(16), range(16))
 
 
 @local_only

@@ -40,6 +40,10 @@ class Call(IntEnum):
 
     MESSAGE = 0
     QUERY = 1
+    CLAIM = 2
+    ARRIVED = 3
+    WAIVE = 4
+    RENEW = 5
 
 
 class Event(IntEnum):
@@ -48,3 +52,4 @@ class Event(IntEnum):
     MESSAGE = 2
     QUERY = 3
     UNLINKED = 4
+    LAYER = 5

@@ -65,6 +65,24 @@ cdef class Blocks:
     def tolist(self):
         return self.ids
 
+    def keep_first(self, size_t count):
+        self.ids.resize(min(count, self.ids.size()))
+
+    cpdef check_distinct(self, str what):
+        cdef vector[uint32_t] ids = self.ids
+        cdef size_t i
+        sort(ids.begin(), ids.end())
+        for i in range(1, ids.size()):
+            if ids[i] == ids[i - 1]:
+                raise InvalidArgumentError(f"{what}: block {ids[i]} is named twice")
+
+    @staticmethod
+    def decode(bytes encoded not None):
+        cdef Blocks blocks = Blocks.__new__(Blocks)
+        cdef const uint32_t* first = <const uint32_t*><const char*>encoded
+        blocks.ids.assign(first, first + len(encoded) // sizeof(uint32_t))
+        return blocks
+
 
 def block_ids(values, int64_t count, bint distinct, str what):
     cdef vector[int64_t] ids
@@ -76,11 +94,8 @@ def block_ids(values, int64_t count, bint distinct, str what):
         if not 0 <= ids[i] < count:
             raise InvalidArgumentError(f"{what}: block {ids[i]} is out of range; the cache has {count} blocks")
         blocks.ids.push_back(ids[i])
-    if distinct:
-        sort(ids.begin(), ids.end())
-        for i in range(1, ids.size()):
-            if ids[i] == ids[i - 1]:
-                raise InvalidArgumentError(f"{what}: block {ids[i]} is named twice")
+    if distinct and ids.size() > 1:
+        blocks.check_distinct(what)
     return blocks
 
 

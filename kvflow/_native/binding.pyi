@@ -25,6 +25,10 @@ class Blocks:
 
     def __len__(self) -> int: ...
     def tolist(self) -> list[int]: ...
+    def keep_first(self, count: int) -> None: ...
+    def check_distinct(self, what: str) -> None: ...
+    @staticmethod
+    def decode(encoded: bytes) -> Blocks: ...
 
 @final
 class Segment:
@@ -46,6 +50,8 @@ class Plan:
     """One side of one transfer. Submitting it empties it."""
 
     def add(self, pattern: Pattern, blocks: Blocks) -> Self: ...
+    def add_units(self, pattern: Pattern, blocks: Blocks, first: int, count: int) -> None:
+        """Add `count` equal parts of blocks, from the `first`, counting through `blocks` in order."""
 
 @final
 class Grant:
@@ -59,9 +65,10 @@ class Grant:
 
 @final
 class Operation:
-    """The fields are set, and `waiter` is woken, when it has ended."""
+    """The fields are set when it has ended."""
 
-    waiter: asyncio.Future[None] | None
+    def wake(self, waiter: asyncio.Future[None]) -> None:
+        """Set this future's result at the end, unless it is done by then."""
     @property
     def ended(self) -> bool: ...
     @property
@@ -103,9 +110,19 @@ class Core:
     def close(self) -> list[_Event]:
         """Abort everything, join the threads and collect for the last time."""
     def grant(
-        self, owner: object, blocks: int, extents: Iterable[tuple[int, int, int]], access: int
+        self,
+        owner: object,
+        blocks: int,
+        extents: Iterable[tuple[int, int, int]],
+        access: int,
+        description: bytes,
     ) -> Grant:
         """Open tensors `(address, low, high)`, and keep `owner` alive until `release`."""
+    def lease(
+        self, key: bytes, parts: Iterable[tuple[Grant, Blocks, bytes]], wanted: bytes, ttl: float
+    ) -> Operation:
+        """Open an offer, or a reservation if cargo is `wanted`. The operation's payload is its outcome."""
+    def renew(self, key: bytes, ttl: float) -> None: ...
     def revoke(self, grant: Grant) -> Operation: ...
     def release(self, grant: Grant) -> None: ...
     def link(

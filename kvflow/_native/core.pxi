@@ -38,7 +38,11 @@ cdef class Operation:
     cdef readonly uint64_t nbytes
     cdef readonly double seconds
     cdef readonly str transport
-    cdef public object waiter
+    cdef list waiters
+
+    def wake(self, waiter):
+        self.waiters = [other for other in self.waiters or () if not other.done()]
+        self.waiters.append(waiter)
 
     cdef end(self, cpp.Event& event):
         self.ended = True
@@ -47,8 +51,10 @@ cdef class Operation:
         self.nbytes = event.nbytes
         self.seconds = event.seconds
         self.transport = text_of(event.transport)
-        if self.waiter is not None and not self.waiter.done():
-            self.waiter.set_result(None)
+        waiters, self.waiters = self.waiters, None
+        for waiter in waiters or ():
+            if not (waiter.done() or waiter.get_loop().is_closed()):
+                waiter.set_result(None)
 
 
 @cython.final
@@ -142,15 +148,28 @@ cdef class Core:
             del core
             self.owners.clear()
 
-    def grant(self, owner, uint64_t blocks, extents, uint8_t access):
+    def grant(self, owner, uint64_t blocks, extents, uint8_t access, string description):
         cdef vector[cpp.Tensor] tensors
         cdef cpp.Tensor tensor
         cdef Grant grant = Grant.__new__(Grant)
         for tensor.address, tensor.low, tensor.high in extents:
             tensors.push_back(tensor)
-        grant.exposure = self.open().grant(blocks, move(tensors), access)
+        grant.exposure = self.open().grant(blocks, move(tensors), access, move(description))
         self.owners[grant.id] = owner
         return grant
+
+    def lease(self, string key, parts, string wanted, double ttl):
+        cdef vector[cpp.Part] native
+        cdef cpp.Part part
+        cdef Grant grant
+        cdef Blocks blocks
+        for grant, blocks, part.note in parts:
+            part.grant, part.blocks = grant.exposure.grant, blocks.ids
+            native.push_back(part)
+        return self.track(self.open().lease(key, move(native), wanted, ttl))
+
+    def renew(self, string key, double ttl):
+        self.open().renew(key, ttl)
 
     def revoke(self, Grant grant not None):
         return self.track(self.open().revoke(grant.exposure.grant))

@@ -65,6 +65,7 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
 
     cdef cppclass Plan:
         void add(shared_ptr[Pattern], vector[uint32_t]) except +raise_failure
+        void add(shared_ptr[Pattern], vector[uint32_t]&, uint64_t first, uint64_t count) except +raise_failure
         void add(Span) except +raise_failure
 
     cdef cppclass End:
@@ -74,6 +75,11 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
     cdef cppclass Own "kvflow::Core::Own":
         uint64_t grant
         Plan plan
+
+    cdef cppclass Part "kvflow::Lease::Part":
+        uint64_t grant
+        vector[uint32_t] blocks
+        string note
 
     cdef cppclass Terms "kvflow::Link::Terms":
         flag dialed
@@ -109,11 +115,13 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         Events& events()
         SegmentName witnesses()
         map[string, uint64_t] stats()
-        Exposure grant(uint64_t blocks, vector[Tensor], uint8_t access) except +raise_failure
+        Exposure grant(uint64_t blocks, vector[Tensor], uint8_t access, string description) except +raise_failure
         Event pull(uint64_t link, End, Own, string notification, double timeout) except +raise_failure
         Event push(uint64_t link, Own, End, string notification, double timeout) except +raise_failure
         Event copy(Own, Own, double timeout) except +raise_failure
         Event call(uint64_t link, Call, string payload, double timeout) except +raise_failure
+        Event lease(string key, vector[Part], string wanted, double ttl) except +raise_failure
+        void renew(string key, double ttl) except +raise_failure
         Event revoke(uint64_t grant) except +raise_failure
         Event unlink(uint64_t link, double timeout) except +raise_failure
         void cancel(uint64_t operation)

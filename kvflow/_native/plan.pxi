@@ -24,6 +24,9 @@ cdef class Plan:
         self.plan.add(pattern.pattern, blocks.ids)
         return self
 
+    def add_units(self, Pattern pattern not None, Blocks blocks not None, uint64_t first, uint64_t count):
+        self.plan.add(pattern.pattern, blocks.ids, first, count)
+
 
 @cython.final
 cdef class Grant:

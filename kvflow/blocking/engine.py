@@ -1,36 +1,19 @@
 """The blocking twins of `kvflow.Engine` and `kvflow.Peer`."""
 
-import functools
-import inspect
 import weakref
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, Self, TypeVar
 
 from ..control.address import AddressLike
 from ..engine.engine import Engine as AsyncEngine
+from ..engine.handoff.groups import Selections
 from ..engine.peer import Peer as AsyncPeer
 from ..errors import InvalidArgumentError
-from .runner import Call, Runner, blocking, submit
+from .handoff import Offer, Reservation
+from .runner import Call, Runner, blocking, submit, twin
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-@overload
-def _twin(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Any, P], T]: ...
-@overload
-def _twin(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]: ...
-def _twin(method: Callable[..., Any]) -> Callable[..., Any]:
-    """The method that calls `method` of the wrapped object, on the loop thread."""
-
-    @functools.wraps(method)
-    async def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = method(self._inner, *args, **kwargs)
-        return await result if inspect.iscoroutine(result) else result
-
-    return blocking(call)
 
 
 class Peer:
@@ -45,10 +28,10 @@ class Peer:
     def __repr__(self) -> str:
         return repr(self._inner)
 
-    cache = _twin(AsyncPeer.cache)
-    region = _twin(AsyncPeer.region)
-    regions = _twin(AsyncPeer.regions)
-    closed = _twin(AsyncPeer.closed)
+    cache = twin(AsyncPeer.cache)
+    region = twin(AsyncPeer.region)
+    regions = twin(AsyncPeer.regions)
+    closed = twin(AsyncPeer.closed)
 
 
 class Engine:
@@ -99,6 +82,10 @@ class Engine:
         return self._inner.address
 
     @property
+    def endpoint(self) -> str:
+        return self._inner.endpoint
+
+    @property
     def peers(self) -> dict[str, Peer]:
         return self._linked() if self._runner.running else {}
 
@@ -122,17 +109,31 @@ class Engine:
         """Start a blocking method, such as `engine.pull_blocks`, without waiting for its end."""
         return submit(method, *args, **kwargs)
 
-    listen = _twin(AsyncEngine.listen)
-    stop_listening = _twin(AsyncEngine.stop_listening)
-    register_cache = _twin(AsyncEngine.register_cache)
-    register_region = _twin(AsyncEngine.register_region)
-    unregister = _twin(AsyncEngine.unregister)
-    pull_blocks = _twin(AsyncEngine.pull_blocks)
-    push_blocks = _twin(AsyncEngine.push_blocks)
-    copy_blocks = _twin(AsyncEngine.copy_blocks)
-    read = _twin(AsyncEngine.read)
-    write = _twin(AsyncEngine.write)
-    stats = _twin(AsyncEngine.stats)
+    listen = twin(AsyncEngine.listen)
+    stop_listening = twin(AsyncEngine.stop_listening)
+    register_cache = twin(AsyncEngine.register_cache)
+    register_region = twin(AsyncEngine.register_region)
+    unregister = twin(AsyncEngine.unregister)
+    pull_blocks = twin(AsyncEngine.pull_blocks)
+    push_blocks = twin(AsyncEngine.push_blocks)
+    copy_blocks = twin(AsyncEngine.copy_blocks)
+    read = twin(AsyncEngine.read)
+    write = twin(AsyncEngine.write)
+    fetch = twin(AsyncEngine.fetch)
+    decline = twin(AsyncEngine.decline)
+    renew = twin(AsyncEngine.renew)
+    deliver = twin(AsyncEngine.deliver)
+    stats = twin(AsyncEngine.stats)
+
+    @blocking
+    async def offer(self, selections: Selections, *, ttl: float = 30, key: str | None = None) -> Offer:
+        return Offer(self._runner, self._inner.offer(selections, ttl=ttl, key=key))
+
+    @blocking
+    async def reserve(
+        self, selections: Selections, *, ttl: float = 30, key: str | None = None
+    ) -> Reservation:
+        return Reservation(self._runner, self._inner.reserve(selections, ttl=ttl, key=key))
 
     @blocking
     async def link(self, address: AddressLike, *, timeout: float | None = None) -> Peer:

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import functools
+import inspect
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import uvloop
 
@@ -135,6 +136,23 @@ def blocking(method: Callable[Concatenate[B, P], Coroutine[Any, Any, T]]) -> Cal
 
     call.__dict__["_coroutine_function"] = method
     return call
+
+
+@overload
+def twin(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]: ...
+@overload
+def twin(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]: ...
+def twin(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The method that calls `method` of the wrapped object, on the loop thread."""
+
+    @functools.wraps(method)
+    async def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(self._inner, *args, **kwargs)
+        return await result if inspect.iscoroutine(result) else result
+
+    return blocking(call)
 
 
 def submit(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:

@@ -68,6 +68,20 @@ class Doorway:
             )
         return self._links.at(str(address)) or await self._until_closed(self._keep_dialing(address, timeout))
 
+    def linked(self, incarnation: str) -> Peer | None:
+        return self._links.to(incarnation)
+
+    async def reach(self, address: Address | None, incarnation: str) -> Peer:
+        """Link to one particular run of an engine. It dials once: a run that is gone does not come back."""
+        if incarnation == self._settings.incarnation:
+            return self.linked(incarnation) or self._links.to_self()
+        if address is None:
+            raise PeerLostError("its issuer is not linked to this engine, and was not listening")
+        try:
+            return await self._until_closed(self._dial_once(address, incarnation))
+        except KVFlowError as error:
+            raise error._during(f"linking to its issuer at {address}") from error.__cause__
+
     async def close(self) -> None:
         self._closed = True
         self.stop_listening()
@@ -113,9 +127,15 @@ class Doorway:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_RETRY)
 
-    async def _dial(self, address: Address) -> Peer:
+    async def _dial_once(self, address: Address, incarnation: str) -> Peer:
+        async with self._dials[address]:
+            return self.linked(incarnation) or await self._dial(address, incarnation)
+
+    async def _dial(self, address: Address, incarnation: str | None = None) -> Peer:
         with await Connection.dial(address) as control:
             theirs = Hello.parse(await control.introduce(self._settings.secret, ["link", self._hello]))
+            if incarnation not in (None, theirs.incarnation):
+                raise PeerLostError(f"it has been replaced; another engine, {theirs.name!r}, listens there")
             return await self._links.meet(control, theirs, str(address))
 
     def _accepted(self, connection: Connection) -> None:

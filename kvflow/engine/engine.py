@@ -10,6 +10,10 @@ from ..control.address import AddressLike, parse_address
 from ..errors import ClosedError, InvalidArgumentError
 from ..memory.handles import Cache, Region
 from ..memory.layout import LayerKey, Shard
+from .handoff.errand import Tickets
+from .handoff.groups import Selections
+from .handoff.handles import Offer, Reservation
+from .handoff.tickets import endpoint_of
 from .mailbox import pack_message
 from .parts import Parts
 from .peer import Peer
@@ -60,6 +64,11 @@ class Engine:
     def address(self) -> str | None:
         """What peers link to, or None while the engine is not listening."""
         return self._parts.doorway.address if self._parts else None
+
+    @property
+    def endpoint(self) -> str:
+        """Names this run of the engine and its address, for `kvflow.ticket`."""
+        return endpoint_of(self._settings.incarnation, self._running().doorway.address)
 
     @property
     def peers(self) -> dict[str, Peer]:
@@ -230,6 +239,48 @@ class Engine:
     ) -> Transfer:
         """Copy `(src_offset, dst_offset, nbytes)` spans of this engine's region into a peer's."""
         return await self._running().transfers.spans(PUSH, src, dst, spans, notify, timeout)
+
+    def offer(self, selections: Selections, *, ttl: float = 30, key: str | None = None) -> Offer:
+        """Open blocks to the readers of one ticket. Leave them as they are until the offer has ended."""
+        return self._running().issuer.offer(self.endpoint, selections, ttl, key)
+
+    async def fetch(
+        self,
+        tickets: Tickets,
+        into: Selections,
+        *,
+        reader: tuple[int, int] | None = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Pull what `into` needs from offers, one for each rank of the other side, and release them all.
+
+        `reader` is `(index, count)` among the offers' readers. It defaults to the cache's shard rank and
+        size. A fetch that fails, is refused or is cancelled uses the tickets up too.
+        """
+        return await self._running().claimant.fetch(tickets, into, reader, timeout)
+
+    async def decline(
+        self, tickets: Tickets, *, reader: tuple[int, int] = (0, 1), timeout: float | None = None
+    ) -> None:
+        """Give up tickets unused. This can be repeated, and never cuts a transfer that is running."""
+        await self._running().claimant.decline(tickets, reader, timeout)
+
+    async def renew(self, tickets: Tickets, ttl: float, *, timeout: float | None = None) -> None:
+        """Keep tickets alive for at least `ttl` seconds from now."""
+        await self._running().claimant.renew(tickets, ttl, timeout)
+
+    def reserve(self, selections: Selections, *, ttl: float = 30, key: str | None = None) -> Reservation:
+        """Open blocks to the senders of one ticket. Once it has ended, nothing more is written to them."""
+        return self._running().issuer.reserve(self.endpoint, selections, ttl, key)
+
+    async def deliver(
+        self, selections: Selections, tickets: Tickets, *, timeout: float | None = None
+    ) -> Transfer:
+        """Push what reservations need of `selections`, and return once it is there.
+
+        There is one ticket for each rank of the other side. Those that need nothing of it are ignored.
+        """
+        return await self._running().claimant.deliver(selections, tickets, timeout)
 
     async def send(self, peer: Peer, value: object, *, timeout: float | None = None) -> None:
         """Put a msgpack value of up to 1 MiB in the peer's mailbox. Messages to one peer keep their order."""

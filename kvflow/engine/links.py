@@ -10,7 +10,7 @@ from .._native import Call
 from ..control.connection import Connection
 from ..errors import InvalidArgumentError, KVFlowError, PeerLostError
 from .keyed_locks import KeyedLocks
-from .negotiation import Hello, Negotiator
+from .negotiation import Agreement, Hello, Negotiator
 from .operations import Operations
 from .peer import Peer
 from .queries import Query
@@ -39,7 +39,17 @@ class Links:
         self._meetings = KeyedLocks()
 
     def by_name(self) -> dict[str, Peer]:
-        return {link.peer.name: link.peer for link in self._links.values()}
+        own = self._settings.incarnation
+        return {link.peer.name: link.peer for link in self._links.values() if link.incarnation != own}
+
+    def to(self, incarnation: str) -> Peer | None:
+        link = self._by_incarnation.get(incarnation)
+        return link.peer if link and not link.draining else None
+
+    def to_self(self) -> Peer:
+        own = self._settings
+        ends = [self._add(agreement, own.name, own.incarnation) for agreement in self.negotiator.loop_back()]
+        return ends[-1].peer
 
     def peer(self, link: int) -> Peer:
         return self._links[link].peer
@@ -70,14 +80,8 @@ class Links:
                 await self._cut(link.peer, PeerLostError("the other end had lost the link, and linked again"))
                 link = None
             if link is None:
-                number, token, transport = await self.negotiator.negotiate(
-                    control, theirs, dialed=bool(dialed)
-                )
-                link = _Link(
-                    Peer(self._operations, number, theirs.name, transport), theirs.incarnation, token
-                )
-                self._links[number] = self._by_incarnation[theirs.incarnation] = link
-                log.info("linked to %r over %s", theirs.name, transport)
+                agreement = await self.negotiator.negotiate(control, theirs, dialed=bool(dialed))
+                link = self._add(agreement, theirs.name, theirs.incarnation)
         if dialed:
             link.addresses.add(dialed)
         return link.peer
@@ -123,6 +127,13 @@ class Links:
             self._operations.core.cut(peer._home.link, ours, theirs)
         for peer in peers:
             await peer._ended.wait()
+
+    def _add(self, agreement: Agreement, name: str, incarnation: str) -> _Link:
+        number, token, transport = agreement
+        link = _Link(Peer(self._operations, number, name, transport), incarnation, token)
+        self._links[number] = self._by_incarnation[incarnation] = link
+        log.info("linked to %r over %s", name, transport)
+        return link
 
     async def _cut(self, peer: Peer, why: PeerLostError) -> None:
         self._operations.core.cut(peer._home.link, why, why)

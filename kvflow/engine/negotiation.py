@@ -1,12 +1,14 @@
 """What two authenticated engines agree on before their link goes native."""
 
 import asyncio
+import math
 import secrets
+import socket
 from contextlib import ExitStack
 from typing import NamedTuple, Self
 
 from .._native import Core, Neighbour
-from ..control.connection import Connection
+from ..control.connection import Connection, adopt, out_of_resources
 from ..control.handshake import fields
 from ..errors import InvalidArgumentError, ProtocolError
 from .settings import Settings
@@ -60,12 +62,46 @@ class Negotiator:
             count = min(self._settings.workers, theirs.workers) if tcp and not whole else 0
             gather = self._dial_lanes if dialed else self._await_lanes
             token, lanes = await gather(control, count, cleanup)
-            liveness = self._settings.liveness
-            heartbeat = min(liveness, theirs.liveness) / _BEATS_PER_LIVENESS
-            heartbeat = min(max(heartbeat, _SHORTEST_HEARTBEAT), _LONGEST_HEARTBEAT)
-            descriptors = [lane.fileno() for lane in lanes]
-            link = self._core.link(control.fileno(), descriptors, neighbour, dialed, liveness, heartbeat)
-            return Agreement(link, token, "local" if neighbour else "tcp")
+            descriptors = [connection.fileno() for connection in (control, *lanes)]
+            return self._start(descriptors, neighbour, dialed, theirs.liveness, token)
+
+    def loop_back(self) -> list[Agreement]:
+        """Both ends of a link from this engine to itself, which serves its own tickets like any others."""
+        with ExitStack() as cleanup:
+            try:
+                pairs = [[cleanup.enter_context(adopt(end)) for end in socket.socketpair()] for _ in range(2)]
+            except OSError as error:
+                raise out_of_resources(error) from error
+            neighbours = [Neighbour(self._core), Neighbour(self._core)]
+            for neighbour in neighbours:
+                cleanup.callback(neighbour.close)
+            local = "local" in self._settings.transports and all(
+                [one.probe(other.card())[0] for one, other in (neighbours, neighbours[::-1])]
+            )
+            return [
+                self._start(
+                    [pair[end].fileno() for pair in pairs],
+                    neighbours[end] if local else None,
+                    bool(end),
+                    math.inf,
+                    b"",
+                )
+                for end in (0, 1)
+            ]
+
+    def _start(
+        self,
+        descriptors: list[int],
+        neighbour: Neighbour | None,
+        dialed: bool,
+        their_liveness: float,
+        token: bytes,
+    ) -> Agreement:
+        liveness = self._settings.liveness
+        heartbeat = min(liveness, their_liveness) / _BEATS_PER_LIVENESS
+        heartbeat = min(max(heartbeat, _SHORTEST_HEARTBEAT), _LONGEST_HEARTBEAT)
+        link = self._core.link(descriptors[0], descriptors[1:], neighbour, dialed, liveness, heartbeat)
+        return Agreement(link, token, "local" if neighbour else "tcp")
 
     def join(self, lane: Connection, token: bytes, index: int) -> None:
         """Take over a connection that says it is a lane of a link being negotiated."""

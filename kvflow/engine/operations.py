@@ -1,7 +1,7 @@
 """Awaits native operations. This is the one place where cancelling waits for the fence."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .._native import Core, Event, Operation
 from .._time import timeout_or
@@ -49,11 +49,7 @@ class Operations:
     async def finish(self, operation: Operation) -> Operation:
         """Wait for the end and raise its error. However this exits, no memory is touched any more."""
         if not operation.ended:
-            try:
-                await self._ended(operation)
-            except BaseException as interruption:
-                await self._fence(operation, interruption)
-                raise
+            await self.wait((operation,))
         elif not self.succeeded(operation):
             self._turn = 0
             await asyncio.sleep(0)
@@ -61,19 +57,43 @@ class Operations:
             raise operation.error
         return operation
 
-    def _ended(self, operation: Operation) -> asyncio.Future[None]:
-        operation.waiter = self._loop.create_future()
-        return operation.waiter
-
-    async def _fence(self, operation: Operation, interruption: BaseException) -> None:
-        self.core.cancel(operation)
+    async def wait(self, operations: Sequence[Operation], *, stop_at_error: bool = True) -> Operation | None:
+        """Wait until all have ended, however this exits. Gives the one whose failure stopped the rest."""
         try:
-            # A coroutine that is being closed may not suspend again.
-            while not operation.ended and not isinstance(interruption, GeneratorExit):
-                try:
-                    await self._ended(operation)
-                except asyncio.CancelledError:
-                    continue
+            while True:
+                failed = next((each for each in operations if each.error and stop_at_error), None)
+                operations = [each for each in operations if not each.ended]
+                if failed or not operations:
+                    break
+                await self._any_ended(operations)
+        except BaseException as interruption:
+            await self.fence(operations, interruption)
+            raise
+        if operations:
+            await self.fence(operations)
+        return failed
+
+    async def fence(self, operations: Sequence[Operation], interruption: BaseException | None = None) -> None:
+        """Stop them, and wait through any cancellation. That is raised afterwards, unless one is on its way."""
+        for operation in operations:
+            self.core.cancel(operation)
+        cancelled = None
+        try:
+            for operation in operations:
+                # A coroutine that is being closed may not suspend again.
+                while not operation.ended and not isinstance(interruption, GeneratorExit):
+                    try:
+                        await self._any_ended((operation,))
+                    except asyncio.CancelledError as error:
+                        cancelled = error
         finally:
-            operation.waiter = None
-            self.core.block_until_ended(operation)
+            for operation in operations:
+                self.core.block_until_ended(operation)
+        if cancelled and not isinstance(interruption, asyncio.CancelledError):
+            raise cancelled
+
+    def _any_ended(self, operations: Sequence[Operation]) -> asyncio.Future[None]:
+        waiter = self._loop.create_future()
+        for operation in operations:
+            operation.wake(waiter)
+        return waiter

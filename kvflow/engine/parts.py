@@ -4,6 +4,8 @@ from .._native import Event
 from ..errors import KVFlowError
 from ..memory.handles import Cache, Region
 from .doorway import Doorway
+from .handoff.claimant import Claimant
+from .handoff.issuer import Issuer
 from .links import Links
 from .mailbox import Mailbox
 from .operations import Operations
@@ -22,13 +24,20 @@ class Parts:
         self.mailbox = Mailbox(self.core)
         self.links = Links(self.operations, settings)
         self.doorway = Doorway(self.links, settings)
+        self.issuer = Issuer(self.operations)
+        self.claimant = Claimant(self.operations, self.doorway)
 
         queries = Queries(self.core)
         queries.handlers.update(
             find=self.registrations.find, regions=self.registrations.list_regions, moved=self.links.moved
         )
         self.operations.handlers.update(
-            {Event.MESSAGE: self._message, Event.QUERY: queries.arrived, Event.UNLINKED: self._unlinked}
+            {
+                Event.MESSAGE: self._message,
+                Event.QUERY: queries.arrived,
+                Event.UNLINKED: self._unlinked,
+                Event.LAYER: self.issuer.layer_arrived,
+            }
         )
 
     def stats(self) -> dict[str, int]:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgpack
+
 from .._native import Grant
 from .._time import seconds
 from ..errors import AccessDeniedError, InvalidArgumentError, KVFlowError, NotFoundError
@@ -45,7 +47,9 @@ class Registrations:
         self._check_free(name)
         try:
             geometry, tensors = survey(layers, axes, shard, tag)
-            grant, writable = self._grant(tensors, geometry.blocks, access)
+            grant, writable = self._grant(
+                tensors, geometry.blocks, access, msgpack.packb([name, geometry.encoded])
+            )
         except KVFlowError as error:
             raise error._during(f"registering cache {name!r}", name=name) from None
         addresses = tuple(tensor.address for tensor in tensors)
@@ -103,14 +107,16 @@ class Registrations:
         if check_name(name, "a name") in self._handles:
             raise InvalidArgumentError(f"{self._handles[name]} is already registered; unregister it first")
 
-    def _grant(self, tensors: Sequence[Tensor], blocks: int, access: str) -> tuple[Grant, bool]:
+    def _grant(
+        self, tensors: Sequence[Tensor], blocks: int, access: str, description: bytes = b""
+    ) -> tuple[Grant, bool]:
         if not isinstance(access, str) or access not in _ACCESS:
             raise InvalidArgumentError(f"access must be one of {list(_ACCESS)}, not {access!r}")
         writable = all(tensor.writable for tensor in tensors)
         if access == "rw" and not writable:
             raise InvalidArgumentError("read-only or broadcast memory cannot have access='rw'")
         extents = [tensor.extent() for tensor in tensors]
-        return self._operations.core.grant(tensors, blocks, extents, _ACCESS[access]), writable
+        return self._operations.core.grant(tensors, blocks, extents, _ACCESS[access], description), writable
 
     def _publish(self, handle: Cache | Region) -> None:
         self._handles[handle.name] = handle
@@ -132,7 +138,7 @@ class Registrations:
             what = f"that is a {handle._kind}" if handle else f"there is no such {waiter.kind}"
             waiter.query.refuse(NotFoundError(f"{what}; its open {waiter.kind}s are: {known}{more}"))
         elif handle.access == "private":
-            advice = 'its owner must register it with access="r" or access="rw"'
+            advice = 'its owner must register it with access="r" or access="rw", or give out a ticket'
             waiter.query.refuse(AccessDeniedError(f"it is private; {advice}"))
         else:
             waiter.query.answer(_describe(handle))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from .._native import Operation, Plan, block_ids, span_plans
 from ..errors import AccessDeniedError, InvalidArgumentError, KVFlowError
-from ..memory.geometry import layer_key
+from ..memory.geometry import layer_keys
 from ..memory.handles import Cache, Handle, Region
-from ..memory.layout import LayerKey
-from ..memory.planner import LayerKeys, block_route
+from ..memory.layout import LayerKey, LayerKeys
+from ..memory.planner import block_route
 from .mailbox import pack_message
 from .operations import Operations
 
@@ -130,12 +130,6 @@ class Transfers:
         if direction is PUSH:
             return self._core.push(dst._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit)
         return self._core.copy(src._grant, src_plan, dst._grant, dst_plan, limit)
-
-
-def layer_keys(layers: Iterable[LayerKey]) -> LayerKeys:
-    if isinstance(layers, str) or not isinstance(layers, Iterable):
-        raise InvalidArgumentError(f"layers are chosen by a list of their names or numbers, not {layers!r}")
-    return tuple(map(layer_key, layers))
 
 
 def _addresses(cache: Cache, layers: LayerKeys | None) -> set[int]:

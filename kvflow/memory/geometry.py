@@ -2,13 +2,13 @@
 
 import functools
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
 
 from ..errors import InvalidArgumentError
-from .layout import LayerKey, Layout, Part, Shard, name_dimensions, parse_axes
+from .layout import LayerKey, LayerKeys, Layout, Part, Shard, name_dimensions, parse_axes
 from .tensors import Tensor, tensor_of
 
 
@@ -44,6 +44,7 @@ class Geometry:
         axes, tensors = parse_axes(self.layout.axes), iter(enumerate(placements))
         for key, parts in self.layout.layers:
             self.planes[key] = [plane for part in parts for plane in _planes(axes, part, *next(tensors))]
+        self.layers: LayerKeys = tuple(self.planes)
         self.block_size = self._common_size("token") or 1
         shard = self.layout.shard
         if shard is None:
@@ -90,6 +91,12 @@ def layer_key(key: object) -> LayerKey:
     if isinstance(key, numbers.Integral) and not isinstance(key, bool):
         return int(key)
     raise InvalidArgumentError(f"a layer is named by text or a number, not {key!r}")
+
+
+def layer_keys(layers: Iterable[LayerKey]) -> LayerKeys:
+    if isinstance(layers, str) or not isinstance(layers, Iterable):
+        raise InvalidArgumentError(f"layers are chosen by a list of their names or numbers, not {layers!r}")
+    return tuple(map(layer_key, layers))
 
 
 def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geometry, list[Tensor]]:

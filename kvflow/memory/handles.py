@@ -1,12 +1,14 @@
 """Handles on registered memory, this engine's or a peer's."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from .._native import Core, Grant
 from .geometry import Geometry
 from .layout import LayerKey, Layout
+from .selection import Selection
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,16 @@ class Cache(Handle):
         self._geometry = geometry
         self._addresses = addresses
 
+    def select(
+        self, blocks: Any, *, tokens: range | None = None, layers: Iterable[LayerKey] | None = None
+    ) -> Selection:
+        """Name some of a request's KV, for `offer`, `fetch`, `reserve` or `deliver`.
+
+        `tokens` are positions in the request: `blocks[0]` holds `tokens.start`, and position `p` lies at
+        offset `p % block_size`. The default is all that the blocks hold, from 0.
+        """
+        return Selection(self, blocks, tokens, layers)
+
     @property
     def layout(self) -> Layout:
         return self._geometry.layout
@@ -73,7 +85,7 @@ class Cache(Handle):
     @property
     def layers(self) -> tuple[LayerKey, ...]:
         """The layers' names or numbers."""
-        return tuple(self._geometry.planes)
+        return self._geometry.layers
 
     @property
     def num_blocks(self) -> int:

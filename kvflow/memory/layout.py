@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 from ..errors import InvalidArgumentError
 
 LayerKey = int | str
+LayerKeys = tuple[LayerKey, ...]
 
 OPAQUE = "..."
 AXES = ("kv", "block", "token", "head", "dim")
@@ -41,6 +42,11 @@ class Shard(_ShardFields):
         """The model's heads that this rank holds."""
         first = self.rank * self.heads // self.size
         return range(first, first + max(1, self.heads // self.size))
+
+    @property
+    def copies(self) -> int:
+        """How many ranks hold each head."""
+        return max(1, self.size // self.heads)
 
 
 class Part(NamedTuple):

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from .._native import Pattern
 from ..errors import InvalidArgumentError
 from .geometry import Axis, Geometry, Plane
-from .layout import OPAQUE, LayerKey
+from .layout import OPAQUE, LayerKey, LayerKeys
 
-LayerKeys = tuple[LayerKey, ...]
 Piece = tuple[int, int, int, int, int, list[tuple[int, int]]]
+_Copy = tuple[int, int, int, int, list[tuple[int, int]]]  # A piece without its tensor.
 
 
 class Route(NamedTuple):
@@ -77,6 +77,12 @@ def heads_of(geometry: Geometry, other: Geometry) -> range | None:
     return geometry.heads or (range(others.heads) if others else None)
 
 
+def check_compatible(src: Geometry, dst: Geometry) -> None:
+    if src.layout.tag != dst.layout.tag:
+        raise irreconcilable(src, dst, f"the tags differ: {src.layout.tag!r} and {dst.layout.tag!r}")
+    heads_of(src, dst)
+
+
 def unit_size(src: Geometry, dst: Geometry) -> int:
     """The most tokens that always lie in one block on both sides."""
     return math.gcd(src.block_size, dst.block_size)
@@ -91,12 +97,14 @@ def route(
     tokens: range | None,
 ) -> Route:
     """The route for `heads` of the model and `tokens` of a unit. With no `tokens`, for a whole block."""
-    if src.layout.tag != dst.layout.tag:
-        raise irreconcilable(src, dst, f"the tags differ: {src.layout.tag!r} and {dst.layout.tag!r}")
+    check_compatible(src, dst)
     unit = unit_size(src, dst)
     src_side, dst_side = (
         _Side(heads_of(one, other), heads, tokens, unit) for one, other in ((src, dst), (dst, src))
     )
+    src_pieces, dst_pieces = list[Piece](), list[Piece]()
+    # Layers are mostly alike but for their tensor, and a route for each partial block is made while serving.
+    known: dict[object, tuple[_Copy, _Copy] | None] = {}
     for src_key, dst_key in layers:
         sources, destinations = src.planes[src_key], dst.planes[dst_key]
         try:
@@ -105,18 +113,21 @@ def route(
                     f"it has {len(sources)} tensors on one side and {len(destinations)}"
                 )
             for source, destination in zip(sources, destinations, strict=True):
-                _add_plane(src_side, source, dst_side, destination)
+                if (kind := (source[1:], destination[1:])) not in known:
+                    known[kind] = _copies(src_side, source, dst_side, destination)
+                if copies := known[kind]:
+                    src_pieces.append((source.tensor, *copies[0]))
+                    dst_pieces.append((destination.tensor, *copies[1]))
         except InvalidArgumentError as error:
             raise irreconcilable(src, dst, f"layer {dst_key!r} does not match: {error}") from None
     src_parts, dst_parts = (1, 1) if tokens is None else (src.block_size // unit, dst.block_size // unit)
-    return Route(Pattern(src_side.pieces, src_parts), Pattern(dst_side.pieces, dst_parts))
+    return Route(Pattern(src_pieces, src_parts), Pattern(dst_pieces, dst_parts))
 
 
 class _Side:
-    """Collects one side's pieces."""
+    """Cuts and walks one side's planes."""
 
     def __init__(self, held: range | None, heads: range | None, tokens: range | None, unit: int) -> None:
-        self.pieces: list[Piece] = []
         self._held, self._unit = held, unit
         self._cuts = {"token": tokens}
         if held and heads and heads != held:
@@ -137,8 +148,8 @@ class _Side:
             axes.append(axis)
         return plane._replace(offset=offset, axes=tuple(axes))
 
-    def add(self, plane: Plane, axes: Iterable[Axis]) -> None:
-        """Add the copy that walks `axes`, innermost first, merging those that lie back to back."""
+    def walk(self, plane: Plane, axes: Iterable[Axis]) -> _Copy:
+        """The copy that walks `axes`, innermost first, merging those that lie back to back."""
         run, dims = plane.element_nbytes, list[tuple[int, int]]()
         for axis in axes:
             if not dims and axis.stride == run:
@@ -149,19 +160,23 @@ class _Side:
                 dims.insert(0, (axis.size, axis.stride))
         token = plane.axis("token")
         part_stride = token.stride * self._unit if token else 0
-        self.pieces.append((plane.tensor, plane.offset, run, plane.block_stride, part_stride, dims))
+        return plane.offset, run, plane.block_stride, part_stride, dims
 
 
-def _add_plane(src_side: _Side, source: Plane, dst_side: _Side, destination: Plane) -> None:
+def _copies(
+    src_side: _Side, source: Plane, dst_side: _Side, destination: Plane
+) -> tuple[_Copy, _Copy] | None:
     if source.dtype != destination.dtype:
         raise InvalidArgumentError(f"the dtypes differ: {source.dtype} and {destination.dtype}")
     source, destination = src_side.cut(source), dst_side.cut(destination)
     pairs = _pair_axes(source.axes, destination.axes)
-    if all(axis.size for axis in destination.axes):
-        # The destination's own order, so that its writes are sequential.
-        pairs.sort(key=lambda pair: abs(pair[1].stride))
-        src_side.add(source, (pair[0] for pair in pairs))
-        dst_side.add(destination, (pair[1] for pair in pairs))
+    if not all(axis.size for axis in destination.axes):
+        return None
+    # The destination's own order, so that its writes are sequential.
+    pairs.sort(key=lambda pair: abs(pair[1].stride))
+    return src_side.walk(source, (pair[0] for pair in pairs)), dst_side.walk(
+        destination, (pair[1] for pair in pairs)
+    )
 
 
 def _pair_axes(src: tuple[Axis, ...], dst: tuple[Axis, ...]) -> list[tuple[Axis, Axis]]:

@@ -3,6 +3,7 @@
 from .child import LOOPS, Child, warm_up
 from .lab import Lab, Pair
 from .marks import LARGE, SMALL, any_transport, both_sizes, both_ways, every_path, local_only, tcp_only
+from .model import Rank, Spec
 from .pool import FAR, NEAR, REUSED, TORN, Pool, moved, noise
 from .relay import Relay
 from .side import Side
@@ -21,8 +22,10 @@ __all__ = [
     "Lab",
     "Pair",
     "Pool",
+    "Rank",
     "Relay",
     "Side",
+    "Spec",
     "any_transport",
     "both_sizes",
     "both_ways",

@@ -14,7 +14,10 @@ from .waiting import require
 
 CLONE_NEWUSER, CLONE_NEWNET = 0x1000_0000, 0x4000_0000
 PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 22, 38, 2
-PROCESS_VM_READV = {"x86_64": 310, "aarch64": 270}
+SYSTEM_CALLS = {
+    "process_vm_readv": {"x86_64": 310, "aarch64": 270},
+    "vmsplice": {"x86_64": 278, "aarch64": 75},
+}
 
 # From the range reserved for documentation, and reachable only inside the namespaces made here.
 HOSTS = "192.0.2.1", "192.0.2.2"
@@ -62,13 +65,13 @@ async def two_hosts(lab):
     return first, second
 
 
-def forbid_process_vm_readv(side):
+def forbid(side, call):
     """Make the call fail with EPERM, as a container's seccomp profile may."""
     load_number, jump_if_equal, give = 0x20, 0x15, 0x06
     refuse, allow = 0x0005_0000 | errno.EPERM, 0x7FFF_0000
     program = [
         (load_number, 0, 0, 0),
-        (jump_if_equal, 0, 1, PROCESS_VM_READV[platform.machine()]),
+        (jump_if_equal, 0, 1, SYSTEM_CALLS[call][platform.machine()]),
         (give, 0, 0, refuse),
         (give, 0, 0, allow),
     ]

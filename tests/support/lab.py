@@ -113,6 +113,23 @@ class Pair:
         self.peer = await self.engine.link((self.relay or self.far).address)
         self.remote = await self.peer.cache("kv")
 
+    async def offer(self, blocks, name="job", **options):
+        """Have the far side offer blocks, and give the ticket."""
+        return await self.far.run(Side.issue, "offer", blocks, name, options)
+
+    async def reserve(self, blocks, name="job", **options):
+        return await self.far.run(Side.issue, "reserve", blocks, name, options)
+
+    def ending(self, name="job"):
+        """The outcome of what the far side issued, once it has one."""
+        return self.far.run(Side.ending, name)
+
+    def fetch(self, tickets, blocks, **options):
+        return self.engine.fetch(tickets, self.cache.select(blocks), **options)
+
+    def deliver(self, blocks, tickets, layers=None, **options):
+        return self.engine.deliver(self.cache.select(blocks, layers=layers), tickets, **options)
+
     def pull(self, src_blocks, dst_blocks, **options):
         return self.engine.pull_blocks(self.remote, self.cache, src_blocks, dst_blocks, **options)
 

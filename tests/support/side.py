@@ -3,6 +3,7 @@
 import kvflow
 
 from .pool import Pool
+from .waiting import outcome
 
 
 class Side:
@@ -14,6 +15,7 @@ class Side:
         self.engine = None
         self.pools = {}
         self.caches = {}
+        self.issued = {}
 
     async def start(self, name, **options):
         engine = kvflow.Engine(name, **options)
@@ -25,6 +27,14 @@ class Side:
         self.pools[name] = Pool(seed or self.seed, **self.shape | shape)
         self.caches[name] = self.engine.register_cache(name, self.pools[name].layers, access=access, tag=tag)
         return self.caches[name]
+
+    def issue(self, call, blocks, name, options):
+        self.issued[name] = getattr(self.engine, call)(self.cache.select(blocks), **options)
+        return self.issued[name].ticket
+
+    async def ending(self, name):
+        await outcome(self.issued[name])
+        return self.issued[name].outcome
 
     def received(self, name="kv"):
         return self.pools[name].received()

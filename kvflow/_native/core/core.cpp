@@ -7,12 +7,16 @@
 namespace kvflow {
 
 Core::Core(int workers)
-    : runtime_(workers), mailbox_(runtime_.events), host_(std::make_shared<HostMover>(runtime_)) {}
+    : runtime_(workers),
+      leases_(runtime_, grants_),
+      mailbox_(runtime_.events),
+      host_(std::make_shared<HostMover>(runtime_)) {}
 
 void Core::stop() {
   {
     Monitor::Lock lock(runtime_.monitor);
     const Status closed{Code::kPeerLost, "the engine was closed"};
+    leases_.close(closed);
     for (const auto& [id, link] : decltype(links_)(links_)) link->close(closed);
     grants_.revoke_all(closed);
     while (runtime_.moves > 0) {
@@ -28,15 +32,19 @@ std::map<std::string, uint64_t> Core::stats() {
   Monitor::Lock lock(runtime_.monitor);
   return {{"links", links_.size()},
           {"grants", grants_.size()},
+          {"offers", leases_.count(Lease::Kind::kOffer)},
+          {"reservations", leases_.count(Lease::Kind::kReservation)},
           {"operations", operations_.size()},
           {"transfers_done", transfers_done_},
           {"transfers_failed", transfers_failed_},
           {"transferred_nbytes", transferred_nbytes_}};
 }
 
-Exposure Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access) {
+Exposure Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, std::string description) {
   Monitor::Lock lock(runtime_.monitor);
-  return grants_.open(blocks, std::move(tensors), access)->exposure();
+  const auto grant = grants_.open(blocks, std::move(tensors), access);
+  grant->description = std::make_shared<std::string>(std::move(description));
+  return grant->exposure();
 }
 
 uint64_t Core::link(Link::Terms terms, const Wiring& wiring) {
@@ -95,6 +103,17 @@ Event Core::call(uint64_t link_id, Call kind, std::string payload, Seconds timeo
   return exchange(*link, std::make_shared<Request>(link, kind, std::move(payload)), timeout);
 }
 
+Event Core::lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted,
+                  Seconds ttl) {
+  Monitor::Lock lock(runtime_.monitor);
+  return track(leases_.open(key, std::move(parts), wanted, ttl), now(), kNever);
+}
+
+void Core::renew(const std::string& key, Seconds ttl) {
+  Monitor::Lock lock(runtime_.monitor);
+  leases_.find(key).expire_at(now() + ttl);
+}
+
 Event Core::revoke(uint64_t grant) {
   Monitor::Lock lock(runtime_.monitor);
   const auto fence = std::make_shared<Fence>(runtime_);
@@ -131,7 +150,7 @@ Event Core::track(const std::shared_ptr<Operation>& operation, Seconds started, 
   Event pending;
   pending.id = operation->outcome.id = ++last_id_;
   operations_.emplace(pending.id, operation);
-  operation->set_deadline(started + timeout, timeout);
+  if (timeout != kNever) operation->set_deadline(started + timeout, timeout);
   operation->on_end = [this, started](Operation& ended) {
     operations_.erase(ended.outcome.id);
     runtime_.events.post(last_event(ended, started));
@@ -186,6 +205,11 @@ void Core::called(Link& link, uint64_t id, Call kind, Reader& body) {
       event.payload = body.rest();
       return runtime_.events.post(std::move(event));
     }
+    case Call::kClaim:
+    case Call::kArrived:
+    case Call::kWaive:
+    case Call::kRenew:
+      return leases_.called(link, id, kind, body);
   }
   throw malformed("an unknown call");
 }

@@ -5,6 +5,7 @@
 
 #include "core/link.h"
 #include "core/mailbox.h"
+#include "handoff/leases.h"
 
 namespace kvflow {
 
@@ -29,7 +30,7 @@ class Core : Link::Owner, Counted {
   SegmentName witnesses() const { return grants_.witnesses().name(); }
   std::map<std::string, uint64_t> stats();
 
-  Exposure grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access);
+  Exposure grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, std::string description = {});
   uint64_t link(Link::Terms terms, const Wiring& wiring);
 
   // Each of these gives the operation's last event if it has ended already. Otherwise it gives a
@@ -38,9 +39,11 @@ class Core : Link::Owner, Counted {
   Event push(uint64_t link, Own src, End dst, std::string notification, Seconds timeout);
   Event copy(Own src, Own dst, Seconds timeout);
   Event call(uint64_t link, Call kind, std::string payload, Seconds timeout);
+  Event lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted, Seconds ttl);
   Event revoke(uint64_t grant);
   Event unlink(uint64_t link, Seconds timeout);
 
+  void renew(const std::string& key, Seconds ttl);
   void cancel(uint64_t operation);
   bool running(uint64_t operation);
   void close_link(uint64_t link, const Status& why, const Status& farewell);
@@ -60,6 +63,7 @@ class Core : Link::Owner, Counted {
 
   Runtime runtime_;
   Grants grants_;
+  Leases leases_;
   Mailbox mailbox_;
   std::shared_ptr<Mover> host_;
   std::unordered_map<uint64_t, std::shared_ptr<Link>> links_;

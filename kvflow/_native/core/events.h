@@ -11,10 +11,10 @@
 namespace kvflow {
 
 struct Event {
-  enum class Kind : uint8_t { kPending, kEnded, kMessage, kQuery, kUnlinked };
+  enum class Kind : uint8_t { kPending, kEnded, kMessage, kQuery, kUnlinked, kLayer };
 
   Kind kind = Kind::kPending;
-  uint64_t id = 0;  // Of the operation or the query.
+  uint64_t id = 0;  // Of the operation, the query or the layer.
   uint64_t link = 0;
   Status status;
   std::string payload;

@@ -10,6 +10,7 @@ void Exchange::peer_ended(const Status& status, std::string_view payload) {
   peer_waits_ = false;
   if (concluded()) return;
   if (!status.ok() || notifying_) return conclude(status);
+  if (claiming()) link_->keep_open(id_);
   answered(payload);
 }
 

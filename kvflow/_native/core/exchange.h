@@ -11,7 +11,7 @@ namespace kvflow {
 class Link;
 
 // What a CALL frame asks for.
-enum class Call : uint8_t { kMessage, kQuery };
+enum class Call : uint8_t { kMessage, kQuery, kClaim, kArrived, kWaive, kRenew };
 
 class Exchange : public Operation {
  public:
@@ -28,6 +28,8 @@ class Exchange : public Operation {
 
   // The bytes that its frames will take in buffers.
   virtual size_t cost() const = 0;
+  // Whether it opens a claim. One may wait long for its ticket, and must not keep other calls out meanwhile.
+  virtual bool claiming() const { return false; }
   // Sends this end's request. May throw.
   virtual void begin() = 0;
   // The peer has done its part.
@@ -58,6 +60,7 @@ class Request : public Exchange {
 
  private:
   size_t cost() const override { return payload_.size(); }
+  bool claiming() const override { return kind_ == Call::kClaim; }
   void begin() override { call(kind_, payload_); }
   void answered(std::string_view payload) override {
     outcome.payload = payload;

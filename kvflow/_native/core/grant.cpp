@@ -8,6 +8,9 @@ void Grant::check(const Plan& plan, Access wanted) const {
                                                   : "its owner must register it with access=\"r\" or \"rw\"");
   }
   plan.check(memory());
+  if (only_blocks_ && !plan.within(*only_blocks_)) {
+    throw Failure(Code::kDenied, "the request reaches blocks that its ticket does not open");
+  }
 }
 
 void Grant::finish_if_drained() {
@@ -32,7 +35,18 @@ std::shared_ptr<Grant> Grants::open(uint64_t blocks, std::vector<Tensor> tensors
     tensor.segment = Segment::containing(tensor.address + tensor.low, tensor.address + tensor.high);
   }
   const uint64_t id = ++last_id_;
-  Exposure exposure{id, witnesses_.open(id), std::make_shared<Memory>(id, blocks, std::move(tensors))};
+  return add(id, std::make_shared<Memory>(id, blocks, std::move(tensors)), access);
+}
+
+std::shared_ptr<Grant> Grants::narrow(const Grant& whole, std::vector<uint32_t> blocks, uint8_t access) {
+  auto grant = add(++last_id_ | kNarrow, whole.exposure_.memory, access);
+  std::sort(blocks.begin(), blocks.end());
+  grant->only_blocks_ = std::move(blocks);
+  return grant;
+}
+
+std::shared_ptr<Grant> Grants::add(uint64_t id, std::shared_ptr<const Memory> memory, uint8_t access) {
+  Exposure exposure{id, witnesses_.open(id), std::move(memory)};
   return held_[id] = std::make_shared<Grant>(std::move(exposure), access);
 }
 
@@ -58,6 +72,9 @@ void Grants::revoke_all(const Status& why) {
   while (!held_.empty()) revoke(held_.begin()->first, why, nullptr);
 }
 
-Status Grants::lapse(uint64_t) { return {Code::kNotFound, "the memory was unregistered"}; }
+Status Grants::lapse(uint64_t id) {
+  if (id / kNarrow == 1) return {Code::kExpired, "the ticket has ended"};
+  return {Code::kNotFound, "the memory was unregistered"};
+}
 
 }  // namespace kvflow

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -23,6 +24,9 @@ class Grant : Counted {
   // Throws unless the grant lets a peer do `wanted` to all of `plan`.
   void check(const Plan& plan, Access wanted) const;
 
+  // What a ticket's holder is told about the memory. Only Python reads it.
+  std::shared_ptr<const std::string> description;
+
  private:
   friend class Grants;
   friend class Hold;
@@ -31,6 +35,7 @@ class Grant : Counted {
 
   Exposure exposure_;
   uint8_t access_;
+  std::optional<std::vector<uint32_t>> only_blocks_;  // Sorted.
   std::unordered_set<class Hold*> holds_;
   std::function<void()> drained_;
 };
@@ -58,6 +63,8 @@ class Hold {
 class Grants {
  public:
   std::shared_ptr<Grant> open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access);
+  // A grant of its own on some of `whole`'s blocks. Its opener must revoke it when `whole` is revoked.
+  std::shared_ptr<Grant> narrow(const Grant& whole, std::vector<uint32_t> blocks, uint8_t access);
   // Throws if it was revoked.
   std::shared_ptr<Grant> find(uint64_t id) const;
   // Calls `drained` once nothing in this process touches the memory through this grant.
@@ -71,6 +78,10 @@ class Grants {
   static Status lapse(uint64_t id);
 
  private:
+  static constexpr uint64_t kNarrow = uint64_t{1} << 62;
+
+  std::shared_ptr<Grant> add(uint64_t id, std::shared_ptr<const Memory> memory, uint8_t access);
+
   Witnesses witnesses_;
   std::unordered_map<uint64_t, std::shared_ptr<Grant>> held_;
   uint64_t last_id_ = 0;

@@ -52,7 +52,8 @@ Mover* Link::attach(Move& move) {
 
 void Link::submit(const std::shared_ptr<Exchange>& exchange) {
   if (!closed_.ok()) throw Failure(closed_);
-  if (draining_ || peer_draining_) throw Failure(unlinked());
+  // A hand-off that has begun is one call, however many exchanges it takes.
+  if ((draining_ || peer_draining_) && (claims_.empty() || exchange->claiming())) throw Failure(unlinked());
   const size_t cost = exchange->cost();
   if (cost + kLeastCost > Channel::kMostFrameNbytes) {
     throw Failure(Code::kInvalid, "the request alone takes more than 32 MiB; split the transfer");
@@ -71,7 +72,8 @@ bool Link::has_room(size_t cost) const {
 
 void Link::begin(Exchange& exchange) {
   const auto keep = exchange.shared_from_this();
-  exchange.charged_ = std::max(exchange.cost() + exchange.notification.size(), kLeastCost);
+  if (!exchange.claiming())
+    exchange.charged_ = std::max(exchange.cost() + exchange.notification.size(), kLeastCost);
   charged_ += exchange.charged_;
   const Status status = attempt([&] { exchange.begin(); });
   if (!status.ok()) exchange.conclude(status);
@@ -91,7 +93,13 @@ void Link::retire(Exchange& exchange) {
   if (!queue_.empty() || draining_ || peer_draining_ || !closed_.ok()) advance_soon();
 }
 
+std::shared_ptr<Exchange> Link::find(uint64_t id) const {
+  const auto found = exchanges_.find(id);
+  return found == exchanges_.end() ? nullptr : found->second;
+}
+
 void Link::answer(uint64_t id, const Status& status, std::string_view payload) {
+  claims_.erase(id);
   send(Frame::kEnd, id, [&](Buffer& out) {
     put_status(out, status);
     out.put_raw(payload);
@@ -143,8 +151,7 @@ void Link::pump() {
 }
 
 void Link::handle(Frame type, uint64_t id, Reader& body) {
-  const auto found = exchanges_.find(id);
-  const auto exchange = found == exchanges_.end() ? nullptr : found->second;
+  const auto exchange = find(id);
   switch (type) {
     case Frame::kPull:
     case Frame::kPush:
@@ -197,8 +204,7 @@ void Link::supply(uint64_t id, Reader& body) {
   const auto offset = body.get<uint64_t>();
   const auto nbytes = body.get<uint64_t>();
   const auto lane = body.get<uint32_t>();
-  const auto found = exchanges_.find(id);
-  auto send = found == exchanges_.end() ? nullptr : std::dynamic_pointer_cast<Send>(found->second);
+  auto send = std::dynamic_pointer_cast<Send>(find(id));
   const uint64_t total = send ? send->source().plan.nbytes() : UINT64_MAX;
   if (!supplier_ || nbytes == 0 || offset > total || nbytes > total - offset) {
     throw malformed("a request for bytes outside its transfer");
@@ -255,8 +261,9 @@ void Link::advance() {
     next.place_in_queue_.reset();
     begin(next);
   }
-  if (calls_ == 0 && peer_draining_ && !std::exchange(drained_, true)) send(Frame::kDrained);
-  if (calls_ == 0 && draining_ && peer_drained_ && channel_->backlog() == 0) return close(unlinked());
+  const bool idle = calls_ == 0 && claims_.empty();
+  if (idle && peer_draining_ && !std::exchange(drained_, true)) send(Frame::kDrained);
+  if (idle && draining_ && peer_drained_ && channel_->backlog() == 0) return close(unlinked());
   const bool asleep = spinners_ == 0;
   if (channel_->stream().arm(asleep, asleep && channel_->backlog() > 0)) linger();
 }

@@ -58,6 +58,9 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   // Takes on the peer's exchange `id`.
   void adopt(std::shared_ptr<Exchange> exchange, uint64_t id);
   void retire(Exchange& exchange);
+  std::shared_ptr<Exchange> find(uint64_t id) const;
+  // Our claim `id` was granted. Until we `answer` it, the link does not count as drained.
+  void keep_open(uint64_t id) { claims_.insert(id); }
 
   template <class Fill>
   void send(Frame type, uint64_t id, Fill&& fill) {
@@ -97,6 +100,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
 
   std::unordered_map<uint64_t, std::shared_ptr<Exchange>> exchanges_;
   std::list<Exchange*> queue_;  // Our calls that wait for room.
+  std::unordered_set<uint64_t> claims_;
   uint64_t last_exchange_;
   size_t calls_ = 0, charged_ = 0;
 

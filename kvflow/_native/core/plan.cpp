@@ -76,6 +76,19 @@ void Plan::add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> uni
   sections_.push_back({std::move(pattern), std::move(units)});
 }
 
+void Plan::add(std::shared_ptr<const Pattern> pattern, const std::vector<uint32_t>& blocks, uint64_t first,
+               uint64_t count) {
+  const uint64_t parts = pattern->parts();
+  if (Wide{first} + count > Wide{parts} * blocks.size()) throw invalid("the tokens lie beyond the blocks");
+  std::vector<uint32_t> units(count);
+  for (uint64_t i = 0; i < count; ++i) {
+    const uint64_t unit = blocks[(first + i) / parts] * parts + (first + i) % parts;
+    if (unit > UINT32_MAX) throw invalid("a cache that is resharded holds fewer than 2**32 tokens");
+    units[i] = static_cast<uint32_t>(unit);
+  }
+  add(std::move(pattern), std::move(units));
+}
+
 void Plan::add(Span span) {
   if (span.nbytes == 0) return;
   grow(span.nbytes);
@@ -98,6 +111,15 @@ void Plan::check(const Memory& memory) const {
                     " are out of range");
     }
   }
+}
+
+bool Plan::within(const std::vector<uint32_t>& blocks) const {
+  for (const auto& [pattern, units] : sections_) {
+    for (const uint32_t unit : units) {
+      if (!std::binary_search(blocks.begin(), blocks.end(), unit / pattern->parts())) return false;
+    }
+  }
+  return spans_.empty();
 }
 
 size_t Plan::encoded_nbytes() const {

@@ -61,6 +61,9 @@ struct Span {
 class Plan {
  public:
   void add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> units);
+  // Adds `count` units from the `first`, counting through `blocks` in order.
+  void add(std::shared_ptr<const Pattern> pattern, const std::vector<uint32_t>& blocks, uint64_t first,
+           uint64_t count);
   void add(Span span);
 
   uint64_t nbytes() const { return nbytes_; }
@@ -68,6 +71,9 @@ class Plan {
 
   // Throws unless every byte lies inside `memory`.
   void check(const Memory& memory) const;
+
+  // Whether it names only these blocks, which are sorted.
+  bool within(const std::vector<uint32_t>& blocks) const;
 
   size_t encoded_nbytes() const;
   void encode(Buffer& out) const;

@@ -72,4 +72,16 @@ void copy_runs(Cursor& dst, Cursor& src, size_t nbytes, uint64_t total) {
   finish_streaming();
 }
 
+void stream_runs(Cursor& dst, const Run* runs, int count) {
+  const CopyLines lines = streaming_lines();
+  for (int i = 0; i < count; ++i) {
+    for (Run from = runs[i]; from.nbytes > 0;) {
+      const Run to = dst.next(from.nbytes);
+      stream(lines, to.at, from.at, to.nbytes);
+      from = {from.at + to.nbytes, from.nbytes - to.nbytes};
+    }
+  }
+  finish_streaming();
+}
+
 }  // namespace kvflow

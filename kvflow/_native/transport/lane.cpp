@@ -1,18 +1,12 @@
 #include "transport/lane.h"
 
+#include "device/wide_copy.h"
 #include "transport/scratch.h"
 
 namespace kvflow {
 namespace {
 
 constexpr int kVectors = 256;
-
-// The kernel pays for each vector about what a copy of this size costs.
-constexpr size_t kShortRunNbytes = 1024;
-
-bool short_runs(Cursor::Batch batch) {
-  return batch.count == kVectors && batch.nbytes < kVectors * kShortRunNbytes;
-}
 
 // Each of these moves what the socket allows of up to `limit` bytes. `end` is null if the bytes are void.
 
@@ -21,9 +15,10 @@ size_t receive_into(Socket& socket, const End* end, uint64_t offset, size_t limi
   Cursor cursor(end->plan, end->exposure.memory->bases, offset);
   iovec vectors[kVectors];
   const auto batch = Cursor(cursor).fill(vectors, kVectors, limit);
-  if (!short_runs(batch)) return socket.receive(vectors, batch.count);
+  if (!short_runs(batch, kVectors)) return socket.receive(vectors, batch.count);
   const size_t received = socket.receive(scratch(), std::min(limit, kScratchNbytes));
-  cursor.scatter(scratch(), received);
+  const Run staged{scratch(), received};
+  stream_runs(cursor, &staged, 1);
   return received;
 }
 
@@ -34,7 +29,7 @@ size_t send_from(Socket& socket, Pipe* pipe, const End* end, uint64_t offset, si
   Cursor cursor(end->plan, end->exposure.memory->bases, offset);
   iovec vectors[kVectors];
   const auto batch = Cursor(cursor).fill(vectors, kVectors, limit);
-  if (short_runs(batch)) {
+  if (short_runs(batch, kVectors)) {
     cursor.gather(scratch(), staged);
     return socket.send(scratch(), staged);
   }

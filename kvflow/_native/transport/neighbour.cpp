@@ -32,33 +32,6 @@ std::string pid_space() {
 
 }  // namespace
 
-void Process::read(iovec* dst, int dst_count, iovec* src, int src_count, size_t nbytes) const {
-  // One call reads one address space, so the word vouches for every byte that came with it.
-  uint64_t word = 0;
-  dst[dst_count] = {&word, sizeof word};
-  src[src_count] = {reinterpret_cast<void*>(witnesses.address), sizeof word};
-  const ssize_t result = process_vm_readv(pid, dst, dst_count + 1, src, src_count + 1, 0);
-  if (result < 0 && errno == ESRCH) throw Failure(Link::lost());
-  if (result < 0 && errno != EFAULT) throw system_failure(Code::kDenied, "reading the peer's memory");
-  if (result != static_cast<ssize_t>(nbytes + sizeof word)) {
-    throw Failure(Code::kInvalid, "part of the source or the destination is not mapped memory");
-  }
-  if (word != witnesses.id) throw Failure(Link::lost());
-}
-
-void Process::read(Cursor& dst, Cursor& src, size_t nbytes) const {
-  constexpr int kVectors = 512;
-  iovec to[kVectors + 1], from[kVectors + 1];
-  while (nbytes > 0) {
-    const Cursor dst_start = dst;
-    auto written = dst.fill(to, kVectors, nbytes);
-    const auto taken = src.fill(from, kVectors, written.nbytes);
-    if (taken.nbytes < written.nbytes) written = (dst = dst_start).fill(to, kVectors, taken.nbytes);
-    read(to, written.count, from, taken.count, taken.nbytes);
-    nbytes -= taken.nbytes;
-  }
-}
-
 Neighbour::Neighbour(const SegmentName& own_witnesses)
     : own_witnesses(own_witnesses), own_ring(std::make_unique<Segment>(RingStream::segment_nbytes())) {}
 

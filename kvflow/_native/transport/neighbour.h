@@ -1,21 +1,10 @@
 // Finds out what the kernel lets this process see of a peer that may be on the same host.
 #pragma once
 
-#include "core/cursor.h"
 #include "core/witness.h"
+#include "transport/process.h"
 
 namespace kvflow {
-
-// Another process's ordinary memory, through process_vm_readv.
-struct Process {
-  pid_t pid = 0;
-  SegmentName witnesses;
-
-  // Throws if the read fails, or the pid has passed to another program.
-  void read(Cursor& dst, Cursor& src, size_t nbytes) const;
-  // Each array has room for one vector more than its count.
-  void read(iovec* dst, int dst_count, iovec* src, int src_count, size_t nbytes) const;
-};
 
 struct Neighbour : Counted {
   explicit Neighbour(const SegmentName& own_witnesses);

@@ -7,6 +7,14 @@ namespace kvflow {
 
 constexpr size_t kScratchNbytes = 256 << 10;
 
+// The kernel pays for each I/O vector about what a copy of this size costs.
+constexpr size_t kShortRunNbytes = 2048;
+
+// Whether a batch that filled `capacity` vectors is better copied through the scratch buffer.
+inline bool short_runs(Cursor::Batch batch, int capacity) {
+  return batch.count == capacity && batch.nbytes < capacity * kShortRunNbytes;
+}
+
 inline char* scratch() {
   thread_local const std::unique_ptr<char[]> bytes(new char[kScratchNbytes]);
   return bytes.get();

@@ -1,0 +1,82 @@
+// Blocks that are open to the holders of one ticket, until the lease ends. It ends exactly once.
+#pragma once
+
+#include <list>
+
+#include "handoff/claim.h"
+#include "handoff/readers.h"
+
+namespace kvflow {
+
+class Lease : public Operation {
+ public:
+  enum class Kind : uint8_t { kOffer, kReservation };
+
+  // Some blocks of one cache.
+  struct Part {
+    uint64_t grant = 0;
+    std::vector<uint32_t> blocks;
+    std::string note;  // For the claimant's Python side.
+  };
+
+  // What outlives the end.
+  struct Epitaph {
+    Kind kind;
+    Status why;
+    std::vector<std::pair<std::shared_ptr<const std::string>, std::string>> parts;
+
+    // Answers a late claim.
+    void show(Claim& claim) const;
+  };
+
+  Lease(Runtime& runtime, Grants& grants, Kind kind) : Operation(runtime), grants_(grants), kind_(kind) {}
+
+  // Throws, and holds nothing, if a cache is gone.
+  void open(std::vector<Part> parts);
+  // Takes over from what happened before the lease existed.
+  void start(Readers early, std::function<void(Epitaph)> on_concluded);
+
+  Kind kind() const { return kind_; }
+  const char* noun() const { return kind_ == Kind::kOffer ? "offer" : "reservation"; }
+  Seconds expiry() const { return expiry_; }
+  void expire_at(Seconds when);
+
+  // Grants the claim or refuses it.
+  void admit(Claim& claim);
+  void waive(Seat seat, Verdict verdict);
+
+ protected:
+  // Throws to refuse. Gives, for each part, which of the claimant's layers it is to move.
+  virtual std::vector<std::string> accept(Claim& claim, Reader& terms) = 0;
+  virtual void settled(Claim& claim) = 0;
+  // Ends the lease if nothing more is awaited. Called only while no claim is open.
+  virtual void review() = 0;
+
+  void end(const char* ending, const Status& why = {});
+
+  Readers readers_;
+
+ private:
+  struct Opened {
+    std::shared_ptr<const std::string> description;
+    Exposure exposure;
+    Part part;
+    Hold hold;
+  };
+
+  void review_if_idle();
+  Epitaph epitaph();
+  void halt() override;
+  bool stirring() const override { return undrained_ > 0; }
+  void release() override { opened_.clear(); }
+
+  Grants& grants_;
+  const Kind kind_;
+  std::list<Opened> opened_;
+  std::unordered_set<Claim*> claims_;
+  std::function<void(Epitaph)> on_concluded_;
+  Seconds expiry_ = 0;
+  size_t undrained_ = 0;
+};
+
+}  // namespace kvflow

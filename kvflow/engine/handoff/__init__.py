@@ -1,0 +1,1 @@
+"""Offers and reservations: who holds the blocks, and until when."""

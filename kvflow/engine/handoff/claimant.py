@@ -1,0 +1,168 @@
+"""The calls that use other engines' tickets: fetch, deliver, decline and renew."""
+
+import itertools
+import math
+import operator
+import time
+import zlib
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+from ..._native import Call, Operation, Plan
+from ..._time import deadline, seconds
+from ...errors import ExpiredError, InvalidArgumentError, KVFlowError
+from ...memory.coverage import cover, overlap, shared_heads
+from ...memory.planner import check_compatible
+from ...memory.resharding import Side, add_share
+from ...memory.selection import Selection
+from ..doorway import Doorway
+from ..operations import Operations
+from ..transfers import Transfer
+from . import wire
+from .errand import Errand, Stop, Submission
+from .groups import own_selections, paired
+
+_MOST_READERS = 65536
+
+
+class Claimant:
+    def __init__(self, operations: Operations, doorway: Doorway) -> None:
+        self._operations = operations
+        self._core = operations.core
+        self._doorway = doorway
+
+    async def fetch(self, tickets: object, into: object, reader: object, timeout: float | None) -> Transfer:
+        started, selections = time.perf_counter(), own_selections(into, self._core)
+        seat = _default_seat(selections) if reader is None else _seat(reader)
+        async with self._errand("fetching", tickets, timeout, wire.waiving(seat, failed=True)) as errand:
+            for selection in selections:
+                selection._check_writable()
+            groups = paired(selections, await errand.claim(wire.fetching(seat)))
+            # All of a request's readers draw the same number, and add their own.
+            spread = zlib.crc32(min(stop.key for stop in errand.stops)) + seat[0]
+            pulls = [
+                pull
+                for selection, parts in zip(selections, groups, strict=True)
+                for pull in self._pulls(errand.stops, parts, selection, spread)
+            ]
+            moved = await self._move(errand, pulls)
+            for stop in errand.stops:
+                errand.settle(stop)
+        return _summed(moved, errand, started)
+
+    async def deliver(self, source: object, tickets: object, timeout: float | None) -> Transfer:
+        started, selections = time.perf_counter(), own_selections(source, self._core)
+        async with self._errand("delivering", tickets, timeout) as errand:
+            groups = paired(selections, await errand.claim(wire.delivering(selections)))
+            pushes = [
+                push
+                for selection, parts in zip(selections, groups, strict=True)
+                for push in self._pushes(errand, selection, parts)
+            ]
+            moved = await self._move(errand, pushes)
+            await errand.run(
+                [
+                    (stop, partial(errand.call, stop, Call.ARRIVED, wire.arriving(wire.claim_id(stop.reply))))
+                    for stop in errand.stops
+                    if stop.reply and not stop.settled
+                ]
+            )
+            for stop in errand.stops:
+                errand.settle(stop)
+        return _summed(moved, errand, started)
+
+    async def decline(self, tickets: object, reader: object, timeout: float | None) -> None:
+        waiver = wire.waiving(_seat(reader), failed=False)
+        async with self._errand("declining", tickets, timeout) as errand:
+            await errand.tell_all(Call.WAIVE, waiver)
+
+    async def renew(self, tickets: object, ttl: float, timeout: float | None) -> None:
+        renewal = wire.renewing(seconds(ttl, "ttl", positive=True))
+        async with self._errand("renewing", tickets, timeout) as errand:
+            await errand.tell_all(Call.RENEW, renewal)
+
+    @asynccontextmanager
+    async def _errand(
+        self, doing: str, tickets: object, timeout: float | None, waiver: bytes | None = None
+    ) -> AsyncIterator[Errand]:
+        limit = self._operations.timeout(timeout)
+        errand = Errand(self._operations, self._doorway, tickets)
+        try:
+            async with deadline(limit, lambda: errand.stage):
+                await errand.reach()
+                yield errand
+        except BaseException as error:
+            errand.abandon(error, waiver)
+            if isinstance(error, KVFlowError):
+                raise error._during(doing, peer=error.peer, name=error.name) from None
+            raise
+
+    async def _move(self, errand: Errand, transfers: list[Submission]) -> list[Operation]:
+        needed = {stop.number for stop, _ in transfers}
+        for stop in errand.stops:
+            if stop.number not in needed:
+                errand.settle(stop)
+        return await errand.run(transfers)
+
+    def _pulls(
+        self, stops: list[Stop], parts: dict[int, wire.Part], into: Selection, spread: int
+    ) -> Iterator[Submission]:
+        sources = tuple(part.holding for part in parts.values())
+        # Only its remainder by a count of replicas matters, and a small number keeps the cache small.
+        spread %= math.lcm(*(shard.copies for source in sources if (shard := source.geometry.layout.shard)))
+        shares = cover(into._holding, sources, spread)
+        for index, (number, part) in enumerate(parts.items()):
+            src, dst = Side(part.holding, part.blocks, Plan()), Side(into._holding, into._blocks, Plan())
+            ours = [share for share in shares if share.source == index]
+            for share in ours:
+                add_share(src, dst, share.layers, share.heads, share.tokens)
+            if ours and part.grant:
+                stop = stops[number]
+                ends = part.grant, src.plan, into.cache._grant, dst.plan
+                yield stop, partial(self._core.pull, stop.link, *ends, b"", math.inf)
+
+    def _pushes(self, errand: Errand, source: Selection, parts: dict[int, wire.Part]) -> Iterator[Submission]:
+        geometry, shard = source._holding.geometry, source.cache.layout.shard
+        for number, part in parts.items():
+            stop = errand.stops[number]
+            check_compatible(geometry, part.holding.geometry)
+            heads = shared_heads(geometry, part.holding.geometry)
+            tokens = overlap(source.tokens, part.holding.tokens)
+            if part.grant is None:
+                wanted = (
+                    tokens and heads != range(0) and not set(source.layers).isdisjoint(part.holding.layers)
+                )
+                if wanted and not (shard and shard.copies > 1):
+                    raise errand.blame(stop, ExpiredError("the reservation has ended (done)"))
+            elif layers := tuple(itertools.compress(source.layers, part.ours)):
+                src, dst = (
+                    Side(source._holding, source._blocks, Plan()),
+                    Side(part.holding, part.blocks, Plan()),
+                )
+                add_share(src, dst, layers, heads, tokens)
+                ends = source.cache._grant, src.plan, part.grant, dst.plan
+                yield stop, partial(self._core.push, stop.link, *ends, b"", math.inf)
+
+
+def _default_seat(selections: list[Selection]) -> wire.Seat:
+    shards = (selection.cache.layout.shard for selection in selections)
+    return next(((shard.rank, shard.size) for shard in shards if shard), (0, 1))
+
+
+def _seat(reader: Any) -> wire.Seat:
+    try:
+        index, count = map(operator.index, reader)
+        if 0 <= index < count <= _MOST_READERS:
+            return index, count
+    except (TypeError, ValueError):
+        pass
+    raise InvalidArgumentError(
+        f"reader must be (index, count), with 0 <= index < count <= {_MOST_READERS:,}, not {reader!r}"
+    )
+
+
+def _summed(moved: list[Operation], errand: Errand, started: float) -> Transfer:
+    transport = moved[0].transport if moved else errand.stops[0].peer.transport
+    return Transfer(sum(operation.nbytes for operation in moved), time.perf_counter() - started, transport)

@@ -1,0 +1,61 @@
+"""Makes this engine's offers and reservations. From then on they are served, and end, natively."""
+
+import asyncio
+
+from ..._native import Operation
+from ..._time import seconds
+from ...errors import KVFlowError
+from ...memory.selection import Selection
+from ..operations import Operations
+from . import wire
+from .groups import own_selections
+from .handles import Offer, Reservation
+from .tickets import spelled_key, spelled_ticket
+
+
+class Issuer:
+    def __init__(self, operations: Operations) -> None:
+        self._operations = operations
+        self._reservations: dict[bytes, Reservation] = {}
+
+    def offer(self, endpoint: str, given: object, ttl: float, key: str | None) -> Offer:
+        selections = own_selections(given, self._operations.core)
+        return Offer(self._operations, *self._open("offering", endpoint, selections, b"", ttl, key))
+
+    def reserve(self, endpoint: str, given: object, ttl: float, key: str | None) -> Reservation:
+        selections = own_selections(given, self._operations.core)
+        for selection in selections:
+            selection._check_writable()
+        opened = self._open("reserving", endpoint, selections, wire.cargo(selections), ttl, key)
+        slot = Reservation(self._operations, *opened, selections)
+        if slot.outcome is None:
+            self._reservations[slot._key] = slot
+            # A future's callback comes a turn later, and so after the last layer's news.
+            ended = asyncio.get_running_loop().create_future()
+            ended.add_done_callback(lambda _: self._reservations.pop(slot._key, None))
+            slot._operation.wake(ended)
+        return slot
+
+    def layer_arrived(self, _: int, name: int, key: bytes, __: KVFlowError | None) -> None:
+        self._reservations[key]._arrived(name)
+
+    def _open(
+        self,
+        doing: str,
+        endpoint: str,
+        selections: list[Selection],
+        wanted: bytes,
+        ttl: float,
+        key: str | None,
+    ) -> tuple[Operation, str, bytes]:
+        spelled, ttl = spelled_key(key), seconds(ttl, "ttl", positive=True)
+        parts = [
+            (selection._cache._grant, selection._blocks, wire.note(selection)) for selection in selections
+        ]
+        try:
+            operation = self._operations.core.lease(spelled.encode(), parts, wanted, ttl)
+        except KVFlowError as error:
+            cache = selections[0].cache
+            under = "" if key is None else f" under key {key!r}"
+            raise error._during(f"{doing} {cache}{under}", name=cache.name) from None
+        return operation, spelled_ticket(endpoint, spelled), spelled.encode()
