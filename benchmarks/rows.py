@@ -22,7 +22,17 @@ _TRANSFERS = ("paged", "small", "latency", "idle", "faults")
 
 
 def _kvflow(name: str, **options: str) -> Row:
-    workloads = (*_TRANSFERS, "concurrent", "regions", "memory", "stalls")
+    workloads = (
+        *_TRANSFERS,
+        "concurrent",
+        "regions",
+        "memory",
+        "stalls",
+        "fetch",
+        "reshard",
+        "overlap",
+        "offers",
+    )
     return Row(name, "kvflow_engine", workloads, {"loop": "uvloop", **options}, third_party=False)
 
 

@@ -15,10 +15,31 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class Model:
+    """A prompt's cache, in bfloat16."""
+
+    layers: int
+    heads: int
+    head_size: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Split:
+    """How one side holds a model's cache."""
+
+    tp: int
+    block_size: int
+    axes: str
+
+
+@dataclass(frozen=True)
 class Sizes:
     paged: Shape
     small: Shape
     bulk: Shape
+    model: Model
+    live_offers: int
     in_flight: int
     pings: int
     rounds: int
@@ -33,6 +54,8 @@ FULL = Sizes(
     paged=Shape(_MLA_LAYER * 61, blocks=128, moved=32),
     small=Shape((4 * KIB,) * 64, blocks=4096, moved=256),
     bulk=Shape(_MLA_LAYER * 61, blocks=120, moved=120),  # just over 1 GiB
+    model=Model(layers=80, heads=8, head_size=128, tokens=1024),  # Llama-3-70B
+    live_offers=100_000,
     in_flight=64,
     pings=256,
     rounds=7,
@@ -43,6 +66,8 @@ SMOKE = Sizes(
     paged=Shape(_MLA_LAYER * 2, blocks=16, moved=4),
     small=Shape((4 * KIB,) * 4, blocks=64, moved=16),
     bulk=Shape(_MLA_LAYER * 2, blocks=16, moved=16),
+    model=Model(layers=2, heads=8, head_size=128, tokens=128),
+    live_offers=1000,
     in_flight=8,
     pings=8,
     rounds=1,

@@ -6,6 +6,7 @@ from typing import Literal
 
 from benchmarks.pair import OPS
 from benchmarks.results import Result
+from benchmarks.workloads.handoff import SPLITS, UNSHARDED
 from benchmarks.workloads.latency import CASES as LATENCY_CASES
 
 Key = tuple[str, str, str, str]  # row, workload, case, figure
@@ -67,6 +68,23 @@ def of_row(row: str) -> Iterator[Target]:
     for ticker in "task", "thread":
         gap = (row, "stalls", "worst", f"{ticker}_gap_ms")
         yield Target(f"worst gap of a ticker {ticker}", gap, "<=", None, " ms")
+    yield from _of_handoff(row)
+
+
+def _of_handoff(row: str) -> Iterator[Target]:
+    pull = (row, "fetch", "pull", "gb_s")
+    yield Target("fetch against pull, GB/s", (row, "fetch", "fetch", "gb_s"), ">=", 0.95, baselines=(pull,))
+    for order, ratio in ("head-major", 0.7), ("token-major", 0.4):
+        whole = (row, "reshard", f"{order} {UNSHARDED}", "gb_s")
+        for case in (f"{order} {split}" for split in SPLITS if split != UNSHARDED):
+            yield Target(f"{case}, GB/s", (row, "reshard", case, "gb_s"), ">=", ratio, baselines=(whole,))
+    overlapped, after = (
+        (row, "overlap", case, "total_ms") for case in ("layer by layer", "after the last layer")
+    )
+    yield Target("last layer, with overlap, ms", overlapped, "<=", None, baselines=(after,))
+    for call in "offer", "fetch":
+        many, few = ((row, "offers", case, f"{call}_us") for case in ("many", "few"))
+        yield Target(f"{call} among many offers, us", many, "<=", 1.0, baselines=(few,))
 
 
 def evaluate(results: Iterable[Result]) -> list[Check]:

@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # the benchmarks are not 
 
 from benchmarks import report, targets
 from benchmarks.results import Result, medians
+from benchmarks.rows import ROWS
 from benchmarks.sizes import SMOKE
 from benchmarks.worker.pool import Pool
 from benchmarks.worker.tickers import lateness, worst_gap
@@ -37,7 +38,7 @@ def test_a_kvflow_row_gives_a_figure_for_every_target(row: str, tmp_path: Path) 
     assert done.returncode == 0, done.stderr
     document = json.loads(done.stdout)
     workloads = {result["workload"] for result in document["results"]}
-    assert workloads == {"paged", "small", "concurrent", "latency", "regions", "idle", "memory", "stalls"}
+    assert workloads == set(ROWS[row].workloads) - {"faults"}
     assert [check["work"] for check in document["targets"]] == [target.work for target in targets.of_row(row)]
     assert not (tmp_path / "kvflow-peers" / "venv").exists()
 

@@ -5,7 +5,7 @@ import concurrent.futures
 import time
 
 import pytest
-from support import FAR, LARGE, NEAR, PATIENCE, REUSED, Pool, any_transport, both_sizes, moved, tcp_only
+from support import FAR, LARGE, NEAR, PATIENCE, REUSED, Pool, Side, any_transport, both_sizes, moved, tcp_only
 
 import kvflow
 import kvflow.blocking
@@ -170,3 +170,36 @@ def test_close_ends_calls_that_are_still_waiting(new_engine):
     assert call.done()
     with pytest.raises(kvflow.ClosedError):
         call.result()
+
+
+def test_a_scheduler_with_no_loop_hands_off_both_ways(new_engine, far, pool, run):
+    with new_engine() as engine:
+        cache = engine.register_cache("kv", pool.layers)
+        ticket = kvflow.ticket(run(far.run, lambda side: side.engine.endpoint), "early")
+        fetching = engine.submit(engine.fetch, ticket, cache.select([2]))
+        engine.renew(ticket, 60)
+        assert not fetching.done()
+        run(far.run, Side.issue, "offer", [1], "job", {"key": "early"})
+        assert fetching.result(PATIENCE).nbytes == 2048
+        engine.deliver(cache.select([4]), run(far.run, Side.issue, "reserve", [5], "job", {}))
+
+        offer, slot = engine.offer(cache.select([6]), key="mine"), engine.reserve(cache.select([9]))
+        tickets = kvflow.ticket(engine.endpoint, "mine"), slot.ticket
+        offer.renew(60)
+        layer = engine.submit(slot.layer, 1)
+        assert (offer.outcome, slot.outcome, layer.done()) == (None, None, False)
+        run(far.run, lambda side: side.engine.fetch(tickets[0], side.cache.select([7])))
+        run(far.run, lambda side: side.engine.deliver(side.cache.select([8]), tickets[1]))
+        layer.result(PATIENCE)
+        assert offer.wait() == slot.wait() == slot.revoke() == "done"
+
+        declined, cancelled, left = (engine.offer(cache.select([0])) for _ in range(3))
+        engine.decline(declined.ticket)
+        waiting = engine.submit(cancelled.wait)
+        waiting.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            waiting.result(PATIENCE)
+        assert (declined.wait(), cancelled.outcome) == ("declined", "revoked")
+    assert left.outcome == left.wait() == left.revoke() == "revoked"
+    assert pool.received() == moved(FAR, [1, 8], [2, 9])
+    assert run(far.received) == moved(NEAR, [4, 6], [5, 7])

@@ -87,7 +87,11 @@ class Machine:
         self.spawn(self.decode.engine.decline(request.ticket, reader=reader))
 
     def renew(self, request, _):
-        self.spawn(outcome(self.decode.engine.renew(request.ticket, 0.001)))
+        async def renew():
+            with contextlib.suppress(kvflow.ExpiredError):
+                await self.decode.engine.renew(request.ticket, 0.001)
+
+        self.spawn(renew())
 
     def revoke(self, request, _):
         if request.offer:

@@ -168,10 +168,10 @@ async def test_a_reader_that_gives_up_frees_the_blocks_at_once(lab, end):
     pair.relay.outbound.pause(after=1 << 20)
     fetching = await started(pair.fetch(ticket, ALL))
     await eventually(pair.pool.touched)
-    if end == "close":
-        await pair.engine.close()
+    if end == "cancel":
+        fetching.cancel()
     else:
-        fetching.cancel() if end == "cancel" else pair.relay.cut()
+        await (pair.engine.close() if end == "close" else pair.relay.cut())
     assert isinstance(await outcome(fetching), asyncio.CancelledError | kvflow.PeerLostError)
     pair.pool.fill(REUSED)
     pair.relay.outbound.resume()

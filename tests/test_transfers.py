@@ -17,6 +17,7 @@ from support import (
     local_only,
     moved,
     started,
+    tcp_only,
 )
 from support.confine import forbid
 

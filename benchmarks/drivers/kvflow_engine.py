@@ -1,10 +1,16 @@
 """kvflow through its public API, with no tuning."""
 
+import itertools
+
 import numpy as np
 from numpy.typing import NDArray
 
 import kvflow
 from benchmarks.drivers.base import BaseDriver, Options, Styles
+
+
+def transports(options: Options) -> list[str]:
+    return ["tcp"] if options["path"] == "tcp" else ["local", "tcp"]
 
 
 class Driver(BaseDriver):
@@ -14,13 +20,14 @@ class Driver(BaseDriver):
             return super().allocate(nbytes, options)
         return np.asarray(kvflow.empty((nbytes,), np.uint8))
 
-    async def open(self) -> str | None:
+    async def open(self) -> tuple[str | None, str] | None:
+        self.keys = map(str, itertools.count())
         self.path = self.options["path"]
         self.by_region = self.options["workload"] == "regions"
         self.engine = kvflow.Engine(
             self.role,
             listen="127.0.0.1:0" if self.role == "target" else None,
-            transports=["tcp"] if self.path == "tcp" else ["local", "tcp"],
+            transports=transports(self.options),
         )
         await self.engine.start()
         if self.by_region:
@@ -29,12 +36,13 @@ class Driver(BaseDriver):
             self.region = self.engine.register_region("pool", self.pool.memory, access="rw")
         else:
             self.cache = self.engine.register_cache("pool", self.pool.tensors, access="rw")
-        return self.engine.address if self.role == "target" else None
+        return (self.engine.address, self.engine.endpoint) if self.role == "target" else None
 
-    async def connect(self, remote: str | None) -> None:
+    async def connect(self, remote: tuple[str, str] | None) -> None:
         if remote is None:
             return
-        peer = await self.engine.link(remote)
+        address, self.endpoint = remote
+        peer = await self.engine.link(address)
         if self.by_region:
             self.remote_region = await peer.region("pool")
         else:
@@ -49,12 +57,20 @@ class Driver(BaseDriver):
             else:
                 spans = [(ours * nbytes, theirs * nbytes, nbytes)]
                 done = await self.engine.write(self.region, self.remote_region, spans)
+        elif op == "fetch":
+            done = await self.engine.fetch(
+                kvflow.ticket(self.endpoint, next(self.keys)), self.cache.select(local)
+            )
         elif op == "pull":
             done = await self.engine.pull_blocks(self.remote_cache, self.cache, remote, local)
         else:
             done = await self.engine.push_blocks(self.cache, self.remote_cache, local, remote)
         if done.transport != self.path:  # a fallback must not pass for the row's transport
             raise RuntimeError(f"the bytes moved over {done.transport}, not {self.path}")
+
+    def serve(self, op: str, local: list[int]) -> None:
+        if op == "fetch":
+            self.engine.offer(self.cache.select(local), key=next(self.keys))
 
     def styles(self) -> Styles:
         return {"on the loop": self.transfer}

@@ -33,4 +33,7 @@ async def obey(commands: Commands, control: Connection) -> None:
 if __name__ == "__main__":
     driver, loop_name, descriptor = sys.argv[1:]
     module = import_module(f"benchmarks.drivers.{driver}")
-    import_module(loop_name).run(obey(Commands(module), Connection(int(descriptor))))
+    # A driver whose work is not moving a pool brings its own commands.
+    import_module(loop_name).run(
+        obey(getattr(module, "Commands", Commands)(module), Connection(int(descriptor)))
+    )

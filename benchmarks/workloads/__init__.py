@@ -5,7 +5,7 @@ from collections.abc import Callable
 from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
-from benchmarks.workloads import barrier, faults, idle, latency, memory, stalls, store, throughput
+from benchmarks.workloads import barrier, faults, handoff, idle, latency, memory, stalls, store, throughput
 
 WORKLOADS: dict[str, Callable[[Row, Sizes], Cases]] = {
     "paged": throughput.paged,
@@ -16,6 +16,10 @@ WORKLOADS: dict[str, Callable[[Row, Sizes], Cases]] = {
     "idle": idle.measure,
     "memory": memory.measure,
     "stalls": stalls.measure,
+    "fetch": handoff.fetch,
+    "reshard": handoff.reshard,
+    "overlap": handoff.overlap,
+    "offers": handoff.offers,
     "store": store.measure,
     "barrier": barrier.measure,
     "faults": faults.measure,

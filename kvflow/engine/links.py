@@ -98,8 +98,7 @@ class Links:
         except KVFlowError as error:
             raise error._during(f"draining the link to peer {peer.name!r}, now cut", peer=peer.name) from None
         finally:
-            if core.usable:
-                self._operations.collect()
+            self._operations.collect()
 
     def announce_move(self) -> None:
         """Tell peers that this engine has left its address, which another may now take."""

@@ -76,7 +76,7 @@ class Negotiator:
             for neighbour in neighbours:
                 cleanup.callback(neighbour.close)
             local = "local" in self._settings.transports and all(
-                [one.probe(other.card())[0] for one, other in (neighbours, neighbours[::-1])]
+                one.probe(other.card())[0] for one, other in (neighbours, neighbours[::-1])
             )
             return [
                 self._start(

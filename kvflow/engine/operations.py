@@ -29,7 +29,8 @@ class Operations:
         return self._default_timeout if given is None else timeout_or(given)
 
     def collect(self) -> None:
-        self._dispatch(self.core.collect())
+        if self.core.usable:
+            self._dispatch(self.core.collect())
 
     def close(self) -> None:
         self._loop.remove_reader(self.core.fileno())
@@ -74,7 +75,7 @@ class Operations:
         return failed
 
     async def fence(self, operations: Sequence[Operation], interruption: BaseException | None = None) -> None:
-        """Stop them, and wait through any cancellation. That is raised afterwards, unless one is on its way."""
+        """Stop them, and wait for that through any cancellation, which is not lost."""
         for operation in operations:
             self.core.cancel(operation)
         cancelled = None

@@ -84,6 +84,7 @@ class Registrations:
             await self._operations.finish(revocation)
         finally:
             self._operations.core.release(handle._grant)
+            self._operations.collect()  # Its offers and reservations have ended too.
 
     def find(self, query: Query, kind: str, name: str, wait: float) -> None:
         waiter = _Waiter(query, kind, name)

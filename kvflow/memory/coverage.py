@@ -114,7 +114,8 @@ def _fault(whole: _Box, boxes: list[_Box], anyone_has_it: bool, sharded: bool) -
             if start != reached:
                 kind = "a gap: no source has" if start > reached else "an overlap: two sources have"
                 tokens = range(reached, start) if start > reached else range(start, min(reached, stop))
-                return f"there is {kind} {_some('head', heads) + ', ' if sharded else ''}{_some('token', tokens)} of"
+                of_heads = f"{_some('head', heads)}, " if sharded else ""
+                return f"there is {kind} {of_heads}{_some('token', tokens)} of"
             reached = stop
     return None
 

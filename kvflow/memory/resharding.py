@@ -30,7 +30,7 @@ def add_share(src: Side, dst: Side, layers: LayerKeys, heads: range | None, toke
 
 
 def _unit_runs(tokens: range, unit: int) -> Iterator[tuple[range, range]]:
-    """Cut into a partial first unit, whole units and a partial last one: the units, and the tokens in each."""
+    """Give a partial first unit, whole units and a partial last one, each with its tokens in a unit."""
     at = tokens.start
     while at < tokens.stop:
         first, offset = divmod(at, unit)

@@ -42,7 +42,7 @@ class Stop:
 
 
 class Errand:
-    """Reaches every issuer that it can before it reports a bad ticket, so that the good ones can be released."""
+    """Reaches every issuer before it reports a bad ticket, so that the good ones can be released."""
 
     def __init__(self, operations: Operations, doorway: Doorway, tickets: object) -> None:
         self._operations = operations

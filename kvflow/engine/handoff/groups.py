@@ -1,6 +1,7 @@
 """The selections of one hand-off: one for each cache of a hybrid model, paired by name."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ..._native import Core
 from ...errors import InvalidArgumentError
@@ -11,7 +12,7 @@ Selections = Selection | Sequence[Selection]
 
 
 def own_selections(given: object, core: Core) -> list[Selection]:
-    selections = list(given) if isinstance(given, list | tuple) else [given]
+    selections: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not selections:
         raise InvalidArgumentError("the list of selections is empty")
     names = set()
@@ -30,15 +31,15 @@ def own_selections(given: object, core: Core) -> list[Selection]:
 
 
 def paired(selections: list[Selection], tickets: list[list[Part]]) -> list[dict[int, Part]]:
-    """For each selection, its parts by the number of their ticket. A lone cache on both sides needs no name."""
+    """For each selection, its parts by the number of their ticket. Lone caches pair whatever their names."""
     if len(selections) == 1 and all(len(parts) == 1 for parts in tickets):
         return [{number: part for number, (part,) in enumerate(tickets)}]
     theirs = {part.name for parts in tickets for part in parts}
     ours = [selection.cache.name for selection in selections]
     if odd := sorted(theirs.symmetric_difference(ours)):
         raise InvalidArgumentError(
-            f"cache {odd[0]!r} is left out on one side: the tickets cover {sorted(theirs)}, and the selections "
-            f"{sorted(ours)}; to skip a cache on purpose, select no blocks of it"
+            f"cache {odd[0]!r} is left out on one side: the tickets cover {sorted(theirs)}, "
+            f"and the selections {sorted(ours)}; to skip a cache on purpose, select no blocks of it"
         )
     return [
         {number: part for number, parts in enumerate(tickets) for part in parts if part.name == name}

@@ -33,7 +33,7 @@ def spelled_ticket(endpoint: str, spelled: str) -> str:
 
 
 def ticket(endpoint: str, key: str) -> str:
-    """The ticket that the engine at `endpoint` gives, now or later, for `offer` or `reserve` with this `key`."""
+    """The ticket of the offer or reservation that `endpoint` makes, now or later, under `key`."""
     if not (isinstance(endpoint, str) and re.fullmatch(_ENDPOINT, endpoint)):
         raise InvalidArgumentError(f"expected an engine's `endpoint`, not {endpoint!r:.300}")
     return spelled_ticket(endpoint, spelled_key(check_name(key, "a key")))

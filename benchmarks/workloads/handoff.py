@@ -1,0 +1,97 @@
+"""kvflow's hand-off: what a ticket costs, what resharding costs, and what overlap saves."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from statistics import median
+
+from benchmarks.pair import linked
+from benchmarks.process import Process
+from benchmarks.results import Cases
+from benchmarks.rows import Row
+from benchmarks.sizes import Model, Sizes, Split
+from benchmarks.timing import rate
+
+ORDERS = {"head-major": "kv block head token dim", "token-major": "kv block token head dim"}
+UNSHARDED = "unsharded"
+# Tensor-parallel size and block size, of the source and of the destination.
+SPLITS = {
+    UNSHARDED: ((1, 16), (1, 16)),
+    "TP 4 to 2": ((4, 16), (2, 16)),
+    "TP 2 to 4": ((2, 16), (4, 16)),
+    "blocks 16 to 128": ((1, 16), (1, 128)),
+}
+_WHOLE = Split(1, 16, ORDERS["head-major"])
+_LAYER_SECONDS = 0.002
+
+
+def fetch(row: Row, sizes: Sizes) -> Cases:
+    with linked(row, sizes.paged) as pair:
+        turns = [(pair.round("pull"), pair.round("fetch")) for _ in range(3 * sizes.rounds + 1)][1:]
+    for op, rounds in zip(("pull", "fetch"), zip(*turns, strict=True), strict=True):
+        yield op, rate(rounds)
+
+
+def reshard(row: Row, sizes: Sizes) -> Cases:
+    for order, axes in ORDERS.items():
+        with ExitStack() as stack:
+            sides = {
+                case: stack.enter_context(_sides(row, sizes.model, Split(*src, axes), Split(*dst, axes)))
+                for case, (src, dst) in SPLITS.items()
+            }
+            # The cases take turns, so that a slow minute does not fall on one of them.
+            turns = [
+                [_fetch_once(*pair, seed) for pair in sides.values()] for seed in range(sizes.rounds + 1)
+            ]
+        for case, speeds in zip(SPLITS, zip(*turns[1:], strict=True), strict=True):
+            yield f"{order} {case}", {"gb_s": median(speeds), "min": min(speeds), "max": max(speeds)}
+
+
+def overlap(row: Row, sizes: Sizes) -> Cases:
+    with _sides(row, sizes.model, _WHOLE, _WHOLE) as (prefill, decode):
+        for case, by_layer in ("after the last layer", False), ("layer by layer", True):
+            totals, tails = [], []
+            for seed in range(sizes.rounds + 1):
+                prefill.call("fill", seed + 1000 * by_layer)
+                ticket = decode.call("reserve")
+                decode.send("await_layers")
+                start, computed = prefill.call("prefill", ticket, _LAYER_SECONDS, by_layer)
+                arrived = decode.reply()
+                decode.call("verify", seed + 1000 * by_layer)
+                totals.append(arrived - start)
+                tails.append(arrived - computed)
+            yield case, {"total_ms": median(totals[1:]) * 1e3, "after_compute_ms": median(tails[1:]) * 1e3}
+
+
+def offers(row: Row, sizes: Sizes) -> Cases:
+    model = replace(sizes.model, tokens=16)
+    with _sides(row, model, _WHOLE, _WHOLE) as few, _sides(row, model, _WHOLE, _WHOLE) as many:
+        cases = {"few": (few, 100), "many": (many, sizes.live_offers)}
+        for (prefill, _), live in cases.values():
+            prefill.call("hold", live)
+        turns = [[_time_calls(*pair) for pair, _ in cases.values()] for _ in range(4 * sizes.rounds + 1)]
+    for case, figures in zip(cases, zip(*turns[1:], strict=True), strict=True):
+        offer_us, fetch_us = map(median, zip(*figures, strict=True))
+        yield case, {"offer_us": offer_us, "fetch_us": fetch_us}
+
+
+@contextmanager
+def _sides(row: Row, model: Model, src: Split, dst: Split) -> Iterator[tuple[Process, Process]]:
+    row = replace(row, driver="kvflow_ranks")
+    with Process(row) as prefill, Process(row) as decode:
+        prefill.send("open", row.options, model, src)
+        decode.call("open", row.options, model, dst)
+        prefill.reply()
+        yield prefill, decode
+
+
+def _fetch_once(prefill: Process, decode: Process, seed: int) -> float:
+    prefill.call("fill", seed)
+    speed: float = decode.call("fetch", prefill.call("offer"))
+    decode.call("verify", seed)
+    return speed
+
+
+def _time_calls(prefill: Process, decode: Process) -> tuple[float, float]:
+    offer_us, tickets = prefill.call("time_offers", 50)
+    return offer_us, decode.call("time_fetches", tickets)
