@@ -1,8 +1,9 @@
 """Prefill a prompt in one process and decode it in another, with a real model.
 
-The decode process is given the prompt's KV cache and the first token, not the prompt. Its greedy tokens are
-then compared with those of one process doing all the work. Needs torch and transformers, and downloads the
-model (270 MB) on first use.
+The decode process is given the prompt's KV cache and the first token, not the prompt. It gets the cache
+twice, into blocks of another size: by fetching an offer, then layer by layer into a reservation. Its greedy
+tokens are compared with those of one process doing all the work. Needs torch and transformers, and downloads
+the model (270 MB) on first use.
 """
 
 import argparse
@@ -10,6 +11,10 @@ import asyncio
 import multiprocessing
 import random
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, PreTrainedModel
@@ -17,7 +22,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, PreT
 import kvflow
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCK_TOKENS = 16
 
 
 def load_model() -> PreTrainedModel:
@@ -28,72 +32,103 @@ def load_model() -> PreTrainedModel:
 class PagedCache:
     """A pool of blocks such as a serving engine keeps, with room for twice `length` tokens."""
 
-    def __init__(self, engine: kvflow.Engine, model: PreTrainedModel, length: int, access: str) -> None:
-        config, count = model.config, -(-length // BLOCK_TOKENS)
-        self.blocks = random.sample(range(2 * count), count)
-        block_shape = (BLOCK_TOKENS, config.num_key_value_heads, config.head_dim)
+    def __init__(self, engine: Any, model: PreTrainedModel, length: int, block_size: int) -> None:
+        config, count = model.config, -(-length // block_size)
+        self._blocks, self._tokens = random.sample(range(2 * count), count), range(length)
+        block_shape = (block_size, config.num_key_value_heads, config.head_dim)
         self.layers = list(kvflow.empty((config.num_hidden_layers, 2, 2 * count, *block_shape), model.dtype))
-        self.cache = engine.register_cache(
-            "kv", self.layers, axes="kv block token head dim", tag=MODEL, access=access
-        )
+        self.cache = engine.register_cache("kv", self.layers, axes="kv block token head dim", tag=MODEL)
         positions = torch.arange(length)
-        self._block = torch.tensor(self.blocks)[positions // BLOCK_TOKENS]
-        self._offset = positions % BLOCK_TOKENS
+        self._where = slice(None), torch.tensor(self._blocks)[positions // block_size], positions % block_size
 
-    def store(self, past: DynamicCache) -> None:
-        for paged, layer in zip(self.layers, past.layers, strict=True):
-            # transformers keeps (batch, head, token, dim).
-            paged[:, self._block, self._offset] = torch.cat([layer.keys, layer.values]).transpose(1, 2)
+    def select(self, layers: list[int] | None = None) -> kvflow.Selection:
+        return self.cache.select(self._blocks, tokens=self._tokens, layers=layers)
 
-    def load(self) -> DynamicCache:
+    def store(self, past: DynamicCache, index: int) -> None:
+        layer = past.layers[index]  # transformers keeps (batch, head, token, dim)
+        self.layers[index][self._where] = torch.cat([layer.keys, layer.values]).transpose(1, 2)
+
+    def load(self, past: DynamicCache, index: int) -> None:
+        past.update(*self.layers[index][self._where].transpose(1, 2).split(1), index)
+
+
+def prefill(decode_address: str, prompt: list[int], block_size: int) -> None:
+    """Has no event loop: the model calls back after each layer."""
+
+    def compute(after_layer: Callable[[int], object]) -> int:
+        def hook(index: int, *_: object) -> None:
+            paged.store(past, index)
+            after_layer(index)
+
         past = DynamicCache()
-        for index, paged in enumerate(self.layers):
-            keys, values = paged[:, self._block, self._offset].transpose(1, 2).split(1)
-            past.update(keys, values, index)
-        return past
+        with ExitStack() as hooks:
+            for index, layer in enumerate(model.model.layers):
+                hooks.enter_context(layer.register_forward_hook(partial(hook, index)))
+            return int(model(torch.tensor([prompt]), past_key_values=past, logits_to_keep=1).logits.argmax())
 
-
-async def prefill(decode_address: str, prompt: list[int]) -> None:
     model = load_model()
-    output = model(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
-    first_token = int(output.logits[0, -1].argmax())
+    with kvflow.blocking.Engine("prefill") as engine:
+        paged, peer = PagedCache(engine, model, len(prompt), block_size), engine.link(decode_address)
 
-    async with kvflow.Engine("prefill") as engine:
-        paged = PagedCache(engine, model, len(prompt), access="r")
-        paged.store(output.past_key_values)
-        peer = await engine.link(decode_address)
-        await engine.send(peer, {"blocks": paged.blocks, "length": len(prompt), "first_token": first_token})
-        await peer.closed()  # the blocks must stay as they are until decode has them
+        first_token = compute(lambda _: None)
+        offer = engine.offer(paged.select())
+        engine.send(peer, [offer.ticket, first_token])
+        offer.wait()  # the blocks are free again
+
+        _, ticket = engine.receive(timeout=300)
+        calls = []
+        first_token = compute(
+            lambda i: calls.append(engine.submit(engine.deliver, paged.select([i]), ticket))
+        )
+        for call in calls:
+            call.result()
+        engine.send(peer, first_token)
 
 
-async def decode(engine: kvflow.Engine, model: PreTrainedModel, max_tokens: int) -> list[int]:
-    peer, request = await engine.receive(timeout=300)
-    paged = PagedCache(engine, model, request["length"], access="private")
-    transfer = await engine.pull_blocks(await peer.cache("kv"), paged.cache, request["blocks"], paged.blocks)
-    await engine.unlink(peer)
-    print(
-        f"Pulled the cache of {request['length']} tokens: {transfer.nbytes} bytes over {transfer.transport}"
-    )
+async def fetched(engine: kvflow.Engine, paged: PagedCache) -> tuple[DynamicCache, int]:
+    _, (ticket, first_token) = await engine.receive(timeout=300)
+    await engine.fetch(ticket, paged.select())
+    past = DynamicCache()
+    for index in range(len(paged.layers)):
+        paged.load(past, index)
+    return past, first_token
 
-    past, tokens = paged.load(), [request["first_token"]]
+
+async def delivered(engine: kvflow.Engine, paged: PagedCache) -> tuple[DynamicCache, int]:
+    slot = engine.reserve(paged.select(), ttl=300)
+    await engine.send(engine.peers["prefill"], slot.ticket)
+    past = DynamicCache()
+    for index in range(len(paged.layers)):
+        await slot.layer(index)  # prefill is still computing the later ones
+        paged.load(past, index)
+    _, first_token = await engine.receive(timeout=300)
+    return past, first_token
+
+
+def decode(model: PreTrainedModel, past: DynamicCache, first_token: int, max_tokens: int) -> list[int]:
+    tokens = [first_token]
     while len(tokens) < max_tokens and tokens[-1] != model.generation_config.eos_token_id:
         logits = model(torch.tensor([tokens[-1:]]), past_key_values=past, use_cache=True).logits
         tokens.append(int(logits[0, -1].argmax()))
     return tokens
 
 
-def run_prefill(decode_address: str, prompt: list[int]) -> None:
-    asyncio.run(prefill(decode_address, prompt))
-
-
-async def in_two_processes(model: PreTrainedModel, prompt: list[int], max_tokens: int) -> list[int]:
+async def in_two_processes(
+    model: PreTrainedModel, prompt: list[int], args: argparse.Namespace
+) -> dict[str, list[int]]:
+    answers = {}
     async with kvflow.Engine("decode", listen="127.0.0.1:0") as engine:
         context = multiprocessing.get_context("spawn")
-        worker = context.Process(target=run_prefill, args=(engine.address, prompt), daemon=True)
+        worker = context.Process(
+            target=prefill, args=(engine.address, prompt, args.prefill_block), daemon=True
+        )
         worker.start()
-        tokens = await decode(engine, model, max_tokens)
+        for name, flow in {"Fetched whole": fetched, "Layer by layer": delivered}.items():
+            paged = PagedCache(engine, model, len(prompt), args.decode_block)
+            answers[name] = decode(model, *await flow(engine, paged), args.max_tokens)
+            await engine.unregister(paged.cache)
     worker.join()
-    return tokens
+    return answers
 
 
 def in_one_process(model: PreTrainedModel, prompt: list[int], max_tokens: int) -> list[int]:
@@ -110,21 +145,24 @@ def main() -> None:
         "prompt", nargs="?", default="What is the capital of France, and what is it known for?"
     )
     parser.add_argument("--max-tokens", type=int, default=24)
+    parser.add_argument("--prefill-block", type=int, default=16, help="tokens in a block")
+    parser.add_argument("--decode-block", type=int, default=24, help="tokens in a block")
     args = parser.parse_args()
-    if args.max_tokens < 1:
-        parser.error("--max-tokens must be at least 1")
+    if min(args.max_tokens, args.prefill_block, args.decode_block) < 1:
+        parser.error("--max-tokens and the block sizes must be at least 1")
 
     tokenizer, model = AutoTokenizer.from_pretrained(MODEL), load_model()
     chat = [{"role": "user", "content": args.prompt}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
-    tokens = asyncio.run(in_two_processes(model, prompt, args.max_tokens))
-    expected = in_one_process(model, prompt, args.max_tokens)
-    print(f"Two processes: {tokenizer.decode(tokens)!r}")
-    print(f"One process:   {tokenizer.decode(expected)!r}")
-    if tokens != expected:
+    answers = asyncio.run(in_two_processes(model, prompt, args))
+    expected = answers["One process"] = in_one_process(model, prompt, args.max_tokens)
+    print(f"{len(prompt)} tokens, from blocks of {args.prefill_block} to blocks of {args.decode_block}")
+    for name, tokens in answers.items():
+        print(f"{name + ':':16}{tokenizer.decode(tokens)!r}")
+    if any(tokens != expected for tokens in answers.values()):
         sys.exit("The tokens differ.")
-    print(f"All {len(tokens)} greedy tokens match.")
+    print(f"All {len(expected)} greedy tokens match.")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,10 @@ from .errors import DeadlineError, InvalidArgumentError
 
 def seconds(value: object, what: str, *, positive: bool = False) -> float:
     if isinstance(value, float | int | Real) and not isinstance(value, bool):
-        duration = float(value)
+        try:
+            duration = float(value)
+        except OverflowError:
+            duration = math.nan
         if duration > 0 or (duration == 0 and not positive):
             return duration
     least = "above 0" if positive else "0 or more"

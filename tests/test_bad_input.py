@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import FAR, any_transport, both_sizes, both_ways, moved
+from support import FAR, NEAR, any_transport, both_sizes, both_ways, moved
 
 import kvflow
 
@@ -206,3 +206,37 @@ async def test_a_bad_timeout_is_refused(pair):
 def test_errors_derive_from_kvflow_error_and_the_builtin_that_fits(name, base):
     assert issubclass(getattr(kvflow, name), kvflow.KVFlowError)
     assert issubclass(getattr(kvflow, name), base)
+
+
+@any_transport
+async def test_a_copy_between_overlapping_registrations_is_refused_only_where_they_meet(lab):
+    engine, rows = (await lab.near()).engine, np.arange(8, dtype=np.uint8).repeat(4).reshape(8, 4)
+    whole, shifted = engine.register_cache("whole", [rows]), engine.register_cache("shifted", [rows[1:]])
+    with pytest.raises(kvflow.InvalidArgumentError, match="overlap"):
+        await engine.copy_blocks(whole, shifted, [0, 1, 2], [0, 1, 2])
+    await engine.copy_blocks(whole, shifted, [0, 2], [0, 2])
+    assert rows[:, 0].tolist() == [0, 0, 2, 2, 4, 5, 6, 7]
+
+
+@both_ways
+async def test_layers_share_a_destination_tensor_only_if_their_sources_do(pair, way):
+    def register(side):
+        side.shared = np.full((16, 1024), side.seed, np.uint8)
+        side.tied = side.engine.register_cache("tied", [side.shared] * 2, access="rw")
+
+    register(pair.near)
+    await pair.far.run(register)
+    ours, theirs = pair.near.tied, await pair.peer.cache("tied")
+    with pytest.raises(kvflow.InvalidArgumentError, match="the same tensor"):
+        if way == "pull":
+            await pair.engine.pull_blocks(pair.remote, ours, [0], [0])
+        else:
+            await pair.engine.push_blocks(pair.cache, theirs, [0], [0])
+    await pair.engine.pull_blocks(theirs, ours, [0], [1])
+    assert pair.near.shared[:3, 0].tolist() == [NEAR, FAR, NEAR]
+
+
+@pytest.mark.parametrize("options", [{"insecure": "0"}, {"transports": 5}, {"timeout": -(10**400)}])
+def test_options_of_the_wrong_kind_are_refused(options):
+    with pytest.raises(kvflow.InvalidArgumentError, match=next(iter(options))):
+        kvflow.Engine(**options)

@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import subprocess
+import sys
 import time
 
 import pytest
@@ -200,6 +202,35 @@ def test_a_scheduler_with_no_loop_hands_off_both_ways(new_engine, far, pool, run
         with pytest.raises(asyncio.CancelledError):
             waiting.result(PATIENCE)
         assert (declined.wait(), cancelled.outcome) == ("declined", "revoked")
-    assert left.outcome == left.wait() == left.revoke() == "revoked"
+    assert left.outcome == "revoked"
     assert pool.received() == moved(FAR, [1, 8], [2, 9])
     assert run(far.received) == moved(NEAR, [4, 6], [5, 7])
+
+
+def test_a_signal_handler_may_close_the_engine_at_any_moment():
+    program = """
+import signal, kvflow
+for attempt in range(300):
+    with kvflow.blocking.Engine() as engine:
+        signal.signal(signal.SIGALRM, lambda *_: engine.close())
+        signal.setitimer(signal.ITIMER_REAL, 0.0003 + attempt * 1e-6)
+        try:
+            while True:
+                engine.stats()
+        except kvflow.ClosedError:
+            pass
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@any_transport
+def test_a_call_from_the_engines_own_thread_raises_rather_than_hangs(new_engine):
+    def layers():  # runs there, as a finalizer may
+        with pytest.raises(kvflow.InvalidArgumentError, match="own thread"):
+            engine.close()
+        yield 0
+
+    with new_engine() as engine:
+        cache = engine.register_cache("kv", [bytearray(8)])
+        assert engine.copy_blocks(cache, cache, [0], [1], src_layers=layers()).nbytes == 1

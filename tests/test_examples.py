@@ -37,8 +37,16 @@ def test_scheduler_serves_every_request() -> None:
 
 @pytest.mark.timeout(420)  # may download the model
 def test_transformers_handoff_decodes_the_tokens_of_one_process() -> None:
-    pulled, two, one, verdict = run_example("transformers_handoff.py", timeout=400).stdout.splitlines()
-    assert pulled.startswith("Pulled the cache")
-    assert two.removeprefix("Two processes:").strip() == one.removeprefix("One process:").strip()
-    assert "Paris" in two  # decode can know the question only from the cache
+    sizes, *answers, verdict = run_example("transformers_handoff.py", timeout=400).stdout.splitlines()
+    assert sizes.endswith("from blocks of 16 to blocks of 24")
+    fetched, delivered, alone = (answer.partition(":")[2].strip() for answer in answers)
+    assert fetched == delivered == alone
+    assert "Paris" in fetched  # decode can know the question only from the cache
     assert re.fullmatch(r"All \d+ greedy tokens match\.", verdict)
+
+
+def test_pipeline_loses_no_block_to_aborts_or_a_restart() -> None:
+    done = run_example("pipeline.py")
+    served, aborted, retried, lost = map(int, re.findall(r"\d+", done.stdout))
+    assert (served + aborted, lost) == (300, 0)
+    assert served >= 200 and aborted > 0 and retried > 0

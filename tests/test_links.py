@@ -6,6 +6,7 @@ import pytest
 from support import (
     FAR,
     LARGE,
+    LOOPS,
     NEAR,
     any_transport,
     both_sizes,
@@ -308,3 +309,52 @@ async def test_stats_count_transfers(pair):
     before = pair.engine.stats()
     await pair.pull([0], [0])
     assert pair.engine.stats() != before
+
+
+async def test_linking_to_an_address_finds_whoever_listens_there_now(lab):
+    dialer, one, other = await lab.near("dialer"), await lab.near("one"), await lab.near("other", listen=None)
+    address = one.engine.address
+    for _ in range(20):
+        assert (await dialer.engine.link(address)).name == one.engine.name
+        await one.engine.stop_listening()
+        await other.engine.listen(address)
+        one, other = other, one
+
+
+async def test_linking_never_gives_a_link_that_the_other_end_has_left(lab):
+    dialer, listener = await lab.near("dialer"), await lab.near("listener")
+    listener.add_cache()
+    for _ in range(20):
+        await (await dialer.engine.link(listener.engine.address)).cache("kv")
+        await listener.engine.unlink(listener.peer)
+
+
+async def test_linking_waits_out_the_other_ends_drain(lab):
+    dialer, listener = await lab.near("dialer"), await lab.near("listener")
+    old = await dialer.engine.link(listener.engine.address)
+    looking = await started(old.cache("kv", wait=20))
+    draining = await started(listener.engine.unlink(listener.peer))
+    linking = await started(dialer.engine.link(listener.engine.address))
+    listener.add_cache()
+    await asyncio.gather(looking, draining)
+    assert await linking is not old
+    await linking.result().cache("kv")
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_an_engine_whose_loop_has_gone_says_so_and_can_be_closed(loop, transport):
+    def run(work):
+        with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
+            return runner.run(work)
+
+    async def start():
+        await asyncio.gather(*(engine.start() for engine in engines))
+        return await engines[0].link(engines[1].address)
+
+    engines = [kvflow.Engine(listen="127.0.0.1:0", transports=[transport]) for _ in range(2)]
+    peer = run(start())
+    with pytest.raises(kvflow.ClosedError, match="loop that started it"):
+        run(peer.cache("kv"))
+    for engine in engines:
+        run(engine.close())
+    run(peer.closed(timeout=0))

@@ -317,3 +317,32 @@ async def test_missing_hardware_is_an_error_and_not_a_silent_fallback(lab):
     near, backing = await lab.near(), np.zeros(64, np.uint8)
     with pytest.raises((kvflow.DeviceError, kvflow.InvalidArgumentError), match="npu"):
         near.engine.register_region("npu", kvflow.Pointer(backing.ctypes.data, (64,), device="npu:0"))
+
+
+@tcp_only
+async def test_running_out_of_memory_fails_one_call_and_not_the_process(lab):
+    def confine(side):
+        side.engine.register_region("all", bytes(1 << 20), access="r")
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (4 << 20), -1))
+
+    pair = await lab.pair()
+    await pair.far.run(confine)
+    ends = await pair.peer.region("all"), pair.engine.register_region("all", bytearray(1 << 20))
+    every_byte = np.column_stack([np.arange(1 << 20)] * 2 + [np.ones(1 << 20, int)])
+    result = await outcome(pair.engine.read(*ends, every_byte))
+    assert isinstance(result, kvflow.CapacityError | kvflow.PeerLostError | kvflow.Transfer)
+    await pair.far.run(lambda side: resource.setrlimit(resource.RLIMIT_AS, (-1, -1)))
+    await pair.link()
+    await pair.assert_unharmed()
+
+
+@tcp_only
+async def test_an_idle_engine_gives_its_pipes_back(lab):
+    def pipes():
+        return sum(target.startswith("pipe") for target in descriptors())
+
+    pair = await lab.pair(options={"liveness": 2}, block_nbytes=LARGE)
+    before = pipes()
+    await pair.push(range(16), range(16))
+    await eventually(lambda: pipes() == before)

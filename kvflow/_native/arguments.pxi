@@ -47,7 +47,7 @@ cdef int read_array(values, str what, tuple row, vector[int64_t]& out) except -1
 
 cdef int read_integers(values, str what, vector[int64_t]& out) except -1:
     check_count(values, what)
-    if type(values) is not list and hasattr(values, "__array__"):
+    if type(values) is not list and (hasattr(values, "__array__") or isinstance(values, memoryview)):
         return read_array(values, what, (), out)
     for value in values:
         out.push_back(whole_number(value, what))

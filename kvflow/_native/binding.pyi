@@ -135,6 +135,8 @@ class Core:
         heartbeat: float,
     ) -> int: ...
     def unlink(self, link: int, timeout: float) -> Operation: ...
+    def link_is_open(self, link: int) -> bool:
+        """Take in what the peer has already sent, then say whether the link accepts new calls."""
     def cut(self, link: int, error: KVFlowError, farewell: KVFlowError) -> None:
         """Fail the link's calls at once: ours with `error`, the peer's with `farewell`."""
     def pull(

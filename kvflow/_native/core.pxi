@@ -188,6 +188,9 @@ cdef class Core:
     def unlink(self, uint64_t link, double timeout):
         return self.track(self.open().unlink(link, timeout))
 
+    def link_is_open(self, uint64_t link):
+        return self.open().link_is_open(link)
+
     def cut(self, uint64_t link, error, farewell):
         self.open().close_link(link, status_of(error), status_of(farewell))
 

@@ -126,6 +126,7 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         Event unlink(uint64_t link, double timeout) except +raise_failure
         void cancel(uint64_t operation)
         flag running(uint64_t operation)
+        flag link_is_open(uint64_t link)
         void close_link(uint64_t link, Status why, Status farewell)
         void answer(uint64_t link, uint64_t query, Status, string payload)
         void collected(size_t message_nbytes)

@@ -12,29 +12,51 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, over
 import uvloop
 
 from .._time import timeout_or
-from ..errors import ClosedError, DeadlineError, InvalidArgumentError
+from ..errors import ClosedError, DeadlineError, InvalidArgumentError, KVFlowError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_CLOSED = "the engine is not started, is closed, or belongs to the parent of a fork"
+
+
+class _Latch:
+    """Unlike `threading.Event`, it holds no lock that a signal handler's own call could run into."""
+
+    def __init__(self) -> None:
+        self.opened = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def open(self) -> None:
+        if not self.opened:
+            self.opened = True
+            self._gate.release()
+
+    def wait(self, timeout: float = -1) -> bool:
+        if not self.opened and self._gate.acquire(timeout=timeout):
+            self._gate.release()
+        return self.opened
 
 
 class Call(Generic[T]):
     """A call in progress, from `submit`."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> None:
         self._loop = loop
-        self._task: asyncio.Task[T]
-        self._begun = threading.Event()
-        self._ended = threading.Event()
+        self._work = work
+        self._task: asyncio.Task[T] | None = None
+        self._begun = _Latch()
+        self._ended = _Latch()
 
     def done(self) -> bool:
         """Whether the call has ended. From then on nothing is written on its behalf."""
-        return self._ended.is_set()
+        return self._ended.opened
 
     def cancel(self) -> None:
         """Ask the call to stop, and return at once. Its memory is in use until `done()`."""
         with contextlib.suppress(RuntimeError):  # The loop is closed, so the call is over.
-            self._loop.call_soon_threadsafe(lambda: self._task.cancel())
+            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
 
     def result(self, timeout: float | None = None) -> T:
         """Wait for the end, and return or raise what the call did. A cancelled call raises CancelledError.
@@ -44,24 +66,27 @@ class Call(Generic[T]):
         limit = min(timeout_or(timeout), threading.TIMEOUT_MAX)
         if not self._ended.wait(limit):
             raise DeadlineError(f"the call is still running after {limit:g} s")
+        if self._task is None or not self._task.done():
+            raise ClosedError(_CLOSED)
         return self._task.result()
 
-    def _begin(self, work: Coroutine[Any, Any, T]) -> None:
-        self._task = self._loop.create_task(work)
-        self._task.add_done_callback(self._end)
-        self._loop.call_soon(self._begun.set)
-
-    def _end(self, task: asyncio.Task[T]) -> None:
-        if not task.cancelled():
+    def _end(self, task: asyncio.Task[T] | None = None) -> None:
+        if self._task is None:
+            self._work.close()
+        elif task and not task.cancelled():
             task.exception()  # Nobody has to ask for the result.
-        self._ended.set()
+        self._begun.open()
+        self._ended.open()
 
 
 class Runner:
+    """Calls take no lock, so that a signal handler may make one, or close the engine, at any moment."""
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._pid = os.getpid()
         self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._calls: set[Call[Any]] = set()
 
     @property
     def running(self) -> bool:
@@ -76,12 +101,22 @@ class Runner:
                 thread.start()
 
     def stop(self) -> None:
+        self._check_thread()
         with self._lock:
             running, self._running = self._running, None
-        if running:
-            loop, thread = running
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
+            if running:
+                loop, thread = running
+                loop.call_soon_threadsafe(loop.stop)
+                thread.join()
+                for call in self._calls.copy():
+                    call._end()
+                self._calls.clear()
+
+    def _check_thread(self) -> None:
+        if (running := self._running) and running[1] is threading.current_thread():
+            raise InvalidArgumentError(
+                "a blocking call cannot be made on the engine's own thread, as by a finalizer"
+            )
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Call[T]:
         """Return once the call has read its arguments, so that the caller may change them."""
@@ -101,15 +136,26 @@ class Runner:
                     call._ended.wait()
 
     def _schedule(self, work: Coroutine[Any, Any, T]) -> Call[T]:
-        # Checked before the lock, which a fork may have copied while it was held.
-        if self.running:
-            with self._lock:
-                if self._running:
-                    call = Call[T](self._running[0])
-                    call._loop.call_soon_threadsafe(call._begin, work)
+        try:
+            self._check_thread()
+            if (running := self._running) and self._pid == os.getpid():
+                call = Call(running[0], work)
+                # Listed before the second look, so that either this or `stop` sees the other.
+                self._calls.add(call)
+                if self._running is running:
+                    with contextlib.suppress(RuntimeError):
+                        call._loop.call_soon_threadsafe(self._begin, call)
                     return call
-        work.close()
-        raise ClosedError("the engine is not started, is closed, or belongs to the parent of a fork")
+            raise ClosedError(_CLOSED)
+        except KVFlowError:
+            work.close()
+            raise
+
+    def _begin(self, call: Call[Any]) -> None:
+        call._task = call._loop.create_task(call._work)
+        call._task.add_done_callback(call._end)
+        call._task.add_done_callback(lambda _: self._calls.discard(call))
+        call._loop.call_soon(call._begun.open)
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:

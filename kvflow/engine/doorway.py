@@ -84,7 +84,6 @@ class Doorway:
 
     async def close(self) -> None:
         self._closed = True
-        self.stop_listening()
         for task in self._tasks:
             task.cancel()
         if self._tasks:

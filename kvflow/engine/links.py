@@ -26,7 +26,6 @@ class _Link:
     token: bytes
     # Where the peer is known to listen, so that linking there again needs no dial.
     addresses: set[str] = field(default_factory=set)
-    draining: bool = False
 
 
 class Links:
@@ -44,7 +43,7 @@ class Links:
 
     def to(self, incarnation: str) -> Peer | None:
         link = self._by_incarnation.get(incarnation)
-        return link.peer if link and not link.draining else None
+        return link.peer if link and self._open(link) else None
 
     def to_self(self) -> Peer:
         own = self._settings
@@ -55,9 +54,9 @@ class Links:
         return self._links[link].peer
 
     def at(self, address: str) -> Peer | None:
-        self._operations.collect()  # A link may have ended while the loop was busy.
-        found = (link for link in reversed(self._links.values()) if address in link.addresses)
-        return next((link.peer for link in found if not link.draining), None)
+        known = [link for link in self._links.values() if address in link.addresses and self._open(link)]
+        self._operations.collect()  # A peer may just have said that it has left the address.
+        return next((link.peer for link in reversed(known) if address in link.addresses), None)
 
     def check_own(self, peer: object) -> Peer:
         if not isinstance(peer, Peer) or peer._operations is not self._operations:
@@ -88,8 +87,6 @@ class Links:
 
     async def unlink(self, peer: Peer, force: bool, timeout: float) -> None:
         core, number = self._operations.core, peer._home.link
-        if link := self._links.get(number):
-            link.draining = True
         if force:
             error = PeerLostError("the peer was unlinked by force")
             core.cut(number, error, error)
@@ -127,6 +124,9 @@ class Links:
         for peer in peers:
             await peer._ended.wait()
 
+    def _open(self, link: _Link) -> bool:
+        return self._operations.core.link_is_open(link.peer._home.link)
+
     def _add(self, agreement: Agreement, name: str, incarnation: str) -> _Link:
         number, token, transport = agreement
         link = _Link(Peer(self._operations, number, name, transport), incarnation, token)
@@ -139,9 +139,8 @@ class Links:
         await peer._ended.wait()
 
     async def _settled_link(self, incarnation: str) -> _Link | None:
-        self._operations.collect()
         link = self._by_incarnation.get(incarnation)
-        if link and link.draining:
+        if link and not self._open(link):
             await link.peer._ended.wait()
             return None
         return link

@@ -5,6 +5,7 @@ from collections import deque
 from typing import Any
 
 import msgpack
+import numpy
 
 from .._native import Core
 from .._time import deadline
@@ -18,9 +19,15 @@ def _unpack(packed: bytes) -> Any:
     return msgpack.unpackb(packed, strict_map_key=False)
 
 
+def _plain(value: object) -> object:
+    if isinstance(value, numpy.integer | numpy.floating | numpy.bool_):
+        return value.item()
+    raise TypeError(f"cannot send a {type(value).__name__}")
+
+
 def pack_message(value: object) -> bytes:
     try:
-        packed: bytes = msgpack.packb(value)
+        packed: bytes = msgpack.packb(value, default=_plain)
         if len(packed) <= _MOST_MESSAGE_NBYTES:
             _unpack(packed)  # A tuple as a key packs, but cannot be read back.
             return packed

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from .._native import Core, Event, Operation
 from .._time import timeout_or
-from ..errors import KVFlowError
+from ..errors import ClosedError, KVFlowError
 
 Handler = Callable[[int, int, bytes, KVFlowError | None], None]
 
@@ -24,6 +24,10 @@ class Operations:
         self._turn = 0.0
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self.core.fileno(), self.collect)
+
+    @property
+    def at_home(self) -> bool:
+        return asyncio.get_running_loop() is self._loop
 
     def timeout(self, given: float | None) -> float:
         return self._default_timeout if given is None else timeout_or(given)
@@ -94,6 +98,8 @@ class Operations:
             raise cancelled
 
     def _any_ended(self, operations: Sequence[Operation]) -> asyncio.Future[None]:
+        if not self.at_home:
+            raise ClosedError("the engine belongs to the event loop that started it; start one on this loop")
         waiter = self._loop.create_future()
         for operation in operations:
             operation.wake(waiter)

@@ -49,8 +49,11 @@ class Parts:
 
     async def close(self) -> None:
         try:
-            await self.doorway.close()
-            await self.links.cut_all()
+            self.doorway.stop_listening()
+            # An exit hook may close the engine after its own loop has gone.
+            if self.operations.at_home:
+                await self.doorway.close()
+                await self.links.cut_all()
         finally:
             # Waiting above only spares the loop: this fences whatever is left, even when cancelled.
             self.operations.close()

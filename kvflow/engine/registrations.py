@@ -52,8 +52,7 @@ class Registrations:
             )
         except KVFlowError as error:
             raise error._during(f"registering cache {name!r}", name=name) from None
-        addresses = tuple(tensor.address for tensor in tensors)
-        cache = Cache(name, access, self._home, grant, writable, geometry, addresses)
+        cache = Cache(name, access, self._home, grant, writable, geometry)
         self._publish(cache)
         return cache
 

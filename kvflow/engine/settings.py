@@ -60,13 +60,20 @@ class Settings:
             name=check_name(name, "an engine's name"),
             advertise=None if advertise is None else _advertised(advertise),
             secret=_secret(secret),
-            insecure=insecure or os.environ.get("KVFLOW_INSECURE", "").lower() in ("1", "true", "yes"),
+            insecure=_flag(insecure, "insecure")
+            or os.environ.get("KVFLOW_INSECURE", "").lower() in ("1", "true", "yes"),
             transports=_transports(transports),
             timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),
             liveness=seconds(liveness, "liveness", positive=True),
             workers=min(len(os.sched_getaffinity(0)), _MOST_WORKERS),
             incarnation=incarnation,
         )
+
+
+def _flag(value: object, what: str) -> bool:
+    if value not in (True, False, None):
+        raise InvalidArgumentError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def _advertised(text: str) -> Address:
@@ -85,7 +92,8 @@ def _secret(secret: str | bytes | None) -> bytes:
 def _transports(chosen: Iterable[str] | None) -> tuple[str, ...]:
     if chosen is None:
         return ("local", "tcp")
-    names = chosen.replace(",", " ").split() if isinstance(chosen, str) else list(chosen)
+    given = chosen.replace(",", " ").split() if isinstance(chosen, str) else chosen
+    names = list(given) if isinstance(given, Iterable) else []
     if not names or any(name not in TRANSPORTS for name in names):
         raise InvalidArgumentError(f"transports must be some of {TRANSPORTS}, not {chosen!r}")
     usable = tuple(name for name in TRANSPORTS if name in names and name != "rdma")

@@ -7,7 +7,7 @@ from .._native import Operation, Plan, block_ids, span_plans
 from ..errors import AccessDeniedError, InvalidArgumentError, KVFlowError
 from ..memory.geometry import layer_keys
 from ..memory.handles import Cache, Handle, Region
-from ..memory.layout import LayerKey, LayerKeys
+from ..memory.layout import LayerKey
 from ..memory.planner import block_route
 from .mailbox import pack_message
 from .operations import Operations
@@ -63,8 +63,8 @@ class Transfers:
                     f"src_blocks and dst_blocks differ in length: {len(src_ids)} and {len(dst_ids)}"
                 )
             if (
-                direction is COPY
-                and _addresses(src, src_keys or dst_keys) & _addresses(dst, dst_keys or src_keys)
+                src is dst
+                and not (src_keys and dst_keys and set(src_keys).isdisjoint(dst_keys))
                 and (both := set(src_ids.tolist()).intersection(dst_ids.tolist()))
             ):
                 raise InvalidArgumentError(
@@ -130,13 +130,6 @@ class Transfers:
         if direction is PUSH:
             return self._core.push(dst._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit)
         return self._core.copy(src._grant, src_plan, dst._grant, dst_plan, limit)
-
-
-def _addresses(cache: Cache, layers: LayerKeys | None) -> set[int]:
-    planes = cache._geometry.planes
-    return {
-        cache._addresses[plane.tensor] + plane.offset for key in layers or planes for plane in planes[key]
-    }
 
 
 def _wrong_end(

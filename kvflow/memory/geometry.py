@@ -36,9 +36,10 @@ class Geometry:
     """Made by `geometry_of`, so that equal ones are mostly one object: a quick key for cached routes."""
 
     def __init__(self, encoded: bytes) -> None:
-        layout, blocks, placements = msgpack.unpackb(encoded)
+        layout, blocks, placements, aliases = msgpack.unpackb(encoded)
         self.blocks: int = blocks
         self.encoded = encoded
+        self.aliases: dict[int, int] = dict(aliases)  # Tensors that are an earlier one again.
         self.layout = Layout.parse(layout)
         self.planes: dict[LayerKey, list[Plane]] = {}
         axes, tensors = parse_axes(self.layout.axes), iter(enumerate(placements))
@@ -133,4 +134,15 @@ def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geome
         raise InvalidArgumentError(f"a cache has fewer than 2**32 blocks, not {blocks:,}")
     layout = Layout(" ".join(names), shard, tag, tuple(described))
     placements = [(tensor.dtype.nbytes, tensor.strides) for tensor in tensors]
-    return geometry_of(msgpack.packb((layout, blocks, placements))), tensors
+    try:
+        return geometry_of(msgpack.packb((layout, blocks, placements, _aliases(tensors)))), tensors
+    except (UnicodeError, OverflowError) as error:
+        raise InvalidArgumentError(f"the tag or a layer's key cannot be sent to a peer: {error}") from None
+
+
+def _aliases(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    first: dict[object, int] = {}
+    pairs = (
+        (i, first.setdefault((t.address, t.shape, t.strides), i)) for i, t in enumerate(tensors) if t.nbytes
+    )
+    return [(again, earlier) for again, earlier in pairs if again != earlier]

@@ -62,11 +62,9 @@ class Cache(Handle):
         grant: Grant,
         writable: bool,
         geometry: Geometry,
-        addresses: tuple[int, ...] = (),
     ) -> None:
         super().__init__(name, access, home, grant, writable)
         self._geometry = geometry
-        self._addresses = addresses
 
     def select(
         self, blocks: Any, *, tokens: range | None = None, layers: Iterable[LayerKey] | None = None

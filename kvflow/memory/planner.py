@@ -120,8 +120,19 @@ def route(
                     dst_pieces.append((destination.tensor, *copies[1]))
         except InvalidArgumentError as error:
             raise irreconcilable(src, dst, f"layer {dst_key!r} does not match: {error}") from None
+    if dst.aliases:
+        _check_aliases(src, src_pieces, dst, dst_pieces)
     src_parts, dst_parts = (1, 1) if tokens is None else (src.block_size // unit, dst.block_size // unit)
     return Route(Pattern(src_pieces, src_parts), Pattern(dst_pieces, dst_parts))
+
+
+def _check_aliases(src: Geometry, src_pieces: list[Piece], dst: Geometry, dst_pieces: list[Piece]) -> None:
+    """Layers may share a tensor, as some models' do, if their sources share one too."""
+    filled_from: dict[tuple[int, int], int] = {}
+    for (source, *_), (destination, offset, *_) in zip(src_pieces, dst_pieces, strict=True):
+        origin = src.aliases.get(source, source)
+        if filled_from.setdefault((dst.aliases.get(destination, destination), offset), origin) != origin:
+            raise irreconcilable(src, dst, "two layers of the destination are the same tensor")
 
 
 class _Side:

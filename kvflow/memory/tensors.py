@@ -64,7 +64,7 @@ def tensor_of(value: Any) -> Tensor:
     try:
         # The view also stops a bytearray or an mmap from being resized or closed under us.
         return _from_numpy(numpy.asarray(memoryview(value)))
-    except TypeError:
+    except (TypeError, ValueError):
         raise InvalidArgumentError(
             f"expected a torch tensor, a NumPy array, a DLPack object, a buffer or a kvflow.Pointer, "
             f"not {type(value).__name__}"

@@ -36,8 +36,12 @@ class Channel {
   template <class Fill>
   void send(Frame type, uint64_t id, Fill&& fill) {
     const size_t start = out_.size();
-    out_.put(uint32_t{0}).put(type).put(id);
-    fill(out_);
+    try {
+      fill(out_.put(uint32_t{0}).put(type).put(id));
+    } catch (...) {
+      out_.truncate(start);
+      throw;
+    }
     const auto nbytes = static_cast<uint32_t>(out_.size() - start - sizeof(uint32_t));
     std::memcpy(out_.data() + start, &nbytes, sizeof nbytes);
   }

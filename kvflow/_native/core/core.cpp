@@ -1,6 +1,7 @@
 #include "core/core.h"
 
 #include "core/copy.h"
+#include "core/cursor.h"
 #include "core/receive.h"
 #include "device/host.h"
 
@@ -91,6 +92,10 @@ Event Core::copy(Own src, Own dst, Seconds timeout) {
   const Seconds started = now();
   auto from = checked(src, dst.plan.nbytes());
   auto to = checked(dst, src.plan.nbytes());
+  // Within one cache, Python has compared the block ids, which is quicker.
+  if (from != to && overlap(src.plan, from->memory(), dst.plan, to->memory())) {
+    throw Failure(Code::kInvalid, "the source blocks and the destination blocks overlap in memory");
+  }
   const auto copy = std::make_shared<Copy>(runtime_, std::move(from), std::move(src.plan), std::move(to),
                                            std::move(dst.plan));
   copy->start(*host_);
@@ -175,6 +180,12 @@ void Core::cancel(uint64_t operation) {
 bool Core::running(uint64_t operation) {
   Monitor::Lock lock(runtime_.monitor);
   return operations_.count(operation) > 0;
+}
+
+bool Core::link_is_open(uint64_t link) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto found = links_.find(link);
+  return found != links_.end() && std::shared_ptr(found->second)->takes_calls();
 }
 
 void Core::close_link(uint64_t link, const Status& why, const Status& farewell) {

@@ -9,7 +9,7 @@
 
 namespace kvflow {
 
-class Core : Link::Owner, Counted {
+class Core final : Link::Owner, Counted {
  public:
   // Gives a new link its movers, and returns its stream.
   using Wiring = std::function<std::unique_ptr<Stream>(Link&)>;
@@ -46,6 +46,7 @@ class Core : Link::Owner, Counted {
   void renew(const std::string& key, Seconds ttl);
   void cancel(uint64_t operation);
   bool running(uint64_t operation);
+  bool link_is_open(uint64_t link);
   void close_link(uint64_t link, const Status& why, const Status& farewell);
   void answer(uint64_t link, uint64_t query, const Status& status, std::string_view payload);
   void collected(size_t message_nbytes);

@@ -1,6 +1,45 @@
 #include "core/cursor.h"
 
 namespace kvflow {
+namespace {
+
+struct Stretch {
+  uint64_t begin, end;
+  int side;
+};
+
+bool sides_meet(std::vector<Stretch> stretches) {
+  std::sort(stretches.begin(), stretches.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+  uint64_t reached[2] = {};
+  for (const auto& [begin, end, side] : stretches) {
+    if (begin < end && begin < reached[1 - side]) return true;
+    reached[side] = std::max(reached[side], end);
+  }
+  return false;
+}
+
+}  // namespace
+
+bool overlap(const Plan& one, const Memory& its, const Plan& other, const Memory& others) {
+  std::vector<Stretch> tensors, runs;
+  for (const int side : {0, 1}) {
+    for (const Tensor& tensor : (side ? others : its).tensors) {
+      tensors.push_back({tensor.address + tensor.low, tensor.address + tensor.high, side});
+    }
+  }
+  if (one.nbytes() == 0 || !sides_meet(std::move(tensors))) return false;
+  for (const int side : {0, 1}) {
+    const Plan& plan = side ? other : one;
+    Cursor cursor(plan, (side ? others : its).bases, 0);
+    for (uint64_t left = plan.nbytes(); left > 0;) {
+      const Run run = cursor.next(left);
+      runs.push_back(
+          {reinterpret_cast<uint64_t>(run.at), reinterpret_cast<uint64_t>(run.at + run.nbytes), side});
+      left -= run.nbytes;
+    }
+  }
+  return sides_meet(std::move(runs));
+}
 
 Cursor::Cursor(const Plan& plan, const Bases& bases, uint64_t offset) : plan_(&plan), bases_(&bases) {
   const auto& sections = plan.sections_;

@@ -71,4 +71,7 @@ class Cursor {
   size_t left_ = 0;
 };
 
+// Whether two plans touch a common byte. It walks every run, unless their tensors lie apart.
+bool overlap(const Plan& one, const Memory& its, const Plan& other, const Memory& others);
+
 }  // namespace kvflow

@@ -27,6 +27,8 @@ void Exchange::succeed() {
 
 void Exchange::release() {
   if (peer_waits_) link_->answer(id_, outcome.status, outcome.transport);
+  if (peer_waits_ && notifying_)
+    outcome.status.text += "; the bytes landed, and the notification may yet arrive";
   link_->retire(*this);
 }
 

@@ -230,6 +230,11 @@ void Link::beat() {
   heartbeat_.set(now() + terms_.heartbeat, [this] { beat(); });
 }
 
+bool Link::takes_calls() {
+  pump();
+  return !hung_up() && !draining_ && !peer_draining_;
+}
+
 void Link::drain() {
   if (!std::exchange(draining_, true)) send(Frame::kDrain);
 }

@@ -37,6 +37,8 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   // Looks for the answer on the caller's thread for a moment, if that is likely to pay.
   void spin_for(const Exchange& exchange);
 
+  // Hears what the peer has already said, and then tells whether a new call would be accepted.
+  bool takes_calls();
   // Ends the link once both ends' calls have ended.
   void drain();
   // `farewell` is what the peer's calls fail with.

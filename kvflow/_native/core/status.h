@@ -55,6 +55,8 @@ Status attempt(Work&& work) {
     return {};
   } catch (const Failure& failure) {
     return failure.status;
+  } catch (const std::bad_alloc&) {
+    return {Code::kCapacity, "out of memory"};
   }
 }
 

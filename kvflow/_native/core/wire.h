@@ -32,6 +32,7 @@ class Buffer {
     commit(nbytes);
     return room;
   }
+  void truncate(size_t nbytes) { end_ = begin_ + nbytes; }
   void consume(size_t nbytes) {
     begin_ += nbytes;
     if (begin_ < end_) return;
@@ -59,8 +60,9 @@ class Buffer {
 
   void relocate(size_t room) {
     const size_t held = size();
-    capacity_ = std::max<size_t>(held + held / 2 + room, 256);
-    std::unique_ptr<char[]> bytes(new char[capacity_]);
+    const size_t capacity = std::max<size_t>(held + held / 2 + room, 256);
+    std::unique_ptr<char[]> bytes(new char[capacity]);
+    capacity_ = capacity;
     if (held) std::memcpy(bytes.get(), data(), held);
     bytes_ = std::move(bytes);
     begin_ = 0;

@@ -25,12 +25,19 @@ bool Pipe::drain(Socket& socket) {
 }
 
 std::unique_ptr<Pipe> Pipes::borrow() {
-  if (idle_.empty() && lent_ < kMost) attempt([&] { idle_.push_back(std::make_unique<Pipe>()); });
+  if (idle_.empty() && lent_ < kMost && !refused_) {
+    refused_ = !attempt([&] { idle_.push_back(std::make_unique<Pipe>()); }).ok();
+  }
   if (idle_.empty()) return nullptr;
   auto pipe = std::move(idle_.back());
   idle_.pop_back();
   ++lent_;
   return pipe;
+}
+
+void Pipes::trim() {
+  idle_.clear();
+  refused_ = false;
 }
 
 void Pipes::give_back(std::unique_ptr<Pipe> pipe) {

@@ -33,12 +33,15 @@ class Pipes {
   // Null if none can be had, and the bytes must be copied.
   std::unique_ptr<Pipe> borrow();
   void give_back(std::unique_ptr<Pipe> pipe);
+  // Closes those that are idle, since a user's pipes share one allowance, and forgets a refusal.
+  void trim();
 
  private:
   static constexpr int kMost = 16;
 
   std::vector<std::unique_ptr<Pipe>> idle_;
   int lent_ = 0;
+  bool refused_ = false;
 };
 
 }  // namespace kvflow

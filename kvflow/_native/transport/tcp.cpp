@@ -11,15 +11,13 @@ constexpr int kSlicesPerLane = 4;
 TcpMover::TcpMover(Link& link, std::vector<Socket> sockets)
     : Mover(link.runtime(),
             {"tcp", kSliceNbytes, kSlicesPerLane * static_cast<int>(sockets.size()), /*one_sided=*/false}),
-      link_(link) {
+      link_(link),
+      pipes_(runtime_.shared<Pipes>()) {
   const Lane::Reports reports{[this](const Slice& slice) { landed(slice); },
                               [this](const Status& why) { link_.close(why); }};
   try {
     for (Socket& socket : sockets) {
-      lanes_
-          .emplace_back(
-              std::make_shared<Lane>(runtime_, std::move(socket), runtime_.shared<Pipes>(), reports))
-          ->open();
+      lanes_.emplace_back(std::make_shared<Lane>(runtime_, std::move(socket), pipes_, reports))->open();
     }
   } catch (...) {
     close();
@@ -46,6 +44,7 @@ void TcpMover::fence(Move& move) {
 }
 
 bool TcpMover::stalled() {
+  pipes_->trim();
   return std::count_if(lanes_.begin(), lanes_.end(), [](auto& lane) { return lane->stalled(); }) > 0;
 }
 

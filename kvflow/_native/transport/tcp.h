@@ -21,6 +21,7 @@ class TcpMover : public Mover, public Supplier {
   void fence(Move& move) override;
 
   Link& link_;
+  std::shared_ptr<Pipes> pipes_;
   std::vector<std::shared_ptr<Lane>> lanes_;
 };
 

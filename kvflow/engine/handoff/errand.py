@@ -68,7 +68,6 @@ class Errand:
 
     async def reach(self) -> None:
         """Link where needed. `check` raises what went wrong."""
-        self._operations.collect()  # A link may have ended while the loop was busy.
         unlinked = []
         for ticket, number in self._tickets.items():
             if peer := self._doorway.linked(ticket.incarnation):
