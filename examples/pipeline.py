@@ -143,10 +143,8 @@ async def main() -> None:
         _, lost = await engine.receive(timeout=20)  # sooner than any offer would expire
         lost += decode.pool.cache.num_blocks - len(decode.pool.free)
     worker.join()
-    counts = decode.counts
-    print(
-        f"{counts['served']} served, {counts['aborted']} aborted, {counts['retried']} retried; {lost} blocks lost"
-    )
+    served, aborted, retried = (decode.counts[kind] for kind in ("served", "aborted", "retried"))
+    print(f"{served} served, {aborted} aborted, {retried} retried; {lost} blocks lost")
 
 
 if __name__ == "__main__":
