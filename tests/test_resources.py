@@ -183,8 +183,8 @@ async def test_a_requests_size_and_python_cost_do_not_grow_with_layers(lab, orde
     await pair.engine.unlink(pair.peer)
     pair.relay = None
     await pair.link()
-    few = await python_calls(pair.cache, pair.remote, order(2))
-    assert 0 < await python_calls(deep, await pair.peer.cache("deep"), blocks) < 2 * few
+    # Against 112,000 pieces.
+    assert 0 < await python_calls(deep, await pair.peer.cache("deep"), blocks) < 100
 
 
 def resident_nbytes(side, field):
