@@ -5,6 +5,7 @@ from .engine.engine import Engine
 from .engine.handoff.handles import Offer, Reservation
 from .engine.handoff.tickets import ticket
 from .engine.peer import Peer
+from .engine.rdma import RdmaOptions
 from .engine.transfers import Transfer
 from .errors import (
     AccessDeniedError,
@@ -45,6 +46,7 @@ __all__ = [
     "PeerLostError",
     "Pointer",
     "ProtocolError",
+    "RdmaOptions",
     "Region",
     "Reservation",
     "Selection",

@@ -7,6 +7,7 @@ from .binding import (
     Core,
     Grant,
     Neighbour,
+    Nics,
     Operation,
     Pattern,
     Plan,
@@ -24,6 +25,7 @@ __all__ = [
     "Event",
     "Grant",
     "Neighbour",
+    "Nics",
     "Operation",
     "Pattern",
     "Plan",
@@ -36,7 +38,7 @@ __all__ = [
 
 
 class Call(IntEnum):
-    """Mirrors `Call` in core/exchange.h."""
+    """Mirrors `Call` in core/channel.h."""
 
     MESSAGE = 0
     QUERY = 1
@@ -53,3 +55,4 @@ class Event(IntEnum):
     QUERY = 3
     UNLINKED = 4
     LAYER = 5
+    NOTICE = 6

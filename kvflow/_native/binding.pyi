@@ -93,6 +93,15 @@ class Neighbour:
     def close(self) -> None: ...
 
 @final
+class Nics:
+    """An engine's RDMA devices. Their verbs objects are destroyed, in order, when its core is closed."""
+
+    def __new__(cls, core: Core) -> Self: ...
+    def open(self, devices: list[bytes], gid_index: int, mtu: int, traffic_class: int, service_level: int) -> Operation: ...
+    def card(self) -> bytes:
+        """What a peer needs to link to them, once `open` has succeeded."""
+
+@final
 class Core:
     """One engine's threads, links and grants. It is used from one thread at a time."""
 
@@ -130,10 +139,14 @@ class Core:
         control: int,
         lanes: list[int],
         neighbour: Neighbour | None,
+        nics: Nics | None,
+        their_nics: bytes,
         dialed: bool,
         liveness: float,
         heartbeat: float,
     ) -> int: ...
+    def ready(self, link: int) -> Operation:
+        """Ends once it is known whether the link's best transport works, and fails if none does."""
     def unlink(self, link: int, timeout: float) -> Operation: ...
     def link_is_open(self, link: int) -> bool:
         """Take in what the peer has already sent, then say whether the link accepts new calls."""

@@ -76,6 +76,25 @@ cdef class Neighbour:
 
 
 @cython.final
+cdef class Nics:
+    cdef cpp.Nics nics
+    cdef Core core
+
+    def __cinit__(self, Core core not None):
+        self.core = core
+
+    def open(self, vector[string] devices, int gid_index, int mtu, int traffic_class, int service_level):
+        cdef cpp.RdmaOptions options
+        options.devices, options.gid_index, options.mtu = devices, gid_index, mtu
+        options.traffic_class, options.service_level = traffic_class, service_level
+        return self.core.track(self.nics.open(self.core.open()[0], options))
+
+    def card(self):
+        self.core.open()
+        return self.nics.card()
+
+
+@cython.final
 cdef class Core:
     cdef cpp.Core* core
     cdef int generation
@@ -177,13 +196,19 @@ cdef class Core:
     def release(self, Grant grant not None):
         self.owners.pop(grant.id, None)
 
-    def link(self, int control, vector[int] lanes, Neighbour neighbour, bint dialed, double liveness, double heartbeat):
+    def link(self, int control, vector[int] lanes, Neighbour neighbour, Nics nics, string their_nics,
+             bint dialed, double liveness, double heartbeat):
         cdef cpp.Terms terms
         terms.dialed, terms.liveness, terms.heartbeat = dialed, liveness, heartbeat
         cdef cpp.Neighbour* probed = NULL
         if neighbour is not None:
             probed = neighbour.neighbour.get()
-        return cpp.wire_link(self.open()[0], terms, control, lanes, probed)
+        return cpp.wire_link(
+            self.open()[0], terms, control, lanes, probed, <cpp.Nics*>NULL if nics is None else &nics.nics, their_nics
+        )
+
+    def ready(self, uint64_t link):
+        return self.track(self.open().ready(link))
 
     def unlink(self, uint64_t link, double timeout):
         return self.track(self.open().unlink(link, timeout))

@@ -123,6 +123,7 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         Event lease(string key, vector[Part], string wanted, double ttl) except +raise_failure
         void renew(string key, double ttl) except +raise_failure
         Event revoke(uint64_t grant) except +raise_failure
+        Event ready(uint64_t link) except +raise_failure
         Event unlink(uint64_t link, double timeout) except +raise_failure
         void cancel(uint64_t operation)
         flag running(uint64_t operation)
@@ -131,4 +132,12 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         void answer(uint64_t link, uint64_t query, Status, string payload)
         void collected(size_t message_nbytes)
 
-    uint64_t wire_link(Core&, Terms, int control, vector[int] lanes, Neighbour*) except +raise_failure
+    cdef cppclass RdmaOptions:
+        vector[string] devices
+        int gid_index, mtu, traffic_class, service_level
+
+    cdef cppclass Nics:
+        Event open(Core&, RdmaOptions) except +raise_failure
+        string card() except +raise_failure
+
+    uint64_t wire_link(Core&, Terms, int control, vector[int] lanes, Neighbour*, Nics*, string their_nics) except +raise_failure

@@ -8,6 +8,7 @@ from ..control.address import AddressLike
 from ..engine.engine import Engine as AsyncEngine
 from ..engine.handoff.groups import Selections
 from ..engine.peer import Peer as AsyncPeer
+from ..engine.rdma import RdmaOptions
 from ..errors import InvalidArgumentError
 from .handoff import Offer, Reservation
 from .runner import Call, Runner, blocking, submit, twin
@@ -21,12 +22,15 @@ class Peer:
 
     def __init__(self, runner: Runner, inner: AsyncPeer) -> None:
         self.name = inner.name
-        self.transport = inner.transport
         self._runner = runner
         self._inner = inner
 
     def __repr__(self) -> str:
         return repr(self._inner)
+
+    @property
+    def transport(self) -> str:
+        return self._inner.transport
 
     cache = twin(AsyncPeer.cache)
     region = twin(AsyncPeer.region)
@@ -46,6 +50,7 @@ class Engine:
         secret: str | bytes | None = None,
         insecure: bool = False,
         transports: Iterable[str] | None = None,
+        rdma: RdmaOptions | None = None,
         registry: str | None = None,
         timeout: float | None = 30,
         liveness: float = 10,
@@ -57,6 +62,7 @@ class Engine:
             secret=secret,
             insecure=insecure,
             transports=transports,
+            rdma=rdma,
             registry=registry,
             timeout=timeout,
             liveness=liveness,

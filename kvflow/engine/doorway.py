@@ -29,7 +29,6 @@ class Doorway:
     def __init__(self, links: Links, settings: Settings) -> None:
         self._links = links
         self._settings = settings
-        self._hello = Hello.of(settings)
         self._listener: Listener | None = None
         self._dials = KeyedLocks()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -132,7 +131,7 @@ class Doorway:
 
     async def _dial(self, address: Address, incarnation: str | None = None) -> Peer:
         with await Connection.dial(address) as control:
-            theirs = Hello.parse(await control.introduce(self._settings.secret, ["link", self._hello]))
+            theirs = Hello.parse(await control.introduce(self._settings.secret, ["link", self._links.negotiator.hello]))
             if incarnation not in (None, theirs.incarnation):
                 raise PeerLostError(f"it has been replaced; another engine, {theirs.name!r}, listens there")
             return await self._links.meet(control, theirs, str(address))
@@ -157,7 +156,7 @@ class Doorway:
             if purpose == "lane":
                 return self._links.negotiator.join(connection, *fields(details, bytes, int))
             theirs = Hello.parse(details)
-            connection.reply(self._hello)
+            connection.reply(self._links.negotiator.hello)
             async with deadline(max(settings.liveness, _LONGEST_INTRODUCTION), lambda: "negotiating"):
                 await self._links.meet(connection, theirs, None)
         except KVFlowError as error:

@@ -17,6 +17,7 @@ from .handoff.tickets import endpoint_of
 from .mailbox import pack_message
 from .parts import Parts
 from .peer import Peer
+from .rdma import RdmaOptions
 from .settings import Settings
 from .transfers import COPY, PULL, PUSH, Transfer
 
@@ -42,13 +43,14 @@ class Engine:
         secret: str | bytes | None = None,
         insecure: bool = False,
         transports: Iterable[str] | None = None,
+        rdma: RdmaOptions | None = None,
         registry: str | None = None,
         timeout: float | None = 30,
         liveness: float = 10,
     ) -> None:
         if registry is not None:
             raise InvalidArgumentError("this release of kvflow has no registry; link by address")
-        self._settings = Settings.checked(name, advertise, secret, insecure, transports, timeout, liveness)
+        self._settings = Settings.checked(name, advertise, secret, insecure, transports, rdma, timeout, liveness)
         self._listen = None if listen is None else parse_address(listen)
         self._parts: Parts | None = None
         self._closing: asyncio.Event | None = None
@@ -88,6 +90,7 @@ class Engine:
         if self._parts is None:
             self._parts = Parts(self._settings)
             try:
+                await self._parts.links.negotiator.find_hardware()
                 if self._listen:
                     await self.listen(self._listen, timeout=timeout)
             except BaseException:

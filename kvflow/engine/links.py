@@ -8,7 +8,7 @@ import msgpack
 
 from .._native import Call
 from ..control.connection import Connection
-from ..errors import InvalidArgumentError, KVFlowError, PeerLostError
+from ..errors import DeviceError, InvalidArgumentError, KVFlowError, PeerLostError
 from .keyed_locks import KeyedLocks
 from .negotiation import Agreement, Hello, Negotiator
 from .operations import Operations
@@ -30,7 +30,7 @@ class _Link:
 
 class Links:
     def __init__(self, operations: Operations, settings: Settings) -> None:
-        self.negotiator = Negotiator(operations.core, settings)
+        self.negotiator = Negotiator(operations, settings)
         self._operations = operations
         self._settings = settings
         self._links: dict[int, _Link] = {}
@@ -82,6 +82,7 @@ class Links:
                 agreement = await self.negotiator.negotiate(control, theirs, dialed=bool(dialed))
                 link = self._add(agreement, theirs.name, theirs.incarnation)
         if dialed:
+            await self._until_ready(link.peer)
             link.addresses.add(dialed)
         return link.peer
 
@@ -109,6 +110,11 @@ class Links:
         self._links[query.link].addresses.clear()
         query.answer(None)
 
+    def noticed(self, number: int, _: int, transport: bytes, what: KVFlowError | None) -> None:
+        peer = self._links[number].peer
+        peer.transport = transport.decode()
+        log.warning("on the link to %r: %s", peer.name, what)
+
     def ended(self, number: int, why: KVFlowError | None) -> None:
         link = self._links.pop(number)
         if self._by_incarnation.get(link.incarnation) is link:
@@ -133,6 +139,14 @@ class Links:
         self._links[number] = self._by_incarnation[incarnation] = link
         log.info("linked to %r over %s", name, transport)
         return link
+
+    async def _until_ready(self, peer: Peer) -> None:
+        core = self._operations.core
+        try:
+            await self._operations.finish(core.ready(peer._home.link))
+        except DeviceError as error:
+            await self._cut(peer, PeerLostError(str(error)))
+            raise
 
     async def _cut(self, peer: Peer, why: PeerLostError) -> None:
         self._operations.core.cut(peer._home.link, why, why)

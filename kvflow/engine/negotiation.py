@@ -7,10 +7,12 @@ import socket
 from contextlib import ExitStack
 from typing import NamedTuple, Self
 
-from .._native import Core, Neighbour
+from .._native import Neighbour, Nics
 from ..control.connection import Connection, adopt, out_of_resources
 from ..control.handshake import fields
 from ..errors import InvalidArgumentError, ProtocolError
+from .operations import Operations
+from .rdma import open_nics
 from .settings import Settings
 
 _BEATS_PER_LIVENESS = 4
@@ -23,11 +25,6 @@ class Hello(NamedTuple):
     transports: list[str]
     liveness: float
     workers: int
-
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        transports = list(settings.transports)
-        return cls(settings.name, settings.incarnation, transports, settings.liveness, settings.workers)
 
     @classmethod
     def parse(cls, value: object) -> Self:
@@ -44,26 +41,40 @@ class Agreement(NamedTuple):
 
 
 class Negotiator:
-    def __init__(self, core: Core, settings: Settings) -> None:
-        self._core = core
+    def __init__(self, operations: Operations, settings: Settings) -> None:
+        self._operations = operations
+        self._core = operations.core
+        self._nics: Nics | None = None
         self._settings = settings
         self._gathering: dict[bytes, dict[int, Connection | None]] = {}
+
+    @property
+    def hello(self) -> Hello:
+        own = self._settings
+        transports = [name for name in own.transports if name != "rdma" or self._nics]
+        return Hello(own.name, own.incarnation, transports, own.liveness, own.workers)
+
+    async def find_hardware(self) -> None:
+        own = self._settings
+        if "rdma" in own.transports:
+            self._nics = await open_nics(self._operations, own.rdma, required=own.transports == ("rdma",))
 
     async def negotiate(self, control: Connection, theirs: Hello, *, dialed: bool) -> Agreement:
         """Choose transports, open lanes and start the native link. Nothing is awaited after that."""
         with ExitStack() as cleanup:
             neighbour, whole = await self._probe(control, theirs, cleanup)
+            their_nics = None if whole else await self._swap_nics(control, theirs)
             tcp = self._shared("tcp", theirs)
-            if not (neighbour or tcp):
+            if not (neighbour or their_nics or tcp):
                 raise InvalidArgumentError(
-                    f"no transport works between {self._settings.name!r}, which allows "
-                    f"{self._settings.transports}, and {theirs.name!r}, which allows {theirs.transports}"
+                    f"no transport works between {self._settings.name!r}, which has "
+                    f"{self.hello.transports}, and {theirs.name!r}, which has {theirs.transports}"
                 )
             count = min(self._settings.workers, theirs.workers) if tcp and not whole else 0
             gather = self._dial_lanes if dialed else self._await_lanes
             token, lanes = await gather(control, count, cleanup)
             descriptors = [connection.fileno() for connection in (control, *lanes)]
-            return self._start(descriptors, neighbour, dialed, theirs.liveness, token)
+            return self._start(descriptors, neighbour, their_nics, dialed, theirs.liveness, token)
 
     def loop_back(self) -> list[Agreement]:
         """Both ends of a link from this engine to itself, which serves its own tickets like any others."""
@@ -81,7 +92,7 @@ class Negotiator:
             return [
                 self._start(
                     [pair[end].fileno() for pair in pairs],
-                    neighbours[end] if local else None,
+                    neighbours[end] if local else None, None,
                     bool(end),
                     math.inf,
                     b"",
@@ -93,6 +104,7 @@ class Negotiator:
         self,
         descriptors: list[int],
         neighbour: Neighbour | None,
+        their_nics: bytes | None,
         dialed: bool,
         their_liveness: float,
         token: bytes,
@@ -100,8 +112,8 @@ class Negotiator:
         liveness = self._settings.liveness
         heartbeat = min(liveness, their_liveness) / _BEATS_PER_LIVENESS
         heartbeat = min(max(heartbeat, _SHORTEST_HEARTBEAT), _LONGEST_HEARTBEAT)
-        link = self._core.link(descriptors[0], descriptors[1:], neighbour, dialed, liveness, heartbeat)
-        return Agreement(link, token, "local" if neighbour else "tcp")
+        link = self._core.link(descriptors[0], descriptors[1:], neighbour, self._nics if their_nics else None, their_nics or b"", dialed, liveness, heartbeat)
+        return Agreement(link, token, "local" if neighbour else "rdma" if their_nics else "tcp")
 
     def join(self, lane: Connection, token: bytes, index: int) -> None:
         """Take over a connection that says it is a lane of a link being negotiated."""
@@ -114,7 +126,14 @@ class Negotiator:
         lanes[index] = lane.detach()
 
     def _shared(self, transport: str, theirs: Hello) -> bool:
-        return transport in self._settings.transports and transport in theirs.transports
+        return transport in self.hello.transports and transport in theirs.transports
+
+    async def _swap_nics(self, control: Connection, theirs: Hello) -> bytes | None:
+        if not (self._nics and self._shared("rdma", theirs)):
+            return None
+        control.send([self._nics.card()])
+        card: bytes = fields(await control.receive(), bytes)[0]
+        return card
 
     async def _probe(
         self, control: Connection, theirs: Hello, cleanup: ExitStack

@@ -36,7 +36,8 @@ class Parts:
                 Event.MESSAGE: self._message,
                 Event.QUERY: queries.arrived,
                 Event.UNLINKED: self._unlinked,
-                Event.LAYER: self.issuer.layer_arrived,
+                Event.NOTICE: self.links.noticed,
+ Event.LAYER: self.issuer.layer_arrived,
             }
         )
 

@@ -17,7 +17,7 @@ from .settings import check_name
 class Peer:
     """One link to one run of another engine. Once the link ends, so do this object and its handles.
 
-    `transport` is the best that the link has; `Transfer.transport` says which one moved the bytes.
+    `transport` is the best that the link has now; `Transfer.transport` says which one moved the bytes.
     """
 
     def __init__(self, operations: Operations, link: int, name: str, transport: str) -> None:

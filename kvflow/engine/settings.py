@@ -11,6 +11,7 @@ from typing import Self
 from .._time import seconds
 from ..control.address import Address, parse_address
 from ..errors import InvalidArgumentError
+from .rdma import RdmaOptions
 
 TRANSPORTS = ("local", "rdma", "tcp")
 _MOST_NAME_LENGTH = 255
@@ -36,6 +37,7 @@ class Settings:
     secret: bytes = field(repr=False)
     insecure: bool
     transports: tuple[str, ...]
+    rdma: RdmaOptions | None
     timeout: float
     liveness: float
     workers: int
@@ -50,9 +52,12 @@ class Settings:
         secret: str | bytes | None,
         insecure: bool,
         transports: Iterable[str] | None,
+        rdma: RdmaOptions | None,
         timeout: float | None,
         liveness: float,
     ) -> Self:
+        if not isinstance(rdma, RdmaOptions | None):
+            raise InvalidArgumentError(f"rdma must be a kvflow.RdmaOptions, not {rdma!r}")
         incarnation = secrets.token_hex(8)
         if name is None:
             name = f"{socket.gethostname()}-{os.getpid()}-{incarnation[:6]}"
@@ -63,6 +68,7 @@ class Settings:
             insecure=_flag(insecure, "insecure")
             or os.environ.get("KVFLOW_INSECURE", "").lower() in ("1", "true", "yes"),
             transports=_transports(transports),
+            rdma=rdma,
             timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),
             liveness=seconds(liveness, "liveness", positive=True),
             workers=min(len(os.sched_getaffinity(0)), _MOST_WORKERS),
@@ -91,12 +97,9 @@ def _secret(secret: str | bytes | None) -> bytes:
 
 def _transports(chosen: Iterable[str] | None) -> tuple[str, ...]:
     if chosen is None:
-        return ("local", "tcp")
+        return TRANSPORTS
     given = chosen.replace(",", " ").split() if isinstance(chosen, str) else chosen
     names = list(given) if isinstance(given, Iterable) else []
     if not names or any(name not in TRANSPORTS for name in names):
         raise InvalidArgumentError(f"transports must be some of {TRANSPORTS}, not {chosen!r}")
-    usable = tuple(name for name in TRANSPORTS if name in names and name != "rdma")
-    if not usable:
-        raise InvalidArgumentError("this release of kvflow has no rdma transport; allow 'tcp' or 'local'")
-    return usable
+    return tuple(name for name in TRANSPORTS if name in names)

@@ -16,7 +16,7 @@ struct Controls {
 class AwkwardMover : public Mover {
  public:
   AwkwardMover(Runtime& runtime, Controls& controls)
-      : Mover(runtime, {"awkward", 256 << 10, kWindow, /*one_sided=*/true, /*polled=*/true}),
+      : Mover(runtime, {"awkward", 256 << 10, kWindow, Reach::kAlone, /*polled=*/true}),
         controls_(controls) {}
 
   bool attach(Move&) override { return true; }

@@ -20,7 +20,10 @@ enum class Frame : uint8_t {
   kBye
 };
 
-// How the bytes of a push get to their receiver.
+// What a CALL frame asks for.
+enum class Call : uint8_t { kMessage, kQuery, kClaim, kArrived, kWaive, kRenew, kConnect, kKeys, kPack };
+
+// How the bytes of a transfer get to their receiver.
 enum class Carriage : uint8_t { kEnclosed, kAsked, kExposed };
 
 class Channel {

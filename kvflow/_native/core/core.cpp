@@ -20,18 +20,19 @@ void Core::stop() {
     leases_.close(closed);
     for (const auto& [id, link] : decltype(links_)(links_)) link->close(closed);
     grants_.revoke_all(closed);
-    while (runtime_.moves > 0) {
+    for (runtime_.monitor.run_deferred(); runtime_.moves > 0 || runtime_.chores > 0; runtime_.monitor.run_deferred()) {
       Monitor::Unlock unlock(runtime_.monitor);
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
   }
   runtime_.workers.stop();
   runtime_.reactor.stop();
+  for (const auto& service : std::exchange(services_, {})) service->stop();
 }
 
 std::map<std::string, uint64_t> Core::stats() {
   Monitor::Lock lock(runtime_.monitor);
-  return {{"links", links_.size()},
+  std::map<std::string, uint64_t> stats{{"links", links_.size()},
           {"grants", grants_.size()},
           {"offers", leases_.count(Lease::Kind::kOffer)},
           {"reservations", leases_.count(Lease::Kind::kReservation)},
@@ -39,12 +40,15 @@ std::map<std::string, uint64_t> Core::stats() {
           {"transfers_done", transfers_done_},
           {"transfers_failed", transfers_failed_},
           {"transferred_nbytes", transferred_nbytes_}};
+  for (const auto& service : services_) service->report(stats);
+  return stats;
 }
 
 Exposure Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, std::string description) {
   Monitor::Lock lock(runtime_.monitor);
   const auto grant = grants_.open(blocks, std::move(tensors), access);
   grant->description = std::make_shared<std::string>(std::move(description));
+  for (const auto& service : services_) service->granted(grant->memory().id);
   return grant->exposure();
 }
 
@@ -124,8 +128,32 @@ Event Core::revoke(uint64_t grant) {
   const auto fence = std::make_shared<Fence>(runtime_);
   grants_.revoke(grant, Grants::lapse(grant), [fence] { fence->pass(); });
   for (const auto& [id, link] : links_) {
-    if (link->one_sided()) link->send(Frame::kForget, grant);
+    if (link->reads_sources()) link->send(Frame::kForget, grant);
   }
+  return track(fence, now(), kNever);
+}
+
+Event Core::ready(uint64_t link) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto wait = std::make_shared<Operation>(runtime_);
+  find_link(link)->when_ready([wait](const Status& status) { wait->conclude(status); });
+  return track(wait, now(), kNever);
+}
+
+Event Core::add_service(std::function<std::shared_ptr<Service>(Runtime&, Grants&)> make) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto fence = std::make_shared<Fence>(runtime_);
+  runtime_.workers.run([this, chore = Chore(runtime_), fence, make = std::move(make)] {
+    std::shared_ptr<Service> service;
+    Status status;
+    {
+      Monitor::Unlock unlock(runtime_.monitor);
+      status = attempt([&] { service = make(runtime_, grants_); });
+    }
+    if (service) services_.push_back(std::move(service));
+    fence->conclude(status);
+    fence->pass();
+  });
   return track(fence, now(), kNever);
 }
 
@@ -221,8 +249,9 @@ void Core::called(Link& link, uint64_t id, Call kind, Reader& body) {
     case Call::kWaive:
     case Call::kRenew:
       return leases_.called(link, id, kind, body);
+    default:
+      throw malformed("an unknown call");
   }
-  throw malformed("an unknown call");
 }
 
 void Core::unlinked(Link& link, const Status& why) {

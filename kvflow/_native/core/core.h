@@ -5,6 +5,7 @@
 
 #include "core/link.h"
 #include "core/mailbox.h"
+#include "core/service.h"
 #include "handoff/leases.h"
 
 namespace kvflow {
@@ -41,6 +42,10 @@ class Core final : Link::Owner, Counted {
   Event call(uint64_t link, Call kind, std::string payload, Seconds timeout);
   Event lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted, Seconds ttl);
   Event revoke(uint64_t grant);
+  // Ends once it is known which of the link's transports work.
+  Event ready(uint64_t link);
+  // Runs `make` on a worker, without the lock, and takes on what it gives.
+  Event add_service(std::function<std::shared_ptr<Service>(Runtime&, Grants&)> make);
   Event unlink(uint64_t link, Seconds timeout);
 
   void renew(const std::string& key, Seconds ttl);
@@ -67,6 +72,7 @@ class Core final : Link::Owner, Counted {
   Leases leases_;
   Mailbox mailbox_;
   std::shared_ptr<Mover> host_;
+  std::vector<std::shared_ptr<Service>> services_;
   std::unordered_map<uint64_t, std::shared_ptr<Link>> links_;
   std::unordered_map<uint64_t, std::shared_ptr<Operation>> operations_;
   uint64_t last_id_ = 0;

@@ -10,9 +10,6 @@ namespace kvflow {
 
 class Link;
 
-// What a CALL frame asks for.
-enum class Call : uint8_t { kMessage, kQuery, kClaim, kArrived, kWaive, kRenew };
-
 class Exchange : public Operation {
  public:
   explicit Exchange(std::shared_ptr<Link> link);
@@ -60,7 +57,7 @@ class Request : public Exchange {
 
  private:
   size_t cost() const override { return payload_.size(); }
-  bool claiming() const override { return kind_ == Call::kClaim; }
+  bool claiming() const override { return kind_ == Call::kClaim || kind_ == Call::kPack; }
   void begin() override { call(kind_, payload_); }
   void answered(std::string_view payload) override {
     outcome.payload = payload;

@@ -72,6 +72,14 @@ void Grants::revoke_all(const Status& why) {
   while (!held_.empty()) revoke(held_.begin()->first, why, nullptr);
 }
 
+std::vector<uint64_t> Grants::memories() const {
+  std::vector<uint64_t> ids;
+  for (const auto& [id, grant] : held_) {
+    if (id == grant->memory().id) ids.push_back(id);
+  }
+  return ids;
+}
+
 Status Grants::lapse(uint64_t id) {
   if (id / kNarrow == 1) return {Code::kExpired, "the ticket has ended"};
   return {Code::kNotFound, "the memory was unregistered"};

@@ -71,6 +71,7 @@ class Grants {
   void revoke(uint64_t id, const Status& why, std::function<void()> drained);
   void revoke_all(const Status& why);
 
+  std::vector<uint64_t> memories() const;
   size_t size() const { return held_.size(); }
   const Witnesses& witnesses() const { return witnesses_; }
 

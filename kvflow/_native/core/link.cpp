@@ -35,12 +35,25 @@ void Link::open(std::unique_ptr<Stream> stream) {
   transport_ = stream->transport();
   channel_.emplace(std::move(stream));
   heartbeat_.set(now() + terms_.heartbeat, [this] { beat(); });
+  for (const auto& mover : movers_) mover->open();
   advance_soon();
 }
 
-bool Link::one_sided() const {
-  return std::any_of(movers_.begin(), movers_.end(),
-                     [](auto& mover) { return mover->abilities().one_sided; });
+const Mover& Link::best_mover() const {
+  return **std::find_if(movers_.begin(), movers_.end() - 1, [](auto& mover) { return mover->usable(); });
+}
+
+bool Link::reads_sources() const {
+  return std::any_of(movers_.begin(), movers_.end(), [](auto& mover) { return mover->abilities().reach != Mover::Reach::kAsks; });
+}
+
+void Link::notice(const std::string& text) {
+  Event event;
+  event.kind = Event::Kind::kNotice;
+  event.link = id_;
+  event.status = {Code::kDevice, text};
+  event.payload = best_mover().abilities().name;
+  runtime_.events.post(std::move(event));
 }
 
 Mover* Link::attach(Move& move) {
@@ -58,11 +71,30 @@ void Link::submit(const std::shared_ptr<Exchange>& exchange) {
   if (cost + kLeastCost > Channel::kMostFrameNbytes) {
     throw Failure(Code::kInvalid, "the request alone takes more than 32 MiB; split the transfer");
   }
+  enlist(exchange);
+  if (queue_.empty() && has_room(cost)) return begin(*exchange);
+  exchange->place_in_queue_ = queue_.insert(queue_.end(), exchange.get());
+}
+
+std::shared_ptr<Exchange> Link::ask(Call kind, std::string_view payload, std::function<void(const Status&, Reader&)> answered) {
+  if (!closed_.ok()) return nullptr;
+  const auto request = std::make_shared<Request>(shared_from_this(), kind, std::string(payload));
+  request->on_end = [this, answered = std::move(answered)](Operation& ended) mutable {
+    runtime_.monitor.defer([self = shared_from_this(), answered = std::move(answered), outcome = std::move(ended.outcome)] {
+      if (!self->closed_.ok()) return;
+      Reader reply(outcome.payload);
+      if (const Status status = attempt([&] { answered(outcome.status, reply); }); !status.ok()) self->close(status);
+    });
+  };
+  enlist(request);
+  begin(*request);
+  return request;
+}
+
+void Link::enlist(const std::shared_ptr<Exchange>& exchange) {
   exchange->id_ = last_exchange_ += 2;
   exchanges_.emplace(exchange->id_, exchange);
   ++calls_;
-  if (queue_.empty() && has_room(cost)) return begin(*exchange);
-  exchange->place_in_queue_ = queue_.insert(queue_.end(), exchange.get());
 }
 
 bool Link::has_room(size_t cost) const {
@@ -192,7 +224,9 @@ void Link::serve(Frame type, uint64_t id, Reader& body) {
   const Status status = attempt([&] {
     if (type == Frame::kPull) return Send::serve(*this, id, body);
     if (type == Frame::kPush) return Receive::serve(*this, id, body);
-    owner_.called(*this, id, body.get<Call>(), body);
+    const auto kind = body.get<Call>();
+    const auto takes_it = [&](auto& mover) { return mover->called(id, kind, body); };
+    if (std::none_of(movers_.begin(), movers_.end(), takes_it)) owner_.called(*this, id, kind, body);
   });
   if (status.code == Code::kProtocol) throw Failure(status);
   if (!status.ok()) answer(id, status);

@@ -34,6 +34,10 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   void open(std::unique_ptr<Stream> stream);
 
   void submit(const std::shared_ptr<Exchange>& exchange);
+  // A call that serves other exchanges, and so never waits for room. `answered` is not called once the link has
+  // ended. If it throws, the link ends.
+  std::shared_ptr<Exchange> ask(Call kind, std::string_view payload, std::function<void(const Status&, Reader&)> answered);
+  void when_ready(std::function<void(const Status&)> ready) { movers_.front()->when_ready(std::move(ready)); }
   // Looks for the answer on the caller's thread for a moment, if that is likely to pay.
   void spin_for(const Exchange& exchange);
 
@@ -50,7 +54,14 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   Runtime& runtime() { return runtime_; }
   Grants& grants() { return owner_.grants(); }
   const char* transport() const { return transport_; }
-  bool one_sided() const;
+  // The best that works now. `transport` is the stream's.
+  const Mover& best_mover() const;
+  // Whether a mover needs to know where the source's memory lies.
+  bool reads_sources() const;
+  // Whether small transfers travel inside frames.
+  bool encloses() const { return best_mover().abilities().reach != Mover::Reach::kHeld; }
+  // Something for the log, which may have changed the best mover.
+  void notice(const std::string& text);
   bool hung_up() { return !closed_.ok() || channel_->stream().hung_up(); }
   static Status lost() { return {Code::kPeerLost, "the peer closed the connection or died"}; }
   static Status unlinked() { return {Code::kPeerLost, "the peer was unlinked"}; }
@@ -78,6 +89,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
  private:
   bool ours(uint64_t exchange) const { return (exchange & 1) == terms_.dialed; }
   bool has_room(size_t cost) const;
+  void enlist(const std::shared_ptr<Exchange>& exchange);
   void begin(Exchange& exchange);
 
   void pump();

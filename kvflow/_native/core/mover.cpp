@@ -8,6 +8,7 @@ void Move::stop() {
 
 void Mover::start(Move& move) {
   move.mover_ = shared_from_this();
+  move.carrier = abilities_.name;
   ++runtime_.moves;
   if (move.dst.plan.nbytes() == 0) return report_if_done(move);
   // A small move never waits for the window, and a new one takes the next turn.
@@ -47,16 +48,16 @@ void Mover::fill_soon() {
 }
 
 void Mover::landed(const Slice& slice, const Status& status) {
-  const auto keep = shared_from_this();
   Move& move = *slice.move;
+  const auto mover = move.mover_;
   if (!status.ok() && !move.stopped_) {
     move.status_ = status;
-    stop(move);
+    mover->stop(move);
   }
   --move.out_;
-  --out_;
-  fill_soon();
-  report_if_done(move);
+  --mover->out_;
+  mover->fill_soon();
+  mover->report_if_done(move);
 }
 
 void Mover::stop(Move& move) {

@@ -3,6 +3,7 @@
 
 #include <list>
 
+#include "core/channel.h"
 #include "core/counted.h"
 #include "core/plan.h"
 #include "core/runtime.h"
@@ -25,6 +26,7 @@ class Move {
  public:
   End src, dst;
   uint64_t exchange = 0;             // Names the transfer to the peer.
+  const char* carrier = nullptr;     // The last mover that was given any of it.
   std::shared_ptr<const void> view;  // What the mover attached.
 
   bool moving() const { return mover_ != nullptr; }
@@ -55,12 +57,17 @@ struct Slice {
 // Cuts moves into slices and shares a window among them in turn. Subclasses carry the slices.
 class Mover : public std::enable_shared_from_this<Mover>, Counted {
  public:
+  enum class Reach {
+    kAsks,   // The source sends each slice, and confirms afterwards.
+    kHeld,   // It reads the source's memory by itself. The source holds the transfer open, and confirms.
+    kAlone,  // It reads with no help from the source's owner, and `confirm` says whether that held on.
+  };
+
   struct Abilities {
     const char* name;
     uint64_t slice_nbytes;
     int window;  // Slices out at once. A fence waits for no more than these.
-    // It reads with no help from the source's owner, and `confirm` says whether that held on.
-    bool one_sided;
+    Reach reach;
     // It has no descriptor to wait on, so `poll` is called while slices are out.
     bool polled = false;
   };
@@ -69,6 +76,15 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   virtual ~Mover() = default;
 
   const Abilities& abilities() const { return abilities_; }
+
+  // The link is open.
+  virtual void open() {}
+  // False while it is out of order, and the next mover stands in.
+  virtual bool usable() const { return true; }
+  // Calls back once it is known whether the mover works.
+  virtual void when_ready(std::function<void(const Status&)> ready) { ready({}); }
+  // Takes a call that is meant for it, which must lead to one answer, or throw.
+  virtual bool called(uint64_t /*id*/, Call, Reader&) { return false; }
 
   // Prepares `move`, or returns false if its source is out of reach. Throws if the source has let go.
   virtual bool attach(Move& move) = 0;
@@ -89,7 +105,13 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   virtual void fence(Move&) {}
   virtual void poll() {}
 
-  void landed(const Slice& slice, const Status& status = {});
+  static void landed(const Slice& slice, const Status& status = {});
+  // Has another mover carry a slice of ours, and later hurry it.
+  static void pass_to(Mover& other, const Slice& slice) {
+    slice.move->carrier = other.abilities_.name;
+    other.post(slice);
+  }
+  static void fence_in(Mover& other, Move& move) { other.fence(move); }
   static bool stopped(const Slice& slice) { return slice.move->stopped_; }
 
   Runtime& runtime_;

@@ -44,12 +44,16 @@ size_t Receive::cost() const { return src.plan.encoded_nbytes() + (brief() ? dst
 
 void Receive::begin() {
   Mover* const mover = link_->attach(*this);
-  if (mover && mover->abilities().one_sided) return start(mover);
-  if (mover || brief()) {
+  if (mover && mover->abilities().reach == Mover::Reach::kAlone) return start(mover);
+  const bool enclosed = brief() && link_->encloses();
+  if (mover || enclosed) {
     peer_waits_ = true;
-    link_->send(Frame::kPull, id_, [&](Buffer& out) { src.plan.encode(out.put(src.exposure.grant)); });
+    link_->send(Frame::kPull, id_, [&](Buffer& out) {
+      src.plan.encode(out.put(src.exposure.grant));
+      out.put(enclosed ? Carriage::kEnclosed : Carriage::kAsked);
+    });
   }
-  if (!brief()) start(mover);
+  if (!enclosed) start(mover);
 }
 
 void Receive::start(Mover* mover) {
@@ -60,13 +64,13 @@ void Receive::start(Mover* mover) {
   }
   chosen_ = mover;
   exchange = id_;
-  outcome.transport = mover->abilities().name;
   mover->start(*this);
 }
 
 void Receive::moved(const Status& status) {
   if (concluded()) return end_if_still();
-  const bool one_sided = chosen_->abilities().one_sided;
+  outcome.transport = carrier;
+  const bool one_sided = chosen_->abilities().reach == Mover::Reach::kAlone;
   if (one_sided) {
     // A source that let go, or died, explains a failed read better than the read's own error does.
     const Status held = link_->hung_up() ? Link::lost() : chosen_->confirm(*this);

@@ -28,6 +28,7 @@ struct Runtime {
   Workers workers;
   // Moves that have slices to post or to land. Spinning would take a core from them.
   int moves = 0;
+  int chores = 0;
 };
 
 }  // namespace kvflow

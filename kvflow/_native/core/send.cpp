@@ -22,7 +22,7 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
   auto grant = link.grants().find(body.get<uint64_t>());
   Plan plan = Plan::decode(body);
   grant->check(plan, kRead);
-  if (plan.nbytes() > kSmallNbytes) {
+  if (body.get<Carriage>() != Carriage::kEnclosed || plan.nbytes() > kSmallNbytes) {
     return link.adopt(
         std::make_shared<Send>(link.shared_from_this(), std::move(grant), std::move(plan), End{}), id);
   }
@@ -39,8 +39,8 @@ size_t Send::cost() const {
 }
 
 Carriage Send::carriage() const {
-  if (brief()) return Carriage::kEnclosed;
-  return link_->one_sided() ? Carriage::kExposed : Carriage::kAsked;
+  if (brief() && link_->encloses()) return Carriage::kEnclosed;
+  return link_->reads_sources() ? Carriage::kExposed : Carriage::kAsked;
 }
 
 void Send::begin() {

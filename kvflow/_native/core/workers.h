@@ -11,7 +11,7 @@ namespace kvflow {
 // Tasks and handlers are called with the lock held, and release it around their copies.
 class Workers {
  public:
-  Workers(Monitor& monitor, int count);
+  Workers(Monitor& monitor, int count, const char* name = "kvflow-worker");
   ~Workers() { stop(); }
 
   int count() const { return static_cast<int>(threads_.size()); }

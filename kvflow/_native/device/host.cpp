@@ -5,7 +5,7 @@
 namespace kvflow {
 
 HostMover::HostMover(Runtime& runtime, const char* name)
-    : Mover(runtime, {name, 1 << 20, 4 * runtime.workers.count(), /*one_sided=*/true}) {}
+    : Mover(runtime, {name, 1 << 20, 4 * runtime.workers.count(), Reach::kAlone}) {}
 
 void HostMover::post(const Slice& slice) {
   if (slice.move->dst.plan.nbytes() <= kSmallNbytes) return landed(slice, attempt([&] { copy(slice); }));

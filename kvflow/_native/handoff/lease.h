@@ -3,7 +3,7 @@
 
 #include <list>
 
-#include "handoff/claim.h"
+#include "core/claim.h"
 #include "handoff/readers.h"
 
 namespace kvflow {

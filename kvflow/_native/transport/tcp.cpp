@@ -10,10 +10,10 @@ constexpr int kSlicesPerLane = 4;
 
 TcpMover::TcpMover(Link& link, std::vector<Socket> sockets)
     : Mover(link.runtime(),
-            {"tcp", kSliceNbytes, kSlicesPerLane * static_cast<int>(sockets.size()), /*one_sided=*/false}),
+            {"tcp", kSliceNbytes, kSlicesPerLane * static_cast<int>(sockets.size()), Reach::kAsks}),
       link_(link),
       pipes_(runtime_.shared<Pipes>()) {
-  const Lane::Reports reports{[this](const Slice& slice) { landed(slice); },
+  const Lane::Reports reports{[](const Slice& slice) { landed(slice); },
                               [this](const Status& why) { link_.close(why); }};
   try {
     for (Socket& socket : sockets) {

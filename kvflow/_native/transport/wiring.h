@@ -2,13 +2,27 @@
 #pragma once
 
 #include "core/core.h"
+#include "rdma/fabric.h"
 #include "transport/neighbour.h"
 
 namespace kvflow {
 
+// An engine's NICs, from when `open` has succeeded until its core stops.
+class Nics {
+ public:
+  Event open(Core& core, RdmaOptions options);
+
+  // What a peer passes to `wire_link`.
+  std::string card() const;
+  Fabric& fabric() const { return **fabric_; }
+
+ private:
+  std::shared_ptr<Fabric*> fabric_ = std::make_shared<Fabric*>();
+};
+
 // The descriptors are duplicated, so the caller closes its own. `neighbour` is null unless `local` was
-// agreed.
+// agreed, and `nics` unless `rdma` was.
 uint64_t wire_link(Core& core, Link::Terms terms, int control, const std::vector<int>& lanes,
-                   Neighbour* neighbour);
+                   Neighbour* neighbour, const Nics* nics = nullptr, const std::string& their_nics = {});
 
 }  // namespace kvflow

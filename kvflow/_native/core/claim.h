@@ -1,4 +1,4 @@
-// A peer's use of a ticket, from its request until it says how that went.
+// Something that is lent to a peer, from its request until it says how that went.
 #pragma once
 
 #include "core/link.h"

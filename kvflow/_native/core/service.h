@@ -1,0 +1,33 @@
+// A part of an engine that exists only where its hardware does, and that all links share.
+#pragma once
+
+#include <map>
+
+#include "core/counted.h"
+#include "core/runtime.h"
+
+namespace kvflow {
+
+class Service : Counted {
+ public:
+  virtual ~Service() = default;
+
+  // Memory has been registered with the engine.
+  virtual void granted(uint64_t /*memory*/) {}
+  virtual void report(std::map<std::string, uint64_t>& /*stats*/) const {}
+  // Called without the lock, once no link, grant or chore is left and the engine's threads have ended.
+  virtual void stop() = 0;
+};
+
+// An engine does not stop while one exists. Make and drop them under the lock.
+class Chore {
+ public:
+  explicit Chore(Runtime& runtime) : runtime_(runtime) { ++runtime_.chores; }
+  Chore(const Chore& other) : Chore(other.runtime_) {}
+  ~Chore() { --runtime_.chores; }
+
+ private:
+  Runtime& runtime_;
+};
+
+}  // namespace kvflow

@@ -1,0 +1,27 @@
+// Memory that is registered with every NIC. Peers may read it, and never write to it.
+#pragma once
+
+#include "core/grant.h"
+#include "rdma/keys.h"
+#include "rdma/nic.h"
+
+namespace kvflow {
+
+class Pinned : Counted {
+ public:
+  // These two may block.
+  void open(const std::vector<Tensor>& tensors, const std::vector<std::unique_ptr<Nic>>& nics);
+  void close() { registrations_.clear(); }
+
+  Keys local, remote;
+  // One of these two keeps the memory alive until it has been closed.
+  Hold hold;
+  std::unique_ptr<char[]> own_bytes;
+
+ private:
+  void add(const Nic& nic, Keys::Range range);
+
+  std::vector<Owned<verbs::Registration>> registrations_;
+};
+
+}  // namespace kvflow

@@ -1,0 +1,57 @@
+"""The options of the `rdma` transport, and finding out whether it can be used."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .._native import Nics
+from ..errors import InvalidArgumentError, KVFlowError
+from .operations import Operations
+
+log = logging.getLogger("kvflow")
+
+_MTUS = (256, 512, 1024, 2048, 4096)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RdmaOptions:
+    """Overrides what the engine finds by itself. With these given, an engine that cannot use RDMA does not start.
+
+    `devices` names devices or single ports, as in `["mlx5_0", "mlx5_1:2"]` or `"mlx5_0,mlx5_1"`.
+    """
+
+    devices: Iterable[str] = ()
+    gid_index: int | None = None
+    mtu: int | None = None
+    traffic_class: int = 0
+    service_level: int = 0
+
+    def __post_init__(self) -> None:
+        given = self.devices.replace(",", " ").split() if isinstance(self.devices, str) else self.devices
+        devices = tuple(given) if isinstance(given, Iterable) else (None,)
+        if not all(isinstance(device, str) and device.isascii() and device.isprintable() and device for device in devices):
+            raise InvalidArgumentError(f"devices must be names such as 'mlx5_0' or 'mlx5_0:1', not {self.devices!r}")
+        object.__setattr__(self, "devices", devices)
+        for name, allowed, wanted in (
+            ("gid_index", (None, *range(256)), "0 to 255"),
+            ("mtu", (None, *_MTUS), f"one of {_MTUS}"),
+            ("traffic_class", range(256), "0 to 255"),
+            ("service_level", range(16), "0 to 15"),
+        ):
+            value = getattr(self, name)
+            if isinstance(value, bool | float) or value not in allowed:
+                raise InvalidArgumentError(f"{name} must be {wanted}, not {value!r}")
+
+
+async def open_nics(operations: Operations, options: RdmaOptions | None, *, required: bool) -> Nics | None:
+    nics, chosen = Nics(operations.core), options or RdmaOptions()
+    devices = [device.encode() for device in chosen.devices]
+    gid_index = -1 if chosen.gid_index is None else chosen.gid_index
+    try:
+        await operations.finish(nics.open(devices, gid_index, chosen.mtu or 0, chosen.traffic_class, chosen.service_level))
+    except KVFlowError as error:
+        if required or options:
+            raise error._during("starting the rdma transport") from None
+        log.debug("no rdma transport: %s", error)
+        return None
+    return nics
