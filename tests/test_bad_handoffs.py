@@ -150,3 +150,36 @@ async def test_bad_arguments_are_refused(pair):
         engine.offer([good, frozen.select([1])])
     assert (engine.stats()["offers"], engine.stats()["grants"]) == (0, 1)
     await pair.assert_unharmed()
+
+
+async def test_an_engines_own_ticket_cannot_copy_blocks_over_themselves(pair):
+    engine, select = pair.engine, pair.cache.select
+    with pytest.raises(InvalidArgumentError, match="overlap in memory"):
+        await engine.fetch(engine.offer(select([0, 1])).ticket, select([1, 0]))
+    with pytest.raises(InvalidArgumentError, match="overlap in memory"):
+        await engine.deliver(select([0, 1]), engine.reserve(select([1, 2])).ticket)
+    await pair.assert_unharmed()
+
+
+async def test_a_senders_troubles_spare_the_reservations_that_it_has_nothing_for(engines):
+    prefill, decode = engines
+    sources, ranks = [rank.compute() for rank in Spec(tp=2).ranks(prefill)], Spec(tp=2).ranks(decode)
+    slots = [decode.reserve(rank.select(), ttl=FOREVER) for rank in ranks]
+    tickets = [slot.ticket for slot in slots]
+    await prefill.deliver(sources[0].select(layers=[0]), tickets)
+    with pytest.raises(InvalidArgumentError, match="overlap"):
+        await prefill.deliver(sources[0].select(layers=[0]), tickets)
+    await slots[0].revoke()
+    await prefill.deliver(sources[1].select(), tickets)
+    assert await slots[1] == "done" and ranks[1].holds()
+
+
+async def test_a_sender_with_one_bad_ticket_fails_the_good_ones(engines):
+    prefill, decode = engines
+    [source], [into] = Spec().ranks(prefill), Spec().ranks(decode)
+    slot = decode.reserve(into.select(), ttl=FOREVER)
+    with pytest.raises(InvalidArgumentError, match="malformed"):
+        await prefill.deliver(source.compute().select(), [slot.ticket, "nonsense"])
+    with pytest.raises(kvflow.PeerLostError):
+        await slot
+    assert into.untouched()

@@ -202,7 +202,7 @@ def test_a_scheduler_with_no_loop_hands_off_both_ways(new_engine, far, pool, run
         with pytest.raises(asyncio.CancelledError):
             waiting.result(PATIENCE)
         assert (declined.wait(), cancelled.outcome) == ("declined", "revoked")
-    assert left.outcome == "revoked"
+    assert left.outcome == left.wait() == left.revoke() == "revoked"
     assert pool.received() == moved(FAR, [1, 8], [2, 9])
     assert run(far.received) == moved(NEAR, [4, 6], [5, 7])
 

@@ -357,3 +357,19 @@ async def test_a_hundred_thousand_offers_live_and_end(lab):
     for offer in offers[:: len(offers) // 20]:
         with pytest.raises(kvflow.ExpiredError):
             await near.engine.renew(offer.ticket, 1)
+
+
+async def test_a_loop_of_ticket_calls_lets_other_tasks_run(pair):
+    ticket, turns = await pair.offer([1]), 0
+
+    async def other():
+        nonlocal turns
+        while True:
+            await asyncio.sleep(0)
+            turns += 1
+
+    task = await started(other())
+    for _ in range(200):
+        await pair.engine.renew(ticket, 1)
+    task.cancel()
+    assert turns >= 20

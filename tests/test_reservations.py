@@ -202,3 +202,18 @@ async def test_a_reservation_of_nothing_is_done_and_its_sender_succeeds(pair):
     assert await slot == "done"
     assert (await far_delivers(pair, [5], slot.ticket)).nbytes == 0
     assert pair.pool.received() == {}
+
+
+@pytest.mark.parametrize("how", ["wait_for", "gather", "task"])
+async def test_a_wait_that_is_cancelled_before_it_begins_still_revokes(pair, how):
+    slot = pair.engine.reserve(pair.cache.select([1]))
+    if how == "wait_for":
+        waiting = asyncio.wait_for(slot, 0)
+    else:
+        waiting = asyncio.gather(slot) if how == "gather" else asyncio.create_task(slot.wait())
+        waiting.cancel()
+    assert isinstance(await outcome(waiting), TimeoutError | asyncio.CancelledError)
+    assert slot.outcome == "revoked"
+    with pytest.raises(kvflow.ExpiredError, match="revoked"):
+        await far_delivers(pair, [5], slot.ticket)
+    assert pair.pool.received() == {}

@@ -237,3 +237,15 @@ async def test_a_layer_in_two_groups_waits_for_both(lab):
     await prefill.deliver([attention.select(layers=[]), state.select()], slot.ticket)
     await slot.layer(2)
     assert await slot == "done" and all(rank.holds() for rank in dst)
+
+
+async def test_a_stage_need_not_deliver_a_group_that_it_has_no_layer_of(lab):
+    decode = (await lab.near("decode")).engine
+    dst = hybrid(decode)
+    slot = decode.reserve([rank.select() for rank in dst])
+    for rank in dst:
+        stage = (await lab.near("stage")).engine
+        await stage.deliver(
+            Rank(stage, rank.cache.name, rank.spec, rank.layers).compute().select(), slot.ticket
+        )
+    assert await slot == "done" and all(rank.holds() for rank in dst)

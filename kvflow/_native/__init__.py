@@ -13,6 +13,7 @@ from .binding import (
     Segment,
     block_ids,
     live_objects,
+    plans_overlap,
     read_dlpack,
     span_plans,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "Segment",
     "block_ids",
     "live_objects",
+    "plans_overlap",
     "read_dlpack",
     "span_plans",
 ]

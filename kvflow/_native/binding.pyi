@@ -16,6 +16,9 @@ def block_ids(values: object, count: int, distinct: bool, what: str) -> Blocks:
 def span_plans(spans: object, src_nbytes: int, dst_nbytes: int) -> tuple[Plan, Plan]:
     """Check `(src_offset, dst_offset, nbytes)` rows, and give the source's plan and the destination's."""
 
+def plans_overlap(src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan) -> bool:
+    """Whether two plans on this process's own memory touch a common byte."""
+
 def read_dlpack(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, int, int, bool]:
     """Give address, shape, strides in elements, type code, bits and writability. Keep the capsule."""
 

@@ -26,6 +26,10 @@ cdef inline int raise_failure() except -1:
     raise _error_for(<int>status.code, status.text.decode("utf-8", "replace"))
 
 
+cdef extern from "core/cursor.h":
+    pass
+
+
 cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
     int fork_generation()
     int64_t alive "kvflow::Counted::alive"()
@@ -67,6 +71,8 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         void add(shared_ptr[Pattern], vector[uint32_t]) except +raise_failure
         void add(shared_ptr[Pattern], vector[uint32_t]&, uint64_t first, uint64_t count) except +raise_failure
         void add(Span) except +raise_failure
+
+    flag overlap(Plan&, Exposure&, Plan&, Exposure&) except +raise_failure
 
     cdef cppclass End:
         Exposure exposure

@@ -44,3 +44,7 @@ cdef class Grant:
         cdef Grant grant = Grant.__new__(Grant)
         grant.exposure = cpp.Exposure.parse(encoded)
         return grant
+
+
+def plans_overlap(Grant src not None, Plan src_plan not None, Grant dst not None, Plan dst_plan not None):
+    return cpp.overlap(src_plan.plan, src.exposure, dst_plan.plan, dst.exposure)

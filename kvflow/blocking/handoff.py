@@ -1,7 +1,36 @@
 """The blocking twins of `kvflow.Offer` and `kvflow.Reservation`."""
 
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec
+
 from ..engine.handoff import handles
+from ..errors import ClosedError
 from .runner import Runner, twin
+
+P = ParamSpec("P")
+
+
+def _ending(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, handles.Outcome]],
+) -> Callable[Concatenate[Any, P], handles.Outcome]:
+    """A twin that still answers once the engine has closed, since that has ended the lease."""
+    on_the_loop = twin(method)
+
+    @functools.wraps(on_the_loop)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> handles.Outcome:
+        try:
+            return on_the_loop(self, *args, **kwargs)
+        except ClosedError:
+            if self.outcome is None:
+                raise
+        try:
+            method(self._inner, *args, **kwargs).send(None)
+        except StopIteration as returned:
+            outcome: handles.Outcome = returned.value
+        return outcome
+
+    return call
 
 
 class _Lease:
@@ -19,17 +48,17 @@ class _Lease:
         return self._inner.outcome
 
     renew = twin(handles.Lease.renew)
-    revoke = twin(handles.Lease.revoke)
+    revoke = _ending(handles.Lease.revoke)
 
 
 class Offer(_Lease):
     """`kvflow.Offer`, with `wait()` in the place of `await`."""
 
-    wait = twin(handles.Offer.wait)
+    wait = _ending(handles.Offer.wait)
 
 
 class Reservation(_Lease):
     """`kvflow.Reservation`, with `wait()` in the place of `await`."""
 
-    wait = twin(handles.Reservation.wait)
+    wait = _ending(handles.Reservation.wait)
     layer = twin(handles.Reservation.layer)

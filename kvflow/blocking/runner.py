@@ -196,7 +196,7 @@ def twin(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     async def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = method(self._inner, *args, **kwargs)
-        return await result if inspect.iscoroutine(result) else result
+        return await result if inspect.isawaitable(result) else result
 
     return blocking(call)
 

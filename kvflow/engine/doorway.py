@@ -68,12 +68,15 @@ class Doorway:
             )
         return self._links.at(str(address)) or await self._until_closed(self._keep_dialing(address, timeout))
 
+    def is_own(self, incarnation: str) -> bool:
+        return incarnation == self._settings.incarnation
+
     def linked(self, incarnation: str) -> Peer | None:
         return self._links.to(incarnation)
 
     async def reach(self, address: Address | None, incarnation: str) -> Peer:
         """Link to one particular run of an engine. It dials once: a run that is gone does not come back."""
-        if incarnation == self._settings.incarnation:
+        if self.is_own(incarnation):
             return self.linked(incarnation) or self._links.to_self()
         if address is None:
             raise PeerLostError("its issuer is not linked to this engine, and was not listening")

@@ -255,7 +255,7 @@ class Engine:
         """Pull what `into` needs from offers, one for each rank of the other side, and release them all.
 
         `reader` is `(index, count)` among the offers' readers. It defaults to the cache's shard rank and
-        size. A fetch that fails, is refused or is cancelled uses the tickets up too.
+        size. A fetch that fails, is refused or is cancelled uses up the tickets whose issuers it has reached.
         """
         return await self._running().claimant.fetch(tickets, into, reader, timeout)
 

@@ -55,9 +55,8 @@ class Operations:
         """Wait for the end and raise its error. However this exits, no memory is touched any more."""
         if not operation.ended:
             await self.wait((operation,))
-        elif not self.succeeded(operation):
-            self._turn = 0
-            await asyncio.sleep(0)
+        else:
+            await self.make_way(operation.seconds + _PYTHON_SECONDS_PER_CALL)
         if operation.error is not None:
             raise operation.error
         return operation
@@ -96,6 +95,19 @@ class Operations:
                 self.core.block_until_ended(operation)
         if cancelled and not isinstance(interruption, asyncio.CancelledError):
             raise cancelled
+
+    def fence_now(self, operation: Operation) -> None:
+        """The same, for a caller that cannot suspend."""
+        self.core.cancel(operation)
+        self.core.block_until_ended(operation)
+        self.collect()
+
+    async def make_way(self, seconds: float) -> None:
+        """Count a call that may well end without suspending."""
+        self._turn += seconds
+        if self._turn > _LONGEST_TURN:
+            self._turn = 0
+            await asyncio.sleep(0)
 
     def _any_ended(self, operations: Sequence[Operation]) -> asyncio.Future[None]:
         if not self.at_home:

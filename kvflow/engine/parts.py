@@ -25,7 +25,7 @@ class Parts:
         self.links = Links(self.operations, settings)
         self.doorway = Doorway(self.links, settings)
         self.issuer = Issuer(self.operations)
-        self.claimant = Claimant(self.operations, self.doorway)
+        self.claimant = Claimant(self.operations, self.doorway, self.registrations)
 
         queries = Queries(self.core)
         queries.handlers.update(

@@ -38,6 +38,9 @@ class Registrations:
         self._handles: dict[str, Cache | Region] = {}
         self._waiters: set[_Waiter] = set()
 
+    def has(self, name: str) -> bool:
+        return name in self._handles
+
     def count(self, kind: type[Handle]) -> int:
         return sum(isinstance(handle, kind) for handle in self._handles.values())
 

@@ -93,7 +93,7 @@ Event Core::copy(Own src, Own dst, Seconds timeout) {
   auto from = checked(src, dst.plan.nbytes());
   auto to = checked(dst, src.plan.nbytes());
   // Within one cache, Python has compared the block ids, which is quicker.
-  if (from != to && overlap(src.plan, from->memory(), dst.plan, to->memory())) {
+  if (from != to && overlap(src.plan, from->exposure(), dst.plan, to->exposure())) {
     throw Failure(Code::kInvalid, "the source blocks and the destination blocks overlap in memory");
   }
   const auto copy = std::make_shared<Copy>(runtime_, std::move(from), std::move(src.plan), std::move(to),

@@ -20,17 +20,17 @@ bool sides_meet(std::vector<Stretch> stretches) {
 
 }  // namespace
 
-bool overlap(const Plan& one, const Memory& its, const Plan& other, const Memory& others) {
+bool overlap(const Plan& one, const Exposure& its, const Plan& other, const Exposure& others) {
   std::vector<Stretch> tensors, runs;
   for (const int side : {0, 1}) {
-    for (const Tensor& tensor : (side ? others : its).tensors) {
+    for (const Tensor& tensor : (side ? others : its).memory->tensors) {
       tensors.push_back({tensor.address + tensor.low, tensor.address + tensor.high, side});
     }
   }
   if (one.nbytes() == 0 || !sides_meet(std::move(tensors))) return false;
   for (const int side : {0, 1}) {
     const Plan& plan = side ? other : one;
-    Cursor cursor(plan, (side ? others : its).bases, 0);
+    Cursor cursor(plan, (side ? others : its).memory->bases, 0);
     for (uint64_t left = plan.nbytes(); left > 0;) {
       const Run run = cursor.next(left);
       runs.push_back(

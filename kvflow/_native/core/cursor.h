@@ -72,6 +72,6 @@ class Cursor {
 };
 
 // Whether two plans touch a common byte. It walks every run, unless their tensors lie apart.
-bool overlap(const Plan& one, const Memory& its, const Plan& other, const Memory& others);
+bool overlap(const Plan& one, const Exposure& its, const Plan& other, const Exposure& others);
 
 }  // namespace kvflow

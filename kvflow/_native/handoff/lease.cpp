@@ -6,7 +6,7 @@ void Lease::Epitaph::show(Claim& claim) const {
   if (parts.empty() || Reader(claim.terms()).get<Kind>() != kind) return claim.conclude(why);
   Buffer out;
   for (const auto& [description, note] : parts) {
-    out.put_text(*description).put_text(note).put_text({}).put_text({}).put_text({});
+    out.put_text(*description).put_text(note).put_text({}).put_text({}).put_text(ending);
   }
   claim.grant(out.view());
   claim.conclude({});
@@ -69,8 +69,7 @@ void Lease::admit(Claim& claim) {
 }
 
 void Lease::waive(Seat seat, Verdict verdict) {
-  // A fetch that failed on a reservation's ticket says nothing about its senders.
-  if (kind_ == Kind::kOffer || verdict == Verdict::kDeclined) readers_.waive(seat, verdict);
+  readers_.waive(seat, verdict);
   review_if_idle();
 }
 
@@ -85,10 +84,12 @@ void Lease::end(const char* ending, const Status& why) {
 }
 
 Lease::Epitaph Lease::epitaph() {
-  Epitaph epitaph{
-      kind_, {Code::kExpired, std::string("the ") + noun() + " has ended (" + outcome.payload + ")"}, {}};
-  // A sender that had nothing for it, or is a replica, may come after the last byte and must succeed.
-  if (kind_ == Kind::kReservation && outcome.payload == "done") {
+  Epitaph epitaph{kind_,
+                  {Code::kExpired, std::string("the ") + noun() + " has ended (" + outcome.payload + ")"},
+                  outcome.payload,
+                  {}};
+  // A sender that had nothing for it, or is a replica, may come after the end and must succeed.
+  if (kind_ == Kind::kReservation) {
     for (Opened& opened : opened_)
       epitaph.parts.emplace_back(opened.description, std::move(opened.part.note));
   }

@@ -23,6 +23,7 @@ class Lease : public Operation {
   struct Epitaph {
     Kind kind;
     Status why;
+    std::string ending;
     std::vector<std::pair<std::shared_ptr<const std::string>, std::string>> parts;
 
     // Answers a late claim.

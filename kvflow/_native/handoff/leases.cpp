@@ -8,6 +8,8 @@ namespace {
 
 constexpr size_t kMostParked = 65536;
 
+enum class Waiver : uint8_t { kDeclined, kFetchFailed, kDeliveryFailed };
+
 // The engine drew such a key itself, so no ticket for it came before its lease. Mirrors handoff/tickets.py.
 bool drawn(const std::string& key) { return key[0] == '!'; }
 
@@ -99,8 +101,13 @@ void Leases::serve(const std::string& key, Claim& claim) {
 
 void Leases::waive(const std::string& key, Reader& body) {
   const Seat seat = Seat::decode(body);
-  const Verdict verdict = body.get<uint8_t>() ? Verdict::kFailed : Verdict::kDeclined;
-  if (Lease* lease = live(key)) return lease->waive(seat, verdict);
+  const auto why = body.get<Waiver>();
+  const Verdict verdict = why == Waiver::kDeclined ? Verdict::kDeclined : Verdict::kFailed;
+  // A call that failed on a ticket of the other kind says nothing about it.
+  const auto spared = why == Waiver::kFetchFailed ? Lease::Kind::kReservation : Lease::Kind::kOffer;
+  if (Lease* lease = live(key); lease && (why == Waiver::kDeclined || lease->kind() != spared)) {
+    return lease->waive(seat, verdict);
+  }
   // An early fetch that gave up may be tried again.
   if (awaited(key) && verdict == Verdict::kDeclined) early_.touch(key).readers.waive(seat, verdict);
 }

@@ -42,7 +42,7 @@ bool Reservation::is_open(const Promise& promise) {
 }
 
 std::vector<std::string> Reservation::accept(Claim& claim, Reader& terms) {
-  if (readers_.any_heard()) throw Failure(Code::kExpired, "the reservation was declined");
+  if (readers_.any_heard()) throw Failure(Code::kExpired, "the reservation was given up by a sender");
   const auto brought = Cargo::decode(terms);
   std::vector<Promise> promises;
   std::vector<std::string> granted;
@@ -69,6 +69,8 @@ std::vector<std::string> Reservation::accept(Claim& claim, Reader& terms) {
 void Reservation::settled(Claim& claim) {
   const auto promises = std::move(promises_.extract(&claim).mapped());
   if (const Status& status = claim.outcome.status; !status.ok()) {
+    // A sender that promised nothing is missed only if it found that the two sides cannot be reconciled.
+    if (promises.empty() && status.code != Code::kInvalid) return;
     return end("failed", {Code::kPeerLost, "a sender failed: " + status.text});
   }
   for (const auto& [layer, box, replica] : promises) {
@@ -86,7 +88,9 @@ void Reservation::settled(Claim& claim) {
 
 void Reservation::review() {
   if (missing_layers_ == 0) return end("done");
-  if (readers_.any_heard()) end("declined");
+  if (!readers_.any_heard()) return;
+  readers_.worst() == Verdict::kFailed ? end("failed", {Code::kPeerLost, "a sender failed on another ticket"})
+                                       : end("declined");
 }
 
 }  // namespace kvflow

@@ -5,12 +5,12 @@ import math
 import operator
 import time
 import zlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-from ..._native import Call, Operation, Plan
+from ..._native import Call, Grant, Operation, Plan, plans_overlap
 from ..._time import deadline, seconds
 from ...errors import ExpiredError, InvalidArgumentError, KVFlowError
 from ...memory.coverage import cover, overlap, shared_heads
@@ -19,16 +19,20 @@ from ...memory.resharding import Side, add_share
 from ...memory.selection import Selection
 from ..doorway import Doorway
 from ..operations import Operations
+from ..registrations import Registrations
 from ..transfers import Transfer
 from . import wire
 from .errand import Errand, Stop, Submission
 from .groups import own_selections, paired
+from .wire import Waiver
 
 _MOST_READERS = 65536
+_SECONDS_PER_CALL = 150e-6
 
 
 class Claimant:
-    def __init__(self, operations: Operations, doorway: Doorway) -> None:
+    def __init__(self, operations: Operations, doorway: Doorway, registrations: Registrations) -> None:
+        self._registrations = registrations
         self._operations = operations
         self._core = operations.core
         self._doorway = doorway
@@ -36,7 +40,9 @@ class Claimant:
     async def fetch(self, tickets: object, into: object, reader: object, timeout: float | None) -> Transfer:
         started, selections = time.perf_counter(), own_selections(into, self._core)
         seat = _default_seat(selections) if reader is None else _seat(reader)
-        async with self._errand("fetching", tickets, timeout, wire.waiving(seat, failed=True)) as errand:
+        async with self._errand(
+            "fetching", tickets, timeout, wire.waiving(seat, Waiver.FETCH_FAILED), refused_too=True
+        ) as errand:
             for selection in selections:
                 selection._check_writable()
             groups = paired(selections, await errand.claim(wire.fetching(seat)))
@@ -54,8 +60,13 @@ class Claimant:
 
     async def deliver(self, source: object, tickets: object, timeout: float | None) -> Transfer:
         started, selections = time.perf_counter(), own_selections(source, self._core)
-        async with self._errand("delivering", tickets, timeout) as errand:
-            groups = paired(selections, await errand.claim(wire.delivering(selections)))
+        async with self._errand(
+            "delivering", tickets, timeout, wire.waiving((0, 1), Waiver.DELIVERY_FAILED)
+        ) as errand:
+            # A pipeline stage may have no layer of some cache. The reservation waits for whoever does.
+            groups = paired(
+                selections, await errand.claim(wire.delivering(selections)), self._registrations.has
+            )
             pushes = [
                 push
                 for selection, parts in zip(selections, groups, strict=True)
@@ -74,7 +85,7 @@ class Claimant:
         return _summed(moved, errand, started)
 
     async def decline(self, tickets: object, reader: object, timeout: float | None) -> None:
-        waiver = wire.waiving(_seat(reader), failed=False)
+        waiver = wire.waiving(_seat(reader), Waiver.DECLINED)
         async with self._errand("declining", tickets, timeout) as errand:
             await errand.tell_all(Call.WAIVE, waiver)
 
@@ -85,16 +96,23 @@ class Claimant:
 
     @asynccontextmanager
     async def _errand(
-        self, doing: str, tickets: object, timeout: float | None, waiver: bytes | None = None
+        self,
+        doing: str,
+        tickets: object,
+        timeout: float | None,
+        waiver: bytes | None = None,
+        *,
+        refused_too: bool = False,
     ) -> AsyncIterator[Errand]:
         limit = self._operations.timeout(timeout)
         errand = Errand(self._operations, self._doorway, tickets)
         try:
             async with deadline(limit, lambda: errand.stage):
                 await errand.reach()
+                await self._operations.make_way(_SECONDS_PER_CALL)
                 yield errand
         except BaseException as error:
-            errand.abandon(error, waiver)
+            errand.abandon(error, waiver, refused_too=refused_too)
             if isinstance(error, KVFlowError):
                 raise error._during(doing, peer=error.peer, name=error.name) from None
             raise
@@ -119,9 +137,9 @@ class Claimant:
             for share in ours:
                 add_share(src, dst, share.layers, share.heads, share.tokens)
             if ours and part.grant:
-                stop = stops[number]
-                ends = part.grant, src.plan, into.cache._grant, dst.plan
-                yield stop, partial(self._core.pull, stop.link, *ends, b"", math.inf)
+                yield _transfer(
+                    stops[number], self._core.pull, part.grant, src.plan, into.cache._grant, dst.plan
+                )
 
     def _pushes(self, errand: Errand, source: Selection, parts: dict[int, wire.Part]) -> Iterator[Submission]:
         geometry, shard = source._holding.geometry, source.cache.layout.shard
@@ -134,16 +152,25 @@ class Claimant:
                 wanted = (
                     tokens and heads != range(0) and not set(source.layers).isdisjoint(part.holding.layers)
                 )
-                if wanted and not (shard and shard.copies > 1):
-                    raise errand.blame(stop, ExpiredError("the reservation has ended (done)"))
+                if wanted and not (part.ours == b"done" and shard and shard.copies > 1):
+                    raise errand.blame(
+                        stop, ExpiredError(f"the reservation has ended ({part.ours.decode()})")
+                    )
             elif layers := tuple(itertools.compress(source.layers, part.ours)):
                 src, dst = (
                     Side(source._holding, source._blocks, Plan()),
                     Side(part.holding, part.blocks, Plan()),
                 )
                 add_share(src, dst, layers, heads, tokens)
-                ends = source.cache._grant, src.plan, part.grant, dst.plan
-                yield stop, partial(self._core.push, stop.link, *ends, b"", math.inf)
+                yield _transfer(stop, self._core.push, source.cache._grant, src.plan, part.grant, dst.plan)
+
+
+def _transfer(
+    stop: Stop, way: Callable[..., Operation], src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan
+) -> Submission:
+    if stop.own and plans_overlap(src, src_plan, dst, dst_plan):
+        raise InvalidArgumentError("the source blocks and the destination blocks overlap in memory")
+    return stop, partial(way, stop.link, src, src_plan, dst, dst_plan, b"", math.inf)
 
 
 def _default_seat(selections: list[Selection]) -> wire.Seat:

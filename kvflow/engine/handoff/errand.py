@@ -28,6 +28,7 @@ class Stop:
     number: int
     key: bytes
     peer: Peer
+    own: bool  # This engine issued it.
     claim: Operation | None = None
     settled: bool = False
 
@@ -69,9 +70,9 @@ class Errand:
     async def reach(self) -> None:
         """Link where needed. `check` raises what went wrong."""
         unlinked = []
-        for ticket, number in self._tickets.items():
+        for ticket in self._tickets:
             if peer := self._doorway.linked(ticket.incarnation):
-                self.stops.append(Stop(number, ticket.key, peer))
+                self._add_stop(ticket, peer)
             else:
                 unlinked.append(ticket)
         if unlinked:
@@ -113,14 +114,17 @@ class Errand:
             stop.settled = True
             self._operations.core.answer(stop.link, wire.claim_id(reply), error, b"")
 
-    def abandon(self, cause: BaseException, waiver: bytes | None) -> None:
-        """Fail every claim. Issuers that granted none are sent `waiver`."""
+    def abandon(self, cause: BaseException, waiver: bytes | None, *, refused_too: bool) -> None:
+        """Fail every claim. `waiver` goes to issuers that were asked for none, or perhaps gave none."""
         if not self._operations.core.usable:
             return
         error = cause if isinstance(cause, KVFlowError) else PeerLostError("the call was cancelled")
+        if not all(stop.reply for stop in self.stops):
+            # Only a refusal of its own should fail a reservation that has no use for this sender.
+            error = PeerLostError(str(error))
         for stop in self.stops:
             self.settle(stop, error)
-            if waiver and not stop.reply:
+            if waiver and not (stop.reply if refused_too else stop.claim):
                 with contextlib.suppress(KVFlowError):
                     self.call(stop, Call.WAIVE, wire.text(stop.key) + waiver)
 
@@ -149,12 +153,16 @@ class Errand:
         return stop.claim
 
     async def _dial(self, ticket: Ticket) -> None:
-        number = self._tickets[ticket]
         try:
             peer = await self._doorway.reach(ticket.address, ticket.incarnation)
-            self.stops.append(Stop(number, ticket.key, peer))
+            self._add_stop(ticket, peer)
         except KVFlowError as error:
-            self._faults.append(error._during(self._which(number)))
+            self._faults.append(error._during(self._which(self._tickets[ticket])))
+
+    def _add_stop(self, ticket: Ticket, peer: Peer) -> None:
+        self.stops.append(
+            Stop(self._tickets[ticket], ticket.key, peer, self._doorway.is_own(ticket.incarnation))
+        )
 
     def _which(self, number: int) -> str:
         return "the ticket" if self._count == 1 else f"ticket {number}"

@@ -1,6 +1,6 @@
 """The selections of one hand-off: one for each cache of a hybrid model, paired by name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._native import Core
@@ -30,13 +30,15 @@ def own_selections(given: object, core: Core) -> list[Selection]:
     return selections
 
 
-def paired(selections: list[Selection], tickets: list[list[Part]]) -> list[dict[int, Part]]:
+def paired(
+    selections: list[Selection], tickets: list[list[Part]], needed: Callable[[str], bool] = bool
+) -> list[dict[int, Part]]:
     """For each selection, its parts by the number of their ticket. Lone caches pair whatever their names."""
     if len(selections) == 1 and all(len(parts) == 1 for parts in tickets):
         return [{number: part for number, (part,) in enumerate(tickets)}]
     theirs = {part.name for parts in tickets for part in parts}
     ours = [selection.cache.name for selection in selections]
-    if odd := sorted(theirs.symmetric_difference(ours)):
+    if odd := sorted({name for name in theirs if needed(name)}.symmetric_difference(ours)):
         raise InvalidArgumentError(
             f"cache {odd[0]!r} is left out on one side: the tickets cover {sorted(theirs)}, "
             f"and the selections {sorted(ours)}; to skip a cache on purpose, select no blocks of it"

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Coroutine, Generator, Sequence
 from typing import Any, ClassVar, Literal, cast
 
 from ..._native import Operation
@@ -12,12 +12,13 @@ from ...memory.geometry import layer_key
 from ...memory.layout import LayerKey
 from ...memory.selection import Selection
 from ..operations import Operations
+from .waiting import Wait
 from .wire import hashed
 
 Outcome = Literal["done", "declined", "expired", "revoked", "failed"]
 
 
-class Lease:
+class Lease(Coroutine[Any, Any, Outcome]):
     """It ends exactly once, whatever peers do, and from then on its blocks are safe to reuse."""
 
     _kind: ClassVar[str]
@@ -27,12 +28,24 @@ class Lease:
         self._operations = operations
         self._operation = operation
         self._key = key
+        self._tasks: dict[object, Coroutine[Any, Any, Outcome]] = {}
 
     def __repr__(self) -> str:
         return f"<kvflow {self._kind}, {self.outcome or 'open'}>"
 
     def __await__(self) -> Generator[Any, None, Outcome]:
         return self.wait().__await__()
+
+    # It is a coroutine, for any number of tasks, so that `gather` and `wait_for` need not wrap it.
+
+    def send(self, value: Any) -> Any:
+        return self._step("send", value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._step("throw", *error)
+
+    def close(self) -> None:
+        pass
 
     @property
     def outcome(self) -> Outcome | None:
@@ -52,8 +65,18 @@ class Lease:
         self._operations.core.cancel(self._operation)
         return await self._ending(None)
 
-    async def wait(self, *, timeout: float | None = None) -> Outcome:
+    def wait(self, *, timeout: float | None = None) -> Coroutine[Any, Any, Outcome]:
         """What awaiting the handle does. Cancelling this, or its timing out, revokes."""
+        return Wait(self._result(timeout), lambda: self._operations.fence_now(self._operation))
+
+    def _step(self, how: str, *arguments: Any) -> Any:
+        task = asyncio.current_task()
+        waiting = self._tasks.pop(task, None) or self.wait()
+        suspended_on = getattr(waiting, how)(*arguments)
+        self._tasks[task] = waiting
+        return suspended_on
+
+    async def _result(self, timeout: float | None) -> Outcome:
         return await self._ending(timeout)
 
     async def _ending(self, timeout: float | None) -> Outcome:
@@ -91,7 +114,7 @@ class Reservation(Lease):
         self._arrivals: Counter[int] = Counter()
         self._sleepers: dict[int, set[asyncio.Future[None]]] = {}
 
-    async def wait(self, *, timeout: float | None = None) -> Outcome:
+    async def _result(self, timeout: float | None) -> Outcome:
         if await self._ending(timeout) != "done":
             raise self._failure()
         return "done"

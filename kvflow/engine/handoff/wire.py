@@ -4,6 +4,7 @@ import functools
 import hashlib
 import struct
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import msgpack
@@ -24,12 +25,20 @@ _ALL_HEADS = 1 << 32
 _OFFER, _RESERVATION = b"\0", b"\1"
 
 
+class Waiver(IntEnum):
+    """Mirrors `Waiver` in _native/handoff/leases.cpp."""
+
+    DECLINED = 0
+    FETCH_FAILED = 1
+    DELIVERY_FAILED = 2
+
+
 class Part(NamedTuple):
     """One selection of an offer or a reservation, as a claimant sees it."""
 
     name: str
     holding: Holding
-    grant: Grant | None  # None once a reservation is complete.
+    grant: Grant | None  # None once a reservation has ended. `ours` is then its outcome.
     blocks: Blocks
     ours: bytes  # For each layer that a sender brought, whether it is the one to deliver it.
 
@@ -61,8 +70,8 @@ def delivering(selections: Sequence[Selection]) -> bytes:
     return _RESERVATION + cargo(selections)
 
 
-def waiving(seat: Seat, *, failed: bool) -> bytes:
-    return _SEAT.pack(*seat) + bytes([failed])
+def waiving(seat: Seat, why: Waiver) -> bytes:
+    return _SEAT.pack(*seat) + bytes([why])
 
 
 def renewing(ttl: float) -> bytes:
