@@ -14,6 +14,7 @@ from .binding import (
     Segment,
     block_ids,
     live_objects,
+    plans_overlap,
     read_dlpack,
     span_plans,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "Segment",
     "block_ids",
     "live_objects",
+    "plans_overlap",
     "read_dlpack",
     "span_plans",
 ]
