@@ -12,6 +12,17 @@ from support import LOOPS, SMALL, Lab, require, warm_up  # noqa: E402
 FAILED = pytest.StashKey[bool]()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rdma", action="store_true", help="run the cases that need an RDMA device, and no others")
+
+
+def pytest_collection_modifyitems(config, items):
+    def needs_rdma(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("transport") == "rdma"
+
+    items[:] = [item for item in items if needs_rdma(item) == config.getoption("rdma")]
+
+
 def pytest_asyncio_loop_factories(config, item):
     """Run each async test that uses the harness on both event loops."""
     return LOOPS if "lab" in item.fixturenames else {"asyncio": LOOPS["asyncio"]}
@@ -25,7 +36,7 @@ def pytest_runtest_makereport(item):
     return report
 
 
-@pytest.fixture(params=["tcp", "local"])
+@pytest.fixture(params=["tcp", "local", "rdma"])
 def transport(request):
     return request.param
 

@@ -1,7 +1,10 @@
 """The owner of a test's engines, processes and relays."""
 
 import asyncio
+import os
 import socket
+
+import kvflow
 
 from .child import Child
 from .leaks import Audit
@@ -51,13 +54,13 @@ class Lab:
     async def near(self, name="near", *, seed=NEAR, **options):
         """Start an engine in the test's own process."""
         side = self._own(Side(seed, self._shape()))
-        await side.start(name, **self.options(**options))
+        await side.start(name, **self.options(**self._cable_end("rxe0") | options))
         return side
 
     async def far(self, name="far", *, seed=FAR, **options):
         """Start an engine in a new process."""
         child = await self.process(seed=seed)
-        await child.start(name, **self.options(**options))
+        await child.start(name, **self.options(**self._cable_end("rxe1") | options))
         return child
 
     async def process(self, *, seed=FAR):
@@ -93,6 +96,11 @@ class Lab:
     def release(self, address):
         self._ports.pop(address).close()
         return address
+
+    def _cable_end(self, device):
+        """In the guest, put the two sides on two devices, so that faults on the cable come between them."""
+        in_guest = self.transport == "rdma" and "RDMA_VM" in os.environ
+        return {"rdma": kvflow.RdmaOptions(devices=[device])} if in_guest else {}
 
     def _own(self, thing):
         self._owned.append(thing)
