@@ -3,9 +3,10 @@
 PYTHON ?= python3
 NATIVE := $(wildcard kvflow/_native/*.p[yx][xid] kvflow/_native/*/*.h kvflow/_native/*/*.cpp)
 BUILD := pyproject.toml setup.cfg $(NATIVE)
-CPP := $(wildcard kvflow/_native/*/*.h kvflow/_native/*/*.cpp tests/native/*.h tests/native/*.cpp)
+CPP := $(wildcard kvflow/_native/*/*.h kvflow/_native/*/*.cpp tests/native/*.h tests/native/*.cpp) \
+	benchmarks/workloads/requests.cpp
 
-.PHONY: demo test test-all lint format bench
+.PHONY: demo test test-all test-heavy test-rdma lint format bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/kvflow demo
@@ -15,9 +16,11 @@ test: .venv/ready
 
 test-all: test test-heavy
 
-.PHONY: test-heavy
 test-heavy: .venv/ready
 	.venv/bin/python -m pytest -m heavy
+
+test-rdma: .venv/ready
+	tests/rdma/vm --mem 6144 --timeout 0 .venv/bin/python -m pytest --rdma --timeout 900
 
 lint: .venv/ready
 	.venv/bin/ruff check

@@ -77,6 +77,10 @@ def tables(found: Found, targets: list[dict[str, object]]) -> dict[str, str]:
             ("`offer` among 100 / 100,000, µs", "offers", ["few", "many"], "offer_us"),
             ("Small `fetch` among 100 / 100,000, µs", "offers", ["few", "many"], "fetch_us"),
         ),
+        "requests": by_row(
+            ["kvflow-chain"],
+            ("Paged / small blocks, ns a piece", "requests", ["paged", "small"], "ns_per_piece"),
+        ),
         "missed": _table(["Row", "Work", "Result", "Target"], missed),
     }
 

@@ -48,7 +48,7 @@ class Process:
     def has_replied(self, timeout: float = 0) -> bool:
         return self._control.poll(timeout)
 
-    def reply(self, timeout: float = 60) -> Any:
+    def reply(self, timeout: float = 300) -> Any:
         if not self.has_replied(timeout):
             raise MeasurementError(f"no answer in {timeout:.0f} s")
         try:

@@ -13,6 +13,7 @@ class Row:
     workloads: tuple[str, ...]
     options: dict[str, str] = field(default_factory=dict)
     third_party: bool = True
+    by_name_only: bool = False  # it needs hardware
 
     def with_options(self, **options: str) -> Self:
         return replace(self, options=self.options | options)
@@ -36,12 +37,15 @@ def _kvflow(name: str, **options: str) -> Row:
     return Row(name, "kvflow_engine", workloads, {"loop": "uvloop", **options}, third_party=False)
 
 
+_RDMA = _kvflow("kvflow-rdma", path="rdma")
 ROWS = {
     row.name: row
     for row in (
         _kvflow("kvflow-tcp", path="tcp"),
         _kvflow("kvflow-local", path="local"),
         _kvflow("kvflow-shared", path="local", memory="shared"),
+        Row("kvflow-chain", "", ("requests",), third_party=False),
+        replace(_RDMA, workloads=(*_RDMA.workloads, "doorbells"), by_name_only=True),
         Row("nixl-tcp", "nixl_ucx", (*_TRANSFERS, "concurrent"), {"path": "tcp"}),
         Row("nixl-shm", "nixl_ucx", (*_TRANSFERS, "concurrent"), {"path": "shm"}),
         Row("mooncake-tcp", "mooncake_engine", (*_TRANSFERS, "concurrent")),

@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--rows",
         type=_names(rows),
-        default=rows,
+        default=[name for name in rows if not _by_name_only(name)],
         help=f"a comma-separated choice of {', '.join(rows)}; a prefix such as kvflow picks several",
     )
     add(
@@ -80,11 +80,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _by_name_only(name: str) -> bool:
+    return name in ROWS and ROWS[name].by_name_only
+
+
 def _names(known: Collection[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
         chosen = []
         for word in text.split(","):
-            matches = [name for name in known if word in (name, name.partition("-")[0])]
+            matches = [
+                name
+                for name in known
+                if word == name or (word == name.partition("-")[0] and not _by_name_only(name))
+            ]
             if not matches:
                 raise argparse.ArgumentTypeError(f"{word!r} is not among {', '.join(known)}")
             chosen += matches

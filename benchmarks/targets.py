@@ -95,7 +95,10 @@ def evaluate(results: Iterable[Result]) -> list[Check]:
         for name, value in result.figures.items()
         if not isinstance(value, str)
     }
-    targets = (target for row in _RIVALS for target in of_row(row))
+    targets = [target for row in _RIVALS for target in of_row(row)]
+    for case in "paged", "small":
+        figure = ("kvflow-chain", "requests", case, "ns_per_piece")
+        targets.append(Target(f"building requests, {case}", figure, "<", 100.0, " ns"))
     return [_judge(target, figures) for target in targets if target.figure in figures]
 
 

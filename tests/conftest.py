@@ -13,7 +13,9 @@ FAILED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--rdma", action="store_true", help="run the cases that need an RDMA device, and no others")
+    parser.addoption(
+        "--rdma", action="store_true", help="run the cases that need an RDMA device, and no others"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

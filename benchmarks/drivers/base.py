@@ -55,6 +55,10 @@ class BaseDriver:
         """Drop every object, for stores."""
         raise NotImplementedError
 
+    def stats(self) -> dict[str, int]:
+        """The library's own counters."""
+        raise NotImplementedError
+
     def styles(self) -> Styles:
         """The ways in which an asyncio program can transfer, the most direct first."""
         return {"in a thread": partial(asyncio.get_running_loop().run_in_executor, _THREAD, self.transfer)}

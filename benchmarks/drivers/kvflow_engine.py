@@ -10,7 +10,7 @@ from benchmarks.drivers.base import BaseDriver, Options, Styles
 
 
 def transports(options: Options) -> list[str]:
-    return ["tcp"] if options["path"] == "tcp" else ["local", "tcp"]
+    return [options["path"]] if options["path"] in ("tcp", "rdma") else ["local", "tcp"]
 
 
 class Driver(BaseDriver):
@@ -71,6 +71,9 @@ class Driver(BaseDriver):
     def serve(self, op: str, local: list[int]) -> None:
         if op == "fetch":
             self.engine.offer(self.cache.select(local), key=next(self.keys))
+
+    def stats(self) -> dict[str, int]:
+        return self.engine.stats()
 
     def styles(self) -> Styles:
         return {"on the loop": self.transfer}

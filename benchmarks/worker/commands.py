@@ -50,6 +50,9 @@ class Commands:
     def clear(self) -> None:
         self._driver.clear()
 
+    def stats(self) -> dict[str, int]:
+        return self._driver.stats()
+
     def styles(self) -> list[str]:
         return list(self._driver.styles())
 

@@ -5,7 +5,18 @@ from collections.abc import Callable
 from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
-from benchmarks.workloads import barrier, faults, handoff, idle, latency, memory, stalls, store, throughput
+from benchmarks.workloads import (
+    barrier,
+    faults,
+    handoff,
+    idle,
+    latency,
+    memory,
+    rdma,
+    stalls,
+    store,
+    throughput,
+)
 
 WORKLOADS: dict[str, Callable[[Row, Sizes], Cases]] = {
     "paged": throughput.paged,
@@ -20,6 +31,8 @@ WORKLOADS: dict[str, Callable[[Row, Sizes], Cases]] = {
     "reshard": handoff.reshard,
     "overlap": handoff.overlap,
     "offers": handoff.offers,
+    "requests": rdma.requests,
+    "doorbells": rdma.doorbells,
     "store": store.measure,
     "barrier": barrier.measure,
     "faults": faults.measure,

@@ -100,7 +100,9 @@ class Nics:
     """An engine's RDMA devices. Their verbs objects are destroyed, in order, when its core is closed."""
 
     def __new__(cls, core: Core) -> Self: ...
-    def open(self, devices: list[bytes], gid_index: int, mtu: int, traffic_class: int, service_level: int) -> Operation: ...
+    def open(
+        self, devices: list[bytes], gid_index: int, mtu: int, traffic_class: int, service_level: int
+    ) -> Operation: ...
     def card(self) -> bytes:
         """What a peer needs to link to them, once `open` has succeeded."""
 

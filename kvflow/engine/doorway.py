@@ -134,7 +134,9 @@ class Doorway:
 
     async def _dial(self, address: Address, incarnation: str | None = None) -> Peer:
         with await Connection.dial(address) as control:
-            theirs = Hello.parse(await control.introduce(self._settings.secret, ["link", self._links.negotiator.hello]))
+            theirs = Hello.parse(
+                await control.introduce(self._settings.secret, ["link", self._links.negotiator.hello])
+            )
             if incarnation not in (None, theirs.incarnation):
                 raise PeerLostError(f"it has been replaced; another engine, {theirs.name!r}, listens there")
             return await self._links.meet(control, theirs, str(address))

@@ -50,7 +50,9 @@ class Engine:
     ) -> None:
         if registry is not None:
             raise InvalidArgumentError("this release of kvflow has no registry; link by address")
-        self._settings = Settings.checked(name, advertise, secret, insecure, transports, rdma, timeout, liveness)
+        self._settings = Settings.checked(
+            name, advertise, secret, insecure, transports, rdma, timeout, liveness
+        )
         self._listen = None if listen is None else parse_address(listen)
         self._parts: Parts | None = None
         self._closing: asyncio.Event | None = None

@@ -92,7 +92,8 @@ class Negotiator:
             return [
                 self._start(
                     [pair[end].fileno() for pair in pairs],
-                    neighbours[end] if local else None, None,
+                    neighbours[end] if local else None,
+                    None,
                     bool(end),
                     math.inf,
                     b"",
@@ -112,7 +113,16 @@ class Negotiator:
         liveness = self._settings.liveness
         heartbeat = min(liveness, their_liveness) / _BEATS_PER_LIVENESS
         heartbeat = min(max(heartbeat, _SHORTEST_HEARTBEAT), _LONGEST_HEARTBEAT)
-        link = self._core.link(descriptors[0], descriptors[1:], neighbour, self._nics if their_nics else None, their_nics or b"", dialed, liveness, heartbeat)
+        link = self._core.link(
+            descriptors[0],
+            descriptors[1:],
+            neighbour,
+            self._nics if their_nics else None,
+            their_nics or b"",
+            dialed,
+            liveness,
+            heartbeat,
+        )
         return Agreement(link, token, "local" if neighbour else "rdma" if their_nics else "tcp")
 
     def join(self, lane: Connection, token: bytes, index: int) -> None:

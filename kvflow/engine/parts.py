@@ -37,7 +37,7 @@ class Parts:
                 Event.QUERY: queries.arrived,
                 Event.UNLINKED: self._unlinked,
                 Event.NOTICE: self.links.noticed,
- Event.LAYER: self.issuer.layer_arrived,
+                Event.LAYER: self.issuer.layer_arrived,
             }
         )
 

@@ -29,8 +29,13 @@ class RdmaOptions:
     def __post_init__(self) -> None:
         given = self.devices.replace(",", " ").split() if isinstance(self.devices, str) else self.devices
         devices = tuple(given) if isinstance(given, Iterable) else (None,)
-        if not all(isinstance(device, str) and device.isascii() and device.isprintable() and device for device in devices):
-            raise InvalidArgumentError(f"devices must be names such as 'mlx5_0' or 'mlx5_0:1', not {self.devices!r}")
+        if not all(
+            isinstance(device, str) and device.isascii() and device.isprintable() and device
+            for device in devices
+        ):
+            raise InvalidArgumentError(
+                f"devices must be names such as 'mlx5_0' or 'mlx5_0:1', not {self.devices!r}"
+            )
         object.__setattr__(self, "devices", devices)
         for name, allowed, wanted in (
             ("gid_index", (None, *range(256)), "0 to 255"),
@@ -48,7 +53,9 @@ async def open_nics(operations: Operations, options: RdmaOptions | None, *, requ
     devices = [device.encode() for device in chosen.devices]
     gid_index = -1 if chosen.gid_index is None else chosen.gid_index
     try:
-        await operations.finish(nics.open(devices, gid_index, chosen.mtu or 0, chosen.traffic_class, chosen.service_level))
+        await operations.finish(
+            nics.open(devices, gid_index, chosen.mtu or 0, chosen.traffic_class, chosen.service_level)
+        )
     except KVFlowError as error:
         if required or options:
             raise error._during("starting the rdma transport") from None

@@ -3,6 +3,7 @@
 int main() {
   using namespace kvflow::testing;
   test_cursor();
+  test_chain();
   test_awkward_mover();
   test_races();
   CHECK(kvflow::Counted::alive() == 0);

@@ -80,5 +80,6 @@ struct Node {
 void test_awkward_mover();
 void test_races();
 void test_cursor();
+void test_chain();
 
 }  // namespace kvflow::testing

@@ -2,7 +2,17 @@
 
 from .child import LOOPS, Child, warm_up
 from .lab import Lab, Pair
-from .marks import LARGE, SMALL, any_transport, both_sizes, both_ways, every_path, local_only, rdma_only, tcp_only
+from .marks import (
+    LARGE,
+    SMALL,
+    any_transport,
+    both_sizes,
+    both_ways,
+    every_path,
+    local_only,
+    rdma_only,
+    tcp_only,
+)
 from .model import Rank, Spec
 from .pool import FAR, NEAR, REUSED, TORN, Pool, moved, noise
 from .relay import Relay

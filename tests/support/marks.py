@@ -11,7 +11,8 @@ local_only = pytest.mark.parametrize("transport", ["local"])
 rdma_only = pytest.mark.parametrize("transport", ["rdma"])
 any_transport = pytest.mark.parametrize("transport", [None], ids=["any"])
 every_path = pytest.mark.parametrize(
-    ("transport", "memory"), [("tcp", "ordinary"), ("local", "ordinary"), ("local", "shared"), ("rdma", "ordinary")]
+    ("transport", "memory"),
+    [("tcp", "ordinary"), ("local", "ordinary"), ("local", "shared"), ("rdma", "ordinary")],
 )
 both_sizes = pytest.mark.parametrize("block_nbytes", [SMALL, LARGE], ids=["small", "large"])
 both_ways = pytest.mark.parametrize("way", ["pull", "push"])

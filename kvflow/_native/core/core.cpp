@@ -20,7 +20,8 @@ void Core::stop() {
     leases_.close(closed);
     for (const auto& [id, link] : decltype(links_)(links_)) link->close(closed);
     grants_.revoke_all(closed);
-    for (runtime_.monitor.run_deferred(); runtime_.moves > 0 || runtime_.chores > 0; runtime_.monitor.run_deferred()) {
+    for (runtime_.monitor.run_deferred(); runtime_.moves > 0 || runtime_.chores > 0;
+         runtime_.monitor.run_deferred()) {
       Monitor::Unlock unlock(runtime_.monitor);
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
@@ -33,13 +34,13 @@ void Core::stop() {
 std::map<std::string, uint64_t> Core::stats() {
   Monitor::Lock lock(runtime_.monitor);
   std::map<std::string, uint64_t> stats{{"links", links_.size()},
-          {"grants", grants_.size()},
-          {"offers", leases_.count(Lease::Kind::kOffer)},
-          {"reservations", leases_.count(Lease::Kind::kReservation)},
-          {"operations", operations_.size()},
-          {"transfers_done", transfers_done_},
-          {"transfers_failed", transfers_failed_},
-          {"transferred_nbytes", transferred_nbytes_}};
+                                        {"grants", grants_.size()},
+                                        {"offers", leases_.count(Lease::Kind::kOffer)},
+                                        {"reservations", leases_.count(Lease::Kind::kReservation)},
+                                        {"operations", operations_.size()},
+                                        {"transfers_done", transfers_done_},
+                                        {"transfers_failed", transfers_failed_},
+                                        {"transferred_nbytes", transferred_nbytes_}};
   for (const auto& service : services_) service->report(stats);
   return stats;
 }

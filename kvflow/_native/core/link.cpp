@@ -44,7 +44,8 @@ const Mover& Link::best_mover() const {
 }
 
 bool Link::reads_sources() const {
-  return std::any_of(movers_.begin(), movers_.end(), [](auto& mover) { return mover->abilities().reach != Mover::Reach::kAsks; });
+  return std::any_of(movers_.begin(), movers_.end(),
+                     [](auto& mover) { return mover->abilities().reach != Mover::Reach::kAsks; });
 }
 
 void Link::notice(const std::string& text) {
@@ -76,15 +77,18 @@ void Link::submit(const std::shared_ptr<Exchange>& exchange) {
   exchange->place_in_queue_ = queue_.insert(queue_.end(), exchange.get());
 }
 
-std::shared_ptr<Exchange> Link::ask(Call kind, std::string_view payload, std::function<void(const Status&, Reader&)> answered) {
+std::shared_ptr<Exchange> Link::ask(Call kind, std::string_view payload,
+                                    std::function<void(const Status&, Reader&)> answered) {
   if (!closed_.ok()) return nullptr;
   const auto request = std::make_shared<Request>(shared_from_this(), kind, std::string(payload));
   request->on_end = [this, answered = std::move(answered)](Operation& ended) mutable {
-    runtime_.monitor.defer([self = shared_from_this(), answered = std::move(answered), outcome = std::move(ended.outcome)] {
-      if (!self->closed_.ok()) return;
-      Reader reply(outcome.payload);
-      if (const Status status = attempt([&] { answered(outcome.status, reply); }); !status.ok()) self->close(status);
-    });
+    runtime_.monitor.defer(
+        [self = shared_from_this(), answered = std::move(answered), outcome = std::move(ended.outcome)] {
+          if (!self->closed_.ok()) return;
+          Reader reply(outcome.payload);
+          if (const Status status = attempt([&] { answered(outcome.status, reply); }); !status.ok())
+            self->close(status);
+        });
   };
   enlist(request);
   begin(*request);

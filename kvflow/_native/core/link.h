@@ -34,9 +34,10 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   void open(std::unique_ptr<Stream> stream);
 
   void submit(const std::shared_ptr<Exchange>& exchange);
-  // A call that serves other exchanges, and so never waits for room. `answered` is not called once the link has
-  // ended. If it throws, the link ends.
-  std::shared_ptr<Exchange> ask(Call kind, std::string_view payload, std::function<void(const Status&, Reader&)> answered);
+  // A call that serves other exchanges, and so never waits for room. `answered` is not called once the link
+  // has ended. If it throws, the link ends.
+  std::shared_ptr<Exchange> ask(Call kind, std::string_view payload,
+                                std::function<void(const Status&, Reader&)> answered);
   void when_ready(std::function<void(const Status&)> ready) { movers_.front()->when_ready(std::move(ready)); }
   // Looks for the answer on the caller's thread for a moment, if that is likely to pay.
   void spin_for(const Exchange& exchange);

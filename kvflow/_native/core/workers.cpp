@@ -7,7 +7,8 @@
 
 namespace kvflow {
 
-Workers::Workers(Monitor& monitor, int count, const char* name) : monitor_(monitor), poller_(monitor), bell_(EFD_SEMAPHORE) {
+Workers::Workers(Monitor& monitor, int count, const char* name)
+    : monitor_(monitor), poller_(monitor), bell_(EFD_SEMAPHORE) {
   poller_.watch(bell_.fd(), EPOLLIN, [this] { take_task(); });
   try {
     while (count-- > 0) threads_.push_back(start_thread(name, [this] { work(); }));

@@ -35,14 +35,15 @@ void Fabric::report(std::map<std::string, uint64_t>& stats) const {
 }
 
 void Fabric::offload(std::function<void()> work, std::function<void(const Status&)> done) {
-  threads_->run([&monitor = runtime.monitor, chore = Chore(runtime), work = std::move(work), done = std::move(done)] {
-    Status status;
-    {
-      Monitor::Unlock unlock(monitor);
-      status = attempt(work);
-    }
-    if (done) done(status);
-  });
+  threads_->run(
+      [&monitor = runtime.monitor, chore = Chore(runtime), work = std::move(work), done = std::move(done)] {
+        Status status;
+        {
+          Monitor::Unlock unlock(monitor);
+          status = attempt(work);
+        }
+        if (done) done(status);
+      });
 }
 
 void Fabric::granted(uint64_t memory) {
@@ -56,7 +57,8 @@ void Fabric::pin_ahead() {
 
 void Fabric::pin(uint64_t memory, Pinning pinned) {
   std::shared_ptr<Grant> grant;
-  if (const Status gone = attempt([&] { grant = grants.find(memory); }); !gone.ok()) return pinned(nullptr, gone);
+  if (const Status gone = attempt([&] { grant = grants.find(memory); }); !gone.ok())
+    return pinned(nullptr, gone);
   Entry& entry = pins_[memory];
   if (entry.ready) return pinned(entry.pinned, {});
   entry.waiting.push_back(std::move(pinned));
@@ -64,7 +66,8 @@ void Fabric::pin(uint64_t memory, Pinning pinned) {
   ++counters.registrations;
   entry.pinned = make<Pinned>();
   entry.pinned->hold.take(grant, [this, memory](const Status& why) { settle(memory, why); });
-  offload([this, pinned = entry.pinned, whole = grant->exposure().memory] { pinned->open(whole->tensors, nics_); },
+  offload([this, pinned = entry.pinned,
+           whole = grant->exposure().memory] { pinned->open(whole->tensors, nics_); },
           [this, memory](const Status& status) { settle(memory, status); });
 }
 

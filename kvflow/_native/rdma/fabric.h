@@ -14,7 +14,7 @@ class Fabric : public Service {
 
   struct Counters {
     uint64_t requests = 0, doorbells = 0, completions = 0, packed_nbytes = 0;
-    uint64_t most_slots = 0;  // In use at once, on any queue.
+    uint64_t most_slots = 0;   // In use at once, on any queue.
     uint64_t cold_starts = 0;  // Doorbells that found their queue empty.
     uint64_t connections = 0, registrations = 0;
     std::vector<uint64_t> nbytes_by_nic;
@@ -34,9 +34,8 @@ class Fabric : public Service {
   // Its last owner must let go under the lock. It is then closed on a thread of ours, and destroyed.
   template <class T, class... Arguments>
   std::shared_ptr<T> make(Arguments&&... arguments) {
-    return {new T(std::forward<Arguments>(arguments)...), [this](T* made) {
-              offload([made] { made->close(); }, [made](const Status&) { delete made; });
-            }};
+    return {new T(std::forward<Arguments>(arguments)...),
+            [this](T* made) { offload([made] { made->close(); }, [made](const Status&) { delete made; }); }};
   }
 
   // Calls back once the memory is registered, which happens once.

@@ -10,14 +10,16 @@ struct Keys {
     uint64_t begin, end;
   };
 
-  std::vector<Range> ranges;  // In order, and never touching, so that any run of bytes lies in one.
+  std::vector<Range> ranges;   // In order, and never touching, so that any run of bytes lies in one.
   std::vector<uint32_t> keys;  // For each NIC in turn, one for each range.
   int32_t numa_node = -1;
 
   // `last` is where to look first. An address that no range holds gets some key, which the NIC refuses.
   uint32_t find(uint64_t address, size_t nic, size_t& last) const {
     if (address < ranges[last].begin || address >= ranges[last].end) {
-      last = std::partition_point(ranges.begin(), ranges.end() - 1, [&](Range range) { return range.end <= address; }) - ranges.begin();
+      last = std::partition_point(ranges.begin(), ranges.end() - 1,
+                                  [&](Range range) { return range.end <= address; }) -
+             ranges.begin();
     }
     return keys[nic * ranges.size() + last];
   }

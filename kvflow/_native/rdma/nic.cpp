@@ -50,9 +50,11 @@ int Whereabouts::affinity(const Whereabouts& other) const {
 Failure verbs_failure(const std::string& doing) {
   const bool short_of_memory = errno == ENOMEM || errno == EPERM;
   Failure failure = system_failure(short_of_memory ? Code::kCapacity : Code::kDevice, doing.c_str());
-  if (rlimit limit{}; short_of_memory && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    failure.status.text += "; the memlock limit of " + std::to_string(limit.rlim_cur >> 10) +
-                           " KiB is too low (use `ulimit -l unlimited`, or `--ulimit memlock=-1` for a container)";
+  if (rlimit limit{};
+      short_of_memory && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    failure.status.text +=
+        "; the memlock limit of " + std::to_string(limit.rlim_cur >> 10) +
+        " KiB is too low (use `ulimit -l unlimited`, or `--ulimit memlock=-1` for a container)";
   }
   return failure;
 }
@@ -62,7 +64,8 @@ std::vector<std::unique_ptr<Nic>> Nic::find_all(const RdmaOptions& options) {
   int count = 0;
   const std::unique_ptr<verbs::Device*, void (*)(verbs::Device**)> devices(lib.ibv_get_device_list(&count),
                                                                            lib.ibv_free_device_list);
-  if (!devices || count == 0) throw unusable("there is no RDMA device; see `ibv_devices`, and /dev/infiniband");
+  if (!devices || count == 0)
+    throw unusable("there is no RDMA device; see `ibv_devices`, and /dev/infiniband");
   const auto names = [](const std::string& choice, const std::string& device) {
     return choice == device || choice.rfind(device + ":", 0) == 0;
   };
@@ -74,17 +77,22 @@ std::vector<std::unique_ptr<Nic>> Nic::find_all(const RdmaOptions& options) {
     verbs::Device* const device = devices.get()[i];
     const std::string name = lib.ibv_get_device_name(device);
     present += (i ? ", " : "") + name;
-    if (!chosen.empty() && std::none_of(chosen.begin(), chosen.end(), [&](auto& c) { return names(c, name); })) continue;
+    if (!chosen.empty() &&
+        std::none_of(chosen.begin(), chosen.end(), [&](auto& c) { return names(c, name); }))
+      continue;
     int ports = 0;
     note(attempt([&] { ports = facts_of(open(device, name).get()).phys_port_cnt; }));
     for (int port = 1; port <= ports; ++port) {
-      const auto means_it = [&](auto& choice) { return choice == name || choice == name + ":" + std::to_string(port); };
+      const auto means_it = [&](auto& choice) {
+        return choice == name || choice == name + ":" + std::to_string(port);
+      };
       if (!chosen.empty() && std::none_of(chosen.begin(), chosen.end(), means_it)) continue;
       note(attempt([&] { nics.push_back(std::make_unique<Nic>(open(device, name), name, port, options)); }));
     }
   }
   for (const std::string& choice : chosen) {
-    if (std::none_of(nics.begin(), nics.end(), [&](auto& nic) { return choice == nic->device || choice == nic->name; })) {
+    if (std::none_of(nics.begin(), nics.end(),
+                     [&](auto& nic) { return choice == nic->device || choice == nic->name; })) {
       throw unusable("RDMA device " + choice + " cannot be used; this host has " + present + faults);
     }
   }
@@ -98,8 +106,10 @@ Nic::Nic(Owned<verbs::Context> opened, std::string device_name, uint8_t port, co
       port(port),
       options(options),
       context(std::move(opened)),
-      domain(owned(verbs::library().ibv_alloc_pd(context.get()), verbs::library().ibv_dealloc_pd, "opening " + name)),
-      channel(owned(verbs::library().ibv_create_comp_channel(context.get()), verbs::library().ibv_destroy_comp_channel, "opening " + name)) {
+      domain(owned(verbs::library().ibv_alloc_pd(context.get()), verbs::library().ibv_dealloc_pd,
+                   "opening " + name)),
+      channel(owned(verbs::library().ibv_create_comp_channel(context.get()),
+                    verbs::library().ibv_destroy_comp_channel, "opening " + name)) {
   const verbs::DeviceFacts facts = facts_of(context.get());
   if (facts.max_qp_rd_atom < 1 || facts.max_qp_init_rd_atom < 1) throw unusable(name + " has no RDMA READ");
   most_registered_nbytes = facts.max_mr_size;
@@ -123,14 +133,16 @@ verbs::PortFacts Nic::port_facts() const {
 
 verbs::GidEntry Nic::choose_gid(const verbs::PortFacts& facts) const {
   const bool fixed = options.gid_index >= 0 || facts.link_layer != verbs::kEthernet;
-  const int first = std::max(options.gid_index, 0), end = fixed ? first + 1 : std::min(facts.gid_tbl_len, 256);
+  const int first = std::max(options.gid_index, 0),
+            end = fixed ? first + 1 : std::min(facts.gid_tbl_len, 256);
   verbs::GidEntry best{}, entry;
   int best_merit = -1;
   for (int index = first; index < end; ++index) {
     if (verbs::library()._ibv_query_gid_ex(context.get(), port, index, &entry, 0, sizeof entry)) continue;
     if (merit(entry) > best_merit) best_merit = merit(best = entry);
   }
-  if (best_merit < 0) throw unusable("port " + name + " has no GID" + (fixed ? " " + std::to_string(first) : ""));
+  if (best_merit < 0)
+    throw unusable("port " + name + " has no GID" + (fixed ? " " + std::to_string(first) : ""));
   return best;
 }
 
@@ -146,7 +158,8 @@ Whereabouts Nic::locate() const {
   here.routed = here.ethernet || (facts.flags & verbs::kGrhRequired);
   here.reads_in = reads_in;
   const int wanted = options.mtu ? verbs::kMtu256 + __builtin_ctz(options.mtu / 256) : facts.active_mtu;
-  if (wanted > facts.active_mtu) throw unusable("port " + name + " has an MTU of only " + std::to_string(128 << facts.active_mtu));
+  if (wanted > facts.active_mtu)
+    throw unusable("port " + name + " has an MTU of only " + std::to_string(128 << facts.active_mtu));
   here.mtu = static_cast<uint8_t>(wanted);
   return here;
 }

@@ -13,7 +13,8 @@ std::vector<Keys::Range> pages_of(const std::vector<Tensor>& tensors) {
   std::vector<Keys::Range> all, merged;
   for (const Tensor& tensor : tensors) {
     if (tensor.low == tensor.high) continue;
-    all.push_back({(tensor.address + tensor.low) / page * page, (tensor.address + tensor.high + page - 1) / page * page});
+    all.push_back({(tensor.address + tensor.low) / page * page,
+                   (tensor.address + tensor.high + page - 1) / page * page});
   }
   std::sort(all.begin(), all.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
   for (const Keys::Range& range : all) {
@@ -43,7 +44,9 @@ void Pinned::add(const Nic& nic, Keys::Range range) {
   const auto& lib = verbs::library();
   const uint64_t nbytes = range.end - range.begin;
   const std::string doing = "registering " + std::to_string(nbytes) + " bytes with " + nic.name;
-  if (nbytes > nic.most_registered_nbytes) throw Failure(Code::kCapacity, doing + ": it takes no more than " + std::to_string(nic.most_registered_nbytes));
+  if (nbytes > nic.most_registered_nbytes)
+    throw Failure(Code::kCapacity,
+                  doing + ": it takes no more than " + std::to_string(nic.most_registered_nbytes));
   const auto with = [&](unsigned access) {
     return lib.ibv_reg_mr_iova2(nic.domain.get(), reinterpret_cast<void*>(range.begin), nbytes, range.begin,
                                 access | verbs::kRemoteRead | verbs::kRelaxedOrder);

@@ -3,7 +3,10 @@
 namespace kvflow {
 
 Pipeline::Pipeline(Fabric& fabric, std::shared_ptr<QueuePair> queue_pair, Broke broke)
-    : fabric_(fabric), queue_pair_(std::move(queue_pair)), broke_(std::move(broke)), patience_(fabric.runtime.reactor) {}
+    : fabric_(fabric),
+      queue_pair_(std::move(queue_pair)),
+      broke_(std::move(broke)),
+      patience_(fabric.runtime.reactor) {}
 
 void Pipeline::open() {
   fabric_.on_completion[queue_pair_->tag] = [self = shared_from_this()] { self->complete(); };
@@ -32,8 +35,10 @@ void Pipeline::fill() {
     // Waiting for a quarter keeps chains long, and the rest keeps the NIC busy meanwhile.
     if (nic.depth - slots_ <= nic.depth / 4) return;
     const auto read = waiting_.front();
-    const Chain::Limits limits{std::min(nic.depth - slots_, nic.depth / 4 + 1), nic.scatter, nic.most_read_nbytes};
-    const uint32_t count = chain->build(read->src ? &*read->src : nullptr, read->dst ? &*read->dst : nullptr, read->left, limits);
+    const Chain::Limits limits{std::min(nic.depth - slots_, nic.depth / 4 + 1), nic.scatter,
+                               nic.most_read_nbytes};
+    const uint32_t count = chain->build(read->src ? &*read->src : nullptr, read->dst ? &*read->dst : nullptr,
+                                        read->left, limits);
     if (read->left == 0) waiting_.pop_front();
     counters.cold_starts += slots_ == 0;
     counters.requests += count;
@@ -68,7 +73,9 @@ void Pipeline::completed(const verbs::Completion& completion) {
   if (completion.status != verbs::kSuccess) {
     const bool refused = completion.status == verbs::kAccessRefused;
     // A port that goes down flushes its requests with no first cause.
-    const auto result = broken_ ? Read::Result::kInterrupted : refused ? Read::Result::kRefused : Read::Result::kLost;
+    const auto result = broken_   ? Read::Result::kInterrupted
+                        : refused ? Read::Result::kRefused
+                                  : Read::Result::kLost;
     read->result = std::max(read->result, result);
     abandon(verbs::library().ibv_wc_status_str(completion.status), !refused);
   }

@@ -1,4 +1,5 @@
-// The READs on one connected queue pair. It ends at the first failure, and outlives its owner until the NIC is still.
+// The READs on one connected queue pair. It ends at the first failure, and outlives its owner until the NIC
+// is still.
 #pragma once
 
 #include <deque>

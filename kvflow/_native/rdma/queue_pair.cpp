@@ -11,11 +11,13 @@ void QueuePair::open() {
   const bool reader = role_ == Role::kReader;
   const uint32_t depth = reader ? nic.depth : 1;
   card_.port = nic.locate();
-    // After a failure every request completes, signalled or not, and a queue that overflows is dead.
-    Cq* const cq = lib.ibv_create_cq(nic.context.get(), depth, reinterpret_cast<void*>(tag), nic.channel.get(), 0);
-    completions_ = owned(cq, lib.ibv_destroy_cq, "making a completion queue on " + nic.name);
-    QpShape shape{nullptr, cq, cq, nullptr, {depth, 1, reader ? nic.scatter : 1, 1, 0}, kReliableConnection, 0};
-    queues_ = owned(lib.ibv_create_qp(nic.domain.get(), &shape), lib.ibv_destroy_qp, "making a queue pair on " + nic.name);
+  // After a failure every request completes, signalled or not, and a queue that overflows is dead.
+  Cq* const cq =
+      lib.ibv_create_cq(nic.context.get(), depth, reinterpret_cast<void*>(tag), nic.channel.get(), 0);
+  completions_ = owned(cq, lib.ibv_destroy_cq, "making a completion queue on " + nic.name);
+  QpShape shape{nullptr, cq, cq, nullptr, {depth, 1, reader ? nic.scatter : 1, 1, 0}, kReliableConnection, 0};
+  queues_ = owned(lib.ibv_create_qp(nic.domain.get(), &shape), lib.ibv_destroy_qp,
+                  "making a queue pair on " + nic.name);
   card_.number = queues_->qp_num;
   // A number can be reused, and an old connection's packets must not pass for this one's.
   card_.psn = random_word() >> 40;
@@ -51,7 +53,8 @@ void QueuePair::connect(const Card& theirs) {
   send.timeout = 14;
   send.retry_cnt = 6;
   send.max_rd_atomic = std::min(nic.reads_out, theirs.port.reads_in);
-  change(send, kSetState | kSetTimeout | kSetRetries | kSetRnrRetries | kSetSendPsn | kSetReadsOut, "starting a queue pair");
+  change(send, kSetState | kSetTimeout | kSetRetries | kSetRnrRetries | kSetSendPsn | kSetReadsOut,
+         "starting a queue pair");
 }
 
 void QueuePair::fail() {

@@ -32,7 +32,9 @@ class QueuePair : Counted {
   bool post(verbs::Request* chain);
   // Call before `poll`: a completion that comes before this wakes nobody.
   void arm() { nic.context->req_notify_cq(completions_.get(), 0); }
-  int poll(verbs::Completion* into, int count) { return nic.context->poll_cq(completions_.get(), count, into); }
+  int poll(verbs::Completion* into, int count) {
+    return nic.context->poll_cq(completions_.get(), count, into);
+  }
 
   const Nic& nic;
   const uint64_t tag;  // Comes back with each wake-up.

@@ -17,9 +17,11 @@ Rails::Rails(Fabric& fabric, Link& link, std::vector<Whereabouts> theirs, std::f
     rail.nic = nic;
     // Among equals, each NIC starts with the peer's of the same number.
     for (size_t i = 0; i < theirs_.size(); ++i) {
-      if (const size_t other = (nic + i) % theirs_.size(); affinity(other) >= 0) rail.candidates.push_back(other);
+      if (const size_t other = (nic + i) % theirs_.size(); affinity(other) >= 0)
+        rail.candidates.push_back(other);
     }
-    std::stable_sort(rail.candidates.begin(), rail.candidates.end(), [&](size_t a, size_t b) { return affinity(a) > affinity(b); });
+    std::stable_sort(rail.candidates.begin(), rail.candidates.end(),
+                     [&](size_t a, size_t b) { return affinity(a) > affinity(b); });
     if (!rail.candidates.empty()) rails_.push_back(std::move(rail));
   }
 }
@@ -47,7 +49,8 @@ void Rails::retry(bool all) {
 const Rails::Rail* Rails::best(int dst_node, int src_node) const {
   const auto cost = [&](const Rail& rail) {
     const int node = fabric_.nics()[rail.nic]->at_start.numa_node;
-    return std::pair(remoteness(node, dst_node, theirs_[rail.their_nic].numa_node, src_node), rail.pipeline->load());
+    return std::pair(remoteness(node, dst_node, theirs_[rail.their_nic].numa_node, src_node),
+                     rail.pipeline->load());
   };
   const Rail* best = nullptr;
   for (const Rail& rail : rails_) {
@@ -56,7 +59,7 @@ const Rails::Rail* Rails::best(int dst_node, int src_node) const {
   return best;
 }
 
-bool Rails::any(bool Rail::*state) const {
+bool Rails::any(bool Rail::* state) const {
   return std::any_of(rails_.begin(), rails_.end(), [&](const Rail& rail) { return rail.*state; });
 }
 
@@ -70,25 +73,34 @@ void Rails::dial(Rail& rail) {
   rail.dialing = true;
   // The likeliest is tried in every round, and the others take turns.
   const size_t others = rail.candidates.size() - 1;
-  rail.their_nic = rail.candidates[rail.misses % kMissesPerRound && others ? 1 + rail.misses / kMissesPerRound % others : 0];
-  const auto queue_pair = fabric_.make<QueuePair>(*fabric_.nics()[rail.nic], QueuePair::Role::kReader, fabric_.new_tag());
-  fabric_.offload([queue_pair] { queue_pair->open(); }, then(rail, [this, &rail, queue_pair] { introduce(rail, queue_pair); }));
+  rail.their_nic =
+      rail.candidates[rail.misses % kMissesPerRound && others ? 1 + rail.misses / kMissesPerRound % others
+                                                              : 0];
+  const auto queue_pair =
+      fabric_.make<QueuePair>(*fabric_.nics()[rail.nic], QueuePair::Role::kReader, fabric_.new_tag());
+  fabric_.offload([queue_pair] { queue_pair->open(); },
+                  then(rail, [this, &rail, queue_pair] { introduce(rail, queue_pair); }));
 }
 
 void Rails::introduce(Rail& rail, std::shared_ptr<QueuePair> queue_pair) {
   Buffer request;
-  request.put(static_cast<uint32_t>(rail.nic)).put(static_cast<uint32_t>(rail.their_nic)).put(queue_pair->card());
-  link_->ask(Call::kConnect, request.view(), [self = shared_from_this(), &rail, queue_pair](const Status& status, Reader& reply) {
-    if (!status.ok()) return self->missed(rail, "at the peer, " + status.text);
-    self->fabric_.offload([queue_pair, theirs = reply.get<QueuePair::Card>()] { queue_pair->connect(theirs); },
-                          self->then(rail, [self, &rail, queue_pair] { self->probe(rail, queue_pair); }));
-  });
+  request.put(static_cast<uint32_t>(rail.nic))
+      .put(static_cast<uint32_t>(rail.their_nic))
+      .put(queue_pair->card());
+  link_->ask(Call::kConnect, request.view(),
+             [self = shared_from_this(), &rail, queue_pair](const Status& status, Reader& reply) {
+               if (!status.ok()) return self->missed(rail, "at the peer, " + status.text);
+               self->fabric_.offload(
+                   [queue_pair, theirs = reply.get<QueuePair::Card>()] { queue_pair->connect(theirs); },
+                   self->then(rail, [self, &rail, queue_pair] { self->probe(rail, queue_pair); }));
+             });
 }
 
 void Rails::probe(Rail& rail, std::shared_ptr<QueuePair> queue_pair) {
   // A route is no proof that packets get through.
   const auto pipeline = rail.pipeline = std::make_shared<Pipeline>(
-      fabric_, std::move(queue_pair), [this, &rail](const std::string& why, bool path_failed) { broke(rail, why, path_failed); });
+      fabric_, std::move(queue_pair),
+      [this, &rail](const std::string& why, bool path_failed) { broke(rail, why, path_failed); });
   pipeline->open();
   const auto read = std::make_shared<Read>();
   read->done = [self = shared_from_this(), &rail, probed = std::weak_ptr(pipeline)](Read::Result) {
@@ -119,7 +131,8 @@ void Rails::broke(Rail& rail, const std::string& why, bool path_failed) {
   const std::string fault = fabric_.nics()[rail.nic]->name + ": " + why;
   if (!std::exchange(rail.up, false)) {
     // Not from inside the pipeline, which has reads to give back first.
-    return fabric_.runtime.monitor.defer([fail = then(rail, nullptr), fault] { fail({Code::kDevice, fault}); });
+    return fabric_.runtime.monitor.defer(
+        [fail = then(rail, nullptr), fault] { fail({Code::kDevice, fault}); });
   }
   if (path_failed) link_->notice("an RDMA connection broke (" + fault + "), and is being made again");
   dial(rail);

@@ -34,7 +34,7 @@ class Rails : public std::enable_shared_from_this<Rails>, Counted {
 
   // Null if none is up.
   const Rail* best(int dst_node, int src_node) const;
-  bool any(bool Rail::*state) const;
+  bool any(bool Rail::* state) const;
   size_t their_nics() const { return theirs_.size(); }
   const std::string& last_fault() const { return last_fault_; }
 

@@ -13,16 +13,22 @@ bool has_short_runs(const Slice& slice) {
   constexpr int kSample = 32;
   iovec vectors[kSample];
   const End& src = slice.move->src;
-  return short_runs(Cursor(src.plan, src.exposure.memory->bases, slice.offset).fill(vectors, kSample, slice.nbytes), kSample);
+  return short_runs(
+      Cursor(src.plan, src.exposure.memory->bases, slice.offset).fill(vectors, kSample, slice.nbytes),
+      kSample);
 }
 
 // Other failures say that the source has let go, which no transport can help.
-bool is_rdmas_own(const Status& status) { return status.code == Code::kCapacity || status.code == Code::kDevice; }
+bool is_rdmas_own(const Status& status) {
+  return status.code == Code::kCapacity || status.code == Code::kDevice;
+}
 
 }  // namespace
 
-RdmaMover::RdmaMover(Fabric& fabric, Link& link, std::vector<Whereabouts> theirs, std::shared_ptr<Mover> fallback)
-    : Mover(link.runtime(), {"rdma", Staging::kNbytes, kSlicesPerNic * static_cast<int>(fabric.nics().size()), Reach::kHeld}),
+RdmaMover::RdmaMover(Fabric& fabric, Link& link, std::vector<Whereabouts> theirs,
+                     std::shared_ptr<Mover> fallback)
+    : Mover(link.runtime(),
+            {"rdma", Staging::kNbytes, kSlicesPerNic * static_cast<int>(fabric.nics().size()), Reach::kHeld}),
       fabric_(fabric),
       link_(link),
       fallback_(std::move(fallback)),
@@ -55,7 +61,9 @@ void RdmaMover::rails_changed() {
   }
 }
 
-Status RdmaMover::no_path() const { return {Code::kDevice, "no RDMA path works (" + rails_->last_fault() + ")"}; }
+Status RdmaMover::no_path() const {
+  return {Code::kDevice, "no RDMA path works (" + rails_->last_fault() + ")"};
+}
 
 bool RdmaMover::attach(Move& move) {
   const End& src = move.src;
@@ -66,10 +74,14 @@ bool RdmaMover::attach(Move& move) {
 }
 
 bool RdmaMover::called(uint64_t id, Call kind, Reader& body) {
-  if (kind == Call::kConnect) responder_->connect(id, body);
-  else if (kind == Call::kKeys) responder_->give_keys(id, body);
-  else if (kind == Call::kPack) responder_->pack(id, body);
-  else return false;
+  if (kind == Call::kConnect)
+    responder_->connect(id, body);
+  else if (kind == Call::kKeys)
+    responder_->give_keys(id, body);
+  else if (kind == Call::kPack)
+    responder_->pack(id, body);
+  else
+    return false;
   return true;
 }
 
@@ -120,11 +132,12 @@ void RdmaMover::advance(const std::shared_ptr<Job>& job) {
 
 void RdmaMover::pin_destination(const std::shared_ptr<Job>& job) {
   // A job that is not over keeps its move, and so this mover, alive.
-  fabric_.pin(job->slice.move->dst.exposure.memory->id, [this, job](std::shared_ptr<Pinned> pinned, const Status& status) {
-    if (!job->place) return;
-    job->destination = std::move(pinned);
-    status.ok() ? advance(job) : give_up(job, status);
-  });
+  fabric_.pin(job->slice.move->dst.exposure.memory->id,
+              [this, job](std::shared_ptr<Pinned> pinned, const Status& status) {
+                if (!job->place) return;
+                job->destination = std::move(pinned);
+                status.ok() ? advance(job) : give_up(job, status);
+              });
 }
 
 void RdmaMover::learn_keys(const std::shared_ptr<Job>& job) {
@@ -134,41 +147,47 @@ void RdmaMover::learn_keys(const std::shared_ptr<Job>& job) {
   if ((job->source_keys = known.keys)) return advance(job);
   known.waiting.push_back(job);
   if (known.waiting.size() > 1) return;
-  link_.ask(Call::kKeys, Buffer().put(memory).view(), [self = self(), memory](const Status& status, Reader& reply) {
-    const auto keys = status.ok() ? std::make_shared<const Keys>(Keys::decode(reply, self->rails_->their_nics())) : nullptr;
-    const auto waiting = std::move(self->keys_.extract(memory).mapped().waiting);
-    if (keys) self->keys_[memory].keys = keys;
-    for (const auto& job : waiting) {
-      if (!job->place) continue;
-      job->source_keys = keys;
-      keys ? self->advance(job) : self->give_up(job, {status.code, "at the source, " + status.text});
-    }
-  });
+  link_.ask(
+      Call::kKeys, Buffer().put(memory).view(), [self = self(), memory](const Status& status, Reader& reply) {
+        const auto keys = status.ok()
+                              ? std::make_shared<const Keys>(Keys::decode(reply, self->rails_->their_nics()))
+                              : nullptr;
+        const auto waiting = std::move(self->keys_.extract(memory).mapped().waiting);
+        if (keys) self->keys_[memory].keys = keys;
+        for (const auto& job : waiting) {
+          if (!job->place) continue;
+          job->source_keys = keys;
+          keys ? self->advance(job) : self->give_up(job, {status.code, "at the source, " + status.text});
+        }
+      });
 }
 
 void RdmaMover::ask_to_pack(const std::shared_ptr<Job>& job) {
   const Slice& slice = job->slice;
   Buffer request;
   request.put(slice.move->exchange).put(slice.offset).put(slice.nbytes);
-  job->packing = link_.ask(Call::kPack, request.view(), [self = self(), job](const Status& status, Reader& reply) {
-    job->packing = nullptr;
-    if (status.ok()) job->claim = reply.get<uint64_t>();
-    if (!job->place) return status.ok() ? self->link_.answer(job->claim, {}) : void();
-    if (!status.ok()) return self->give_up(job, status);
-    job->packed_at = {reply.get<char*>()};
-    job->packed_plan = {};
-    job->packed_plan.add(Span{0, job->slice.nbytes});
-    job->source_keys = std::make_shared<const Keys>(Keys::decode(reply, self->rails_->their_nics()));
-    self->advance(job);
-  });
+  job->packing =
+      link_.ask(Call::kPack, request.view(), [self = self(), job](const Status& status, Reader& reply) {
+        job->packing = nullptr;
+        if (status.ok()) job->claim = reply.get<uint64_t>();
+        if (!job->place) return status.ok() ? self->link_.answer(job->claim, {}) : void();
+        if (!status.ok()) return self->give_up(job, status);
+        job->packed_at = {reply.get<char*>()};
+        job->packed_plan = {};
+        job->packed_plan.add(Span{0, job->slice.nbytes});
+        job->source_keys = std::make_shared<const Keys>(Keys::decode(reply, self->rails_->their_nics()));
+        self->advance(job);
+      });
 }
 
 void RdmaMover::start_read(const std::shared_ptr<Job>& job, const Rails::Rail& rail) {
   const auto& [move, offset, nbytes] = job->slice;
-  const Cursor source = job->claim ? Cursor(job->packed_plan, job->packed_at, 0) : Cursor(move->src.plan, move->src.exposure.memory->bases, offset);
+  const Cursor source = job->claim ? Cursor(job->packed_plan, job->packed_at, 0)
+                                   : Cursor(move->src.plan, move->src.exposure.memory->bases, offset);
   const auto read = job->read = std::make_shared<Read>();
   read->src = Walk{source, job->source_keys.get(), rail.their_nic};
-  read->dst = Walk{Cursor(move->dst.plan, move->dst.exposure.memory->bases, offset), &job->destination->local, rail.nic};
+  read->dst = Walk{Cursor(move->dst.plan, move->dst.exposure.memory->bases, offset), &job->destination->local,
+                   rail.nic};
   read->left = nbytes;
   read->done = [self = self(), job, nic = rail.nic](Read::Result result) {
     if (result == Read::Result::kLanded) {
@@ -199,13 +218,15 @@ void RdmaMover::read_ended(const std::shared_ptr<Job>& job, Read::Result result)
 void RdmaMover::give_up(const std::shared_ptr<Job>& job, const Status& why) {
   const Slice slice = drop(*job);
   if (!fallback_ || !is_rdmas_own(why)) return landed(slice, why);
-  if (was_usable_ && std::exchange(last_notice_, why.text) != why.text) link_.notice(why.text + "; that transfer falls back to tcp");
+  if (was_usable_ && std::exchange(last_notice_, why.text) != why.text)
+    link_.notice(why.text + "; that transfer falls back to tcp");
   pass_to(*fallback_, slice);
 }
 
 Slice RdmaMover::drop(Job& job) {
   if (job.claim) link_.answer(job.claim, {});
-  if (const auto packing = std::move(job.packing)) packing->conclude({Code::kPeerLost, "the transfer is over"});
+  if (const auto packing = std::move(job.packing))
+    packing->conclude({Code::kPeerLost, "the transfer is over"});
   job.destination = nullptr;
   const Slice slice = job.slice;
   jobs_.erase(*std::exchange(job.place, std::nullopt));

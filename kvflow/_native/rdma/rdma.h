@@ -1,4 +1,5 @@
-// The `rdma` transport: the receiver READs, while the source holds the transfer open to confirm it afterwards.
+// The `rdma` transport: the receiver READs, while the source holds the transfer open to confirm it
+// afterwards.
 #pragma once
 
 #include "rdma/rails.h"

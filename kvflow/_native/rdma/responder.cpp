@@ -15,7 +15,8 @@ void Responder::connect(uint64_t id, Reader& body) {
   const auto their_nic = body.get<uint32_t>(), nic = body.get<uint32_t>();
   const auto theirs = body.get<QueuePair::Card>();
   if (their_nic >= kMostNics || nic >= fabric_.nics().size()) throw malformed("a NIC that is not there");
-  const auto queue_pair = queue_pairs_[their_nic] = fabric_.make<QueuePair>(*fabric_.nics()[nic], QueuePair::Role::kSource, 0);
+  const auto queue_pair = queue_pairs_[their_nic] =
+      fabric_.make<QueuePair>(*fabric_.nics()[nic], QueuePair::Role::kSource, 0);
   fabric_.offload(
       [queue_pair, theirs] {
         queue_pair->open();
@@ -60,9 +61,10 @@ void Responder::admit_packings() {
       --self->buffers_;
       self->fabric_.runtime.monitor.defer([self] { self->admit_packings(); });
     };
-    staging_->borrow([self = shared_from_this(), packing](std::shared_ptr<Pinned> buffer, const Status& status) {
-      buffer ? self->fill(packing, std::move(buffer)) : packing.claim->conclude(status);
-    });
+    staging_->borrow(
+        [self = shared_from_this(), packing](std::shared_ptr<Pinned> buffer, const Status& status) {
+          buffer ? self->fill(packing, std::move(buffer)) : packing.claim->conclude(status);
+        });
   }
 }
 
@@ -74,12 +76,15 @@ void Responder::fill(const Packing& packing, std::shared_ptr<Pinned> buffer) {
     {
       Monitor::Unlock unlock(runtime.monitor);
       const End& source = packing.send->source();
-      Cursor(source.plan, source.exposure.memory->bases, packing.offset).gather(buffer->own_bytes.get(), packing.nbytes);
+      Cursor(source.plan, source.exposure.memory->bases, packing.offset)
+          .gather(buffer->own_bytes.get(), packing.nbytes);
     }
     packing.send->unpin();
     if (packing.claim->concluded()) return;
     // The buffer stays as it is until the reader settles the claim.
-    packing.claim->on_settled = [buffer, release = std::move(packing.claim->on_settled)](Claim& claim) { release(claim); };
+    packing.claim->on_settled = [buffer, release = std::move(packing.claim->on_settled)](Claim& claim) {
+      release(claim);
+    };
     Buffer reply;
     buffer->remote.encode(reply.put(buffer->own_bytes.get()));
     packing.claim->grant(reply.view());

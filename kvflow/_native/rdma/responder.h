@@ -8,7 +8,8 @@ namespace kvflow {
 
 class Responder : public std::enable_shared_from_this<Responder>, Counted {
  public:
-  Responder(Fabric& fabric, Link& link) : fabric_(fabric), link_(&link), staging_(link.runtime().shared<Staging>(fabric)) {}
+  Responder(Fabric& fabric, Link& link)
+      : fabric_(fabric), link_(&link), staging_(link.runtime().shared<Staging>(fabric)) {}
 
   void connect(uint64_t id, Reader& body);
   void give_keys(uint64_t id, Reader& body);

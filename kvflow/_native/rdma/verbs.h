@@ -173,32 +173,32 @@ struct Context {  // start of ibv_context
   int cmd_fd, async_fd;
 };
 
-#define KVFLOW_VERBS(X)                                                                   \
-  X(ibv_get_device_list, Device**(int*))                                                  \
-  X(ibv_free_device_list, void(Device**))                                                 \
-  X(ibv_get_device_name, const char*(Device*))                                            \
-  X(ibv_open_device, Context*(Device*))                                                   \
-  X(ibv_close_device, int(Context*))                                                      \
-  X(ibv_query_device, int(Context*, DeviceFacts*))                                        \
-  X(ibv_query_port, int(Context*, uint8_t, PortFacts*))                                   \
-  X(_ibv_query_gid_ex, int(Context*, uint32_t, uint32_t, GidEntry*, uint32_t, size_t))    \
-  X(ibv_get_async_event, int(Context*, AsyncEvent*))                                      \
-  X(ibv_ack_async_event, void(AsyncEvent*))                                               \
-  X(ibv_alloc_pd, Domain*(Context*))                                                      \
-  X(ibv_dealloc_pd, int(Domain*))                                                         \
-  X(ibv_reg_mr_iova2, Registration*(Domain*, void*, size_t, uint64_t, unsigned))          \
-  X(ibv_dereg_mr, int(Registration*))                                                     \
-  X(ibv_create_comp_channel, Channel*(Context*))                                          \
-  X(ibv_destroy_comp_channel, int(Channel*))                                              \
-  X(ibv_create_cq, Cq*(Context*, int, void*, Channel*, int))                              \
-  X(ibv_destroy_cq, int(Cq*))                                                             \
-  X(ibv_get_cq_event, int(Channel*, Cq**, void**))                                        \
-  X(ibv_ack_cq_events, void(Cq*, unsigned))                                               \
-  X(ibv_create_qp, Qp*(Domain*, QpShape*))                                                \
-  X(ibv_modify_qp, int(Qp*, QpChange*, int))                                              \
-  X(ibv_destroy_qp, int(Qp*))                                                             \
-  X(ibv_wc_status_str, const char*(int))                                                  \
-  X(ibv_fork_init, int())                                                                 \
+#define KVFLOW_VERBS(X)                                                                \
+  X(ibv_get_device_list, Device**(int*))                                               \
+  X(ibv_free_device_list, void(Device**))                                              \
+  X(ibv_get_device_name, const char*(Device*))                                         \
+  X(ibv_open_device, Context*(Device*))                                                \
+  X(ibv_close_device, int(Context*))                                                   \
+  X(ibv_query_device, int(Context*, DeviceFacts*))                                     \
+  X(ibv_query_port, int(Context*, uint8_t, PortFacts*))                                \
+  X(_ibv_query_gid_ex, int(Context*, uint32_t, uint32_t, GidEntry*, uint32_t, size_t)) \
+  X(ibv_get_async_event, int(Context*, AsyncEvent*))                                   \
+  X(ibv_ack_async_event, void(AsyncEvent*))                                            \
+  X(ibv_alloc_pd, Domain*(Context*))                                                   \
+  X(ibv_dealloc_pd, int(Domain*))                                                      \
+  X(ibv_reg_mr_iova2, Registration*(Domain*, void*, size_t, uint64_t, unsigned))       \
+  X(ibv_dereg_mr, int(Registration*))                                                  \
+  X(ibv_create_comp_channel, Channel*(Context*))                                       \
+  X(ibv_destroy_comp_channel, int(Channel*))                                           \
+  X(ibv_create_cq, Cq*(Context*, int, void*, Channel*, int))                           \
+  X(ibv_destroy_cq, int(Cq*))                                                          \
+  X(ibv_get_cq_event, int(Channel*, Cq**, void**))                                     \
+  X(ibv_ack_cq_events, void(Cq*, unsigned))                                            \
+  X(ibv_create_qp, Qp*(Domain*, QpShape*))                                             \
+  X(ibv_modify_qp, int(Qp*, QpChange*, int))                                           \
+  X(ibv_destroy_qp, int(Qp*))                                                          \
+  X(ibv_wc_status_str, const char*(int))                                               \
+  X(ibv_fork_init, int())                                                              \
   X(ibv_is_fork_initialized, int())
 
 template <class Signature>

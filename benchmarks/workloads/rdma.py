@@ -1,0 +1,53 @@
+"""What carries over from one RDMA device to another: the work that a transfer gives it, and what that costs to build."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.environment import PACKAGE
+from benchmarks.pair import linked
+from benchmarks.results import Cases, MeasurementError
+from benchmarks.rows import Row
+from benchmarks.sizes import Sizes
+
+_NATIVE = PACKAGE.parent / "kvflow" / "_native"
+_SOURCES = [
+    Path(__file__).with_name("requests.cpp"),
+    *(_NATIVE / name for name in ("rdma/chain.cpp", "core/cursor.cpp", "core/plan.cpp")),
+]
+
+
+def requests(_: Row, sizes: Sizes) -> Cases:
+    with TemporaryDirectory() as directory:
+        program, compiler = Path(directory, "requests"), shlex.split(os.environ.get("CXX", "c++"))
+        try:
+            subprocess.run(
+                [*compiler, "-std=c++17", "-O2", f"-I{_NATIVE}", "-o", program, *_SOURCES], check=True
+            )
+            for case, shape in ("paged", sizes.paged), ("small", sizes.small):
+                arguments = map(str, (shape.blocks, shape.moved, *shape.block_nbytes))
+                yield case, {"ns_per_piece": float(subprocess.check_output([program, *arguments]))}
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise MeasurementError(str(error)) from error
+
+
+def doorbells(row: Row, sizes: Sizes) -> Cases:
+    for case, shape in ("paged", sizes.paged), ("small", sizes.small):
+        with linked(row, shape) as pair:
+            before = pair.initiator.call("stats")
+            pair.round("pull")
+            after = pair.initiator.call("stats")
+        counts = {
+            name: after[f"rdma_{name}"] - before[f"rdma_{name}"]
+            for name in ("requests", "doorbells", "cold_starts")
+        }
+        yield (
+            case,
+            {
+                "pieces": len(shape.block_nbytes) * shape.moved,
+                **counts,
+                "most_slots": after["rdma_most_slots"],
+            },
+        )

@@ -1,0 +1,26 @@
+"""Boots a real kernel with Soft-RoCE, once, and runs the rdma cases of the suite in it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+LIMIT = 1500
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(LIMIT + 300)
+def test_the_suite_passes_over_rdma():
+    # The guest is emulated, and would spend a minute on this.
+    subprocess.run(
+        [sys.executable, "-m", "compileall", "-q", "kvflow", "tests", "benchmarks"], cwd=ROOT, check=True
+    )
+    suite = [sys.executable, "-m", "pytest", "--rdma", "-q", "-k", "not asyncio-", "-m", "not slow_in_guest"]
+    command = [ROOT / "tests/rdma/vm", "--mem", "4096", "--timeout", str(LIMIT), *suite]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    summary = done.stdout.splitlines()[-1]
+    assert int(re.match(r"(\d+) passed", summary)[1]) > 150 and "skipped" not in summary, summary
