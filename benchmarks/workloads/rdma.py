@@ -1,4 +1,4 @@
-"""What carries over from one RDMA device to another: the work that a transfer gives it, and what that costs to build."""
+"""What holds on any RDMA device: the work that a transfer gives it, and what that costs to build."""
 
 import os
 import shlex

@@ -15,7 +15,7 @@ _MTUS = (256, 512, 1024, 2048, 4096)
 
 @dataclass(frozen=True, kw_only=True)
 class RdmaOptions:
-    """Overrides what the engine finds by itself. With these given, an engine that cannot use RDMA does not start.
+    """Overrides what the engine finds by itself. An engine that cannot use these does not start.
 
     `devices` names devices or single ports, as in `["mlx5_0", "mlx5_1:2"]` or `"mlx5_0,mlx5_1"`.
     """

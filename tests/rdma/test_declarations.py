@@ -19,7 +19,7 @@ template <class T> constexpr int shape() {
 template <class R, class... A> constexpr auto shapes(R (*)(A...)) {
   return std::integer_sequence<int, shape<R>(), shape<A>()...>{};
 }
-#define SAME_CALL(ours, theirs) static_assert(std::is_same_v<decltype(shapes(ours)), decltype(shapes(theirs))>);
+#define SAME_CALL(a, b) static_assert(std::is_same_v<decltype(shapes(a)), decltype(shapes(b))>);
 #define SAME_FUNCTION(name, signature) SAME_CALL(kvflow::verbs::Library{}.name, (::name))
 KVFLOW_VERBS(SAME_FUNCTION)
 """

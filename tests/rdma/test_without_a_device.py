@@ -12,10 +12,11 @@ import kvflow
 
 PROGRAM = """
 import kvflow
-with kvflow.blocking.Engine(listen="127.0.0.1:0") as one, kvflow.blocking.Engine(transports=["rdma", "tcp"]) as other:
+from kvflow.blocking import Engine
+with Engine(listen="127.0.0.1:0") as one, Engine(transports=["rdma", "tcp"]) as other:
     print(other.link(one.address).transport)
 try:
-    kvflow.blocking.Engine(transports=["rdma"]).start()
+    Engine(transports=["rdma"]).start()
 except kvflow.DeviceError as error:
     print(error)
 """
