@@ -2,12 +2,14 @@
 
 import gc
 import importlib.util
+import os
+import re
 
 import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import LOOPS, SMALL, Lab, require, warm_up  # noqa: E402
+from support import LOOPS, SMALL, Lab, acl, require, warm_up  # noqa: E402
 
 FAILED = pytest.StashKey[bool]()
 
@@ -16,13 +18,46 @@ def pytest_addoption(parser):
     parser.addoption(
         "--rdma", action="store_true", help="run the cases that need an RDMA device, and no others"
     )
+    parser.addoption("--device", metavar="npu:N", help="run the device cases on this real NPU, and no others")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "standin: needs the stand-in for libascendcl; --device leaves it out")
+    os.environ.pop(acl.REAL_DEVICE, None)
+    if device := config.getoption("device"):
+        if not re.fullmatch(r"npu:\d+", device):
+            raise pytest.UsageError(f"--device takes npu:N, not {device!r}")
+        os.environ[acl.REAL_DEVICE] = device
+        try:
+            acl.library()
+        except OSError as error:
+            raise pytest.UsageError(f"--device needs CANN's libascendcl: {error}") from None
+
+
+def parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def needs_standin(item):
+    memory = parameters(item).get("memory", "")
+    return bool(item.get_closest_marker("standin")) or "npu_" in memory
+
+
+def needs_device(item):
+    return "npu" in parameters(item).get("memory", "") or needs_standin(item)
 
 
 def pytest_collection_modifyitems(config, items):
-    def needs_rdma(item):
-        return hasattr(item, "callspec") and item.callspec.params.get("transport") == "rdma"
+    def wanted(item):
+        if (parameters(item).get("transport") == "rdma") != config.getoption("rdma"):
+            return False
+        if not needs_device(item):
+            return not acl.is_real()
+        # Nothing in the device code depends on the kind of loop, so one is enough.
+        on_asyncio = any(value is LOOPS["asyncio"] for value in parameters(item).values())
+        return not ("lab" in item.fixturenames and on_asyncio) and not (acl.is_real() and needs_standin(item))
 
-    items[:] = [item for item in items if needs_rdma(item) == config.getoption("rdma")]
+    items[:] = filter(wanted, items)
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -59,6 +94,8 @@ def new_lab(request, monkeypatch, transport, memory, block_nbytes):
     monkeypatch.delenv("KVFLOW_SECRET", raising=False)
     monkeypatch.delenv("KVFLOW_INSECURE", raising=False)
     warm_up()
+    if needs_device(request.node):
+        acl.library()
     # A failed test's traceback keeps its objects alive, which would be reported as a second failure.
     return Lab(transport, memory, block_nbytes, audit=lambda: FAILED not in request.node.stash)
 

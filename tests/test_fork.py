@@ -7,7 +7,7 @@ import signal
 import traceback
 
 import pytest
-from support import FAR, NEAR, both_sizes, every_path, moved, started
+from support import FAR, NEAR, both_sizes, host_paths, moved, started
 
 import kvflow
 
@@ -26,7 +26,7 @@ def fork(main):
         os._exit(1)
 
 
-@every_path
+@host_paths
 @both_sizes
 async def test_a_forked_child_needs_its_own_engine_and_leaves_the_parents_alone(lab):
     options = lab.options()

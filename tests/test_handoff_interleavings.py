@@ -5,7 +5,7 @@ import contextlib
 import random
 from dataclasses import dataclass, field
 
-from support import LARGE, PATIENCE, every_path, outcome
+from support import FAR, LARGE, PATIENCE, every_path, outcome
 
 import kvflow
 
@@ -134,18 +134,19 @@ class Machine:
 
 
 def stamp(side, block, number):
-    for layer in side.pool.layers:
+    for layer in side.pool.arrays:
         layer[block].view("int64")[:] = number
+        side.pool.memory.upload(layer[block])
 
 
 def stamps(side, block):
-    words = [layer[block].view("int64") for layer in side.pool.layers]
+    words = [side.pool.memory.download(layer[block]).view("int64") for layer in side.pool.arrays]
     return {int(extreme) for each in words for extreme in (each.min(), each.max())}
 
 
 @every_path
 async def test_an_offer_ends_once_for_a_reason_and_no_reader_gets_reused_blocks(lab, transport, memory):
-    prefill, decode = await lab.near("prefill"), await lab.near("decode")
+    prefill, decode = await lab.near("prefill"), await lab.near("decode", seed=FAR)
     prefill.add_cache(blocks=BLOCKS, block_nbytes=4 * LARGE)
     decode.add_cache(blocks=4 * BLOCKS, block_nbytes=4 * LARGE)
     for block in decode.pool.blocks:

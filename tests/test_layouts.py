@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 from support import every_path, noise
-from support.pool import allocate
+from support.memory import new_memory
 
 AXES = ["block", "kv", "token", "head", "dim"]
 CASES = 40
@@ -21,7 +21,7 @@ class Scattered:
     def __init__(self, seed, sizes, dtype, layers, axes, memory="ordinary"):
         rng = np.random.default_rng(seed)
         self.axes = axes
-        self.memory, self.layers = [], []
+        self.memory, self.layers, self.tensors = [], [], []
         for _ in range(layers):
             stored = list(rng.permutation(AXES)) if rng.random() < 0.5 else axes
             steps = rng.choice([1, 2, -1], len(AXES), p=[0.8, 0.1, 0.1])
@@ -31,18 +31,20 @@ class Scattered:
             ]
             # One spare byte lets the elements start at an odd address.
             nbytes, offset = math.prod(shape) * np.dtype(dtype).itemsize, rng.integers(2)
-            raw = allocate(nbytes + 1, np.uint8, memory)
+            self.memory.append(made := new_memory(nbytes + 1, np.uint8, memory))
+            raw = made.array
             raw[:] = noise(rng.integers(2**32), nbytes + 1)
+            made.upload()
             view = raw[offset : offset + nbytes].view(dtype).reshape(shape)
             view = view[tuple(slice(pad, None) for pad in pads)][tuple(slice(None, None, s) for s in steps)]
-            self.memory.append(raw)
             self.layers.append(view.transpose([stored.index(axis) for axis in axes]))
+            self.tensors.append(made.tensor(self.layers[-1]))
 
     def by_block(self, layer):
         return self.layers[layer].transpose([self.axes.index(axis) for axis in AXES])
 
     def digest(self):
-        return [hashlib.sha256(raw).hexdigest() for raw in self.memory]
+        return [hashlib.sha256(each.download()).hexdigest() for each in self.memory]
 
 
 def draw(seed, same_order):
@@ -71,8 +73,8 @@ def predict(src, dst, ids):
 
 
 def register(side, name, arguments):
-    tensors = side.pools[name] = Scattered(*arguments, side.shape["memory"])
-    return side.engine.register_cache(name, tensors.layers, axes=" ".join(tensors.axes), access="rw")
+    made = side.pools[name] = Scattered(*arguments, side.shape["memory"])
+    return side.engine.register_cache(name, made.tensors, axes=" ".join(made.axes), access="rw")
 
 
 @every_path

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import FAR, NEAR, any_transport, every_path, noise
-from support.pool import allocate
+from support.memory import new_memory
 
 import kvflow
 
@@ -11,9 +11,10 @@ NBYTES = 3_000_001
 
 
 def add_region(side, access="rw"):
-    side.buffer = allocate(NBYTES, np.uint8, side.shape["memory"])
-    side.buffer[:] = noise(side.seed, NBYTES)
-    return side.engine.register_region("flat", side.buffer, access=access)
+    side.memory = new_memory(NBYTES, np.uint8, side.shape["memory"])
+    side.memory.array[:] = noise(side.seed, NBYTES)
+    side.memory.upload()
+    return side.engine.register_region("flat", side.memory.tensor(), access=access)
 
 
 async def regions(pair, access="rw"):
@@ -27,10 +28,13 @@ def applied(src, dst, spans):
     return dst
 
 
+def holds(side, src_seed, spans):
+    expected = applied(noise(src_seed, NBYTES), noise(side.seed, NBYTES), spans)
+    return np.array_equal(side.memory.download(), expected)
+
+
 def far_holds(pair, spans):
-    return pair.far.run(
-        lambda side: np.array_equal(side.buffer, applied(noise(NEAR, NBYTES), noise(FAR, NBYTES), spans))
-    )
+    return pair.far.run(holds, NEAR, spans)
 
 
 @every_path
@@ -43,7 +47,7 @@ async def test_reads_and_writes_of_every_size_move_exactly_their_bytes(pair):
     for read, write in zip(reads, writes, strict=True):
         assert (await pair.engine.read(remote, local, [read])).nbytes == read[2]
         assert (await pair.engine.write(local, remote, [write])).nbytes == write[2]
-    assert np.array_equal(pair.near.buffer, applied(noise(FAR, NBYTES), noise(NEAR, NBYTES), reads))
+    assert holds(pair.near, FAR, reads)
     assert await far_holds(pair, writes)
 
 
@@ -56,7 +60,7 @@ async def test_an_array_of_scattered_spans_moves_in_one_call(pair, count):
     spans = np.column_stack([src, dst, rng.integers(0, 51, count)])
     assert (await pair.engine.read(remote, local, spans)).nbytes == spans[:, 2].sum()
     await pair.engine.write(local, remote, spans)
-    assert np.array_equal(pair.near.buffer, applied(noise(FAR, NBYTES), noise(NEAR, NBYTES), spans))
+    assert holds(pair.near, FAR, spans)
     assert await far_holds(pair, spans)
 
 
@@ -65,7 +69,7 @@ async def test_a_whole_region_and_none_of_it_can_move(pair):
     assert (await pair.engine.write(local, remote, [])).nbytes == 0
     assert (await pair.engine.read(remote, local, [(NBYTES, NBYTES, 0)])).nbytes == 0
     await pair.engine.read(remote, local, [(0, 0, NBYTES)])
-    assert np.array_equal(pair.near.buffer, noise(FAR, NBYTES))
+    assert np.array_equal(pair.near.memory.download(), noise(FAR, NBYTES))
 
 
 async def test_bad_spans_are_refused_before_a_byte_moves(pair):
@@ -88,7 +92,7 @@ async def test_bad_spans_are_refused_before_a_byte_moves(pair):
         with pytest.raises(kvflow.InvalidArgumentError):
             await pair.engine.write(local, remote, [(0, 0, 8), bad])
     await pair.assert_unharmed()
-    assert np.array_equal(pair.near.buffer, noise(NEAR, NBYTES))
+    assert np.array_equal(pair.near.memory.download(), noise(NEAR, NBYTES))
     assert await far_holds(pair, [])
 
 
@@ -97,7 +101,7 @@ async def test_a_region_opened_for_reading_cannot_be_written(pair):
     with pytest.raises(kvflow.AccessDeniedError, match="flat"):
         await pair.engine.write(local, remote, [(0, 0, 8)])
     await pair.engine.read(remote, local, [(0, 0, 8)])
-    assert pair.near.buffer[:8].tolist() == noise(FAR, NBYTES)[:8].tolist()
+    assert pair.near.memory.array[:8].tolist() == noise(FAR, NBYTES)[:8].tolist()
     assert await far_holds(pair, [])
 
 

@@ -39,7 +39,7 @@ async def deliver_all(side, tickets):
 
 async def hand_off(prefill, decode, call, src, dst, name="kv"):
     await prefill.run(compute, src, f"from-{name}")
-    engine, ranks = decode.engine, dst.ranks(decode.engine, name=name)
+    engine, ranks = decode.engine, dst.ranks(decode.engine, decode.shape["memory"], name)
     if call == "fetch":
         tickets = await prefill.run(offer_all)
         # The shard's rank and size name a reader, unless a pipeline has several of each.

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import standin
 
 ROOT = Path(__file__).parents[2]
 LIMIT = 1500
@@ -14,7 +15,8 @@ LIMIT = 1500
 @pytest.mark.heavy
 @pytest.mark.timeout(LIMIT + 300)
 def test_the_suite_passes_over_rdma():
-    # The guest is emulated, and would spend a minute on this.
+    # The guest is emulated, and would spend a minute on these.
+    standin.build()
     subprocess.run(
         [sys.executable, "-m", "compileall", "-q", "kvflow", "tests", "benchmarks"], cwd=ROOT, check=True
     )

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import uvloop
 
-from . import channel
+from . import channel, standin
 from .leaks import Audit
 from .side import Side
 from .waiting import PATIENCE, eventually
@@ -63,6 +63,7 @@ async def _serve(connection, side):
         calls.add(task := asyncio.create_task(answer(*call)))
         task.add_done_callback(calls.discard)
 
+    standin.reset()
     await side.close()
     for task in calls:
         task.cancel()

@@ -6,6 +6,7 @@ import socket
 
 import kvflow
 
+from . import standin
 from .child import Child
 from .leaks import Audit
 from .pool import FAR, NEAR, moved
@@ -18,11 +19,13 @@ class Lab:
 
     def __init__(self, transport, memory, block_nbytes, *, audit):
         self.transport = transport
-        self.memory = memory
+        near, _, far = memory.partition("/")
+        self._near_memory, self._far_memory = near, far or near
         self.block_nbytes = block_nbytes
         self._should_audit = audit
         self._owned = []
         self._ports = {}
+        self._excused = []
 
     async def __aenter__(self):
         # libuv opens a spare descriptor with its first stream, and keeps it.
@@ -36,6 +39,7 @@ class Lab:
 
     async def __aexit__(self, *error):
         findings = []
+        standin.reset()
         while self._owned:
             try:
                 findings += await self._owned.pop().close() or []
@@ -45,7 +49,12 @@ class Lab:
             self._ports.popitem()[1].close()
         if self._should_audit():
             findings += await self._audit.findings()
+            findings = [found for found in findings if not any(rule in found for rule in self._excused)]
             assert not findings, "left behind:\n" + "\n".join(findings)
+
+    def excuse(self, rule):
+        """Let any of this test's processes break one of ACL's rules."""
+        self._excused.append(f"ACL rule: {rule}")
 
     def options(self, **options):
         """Engine arguments: loopback, any port and this test's transport, unless overridden."""
@@ -53,7 +62,7 @@ class Lab:
 
     async def near(self, name="near", *, seed=NEAR, **options):
         """Start an engine in the test's own process."""
-        side = self._own(Side(seed, self._shape()))
+        side = self._own(Side(seed, self._shape(seed)))
         await side.start(name, **self.options(**self._cable_end("rxe0") | options))
         return side
 
@@ -66,7 +75,7 @@ class Lab:
     async def process(self, *, seed=FAR):
         """Start a process with no engine yet, to confine or measure it first."""
         child = Child()
-        await child.launch(seed, self._shape())
+        await child.launch(seed, self._shape(seed))
         return self._own(child)
 
     async def relay(self, target):
@@ -106,8 +115,9 @@ class Lab:
         self._owned.append(thing)
         return thing
 
-    def _shape(self):
-        return {"memory": self.memory, "block_nbytes": self.block_nbytes}
+    def _shape(self, seed):
+        memory = self._near_memory if seed == NEAR else self._far_memory
+        return {"memory": memory, "block_nbytes": self.block_nbytes}
 
 
 class Pair:

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import kvflow._native
 
+from . import standin
+
 
 def descriptors():
     found = []
@@ -44,6 +46,7 @@ def holdings():
     held.update(f"thread {name}" for name in thread_names() if name.startswith("kvflow"))
     held.update(f"Python thread {thread.name}" for thread in threading.enumerate())
     held.update(f"task {task.get_coro()!r}" for task in asyncio.all_tasks() - {asyncio.current_task()})
+    held.update({f"ACL {name}": count for name, count in standin.holdings().items()})
     return held
 
 
@@ -54,15 +57,16 @@ async def leaked_since(before, *, grace=2):
     while holdings() - before and time.monotonic() < deadline:
         gc.collect()
         await asyncio.sleep(0.002)
-    return sorted((holdings() - before).elements())
+    return sorted(f"{name} ({count})" for name, count in (holdings() - before).items())
 
 
 class Audit:
-    """Notes what the process holds when made, and from then on any error that reaches the loop."""
+    """Notes what the process holds when made, and from then on any loop error or broken ACL rule."""
 
     def __init__(self):
         self._before = holdings()
         self._errors = []
+        standin.take_violations()
         asyncio.get_running_loop().set_exception_handler(self._note)
 
     def _note(self, loop, context):
@@ -70,4 +74,5 @@ class Audit:
 
     async def findings(self):
         await asyncio.get_running_loop().shutdown_default_executor()  # host names are resolved there
-        return await leaked_since(self._before) + self._errors
+        leaks = await leaked_since(self._before)
+        return leaks + self._errors + [f"ACL rule: {rule}" for rule in standin.take_violations()]

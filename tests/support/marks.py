@@ -10,9 +10,17 @@ tcp_only = pytest.mark.parametrize("transport", ["tcp"])
 local_only = pytest.mark.parametrize("transport", ["local"])
 rdma_only = pytest.mark.parametrize("transport", ["rdma"])
 any_transport = pytest.mark.parametrize("transport", [None], ids=["any"])
-every_path = pytest.mark.parametrize(
-    ("transport", "memory"),
-    [("tcp", "ordinary"), ("local", "ordinary"), ("local", "shared"), ("rdma", "ordinary")],
-)
+
+# A memory is one kind for both sides, or "near/far".
+HOST_PATHS = [("tcp", "ordinary"), ("local", "ordinary"), ("local", "shared"), ("rdma", "ordinary")]
+DEVICE_PATHS = [
+    *((wire, memory) for wire in ("tcp", "local") for memory in ("npu/npu", "npu/host", "host/npu")),
+    ("local", "npu_keyless/npu_keyless"),
+    pytest.param("rdma", "npu/npu", marks=pytest.mark.slow_in_guest),
+]
+host_paths = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS)
+device_paths = pytest.mark.parametrize(("transport", "memory"), DEVICE_PATHS)
+every_path = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS + DEVICE_PATHS)
+
 both_sizes = pytest.mark.parametrize("block_nbytes", [SMALL, LARGE], ids=["small", "large"])
 both_ways = pytest.mark.parametrize("way", ["pull", "push"])

@@ -7,7 +7,7 @@ import numpy as np
 
 import kvflow
 
-from .pool import allocate
+from .memory import new_memory
 
 SENTINEL = 0xDEAD_BEEF
 CANONICAL = ("kv", "block", "token", "head", "dim")
@@ -53,11 +53,13 @@ class Rank:
         self.blocks = np.random.default_rng(zlib.crc32(name.encode())).permutation(count + 2)[:count]
         sizes = dict(zip(CANONICAL, (2, count + 2, size, len(self.heads), spec.dim), strict=True))
         axes = spec.axes.split()
-        stored = allocate((len(layers), *(sizes[axis] for axis in axes)), np.uint32, memory)
+        self._memory = new_memory((len(layers), *(sizes[axis] for axis in axes)), np.uint32, memory)
+        stored = self._memory.array
         stored[:] = SENTINEL
+        self._memory.upload()
         self._values = stored.transpose(0, *(1 + axes.index(axis) for axis in CANONICAL))
         shard = kvflow.Shard(rank, spec.tp, spec.heads)
-        by_key = dict(zip(layers, stored, strict=True))
+        by_key = dict(zip(layers, map(self._memory.tensor, stored), strict=True))
         self.cache = engine.register_cache(name, by_key, axes=spec.axes, shard=shard, tag=spec.tag)
 
     def select(self, tokens=None, layers=None):
@@ -67,10 +69,12 @@ class Rank:
 
     def compute(self):
         self._write(self._values, self.spec.tokens, self.layers)
+        self._memory.upload()
         return self
 
     def holds(self, tokens=None, layers=None):
         """Whether exactly these tokens and layers are there, with sentinels everywhere else."""
+        self._memory.download()
         expected = np.full_like(self._values, SENTINEL)
         self._write(
             expected,

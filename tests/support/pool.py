@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-import kvflow
+from .memory import new_memory
 
 # Seeds: the test's own process, its child, and blocks that have gone to another request.
 NEAR, FAR, REUSED = 1, 2, 3
@@ -19,11 +19,6 @@ _SPREAD = 0x9E37_79B9_7F4A_7C15
 _GATHER = np.uint64(pow(_SPREAD, -1, 2**64))
 
 
-def allocate(shape, dtype, memory="ordinary"):
-    """Uninitialised memory: "ordinary" is private to the process, "shared" is from kvflow.empty."""
-    return {"ordinary": np.empty, "shared": kvflow.empty}[memory](shape, dtype)
-
-
 def noise(seed, nbytes):
     """Random bytes that any process can make again from the seed."""
     return np.random.default_rng(seed).integers(0, 256, nbytes, dtype=np.uint8)
@@ -35,15 +30,17 @@ def moved(seed, src_blocks, dst_blocks):
 
 
 class Pool:
-    """`layers` arrays of shape (blocks, block_nbytes), with guard bytes around each."""
+    """`layers` tensors of shape (blocks, block_nbytes), with guard bytes around each."""
 
     def __init__(self, seed, *, layers=2, blocks=16, block_nbytes=1024, memory="ordinary"):
         words = block_nbytes // 8
-        self._memory = allocate((layers, blocks * words + 2 * GUARD_WORDS), np.uint64, memory)
-        self._memory[:, :GUARD_WORDS] = self._memory[:, -GUARD_WORDS:] = GUARD
-        self._words = [row[GUARD_WORDS:-GUARD_WORDS].reshape(blocks, words) for row in self._memory]
+        self.memory = new_memory((layers, blocks * words + 2 * GUARD_WORDS), np.uint64, memory)
+        self._rows = self.memory.array
+        self._rows[:, :GUARD_WORDS] = self._rows[:, -GUARD_WORDS:] = GUARD
+        self._words = [row[GUARD_WORDS:-GUARD_WORDS].reshape(blocks, words) for row in self._rows]
         self._positions = (np.arange(words, dtype=np.uint64) << np.uint64(40)) * np.uint64(_SPREAD)
-        self.layers = [layer.view(np.uint8) for layer in self._words]
+        self.arrays = [layer.view(np.uint8) for layer in self._words]
+        self.layers = [self.memory.tensor(array) for array in self.arrays]
         self.blocks = range(blocks)
         self.fill(seed)
 
@@ -52,10 +49,12 @@ class Pool:
         self.seed = seed
         for index, layer in enumerate(self._words):
             np.add(self._first_words(index)[:, None], self._positions, out=layer)
+        self.memory.upload()
 
     def origins(self, layer):
         """Map each changed block of a layer to the (seed, layer, block) it now holds, or to TORN."""
-        guards = self._memory[layer, :GUARD_WORDS], self._memory[layer, -GUARD_WORDS:]
+        self.memory.download(self._rows[layer])
+        guards = self._rows[layer, :GUARD_WORDS], self._rows[layer, -GUARD_WORDS:]
         assert all((guard == GUARD).all() for guard in guards), f"a write strayed outside layer {layer}"
         words = self._words[layer]
         whole = (words - self._positions == words[:, :1]).all(axis=1)
@@ -80,11 +79,12 @@ class Pool:
 
     def touched(self):
         """Whether anything has begun to land. Quick enough to catch a transfer in flight."""
-        return any((layer[:, 0] != self._first_words(i)).any() for i, layer in enumerate(self._words))
+        firsts = (self.memory.download(layer[:, 0]) for layer in self._words)
+        return any((words != self._first_words(i)).any() for i, words in enumerate(firsts))
 
     def sample(self):
         """A checksum of one word in every 16 KiB, taken faster than a running copy could finish."""
-        return zlib.crc32(self._memory[:, ::2048].tobytes())
+        return zlib.crc32(b"".join(self.memory.download(row[::2048]).tobytes() for row in self._rows))
 
     def _first_words(self, layer):
         blocks = np.arange(len(self.blocks), dtype=np.uint64)

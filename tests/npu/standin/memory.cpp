@@ -1,0 +1,114 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+namespace standin {
+namespace {
+
+auto& allocations = *new std::map<const char*, std::shared_ptr<Allocation>>;
+
+char* map(size_t nbytes, int protection, int file) {
+  void* address =
+      mmap(nullptr, nbytes, protection, file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, file, 0);
+  if (address == MAP_FAILED) throw Failure{kNoMemory, "out of memory"};
+  return static_cast<char*>(address);
+}
+
+int allocate_on_device(const char* name, void** address, size_t nbytes, bool keyless) {
+  return call(name, [&](Lock&) {
+    int device = current_device();
+    insist(nbytes > 0, "allocation of no bytes");
+    int file = memfd_create("npu-memory", MFD_CLOEXEC);
+    if (file < 0 || ftruncate(file, nbytes)) throw Failure{kNoMemory, "out of device memory"};
+    auto made = add_allocation(device, nbytes, file);
+    made->keyless = keyless;
+    *address = made->address;
+  });
+}
+
+size_t release(void* address, bool on_host) {
+  current_device();
+  auto found = allocation_at(address);
+  insist(found && found->address == address && !found->imported && (found->device == kHost) == on_host,
+         "freeing what was not allocated");
+  if (found->exports) violate("freed while exported");
+  remove_allocation(*found);
+  return found->nbytes;
+}
+
+}  // namespace
+
+Allocation::Allocation(int device, size_t nbytes, int file) : device(device), nbytes(nbytes), file(file) {
+  bytes = map(nbytes, PROT_READ | PROT_WRITE, file);
+  address = device == kHost ? bytes : map(nbytes, PROT_NONE, -1);
+}
+
+Allocation::~Allocation() {
+  munmap(bytes, nbytes);
+  if (device == kHost) return;
+  munmap(address, nbytes);
+  close(file);
+}
+
+std::shared_ptr<Allocation> add_allocation(int device, size_t nbytes, int file) {
+  auto made = std::make_shared<Allocation>(device, nbytes, file);
+  return allocations[made->address] = made;
+}
+
+void remove_allocation(const Allocation& allocation) {
+  if (allocation.queued_copies) violate("released under a queued copy");
+  allocations.erase(allocation.address);
+}
+
+std::shared_ptr<Allocation> allocation_at(const void* address) {
+  auto* at = static_cast<const char*>(address);
+  auto after = allocations.upper_bound(at);
+  if (after == allocations.begin()) return nullptr;
+  auto& found = std::prev(after)->second;
+  return at < found->address + found->nbytes ? found : nullptr;
+}
+
+EXPORT int aclrtMalloc(void** address, size_t nbytes, int) {
+  return allocate_on_device(__func__, address, nbytes, false);
+}
+
+// As torch's expandable segments, which have no IPC key.
+EXPORT int standin_malloc_keyless(void** address, size_t nbytes, int) {
+  return allocate_on_device(__func__, address, nbytes, true);
+}
+
+EXPORT int aclrtFree(void* address) {
+  return call(__func__, [&](Lock&) { release(address, false); });
+}
+
+EXPORT int aclrtMallocHost(void** address, size_t nbytes) {
+  return call(__func__, [&](Lock&) {
+    current_device();
+    insist(nbytes > 0, "allocation of no bytes");
+    *address = add_allocation(kHost, nbytes, -1)->address;
+    auto& peak = state().gauges["peak_pinned_nbytes"];
+    peak = std::max(peak, state().gauges["pinned_nbytes"] += nbytes);
+  });
+}
+
+EXPORT int aclrtFreeHost(void* address) {
+  return call(__func__, [&](Lock&) { state().gauges["pinned_nbytes"] -= release(address, true); });
+}
+
+struct Attributes {
+  Location location;
+  uint32_t page_nbytes, reserved[4];
+};
+
+EXPORT int aclrtPointerGetAttributes(const void* address, Attributes* attributes) {
+  return call(__func__, [&](Lock&) {
+    auto found = allocation_at(address);
+    *attributes = {{0, found ? kOnHost : kUnregistered}, 4096, {}};
+    if (found && found->device != kHost) attributes->location = {uint32_t(found->device), kOnDevice};
+  });
+}
+
+}  // namespace standin

@@ -1,0 +1,69 @@
+// The calls that older CANN versions lack. A second library is linked without this file.
+#include <algorithm>
+
+#include "streams.h"
+
+namespace standin {
+namespace {
+
+struct Route {
+  Location dst, src;
+  uint8_t reserved[16];
+};
+
+bool describes(Location location, const End& end) {
+  if (end.device() == kHost) return location.type == kOnHost;
+  return location.type == kOnDevice && int(location.id) == end.device();
+}
+
+}  // namespace
+
+EXPORT int aclrtMemGetAddressRange(void* address, void** base, size_t* nbytes) {
+  return call(__func__, [&](Lock&) {
+    current_device();
+    auto found = allocation_at(address);
+    if (!found) throw Failure{kBadParameter, "not in an allocation"};
+    *base = found->address;
+    *nbytes = found->nbytes;
+  });
+}
+
+EXPORT int aclrtMemcpy2dAsync(void* dst, size_t dst_pitch, const void* src, size_t src_pitch, size_t width,
+                              size_t height, int kind, void* stream) {
+  return call(__func__, [&](Lock& lock) {
+    if (state().settings["no_2d"]) throw Failure{kUnsupported, "no 2D copies"};
+    insist(width <= 5'000'000 && height <= 5'242'880, "2D copy too large");
+    insist(int64_t(dst_pitch) > 0 && int64_t(src_pitch) > 0, "2D copy with a pitch that is not positive");
+    submit(lock, stream, {resolve(dst, dst_pitch, src, src_pitch, width, height)}, kind);
+  });
+}
+
+EXPORT int aclrtMemcpyBatchAsync(void** dsts, size_t* dst_sizes, void** srcs, size_t* sizes, size_t count,
+                                 Route* routes, size_t* starts, size_t route_count, size_t* blamed,
+                                 void* stream) {
+  return call(__func__, [&](Lock& lock) {
+    *blamed = SIZE_MAX;
+    if (state().settings["no_batch"]) throw Failure{kUnsupported, "no batch copies"};
+    insist(count && route_count, "copy of nothing");
+    insist(
+        starts[0] == 0 && starts[route_count - 1] < count &&
+            std::adjacent_find(starts, starts + route_count, std::greater_equal<>()) == starts + route_count,
+        "batch indexes must rise from 0");
+    std::vector<Copy> copies;
+    for (size_t i = 0, at = 0; i < count; ++i) {
+      *blamed = i;
+      if (at + 1 < route_count && starts[at + 1] == i) ++at;
+      const Route& route = routes[at];
+      Copy copy = resolve_flat(dsts[i], dst_sizes[i], srcs[i], sizes[i]);
+      insist(copy.dst.device() == kHost || copy.src.device() == kHost, "device to device in a batch");
+      insist(describes(route.dst, copy.dst) && describes(route.src, copy.src), "batch with wrong locations");
+      insist(std::count(route.reserved, route.reserved + 16, 0) == 16, "reserved bytes must be 0");
+      copies.push_back(std::move(copy));
+    }
+    *blamed = SIZE_MAX;
+    std::reverse(copies.begin(), copies.end());  // A batch has no defined order.
+    submit(lock, stream, std::move(copies), routes[0].dst.type == kOnHost ? kDeviceToHost : kHostToDevice);
+  });
+}
+
+}  // namespace standin

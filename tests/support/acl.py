@@ -1,0 +1,91 @@
+"""The harness's own calls to libascendcl, the same for the stand-in and for a real one."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import weakref
+from ctypes import byref, c_size_t, c_void_p
+
+from . import standin
+
+# Set by `pytest --device`. In the environment, so that children see it.
+REAL_DEVICE = "KVFLOW_TEST_DEVICE"
+TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
+REPEATED_INIT = 100002
+
+
+def is_real():
+    return REAL_DEVICE in os.environ
+
+
+def device():
+    """The number of the device under test."""
+    return int(os.environ.get(REAL_DEVICE, "npu:0").removeprefix("npu:"))
+
+
+@functools.cache
+def library():
+    loaded = ctypes.CDLL(standin.NAME, ctypes.RTLD_GLOBAL) if is_real() else standin.load()
+    loaded.aclGetRecentErrMsg.restype = ctypes.c_char_p
+    assert loaded.aclInit(None) in (0, REPEATED_INIT), loaded.aclGetRecentErrMsg()
+    return loaded
+
+
+def attempt(function, *arguments):
+    """Call it, with every int as a whole register, and return its code."""
+    widened = (c_size_t(value) if isinstance(value, int) else value for value in arguments)
+    return getattr(library(), function)(*widened)
+
+
+def call(function, *arguments):
+    code = attempt(function, *arguments)
+    assert code == 0, f"{function} gave {code}: {library().aclGetRecentErrMsg()}"
+
+
+def create(function, *arguments):
+    """Call a function whose first argument receives a handle or an address, and return that."""
+    call(function, byref(made := c_void_p()), *arguments)
+    return made.value
+
+
+def current_context():
+    attempt("aclrtGetCurrentContext", byref(context := c_void_p()))
+    return context.value
+
+
+@contextlib.contextmanager
+def on(index):
+    """Enter a device's context, and leave the thread as it was, so that kvflow has to set its own."""
+    before = current_context()
+    call("aclrtSetDevice", index)
+    try:
+        yield
+    finally:
+        if before:
+            call("aclrtSetCurrentContext", before)
+        elif not is_real():
+            library().standin_forget_context()
+
+
+def _free(index, function, address):
+    with on(index):
+        call(function, address)
+
+
+class Allocation:
+    """Memory on a device, or pinned on the host, that is freed with its last reference."""
+
+    def __init__(self, nbytes, index, *, pinned=False, keyless=False):
+        self.nbytes, self.index = nbytes, index
+        with on(index):
+            if pinned:
+                self.address = create("aclrtMallocHost", nbytes)
+            else:
+                self.address = create("standin_malloc_keyless" if keyless else "aclrtMalloc", nbytes, 0)
+        free = "aclrtFreeHost" if pinned else "aclrtFree"
+        weakref.finalize(self, _free, index, free, self.address).atexit = False
+
+    @property
+    def __array_interface__(self):
+        return {"data": (self.address, False), "shape": (self.nbytes,), "typestr": "|u1", "version": 3}
