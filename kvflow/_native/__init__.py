@@ -5,15 +5,18 @@ from enum import IntEnum
 from .binding import (
     Blocks,
     Core,
+    Gate,
     Grant,
     Neighbour,
     Nics,
+    Npus,
     Operation,
     Pattern,
     Plan,
     Segment,
     block_ids,
     live_objects,
+    place_of,
     plans_overlap,
     read_dlpack,
     span_plans,
@@ -24,15 +27,18 @@ __all__ = [
     "Call",
     "Core",
     "Event",
+    "Gate",
     "Grant",
     "Neighbour",
     "Nics",
+    "Npus",
     "Operation",
     "Pattern",
     "Plan",
     "Segment",
     "block_ids",
     "live_objects",
+    "place_of",
     "plans_overlap",
     "read_dlpack",
     "span_plans",
@@ -58,3 +64,4 @@ class Event(IntEnum):
     UNLINKED = 4
     LAYER = 5
     NOTICE = 6
+    FAILED = 7

@@ -19,6 +19,9 @@ def span_plans(spans: object, src_nbytes: int, dst_nbytes: int) -> tuple[Plan, P
 def plans_overlap(src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan) -> bool:
     """Whether two plans on this process's own memory touch a common byte."""
 
+def place_of(address: int) -> int:
+    """An NPU's number, -1 for ordinary host memory, or -2 for pinned."""
+
 def read_dlpack(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, int, int, bool]:
     """Give address, shape, strides in elements, type code, bits and writability. Keep the capsule."""
 
@@ -107,6 +110,21 @@ class Nics:
         """What a peer needs to link to them, once `open` has succeeded."""
 
 @final
+class Npus:
+    """An engine's NPUs. Their threads, streams and pinned buffers go when its core is closed."""
+
+    def __new__(cls, core: Core) -> Self: ...
+    def use(self, device: int, staging_nbytes: int, patience: float) -> None: ...
+    def recall(self, timeout: float) -> Operation:
+        """Ends once peers have closed what they imported. Nothing is exported afterwards."""
+
+@final
+class Gate:
+    """An event recorded on a stream, now. Any thread may make one, and the event goes with its last use."""
+
+    def __new__(cls, device: int, stream: int) -> Self: ...
+
+@final
 class Core:
     """One engine's threads, links and grants. It is used from one thread at a time."""
 
@@ -130,12 +148,19 @@ class Core:
         extents: Iterable[tuple[int, int, int]],
         access: int,
         description: bytes,
+        where: int,
     ) -> Grant:
         """Open tensors `(address, low, high)`, and keep `owner` alive until `release`."""
     def lease(
-        self, key: bytes, parts: Iterable[tuple[Grant, Blocks, bytes]], wanted: bytes, ttl: float
+        self,
+        key: bytes,
+        parts: Iterable[tuple[Grant, Blocks, bytes]],
+        wanted: bytes,
+        ttl: float,
+        gates: Iterable[Gate],
     ) -> Operation:
         """Open an offer, or a reservation if cargo is `wanted`. The operation's payload is its outcome."""
+    def pass_gates(self, gates: Iterable[Gate], timeout: float) -> Operation: ...
     def renew(self, key: bytes, ttl: float) -> None: ...
     def revoke(self, grant: Grant) -> Operation: ...
     def release(self, grant: Grant) -> None: ...

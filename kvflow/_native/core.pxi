@@ -76,25 +76,6 @@ cdef class Neighbour:
 
 
 @cython.final
-cdef class Nics:
-    cdef cpp.Nics nics
-    cdef Core core
-
-    def __cinit__(self, Core core not None):
-        self.core = core
-
-    def open(self, vector[string] devices, int gid_index, int mtu, int traffic_class, int service_level):
-        cdef cpp.RdmaOptions options
-        options.devices, options.gid_index, options.mtu = devices, gid_index, mtu
-        options.traffic_class, options.service_level = traffic_class, service_level
-        return self.core.track(self.nics.open(self.core.open()[0], options))
-
-    def card(self):
-        self.core.open()
-        return self.nics.card()
-
-
-@cython.final
 cdef class Core:
     cdef cpp.Core* core
     cdef int generation
@@ -167,17 +148,19 @@ cdef class Core:
             del core
             self.owners.clear()
 
-    def grant(self, owner, uint64_t blocks, extents, uint8_t access, string description):
+    def grant(self, owner, uint64_t blocks, extents, uint8_t access, string description, int where):
+        cdef cpp.Place place
+        place.index = where
         cdef vector[cpp.Tensor] tensors
         cdef cpp.Tensor tensor
         cdef Grant grant = Grant.__new__(Grant)
         for tensor.address, tensor.low, tensor.high in extents:
             tensors.push_back(tensor)
-        grant.exposure = self.open().grant(blocks, move(tensors), access, move(description))
+        grant.exposure = self.open().grant(blocks, move(tensors), access, move(description), place)
         self.owners[grant.id] = owner
         return grant
 
-    def lease(self, string key, parts, string wanted, double ttl):
+    def lease(self, string key, parts, string wanted, double ttl, gates):
         cdef vector[cpp.Part] native
         cdef cpp.Part part
         cdef Grant grant
@@ -185,7 +168,10 @@ cdef class Core:
         for grant, blocks, part.note in parts:
             part.grant, part.blocks = grant.exposure.grant, blocks.ids
             native.push_back(part)
-        return self.track(self.open().lease(key, move(native), wanted, ttl))
+        return self.track(self.open().lease(key, move(native), wanted, ttl, gates_of(gates)))
+
+    def pass_gates(self, gates, double timeout):
+        return self.track(self.open().pass_gates(gates_of(gates), timeout))
 
     def renew(self, string key, double ttl):
         self.open().renew(key, ttl)

@@ -42,6 +42,17 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         char* data()
         void populate()
 
+    cdef cppclass Place:
+        int index
+
+    Place place_of(uint64_t address) except +raise_failure
+
+    cdef cppclass Gate:
+        pass
+
+    cdef cppclass StreamGate(Gate):
+        StreamGate(int device, uint64_t stream) except +raise_failure
+
     cdef cppclass Tensor:
         uint64_t address
         int64_t low, high
@@ -121,12 +132,13 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         Events& events()
         SegmentName witnesses()
         map[string, uint64_t] stats()
-        Exposure grant(uint64_t blocks, vector[Tensor], uint8_t access, string description) except +raise_failure
+        Exposure grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Place) except +raise_failure
         Event pull(uint64_t link, End, Own, string notification, double timeout) except +raise_failure
         Event push(uint64_t link, Own, End, string notification, double timeout) except +raise_failure
         Event copy(Own, Own, double timeout) except +raise_failure
         Event call(uint64_t link, Call, string payload, double timeout) except +raise_failure
-        Event lease(string key, vector[Part], string wanted, double ttl) except +raise_failure
+        Event lease(string key, vector[Part], string wanted, double ttl, vector[shared_ptr[Gate]]) except +raise_failure
+        Event pass_gates "pass"(vector[shared_ptr[Gate]], double timeout) except +raise_failure
         void renew(string key, double ttl) except +raise_failure
         Event revoke(uint64_t grant) except +raise_failure
         Event ready(uint64_t link) except +raise_failure
@@ -141,6 +153,10 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
     cdef cppclass RdmaOptions:
         vector[string] devices
         int gid_index, mtu, traffic_class, service_level
+
+    cdef cppclass Devices:
+        void use(Core&, int device, uint64_t staging_nbytes, double patience) except +raise_failure
+        Event recall(Core&, double timeout) except +raise_failure
 
     cdef cppclass Nics:
         Event open(Core&, RdmaOptions) except +raise_failure

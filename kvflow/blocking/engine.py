@@ -1,12 +1,15 @@
 """The blocking twins of `kvflow.Engine` and `kvflow.Peer`."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, Self, TypeVar
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ..control.address import AddressLike
 from ..engine.engine import Engine as AsyncEngine
+from ..engine.engine import Stream
 from ..engine.handoff.groups import Selections
+from ..engine.ordering import ordered
 from ..engine.peer import Peer as AsyncPeer
 from ..engine.rdma import RdmaOptions
 from ..errors import InvalidArgumentError
@@ -15,6 +18,18 @@ from .runner import Call, Runner, blocking, submit, twin
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def _ordered_twin(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """A twin that is called on the caller's thread, whose current stream counts, and run on the loop's."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        return method(self._inner, *args, **kwargs)
+
+    return blocking(call)
 
 
 class Peer:
@@ -51,6 +66,7 @@ class Engine:
         insecure: bool = False,
         transports: Iterable[str] | None = None,
         rdma: RdmaOptions | None = None,
+        staging: int | str = "256MiB",
         registry: str | None = None,
         timeout: float | None = 30,
         liveness: float = 10,
@@ -63,10 +79,12 @@ class Engine:
             insecure=insecure,
             transports=transports,
             rdma=rdma,
+            staging=staging,
             registry=registry,
             timeout=timeout,
             liveness=liveness,
         )
+        self._npus = self._inner._npus
         self._runner = Runner()
         self._peers: weakref.WeakValueDictionary[AsyncPeer, Peer] = weakref.WeakValueDictionary()
 
@@ -120,26 +138,30 @@ class Engine:
     register_cache = twin(AsyncEngine.register_cache)
     register_region = twin(AsyncEngine.register_region)
     unregister = twin(AsyncEngine.unregister)
-    pull_blocks = twin(AsyncEngine.pull_blocks)
-    push_blocks = twin(AsyncEngine.push_blocks)
-    copy_blocks = twin(AsyncEngine.copy_blocks)
-    read = twin(AsyncEngine.read)
-    write = twin(AsyncEngine.write)
-    fetch = twin(AsyncEngine.fetch)
+    pull_blocks = _ordered_twin(AsyncEngine.pull_blocks)
+    push_blocks = _ordered_twin(AsyncEngine.push_blocks)
+    copy_blocks = _ordered_twin(AsyncEngine.copy_blocks)
+    read = _ordered_twin(AsyncEngine.read)
+    write = _ordered_twin(AsyncEngine.write)
+    fetch = _ordered_twin(AsyncEngine.fetch)
     decline = twin(AsyncEngine.decline)
     renew = twin(AsyncEngine.renew)
-    deliver = twin(AsyncEngine.deliver)
+    deliver = _ordered_twin(AsyncEngine.deliver)
     stats = twin(AsyncEngine.stats)
 
     @blocking
-    async def offer(self, selections: Selections, *, ttl: float = 30, key: str | None = None) -> Offer:
-        return Offer(self._runner, self._inner.offer(selections, ttl=ttl, key=key))
+    @ordered
+    async def offer(
+        self, selections: Selections, *, ttl: float = 30, key: str | None = None, stream: Stream = None
+    ) -> Offer:
+        return Offer(self._runner, self._inner.offer(selections, ttl=ttl, key=key, stream=stream))
 
     @blocking
+    @ordered
     async def reserve(
-        self, selections: Selections, *, ttl: float = 30, key: str | None = None
+        self, selections: Selections, *, ttl: float = 30, key: str | None = None, stream: Stream = None
     ) -> Reservation:
-        return Reservation(self._runner, self._inner.reserve(selections, ttl=ttl, key=key))
+        return Reservation(self._runner, self._inner.reserve(selections, ttl=ttl, key=key, stream=stream))
 
     @blocking
     async def link(self, address: AddressLike, *, timeout: float | None = None) -> Peer:

@@ -15,6 +15,7 @@ from .handoff.groups import Selections
 from .handoff.handles import Offer, Reservation
 from .handoff.tickets import endpoint_of
 from .mailbox import pack_message
+from .ordering import ordered
 from .parts import Parts
 from .peer import Peer
 from .rdma import RdmaOptions
@@ -23,6 +24,8 @@ from .transfers import COPY, PULL, PUSH, Transfer
 
 # A sequence of ints, a NumPy array or a CPU tensor. Naming the last would import torch.
 Integers: TypeAlias = Any
+# A `torch.npu.Stream`, or ACL's handle for one.
+Stream: TypeAlias = Any
 
 
 class Engine:
@@ -31,7 +34,8 @@ class Engine:
     Once a call has returned, raised or been cancelled, nothing more is written to this process's
     memory on its behalf. After a failure, the destination's contents are undefined.
 
-    Every awaitable takes `timeout=` in seconds, which defaults to the engine's.
+    Every awaitable takes `timeout=` in seconds, which defaults to the engine's. Work on device
+    memory comes after the stream that is current when the call is made, or after `stream=`.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class Engine:
         insecure: bool = False,
         transports: Iterable[str] | None = None,
         rdma: RdmaOptions | None = None,
+        staging: int | str = "256MiB",
         registry: str | None = None,
         timeout: float | None = 30,
         liveness: float = 10,
@@ -51,9 +56,10 @@ class Engine:
         if registry is not None:
             raise InvalidArgumentError("this release of kvflow has no registry; link by address")
         self._settings = Settings.checked(
-            name, advertise, secret, insecure, transports, rdma, timeout, liveness
+            name, advertise, secret, insecure, transports, rdma, staging, timeout, liveness
         )
         self._listen = None if listen is None else parse_address(listen)
+        self._npus: set[int] = set()
         self._parts: Parts | None = None
         self._closing: asyncio.Event | None = None
 
@@ -90,7 +96,7 @@ class Engine:
         if self._closing:
             raise ClosedError("the engine is closed; make a new one")
         if self._parts is None:
-            self._parts = Parts(self._settings)
+            self._parts = Parts(self._settings, self._npus)
             try:
                 await self._parts.links.negotiator.find_hardware()
                 if self._listen:
@@ -164,6 +170,7 @@ class Engine:
         timeout_or(timeout)
         await self._running().registrations.remove(cache_or_region)
 
+    @ordered
     async def pull_blocks(
         self,
         src: Cache,
@@ -175,6 +182,7 @@ class Engine:
         dst_layers: Iterable[LayerKey] | None = None,
         notify: object = None,
         timeout: float | None = None,
+        stream: Stream = None,
     ) -> Transfer:
         """Copy blocks of a peer's cache `src` into this engine's cache `dst`.
 
@@ -182,9 +190,10 @@ class Engine:
         last byte. Nothing stops the peer from reusing the blocks meanwhile.
         """
         return await self._running().transfers.blocks(
-            PULL, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify, timeout
+            PULL, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify, timeout, stream
         )
 
+    @ordered
     async def push_blocks(
         self,
         src: Cache,
@@ -196,15 +205,17 @@ class Engine:
         dst_layers: Iterable[LayerKey] | None = None,
         notify: object = None,
         timeout: float | None = None,
+        stream: Stream = None,
     ) -> Transfer:
         """Copy blocks of this engine's cache `src` into a peer's cache `dst`, and return once they are there.
 
         A push that failed may still land, until the peer unlinks or unregisters.
         """
         return await self._running().transfers.blocks(
-            PUSH, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify, timeout
+            PUSH, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify, timeout, stream
         )
 
+    @ordered
     async def copy_blocks(
         self,
         src: Cache,
@@ -215,12 +226,14 @@ class Engine:
         src_layers: Iterable[LayerKey] | None = None,
         dst_layers: Iterable[LayerKey] | None = None,
         timeout: float | None = None,
+        stream: Stream = None,
     ) -> Transfer:
         """Copy blocks between two of this engine's caches, or within one."""
         return await self._running().transfers.blocks(
-            COPY, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, None, timeout
+            COPY, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, None, timeout, stream
         )
 
+    @ordered
     async def read(
         self,
         src: Region,
@@ -229,10 +242,12 @@ class Engine:
         *,
         notify: object = None,
         timeout: float | None = None,
+        stream: Stream = None,
     ) -> Transfer:
         """Copy `(src_offset, dst_offset, nbytes)` spans of a peer's region into this engine's."""
-        return await self._running().transfers.spans(PULL, src, dst, spans, notify, timeout)
+        return await self._running().transfers.spans(PULL, src, dst, spans, notify, timeout, stream)
 
+    @ordered
     async def write(
         self,
         src: Region,
@@ -241,14 +256,19 @@ class Engine:
         *,
         notify: object = None,
         timeout: float | None = None,
+        stream: Stream = None,
     ) -> Transfer:
         """Copy `(src_offset, dst_offset, nbytes)` spans of this engine's region into a peer's."""
-        return await self._running().transfers.spans(PUSH, src, dst, spans, notify, timeout)
+        return await self._running().transfers.spans(PUSH, src, dst, spans, notify, timeout, stream)
 
-    def offer(self, selections: Selections, *, ttl: float = 30, key: str | None = None) -> Offer:
+    @ordered
+    def offer(
+        self, selections: Selections, *, ttl: float = 30, key: str | None = None, stream: Stream = None
+    ) -> Offer:
         """Open blocks to the readers of one ticket. Leave them as they are until the offer has ended."""
-        return self._running().issuer.offer(self.endpoint, selections, ttl, key)
+        return self._running().issuer.offer(self.endpoint, selections, ttl, key, stream)
 
+    @ordered
     async def fetch(
         self,
         tickets: Tickets,
@@ -256,13 +276,14 @@ class Engine:
         *,
         reader: tuple[int, int] | None = None,
         timeout: float | None = None,
+        stream: Stream = None,
     ) -> Transfer:
         """Pull what `into` needs from offers, one for each rank of the other side, and release them all.
 
         `reader` is `(index, count)` among the offers' readers. It defaults to the cache's shard rank and
         size. A fetch that fails, is refused or is cancelled uses up the tickets whose issuers it has reached.
         """
-        return await self._running().claimant.fetch(tickets, into, reader, timeout)
+        return await self._running().claimant.fetch(tickets, into, reader, timeout, stream)
 
     async def decline(
         self, tickets: Tickets, *, reader: tuple[int, int] = (0, 1), timeout: float | None = None
@@ -274,18 +295,22 @@ class Engine:
         """Keep tickets alive for at least `ttl` seconds from now."""
         await self._running().claimant.renew(tickets, ttl, timeout)
 
-    def reserve(self, selections: Selections, *, ttl: float = 30, key: str | None = None) -> Reservation:
+    @ordered
+    def reserve(
+        self, selections: Selections, *, ttl: float = 30, key: str | None = None, stream: Stream = None
+    ) -> Reservation:
         """Open blocks to the senders of one ticket. Once it has ended, nothing more is written to them."""
-        return self._running().issuer.reserve(self.endpoint, selections, ttl, key)
+        return self._running().issuer.reserve(self.endpoint, selections, ttl, key, stream)
 
+    @ordered
     async def deliver(
-        self, selections: Selections, tickets: Tickets, *, timeout: float | None = None
+        self, selections: Selections, tickets: Tickets, *, timeout: float | None = None, stream: Stream = None
     ) -> Transfer:
         """Push what reservations need of `selections`, and return once it is there.
 
         There is one ticket for each rank of the other side. Those that need nothing of it are ignored.
         """
-        return await self._running().claimant.deliver(selections, tickets, timeout)
+        return await self._running().claimant.deliver(selections, tickets, timeout, stream)
 
     async def send(self, peer: Peer, value: object, *, timeout: float | None = None) -> None:
         """Put a msgpack value of up to 1 MiB in the peer's mailbox. Messages to one peer keep their order."""

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from .._native import Core, Event, Operation
+from .._native import Core, Event, Gate, Operation
 from .._time import timeout_or
 from ..errors import ClosedError, KVFlowError
 
@@ -95,6 +95,13 @@ class Operations:
                 self.core.block_until_ended(operation)
         if cancelled and not isinstance(interruption, asyncio.CancelledError):
             raise cancelled
+
+    async def pass_gates(self, gates: Sequence[Gate], timeout: float) -> float:
+        """Wait for the caller's streams, and give the time that is left."""
+        try:
+            return max(timeout - (await self.finish(self.core.pass_gates(gates, timeout))).seconds, 0)
+        except KVFlowError as error:
+            raise error._during("waiting for the caller's stream") from None
 
     def fence_now(self, operation: Operation) -> None:
         """The same, for a caller that cannot suspend."""

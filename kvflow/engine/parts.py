@@ -3,6 +3,7 @@
 from .._native import Event
 from ..errors import KVFlowError
 from ..memory.handles import Cache, Region
+from .devices import Devices
 from .doorway import Doorway
 from .handoff.claimant import Claimant
 from .handoff.issuer import Issuer
@@ -16,10 +17,11 @@ from .transfers import Transfers
 
 
 class Parts:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, npus: set[int]) -> None:
         self.operations = Operations(settings.workers, settings.timeout)
         self.core = self.operations.core
-        self.registrations = Registrations(self.operations)
+        self.devices = Devices(self.operations, settings, npus)
+        self.registrations = Registrations(self.operations, self.devices)
         self.transfers = Transfers(self.operations)
         self.mailbox = Mailbox(self.core)
         self.links = Links(self.operations, settings)
@@ -36,6 +38,7 @@ class Parts:
                 Event.MESSAGE: self._message,
                 Event.QUERY: queries.arrived,
                 Event.UNLINKED: self._unlinked,
+                Event.FAILED: self.devices.failed,
                 Event.NOTICE: self.links.noticed,
                 Event.LAYER: self.issuer.layer_arrived,
             }
@@ -54,6 +57,7 @@ class Parts:
             # An exit hook may close the engine after its own loop has gone.
             if self.operations.at_home:
                 await self.doorway.close()
+                await self.devices.recall()
                 await self.links.cut_all()
         finally:
             # Waiting above only spares the loop: this fences whatever is left, even when cancelled.

@@ -14,6 +14,7 @@ from ..memory.geometry import survey
 from ..memory.handles import Cache, Handle, Home, Region
 from ..memory.layout import Shard
 from ..memory.tensors import Tensor, tensor_of
+from .devices import Devices
 from .operations import Operations
 from .queries import Query
 from .settings import check_name
@@ -32,7 +33,8 @@ class _Waiter:
 
 
 class Registrations:
-    def __init__(self, operations: Operations) -> None:
+    def __init__(self, operations: Operations, devices: Devices) -> None:
+        self._devices = devices
         self._operations = operations
         self._home = Home(operations.core)
         self._handles: dict[str, Cache | Region] = {}
@@ -50,13 +52,13 @@ class Registrations:
         self._check_free(name)
         try:
             geometry, tensors = survey(layers, axes, shard, tag)
-            grant, writable = self._grant(
+            grant, writable, npu = self._grant(
                 tensors, geometry.blocks, access, msgpack.packb([name, geometry.encoded])
             )
         except KVFlowError as error:
             raise error._during(f"registering cache {name!r}", name=name) from None
         cache = Cache(name, access, self._home, grant, writable, geometry)
-        self._publish(cache)
+        self._publish(cache, npu)
         return cache
 
     def add_region(self, name: str, buffer: object, access: str) -> Region:
@@ -65,11 +67,11 @@ class Registrations:
             tensor = tensor_of(buffer)
             if not tensor.dense:
                 raise InvalidArgumentError("a region must be contiguous; register a strided view as a cache")
-            grant, writable = self._grant([tensor], 0, access)
+            grant, writable, npu = self._grant([tensor], 0, access)
         except KVFlowError as error:
             raise error._during(f"registering region {name!r}", name=name) from None
         region = Region(name, access, self._home, grant, writable, tensor.nbytes)
-        self._publish(region)
+        self._publish(region, npu)
         return region
 
     async def remove(self, handle: object) -> None:
@@ -112,16 +114,19 @@ class Registrations:
 
     def _grant(
         self, tensors: Sequence[Tensor], blocks: int, access: str, description: bytes = b""
-    ) -> tuple[Grant, bool]:
+    ) -> tuple[Grant, bool, int | None]:
         if not isinstance(access, str) or access not in _ACCESS:
             raise InvalidArgumentError(f"access must be one of {list(_ACCESS)}, not {access!r}")
         writable = all(tensor.writable for tensor in tensors)
         if access == "rw" and not writable:
             raise InvalidArgumentError("read-only or broadcast memory cannot have access='rw'")
         extents = [tensor.extent() for tensor in tensors]
-        return self._operations.core.grant(tensors, blocks, extents, _ACCESS[access], description), writable
+        place = self._devices.place_of(tensors)
+        grant = self._operations.core.grant(tensors, blocks, extents, _ACCESS[access], description, place)
+        return grant, writable, None if place < 0 else place
 
-    def _publish(self, handle: Cache | Region) -> None:
+    def _publish(self, handle: Cache | Region, npu: int | None) -> None:
+        handle._npu = npu
         self._handles[handle.name] = handle
         for waiter in [waiter for waiter in self._waiters if waiter.name == handle.name]:
             self._settle(waiter)

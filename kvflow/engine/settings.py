@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
+from .._sizes import nbytes_of
 from .._time import seconds
 from ..control.address import Address, parse_address
 from ..errors import InvalidArgumentError
@@ -38,6 +39,7 @@ class Settings:
     insecure: bool
     transports: tuple[str, ...]
     rdma: RdmaOptions | None
+    staging: int
     timeout: float
     liveness: float
     workers: int
@@ -53,6 +55,7 @@ class Settings:
         insecure: bool,
         transports: Iterable[str] | None,
         rdma: RdmaOptions | None,
+        staging: int | str,
         timeout: float | None,
         liveness: float,
     ) -> Self:
@@ -69,11 +72,18 @@ class Settings:
             or os.environ.get("KVFLOW_INSECURE", "").lower() in ("1", "true", "yes"),
             transports=_transports(transports),
             rdma=rdma,
+            staging=_staging(staging),
             timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),
             liveness=seconds(liveness, "liveness", positive=True),
             workers=min(len(os.sched_getaffinity(0)), _MOST_WORKERS),
             incarnation=incarnation,
         )
+
+
+def _staging(size: object) -> int:
+    if not 32 << 20 <= (nbytes := nbytes_of(size, "staging")) <= 1 << 40:
+        raise InvalidArgumentError(f"staging must be from 32MiB, one buffer each way, to 1TiB, not {size!r}")
+    return nbytes
 
 
 def _flag(value: object, what: str) -> bool:

@@ -11,6 +11,7 @@ from ..memory.layout import LayerKey
 from ..memory.planner import block_route
 from .mailbox import pack_message
 from .operations import Operations
+from .ordering import gates_in
 
 
 @dataclass(slots=True)
@@ -50,6 +51,7 @@ class Transfers:
         dst_layers: Iterable[LayerKey] | None,
         notify: object,
         timeout: float | None,
+        stream: object,
     ) -> Transfer:
         self._check_ends(direction, Cache, src, dst)
         try:
@@ -71,6 +73,8 @@ class Transfers:
                     f"block {min(both)} overlaps: it is both a source and a destination"
                 )
             src_plan, dst_plan = Plan().add(route.src, src_ids), Plan().add(route.dst, dst_ids)
+            if stream and (gates := gates_in(stream)):
+                timeout = await self._operations.pass_gates(gates, self._operations.timeout(timeout))
             operation = self._submit(direction, src, src_plan, dst, dst_plan, notify, timeout)
             if not self._operations.succeeded(operation):
                 await self._operations.finish(operation)
@@ -86,10 +90,13 @@ class Transfers:
         spans: object,
         notify: object,
         timeout: float | None,
+        stream: object,
     ) -> Transfer:
         self._check_ends(direction, Region, src, dst)
         try:
             src_plan, dst_plan = span_plans(spans, src.nbytes, dst.nbytes)
+            if stream and (gates := gates_in(stream)):
+                timeout = await self._operations.pass_gates(gates, self._operations.timeout(timeout))
             operation = self._submit(direction, src, src_plan, dst, dst_plan, notify, timeout)
             if not self._operations.succeeded(operation):
                 await self._operations.finish(operation)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from ..errors import InvalidArgumentError
-from .layout import LayerKey, LayerKeys, Layout, Part, Shard, name_dimensions, parse_axes
+from .layout import OPAQUE, LayerKey, LayerKeys, Layout, Part, Shard, name_dimensions, parse_axes
 from .tensors import Tensor, tensor_of
 
 
@@ -119,6 +119,8 @@ def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geome
             if not members:
                 raise InvalidArgumentError("it has no tensor")
             for tensor in map(tensor_of, members):
+                if tensor.tiled and names != ["block", OPAQUE]:
+                    raise InvalidArgumentError("a tiled format, such as NZ, moves only with axes='block ...'")
                 shape = list(tensor.shape)
                 block_counts.setdefault(shape.pop(name_dimensions(names, len(shape)).index("block")), key)
                 parts.append(Part(tensor.dtype.name, tuple(shape)))

@@ -22,6 +22,7 @@ class Home:
 
 class Handle:
     _kind: ClassVar[str]
+    _npu: int | None = None  # Set for this engine's own device memory.
 
     def __init__(self, name: str, access: str, home: Home, grant: Grant, writable: bool) -> None:
         self.name = name

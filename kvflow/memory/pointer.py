@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..errors import InvalidArgumentError
 from .dtypes import dtype_of
+from .places import named, place_for
 from .shapes import dense_strides, integers, shape_of
 
 
@@ -27,11 +28,15 @@ class Pointer:
         self._dtype = dtype_of(dtype)
         self.dtype = self._dtype.name
         self.strides = dense_strides(self.shape) if strides is None else integers(strides, "strides")
-        self.device = "cpu" if device is None else str(device)
         if not 0 < self.address < 1 << 64:
             raise InvalidArgumentError(f"address {self.address:#x} cannot point to memory")
         if len(self.strides) != len(self.shape):
             raise InvalidArgumentError(f"strides {self.strides} do not match shape {self.shape}")
+        self._device = None if device is None else str(device)
+
+    @property
+    def device(self) -> str:
+        return self._device or named(place_for(self.address, None))
 
     def __repr__(self) -> str:
         return f"Pointer({self.address:#x}, {self.shape}, {self.dtype!r}, device={self.device!r})"

@@ -8,10 +8,12 @@ from typing import Any
 import numpy
 
 from .._native import read_dlpack
-from ..errors import DeviceError, InvalidArgumentError
+from ..errors import InvalidArgumentError
 from .dtypes import DType, dlpack_dtype, dtype_of, is_torch
+from .places import ORDINARY, place_for, unsupported
 from .pointer import Pointer
 from .shapes import dense_strides
+from .tiled import opaque_blocks
 
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned.
 
@@ -24,6 +26,8 @@ class Tensor:
     strides: tuple[int, ...]  # In bytes.
     dtype: DType
     read_only: bool = False
+    place: int = ORDINARY
+    tiled: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -75,15 +79,11 @@ def _in_bytes(strides: Sequence[int], dtype: DType) -> tuple[int, ...]:
     return tuple(stride * dtype.nbytes for stride in strides)
 
 
-def _not_on_host(device: object) -> DeviceError:
-    return DeviceError(f"memory on device {device} cannot be registered; move it to host memory")
-
-
 def _from_pointer(pointer: Pointer) -> Tensor:
-    if pointer.device != "cpu":
-        raise _not_on_host(pointer.device)
-    dtype = pointer._dtype
-    tensor = Tensor(pointer, pointer.address, pointer.shape, _in_bytes(pointer.strides, dtype), dtype)
+    dtype, place = pointer._dtype, place_for(pointer.address, pointer._device)
+    tensor = Tensor(
+        pointer, pointer.address, pointer.shape, _in_bytes(pointer.strides, dtype), dtype, place=place
+    )
     address, low, high = tensor.extent()
     if address + low <= 0 or address + high >= 1 << 63:
         raise InvalidArgumentError(f"{pointer} reaches outside the address space")
@@ -91,14 +91,19 @@ def _from_pointer(pointer: Pointer) -> Tensor:
 
 
 def _from_torch(tensor: Any) -> Tensor:
-    if tensor.device.type != "cpu":
-        raise _not_on_host(tensor.device)
+    if tensor.device.type not in ("cpu", "npu"):
+        raise unsupported(tensor.device)
     if str(tensor.layout) != "torch.strided" or tensor.is_conj() or tensor.is_neg():
         raise InvalidArgumentError("a sparse, conjugated or negated tensor does not hold its values in place")
-    dtype = dtype_of(tensor.dtype)
+    dtype, place = dtype_of(tensor.dtype), place_for(tensor.data_ptr(), str(tensor.device))
     # The storage, since `tensor.data = ...` or `set_` would let go of it.
     owner = tensor, tensor.untyped_storage()
-    return Tensor(owner, tensor.data_ptr(), tuple(tensor.shape), _in_bytes(tensor.stride(), dtype), dtype)
+    if place >= 0 and (tiled := opaque_blocks(tensor, dtype)):
+        shape, dtype = tiled
+        return Tensor(owner, tensor.data_ptr(), shape, dense_strides(shape), dtype, place=place, tiled=True)
+    return Tensor(
+        owner, tensor.data_ptr(), tuple(tensor.shape), _in_bytes(tensor.stride(), dtype), dtype, place=place
+    )
 
 
 def _from_numpy(array: numpy.ndarray[Any, Any]) -> Tensor:
@@ -109,7 +114,7 @@ def _from_numpy(array: numpy.ndarray[Any, Any]) -> Tensor:
 def _from_dlpack(value: Any) -> Tensor:
     device = value.__dlpack_device__()
     if device[0] not in _DLPACK_HOST_DEVICES:
-        raise _not_on_host(f"{tuple(map(int, device))} (DLPack's numbering)")
+        raise unsupported(f"{tuple(map(int, device))} (DLPack's numbering)")
     try:
         capsule = value.__dlpack__(max_version=(1, 0), copy=False)
     except TypeError:  # A producer older than DLPack 1.0.

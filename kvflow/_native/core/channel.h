@@ -21,7 +21,18 @@ enum class Frame : uint8_t {
 };
 
 // What a CALL frame asks for.
-enum class Call : uint8_t { kMessage, kQuery, kClaim, kArrived, kWaive, kRenew, kConnect, kKeys, kPack };
+enum class Call : uint8_t {
+  kMessage,
+  kQuery,
+  kClaim,
+  kArrived,
+  kWaive,
+  kRenew,
+  kConnect,
+  kKeys,
+  kPack,
+  kExport
+};
 
 // How the bytes of a transfer get to their receiver.
 enum class Carriage : uint8_t { kEnclosed, kAsked, kExposed };

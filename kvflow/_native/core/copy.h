@@ -19,6 +19,9 @@ class Copy : public Operation, private Move {
     dst_hold_.take(std::move(to), revoked);
   }
 
+  Place source() const { return src.place(); }
+  Place destination() const { return dst.place(); }
+
   void start(Mover& mover) {
     outcome.transport = mover.abilities().name;
     mover.start(*this);

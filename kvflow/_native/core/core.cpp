@@ -3,7 +3,7 @@
 #include "core/copy.h"
 #include "core/cursor.h"
 #include "core/receive.h"
-#include "device/host.h"
+#include "staging/staged.h"
 
 namespace kvflow {
 
@@ -11,7 +11,8 @@ Core::Core(int workers)
     : runtime_(workers),
       leases_(runtime_, grants_),
       mailbox_(runtime_.events),
-      host_(std::make_shared<HostMover>(runtime_)) {}
+      depot_(runtime_, grants_),
+      staged_(std::make_shared<StagedMover>(runtime_, depot_, nullptr, StagedMover::Purpose::kDevices)) {}
 
 void Core::stop() {
   {
@@ -20,6 +21,7 @@ void Core::stop() {
     leases_.close(closed);
     for (const auto& [id, link] : decltype(links_)(links_)) link->close(closed);
     grants_.revoke_all(closed);
+    for (const auto& [id, operation] : decltype(operations_)(operations_)) operation->conclude(closed);
     for (runtime_.monitor.run_deferred(); runtime_.moves > 0 || runtime_.chores > 0;
          runtime_.monitor.run_deferred()) {
       Monitor::Unlock unlock(runtime_.monitor);
@@ -34,7 +36,8 @@ void Core::stop() {
 std::map<std::string, uint64_t> Core::stats() {
   Monitor::Lock lock(runtime_.monitor);
   std::map<std::string, uint64_t> stats{{"links", links_.size()},
-                                        {"grants", grants_.size()},
+                                        {"grants", grants_.size() - depot_.buffers()},
+                                        {"packed_nbytes", depot_.packed_nbytes},
                                         {"offers", leases_.count(Lease::Kind::kOffer)},
                                         {"reservations", leases_.count(Lease::Kind::kReservation)},
                                         {"operations", operations_.size()},
@@ -45,9 +48,10 @@ std::map<std::string, uint64_t> Core::stats() {
   return stats;
 }
 
-Exposure Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, std::string description) {
+Exposure Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, std::string description,
+                     Place place) {
   Monitor::Lock lock(runtime_.monitor);
-  const auto grant = grants_.open(blocks, std::move(tensors), access);
+  const auto grant = grants_.open(blocks, std::move(tensors), access, place);
   grant->description = std::make_shared<std::string>(std::move(description));
   for (const auto& service : services_) service->granted(grant->memory().id);
   return grant->exposure();
@@ -103,7 +107,8 @@ Event Core::copy(Own src, Own dst, Seconds timeout) {
   }
   const auto copy = std::make_shared<Copy>(runtime_, std::move(from), std::move(src.plan), std::move(to),
                                            std::move(dst.plan));
-  copy->start(*host_);
+  Mover* const direct = depot_.mover(copy->source(), copy->destination());
+  copy->start(direct ? *direct : *staged_);
   return track(copy, started, timeout);
 }
 
@@ -114,9 +119,40 @@ Event Core::call(uint64_t link_id, Call kind, std::string payload, Seconds timeo
 }
 
 Event Core::lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted,
-                  Seconds ttl) {
+                  Seconds ttl, const Gates& gates) {
   Monitor::Lock lock(runtime_.monitor);
-  return track(leases_.open(key, std::move(parts), wanted, ttl), now(), kNever);
+  const auto lease = leases_.open(key, std::move(parts), wanted, ttl, gates.size());
+  for (const auto& gate : gates) {
+    if (lease->concluded()) break;
+    depot_.accelerator->after(gate, lease,
+                              [this, key](const Status& status) { leases_.gate_passed(key, status); });
+  }
+  return track(lease, now(), kNever);
+}
+
+Event Core::pass(const Gates& gates, Seconds timeout) {
+  return start(
+      [&](std::shared_ptr<Operation> wait) {
+        const auto shut = std::make_shared<size_t>(gates.size());
+        for (const auto& gate : gates) {
+          depot_.accelerator->after(gate, wait, [wait, shut](const Status& status) {
+            if (!status.ok() || --*shut == 0) wait->conclude(status);
+          });
+        }
+      },
+      timeout);
+}
+
+Event Core::start(const std::function<void(std::shared_ptr<Operation>)>& begin, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto operation = std::make_shared<Operation>(runtime_);
+  begin(operation);
+  return track(operation, now(), timeout);
+}
+
+void Core::extend(const std::function<std::shared_ptr<Service>(Runtime&, Grants&)>& work) {
+  Monitor::Lock lock(runtime_.monitor);
+  if (auto service = work(runtime_, grants_)) services_.push_back(std::move(service));
 }
 
 void Core::renew(const std::string& key, Seconds ttl) {
@@ -135,10 +171,11 @@ Event Core::revoke(uint64_t grant) {
 }
 
 Event Core::ready(uint64_t link) {
-  Monitor::Lock lock(runtime_.monitor);
-  const auto wait = std::make_shared<Operation>(runtime_);
-  find_link(link)->when_ready([wait](const Status& status) { wait->conclude(status); });
-  return track(wait, now(), kNever);
+  return start(
+      [&](auto wait) {
+        find_link(link)->when_ready([wait](const Status& status) { wait->conclude(status); });
+      },
+      kNever);
 }
 
 Event Core::add_service(std::function<std::shared_ptr<Service>(Runtime&, Grants&)> make) {

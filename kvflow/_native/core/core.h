@@ -7,6 +7,7 @@
 #include "core/mailbox.h"
 #include "core/service.h"
 #include "handoff/leases.h"
+#include "staging/depot.h"
 
 namespace kvflow {
 
@@ -21,17 +22,24 @@ class Core final : Link::Owner, Counted {
     Plan plan;
   };
 
+  using Gates = std::vector<std::shared_ptr<Gate>>;
+
   explicit Core(int workers);
   ~Core() { stop(); }
 
   // Aborts everything, and returns once no thread touches memory. The last events stay to be taken.
   void stop();
 
+  // For hardware that is set up on the spot. `work` runs under the lock, and may give a service to take on.
+  void extend(const std::function<std::shared_ptr<Service>(Runtime&, Grants&)>& work);
+  Depot& depot() { return depot_; }
+
   Events& events() { return runtime_.events; }
   SegmentName witnesses() const { return grants_.witnesses().name(); }
   std::map<std::string, uint64_t> stats();
 
-  Exposure grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, std::string description = {});
+  Exposure grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, std::string description = {},
+                 Place place = {});
   uint64_t link(Link::Terms terms, const Wiring& wiring);
 
   // Each of these gives the operation's last event if it has ended already. Otherwise it gives a
@@ -40,7 +48,11 @@ class Core final : Link::Owner, Counted {
   Event push(uint64_t link, Own src, End dst, std::string notification, Seconds timeout);
   Event copy(Own src, Own dst, Seconds timeout);
   Event call(uint64_t link, Call kind, std::string payload, Seconds timeout);
-  Event lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted, Seconds ttl);
+  Event lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted, Seconds ttl,
+              const Gates& gates);
+  Event pass(const Gates& gates, Seconds timeout);
+  // `begin` is called under the lock, with an operation that it must conclude.
+  Event start(const std::function<void(std::shared_ptr<Operation>)>& begin, Seconds timeout);
   Event revoke(uint64_t grant);
   // Ends once it is known which of the link's transports work.
   Event ready(uint64_t link);
@@ -71,7 +83,8 @@ class Core final : Link::Owner, Counted {
   Grants grants_;
   Leases leases_;
   Mailbox mailbox_;
-  std::shared_ptr<Mover> host_;
+  Depot depot_;
+  std::shared_ptr<Mover> staged_;
   std::vector<std::shared_ptr<Service>> services_;
   std::unordered_map<uint64_t, std::shared_ptr<Link>> links_;
   std::unordered_map<uint64_t, std::shared_ptr<Operation>> operations_;

@@ -18,19 +18,10 @@ class Cursor {
   Cursor(const Plan& plan, const Bases& bases, uint64_t offset);
 
   // The next run, of at most `limit` bytes.
-  Run next(size_t limit) {
-    if (left_ == 0) advance();
-    Run run{at_, 0};
-    do {
-      const size_t step = std::min(left_, limit - run.nbytes);
-      run.nbytes += step;
-      at_ += step;
-      left_ -= step;
-      if (run.nbytes == limit) break;
-      advance();
-    } while (at_ == run.at + run.nbytes);
-    return run;
-  }
+  Run next(size_t limit) { return take<false>(limit); }
+  // The same, but never merged across tensors.
+  Run next_in_tensor(size_t limit) { return take<true>(limit); }
+  size_t last_tensor() const { return last_tensor_; }
 
   struct Batch {
     int count = 0;
@@ -44,6 +35,24 @@ class Cursor {
   void scatter(const char* from, size_t nbytes);
 
  private:
+  template <bool kOneTensor>
+  Run take(size_t limit) {
+    if (left_ == 0) advance();
+    if (kOneTensor) last_tensor_ = tensor();
+    Run run{at_, 0};
+    do {
+      const size_t step = std::min(left_, limit - run.nbytes);
+      run.nbytes += step;
+      at_ += step;
+      left_ -= step;
+      if (run.nbytes == limit) break;
+      advance();
+    } while (at_ == run.at + run.nbytes && (!kOneTensor || tensor() == last_tensor_));
+    return run;
+  }
+
+  size_t tensor() const { return piece_ ? piece_->tensor : 0; }
+
   void advance() {
     // The innermost dimension is the hot case: token-major heads make runs of a few hundred bytes.
     if (piece_ && piece_->rank > 0) {
@@ -69,6 +78,7 @@ class Cursor {
   size_t span_ = 0;
   char* at_ = nullptr;
   size_t left_ = 0;
+  size_t last_tensor_ = 0;
 };
 
 // Whether two plans touch a common byte. It walks every run, unless their tensors lie apart.

@@ -11,7 +11,7 @@
 namespace kvflow {
 
 struct Event {
-  enum class Kind : uint8_t { kPending, kEnded, kMessage, kQuery, kUnlinked, kLayer, kNotice };
+  enum class Kind : uint8_t { kPending, kEnded, kMessage, kQuery, kUnlinked, kLayer, kNotice, kFailed };
 
   Kind kind = Kind::kPending;
   uint64_t id = 0;  // Of the operation, the query or the layer.

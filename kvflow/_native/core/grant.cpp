@@ -30,12 +30,13 @@ void Hold::release() {
   grant->finish_if_drained();
 }
 
-std::shared_ptr<Grant> Grants::open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access) {
+std::shared_ptr<Grant> Grants::open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access,
+                                    Place place) {
   for (Tensor& tensor : tensors) {
     tensor.segment = Segment::containing(tensor.address + tensor.low, tensor.address + tensor.high);
   }
   const uint64_t id = ++last_id_;
-  return add(id, std::make_shared<Memory>(id, blocks, std::move(tensors)), access);
+  return add(id, std::make_shared<Memory>(id, blocks, std::move(tensors), place), access);
 }
 
 std::shared_ptr<Grant> Grants::narrow(const Grant& whole, std::vector<uint32_t> blocks, uint8_t access) {

@@ -62,7 +62,7 @@ class Hold {
 // The grants that are held now. One that is revoked is gone for good: ids are never reused.
 class Grants {
  public:
-  std::shared_ptr<Grant> open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access);
+  std::shared_ptr<Grant> open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, Place place);
   // A grant of its own on some of `whole`'s blocks. Its opener must revoke it when `whole` is revoked.
   std::shared_ptr<Grant> narrow(const Grant& whole, std::vector<uint32_t> blocks, uint8_t access);
   // Throws if it was revoked.

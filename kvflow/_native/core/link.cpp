@@ -40,12 +40,18 @@ void Link::open(std::unique_ptr<Stream> stream) {
 }
 
 const Mover& Link::best_mover() const {
-  return **std::find_if(movers_.begin(), movers_.end() - 1, [](auto& mover) { return mover->usable(); });
+  return **std::find_if(movers_.begin() + adapters_, movers_.end() - 1,
+                        [](auto& mover) { return mover->usable(); });
 }
 
 bool Link::reads_sources() const {
-  return std::any_of(movers_.begin(), movers_.end(),
+  return std::any_of(movers_.begin() + adapters_, movers_.end(),
                      [](auto& mover) { return mover->abilities().reach != Mover::Reach::kAsks; });
+}
+
+bool Link::encloses(const End& src, const End& dst) const {
+  return src.nbytes() <= kSmallNbytes && src.place().on_host() && dst.place().on_host() &&
+         best_mover().abilities().reach != Mover::Reach::kHeld;
 }
 
 void Link::notice(const std::string& text) {
@@ -58,6 +64,10 @@ void Link::notice(const std::string& text) {
 }
 
 Mover* Link::attach(Move& move) {
+  if (const End& src = move.src; src.exposure.memory) {
+    if (src.nbytes() != move.dst.nbytes()) throw malformed("two sides of different sizes");
+    src.plan.check(*src.exposure.memory);
+  }
   for (const auto& mover : movers_) {
     if (mover->attach(move)) return mover.get();
   }
@@ -209,6 +219,7 @@ void Link::handle(Frame type, uint64_t id, Reader& body) {
       return;
     case Frame::kDrain:
       peer_draining_ = true;
+      for (const auto& mover : movers_) mover->drain();
       return advance_soon();
     case Frame::kDrained:
       peer_drained_ = true;
@@ -242,12 +253,12 @@ void Link::supply(uint64_t id, Reader& body) {
   const auto offset = body.get<uint64_t>();
   const auto nbytes = body.get<uint64_t>();
   const auto lane = body.get<uint32_t>();
-  auto send = std::dynamic_pointer_cast<Send>(find(id));
-  const uint64_t total = send ? send->source().plan.nbytes() : UINT64_MAX;
-  if (!supplier_ || nbytes == 0 || offset > total || nbytes > total - offset) {
-    throw malformed("a request for bytes outside its transfer");
+  auto source = std::dynamic_pointer_cast<Source>(find(id));
+  if (source) source->check(offset, nbytes);
+  if (!supplier_ || nbytes == 0 || (source && !source->source().place().on_host())) {
+    throw malformed("a request for bytes that cannot be sent");
   }
-  supplier_->supply(std::move(send), offset, nbytes, lane);
+  supplier_->supply(std::move(source), offset, nbytes, lane);
 }
 
 void Link::beat() {
@@ -274,7 +285,9 @@ bool Link::takes_calls() {
 }
 
 void Link::drain() {
-  if (!std::exchange(draining_, true)) send(Frame::kDrain);
+  if (std::exchange(draining_, true)) return;
+  send(Frame::kDrain);
+  for (const auto& mover : movers_) mover->drain();
 }
 
 void Link::close(const Status& why, const Status& farewell) {

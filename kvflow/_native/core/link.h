@@ -29,7 +29,10 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
 
   Link(Runtime& runtime, Owner& owner, uint64_t id, Terms terms);
 
-  // Movers are added best first, before `open`.
+  // Movers are added best first, before `open`. Adapters take what a transport cannot, and come before those.
+  void add_adapter(std::shared_ptr<Mover> mover) {
+    movers_.insert(movers_.begin() + adapters_++, std::move(mover));
+  }
   void add(std::shared_ptr<Mover> mover, Supplier* supplier = nullptr);
   void open(std::unique_ptr<Stream> stream);
 
@@ -38,7 +41,9 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   // has ended. If it throws, the link ends.
   std::shared_ptr<Exchange> ask(Call kind, std::string_view payload,
                                 std::function<void(const Status&, Reader&)> answered);
-  void when_ready(std::function<void(const Status&)> ready) { movers_.front()->when_ready(std::move(ready)); }
+  void when_ready(std::function<void(const Status&)> ready) {
+    movers_[adapters_]->when_ready(std::move(ready));
+  }
   // Looks for the answer on the caller's thread for a moment, if that is likely to pay.
   void spin_for(const Exchange& exchange);
 
@@ -59,12 +64,17 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   const Mover& best_mover() const;
   // Whether a mover needs to know where the source's memory lies.
   bool reads_sources() const;
-  // Whether small transfers travel inside frames.
-  bool encloses() const { return best_mover().abilities().reach != Mover::Reach::kHeld; }
+  // Whether a transfer travels inside its frames.
+  bool encloses(const End& src, const End& dst) const;
   // Something for the log, which may have changed the best mover.
   void notice(const std::string& text);
   bool hung_up() { return !closed_.ok() || channel_->stream().hung_up(); }
   static Status lost() { return {Code::kPeerLost, "the peer closed the connection or died"}; }
+  static Status out_of_reach() {
+    return {Code::kInvalid,
+            "the kernel forbids reading the source process's memory; allocate the source with "
+            "kvflow.empty, or allow the \"tcp\" transport"};
+  }
   static Status unlinked() { return {Code::kPeerLost, "the peer was unlinked"}; }
 
   // The best mover that reaches the move's source, if any.
@@ -111,6 +121,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   std::optional<Channel> channel_;
   const char* transport_ = "";
   std::vector<std::shared_ptr<Mover>> movers_;
+  size_t adapters_ = 0;
   Supplier* supplier_ = nullptr;
 
   std::unordered_map<uint64_t, std::shared_ptr<Exchange>> exchanges_;

@@ -23,18 +23,28 @@ struct Tensor {
   SegmentName segment;
 };
 
+// Which kind of memory: an NPU's number, or one of the host's two kinds.
+struct Place {
+  static constexpr int32_t kOrdinary = -1, kPinned = -2;
+
+  int32_t index = kOrdinary;
+
+  bool on_host() const { return index < 0; }
+};
+
 // The address of each tensor, as one process sees it.
 using Bases = std::vector<char*>;
 
 struct Memory {
-  Memory(uint64_t id, uint64_t blocks, std::vector<Tensor> tensors)
-      : id(id), blocks(blocks), tensors(std::move(tensors)) {
+  Memory(uint64_t id, uint64_t blocks, std::vector<Tensor> tensors, Place place = {})
+      : id(id), blocks(blocks), tensors(std::move(tensors)), place(place) {
     for (const Tensor& tensor : this->tensors) bases.push_back(reinterpret_cast<char*>(tensor.address));
   }
 
   uint64_t id;
   uint64_t blocks;
   std::vector<Tensor> tensors;
+  Place place;
   Bases bases;
 };
 
@@ -45,14 +55,20 @@ struct Exposure {
   std::shared_ptr<const Memory> memory;
 
   void encode(Buffer& out) const {
-    out.put(grant).put(witness).put(memory->id).put(memory->blocks).put_array(memory->tensors);
+    out.put(grant)
+        .put(witness)
+        .put(memory->id)
+        .put(memory->blocks)
+        .put(memory->place)
+        .put_array(memory->tensors);
   }
 
   static Exposure decode(Reader& in) {
     Exposure exposure{in.get<uint64_t>(), in.get<uint32_t>(), nullptr};
     const auto id = in.get<uint64_t>();
     const auto blocks = in.get<uint64_t>();
-    exposure.memory = std::make_shared<Memory>(id, blocks, in.get_array<Tensor>());
+    const auto place = in.get<Place>();
+    exposure.memory = std::make_shared<Memory>(id, blocks, in.get_array<Tensor>(), place);
     return exposure;
   }
 

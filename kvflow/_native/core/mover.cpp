@@ -10,16 +10,16 @@ void Mover::start(Move& move) {
   move.mover_ = shared_from_this();
   move.carrier = abilities_.name;
   ++runtime_.moves;
-  if (move.dst.plan.nbytes() == 0) return report_if_done(move);
+  if (move.dst.nbytes() == 0) return report_if_done(move);
   // A small move never waits for the window, and a new one takes the next turn.
-  if (move.dst.plan.nbytes() <= kSmallNbytes) return post_next(move);
+  if (move.dst.nbytes() <= kSmallNbytes) return post_next(move);
   move.turn_ = turns_.insert(turns_.begin(), &move);
   fill_soon();
 }
 
 void Mover::post_next(Move& move) {
   constexpr uint64_t kLeastSliceNbytes = 256 << 10;
-  const uint64_t total = move.dst.plan.nbytes();
+  const uint64_t total = move.dst.nbytes();
   // A move of a few megabytes is still shared among the workers.
   const uint64_t share =
       (total / std::max(runtime_.workers.count(), 1) / kLeastSliceNbytes + 1) * kLeastSliceNbytes;
@@ -77,6 +77,7 @@ void Mover::leave_turns(Move& move) {
 void Mover::report_if_done(Move& move) {
   if (move.out_ > 0 || move.turn_) return;
   const auto keep = std::move(move.mover_);
+  move.view = nullptr;
   --runtime_.moves;
   move.moved(Status(move.status_));
 }

@@ -5,7 +5,7 @@
 
 #include "core/channel.h"
 #include "core/counted.h"
-#include "core/plan.h"
+#include "core/cursor.h"
 #include "core/runtime.h"
 
 namespace kvflow {
@@ -17,6 +17,14 @@ constexpr uint64_t kSmallNbytes = 64 << 10;
 struct End {
   Exposure exposure;  // Its memory is null for a peer that has not shown it.
   Plan plan;
+  // Set if only a part of the plan is meant.
+  uint64_t skip = 0, length = 0;
+
+  uint64_t nbytes() const { return length ? length : plan.nbytes(); }
+  Place place() const { return exposure.memory ? exposure.memory->place : Place{}; }
+  End part(uint64_t offset, uint64_t nbytes) const { return {exposure, plan, skip + offset, nbytes}; }
+  Cursor cursor(uint64_t offset) const { return cursor(offset, exposure.memory->bases); }
+  Cursor cursor(uint64_t offset, const Bases& bases) const { return {plan, bases, skip + offset}; }
 };
 
 class Mover;
@@ -95,6 +103,8 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   virtual void forget(uint64_t /*memory*/) {}
   // Called at each heartbeat: whether slices are out and no byte has come since the last call.
   virtual bool stalled() { return false; }
+  // The link is about to end, so keep nothing of the peer's for later.
+  virtual void drain() {}
   // The link has ended, and every move has been stopped.
   virtual void close() {}
 

@@ -7,6 +7,7 @@ namespace kvflow {
 namespace {
 
 void unpack(std::string_view payload, const Plan& plan, const Memory& memory) {
+  if (!memory.place.on_host()) throw malformed("enclosed bytes for device memory");
   if (payload.size() != plan.nbytes()) throw malformed("a payload of the wrong size");
   if (!payload.empty()) Cursor(plan, memory.bases, 0).scatter(payload.data(), payload.size());
 }
@@ -45,7 +46,7 @@ size_t Receive::cost() const { return src.plan.encoded_nbytes() + (brief() ? dst
 void Receive::begin() {
   Mover* const mover = link_->attach(*this);
   if (mover && mover->abilities().reach == Mover::Reach::kAlone) return start(mover);
-  const bool enclosed = brief() && link_->encloses();
+  const bool enclosed = link_->encloses(src, dst);
   if (mover || enclosed) {
     peer_waits_ = true;
     link_->send(Frame::kPull, id_, [&](Buffer& out) {
@@ -57,11 +58,7 @@ void Receive::begin() {
 }
 
 void Receive::start(Mover* mover) {
-  if (!mover) {
-    throw Failure(Code::kInvalid,
-                  "the kernel forbids reading the source process's memory; allocate the source with "
-                  "kvflow.empty, or allow the \"tcp\" transport");
-  }
+  if (!mover) throw Failure(Link::out_of_reach());
   chosen_ = mover;
   exchange = id_;
   mover->start(*this);

@@ -13,7 +13,8 @@ void pack(Buffer& out, const Plan& plan, const Memory& memory) {
 }  // namespace
 
 Send::Send(std::shared_ptr<Link> link, std::shared_ptr<Grant> grant, Plan plan, End destination)
-    : Exchange(std::move(link)), src_{grant->exposure(), std::move(plan)}, dst_(std::move(destination)) {
+    : Source(std::move(link)), dst_(std::move(destination)) {
+  src_ = {grant->exposure(), std::move(plan)};
   outcome.nbytes = src_.plan.nbytes();
   hold_.take(std::move(grant), [this](const Status& why) { conclude(why); });
 }
@@ -26,6 +27,7 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
     return link.adopt(
         std::make_shared<Send>(link.shared_from_this(), std::move(grant), std::move(plan), End{}), id);
   }
+  if (!grant->memory().place.on_host()) throw malformed("a request to enclose device memory");
   // Copied under the lock, so the grant was held throughout: the bytes are their own confirmation.
   link.send(Frame::kEnd, id, [&](Buffer& out) {
     put_status(out, {});
@@ -39,8 +41,8 @@ size_t Send::cost() const {
 }
 
 Carriage Send::carriage() const {
-  if (brief() && link_->encloses()) return Carriage::kEnclosed;
-  return link_->reads_sources() ? Carriage::kExposed : Carriage::kAsked;
+  if (link_->encloses(src_, dst_)) return Carriage::kEnclosed;
+  return link_->reads_sources() || !src_.place().on_host() ? Carriage::kExposed : Carriage::kAsked;
 }
 
 void Send::begin() {
@@ -59,17 +61,6 @@ void Send::begin() {
 void Send::answered(std::string_view payload) {
   outcome.transport = payload;
   succeed();
-}
-
-bool Send::pin() {
-  if (concluded()) return false;
-  ++pins_;
-  return true;
-}
-
-void Send::unpin() {
-  --pins_;
-  end_if_still();
 }
 
 void Send::release() {

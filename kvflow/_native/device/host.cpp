@@ -8,7 +8,7 @@ HostMover::HostMover(Runtime& runtime, const char* name)
     : Mover(runtime, {name, 1 << 20, 4 * runtime.workers.count(), Reach::kAlone}) {}
 
 void HostMover::post(const Slice& slice) {
-  if (slice.move->dst.plan.nbytes() <= kSmallNbytes) return landed(slice, attempt([&] { copy(slice); }));
+  if (slice.move->dst.nbytes() <= kSmallNbytes) return landed(slice, attempt([&] { copy(slice); }));
   runtime_.workers.run([this, slice] {
     Status status;
     if (!stopped(slice)) {
@@ -24,8 +24,7 @@ void HostMover::copy(const Slice& slice) const { copy_from(slice.move->src.expos
 
 void HostMover::copy_from(const Bases& source, const Slice& slice) {
   const Move& move = *slice.move;
-  Cursor dst(move.dst.plan, move.dst.exposure.memory->bases, slice.offset);
-  Cursor src(move.src.plan, source, slice.offset);
+  Cursor dst = move.dst.cursor(slice.offset), src = move.src.cursor(slice.offset, source);
   copy_runs(dst, src, slice.nbytes, move.dst.plan.nbytes());
 }
 

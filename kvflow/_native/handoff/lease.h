@@ -42,6 +42,10 @@ class Lease : public Operation {
   Seconds expiry() const { return expiry_; }
   void expire_at(Seconds when);
 
+  // Claims wait until this is 0: the caller's streams have yet to write the blocks, or to finish with them.
+  size_t gates = 0;
+  void fail(const Status& why) { end("failed", why); }
+
   // Grants the claim or refuses it.
   void admit(Claim& claim);
   void waive(Seat seat, Verdict verdict);

@@ -16,7 +16,7 @@ bool drawn(const std::string& key) { return key[0] == '!'; }
 }  // namespace
 
 std::shared_ptr<Lease> Leases::open(const std::string& key, std::vector<Lease::Part> parts,
-                                    std::string_view wanted, Seconds ttl) {
+                                    std::string_view wanted, Seconds ttl, size_t gates) {
   if (live(key) || ended_.find(key)) {
     throw Failure(Code::kInvalid, "the key has been used; an old ticket would open the new blocks");
   }
@@ -27,6 +27,7 @@ std::shared_ptr<Lease> Leases::open(const std::string& key, std::vector<Lease::P
     lease = std::make_shared<Reservation>(runtime_, grants_, key, Cargo::decode(cargo));
   }
   lease->open(std::move(parts));
+  lease->gates = gates;
   live_.emplace(key, lease);
   ++counts_[static_cast<int>(lease->kind())];
 
@@ -38,14 +39,25 @@ std::shared_ptr<Lease> Leases::open(const std::string& key, std::vector<Lease::P
     --counts_[static_cast<int>(epitaph.kind)];
     ended_.touch(key) = std::move(epitaph);
     live_.erase(key);
+    serve_parked(key);
   });
-  for (auto next = parked_.lower_bound(key); next != parked_.end() && next->first == key;) {
+  if (gates == 0) serve_parked(key);
+  return lease;
+}
+
+void Leases::gate_passed(const std::string& key, const Status& status) {
+  if (!status.ok()) return find(key).fail(status);
+  if (--find(key).gates == 0) serve_parked(key);
+}
+
+void Leases::serve_parked(const std::string& key) {
+  for (auto next = parked_.lower_bound(key); next != parked_.end() && next->first == key;
+       next = parked_.lower_bound(key)) {
     Claim& claim = *next->second;
-    next = parked_.erase(next);
+    parked_.erase(next);
     claim.on_settled = nullptr;
     serve(key, claim);
   }
-  return lease;
 }
 
 Lease* Leases::live(const std::string& key) {
@@ -80,7 +92,7 @@ void Leases::called(Link& link, uint64_t id, Call kind, Reader& body) {
 
 void Leases::claim(Link& link, uint64_t id, const std::string& key, std::string_view terms) {
   if (terms.empty()) throw malformed("a claim with no terms");
-  const bool early = awaited(key);
+  const bool early = awaited(key) || (live(key) && live(key)->gates > 0);
   if (early && parked_.size() == kMostParked) {
     throw Failure(Code::kCapacity, "65,536 calls already wait there for tickets that have not been issued");
   }

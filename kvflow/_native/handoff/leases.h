@@ -12,7 +12,8 @@ class Leases {
 
   // `wanted` is a reservation's cargo, and empty for an offer.
   std::shared_ptr<Lease> open(const std::string& key, std::vector<Lease::Part> parts, std::string_view wanted,
-                              Seconds ttl);
+                              Seconds ttl, size_t gates);
+  void gate_passed(const std::string& key, const Status& status);
   // Throws if it has ended.
   Lease& find(const std::string& key);
   void called(Link& link, uint64_t id, Call kind, Reader& body);
@@ -30,6 +31,7 @@ class Leases {
   void waive(const std::string& key, Reader& body);
   void renew(const std::string& key, Seconds ttl);
   void park(const std::string& key, Claim& claim);
+  void serve_parked(const std::string& key);
   void serve(const std::string& key, Claim& claim);
   Lease* live(const std::string& key);
   bool awaited(const std::string& key);

@@ -25,7 +25,6 @@ void Fabric::report(std::map<std::string, uint64_t>& stats) const {
   stats["rdma_completions"] = counters.completions;
   stats["rdma_cold_starts"] = counters.cold_starts;
   stats["rdma_most_slots"] = counters.most_slots;
-  stats["rdma_packed_nbytes"] = counters.packed_nbytes;
   stats["rdma_connections"] = counters.connections;
   stats["rdma_registrations"] = counters.registrations;
   for (size_t i = 0; i < nics_.size(); ++i) {
@@ -47,7 +46,7 @@ void Fabric::offload(std::function<void()> work, std::function<void(const Status
 }
 
 void Fabric::granted(uint64_t memory) {
-  if (ahead_) pin(memory, [](auto, auto&) {});
+  if (ahead_ && grants.find(memory)->memory().place.on_host()) pin(memory, [](auto, auto&) {});
 }
 
 void Fabric::pin_ahead() {

@@ -13,7 +13,7 @@ class Fabric : public Service {
   using PortNews = std::function<void(size_t nic, bool up)>;
 
   struct Counters {
-    uint64_t requests = 0, doorbells = 0, completions = 0, packed_nbytes = 0;
+    uint64_t requests = 0, doorbells = 0, completions = 0;
     uint64_t most_slots = 0;   // In use at once, on any queue.
     uint64_t cold_starts = 0;  // Doorbells that found their queue empty.
     uint64_t connections = 0, registrations = 0;

@@ -14,9 +14,7 @@ class Pinned : Counted {
   void close() { registrations_.clear(); }
 
   Keys local, remote;
-  // One of these two keeps the memory alive until it has been closed.
-  Hold hold;
-  std::unique_ptr<char[]> own_bytes;
+  Hold hold;  // Keeps the memory alive until it has been closed.
 
  private:
   void add(const Nic& nic, Keys::Range range);

@@ -1,22 +1,12 @@
 #include "rdma/rdma.h"
 
-#include "transport/scratch.h"
-
 namespace kvflow {
 namespace {
 
+constexpr uint64_t kSliceNbytes = 1 << 20;
 constexpr int kSlicesPerNic = 8;
 // A path may pass its probe and still lose large packets.
 constexpr int kMostAttempts = 3;
-
-bool has_short_runs(const Slice& slice) {
-  constexpr int kSample = 32;
-  iovec vectors[kSample];
-  const End& src = slice.move->src;
-  return short_runs(
-      Cursor(src.plan, src.exposure.memory->bases, slice.offset).fill(vectors, kSample, slice.nbytes),
-      kSample);
-}
 
 // Other failures say that the source has let go, which no transport can help.
 bool is_rdmas_own(const Status& status) {
@@ -28,7 +18,7 @@ bool is_rdmas_own(const Status& status) {
 RdmaMover::RdmaMover(Fabric& fabric, Link& link, std::vector<Whereabouts> theirs,
                      std::shared_ptr<Mover> fallback)
     : Mover(link.runtime(),
-            {"rdma", Staging::kNbytes, kSlicesPerNic * static_cast<int>(fabric.nics().size()), Reach::kHeld}),
+            {"rdma", kSliceNbytes, kSlicesPerNic * static_cast<int>(fabric.nics().size()), Reach::kHeld}),
       fabric_(fabric),
       link_(link),
       fallback_(std::move(fallback)),
@@ -65,21 +55,13 @@ Status RdmaMover::no_path() const {
   return {Code::kDevice, "no RDMA path works (" + rails_->last_fault() + ")"};
 }
 
-bool RdmaMover::attach(Move& move) {
-  const End& src = move.src;
-  if (!src.exposure.memory || !usable()) return false;
-  if (src.plan.nbytes() != move.dst.plan.nbytes()) throw malformed("two sides of different sizes");
-  src.plan.check(*src.exposure.memory);
-  return true;
-}
+bool RdmaMover::attach(Move& move) { return move.src.exposure.memory && usable(); }
 
 bool RdmaMover::called(uint64_t id, Call kind, Reader& body) {
   if (kind == Call::kConnect)
     responder_->connect(id, body);
   else if (kind == Call::kKeys)
     responder_->give_keys(id, body);
-  else if (kind == Call::kPack)
-    responder_->pack(id, body);
   else
     return false;
   return true;
@@ -121,7 +103,7 @@ void RdmaMover::advance(const std::shared_ptr<Job>& job) {
   if (!job->place) return;
   if (!usable()) return give_up(job, no_path());
   if (!job->destination) return pin_destination(job);
-  if (!job->source_keys) return has_short_runs(job->slice) ? ask_to_pack(job) : learn_keys(job);
+  if (!job->source_keys) return learn_keys(job);
   if (const auto* rail = rails_->best(job->destination->local.numa_node, job->source_keys->numa_node)) {
     return start_read(job, *rail);
   }
@@ -162,38 +144,14 @@ void RdmaMover::learn_keys(const std::shared_ptr<Job>& job) {
       });
 }
 
-void RdmaMover::ask_to_pack(const std::shared_ptr<Job>& job) {
-  const Slice& slice = job->slice;
-  Buffer request;
-  request.put(slice.move->exchange).put(slice.offset).put(slice.nbytes);
-  job->packing =
-      link_.ask(Call::kPack, request.view(), [self = self(), job](const Status& status, Reader& reply) {
-        job->packing = nullptr;
-        if (status.ok()) job->claim = reply.get<uint64_t>();
-        if (!job->place) return status.ok() ? self->link_.answer(job->claim, {}) : void();
-        if (!status.ok()) return self->give_up(job, status);
-        job->packed_at = {reply.get<char*>()};
-        job->packed_plan = {};
-        job->packed_plan.add(Span{0, job->slice.nbytes});
-        job->source_keys = std::make_shared<const Keys>(Keys::decode(reply, self->rails_->their_nics()));
-        self->advance(job);
-      });
-}
-
 void RdmaMover::start_read(const std::shared_ptr<Job>& job, const Rails::Rail& rail) {
   const auto& [move, offset, nbytes] = job->slice;
-  const Cursor source = job->claim ? Cursor(job->packed_plan, job->packed_at, 0)
-                                   : Cursor(move->src.plan, move->src.exposure.memory->bases, offset);
   const auto read = job->read = std::make_shared<Read>();
-  read->src = Walk{source, job->source_keys.get(), rail.their_nic};
-  read->dst = Walk{Cursor(move->dst.plan, move->dst.exposure.memory->bases, offset), &job->destination->local,
-                   rail.nic};
+  read->src = Walk{move->src.cursor(offset), job->source_keys.get(), rail.their_nic};
+  read->dst = Walk{move->dst.cursor(offset), &job->destination->local, rail.nic};
   read->left = nbytes;
   read->done = [self = self(), job, nic = rail.nic](Read::Result result) {
-    if (result == Read::Result::kLanded) {
-      self->fabric_.counters.nbytes_by_nic[nic] += job->slice.nbytes;
-      self->fabric_.counters.packed_nbytes += job->claim ? job->slice.nbytes : 0;
-    }
+    if (result == Read::Result::kLanded) self->fabric_.counters.nbytes_by_nic[nic] += job->slice.nbytes;
     self->read_ended(job, result);
   };
   job->pipeline = rail.pipeline;
@@ -207,7 +165,7 @@ void RdmaMover::read_ended(const std::shared_ptr<Job>& job, Read::Result result)
   if (result != Read::Result::kInterrupted && ++job->attempts == kMostAttempts) {
     return give_up(job, {Code::kDevice, "an RDMA READ failed three times; compare the two sides' MTUs"});
   }
-  if (result == Read::Result::kRefused && !job->claim) {
+  if (result == Read::Result::kRefused) {
     // The source's own answer says whether it has let go.
     forget(job->slice.move->src.exposure.memory->id);
     job->source_keys = nullptr;
@@ -224,9 +182,6 @@ void RdmaMover::give_up(const std::shared_ptr<Job>& job, const Status& why) {
 }
 
 Slice RdmaMover::drop(Job& job) {
-  if (job.claim) link_.answer(job.claim, {});
-  if (const auto packing = std::move(job.packing))
-    packing->conclude({Code::kPeerLost, "the transfer is over"});
   job.destination = nullptr;
   const Slice slice = job.slice;
   jobs_.erase(*std::exchange(job.place, std::nullopt));

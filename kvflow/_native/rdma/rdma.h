@@ -33,11 +33,6 @@ class RdmaMover : public Mover {
 
     std::shared_ptr<Pinned> destination;
     std::shared_ptr<const Keys> source_keys;
-    // Set if the source packs it: the request, and then the claim on its buffer and where that lies.
-    std::shared_ptr<Exchange> packing;
-    uint64_t claim = 0;
-    Plan packed_plan;
-    Bases packed_at;
 
     bool wants_rail = false;
     std::shared_ptr<Pipeline> pipeline;
@@ -55,7 +50,6 @@ class RdmaMover : public Mover {
   void advance(const std::shared_ptr<Job>& job);
   void pin_destination(const std::shared_ptr<Job>& job);
   void learn_keys(const std::shared_ptr<Job>& job);
-  void ask_to_pack(const std::shared_ptr<Job>& job);
   void start_read(const std::shared_ptr<Job>& job, const Rails::Rail& rail);
   void read_ended(const std::shared_ptr<Job>& job, Read::Result result);
   void give_up(const std::shared_ptr<Job>& job, const Status& why);

@@ -12,7 +12,7 @@ constexpr int kVectors = 256;
 
 size_t receive_into(Socket& socket, const End* end, uint64_t offset, size_t limit) {
   if (!end) return socket.receive(scratch(), std::min(limit, kScratchNbytes));
-  Cursor cursor(end->plan, end->exposure.memory->bases, offset);
+  Cursor cursor = end->cursor(offset);
   iovec vectors[kVectors];
   const auto batch = Cursor(cursor).fill(vectors, kVectors, limit);
   if (!short_runs(batch, kVectors)) return socket.receive(vectors, batch.count);
@@ -26,7 +26,7 @@ size_t send_from(Socket& socket, Pipe* pipe, const End* end, uint64_t offset, si
   if (pipe && !pipe->drain(socket)) return 0;
   const size_t staged = std::min(limit, kScratchNbytes);
   if (!end) return socket.send(std::memset(scratch(), 0, staged), staged);
-  Cursor cursor(end->plan, end->exposure.memory->bases, offset);
+  Cursor cursor = end->cursor(offset);
   iovec vectors[kVectors];
   const auto batch = Cursor(cursor).fill(vectors, kVectors, limit);
   if (short_runs(batch, kVectors)) {
@@ -72,7 +72,7 @@ void Lane::expect(const Slice& slice) {
   arm();
 }
 
-void Lane::supply(std::shared_ptr<Send> send, uint64_t offset, uint64_t nbytes) {
+void Lane::supply(std::shared_ptr<Source> send, uint64_t offset, uint64_t nbytes) {
   outgoing_.push_back({std::move(send), {offset, nbytes}});
   arm();
 }
@@ -140,7 +140,7 @@ void Lane::receive_some() {
 }
 
 void Lane::send_some() {
-  const std::shared_ptr<Send> send = outgoing_.front().send;
+  const std::shared_ptr<Source> send = outgoing_.front().send;
   Progress& progress = outgoing_.front().progress;
   const bool pinned = send && send->pin();
   if (!pipe_) pipe_ = pipes_->borrow();

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "core/send.h"
+#include "core/source.h"
 #include "transport/pipe.h"
 
 namespace kvflow {
@@ -21,7 +21,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
   void close();
 
   void expect(const Slice& slice);
-  void supply(std::shared_ptr<Send> send, uint64_t offset, uint64_t nbytes);
+  void supply(std::shared_ptr<Source> send, uint64_t offset, uint64_t nbytes);
   // Lets go of the move's slices. Their bytes are thrown away when they come.
   void fence(const Move& move);
 
@@ -39,7 +39,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
     Progress progress;
   };
   struct Outgoing {
-    std::shared_ptr<Send> send;
+    std::shared_ptr<Source> send;
     Progress progress;
   };
 

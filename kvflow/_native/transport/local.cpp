@@ -14,9 +14,8 @@ bool LocalMover::attach(Move& move) {
   const End& src = move.src;
   if (!src.exposure.memory) return false;
   if (const Status held = confirm(move); !held.ok()) throw Failure(held);
-  if (src.plan.nbytes() != move.dst.plan.nbytes()) throw malformed("two sides of different sizes");
   const auto view = view_of(src.exposure.memory);
-  src.plan.check(view ? *view->memory : *src.exposure.memory);
+  if (view && view->memory != src.exposure.memory) src.plan.check(*view->memory);
   move.view = view;
   return view || readable_;
 }
@@ -55,8 +54,7 @@ std::shared_ptr<const LocalMover::View> LocalMover::map(const std::shared_ptr<co
 void LocalMover::copy(const Slice& slice) const {
   const Move& move = *slice.move;
   if (move.view) return copy_from(static_cast<const View*>(move.view.get())->bases, slice);
-  Cursor dst(move.dst.plan, move.dst.exposure.memory->bases, slice.offset);
-  Cursor src(move.src.plan, move.src.exposure.memory->bases, slice.offset);
+  Cursor dst = move.dst.cursor(slice.offset), src = move.src.cursor(slice.offset);
   process_.read(dst, src, slice.nbytes);
 }
 

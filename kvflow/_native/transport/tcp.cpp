@@ -30,11 +30,13 @@ void TcpMover::post(const Slice& slice) {
                                          [](auto& a, auto& b) { return a->expected() < b->expected(); });
   (*emptiest)->expect(slice);
   link_.send(Frame::kWant, slice.move->exchange, [&](Buffer& out) {
-    out.put(slice.offset).put(slice.nbytes).put(static_cast<uint32_t>(emptiest - lanes_.begin()));
+    out.put(slice.move->src.skip + slice.offset)
+        .put(slice.nbytes)
+        .put(static_cast<uint32_t>(emptiest - lanes_.begin()));
   });
 }
 
-void TcpMover::supply(std::shared_ptr<Send> send, uint64_t offset, uint64_t nbytes, uint32_t lane) {
+void TcpMover::supply(std::shared_ptr<Source> send, uint64_t offset, uint64_t nbytes, uint32_t lane) {
   if (lane >= lanes_.size() || nbytes > kSliceNbytes) throw malformed("a request for an impossible slice");
   lanes_[lane]->supply(std::move(send), offset, nbytes);
 }

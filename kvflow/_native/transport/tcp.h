@@ -14,7 +14,7 @@ class TcpMover : public Mover, public Supplier {
   bool attach(Move&) override { return true; }
   bool stalled() override;
   void close() override;
-  void supply(std::shared_ptr<Send> send, uint64_t offset, uint64_t nbytes, uint32_t lane) override;
+  void supply(std::shared_ptr<Source> send, uint64_t offset, uint64_t nbytes, uint32_t lane) override;
 
  private:
   void post(const Slice& slice) override;

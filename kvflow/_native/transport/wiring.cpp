@@ -1,8 +1,11 @@
 #include "transport/wiring.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
+#include "npu/ipc.h"
 #include "rdma/rdma.h"
+#include "staging/staged.h"
 #include "transport/local.h"
 #include "transport/ring.h"
 #include "transport/tcp.h"
@@ -28,6 +31,24 @@ std::string Nics::card() const {
   return std::string(Buffer().put_array(ports).view());
 }
 
+void Devices::use(Core& core, int device, uint64_t staging_nbytes, Seconds patience) {
+  if (!npus_) {
+    core.extend([&](Runtime& runtime, Grants& grants) {
+      const auto npus = std::make_shared<Npus>(runtime, grants, staging_nbytes, patience);
+      core.depot().accelerator = npus_ = npus.get();
+      return npus;
+    });
+  }
+  const OnDevice opened_outside_the_lock(device);
+  core.extend([&](Runtime&, Grants&) { return npus_->use(device), nullptr; });
+}
+
+Event Devices::recall(Core& core, Seconds timeout) {
+  return core.start(
+      [&](auto wait) { npus_ ? npus_->exports.recall([wait] { wait->conclude({}); }) : wait->conclude({}); },
+      timeout);
+}
+
 uint64_t wire_link(Core& core, Link::Terms terms, int control, const std::vector<int>& lanes,
                    Neighbour* neighbour, const Nics* nics, const std::string& their_nics) {
   auto their_ports = nics ? Reader(their_nics).get_array<Whereabouts>() : std::vector<Whereabouts>();
@@ -35,6 +56,15 @@ uint64_t wire_link(Core& core, Link::Terms terms, int control, const std::vector
   std::vector<Socket> lane_sockets;
   for (int lane : lanes) lane_sockets.push_back(duplicate(lane));
   return core.link(terms, [&](Link& link) -> std::unique_ptr<Stream> {
+    const auto staged = [&](StagedMover::Purpose purpose) {
+      return std::make_shared<StagedMover>(link.runtime(), core.depot(), &link, purpose);
+    };
+    const auto through_buffers = staged(StagedMover::Purpose::kDevices);
+    if (neighbour)
+      link.add_adapter(std::make_shared<IpcMover>(link, core.depot(), through_buffers,
+                                                  neighbour->process.pid == getpid()));
+    link.add_adapter(through_buffers);
+    if (nics) link.add_adapter(staged(StagedMover::Purpose::kShortRuns));
     if (neighbour) link.add(std::make_shared<LocalMover>(link.runtime(), *neighbour));
     const auto tcp = lanes.empty() ? nullptr : std::make_shared<TcpMover>(link, std::move(lane_sockets));
     if (nics) link.add(std::make_shared<RdmaMover>(nics->fabric(), link, std::move(their_ports), tcp));

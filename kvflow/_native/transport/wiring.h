@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/core.h"
+#include "npu/npus.h"
 #include "rdma/fabric.h"
 #include "transport/neighbour.h"
 
@@ -18,6 +19,17 @@ class Nics {
 
  private:
   std::shared_ptr<Fabric*> fabric_ = std::make_shared<Fabric*>();
+};
+
+// An engine's NPUs, from the first `use` until its core stops.
+class Devices {
+ public:
+  void use(Core& core, int device, uint64_t staging_nbytes, Seconds patience);
+  // Ends once no peer has any of this engine's device memory open.
+  Event recall(Core& core, Seconds timeout);
+
+ private:
+  Npus* npus_ = nullptr;
 };
 
 // The descriptors are duplicated, so the caller closes its own. `neighbour` is null unless `local` was

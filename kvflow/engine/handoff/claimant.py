@@ -19,6 +19,7 @@ from ...memory.resharding import Side, add_share
 from ...memory.selection import Selection
 from ..doorway import Doorway
 from ..operations import Operations
+from ..ordering import gates_in
 from ..registrations import Registrations
 from ..transfers import Transfer
 from . import wire
@@ -37,7 +38,9 @@ class Claimant:
         self._core = operations.core
         self._doorway = doorway
 
-    async def fetch(self, tickets: object, into: object, reader: object, timeout: float | None) -> Transfer:
+    async def fetch(
+        self, tickets: object, into: object, reader: object, timeout: float | None, stream: object
+    ) -> Transfer:
         started, selections = time.perf_counter(), own_selections(into, self._core)
         seat = _default_seat(selections) if reader is None else _seat(reader)
         async with self._errand(
@@ -45,6 +48,7 @@ class Claimant:
         ) as errand:
             for selection in selections:
                 selection._check_writable()
+            await errand.pass_gates(gates_in(stream))
             groups = paired(selections, await errand.claim(wire.fetching(seat)))
             # All of a request's readers draw the same number, and add their own.
             spread = zlib.crc32(min(stop.key for stop in errand.stops)) + seat[0]
@@ -58,11 +62,14 @@ class Claimant:
                 errand.settle(stop)
         return _summed(moved, errand, started)
 
-    async def deliver(self, source: object, tickets: object, timeout: float | None) -> Transfer:
+    async def deliver(
+        self, source: object, tickets: object, timeout: float | None, stream: object
+    ) -> Transfer:
         started, selections = time.perf_counter(), own_selections(source, self._core)
         async with self._errand(
             "delivering", tickets, timeout, wire.waiving((0, 1), Waiver.DELIVERY_FAILED)
         ) as errand:
+            await errand.pass_gates(gates_in(stream))
             # A pipeline stage may have no layer of some cache. The reservation waits for whoever does.
             groups = paired(
                 selections, await errand.claim(wire.delivering(selections)), self._registrations.has

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ..._native import Call, Operation
+from ..._native import Call, Gate, Operation
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from ..doorway import Doorway
 from ..operations import Operations
@@ -84,6 +84,12 @@ class Errand:
     def check(self) -> None:
         if self._faults:
             raise self._faults[0]
+
+    async def pass_gates(self, gates: Sequence[Gate] | None) -> None:
+        self.check()
+        if gates:
+            self.stage = "waiting for the caller's stream"
+            await self._operations.pass_gates(gates, math.inf)
 
     async def claim(self, terms: bytes) -> list[list[wire.Part]]:
         self.check()

@@ -7,6 +7,7 @@ from ..._time import seconds
 from ...errors import KVFlowError
 from ...memory.selection import Selection
 from ..operations import Operations
+from ..ordering import gates_in
 from . import wire
 from .groups import own_selections
 from .handles import Offer, Reservation
@@ -18,15 +19,17 @@ class Issuer:
         self._operations = operations
         self._reservations: dict[bytes, Reservation] = {}
 
-    def offer(self, endpoint: str, given: object, ttl: float, key: str | None) -> Offer:
+    def offer(self, endpoint: str, given: object, ttl: float, key: str | None, stream: object) -> Offer:
         selections = own_selections(given, self._operations.core)
-        return Offer(self._operations, *self._open("offering", endpoint, selections, b"", ttl, key))
+        return Offer(self._operations, *self._open("offering", endpoint, selections, b"", ttl, key, stream))
 
-    def reserve(self, endpoint: str, given: object, ttl: float, key: str | None) -> Reservation:
+    def reserve(
+        self, endpoint: str, given: object, ttl: float, key: str | None, stream: object
+    ) -> Reservation:
         selections = own_selections(given, self._operations.core)
         for selection in selections:
             selection._check_writable()
-        opened = self._open("reserving", endpoint, selections, wire.cargo(selections), ttl, key)
+        opened = self._open("reserving", endpoint, selections, wire.cargo(selections), ttl, key, stream)
         slot = Reservation(self._operations, *opened, selections)
         if slot.outcome is None:
             self._reservations[slot._key] = slot
@@ -47,13 +50,16 @@ class Issuer:
         wanted: bytes,
         ttl: float,
         key: str | None,
+        stream: object,
     ) -> tuple[Operation, str, bytes]:
         spelled, ttl = spelled_key(key), seconds(ttl, "ttl", positive=True)
         parts = [
             (selection._cache._grant, selection._blocks, wire.note(selection)) for selection in selections
         ]
         try:
-            operation = self._operations.core.lease(spelled.encode(), parts, wanted, ttl)
+            operation = self._operations.core.lease(
+                spelled.encode(), parts, wanted, ttl, gates_in(stream) or ()
+            )
         except KVFlowError as error:
             cache = selections[0].cache
             under = "" if key is None else f" under key {key!r}"

@@ -1,0 +1,91 @@
+// As much of Ascend's runtime interface as kvflow uses. The library is opened at run time.
+//
+// A test compares each declaration with the vendor's header, under the name in its comment. Fields that begin
+// with "unused" are not compared.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvflow::acl {
+
+constexpr int kSuccess = 0;               // ACL_SUCCESS
+constexpr int kRepeatedInit = 100002;     // ACL_ERROR_REPEAT_INITIALIZE
+constexpr int kUnsupportedCall = 200001;  // ACL_ERROR_API_NOT_SUPPORT
+constexpr int kUnsupported = 207000;      // ACL_ERROR_RT_FEATURE_NOT_SUPPORT
+constexpr int kStreamTimedOut = 507046;   // ACL_ERROR_RT_STREAM_SYNC_TIMEOUT
+constexpr int kHostToDevice = 1;          // ACL_MEMCPY_HOST_TO_DEVICE
+constexpr int kDeviceToHost = 2;          // ACL_MEMCPY_DEVICE_TO_HOST
+constexpr int kDeviceToDevice = 3;        // ACL_MEMCPY_DEVICE_TO_DEVICE
+constexpr int kOnHost = 0;                // ACL_MEM_LOCATION_TYPE_HOST
+constexpr int kOnDevice = 1;              // ACL_MEM_LOCATION_TYPE_DEVICE
+constexpr int kEventComplete = 1;         // ACL_EVENT_RECORDED_STATUS_COMPLETE
+constexpr int kTrackStream = 2;           // ACL_EVENT_CAPTURE_STREAM_PROGRESS
+constexpr int kImportWithPeerAccess = 1;  // ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS
+
+struct Location {  // aclrtMemLocation
+  uint32_t id;
+  int type;
+};
+
+struct BatchRoute {  // aclrtMemcpyBatchAttr
+  Location dstLoc, srcLoc;
+  uint8_t unused[16];
+};
+
+struct PointerFacts {  // aclrtPtrAttributes
+  Location location;
+  uint32_t unused[5];
+};
+
+#define KVFLOW_ACL(X)                                                      \
+  X(aclInit, int(const char*))                                             \
+  X(aclGetRecentErrMsg, const char*())                                     \
+  X(aclrtSetDevice, int(int32_t))                                          \
+  X(aclrtGetCurrentContext, int(void**))                                   \
+  X(aclrtSetCurrentContext, int(void*))                                    \
+  X(aclrtCreateStream, int(void**))                                        \
+  X(aclrtDestroyStream, int(void*))                                        \
+  X(aclrtSynchronizeStreamWithTimeout, int(void*, int32_t))                \
+  X(aclrtStreamAbort, int(void*))                                          \
+  X(aclrtCreateEventExWithFlag, int(void**, uint32_t))                     \
+  X(aclrtDestroyEvent, int(void*))                                         \
+  X(aclrtRecordEvent, int(void*, void*))                                   \
+  X(aclrtQueryEventStatus, int(void*, int*))                               \
+  X(aclrtMallocHost, int(void**, size_t))                                  \
+  X(aclrtFreeHost, int(void*))                                             \
+  X(aclrtPointerGetAttributes, int(const void*, PointerFacts*))            \
+  X(aclrtMemcpyAsync, int(void*, size_t, const void*, size_t, int, void*)) \
+  X(aclrtIpcMemGetExportKey, int(void*, size_t, char*, size_t, uint64_t))  \
+  X(aclrtIpcMemSetImportPid, int(const char*, int32_t*, size_t))           \
+  X(aclrtIpcMemImportByKey, int(void**, const char*, uint64_t))            \
+  X(aclrtIpcMemClose, int(const char*))                                    \
+  X(aclrtDeviceGetBareTgid, int(int32_t*))                                 \
+  X(aclrtDeviceCanAccessPeer, int(int32_t*, int32_t, int32_t))             \
+  X(aclrtDeviceEnablePeerAccess, int(int32_t, uint32_t))
+
+// These are null where the CANN version lacks them.
+#define KVFLOW_ACL_OPTIONAL(X)                                                               \
+  X(aclrtMemGetAddressRange, int(void*, void**, size_t*))                                    \
+  X(aclrtMemcpy2dAsync, int(void*, size_t, const void*, size_t, size_t, size_t, int, void*)) \
+  X(aclrtMemcpyBatchAsync,                                                                   \
+    int(void**, size_t*, void**, size_t*, size_t, BatchRoute*, size_t*, size_t, size_t*, void*))
+
+template <class Signature>
+using Function = Signature*;
+
+struct Library {
+#define KVFLOW_FIELD(name, signature) Function<signature> name;
+  KVFLOW_ACL(KVFLOW_FIELD)
+  KVFLOW_ACL_OPTIONAL(KVFLOW_FIELD)
+#undef KVFLOW_FIELD
+};
+
+// Opens the library on first use, and throws what is missing.
+const Library& library();
+// Whether this process has the library already, without which it can have no NPU memory.
+bool in_use();
+// Throws ACL's code and text, unless `code` is a success.
+void check(int code, const char* doing);
+
+}  // namespace kvflow::acl

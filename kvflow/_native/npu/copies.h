@@ -1,0 +1,38 @@
+// The fewest ACL calls that copy a slice. Each takes microseconds to issue, however little it moves.
+#pragma once
+
+#include "core/mover.h"
+
+namespace kvflow {
+
+class Copies {
+ public:
+  explicit Copies(int device) : device_(device) {}
+
+  // Queues the slice on `stream`. If this throws, a part of it may have been queued.
+  void issue(const Slice& slice, int kind, void* stream);
+
+ private:
+  // Rows of one width, evenly spaced on both sides.
+  struct Rows {
+    char *dst, *src;
+    size_t width, height = 1;
+    size_t dst_pitch = 0, src_pitch = 0;
+
+    bool take(char* next_dst, char* next_src, size_t nbytes);
+  };
+
+  void issue(const Rows& rows);
+  void flush();
+  // False, from now on, if this device or CANN version does not have the call.
+  static bool accepted(int code, bool& supported);
+
+  const int device_;
+  bool batches_ = true, rectangles_ = true;
+  int kind_ = 0;
+  void* stream_ = nullptr;
+  std::vector<void*> dsts_, srcs_;
+  std::vector<size_t> sizes_;
+};
+
+}  // namespace kvflow

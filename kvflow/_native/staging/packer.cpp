@@ -1,0 +1,93 @@
+#include "staging/packer.h"
+
+#include "staging/leg.h"
+
+namespace kvflow {
+
+// It stays open after its answer, and its buffer as it is, until the reader's END.
+class Packer::Loan : public Source {
+ public:
+  Loan(Link& link, std::shared_ptr<Source> whole, uint64_t offset, uint64_t nbytes)
+      : Source(link.shared_from_this()), whole_(std::move(whole)), offset_(offset), nbytes_(nbytes) {}
+
+  void fill(Depot& depot, Pool::Lent buffer) {
+    if (concluded()) return;
+    if (!whole_->pin()) return conclude(over());
+    pin();
+    depot.packed_nbytes += nbytes_;
+    buffer_ = std::move(buffer);
+    const End into = Pool::first_bytes(*buffer_, nbytes_);
+    leg_ = std::make_shared<Leg>(runtime_, whole_->source().part(offset_, nbytes_), into);
+    leg_->start(*depot.mover(leg_->src.place(), into.place()),
+                [this, keep = shared_from_this()](const Status& status) {
+                  if (!status.ok()) conclude(status);
+                  if (!concluded()) {
+                    src_ = leg_->dst;
+                    Buffer reply;
+                    buffer_->encode(reply.put(id_));
+                    peer_waits_ = false;
+                    link_->answer(id_, {}, reply.view());
+                  }
+                  leg_ = nullptr;
+                  std::exchange(whole_, nullptr)->unpin();
+                  unpin();
+                });
+  }
+
+  static Status over() { return {Code::kPeerLost, "the transfer is over"}; }
+
+  std::function<void()> on_release;
+
+ private:
+  bool brief() const override { return false; }
+  size_t cost() const override { return 0; }
+  void begin() override {}
+  void answered(std::string_view) override { succeed(); }
+  void halt() override {
+    if (leg_) leg_->stop();
+  }
+  void release() override {
+    buffer_ = nullptr;
+    if (on_release) on_release();
+    Exchange::release();
+  }
+
+  std::shared_ptr<Source> whole_;
+  uint64_t offset_, nbytes_;
+  Pool::Lent buffer_;
+  std::shared_ptr<Leg> leg_;
+};
+
+void Packer::pack(Link& link, uint64_t id, Reader& body) {
+  auto whole = std::dynamic_pointer_cast<Source>(link.find(body.get<uint64_t>()));
+  const auto offset = body.get<uint64_t>(), nbytes = body.get<uint64_t>();
+  // The reader has already been told why.
+  if (!whole) throw Failure(Loan::over());
+  whole->check(offset, nbytes);
+  Pool& pool = depot_.outgoing(whole->source().place());
+  if (nbytes > pool.shape.buffer_nbytes) throw malformed("a slice that is larger than a buffer");
+  const auto loan = std::make_shared<Loan>(link, std::move(whole), offset, nbytes);
+  link.adopt(loan, id);
+  turns_[&pool].waiting.push_back(loan);
+  admit(pool);
+}
+
+void Packer::admit(Pool& pool) {
+  // So that a frozen peer cannot keep them all.
+  const size_t share = std::clamp<size_t>(pool.shape.most / 2, 1, 8);
+  Turns& turns = turns_[&pool];
+  for (; !turns.waiting.empty() && turns.out < share; turns.waiting.pop_front()) {
+    const auto loan = turns.waiting.front();
+    if (loan->concluded()) continue;
+    ++turns.out;
+    loan->on_release = [self = shared_from_this(), &pool] {
+      --self->turns_[&pool].out;
+      self->runtime_.monitor.defer([self, &pool] { self->admit(pool); });
+    };
+    pool.borrow([&depot = depot_, loan](Pool::Lent buffer, const Status& status) {
+      buffer ? loan->fill(depot, std::move(buffer)) : loan->conclude(status);
+    });
+  }
+}
+
+}  // namespace kvflow

@@ -1,0 +1,30 @@
+// A source's half of staging: it gathers a slice into a host buffer, and lends that to the reader.
+#pragma once
+
+#include "core/link.h"
+#include "staging/depot.h"
+
+namespace kvflow {
+
+class Packer : public std::enable_shared_from_this<Packer>, Counted {
+ public:
+  Packer(Runtime& runtime, Depot& depot) : runtime_(runtime), depot_(depot) {}
+
+  // Serves a PACK call.
+  void pack(Link& link, uint64_t id, Reader& body);
+
+ private:
+  class Loan;
+  struct Turns {
+    std::deque<std::shared_ptr<Loan>> waiting;
+    size_t out = 0;
+  };
+
+  void admit(Pool& pool);
+
+  Runtime& runtime_;
+  Depot& depot_;
+  std::unordered_map<Pool*, Turns> turns_;
+};
+
+}  // namespace kvflow

@@ -1,0 +1,44 @@
+#include "staging/pool.h"
+
+namespace kvflow {
+
+void Pool::borrow(Borrower borrower) {
+  waiting_.push_back(std::move(borrower));
+  if (waiting_.size() > idle_.size() + coming_ && bytes_.size() + coming_ < shape.most) {
+    ++coming_;
+    allocate_([this](std::shared_ptr<char> bytes, const Status& status) { add(std::move(bytes), status); });
+  }
+  lend_soon();
+}
+
+void Pool::add(std::shared_ptr<char> bytes, Status status) {
+  --coming_;
+  if (bytes) {
+    const Tensor whole{
+        reinterpret_cast<uint64_t>(bytes.get()), 0, static_cast<int64_t>(shape.buffer_nbytes), {}};
+    status = attempt([&] {
+      idle_.push_back(grants_.open(0, {whole}, kPrivate, shape.place)->exposure());
+      bytes_.push_back(std::move(bytes));
+    });
+  }
+  // Fewer buffers only slow things down.
+  if (!bytes_.empty() || coming_ > 0) return lend_soon();
+  for (const Borrower& refused : std::exchange(waiting_, {})) refused(nullptr, status);
+}
+
+void Pool::lend_soon() {
+  runtime_.monitor.defer([this] {
+    while (!idle_.empty() && !waiting_.empty()) {
+      const Lent lent(new Exposure(std::move(idle_.back())), [this](const Exposure* buffer) {
+        idle_.push_back(*std::unique_ptr<const Exposure>(buffer));
+        lend_soon();
+      });
+      const Borrower borrower = std::move(waiting_.front());
+      idle_.pop_back();
+      waiting_.pop_front();
+      borrower(lent, {});
+    }
+  });
+}
+
+}  // namespace kvflow

@@ -1,0 +1,120 @@
+#include "staging/staged.h"
+
+#include "transport/scratch.h"
+
+namespace kvflow {
+namespace {
+
+constexpr Mover::Abilities kForDevices{"npu", Accelerator::kBufferNbytes, 3, Mover::Reach::kHeld};
+constexpr Mover::Abilities kForShortRuns{"rdma", Depot::kPackedNbytes, 8, Mover::Reach::kHeld};
+
+bool has_short_runs(const End& end) {
+  constexpr int kSample = 32;
+  iovec vectors[kSample];
+  const uint64_t middle = end.nbytes() / 2;
+  return end.nbytes() > 0 &&
+         short_runs(end.cursor(middle).fill(vectors, kSample, end.nbytes() - middle), kSample);
+}
+
+}  // namespace
+
+StagedMover::StagedMover(Runtime& runtime, Depot& depot, Link* link, Purpose purpose)
+    : Mover(runtime, purpose == Purpose::kDevices ? kForDevices : kForShortRuns),
+      depot_(depot),
+      link_(link),
+      purpose_(purpose),
+      packer_(std::make_shared<Packer>(runtime, depot)) {}
+
+bool StagedMover::attach(Move& move) {
+  if (purpose_ == Purpose::kDevices) return !move.src.place().on_host() || !move.dst.place().on_host();
+  return move.src.exposure.memory && link_->best_mover().abilities().reach == Reach::kHeld &&
+         has_short_runs(move.src);
+}
+
+bool StagedMover::called(uint64_t id, Call kind, Reader& body) {
+  if (kind == Call::kPack) packer_->pack(*link_, id, body);
+  return kind == Call::kPack;
+}
+
+// A job that is not over keeps its move, and so this mover and its link, alive.
+void StagedMover::post(const Slice& slice) {
+  const auto job = std::make_shared<Job>();
+  job->slice = slice;
+  job->place = jobs_.insert(jobs_.end(), job);
+  if (link_ && slice.move->dst.place().on_host()) return ask_to_pack(job);
+  depot_.accelerator->pool(true).borrow([this, job](Pool::Lent buffer, const Status& status) {
+    if (!job->place) return;
+    job->buffer = std::move(buffer);
+    job->buffer ? ask_to_pack(job) : finish(job, status);
+  });
+}
+
+void StagedMover::fence(Move& move) {
+  for (const JobPointer& job : decltype(jobs_)(jobs_)) {
+    if (job->place && job->slice.move == &move) job->leg ? job->leg->stop() : finish(job, {});
+  }
+}
+
+void StagedMover::ask_to_pack(const JobPointer& job) {
+  const auto& [move, offset, nbytes] = job->slice;
+  if (!link_ || (purpose_ == Purpose::kDevices && move->src.place().on_host())) return fetch(job);
+  Buffer request;
+  request.put(move->exchange).put(move->src.skip + offset).put(nbytes);
+  job->packing =
+      link_->ask(Call::kPack, request.view(), [this, link = link_, job](const Status& status, Reader& reply) {
+        job->packing = nullptr;
+        if (!job->place) return status.ok() ? link->answer(reply.get<uint64_t>(), {}) : void();
+        if (!status.ok()) return finish(job, status);
+        job->loan = reply.get<uint64_t>();
+        job->lent = Exposure::decode(reply);
+        fetch(job);
+      });
+}
+
+void StagedMover::fetch(const JobPointer& job) {
+  Move& move = *job->slice.move;
+  const uint64_t offset = job->slice.offset, nbytes = job->slice.nbytes;
+  const auto leg = std::make_shared<Leg>(
+      runtime_, job->loan ? Pool::first_bytes(job->lent, nbytes) : move.src.part(offset, nbytes),
+      job->buffer ? Pool::first_bytes(*job->buffer, nbytes) : move.dst.part(offset, nbytes));
+  leg->exchange = job->loan ? job->loan : move.exchange;
+  Mover* mover = nullptr;
+  const Status status = attempt(
+      [&] { mover = link_ ? link_->attach(*leg) : depot_.mover(leg->src.place(), leg->dst.place()); });
+  if (!mover) return finish(job, status.ok() ? Link::out_of_reach() : status);
+  job->leg = leg;
+  run(job, *mover, [this, job, leg] {
+    if (link_) job->slice.move->carrier = leg->carrier;
+    return_loan(*job);
+    job->buffer ? store(job) : finish(job, {});
+  });
+}
+
+void StagedMover::store(const JobPointer& job) {
+  const auto& [move, offset, nbytes] = job->slice;
+  job->leg = std::make_shared<Leg>(runtime_, Pool::first_bytes(*job->buffer, nbytes),
+                                   move->dst.part(offset, nbytes));
+  run(job, *depot_.mover(job->leg->src.place(), job->leg->dst.place()), [this, job] { finish(job, {}); });
+}
+
+void StagedMover::run(const JobPointer& job, Mover& mover, std::function<void()> next) {
+  job->leg->start(mover, [this, job, next = std::move(next)](const Status& status) {
+    job->leg = nullptr;
+    status.ok() && !stopped(job->slice) ? next() : finish(job, status);
+  });
+}
+
+void StagedMover::return_loan(Job& job) {
+  if (job.loan) link_->answer(std::exchange(job.loan, 0), {});
+}
+
+void StagedMover::finish(JobPointer job, const Status& status) {
+  return_loan(*job);
+  if (const auto packing = std::move(job->packing))
+    packing->conclude({Code::kPeerLost, "the transfer is over"});
+  job->buffer = nullptr;
+  jobs_.erase(*std::exchange(job->place, std::nullopt));
+  landed(job->slice, status);
+}
+
+}  // namespace kvflow

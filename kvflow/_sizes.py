@@ -1,0 +1,22 @@
+"""Sizes as people type them."""
+
+import operator
+import re
+from decimal import Decimal
+
+from .errors import InvalidArgumentError
+
+_SIZE = re.compile(r"\s*(\d[\d_]{0,30}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)(b?)|b?)\s*", re.I | re.A)
+
+
+def nbytes_of(value: object, what: str) -> int:
+    """Read a number of bytes, or text. "GB" is a power of 1000; "GiB" and a bare "G" are of 1024."""
+    if isinstance(value, str) and (found := _SIZE.fullmatch(value)):
+        number, prefix, binary, spelled_out = found.groups()
+        base = 1000 if spelled_out and not binary else 1024
+        return int(Decimal(number.replace("_", "")) * base ** (" kmgt".index((prefix or " ").lower())))
+    if hasattr(value, "__index__") and not isinstance(value, bool) and (count := operator.index(value)) >= 0:
+        return count
+    raise InvalidArgumentError(
+        f"{what} must be a number of bytes, or text such as '256MiB', not {value!r:.80}"
+    )

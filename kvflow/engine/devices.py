@@ -1,0 +1,42 @@
+"""The NPUs whose memory an engine has registered."""
+
+import logging
+from collections.abc import Sequence
+
+from .._native import Npus
+from ..errors import InvalidArgumentError, KVFlowError
+from ..memory.places import named
+from ..memory.tensors import Tensor
+from .operations import Operations
+from .settings import Settings
+
+log = logging.getLogger("kvflow")
+
+_LONGEST_RECALL = 1
+
+
+class Devices:
+    def __init__(self, operations: Operations, settings: Settings, in_use: set[int]) -> None:
+        self._operations = operations
+        self._settings = settings
+        self._npus = Npus(operations.core)
+        self._in_use = in_use
+
+    def place_of(self, tensors: Sequence[Tensor]) -> int:
+        """Where a registration lies. Its device is opened if need be."""
+        places = {tensor.place for tensor in tensors}
+        if len(names := sorted(set(map(named, places)))) > 1:
+            raise InvalidArgumentError(f"its tensors must lie on one device, not on {' and '.join(names)}")
+        place = max(places)  # Pinned only if all of it is.
+        if place >= 0 and place not in self._in_use:
+            self._npus.use(place, self._settings.staging, self._settings.liveness)
+            self._in_use.add(place)
+        return place
+
+    async def recall(self) -> None:
+        """Give peers a moment to close what they imported: ACL wants them to go first."""
+        if self._in_use:
+            await self._operations.wait([self._npus.recall(_LONGEST_RECALL)])
+
+    def failed(self, _: int, __: int, ___: bytes, why: KVFlowError | None) -> None:
+        log.error("engine %r has failed: %s", self._settings.name, why)
