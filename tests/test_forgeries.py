@@ -7,7 +7,7 @@ import struct
 
 import msgpack
 import pytest
-from support import FAR, both_sizes, both_ways, every_path, moved, tcp_only
+from support import FAR, NEAR, both_sizes, both_ways, every_path, moved, tcp_only
 
 import kvflow
 from kvflow._native import Call, Grant, Pattern, Plan, block_ids, span_plans
@@ -91,6 +91,8 @@ async def test_a_grant_that_was_never_given_is_refused(pair, way, block_nbytes):
         theirs = plan([8, 9], run=block_nbytes, block_stride=block_nbytes)
         with pytest.raises(kvflow.NotFoundError):
             await submit(pair, way, with_id(pair.remote._grant, number), theirs)
+    if (way, pair.peer.transport) == ("pull", "rdma"):
+        pair.pool.fill(NEAR)  # A reader that knows the memory's keys does not wait for the refusal.
     await pair.assert_unharmed()
 
 

@@ -9,7 +9,19 @@ import pytest
 from support import standin
 
 ROOT = Path(__file__).parents[2]
-LIMIT = 1500
+LIMIT = 1200
+# These take too long under emulation. `make test-rdma` runs them too.
+ON_DEMAND = [
+    "asyncio-",
+    "torch",
+    "come_and_go",
+    "as_soon_as_it_returns",
+    "under_64_mib",
+    "thousands_of",
+    "gibibyte",
+    "same-order",
+    "(at_full_speed and not cancel- and not unregister)",
+]
 
 
 @pytest.mark.heavy
@@ -20,7 +32,7 @@ def test_the_suite_passes_over_rdma():
     subprocess.run(
         [sys.executable, "-m", "compileall", "-q", "kvflow", "tests", "benchmarks"], cwd=ROOT, check=True
     )
-    suite = [sys.executable, "-m", "pytest", "--rdma", "-q", "-k", "not asyncio-", "-m", "not slow_in_guest"]
+    suite = [sys.executable, "-m", "pytest", "--rdma", "-q", "-k", f"not ({' or '.join(ON_DEMAND)})"]
     command = [ROOT / "tests/rdma/vm", "--mem", "4096", "--timeout", str(LIMIT), *suite]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

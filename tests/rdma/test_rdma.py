@@ -127,7 +127,7 @@ async def test_short_runs_are_packed_at_the_source_and_scattered_at_the_destinat
         done = await asyncio.gather(*(prefill.deliver(source.select(), tickets) for source in sources))
     nbytes = sum(transfer.nbytes for transfer in done)
     assert all(rank.holds() for rank in ranks)
-    assert counted(decode, "packed_nbytes") == (nbytes if dst_tp > 1 else 0)
+    assert prefill.stats()["packed_nbytes"] == (nbytes if dst_tp > 1 else 0)
     assert counted(decode, "requests") < nbytes / 512 / 10
 
 
