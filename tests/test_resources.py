@@ -21,7 +21,6 @@ from support import (
     LARGE,
     NEAR,
     Pool,
-    any_transport,
     both_ways,
     eventually,
     every_path,
@@ -308,13 +307,6 @@ asyncio.run(main())
 def test_a_transfer_needs_no_optional_library():
     run = subprocess.run([sys.executable, "-W", "error", "-c", BARE_PROGRAM], capture_output=True, text=True)
     assert (run.stdout, run.stderr, run.returncode) == ("crossed\n", "", 0)
-
-
-@any_transport
-async def test_missing_hardware_is_an_error_and_not_a_silent_fallback(lab):
-    near, backing = await lab.near(), np.zeros(64, np.uint8)
-    with pytest.raises((kvflow.DeviceError, kvflow.InvalidArgumentError), match="npu"):
-        near.engine.register_region("npu", kvflow.Pointer(backing.ctypes.data, (64,), device="npu:0"))
 
 
 @tcp_only

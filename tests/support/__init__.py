@@ -12,6 +12,7 @@ from .marks import (
     every_path,
     host_paths,
     local_only,
+    on_npu,
     rdma_only,
     tcp_only,
 )
@@ -48,6 +49,7 @@ __all__ = [
     "local_only",
     "moved",
     "noise",
+    "on_npu",
     "outcome",
     "rdma_only",
     "require",

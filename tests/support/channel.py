@@ -32,7 +32,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, types.ModuleType):
             return importlib.import_module, (value.__name__,)
         if isinstance(value, types.FunctionType) and (
-            value.__module__.startswith("test_") or "<" in value.__qualname__
+            value.__module__.rpartition(".")[2].startswith("test_") or "<" in value.__qualname__
         ):
             code, scope = value.__code__, value.__globals__
             names = {name: scope[name] for name in ("__name__", *_global_names(code)) if name in scope}

@@ -38,8 +38,10 @@ def warm_up():
     gc.freeze()  # keeps the leak check's collections short
 
 
-def _main(connection, loop_name, seed, shape):
+def _main(connection, loop_name, seed, shape, prepare):
     faulthandler.enable()
+    if prepare:
+        prepare()
     gc.freeze()
     with asyncio.Runner(loop_factory=LOOPS[loop_name]) as runner:
         runner.run(_serve(connection, Side(seed, shape)))
@@ -82,10 +84,10 @@ class Child:
 
     address = None
 
-    async def launch(self, seed, shape):
+    async def launch(self, seed, shape, prepare):
         ours, theirs = socket.socketpair()
         loop_name = "uvloop" if isinstance(asyncio.get_running_loop(), uvloop.Loop) else "asyncio"
-        self._process = _context.Process(target=_main, args=(theirs, loop_name, seed, shape))
+        self._process = _context.Process(target=_main, args=(theirs, loop_name, seed, shape, prepare))
         with theirs:
             self._process.start()
         self.pid = self._process.pid

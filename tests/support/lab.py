@@ -72,10 +72,13 @@ class Lab:
         await child.start(name, **self.options(**self._cable_end("rxe1") | options))
         return child
 
-    async def process(self, *, seed=FAR):
-        """Start a process with no engine yet, to confine or measure it first."""
+    async def process(self, *, seed=FAR, prepare=None):
+        """Start a process with no engine yet, to confine or measure it first.
+
+        `prepare()` runs there before anything else, and what it opens is not a leak.
+        """
         child = Child()
-        await child.launch(seed, self._shape(seed))
+        await child.launch(seed, self._shape(seed), prepare)
         return self._own(child)
 
     async def relay(self, target):

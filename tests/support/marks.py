@@ -22,5 +22,6 @@ host_paths = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS)
 device_paths = pytest.mark.parametrize(("transport", "memory"), DEVICE_PATHS)
 every_path = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS + DEVICE_PATHS)
 
+on_npu = pytest.mark.parametrize("memory", ["npu"])
 both_sizes = pytest.mark.parametrize("block_nbytes", [SMALL, LARGE], ids=["small", "large"])
 both_ways = pytest.mark.parametrize("way", ["pull", "push"])

@@ -54,6 +54,11 @@ def load(*, old=False):
     return _library
 
 
+def load_old():
+    """For `Lab.process(prepare=)`."""
+    load(old=True)
+
+
 def _set(**settings):
     for name, value in settings.items():
         load().standin_set(name.encode(), ctypes.c_int64(value))
@@ -113,3 +118,4 @@ def reset():
     if _library:
         _library.standin_clear_settings()
         _library.standin_restart_peak()
+        _library.standin_forget_context()

@@ -1,0 +1,116 @@
+"""`torch.npu`: streams, and the host's task queue in front of them."""
+
+import contextlib
+import threading
+import weakref
+
+import torch
+from support import acl
+
+QUEUE_DEPTH = 1024
+
+# The real queue is emptied by a thread, some time later. This one waits until something drains it, which is
+# the latest that the real one can be, and the same on every run.
+_queue = []
+_lock = threading.RLock()
+_chosen = threading.local()
+
+
+def _drain():
+    with _lock:
+        while _queue:
+            stream, (dst, src, nbytes, kind) = _queue.pop(0)
+            with acl.on(0):
+                acl.call("aclrtMemcpyAsync", dst, nbytes, src, nbytes, kind, stream.undrained)
+
+
+def _destroy(handle):
+    with acl.on(0):
+        acl.call("aclrtDestroyStream", handle)
+
+
+class Stream:
+    def __init__(self, device=None):
+        _index(device)
+        self._in_use, self._count = [], 0
+        with acl.on(0):
+            self.undrained = acl.create("aclrtCreateStream")
+        weakref.finalize(self, _destroy, self.undrained).atexit = False
+
+    @property
+    def npu_stream(self):
+        _drain()
+        return self.undrained
+
+    def synchronize(self):
+        with _lock, acl.on(0):
+            acl.call("aclrtSynchronizeStream", self.npu_stream)
+            self._in_use, self._count = [], 0
+
+    def enqueue(self, copies, *memory):
+        """Queue (dst, src, nbytes, kind) copies, and keep `memory` until they are known to be over."""
+        with _lock:
+            for copy in copies:
+                if self._count == QUEUE_DEPTH:
+                    self.synchronize()
+                _queue.append((self, copy))
+                self._count += 1
+            self._in_use.append(memory)
+            _used.add(self)
+
+
+def _index(device):
+    index = device if isinstance(device, int) or device is None else torch.device(device).index
+    assert not index, "the stand-in torch_npu has only npu:0"
+    return 0
+
+
+_used = weakref.WeakSet()
+_default = Stream()
+
+
+def current_stream(device=None):
+    _index(device)
+    return getattr(_chosen, "stream", _default)
+
+
+@contextlib.contextmanager
+def stream(chosen):
+    before, _chosen.stream = current_stream(), chosen
+    try:
+        yield
+    finally:
+        _chosen.stream = before
+
+
+def synchronize(device=None):
+    for each in list(_used):
+        each.synchronize()
+
+
+def set_device(device):
+    _index(device)
+
+
+def current_device():
+    return 0
+
+
+def device_count():
+    return 1
+
+
+def is_available():
+    return True
+
+
+def is_initialized():
+    return True
+
+
+def manual_seed_all(seed):
+    pass
+
+
+def _is_in_bad_fork():
+    return False
