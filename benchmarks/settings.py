@@ -23,8 +23,13 @@ class Settings:
 
 
 def parse_settings() -> Settings:
-    args = _parser().parse_args()
+    parser = _parser()
+    args = parser.parse_args()
     options = dict(args.option)
+    if args.device != "cpu":
+        if not all(name.startswith("kvflow") for name in args.rows):
+            parser.error("only kvflow's rows take --device; choose them with --rows")
+        options["device"] = args.device
     sizes = SMOKE if args.smoke else FULL
     return Settings(
         rows=[ROWS[name].with_options(**options) for name in args.rows if name != LIMITS],
@@ -74,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
         default=FULL.patience,
         help="faults: seconds until a call is cancelled (default: %(default)s)",
     )
+    add("--device", default="cpu", help="where kvflow's pools lie: cpu, or npu:N, which needs torch_npu")
     add("--smoke", action="store_true", help="tiny sizes, to see that everything runs")
     add("--json", action="store_true", help="JSON on stdout, the tables on stderr")
     add("--isolated", action="store_true", help=argparse.SUPPRESS)  # set by restart_on_loopback

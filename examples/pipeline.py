@@ -18,6 +18,7 @@ from collections.abc import AsyncIterator
 from multiprocessing.process import BaseProcess
 
 import numpy as np
+from common import PagedMemory, parse_device
 
 import kvflow
 
@@ -28,9 +29,9 @@ LAYERS, HEADS, HEAD_SIZE = 4, 2, 64
 class BlockPool:
     """A registered paged cache, and its free list."""
 
-    def __init__(self, engine: kvflow.Engine, blocks: int, block_size: int) -> None:
-        self.memory = kvflow.empty((LAYERS, blocks, block_size, HEADS, HEAD_SIZE), np.int32)
-        self.cache = engine.register_cache("kv", list(self.memory), axes="block token head dim")
+    def __init__(self, engine: kvflow.Engine, blocks: int, block_size: int, device: str) -> None:
+        self.memory = PagedMemory((LAYERS, blocks, block_size, HEADS, HEAD_SIZE), "int32", device)
+        self.cache = engine.register_cache("kv", self.memory.layers, axes="block token head dim")
         self.free = list(range(blocks))
         self._freed = asyncio.Event()
 
@@ -47,23 +48,30 @@ class BlockPool:
             self.free += blocks
             self._freed.set()
 
-    def where(self, selection: kvflow.Selection) -> tuple[slice, np.ndarray, np.ndarray]:
-        blocks, offsets = np.divmod(selection.tokens, self.cache.block_size)
-        return slice(None), np.array(selection.blocks)[blocks], offsets
+    def store(self, selection: kvflow.Selection, kv: np.ndarray) -> None:
+        padded = np.pad(kv, [(0, 0), (0, -len(selection.tokens) % self.cache.block_size), (0, 0), (0, 0)])
+        self.memory.store(
+            selection.blocks, padded.reshape(LAYERS, len(selection.blocks), -1, HEADS, HEAD_SIZE)
+        )
+
+    def load(self, selection: kvflow.Selection) -> np.ndarray:
+        return self.memory.load(selection.blocks).reshape(LAYERS, -1, HEADS, HEAD_SIZE)[:, selection.tokens]
 
 
 def kv_of(request: int, length: int) -> np.ndarray:
-    return np.random.default_rng(request).integers(1 << 30, size=(LAYERS, length, HEADS, HEAD_SIZE))
+    return np.random.default_rng(request).integers(
+        1 << 30, size=(LAYERS, length, HEADS, HEAD_SIZE), dtype=np.int32
+    )
 
 
-async def prefill(decode_address: str) -> None:
+async def prefill(decode_address: str, device: str) -> None:
     async def serve(key: str, request: int, length: int) -> None:
         async with pool.take(length) as blocks:
-            pool.memory[pool.where(blocks)] = kv_of(request, length)
+            pool.store(blocks, kv_of(request, length))
             await engine.offer(blocks, key=key)
 
     async with kvflow.Engine("prefill") as engine:
-        pool = BlockPool(engine, blocks=64, block_size=16)
+        pool = BlockPool(engine, blocks=64, block_size=16, device=device)
         decode = await engine.link(decode_address)
         await engine.send(decode, engine.endpoint)
         async with asyncio.TaskGroup() as group:
@@ -72,20 +80,20 @@ async def prefill(decode_address: str) -> None:
         await engine.send(decode, pool.cache.num_blocks - len(pool.free))
 
 
-def run_prefill(decode_address: str) -> None:
-    asyncio.run(prefill(decode_address))
+def run_prefill(decode_address: str, device: str) -> None:
+    asyncio.run(prefill(decode_address, device))
 
 
 class Decode:
-    def __init__(self, engine: kvflow.Engine) -> None:
-        self.engine = engine
-        self.pool = BlockPool(engine, blocks=16, block_size=48)
+    def __init__(self, engine: kvflow.Engine, device: str) -> None:
+        self.engine, self.device = engine, device
+        self.pool = BlockPool(engine, blocks=16, block_size=48, device=device)
         self.counts = Counter[str]()
         self.prefill_is_up = asyncio.Event()
 
     async def start_prefill(self) -> BaseProcess:
         context = multiprocessing.get_context("spawn")
-        worker = context.Process(target=run_prefill, args=(self.engine.address,), daemon=True)
+        worker = context.Process(target=run_prefill, args=(self.engine.address, self.device), daemon=True)
         worker.start()
         self.prefill, self.endpoint = await self.engine.receive(timeout=60)
         self.prefill_is_up.set()
@@ -107,7 +115,7 @@ class Decode:
             async with self.pool.take(length) as blocks:
                 await self.engine.send(peer, [key, request, length])
                 await self.engine.fetch(ticket, blocks)
-                assert np.array_equal(self.pool.memory[self.pool.where(blocks)], kv_of(request, length))
+                assert np.array_equal(self.pool.load(blocks), kv_of(request, length))
         except asyncio.CancelledError:
             # The offer may not exist yet. A decline is remembered for it.
             with contextlib.suppress(kvflow.PeerLostError):
@@ -125,9 +133,9 @@ class Decode:
                 self.counts["aborted"] += 1
 
 
-async def main() -> None:
+async def main(device: str) -> None:
     async with kvflow.Engine("decode", listen="127.0.0.1:0") as engine:
-        decode, requests = Decode(engine), list(range(REQUESTS))
+        decode, requests = Decode(engine, device), list(range(REQUESTS))
         worker = await decode.start_prefill()
         async with asyncio.TaskGroup() as group:
             for _ in range(16):
@@ -148,4 +156,4 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    asyncio.run(main(parse_device(__doc__)))

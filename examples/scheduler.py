@@ -16,22 +16,23 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import numpy as np
+from common import PagedMemory, parse_device
 
 import kvflow
 
 REQUESTS = 200
 POOL_BLOCKS = 128  # far fewer than the requests need together, so blocks are reused
 LAYERS = 8
-BLOCK_SHAPE = (16, 4, 64)  # tokens, heads, head size
+BLOCK_SHAPE = (2, 16, 4, 64)  # keys and values, tokens, heads, head size
 
 
 class BlockPool:
     """A registered paged cache, and its free list."""
 
-    def __init__(self, engine: kvflow.Engine, access: str) -> None:
-        self.memory = kvflow.empty((LAYERS, 2, POOL_BLOCKS, *BLOCK_SHAPE), np.float32)
+    def __init__(self, engine: kvflow.Engine, access: str, device: str) -> None:
+        self.memory = PagedMemory((LAYERS, POOL_BLOCKS, *BLOCK_SHAPE), "float32", device)
         self.cache = engine.register_cache(
-            "kv", list(self.memory), axes="kv block token head dim", access=access
+            "kv", self.memory.layers, axes="block kv token head dim", access=access
         )
         self._free = list(range(POOL_BLOCKS))
         self._freed = asyncio.Condition()
@@ -51,15 +52,16 @@ class BlockPool:
 
 def compute_kv(request: int, length: int) -> np.ndarray:
     """Stands in for the model. It depends only on the request, so decode can check what it gets."""
-    return np.random.default_rng(request).random((LAYERS, 2, length, *BLOCK_SHAPE), np.float32)
+    return np.random.default_rng(request).random((LAYERS, length, *BLOCK_SHAPE), np.float32)
 
 
-async def prefill(decode_address: str) -> None:
+async def prefill(decode_address: str, device: str) -> None:
     released: dict[int, asyncio.Event] = {}
 
     async def serve(request: int, length: int) -> None:
         async with pool.take(length) as blocks:
-            pool.memory[:, :, blocks] = compute_kv(request, length)
+            pool.memory.store(blocks, compute_kv(request, length))
+            pool.memory.load(blocks[-1:])  # a peer's plain pull does not wait for this process's stream
             released[request] = asyncio.Event()
             await engine.send(peer, {"request": request, "blocks": blocks})
             await released[request].wait()
@@ -73,7 +75,7 @@ async def prefill(decode_address: str) -> None:
                 released.pop(message["request"]).set()
 
     async with kvflow.Engine("prefill") as engine, asyncio.TaskGroup() as tasks:
-        pool = BlockPool(engine, access="r")
+        pool = BlockPool(engine, "r", device)
         peer = await engine.link(decode_address)
         await engine.send(peer, "ready")
         dispatcher = tasks.create_task(dispatch())
@@ -83,8 +85,8 @@ async def prefill(decode_address: str) -> None:
             event.set()
 
 
-async def decode(engine: kvflow.Engine) -> None:
-    pool = BlockPool(engine, access="private")
+async def decode(engine: kvflow.Engine, device: str) -> None:
+    pool = BlockPool(engine, "private", device)
     peer, _ = await engine.receive(timeout=60)
     remote = await peer.cache("kv")
 
@@ -94,7 +96,7 @@ async def decode(engine: kvflow.Engine) -> None:
             release = {"type": "release", "request": request}
             transfer = await engine.pull_blocks(remote, pool.cache, remote_blocks, blocks, notify=release)
             await asyncio.sleep(random.uniform(0, 0.02))  # stands in for decoding
-            assert np.array_equal(pool.memory[:, :, blocks], compute_kv(request, len(blocks)))
+            assert np.array_equal(pool.memory.load(blocks), compute_kv(request, len(blocks)))
         return transfer.nbytes
 
     for request in range(REQUESTS):
@@ -110,18 +112,18 @@ async def decode(engine: kvflow.Engine) -> None:
     print(f"Served {len(served)} requests from {POOL_BLOCKS} blocks: {nbytes / 1e6:.0f} MB, all checked")
 
 
-def run_prefill(decode_address: str) -> None:
-    asyncio.run(prefill(decode_address))
+def run_prefill(decode_address: str, device: str) -> None:
+    asyncio.run(prefill(decode_address, device))
 
 
-async def main() -> None:
+async def main(device: str) -> None:
     async with kvflow.Engine("decode", listen="127.0.0.1:0") as engine:
         context = multiprocessing.get_context("spawn")
-        worker = context.Process(target=run_prefill, args=(engine.address,), daemon=True)
+        worker = context.Process(target=run_prefill, args=(engine.address, device), daemon=True)
         worker.start()
-        await decode(engine)
+        await decode(engine, device)
     worker.join()
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    asyncio.run(main(parse_device(__doc__)))

@@ -24,7 +24,10 @@ import kvflow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def load_model() -> PreTrainedModel:
+def load_model(device: str) -> PreTrainedModel:
+    """The model itself stays on the CPU."""
+    if device != "cpu":
+        import torch_npu  # noqa: F401
     torch.set_grad_enabled(False)
     return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
@@ -32,27 +35,33 @@ def load_model() -> PreTrainedModel:
 class PagedCache:
     """A pool of blocks such as a serving engine keeps, with room for twice `length` tokens."""
 
-    def __init__(self, engine: Any, model: PreTrainedModel, length: int, block_size: int) -> None:
+    def __init__(
+        self, engine: Any, model: PreTrainedModel, length: int, block_size: int, device: str
+    ) -> None:
         config, count = model.config, -(-length // block_size)
         self._blocks, self._tokens = random.sample(range(2 * count), count), range(length)
-        block_shape = (block_size, config.num_key_value_heads, config.head_dim)
-        self.layers = list(kvflow.empty((config.num_hidden_layers, 2, 2 * count, *block_shape), model.dtype))
-        self.cache = engine.register_cache("kv", self.layers, axes="kv block token head dim", tag=MODEL)
-        positions = torch.arange(length)
-        self._where = slice(None), torch.tensor(self._blocks)[positions // block_size], positions % block_size
+        shape = (2 * count, block_size, 2, config.num_key_value_heads, config.head_dim)
+        self.layers = [
+            torch.empty(shape, dtype=model.dtype, device=device) for _ in range(config.num_hidden_layers)
+        ]
+        self.cache = engine.register_cache("kv", self.layers, axes="block token kv head dim", tag=MODEL)
 
     def select(self, layers: list[int] | None = None) -> kvflow.Selection:
         return self.cache.select(self._blocks, tokens=self._tokens, layers=layers)
 
     def store(self, past: DynamicCache, index: int) -> None:
-        layer = past.layers[index]  # transformers keeps (batch, head, token, dim)
-        self.layers[index][self._where] = torch.cat([layer.keys, layer.values]).transpose(1, 2)
+        layer, size = past.layers[index], self.cache.block_size
+        tokens = torch.cat([layer.keys, layer.values]).permute(2, 0, 1, 3)  # from (kv, head, token, dim)
+        padded = torch.cat([tokens, tokens.new_zeros(-len(tokens) % size, *tokens.shape[1:])])
+        for block, values in zip(self._blocks, padded.split(size), strict=True):
+            self.layers[index][block].copy_(values)
 
     def load(self, past: DynamicCache, index: int) -> None:
-        past.update(*self.layers[index][self._where].transpose(1, 2).split(1), index)
+        tokens = torch.cat([self.layers[index][block].cpu() for block in self._blocks])[: len(self._tokens)]
+        past.update(*tokens.permute(1, 2, 0, 3).split(1), index)
 
 
-def prefill(decode_address: str, prompt: list[int], block_size: int) -> None:
+def prefill(decode_address: str, prompt: list[int], block_size: int, device: str) -> None:
     """Has no event loop: the model calls back after each layer."""
 
     def compute(after_layer: Callable[[int], object]) -> int:
@@ -66,9 +75,9 @@ def prefill(decode_address: str, prompt: list[int], block_size: int) -> None:
                 hooks.enter_context(layer.register_forward_hook(partial(hook, index)))
             return int(model(torch.tensor([prompt]), past_key_values=past, logits_to_keep=1).logits.argmax())
 
-    model = load_model()
+    model = load_model(device)
     with kvflow.blocking.Engine("prefill") as engine:
-        paged, peer = PagedCache(engine, model, len(prompt), block_size), engine.link(decode_address)
+        paged, peer = PagedCache(engine, model, len(prompt), block_size, device), engine.link(decode_address)
 
         first_token = compute(lambda _: None)
         offer = engine.offer(paged.select())
@@ -120,11 +129,11 @@ async def in_two_processes(
     async with kvflow.Engine("decode", listen="127.0.0.1:0") as engine:
         context = multiprocessing.get_context("spawn")
         worker = context.Process(
-            target=prefill, args=(engine.address, prompt, args.prefill_block), daemon=True
+            target=prefill, args=(engine.address, prompt, args.prefill_block, args.device), daemon=True
         )
         worker.start()
         for name, flow in {"Fetched whole": fetched, "Layer by layer": delivered}.items():
-            paged = PagedCache(engine, model, len(prompt), args.decode_block)
+            paged = PagedCache(engine, model, len(prompt), args.decode_block, args.device)
             answers[name] = decode(model, *await flow(engine, paged), args.max_tokens)
             await engine.unregister(paged.cache)
     worker.join()
@@ -147,11 +156,12 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=24)
     parser.add_argument("--prefill-block", type=int, default=16, help="tokens in a block")
     parser.add_argument("--decode-block", type=int, default=24, help="tokens in a block")
+    parser.add_argument("--device", default="cpu", help="where the caches lie: cpu or npu:N")
     args = parser.parse_args()
     if min(args.max_tokens, args.prefill_block, args.decode_block) < 1:
         parser.error("--max-tokens and the block sizes must be at least 1")
 
-    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), load_model()
+    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), load_model(args.device)
     chat = [{"role": "user", "content": args.prompt}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 

@@ -55,6 +55,12 @@ class BaseDriver:
         """Drop every object, for stores."""
         raise NotImplementedError
 
+    def upload(self) -> None:
+        """The pool has been filled, for drivers that keep it on a device."""
+
+    def download(self) -> None:
+        """The pool is about to be checked."""
+
     def stats(self) -> dict[str, int]:
         """The library's own counters."""
         raise NotImplementedError

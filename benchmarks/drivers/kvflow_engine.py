@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 import kvflow
 from benchmarks.drivers.base import BaseDriver, Options, Styles
+from benchmarks.drivers.mirror import Mirror
 
 
 def transports(options: Options) -> list[str]:
@@ -30,12 +31,15 @@ class Driver(BaseDriver):
             transports=transports(self.options),
         )
         await self.engine.start()
+        self.mirror = Mirror(self.pool.memory, self.options.get("device", "cpu"))
         if self.by_region:
             (tensor,) = self.pool.tensors
             self.span_nbytes = tensor.shape[1]
-            self.region = self.engine.register_region("pool", self.pool.memory, access="rw")
+            self.region = self.engine.register_region("pool", self.mirror.of(self.pool.memory), access="rw")
         else:
-            self.cache = self.engine.register_cache("pool", self.pool.tensors, access="rw")
+            self.cache = self.engine.register_cache(
+                "pool", list(map(self.mirror.of, self.pool.tensors)), access="rw"
+            )
         return (self.engine.address, self.engine.endpoint) if self.role == "target" else None
 
     async def connect(self, remote: tuple[str, str] | None) -> None:
@@ -71,6 +75,12 @@ class Driver(BaseDriver):
     def serve(self, op: str, local: list[int]) -> None:
         if op == "fetch":
             self.engine.offer(self.cache.select(local), key=next(self.keys))
+
+    def upload(self) -> None:
+        self.mirror.upload()
+
+    def download(self) -> None:
+        self.mirror.download()
 
     def stats(self) -> dict[str, int]:
         return self.engine.stats()

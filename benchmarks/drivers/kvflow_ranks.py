@@ -11,6 +11,7 @@ import numpy as np
 import kvflow
 from benchmarks.drivers.base import Options
 from benchmarks.drivers.kvflow_engine import Driver, transports
+from benchmarks.drivers.mirror import Mirror
 from benchmarks.sizes import Model, Split
 
 _CANONICAL = ("kv", "block", "token", "head", "dim")
@@ -37,7 +38,10 @@ class Rank:
         memory.fill(0)
         stored = memory.view(np.uint64).reshape(model.layers, *(sizes[axis] for axis in axes))
         self.layers = stored.transpose(0, *(1 + axes.index(axis) for axis in _CANONICAL))
-        self.cache = engine.register_cache(f"kv{rank}", list(stored), axes=split.axes, shard=shard)
+        self.mirror = Mirror(memory, options.get("device", "cpu"))
+        self.cache = engine.register_cache(
+            f"kv{rank}", list(map(self.mirror.of, stored)), axes=split.axes, shard=shard
+        )
 
     def pick(self, rng: random.Random) -> None:
         self.blocks = rng.sample(range(self.cache.num_blocks), self.cache.num_blocks // 2)
@@ -72,9 +76,11 @@ class Commands:
             pattern = rank.pattern(seed)
             for index, layer in enumerate(rank.layers):
                 layer[:, rank.blocks] = pattern + np.uint64(index)
+            rank.mirror.upload()
 
     def verify(self, seed: int) -> None:
         for rank in self._ranks:
+            rank.mirror.download()
             pattern = rank.pattern(seed)
             for index, layer in enumerate(rank.layers):
                 if not np.array_equal(layer[:, rank.blocks], pattern + np.uint64(index)):

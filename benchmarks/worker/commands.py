@@ -7,7 +7,7 @@ import time
 from types import ModuleType
 from typing import Any
 
-from benchmarks.drivers.base import BaseDriver, Options
+from benchmarks.drivers.base import Options
 from benchmarks.sizes import Shape
 from benchmarks.timing import Timing, cpu_seconds
 from benchmarks.worker.pool import Pool
@@ -25,13 +25,14 @@ class Commands:
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
+        self._driver: Any = None
 
     def allocate(self, shape: Shape, options: Options) -> None:
         memory = self._module.Driver.allocate(sum(shape.block_nbytes) * shape.blocks, options)
         self._pool, self._options = Pool(memory, shape), options
 
     async def open(self, role: str) -> tuple[object, list[int]]:
-        self._driver: BaseDriver = self._module.Driver(role, self._pool, self._options)
+        self._driver = self._module.Driver(role, self._pool, self._options)
         return await self._driver.open(), [os.getpid(), *self._driver.extra_pids]
 
     async def connect(self, remote: object, pids: list[int]) -> None:
@@ -43,8 +44,11 @@ class Commands:
 
     def fill(self, blocks: list[int], seed: int) -> None:
         self._pool.fill(blocks, seed)
+        if self._driver:
+            self._driver.upload()
 
     def verify(self, blocks: list[int], seed: int) -> None:
+        self._driver.download()
         self._pool.verify(blocks, seed)
 
     def clear(self) -> None:

@@ -1,0 +1,44 @@
+"""What the examples share: the `--device` flag, and a pool of blocks on that device."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import kvflow
+
+
+def parse_device(description: str | None) -> str:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", default="cpu", help="cpu, or npu:N, which needs torch_npu")
+    return parser.parse_args().device
+
+
+class PagedMemory:
+    """`layers` of shape (blocks, ...), which are read and written as NumPy arrays."""
+
+    def __init__(self, shape: Sequence[int], dtype: str, device: str) -> None:
+        self._on_host = device == "cpu"
+        if self._on_host:
+            self.layers: list[Any] = list(kvflow.empty(shape, dtype))
+            return
+        import torch
+        import torch_npu  # noqa: F401
+
+        self.layers = [
+            torch.empty(shape[1:], dtype=getattr(torch, dtype), device=device) for _ in range(shape[0])
+        ]
+        self._from_numpy = torch.from_numpy
+
+    def store(self, blocks: Sequence[int], values: np.ndarray) -> None:
+        for layer, layer_values in zip(self.layers, values, strict=True):
+            for block, value in zip(blocks, layer_values, strict=True):
+                if self._on_host:
+                    layer[block] = value
+                else:
+                    layer[block].copy_(self._from_numpy(value))
+
+    def load(self, blocks: Sequence[int]) -> np.ndarray:
+        found = [[layer[block] for block in blocks] for layer in self.layers]
+        return np.array(found if self._on_host else [[block.cpu().numpy() for block in row] for row in found])
