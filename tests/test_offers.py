@@ -80,15 +80,16 @@ async def test_a_late_fetch_fails_and_writes_nothing(pair):
 async def test_an_offer_that_ends_in_mid_fetch_fails_its_reader(lab, ending):
     pair = await lab.pair(relayed=True, **BIG)
     ticket = await pair.offer(ALL)
-    pair.relay.outbound.pause(after=1 << 20)
+    pair.relay.inbound.pause(after=1 << 20)
     fetching = await started(pair.fetch(ticket, ALL))
+    await pair.relay.inbound.holding()
     await eventually(pair.pool.touched)
     await pair.far.do(
         lambda side: side.issued["job"].renew(0.01) if ending == "expired" else side.issued["job"].revoke()
     )
     assert await pair.ending() == ending
     await pair.far.do(lambda side: side.pool.fill(REUSED))
-    pair.relay.outbound.resume()
+    pair.relay.inbound.resume()
     with pytest.raises(kvflow.ExpiredError):
         await fetching
 
@@ -149,12 +150,13 @@ async def test_a_scheduler_declines_for_all_its_workers(pair):
 async def test_declining_never_cuts_a_running_read(lab, reader):
     pair = await lab.pair(relayed=True, **BIG)
     ticket, scheduler = await pair.offer(ALL), await lab.near("scheduler")
-    pair.relay.outbound.pause(after=1 << 20)
+    pair.relay.inbound.pause(after=1 << 20)
     fetching = await started(pair.fetch(ticket, ALL, reader=reader))
+    await pair.relay.inbound.holding()
     await eventually(pair.pool.touched)
     await scheduler.engine.decline(ticket)
     assert await pair.far.run(lambda side: side.issued["job"].outcome) is None
-    pair.relay.outbound.resume()
+    pair.relay.inbound.resume()
     await fetching
     assert pair.pool.received() == moved(FAR, ALL, ALL)
     assert await pair.ending() == "done"
@@ -165,8 +167,9 @@ async def test_declining_never_cuts_a_running_read(lab, reader):
 async def test_a_reader_that_gives_up_frees_the_blocks_at_once(lab, end):
     pair = await lab.pair(relayed=True, **BIG)
     ticket = await pair.offer(ALL, ttl=1000)
-    pair.relay.outbound.pause(after=1 << 20)
+    pair.relay.inbound.pause(after=1 << 20)
     fetching = await started(pair.fetch(ticket, ALL))
+    await pair.relay.inbound.holding()
     await eventually(pair.pool.touched)
     if end == "cancel":
         fetching.cancel()
@@ -174,7 +177,7 @@ async def test_a_reader_that_gives_up_frees_the_blocks_at_once(lab, end):
         await (pair.engine.close() if end == "close" else pair.relay.cut())
     assert isinstance(await outcome(fetching), asyncio.CancelledError | kvflow.PeerLostError)
     pair.pool.fill(REUSED)
-    pair.relay.outbound.resume()
+    pair.relay.inbound.resume()
     assert await pair.ending() == "failed"
     assert pair.pool.received() == {}
 

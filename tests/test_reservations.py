@@ -66,8 +66,9 @@ async def test_a_layer_waits_for_all_its_chunks(pair):
 async def test_no_byte_lands_once_a_reservation_has_ended(lab, how):
     pair = await lab.pair(relayed=True, **BIG)
     slot = pair.engine.reserve(pair.cache.select(ALL))
-    pair.relay.outbound.pause(after=64 * LARGE)
+    pair.relay.inbound.pause(after=64 * LARGE)
     delivering = far_delivers(pair, ALL, slot.ticket)
+    await pair.relay.inbound.holding()
     await eventually(pair.pool.touched)
     if how == "revoke":
         await slot.revoke()
@@ -85,7 +86,7 @@ async def test_no_byte_lands_once_a_reservation_has_ended(lab, how):
         await outcome(waiting)
     assert slot.outcome == ("expired" if how == "expire" else "revoked")
     pair.pool.fill(REUSED)
-    pair.relay.outbound.resume()
+    pair.relay.inbound.resume()
     with pytest.raises(kvflow.ExpiredError):
         await delivering
     await pair.pull([0, 1], [0, 1])  # behind the old bytes on the lanes
@@ -129,11 +130,12 @@ async def test_a_sender_that_dies_in_mid_delivery_fails_the_reservation_at_once(
     pair = await lab.pair(relayed=True, **BIG)
     slot = pair.engine.reserve(pair.cache.select(ALL), ttl=1000)
     await far_delivers(pair, ALL, slot.ticket, [0])
-    pair.relay.outbound.pause(after=8 * LARGE)
+    pair.relay.inbound.pause(after=8 * LARGE)
     far_delivers(pair, ALL, slot.ticket, [1])
+    await pair.relay.inbound.holding()
     await eventually(lambda: pair.pool.origins(1))
     await pair.far.kill()
-    pair.relay.outbound.resume()
+    pair.relay.inbound.resume()
     for waiting in (slot.layer(1), slot):
         with pytest.raises(kvflow.PeerLostError, match="a sender failed"):
             await waiting
@@ -145,13 +147,14 @@ async def test_a_sender_that_dies_in_mid_delivery_fails_the_reservation_at_once(
 async def test_a_cancelled_delivery_never_completes_the_reservation(lab):
     pair = await lab.pair(relayed=True, **BIG)
     ticket = await pair.reserve(ALL, ttl=1000)
-    pair.relay.inbound.pause(after=8 * LARGE)
+    pair.relay.outbound.pause(after=8 * LARGE)
     delivering = await started(pair.deliver(ALL, ticket))
+    await pair.relay.outbound.holding()
     await pair.far.run(lambda side: eventually(side.pool.touched))
     delivering.cancel()
     await outcome(delivering)
     pair.pool.fill(REUSED)
-    pair.relay.inbound.resume()
+    pair.relay.outbound.resume()
     assert await pair.ending() == "failed"
 
 

@@ -173,7 +173,7 @@ async def test_a_key_that_goes_bad_fails_its_own_transfer_alone(lab):
     await pair.engine.pull_blocks(doomed, spare, [0], [0])
     await pair.pull([0], [0])
     connections = counted(pair.engine, "connections")
-    pair.relay.outbound.pause()  # so that the READs meet the bad key before the news of it comes
+    pair.relay.inbound.pause()  # so that the READs meet the bad key before the news of it comes
     await pair.far.run(lambda side: side.engine.unregister(side.caches["doomed"]))
     completions = counted(pair.engine, "completions")
     bad, good = (
@@ -181,7 +181,7 @@ async def test_a_key_that_goes_bad_fails_its_own_transfer_alone(lab):
         await started(pair.pull(ALL, ALL)),
     )
     await eventually(lambda: counted(pair.engine, "completions") > completions)
-    pair.relay.outbound.resume()
+    pair.relay.inbound.resume()
     assert isinstance(await outcome(bad), kvflow.NotFoundError)
     assert (await good).transport == "rdma"
     assert pair.pool.received() == moved(FAR, ALL, ALL)
