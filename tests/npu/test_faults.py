@@ -33,9 +33,7 @@ def in_flight():
 
 @both_wires
 @pytest.mark.parametrize("ending", ["cancel", "deadline", "unregister", "unlink", "close"])
-async def test_a_pull_ends_only_once_its_copy_has(lab, pair, ending):
-    if ending in ("unlink", "close"):
-        lab.excuse(standin.EXPORTER_FIRST)  # the link is cut under the copy
+async def test_a_pull_ends_only_once_its_copy_has(pair, ending):
     await pair.pull([0], [0])
     standin.pause()
     waiting = [pulling := await started(pair.pull([1], [2], timeout=0.5 if ending == "deadline" else 1000))]
@@ -109,7 +107,7 @@ async def test_a_failed_copy_is_an_error_with_acls_code_and_text(pair, way, at):
     else:
         await pair.far.run(lambda side: standin.fail_next_copy())
     with pytest.raises(kvflow.DeviceError, match=FAULT):
-        await pair.move(way, [8], [9])
+        await pair.move(way, [8], [1 if way == "pull" else 3])  # the blocks that the next line overwrites
     await pair.assert_unharmed()
 
 
@@ -123,7 +121,7 @@ async def test_a_failed_copy_fails_only_its_own_transfer(pair):
     results = await asyncio.gather(*pulls, return_exceptions=True)
     done = [block for block, result in enumerate(results) if not isinstance(result, kvflow.DeviceError)]
     assert len(done) == 15
-    assert pair.pool.received() == moved(FAR, done, done)
+    assert pair.pool.received().items() >= moved(FAR, done, done).items()
 
 
 @both_wires

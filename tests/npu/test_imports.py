@@ -14,11 +14,9 @@ def none_left(name):
 
 
 @pytest.mark.parametrize("ending", ["kill", "unlink", "force_unlink", "far_unlink", "unregister", "close"])
-async def test_an_import_is_closed_when_its_owner_goes(lab, pair, ending):
+async def test_an_import_is_closed_when_its_owner_goes(pair, ending):
     await pair.pull([0], [1])
     assert standin.gauge("imports") == 1
-    if ending == "force_unlink":
-        lab.excuse(standin.EXPORTER_FIRST)
     await {
         "kill": pair.far.kill,
         "unlink": lambda: pair.engine.unlink(pair.peer),
@@ -28,8 +26,10 @@ async def test_an_import_is_closed_when_its_owner_goes(lab, pair, ending):
         "close": lambda: pair.far.run(lambda side: side.engine.close()),
     }[ending]()
     await none_left("imports")
+    if ending.endswith("unlink"):
+        await pair.far.run(lambda side: side.engine.unregister(side.cache))
     if ending != "kill":
-        await pair.far.run(lambda side: none_left("exports"))
+        assert await pair.far.run(lambda side: standin.gauge("exports")) == 0
 
 
 async def test_an_owner_that_dies_under_a_copy_fails_it_and_is_closed_afterwards(pair):

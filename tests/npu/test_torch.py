@@ -4,7 +4,7 @@ import asyncio
 import sys
 
 import pytest
-from support import PATIENCE, acl, any_transport, on_npu
+from support import acl, any_transport, on_npu
 from support.streams import hold
 from support.torch_device import import_torch_npu
 
@@ -53,7 +53,7 @@ async def test_tensors_and_their_views_cross_between_processes(lab):
 @pytest.mark.standin
 @any_transport
 async def test_a_call_follows_the_stream_that_was_current_when_it_was_made(lab):
-    async def sees_the_fill(engine, head_start):
+    async def sees_the_fill(engine):
         torch, _ = modules()
         device, host = torch.zeros(4, 64, device="npu"), torch.zeros(4, 64)
         caches = engine.register_cache("device", [device]), engine.register_cache("host", [host])
@@ -66,7 +66,7 @@ async def test_a_call_follows_the_stream_that_was_current_when_it_was_made(lab):
                 copying = engine.copy_blocks(*caches, [0], [0])
             else:
                 copying = asyncio.to_thread(engine.submit(engine.copy_blocks, *caches, [0], [0]).result)
-        await asyncio.wait([copying := asyncio.ensure_future(copying)], timeout=head_start)
+        await asyncio.wait([copying := asyncio.ensure_future(copying)], timeout=0.1)
         hold(stream.undrained, False)
         await copying
         stream.synchronize()
@@ -83,11 +83,10 @@ async def test_a_call_follows_the_stream_that_was_current_when_it_was_made(lab):
                     "kvflow.engine.ordering.raw_stream",
                     lambda device, _: torch.npu.current_stream(device).undrained,
                 )
-            head_start = PATIENCE if fault else 0.1
             async with kvflow.Engine() as engine:
-                found.append(await sees_the_fill(engine, head_start))
+                found.append(await sees_the_fill(engine))
             with kvflow.blocking.Engine() as engine:
-                found.append(await sees_the_fill(engine, head_start))
+                found.append(await sees_the_fill(engine))
         return found
 
     child = await lab.process(prepare=import_torch_npu)
@@ -120,5 +119,6 @@ async def test_tiled_tensors_move_as_opaque_blocks_between_their_like(lab):
         for tensor, axes in [(src, "block token dim"), (src, "kv block ..."), (src[1:], "block ...")]:
             with pytest.raises(kvflow.InvalidArgumentError, match="tiled"):
                 engine.register_cache("refused", [tensor], axes=axes)
+        torch.npu.synchronize()
 
     await (await with_torch_npu(lab)).run(check)

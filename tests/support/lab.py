@@ -34,6 +34,7 @@ class Lab:
             _, writer = await asyncio.open_connection(sock=ours)
             writer.close()
             await writer.wait_closed()
+        standin.reset()
         self._audit = Audit()
         return self
 
