@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar, TypeVarTuple
 
 from .._time import deadline
 from ..control.address import Address
@@ -11,6 +11,7 @@ from ..control.connection import Connection
 from ..control.handshake import fields
 from ..control.listener import Listener
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError, PeerLostError, ProtocolError
+from .directory import Directory
 from .keyed_locks import KeyedLocks
 from .links import Links
 from .negotiation import Hello
@@ -18,11 +19,35 @@ from .peer import Peer
 from .settings import Settings
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 log = logging.getLogger("kvflow")
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.01, 0.5
 _LONGEST_INTRODUCTION = 10
 _MOST_STRANGERS = 512
+
+
+class _Attempts:
+    """Dials until there is an answer, and remembers why the last dial failed."""
+
+    def __init__(self, target: str) -> None:
+        self._target = target
+        self._cause = "no answer"
+
+    def describe(self) -> str:
+        return f"linking to {self._target} ({self._cause})"
+
+    async def repeat(self, dial: Callable[[*Ts], Awaitable[Peer]], *args: *Ts) -> Peer:
+        pause = _FIRST_RETRY
+        while True:
+            try:
+                return await dial(*args)
+            except KVFlowError as error:
+                if not isinstance(error, PeerLostError) or isinstance(error, ProtocolError):
+                    raise error._during(f"linking to {self._target}") from error.__cause__
+                self._cause = str(error)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_RETRY)
 
 
 class Doorway:
@@ -66,6 +91,13 @@ class Doorway:
                 f"cannot link to {address}: port 0 is for listening; use engine.address"
             )
         return self._links.at(str(address)) or await self._until_closed(self._keep_dialing(address, timeout))
+
+    async def link_by_name(self, name: str, directory: Directory, timeout: float) -> Peer:
+        if name == self._settings.name:
+            raise InvalidArgumentError("an engine cannot link to itself; use copy_blocks")
+        listing = directory.find(name)
+        peer = self.linked(listing.incarnation) if listing else None
+        return peer or await self._until_closed(self._follow(name, directory, timeout))
 
     def is_own(self, incarnation: str) -> bool:
         return incarnation == self._settings.incarnation
@@ -115,18 +147,26 @@ class Doorway:
             raise
 
     async def _keep_dialing(self, address: Address, timeout: float) -> Peer:
-        pause, cause = _FIRST_RETRY, "no answer"
-        async with deadline(timeout, lambda: f"linking to {address} ({cause})"):
+        attempts = _Attempts(str(address))
+        async with deadline(timeout, attempts.describe):
+            return await attempts.repeat(self._dial_any, address)
+
+    async def _follow(self, name: str, directory: Directory, timeout: float) -> Peer:
+        def doing() -> str:
+            return attempts.describe() if listing else f"linking to {name!r} (not listed in {directory})"
+
+        async with deadline(timeout, doing):
             while True:
-                try:
-                    async with self._dials[address]:
-                        return self._links.at(str(address)) or await self._dial(address)
-                except KVFlowError as error:
-                    if not isinstance(error, PeerLostError) or isinstance(error, ProtocolError):
-                        raise error._during(f"linking to {address}") from error.__cause__
-                    cause = str(error)
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_RETRY)
+                async with directory.following(name) as listing:
+                    if listing is None:
+                        await asyncio.Event().wait()
+                    else:
+                        attempts = _Attempts(f"{name!r} at {listing.address}")
+                        return await attempts.repeat(self._dial_once, listing.address, listing.incarnation)
+
+    async def _dial_any(self, address: Address) -> Peer:
+        async with self._dials[address]:
+            return self._links.at(str(address)) or await self._dial(address)
 
     async def _dial_once(self, address: Address, incarnation: str) -> Peer:
         async with self._dials[address]:

@@ -7,9 +7,10 @@ from typing import Any, Self, TypeAlias
 from .._native import Call
 from .._time import deadline, timeout_or
 from ..control.address import AddressLike, parse_address
-from ..errors import ClosedError, InvalidArgumentError
+from ..errors import ClosedError
 from ..memory.handles import Cache, Region
 from ..memory.layout import LayerKey, Shard
+from ..registry import membership_of
 from .handoff.errand import Tickets
 from .handoff.groups import Selections
 from .handoff.handles import Offer, Reservation
@@ -19,7 +20,7 @@ from .ordering import ordered
 from .parts import Parts
 from .peer import Peer
 from .rdma import RdmaOptions
-from .settings import Settings
+from .settings import Settings, check_name
 from .transfers import COPY, PULL, PUSH, Transfer
 
 # A sequence of ints, a NumPy array or a CPU tensor. Naming the last would import torch.
@@ -53,12 +54,12 @@ class Engine:
         timeout: float | None = 30,
         liveness: float = 10,
     ) -> None:
-        if registry is not None:
-            raise InvalidArgumentError("this release of kvflow has no registry; link by address")
         self._settings = Settings.checked(
             name, advertise, secret, insecure, transports, rdma, staging, timeout, liveness
         )
         self._listen = None if listen is None else parse_address(listen)
+        self._membership = membership_of(registry, self._settings.secret, self._settings.liveness)
+        self._listed = registry is not None
         self._npus: set[int] = set()
         self._parts: Parts | None = None
         self._closing: asyncio.Event | None = None
@@ -92,13 +93,15 @@ class Engine:
         await self.close()
 
     async def start(self, *, timeout: float | None = None) -> Self:
-        """Start the engine's threads, and listen if it was given an address. An engine runs once."""
+        """Start the engine's threads, reach its registry and listen, if it has either. An engine runs once."""
         if self._closing:
             raise ClosedError("the engine is closed; make a new one")
         if self._parts is None:
-            self._parts = Parts(self._settings, self._npus)
+            parts = self._parts = Parts(self._settings, self._npus, self._membership, listed=self._listed)
             try:
-                await self._parts.links.negotiator.find_hardware()
+                await parts.links.negotiator.find_hardware()
+                if parts.directory:
+                    await parts.directory.open(parts.operations.timeout(timeout))
                 if self._listen:
                     await self.listen(self._listen, timeout=timeout)
             except BaseException:
@@ -122,19 +125,36 @@ class Engine:
             self._closing.set()
 
     async def listen(self, address: AddressLike, *, timeout: float | None = None) -> None:
-        """Let peers link to `address`. Port 0 picks a free port."""
+        """Let peers link to `address`. Port 0 picks a free port. A registry has it when this returns."""
         parts = self._running()
-        await parts.doorway.listen(parse_address(address), parts.operations.timeout(timeout))
+        limit = parts.operations.timeout(timeout)
+        await parts.doorway.listen(parse_address(address), limit)
+        if parts.directory and parts.doorway.address:
+            try:
+                await parts.directory.publish(parts.doorway.address, limit)
+            except BaseException:
+                parts.doorway.stop_listening()
+                raise
 
     async def stop_listening(self, *, timeout: float | None = None) -> None:
-        """Free the port. Existing links go on."""
+        """Free the port, and take the engine's name out of its registry. Existing links go on."""
         timeout_or(timeout)
-        self._running().doorway.stop_listening()
+        parts = self._running()
+        parts.doorway.stop_listening()
+        if parts.directory:
+            await parts.directory.withdraw()
 
     async def link(self, address: AddressLike, *, timeout: float | None = None) -> Peer:
-        """Link to the engine at `address`, retrying until it is up. Two engines share one link."""
+        """Link to the engine at `address`, retrying until it is up. Two engines share one link.
+
+        With a registry, text with no colon is an engine's name. Of two with that name, the newer is meant.
+        """
         parts = self._running()
-        return await parts.doorway.link(parse_address(address), parts.operations.timeout(timeout))
+        limit = parts.operations.timeout(timeout)
+        if parts.directory and isinstance(address, str) and ":" not in address:
+            name = check_name(address, "a peer's name")
+            return await parts.doorway.link_by_name(name, parts.directory, limit)
+        return await parts.doorway.link(parse_address(address), limit)
 
     async def unlink(self, peer: Peer, *, force: bool = False, timeout: float | None = None) -> None:
         """End a link once both ends' calls have finished, or at once with `force`.

@@ -3,7 +3,9 @@
 from .._native import Event
 from ..errors import KVFlowError
 from ..memory.handles import Cache, Region
+from ..registry import Membership
 from .devices import Devices
+from .directory import Directory
 from .doorway import Doorway
 from .handoff.claimant import Claimant
 from .handoff.issuer import Issuer
@@ -17,7 +19,10 @@ from .transfers import Transfers
 
 
 class Parts:
-    def __init__(self, settings: Settings, npus: set[int]) -> None:
+    def __init__(self, settings: Settings, npus: set[int], membership: Membership, *, listed: bool) -> None:
+        """`listed` says that the engine was given a registry, and so goes by its name there."""
+        self.membership = membership
+        self.directory = Directory(membership, settings) if listed else None
         self.operations = Operations(settings.workers, settings.timeout)
         self.core = self.operations.core
         self.devices = Devices(self.operations, settings, npus)
@@ -56,9 +61,12 @@ class Parts:
             self.doorway.stop_listening()
             # An exit hook may close the engine after its own loop has gone.
             if self.operations.at_home:
-                await self.doorway.close()
-                await self.devices.recall()
-                await self.links.cut_all()
+                try:
+                    await self.doorway.close()
+                    await self.devices.recall()
+                    await self.links.cut_all()
+                finally:
+                    await self.membership.close()
         finally:
             # Waiting above only spares the loop: this fences whatever is left, even when cancelled.
             self.operations.close()

@@ -1,0 +1,29 @@
+"""Run a registry, where engines and stores find each other.
+
+It prints its URL and runs until SIGTERM. Members must prove the secret in KVFLOW_SECRET.
+"""
+
+import argparse
+import asyncio
+import signal
+
+from kvflow.registry import Registry
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--listen",
+        metavar="HOST:PORT",
+        default="127.0.0.1:26500",
+        help="port 0 picks a free one (default: %(default)s)",
+    )
+    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback with no secret")
+
+
+async def run(args: argparse.Namespace) -> int:
+    stopped = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
+    async with Registry(args.listen, insecure=args.insecure) as registry:
+        print(registry.url, flush=True)
+        await stopped.wait()
+    return 0

@@ -1,0 +1,26 @@
+"""Chooses a back end by its URL."""
+
+from .._time import seconds
+from .local import LocalBackend
+from .member import Member
+from .membership import Membership
+from .session import LONGEST_LEASE, Backend
+from .tcp import TcpBackend
+from .urls import EtcdUrl, parse_url
+
+
+def membership_of(url: str | None, secret: bytes, lease: float) -> Membership:
+    """A new member of the registry at `url`, or of this process's own. It connects when first used."""
+    lease = min(seconds(lease, "a lease", positive=True), LONGEST_LEASE)
+    return Member(_backend(url, secret, lease), lease)
+
+
+def _backend(url: str | None, secret: bytes, lease: float) -> Backend:
+    if url is None:
+        return LocalBackend()
+    where = parse_url(url)
+    if isinstance(where, EtcdUrl):
+        from .etcd import EtcdBackend  # It imports aiohttp, which is slow.
+
+        return EtcdBackend(where, lease)
+    return TcpBackend(where, secret, lease)

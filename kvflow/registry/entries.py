@@ -1,0 +1,35 @@
+"""What a key and a value may be, in every back end."""
+
+from typing import Any
+
+import msgpack
+
+from ..errors import InvalidArgumentError
+
+MOST_KEY_NBYTES = 2 << 10
+MOST_VALUE_NBYTES = 16 << 10
+
+
+def check_key(key: object, *, prefix: bool = False) -> None:
+    try:
+        valid = isinstance(key, str) and (prefix or key) and len(key.encode()) <= MOST_KEY_NBYTES
+    except UnicodeEncodeError:
+        valid = False
+    if not valid:
+        what = "prefix is text of 0" if prefix else "key is text of 1"
+        raise InvalidArgumentError(f"a registry {what} to {MOST_KEY_NBYTES:,} bytes, not {key!r:.100}")
+
+
+def pack_value(value: object) -> bytes:
+    try:
+        packed: bytes = msgpack.packb(value)
+        unpack_value(packed)  # A tuple as a map's key packs, but cannot be read back.
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidArgumentError(f"a registry value must be a msgpack value: {error}") from error
+    if len(packed) > MOST_VALUE_NBYTES:
+        raise InvalidArgumentError(f"a registry value takes at most 16 KiB, not {len(packed):,} bytes")
+    return packed
+
+
+def unpack_value(packed: bytes) -> Any:
+    return msgpack.unpackb(packed, strict_map_key=False)

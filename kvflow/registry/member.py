@@ -1,0 +1,220 @@
+"""What all back ends share: a member remembers what it holds and watches, and restores it in each session."""
+
+import asyncio
+import contextlib
+import logging
+import random
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+from ..errors import CapacityError, ClosedError, KVFlowError, PeerLostError
+from .entries import check_key, pack_value
+from .membership import View
+from .session import Backend, Session
+from .view import KeptView
+
+log = logging.getLogger("kvflow")
+
+_FIRST_RETRY, _LONGEST_RETRY = 0.02, 1.0
+_LONGEST_FAREWELL = 1.0
+
+# Brings the registry in line with what the member wants now for one key or prefix.
+_Chore = tuple[Callable[[Session, str], Awaitable[None]], str]
+# Given the error, and not failed with it, since the caller may have gone.
+_Waiter = asyncio.Future[KVFlowError | None]
+
+
+class Member:
+    """A `Membership`. One task makes all requests, so a cancelled caller cannot put them out of order."""
+
+    def __init__(self, backend: Backend, lease: float) -> None:
+        self._backend = backend
+        self._lease = lease
+        self._held: dict[str, bytes] = {}
+        self._views: dict[str, KeptView] = {}
+        self._due: dict[_Chore, list[_Waiter]] = {}
+        self._wake = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._connected = False
+        self._trouble: str | None = None
+        self._closed = False
+
+    def __repr__(self) -> str:
+        return f"{self._backend} ({self._trouble})" if self._trouble else str(self._backend)
+
+    async def publish(self, key: str, value: Any) -> None:
+        check_key(key)
+        packed, before = pack_value(value), self._held.get(key)
+        self._check_open()
+        self._held[key] = packed
+        try:
+            await self._finish((self._sync_key, key))
+        except BaseException:
+            if self._held.get(key) is packed:
+                self._hold(key, before)
+            raise
+
+    async def withdraw(self, key: str) -> None:
+        check_key(key)
+        if key not in self._held:
+            return
+        self._hold(key, None)
+        await self._finish_if_up((self._sync_key, key))
+        for view in list(self._views.values()):
+            if not self._connected and key not in self._held:
+                view.update({key: None})
+
+    async def watch(self, prefix: str, changed: Callable[[View], None]) -> Callable[[], None]:
+        check_key(prefix, prefix=True)
+        self._check_open()
+        view, token = self._views.setdefault(prefix, KeptView(prefix, self._lease)), object()
+        view.watchers[token] = changed
+
+        def stop() -> None:
+            if view.watchers.pop(token, None) is not None and not view.watchers:
+                view.hold()
+                del self._views[prefix]
+                self._schedule((self._sync_view, prefix))
+
+        try:
+            if view.loaded:
+                view.show(changed)
+            else:
+                await self._finish((self._sync_view, prefix))
+        except BaseException:
+            stop()
+            raise
+        return stop
+
+    async def close(self) -> None:
+        first, self._closed = not self._closed, True
+        try:
+            if first:
+                self._forget_everything()
+                await self._finish_if_up((self._leave, ""))
+        finally:
+            if self._task:
+                self._task.cancel()
+                await asyncio.wait([self._task])
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError(f"this member has left {self._backend}")
+
+    def _forget_everything(self) -> None:
+        self._fail_waiters(ClosedError(f"this member has left {self._backend}"))
+        for view in self._views.values():
+            view.watchers.clear()
+            view.hold()
+        self._views.clear()
+        self._held.clear()
+        self._due.clear()
+
+    def _hold(self, key: str, packed: bytes | None) -> None:
+        if packed is None:
+            del self._held[key]
+        else:
+            self._held[key] = packed
+        self._schedule((self._sync_key, key))
+
+    def _schedule(self, chore: _Chore) -> list[_Waiter]:
+        self._wake.set()
+        return self._due.setdefault(chore, [])
+
+    async def _finish(self, chore: _Chore) -> None:
+        waiter: _Waiter = asyncio.get_running_loop().create_future()
+        self._schedule(chore).append(waiter)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._stay_connected(), name="kvflow-registry")
+        try:
+            error = await waiter
+        finally:
+            with contextlib.suppress(KeyError, ValueError):
+                self._due[chore].remove(waiter)
+        if error:
+            raise error._during(f"using {self._backend}")
+
+    async def _finish_if_up(self, chore: _Chore) -> None:
+        if self._connected:
+            with contextlib.suppress(KVFlowError, TimeoutError):
+                async with asyncio.timeout(_LONGEST_FAREWELL):
+                    await self._finish(chore)
+
+    def _fail_waiters(self, error: KVFlowError) -> None:
+        for waiters in self._due.values():
+            _answer(waiters, error)
+
+    async def _stay_connected(self) -> None:
+        loop, pause = asyncio.get_running_loop(), _FIRST_RETRY
+        # Well within a lease, which is how long the others wait for this member after a restart.
+        longest = min(_LONGEST_RETRY, self._lease / 4)
+        while self._held or self._views:
+            began = loop.time()
+            try:
+                async with self._backend.connect() as session:
+                    await self._use(session)
+            except KVFlowError as error:
+                self._note(error)
+            pause = _FIRST_RETRY if loop.time() - began > self._lease else min(2 * pause, longest)
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+        for waiters in self._due.values():
+            _answer(waiters, None)
+
+    def _note(self, error: KVFlowError) -> None:
+        if type(error) is not PeerLostError or self._closed:
+            self._fail_waiters(error)
+        if str(error) != self._trouble and any(view.loaded for view in self._views.values()):
+            log.warning("out of touch with %s, and keeping the last view: %s", self._backend, error)
+        self._trouble = str(error)
+
+    async def _use(self, session: Session) -> None:
+        for key in self._held:
+            self._schedule((self._sync_key, key))
+        for prefix in self._views:
+            self._schedule((self._sync_view, prefix))
+        self._connected = True
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(session.run(), name="kvflow-registry")
+                tasks.create_task(self._do_chores(session), name="kvflow-registry")
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            self._connected = False
+            for view in self._views.values():
+                view.hold()
+
+    async def _do_chores(self, session: Session) -> NoReturn:
+        while True:
+            while not self._due:
+                self._trouble = None
+                self._wake.clear()
+                await self._wake.wait()
+            step, name = chore = next(iter(self._due))
+            waiters = self._due.pop(chore)
+            try:
+                await step(session, name)
+            except BaseException as error:
+                if isinstance(error, CapacityError) and waiters:
+                    _answer(waiters, error)
+                    continue
+                self._schedule(chore).extend(waiters)
+                if self._closed:
+                    self._fail_waiters(ClosedError("this member has left"))
+                raise
+            _answer(waiters, None)
+
+    async def _sync_key(self, session: Session, key: str) -> None:
+        await (session.put(key, self._held[key]) if key in self._held else session.delete(key))
+
+    async def _sync_view(self, session: Session, prefix: str) -> None:
+        await (session.watch(self._views[prefix]) if prefix in self._views else session.unwatch(prefix))
+
+    async def _leave(self, session: Session, _: str) -> None:
+        await session.leave()
+
+
+def _answer(waiters: list[_Waiter], error: KVFlowError | None) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(error)

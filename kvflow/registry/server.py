@@ -1,0 +1,164 @@
+"""kvflow's own registry."""
+
+import asyncio
+import logging
+from typing import Self
+
+from .._time import deadline, timeout_or
+from ..control.address import AddressLike, parse_address
+from ..control.connection import Connection
+from ..control.handshake import fields
+from ..control.listener import Listener
+from ..engine.settings import insecure_of, secret_of
+from ..errors import CapacityError, ClosedError, KVFlowError, ProtocolError, _code_of
+from .channel import PURPOSE, Channel, channel_over
+from .entries import MOST_KEY_NBYTES, MOST_VALUE_NBYTES
+from .session import LONGEST_LEASE
+from .table import Seat, Table
+
+log = logging.getLogger("kvflow")
+
+_LONGEST_INTRODUCTION = 10
+_MOST_STRANGERS = 512
+_DEFAULT_TIMEOUT = 30
+
+
+class Registry:
+    """Where engines and stores find each other. It keeps nothing on disk: members restore it after a restart.
+
+    `secret` and `insecure` are as for `Engine`.
+    """
+
+    def __init__(
+        self,
+        listen: AddressLike = "127.0.0.1:0",
+        *,
+        secret: str | bytes | None = None,
+        insecure: bool = False,
+    ) -> None:
+        self._listen = parse_address(listen)
+        self._secret = secret_of(secret)
+        self._guarded = insecure_of(insecure) or bool(self._secret)
+        self._table = Table()
+        self._listener: Listener | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._strangers: dict[Connection, asyncio.Task[None]] = {}  # Oldest first.
+        self._closed = False
+
+    def __repr__(self) -> str:
+        return f"<kvflow registry{f' at {self.url}' if self._listener else ''}>"
+
+    @property
+    def url(self) -> str:
+        """What engines take as `registry=`. Port 0 is resolved, and the host is never a wildcard."""
+        if self._listener is None:
+            raise ClosedError("the registry is not running; use `async with`")
+        return f"tcp://{self._listener.address}"
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self, *, timeout: float | None = None) -> Self:
+        """Listen. A registry runs once."""
+        if not (self._listener or self._closed):
+            async with deadline(timeout_or(timeout, _DEFAULT_TIMEOUT), lambda: f"resolving {self._listen}"):
+                listener = await Listener.open(self._listen, self._accepted, guarded=self._guarded)
+            if self._listener or self._closed:
+                listener.close()
+            else:
+                self._listener = listener
+        if self._closed:
+            raise ClosedError("the registry is closed; make a new one")
+        return self
+
+    async def close(self, *, timeout: float | None = None) -> None:
+        """Free the port and drop every connection. Members keep their views. It waits for none of them."""
+        timeout_or(timeout)
+        self._closed = True
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+            for task in self._tasks:
+                task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+        self._table = Table()
+
+    def _accepted(self, connection: Connection) -> None:
+        if len(self._strangers) >= _MOST_STRANGERS:
+            self._strangers.pop(next(iter(self._strangers))).cancel()
+        task = asyncio.create_task(self._attend(connection), name="kvflow-registry")
+        self._strangers[connection] = task
+        self._tasks.add(task)
+        # Not in the task itself, which may be cancelled before it starts.
+        task.add_done_callback(lambda _: self._dismiss(connection, task))
+
+    def _dismiss(self, connection: Connection, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        self._strangers.pop(connection, None)
+        connection.close()
+
+    async def _attend(self, connection: Connection) -> None:
+        try:
+            lease = await self._admit(connection)
+        except KVFlowError as error:
+            log.debug("the registry turned a connection away: %r", str(error))
+            if not isinstance(error, TimeoutError):
+                connection.refuse(error)
+            return
+        try:
+            async with channel_over(connection, lease) as channel:
+                await self._serve(channel)
+        except KVFlowError as error:
+            log.debug("a member left the registry: %r", str(error))
+
+    async def _admit(self, connection: Connection) -> float:
+        async with deadline(_LONGEST_INTRODUCTION, lambda: "authenticating"):
+            purpose, details = fields(await connection.admit(self._secret), str, list)
+        self._strangers.pop(connection, None)
+        if purpose != PURPOSE:
+            raise ProtocolError("a registry listens there; give its URL as registry=")
+        lease: float = fields(details, float)[0]
+        if not 0 < lease <= LONGEST_LEASE:
+            raise ProtocolError(f"a lease of {lease} s is out of range")
+        connection.reply(None)
+        return lease
+
+    async def _serve(self, channel: Channel) -> None:
+        seat = Seat(lambda prefix, changes: channel.send("changes", prefix, changes))
+        try:
+            while True:
+                verb, key, packed = fields(await channel.receive(), str, str, bytes)
+                if verb == "beat":
+                    channel.send("beat", "", None)
+                    continue
+                try:
+                    self._obey(seat, channel, verb, key, packed)
+                except CapacityError as error:
+                    channel.send("done", _code_of(error), str(error))
+                else:
+                    channel.send("done", 0, "")
+        finally:
+            # When it is the registry that goes, members must not hear that the others have.
+            if not self._closed:
+                self._table.vacate(seat)
+
+    def _obey(self, seat: Seat, channel: Channel, verb: str, key: str, packed: bytes) -> None:
+        if len(key.encode()) > MOST_KEY_NBYTES or len(packed) > MOST_VALUE_NBYTES:
+            raise ProtocolError("the member sent a key or a value that is too long")
+        match verb:
+            case "put":
+                self._table.put(seat, key, packed)
+            case "delete":
+                self._table.delete(seat, key)
+            case "watch":
+                channel.send("listing", key, self._table.watch(seat, key))
+            case "unwatch":
+                self._table.unwatch(seat, key)
+            case "leave":
+                self._table.vacate(seat)
+            case _:
+                raise ProtocolError(f"the member sent an unknown request, {verb!r:.40}")

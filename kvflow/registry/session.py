@@ -1,0 +1,37 @@
+"""What a back end implements. `Member` adds the retries, and remembers what to restore."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import NoReturn, Protocol
+
+from .view import KeptView
+
+LONGEST_LEASE = 86400.0
+BEATS_PER_LEASE = 3
+
+
+class Session(Protocol):
+    """One unbroken contact with a registry. Its requests come one at a time, while `run` runs."""
+
+    async def run(self) -> NoReturn:
+        """Keep the lease and feed the views. Raises KVFlowError once contact is lost."""
+
+    async def put(self, key: str, packed: bytes) -> None:
+        """Returns once this session's views show it."""
+
+    async def delete(self, key: str) -> None:
+        """Leaves alone a key that another member has taken over."""
+
+    async def watch(self, view: KeptView) -> None:
+        """Load the view, and keep it up to date in place of any other with its prefix."""
+
+    async def unwatch(self, prefix: str) -> None: ...
+
+    async def leave(self) -> None:
+        """Drop all of this member's entries."""
+
+
+class Backend(Protocol):
+    """Its `str` names the registry, and holds no password."""
+
+    def connect(self) -> AbstractAsyncContextManager[Session]:
+        """Try once. A plain PeerLostError says that trying again may work."""
