@@ -93,7 +93,7 @@ class Engine:
         await self.close()
 
     async def start(self, *, timeout: float | None = None) -> Self:
-        """Start the engine's threads, reach its registry and listen, if it has either. An engine runs once."""
+        """Start the threads, then reach its registry and listen, if told to. An engine runs once."""
         if self._closing:
             raise ClosedError("the engine is closed; make a new one")
         if self._parts is None:

@@ -67,8 +67,8 @@ class Settings:
         return cls(
             name=check_name(name, "an engine's name"),
             advertise=None if advertise is None else _advertised(advertise),
-            secret=secret_of(secret),
-            insecure=insecure_of(insecure),
+            secret=_secret(secret),
+            insecure=_insecure(insecure),
             transports=_transports(transports),
             rdma=rdma,
             staging=_staging(staging),
@@ -85,10 +85,15 @@ def _staging(size: object) -> int:
     return nbytes
 
 
-def insecure_of(insecure: object) -> bool:
-    if insecure not in (True, False, None):
-        raise InvalidArgumentError(f"insecure must be True or False, not {insecure!r}")
-    return bool(insecure) or os.environ.get("KVFLOW_INSECURE", "").lower() in ("1", "true", "yes")
+def _flag(value: object, what: str) -> bool:
+    if value not in (True, False, None):
+        raise InvalidArgumentError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _insecure(chosen: object) -> bool:
+    by_environment = os.environ.get("KVFLOW_INSECURE", "").lower() in ("1", "true", "yes")
+    return _flag(chosen, "insecure") or by_environment
 
 
 def _advertised(text: str) -> Address:
@@ -98,7 +103,7 @@ def _advertised(text: str) -> Address:
     return address
 
 
-def secret_of(secret: str | bytes | None) -> bytes:
+def _secret(secret: str | bytes | None) -> bytes:
     if not isinstance(secret, str | bytes | None):
         raise InvalidArgumentError(f"secret must be text or bytes, not {type(secret).__name__}")
     return os.fsencode(os.environ.get("KVFLOW_SECRET", "") if secret is None else secret)

@@ -11,16 +11,17 @@ class Membership(Protocol):
     """One member's use of a registry. It reconnects by itself. Callers bound the waits by cancelling."""
 
     async def publish(self, key: str, value: Any) -> None:
-        """Hold a msgpack value under `key` for as long as this member lives, through restarts of the registry.
+        """Hold a msgpack value under `key` while this member lives, through restarts of the registry.
 
-        It returns once the registry has it and this member's own watches show it.
+        It returns once the registry has it and this member's own watches show it. One that fails or is
+        cancelled is undone. Give each member its own keys: of two that publish one, the later takes it over.
         """
 
     async def withdraw(self, key: str) -> None:
         """Stop holding `key`. If the registry is down, this does not wait: the lease runs out."""
 
     async def watch(self, prefix: str, changed: Callable[[View], None]) -> Callable[[], None]:
-        """Call `changed` with the whole view: once before this returns, then after changes. Gives a way to stop.
+        """Call `changed` with the whole view: before this returns, then after changes. Gives a way to stop.
 
         While the registry is down, the last view stands. After it has lost its state, entries stay for one
         lease, which is the time that their members have to come back.
