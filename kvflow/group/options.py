@@ -1,0 +1,53 @@
+"""A group's options, checked once."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Self
+
+from .._time import seconds
+from ..control.address import Address, AddressLike, parse_address
+from ..engine.settings import _flag, _secret
+from ..errors import InvalidArgumentError
+from .messages import MOST_RANKS
+
+
+def whole_number(value: object, what: str, least: int, most: int) -> int:
+    if isinstance(value, int | Integral) and not isinstance(value, bool) and least <= int(value) <= most:
+        return int(value)
+    raise InvalidArgumentError(f"{what} must be an integer from {least} to {most}, not {value!r:.100}")
+
+
+@dataclass(frozen=True)
+class Options:
+    address: Address
+    rank: int
+    size: int
+    secret: bytes = field(repr=False)
+    guarded: bool  # Whether rank 0 may listen beyond loopback.
+    timeout: float
+
+    @classmethod
+    def checked(
+        cls,
+        address: AddressLike,
+        rank: int,
+        size: int,
+        secret: str | bytes | None,
+        insecure: bool,
+        timeout: float | None,
+    ) -> Self:
+        where, key = parse_address(address), _secret(secret)
+        size = whole_number(size, "size", 1, MOST_RANKS)
+        if where.port == 0 and size > 1:
+            raise InvalidArgumentError(f"the other ranks cannot find rank 0 at {where}; choose a port")
+        waived = os.environ.get("KVFLOW_INSECURE", "").lower() in ("1", "true", "yes")
+        return cls(
+            address=where,
+            rank=whole_number(rank, "rank", 0, size - 1),
+            size=size,
+            secret=key,
+            guarded=_flag(insecure, "insecure") or waived or bool(key),
+            timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),
+        )

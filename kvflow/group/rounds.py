@@ -1,0 +1,87 @@
+"""Pairs the ranks' calls into rounds, with no I/O or clock."""
+
+from dataclasses import dataclass, field
+
+import msgpack
+
+from ..errors import DeadlineError, InvalidArgumentError, ProtocolError
+from .messages import ALL_GATHER, BROADCAST, START, Outcome, failure
+
+_MOST_RANKS_NAMED = 16
+
+
+@dataclass(slots=True)
+class _Round:
+    collective: str
+    root: int
+    values: dict[int, bytes] = field(default_factory=dict)  # By rank, in order of arrival.
+    abandoned: bool = False
+
+
+class Rounds:
+    """Each round ends once, with one outcome for all ranks. What arrives for it afterwards is dropped."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._open: dict[int, _Round] = {}
+        self._full: list[int] = []
+        self._count = 0
+        self._array_header: bytes = msgpack.Packer().pack_array_header(size)
+
+    def arrive(self, rank: int, number: int, collective: str, root: int, value: bytes) -> None:
+        """Raises InvalidArgumentError if another rank made a different call in this round."""
+        if number > self._count or not 0 <= root < self._size:
+            raise ProtocolError("a call is out of range")
+        if number == self._count:
+            self._open[number] = _Round(collective, root)
+            self._count += 1
+        if (current := self._open.get(number)) is None:
+            return
+        if collective != current.collective or root != current.root:
+            raise InvalidArgumentError(
+                f"rank {rank} called {_spelled(collective, root)} where rank {next(iter(current.values))} "
+                f"called {_spelled(current.collective, current.root)}; "
+                "every rank must make the same calls in the same order"
+            )
+        current.values[rank] = value
+        if len(current.values) == self._size:
+            self._full.append(number)
+
+    def completed(self) -> list[Outcome]:
+        """End the rounds that every rank has reached and none has abandoned."""
+        outcomes: list[Outcome] = []
+        for number in self._full:
+            if (current := self._open.get(number)) and not current.abandoned:
+                del self._open[number]
+                outcomes.append((number, self._result(current)))
+        self._full.clear()
+        return outcomes
+
+    def abandon(self, number: int) -> None:
+        """Keep a round from succeeding. It takes arrivals until `fail`, so as to blame the right ranks."""
+        if current := self._open.get(number):
+            current.abandoned = True
+
+    def fail(self, number: int, quitter: int, how: str) -> Outcome | None:
+        if (current := self._open.pop(number, None)) is None:
+            return None
+        if late := [rank for rank in range(self._size) if rank not in current.values]:
+            deed = "joined" if current.collective == START else "arrived"
+            text = f"{_named(late)} had not {deed} when the call {how} on rank {quitter}"
+        else:
+            text = f"the call {how} on rank {quitter} before rank 0 had heard from every rank"
+        return number, failure(DeadlineError, text, late[0] if late else 0)
+
+    def _result(self, current: _Round) -> bytes:
+        if current.collective == ALL_GATHER:
+            return self._array_header + b"".join([current.values[rank] for rank in range(self._size)])
+        return current.values[current.root]
+
+
+def _spelled(collective: str, root: int) -> str:
+    return f"{collective}(root={root})" if collective == BROADCAST else f"{collective}()"
+
+
+def _named(ranks: list[int]) -> str:
+    named = ", ".join(f"rank {rank}" for rank in ranks[:_MOST_RANKS_NAMED])
+    return f"{named} and {len(ranks) - _MOST_RANKS_NAMED} more" if len(ranks) > _MOST_RANKS_NAMED else named
