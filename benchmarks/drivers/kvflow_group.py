@@ -1,9 +1,9 @@
 """`kvflow.Group`, for the barrier workload."""
 
-import kvflow
+import kvflow.group
 
 
-class Group(kvflow.Group):
+class Group(kvflow.group.Group):
     def __init__(self, rank: int, size: int, port: int) -> None:
         super().__init__(f"tcp://127.0.0.1:{port}", rank=rank, size=size)
 
