@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -35,7 +36,8 @@ def requests(_: Row, sizes: Sizes) -> Cases:
 
 def doorbells(row: Row, sizes: Sizes) -> Cases:
     for case, shape in ("paged", sizes.paged), ("small", sizes.small):
-        with linked(row, shape) as pair:
+        # Soft-RoCE does not register the whole of the usual pool.
+        with linked(row, replace(shape, blocks=3 * shape.moved)) as pair:
             before = pair.initiator.call("stats")
             pair.round("pull")
             after = pair.initiator.call("stats")
