@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from .._native import Npus
-from ..errors import InvalidArgumentError, KVFlowError
-from ..memory.places import named
+from ..errors import KVFlowError
+from ..memory.places import common_place
 from ..memory.tensors import Tensor
 from .operations import Operations
 from .settings import Settings
@@ -24,14 +24,14 @@ class Devices:
 
     def place_of(self, tensors: Sequence[Tensor]) -> int:
         """Where a registration lies. Its device is opened if need be."""
-        places = {tensor.place for tensor in tensors}
-        if len(names := sorted(set(map(named, places)))) > 1:
-            raise InvalidArgumentError(f"its tensors must lie on one device, not on {' and '.join(names)}")
-        place = max(places)  # Pinned only if all of it is.
+        place = common_place({tensor.place for tensor in tensors}, (tensor.address for tensor in tensors))
+        self.use(place)
+        return place
+
+    def use(self, place: int) -> None:
         if place >= 0 and place not in self._in_use:
             self._npus.use(place, self._settings.staging, self._settings.liveness)
             self._in_use.add(place)
-        return place
 
     async def recall(self) -> None:
         """Give peers a moment to close what they imported: ACL wants them to go first."""

@@ -107,7 +107,7 @@ class Engine:
         return self
 
     async def close(self, *, timeout: float | None = None) -> None:
-        """Abort what is in flight, cut all links and let go of all memory. It waits for no peer."""
+        """Abort what is in flight, cut all links and let go of all memory. It waits for no peer's calls."""
         limit = timeout_or(timeout)
         parts, self._parts = self._parts, None
         if self._closing:
@@ -166,7 +166,11 @@ class Engine:
         return self._running().registrations.add_region(name, buffer, access)
 
     async def unregister(self, cache_or_region: Cache | Region, *, timeout: float | None = None) -> None:
-        """Fail the transfers that use this memory, and return once none can touch it. No peer is awaited."""
+        """Fail the transfers that use this memory, and return once none can touch it.
+
+        That is a fence, which no timeout cuts short. It waits for no peer, except one that has imported
+        device memory, until that peer has closed it or its link has ended.
+        """
         timeout_or(timeout)
         await self._running().registrations.remove(cache_or_region)
 

@@ -1,9 +1,10 @@
 """Where memory lies: on an NPU, by its number, or on the host."""
 
 import re
+from collections.abc import Collection, Iterable
 
 from .._native import place_of
-from ..errors import DeviceError
+from ..errors import DeviceError, InvalidArgumentError
 
 # Mirrors `Place` in _native/core/memory.h.
 ORDINARY, PINNED = -1, -2
@@ -20,10 +21,7 @@ def named(place: int) -> str:
 def place_for(address: int, device: str | None) -> int:
     """Check a device's name, and ask ACL for what it leaves open."""
     if device == "cpu":
-        try:
-            return min(place_of(address), ORDINARY)
-        except DeviceError:
-            return ORDINARY
+        return ORDINARY
     if device is None:
         try:
             return place_of(address)
@@ -33,3 +31,15 @@ def place_for(address: int, device: str | None) -> int:
     if not found:
         raise unsupported(device)
     return max(place_of(address), 0) if found[1] is None else int(found[1])
+
+
+def common_place(places: Collection[int], addresses: Iterable[int]) -> int:
+    """Where tensors lie together. Host memory is pinned only if all of it is."""
+    if len(names := sorted(set(map(named, places)))) > 1:
+        raise InvalidArgumentError(f"the tensors must lie on one device, not on {' and '.join(names)}")
+    if (place := max(places)) >= 0:
+        return place
+    try:
+        return PINNED if all(place_of(address) == PINNED for address in addresses) else ORDINARY
+    except DeviceError:
+        return ORDINARY

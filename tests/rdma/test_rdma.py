@@ -26,6 +26,11 @@ FAULTS = {
     "link down": ("ip link set veth1 down", "ip link set veth1 up"),
     "loss": ("tc qdisc add dev veth1 root netem loss 100%", "tc qdisc del dev veth1 root"),
     "delay": ("tc qdisc add dev veth1 root netem delay 2s limit 100000", "tc qdisc del dev veth1 root"),
+    "large packets lost": (
+        "tc qdisc add dev veth1 root handle 1: netem delay 10us; "
+        "tc qdisc add dev veth1 parent 1:1 bfifo limit 2000",
+        "tc qdisc del dev veth1 root",
+    ),
     "lag": ("tc qdisc add dev veth1 root netem delay 30ms limit 100000", "tc qdisc del dev veth1 root"),
 }
 
@@ -40,7 +45,7 @@ def ports_active():
 async def fault(name):
     """On the cable between rxe0 and rxe1."""
     make, mend = FAULTS[name]
-    subprocess.run(make.split(), check=True)
+    subprocess.run(make, shell=True, check=True)
     try:
         yield
     finally:
@@ -233,6 +238,14 @@ async def test_a_failed_path_with_no_fallback_fails_its_calls_and_writes_nothing
         await packets_delivered()
     await pair.pull([2], [3])
     assert pair.pool.received() == moved(FAR, [2], [3])
+
+
+async def test_a_path_that_passes_only_small_packets_is_given_up(lab):
+    pair = await lab.pair(options={"transports": ["rdma", "tcp"]}, blocks=64, **SEVERAL_SLICES)
+    async with fault("large packets lost"):
+        assert (await pair.pull(range(64), range(64))).transport == "tcp"
+    assert counted(pair.engine, "connections") <= 5
+    assert pair.pool.received() == moved(FAR, range(64), range(64))
 
 
 async def packets_delivered():

@@ -61,4 +61,14 @@ void Descriptor::close() {
   ::close(fd);
 }
 
+ClosedAtFork::ClosedAtFork(std::vector<int> fds) : fds_(std::move(fds)) {
+  std::lock_guard lock(process_mutex());
+  process().open.insert(fds_.begin(), fds_.end());
+}
+
+ClosedAtFork::~ClosedAtFork() {
+  std::lock_guard lock(process_mutex());
+  for (const int fd : fds_) process().open.erase(fd);
+}
+
 }  // namespace kvflow

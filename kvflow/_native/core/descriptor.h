@@ -3,6 +3,7 @@
 
 #include <mutex>
 #include <utility>
+#include <vector>
 
 namespace kvflow {
 
@@ -28,6 +29,17 @@ class Descriptor {
  private:
   int fd_ = -1;
   int generation_ = 0;
+};
+
+// The same, for descriptors that a library owns.
+class ClosedAtFork {
+ public:
+  explicit ClosedAtFork(std::vector<int> fds);
+  ~ClosedAtFork();
+  ClosedAtFork(const ClosedAtFork&) = delete;
+
+ private:
+  std::vector<int> fds_;
 };
 
 }  // namespace kvflow

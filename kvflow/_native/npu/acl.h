@@ -10,6 +10,7 @@
 namespace kvflow::acl {
 
 constexpr int kSuccess = 0;               // ACL_SUCCESS
+constexpr int kBadArgument = 100000;      // ACL_ERROR_INVALID_PARAM
 constexpr int kRepeatedInit = 100002;     // ACL_ERROR_REPEAT_INITIALIZE
 constexpr int kUnsupportedCall = 200001;  // ACL_ERROR_API_NOT_SUPPORT
 constexpr int kUnsupported = 207000;      // ACL_ERROR_RT_FEATURE_NOT_SUPPORT
@@ -42,6 +43,8 @@ struct PointerFacts {  // aclrtPtrAttributes
   X(aclInit, int(const char*))                                             \
   X(aclGetRecentErrMsg, const char*())                                     \
   X(aclrtSetDevice, int(int32_t))                                          \
+  X(aclrtCreateContext, int(void**, int32_t))                              \
+  X(aclrtDestroyContext, int(void*))                                       \
   X(aclrtGetCurrentContext, int(void**))                                   \
   X(aclrtSetCurrentContext, int(void*))                                    \
   X(aclrtCreateStream, int(void**))                                        \

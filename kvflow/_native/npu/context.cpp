@@ -5,7 +5,6 @@
 #include "npu/acl.h"
 
 namespace kvflow {
-namespace {
 
 void* default_context(int device) {
   static auto& known = *new std::map<std::pair<int, int>, void*>;
@@ -21,8 +20,6 @@ void* default_context(int device) {
   std::lock_guard lock(process_mutex());
   return known[key] = context;
 }
-
-}  // namespace
 
 OnDevice::OnDevice(int device) {
   const auto& lib = acl::library();
@@ -58,6 +55,8 @@ StreamGate::StreamGate(int device, uint64_t stream)
   const Status status = attempt([&] {
     acl::check(lib.aclrtRecordEvent(event_, reinterpret_cast<void*>(stream)), "marking the caller's stream");
   });
+  static std::atomic<uint64_t> recorded;
+  number = ++recorded;
   if (status.ok()) return;
   lib.aclrtDestroyEvent(event_);
   throw Failure(status);

@@ -5,7 +5,10 @@
 
 namespace kvflow {
 
-// Makes a device's default context, which torch uses too, this thread's for a while.
+// The device's default context, which torch uses too. Finding it may make it this thread's.
+void* default_context(int device);
+
+// Makes a device's default context this thread's for a while.
 class OnDevice {
  public:
   explicit OnDevice(int device);
@@ -29,6 +32,7 @@ class StreamGate : public Gate {
 
   const int device;
   const uint64_t stream;
+  uint64_t number = 0;  // Grows with each gate that is recorded.
 
  private:
   void* event_ = nullptr;

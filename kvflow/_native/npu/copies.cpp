@@ -53,10 +53,10 @@ void Copies::issue(const Slice& slice, int kind, void* stream) {
 void Copies::issue(const Rows& rows) {
   const auto& lib = acl::library();
   const bool batched = batches_ && lib.aclrtMemcpyBatchAsync && kind_ != acl::kDeviceToDevice;
-  if (rectangles_ && lib.aclrtMemcpy2dAsync && rows.height >= (batched ? kRowsWorthACall : 2) &&
+  if (rectangles_[kind_] && lib.aclrtMemcpy2dAsync && rows.height >= (batched ? kRowsWorthACall : 2) &&
       accepted(lib.aclrtMemcpy2dAsync(rows.dst, rows.dst_pitch, rows.src, rows.src_pitch, rows.width,
                                       rows.height, kind_, stream_),
-               rectangles_)) {
+               rectangles_[kind_])) {
     return;
   }
   for (size_t row = 0; row < rows.height; ++row) {
@@ -85,7 +85,8 @@ void Copies::flush() {
 }
 
 bool Copies::accepted(int code, bool& supported) {
-  supported = code != acl::kUnsupported && code != acl::kUnsupportedCall;
+  // CANN 8.5 calls a 2D copy between devices a bad argument. Plain copies will say if it really was one.
+  supported = code != acl::kUnsupported && code != acl::kUnsupportedCall && code != acl::kBadArgument;
   if (supported)
     acl::check(code, "a copy");
   else

@@ -28,7 +28,8 @@ class Copies {
   static bool accepted(int code, bool& supported);
 
   const int device_;
-  bool batches_ = true, rectangles_ = true;
+  bool batches_ = true;
+  bool rectangles_[4] = {true, true, true, true};  // By the kind of copy.
   int kind_ = 0;
   void* stream_ = nullptr;
   std::vector<void*> dsts_, srcs_;

@@ -18,7 +18,7 @@ void Npu::offload(std::function<void()> work, std::function<void(const Status&)>
     {
       Monitor::Unlock unlock(runtime_.monitor);
       status = attempt([&] {
-        if (!entered_) entered_.emplace(device_);
+        enter(false);
         work();
       });
     }
@@ -26,13 +26,29 @@ void Npu::offload(std::function<void()> work, std::function<void(const Status&)>
   });
 }
 
+// torch_npu makes its context stop at the first failure, so our streams need one of their own. Events, keys
+// and pinned memory are shared with others, and stay in the default one.
+void Npu::enter(bool own_context) {
+  const auto& lib = acl::library();
+  if (own_context && !context_) {
+    entered_ = nullptr;
+    acl::check(lib.aclrtCreateContext(&context_, device_), "making a context");
+  }
+  void* const wanted = own_context ? context_ : default_context(device_);
+  if (wanted != entered_) acl::check(lib.aclrtSetCurrentContext(wanted), "entering a context");
+  entered_ = wanted;
+}
+
 void Npu::shut_down() {
   {
     Monitor::Lock lock(runtime_.monitor);
     offload([this] {
+      if (!context_) return;
+      enter(true);
       for (Lane& lane : lanes_) {
         if (lane.stream) acl::library().aclrtDestroyStream(lane.stream);
       }
+      acl::library().aclrtDestroyContext(context_);
     });
   }
   thread_.reset();
@@ -73,42 +89,48 @@ void Npu::fence(Move& move) {
 void Npu::after(std::shared_ptr<StreamGate> gate, std::shared_ptr<Operation> waiter,
                 std::function<void(const Status&)> passed) {
   if (!failure_.ok()) return passed(failure_);
-  auto& queue = waiters_[gate->stream];
-  queue.push_back({std::move(gate), std::move(waiter), std::move(passed)});
+  waiters_[gate->stream].emplace(gate->number, Waiter{gate, std::move(waiter), std::move(passed)});
   idle_turns_ = 0;
   schedule();
 }
 
 void Npu::schedule() {
   if (std::exchange(scheduled_, true)) return;
-  // ACL gives no descriptor for an event, so gates are polled while any is shut: often at first, then less.
-  const auto busy = [this] {
-    return std::any_of(lanes_, lanes_ + 3, [](const Lane& lane) { return !lane.waiting.empty(); });
-  };
-  const int pause_us = busy() ? 0 : std::min(10 * idle_turns_++, 500);
-  offload([pause_us] { std::this_thread::sleep_for(std::chrono::microseconds(pause_us)); },
-          [this, busy](const Status&) {
-            watch_gates();
-            copy_some();
-            scheduled_ = false;
-            if (busy() || !waiters_.empty()) schedule();
-          });
+  thread_->run([this, chore = Chore(runtime_)] {
+    const auto busy = [this] {
+      return std::any_of(lanes_, lanes_ + 3, [](const Lane& lane) { return !lane.waiting.empty(); });
+    };
+    // ACL gives no descriptor for an event, so gates are polled while any is shut: often at first, then less.
+    if (!busy()) {
+      const int pause_us = 10 * std::exchange(idle_turns_, std::min(idle_turns_ + 1, 50));
+      Monitor::Unlock unlock(runtime_.monitor);
+      std::this_thread::sleep_for(std::chrono::microseconds(pause_us));
+    }
+    watch_gates();
+    copy_some();
+    scheduled_ = false;
+    if (busy() || !waiters_.empty()) schedule();
+  });
 }
 
 void Npu::watch_gates() {
   for (auto stream = waiters_.begin(); stream != waiters_.end();) {
-    std::deque<Waiter>& queue = stream->second;
+    auto& queue = stream->second;
     while (!queue.empty()) {
-      const Waiter first = queue.front();
+      const auto first = queue.begin();
+      const Waiter waiter = first->second;
       bool passed = true;
       Status status;
-      if (!first.operation->concluded()) {
+      if (!waiter.operation->concluded()) {
         Monitor::Unlock unlock(runtime_.monitor);
-        status = attempt([&] { passed = first.gate->passed(); });
+        status = attempt([&] {
+          enter(false);
+          passed = waiter.gate->passed();
+        });
       }
       if (!passed) break;
-      queue.pop_front();
-      if (!first.operation->concluded()) first.passed(status);
+      queue.erase(first);
+      if (!waiter.operation->concluded()) waiter.passed(status);
     }
     stream = queue.empty() ? waiters_.erase(stream) : std::next(stream);
   }
@@ -129,6 +151,7 @@ void Npu::copy_some() {
   for (Turn& turn : turns) {
     Monitor::Unlock unlock(runtime_.monitor);
     turn.status = attempt([&] {
+      enter(true);
       if (!turn.lane.stream)
         acl::check(acl::library().aclrtCreateStream(&turn.lane.stream), "making a stream");
       copies_.issue(turn.slice, turn.lane.kind, turn.lane.stream);
@@ -152,7 +175,8 @@ void Npu::synchronize(Lane& lane) {
     return lib.aclrtSynchronizeStreamWithTimeout(lane.stream, ms);
   };
   const int code = wait();
-  if (code != acl::kStreamTimedOut) return acl::check(code, "a copy");
+  if (code == acl::kSuccess) return;
+  // An error may come back before the stream is idle, so it is stopped, and destroying it waits for that.
   const Status why = attempt([&] { acl::check(code, "a copy"); });
   if (lib.aclrtStreamAbort(lane.stream) != acl::kSuccess || wait() == acl::kStreamTimedOut) {
     give_up();
@@ -176,7 +200,7 @@ void Npu::give_up() {
     for (const Slice& slice : std::exchange(lane.waiting, {})) landed(slice, failure_);
   }
   for (const auto& [stream, queue] : waiters_) {
-    for (const Waiter& waiter : queue) {
+    for (const auto& [number, waiter] : queue) {
       if (!waiter.operation->concluded()) waiter.passed(failure_);
     }
   }

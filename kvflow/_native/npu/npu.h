@@ -43,6 +43,7 @@ class Npu : public Mover {
   void post(const Slice& slice) override;
   void fence(Move& move) override;
 
+  void enter(bool own_context);
   void schedule();
   void copy_some();
   void synchronize(Lane& lane);
@@ -53,12 +54,14 @@ class Npu : public Mover {
   const Seconds patience_;
   Lane lanes_[3];
   Copies copies_;
-  std::map<uint64_t, std::deque<Waiter>> waiters_;  // By the caller's stream, whose gates open in order.
+  std::map<uint64_t, std::multimap<uint64_t, Waiter>>
+      waiters_;  // By the caller's stream, then in the order of recording.
   std::map<int, bool> peers_;
   Status failure_;
   bool scheduled_ = false;
   int idle_turns_ = 0;
-  std::optional<OnDevice> entered_;
+  void* context_ = nullptr;
+  void* entered_ = nullptr;
   std::unique_ptr<Workers> thread_;
 };
 

@@ -5,8 +5,9 @@ namespace kvflow {
 Fabric::Fabric(Runtime& runtime, Grants& grants, std::vector<std::unique_ptr<Nic>> nics)
     : runtime(runtime), grants(grants), nics_(std::move(nics)) {
   counters.nbytes_by_nic.resize(nics_.size());
-  // Two, so that a connection need not wait behind gigabytes being registered.
-  threads_ = std::make_unique<Workers>(runtime.monitor, 2, "kvflow-verbs");
+  for (const Chores kind : {kRegistering, kConnecting, kStopping}) {
+    threads_[kind] = std::make_unique<Workers>(runtime.monitor, kind == kConnecting ? 2 : 1, "kvflow-verbs");
+  }
   Monitor::Lock lock(runtime.monitor);
   for (size_t i = 0; i < nics_.size(); ++i) {
     runtime.reactor.poller().watch(nics_[i]->channel->fd, EPOLLIN, [this, i] { take_wake_ups(*nics_[i]); });
@@ -15,7 +16,7 @@ Fabric::Fabric(Runtime& runtime, Grants& grants, std::vector<std::unique_ptr<Nic
 }
 
 void Fabric::stop() {
-  threads_.reset();
+  for (auto& threads : threads_) threads.reset();
   nics_.clear();
 }
 
@@ -33,8 +34,8 @@ void Fabric::report(std::map<std::string, uint64_t>& stats) const {
   }
 }
 
-void Fabric::offload(std::function<void()> work, std::function<void(const Status&)> done) {
-  threads_->run(
+void Fabric::offload(Chores kind, std::function<void()> work, std::function<void(const Status&)> done) {
+  threads_[kind]->run(
       [&monitor = runtime.monitor, chore = Chore(runtime), work = std::move(work), done = std::move(done)] {
         Status status;
         {
@@ -65,9 +66,12 @@ void Fabric::pin(uint64_t memory, Pinning pinned) {
   ++counters.registrations;
   entry.pinned = make<Pinned>();
   entry.pinned->hold.take(grant, [this, memory](const Status& why) { settle(memory, why); });
-  offload([this, pinned = entry.pinned,
-           whole = grant->exposure().memory] { pinned->open(whole->tensors, nics_); },
-          [this, memory](const Status& status) { settle(memory, status); });
+  offload(
+      kRegistering,
+      [this, pinned = entry.pinned, whole = grant->exposure().memory] {
+        pinned->open(whole->tensors, nics_);
+      },
+      [this, memory](const Status& status) { settle(memory, status); });
 }
 
 void Fabric::settle(uint64_t memory, const Status& status) {
@@ -89,6 +93,8 @@ void Fabric::take_wake_ups(const Nic& nic) {
     lib.ibv_ack_cq_events(queue, 1);
     const auto found = on_completion.find(reinterpret_cast<uint64_t>(tag));
     if (found != on_completion.end()) std::function(found->second)();
+  } else if (errno != EAGAIN) {
+    runtime.reactor.poller().forget(nic.channel->fd);
   }
 }
 
@@ -97,13 +103,14 @@ void Fabric::take_news(size_t nic) {
   verbs::Context* const context = nics_[nic]->context.get();
   verbs::AsyncEvent event;
   if (lib.ibv_get_async_event(context, &event)) {
-    // A device that was removed leaves its descriptor readable for ever.
+    // A device that was removed leaves its descriptors readable for ever.
     if (errno != EAGAIN) runtime.reactor.poller().forget(context->async_fd);
     return;
   }
   lib.ibv_ack_async_event(&event);
   const bool up = event.event_type == verbs::kPortUp;
   const bool of_port = (up || event.event_type == verbs::kPortDown) && event.port_num == nics_[nic]->port;
+  if (event.event_type == verbs::kDeviceFatal) nics_[nic]->dead = true;
   if (!of_port && event.event_type != verbs::kDeviceFatal) return;
   for (const auto& [listener, tell] : decltype(on_port_news)(on_port_news)) {
     if (on_port_news.count(listener)) tell(nic, up);

@@ -28,14 +28,21 @@ class Fabric : public Service {
 
   const std::vector<std::unique_ptr<Nic>>& nics() const { return nics_; }
 
+  // Each has threads of its own, so that none waits behind gigabytes being registered, or a host that is
+  // gone.
+  enum Chores { kRegistering, kConnecting, kStopping };
+
   // Runs `work` without the lock, and then `done` with it.
-  void offload(std::function<void()> work, std::function<void(const Status&)> done = nullptr);
+  void offload(Chores kind, std::function<void()> work, std::function<void(const Status&)> done = nullptr);
 
   // Its last owner must let go under the lock. It is then closed on a thread of ours, and destroyed.
   template <class T, class... Arguments>
   std::shared_ptr<T> make(Arguments&&... arguments) {
-    return {new T(std::forward<Arguments>(arguments)...),
-            [this](T* made) { offload([made] { made->close(); }, [made](const Status&) { delete made; }); }};
+    return {new T(std::forward<Arguments>(arguments)...), [this](T* made) {
+              offload(
+                  std::is_same_v<T, Pinned> ? kRegistering : kStopping, [made] { made->close(); },
+                  [made](const Status&) { delete made; });
+            }};
   }
 
   // Calls back once the memory is registered, which happens once.
@@ -63,7 +70,7 @@ class Fabric : public Service {
   void take_news(size_t nic);
 
   std::vector<std::unique_ptr<Nic>> nics_;
-  std::unique_ptr<Workers> threads_;
+  std::unique_ptr<Workers> threads_[3];
   std::unordered_map<uint64_t, Entry> pins_;
   uint64_t last_tag_ = 0;
   bool ahead_ = false;

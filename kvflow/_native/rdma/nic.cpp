@@ -52,9 +52,9 @@ Failure verbs_failure(const std::string& doing) {
   Failure failure = system_failure(short_of_memory ? Code::kCapacity : Code::kDevice, doing.c_str());
   if (rlimit limit{};
       short_of_memory && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    failure.status.text +=
-        "; the memlock limit of " + std::to_string(limit.rlim_cur >> 10) +
-        " KiB is too low (use `ulimit -l unlimited`, or `--ulimit memlock=-1` for a container)";
+    failure.status.text += "; the memlock limit of " + std::to_string(limit.rlim_cur >> 10) +
+                           " KiB is too low, and each port counts (use `ulimit -l unlimited`, or `--ulimit "
+                           "memlock=-1` for a container)";
   }
   return failure;
 }
@@ -125,7 +125,8 @@ Nic::Nic(Owned<verbs::Context> opened, std::string device_name, uint8_t port, co
 
 verbs::PortFacts Nic::port_facts() const {
   verbs::PortFacts facts{};
-  if (verbs::library().ibv_query_port(context.get(), port, &facts) || facts.state != verbs::kPortActive) {
+  if (dead || verbs::library().ibv_query_port(context.get(), port, &facts) ||
+      facts.state != verbs::kPortActive) {
     throw unusable("port " + name + " is down");
   }
   return facts;

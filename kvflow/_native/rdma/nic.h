@@ -1,11 +1,13 @@
 // One active port of an RDMA device. Opening, closing and locating it may block.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "core/counted.h"
+#include "core/descriptor.h"
 #include "core/status.h"
 #include "rdma/verbs.h"
 
@@ -61,12 +63,15 @@ class Nic : Counted {
   const Owned<verbs::Domain> domain;
   const Owned<verbs::Channel> channel;
 
+  std::atomic<bool> dead{false};  // The device has failed, or was removed.
   Whereabouts at_start;
   uint64_t most_registered_nbytes, most_read_nbytes;
   uint32_t depth, scatter;
   uint8_t reads_out, reads_in;
 
  private:
+  const ClosedAtFork descriptors_{{context->cmd_fd, context->async_fd, channel->fd}};
+
   verbs::PortFacts port_facts() const;
   verbs::GidEntry choose_gid(const verbs::PortFacts& facts) const;
 };

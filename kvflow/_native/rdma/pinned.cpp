@@ -41,6 +41,11 @@ void Pinned::open(const std::vector<Tensor>& tensors, const std::vector<std::uni
 }
 
 void Pinned::add(const Nic& nic, Keys::Range range) {
+  if (nic.dead) {
+    // Nothing connects through it any more, and the others must go on.
+    local.keys.push_back(0);
+    return remote.keys.push_back(0);
+  }
   const auto& lib = verbs::library();
   const uint64_t nbytes = range.end - range.begin;
   const std::string doing = "registering " + std::to_string(nbytes) + " bytes with " + nic.name;

@@ -104,7 +104,7 @@ void Pipeline::abandon(const std::string& why, bool path_failed) {
   if (posted_.empty()) return retire();
   // Bytes may land between the error state and a request's flush, but never after that.
   chore_.emplace(fabric_.runtime);
-  fabric_.offload([queue_pair = queue_pair_] { queue_pair->fail(); });
+  fabric_.offload(Fabric::kStopping, [queue_pair = queue_pair_] { queue_pair->fail(); });
   patience_.set(now() + kLongestFlush, [this] { retire(); });
 }
 

@@ -5,6 +5,7 @@ namespace {
 
 // Each miss can take a second, and linking waits for the first round.
 constexpr size_t kMissesPerRound = 2;
+constexpr int kBreaksBeforeRest = 2;
 constexpr Seconds kFirstPause = 1, kLongestPause = 60;
 
 }  // namespace
@@ -59,6 +60,12 @@ const Rails::Rail* Rails::best(int dst_node, int src_node) const {
   return best;
 }
 
+void Rails::carried(size_t nic) {
+  for (Rail& rail : rails_) {
+    if (rail.nic == nic) rail.pause = rail.breaks = 0;
+  }
+}
+
 bool Rails::any(bool Rail::* state) const {
   return std::any_of(rails_.begin(), rails_.end(), [&](const Rail& rail) { return rail.*state; });
 }
@@ -78,8 +85,9 @@ void Rails::dial(Rail& rail) {
                                                               : 0];
   const auto queue_pair =
       fabric_.make<QueuePair>(*fabric_.nics()[rail.nic], QueuePair::Role::kReader, fabric_.new_tag());
-  fabric_.offload([queue_pair] { queue_pair->open(); },
-                  then(rail, [this, &rail, queue_pair] { introduce(rail, queue_pair); }));
+  fabric_.offload(
+      Fabric::kConnecting, [queue_pair] { queue_pair->open(); },
+      then(rail, [this, &rail, queue_pair] { introduce(rail, queue_pair); }));
 }
 
 void Rails::introduce(Rail& rail, std::shared_ptr<QueuePair> queue_pair) {
@@ -91,6 +99,7 @@ void Rails::introduce(Rail& rail, std::shared_ptr<QueuePair> queue_pair) {
              [self = shared_from_this(), &rail, queue_pair](const Status& status, Reader& reply) {
                if (!status.ok()) return self->missed(rail, "at the peer, " + status.text);
                self->fabric_.offload(
+                   Fabric::kConnecting,
                    [queue_pair, theirs = reply.get<QueuePair::Card>()] { queue_pair->connect(theirs); },
                    self->then(rail, [self, &rail, queue_pair] { self->probe(rail, queue_pair); }));
              });
@@ -109,16 +118,19 @@ void Rails::probe(Rail& rail, std::shared_ptr<QueuePair> queue_pair) {
     rail.up = rail.expected = true;
     rail.dialing = false;
     rail.misses = 0;
-    rail.pause = 0;
+    if (rail.breaks == 0) rail.pause = 0;
     self->changed_();
   };
   pipeline->start(read);
 }
 
 void Rails::missed(Rail& rail, const std::string& why) {
-  last_fault_ = why;
   rail.misses += rail.candidates.size() == 1 ? kMissesPerRound : 1;
-  if (rail.misses % kMissesPerRound) return dial(rail);
+  rail.misses % kMissesPerRound ? dial(rail) : rest(rail, why);
+}
+
+void Rails::rest(Rail& rail, const std::string& why) {
+  last_fault_ = why;
   rail.dialing = rail.expected = false;
   rail.pause = std::clamp(2 * rail.pause, kFirstPause, kLongestPause);
   rail.retry_at = now() + rail.pause;
@@ -134,6 +146,9 @@ void Rails::broke(Rail& rail, const std::string& why, bool path_failed) {
     return fabric_.runtime.monitor.defer(
         [fail = then(rail, nullptr), fault] { fail({Code::kDevice, fault}); });
   }
+  // The probe is one small packet, so a path that loses only large ones would pass it for ever.
+  if (path_failed && ++rail.breaks >= kBreaksBeforeRest)
+    return rest(rail, fault + ", again; compare the MTUs on the path");
   if (path_failed) link_->notice("an RDMA connection broke (" + fault + "), and is being made again");
   dial(rail);
 }

@@ -16,6 +16,7 @@ class Rails : public std::enable_shared_from_this<Rails>, Counted {
     bool expected = true;
     std::vector<size_t> candidates;  // The peer's NICs, likeliest first.
     size_t misses = 0;
+    int breaks = 0;  // Since it last carried a slice.
     Seconds retry_at = 0, pause = 0;
   };
 
@@ -32,6 +33,8 @@ class Rails : public std::enable_shared_from_this<Rails>, Counted {
   // Dials the rails that are down: those whose pause is over, or all.
   void retry(bool all);
 
+  void carried(size_t nic);
+
   // Null if none is up.
   const Rail* best(int dst_node, int src_node) const;
   bool any(bool Rail::* state) const;
@@ -43,6 +46,7 @@ class Rails : public std::enable_shared_from_this<Rails>, Counted {
   void introduce(Rail& rail, std::shared_ptr<QueuePair> queue_pair);
   void probe(Rail& rail, std::shared_ptr<QueuePair> queue_pair);
   void missed(Rail& rail, const std::string& why);
+  void rest(Rail& rail, const std::string& why);
   void broke(Rail& rail, const std::string& why, bool path_failed);
   void port_changed(size_t nic, bool up);
   // Calls `next` after a step that went well, unless the link has ended meanwhile.

@@ -5,7 +5,6 @@ namespace {
 
 constexpr uint64_t kSliceNbytes = 1 << 20;
 constexpr int kSlicesPerNic = 8;
-// A path may pass its probe and still lose large packets.
 constexpr int kMostAttempts = 3;
 
 // Other failures say that the source has let go, which no transport can help.
@@ -151,7 +150,10 @@ void RdmaMover::start_read(const std::shared_ptr<Job>& job, const Rails::Rail& r
   read->dst = Walk{move->dst.cursor(offset), &job->destination->local, rail.nic};
   read->left = nbytes;
   read->done = [self = self(), job, nic = rail.nic](Read::Result result) {
-    if (result == Read::Result::kLanded) self->fabric_.counters.nbytes_by_nic[nic] += job->slice.nbytes;
+    if (result == Read::Result::kLanded) {
+      self->fabric_.counters.nbytes_by_nic[nic] += job->slice.nbytes;
+      self->rails_->carried(nic);
+    }
     self->read_ended(job, result);
   };
   job->pipeline = rail.pipeline;
@@ -163,7 +165,7 @@ void RdmaMover::read_ended(const std::shared_ptr<Job>& job, Read::Result result)
   job->pipeline = nullptr;
   if (result == Read::Result::kLanded || stopped(job->slice)) return landed(drop(*job));
   if (result != Read::Result::kInterrupted && ++job->attempts == kMostAttempts) {
-    return give_up(job, {Code::kDevice, "an RDMA READ failed three times; compare the two sides' MTUs"});
+    return give_up(job, {Code::kDevice, "an RDMA READ failed three times"});
   }
   if (result == Read::Result::kRefused) {
     // The source's own answer says whether it has let go.

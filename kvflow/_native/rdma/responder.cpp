@@ -14,6 +14,7 @@ void Responder::connect(uint64_t id, Reader& body) {
   const auto queue_pair = queue_pairs_[their_nic] =
       fabric_.make<QueuePair>(*fabric_.nics()[nic], QueuePair::Role::kSource, 0);
   fabric_.offload(
+      Fabric::kConnecting,
       [queue_pair, theirs] {
         queue_pair->open();
         queue_pair->connect(theirs);

@@ -2,6 +2,8 @@
 // them.
 #pragma once
 
+#include <sys/mman.h>
+
 #include "core/operation.h"
 #include "device/host.h"
 #include "staging/pool.h"
@@ -36,9 +38,7 @@ class Depot {
 
   Depot(Runtime& runtime, Grants& grants)
       : host_(std::make_shared<HostMover>(runtime)),
-        packing_(runtime, grants, {kPackedNbytes, 32, {}}, [](const Pool::Allocated& allocated) {
-          allocated({new char[kPackedNbytes], std::default_delete<char[]>()}, {});
-        }) {}
+        packing_(runtime, grants, {kPackedNbytes, 32, {}}, map_pages) {}
 
   Mover* mover(Place src, Place dst) {
     return src.on_host() && dst.on_host() ? host_.get() : accelerator->mover(src, dst);
@@ -54,6 +54,15 @@ class Depot {
   Accelerator* accelerator = nullptr;
 
  private:
+  // Pages of its own: on older kernels a forked child loses those that are registered for RDMA.
+  static void map_pages(const Pool::Allocated& allocated) {
+    void* const pages =
+        mmap(nullptr, kPackedNbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED)
+      return allocated(nullptr, system_failure(Code::kCapacity, "making a buffer").status);
+    allocated({static_cast<char*>(pages), [](char* mapped) { munmap(mapped, kPackedNbytes); }}, {});
+  }
+
   std::shared_ptr<Mover> host_;
   Pool packing_;
 };

@@ -42,11 +42,26 @@ void StagedMover::post(const Slice& slice) {
   job->slice = slice;
   job->place = jobs_.insert(jobs_.end(), job);
   if (link_ && slice.move->dst.place().on_host()) return ask_to_pack(job);
-  depot_.accelerator->pool(true).borrow([this, job](Pool::Lent buffer, const Status& status) {
-    if (!job->place) return;
-    job->buffer = std::move(buffer);
-    job->buffer ? ask_to_pack(job) : finish(job, status);
-  });
+  unbuffered_.push_back(job);
+  admit();
+}
+
+void StagedMover::admit() {
+  Pool& pool = depot_.accelerator->pool(true);
+  // Small moves pass the window, and a frozen peer must not keep every buffer.
+  const size_t share = std::clamp<size_t>(pool.shape.most / 2, 1, kForDevices.window);
+  for (; !unbuffered_.empty() && buffered_ < share; unbuffered_.pop_front()) {
+    const JobPointer job = unbuffered_.front();
+    if (!job->place) continue;
+    job->admitted = ++buffered_;
+    runtime_.monitor.defer([this, &pool, job] {
+      pool.borrow([this, job](Pool::Lent buffer, const Status& status) {
+        if (!job->place) return;
+        job->buffer = std::move(buffer);
+        job->buffer ? ask_to_pack(job) : finish(job, status);
+      });
+    });
+  }
 }
 
 void StagedMover::fence(Move& move) {
@@ -114,6 +129,10 @@ void StagedMover::finish(JobPointer job, const Status& status) {
     packing->conclude({Code::kPeerLost, "the transfer is over"});
   job->buffer = nullptr;
   jobs_.erase(*std::exchange(job->place, std::nullopt));
+  if (job->admitted) {
+    --buffered_;
+    admit();
+  }
   landed(job->slice, status);
 }
 

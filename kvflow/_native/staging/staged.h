@@ -24,6 +24,7 @@ class StagedMover : public Mover {
   struct Job {
     Slice slice;
     std::optional<std::list<std::shared_ptr<Job>>::iterator> place;  // Empty once it is over.
+    bool admitted = false;
     Pool::Lent buffer;
     std::shared_ptr<Exchange> packing;
     uint64_t loan = 0;
@@ -35,6 +36,7 @@ class StagedMover : public Mover {
   void post(const Slice& slice) override;
   void fence(Move& move) override;
 
+  void admit();
   void ask_to_pack(const JobPointer& job);
   void fetch(const JobPointer& job);
   void store(const JobPointer& job);
@@ -47,6 +49,8 @@ class StagedMover : public Mover {
   const Purpose purpose_;
   std::shared_ptr<Packer> packer_;
   std::list<JobPointer> jobs_;
+  std::deque<JobPointer> unbuffered_;
+  size_t buffered_ = 0;
 };
 
 }  // namespace kvflow
