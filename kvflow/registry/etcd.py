@@ -1,0 +1,206 @@
+"""A member's side of etcd: its keys hang on one lease, and each view is a listing followed by a watch."""
+
+import asyncio
+import base64
+import contextlib
+import math
+import random
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import NoReturn
+
+from ..control.address import Address
+from ..errors import KVFlowError, NotFoundError, PeerLostError
+from .gateway import Gateway, Message, error_from, tls_context
+from .session import BEATS_PER_LEASE, Session
+from .urls import EtcdUrl
+from .view import KeptView
+
+_LEAST_PATIENCE, _MOST_PATIENCE = 1.0, 5.0
+
+
+@dataclass
+class _Lease:
+    """Outlives sessions, so that others notice nothing when this member changes endpoints."""
+
+    seconds: float
+    id: str | None = None
+
+
+class EtcdBackend:
+    def __init__(self, url: EtcdUrl, lease: float) -> None:
+        self._url = url
+        self._tls = tls_context(url) if url.tls else None
+        self._lease = _Lease(lease)
+        # Short enough to try another endpoint before the lease runs out.
+        self._patience = min(max(lease / 4, _LEAST_PATIENCE), _MOST_PATIENCE)
+        # A fleet's members spread over the endpoints.
+        self._endpoints = random.sample(url.endpoints, len(url.endpoints))
+
+    def __str__(self) -> str:
+        return f"the registry at {self._url}"
+
+    @contextlib.asynccontextmanager
+    async def connect(self) -> AsyncIterator[Session]:
+        async with contextlib.aclosing(await self._first_that_answers()) as session:
+            yield session
+
+    async def _first_that_answers(self) -> "_EtcdSession":
+        errors = []
+        for _ in range(len(self._endpoints)):
+            # The one in use goes last, since the next session will begin because it has failed.
+            self._endpoints.append(self._endpoints.pop(0))
+            try:
+                return await self._open(self._endpoints[-1])
+            except KVFlowError as error:
+                errors.append(error)
+        raise next((error for error in errors if type(error) is not PeerLostError), errors[-1])
+
+    async def _open(self, endpoint: Address) -> "_EtcdSession":
+        gateway = Gateway(self._url, endpoint, self._tls, self._patience)
+        session = _EtcdSession(gateway, self._url.prefix, self._lease)
+        try:
+            await gateway.log_in()
+            await session.renew()
+        except BaseException:
+            await session.aclose()
+            raise
+        return session
+
+
+@dataclass
+class _Watch:
+    task: asyncio.Task[None]
+    revision: int = 0  # The view is at least this recent.
+
+
+class _EtcdSession:
+    def __init__(self, gateway: Gateway, root: str, lease: _Lease) -> None:
+        self._gateway, self._root, self._lease = gateway, root, lease
+        self._watches: dict[str, _Watch] = {}
+        self._progress = asyncio.Event()
+        self._failures: asyncio.Queue[BaseException] = asyncio.Queue()
+
+    async def aclose(self) -> None:
+        tasks = [watch.task for watch in self._watches.values()]
+        for task in tasks:
+            task.cancel()
+        try:
+            await asyncio.gather(*tasks, return_exceptions=True)
+        finally:
+            await self._gateway.close()
+
+    async def run(self) -> NoReturn:
+        while True:
+            try:
+                async with asyncio.timeout(self._lease.seconds / BEATS_PER_LEASE):
+                    failure = await self._failures.get()
+            except TimeoutError:
+                if not await self.renew():
+                    raise PeerLostError("this member's lease ran out") from None
+            else:
+                raise failure
+
+    async def renew(self) -> bool:
+        """Whether the lease stood. With none, this checks the endpoint: a quiet watch tells nothing."""
+        if (lease := self._lease.id) is None:
+            await self._gateway.call("maintenance/status", {})
+        elif int((await self._gateway.call("lease/keepalive", {"ID": lease})).get("TTL", 0)) <= 0:
+            self._lease.id = None
+            return False
+        return True
+
+    async def put(self, key: str, packed: bytes) -> None:
+        if self._lease.id is None:
+            granted = await self._gateway.call("lease/grant", {"TTL": math.ceil(self._lease.seconds)})
+            self._lease.id = granted["ID"]
+        request = {"key": self._encode(key), "value": _base64(packed), "lease": self._lease.id}
+        try:
+            reply = await self._gateway.call("kv/put", request)
+        except NotFoundError:
+            self._lease.id = None
+            raise PeerLostError("this member's lease ran out") from None
+        await self._until_seen(key, _revision(reply))
+
+    async def delete(self, key: str) -> None:
+        if self._lease.id is not None:
+            ours = {"key": self._encode(key), "target": "LEASE", "result": "EQUAL", "lease": self._lease.id}
+            request = {"compare": [ours], "success": [{"request_delete_range": {"key": ours["key"]}}]}
+            if (reply := await self._gateway.call("kv/txn", request)).get("succeeded"):
+                await self._until_seen(key, _revision(reply))
+
+    async def watch(self, view: KeptView) -> None:
+        await self.unwatch(view.prefix)
+        task = asyncio.create_task(self._follow(view), name="kvflow-registry")
+        task.add_done_callback(self._watch_ended)
+        self._watches[view.prefix] = _Watch(task)
+        await self._until_seen(view.prefix, 1)
+
+    async def unwatch(self, prefix: str) -> None:
+        if watch := self._watches.get(prefix):
+            watch.task.cancel()
+            await asyncio.wait([watch.task])
+            del self._watches[prefix]
+
+    async def leave(self) -> None:
+        lease, self._lease.id = self._lease.id, None
+        if lease is not None:
+            with contextlib.suppress(NotFoundError):
+                await self._gateway.call("lease/revoke", {"ID": lease})
+
+    async def _until_seen(self, key: str, revision: int) -> None:
+        watches = [watch for prefix, watch in self._watches.items() if key.startswith(prefix)]
+        while any(watch.revision < revision for watch in watches):
+            self._progress.clear()
+            await self._progress.wait()
+
+    def _watch_ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            self._failures.put_nowait(task.exception() or PeerLostError("etcd ended a watch"))
+
+    async def _follow(self, view: KeptView) -> None:
+        start = (self._root + view.prefix).encode()
+        # No byte of UTF-8 is 0xff, so the last one can always be raised.
+        span = {"key": _base64(start), "range_end": _base64(start[:-1] + bytes([start[-1] + 1]))}
+        while True:
+            listing = await self._gateway.call("kv/range", span)
+            view.load(dict(map(self._decode, listing.get("kvs", []))))
+            self._advance(view, _revision(listing))
+            request = {"create_request": span | {"start_revision": _revision(listing) + 1}}
+            async with contextlib.aclosing(self._gateway.stream("watch", request)) as replies:
+                async for reply in replies:
+                    if reply.get("compact_revision"):
+                        break  # The changes since the listing are gone, and only a new one can tell.
+                    if reply.get("canceled"):
+                        raise error_from(reply.get("cancel_reason", "the watch was cancelled"))
+                    self._take(view, reply.get("events", []))
+                else:
+                    return
+
+    def _take(self, view: KeptView, events: list[Message]) -> None:
+        changes: dict[str, bytes | None] = {}
+        for event in events:
+            key, packed = self._decode(event["kv"])
+            changes[key] = None if event.get("type") == "DELETE" else packed
+        if events:
+            view.update(changes)
+            self._advance(view, int(events[-1]["kv"]["mod_revision"]))
+
+    def _advance(self, view: KeptView, revision: int) -> None:
+        self._watches[view.prefix].revision = revision
+        self._progress.set()
+
+    def _encode(self, key: str) -> str:
+        return _base64((self._root + key).encode())
+
+    def _decode(self, entry: Message) -> tuple[str, bytes]:
+        key = base64.b64decode(entry["key"]).decode(errors="replace")
+        return key.removeprefix(self._root), base64.b64decode(entry.get("value", ""))
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _revision(reply: Message) -> int:
+    return int(reply["header"]["revision"])
