@@ -1,0 +1,101 @@
+"""kvflow's own registry: its secret, its limits and its command."""
+
+import asyncio
+import signal
+import subprocess
+import sys
+
+import pytest
+from registry.members import watching
+
+import kvflow
+from kvflow.registry import Registry, table
+
+
+async def test_members_must_prove_the_secret(lab, monkeypatch):
+    monkeypatch.setenv("KVFLOW_SECRET", "right")
+    async with Registry() as registry:
+        for secret in ("wrong", ""):
+            with pytest.raises(kvflow.AccessDeniedError, match=registry.url):
+                await lab.near(registry=registry.url, secret=secret)
+        await lab.near(registry=registry.url.removeprefix("tcp://"), secret="right")
+
+
+async def test_listening_beyond_loopback_needs_a_secret(lab):
+    with pytest.raises(kvflow.InvalidArgumentError, match="secret"):
+        await Registry("0.0.0.0:0").start()
+
+
+async def test_a_registry_and_an_engine_are_not_taken_for_each_other(lab):
+    engine = (await lab.near()).engine
+    async with Registry() as registry:
+        with pytest.raises(kvflow.ProtocolError, match="a registry listens there"):
+            await engine.link(registry.url)
+    with pytest.raises(kvflow.ProtocolError, match="did not answer as a registry"):
+        await lab.near("other", registry=engine.address)
+
+
+async def test_closing_the_registry_leaves_views_as_they_were(join):
+    async with Registry() as registry:
+        url = registry.url
+        for number in range(8):
+            await join(url).publish(f"nodes/{number}", number)
+        watchers = [await watching(join(url)) for _ in range(8)]
+    with pytest.raises(kvflow.ClosedError):
+        await registry.start()
+    async with Registry(url):
+        await join(url).publish("nodes/8", 8)
+        for seen in watchers:
+            await seen.becomes({str(number): number for number in range(9)})
+            assert len(seen.views) == 2
+
+
+async def test_garbage_harms_no_member(join):
+    async with Registry() as registry:
+        member = join(registry.url)
+        seen = await watching(member)
+        reader, writer = await asyncio.open_connection("127.0.0.1", registry.url.rpartition(":")[2])
+        writer.write(b"garbage!")
+        assert b"not kvflow" in await reader.read()
+        writer.close()
+        await member.publish("nodes/a", 1)
+        assert seen.now == {"a": 1}
+
+
+@pytest.mark.parametrize(("limit", "most"), [("MOST_ENTRIES", 2), ("MOST_NBYTES", 250)])
+async def test_a_full_registry_refuses_only_what_does_not_fit(join, monkeypatch, limit, most):
+    monkeypatch.setattr(table, limit, most)
+    async with Registry() as registry:
+        member = join(registry.url)
+        seen = await watching(member)
+        for key in "abab":
+            await member.publish(f"nodes/{key}", bytes(100))
+        with pytest.raises(kvflow.CapacityError, match="full"):
+            await member.publish("nodes/c", bytes(100))
+        await member.withdraw("nodes/a")
+        await member.publish("nodes/d", bytes(100))
+        assert seen.now.keys() == {"b", "d"}
+
+
+async def test_watches_are_limited_and_stopping_one_makes_room(join):
+    async with Registry() as registry:
+        member = join(registry.url)
+        watchers = [await watching(member, f"{number}/") for number in range(table.MOST_WATCHES)]
+        with pytest.raises(kvflow.CapacityError, match="256"):
+            await watching(member)
+        watchers[0].stop()
+        await asyncio.sleep(0)
+        await watching(member)
+
+
+async def test_the_command_prints_its_url_and_ends_on_sigterm(join):
+    command = [sys.executable, "-m", "kvflow", "registry", "--listen"]
+    with subprocess.Popen([*command, "127.0.0.1:0"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip()
+            await join(url).publish("key", 1)
+            second = subprocess.run([*command, url], capture_output=True, text=True)
+            assert (second.returncode, "already in use" in second.stderr) == (1, True)
+        finally:
+            process.send_signal(signal.SIGTERM)
+    assert process.returncode == 0
