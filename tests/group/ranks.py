@@ -4,12 +4,12 @@ import asyncio
 
 from support import PATIENCE, outcome
 
-from kvflow.group import Group
+import kvflow
 
 
 async def join(side, address, rank, size):
     # A side closes its `engine` before the leak check.
-    side.group = side.engine = Group(address, rank=rank, size=size, timeout=PATIENCE)
+    side.group = side.engine = kvflow.Group(address, rank=rank, size=size, timeout=PATIENCE)
     await side.group.start()
 
 
@@ -32,7 +32,7 @@ class Ranks:
 
     def new(self, rank, size, address=None, **options):
         options.setdefault("timeout", PATIENCE)
-        self._groups.append(Group(address or self.address, rank=rank, size=size, **options))
+        self._groups.append(kvflow.Group(address or self.address, rank=rank, size=size, **options))
         return self._groups[-1]
 
     async def near(self, size, **options):

@@ -7,7 +7,6 @@ import pytest
 from support import PATIENCE
 
 import kvflow
-from kvflow.blocking.group import Group as BlockingGroup
 
 from .ranks import join
 
@@ -17,7 +16,7 @@ async def both(lab, ranks):
     """A blocking rank 0 here, and rank 1 in another process."""
     far = await lab.process()
     joining = far.run(join, ranks.address, 1, 2)
-    group = BlockingGroup(ranks.address, rank=0, size=2, timeout=PATIENCE)
+    group = kvflow.blocking.Group(ranks.address, rank=0, size=2, timeout=PATIENCE)
     with await asyncio.to_thread(group.start):
         await joining
         yield group, far
@@ -60,4 +59,4 @@ async def test_closing_from_several_threads_ends_a_waiting_call(both):
 
 async def test_a_failed_start_leaves_nothing_behind(ranks):
     with pytest.raises(kvflow.DeadlineError, match="rank 1 had not joined"):
-        BlockingGroup(ranks.address, rank=0, size=2, timeout=0.05).start()
+        kvflow.blocking.Group(ranks.address, rank=0, size=2, timeout=0.05).start()

@@ -10,7 +10,6 @@ import pytest
 from support import PATIENCE, require, started, still_pending
 
 import kvflow
-from kvflow.group import Group
 
 from .ranks import join
 
@@ -90,7 +89,7 @@ async def test_the_next_group_can_use_the_same_address_at_once(lab, ranks):
     async def work(side, address, rank):
         seen = []
         for run in range(10):
-            async with Group(address, rank=rank, size=3, timeout=PATIENCE) as group:
+            async with kvflow.Group(address, rank=rank, size=3, timeout=PATIENCE) as group:
                 seen.append(await group.all_gather(run))
         return seen
 
@@ -102,7 +101,7 @@ async def test_the_next_group_can_use_the_same_address_at_once(lab, ranks):
 async def test_256_ranks(lab, ranks):
     async def work(side, address, first):
         async def member(rank):
-            async with Group(address, rank=rank, size=256, timeout=3 * PATIENCE) as group:
+            async with kvflow.Group(address, rank=rank, size=256, timeout=3 * PATIENCE) as group:
                 await group.barrier()
                 return await group.all_gather(rank), await group.broadcast(rank, root=255)
 

@@ -72,6 +72,19 @@ async def test_a_frozen_rank_is_named_and_can_catch_up(ranks, frozen):
     assert await asyncio.gather(theirs, *(group.all_gather(1) for group in near)) == [[1] * 3] * 3
 
 
+async def test_a_busy_rank_0_does_not_succeed_in_a_round_that_another_has_given_up(ranks):
+    async def stall_then_call(side):
+        os.kill(os.getpid(), signal.SIGSTOP)
+        await side.group.barrier()
+
+    far, near = await ranks.with_far(0, 2)
+    theirs = far.run(stall_then_call)
+    await far.frozen()
+    assert_all(await outcomes(near.barrier(timeout=0.05)), DeadlineError, "rank 0")
+    far.thaw()
+    assert_all(await outcomes(theirs), DeadlineError, "timed out on rank 1")
+
+
 async def test_a_frozen_rank_does_not_hold_up_rank_0s_close(ranks):
     far, host = await ranks.with_far(1, 2)
     await far.freeze()

@@ -8,15 +8,13 @@ from support import started
 
 import kvflow
 from kvflow import AccessDeniedError, CapacityError, ClosedError, InvalidArgumentError, PeerLostError
-from kvflow.blocking.group import Group as BlockingGroup
 from kvflow.control.address import parse_address
 from kvflow.control.connection import Connection
-from kvflow.group import Group
 
 from .ranks import assert_all, outcomes
 
 
-@pytest.mark.parametrize("kind", [Group, BlockingGroup], ids=["async", "blocking"])
+@pytest.mark.parametrize("kind", [kvflow.Group, kvflow.blocking.Group], ids=["async", "blocking"])
 @pytest.mark.parametrize(
     ("change", "words"),
     [
