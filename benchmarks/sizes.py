@@ -40,6 +40,7 @@ class Sizes:
     bulk: Shape
     model: Model
     live_offers: int
+    stored_keys: int
     in_flight: int
     pings: int
     rounds: int
@@ -56,6 +57,7 @@ FULL = Sizes(
     bulk=Shape(_MLA_LAYER * 61, blocks=120, moved=120),  # just over 1 GiB
     model=Model(layers=80, heads=8, head_size=128, tokens=1024),  # Llama-3-70B
     live_offers=100_000,
+    stored_keys=1_000_000,
     in_flight=64,
     pings=256,
     rounds=7,
@@ -68,6 +70,7 @@ SMOKE = Sizes(
     bulk=Shape(_MLA_LAYER * 2, blocks=16, moved=16),
     model=Model(layers=2, heads=8, head_size=128, tokens=128),
     live_offers=1000,
+    stored_keys=20_000,
     in_flight=8,
     pings=8,
     rounds=1,

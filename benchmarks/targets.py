@@ -87,6 +87,29 @@ def _of_handoff(row: str) -> Iterator[Target]:
         yield Target(f"{call} among many offers, us", many, "<=", 1.0, baselines=(few,))
 
 
+def _of_store() -> Iterator[Target]:
+    def against(peer: str, row: str, *figure: str, relation: Relation, bound: float) -> Target:
+        workload, case, name = figure
+        return Target(
+            f"{workload} {case}, {name}",
+            (row, workload, case, name),
+            relation,
+            bound,
+            baselines=((peer, workload, case, name),),
+        )
+
+    for row, ratio in ("kvflow-store-tcp", 3.0), ("kvflow-store-local", 6.0):
+        for case in "put", "get":
+            yield against("mooncake-store", row, "store", case, "gb_s", relation=">=", bound=ratio)
+        for case in "put 4 KiB", "get 4 KiB", "match 256":
+            yield against("mooncake-store", row, "lookups", case, "p50_us", relation="<=", bound=1.0)
+    for case in (f"{call} x{ranks}" for ranks in (2, 4) for call in ("barrier", "all_gather")):
+        yield against("gloo", "kvflow-group", "barrier", case, "p50_us", relation="<=", bound=1.0)
+    few, many = (("kvflow-fleet", "keys", case, "p50_us") for case in ("a tenth", "all"))
+    yield Target("look-up among many keys, us", many, "<=", 1.2, baselines=(few,))
+    yield Target("memory for a key", ("kvflow-fleet", "keys", "all", "nbytes_per_key"), "<", 400.0, " B")
+
+
 def evaluate(results: Iterable[Result]) -> list[Check]:
     """Judge each target whose kvflow figure was measured."""
     figures = {
@@ -96,6 +119,7 @@ def evaluate(results: Iterable[Result]) -> list[Check]:
         if not isinstance(value, str)
     }
     targets = [target for row in _RIVALS for target in of_row(row)]
+    targets += _of_store()
     for case in "paged", "small":
         figure = ("kvflow-chain", "requests", case, "ns_per_piece")
         targets.append(Target(f"building requests, {case}", figure, "<", 100.0, " ns"))

@@ -20,11 +20,14 @@ from .errors import (
     PeerLostError,
     ProtocolError,
 )
+from .group import Group
 from .memory.handles import Cache, Region
 from .memory.layout import Layout, Shard
 from .memory.pointer import Pointer
 from .memory.selection import Selection
 from .memory.shared import empty
+from .registry import Registry
+from .store import Store, block_keys
 
 __version__ = "0.1.0"
 
@@ -37,6 +40,7 @@ __all__ = [
     "DeviceError",
     "Engine",
     "ExpiredError",
+    "Group",
     "InvalidArgumentError",
     "KVFlowError",
     "Layout",
@@ -48,10 +52,13 @@ __all__ = [
     "ProtocolError",
     "RdmaOptions",
     "Region",
+    "Registry",
     "Reservation",
     "Selection",
     "Shard",
+    "Store",
     "Transfer",
+    "block_keys",
     "blocking",
     "empty",
     "ticket",

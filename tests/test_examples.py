@@ -45,6 +45,14 @@ def test_transformers_handoff_decodes_the_tokens_of_one_process() -> None:
     assert re.fullmatch(r"All \d+ greedy tokens match\.", verdict)
 
 
+@pytest.mark.timeout(420)
+def test_prefix_reuse_gives_the_same_tokens_from_the_store() -> None:
+    stored, cold, warm, verdict = run_example("prefix_reuse.py", timeout=400).stdout.splitlines()
+    blocks = int(re.match(r"Stored (\d+) blocks", stored)[1])
+    assert "reused 0 " in cold and f"reused {16 * blocks} " in warm and blocks > 20
+    assert re.fullmatch(r"All \d+ greedy tokens match\.", verdict)
+
+
 def test_pipeline_loses_no_block_to_aborts_or_a_restart() -> None:
     done = run_example("pipeline.py")
     served, aborted, retried, lost = map(int, re.findall(r"\d+", done.stdout))

@@ -124,7 +124,7 @@ async def test_the_owner_itself_refuses_a_pull_from_a_private_cache(pair, block_
 async def test_malformed_queries_are_refused(pair):
     queries = [7, [], ["unknown"], ["find"], ["find", "cache", [], 0], ["find", "cache", "later", "soon"]]
     for payload in (b"", b"\xc1", *map(msgpack.packb, queries)):
-        with pytest.raises((kvflow.ProtocolError, kvflow.InvalidArgumentError)):
+        with pytest.raises((kvflow.PeerLostError, kvflow.InvalidArgumentError)):
             await pair.peer._call("asking", Call.QUERY, payload, 20)
     await pair.assert_unharmed()
 

@@ -44,14 +44,14 @@ class BaseDriver:
     def transfer(self, op: str, local: list[int], remote: list[int]) -> Awaitable[None] | None:
         """Pull or push those blocks of every tensor, ending once the bytes are in the destination.
 
-        Descriptors are built here, under the clock. For a store, `remote` holds keys.
+        Descriptors are built here, under the clock. For a store, `remote` holds keys, and "match" asks for them.
         """
         raise NotImplementedError
 
     def serve(self, op: str, local: list[int]) -> None:
         """The target's half of a transfer, for two-sided libraries."""
 
-    def clear(self) -> None:
+    def clear(self) -> Awaitable[None] | None:
         """Drop every object, for stores."""
         raise NotImplementedError
 

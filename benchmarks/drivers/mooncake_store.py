@@ -31,6 +31,8 @@ class Driver(BaseDriver):
 
     def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
         store = self.store
+        if op == "match":
+            return _check([found - 1 for found in store.batch_is_exist([str(key) for key in remote])])
         call = store.batch_put_from_multi_buffers if op == "push" else store.batch_get_into_multi_buffers
         addresses = self.pool.addresses(local).T.tolist()
         _check(call([str(key) for key in remote], addresses, [self.pool.block_nbytes.tolist()] * len(local)))

@@ -51,8 +51,8 @@ class Commands:
         self._driver.download()
         self._pool.verify(blocks, seed)
 
-    def clear(self) -> None:
-        self._driver.clear()
+    async def clear(self) -> None:
+        await settle(self._driver.clear())
 
     def stats(self) -> dict[str, int]:
         return self._driver.stats()

@@ -8,6 +8,7 @@ from benchmarks.sizes import Sizes
 from benchmarks.workloads import (
     barrier,
     faults,
+    fleet,
     handoff,
     idle,
     latency,
@@ -34,6 +35,9 @@ WORKLOADS: dict[str, Callable[[Row, Sizes], Cases]] = {
     "requests": rdma.requests,
     "doorbells": rdma.doorbells,
     "store": store.measure,
+    "lookups": store.lookups,
+    "keys": fleet.keys,
+    "spread": fleet.spread,
     "barrier": barrier.measure,
     "faults": faults.measure,
 }

@@ -3,8 +3,8 @@
 from benchmarks.pair import Pair, linked
 from benchmarks.results import Cases
 from benchmarks.rows import Row
-from benchmarks.sizes import Sizes
-from benchmarks.timing import Timing, rate
+from benchmarks.sizes import KIB, Shape, Sizes
+from benchmarks.timing import Timing, percentiles, rate
 from benchmarks.workloads.idle import idle_cpu
 
 
@@ -15,6 +15,20 @@ def measure(row: Row, sizes: Sizes) -> Cases:
         yield "put", rate(puts)
         yield "get", rate(gets)
         yield "idle", idle_cpu(pair, sizes.idle_seconds)
+
+
+def lookups(row: Row, sizes: Sizes) -> Cases:
+    """Batches of 256 values of 4 KiB, and asking for their keys."""
+    with linked(row, Shape((4 * KIB,), blocks=1024, moved=256)) as pair:
+        turns = [_put_and_get(pair) for _ in range(4 * sizes.rounds + 1)][1:]
+        for case, timings in zip(("put 4 KiB", "get 4 KiB"), zip(*turns, strict=True), strict=True):
+            yield case, percentiles(timing.samples for timing in timings)
+        batch = pair.pick(), list(range(256))
+        pair.initiator.call("one_by_one", "push", [batch])
+        yield (
+            "match 256",
+            percentiles([pair.initiator.call("one_by_one", "match", [batch] * 16 * sizes.rounds).samples]),
+        )
 
 
 def _put_and_get(pair: Pair) -> tuple[Timing, Timing]:

@@ -22,6 +22,9 @@ def plans_overlap(src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan) -> boo
 def place_of(address: int) -> int:
     """An NPU's number, -1 for ordinary host memory, or -2 for pinned."""
 
+def host_buffer(value: object) -> tuple[memoryview, int, int, bool] | None:
+    """For a contiguous buffer, a view that keeps it, its address, its size and whether it is writable."""
+
 def read_dlpack(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, int, int, bool]:
     """Give address, shape, strides in elements, type code, bits and writability. Keep the capsule."""
 
@@ -56,6 +59,10 @@ class Plan:
     """One side of one transfer. Submitting it empties it."""
 
     def add(self, pattern: Pattern, blocks: Blocks) -> Self: ...
+    def add_each(self, pattern: Pattern, blocks: Sequence[int]) -> Self:
+        """Add one whole block after another, where `add` goes piece by piece."""
+    def add_extents(self, entry: Sequence[int]) -> None:
+        """Add `entry[0]` bytes, which lie in the offsets and lengths that follow."""
     def add_units(self, pattern: Pattern, blocks: Blocks, first: int, count: int) -> None:
         """Add `count` equal parts of blocks, from the `first`, counting through `blocks` in order."""
 
@@ -151,6 +158,8 @@ class Core:
         where: int,
     ) -> Grant:
         """Open tensors `(address, low, high)`, and keep `owner` alive until `release`."""
+    def lend(self, whole: Grant, access: int) -> Grant:
+        """A grant on the same memory that can be revoked by itself. It must be, before `whole` is."""
     def lease(
         self,
         key: bytes,

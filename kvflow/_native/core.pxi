@@ -160,6 +160,11 @@ cdef class Core:
         self.owners[grant.id] = owner
         return grant
 
+    def lend(self, Grant whole not None, uint8_t access):
+        cdef Grant grant = Grant.__new__(Grant)
+        grant.exposure = self.open().lend(whole.exposure.grant, access)
+        return grant
+
     def lease(self, string key, parts, string wanted, double ttl, gates):
         cdef vector[cpp.Part] native
         cdef cpp.Part part

@@ -133,6 +133,7 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         SegmentName witnesses()
         map[string, uint64_t] stats()
         Exposure grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Place) except +raise_failure
+        Exposure lend(uint64_t grant, uint8_t access) except +raise_failure
         Event pull(uint64_t link, End, Own, string notification, double timeout) except +raise_failure
         Event push(uint64_t link, Own, End, string notification, double timeout) except +raise_failure
         Event copy(Own, Own, double timeout) except +raise_failure

@@ -24,6 +24,20 @@ cdef class Plan:
         self.plan.add(pattern.pattern, blocks.ids)
         return self
 
+    def add_each(self, Pattern pattern not None, vector[uint32_t] blocks):
+        for block in blocks:
+            self.plan.add(pattern.pattern, vector[uint32_t](1, block))
+        return self
+
+    def add_extents(self, vector[uint64_t] entry):
+        cdef cpp.Span span
+        cdef uint64_t left = entry.at(0)
+        cdef size_t i
+        for i in range(1, entry.size() - 1, 2):
+            span.offset, span.nbytes = entry[i], min(entry[i + 1], left)
+            left -= span.nbytes
+            self.plan.add(span)
+
     def add_units(self, Pattern pattern not None, Blocks blocks not None, uint64_t first, uint64_t count):
         self.plan.add(pattern.pattern, blocks.ids, first, count)
 

@@ -1,9 +1,8 @@
 """The blocking twins of `kvflow.Engine` and `kvflow.Peer`."""
 
-import functools
 import weakref
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, Self, TypeVar
 
 from ..control.address import AddressLike
 from ..engine.engine import Engine as AsyncEngine
@@ -14,22 +13,10 @@ from ..engine.peer import Peer as AsyncPeer
 from ..engine.rdma import RdmaOptions
 from ..errors import InvalidArgumentError
 from .handoff import Offer, Reservation
-from .runner import Call, Runner, blocking, submit, twin
+from .runner import Call, Runner, blocking, ordered_twin, submit, twin
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def _ordered_twin(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Any, P], T]:
-    """A twin that is called on the caller's thread, whose current stream counts, and run on the loop's."""
-
-    @functools.wraps(method)
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
-        return method(self._inner, *args, **kwargs)
-
-    return blocking(call)
 
 
 class Peer:
@@ -138,15 +125,15 @@ class Engine:
     register_cache = twin(AsyncEngine.register_cache)
     register_region = twin(AsyncEngine.register_region)
     unregister = twin(AsyncEngine.unregister)
-    pull_blocks = _ordered_twin(AsyncEngine.pull_blocks)
-    push_blocks = _ordered_twin(AsyncEngine.push_blocks)
-    copy_blocks = _ordered_twin(AsyncEngine.copy_blocks)
-    read = _ordered_twin(AsyncEngine.read)
-    write = _ordered_twin(AsyncEngine.write)
-    fetch = _ordered_twin(AsyncEngine.fetch)
+    pull_blocks = ordered_twin(AsyncEngine.pull_blocks)
+    push_blocks = ordered_twin(AsyncEngine.push_blocks)
+    copy_blocks = ordered_twin(AsyncEngine.copy_blocks)
+    read = ordered_twin(AsyncEngine.read)
+    write = ordered_twin(AsyncEngine.write)
+    fetch = ordered_twin(AsyncEngine.fetch)
     decline = twin(AsyncEngine.decline)
     renew = twin(AsyncEngine.renew)
-    deliver = _ordered_twin(AsyncEngine.deliver)
+    deliver = ordered_twin(AsyncEngine.deliver)
     stats = twin(AsyncEngine.stats)
 
     @blocking

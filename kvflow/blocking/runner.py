@@ -201,6 +201,18 @@ def twin(method: Callable[..., Any]) -> Callable[..., Any]:
     return blocking(call)
 
 
+def ordered_twin(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """A twin that is called on the caller's thread, whose current stream counts, and run on the loop's."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        return method(self._inner, *args, **kwargs)
+
+    return blocking(call)
+
+
 def submit(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
     bound: Any = method
     if not hasattr(bound, "_coroutine_function") or not hasattr(bound, "__self__"):

@@ -14,11 +14,11 @@ from importlib.metadata import version
 import uvloop
 
 from kvflow import KVFlowError
-from kvflow.cli import demo
+from kvflow.cli import demo, registry, store
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "registry": registry, "store": store}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

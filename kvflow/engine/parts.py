@@ -1,5 +1,7 @@
 """The parts of a running engine, wired together."""
 
+from collections.abc import Callable
+
 from .._native import Event
 from ..errors import KVFlowError
 from ..memory.handles import Cache, Region
@@ -34,14 +36,15 @@ class Parts:
         self.issuer = Issuer(self.operations)
         self.claimant = Claimant(self.operations, self.doorway, self.registrations)
 
-        queries = Queries(self.core)
-        queries.handlers.update(
+        self.on_unlinked: set[Callable[[int], None]] = {self.registrations.drop_waiters}
+        self.queries = Queries(self.core)
+        self.queries.handlers.update(
             find=self.registrations.find, regions=self.registrations.list_regions, moved=self.links.moved
         )
         self.operations.handlers.update(
             {
                 Event.MESSAGE: self._message,
-                Event.QUERY: queries.arrived,
+                Event.QUERY: self.queries.arrived,
                 Event.UNLINKED: self._unlinked,
                 Event.FAILED: self.devices.failed,
                 Event.NOTICE: self.links.noticed,
@@ -77,5 +80,6 @@ class Parts:
         self.mailbox.put(self.links.peer(link), payload)
 
     def _unlinked(self, link: int, _: int, __: bytes, why: KVFlowError | None) -> None:
-        self.registrations.drop_waiters(link)
+        for tell in self.on_unlinked:
+            tell(link)
         self.links.ended(link, why)

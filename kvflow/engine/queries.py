@@ -7,7 +7,7 @@ import msgpack
 
 from .._native import Core
 from ..control.handshake import unpack
-from ..errors import KVFlowError, ProtocolError
+from ..errors import KVFlowError, PeerLostError, ProtocolError
 
 
 @dataclass(frozen=True)
@@ -39,5 +39,7 @@ class Queries:
             self.handlers[verb](query, *arguments)
         except KVFlowError as error:
             query.refuse(error)
-        except (KeyError, TypeError, ValueError):
+        except KeyError:
+            query.refuse(PeerLostError("it does not serve that, or no longer"))
+        except (TypeError, ValueError):
             query.refuse(ProtocolError("the query is malformed"))

@@ -1,6 +1,7 @@
 """A cache's layout together with its strides: all that the planner needs, and no address."""
 
 import functools
+import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -46,6 +47,10 @@ class Geometry:
         for key, parts in self.layout.layers:
             self.planes[key] = [plane for part in parts for plane in _planes(axes, part, *next(tensors))]
         self.layers: LayerKeys = tuple(self.planes)
+        every = (plane for planes in self.planes.values() for plane in planes)
+        self.block_nbytes = sum(
+            plane.element_nbytes * math.prod(axis.size for axis in plane.axes) for plane in every
+        )
         self.block_size = self._common_size("token") or 1
         shard = self.layout.shard
         if shard is None:

@@ -1,6 +1,5 @@
 """Handles on registered memory, this engine's or a peer's."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -98,5 +97,4 @@ class Cache(Handle):
     @property
     def block_nbytes(self) -> int:
         """Bytes in one block, over all layers."""
-        planes = (plane for planes in self._geometry.planes.values() for plane in planes)
-        return sum(plane.element_nbytes * math.prod(axis.size for axis in plane.axes) for plane in planes)
+        return self._geometry.block_nbytes

@@ -126,6 +126,32 @@ def route(
     return Route(Pattern(src_pieces, src_parts), Pattern(dst_pieces, dst_parts))
 
 
+@functools.lru_cache(maxsize=256)
+def logical_pattern(geometry: Geometry) -> Pattern:
+    """A block's bytes in an order that its layout alone decides, whatever its strides are."""
+    pieces = []
+    for plane in (plane for planes in geometry.planes.values() for plane in planes):
+        if all(axis.size for axis in plane.axes):
+            run, dims = walk(
+                plane.element_nbytes, ((axis.size, axis.stride) for axis in reversed(plane.axes))
+            )
+            pieces.append((plane.tensor, plane.offset, run, plane.block_stride, 0, dims))
+    return Pattern(pieces, 1)
+
+
+def walk(element_nbytes: int, steps: Iterable[tuple[int, int]]) -> tuple[int, list[tuple[int, int]]]:
+    """Merge sizes and strides, innermost first, into a run and the dimensions around it."""
+    run, dims = element_nbytes, list[tuple[int, int]]()
+    for size, stride in (step for step in steps if step[0] != 1):
+        if not dims and stride == run:
+            run *= size
+        elif dims and stride == dims[0][0] * dims[0][1]:
+            dims[0] = (dims[0][0] * size, dims[0][1])
+        else:
+            dims.insert(0, (size, stride))
+    return run, dims
+
+
 def _check_aliases(src: Geometry, src_pieces: list[Piece], dst: Geometry, dst_pieces: list[Piece]) -> None:
     """Layers may share a tensor, as some models' do, if their sources share one too."""
     filled_from: dict[tuple[int, int], int] = {}
@@ -160,15 +186,8 @@ class _Side:
         return plane._replace(offset=offset, axes=tuple(axes))
 
     def walk(self, plane: Plane, axes: Iterable[Axis]) -> _Copy:
-        """The copy that walks `axes`, innermost first, merging those that lie back to back."""
-        run, dims = plane.element_nbytes, list[tuple[int, int]]()
-        for axis in axes:
-            if not dims and axis.stride == run:
-                run *= axis.size
-            elif dims and axis.stride == dims[0][0] * dims[0][1]:
-                dims[0] = (dims[0][0] * axis.size, dims[0][1])
-            else:
-                dims.insert(0, (axis.size, axis.stride))
+        """The copy that walks `axes`, innermost first."""
+        run, dims = walk(plane.element_nbytes, ((axis.size, axis.stride) for axis in axes))
         token = plane.axis("token")
         part_stride = token.stride * self._unit if token else 0
         return plane.offset, run, plane.block_stride, part_stride, dims

@@ -57,6 +57,11 @@ Exposure Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t acces
   return grant->exposure();
 }
 
+Exposure Core::lend(uint64_t grant, uint8_t access) {
+  Monitor::Lock lock(runtime_.monitor);
+  return grants_.narrow(*grants_.find(grant), std::nullopt, access)->exposure();
+}
+
 uint64_t Core::link(Link::Terms terms, const Wiring& wiring) {
   Monitor::Lock lock(runtime_.monitor);
   const auto link = std::make_shared<Link>(runtime_, static_cast<Link::Owner&>(*this), ++last_id_, terms);
@@ -163,9 +168,10 @@ void Core::renew(const std::string& key, Seconds ttl) {
 Event Core::revoke(uint64_t grant) {
   Monitor::Lock lock(runtime_.monitor);
   const auto fence = std::make_shared<Fence>(runtime_);
+  const bool whole = grants_.find(grant)->memory().id == grant;
   grants_.revoke(grant, Grants::lapse(grant), [fence] { fence->pass(); });
   for (const auto& [id, link] : links_) {
-    if (link->reads_sources()) link->send(Frame::kForget, grant);
+    if (whole && link->reads_sources()) link->send(Frame::kForget, grant);
   }
   return track(fence, now(), kNever);
 }

@@ -40,6 +40,8 @@ class Core final : Link::Owner, Counted {
 
   Exposure grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, std::string description = {},
                  Place place = {});
+  // A grant on the same memory that can be revoked by itself. It must be, before `grant` is.
+  Exposure lend(uint64_t grant, uint8_t access);
   uint64_t link(Link::Terms terms, const Wiring& wiring);
 
   // Each of these gives the operation's last event if it has ended already. Otherwise it gives a

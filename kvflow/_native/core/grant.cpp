@@ -39,9 +39,10 @@ std::shared_ptr<Grant> Grants::open(uint64_t blocks, std::vector<Tensor> tensors
   return add(id, std::make_shared<Memory>(id, blocks, std::move(tensors), place), access);
 }
 
-std::shared_ptr<Grant> Grants::narrow(const Grant& whole, std::vector<uint32_t> blocks, uint8_t access) {
+std::shared_ptr<Grant> Grants::narrow(const Grant& whole, std::optional<std::vector<uint32_t>> blocks,
+                                      uint8_t access) {
   auto grant = add(++last_id_ | kNarrow, whole.exposure_.memory, access);
-  std::sort(blocks.begin(), blocks.end());
+  if (blocks) std::sort(blocks->begin(), blocks->end());
   grant->only_blocks_ = std::move(blocks);
   return grant;
 }

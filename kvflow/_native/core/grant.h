@@ -63,8 +63,10 @@ class Hold {
 class Grants {
  public:
   std::shared_ptr<Grant> open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, Place place);
-  // A grant of its own on some of `whole`'s blocks. Its opener must revoke it when `whole` is revoked.
-  std::shared_ptr<Grant> narrow(const Grant& whole, std::vector<uint32_t> blocks, uint8_t access);
+  // A grant of its own on `whole`, or on some of its blocks. Its opener must revoke it when `whole` is
+  // revoked.
+  std::shared_ptr<Grant> narrow(const Grant& whole, std::optional<std::vector<uint32_t>> blocks,
+                                uint8_t access);
   // Throws if it was revoked.
   std::shared_ptr<Grant> find(uint64_t id) const;
   // Calls `drained` once nothing in this process touches the memory through this grant.

@@ -124,23 +124,30 @@ bool Plan::within(const std::vector<uint32_t>& blocks) const {
 
 size_t Plan::encoded_nbytes() const {
   size_t total = 2 * sizeof(uint32_t) + spans_.size() * sizeof(Span);
+  const Pattern* last = nullptr;
   for (const auto& [pattern, units] : sections_) {
-    total += pattern->encoded().size() + (1 + units.size()) * sizeof(uint32_t);
+    if (std::exchange(last, pattern.get()) != pattern.get()) total += pattern->encoded().size();
+    total += 1 + (1 + units.size()) * sizeof(uint32_t);
   }
   return total;
 }
 
 void Plan::encode(Buffer& out) const {
   out.put(static_cast<uint32_t>(sections_.size()));
-  for (const auto& [pattern, units] : sections_) out.put_raw(pattern->encoded()).put_array(units);
+  const Pattern* last = nullptr;
+  for (const auto& [pattern, units] : sections_) {
+    const bool fresh = std::exchange(last, pattern.get()) != pattern.get();
+    out.put<uint8_t>(fresh).put_raw(fresh ? pattern->encoded() : "").put_array(units);
+  }
   out.put_array(spans_);
 }
 
 Plan Plan::decode(Reader& in) {
   Plan plan;
+  std::shared_ptr<const Pattern> pattern;
   for (auto count = in.get<uint32_t>(); count > 0; --count) {
-    auto pattern = Pattern::decode(in);
-    plan.add(std::move(pattern), in.get_array<uint32_t>());
+    if (in.get<uint8_t>() || !pattern) pattern = Pattern::decode(in);
+    plan.add(pattern, in.get_array<uint32_t>());
   }
   for (const Span& span : in.get_array<Span>()) plan.add(span);
   return plan;

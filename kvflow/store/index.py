@@ -1,0 +1,101 @@
+"""Which values a node has, where they lie, and which go first. It does no I/O."""
+
+import math
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+from .arena import Arena, rounded
+
+# The value's size, then its extents. Plain tuples keep a key under 400 bytes, and out of the collector's way.
+Entry = tuple[int, ...]
+
+
+class Index:
+    def __init__(self, capacity: int) -> None:
+        self.evictions = 0
+        self._arena = Arena(capacity)
+        self._capacity = self._arena.free_nbytes
+        self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # Least recently used first.
+        self._pins: dict[bytes, float] = {}
+        self._readers: Counter[Entry] = Counter()
+        self._removed: set[Entry] = set()  # But still being read.
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def used_nbytes(self) -> int:
+        return self._capacity - self._arena.free_nbytes
+
+    def find(self, keys: Iterable[bytes]) -> list[Entry | None]:
+        return list(map(self._entries.get, keys))
+
+    def touch(self, keys: Sequence[bytes], pin: float = 0) -> None:
+        """The first counts as the most recent, so that a prefix loses its tail before its head."""
+        entries = self._entries
+        for key in reversed(keys):
+            if key in entries:
+                entries.move_to_end(key)
+                if pin:
+                    self._pins[key] = max(self._pins.get(key, 0), time.monotonic() + pin)
+
+    def allocate(self, keys: Sequence[bytes], sizes: Sequence[int]) -> list[Entry | None]:
+        """Room for each key that is not there and fits. None of `keys` is evicted, nor anything in vain."""
+        batch, most = set(keys), float(self._capacity)
+        entries: list[Entry | None] = []
+        for key, nbytes in zip(keys, sizes, strict=True):
+            needed = rounded(nbytes)
+            if key not in self._entries and self._arena.free_nbytes < needed <= most:
+                most = min(most, self._make_room(needed, batch))
+            fits = key not in self._entries and needed <= self._arena.free_nbytes
+            entries.append((nbytes, *self._arena.take(needed)) if fits else None)
+        return entries
+
+    def insert(self, key: bytes, entry: Entry) -> bool:
+        """False, and its room is freed, if another writer was first."""
+        if first := self._entries.setdefault(key, entry) is entry:
+            return first
+        self.free(entry)
+        return False
+
+    def free(self, entry: Entry) -> None:
+        self._arena.give_back(entry[1:])
+
+    def remove(self, key: bytes) -> bool:
+        self._pins.pop(key, None)
+        if entry := self._entries.pop(key, None):
+            self._removed.add(entry) if entry in self._readers else self.free(entry)
+        return entry is not None
+
+    def hold(self, entries: Iterable[Entry]) -> None:
+        self._readers.update(entries)
+
+    def let_go(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if readers := self._readers.pop(entry) - 1:
+                self._readers[entry] = readers
+            elif entry in self._removed:
+                self._removed.remove(entry)
+                self.free(entry)
+
+    def _make_room(self, needed: int, batch: set[bytes]) -> float:
+        """If there cannot be enough, gives how much there could be."""
+        room, now = self._arena.free_nbytes, time.monotonic()
+        victims, spared = list[bytes](), list[bytes]()
+        for key, entry in self._entries.items():
+            if room >= needed:
+                break
+            if key in batch or entry in self._readers or self._pins.get(key, 0) > now:
+                spared.append(key)
+            else:
+                victims.append(key)
+                room += rounded(entry[0])
+        if room < needed:
+            return room
+        for key in spared:  # Or every eviction would walk past them again.
+            self._entries.move_to_end(key)
+        for key in victims:
+            self.remove(key)
+        self.evictions += len(victims)
+        return math.inf

@@ -1,0 +1,64 @@
+"""Callers' keys, and the digests that nodes know them by."""
+
+import functools
+import hashlib
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+import numpy
+import xxhash
+
+from ..errors import InvalidArgumentError
+from ..memory.layout import Layout
+
+Key = str | bytes
+
+MOST_KEYS = 65536
+_MOST_KEY_NBYTES = 1024
+
+
+def block_keys(tokens: Any, block_size: int, *, salt: str | bytes = "") -> list[bytes]:
+    """One key for each whole block of a prompt, which depends on all the tokens up to its end.
+
+    They are the same in every process. `salt` sets apart whatever else changes the KV, such as an adapter.
+    """
+    try:
+        ids, size = numpy.asarray(tokens), operator.index(block_size)
+        valid = ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size) and size > 0
+        key = hashlib.sha256(salt.encode() if isinstance(salt, str) else salt).digest()
+    except (TypeError, ValueError, RuntimeError):
+        valid = False
+    if not valid:
+        raise InvalidArgumentError(
+            "block_keys takes a flat list of token ids, a block size above 0, and text as salt"
+        )
+    keys = []
+    for block in ids[: len(ids) // size * size].astype("<i8").reshape(-1, size):
+        keys.append(key := hashlib.sha256(key + block.tobytes()).digest())
+    return keys
+
+
+def encoded(keys: Sequence[Key]) -> list[bytes]:
+    if isinstance(keys, str | bytes) or not isinstance(keys, Sequence):
+        raise InvalidArgumentError(f"keys must be a list of text or bytes, not {type(keys).__name__}")
+    if len(keys) > MOST_KEYS:
+        raise InvalidArgumentError(f"one call takes at most {MOST_KEYS:,} keys, not {len(keys):,}")
+    found = [key.encode(errors="surrogatepass") if isinstance(key, str) else key for key in keys]
+    for key in found:
+        if not (isinstance(key, bytes) and 0 < len(key) <= _MOST_KEY_NBYTES):
+            raise InvalidArgumentError(
+                f"a key is text or bytes, of 1 to {_MOST_KEY_NBYTES:,} bytes, not {key!r:.80}"
+            )
+    return found
+
+
+def digests(namespace: str, layout: Layout | None, keys: list[bytes]) -> list[bytes]:
+    scope, digest = _scope(namespace, layout), xxhash.xxh3_128_digest
+    return [digest(scope + key) for key in keys]
+
+
+@functools.lru_cache(maxsize=256)
+def _scope(namespace: str, layout: Layout | None) -> bytes:
+    return xxhash.xxh3_128_digest(msgpack.packb([namespace, layout]))

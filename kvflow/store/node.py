@@ -1,0 +1,159 @@
+"""A member's share of the store. Clients move the bytes themselves, under grants that it can take back."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._native import Grant
+from .._time import seconds
+from ..engine.parts import Parts
+from ..engine.queries import Query
+from ..errors import ExpiredError, ProtocolError
+from .index import Entry, Index
+
+# Bits of `Access` in _native/core/grant.h.
+_READ, _WRITE = 1, 2
+_MISSING = -1
+
+
+@dataclass(slots=True)
+class _Loan:
+    """Entries that one client is reading or writing."""
+
+    grant: Grant
+    entries: list[Entry]
+    keys: list[bytes] | None  # The whole batch's, for a writer.
+    fresh: list[bytes]
+    pin: float = 0
+    timer: asyncio.TimerHandle | None = None
+
+
+class Node:
+    def __init__(self, parts: Parts, memory: Any) -> None:
+        self.name = secrets.token_hex(8)
+        self.index = Index(len(memory))
+        self._parts = parts
+        self._region = parts.registrations.add_region(f"store-{self.name}", memory, "private")
+        self._loans: dict[tuple[int, bytes], _Loan] = {}
+        self._verbs: dict[str, Callable[..., None]] = {
+            "has": self._has,
+            "remove": self._remove,
+            "read": self._read,
+            "write": self._write,
+            "commit": self._commit,
+            "return": self._return,
+        }
+        parts.queries.handlers[self.name] = lambda query, verb, *rest: self._verbs[verb](query, *rest)
+        parts.on_unlinked.add(self._unlinked)
+
+    async def close(self) -> None:
+        parts = self._parts
+        del parts.queries.handlers[self.name]
+        parts.on_unlinked.discard(self._unlinked)
+        loans, self._loans = self._loans.values(), {}
+        for loan in loans:
+            if loan.timer:
+                loan.timer.cancel()
+        if parts.core.usable:
+            try:
+                await parts.operations.wait([parts.core.revoke(loan.grant) for loan in loans])
+            finally:
+                if parts.core.usable:
+                    await parts.registrations.remove(self._region)
+
+    def _has(self, query: Query, keys: list[bytes], touch: bool) -> None:
+        query.answer([entry[0] if entry else _MISSING for entry in self.index.find(keys)])
+        if touch:
+            self.index.touch(keys)
+
+    def _remove(self, query: Query, keys: list[bytes]) -> None:
+        query.answer([self.index.remove(key) for key in keys])
+
+    def _read(self, query: Query, name: bytes, ttl: float, keys: list[bytes]) -> None:
+        found = self.index.find(keys)
+        entries = list(filter(None, found))
+        loan = self._lend(query, name, ttl, _READ, entries)
+        self.index.hold(entries)
+        query.answer([loan and loan.grant.encode(), found])
+        self.index.touch(keys)
+
+    def _write(
+        self, query: Query, name: bytes, ttl: float, keys: list[bytes], sizes: list[int], pin: float
+    ) -> None:
+        if len(keys) != len(sizes) or not all(type(nbytes) is int and nbytes >= 0 for nbytes in sizes):
+            raise ProtocolError("the sizes do not match the keys")
+        self.index.touch(keys, seconds(pin, "pin"))
+        there, room = self.index.find(keys), self.index.allocate(keys, sizes)
+        entries = list(filter(None, room))
+        try:
+            loan = self._lend(query, name, ttl, _WRITE, entries)
+        except BaseException:
+            self._free(entries)
+            raise
+        if loan:
+            loan.keys, loan.pin = keys, pin
+            loan.fresh = [key for key, entry in zip(keys, room, strict=True) if entry]
+        query.answer(
+            [
+                loan and loan.grant.encode(),
+                [entry or ("exists" if old else "full") for entry, old in zip(room, there, strict=True)],
+            ]
+        )
+
+    def _commit(self, query: Query, name: bytes) -> None:
+        def publish() -> None:
+            query.answer(list(map(self.index.insert, loan.fresh, loan.entries)))
+            self.index.touch(loan.keys or (), loan.pin)
+
+        if (query.link, name) not in self._loans:
+            raise ExpiredError("the put took too long")
+        loan = self._loans[query.link, name]
+        self._take_back((query.link, name), publish)
+
+    def _return(self, query: Query, name: bytes) -> None:
+        query.answer(None)
+        self._take_back((query.link, name))
+
+    def _unlinked(self, link: int) -> None:
+        for name in [name for name in self._loans if name[0] == link]:
+            self._take_back(name)
+
+    def _lend(self, query: Query, name: bytes, ttl: float, access: int, entries: list[Entry]) -> _Loan | None:
+        if not entries:
+            return None
+        if (query.link, name) in self._loans:
+            raise ProtocolError("the name of the loan is taken")
+        ttl = seconds(ttl, "ttl")
+        loan = self._loans[query.link, name] = _Loan(
+            self._parts.core.lend(self._region._grant, access), entries, None, []
+        )
+        if math.isfinite(ttl):
+            loan.timer = asyncio.get_running_loop().call_later(ttl, self._take_back, (query.link, name))
+        return loan
+
+    def _take_back(self, name: tuple[int, bytes], then: Callable[[], None] | None = None) -> None:
+        """Its room changes hands only once nothing touches it on the client's behalf."""
+
+        def fenced(_: object = None) -> None:
+            if self._parts.core.usable and loan:
+                if then:
+                    then()
+                else:
+                    self.index.let_go(loan.entries) if loan.keys is None else self._free(loan.entries)
+
+        loan = self._loans.pop(name, None)
+        if loan and loan.timer:
+            loan.timer.cancel()
+        if loan and self._parts.core.usable:
+            revocation = self._parts.core.revoke(loan.grant)
+            if revocation.ended:
+                return fenced()
+            revocation.wake(ended := asyncio.get_running_loop().create_future())
+            ended.add_done_callback(fenced)
+
+    def _free(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self.index.free(entry)

@@ -1,0 +1,54 @@
+"""Which nodes a key goes to, and where it may be found: weighted rendezvous hashing. Pure."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+Mask = NDArray[numpy.bool_]
+
+
+class Member(NamedTuple):
+    joined: int  # Above that of every member that it found there.
+    name: str
+    incarnation: str
+    address: str | None
+    capacity: int
+
+
+class Ranking:
+    """Some keys' scores on each member."""
+
+    def __init__(self, members: Sequence[Member], keys: Sequence[bytes]) -> None:
+        """`members` are sorted."""
+        self.members = members
+        self.asked: Mask = numpy.zeros((len(keys), len(members)), bool)
+        seeds = numpy.array([int(member.name, 16) for member in members], numpy.uint64)
+        # The last steps of splitmix64.
+        mixed = numpy.frombuffer(b"".join(keys), "<u8")[::2, None] ^ seeds
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            mixed = (mixed ^ mixed >> numpy.uint64(shift)) * numpy.uint64(factor)
+        uniform = ((mixed >> numpy.uint64(12)) + 0.5) / 2.0**52
+        self._scores = numpy.array([member.capacity for member in members], float) / -numpy.log(uniform)
+
+    def exclude(self, member: int) -> None:
+        self._scores[:, member] = 0
+
+    def next_homes(self, rows: Iterable[int]) -> dict[int, list[int]]:
+        """For a put: by member, the rows for which it is the best that has not been asked."""
+        return self._best(rows, numpy.True_)
+
+    def next_places(self, rows: Iterable[int]) -> dict[int, list[int]]:
+        """For a look-up: the same, among those that ranked first on joining. No other was ever a home."""
+        earlier = numpy.searchsorted(joined := [member.joined for member in self.members], joined)
+        records = numpy.maximum.accumulate(self._scores, axis=1)
+        return self._best(rows, (self._scores > records[:, earlier - 1]) | (earlier == 0))
+
+    def _best(self, rows: Iterable[int], eligible: Mask | numpy.bool_) -> dict[int, list[int]]:
+        chosen = numpy.fromiter(rows, int)
+        scores = (self._scores * (eligible & ~self.asked))[chosen]
+        best = scores.argmax(axis=1)
+        best, chosen = best[open_ := scores.any(axis=1)], chosen[open_]
+        self.asked[chosen, best] = True
+        return {member: chosen[best == member].tolist() for member in set(best.tolist())}

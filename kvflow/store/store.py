@@ -1,0 +1,283 @@
+"""The public face of a store."""
+
+import asyncio
+import operator
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, Self, TypeVar
+
+from .._native import Grant
+from .._sizes import nbytes_of
+from .._time import deadline, seconds
+from ..engine.engine import Engine, Integers, Stream
+from ..engine.settings import check_name
+from ..errors import ClosedError, InvalidArgumentError
+from ..memory.handles import Cache
+from ..memory.layout import Layout
+from ..memory.shared import empty
+from ..registry.membership import View
+from .arena import GRANULE
+from .client import Client, Put
+from .keys import Key, digests, encoded
+from .node import Node
+from .placement import Member
+from .values import Blocks, Buffers, Values
+
+T = TypeVar("T")
+Pending = Coroutine[Any, Any, T]
+
+_PREFIX = "store/"
+
+
+class Store:
+    """A cache: a key must determine its value. A value is visible whole or not at all.
+
+    Members meet through the engine's registry. With a `capacity`, this one also holds values, for every
+    namespace. Results are per key: a node that is dead, or too slow for `timeout=`, gives misses.
+    """
+
+    def __init__(self, engine: Engine, *, namespace: str = "default", capacity: int | str = 0) -> None:
+        if not isinstance(engine, Engine):
+            raise InvalidArgumentError(f"expected a kvflow.Engine, not {engine!r}")
+        self._engine = engine
+        self._namespace = check_name(namespace, "a namespace")
+        self._capacity = nbytes_of(capacity, "capacity")
+        if 0 < self._capacity < GRANULE:
+            raise InvalidArgumentError(f"capacity must be 0, or at least {GRANULE} bytes, not {capacity!r}")
+        self._client: Client | None = None
+        self._node: Node | None = None
+        self._stop_watching: Callable[[], None] | None = None
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self, *, timeout: float | None = None) -> Self:
+        """Return once this member knows the others, and the registry knows it."""
+        if self._client:
+            return self
+        engine, parts = self._engine, self._engine._running()
+        limit = parts.operations.timeout(timeout)
+        if self._capacity and engine._listed and not engine.address:
+            raise InvalidArgumentError(
+                "a store with a capacity needs an engine that listens; give it listen="
+            )
+        client = self._client = Client(parts, engine._settings.liveness)
+        try:
+            if self._capacity:
+                # Committing gigabytes takes seconds.
+                self._node = Node(parts, await asyncio.to_thread(empty, self._capacity, "uint8"))
+            async with deadline(limit, lambda: "joining the store"):
+                self._stop_watching = await parts.membership.watch(_PREFIX, self._members_changed)
+                if self._node:
+                    await self._join(client, self._node)
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def close(self) -> None:
+        """Leave the store. The values that this member held are gone."""
+        client, node, stop_watching = self._client, self._node, self._stop_watching
+        self._client = self._node = self._stop_watching = None
+        if stop_watching:
+            stop_watching()
+        if client and node:
+            try:
+                if client.parts.core.usable:
+                    await client.parts.membership.withdraw(_PREFIX + node.name)
+            finally:
+                await node.close()
+
+    def put_blocks(
+        self,
+        keys: Sequence[Key],
+        cache: Cache,
+        blocks: Integers,
+        *,
+        replicas: int = 1,
+        pin: float = 0,
+        stream: Stream = None,
+        timeout: float | None = None,
+    ) -> Pending[list[Put]]:
+        """Store one block under each key, safe from eviction for `pin` seconds. The layout is part of it."""
+        values = Blocks(_cache(cache), blocks, False, stream)
+        return self._put(self._digests(keys, cache.layout, values), values, replicas, pin, timeout)
+
+    def get_blocks(
+        self,
+        keys: Sequence[Key],
+        cache: Cache,
+        blocks: Integers,
+        *,
+        stream: Stream = None,
+        timeout: float | None = None,
+    ) -> Pending[list[bool]]:
+        """Load each key's value into its block. After a miss, that block's contents are undefined."""
+        into = Blocks(_cache(cache), blocks, True, stream)
+        return self._get(self._digests(keys, cache.layout, into), into, timeout)
+
+    def batch_put(
+        self,
+        keys: Sequence[Key],
+        values: Sequence[Any],
+        *,
+        replicas: int = 1,
+        pin: float = 0,
+        stream: Stream = None,
+        timeout: float | None = None,
+    ) -> Pending[list[Put]]:
+        """Store each value: one buffer or tensor, or a list of them that is stored end to end."""
+        buffers = Buffers(values, False, stream)
+        return self._put(self._digests(keys, None, buffers), buffers, replicas, pin, timeout)
+
+    def batch_get(
+        self, keys: Sequence[Key], into: Sequence[Any], *, stream: Stream = None, timeout: float | None = None
+    ) -> Pending[list[bool]]:
+        """Load each value into a buffer, or a list of them, of exactly its size."""
+        buffers = Buffers(into, True, stream)
+        return self._get(self._digests(keys, None, buffers), buffers, timeout)
+
+    def put(
+        self,
+        key: Key,
+        data: Any,
+        *,
+        replicas: int = 1,
+        pin: float = 0,
+        stream: Stream = None,
+        timeout: float | None = None,
+    ) -> Pending[Put]:
+        async def only() -> Put:
+            return (await self._put(keys, buffers, replicas, pin, timeout))[0]
+
+        buffers = Buffers([data], False, stream)
+        keys = self._digests([key], None, buffers)
+        return only()
+
+    async def get(self, key: Key, *, timeout: float | None = None) -> bytes | None:
+        client, keys = self._running(), self._digests([key], None)
+        limit, started = client.parts.operations.timeout(timeout), asyncio.get_running_loop().time()
+        (nbytes,) = await client.sizes(keys, False, limit)
+        if nbytes < 0:
+            return None
+        value, left = bytearray(nbytes), max(limit - asyncio.get_running_loop().time() + started, 0)
+        return bytes(value) if (await self._get(keys, Buffers([value], True, None), left))[0] else None
+
+    async def match_prefix(
+        self, keys: Sequence[Key], layouts: Sequence[Layout] | None = None, *, timeout: float | None = None
+    ) -> int:
+        """Count the leading keys that are held in every one of `layouts`. This counts as using them."""
+        return [*await self._held(keys, layouts, True, timeout), False].index(False)
+
+    async def exists(
+        self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
+    ) -> list[bool]:
+        return await self._held(keys, layouts, False, timeout)
+
+    async def remove(
+        self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
+    ) -> list[bool]:
+        """Remove the keys from the members that can be reached, and say which were there."""
+        client, (every, count) = self._running(), self._in_layouts(keys, layouts)
+        removed = await client.remove(every, client.parts.operations.timeout(timeout))
+        return [any(removed[at : at + count]) for at in range(0, len(every), count)]
+
+    def stats(self) -> dict[str, int]:
+        """What this member sees and holds. The keys may change between releases."""
+        client = self._running()
+        stats = {"nodes": len(client.members), "messages": client.messages}
+        if self._node:
+            index = self._node.index
+            stats |= {"keys": len(index), "used_nbytes": index.used_nbytes, "evictions": index.evictions}
+        return stats
+
+    def _running(self) -> Client:
+        if self._client is None:
+            raise ClosedError("the store is not started, or is closed; use `async with`")
+        self._client.parts.core.check()
+        return self._client
+
+    def _members_changed(self, view: View) -> None:
+        if self._client:
+            own = self._engine._settings.incarnation
+            members = (Member(*value) for value in view.values())
+            self._client.members = sorted(
+                member for member in members if member.address or member.incarnation == own
+            )
+
+    async def _join(self, client: Client, node: Node) -> None:
+        # Others that joined meanwhile may have taken keys, so it must not seem to precede them.
+        joined = -1
+        while joined < (latest := max((m.joined for m in client.members if m.name != node.name), default=0)):
+            joined = latest + 1
+            member = Member(
+                joined, node.name, self._engine._settings.incarnation, self._engine.address, self._capacity
+            )
+            await client.parts.membership.publish(_PREFIX + node.name, list(member))
+
+    def _digests(
+        self, keys: Sequence[Key], layout: Layout | None, values: Values | None = None
+    ) -> list[bytes]:
+        found = digests(self._namespace, layout, encoded(keys))
+        if values and len(values.sizes) != len(found):
+            raise InvalidArgumentError(
+                f"the lists differ in length: {len(found)} keys and {len(values.sizes)} values"
+            )
+        return found
+
+    def _in_layouts(self, keys: Sequence[Key], layouts: Sequence[Layout] | None) -> tuple[list[bytes], int]:
+        """Each key's digests, next to each other, and how many it has."""
+        if isinstance(layouts, Layout):
+            layouts = [layouts]
+        if layouts is not None and not (isinstance(layouts, list | tuple) and layouts):
+            raise InvalidArgumentError(f"layouts must be a list of `cache.layout`, not {layouts!r:.80}")
+        scopes = (
+            [None]
+            if layouts is None
+            else [each if isinstance(each, Layout) else Layout.parse(each) for each in layouts]
+        )
+        checked = encoded(keys)
+        if len(checked) * len(scopes) > 1 << 20:
+            raise InvalidArgumentError("one call takes at most 1,048,576 keys times layouts")
+        columns = [digests(self._namespace, scope, checked) for scope in scopes]
+        return [digest for row in zip(*columns, strict=True) for digest in row], len(scopes)
+
+    async def _held(
+        self, keys: Sequence[Key], layouts: Sequence[Layout] | None, touch: bool, timeout: float | None
+    ) -> list[bool]:
+        client, (every, count) = self._running(), self._in_layouts(keys, layouts)
+        sizes = await client.sizes(every, touch, client.parts.operations.timeout(timeout))
+        return [-1 not in row for row in zip(*[iter(sizes)] * count, strict=True)]
+
+    async def _put(
+        self, keys: list[bytes], values: Values, replicas: int, pin: float, timeout: float | None
+    ) -> list[Put]:
+        if not hasattr(replicas, "__index__") or operator.index(replicas) < 1:
+            raise InvalidArgumentError(f"replicas must be a whole number above 0, not {replicas!r}")
+        pin = seconds(pin, "pin")
+        return await self._with(
+            values, timeout, lambda client, grant, left: client.put(keys, values, grant, replicas, pin, left)
+        )
+
+    async def _get(self, keys: list[bytes], into: Values, timeout: float | None) -> list[bool]:
+        return await self._with(
+            into, timeout, lambda client, grant, left: client.get(keys, into, grant, left)
+        )
+
+    async def _with(
+        self, values: Values, timeout: float | None, work: Callable[[Client, Grant, float], Awaitable[T]]
+    ) -> T:
+        client = self._running()
+        left = client.parts.operations.timeout(timeout)
+        async with values.granted(client.parts) as grant:
+            if values.gates:
+                left = await client.parts.operations.pass_gates(values.gates, left)
+            return await work(client, grant, left)
+
+
+def _cache(cache: object) -> Cache:
+    if not isinstance(cache, Cache):
+        raise InvalidArgumentError(f"expected a registered cache, not {cache!r:.80}")
+    return cache

@@ -1,0 +1,113 @@
+"""The caller's side of a batch: where each value's bytes lie."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from .._native import Grant, Pattern, Plan, block_ids, host_buffer
+from ..engine.ordering import Gates, gates_on
+from ..engine.parts import Parts
+from ..errors import InvalidArgumentError
+from ..memory.handles import Cache
+from ..memory.places import ORDINARY, common_place
+from ..memory.planner import Piece, logical_pattern, walk
+from ..memory.tensors import tensor_of
+
+_MOST_PIECES = 1 << 18
+_FIRST_BLOCK = block_ids([0], 1, False, "")
+
+
+class Values:
+    """Made when the call is made, on the caller's thread, so that it marks the caller's stream."""
+
+    sizes: list[int]
+    gates: Gates
+
+    def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
+        raise NotImplementedError
+
+    def plan(self, rows: Sequence[int]) -> Plan:
+        """Those values, one after another."""
+        raise NotImplementedError
+
+
+class Blocks(Values):
+    def __init__(self, cache: Cache, blocks: object, writing: bool, stream: object) -> None:
+        if writing and not cache._writable:
+            raise InvalidArgumentError(f"{cache} is read-only or broadcast memory")
+        self._cache = cache
+        self._ids = block_ids(blocks, cache.num_blocks, writing, "blocks").tolist()
+        self._pattern = logical_pattern(cache._geometry)
+        self.sizes = [cache.block_nbytes] * len(self._ids)
+        self.gates = gates_on([] if cache._npu is None else [cache._npu], stream)
+
+    def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
+        if self._cache._remote or self._cache._home.core is not parts.core:
+            raise InvalidArgumentError(f"{self._cache} is not the store's engine's own")
+        return contextlib.nullcontext(self._cache._grant)
+
+    def plan(self, rows: Sequence[int]) -> Plan:
+        return Plan().add_each(self._pattern, [self._ids[row] for row in rows])
+
+
+class Buffers(Values):
+    def __init__(self, values: object, writing: bool, stream: object) -> None:
+        if not isinstance(values, list | tuple):
+            raise InvalidArgumentError(
+                f"expected a list with a buffer for each key, not {type(values).__name__}"
+            )
+        self._owners: list[object] = []
+        self._extents: list[tuple[int, int, int]] = []
+        self._places: set[int] = set()
+        self._pieces: list[list[Piece]] = []
+        self.sizes = []
+        for value in values:
+            self._pieces.append([])
+            self.sizes.append(
+                sum(
+                    [
+                        self._add(part, writing)
+                        for part in (value if isinstance(value, list | tuple) else (value,))
+                    ]
+                )
+            )
+            if len(self._extents) > _MOST_PIECES:
+                raise InvalidArgumentError(f"one call takes at most {_MOST_PIECES:,} buffers")
+        self._place = common_place(self._places or {ORDINARY}, (address for address, _, _ in self._extents))
+        self.gates = gates_on([] if self._place < 0 else [self._place], stream)
+
+    @contextlib.asynccontextmanager
+    async def granted(self, parts: Parts) -> AsyncIterator[Grant]:
+        parts.devices.use(self._place)
+        grant = parts.core.grant(self._owners, 1, self._extents, 0, b"", self._place)
+        try:
+            yield grant
+        finally:
+            if parts.core.usable:
+                try:
+                    await parts.operations.wait([parts.core.revoke(grant)])
+                finally:
+                    parts.core.release(grant)
+
+    def plan(self, rows: Sequence[int]) -> Plan:
+        return Plan().add(Pattern([piece for row in rows for piece in self._pieces[row]], 1), _FIRST_BLOCK)
+
+    def _add(self, part: Any, writing: bool) -> int:
+        owner: object
+        dims: list[tuple[int, int]] = []
+        if found := host_buffer(part):
+            owner, address, nbytes, writable = found
+            extent, run, place = (address, 0, nbytes), nbytes, ORDINARY
+        else:
+            owner = tensor = tensor_of(part)
+            extent, nbytes, writable, place = tensor.extent(), tensor.nbytes, tensor.writable, tensor.place
+            steps = zip(reversed(tensor.shape), reversed(tensor.strides), strict=True)
+            run, dims = walk(tensor.dtype.nbytes, steps)
+        if writing and not writable:
+            raise InvalidArgumentError("a destination is read-only or broadcast memory")
+        if nbytes:
+            self._pieces[-1].append((len(self._extents), 0, run, 0, 0, dims))
+            self._owners.append(owner)
+            self._extents.append(extent)
+            self._places.add(place)
+        return nbytes

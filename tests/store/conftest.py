@@ -1,0 +1,42 @@
+"""A registry in the test's process, nodes in processes of their own, and clients."""
+
+import contextlib
+
+import pytest
+from support import eventually
+
+import kvflow
+
+
+async def join(side, capacity):
+    side.store = await kvflow.Store(side.engine, capacity=capacity).start()
+
+
+class Fleet:
+    def __init__(self, lab, stack):
+        self.lab, self._stack = lab, stack
+        self.registry = kvflow.Registry("127.0.0.1:0")
+
+    @property
+    def url(self):
+        return self.registry.url
+
+    async def node(self, capacity="32MiB", **options):
+        child = await self.lab.far("node", **{"registry": self.url} | options)
+        await child.run(join, capacity)
+        return child
+
+    async def client(self, capacity=0, **options):
+        near = await self.lab.near("client", **{"registry": self.url} | options)
+        return await self._stack.enter_async_context(kvflow.Store(near.engine, capacity=capacity)), near
+
+    async def until_empty(self, node):
+        await node.run(lambda side: eventually(lambda: side.store.stats()["used_nbytes"] == 0))
+
+
+@pytest.fixture
+async def fleet(lab):
+    async with contextlib.AsyncExitStack() as stack:
+        made = Fleet(lab, stack)
+        await stack.enter_async_context(made.registry)
+        yield made
