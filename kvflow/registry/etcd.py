@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from ..control.address import Address
-from ..errors import KVFlowError, NotFoundError, PeerLostError
+from ..errors import AccessDeniedError, KVFlowError, NotFoundError, PeerLostError
 from .gateway import Gateway, Message, error_from, tls_context
 from .session import BEATS_PER_LEASE, Session
 from .urls import EtcdUrl
@@ -126,8 +126,10 @@ class _EtcdSession:
         if self._lease.id is not None:
             ours = {"key": self._encode(key), "target": "LEASE", "result": "EQUAL", "lease": self._lease.id}
             request = {"compare": [ours], "success": [{"request_delete_range": {"key": ours["key"]}}]}
-            if (reply := await self._gateway.call("kv/txn", request)).get("succeeded"):
-                await self._until_seen(key, _revision(reply))
+            # Undoing a put that was denied is denied too.
+            with contextlib.suppress(AccessDeniedError):
+                if (reply := await self._gateway.call("kv/txn", request)).get("succeeded"):
+                    await self._until_seen(key, _revision(reply))
 
     async def watch(self, view: KeptView) -> None:
         await self.unwatch(view.prefix)

@@ -150,8 +150,8 @@ class Gateway:
                 raise error_from(text)
             case {"result": dict(result)}:
                 return result
-            case dict() if status == 200:
-                return reply
+            case {"header": dict()}:
+                return dict(reply)
         if b"CommonName of client" in body:
             raise AccessDeniedError("with user authentication, etcd's gateway refuses a cert= that has a CN")
         if status >= 500 or (status == 200 and not body):

@@ -7,7 +7,7 @@ import random
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
-from ..errors import CapacityError, ClosedError, KVFlowError, PeerLostError
+from ..errors import AccessDeniedError, CapacityError, ClosedError, KVFlowError, PeerLostError
 from .entries import check_key, pack_value
 from .membership import View
 from .session import Backend, Session
@@ -168,21 +168,24 @@ class Member:
         self._trouble = str(error)
 
     async def _use(self, session: Session) -> None:
+        # Views go first, so that a publish that was waiting shows in them when it returns.
+        self._due = {(self._sync_view, prefix): [] for prefix in self._views} | self._due
         for key in self._held:
             self._schedule((self._sync_key, key))
-        for prefix in self._views:
-            self._schedule((self._sync_view, prefix))
         self._connected = True
+        # Not a TaskGroup, which loses a cancellation that comes together with an error.
+        works = session.run(), self._do_chores(session)
+        tasks = [asyncio.create_task(work, name="kvflow-registry") for work in works]
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(session.run(), name="kvflow-registry")
-                tasks.create_task(self._do_chores(session), name="kvflow-registry")
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            ended.pop().result()
         finally:
             self._connected = False
             for view in self._views.values():
                 view.hold()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _do_chores(self, session: Session) -> NoReturn:
         while True:
@@ -195,7 +198,7 @@ class Member:
             try:
                 await step(session, name)
             except BaseException as error:
-                if isinstance(error, CapacityError) and waiters:
+                if isinstance(error, AccessDeniedError | CapacityError) and waiters:
                     _answer(waiters, error)
                     continue
                 self._schedule(chore).extend(waiters)

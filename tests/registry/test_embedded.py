@@ -84,8 +84,7 @@ async def test_watches_are_limited_and_stopping_one_makes_room(join):
         with pytest.raises(kvflow.CapacityError, match="256"):
             await watching(member)
         watchers[0].stop()
-        await asyncio.sleep(0)
-        await watching(member)
+        await watching(member, "another/")
 
 
 async def test_the_command_prints_its_url_and_ends_on_sigterm(join):

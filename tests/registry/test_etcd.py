@@ -95,7 +95,9 @@ async def test_a_restart_with_its_data_keeps_the_lease_and_applies_a_withdrawal(
     assert own.now == {"a": 1}
     await server.resume()
     await owner.publish("nodes/c", 3)
-    assert (await watching(join(server.url))).now == own.now == {"a": 1, "c": 3}
+    assert own.now["c"] == 3
+    await own.becomes({"a": 1, "c": 3})
+    assert (await watching(join(server.url))).now == own.now
     assert (await server.call("lease/leases"))["leases"] == leases
 
 
@@ -122,6 +124,19 @@ async def test_wrong_credentials_are_denied_and_never_shown(server, join, caplog
             shown = [*traceback.format_exception(caught.value), repr(member), repr(vars(engine)), caplog.text]
             assert "hunter" not in "".join(shown)
             del caught
+
+
+async def test_a_denied_publish_leaves_the_member_working(server, join, caplog):
+    await server.require_user("worker", PASSWORD)
+    span = {"permType": "READWRITE", "key": encoded("/fleet/nodes/"), "range_end": encoded("/fleet/nodes0")}
+    await server.call("auth/role/grant", name="worker", perm=span)
+    member = join(as_user(server) + "/fleet")
+    seen = await watching(member)
+    with pytest.raises(kvflow.AccessDeniedError, match="role"):
+        await member.publish("forbidden", 1)
+    await member.publish("nodes/a", 2)
+    assert seen.now == {"a": 2}
+    assert "out of touch" not in caplog.text
 
 
 async def test_tls_checks_both_ends(join, tmp_path):

@@ -17,16 +17,19 @@ async def test_members_restore_a_registry_that_lost_everything(server, join):
     owner, leaver = join(server.url), join(server.url)
     await owner.publish("nodes/kept", 1)
     await leaver.publish("nodes/left", 2)
-    seen = await watching(join(server.url))
+    own, seen = await watching(owner), await watching(join(server.url))
     server.kill()
     await leaver.close()
     late = await started(owner.publish("nodes/late", 3))
     assert await still_pending(late, seconds=1.2 * LEASE)
     assert seen.views == [{"kept": 1, "left": 2}]
+    shown_on_return = []
+    late.add_done_callback(lambda _: shown_on_return.extend(own.now))
     await server.start()
     await late
     await seen.becomes({"kept": 1, "left": 2, "late": 3})
     await seen.becomes({"kept": 1, "late": 3})
+    assert "late" in shown_on_return
     assert all("kept" in view for view in seen.views)
     assert (await watching(join(server.url))).now == seen.now
 
