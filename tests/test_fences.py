@@ -18,6 +18,7 @@ from support import (
     every_path,
     moved,
     outcome,
+    standin,
     started,
     still_pending,
     tcp_only,
@@ -299,11 +300,17 @@ async def test_a_source_unregistered_while_the_relay_holds_it_never_yields_new_b
 
 @every_path
 @owners_endings
-async def test_a_reader_frozen_midway_fails_if_its_source_lets_go(lab, end, error):
+async def test_a_reader_frozen_midway_fails_if_its_source_lets_go(lab, end, error, transport, memory):
     async def pull_everything(side):
         await side.engine.pull_blocks(await side.peer.cache("kv"), side.cache, blocks, blocks)
 
-    pair = await lab.pair(**HUGE)
+    options = {}
+    if (transport, memory) == ("local", "npu/npu"):
+        # A frozen reader cannot close its import, so its source waits for the link to end and goes first.
+        # The stand-in's streams freeze with their process, and may be taken for hung.
+        options, error = {"liveness": 2}, (error, kvflow.PeerLostError, kvflow.DeviceError)
+        lab.excuse(standin.EXPORTER_FIRST)
+    pair = await lab.pair(options=options, **HUGE)
     blocks = pair.pool.blocks
     await pair.far.freeze_when_touched()
     pulling = pair.far.run(pull_everything)

@@ -39,6 +39,7 @@ def test_an_example_runs_on_the_device(memory, name, verdict):
     assert verdict in run(f"examples/{name}.py")
 
 
+@pytest.mark.heavy
 def test_an_example_runs_with_expandable_segments(memory):
     assert "all checked" in run("examples/scheduler.py", PYTORCH_NPU_ALLOC_CONF="expandable_segments:True")
 

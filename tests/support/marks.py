@@ -14,12 +14,17 @@ any_transport = pytest.mark.parametrize("transport", [None], ids=["any"])
 # A memory is one kind for both sides, or "near/far".
 HOST_PATHS = [("tcp", "ordinary"), ("local", "ordinary"), ("local", "shared"), ("rdma", "ordinary")]
 DEVICE_PATHS = [
-    *((wire, memory) for wire in ("tcp", "local") for memory in ("npu/npu", "npu/host", "host/npu")),
+    ("tcp", "npu/npu"),
+    ("tcp", "host/npu"),
+    ("local", "npu/npu"),
+    ("local", "npu/host"),
+    # Most tests move blocks both ways, so these two add little to their mirror images.
+    pytest.param("tcp", "npu/host", marks=pytest.mark.heavy),
+    pytest.param("local", "host/npu", marks=pytest.mark.heavy),
     ("local", "npu_keyless/npu_keyless"),
     pytest.param("rdma", "npu/npu", marks=pytest.mark.slow_in_guest),
 ]
 host_paths = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS)
-device_paths = pytest.mark.parametrize(("transport", "memory"), DEVICE_PATHS)
 every_path = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS + DEVICE_PATHS)
 
 on_npu = pytest.mark.parametrize("memory", ["npu"])

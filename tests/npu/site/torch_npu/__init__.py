@@ -21,6 +21,11 @@ from .operators import get_npu_format, npu_format_cast  # noqa: E402 (they need 
 __all__ = ["get_npu_format", "npu", "npu_format_cast"]
 
 
+def npu_fusion_attention(*args, **kwargs):
+    """transformers imports this wherever it finds an NPU."""
+    raise NotImplementedError
+
+
 @atexit.register
 def _audit():
     try:

@@ -92,6 +92,10 @@ def set_device(device):
     _index(device)
 
 
+def device(device):
+    return contextlib.nullcontext(_index(device))
+
+
 def current_device():
     return 0
 
