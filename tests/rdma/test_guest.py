@@ -20,6 +20,7 @@ ON_DEMAND = [
     "thousands_of",
     "gibibyte",
     "same-order",
+    "(rdma-npu and not named_blocks and not fetch_links)",
     "(at_full_speed and not cancel- and not unregister)",
 ]
 

@@ -22,7 +22,7 @@ DEVICE_PATHS = [
     pytest.param("tcp", "npu/host", marks=pytest.mark.heavy),
     pytest.param("local", "host/npu", marks=pytest.mark.heavy),
     ("local", "npu_keyless/npu_keyless"),
-    pytest.param("rdma", "npu/npu", marks=pytest.mark.slow_in_guest),
+    ("rdma", "npu/npu"),
 ]
 host_paths = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS)
 every_path = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS + DEVICE_PATHS)
