@@ -4,7 +4,7 @@ PYTHON ?= python3
 NATIVE := $(wildcard kvflow/_native/*.p[yx][xid] kvflow/_native/*/*.h kvflow/_native/*/*.cpp)
 BUILD := pyproject.toml setup.cfg $(NATIVE)
 CPP := $(wildcard kvflow/_native/*/*.h kvflow/_native/*/*.cpp tests/native/*.h tests/native/*.cpp) \
-	benchmarks/workloads/requests.cpp
+	$(wildcard tests/npu/standin/*.h tests/npu/standin/*.cpp) benchmarks/workloads/requests.cpp
 
 .PHONY: demo test test-all test-heavy test-rdma lint format bench
 

@@ -184,3 +184,17 @@ async def test_a_copy_that_cannot_be_stopped_is_waited_for_and_fails_the_device(
     assert isinstance(await outcome(copying), kvflow.DeviceError | kvflow.DeadlineError)
     assert not in_flight()
     caplog.clear()
+
+
+@tcp_only
+async def test_a_frozen_peer_cannot_keep_every_buffer(lab, pair):
+    frozen = await lab.far("frozen")
+    await frozen.add_cache()
+    await pair.near.connect(frozen.address)
+    await frozen.freeze()
+    stuck = [
+        await started(pair.engine.pull_blocks(pair.near.remote, pair.cache, [0], [4 + i])) for i in range(12)
+    ]
+    await pair.assert_unharmed()
+    frozen.thaw()
+    await asyncio.gather(*stuck)

@@ -214,3 +214,27 @@ async def test_what_is_not_a_stream_is_refused(pair, wrong):
     with pytest.raises(kvflow.InvalidArgumentError, match="stream"):
         await pair.pull([4], [5], stream=wrong)
     await pair.assert_unharmed()
+
+
+@pytest.mark.standin
+@tcp_only
+async def test_a_call_that_is_awaited_late_does_not_wait_behind_a_later_one(pair, stream):
+    pulling = pair.pull([8], [9], stream=stream, timeout=PATIENCE)
+    stream.synchronize()
+    stream.hold()
+    pair.engine.offer(pair.cache.select([0]), stream=stream)
+    await pulling
+    assert pair.pool.received() == moved(FAR, [8], [9])
+
+
+@pytest.mark.standin
+@any_transport
+async def test_a_stream_counts_for_the_source_of_a_copy_between_devices(lab, stream):
+    near = await lab.near()
+    caches = near.add_cache("src", seed=FAR), near.add_cache(memory="npu:1")
+    stream.hold()
+    copying = await started(near.engine.copy_blocks(*caches, [0], [1], stream=stream))
+    assert await still_pending(copying)
+    stream.release()
+    await copying
+    assert near.received() == moved(FAR, [0], [1])

@@ -14,7 +14,7 @@ SOURCES = ROOT / "tests" / "npu" / "standin"
 FLAGS = ["-std=c++17", "-g1", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra", "-Werror"]
 NAME = "libascendcl.so"
 
-RESOURCES = ("streams", "events", "imports", "exports", "pinned_nbytes")
+RESOURCES = ("contexts", "streams", "events", "imports", "exports", "pinned_nbytes")
 # The one rule that a link which is cut, or whose peer is frozen, cannot keep.
 EXPORTER_FIRST = "exporter closed before its importer"
 

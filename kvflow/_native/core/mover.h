@@ -78,6 +78,8 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
     Reach reach;
     // It has no descriptor to wait on, so `poll` is called while slices are out.
     bool polled = false;
+    // Worker threads carry its slices, so even a move of a few megabytes is shared among them.
+    bool on_workers = true;
   };
 
   Mover(Runtime& runtime, Abilities abilities) : runtime_(runtime), abilities_(abilities) {}

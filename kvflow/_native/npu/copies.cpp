@@ -5,15 +5,16 @@
 namespace kvflow {
 namespace {
 
-constexpr size_t kMostWidth = 5'000'000, kMostHeight = 5'242'880;
-constexpr size_t kMostBatchItems = 4096;
+constexpr size_t kMostWidth = 5'000'000;
+// Half of a stream's queue. The runtime may make a task of each row, and of each item of a batch.
+constexpr size_t kMostTasks = 1024;
 // Fewer rows than this are cheaper as items of a batch than as a call of their own.
 constexpr size_t kRowsWorthACall = 64;
 
 }  // namespace
 
 bool Copies::Rows::take(char* next_dst, char* next_src, size_t nbytes) {
-  if (nbytes != width || width > kMostWidth || height == kMostHeight) return false;
+  if (nbytes != width || width > kMostWidth || height == kMostTasks) return false;
   if (height == 1) {
     if (next_dst < dst + width || next_src < src + width) return false;
     dst_pitch = next_dst - dst;
@@ -23,7 +24,9 @@ bool Copies::Rows::take(char* next_dst, char* next_src, size_t nbytes) {
   return ++height;
 }
 
-void Copies::issue(const Slice& slice, int kind, void* stream) {
+void Copies::issue(const Slice& slice, int kind, void* stream, std::function<void()> drain) {
+  drain_ = std::move(drain);
+  queued_ = 0;
   kind_ = kind;
   stream_ = stream;
   dsts_.clear(), srcs_.clear(), sizes_.clear();
@@ -53,17 +56,17 @@ void Copies::issue(const Slice& slice, int kind, void* stream) {
 void Copies::issue(const Rows& rows) {
   const auto& lib = acl::library();
   const bool batched = batches_ && lib.aclrtMemcpyBatchAsync && kind_ != acl::kDeviceToDevice;
-  if (rectangles_[kind_] && lib.aclrtMemcpy2dAsync && rows.height >= (batched ? kRowsWorthACall : 2) &&
-      accepted(lib.aclrtMemcpy2dAsync(rows.dst, rows.dst_pitch, rows.src, rows.src_pitch, rows.width,
-                                      rows.height, kind_, stream_),
-               rectangles_[kind_])) {
-    return;
+  if (rectangles_[kind_] && lib.aclrtMemcpy2dAsync && rows.height >= (batched ? kRowsWorthACall : 2)) {
+    make_room(rows.height);
+    const int code = lib.aclrtMemcpy2dAsync(rows.dst, rows.dst_pitch, rows.src, rows.src_pitch, rows.width,
+                                            rows.height, kind_, stream_);
+    if (accepted(code, rectangles_[kind_])) return;
   }
   for (size_t row = 0; row < rows.height; ++row) {
     dsts_.push_back(rows.dst + row * rows.dst_pitch);
     srcs_.push_back(rows.src + row * rows.src_pitch);
     sizes_.push_back(rows.width);
-    if (!batched || sizes_.size() == kMostBatchItems) flush();
+    if (!batched || sizes_.size() == kMostTasks) flush();
   }
 }
 
@@ -73,6 +76,7 @@ void Copies::flush() {
   acl::BatchRoute route{
       kind_ == acl::kHostToDevice ? device : host, kind_ == acl::kHostToDevice ? host : device, {}};
   size_t first = 0, failed = 0;
+  make_room(sizes_.size());
   if (sizes_.size() < 2 ||
       !accepted(lib.aclrtMemcpyBatchAsync(dsts_.data(), sizes_.data(), srcs_.data(), sizes_.data(),
                                           sizes_.size(), &route, &first, 1, &failed, stream_),
@@ -82,6 +86,12 @@ void Copies::flush() {
     }
   }
   dsts_.clear(), srcs_.clear(), sizes_.clear();
+}
+
+void Copies::make_room(size_t tasks) {
+  if ((queued_ += tasks) <= kMostTasks) return;
+  drain_();
+  queued_ = tasks;
 }
 
 bool Copies::accepted(int code, bool& supported) {

@@ -9,8 +9,9 @@ class Copies {
  public:
   explicit Copies(int device) : device_(device) {}
 
-  // Queues the slice on `stream`. If this throws, a part of it may have been queued.
-  void issue(const Slice& slice, int kind, void* stream);
+  // Queues the slice on `stream`. If this throws, a part of it may have been queued. `drain` waits for
+  // the stream, whose queue is not deep.
+  void issue(const Slice& slice, int kind, void* stream, std::function<void()> drain);
 
  private:
   // Rows of one width, evenly spaced on both sides.
@@ -24,6 +25,7 @@ class Copies {
 
   void issue(const Rows& rows);
   void flush();
+  void make_room(size_t tasks);
   // False, from now on, if this device or CANN version does not have the call.
   static bool accepted(int code, bool& supported);
 
@@ -32,6 +34,8 @@ class Copies {
   bool rectangles_[4] = {true, true, true, true};  // By the kind of copy.
   int kind_ = 0;
   void* stream_ = nullptr;
+  std::function<void()> drain_;
+  size_t queued_ = 0;
   std::vector<void*> dsts_, srcs_;
   std::vector<size_t> sizes_;
 };

@@ -5,7 +5,8 @@
 namespace kvflow {
 
 Npu::Npu(Runtime& runtime, int device, Seconds patience)
-    : Mover(runtime, {"npu", Accelerator::kBufferNbytes, 8, Reach::kAlone}),
+    : Mover(runtime,
+            {"npu", Accelerator::kBufferNbytes, 8, Reach::kAlone, /*polled=*/false, /*on_workers=*/false}),
       device_(device),
       patience_(patience),
       lanes_{{acl::kHostToDevice, {}}, {acl::kDeviceToHost, {}}, {acl::kDeviceToDevice, {}}},
@@ -154,7 +155,7 @@ void Npu::copy_some() {
       enter(true);
       if (!turn.lane.stream)
         acl::check(acl::library().aclrtCreateStream(&turn.lane.stream), "making a stream");
-      copies_.issue(turn.slice, turn.lane.kind, turn.lane.stream);
+      copies_.issue(turn.slice, turn.lane.kind, turn.lane.stream, [&] { synchronize(turn.lane); });
     });
   }
   for (Turn& turn : turns) {

@@ -12,7 +12,7 @@ class Packer::Loan : public Source {
 
   void fill(Depot& depot, Pool::Lent buffer) {
     if (concluded()) return;
-    if (!whole_->pin()) return conclude(over());
+    if (!whole_->pin()) return conclude(whole_->outcome.status.ok() ? over() : whole_->outcome.status);
     pin();
     depot.packed_nbytes += nbytes_;
     buffer_ = std::move(buffer);

@@ -1,11 +1,17 @@
 // Initialisation, each thread's context, and access between devices.
+#include <set>
+
 #include "state.h"
 
 namespace standin {
 namespace {
 
-char contexts[kDevices];  // Their addresses are the handles.
-thread_local int current = -1;
+// Their addresses are the handles, and each holds its device.
+int defaults[kDevices] = {0, 1};
+auto& made = *new std::set<void*>;
+thread_local int* current = nullptr;
+
+bool is_default(const void* context) { return context >= defaults && context < defaults + kDevices; }
 
 void check_device(int device) {
   insist(state().initialised, "call before aclInit", kUninitialised);
@@ -14,13 +20,17 @@ void check_device(int device) {
 
 }  // namespace
 
-int current_device() {
-  insist(current >= 0, "no context on this thread", kNoContext);
+void* current_context() {
+  insist(is_default(current) || made.count(current), "no context on this thread", kNoContext);
   return current;
 }
 
+int current_device() { return *static_cast<int*>(current_context()); }
+
+bool in_default_context() { return is_default(current_context()); }
+
 // So that the harness's own calls do not lend kvflow a context.
-EXPORT void standin_forget_context() { current = -1; }
+EXPORT void standin_forget_context() { current = nullptr; }
 
 EXPORT int aclInit(const char*) {
   return call(__func__, [](Lock&) {
@@ -48,23 +58,36 @@ EXPORT int aclrtGetDeviceCount(uint32_t* count) {
 EXPORT int aclrtSetDevice(int32_t device) {
   return call(__func__, [&](Lock&) {
     check_device(device);
-    current = device;
+    current = &defaults[device];
+  });
+}
+
+EXPORT int aclrtCreateContext(void** context, int32_t device) {
+  return call(__func__, [&](Lock&) {
+    check_device(device);
+    made.insert(*context = current = new int(device));  // Never freed, so a stale handle is noticed.
+    ++state().gauges["contexts"];
+  });
+}
+
+EXPORT int aclrtDestroyContext(void* context) {
+  return call(__func__, [&](Lock&) {
+    insist(made.erase(context), "unknown context", kNoContext);
+    --state().gauges["contexts"];
   });
 }
 
 EXPORT int aclrtGetCurrentContext(void** context) {
   return call(__func__, [&](Lock&) {
-    if (current < 0) throw Failure{kNoContext, "no context on this thread"};
-    *context = &contexts[current];
+    if (!current) throw Failure{kNoContext, "no context on this thread"};
+    *context = current;
   });
 }
 
 EXPORT int aclrtSetCurrentContext(void* context) {
   return call(__func__, [&](Lock&) {
-    int device = 0;
-    while (device < kDevices && context != &contexts[device]) ++device;
-    insist(device < kDevices, "unknown context", kNoContext);
-    current = device;
+    insist(is_default(context) || made.count(context), "unknown context", kNoContext);
+    current = static_cast<int*>(context);
   });
 }
 
@@ -83,7 +106,7 @@ EXPORT int aclrtDeviceEnablePeerAccess(int32_t peer, uint32_t flags) {
     insist(current_device() != peer, "a device is not its own peer");
     insist(flags == 0, "peer access flags must be 0");
     if (state().settings["no_peer_access"]) throw Failure{kUnsupported, "the devices are not connected"};
-    state().reaches[current][peer] = true;
+    state().reaches[*current][peer] = true;
   });
 }
 

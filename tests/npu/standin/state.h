@@ -65,6 +65,8 @@ void violate(const char* rule);
 void insist(bool kept, const char* rule, int code = kBadParameter);
 // Takes one from a setting that counts down, if there is any left.
 bool spend(const char* setting);
+void* current_context();
 int current_device();
+bool in_default_context();
 
 }  // namespace standin

@@ -27,6 +27,8 @@ struct Task {
 
 struct Stream {
   int device;
+  void* context;
+  bool in_torchs_context;
   std::deque<Task> tasks;
   uint64_t submitted = 0, finished = 0, aborts = 0;
   bool held = false, copying = false, faulted = false, destroyed = false;
@@ -69,6 +71,8 @@ void run_next(Stream& stream, Lock& lock) {
     task.event->reached = std::max(task.event->reached, task.record);
   } else if (task.fails) {
     stream.faulted = true;
+    if (stream.in_torchs_context)
+      violate("a failed copy in the default context, which torch stops on failure");
   } else {
     spend("passes");
     stream.copying = true;
@@ -97,6 +101,8 @@ void serve(std::shared_ptr<Stream> stream) {
 void* start_stream() {
   auto stream = std::make_shared<Stream>();
   stream->device = current_device();
+  stream->context = current_context();
+  stream->in_torchs_context = in_default_context();
   if (streams.size() >= kMaxStreams) throw Failure{kNoStreams, "out of streams"};
   std::thread(serve, stream).detach();
   return streams.emplace(new_handle(), stream).first->first;
@@ -114,7 +120,9 @@ std::shared_ptr<Thing> find(const std::map<void*, std::shared_ptr<Thing>>& thing
 std::shared_ptr<Stream> find_stream(void* handle) {
   void*& fallback = default_streams[current_device()];
   if (!handle && !fallback) fallback = start_stream();
-  return find(streams, handle ? handle : fallback);
+  auto stream = find(streams, handle ? handle : fallback);
+  insist(stream->context == current_context(), "stream of another context", kWrongContext);
+  return stream;
 }
 
 void enqueue(Stream& stream, Task task) {
