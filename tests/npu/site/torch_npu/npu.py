@@ -83,6 +83,12 @@ def stream(chosen):
         _chosen.stream = before
 
 
+@contextlib.contextmanager
+def device(chosen):
+    _index(chosen)
+    yield
+
+
 def synchronize(device=None):
     for each in list(_used):
         each.synchronize()
@@ -90,6 +96,10 @@ def synchronize(device=None):
 
 def set_device(device):
     _index(device)
+
+
+def device(device):
+    return contextlib.nullcontext(_index(device))
 
 
 def current_device():
