@@ -81,6 +81,28 @@ def tables(found: Found, targets: list[dict[str, object]]) -> dict[str, str]:
             ["kvflow-chain"],
             ("Paged / small blocks, ns a piece", "requests", ["paged", "small"], "ns_per_piece"),
         ),
+        "store": by_row(
+            ["kvflow-store-tcp", "kvflow-store-local", "mooncake-store"],
+            ("Paged put / get, GB/s", "store", ["put", "get"], "gb_s"),
+            ("256 × 4 KiB put / get, µs", "lookups", ["put 4 KiB", "get 4 KiB"], "p50_us"),
+            ("Are 256 keys there, µs", "lookups", ["match 256"], "p50_us"),
+        ),
+        "fleet": by_row(
+            ["kvflow-fleet"],
+            ("256 among 100,000 / 1,000,000 keys, µs", "keys", ["a tenth", "all"], "p50_us"),
+            ("Bytes for a key", "keys", ["all"], "nbytes_per_key"),
+            ("Fullest of 32 nodes, against the mean", "spread", ["32 nodes"], "fullest"),
+            ("Messages for a hit", "spread", ["32 nodes"], "one_hit"),
+            ("For a miss", "spread", ["32 nodes"], "one_miss"),
+            ("For 256 misses", "spread", ["32 nodes"], "256_misses"),
+        ),
+        "groups": by_row(
+            ["kvflow-group", "gloo"],
+            *(
+                (f"`{call}`, 2 / 4 ranks, µs", "barrier", [f"{call} x2", f"{call} x4"], "p50_us")
+                for call in ("barrier", "all_gather")
+            ),
+        ),
         "missed": _table(["Row", "Work", "Result", "Target"], missed),
     }
 
@@ -88,7 +110,7 @@ def tables(found: Found, targets: list[dict[str, object]]) -> dict[str, str]:
 def _cell(found: Found, row: str, column: Column) -> str:
     _, workload, cases, figure = column
     values = (float(found[row, workload, case][figure]) for case in cases)
-    return " / ".join(f"{value:.{0 if value >= 20 else 1 if value >= 1 else 2}f}" for value in values)
+    return " / ".join(f"{value:.{0 if value >= 20 else 1 if value >= 2 else 2}f}" for value in values)
 
 
 def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

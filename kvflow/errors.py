@@ -55,7 +55,7 @@ class DeviceError(KVFlowError):
 
 
 class ClosedError(KVFlowError, RuntimeError):
-    """The engine is not started, is closed, or belongs to the parent of a fork."""
+    """The engine, store or group is not started, is closed, or belongs to the parent of a fork."""
 
 
 # In the order of `Code` in _native/core/status.h. These numbers travel on the wire.

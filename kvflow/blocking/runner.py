@@ -17,7 +17,7 @@ from ..errors import ClosedError, DeadlineError, InvalidArgumentError, KVFlowErr
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_CLOSED = "the engine is not started, is closed, or belongs to the parent of a fork"
+_CLOSED = "it is not started, is closed, or belongs to the parent of a fork"
 
 
 class _Latch:

@@ -25,7 +25,7 @@ from ..errors import (
     KVFlowError,
     NotFoundError,
 )
-from .placement import Member, Ranking
+from .placement import Member, Ranking, ranking_of
 from .values import Values
 
 log = logging.getLogger("kvflow")
@@ -52,14 +52,15 @@ class Client:
         sizes = [-1] * len(keys)
 
         async def visit(node: _Contact, rows: list[int]) -> None:
+            if len(rows) == len(keys):
+                sizes[:] = await node.ask("has", keys, touch)
+                return
             for row, nbytes in zip(
                 rows, await node.ask("has", [keys[row] for row in rows], touch), strict=True
             ):
                 sizes[row] = nbytes
 
-        await self._search(
-            keys, visit, lambda: [row for row, nbytes in enumerate(sizes) if nbytes < 0], timeout
-        )
+        await self._search(keys, visit, sizes, -1, timeout)
         return sizes
 
     async def get(self, keys: list[bytes], into: Values, grant: Grant, timeout: float) -> list[bool]:
@@ -81,7 +82,7 @@ class Client:
             for row, _ in hits:
                 found[row] = True
 
-        await self._search(keys, visit, lambda: [row for row, hit in enumerate(found) if not hit], timeout)
+        await self._search(keys, visit, found, False, timeout)
         return found
 
     async def put(
@@ -136,21 +137,28 @@ class Client:
         # Replicas and stand-ins may be anywhere.
         if keys and (members := self.members):
             everywhere = {number: list(range(len(keys))) for number in range(len(members))}
-            await self._visit_all(Ranking(members, keys[:1]), everywhere, visit, time.monotonic() + timeout)
+            await self._visit_all(
+                ranking_of(members, keys[:1]), everywhere, visit, time.monotonic() + timeout
+            )
         return removed
 
     async def _search(
-        self, keys: list[bytes], visit: Visit, missing: Callable[[], list[int]], timeout: float
+        self, keys: list[bytes], visit: Visit, results: Sequence[object], miss: object, timeout: float
     ) -> None:
+        """Visit nodes until no result is a miss, or no node is left that may have it."""
         ends, ranking = time.monotonic() + timeout, self._ranking(keys)
-        while ranking and (rows := missing()) and (places := ranking.next_places(rows)):
+        rows = list(range(len(keys)))
+        while ranking and (places := ranking.next_places(rows)):
             await self._visit_all(ranking, places, visit, ends)
+            if miss not in results:
+                return
+            rows = [row for row in rows if results[row] == miss]
 
     def _ranking(self, keys: list[bytes]) -> Ranking | None:
         now = time.monotonic()
         self._resting = {name: until for name, until in self._resting.items() if until > now}
         members = [member for member in self.members if member.name not in self._resting]
-        return Ranking(members, keys) if members and keys else None
+        return ranking_of(members, keys) if members and keys else None
 
     async def _visit_all(
         self, ranking: Ranking, rows_by_member: dict[int, list[int]], visit: Visit, ends: float

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Sequence
 
 from .arena import Arena, rounded
@@ -33,12 +33,10 @@ class Index:
 
     def touch(self, keys: Sequence[bytes], pin: float = 0) -> None:
         """The first counts as the most recent, so that a prefix loses its tail before its head."""
-        entries = self._entries
-        for key in reversed(keys):
-            if key in entries:
-                entries.move_to_end(key)
-                if pin:
-                    self._pins[key] = max(self._pins.get(key, 0), time.monotonic() + pin)
+        held = list(filter(self._entries.__contains__, reversed(keys)))
+        deque(map(self._entries.move_to_end, held), maxlen=0)
+        for key in held if pin else ():
+            self._pins[key] = max(self._pins.get(key, 0), time.monotonic() + pin)
 
     def allocate(self, keys: Sequence[bytes], sizes: Sequence[int]) -> list[Entry | None]:
         """Room for each key that is not there and fits. None of `keys` is evicted, nor anything in vain."""

@@ -45,18 +45,22 @@ def encoded(keys: Sequence[Key]) -> list[bytes]:
         raise InvalidArgumentError(f"keys must be a list of text or bytes, not {type(keys).__name__}")
     if len(keys) > MOST_KEYS:
         raise InvalidArgumentError(f"one call takes at most {MOST_KEYS:,} keys, not {len(keys):,}")
-    found = [key.encode(errors="surrogatepass") if isinstance(key, str) else key for key in keys]
-    for key in found:
-        if not (isinstance(key, bytes) and 0 < len(key) <= _MOST_KEY_NBYTES):
-            raise InvalidArgumentError(
-                f"a key is text or bytes, of 1 to {_MOST_KEY_NBYTES:,} bytes, not {key!r:.80}"
-            )
+    found = [key.encode("utf-8", "surrogatepass") if isinstance(key, str) else key for key in keys]
+    if not (
+        set(map(type, found)) <= {bytes}
+        and all(found)
+        and max(map(len, found), default=0) <= _MOST_KEY_NBYTES
+    ):
+        for key in found:
+            if not (isinstance(key, bytes) and 0 < len(key) <= _MOST_KEY_NBYTES):
+                raise InvalidArgumentError(
+                    f"a key is text or bytes, of 1 to {_MOST_KEY_NBYTES:,} bytes, not {key!r:.80}"
+                )
     return found
 
 
 def digests(namespace: str, layout: Layout | None, keys: list[bytes]) -> list[bytes]:
-    scope, digest = _scope(namespace, layout), xxhash.xxh3_128_digest
-    return [digest(scope + key) for key in keys]
+    return list(map(xxhash.xxh3_128_digest, map(_scope(namespace, layout).__add__, keys)))
 
 
 @functools.lru_cache(maxsize=256)

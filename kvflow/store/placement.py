@@ -23,7 +23,7 @@ class Ranking:
     def __init__(self, members: Sequence[Member], keys: Sequence[bytes]) -> None:
         """`members` are sorted."""
         self.members = members
-        self.asked: Mask = numpy.zeros((len(keys), len(members)), bool)
+        self._tried: Mask = numpy.zeros((len(keys), len(members)), bool)
         seeds = numpy.array([int(member.name, 16) for member in members], numpy.uint64)
         # The last steps of splitmix64.
         mixed = numpy.frombuffer(b"".join(keys), "<u8")[::2, None] ^ seeds
@@ -47,8 +47,29 @@ class Ranking:
 
     def _best(self, rows: Iterable[int], eligible: Mask | numpy.bool_) -> dict[int, list[int]]:
         chosen = numpy.fromiter(rows, int)
-        scores = (self._scores * (eligible & ~self.asked))[chosen]
+        scores = (self._scores * (eligible & ~self._tried))[chosen]
         best = scores.argmax(axis=1)
         best, chosen = best[open_ := scores.any(axis=1)], chosen[open_]
-        self.asked[chosen, best] = True
+        self._tried[chosen, best] = True
         return {member: chosen[best == member].tolist() for member in set(best.tolist())}
+
+
+class _OnlyOne(Ranking):
+    """Scoring costs more than the rest of a small call, and here decides nothing."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.members = members
+        self._asked = False
+
+    def exclude(self, member: int) -> None:
+        pass
+
+    def next_homes(self, rows: Iterable[int]) -> dict[int, list[int]]:
+        asked, self._asked = self._asked, True
+        return {} if asked else {0: list(rows)}
+
+    next_places = next_homes
+
+
+def ranking_of(members: Sequence[Member], keys: Sequence[bytes]) -> Ranking:
+    return _OnlyOne(members) if len(members) == 1 else Ranking(members, keys)

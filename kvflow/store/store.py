@@ -169,12 +169,14 @@ class Store:
         self, keys: Sequence[Key], layouts: Sequence[Layout] | None = None, *, timeout: float | None = None
     ) -> int:
         """Count the leading keys that are held in every one of `layouts`. This counts as using them."""
-        return [*await self._held(keys, layouts, True, timeout), False].index(False)
+        sizes, count = await self._sizes(keys, layouts, True, timeout)
+        return [*sizes, -1].index(-1) // count
 
     async def exists(
         self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
     ) -> list[bool]:
-        return await self._held(keys, layouts, False, timeout)
+        sizes, count = await self._sizes(keys, layouts, False, timeout)
+        return [-1 not in row for row in zip(*[iter(sizes)] * count, strict=True)]
 
     async def remove(
         self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
@@ -241,15 +243,16 @@ class Store:
         checked = encoded(keys)
         if len(checked) * len(scopes) > 1 << 20:
             raise InvalidArgumentError("one call takes at most 1,048,576 keys times layouts")
-        columns = [digests(self._namespace, scope, checked) for scope in scopes]
-        return [digest for row in zip(*columns, strict=True) for digest in row], len(scopes)
+        every = [b""] * (len(checked) * len(scopes))
+        for at, scope in enumerate(scopes):
+            every[at :: len(scopes)] = digests(self._namespace, scope, checked)
+        return every, len(scopes)
 
-    async def _held(
+    async def _sizes(
         self, keys: Sequence[Key], layouts: Sequence[Layout] | None, touch: bool, timeout: float | None
-    ) -> list[bool]:
+    ) -> tuple[list[int], int]:
         client, (every, count) = self._running(), self._in_layouts(keys, layouts)
-        sizes = await client.sizes(every, touch, client.parts.operations.timeout(timeout))
-        return [-1 not in row for row in zip(*[iter(sizes)] * count, strict=True)]
+        return await client.sizes(every, touch, client.parts.operations.timeout(timeout)), count
 
     async def _put(
         self, keys: list[bytes], values: Values, replicas: int, pin: float, timeout: float | None
