@@ -1,5 +1,6 @@
 """Fixtures shared by the suite; docs/testing.md describes them."""
 
+import contextlib
 import gc
 import importlib.util
 import os
@@ -10,6 +11,7 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support import LOOPS, SMALL, Lab, acl, require, warm_up  # noqa: E402
+from support.fleet import Fleet  # noqa: E402
 
 FAILED = pytest.StashKey[bool]()
 
@@ -117,3 +119,11 @@ def torch():
     module = importlib.import_module("torch")
     gc.freeze()  # or each leak check would walk all of torch's objects
     return module
+
+
+@pytest.fixture
+async def fleet(lab):
+    async with contextlib.AsyncExitStack() as stack:
+        made = Fleet(lab, stack)
+        await stack.enter_async_context(made.registry)
+        yield made

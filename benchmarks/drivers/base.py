@@ -44,7 +44,8 @@ class BaseDriver:
     def transfer(self, op: str, local: list[int], remote: list[int]) -> Awaitable[None] | None:
         """Pull or push those blocks of every tensor, ending once the bytes are in the destination.
 
-        Descriptors are built here, under the clock. For a store, `remote` holds keys, and "match" asks for them.
+        Descriptors are built here, under the clock. For a store, `remote` holds keys, and the op
+        "match" asks for them.
         """
         raise NotImplementedError
 

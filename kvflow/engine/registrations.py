@@ -43,6 +43,9 @@ class Registrations:
     def has(self, name: str) -> bool:
         return name in self._handles
 
+    def holds(self, handle: Handle) -> bool:
+        return self._handles.get(handle.name) is handle
+
     def count(self, kind: type[Handle]) -> int:
         return sum(isinstance(handle, kind) for handle in self._handles.values())
 

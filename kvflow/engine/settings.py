@@ -11,6 +11,7 @@ from typing import Self
 from .._sizes import nbytes_of
 from .._time import seconds
 from ..control.address import Address, parse_address
+from ..control.trust import is_insecure, secret_of
 from ..errors import InvalidArgumentError
 from .rdma import RdmaOptions
 
@@ -67,8 +68,8 @@ class Settings:
         return cls(
             name=check_name(name, "an engine's name"),
             advertise=None if advertise is None else _advertised(advertise),
-            secret=_secret(secret),
-            insecure=_insecure(insecure),
+            secret=secret_of(secret),
+            insecure=is_insecure(insecure),
             transports=_transports(transports),
             rdma=rdma,
             staging=_staging(staging),
@@ -85,28 +86,11 @@ def _staging(size: object) -> int:
     return nbytes
 
 
-def _flag(value: object, what: str) -> bool:
-    if value not in (True, False, None):
-        raise InvalidArgumentError(f"{what} must be True or False, not {value!r}")
-    return bool(value)
-
-
-def _insecure(chosen: object) -> bool:
-    by_environment = os.environ.get("KVFLOW_INSECURE", "").lower() in ("1", "true", "yes")
-    return _flag(chosen, "insecure") or by_environment
-
-
 def _advertised(text: str) -> Address:
     address = parse_address(text, default_port=0)
     if address.wildcard:
         raise InvalidArgumentError(f"advertise={text!r} is a wildcard, which peers cannot link to")
     return address
-
-
-def _secret(secret: str | bytes | None) -> bytes:
-    if not isinstance(secret, str | bytes | None):
-        raise InvalidArgumentError(f"secret must be text or bytes, not {type(secret).__name__}")
-    return os.fsencode(os.environ.get("KVFLOW_SECRET", "") if secret is None else secret)
 
 
 def _transports(chosen: Iterable[str] | None) -> tuple[str, ...]:

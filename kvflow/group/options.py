@@ -1,14 +1,13 @@
 """A group's options, checked once."""
 
 import math
-import os
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Self
 
 from .._time import seconds
 from ..control.address import Address, AddressLike, parse_address
-from ..engine.settings import _flag, _secret
+from ..control.trust import is_insecure, secret_of
 from ..errors import InvalidArgumentError
 from .messages import MOST_RANKS
 
@@ -38,16 +37,15 @@ class Options:
         insecure: bool,
         timeout: float | None,
     ) -> Self:
-        where, key = parse_address(address), _secret(secret)
+        where, key = parse_address(address), secret_of(secret)
         size = whole_number(size, "size", 1, MOST_RANKS)
         if where.port == 0 and size > 1:
             raise InvalidArgumentError(f"the other ranks cannot find rank 0 at {where}; choose a port")
-        waived = os.environ.get("KVFLOW_INSECURE", "").lower() in ("1", "true", "yes")
         return cls(
             address=where,
             rank=whole_number(rank, "rank", 0, size - 1),
             size=size,
             secret=key,
-            guarded=_flag(insecure, "insecure") or waived or bool(key),
+            guarded=is_insecure(insecure) or bool(key),
             timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),
         )

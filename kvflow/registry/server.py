@@ -9,7 +9,7 @@ from ..control.address import AddressLike, parse_address
 from ..control.connection import Connection
 from ..control.handshake import fields
 from ..control.listener import Listener
-from ..engine.settings import _insecure, _secret
+from ..control.trust import is_insecure, secret_of
 from ..errors import CapacityError, ClosedError, KVFlowError, ProtocolError, _code_of
 from .channel import PURPOSE, Channel, channel_over
 from .entries import MOST_KEY_NBYTES, MOST_VALUE_NBYTES
@@ -37,8 +37,8 @@ class Registry:
         insecure: bool = False,
     ) -> None:
         self._listen = parse_address(listen)
-        self._secret = _secret(secret)
-        self._guarded = _insecure(insecure) or bool(self._secret)
+        self._secret = secret_of(secret)
+        self._guarded = is_insecure(insecure) or bool(self._secret)
         self._table = Table()
         self._listener: Listener | None = None
         self._tasks: set[asyncio.Task[None]] = set()

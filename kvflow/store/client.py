@@ -1,21 +1,13 @@
 """Takes a batch to the nodes. A node that fails costs only its own keys."""
 
 import asyncio
-import contextlib
 import logging
 import math
-import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable, Sequence
 
-import msgpack
-
-from .._native import Call, Grant, Plan
-from .._time import deadline
-from ..control.address import parse_address
+from .._native import Grant
 from ..engine.parts import Parts
-from ..engine.peer import Peer
 from ..errors import (
     AccessDeniedError,
     ClosedError,
@@ -25,15 +17,14 @@ from ..errors import (
     KVFlowError,
     NotFoundError,
 )
+from .contact import Contact, Put, plan_of
 from .placement import Member, Ranking, ranking_of
 from .values import Values
 
 log = logging.getLogger("kvflow")
 
-Put = Literal["stored", "exists", "full", "failed"]
-Visit = Callable[["_Contact", list[int]], Awaitable[None]]
+Visit = Callable[[Contact, list[int]], Awaitable[None]]
 
-_PUT_MERIT = {"failed": 0, "full": 1, "exists": 2, "stored": 3}
 _SHORT_REST = 1
 # These are the caller's to mend, whichever node is asked.
 _RAISED = (AccessDeniedError, ClosedError, InvalidArgumentError, NotFoundError)
@@ -45,13 +36,13 @@ class Client:
         self.messages = 0
         self.parts = parts
         self.liveness = liveness
-        self._resting: dict[str, float] = {}
+        self._resting: dict[str, tuple[float, float]] = {}  # Until when, and for timeouts up to what.
 
     async def sizes(self, keys: list[bytes], touch: bool, timeout: float) -> list[int]:
         """-1 for a key that no node has."""
         sizes = [-1] * len(keys)
 
-        async def visit(node: _Contact, rows: list[int]) -> None:
+        async def visit(node: Contact, rows: list[int]) -> None:
             if len(rows) == len(keys):
                 sizes[:] = await node.ask("has", keys, touch)
                 return
@@ -66,7 +57,7 @@ class Client:
     async def get(self, keys: list[bytes], into: Values, grant: Grant, timeout: float) -> list[bool]:
         found = [False] * len(keys)
 
-        async def visit(node: _Contact, rows: list[int]) -> None:
+        async def visit(node: Contact, rows: list[int]) -> None:
             with node.loan() as name:
                 theirs, entries = await node.ask("read", name, node.left, [keys[row] for row in rows])
                 hits = [(row, entry) for row, entry in zip(rows, entries, strict=True) if entry]
@@ -77,7 +68,7 @@ class Client:
                             f"but its destination {into.sizes[row]:,}"
                         )
                 if hits:
-                    plans = _plan(entry for _, entry in hits), into.plan([row for row, _ in hits])
+                    plans = plan_of(entry for _, entry in hits), into.plan([row for row, _ in hits])
                     await node.move(self.parts.core.pull, Grant.decode(theirs), plans[0], grant, plans[1])
             for row, _ in hits:
                 found[row] = True
@@ -88,49 +79,51 @@ class Client:
     async def put(
         self, keys: list[bytes], values: Values, grant: Grant, replicas: int, pin: float, timeout: float
     ) -> list[Put]:
-        results: list[Put] = ["failed"] * len(keys)
         first_rows: dict[bytes, int] = {}
-        wanted = {row: replicas for row, key in enumerate(keys) if first_rows.setdefault(key, row) == row}
+        # For each key, the nodes that it went to, best first, with their answers.
+        answers: dict[int, dict[str, Put]] = {
+            row: {} for row, key in enumerate(keys) if first_rows.setdefault(key, row) == row
+        }
 
-        def note(row: int, result: Put) -> None:
-            results[row] = max(results[row], result, key=_PUT_MERIT.__getitem__)
-            wanted[row] -= 1
+        async def visit(node: Contact, rows: list[int]) -> None:
+            for row, answer in zip(
+                rows, await node.write([keys[row] for row in rows], values, rows, grant, pin), strict=True
+            ):
+                if answers[row][node.member.name] == "failed":
+                    answers[row][node.member.name] = answer
 
-        async def visit(node: _Contact, rows: list[int]) -> None:
-            with node.loan() as name:
-                sizes = [values.sizes[row] for row in rows]
-                theirs, answers = await node.ask(
-                    "write", name, node.left, [keys[row] for row in rows], sizes, pin
-                )
-                room = {}
-                for row, answer in zip(rows, answers, strict=True):
-                    if answer == "exists" or answer == "full":
-                        note(row, answer)
-                    else:
-                        room[row] = answer
-                if room:
-                    await node.move(
-                        self.parts.core.push,
-                        grant,
-                        values.plan(list(room)),
-                        Grant.decode(theirs),
-                        _plan(room.values()),
-                    )
-                    for row, first in zip(room, await node.ask("commit", name), strict=True):
-                        note(row, "stored" if first else "exists")
-
-        ends, ranking = time.monotonic() + timeout, self._ranking(keys)
-        while ranking and (homes := ranking.next_homes(row for row, count in wanted.items() if count)):
-            await self._visit_all(ranking, homes, visit, ends)
+        ends, ranking = time.monotonic() + timeout, self._ranking(keys, timeout)
+        sent: dict[int, list[int]] = {}
+        while ranking:
+            lacking = {
+                row: replicas - len(got) + [*got.values()].count("failed") for row, got in answers.items()
+            }
+            homes = set()
+            for copy in range(min(max(lacking.values()), len(ranking.members))):
+                for number, rows in ranking.next_homes(
+                    row for row, count in lacking.items() if count > copy
+                ).items():
+                    homes.add(number)
+                    # A node is sent all of its rows each time, so that the batch never evicts its own keys.
+                    sent[number] = sorted(sent.get(number, []) + rows)
+                    for row in rows:
+                        answers[row][ranking.members[number].name] = "failed"
+            if not homes:
+                break
+            await self._visit_all(ranking, {number: sent[number] for number in homes}, visit, ends, timeout)
+        # Look-ups go to the best node that works, so its answer is the one that counts.
+        results: list[Put] = []
         for row, key in enumerate(keys):
-            if (first := first_rows[key]) != row:
-                results[row] = "exists" if results[first] == "stored" else results[first]
+            result: Put = next(
+                (got for got in answers[first_rows[key]].values() if got != "failed"), "failed"
+            )
+            results.append("exists" if result == "stored" and first_rows[key] != row else result)
         return results
 
     async def remove(self, keys: list[bytes], timeout: float) -> list[bool]:
         removed = [False] * len(keys)
 
-        async def visit(node: _Contact, rows: list[int]) -> None:
+        async def visit(node: Contact, rows: list[int]) -> None:
             for row, was_there in zip(rows, await node.ask("remove", keys), strict=True):
                 removed[row] |= was_there
 
@@ -138,7 +131,7 @@ class Client:
         if keys and (members := self.members):
             everywhere = {number: list(range(len(keys))) for number in range(len(members))}
             await self._visit_all(
-                ranking_of(members, keys[:1]), everywhere, visit, time.monotonic() + timeout
+                ranking_of(members, keys[:1]), everywhere, visit, time.monotonic() + timeout, timeout
             )
         return removed
 
@@ -146,25 +139,33 @@ class Client:
         self, keys: list[bytes], visit: Visit, results: Sequence[object], miss: object, timeout: float
     ) -> None:
         """Visit nodes until no result is a miss, or no node is left that may have it."""
-        ends, ranking = time.monotonic() + timeout, self._ranking(keys)
+        ends, ranking = time.monotonic() + timeout, self._ranking(keys, timeout)
         rows = list(range(len(keys)))
         while ranking and (places := ranking.next_places(rows)):
-            await self._visit_all(ranking, places, visit, ends)
+            await self._visit_all(ranking, places, visit, ends, timeout)
             if miss not in results:
                 return
             rows = [row for row in rows if results[row] == miss]
 
-    def _ranking(self, keys: list[bytes]) -> Ranking | None:
+    def _ranking(self, keys: list[bytes], timeout: float) -> Ranking | None:
         now = time.monotonic()
-        self._resting = {name: until for name, until in self._resting.items() if until > now}
-        members = [member for member in self.members if member.name not in self._resting]
+        self._resting = {name: rest for name, rest in self._resting.items() if rest[0] > now}
+        resting = {name for name, (_, patience) in self._resting.items() if timeout <= patience}
+        members = [member for member in self.members if member.name not in resting]
         return ranking_of(members, keys) if members and keys else None
 
     async def _visit_all(
-        self, ranking: Ranking, rows_by_member: dict[int, list[int]], visit: Visit, ends: float
+        self,
+        ranking: Ranking,
+        rows_by_member: dict[int, list[int]],
+        visit: Visit,
+        ends: float,
+        timeout: float,
     ) -> None:
         async def visit_one(number: int, rows: list[int]) -> None:
-            node = _Contact(self, ranking.members[number], ends)
+            node = Contact(
+                self.parts, ranking.members[number], ends, self.liveness, len(ranking.members) == 1
+            )
             try:
                 if node.left:
                     await visit(node, rows)
@@ -174,14 +175,16 @@ class Client:
                 self.parts.core.check()
                 ranking.exclude(number)
                 log.warning("store node at %s failed a call: %r", node.member.address, str(error))
-                if not isinstance(error, ExpiredError):
-                    # A frozen node would cost every call its patience again.
-                    rest = (
-                        min(node.waited * 4, self.liveness)
-                        if isinstance(error, DeadlineError)
-                        else _SHORT_REST
+                if isinstance(error, DeadlineError):
+                    # A frozen node would cost every call its patience again. One with more may still succeed.
+                    self._resting[node.member.name] = (
+                        time.monotonic() + min(node.waited * 4, self.liveness),
+                        timeout,
                     )
-                    self._resting[node.member.name] = time.monotonic() + rest
+                elif not isinstance(error, ExpiredError):
+                    self._resting[node.member.name] = time.monotonic() + _SHORT_REST, math.inf
+            finally:
+                self.messages += node.messages
 
         if len(rows_by_member) == 1:
             return await visit_one(*rows_by_member.popitem())
@@ -191,56 +194,3 @@ class Client:
                     group.create_task(visit_one(*item))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-
-
-class _Contact:
-    """One call's dealings with one node."""
-
-    def __init__(self, client: Client, member: Member, ends: float) -> None:
-        self.member = member
-        self._client = client
-        self._parts = client.parts
-        self._started, self._ends = time.monotonic(), ends
-        self._peer: Peer | None = None
-
-    @property
-    def left(self) -> float:
-        return max(self._ends - time.monotonic(), 0)
-
-    @property
-    def waited(self) -> float:
-        return time.monotonic() - self._started
-
-    async def ask(self, *query: object) -> Any:
-        # Half, so that there is time to ask a replica.
-        patience = min(self.left / 2, self._client.liveness)
-        if not (peer := self._peer or self._parts.doorway.linked(self.member.incarnation)):
-            address = parse_address(self.member.address) if self.member.address else None
-            async with deadline(patience, lambda: "linking"):
-                peer = await self._parts.doorway.reach(address, self.member.incarnation)
-        self._peer = peer
-        self._client.messages += 1
-        return await peer._ask("asking", [self.member.name, *query], patience)
-
-    async def move(self, way: Callable[..., Any], *ends: Grant | Plan) -> None:
-        assert self._peer
-        await self._parts.operations.finish(way(self._peer._home.link, *ends, b"", self.left))
-
-    @contextlib.contextmanager
-    def loan(self) -> Iterator[bytes]:
-        """A name for what the node lends, chosen here so that it can be returned even if no answer came."""
-        name = secrets.token_bytes(8)
-        try:
-            yield name
-        finally:
-            with contextlib.suppress(KVFlowError):
-                if self._peer:
-                    message = msgpack.packb([self.member.name, "return", name])
-                    self._parts.core.call(self._peer._home.link, Call.QUERY, message, math.inf)
-
-
-def _plan(entries: Iterable[Sequence[int]]) -> Plan:
-    plan = Plan()
-    for entry in entries:
-        plan.add_extents(entry)
-    return plan

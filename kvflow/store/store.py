@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Self, TypeVar
 
@@ -16,7 +17,8 @@ from ..memory.layout import Layout
 from ..memory.shared import empty
 from ..registry.membership import View
 from .arena import GRANULE
-from .client import Client, Put
+from .client import Client
+from .contact import Put
 from .keys import Key, digests, encoded
 from .node import Node
 from .placement import Member
@@ -43,6 +45,7 @@ class Store:
         self._capacity = nbytes_of(capacity, "capacity")
         if 0 < self._capacity < GRANULE:
             raise InvalidArgumentError(f"capacity must be 0, or at least {GRANULE} bytes, not {capacity!r}")
+        self._changing = asyncio.Lock()
         self._client: Client | None = None
         self._node: Node | None = None
         self._stop_watching: Callable[[], None] | None = None
@@ -55,8 +58,17 @@ class Store:
 
     async def start(self, *, timeout: float | None = None) -> Self:
         """Return once this member knows the others, and the registry knows it."""
-        if self._client:
-            return self
+        async with self._changing:
+            if not self._client:
+                await self._enter(timeout)
+        return self
+
+    async def close(self) -> None:
+        """Leave the store. The values that this member held are gone."""
+        async with self._changing:
+            await self._leave()
+
+    async def _enter(self, timeout: float | None) -> None:
         engine, parts = self._engine, self._engine._running()
         limit = parts.operations.timeout(timeout)
         if self._capacity and engine._listed and not engine.address:
@@ -73,12 +85,10 @@ class Store:
                 if self._node:
                     await self._join(client, self._node)
         except BaseException:
-            await self.close()
+            await self._leave()
             raise
-        return self
 
-    async def close(self) -> None:
-        """Leave the store. The values that this member held are gone."""
+    async def _leave(self) -> None:
         client, node, stop_watching = self._client, self._node, self._stop_watching
         self._client = self._node = self._stop_watching = None
         if stop_watching:
@@ -213,7 +223,8 @@ class Store:
         # Others that joined meanwhile may have taken keys, so it must not seem to precede them.
         joined = -1
         while joined < (latest := max((m.joined for m in client.members if m.name != node.name), default=0)):
-            joined = latest + 1
+            # The clock orders it after members that have yet to come back to a restarted registry.
+            joined = max(latest + 1, time.time_ns())
             member = Member(
                 joined, node.name, self._engine._settings.incarnation, self._engine.address, self._capacity
             )

@@ -7,7 +7,7 @@ from typing import Any
 from .._native import Grant, Pattern, Plan, block_ids, host_buffer
 from ..engine.ordering import Gates, gates_on
 from ..engine.parts import Parts
-from ..errors import InvalidArgumentError
+from ..errors import InvalidArgumentError, NotFoundError
 from ..memory.handles import Cache
 from ..memory.places import ORDINARY, common_place
 from ..memory.planner import Piece, logical_pattern, walk
@@ -44,6 +44,8 @@ class Blocks(Values):
     def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
         if self._cache._remote or self._cache._home.core is not parts.core:
             raise InvalidArgumentError(f"{self._cache} is not the store's engine's own")
+        if not parts.registrations.holds(self._cache):
+            raise NotFoundError(f"{self._cache} was unregistered")
         return contextlib.nullcontext(self._cache._grant)
 
     def plan(self, rows: Sequence[int]) -> Plan:

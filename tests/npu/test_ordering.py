@@ -231,7 +231,7 @@ async def test_a_call_that_is_awaited_late_does_not_wait_behind_a_later_one(pair
 @any_transport
 async def test_a_stream_counts_for_the_source_of_a_copy_between_devices(lab, stream):
     near = await lab.near()
-    caches = near.add_cache("src", seed=FAR), near.add_cache(memory="npu:1")
+    caches = near.add_cache("src", seed=FAR), near.add_cache(memory="npu_other")
     stream.hold()
     copying = await started(near.engine.copy_blocks(*caches, [0], [1], stream=stream))
     assert await still_pending(copying)

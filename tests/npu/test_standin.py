@@ -115,6 +115,7 @@ async def test_an_event_passes_a_failed_copy_and_only_a_synchronize_reports_it(s
         call("aclrtQueryEventStatus", event, byref(status))
         call("aclrtDestroyEvent", event)
     assert (status.value, dst.received()) == (1, {})
+    assert "stops torch" in standin.take_violations().pop()
     stream.copy(src, dst)
     stream.synchronize()
     assert dst.received() == moved(FAR, src.blocks, dst.blocks)

@@ -14,6 +14,7 @@ LIMIT = 1200
 ON_DEMAND = [
     "asyncio-",
     "torch",
+    "join_and_die",
     "come_and_go",
     "as_soon_as_it_returns",
     "under_64_mib",

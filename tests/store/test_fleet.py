@@ -246,3 +246,44 @@ async def test_random_calls_agree_with_a_dict(fleet, capacity):
             pinned -= set(keys)
     await store.remove(keys_in(range(40)))
     await eventually(lambda: not any(node.stats()["used_nbytes"] for node in nodes))
+
+
+@any_transport
+@pytest.mark.parametrize("count", [48, 100])
+async def test_what_is_reported_stored_can_be_found_when_replicas_do_not_fit(fleet, count):
+    for _ in range(2):
+        store, _ = await fleet.client(capacity=32 * 2048)
+    keys = keys_in(range(count))
+    results = await put(store, keys, replicas=2)
+    assert results[:32] == ["stored"] * 32 and "full" in results
+    assert all(
+        held for held, result in zip(await store.exists(keys), results, strict=True) if result == "stored"
+    )
+
+
+@tcp_only
+async def test_a_node_that_stalls_in_mid_transfer_leaves_time_for_its_replica(fleet):
+    (_, relay), _ = await behind_a_relay(fleet, "32MiB"), await fleet.node()
+    (store, _), keys = await fleet.client(), keys_in(range(64))
+    await put(store, keys, 100_000, replicas=2)
+    relay.inbound.pause(after=100_000)
+    assert await hits(store, keys, 100_000, timeout=3) == 64
+
+
+@any_transport
+async def test_one_calls_haste_does_not_cut_off_a_node_for_others(fleet):
+    node, (store, _) = await fleet.node(), await fleet.client()
+    await put(store, ["1"])
+    await node.freeze()
+    assert await hits(store, ["1"], timeout=0.5) == 0
+    node.thaw()
+    assert await hits(store, ["1"]) == 1
+
+
+@any_transport
+async def test_a_store_that_is_closed_while_it_starts_leaves_no_node(fleet):
+    client, near = await fleet.client()
+    node = kvflow.Store(near.engine, capacity="1MiB")
+    await asyncio.gather(node.start(), node.start(), node.close())
+    await eventually(lambda: client.stats()["nodes"] == 0)
+    assert near.engine.stats()["grants"] == 0

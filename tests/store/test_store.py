@@ -179,6 +179,9 @@ async def test_bad_input_stores_nothing(fleet):
     ]:
         with pytest.raises(InvalidArgumentError, match=cause):
             await call()
+    await near.engine.unregister(cache)
+    with pytest.raises(kvflow.NotFoundError, match="cache 'kv' was unregistered"):
+        await store.put_blocks(["a"], cache, [0])
     assert four == b"...." and (await node.run(lambda side: side.store.stats()))["keys"] == 1
 
 

@@ -15,13 +15,12 @@ any_transport = pytest.mark.parametrize("transport", [None], ids=["any"])
 HOST_PATHS = [("tcp", "ordinary"), ("local", "ordinary"), ("local", "shared"), ("rdma", "ordinary")]
 DEVICE_PATHS = [
     ("tcp", "npu/npu"),
-    ("tcp", "host/npu"),
     ("local", "npu/npu"),
-    ("local", "npu/host"),
-    # Most tests move blocks both ways, so these two add little to their mirror images.
+    pytest.param("tcp", "host/npu", marks=pytest.mark.heavy),
+    pytest.param("local", "npu/host", marks=pytest.mark.heavy),
     pytest.param("tcp", "npu/host", marks=pytest.mark.heavy),
     pytest.param("local", "host/npu", marks=pytest.mark.heavy),
-    ("local", "npu_keyless/npu_keyless"),
+    pytest.param("local", "npu_keyless/npu_keyless", marks=pytest.mark.heavy),
     ("rdma", "npu/npu"),
 ]
 host_paths = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS)

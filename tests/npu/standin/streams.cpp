@@ -71,8 +71,6 @@ void run_next(Stream& stream, Lock& lock) {
     task.event->reached = std::max(task.event->reached, task.record);
   } else if (task.fails) {
     stream.faulted = true;
-    if (stream.in_torchs_context)
-      violate("a failed copy in the default context, which torch stops on failure");
   } else {
     spend("passes");
     stream.copying = true;
@@ -127,6 +125,8 @@ std::shared_ptr<Stream> find_stream(void* handle) {
 
 void enqueue(Stream& stream, Task task) {
   insist(stream.tasks.size() < kQueueDepth, "more than 2048 tasks on a stream", kQueueFull);
+  if (task.fails && stream.in_torchs_context)
+    violate("a failure in the default context stops torch's streams");
   count_copies(task, 1);
   stream.tasks.push_back(std::move(task));
   ++stream.submitted;

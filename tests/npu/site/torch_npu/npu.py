@@ -83,12 +83,6 @@ def stream(chosen):
         _chosen.stream = before
 
 
-@contextlib.contextmanager
-def device(chosen):
-    _index(chosen)
-    yield
-
-
 def synchronize(device=None):
     for each in list(_used):
         each.synchronize()

@@ -1,11 +1,8 @@
 """A registry in the test's process, nodes in processes of their own, and clients."""
 
-import contextlib
-
-import pytest
-from support import eventually
-
 import kvflow
+
+from .waiting import eventually
 
 
 async def join(side, capacity):
@@ -32,11 +29,3 @@ class Fleet:
 
     async def until_empty(self, node):
         await node.run(lambda side: eventually(lambda: side.store.stats()["used_nbytes"] == 0))
-
-
-@pytest.fixture
-async def fleet(lab):
-    async with contextlib.AsyncExitStack() as stack:
-        made = Fleet(lab, stack)
-        await stack.enter_async_context(made.registry)
-        yield made

@@ -1,0 +1,94 @@
+"""A client's side of the talk with a node."""
+
+import contextlib
+import math
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+import msgpack
+
+from .._native import Call, Grant, Plan
+from .._time import deadline
+from ..control.address import parse_address
+from ..engine.parts import Parts
+from ..engine.peer import Peer
+from ..errors import (
+    KVFlowError,
+)
+from .placement import Member
+from .values import Values
+
+Put = Literal["stored", "exists", "full", "failed"]
+
+
+class Contact:
+    """One call's dealings with one node."""
+
+    def __init__(self, parts: Parts, member: Member, ends: float, liveness: float, alone: bool) -> None:
+        self.member = member
+        self.messages = 0
+        self._parts = parts
+        self._liveness, self._alone = liveness, alone
+        self._started, self._ends = time.monotonic(), ends
+        self._peer: Peer | None = None
+
+    @property
+    def left(self) -> float:
+        return max(self._ends - time.monotonic(), 0)
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._started
+
+    async def ask(self, *query: object) -> Any:
+        # Half, so that there is time to ask a replica.
+        patience = min(self.left / 2, self._liveness)
+        if not (peer := self._peer or self._parts.doorway.linked(self.member.incarnation)):
+            address = parse_address(self.member.address) if self.member.address else None
+            async with deadline(patience, lambda: "linking"):
+                peer = await self._parts.doorway.reach(address, self.member.incarnation)
+        self._peer = peer
+        self.messages += 1
+        return await peer._ask("asking", [self.member.name, *query], patience)
+
+    async def move(self, way: Callable[..., Any], *ends: Grant | Plan) -> None:
+        assert self._peer
+        patience = self.left if self._alone else self.left / 2
+        await self._parts.operations.finish(way(self._peer._home.link, *ends, b"", patience))
+
+    async def write(
+        self, keys: list[bytes], values: Values, rows: list[int], grant: Grant, pin: float
+    ) -> list[Put]:
+        with self.loan() as name:
+            theirs, answers = await self.ask(
+                "write", name, self.left, keys, [values.sizes[row] for row in rows], pin
+            )
+            if room := {at: entry for at, entry in enumerate(answers) if not isinstance(entry, str)}:
+                ours = values.plan([rows[at] for at in room])
+                await self.move(
+                    self._parts.core.push, grant, ours, Grant.decode(theirs), plan_of(room.values())
+                )
+                for at, first in zip(room, await self.ask("commit", name), strict=True):
+                    answers[at] = "stored" if first else "exists"
+        return list(answers)
+
+    @contextlib.contextmanager
+    def loan(self) -> Iterator[bytes]:
+        """A name for what the node lends, chosen here so that it can be returned even if no answer came."""
+        name = secrets.token_bytes(8)
+        try:
+            yield name
+        finally:
+            with contextlib.suppress(KVFlowError):
+                if self._peer:
+                    message = msgpack.packb([self.member.name, "return", name])
+                    self._parts.core.call(self._peer._home.link, Call.QUERY, message, math.inf)
+
+
+def plan_of(entries: Iterable[Sequence[int]]) -> Plan:
+    plan = Plan()
+    for entry in entries:
+        plan.add_extents(entry)
+    return plan
