@@ -43,6 +43,15 @@ def test_a_kvflow_row_gives_a_figure_for_every_target(row: str, tmp_path: Path) 
     assert not (tmp_path / "kvflow-peers" / "venv").exists()
 
 
+def test_the_store_and_group_rows_give_their_figures(tmp_path: Path) -> None:
+    done = run_benchmarks(
+        tmp_path, "--rows", "kvflow-store-tcp,kvflow-fleet,kvflow-group,kvflow-chain", "--json"
+    )
+    assert done.returncode == 0, done.stderr
+    workloads = {result["workload"] for result in json.loads(done.stdout)["results"]}
+    assert workloads == {"store", "lookups", "keys", "spread", "barrier", "requests"}
+
+
 def test_runs_are_merged_into_one_table(tmp_path: Path) -> None:
     done = run_benchmarks(tmp_path, "--rows", "kvflow-tcp", "--workloads", "small", "--runs", "2")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -3,6 +3,7 @@
 import kvflow
 from benchmarks.drivers.base import BaseDriver
 from benchmarks.drivers.kvflow_engine import transports
+from benchmarks.drivers.mirror import Mirror
 
 
 class Driver(BaseDriver):
@@ -16,7 +17,8 @@ class Driver(BaseDriver):
     async def connect(self, remote: str | None) -> None:
         if remote is not None:
             await self._join(remote, 0)
-            self.cache = self.engine.register_cache("pool", self.pool.tensors)
+            self.mirror = Mirror(self.pool.memory, self.options.get("device", "cpu"))
+            self.cache = self.engine.register_cache("pool", list(map(self.mirror.of, self.pool.tensors)))
             self.keys: list[str] = []
 
     async def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
@@ -29,6 +31,12 @@ class Driver(BaseDriver):
             right = await self.store.match_prefix(keys, [self.cache.layout]) == len(keys)
         if not right:
             raise RuntimeError(f"{op} failed for some keys")
+
+    def upload(self) -> None:
+        self.mirror.upload()
+
+    def download(self) -> None:
+        self.mirror.download()
 
     async def clear(self) -> None:
         await self.store.remove(self.keys, layouts=[self.cache.layout])

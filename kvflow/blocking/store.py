@@ -31,9 +31,9 @@ class Store:
         self._runner.run(self._inner.start(timeout=timeout))
         return self
 
-    def close(self) -> None:
+    def close(self, *, timeout: float | None = None) -> None:
         if self._runner.running:
-            self._runner.run(self._inner.close())
+            self._runner.run(self._inner.close(timeout=timeout))
 
     def submit(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
         """Start a blocking method, such as `store.get_blocks`, without waiting for its end."""

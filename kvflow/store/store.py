@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 from .._native import Grant
 from .._sizes import nbytes_of
-from .._time import deadline, seconds
+from .._time import deadline, seconds, timeout_or
 from ..engine.engine import Engine, Integers, Stream
 from ..engine.settings import check_name
 from ..errors import ClosedError, InvalidArgumentError
@@ -63,9 +63,9 @@ class Store:
                 await self._enter(timeout)
         return self
 
-    async def close(self) -> None:
+    async def close(self, *, timeout: float | None = None) -> None:
         """Leave the store. The values that this member held are gone."""
-        async with self._changing:
+        async with deadline(timeout_or(timeout), lambda: "leaving the store"), self._changing:
             await self._leave()
 
     async def _enter(self, timeout: float | None) -> None:

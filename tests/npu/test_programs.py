@@ -33,6 +33,7 @@ def run(*arguments, **environment):
         ("scheduler", "all checked"),
         pytest.param("pipeline", "; 0 blocks lost", marks=pytest.mark.heavy),
         pytest.param("transformers_handoff", "greedy tokens match", marks=pytest.mark.heavy),
+        pytest.param("prefix_reuse", "greedy tokens match", marks=pytest.mark.heavy),
     ],
 )
 def test_an_example_runs_on_the_device(memory, name, verdict):
@@ -45,6 +46,15 @@ def test_an_example_runs_with_expandable_segments(memory):
 
 
 def test_the_benchmark_runs_on_the_device(memory, tmp_path):
-    arguments = "-m", "benchmarks", "--smoke", "--rows", "kvflow-tcp", "--workloads", "paged", "--json"
+    arguments = (
+        "-m",
+        "benchmarks",
+        "--smoke",
+        "--rows",
+        "kvflow-tcp,kvflow-store-tcp",
+        "--workloads",
+        "paged,store",
+        "--json",
+    )
     document = json.loads(run(*arguments, XDG_CACHE_HOME=str(tmp_path)))
-    assert {result["workload"] for result in document["results"]} == {"paged"}
+    assert {result["workload"] for result in document["results"]} == {"paged", "store"}

@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 import pytest
+from registry.servers import KINDS, server_of
 from support import PATIENCE, any_transport, eventually, noise, outcome, started, tcp_only
 
 import kvflow
@@ -150,18 +151,23 @@ async def test_two_writers_of_the_same_keys_leave_whole_values(fleet, fate):
 
 
 @any_transport
-async def test_a_store_outlives_its_registry(fleet):
-    await fleet.node(liveness=2)
-    old, _ = await fleet.client(liveness=2)
-    await put(old, keys_in(range(10)))
-    address = fleet.url.removeprefix("tcp://")
-    await fleet.registry.__aexit__(None, None, None)
-    assert await hits(old, keys_in(range(10))) == 10
-    async with kvflow.Registry(address) as fleet.registry:
-        fresh, _ = await fleet.client()
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=pytest.mark.heavy) for kind in KINDS])
+async def test_a_store_outlives_its_registry(fleet, kind, tmp_path):
+    async with server_of(kind, tmp_path) as registry:
+        options = {"registry": registry.url, "liveness": 4}
+        node = await fleet.node(**options)
+        old, near = await fleet.client(**options)
+        await put(old, keys_in(range(10)))
+        registry.kill()
+        assert await hits(old, keys_in(range(10))) == 10
+        await registry.start()
+        fresh, other = await fleet.client(**options)
         await eventually(lambda: fresh.stats()["nodes"])
         assert await put(fresh, keys_in(range(5, 15))) == ["exists"] * 5 + ["stored"] * 5
         assert await hits(fresh, keys_in(range(20))) == 15
+        await asyncio.gather(
+            near.engine.close(), other.engine.close(), node.run(lambda side: side.engine.close())
+        )
 
 
 @any_transport
