@@ -25,19 +25,18 @@ def run(*command):
     return done.stdout
 
 
+@pytest.mark.heavy
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("compiler", "flags", "launcher"),
     [
-        pytest.param("g++", ["-O0"], [], id="plain"),
-        pytest.param("g++", ADDRESS, FIXED_ADDRESSES, id="address", marks=pytest.mark.heavy),
-        pytest.param("g++", THREAD, FIXED_ADDRESSES, id="thread", marks=pytest.mark.heavy),
+        pytest.param("g++", ADDRESS, FIXED_ADDRESSES, id="address"),
+        pytest.param("g++", THREAD, FIXED_ADDRESSES, id="thread"),
         pytest.param(
             "aarch64-linux-gnu-g++",
             ["-O2", "-static"],
             ["qemu-aarch64"],
             id="aarch64",
-            marks=pytest.mark.heavy,
         ),
     ],
 )

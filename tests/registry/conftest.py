@@ -7,6 +7,12 @@ from registry.servers import server_of
 from kvflow.registry import membership_of
 
 
+def pytest_itemcollected(item):
+    """etcd is a package that `make test` cannot install, and outages take leases to pass."""
+    if "etcd" in item.nodeid or "test_outages" in item.nodeid:
+        item.add_marker(pytest.mark.heavy)
+
+
 @pytest.fixture
 def transport():
     return None
