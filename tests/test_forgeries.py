@@ -86,12 +86,12 @@ def test_a_length_that_wraps_64_bits_makes_no_plan():
 @every_path
 @both_sizes
 @both_ways
-async def test_a_grant_that_was_never_given_is_refused(pair, way, block_nbytes):
+async def test_a_grant_that_was_never_given_is_refused(pair, way, block_nbytes, transport, memory):
     for number in (0, 999, 2**64 - 1):
         theirs = plan([8, 9], run=block_nbytes, block_stride=block_nbytes)
         with pytest.raises(kvflow.NotFoundError):
             await submit(pair, way, with_id(pair.remote._grant, number), theirs)
-    if (way, pair.peer.transport) == ("pull", "rdma"):
+    if way == "pull" and (transport == "rdma" or (transport, memory) == ("local", "npu/npu")):
         pair.pool.fill(NEAR)  # A reader that knows the memory's keys does not wait for the refusal.
     await pair.assert_unharmed()
 
