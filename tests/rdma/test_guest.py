@@ -9,11 +9,16 @@ import pytest
 from support import standin
 
 ROOT = Path(__file__).parents[2]
-LIMIT = 1200
+LIMIT = 1500
 # These take too long under emulation. `make test-rdma` runs them too.
 ON_DEMAND = [
     "asyncio-",
     "torch",
+    "test_memory.py",  # it imports torch
+    "test_bad_",
+    "test_forgeries.py",
+    "test_messages.py",
+    "test_addresses.py",
     "join_and_die",
     "come_and_go",
     "as_soon_as_it_returns",
