@@ -82,8 +82,7 @@ class Registrations:
             raise InvalidArgumentError(
                 f"unregister takes one of this engine's own caches or regions, not {handle!r}"
             )
-        current = self._handles.get(handle.name)
-        if current is None or current is not handle:
+        if not self.holds(handle):
             raise NotFoundError(f"{handle} is already unregistered")
         del self._handles[handle.name]
         revocation = self._operations.core.revoke(handle._grant)
