@@ -1,8 +1,12 @@
 """Promises 1 to 3: done means applied, ended means ended, and never wrong bytes with success."""
 
 import asyncio
+import ctypes
 import gc
+import mmap
+import os
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +20,7 @@ from support import (
     both_sizes,
     eventually,
     every_path,
+    local_only,
     moved,
     outcome,
     standin,
@@ -320,6 +325,33 @@ async def test_a_reader_frozen_midway_fails_if_its_source_lets_go(lab, end, erro
     pair.far.thaw()
     result = await outcome(pulling)
     assert isinstance(result, error) or await pair.far.received() == moved(NEAR, blocks, blocks)
+
+
+@local_only
+@pytest.mark.parametrize("memory", ["ordinary", "host/npu"])
+@endings(unregister, close)
+async def test_a_source_that_is_unmapped_midway_is_reported_as_let_go(lab, end, error):
+    async def pull_everything(side):
+        await side.engine.pull_blocks(await side.peer.cache("doomed"), side.cache, blocks, blocks)
+
+    pair = await lab.pair(**HUGE)
+    blocks = pair.pool.blocks
+    source = np.frombuffer(mmap.mmap(-1, 128 << 20), np.uint8).reshape(2, len(blocks), -1)
+    libc, address, read = ctypes.CDLL(None), ctypes.c_void_p(source.ctypes.data), ctypes.c_uint8()
+    pair.cache = pair.engine.register_cache("doomed", list(source), access="r")
+    pulling = pair.far.run(pull_everything)
+    await eventually(lambda: libc.mincore(address, 1, ctypes.byref(read)) or read.value, every=0)
+    await pair.far.freeze()
+    await end(pair, None)
+    assert libc.mprotect(address, source.nbytes, 0) == 0
+    # The reader's copy must fail before its reactor hears why.
+    for thread in Path(f"/proc/{pair.far.pid}/task").iterdir():
+        os.sched_setaffinity(int(thread.name), [min(os.sched_getaffinity(0))])
+        if (thread / "comm").read_text() == "kvflow-reactor\n":
+            os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+    pair.far.thaw()
+    assert isinstance(await outcome(pulling), error | None)
+    await pair.far.kill()
 
 
 @every_path

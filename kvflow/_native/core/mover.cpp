@@ -78,7 +78,9 @@ void Mover::report_if_done(Move& move) {
   const auto keep = std::move(move.mover_);
   move.view = nullptr;
   --runtime_.moves;
-  move.moved(Status(move.status_));
+  // A source that let go explains a failed read better than the read's own error does.
+  const Status held = confirm(move);
+  move.moved(held.ok() ? Status(move.status_) : held);
 }
 
 }  // namespace kvflow

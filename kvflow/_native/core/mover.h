@@ -43,7 +43,7 @@ class Move {
 
  protected:
   ~Move() = default;
-  // Called once, after the last write. A move that was stopped reports no failure of its own.
+  // Called once, after the last write. Being stopped is not reported as a failure.
   virtual void moved(const Status& status) = 0;
 
  private:
@@ -99,7 +99,6 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   // Prepares `move`, or returns false if its source is out of reach. Throws if the source has let go.
   virtual bool attach(Move& move) = 0;
   void start(Move& move);
-  virtual Status confirm(const Move&) { return {}; }
 
   // The peer has unregistered this memory.
   virtual void forget(uint64_t /*memory*/) {}
@@ -116,6 +115,8 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   // Reports the move's slices as soon as it safely can. Doing nothing is correct.
   virtual void fence(Move&) {}
   virtual void poll() {}
+  // Whether the source still holds on. It is asked after each move's last write.
+  virtual Status confirm(const Move&) { return {}; }
 
   static void landed(const Slice& slice, const Status& status = {});
   // Has another mover carry a slice of ours, and later hurry it.

@@ -68,11 +68,8 @@ void Receive::moved(const Status& status) {
   if (concluded()) return end_if_still();
   outcome.transport = carrier;
   const bool one_sided = chosen_->abilities().reach == Mover::Reach::kAlone;
-  if (one_sided) {
-    // A source that let go, or died, explains a failed read better than the read's own error does.
-    const Status held = link_->hung_up() ? Link::lost() : chosen_->confirm(*this);
-    if (!held.ok()) return conclude(held);
-  }
+  // A source that is gone vouches for nothing, and explains any failure.
+  if ((one_sided || !status.ok()) && link_->hung_up()) return conclude(Link::lost());
   if (!status.ok()) return conclude(status);
   // A pusher judges for itself whether it held on, when it hears that all has landed.
   if (one_sided || pushed_) return succeed();
