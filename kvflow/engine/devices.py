@@ -12,7 +12,7 @@ from .settings import Settings
 
 log = logging.getLogger("kvflow")
 
-_LONGEST_RECALL = 1
+_LONGEST_RECALL = 3
 
 
 class Devices:

@@ -1,5 +1,7 @@
 """Imports of a peer's device memory are closed, and before their exports where the link allows."""
 
+import asyncio
+
 import pytest
 from support import FAR, eventually, local_only, moved, on_npu, outcome, standin, started, still_pending
 
@@ -42,6 +44,27 @@ async def test_an_owner_that_dies_under_a_copy_fails_it_and_is_closed_afterwards
     standin.resume()
     assert isinstance(await outcome(pulling), kvflow.PeerLostError)
     await none_left("imports")
+
+
+@pytest.mark.parametrize("ending", ["close", "force_unlink"])
+async def test_an_owner_hears_that_a_link_has_ended_only_after_the_import_is_closed(lab, ending):
+    async def unregister_once_alone(side):
+        await side.peer.closed()
+        await side.engine.unregister(side.cache)
+
+    pair = await lab.pair(options=NO_LIMITS)
+    standin.pause()
+    pulling = await started(pair.pull([0], [1]))
+    await eventually(lambda: standin.gauge("queued_copies"))
+    owner = pair.far.run(unregister_once_alone)
+    await pair.far.run(lambda side: None)
+    leaving = await started(
+        pair.engine.close() if ending == "close" else pair.engine.unlink(pair.peer, force=True)
+    )
+    assert await still_pending(owner)
+    standin.resume()
+    await asyncio.gather(leaving, owner)
+    assert isinstance(await outcome(pulling), kvflow.PeerLostError)
 
 
 @pytest.mark.parametrize("fate", ["thaw", "kill"])

@@ -184,7 +184,7 @@ void Link::linger() {
 }
 
 void Link::pump() {
-  if (!closed_.ok()) return;
+  if (!closed_.ok()) return advance_soon();
   const auto keep = shared_from_this();
   const Status status = attempt([&] {
     const bool heard = channel_->receive([&](Frame type, uint64_t id, Reader& body) {
@@ -300,6 +300,14 @@ void Link::close(const Status& why, const Status& farewell) {
   for (const auto& mover : movers_) mover->close();
 }
 
+std::shared_ptr<void> Link::delay_farewell() {
+  ++farewell_delays_;
+  return {nullptr, [self = shared_from_this()](void*) {
+            --self->farewell_delays_;
+            self->advance_soon();
+          }};
+}
+
 void Link::advance_soon() {
   if (std::exchange(advancing_, true)) return;
   runtime_.monitor.defer([self = shared_from_this()] {
@@ -325,6 +333,7 @@ void Link::advance() {
 }
 
 void Link::finish_closing() {
+  if (channel_ && farewell_delays_ > 0 && !channel_->stream().hung_up()) return;
   if (channel_) channel_->flush();
   channel_.reset();
   if (!exchanges_.empty() || std::exchange(finished_, true)) return;

@@ -54,6 +54,8 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   // `farewell` is what the peer's calls fail with.
   void close(const Status& why, const Status& farewell);
   void close(const Status& why) { close(why, why); }
+  // While the result lives, a peer that is still there does not hear that the link has ended.
+  std::shared_ptr<void> delay_farewell();
   void after_closing(std::function<void()> callback) { closed_callbacks_.push_back(std::move(callback)); }
 
   uint64_t id() const { return id_; }
@@ -140,6 +142,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   bool advancing_ = false, finished_ = false;
   bool draining_ = false, drained_ = false, peer_draining_ = false, peer_drained_ = false;
   Status closed_;
+  int farewell_delays_ = 0;
   std::vector<std::function<void()>> closed_callbacks_;
 };
 

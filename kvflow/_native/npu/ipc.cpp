@@ -47,6 +47,7 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
                     self->link_->answer(closed->claim, {});
                 });
   });
+  view->farewell_delay = link_->delay_farewell();
   if (!draining_) views_[{theirs->id, device}] = view;
   // The pid that the driver knows, which in a container is not this process's own.
   const auto pid = std::make_shared<int32_t>();

@@ -26,6 +26,8 @@ class IpcMover : public Mover {
   // A peer's registration, as one of our devices sees it. It is closed with its last use.
   struct View {
     IpcKeys keys;
+    // The owner closes its export when the link ends, and ACL wants the import closed before that.
+    std::shared_ptr<void> farewell_delay;
     uint64_t claim = 0;
     bool opening = true;
     std::shared_ptr<const Memory> memory;  // Null if it cannot be imported.
