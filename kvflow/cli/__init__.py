@@ -14,11 +14,11 @@ from importlib.metadata import version
 import uvloop
 
 from kvflow import KVFlowError
-from kvflow.cli import demo, registry, store
+from kvflow.cli import demo, proxy, registry, store
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "registry": registry, "store": store}
+_COMMANDS = {"demo": demo, "proxy": proxy, "registry": registry, "store": store}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,143 @@
+"""Run an OpenAI-compatible proxy in front of prefill and decode workers.
+
+It prints its URL, and on SIGTERM or SIGINT finishes the requests in flight. A second signal cuts them off.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import resource
+import signal
+from typing import Any
+
+from kvflow import InvalidArgumentError
+
+log = logging.getLogger("kvflow")
+
+# Each is the `Proxy` argument of the same name, whose default applies. Second names are vllm-ascend's.
+_OPTIONS = [
+    (["--registry"], str, "URL", "also use the workers announced at tcp://host:port or etcd://host:port"),
+    (["--api-key"], str, "KEY", "what clients must send as a bearer token (or KVFLOW_API_KEY)"),
+    (["--admin-token"], str, "TOKEN", "opens the admin routes beyond loopback (or KVFLOW_ADMIN_TOKEN)"),
+    (["--worker-api-key"], str, "KEY", "the bearer token for workers (or OPENAI_API_KEY)"),
+    (["--advertise"], str, "URL", "where decode workers reach the proxy, in the layerwise flow"),
+    (["--bootstrap-port"], int, "PORT", "of prefill workers that are given without one (8998)"),
+    (["--max-in-flight"], int, "N", "requests at once; more get 429 (4096)"),
+    (["--max-body"], str, "SIZE", "a larger request gets 413 (64MiB)"),
+    (["--max-retries"], int, "N", "further tries while nothing has been sent to the client (3)"),
+    (["--retry-delay"], float, "SECONDS", "before the first retry, doubling (0.001)"),
+    (["--health-interval", "--waiting-retry-interval"], float, "SECONDS", "between health checks (2)"),
+    (["--health-timeout"], float, "SECONDS", "for one health check (10)"),
+    (
+        ["--max-waiting-checks", "--max-waiting-retries"],
+        int,
+        "N",
+        "for an added worker to come up (no limit)",
+    ),
+    (["--worker-timeout"], float, "SECONDS", "how long a worker may be silent on a request (1800)"),
+    (["--drain-timeout"], float, "SECONDS", "how long requests get to finish after a signal (30)"),
+]
+_FROM_ENVIRONMENT = {
+    "api_key": "KVFLOW_API_KEY",
+    "admin_token": "KVFLOW_ADMIN_TOKEN",
+    "worker_api_key": "OPENAI_API_KEY",
+}
+_LEVELS = ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    for role, note in (("prefill", ", each with its bootstrap port after it if needed"), ("decode", "")):
+        add(
+            f"--{role}",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="URL",
+            help=f"host:port or URLs{note}",
+        )
+    flows = ["pull", "transfer-id", "layerwise", "bootstrap"]
+    add("--flow", choices=flows, default="pull", help="how the workers hand over (default: %(default)s)")
+    for flags, kind, metavar, text in _OPTIONS:
+        add(*flags, type=kind, metavar=metavar, help=text)
+    add("--log-level", type=str.upper, choices=_LEVELS, default="INFO", help="default: %(default)s")
+    ascend = parser.add_argument_group("as in vllm-ascend's example proxy")
+    for role in ("prefiller", "decoder"):
+        ascend.add_argument(f"--{role}-hosts", nargs="+", default=[], metavar="HOST")
+        ascend.add_argument(f"--{role}-ports", nargs="+", default=[], metavar="PORT")
+    ascend.add_argument("--workers", type=int, default=1, metavar="N", help="ignored: it is one process")
+
+
+async def run(args: argparse.Namespace) -> int:
+    from kvflow.proxy import Proxy  # It imports aiohttp, which other commands need not wait for.
+
+    logging.basicConfig(level=args.log_level, format="%(asctime)s %(levelname)s %(message)s")
+    if args.workers != 1:
+        log.warning("--workers is ignored: the proxy is one process")
+    options: dict[str, Any] = {
+        name: os.environ[key] for name, key in _FROM_ENVIRONMENT.items() if os.environ.get(key)
+    }
+    names = [flags[0][2:].replace("-", "_") for flags, *_ in _OPTIONS]
+    given: dict[str, Any] = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    proxy = Proxy(*_workers(args), flow=args.flow, **(options | given))
+    _make_room()
+    stopped, started = asyncio.Event(), False
+
+    async def serve() -> None:
+        nonlocal started
+        async with proxy.serve((args.host, args.port)) as url:
+            started = True
+            print(url, flush=True)
+            await stopped.wait()
+
+    def stop() -> None:
+        if stopped.is_set() or not started:
+            serving.cancel()
+        stopped.set()
+
+    serving = asyncio.create_task(serve())
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    with contextlib.suppress(asyncio.CancelledError):
+        await serving
+    return 0
+
+
+def _workers(args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    prefill: list[str] = []
+    for word in args.prefill:
+        if word.isdigit() and prefill:
+            prefill[-1] += f"?bootstrap_port={word}"
+        else:
+            prefill.append(word)
+    # With no other word on workers, vllm-ascend's defaults apply.
+    defaults = not (args.prefill or args.decode or args.registry)
+    return (
+        prefill + _paired("prefiller", args.prefiller_hosts, args.prefiller_ports, "8001", defaults),
+        args.decode + _paired("decoder", args.decoder_hosts, args.decoder_ports, "8002", defaults),
+    )
+
+
+def _paired(role: str, hosts: list[str], ports: list[str], default_port: str, defaults: bool) -> list[str]:
+    if not (hosts or ports or defaults):
+        return []
+    ports = ports or [default_port]
+    hosts = hosts or ["localhost"] * len(ports)
+    if len(hosts) != len(ports):
+        raise InvalidArgumentError(f"--{role}-hosts has {len(hosts)}, but --{role}-ports has {len(ports)}")
+    bracketed = [f"[{host}]" if ":" in host and not host.startswith("[") else host for host in hosts]
+    return [f"{host}:{port}" for host, port in zip(bracketed, ports, strict=True)]
+
+
+def _make_room() -> None:
+    """A stream takes two descriptors, and many small objects that the collector need not visit often."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.freeze()
+    gc.set_threshold(20_000)

@@ -1,0 +1,83 @@
+"""Answers on their way to the client."""
+
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from .failures import Headers, bad_answer
+from .upstream import Call
+
+_T = TypeVar("_T")
+
+DONE = b"data: [DONE]\n\n"
+
+_MOST_HELD_NBYTES = 4 << 20
+_EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
+_EVENT_END = re.compile(rb"\r?\n\r?\n")
+
+
+class Answer(NamedTuple):
+    """A whole body, or with `rest` the start of a stream. `rest` gives nothing at the end, or raises."""
+
+    status: int
+    headers: Headers
+    body: bytes
+    rest: Callable[[], Awaitable[bytes]] | None = None
+
+
+async def answer_of(call: Call) -> Answer:
+    """Wait until the worker has something to pass on."""
+    await call.begin()
+    if not call.streams:
+        return Answer(call.status, call.headers, call.body)
+    stream = _WholeEvents(call)
+    return Answer(call.status, call.headers, await stream.read(), stream.read)
+
+
+class _WholeEvents:
+    """Holds back an unfinished event, so that an error event can follow whatever has been sent."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._held = b""
+
+    async def read(self) -> bytes:
+        while True:
+            chunk = await self._call.chunk()
+            data, self._held = self._held + chunk, b""
+            if not chunk or data.endswith(_EVENT_ENDS) or len(data) > _MOST_HELD_NBYTES:
+                return data
+            cut = max((data.rfind(end) + len(end) for end in _EVENT_ENDS if end in data), default=0)
+            self._held = data[cut:]
+            if cut:
+                return data[:cut]
+
+
+async def events_of(answer: Answer) -> AsyncGenerator[dict[str, Any], None]:
+    """The JSON events of a stream, for the few cases in which the proxy has to edit them."""
+    assert answer.rest
+    chunk, held = answer.body, b""
+    while chunk:
+        *events, held = _EVENT_END.split(held + chunk)
+        for lines in events:
+            data = b"\n".join(line[5:] for line in lines.splitlines() if line.startswith(b"data:")).strip()
+            if data and data != b"[DONE]":
+                yield object_of(data)
+        chunk = await answer.rest()
+
+
+def object_of(data: bytes) -> dict[str, Any]:
+    return parsed(data, dict[str, Any])
+
+
+def parsed(data: bytes, shape: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except ValueError as error:
+        raise bad_answer("a worker", f"JSON that cannot be used: {error}") from None
+
+
+def event(value: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(value)

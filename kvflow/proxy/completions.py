@@ -1,0 +1,117 @@
+"""A completion's way through the proxy: admission, dispatch, and the answer's relay."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from aiohttp import web
+
+from . import fanout
+from .answers import DONE, Answer
+from .dispatch import Attempt, Dispatcher
+from .failures import Failure, ProxyError
+from .guard import Guard
+from .job import job_of, read_body
+from .metrics import Metrics
+from .settings import Settings
+
+log = logging.getLogger("kvflow")
+
+_CLIENT_LEFT = 499
+
+
+class Admission:
+    """Counts hand-offs in flight, and turns away those beyond the bound or during a drain."""
+
+    def __init__(self, most: int) -> None:
+        self.in_flight = 0
+        self.draining = False
+        self._most = most
+        self._drained = asyncio.Event()
+
+    def enter(self) -> None:
+        if self.draining:
+            raise ProxyError(503, "shutting_down", "the proxy is shutting down")
+        self.widen(1)
+
+    def widen(self, count: int) -> None:
+        if self.in_flight + count > self._most:
+            message = f"the proxy takes {self._most:,} requests at once, and counts each choice as one"
+            raise ProxyError(429, "too_many_requests", message, headers=[("Retry-After", "1")])
+        self.in_flight += count
+
+    def leave(self, count: int) -> None:
+        self.in_flight -= count
+        if self.draining and not self.in_flight:
+            self._drained.set()
+
+    async def drain(self, timeout: float) -> None:
+        self.draining = True
+        if self.in_flight:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._drained.wait(), timeout)
+
+
+class Completions:
+    def __init__(
+        self, dispatcher: Dispatcher, admission: Admission, guard: Guard, settings: Settings, metrics: Metrics
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._admission = admission
+        self._guard = guard
+        self._settings = settings
+        self._metrics = metrics
+
+    async def handle(self, route: str, request: web.Request) -> web.StreamResponse:
+        began, status, seats = time.monotonic(), _CLIENT_LEFT, 0
+        attempts: list[Attempt] = []
+        try:
+            self._guard.check_client(request)
+            self._admission.enter()
+            seats = 1
+            most = self._settings.max_body_nbytes
+            authorization = self._guard.authorization_for_workers(request)
+            job = job_of(request, route, await read_body(request, most), authorization)
+            parts, n = fanout.split(job, most)
+            self._admission.widen(len(parts) - 1)
+            seats, attempts = len(parts), [Attempt(part) for part in parts]
+            if seats == 1:
+                answer = await self._dispatcher.begin(attempts[0])
+            else:
+                answer = await fanout.join(attempts, n, self._dispatcher)
+            self._metrics.first_byte.observe(time.monotonic() - began)
+            response, status = await _relay(request, answer)
+            return response
+        except Failure as failure:
+            status = failure.status
+            if failure.culprit and status >= 500:
+                log.warning("a request failed: %s", failure)
+            return failure.response()
+        finally:
+            for attempt in attempts:
+                attempt.end()
+            self._admission.leave(seats)
+            self._metrics.requests.labels(route, status).inc()
+            self._metrics.duration.observe(time.monotonic() - began)
+
+
+async def _relay(request: web.Request, answer: Answer) -> tuple[web.StreamResponse, int]:
+    """Give the response, and the status that says how it ended. A slow client holds up its worker."""
+    status = answer.status
+    if not answer.rest:
+        return web.Response(status=status, headers=answer.headers, body=answer.body), status
+    response, chunk = web.StreamResponse(status=status, headers=answer.headers), answer.body
+    try:
+        await response.prepare(request)
+        try:
+            while chunk:
+                await response.write(chunk)
+                chunk = await answer.rest()
+        except Failure as failure:
+            log.warning("a stream broke off: %s", failure)
+            chunk, status = b"data: %b\n\n%b" % (failure.body, DONE), failure.status
+        await response.write_eof(chunk)
+    except ConnectionError:
+        status = _CLIENT_LEFT
+    return response, status

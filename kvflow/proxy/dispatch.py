@@ -1,0 +1,79 @@
+"""Tries at one hand-off, until a decode worker begins to answer."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .answers import Answer
+from .failures import Failure, WorkerError
+from .fleet import Fleet
+from .job import Job
+from .metrics import Metrics
+from .routing import Worker
+from .settings import Settings
+from .upstream import Call
+
+if TYPE_CHECKING:
+    from .flows import Flow
+
+log = logging.getLogger("kvflow")
+
+_LONGEST_RETRY_DELAY = 5.0
+
+
+class Attempt:
+    """What one try holds. It lasts until the client has its answer, or the try has failed."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.failed: set[object] = set()  # The workers that failed earlier tries.
+        self._endings: list[Callable[[], object]] = []
+
+    async def open(self, worker: Worker) -> Call:
+        call = await worker.open(self.job.weight)
+        self.at_end(call.close)
+        return call
+
+    def at_end(self, ending: Callable[[], object]) -> None:
+        """Endings run last to first."""
+        self._endings.append(ending)
+
+    def end(self) -> None:
+        while self._endings:
+            self._endings.pop()()
+
+
+class Dispatcher:
+    def __init__(self, flow: "Flow", fleet: Fleet, settings: Settings, metrics: Metrics) -> None:
+        self._flow = flow
+        self._fleet = fleet
+        self._settings = settings
+        self._metrics = metrics
+
+    async def begin(self, attempt: Attempt) -> Answer:
+        """Every try starts from a new prefill. The caller ends the last one."""
+        retries, delay = self._settings.max_retries, self._settings.retry_delay
+        while True:
+            self._fleet.prefill.require()
+            self._fleet.decode.require()
+            try:
+                return await self._flow.begin(attempt)
+            except Failure as failure:
+                attempt.end()
+                attempt.failed.add(failure.culprit)
+                if not (retries and self._may_help(failure, attempt)):
+                    raise
+                log.info("trying request %s again: %s", attempt.job.id, failure)
+            self._metrics.retries.inc()
+            await asyncio.sleep(delay)
+            retries, delay = retries - 1, min(2 * delay, _LONGEST_RETRY_DELAY)
+
+    def _may_help(self, failure: Failure, attempt: Attempt) -> bool:
+        worker = failure.culprit
+        if not isinstance(worker, Worker) or (failure.status < 500 and failure.status != 429):
+            return False
+        ready = self._fleet.pools[worker.role].ready()
+        if isinstance(failure, WorkerError) or failure.status == 504:  # It would only say the same again.
+            return any(other not in attempt.failed for other in ready)
+        return bool(ready)

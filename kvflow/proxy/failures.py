@@ -1,0 +1,50 @@
+"""Why a request gets no answer, in the form that its client is told."""
+
+from collections.abc import Sequence
+
+import msgspec
+from aiohttp import web
+
+Headers = Sequence[tuple[str, str]]
+
+JSON: Headers = (("Content-Type", "application/json"),)
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Failure(Exception):
+    """An HTTP error. `culprit` is the worker that it came from or is about, if there is one."""
+
+    def __init__(self, message: str, status: int, headers: Headers, body: bytes, culprit: object) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers
+        self.body = body
+        self.culprit = culprit
+
+    def response(self) -> web.Response:
+        return web.Response(status=self.status, headers=self.headers, body=self.body)
+
+
+class WorkerError(Failure):
+    """A worker's own error, with its status and body."""
+
+
+class ProxyError(Failure):
+    """An error of the proxy's, in OpenAI's shape."""
+
+    def __init__(
+        self, status: int, code: str, message: str, *, culprit: object = None, headers: Headers = ()
+    ) -> None:
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        error = {"message": message.encode(errors="replace").decode(), "type": kind, "param": None}
+        body = msgspec.json.encode({"error": error | {"code": code}})
+        super().__init__(message, status, [*JSON, *headers], body, culprit)
+
+
+def bad_request(message: str) -> ProxyError:
+    return ProxyError(400, "invalid_request", message)
+
+
+def bad_answer(worker: object, what: str) -> ProxyError:
+    return ProxyError(502, "bad_worker_answer", f"{worker} answered with {what}", culprit=worker)

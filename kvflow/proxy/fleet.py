@@ -1,0 +1,106 @@
+"""The workers as they come and go, and their health."""
+
+import asyncio
+import logging
+
+from .failures import Failure, ProxyError
+from .routing import Pool, Worker
+from .settings import Settings
+from .tasks import Tasks
+from .urls import Role, Url
+
+log = logging.getLogger("kvflow")
+
+_CHECKS_TO_EJECT = 3
+
+
+class Fleet:
+    def __init__(self, settings: Settings) -> None:
+        self.prefill, self.decode = Pool("prefill"), Pool("decode")
+        self.pools: dict[Role, Pool] = {"prefill": self.prefill, "decode": self.decode}
+        self._settings = settings
+        self._keepers = Tasks()
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [*self.decode.workers.values(), *self.prefill.workers.values()]
+
+    def add(self, role: Role, url: Url, *, patience: int | None = None, trusted: bool = False) -> Worker:
+        """Unless `trusted`, it gets requests once it passes a check, or goes after `patience` failed ones."""
+        workers = self.pools[role].workers
+        if worker := workers.get(url.name):
+            worker.draining = False
+            worker.url = url if url.bootstrap_port else worker.url
+        else:
+            worker = workers[url.name] = Worker(role, url, healthy=trusted)
+            self._keepers.start(self._keep(worker, patience))
+        return worker
+
+    def remove(self, role: Role, url: Url) -> Worker | None:
+        """It gets no new request, and goes when those that it has are over."""
+        if worker := self.pools[role].workers.get(url.name):
+            worker.draining = True
+        return worker
+
+    def cut_calls(self) -> None:
+        for worker in self.workers:
+            worker.cut_calls(ProxyError(503, "shutting_down", "the proxy is shutting down"))
+
+    async def close(self) -> None:
+        await self._keepers.cancel()
+        self.cut_calls()
+        for worker in self.workers:
+            self._forget(worker)
+
+    async def check(self, worker: Worker) -> bool:
+        """Ask the worker how it is, and admit it if it is well."""
+        try:
+            async with asyncio.timeout(self._settings.health_timeout):
+                await self._probe(worker)
+        except Failure as failure:
+            log.debug("%s failed a health check: %s", worker, failure)
+            return False
+        except TimeoutError:
+            if not worker.healthy:  # Frozen or cut off, so its calls would never end.
+                self._cut_silent_calls(worker, self._settings.health_timeout)
+            return False
+        if not worker.healthy:
+            log.info("%s is healthy", worker)
+        worker.healthy, worker.strikes = True, 0
+        return True
+
+    async def _probe(self, worker: Worker) -> None:
+        try:
+            await worker.ask("GET", "/health", self._settings.worker_authorization)
+        except Failure as failure:
+            if failure.status not in (404, 405):
+                raise
+            await worker.ask("GET", "/v1/models", self._settings.worker_authorization)
+
+    async def _keep(self, worker: Worker, patience: int | None) -> None:
+        in_a_row = 0
+        while worker.calls or not worker.draining:
+            if await self.check(worker):
+                in_a_row, patience = 0, None
+            else:
+                in_a_row += 1
+                worker.strikes += 1
+                worker.failed_checks += 1
+            if worker.healthy and in_a_row >= _CHECKS_TO_EJECT:
+                log.warning("%s failed %d health checks, and gets no requests for now", worker, in_a_row)
+                worker.healthy = False
+            if in_a_row == patience and not worker.healthy:
+                log.warning("%s never became healthy, and is given up", worker)
+                break
+            self._cut_silent_calls(worker, self._settings.worker_timeout)
+            worker.close_idle()
+            await asyncio.sleep(self._settings.health_interval)
+        self._forget(worker)
+
+    def _cut_silent_calls(self, worker: Worker, limit: float) -> None:
+        error = ProxyError(504, "worker_timeout", f"{worker} was silent for {limit:g} s", culprit=worker)
+        worker.cut_calls(error, silent_for=limit)
+
+    def _forget(self, worker: Worker) -> None:
+        del self.pools[worker.role].workers[worker.url.name]
+        worker.close_idle(older_than=0)

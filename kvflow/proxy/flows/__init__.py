@@ -1,0 +1,16 @@
+"""The ways in which engines hand a request from prefill to decode."""
+
+from .base import Flow
+from .bootstrap import Bootstrap
+from .layerwise import Layerwise
+from .pull import Pull
+from .transfer_id import TransferId
+
+__all__ = ["FLOWS", "Flow"]
+
+FLOWS: dict[str, type[Flow]] = {
+    "pull": Pull,
+    "transfer-id": TransferId,
+    "layerwise": Layerwise,
+    "bootstrap": Bootstrap,
+}

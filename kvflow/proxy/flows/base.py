@@ -1,0 +1,92 @@
+"""What the flows share."""
+
+import abc
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Self
+
+from aiohttp import web
+
+from ...control.address import Address
+from ..answers import Answer, answer_of
+from ..dispatch import Attempt
+from ..failures import Failure
+from ..fleet import Fleet
+from ..metrics import Metrics
+from ..routing import Worker
+from ..settings import Settings
+from ..tasks import Tasks
+from ..upstream import Call
+
+# How long a call may go on after its request has ended.
+LINGER = 5.0
+
+
+class Flow(abc.ABC):
+    routes: tuple[str, ...] = ("/v1/completions", "/v1/chat/completions")
+
+    def __init__(self, fleet: Fleet, settings: Settings, metrics: Metrics) -> None:
+        self._fleet = fleet
+        self._settings = settings
+        self._metrics = metrics
+        self._tasks = Tasks()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._tasks.finish()
+
+    @abc.abstractmethod
+    async def begin(self, attempt: Attempt) -> Answer:
+        """Make one hand-off, and return when the decode worker begins to answer. Raises Failure."""
+
+    def callbacks(self) -> dict[str, Callable[[web.Request], Awaitable[web.StreamResponse]]]:
+        """The routes that workers post to."""
+        return {}
+
+    def check_listener(self, address: Address) -> None:  # noqa: B027
+        """Raise if the flow cannot work on that address."""
+
+    def _bootstrap_address(self, worker: Worker) -> Address:
+        return Address(worker.url.address.host, worker.url.bootstrap_port or self._settings.bootstrap_port)
+
+    async def _open_both(self, attempt: Attempt, prefiller: Worker) -> tuple[Call, Call]:
+        """With both reached before either is asked, neither is left waiting for one that is down."""
+        prefill = await prefiller.open(attempt.job.weight)
+        try:
+            return prefill, await attempt.open(self._fleet.decode.pick(attempt.job, attempt.failed))
+        except BaseException:
+            prefill.close()
+            raise
+
+    async def _beside(self, attempt: Attempt, decode: Call, prefilling: Coroutine[Any, Any, None]) -> Answer:
+        """Wait for decode's answer while prefill runs. Until it begins, prefill's failure is its failure."""
+        begun = False
+
+        async def run() -> None:
+            try:
+                await prefilling
+            except Failure as failure:
+                if not begun:
+                    decode.fail(failure)
+
+        def end() -> None:
+            loop = asyncio.get_running_loop()
+            if not task.done():
+                # After a success its answer is due any moment, and is worth a connection that is kept.
+                # Never at once: a task that is cancelled before it has started cleans nothing up.
+                timer = loop.call_later(LINGER if begun and decode.complete else 0, task.cancel)
+                task.add_done_callback(lambda _: timer.cancel())
+
+        task = self._tasks.start(run())
+        attempt.at_end(end)
+        answer = await answer_of(decode)
+        begun = True
+        return answer
+
+
+async def finish_and_close(call: Call) -> None:
+    with contextlib.closing(call):
+        await call.finish()

@@ -1,0 +1,99 @@
+"""One body to both workers at once, which meet in a room on prefill's bootstrap server: SGLang."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+
+from ..answers import DONE, Answer, answer_of, event, events_of, object_of, parsed
+from ..dispatch import Attempt
+from ..job import Job
+from ..upstream import Call
+from .base import Flow, finish_and_close
+
+_LOGPROBS = "input_token_logprobs"
+
+
+class Bootstrap(Flow):
+    routes = (*Flow.routes, "/generate")
+
+    async def begin(self, attempt: Attempt) -> Answer:
+        job, prefiller = attempt.job, self._fleet.prefill.pick(attempt.job, attempt.failed)
+        host, _, port = str(self._bootstrap_address(prefiller)).rpartition(":")
+        if size := _batch_size(job):
+            rooms = [secrets.randbits(63) for _ in range(size)]
+            body = job.body(
+                bootstrap_host=[host] * size, bootstrap_port=[int(port)] * size, bootstrap_room=rooms
+            )
+        else:
+            body = job.body(
+                bootstrap_host=host, bootstrap_port=int(port), bootstrap_room=secrets.randbits(63)
+            )
+        with_logprobs = job.route == "/generate" and job.value("return_logprob")
+        prefill, decode = await self._open_both(attempt, prefiller)
+        prefill.send("POST", job.target, job.headers, body)
+        decode.send("POST", job.target, job.headers, body)
+        if not with_logprobs:
+            return await self._beside(attempt, decode, finish_and_close(prefill))
+        prefilled = asyncio.Event()
+        answer = await self._beside(attempt, decode, _finish(prefill, prefilled))
+        await prefilled.wait()
+        return await _with_prompt_logprobs(answer, await answer_of(prefill))
+
+
+def _batch_size(job: Job) -> int:
+    """0 unless the request is a batch."""
+    return len(job.prompts("text") or job.prompts("input_ids")) if job.route == "/generate" else 0
+
+
+async def _finish(call: Call, ended: asyncio.Event) -> None:
+    try:
+        await finish_and_close(call)
+    finally:
+        ended.set()
+
+
+async def _with_prompt_logprobs(answer: Answer, prefill: Answer) -> Answer:
+    """Only prefill has seen the prompt's logits, so its log-probabilities go in front of decode's."""
+    firsts: dict[object, list[Any]] = {}
+    from_prefill = [_indexed(item) async for item in events_of(prefill)] if prefill.rest else _items(prefill)
+    for index, item in from_prefill:
+        firsts.setdefault(index, _logprobs(item))
+
+    def join(index: object, item: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(item.get("meta_info"), dict) and firsts.get(index):
+            item["meta_info"][_LOGPROBS] = firsts[index] + _logprobs(item)
+        return item
+
+    if not answer.rest:
+        items = [join(index, item) for index, item in _items(answer)]
+        return answer._replace(body=msgspec.json.encode(items if _is_list(answer) else items[0]))
+
+    async def joined() -> AsyncGenerator[bytes, None]:
+        async for item in events_of(answer):
+            yield event(join(*_indexed(item)))
+        yield DONE
+
+    events = joined()
+    return answer._replace(body=await anext(events), rest=lambda: anext(events, b""))
+
+
+def _is_list(answer: Answer) -> bool:
+    return answer.body.lstrip().startswith(b"[")
+
+
+def _items(answer: Answer) -> list[tuple[object, dict[str, Any]]]:
+    if _is_list(answer):
+        return list(enumerate(parsed(answer.body, list[dict[str, Any]])))
+    return [(0, object_of(answer.body))]
+
+
+def _indexed(item: dict[str, Any]) -> tuple[object, dict[str, Any]]:
+    return item.get("index", 0), item
+
+
+def _logprobs(item: dict[str, Any]) -> list[Any]:
+    meta = item.get("meta_info")
+    return list(meta.get(_LOGPROBS) or []) if isinstance(meta, dict) else []

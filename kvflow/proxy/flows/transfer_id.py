@@ -1,0 +1,76 @@
+"""Prefill and decode at once, joined by an id: vLLM's Mooncake connector."""
+
+import asyncio
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from ..answers import Answer
+from ..dispatch import Attempt
+from ..failures import Failure, ProxyError
+from ..fleet import Fleet
+from ..job import new_id
+from ..metrics import Metrics
+from ..routing import Worker
+from ..settings import Settings
+from ..upstream import Server
+from ..urls import Url
+from .base import Flow, finish_and_close
+
+
+class _Engine(msgspec.Struct):
+    engine_id: str
+
+
+class _Ranks(NamedTuple):
+    """A prefill worker's data-parallel ranks, which take turns."""
+
+    turns: Iterator[tuple[int, _Engine]]
+    failed_checks: int  # The worker's count then. After another, it may be a new run with new ids.
+
+
+class TransferId(Flow):
+    def __init__(self, fleet: Fleet, settings: Settings, metrics: Metrics) -> None:
+        super().__init__(fleet, settings, metrics)
+        self._ranks: weakref.WeakKeyDictionary[Worker, _Ranks] = weakref.WeakKeyDictionary()
+
+    async def begin(self, attempt: Attempt) -> Answer:
+        job, prefiller = attempt.job, self._fleet.prefill.pick(attempt.job, attempt.failed)
+        ranks = self._ranks.get(prefiller)
+        if not ranks or ranks.failed_checks != prefiller.failed_checks:
+            ranks = self._ranks[prefiller] = await self._query(prefiller)
+        rank, engine = next(ranks.turns)
+        transfer = {"transfer_id": f"xfer-{new_id()}"}
+        to_prefill = {"do_remote_decode": True, "do_remote_prefill": False, **transfer}
+        to_decode = {"do_remote_decode": False, "do_remote_prefill": True, **transfer}
+        to_decode["remote_engine_id"] = engine.engine_id
+        to_decode["remote_bootstrap_addr"] = f"http://{self._bootstrap_address(prefiller)}"
+        try:
+            prefill, decode = await self._open_both(attempt, prefiller)
+            headers = b"%bX-data-parallel-rank: %d\r\n" % (job.headers, rank)
+            prefill.send("POST", job.target, headers, job.prefill_body(to_prefill))
+            decode.send("POST", job.target, job.headers, job.body(kv_transfer_params=to_decode))
+            return await self._beside(attempt, decode, finish_and_close(prefill))
+        except Failure as failure:
+            if failure.status >= 500:
+                self._ranks.pop(prefiller, None)
+            raise
+
+    async def _query(self, worker: Worker) -> _Ranks:
+        server = Server(Url(self._bootstrap_address(worker)), "bootstrap server")
+        try:
+            async with asyncio.timeout(self._settings.health_timeout):
+                call = await server.ask("GET", "/query", b"")
+            if engines := msgspec.json.decode(call.body, type=dict[int, _Engine]):
+                return _Ranks(itertools.cycle(sorted(engines.items())), worker.failed_checks)
+            cause = f"{server} lists none"
+        except (Failure, TimeoutError, ValueError) as error:
+            cause = str(error) or "timed out"
+        finally:
+            server.close_idle(older_than=0)
+        raise ProxyError(
+            502, "worker_unreachable", f"cannot find the ranks of {worker}: {cause}", culprit=worker
+        )

@@ -1,0 +1,49 @@
+"""Who may use which route."""
+
+import hmac
+
+from aiohttp import web
+
+from ..control.address import Address
+from .failures import ProxyError
+
+
+class Guard:
+    def __init__(self, api_key: str | None, admin_token: str | None, worker_authorization: bytes) -> None:
+        self.exposed = False  # The proxy is known to listen beyond loopback.
+        self._api_key = api_key
+        self._admin_token = admin_token
+        self._worker_authorization = worker_authorization
+
+    def check_client(self, request: web.Request) -> None:
+        if self._api_key:
+            _check_bearer(request, self._api_key, "the API key")
+
+    def check_admin(self, request: web.Request) -> None:
+        if self._admin_token:
+            _check_bearer(request, self._admin_token, "the admin token")
+        # A web page can make a browser post to loopback, but not without an Origin.
+        elif self.exposed or not local_address(request).loopback or "Origin" in request.headers:
+            message = "beyond loopback this route needs a token; start the proxy with --admin-token"
+            raise ProxyError(403, "admin_token_needed", message)
+
+    def authorization_for_workers(self, request: web.Request) -> bytes:
+        """A header line, or nothing. A client's own passes only if it was not meant for the proxy."""
+        given = request.headers.get("Authorization")
+        if self._worker_authorization or self._api_key or not given:
+            return self._worker_authorization
+        return f"Authorization: {given}\r\n".encode(errors="surrogateescape")
+
+
+def local_address(request: web.Request) -> Address:
+    """Where the request arrived. The host is empty if that was not over IP."""
+    name = request.get_extra_info("sockname")
+    return Address(*name[:2]) if isinstance(name, tuple) else Address("", 0)
+
+
+def _check_bearer(request: web.Request, token: str, what: str) -> None:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    right = hmac.compare_digest(given.strip().encode(errors="surrogateescape"), token.encode())
+    if not (right and scheme.lower() == "bearer"):
+        message = f"send {what} as 'Authorization: Bearer ...'"
+        raise ProxyError(401, "invalid_api_key", message, headers=[("WWW-Authenticate", "Bearer")])

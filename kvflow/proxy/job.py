@@ -1,0 +1,152 @@
+"""A client's request, as the workers will get it."""
+
+import asyncio
+import contextlib
+import re
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from .failures import ProxyError, bad_request
+from .upstream import HOP_HEADERS
+
+# Values stay as they were written, so what the proxy does not know passes through unchanged and unparsed.
+Fields = dict[str, msgspec.Raw]
+
+decode_fields = msgspec.json.Decoder(Fields).decode
+
+# These name hosts that a worker would dial, or join the request to another's.
+_HANDOFF_FIELDS = frozenset(
+    {"kv_transfer_params", "batch_kv_transfer_params", "ec_transfer_params", "disagg_prefill_dp_rank"}
+    | {"bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key"}
+)
+_OWN_HEADERS = HOP_HEADERS | {
+    "accept-encoding",
+    "authorization",
+    "content-encoding",
+    "content-type",
+    "x-data-parallel-rank",
+    "x-request-id",
+}
+_LIST_OF_PROMPTS = re.compile(rb'\s*\[\s*["\[]')
+_PLAIN_ID = re.compile(r"[!-~]{1,200}")
+_LONGEST_PAUSE_IN_BODY = 60.0
+# A call weighs 1, and 1 more for each of these in its body: about 4,000 tokens.
+_NBYTES_PER_WEIGHT = 16 << 10
+
+
+@dataclass(slots=True)
+class Job:
+    request: web.Request
+    route: str  # Without the prefix that a host application may have put in front.
+    id: str
+    fields: Fields
+    weight: float
+    passed_headers: bytes
+
+    @property
+    def target(self) -> str:
+        return with_query(self.route, self.request)
+
+    @property
+    def headers(self) -> bytes:
+        return b"%bX-Request-Id: %b\r\n" % (self.passed_headers, self.id.encode())
+
+    @property
+    def prompt(self) -> memoryview:
+        for name in ("messages", "prompt", "text", "input_ids"):
+            if name in self.fields:
+                return memoryview(self.fields[name])
+        return memoryview(b"")
+
+    def value(self, name: str) -> Any:
+        return value_of(self.fields, name)
+
+    def prompts(self, name: str) -> list[msgspec.Raw]:
+        """The field's prompts, if it is a list of them. A flat list of tokens is one prompt, and no list."""
+        if name in self.fields and _LIST_OF_PROMPTS.match(self.fields[name]):
+            return msgspec.json.decode(self.fields[name], type=list[msgspec.Raw])
+        return []
+
+    def body(self, **changes: object) -> bytes:
+        return msgspec.json.encode(self.fields | changes)
+
+    def prefill_body(self, handoff: object) -> bytes:
+        """The request cut to one token. `min_tokens` makes it end on length, as some connectors require."""
+        fields: dict[str, object] = {**self.fields, "stream": False, "max_tokens": 1, "min_tokens": 1}
+        fields.pop("stream_options", None)
+        if "max_completion_tokens" in fields:
+            fields["max_completion_tokens"] = 1
+        fields["kv_transfer_params"] = handoff
+        return msgspec.json.encode(fields)
+
+
+def job_of(request: web.Request, route: str, body: bytes, authorization: bytes) -> Job:
+    fields = parse_object(body)
+    _drop_handoff(fields)
+    lines = [
+        b"%b: %b\r\n" % (name, value)
+        for name, value in request.raw_headers
+        if name.decode("latin-1").lower() not in _OWN_HEADERS
+    ]
+    headers = b"".join(lines) + authorization + b"Content-Type: application/json\r\n"
+    given = request.headers.get("X-Request-Id", "")
+    request_id = given if _PLAIN_ID.fullmatch(given) else new_id()
+    return Job(request, route, request_id, fields, 1 + len(body) / _NBYTES_PER_WEIGHT, headers)
+
+
+def with_query(route: str, request: web.Request) -> str:
+    query = request.rel_url.raw_query_string
+    return f"{route}?{query}" if query else route
+
+
+def new_id() -> str:
+    return secrets.token_hex(16)
+
+
+def parse_object(body: bytes) -> Fields:
+    try:
+        return decode_fields(body.removeprefix(b"\xef\xbb\xbf"))
+    except (ValueError, RecursionError) as error:
+        raise ProxyError(400, "invalid_json", f"the body is not a JSON object: {error}") from None
+
+
+def value_of(fields: Fields, name: str) -> Any:
+    try:
+        return msgspec.json.decode(fields[name]) if name in fields else None
+    except (ValueError, RecursionError) as error:
+        raise bad_request(f"{name!r} is not valid JSON: {error}") from None
+
+
+async def read_body(request: web.Request, most_nbytes: int) -> bytes:
+    content, nbytes = request.content, 0
+    pieces: list[bytes] = []
+    try:
+        while max(nbytes, request.content_length or 0) <= most_nbytes:
+            if content.at_eof():
+                return b"".join(pieces)
+            async with asyncio.timeout(None if content.is_eof() else _LONGEST_PAUSE_IN_BODY):
+                pieces.append(await content.readany())
+            nbytes += len(pieces[-1])
+    except TimeoutError:
+        raise ProxyError(408, "request_timeout", "the rest of the body did not arrive") from None
+    except web.RequestPayloadError:
+        raise bad_request("the body does not match its Content-Encoding or its framing") from None
+    raise too_large("the body", most_nbytes)
+
+
+def too_large(what: str, most_nbytes: int) -> ProxyError:
+    return ProxyError(413, "body_too_large", f"{what} is over the proxy's limit of {most_nbytes:,} bytes")
+
+
+def _drop_handoff(fields: Fields) -> None:
+    for name in _HANDOFF_FIELDS.intersection(fields):
+        del fields[name]
+    if "vllm_xargs" in fields:  # vLLM looks for hand-off fields here too.
+        with contextlib.suppress(ValueError):
+            extra = decode_fields(fields["vllm_xargs"])
+            kept = {name: value for name, value in extra.items() if name not in _HANDOFF_FIELDS}
+            fields["vllm_xargs"] = msgspec.Raw(msgspec.json.encode(kept))

@@ -1,0 +1,117 @@
+"""The routes that are about the fleet, and not about one completion."""
+
+import asyncio
+import json
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
+
+from ..errors import InvalidArgumentError
+from .completions import Admission
+from .failures import Failure, ProxyError, bad_request
+from .fleet import Fleet
+from .guard import Guard
+from .job import parse_object, read_body, value_of, with_query
+from .metrics import Metrics
+from .routing import Worker
+from .settings import Settings
+from .upstream import Call
+from .urls import Role, Url, check_role, parse_url
+
+_MOST_ADMIN_NBYTES = 64 << 10
+
+
+class Operations:
+    def __init__(
+        self, fleet: Fleet, admission: Admission, guard: Guard, settings: Settings, metrics: Metrics
+    ) -> None:
+        self._fleet = fleet
+        self._admission = admission
+        self._guard = guard
+        self._settings = settings
+        self._registry = CollectorRegistry()
+        self._registry.register(metrics)
+
+    async def healthcheck(self, _: web.Request) -> web.Response:
+        """The proxy is alive."""
+        counts = {f"{role}_instances": len(pool.ready()) for role, pool in self._fleet.pools.items()}
+        status, code = ("draining", 503) if self._admission.draining else ("ok", 200)
+        report = {"status": status, **counts, "request_num": self._admission.in_flight}
+        return web.json_response(report, status=code)
+
+    async def health(self, request: web.Request) -> web.Response:
+        """The proxy can serve a request."""
+        for pool in self._fleet.pools.values():
+            pool.require()
+        return await self.healthcheck(request)
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        self._guard.check_client(request)
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(body=encode(self._registry), headers={"Content-Type": content_type})
+
+    async def models(self, request: web.Request) -> web.Response:
+        self._guard.check_client(request)
+        failure: Failure = ProxyError(503, "no_healthy_worker", "no worker is healthy")
+        authorization = self._guard.authorization_for_workers(request)
+        ready = self._fleet.decode.ready() + self._fleet.prefill.ready()
+        for worker in sorted(ready, key=lambda worker: worker.strikes):
+            try:
+                call = await self._ask(worker, "GET", "/v1/models", authorization)
+                return web.Response(status=call.status, headers=call.headers, body=call.body)
+            except Failure as error:
+                failure = error
+        raise failure
+
+    async def add(self, request: web.Request) -> web.Response:
+        role, urls = await self._instances(request)
+        workers = [self._fleet.add(role, url, patience=self._settings.max_waiting_checks) for url in urls]
+        await asyncio.gather(*(self._fleet.check(worker) for worker in workers if not worker.healthy))
+        return self._report(
+            {worker.url.name: "added" if worker.healthy else "waiting to be healthy" for worker in workers}
+        )
+
+    async def remove(self, request: web.Request) -> web.Response:
+        role, urls = await self._instances(request)
+        states = {}
+        for url in urls:
+            worker = self._fleet.remove(role, url)
+            states[url.name] = ("draining" if worker.load else "removed") if worker else "not known"
+        return self._report(states)
+
+    async def reset_prefix_cache(self, request: web.Request) -> web.Response:
+        self._guard.check_admin(request)
+        target = with_query("/reset_prefix_cache", request)
+        workers, authorization = self._fleet.workers, self._settings.worker_authorization
+        asked = [self._ask(worker, "POST", target, authorization) for worker in workers]
+        results = zip(workers, await asyncio.gather(*asked, return_exceptions=True), strict=True)
+        if failed := [worker.url.name for worker, result in results if not isinstance(result, Call)]:
+            error = ProxyError(500, "reset_failed", f"the prefix cache was not reset on {', '.join(failed)}")
+            return web.json_response(json.loads(error.body) | {"failed": failed}, status=500)
+        return web.json_response({"status": "ok"})
+
+    async def _ask(self, worker: Worker, method: str, target: str, authorization: bytes) -> Call:
+        try:
+            async with asyncio.timeout(self._settings.health_timeout):
+                return await worker.ask(method, target, authorization)
+        except TimeoutError:
+            raise ProxyError(504, "worker_timeout", f"{worker} did not answer in time") from None
+
+    async def _instances(self, request: web.Request) -> tuple[Role, list[Url]]:
+        self._guard.check_admin(request)
+        fields = parse_object(await read_body(request, _MOST_ADMIN_NBYTES))
+        given = value_of(fields, "instances")
+        try:
+            urls = [parse_url(text) for text in (given if isinstance(given, list) else [given])]
+            return check_role(value_of(fields, "type")), urls
+        except InvalidArgumentError as error:
+            raise bad_request(f'send {{"type": ..., "instances": ...}}: {error}') from None
+
+    def _report(self, states: dict[str, str]) -> web.Response:
+        current = {
+            f"current_{role}_instances": [worker.url.name for worker in pool.ready()]
+            for role, pool in self._fleet.pools.items()
+        }
+        message = "; ".join(f"{name}: {state}" for name, state in states.items())
+        return web.json_response({"message": message, **current})

@@ -1,0 +1,200 @@
+"""The public face of the proxy."""
+
+import contextlib
+import errno
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+
+from aiohttp import web
+from prometheus_client.registry import Collector
+
+from .._sizes import nbytes_of
+from .._time import seconds
+from ..control.address import Address, AddressLike, parse_address, resolve
+from ..control.trust import secret_of
+from ..errors import InvalidArgumentError
+from . import discovery
+from .completions import Admission, Completions
+from .dispatch import Dispatcher
+from .failures import Failure, ProxyError
+from .fleet import Fleet
+from .flows import FLOWS
+from .guard import Guard
+from .metrics import Metrics
+from .operations import Operations
+from .settings import Settings, check_token, count_of
+from .urls import Role, Url, parse_url
+
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_BACKLOG = 4096
+# For the requests that a drain has cut off to tell their clients.
+_LAST_WORDS_TIMEOUT = 1.0
+
+
+class Proxy:
+    """Sends each completion to a prefill and a decode worker, and passes on the decode worker's answer.
+
+    Either `serve` it, or run `app` yourself with `handler_cancellation=True`, without which aiohttp does
+    not tell of a client that has left. A proxy runs once.
+    """
+
+    def __init__(
+        self,
+        prefill: str | Iterable[str] = (),
+        decode: str | Iterable[str] = (),
+        *,
+        flow: str = "pull",
+        registry: str | None = None,
+        secret: str | bytes | None = None,
+        api_key: str | None = None,
+        admin_token: str | None = None,
+        worker_api_key: str | None = None,
+        advertise: str | None = None,
+        bootstrap_port: int = 8998,
+        max_in_flight: int = 4096,
+        max_body: int | str = "64MiB",
+        max_retries: int = 3,
+        retry_delay: float = 0.001,
+        health_interval: float = 2,
+        health_timeout: float = 10,
+        max_waiting_checks: int | None = None,
+        worker_timeout: float = 1800,
+        drain_timeout: float = 30,
+    ) -> None:
+        if not (isinstance(flow, str) and flow in FLOWS):
+            raise InvalidArgumentError(f"flow must be one of {', '.join(FLOWS)}, not {flow!r:.80}")
+        worker_key = check_token(worker_api_key, "worker_api_key")
+        if max_waiting_checks is not None:
+            count_of(max_waiting_checks, "max_waiting_checks", least=1)
+        self._settings = settings = Settings(
+            advertise=None if advertise is None else parse_url(advertise),
+            bootstrap_port=count_of(bootstrap_port, "bootstrap_port", least=1, most=65535),
+            max_in_flight=count_of(max_in_flight, "max_in_flight", least=1),
+            max_body_nbytes=count_of(nbytes_of(max_body, "max_body"), "max_body", least=1),
+            max_retries=count_of(max_retries, "max_retries", least=0),
+            retry_delay=seconds(retry_delay, "retry_delay"),
+            health_interval=seconds(health_interval, "health_interval", positive=True),
+            health_timeout=seconds(health_timeout, "health_timeout", positive=True),
+            max_waiting_checks=max_waiting_checks,
+            worker_timeout=seconds(worker_timeout, "worker_timeout", positive=True),
+            drain_timeout=seconds(drain_timeout, "drain_timeout"),
+            worker_authorization=f"Authorization: Bearer {worker_key}\r\n".encode() if worker_key else b"",
+            secret=secret_of(secret),
+        )
+        self._given: dict[Role, list[Url]] = {"prefill": _urls(prefill), "decode": _urls(decode)}
+        self._membership = None if registry is None else discovery.member_of(registry, secret)
+        self._guard = Guard(
+            check_token(api_key, "api_key"),
+            check_token(admin_token, "admin_token"),
+            settings.worker_authorization,
+        )
+        self._fleet = Fleet(settings)
+        self._admission = Admission(settings.max_in_flight)
+        self._metrics = Metrics(self._fleet, lambda: self._admission.in_flight)
+        self._flow = FLOWS[flow](self._fleet, settings, self._metrics)
+        self._app = self._make_app()
+
+    @property
+    def app(self) -> web.Application:
+        """The aiohttp application, to run or to mount in another."""
+        return self._app
+
+    @property
+    def metrics(self) -> Collector:
+        """What `/metrics` shows, as a collector for a Prometheus registry of your own."""
+        return self._metrics
+
+    @contextlib.asynccontextmanager
+    async def serve(self, listen: AddressLike = "127.0.0.1:8000") -> AsyncIterator[str]:
+        """Listen, and give the URL. Port 0 picks a free one. Leaving the block drains the proxy."""
+        address = parse_address(listen)
+        self._flow.check_listener(address)
+        runner = web.AppRunner(
+            self._app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_TIMEOUT
+        )
+        await runner.setup()
+        try:
+            yield f"http://{await self._listen(runner, address)}"
+            # The port stays open meanwhile, because requests in flight may await a callback.
+            await self._admission.drain(self._settings.drain_timeout)
+        finally:
+            self._fleet.cut_calls()
+            await runner.cleanup()
+
+    async def _listen(self, runner: web.AppRunner, address: Address) -> Address:
+        try:
+            hosts = list(dict.fromkeys(where[0] for _, where in await resolve(address)))
+            self._guard.exposed = not all(Address(host, 0).loopback for host in hosts)
+            for host in hosts:
+                try:
+                    await web.TCPSite(runner, host, address.port, backlog=_BACKLOG).start()
+                except OSError as error:
+                    # A name such as localhost may stand for IPv6 too, where the machine has none.
+                    if len(hosts) == 1 or ":" not in host or error.errno == errno.EADDRINUSE:
+                        raise
+                else:
+                    address = address._replace(port=runner.addresses[0][1])
+        except OSError as error:
+            raise InvalidArgumentError(f"cannot listen on {address}: {error.strerror}") from error
+        return address
+
+    def _make_app(self) -> web.Application:
+        parts = (self._admission, self._guard, self._settings, self._metrics)
+        completions = Completions(Dispatcher(self._flow, self._fleet, self._settings, self._metrics), *parts)
+        operations = Operations(self._fleet, *parts)
+        gets: dict[str, _Handler] = {
+            "/v1/models": operations.models,
+            "/health": operations.health,
+            "/healthcheck": operations.healthcheck,
+            "/metrics": operations.metrics,
+        }
+        posts: dict[str, _Handler] = {
+            "/instances/add": operations.add,
+            "/instances/remove": operations.remove,
+            "/reset_prefix_cache": operations.reset_prefix_cache,
+            **self._flow.callbacks(),
+        }
+        app = web.Application()
+        app.cleanup_ctx.append(self._running)
+        for route in self._flow.routes:
+            app.router.add_post(route, functools.partial(completions.handle, route))
+        app.add_routes(web.get(route, _answering_failures(handler)) for route, handler in gets.items())
+        app.add_routes(web.post(route, _answering_failures(handler)) for route, handler in posts.items())
+        methods = dict.fromkeys(gets, "GET") | dict.fromkeys([*self._flow.routes, *posts], "POST")
+        app.router.add_route("*", "/{route:.*}", functools.partial(_no_such_route, methods))
+        return app
+
+    async def _running(self, _: web.Application) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self._fleet.close)
+            await stack.enter_async_context(self._flow)
+            for role, urls in self._given.items():
+                for url in urls:
+                    self._fleet.add(role, url, trusted=True)
+            if self._membership:
+                stack.push_async_callback(self._membership.close)
+                await discovery.follow(self._membership, self._fleet)
+            yield
+
+
+def _urls(given: str | Iterable[str]) -> list[Url]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    return [parse_url(text) for text in given] if several else [parse_url(given)]
+
+
+def _answering_failures(handler: _Handler) -> _Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except Failure as failure:
+            return failure.response()
+
+    return handle
+
+
+async def _no_such_route(methods: dict[str, str], request: web.Request) -> web.Response:
+    if method := methods.get(f"/{request.match_info['route']}"):
+        message = f"{request.path} takes {method}"
+        return ProxyError(405, "method_not_allowed", message, headers=[("Allow", method)]).response()
+    return ProxyError(404, "not_found", f"the proxy has no route {request.path!r:.200}").response()

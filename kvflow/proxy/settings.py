@@ -1,0 +1,39 @@
+"""The proxy's options, checked once."""
+
+from dataclasses import dataclass, field
+
+from ..errors import InvalidArgumentError
+from .urls import Url
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    advertise: Url | None
+    bootstrap_port: int
+    max_in_flight: int
+    max_body_nbytes: int
+    max_retries: int
+    retry_delay: float
+    health_interval: float
+    health_timeout: float
+    max_waiting_checks: int | None
+    worker_timeout: float
+    drain_timeout: float
+    secret: bytes = field(repr=False)
+    # A header line, or nothing.
+    worker_authorization: bytes = field(repr=False)
+
+
+def count_of(value: object, what: str, *, least: int, most: int | None = None) -> int:
+    if isinstance(value, int) and not isinstance(value, bool) and least <= value <= (most or value):
+        return value
+    span = f"from {least} to {most}" if most else f"{least} or more"
+    raise InvalidArgumentError(f"{what} must be a whole number, {span}, not {value!r:.80}")
+
+
+def check_token(token: object, what: str) -> str | None:
+    if token is None:
+        return None
+    if isinstance(token, str) and token.strip() and token.strip().isprintable():
+        return token.strip()
+    raise InvalidArgumentError(f"{what} must be one line of text, and not empty")

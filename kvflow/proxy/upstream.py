@@ -1,0 +1,265 @@
+"""HTTP/1.1 calls to one server, over connections that are kept.
+
+A general client does not offer what the flows need: a connection in hand before anything is sent, and a
+way to hang up that still hears an answer which was already on its way.
+"""
+
+import asyncio
+import contextlib
+import os
+import time
+from typing import cast
+
+import httptools
+
+from .failures import Failure, ProxyError, WorkerError, bad_answer
+from .urls import Url
+
+_CONNECT_TIMEOUT = 5.0
+# Below uvicorn's 5 s, so that a call does not meet the server's own close.
+_LONGEST_IDLE = 3.0
+_MOST_UNREAD_NBYTES = 64 << 10
+
+# These describe one connection or one message's framing, so they do not cross the proxy.
+HOP_HEADERS = frozenset(
+    {"connection", "content-length", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
+    | {"date", "expect", "host", "proxy-authenticate", "proxy-authorization", "proxy-connection", "server"}
+)
+
+
+class Server:
+    def __init__(self, url: Url, title: str) -> None:
+        self.url = url
+        self.calls: set[Call] = set()
+        self.load = 0.0
+        self.strikes = 0  # Failures to reach it, or to find it healthy, since it last was.
+        self._title = title
+        self._idle: dict[_Connection, float] = {}
+        self._host = f"Host: {url.address}\r\n".encode()
+
+    def __str__(self) -> str:
+        return f"{self._title} {self.url.name}"
+
+    async def open(self, weight: float = 0) -> "Call":
+        """A call with a connection. It adds `weight` to the load until it ends."""
+        call = Call(self, weight)
+        try:
+            call._attach(self._reuse() or await self._connect())
+        except BaseException:
+            call.close()
+            raise
+        return call
+
+    async def ask(self, method: str, target: str, headers: bytes, body: bytes = b"") -> "Call":
+        """Make a whole call. Raises Failure unless it succeeds."""
+        with contextlib.closing(await self.open()) as call:
+            call.send(method, target, headers, body)
+            await call.finish()
+            return call
+
+    def cut_calls(self, error: Failure, *, silent_for: float = 0) -> None:
+        since = time.monotonic() - silent_for
+        for call in list(self.calls):
+            if not silent_for or (call._heard < since and not call._paused):
+                call.fail(error)
+
+    def close_idle(self, *, older_than: float = _LONGEST_IDLE) -> None:
+        since = time.monotonic() - older_than
+        for connection in [connection for connection, used in self._idle.items() if used <= since]:
+            del self._idle[connection]
+            connection.transport.abort()
+
+    def _reuse(self) -> "_Connection | None":
+        while self._idle:
+            connection, used = self._idle.popitem()
+            if time.monotonic() - used < _LONGEST_IDLE and not connection.transport.is_closing():
+                return connection
+            connection.transport.abort()
+        return None
+
+    async def _connect(self) -> "_Connection":
+        connection, (host, port) = _Connection(), self.url.address
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                loop = asyncio.get_running_loop()
+                await loop.create_connection(lambda: connection, host, port, ssl=self.url.tls or None)
+        except OSError as error:
+            self.strikes += 1
+            cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else error
+            message = f"cannot reach {self}: {str(cause) or 'timed out'}"
+            raise ProxyError(502, "worker_unreachable", message, culprit=self) from error
+        return connection
+
+
+class _Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+    call: "Call | None" = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self.call:
+            self.call._feed(data)
+        else:
+            self.transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self.call:
+            self.call._lose(cleanly=error is None)
+
+
+class Call:
+    """One request and its answer. It has one reader at a time."""
+
+    def __init__(self, server: Server, weight: float) -> None:
+        self.server = server
+        self.status = 0
+        self.headers: list[tuple[str, str]] = []
+        self.streams = False  # The answer is a successful event stream.
+        self.complete = False
+        self._weight = weight
+        self._connection: _Connection | None = None
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._unread: list[bytes] = []
+        self._unread_nbytes = 0
+        self._error: Failure | None = None
+        self._reader: asyncio.Future[None] | None = None
+        self._heard = time.monotonic()
+        self._framed = self._paused = self._hung_up = self._keep_alive = False
+        server.calls.add(self)
+        server.load += weight
+
+    @property
+    def body(self) -> bytes:
+        """What has arrived and was not taken by `chunk`."""
+        return b"".join(self._unread)
+
+    def send(self, method: str, target: str, headers: bytes, body: bytes) -> None:
+        if self._connection:
+            line = f"{method} {self.server.url.path}{target} HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
+            head = line.encode(errors="surrogateescape") + self.server._host + headers + b"\r\n"
+            self._connection.transport.writelines((head, body))
+
+    async def begin(self) -> None:
+        """Wait for the first bytes of a stream, or for all of any other answer. Raises Failure."""
+        while not (self.complete or (self.streams and self._unread)):
+            await self._news()
+        if self.status >= 300:
+            message = f"{self.server} answered {self.status}"
+            raise WorkerError(message, self.status, self.headers, self.body, self.server)
+
+    async def finish(self) -> None:
+        """Wait for all of the answer, which stays in `body`. Raises Failure."""
+        await self.begin()
+        while not self.complete:
+            self._resume()
+            await self._news()
+
+    async def chunk(self) -> bytes:
+        """Take what has arrived, waiting if there is nothing. Empty at the end. Raises Failure."""
+        while not (self._unread or self.complete):
+            await self._news()
+        chunk = b"".join(self._unread)
+        self._unread.clear()
+        self._unread_nbytes = 0
+        self._resume()
+        return chunk
+
+    def hang_up(self) -> None:
+        """Let the server see its client leave, but go on listening until it closes."""
+        if self._connection and self._connection.transport.can_write_eof():
+            self._hung_up = True
+            with contextlib.suppress(OSError, RuntimeError):  # It is closing already.
+                self._connection.transport.write_eof()
+        else:
+            self.close()
+
+    def fail(self, error: Failure) -> None:
+        """End the call, unless it has ended. Its reader gets `error`."""
+        if self._parser:
+            self._error = error
+            self._end(reusable=False)
+
+    def close(self) -> None:
+        if self._parser:
+            self.fail(ProxyError(502, "worker_lost", f"the call to {self.server} was given up"))
+
+    def on_header(self, raw_name: bytes, raw_value: bytes) -> None:
+        name, value = raw_name.decode("latin-1"), raw_value.decode(errors="replace")
+        lower = name.lower()
+        if lower not in HOP_HEADERS:
+            self.headers.append((name, value))
+            self.streams |= lower == "content-type" and value.lower().startswith("text/event-stream")
+        elif lower in ("content-length", "transfer-encoding"):
+            self._framed = True
+
+    def on_headers_complete(self) -> None:
+        assert self._parser
+        self.status, self._keep_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
+        self.streams &= self.status == 200
+
+    def on_body(self, piece: bytes) -> None:
+        self._unread.append(piece)
+        self._unread_nbytes += len(piece)
+
+    def on_message_complete(self) -> None:
+        self.complete = self.status >= 200
+
+    def _attach(self, connection: _Connection) -> None:
+        self._connection, connection.call = connection, self
+        if self._error or connection.transport.is_closing():
+            self._lose(cleanly=False)
+            connection.transport.abort()
+            assert self._error
+            raise self._error
+
+    def _feed(self, data: bytes) -> None:
+        assert self._parser and self._connection
+        self._heard = time.monotonic()
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.fail(bad_answer(self.server, "something that is not HTTP"))
+            return
+        if self.complete:
+            self._end(reusable=self._keep_alive and not self._hung_up)
+        elif self.streams and self._unread:
+            if self._unread_nbytes > _MOST_UNREAD_NBYTES:
+                self._paused = True
+                self._connection.transport.pause_reading()
+            self._wake()
+
+    def _lose(self, *, cleanly: bool) -> None:
+        self.complete = cleanly and self.status >= 200 and not self._framed
+        message = f"{self.server} closed the connection before the end of its answer"
+        self.fail(ProxyError(502, "worker_lost", message, culprit=self.server))
+
+    def _resume(self) -> None:
+        if self._paused and self._connection:
+            self._paused, self._heard = False, time.monotonic()
+            self._connection.transport.resume_reading()
+
+    def _end(self, *, reusable: bool) -> None:
+        server, connection = self.server, self._connection
+        self._parser = self._connection = None
+        server.calls.remove(self)
+        server.load = server.load - self._weight if server.calls else 0.0
+        if connection:
+            connection.call = None
+            # A server may answer before it has read the whole request.
+            if reusable and not connection.transport.get_write_buffer_size():
+                server._idle[connection] = self._heard
+            else:
+                connection.transport.abort()
+        self._wake()
+
+    def _news(self) -> asyncio.Future[None]:
+        if self._error:
+            raise self._error
+        self._reader = asyncio.get_running_loop().create_future()
+        return self._reader
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)

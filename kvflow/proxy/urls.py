@@ -1,0 +1,52 @@
+"""Workers' URLs and roles, as people type them."""
+
+import re
+from typing import Literal, NamedTuple
+
+from ..control.address import Address, parse_address
+from ..errors import InvalidArgumentError
+
+Role = Literal["prefill", "decode"]
+ROLES: tuple[Role, Role] = ("prefill", "decode")
+
+_URL = re.compile(
+    r"(?:(https?)://)?([^/?#@\s]+)((?:/+[\w.~%-]+)*)/*(?:\?bootstrap_port=(\d{1,5}))?", re.I | re.A
+)
+
+
+class Url(NamedTuple):
+    """Where a server's routes are. `path` is what comes before `/v1`."""
+
+    address: Address
+    tls: bool = False
+    path: str = ""
+    bootstrap_port: int | None = None
+
+    def __str__(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.address}{self.path}"
+
+    @property
+    def name(self) -> str:
+        """`host:port`, where that says it all."""
+        return str(self) if self.tls or self.path else str(self.address)
+
+
+def parse_url(text: object) -> Url:
+    found = _URL.fullmatch(text.strip()) if isinstance(text, str) and len(text) < 1024 else None
+    if not found:
+        shown = "text with a password" if isinstance(text, str) and "@" in text else f"{text!r:.100}"
+        raise InvalidArgumentError(f"expected 'host:port' or an http(s) URL, not {shown}")
+    scheme, where, path, bootstrap = found.groups()
+    tls = (scheme or "").lower() == "https"
+    address = parse_address(where, default_port=(443 if tls else 80) if scheme else None)
+    if address.wildcard:  # As servers print it.
+        address = Address("::1" if ":" in address.host else "127.0.0.1", address.port)
+    if not address.port or not 0 < int(bootstrap or 1) <= 65535:
+        raise InvalidArgumentError(f"{text!r} needs a port from 1 to 65535")
+    return Url(address, tls, path.removesuffix("/v1"), int(bootstrap) if bootstrap else None)
+
+
+def check_role(role: object) -> Role:
+    if role not in ROLES:
+        raise InvalidArgumentError(f"a worker is 'prefill' or 'decode', not {role!r:.80}")
+    return "prefill" if role == "prefill" else "decode"
