@@ -1,0 +1,69 @@
+"""Registers vLLM's tensors, with axes that say no more than is known of their bytes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ... import blocking
+from ...memory.layout import Shard
+from ...memory.selection import Selection
+from .groups import Group, Span
+
+# Their kernels transpose or tile the tokens within each head, whatever the tensor's shape says.
+_PACKING_BACKENDS = {"CPU_ATTN", "AMX_MLA"}
+_OPAQUE = "block ..."
+
+
+class Model(NamedTuple):
+    """What decides a cache's bytes, apart from its tensors."""
+
+    identity: str
+    shard: Shard
+    num_blocks: int
+    backends: Mapping[str, str]  # By layer: a name, and after a space whatever else orders its bytes.
+
+
+class GroupCache:
+    def __init__(
+        self, engine: blocking.Engine, name: str, group: Group, kv_caches: Mapping[str, Any], model: Model
+    ) -> None:
+        layers = {layer: _by_block(kv_caches[layer], model.num_blocks) for layer in group.layers}
+        backends = sorted({model.backends[layer] for layer in layers})
+        packed = any(backend.split()[0] in _PACKING_BACKENDS for backend in backends)
+        every_axes = {_axes(tensors, group, len(model.shard.held), packed) for tensors in layers.values()}
+        axes = every_axes.pop() if len(every_axes) == 1 else _OPAQUE
+
+        rank, size, heads = shard = model.shard
+        if axes == _OPAQUE and (heads > 1 or group.kind == "state"):
+            shard = Shard(rank, size, size)  # Each rank's bytes are its own, and are never split or joined.
+        whole_blocks = "token" not in axes and group.kind != "state"
+        self._tokens_per_position = group.block_size if whole_blocks else 1
+        tag = [model.identity, *backends, *[f"blocks of {group.block_size}"] * whole_blocks]
+        self.cache = engine.register_cache(name, layers, axes=axes, shard=shard, tag=", ".join(tag))
+
+    def select(self, span: Span) -> Selection:
+        start, stop, unit = span.tokens.start, span.tokens.stop, self._tokens_per_position
+        return self.cache.select(span.blocks, tokens=range(start // unit, -(-stop // unit)))
+
+
+def _by_block(layer: Any, num_blocks: int) -> tuple[Any, ...]:
+    """A layer's tensors, with one row for each of the scheduler's blocks. Kernels may use smaller ones."""
+    views = []
+    for tensor in layer if isinstance(layer, tuple | list) else [layer]:
+        if len(tensor) != num_blocks:
+            split = len(tensor) // num_blocks
+            tensor = tensor[: num_blocks * split]
+            tensor = tensor.unflatten(0, (num_blocks, split)) if split > 1 else tensor
+        views.append(tensor)
+    return tuple(views)
+
+
+def _axes(tensors: Sequence[Any], group: Group, heads: int, packed: bool) -> str:
+    # Quantised caches keep scales or tiles among their tokens.
+    if group.kind == "state" or any(tensor.itemsize == 1 for tensor in tensors):
+        return _OPAQUE
+    shapes, tokens = {tuple(tensor.shape[1:-1]) for tensor in tensors}, group.block_size
+    if len(tensors) > 1:  # vllm-ascend's (K, V), or (nope, rope) for MLA.
+        return "block token head dim" if shapes == {(tokens, heads)} else _OPAQUE
+    if shapes == {(heads, tokens)}:
+        return "block head ..." if packed else "block head token dim"
+    return "block token dim" if shapes == {(tokens,)} and heads == 1 and not packed else _OPAQUE

@@ -1,0 +1,186 @@
+"""vLLM's connector interface, for 0.35 and 0.27, over `Scheduler` and `Worker`."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+
+from ...errors import InvalidArgumentError
+from ...memory.layout import Shard
+from .caches import Model
+from .groups import groups_of
+from .options import Options
+from .orders import Introduction, Orders
+from .scheduler import Scheduler
+from .worker import Seat, Worker
+
+log = logging.getLogger(__name__)
+
+# 0.27 takes a failed load only as block ids, and its engine stops on those if there are several groups.
+_FAILS_BY_REQUEST = hasattr(base, "KVConnectorTransferResults")
+
+
+@dataclass
+class _Step(base.KVConnectorMetadata):
+    orders: Orders
+
+
+@dataclass
+class _Handshake(base.KVConnectorHandshakeMetadata):
+    introduction: Introduction
+
+
+class KVFlowConnector(base.KVConnectorBase_V1):
+    """vLLM makes one for its scheduler, and one for each worker. docs/vllm.md has the options."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        transfer = vllm_config.kv_transfer_config
+        self._options = options = Options.parse(transfer.kv_connector_extra_config)
+        groups = groups_of(kv_cache_config)
+        _check_supported(vllm_config, len(groups))
+        self._spoilt_blocks: set[int] = set()
+        if role == base.KVConnectorRole.SCHEDULER:
+            if transfer.kv_load_failure_policy != "recompute" and (transfer.is_kv_consumer or options.store):
+                log.warning('A failed load will fail its request; set "kv_load_failure_policy": "recompute"')
+            self._scheduler = Scheduler(
+                options, groups, produces=transfer.is_kv_producer, consumes=transfer.is_kv_consumer
+            )
+            self._close = self._scheduler.close
+        else:
+            self._worker = Worker(options, groups, _seat(vllm_config))
+            self._close = self._worker.close
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        self._close()
+
+    # The scheduler's calls.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], _Handshake]) -> None:
+        self._scheduler.meet(metadata[rank].introduction for rank in sorted(metadata))
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.add(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        return self._scheduler.may_load(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.matched_tokens(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        ids = blocks.get_block_ids() if num_external_tokens else ()
+        self._scheduler.allocated(request, ids, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> _Step:
+        return _Step(self._scheduler.take_orders())
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.loaded(connector_output.finished_recving or ())
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        return self._scheduler.finish(request, [block_ids])
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self._scheduler.finish(request, block_ids)
+
+    def reset_cache(self) -> bool:
+        """The store cannot forget one model's blocks, so new weights need a new `model_id`."""
+        return not self._options.store
+
+    # A worker's calls.
+
+    def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
+        config, ranks = self._vllm_config, get_tp_group()
+        heads = 1 if config.model_config.use_mla else config.model_config.get_total_num_kv_heads()
+        layers = config.compilation_config.static_forward_context
+        model_id = self._options.model_id or _model_id(config)
+        model = Model(
+            identity=f"{model_id}, cache dtype {config.cache_config.cache_dtype}",
+            shard=Shard(ranks.rank_in_group, ranks.world_size, heads),
+            num_blocks=self._kv_cache_config.num_blocks,
+            backends={name: _backend(layers[name]) for name in kv_caches},
+        )
+        self._worker.register(kv_caches, model)
+
+    def get_handshake_metadata(self) -> _Handshake:
+        return _Handshake(self._worker.introduction())
+
+    def bind_connector_metadata(self, connector_metadata: _Step) -> None:
+        # Before the forward pass, so that transfers run beside it and decode does not wait for it.
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.start(connector_metadata.orders)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        report = self._worker.poll(finished_req_ids)
+        return base.KVConnectorTransferResults(report.released, report.loaded, set(report.failed))
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
+        report = self._worker.poll(finished_req_ids)
+        self._spoilt_blocks.update(*report.failed.values())
+        return report.released, report.loaded
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        blocks, self._spoilt_blocks = self._spoilt_blocks, set()
+        return blocks
+
+    # No transfer touches a running request's blocks, so the forward pass waits for none.
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        pass
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_save(self) -> None:
+        pass
+
+
+if _FAILS_BY_REQUEST:
+    base.SupportsHMA.register(KVFlowConnector)
+
+
+def _check_supported(config: Any, groups: int) -> None:
+    parallel, additional = config.parallel_config, config.additional_config
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        raise InvalidArgumentError("kvflow's connector does not support context parallelism")
+    if groups > 1 and not _FAILS_BY_REQUEST:
+        raise InvalidArgumentError("with several KV cache groups, kvflow's connector needs vLLM 0.35")
+    if isinstance(additional, dict) and additional.get("enable_kv_nz"):
+        raise InvalidArgumentError("kvflow's connector cannot reorder blocks for enable_kv_nz; turn it off")
+
+
+def _seat(config: Any) -> Seat:
+    ranks, stages = get_tp_group(), get_pp_group()
+    rank = stages.rank_in_group * ranks.world_size + ranks.rank_in_group
+    return Seat(rank, stages.world_size * ranks.world_size, config.parallel_config.data_parallel_index)
+
+
+def _model_id(config: Any) -> str:
+    model = config.model_config
+    overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else None
+    return " ".join(
+        str(part) for part in (model.model, model.revision, model.quantization, overrides) if part
+    )
+
+
+def _backend(layer: Any) -> str:
+    backend = layer.get_attn_backend()
+    # The CPU's kernels pack a block differently for each instruction set.
+    return f"{backend.get_name()} {backend.__name__} {getattr(layer, 'isa', '')}".strip()

@@ -1,0 +1,57 @@
+"""What a scheduler and its workers tell each other."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...memory.layout import Layout
+from .groups import Span
+
+
+class Introduction(NamedTuple):
+    """From each worker, once."""
+
+    endpoint: str
+    layouts: list[Layout]
+
+
+class Fetch(NamedTuple):
+    tickets: list[str]
+    spans: list[Span]  # One for each group.
+
+    @property
+    def blocks(self) -> list[int]:
+        return [block for span in self.spans for block in span.blocks]
+
+
+class Offer(NamedTuple):
+    key: str
+    spans: list[Span]
+
+
+class Prefix(NamedTuple):
+    """Whole blocks to get from the store, or put there."""
+
+    keys: list[bytes]
+    blocks: list[int]
+
+
+class Hold(NamedTuple):
+    """Why a finished request keeps its blocks."""
+
+    offer: Offer | None
+    save: Prefix | None
+
+
+@dataclass
+class Orders:
+    """One step's, by request. Each worker reports each of them exactly once."""
+
+    loads: dict[str, Fetch | Prefix] = field(default_factory=dict)
+    holds: dict[str, Hold] = field(default_factory=dict)
+
+
+@dataclass
+class Report:
+    released: set[str] = field(default_factory=set)
+    loaded: set[str] = field(default_factory=set)  # Nothing more is written for them.
+    failed: dict[str, list[int]] = field(default_factory=dict)  # Of those, with their spoilt blocks.

@@ -1,0 +1,43 @@
+"""The `kv_transfer_params` that prefill answers with, and decode is given."""
+
+import logging
+from typing import Any, NamedTuple, Self
+
+log = logging.getLogger(__name__)
+
+
+class Receipt(NamedTuple):
+    tickets: list[str]  # One for each of prefill's workers.
+    prompt: str  # A digest of the tokens that the blocks hold.
+    block_sizes: list[int]  # One for each group.
+
+    def params(self) -> dict[str, Any]:
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "kvflow_tickets": self.tickets,
+            "kvflow_prompt": self.prompt,
+            "kvflow_block_sizes": self.block_sizes,
+        }
+
+    @classmethod
+    def of(cls, request: Any) -> Self | None:
+        """Anyone who reaches the server can write these fields, so a bad one must not stop its engine."""
+        match request.kv_transfer_params:
+            case {
+                "do_remote_prefill": True,
+                "kvflow_tickets": [_, *_] as tickets,
+                "kvflow_prompt": str(prompt),
+                "kvflow_block_sizes": [*sizes],
+            } if all(isinstance(ticket, str) for ticket in tickets) and all(map(_is_size, sizes)):
+                return cls(list(tickets), prompt, [int(size) for size in sizes])
+            case {"do_remote_prefill": True}:
+                log.warning(
+                    "Request %r has no valid kvflow tickets, so it is prefilled here", request.request_id
+                )
+        return None
+
+
+def _is_size(value: object) -> bool:
+    # A float, if it came through a protobuf Struct.
+    return isinstance(value, int | float) and 1 <= value < 1 << 31

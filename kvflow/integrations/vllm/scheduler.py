@@ -1,0 +1,210 @@
+"""The scheduler's half: decides what each request loads, and what it holds at its end."""
+
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ... import blocking
+from ...engine.handoff.tickets import ticket
+from ...errors import InvalidArgumentError, KVFlowError
+from . import prompts
+from .announcement import announced
+from .groups import Group
+from .options import STORE_NAMESPACE, Options
+from .orders import Fetch, Hold, Introduction, Offer, Orders, Prefix
+from .receipts import Receipt
+
+log = logging.getLogger(__name__)
+
+_COMPLETED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
+
+
+@dataclass
+class _Plan:
+    """What is known of a request that has not finished."""
+
+    handed_tokens: int  # All of the prompt but the last, which decode computes to sample from.
+    offers: str | None = None  # Their digest, if another server waits for them.
+    receipt: Receipt | None = None  # Until its tickets have been used or declined.
+    fetches: str | None = None  # The first of those tickets, if they are this request's to use.
+    may_load: bool = True  # A request loads once. After a failure or a preemption, it computes.
+    local_tokens: int = 0
+    keys: Sequence[bytes] = ()
+    lookup: blocking.Call[int] | None = None
+
+
+class Scheduler:
+    """No call waits for a peer: vLLM's scheduling loop must not."""
+
+    def __init__(self, options: Options, groups: list[Group], *, produces: bool, consumes: bool) -> None:
+        if options.store and [group.kind for group in groups] != ["full"]:
+            raise InvalidArgumentError(
+                "the store needs a model whose layers all keep every token; for one that mixes in "
+                "sliding windows, pass --disable-hybrid-kv-cache-manager"
+            )
+        self._options, self._groups = options, groups
+        self._produces, self._consumes = produces, consumes
+        self._workers: list[Introduction] = []
+        self._plans: dict[str, _Plan] = {}
+        self._taken: set[str | None] = set()  # Each plan's `fetches`.
+        self._renewals: dict[str, tuple[float, list[str]]] = {}  # When, and which, by queued request.
+        self._orders = Orders()
+        with contextlib.ExitStack() as stack:
+            self._engine = stack.enter_context(options.engine())
+            store = blocking.Store(self._engine, namespace=STORE_NAMESPACE)
+            self._store = stack.enter_context(store) if options.store else None
+            if options.registry and options.announce:
+                stack.enter_context(announced(options.registry, options.announce, produces, consumes))
+            self.close = stack.pop_all().close
+
+    def meet(self, workers: Iterable[Introduction]) -> None:
+        self._workers = list(workers)
+
+    def add(self, request: Any) -> None:
+        plan = self._plans[request.request_id] = _Plan(request.num_prompt_tokens - 1)
+        plan.receipt = Receipt.of(request)
+        if plan.handed_tokens < 1 or not prompts.shareable(request) or prompts.wants_every_position(request):
+            plan.may_load = False
+        elif plan.receipt and self._consumes:
+            self._take_receipt(request, plan, plan.receipt)
+        elif self._produces and _for_remote_decode(request):
+            self._prepare_offer(request, plan)
+
+    def may_load(self, request: Any) -> bool:
+        plan = self._plans[request.request_id]
+        return plan.may_load and bool(plan.fetches or self._store)
+
+    def matched_tokens(self, request: Any, local_tokens: int) -> int | None:
+        """How many tokens can be loaded after `local_tokens`, or None while the store is being asked."""
+        plan = self._plans[request.request_id]
+        # A block that is partly a local hit may be shared with other requests.
+        if not self.may_load(request) or any(local_tokens % group.block_size for group in self._groups):
+            return 0
+        plan.local_tokens = local_tokens
+        held = plan.handed_tokens if plan.fetches else self._stored_tokens(request, plan)
+        return None if held is None else max(held - local_tokens, 0)
+
+    def allocated(self, request: Any, blocks: Sequence[Sequence[int]], tokens: int) -> None:
+        """`blocks` are all of the request's, by group, and `tokens` are to be loaded into them."""
+        name, plan = request.request_id, self._plans[request.request_id]
+        if not plan.may_load:
+            return
+        plan.may_load = False
+        self._renewals.pop(name, None)
+        wanted = range(plan.local_tokens, plan.local_tokens + tokens)
+        if not tokens:
+            if plan.fetches:
+                self._decline(plan)
+        elif plan.fetches and plan.receipt:
+            sides = zip(self._groups, blocks, plan.receipt.block_sizes, strict=True)
+            spans = [group.span(ids, wanted, their_size) for group, ids, their_size in sides]
+            self._orders.loads[name] = Fetch(plan.receipt.tickets, spans)
+        else:
+            into = self._groups[0].span(blocks[0], wanted).blocks
+            first = wanted.start // self._groups[0].block_size
+            self._orders.loads[name] = Prefix(list(plan.keys[first : first + len(into)]), into)
+
+    def loaded(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (plan := self._plans.get(name)) and plan.fetches:
+                plan.receipt = None
+
+    def finish(self, request: Any, blocks: Sequence[Sequence[int]]) -> tuple[bool, dict[str, Any] | None]:
+        """Whether its blocks stay held until the workers release them, and its `kv_transfer_params`."""
+        name = request.request_id
+        plan = self._plans.pop(name, None) or _Plan(0, receipt=Receipt.of(request))
+        self._renewals.pop(name, None)
+        self._taken.discard(plan.fetches)
+        if plan.receipt and plan.receipt.tickets[0] not in self._taken:
+            self._decline(plan)
+        # An aborted request may still be loading, and vLLM would free it twice if it were held as well.
+        if request.status.name not in _COMPLETED or not prompts.shareable(request):
+            return False, None
+        # Steps in flight, and drafts after a stop, count as computed before they are.
+        computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
+        offer, params = self._offer(plan, blocks) if computed >= plan.handed_tokens else (None, None)
+        save = self._save(request, blocks, computed)
+        if offer or save:
+            self._orders.holds[name] = Hold(offer, save)
+        return bool(offer or save), params
+
+    def take_orders(self) -> Orders:
+        """Called on every step, so this also keeps the blocks of queued requests held."""
+        now, ttl = time.monotonic(), self._options.ttl
+        for name, (due, tickets) in self._renewals.items():
+            if due <= now:
+                self._renewals[name] = now + ttl / 3, tickets
+                self._engine.submit(self._engine.renew, tickets, ttl)
+        orders, self._orders = self._orders, Orders()
+        return orders
+
+    def _take_receipt(self, request: Any, plan: _Plan, receipt: Receipt) -> None:
+        # vLLM gives one receipt to every prompt of a list, and to every sample of a prompt.
+        name, first = request.request_id, receipt.tickets[0]
+        if receipt.prompt != prompts.digest(request, plan.handed_tokens):
+            log.warning("Request %r has tickets for another prompt, so it is prefilled here", name)
+        elif len(receipt.block_sizes) != len(self._groups):
+            log.warning("Request %r has tickets for other KV cache groups, so it is prefilled here", name)
+        elif first not in self._taken:
+            plan.fetches = first
+            self._taken.add(first)
+            self._renewals[name] = 0, receipt.tickets
+
+    def _decline(self, plan: _Plan) -> None:
+        if plan.receipt:
+            self._engine.submit(self._engine.decline, plan.receipt.tickets)
+            plan.receipt = None
+
+    def _prepare_offer(self, request: Any, plan: _Plan) -> None:
+        if any(group.kind != "full" for group in self._groups):
+            # Windows and states move on with each token, so prefill must stop where decode begins.
+            if request.max_tokens != 1:
+                return
+            prompts.drop_last_token(request)
+        plan.offers = prompts.digest(request, plan.handed_tokens)
+
+    def _offer(
+        self, plan: _Plan, blocks: Sequence[Sequence[int]]
+    ) -> tuple[Offer, dict[str, Any]] | tuple[None, None]:
+        if not plan.offers:
+            return None, None
+        key, tokens = secrets.token_hex(12), range(plan.handed_tokens)
+        spans = [group.span(ids, tokens) for group, ids in zip(self._groups, blocks, strict=True)]
+        tickets = [ticket(worker.endpoint, key) for worker in self._workers]
+        receipt = Receipt(tickets, plan.offers, [group.block_size for group in self._groups])
+        return Offer(key, spans), receipt.params()
+
+    def _save(self, request: Any, blocks: Sequence[Sequence[int]], computed: int) -> Prefix | None:
+        if self._store is None or computed < self._groups[0].block_size:
+            return None
+        keys = prompts.prefix_keys(request, computed, self._groups[0].block_size)
+        return Prefix(keys, list(blocks[0][: len(keys)]))
+
+    def _stored_tokens(self, request: Any, plan: _Plan) -> int | None:
+        assert self._store
+        size = self._groups[0].block_size
+        if plan.lookup is None:
+            if plan.handed_tokens - plan.local_tokens < size:
+                return 0
+            plan.keys = prompts.prefix_keys(request, plan.handed_tokens, size)
+            layouts = [layout for worker in self._workers for layout in worker.layouts]
+            plan.lookup = self._store.submit(
+                self._store.match_prefix, plan.keys, layouts, timeout=self._options.lookup_timeout
+            )
+        if not plan.lookup.done():
+            return None
+        try:
+            return plan.lookup.result() * size
+        except KVFlowError as error:
+            log.warning("The store could not be asked for request %r: %s", request.request_id, error)
+            plan.may_load = False
+            return 0
+
+
+def _for_remote_decode(request: Any) -> bool:
+    params = request.kv_transfer_params
+    return isinstance(params, dict) and bool(params.get("do_remote_decode"))

@@ -1,0 +1,15 @@
+import contextlib
+
+import pytest
+
+from .rig import Rig
+
+# They run real vLLM, and only when they are named: see `make test-vllm` and `make test-vllm-slow`.
+collect_ignore = ["live", "slow"]
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    monkeypatch.delenv("KVFLOW_SECRET", raising=False)
+    with contextlib.ExitStack() as stack:
+        yield Rig(stack)

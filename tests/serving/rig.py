@@ -1,0 +1,207 @@
+"""The connector's two halves on real engines, with a test in the place of vLLM's engine loop."""
+
+import itertools
+import random
+import time
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+from support import PATIENCE
+
+import kvflow
+from kvflow.blocking.runner import Runner
+from kvflow.integrations.vllm.caches import Model
+from kvflow.integrations.vllm.groups import Group
+from kvflow.integrations.vllm.options import Options
+from kvflow.integrations.vllm.scheduler import Scheduler
+from kvflow.integrations.vllm.worker import Seat, Worker
+
+BLOCKS, DIM, WINDOW = 64, 4, 20
+NUMBERS = itertools.count()
+
+
+def request(prompt, params=None, **fields):
+    """The attributes of vLLM's `Request` that the connector uses."""
+    tokens = list(prompt)
+    defaults = {
+        "request_id": f"request-{next(NUMBERS)}",
+        "prompt_token_ids": list(tokens),
+        "all_token_ids": tokens,
+        "_all_token_ids": tokens,
+        "num_prompt_tokens": len(tokens),
+        "num_tokens": len(tokens),
+        "num_computed_tokens": 0,
+        "num_in_flight_tokens": 0,
+        "max_tokens": 1,
+        "kv_transfer_params": params,
+        "prompt_embeds": None,
+        "mm_features": [],
+        "lora_request": None,
+        "cache_salt": None,
+        "resumable": False,
+        "block_hashes": [],
+        "update_block_hashes": lambda: None,
+    }
+    return SimpleNamespace(**defaults | fields)
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+class Server:
+    """Its "KV" is a number that tells the token, its position, the layer and the head.
+
+    `style` is "vllm" (block, head, token, dim), or "ascend": a (K, V) of (block, token, head, dim).
+    """
+
+    def __init__(
+        self,
+        *,
+        tp=1,
+        stages=1,
+        block_size=16,
+        heads=2,
+        kinds=("full",),
+        style="vllm",
+        backend="PLAIN",
+        identity="model",
+        **options,
+    ):
+        # No hold ends by expiry within a test's patience, unless the test asks for it.
+        self.options, self.style = Options.parse({"ttl": 600} | options), style
+        self.groups = [
+            Group((f"layer {number}.0", f"layer {number}.1"), block_size, kind)
+            for number, kind in enumerate(kinds)
+        ]
+        self.scheduler = Scheduler(self.options, self.groups, produces=True, consumes=True)
+        self.workers, self.memory, self.blocks, self.finished = [], [], {}, []
+        self.loaded, self.released, self.failed = Counter(), Counter(), {}
+        self.free = random.Random(next(NUMBERS)).sample(range(1, BLOCKS), BLOCKS - 1)
+        for stage, rank in itertools.product(range(stages), range(tp)):
+            groups = [group._replace(layers=group.layers[stage::stages]) for group in self.groups]
+            shard = kvflow.Shard(rank, tp, heads)
+            tensors = {
+                layer: self._layer(group, len(shard.held)) for group in groups for layer in group.layers
+            }
+            worker = Worker(self.options, groups, Seat(stage * tp + rank, stages * tp))
+            worker.register(tensors, Model(identity, shard, BLOCKS, dict.fromkeys(tensors, backend)))
+            self.workers.append(worker)
+            self.memory.append((shard, tensors))
+        self.scheduler.meet(worker.introduction() for worker in self.workers)
+
+    def close(self):
+        for half in (self.scheduler, *self.workers):
+            half.close()
+
+    def step(self):
+        orders, finished, self.finished = self.scheduler.take_orders(), self.finished, []
+        for worker in self.workers:
+            worker.start(orders)
+            report = worker.poll(finished)
+            self.loaded.update(report.loaded)
+            self.released.update(report.released)
+            self.failed |= report.failed
+        self.scheduler.loaded(name for name, count in self.loaded.items() if count == len(self.workers))
+        assert all(count <= len(self.workers) for count in (self.loaded | self.released).values())
+
+    def prefill(self, prompt, params=None, **fields):
+        """Compute a prompt, and finish. Gives the request and its `kv_transfer_params`."""
+        made = request(prompt, {"do_remote_decode": True} if params is None else params, **fields)
+        self.scheduler.add(made)
+        self._allocate(made, made.num_prompt_tokens)
+        self.scheduler.allocated(made, self.blocks[made.request_id], 0)
+        for cells, value in self._cells(made, range(made.num_prompt_tokens)):
+            cells[...] = value
+        made.num_computed_tokens, made.num_tokens = made.num_prompt_tokens, made.num_prompt_tokens + 1
+        made.held, params = self.finish(made, "FINISHED_LENGTH_CAPPED")
+        return made, params
+
+    def queue(self, prompt, params=None, **fields):
+        made = request(prompt, params, **fields)
+        self.scheduler.add(made)
+        return made
+
+    def admit(self, made, local_tokens=0):
+        """Give a request its blocks, and say how many tokens it loads."""
+        until(lambda: self.scheduler.matched_tokens(made, local_tokens) is not None)
+        tokens = self.scheduler.matched_tokens(made, local_tokens)
+        self._allocate(made, local_tokens + tokens if tokens else made.num_prompt_tokens)
+        self.scheduler.allocated(made, self.blocks[made.request_id], tokens)
+        return tokens
+
+    def finish(self, made, status):
+        made.status = SimpleNamespace(name=status)
+        self.finished.append(made.request_id)
+        return self.scheduler.finish(made, self.blocks.get(made.request_id, [[] for _ in self.groups]))
+
+    def load(self, made):
+        """Step until every worker has reported its load, and say whether all succeeded."""
+        until(lambda: self.step() or self.loaded[made.request_id] == len(self.workers))
+        return made.request_id not in self.failed
+
+    def release(self, made):
+        until(lambda: self.step() or self.released[made.request_id] == len(self.workers))
+
+    def holds(self, made, tokens):
+        return all((cells == value).all() for cells, value in self._cells(made, tokens))
+
+    def untouched(self, blocks):
+        layers = (layer for _, tensors in self.memory for layer in tensors.values())
+        return not any(part[blocks].any() for layer in layers for part in _parts(layer))
+
+    def _layer(self, group, heads):
+        if group.kind == "state":
+            return np.zeros((BLOCKS, 1, 1, DIM), "int32")
+        if self.style == "ascend":
+            return tuple(np.zeros((BLOCKS, group.block_size, heads, dim), "int32") for dim in (2 * DIM, DIM))
+        return np.zeros((BLOCKS, heads, group.block_size, 2 * DIM), "int32")
+
+    def _allocate(self, made, tokens):
+        """As in vLLM, block 0 stands for those that the next token does not need."""
+        self.blocks[made.request_id] = lists = []
+        for group in self.groups:
+            count = -(-tokens // group.block_size)
+            gone = {"full": 0, "window": max(tokens - WINDOW + 1, 0) // group.block_size, "state": count - 1}
+            lists.append([0 if i < gone[group.kind] else self.free.pop() for i in range(count)])
+
+    def _cells(self, made, tokens):
+        """Each place that holds one of `tokens`, and its value."""
+        for number, (group, blocks) in enumerate(zip(self.groups, self.blocks[made.request_id], strict=True)):
+            for (shard, tensors), (depth, name) in itertools.product(self.memory, enumerate(group.layers)):
+                for side, part in enumerate(_parts(tensors.get(name, ()))):
+                    if group.kind == "state":
+                        yield part[blocks[-1]], hash((shard.rank, depth, tokens.stop)) % 2**31
+                        continue
+                    view = part.swapaxes(1, 2) if self.style == "ascend" else part
+                    for at, (index, head) in itertools.product(tokens, enumerate(shard.held)):
+                        if block := blocks[at // group.block_size]:
+                            value = hash((made.all_token_ids[at], at, number, depth, side, head)) % 2**31
+                            yield view[block, index, at % group.block_size], value
+
+
+def _parts(layer):
+    return layer if isinstance(layer, tuple) else [layer]
+
+
+class Rig:
+    def __init__(self, stack):
+        self._stack = stack
+        self.runner = Runner()
+        self.runner.start()
+        stack.callback(self.runner.stop)
+
+    def server(self, **shape_and_options):
+        server = Server(**shape_and_options)
+        self._stack.callback(server.close)
+        return server
+
+    def registry(self):
+        registry = kvflow.Registry("127.0.0.1:0")
+        self.runner.run(registry.start())
+        self._stack.callback(lambda: self.runner.run(registry.close()))
+        return registry.url

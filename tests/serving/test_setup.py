@@ -1,0 +1,100 @@
+"""The vLLM connector's options, and how it reads vLLM's groups and tensors."""
+
+import queue
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support import PATIENCE
+
+import kvflow
+from kvflow.integrations.vllm.caches import GroupCache, Model
+from kvflow.integrations.vllm.groups import Group, groups_of
+from kvflow.integrations.vllm.options import Options
+from kvflow.proxy.discovery import member_of
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"secret": "hush"}, "unknown option 'secret'"),
+        ({"ttl": "30"}, "ttl must be a number"),
+        ({"store": "false"}, "store must be true or false"),
+        ({"store": True}, "store needs a registry"),
+        ({"announce": "host:8000"}, "announce needs a registry"),
+        ({"store_capacity": "1GiB"}, 'needs "store": true'),
+        ({"rdma": {"device": "mlx5_0"}}, "fields of kvflow.RdmaOptions"),
+    ],
+)
+def test_a_bad_option_is_named(options, cause):
+    with pytest.raises(kvflow.InvalidArgumentError, match=f"kv_connector_extra_config: .*{cause}"):
+        Options.parse(options)
+
+
+def test_workers_take_consecutive_ports():
+    with Options(advertise="127.0.0.1:26000").engine(3) as engine:
+        assert engine.address == "127.0.0.1:26003"
+
+
+def test_the_store_is_refused_for_a_hybrid_model(rig):
+    with pytest.raises(kvflow.InvalidArgumentError, match="disable-hybrid-kv-cache-manager"):
+        rig.server(kinds=("full", "window"), store=True, registry=rig.registry())
+
+
+def test_a_server_is_announced_while_it_runs(rig):
+    url, views = rig.registry(), queue.Queue()
+    server = rig.server(registry=url, announce="127.0.0.1:8000")
+    membership = member_of(url, None)
+    try:
+        rig.runner.run(membership.watch("workers/", lambda view: views.put(list(view.values()))))
+        listed = sorted((entry["role"], entry["url"]) for entry in views.get(timeout=PATIENCE))
+        assert listed == [("decode", "127.0.0.1:8000"), ("prefill", "127.0.0.1:8000")]
+        server.close()
+        while views.get(timeout=PATIENCE):
+            pass
+    finally:
+        rig.runner.run(membership.close())
+
+
+def test_an_unknown_kind_of_cache_is_refused():
+    manager = SimpleNamespace(manager_cls=type("CircularBufferManager", (), {}), params=None)
+    group = SimpleNamespace(manager_config=manager, layer_names=["layer"], block_size=16)
+    with pytest.raises(kvflow.InvalidArgumentError, match="CircularBufferManager"):
+        groups_of(SimpleNamespace(kv_cache_groups=[group]))
+
+
+def test_a_state_lies_before_its_scratch_blocks():
+    assert Group(("layer",), 16, "state", scratch_blocks=2).span([0, 5, 6, 7], range(20)).blocks == [5]
+
+
+def registered(engine, layer, heads, backend="ANY"):
+    model = Model("model", kvflow.Shard(1, 2, heads), 8, {"layer": backend})
+    return GroupCache(engine, "kv", Group(("layer",), 16, "full"), {"layer": layer}, model).cache
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dtype", "heads", "backend", "axes", "shard_heads"),
+    [
+        ([(8, 4, 16, 64)], "float16", 8, "ANY", "block head token dim", 8),
+        ([(8, 4, 16, 64)], "float16", 8, "CPU_ATTN vec", "block head ...", 8),
+        ([(8, 16, 576)], "float16", 1, "ANY", "block token dim", 1),
+        ([(8, 16, 4, 32)] * 2, "float16", 8, "ANY", "block token head dim", 8),
+        ([(8, 16, 16, 32)] * 2, "float16", 32, "ANY", "block token head dim", 32),
+        ([(9, 16, 1, 512), (9, 16, 1, 64)], "float16", 1, "ANY", "block token head dim", 1),
+        ([(8, 16, 4, 32)] * 2, "int8", 8, "ANY", "block ...", 2),
+        ([(8, 16, 1, 656)], "int8", 1, "ANY", "block ...", 1),
+        ([(8, 2, 16, 4, 32)], "float16", 8, "ANY", "block ...", 2),
+    ],
+)
+def test_only_known_layouts_are_ever_cut(shapes, dtype, heads, backend, axes, shard_heads):
+    with kvflow.blocking.Engine() as engine:
+        cache = registered(engine, [np.zeros(shape, dtype) for shape in shapes], heads, backend)
+        assert (cache.layout.axes, cache.layout.shard.heads, cache.num_blocks) == (axes, shard_heads, 8)
+
+
+def test_a_block_is_all_of_its_kernel_blocks(torch):
+    keys = torch.arange(32.0).reshape(32, 1, 1, 1).repeat(1, 4, 2, 8)
+    with kvflow.blocking.Engine() as engine:
+        cache = registered(engine, (keys,), heads=4)
+        engine.copy_blocks(cache, cache, [1], [0])
+    assert keys[:8, 0, 0, 0].tolist() == [4, 5, 6, 7] * 2

@@ -1,0 +1,91 @@
+"""The vLLM connector's use of the store."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import kvflow
+from kvflow.integrations.vllm import prompts
+from kvflow.integrations.vllm.options import STORE_NAMESPACE
+
+PROMPT = range(100, 175)
+
+
+@pytest.fixture
+def servers(rig):
+    """The first holds the store's memory, and has saved PROMPT."""
+    options = {"tp": 2, "store": True, "registry": rig.registry(), "lookup_timeout": 20}
+    first, second = rig.server(**options, store_capacity="1MiB"), rig.server(**options)
+    made, params = first.prefill(PROMPT, params={})
+    assert made.held and params is None
+    first.release(made)
+    return first, second
+
+
+@pytest.mark.parametrize(
+    ("prompt", "local_tokens", "hit"),
+    [(PROMPT, 0, 64), (PROMPT, 32, 64), (PROMPT[:64], 0, 48), ([*PROMPT[:40], *range(30)], 0, 32)],
+)
+def test_one_server_loads_what_another_computed(servers, prompt, local_tokens, hit):
+    _, second = servers
+    waiting = second.queue(prompt)
+    assert second.admit(waiting, local_tokens) == hit - local_tokens
+    assert second.load(waiting) and second.holds(waiting, range(local_tokens, hit))
+    assert second.untouched(second.free + second.blocks[waiting.request_id][0][: local_tokens // 16])
+
+
+def test_whatever_changes_the_kv_is_a_miss(rig, servers):
+    _, second = servers
+    image = SimpleNamespace(identifier="image", mm_position=SimpleNamespace(offset=3))
+    for fields in [
+        {"cache_salt": "tenant"},
+        {"lora_request": SimpleNamespace(lora_name="adapter")},
+        {"mm_features": [image]},
+        {"prompt_embeds": object()},
+    ]:
+        assert second.admit(second.queue(PROMPT, **fields)) == 0, fields
+    other = rig.server(tp=2, identity="another model", store=True, registry=second.options.registry)
+    assert other.admit(other.queue(PROMPT)) == 0
+
+
+def test_a_shard_that_is_evicted_after_the_lookup_fails_the_load(servers):
+    first, second = servers
+    waiting = second.queue(PROMPT)
+    assert second.admit(waiting) == 64
+    with (
+        kvflow.blocking.Engine(registry=first.options.registry) as engine,
+        kvflow.blocking.Store(engine, namespace=STORE_NAMESPACE) as store,
+    ):
+        keys = prompts.prefix_keys(waiting, 64, 16)
+        assert store.remove(keys[2:3], layouts=second.workers[1].introduction().layouts) == [True]
+    assert not second.load(waiting)
+    assert second.admit(waiting) == 0
+    assert second.admit(second.queue(PROMPT)) == 32
+
+
+def test_tokens_that_are_not_computed_yet_are_not_saved(servers):
+    first, second = servers
+    prompt = range(200, 264)
+    made = first.queue(prompt, num_computed_tokens=64, num_in_flight_tokens=1, num_tokens=65)
+    first.admit(made)
+    first.finish(made, "FINISHED_STOPPED")
+    first.release(made)
+    assert second.admit(second.queue([*prompt, 1])) == 48
+
+
+def test_a_hand_off_and_a_save_are_released_together(servers):
+    first, second = servers
+    prompt = range(200, 250)
+    made, params = first.prefill(prompt)
+    first.step()
+    waiting = second.queue(prompt, params)
+    assert second.admit(waiting) == 49 and not first.released[made.request_id]
+    assert second.load(waiting)
+    first.release(made)
+    assert second.admit(second.queue(prompt)) == 48
+
+
+def test_a_store_with_no_node_only_misses(rig):
+    server = rig.server(store=True, registry=rig.registry())
+    server.release(server.prefill(PROMPT, params={})[0])
+    assert server.admit(server.queue(PROMPT)) == 0
