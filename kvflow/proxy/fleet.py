@@ -52,22 +52,21 @@ class Fleet:
         for worker in self.workers:
             self._forget(worker)
 
-    async def check(self, worker: Worker) -> bool:
-        """Ask the worker how it is, and admit it if it is well."""
+    async def check(self, worker: Worker) -> str | None:
+        """Admit the worker if it is well. Otherwise give its trouble."""
         try:
             async with asyncio.timeout(self._settings.health_timeout):
                 await self._probe(worker)
         except Failure as failure:
-            log.debug("%s failed a health check: %s", worker, failure)
-            return False
+            return str(failure)
         except TimeoutError:
             if not worker.healthy:  # Frozen or cut off, so its calls would never end.
                 self._cut_silent_calls(worker, self._settings.health_timeout)
-            return False
+            return "it did not answer in time"
         if not worker.healthy:
             log.info("%s is healthy", worker)
         worker.healthy, worker.strikes = True, 0
-        return True
+        return None
 
     async def _probe(self, worker: Worker) -> None:
         try:
@@ -80,17 +79,17 @@ class Fleet:
     async def _keep(self, worker: Worker, patience: int | None) -> None:
         in_a_row = 0
         while worker.calls or not worker.draining:
-            if await self.check(worker):
-                in_a_row, patience = 0, None
-            else:
+            if trouble := await self.check(worker):
                 in_a_row += 1
                 worker.strikes += 1
                 worker.failed_checks += 1
+            else:
+                in_a_row, patience = 0, None
             if worker.healthy and in_a_row >= _CHECKS_TO_EJECT:
-                log.warning("%s failed %d health checks, and gets no requests for now", worker, in_a_row)
+                log.warning("%s gets no requests until it is healthy: %s", worker, trouble)
                 worker.healthy = False
             if in_a_row == patience and not worker.healthy:
-                log.warning("%s never became healthy, and is given up", worker)
+                log.warning("%s never became healthy, and is given up: %s", worker, trouble)
                 break
             self._cut_silent_calls(worker, self._settings.worker_timeout)
             worker.close_idle()

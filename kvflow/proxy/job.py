@@ -109,6 +109,8 @@ def new_id() -> str:
 
 def parse_object(body: bytes) -> Fields:
     try:
+        if not body.isascii():
+            body.decode()  # The values are skipped, and that checks only their syntax.
         return decode_fields(body.removeprefix(b"\xef\xbb\xbf"))
     except (ValueError, RecursionError) as error:
         raise ProxyError(400, "invalid_json", f"the body is not a JSON object: {error}") from None

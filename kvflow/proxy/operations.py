@@ -43,7 +43,8 @@ class Operations:
     async def health(self, request: web.Request) -> web.Response:
         """The proxy can serve a request."""
         for pool in self._fleet.pools.values():
-            pool.require()
+            if all(worker.strikes for worker in pool.ready()):
+                raise pool.none_healthy()
         return await self.healthcheck(request)
 
     async def metrics(self, request: web.Request) -> web.Response:

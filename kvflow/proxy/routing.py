@@ -42,8 +42,11 @@ class Pool:
     def require(self) -> list[Worker]:
         if ready := self.ready():
             return ready
+        raise self.none_healthy()
+
+    def none_healthy(self) -> ProxyError:
         message = f"no {self.role} worker is healthy"
-        raise ProxyError(503, "no_healthy_worker", message, headers=[("Retry-After", "1")])
+        return ProxyError(503, "no_healthy_worker", message, headers=[("Retry-After", "1")])
 
     def pick(self, job: Job, failed: Collection[object] = ()) -> Worker:
         """Those that have `failed` this request come last, after those that are under suspicion."""

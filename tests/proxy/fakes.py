@@ -170,6 +170,8 @@ class Prefill(Fake):
         assert (params["do_remote_decode"], params["do_remote_prefill"]) == (True, False)
         if self.rig.flow == "pull":
             assert not any(value for name, value in params.items() if name != "do_remote_decode")
+            if request.transport.is_closing():  # It has seen its client leave, and aborts.
+                await hangs(request, body)
             reply["kv_transfer_params"] = self.rig.caches.offer(kv)
         elif self.rig.flow == "transfer-id":
             engine_id = f"{self.engine_id}-{request.headers['X-data-parallel-rank']}"
