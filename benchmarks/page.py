@@ -103,6 +103,15 @@ def tables(found: Found, targets: list[dict[str, object]]) -> dict[str, str]:
                 for call in ("barrier", "all_gather")
             ),
         ),
+        "proxy": by_row(
+            ["kvflow-proxy", "kvflow-bootstrap", "sglang-router"],
+            ("Added to a request, µs", "proxy", ["one at a time"], "added_us"),
+            ("Requests a second", "proxy", ["requests"], "per_s"),
+            ("Chunks a second", "proxy", ["chunks"], "per_s"),
+            ("2,000 streams: lost", "proxy", ["many streams"], "lost"),
+            ("Peak MiB", "proxy", ["many streams"], "peak_mib"),
+            ("CPU µs a chunk", "proxy", ["many streams"], "cpu_us"),
+        ),
         "missed": _table(["Row", "Work", "Result", "Target"], missed),
     }
 
@@ -110,7 +119,9 @@ def tables(found: Found, targets: list[dict[str, object]]) -> dict[str, str]:
 def _cell(found: Found, row: str, column: Column) -> str:
     _, workload, cases, figure = column
     values = (float(found[row, workload, case][figure]) for case in cases)
-    return " / ".join(f"{value:.{0 if value >= 20 else 1 if value >= 2 else 2}f}" for value in values)
+    return " / ".join(
+        f"{value:.{0 if value >= 20 or not value else 1 if value >= 2 else 2}f}" for value in values
+    )
 
 
 def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

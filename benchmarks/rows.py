@@ -61,11 +61,14 @@ ROWS = {
         Row("kvflow-fleet", "", ("keys", "spread"), third_party=False),
         Row("kvflow-group", "kvflow_group", ("barrier",), {"loop": "uvloop"}, third_party=False),
         Row("kvflow-chain", "", ("requests",), third_party=False),
+        Row("kvflow-proxy", "", ("proxy",), {"flow": "pull"}, third_party=False),
+        Row("kvflow-bootstrap", "", ("proxy",), {"flow": "bootstrap"}, third_party=False),
         replace(_RDMA, workloads=(*_RDMA.workloads, "doorbells"), by_name_only=True),
         Row("nixl-tcp", "nixl_ucx", (*_TRANSFERS, "concurrent"), {"path": "tcp"}),
         Row("nixl-shm", "nixl_ucx", (*_TRANSFERS, "concurrent"), {"path": "shm"}),
         Row("mooncake-tcp", "mooncake_engine", (*_TRANSFERS, "concurrent")),
         Row("mooncake-store", "mooncake_store", ("store", "lookups", "faults")),
         Row("gloo", "gloo", (*_TRANSFERS, "barrier")),
+        Row("sglang-router", "", ("proxy",), {"flow": "bootstrap"}),
     )
 }

@@ -42,6 +42,7 @@ class Sizes:
     live_offers: int
     stored_keys: int
     in_flight: int
+    streams: int
     pings: int
     rounds: int
     idle_seconds: float
@@ -59,6 +60,7 @@ FULL = Sizes(
     live_offers=100_000,
     stored_keys=1_000_000,
     in_flight=64,
+    streams=2000,
     pings=256,
     rounds=7,
     idle_seconds=5,  # long enough to include heartbeats
@@ -72,6 +74,7 @@ SMOKE = Sizes(
     live_offers=1000,
     stored_keys=20_000,
     in_flight=8,
+    streams=20,
     pings=8,
     rounds=1,
     idle_seconds=0.1,

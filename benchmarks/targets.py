@@ -110,6 +110,15 @@ def _of_store() -> Iterator[Target]:
     yield Target("memory for a key", ("kvflow-fleet", "keys", "all", "nbytes_per_key"), "<", 400.0, " B")
 
 
+def _of_proxy(row: str) -> Iterator[Target]:
+    yield Target("added to a request, p50", (row, "proxy", "one at a time", "added_us"), "<=", 1000.0, " us")
+    yield Target("streams lost", (row, "proxy", "many streams", "lost"), "<=", 0.0, "")
+    yield Target("memory with many streams", (row, "proxy", "many streams", "peak_mib"), "<", 200.0, " MiB")
+    for case in "requests", "chunks":
+        rival = ("sglang-router", "proxy", case, "per_s")
+        yield Target(f"{case} a second", (row, "proxy", case, "per_s"), ">=", None, baselines=(rival,))
+
+
 def evaluate(results: Iterable[Result]) -> list[Check]:
     """Judge each target whose kvflow figure was measured."""
     figures = {
@@ -119,7 +128,7 @@ def evaluate(results: Iterable[Result]) -> list[Check]:
         if not isinstance(value, str)
     }
     targets = [target for row in _RIVALS for target in of_row(row)]
-    targets += _of_store()
+    targets += [*_of_store(), *_of_proxy("kvflow-proxy"), *_of_proxy("kvflow-bootstrap")]
     for case in "paged", "small":
         figure = ("kvflow-chain", "requests", case, "ns_per_piece")
         targets.append(Target(f"building requests, {case}", figure, "<", 100.0, " ns"))

@@ -52,6 +52,14 @@ def test_the_store_and_group_rows_give_their_figures(tmp_path: Path) -> None:
     assert workloads == {"store", "lookups", "keys", "spread", "barrier", "requests"}
 
 
+def test_the_proxy_rows_give_a_figure_for_every_target(tmp_path: Path) -> None:
+    done = run_benchmarks(tmp_path, "--rows", "kvflow-proxy,kvflow-bootstrap", "--json")
+    assert done.returncode == 0, done.stderr
+    checks = json.loads(done.stdout)["targets"]
+    assert len(checks) == 10
+    assert [check["measured"] for check in checks if check["work"] == "streams lost"] == [0, 0]
+
+
 def test_runs_are_merged_into_one_table(tmp_path: Path) -> None:
     done = run_benchmarks(tmp_path, "--rows", "kvflow-tcp", "--workloads", "small", "--runs", "2")
     assert done.returncode == 0, done.stdout + done.stderr

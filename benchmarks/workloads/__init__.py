@@ -13,6 +13,7 @@ from benchmarks.workloads import (
     idle,
     latency,
     memory,
+    proxy,
     rdma,
     stalls,
     store,
@@ -39,5 +40,6 @@ WORKLOADS: dict[str, Callable[[Row, Sizes], Cases]] = {
     "keys": fleet.keys,
     "spread": fleet.spread,
     "barrier": barrier.measure,
+    "proxy": proxy.measure,
     "faults": faults.measure,
 }
