@@ -1,8 +1,8 @@
 """The blocking twins of `kvflow.Engine` and `kvflow.Peer`."""
 
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, Self, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 from ..control.address import AddressLike
 from ..engine.engine import Engine as AsyncEngine
@@ -13,10 +13,8 @@ from ..engine.peer import Peer as AsyncPeer
 from ..engine.rdma import RdmaOptions
 from ..errors import InvalidArgumentError
 from .handoff import Offer, Reservation
-from .runner import Call, Runner, blocking, ordered_twin, submit, twin
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from .runner import Runner, blocking, ordered_twin, twin
+from .threaded import Threaded
 
 
 class Peer:
@@ -40,7 +38,7 @@ class Peer:
     closed = twin(AsyncPeer.closed)
 
 
-class Engine:
+class Engine(Threaded[AsyncEngine]):
     """`kvflow.Engine`, whose calls block. It runs its own event loop on a thread."""
 
     def __init__(
@@ -58,7 +56,7 @@ class Engine:
         timeout: float | None = 30,
         liveness: float = 10,
     ) -> None:
-        self._inner = AsyncEngine(
+        inner = AsyncEngine(
             name,
             listen=listen,
             advertise=advertise,
@@ -71,18 +69,9 @@ class Engine:
             timeout=timeout,
             liveness=liveness,
         )
+        super().__init__(inner)
         self._npus = self._inner._npus
-        self._runner = Runner()
         self._peers: weakref.WeakValueDictionary[AsyncPeer, Peer] = weakref.WeakValueDictionary()
-
-    def __repr__(self) -> str:
-        return repr(self._inner)
-
-    def __enter__(self) -> Self:
-        return self.start()
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @property
     def name(self) -> str:
@@ -99,26 +88,6 @@ class Engine:
     @property
     def peers(self) -> dict[str, Peer]:
         return self._linked() if self._runner.running else {}
-
-    def start(self, *, timeout: float | None = None) -> Self:
-        self._runner.start()
-        try:
-            self._runner.run(self._inner.start(timeout=timeout))
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def close(self, *, timeout: float | None = None) -> None:
-        if self._runner.running:
-            try:
-                self._runner.run(self._inner.close(timeout=timeout))
-            finally:
-                self._runner.stop()
-
-    def submit(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
-        """Start a blocking method, such as `engine.pull_blocks`, without waiting for its end."""
-        return submit(method, *args, **kwargs)
 
     listen = twin(AsyncEngine.listen)
     stop_listening = twin(AsyncEngine.stop_listening)

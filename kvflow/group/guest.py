@@ -1,18 +1,15 @@
 """The part of every rank but 0: one connection to the host."""
 
-import asyncio
-
 import msgpack
 
 from .._time import deadline
+from ..control.attempts import Attempts
 from ..control.connection import Connection
-from ..errors import KVFlowError, PeerLostError, ProtocolError
+from ..errors import PeerLostError, ProtocolError
 from .calls import Calls
 from .messages import PURPOSE, Message, failure
 from .options import Options
 from .wire import Wire
-
-_FIRST_RETRY, _LONGEST_RETRY = 0.01, 0.25
 
 
 class Guest:
@@ -24,18 +21,9 @@ class Guest:
 
     async def open(self, timeout: float) -> None:
         """Dial until rank 0 is up."""
-        joining = f"joining rank 0 at {self._options.address}"
-        pause, cause = _FIRST_RETRY, "no answer"
-        async with deadline(timeout, lambda: f"{joining} ({cause})"):
-            while True:
-                try:
-                    return await self._dial()
-                except KVFlowError as error:
-                    if not isinstance(error, PeerLostError) or isinstance(error, ProtocolError):
-                        raise error._during(joining) from error.__cause__
-                    cause = str(error)
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_RETRY)
+        attempts = Attempts(f"joining rank 0 at {self._options.address}")
+        async with deadline(timeout, attempts.describe):
+            await attempts.repeat(self._dial)
 
     def post(self, message: Message) -> None:
         assert self._wire is not None

@@ -9,6 +9,9 @@ import msgpack
 
 from .._time import deadline
 from ..control.connection import Connection
+from ..control.handshake import fields
+from ..control.listener import Listener
+from ..control.lobby import Lobby
 from ..errors import (
     AccessDeniedError,
     DeadlineError,
@@ -18,8 +21,7 @@ from ..errors import (
     ProtocolError,
 )
 from .calls import Calls
-from .door import Door
-from .messages import CANCELLED, EVERY_ROUND, PURPOSE, TIMED_OUT, Message, Outcome, failure
+from .messages import CANCELLED, EVERY_ROUND, MOST_RANKS, PURPOSE, TIMED_OUT, Message, Outcome, failure
 from .options import Options
 from .rounds import Rounds
 from .wire import Wire
@@ -35,7 +37,8 @@ class Host:
         self._options = options
         self._calls = calls
         self._rounds = Rounds(options.size)
-        self._door = Door(options.secret, self._seat)
+        self._lobby = Lobby(options.secret, self._seat, room=MOST_RANKS)
+        self._listener: Listener | None = None
         self._wires: dict[int, Wire] = {}
         self._packer = msgpack.Packer()
         # Rank 0 learns an outcome last: its caller may block the loop, or exit, with the rest unsent.
@@ -46,7 +49,9 @@ class Host:
         address = self._options.address
         try:
             async with deadline(timeout, lambda: f"resolving {address}"):
-                await self._door.open(address, guarded=self._options.guarded)
+                self._listener = await Listener.open(
+                    address, self._lobby.accept, guarded=self._options.guarded
+                )
         except InvalidArgumentError as error:
             if isinstance(error.__cause__, OSError) and error.__cause__.errno in _NOT_OURS:
                 await self._check_for_twin(min(timeout, _TWIN_WAIT))
@@ -57,7 +62,10 @@ class Host:
 
     async def close(self, timeout: float) -> None:
         self._ended = True
-        self._door.close()
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+        self._lobby.close()
         wires = self._wires.values()
         for wire in wires:
             wire.finish()
@@ -80,11 +88,14 @@ class Host:
                     await connection.introduce(options.secret, [PURPOSE, [0, options.size]])
 
     async def _all_closed(self) -> None:
-        await self._door.closed()
+        await self._lobby.closed()
         for wire in self._wires.values():
             await wire.closed.wait()
 
-    def _seat(self, connection: Connection, rank: int, size: int) -> None:
+    async def _seat(self, connection: Connection, purpose: str, details: list[object]) -> None:
+        if purpose != PURPOSE:
+            raise ProtocolError("this address belongs to a kvflow group")
+        rank, size = fields(details, int, int)
         if self._ended:
             # The dialer tries again: it may belong to the next group at this address.
             raise PeerLostError("the group there has ended")

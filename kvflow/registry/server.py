@@ -1,6 +1,5 @@
 """kvflow's own registry."""
 
-import asyncio
 import logging
 from typing import Self
 
@@ -9,6 +8,7 @@ from ..control.address import AddressLike, parse_address
 from ..control.connection import Connection
 from ..control.handshake import fields
 from ..control.listener import Listener
+from ..control.lobby import Lobby
 from ..control.trust import is_insecure, secret_of
 from ..errors import CapacityError, ClosedError, KVFlowError, ProtocolError, _code_of
 from .channel import PURPOSE, Channel, channel_over
@@ -18,8 +18,6 @@ from .table import Seat, Table
 
 log = logging.getLogger("kvflow")
 
-_LONGEST_INTRODUCTION = 10
-_MOST_STRANGERS = 512
 _DEFAULT_TIMEOUT = 30
 
 
@@ -37,12 +35,11 @@ class Registry:
         insecure: bool = False,
     ) -> None:
         self._listen = parse_address(listen)
-        self._secret = secret_of(secret)
-        self._guarded = is_insecure(insecure) or bool(self._secret)
+        secret = secret_of(secret)
+        self._guarded = is_insecure(insecure) or bool(secret)
         self._table = Table()
         self._listener: Listener | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._strangers: dict[Connection, asyncio.Task[None]] = {}  # Oldest first.
+        self._lobby = Lobby(secret, self._attend)
         self._closed = False
 
     def __repr__(self) -> str:
@@ -65,7 +62,7 @@ class Registry:
         """Listen. A registry runs once."""
         if not (self._listener or self._closed):
             async with deadline(timeout_or(timeout, _DEFAULT_TIMEOUT), lambda: f"resolving {self._listen}"):
-                listener = await Listener.open(self._listen, self._accepted, guarded=self._guarded)
+                listener = await Listener.open(self._listen, self._lobby.accept, guarded=self._guarded)
             if self._listener or self._closed:
                 listener.close()
             else:
@@ -81,51 +78,22 @@ class Registry:
         if self._listener:
             self._listener.close()
             self._listener = None
-            for task in self._tasks:
-                task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+            self._lobby.close()
+        await self._lobby.closed()
         self._table = Table()
 
-    def _accepted(self, connection: Connection) -> None:
-        if len(self._strangers) >= _MOST_STRANGERS:
-            self._strangers.pop(next(iter(self._strangers))).cancel()
-        task = asyncio.create_task(self._attend(connection), name="kvflow-registry")
-        self._strangers[connection] = task
-        self._tasks.add(task)
-        # Not in the task itself, which may be cancelled before it starts.
-        task.add_done_callback(lambda _: self._dismiss(connection, task))
-
-    def _dismiss(self, connection: Connection, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        self._strangers.pop(connection, None)
-        connection.close()
-
-    async def _attend(self, connection: Connection) -> None:
-        try:
-            lease = await self._admit(connection)
-        except KVFlowError as error:
-            log.debug("the registry turned a connection away: %r", str(error))
-            if not isinstance(error, TimeoutError):
-                connection.refuse(error)
-            return
-        try:
-            async with channel_over(connection, lease) as channel:
-                await self._serve(channel)
-        except KVFlowError as error:
-            log.debug("a member left the registry: %r", str(error))
-
-    async def _admit(self, connection: Connection) -> float:
-        async with deadline(_LONGEST_INTRODUCTION, lambda: "authenticating"):
-            purpose, details = fields(await connection.admit(self._secret), str, list)
-        self._strangers.pop(connection, None)
+    async def _attend(self, connection: Connection, purpose: str, details: list[object]) -> None:
         if purpose != PURPOSE:
             raise ProtocolError("a registry listens there; give its URL as registry=")
         lease: float = fields(details, float)[0]
         if not 0 < lease <= LONGEST_LEASE:
             raise ProtocolError(f"a lease of {lease} s is out of range")
         connection.reply(None)
-        return lease
+        try:
+            async with channel_over(connection, lease) as channel:
+                await self._serve(channel)
+        except KVFlowError as error:
+            log.debug("a member left the registry: %r", str(error))
 
     async def _serve(self, channel: Channel) -> None:
         seat = Seat(lambda prefix, changes: channel.send("changes", prefix, changes))

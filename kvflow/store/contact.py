@@ -14,9 +14,7 @@ from .._time import deadline
 from ..control.address import parse_address
 from ..engine.parts import Parts
 from ..engine.peer import Peer
-from ..errors import (
-    KVFlowError,
-)
+from ..errors import KVFlowError
 from .placement import Member
 from .values import Values
 
@@ -48,7 +46,7 @@ class Contact:
         if not (peer := self._peer or self._parts.doorway.linked(self.member.incarnation)):
             address = parse_address(self.member.address) if self.member.address else None
             async with deadline(patience, lambda: "linking"):
-                peer = await self._parts.doorway.reach(address, self.member.incarnation)
+                peer = await self._parts.doorway.reach(address, self.member.incarnation, "the node")
         self._peer = peer
         self.messages += 1
         return await peer._ask("asking", [self.member.name, *query], patience)

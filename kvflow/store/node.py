@@ -104,13 +104,12 @@ class Node:
         )
 
     def _commit(self, query: Query, name: bytes) -> None:
-        def publish() -> None:
+        def publish(loan: _Loan) -> None:
             query.answer(list(map(self.index.insert, loan.fresh, loan.entries)))
             self.index.touch(loan.keys or (), loan.pin)
 
         if (query.link, name) not in self._loans:
             raise ExpiredError("the put took too long")
-        loan = self._loans[query.link, name]
         self._take_back((query.link, name), publish)
 
     def _return(self, query: Query, name: bytes) -> None:
@@ -134,25 +133,27 @@ class Node:
             loan.timer = asyncio.get_running_loop().call_later(ttl, self._take_back, (query.link, name))
         return loan
 
-    def _take_back(self, name: tuple[int, bytes], then: Callable[[], None] | None = None) -> None:
+    def _take_back(self, name: tuple[int, bytes], then: Callable[[_Loan], None] | None = None) -> None:
         """Its room changes hands only once nothing touches it on the client's behalf."""
 
         def fenced(_: object = None) -> None:
-            if self._parts.core.usable and loan:
-                if then:
-                    then()
-                else:
-                    self.index.let_go(loan.entries) if loan.keys is None else self._free(loan.entries)
+            if self._parts.core.usable:
+                (then or self._abandon)(loan)
 
-        loan = self._loans.pop(name, None)
-        if loan and loan.timer:
+        if name not in self._loans:
+            return
+        loan = self._loans.pop(name)
+        if loan.timer:
             loan.timer.cancel()
-        if loan and self._parts.core.usable:
+        if self._parts.core.usable:
             revocation = self._parts.core.revoke(loan.grant)
             if revocation.ended:
                 return fenced()
             revocation.wake(ended := asyncio.get_running_loop().create_future())
             ended.add_done_callback(fenced)
+
+    def _abandon(self, loan: _Loan) -> None:
+        self.index.let_go(loan.entries) if loan.keys is None else self._free(loan.entries)
 
     def _free(self, entries: Sequence[Entry]) -> None:
         for entry in entries:

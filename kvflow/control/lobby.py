@@ -1,0 +1,72 @@
+"""Where accepted connections wait until they have proved the secret."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from .._time import deadline
+from ..errors import KVFlowError
+from .connection import Connection
+from .handshake import fields
+
+log = logging.getLogger("kvflow")
+
+LONGEST_INTRODUCTION = 10
+_MOST_STRANGERS = 512
+
+
+class Lobby:
+    """`attend(connection, purpose, details)` takes each one on, or raises the error that it is to get.
+
+    Strangers have `patience` seconds. When there are more than `room` of them, the oldest is dropped.
+    """
+
+    def __init__(
+        self,
+        secret: bytes,
+        attend: Callable[[Connection, str, list[Any]], Awaitable[None]],
+        *,
+        patience: float = LONGEST_INTRODUCTION,
+        room: int = _MOST_STRANGERS,
+    ) -> None:
+        self._secret = secret
+        self._attend = attend
+        self._patience = patience
+        self._room = room
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._strangers: dict[Connection, asyncio.Task[None]] = {}  # Oldest first.
+
+    def accept(self, connection: Connection) -> None:
+        if len(self._strangers) >= self._room:
+            self._strangers.pop(next(iter(self._strangers))).cancel()
+        task = self._strangers[connection] = asyncio.create_task(self._admit(connection), name="kvflow-lobby")
+        self._tasks.add(task)
+        # Not in the task itself, which may be cancelled before it starts.
+        task.add_done_callback(lambda _: self._dismiss(connection, task))
+
+    def close(self) -> None:
+        """Drop every connection, attended or not."""
+        for task in self._tasks:
+            task.cancel()
+
+    async def closed(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _dismiss(self, connection: Connection, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        self._strangers.pop(connection, None)
+        connection.close()
+
+    async def _admit(self, connection: Connection) -> None:
+        try:
+            async with deadline(self._patience, lambda: "authenticating"):
+                purpose, details = fields(await connection.admit(self._secret), str, list)
+            self._strangers.pop(connection, None)
+            await self._attend(connection, purpose, details)
+        except KVFlowError as error:
+            log.debug("turned a connection away: %r", str(error))
+            # The dialer has its own deadline, and tries again after a plain close.
+            if not isinstance(error, TimeoutError):
+                connection.refuse(error)
