@@ -6,7 +6,7 @@ BUILD := pyproject.toml setup.cfg $(NATIVE)
 CPP := $(wildcard kvflow/_native/*/*.h kvflow/_native/*/*.cpp tests/native/*.h tests/native/*.cpp) \
 	$(wildcard tests/npu/standin/*.h tests/npu/standin/*.cpp) benchmarks/workloads/requests.cpp
 
-.PHONY: demo test test-all test-heavy test-rdma lint format bench
+.PHONY: demo test test-all test-heavy test-rdma test-vllm test-vllm-slow lint format bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/kvflow demo
@@ -21,6 +21,12 @@ test-heavy: .venv/ready
 
 test-rdma: .venv/ready
 	tests/rdma/vm --mem 6144 --timeout 0 .venv/bin/python -m pytest --rdma --timeout 900
+
+test-vllm: .venv/ready
+	.venv/bin/python -m pytest tests/serving/live
+
+test-vllm-slow: .venv/ready
+	.venv/bin/python -m pytest tests/serving/slow
 
 lint: .venv/ready
 	.venv/bin/ruff check

@@ -58,3 +58,13 @@ def test_pipeline_loses_no_block_to_aborts_or_a_restart() -> None:
     served, aborted, retried, lost = map(int, re.findall(r"\d+", done.stdout))
     assert (served + aborted, lost) == (300, 0)
     assert served >= 200 and aborted > 0 and retried > 0
+
+
+def test_vllm_stack_explains_itself_before_it_installs_anything() -> None:
+    """`make test-vllm` runs it, as the stack of tests/serving/live."""
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / "vllm_stack.py", "--help"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "") and "installs vLLM in .venv-vllm" in " ".join(
+        done.stdout.split()
+    )

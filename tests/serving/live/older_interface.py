@@ -1,0 +1,133 @@
+"""Run by test_older_interface.py, with vLLM 0.27.1 in the place of the installed one.
+
+It calls the connector with vLLM's own requests and specs, and with tensors as vllm-ascend shapes them.
+"""
+
+import inspect
+import time
+from types import SimpleNamespace
+
+import torch
+import vllm
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.request import Request, RequestStatus
+
+from kvflow.integrations.vllm import KVFlowConnector, connector
+
+BLOCKS, BLOCK_SIZE, PROMPT = 8, 128, list(range(200))
+SINCE_0_35 = {
+    "get_loaded_kv_cache_group_ids",
+    "get_transfer_results",
+    "may_load_async",
+    "supports_sleep_mode",
+}
+
+
+class Backend:
+    get_name = staticmethod(lambda: "CUSTOM")
+
+
+def check_signatures():
+    ours = {name for name in vars(KVFlowConnector) if not name.startswith("_")} | {"__init__"}
+    for name in ours - SINCE_0_35:
+        theirs = getattr(base.KVConnectorBase_V1, name, None) or getattr(base.SupportsHMA, name)
+        parameters = (inspect.signature(each).parameters for each in (getattr(KVFlowConnector, name), theirs))
+        assert list(next(parameters)) == list(next(parameters)), name
+    assert not inspect.isabstract(KVFlowConnector) and not base.supports_hma(KVFlowConnector)
+
+
+def server(spec, dims, ranks):
+    """A scheduler's connector, its workers', and each worker's tuple of tensors."""
+    mla = isinstance(spec, specs.MLAAttentionSpec)
+    config = SimpleNamespace(
+        kv_transfer_config=KVTransferConfig(
+            kv_connector="KVFlowConnector", kv_role="kv_both", kv_connector_extra_config={"model_id": "model"}
+        ),
+        parallel_config=vllm.config.ParallelConfig(),
+        cache_config=vllm.config.CacheConfig(),
+        additional_config={},
+        model_config=SimpleNamespace(use_mla=mla, get_total_num_kv_heads=lambda: spec.num_kv_heads),
+        compilation_config=SimpleNamespace(
+            static_forward_context={"layer": SimpleNamespace(get_attn_backend=lambda: Backend)}
+        ),
+    )
+    caches = specs.KVCacheConfig(BLOCKS, [], [specs.KVCacheGroupSpec(["layer"], spec)])
+    heads, workers, memory = max(spec.num_kv_heads // ranks, 1), [], []
+    assert spec.page_size_bytes == BLOCK_SIZE * spec.num_kv_heads * sum(dims) * spec.dtype.itemsize
+    connector.get_pp_group = lambda: SimpleNamespace(rank_in_group=0, world_size=1)
+    for rank in range(ranks):
+        connector.get_tp_group = lambda rank=rank: SimpleNamespace(rank_in_group=rank, world_size=ranks)
+        memory.append(tuple(torch.randn(BLOCKS, BLOCK_SIZE, heads, dim).to(spec.dtype) for dim in dims))
+        workers.append(KVFlowConnector(config, base.KVConnectorRole.WORKER, caches))
+        workers[-1].register_kv_caches({"layer": memory[-1]})
+    scheduler = KVFlowConnector(config, base.KVConnectorRole.SCHEDULER, caches)
+    scheduler.set_xfer_handshake_metadata_pp_aware(
+        {(0, rank): worker.get_handshake_metadata() for rank, worker in enumerate(workers)}
+    )
+    return scheduler, workers, memory
+
+
+def step(scheduler, workers):
+    metadata = scheduler.build_connector_meta(None)
+    for worker in workers:
+        worker.bind_connector_metadata(metadata)
+
+
+def ended(worker):
+    while not any(finished := worker.get_finished(set())):
+        time.sleep(0.002)
+    return *finished, worker.get_block_ids_with_load_errors()
+
+
+def arriving(scheduler, name, params):
+    sampling = vllm.SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
+    scheduler.on_new_request(request := Request(name, PROMPT, sampling, None))
+    return request
+
+
+def load(decode, readers, name, params, blocks):
+    request = arriving(decode, name, params)
+    assert decode.get_num_new_matched_tokens(request, 0) == (len(PROMPT) - 1, True)
+    decode.update_state_after_alloc(
+        request, KVCacheBlocks((list(map(KVCacheBlock, blocks)),)), len(PROMPT) - 1
+    )
+    step(decode, readers)
+    reports = [ended(reader) for reader in readers]
+    request.status = RequestStatus.FINISHED_STOPPED
+    assert decode.request_finished(request, blocks) == (False, None)
+    return reports
+
+
+def check_handoff(spec, dims):
+    prefill, [holder], [computed] = server(spec, dims, ranks=1)
+    decode, readers, received = server(spec, dims, ranks=2)
+
+    request = arriving(prefill, "computed", {"do_remote_decode": True})
+    request.append_output_token_ids(0)
+    request.num_computed_tokens, request.status = len(PROMPT), RequestStatus.FINISHED_LENGTH_CAPPED
+    held, params = prefill.request_finished(request, [3, 1])
+    step(prefill, [holder])
+
+    assert load(decode, readers, "first", params, [2, 5]) == [(set(), {"first"}, set())] * 2
+    assert held and ended(holder) == ({"computed"}, set(), set())
+    for rank, tensors in enumerate(received):
+        for theirs, ours in zip(computed, tensors, strict=True):
+            share = theirs if spec.num_kv_heads == 1 else theirs.chunk(2, dim=2)[rank]
+            assert torch.equal(ours[[2, 5]], share[[3, 1]])
+
+    # The tickets have been used, so this load fails.
+    assert load(decode, readers, "second", params, [6, 7]) == [(set(), {"second"}, {6, 7})] * 2
+    for each in (prefill, holder, decode, *readers):
+        each.shutdown()
+
+
+if __name__ == "__main__":
+    check_signatures()
+    common = {"block_size": BLOCK_SIZE, "dtype": torch.bfloat16}
+    check_handoff(specs.FullAttentionSpec(num_kv_heads=4, head_size=128, **common), dims=(128, 128))
+    check_handoff(specs.MLAAttentionSpec(num_kv_heads=1, head_size=576, **common), dims=(512, 64))
+    print(f"checked against {vllm.__version__}")

@@ -1,0 +1,146 @@
+"""The `openai` client, `kvflow proxy` and two real vLLM servers, as examples/vllm_stack.py starts them."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import aiohttp
+import openai
+import pytest
+
+from ..clients import (
+    EXAMPLES,
+    answer,
+    check_handoff,
+    counting,
+    fresh,
+    idle,
+    receipt,
+    shelves,
+    stack,
+    tokens,
+    until,
+)
+
+pytestmark = pytest.mark.timeout(1200)  # The first may install vLLM, and download the model.
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    logs, servers = tmp_path_factory.mktemp("logs"), {}
+    command = [sys.executable, EXAMPLES / "vllm_stack.py", "--logs", logs]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as example:
+        try:
+            while not (line := example.stdout.readline()).startswith("Try:"):
+                assert line, "the example ended"
+                if found := re.fullmatch(r"(\w+): (\S+) \(pid (\d+)\)\n", line):
+                    servers[found[1]] = stack.Server(found[2], int(found[3]), logs / f"{found[1]}.log")
+            yield SimpleNamespace(**servers, all=(servers["proxy"], servers["prefill"], servers["decode"]))
+        finally:
+            example.terminate()
+    assert example.returncode == 0
+    assert not any(os.path.exists(f"/proc/{server.pid}") for server in servers.values())
+
+
+@pytest.fixture(autouse=True)
+async def no_block_is_held_afterwards(served):
+    yield
+    await idle(served.decode)
+    if not hasattr(served, "killed"):
+        await idle(served.prefill)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("route", ["completions", "chat"])
+async def test_the_proxy_gives_the_tokens_of_one_server(served, route, stream):
+    prompt = (
+        shelves(4) if route == "completions" else [{"role": "user", "content": shelves(2) + " how many?"}]
+    )
+    await check_handoff(*served.all, [prompt], stream=stream)
+
+
+async def test_concurrent_requests_each_get_their_own_tokens(served):
+    lengths = [list(range(1000 + length, 1000 + 2 * length)) for length in (2, 32, 33, 34)]
+    answers = await check_handoff(*served.all, lengths + [shelves(3, first) for first in (2, 5, 11, 17)])
+    assert len(set(map(tuple, answers))) >= 6
+
+
+async def test_decode_loads_only_what_it_has_not_cached(served):
+    salt = fresh()
+    await tokens(served.decode, shelves(4), salt, max_tokens=1)
+    async with counting(served.decode) as grown:
+        found = await tokens(served.proxy, shelves(9), salt)
+    assert (grown["local_cache_hit"], grown["local_compute"]) == (32, 1) and grown[
+        "external_kv_transfer"
+    ] > 32
+    assert found == await tokens(served.decode, shelves(9))
+
+
+async def test_one_server_reuses_what_another_put_in_the_store(served):
+    salt, prompt = fresh(), shelves(7)
+    alone = await tokens(served.prefill, prompt, salt)
+    await idle(served.prefill)
+    async with counting(served.decode) as grown:
+        assert await tokens(served.decode, prompt, salt) == alone
+    assert grown["external_kv_transfer"] == 64
+    assert grown["local_compute"] == grown["prompt_tokens_total"] - 64
+
+
+async def test_a_list_of_prompts_is_never_served_from_one_prompts_blocks(served):
+    prompts, salt = [shelves(3, 2), shelves(3, 5)], fresh()
+    params = await receipt(served.prefill, prompts[1], salt)
+    [direct] = await answer(served.decode, prompts, salt, params=params)
+    [proxied] = await answer(served.proxy, prompts)
+    alone = await asyncio.gather(*(tokens(served.decode, prompt) for prompt in prompts))
+    assert [choice.token_ids for choice in direct.choices] == alone
+    assert [choice.token_ids for choice in proxied.choices] == alone
+
+
+async def test_a_request_that_decode_refuses_frees_its_blocks(served):
+    params = await receipt(served.prefill, shelves(2), salt := fresh())
+    await until(served.prefill, lambda found: found["kv_cache_usage_perc"] > 0)
+    with pytest.raises(openai.BadRequestError):
+        await answer(served.decode, shelves(2), salt, params=params, max_tokens=100_000)
+
+
+async def test_a_request_that_is_aborted_while_it_loads_frees_both_sides(served):
+    params = await receipt(served.prefill, shelves(2), salt := fresh())
+    os.killpg(served.prefill.pid, signal.SIGSTOP)
+    try:
+        asking = asyncio.create_task(answer(served.decode, shelves(2), salt, params=params, stream=True))
+        await until(served.decode, lambda found: found["kv_cache_usage_perc"] > 0)
+        asking.cancel()
+        await idle(served.decode)
+    finally:
+        os.killpg(served.prefill.pid, signal.SIGCONT)
+
+
+async def test_the_answers_are_right_when_prefill_is_killed_in_mid_run(served):
+    """This one comes last."""
+    proxy, prefill, decode = served.all
+    loading, queued, salt = shelves(7, 3), [shelves(3, first) for first in (4, 8, 12)], fresh()
+    alone = await asyncio.gather(*(tokens(decode, prompt) for prompt in (loading, *queued)))
+    params = await receipt(prefill, loading, salt)
+    await idle(decode)
+
+    served.killed = True
+    os.killpg(prefill.pid, signal.SIGSTOP)
+    async with aiohttp.ClientSession() as session:
+        asking = [asyncio.create_task(tokens(proxy, prompt)) for prompt in queued]
+        asking.insert(0, asyncio.create_task(tokens(decode, loading, salt, params=params)))
+        await until(decode, lambda found: found["kv_cache_usage_perc"] > 0)
+        # The proxy needs another prefill worker to try.
+        spare = {"type": "prefill", "instances": decode.url}
+        await session.post(f"{proxy.url}/instances/add", json=spare, raise_for_status=True)
+        os.killpg(prefill.pid, signal.SIGKILL)
+        assert await asyncio.gather(*asking) == alone
+    assert "could not be loaded" in decode.log.read_text()
+
+    # The failed load has left nothing wrong in the prefix cache.
+    async with counting(decode) as grown:
+        assert await tokens(decode, loading, salt) == alone[0]
+    assert grown["local_cache_hit"] == 64
