@@ -5,6 +5,10 @@ NATIVE := $(wildcard kvflow/_native/*.p[yx][xid] kvflow/_native/*/*.h kvflow/_na
 BUILD := pyproject.toml setup.cfg $(NATIVE)
 CPP := $(wildcard kvflow/_native/*/*.h kvflow/_native/*/*.cpp tests/native/*.h tests/native/*.cpp) \
 	$(wildcard tests/npu/standin/*.h tests/npu/standin/*.cpp) benchmarks/workloads/requests.cpp
+# Tests spend much of their time waiting, so even two cores have room for three.
+SIDE_BY_SIDE := --numprocesses 3 --dist worksteal
+# The emulated guest needs the cores to itself.
+GUEST := tests/rdma/test_guest.py
 
 .PHONY: demo test test-all test-heavy test-rdma test-vllm test-vllm-slow lint format bench
 
@@ -12,12 +16,13 @@ demo: .venv-demo/ready
 	.venv-demo/bin/kvflow demo
 
 test: .venv/ready
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest $(SIDE_BY_SIDE)
 
-test-all: test test-heavy
+test-all: test test-heavy test-vllm
 
 test-heavy: .venv/ready
-	.venv/bin/python -m pytest -m heavy
+	.venv/bin/python -m pytest -m heavy $(SIDE_BY_SIDE) --ignore $(GUEST)
+	.venv/bin/python -m pytest -m heavy $(GUEST)
 
 test-rdma: .venv/ready
 	tests/rdma/vm --mem 6144 --timeout 0 .venv/bin/python -m pytest --rdma --timeout 900

@@ -140,8 +140,9 @@ async def test_layers_pair_by_key_not_by_position(pair, block_nbytes):
 
 @every_path
 @both_sizes
-async def test_both_ends_pull_and_push_at_once_with_many_in_flight(lab, block_nbytes):
-    count = 2000 if block_nbytes < LARGE else 100
+async def test_both_ends_pull_and_push_at_once_with_many_in_flight(lab, block_nbytes, memory):
+    # Thousands fill the link's budget. On a device, a hundred already wait for the pinned buffers.
+    count = 2000 if block_nbytes < LARGE and "npu" not in memory else 100
     pair = await lab.pair(layers=1, blocks=3 * count)
 
     async def exchange(side):

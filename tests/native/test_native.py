@@ -12,9 +12,9 @@ from support import require
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[1] / "kvflow" / "_native"
 FLAGS = ["-std=c++17", "-g1", "-pthread", "-Wall", "-Wextra", "-Werror", f"-I{NATIVE}"]
-ADDRESS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
+ADDRESS = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
 # The sanitizer does not model the fences around the witness table, and says so.
-THREAD = ["-O1", "-fsanitize=thread", "-Wno-tsan"]
+THREAD = ["-O0", "-fsanitize=thread", "-Wno-tsan"]
 # Older sanitizer runtimes cannot start under newer kernels' address randomisation.
 FIXED_ADDRESSES = ["setarch", "--addr-no-randomize"]
 
@@ -26,7 +26,7 @@ def run(*command):
 
 
 @pytest.mark.heavy
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     ("compiler", "flags", "launcher"),
     [
@@ -46,7 +46,7 @@ def test_native_core(tmp_path, compiler, flags, launcher):
 
     def build(source):
         built = tmp_path / f"{source.parent.name}-{source.stem}.o"
-        run(compiler, *FLAGS, *flags, "-c", source, "-o", built)
+        run("nice", compiler, *FLAGS, *flags, "-c", source, "-o", built)
         return built
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as builders:

@@ -166,7 +166,7 @@ async def test_a_cann_without_the_recent_calls_works(lab):
 @pytest.mark.parametrize(
     ("transport", "memory"), [("tcp", "npu"), ("local", "npu_keyless"), ("local", "npu")]
 )
-async def test_the_paged_workload_takes_few_calls(lab, transport, memory, record_property):
+async def test_the_paged_workload_takes_few_calls(lab, transport, memory):
     def register(side):
         for name, kib in {"latent": 128, "rope": 16}.items():
             side.pools[name] = Pool(side.seed, layers=61, blocks=40, block_nbytes=kib << 10, memory=memory)
@@ -186,7 +186,6 @@ async def test_the_paged_workload_takes_few_calls(lab, transport, memory, record
     calls(near), await far.run(calls)
     await near.engine.pull_blocks(near.remote, near.cache, src, dst)
     counts = {"receiver": calls(near), "source": await far.run(calls)}
-    record_property("acl_calls", counts)
     print(counts)
     assert near.received("latent") == near.received("rope") == moved(FAR, src, dst)
     if (transport, memory) == ("local", "npu"):  # no batch goes from device to device
