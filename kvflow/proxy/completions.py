@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
@@ -98,20 +100,26 @@ class Completions:
 
 async def _relay(request: web.Request, answer: Answer) -> tuple[web.StreamResponse, int]:
     """Give the response, and the status that says how it ended. A slow client holds up its worker."""
-    status = answer.status
-    if not answer.rest:
-        return web.Response(status=status, headers=answer.headers, body=answer.body), status
-    response, chunk = web.StreamResponse(status=status, headers=answer.headers), answer.body
+    make = web.StreamResponse if answer.rest else functools.partial(web.Response, body=answer.body)
+    response = make(status=answer.status, headers=answer.headers)
     try:
         await response.prepare(request)
-        try:
-            while chunk:
-                await response.write(chunk)
-                chunk = await answer.rest()
-        except Failure as failure:
-            log.warning("a stream broke off: %s", failure)
-            chunk, status = b"data: %b\n\n%b" % (failure.body, DONE), failure.status
-        await response.write_eof(chunk)
+        status = await _write_events(response, answer.body, answer.rest) if answer.rest else answer.status
+        await response.write_eof()  # Here, so that the request is in flight until its client has it all.
     except ConnectionError:
         status = _CLIENT_LEFT
     return response, status
+
+
+async def _write_events(
+    response: web.StreamResponse, chunk: bytes, rest: Callable[[], Awaitable[bytes]]
+) -> int:
+    try:
+        while chunk:
+            await response.write(chunk)
+            chunk = await rest()
+    except Failure as failure:
+        log.warning("a stream broke off: %s", failure)
+        await response.write(b"data: %b\n\n%b" % (failure.body, DONE))
+        return failure.status
+    return response.status

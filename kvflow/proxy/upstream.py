@@ -6,7 +6,9 @@ way to hang up that still hears an answer which was already on its way.
 
 import asyncio
 import contextlib
+import functools
 import os
+import ssl
 import time
 from typing import cast
 
@@ -25,6 +27,9 @@ HOP_HEADERS = frozenset(
     {"connection", "content-length", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
     | {"date", "expect", "host", "proxy-authenticate", "proxy-authorization", "proxy-connection", "server"}
 )
+
+# Making one reads the system's certificates, which takes tens of milliseconds.
+_tls_context = functools.cache(ssl.create_default_context)
 
 
 class Server:
@@ -79,10 +84,11 @@ class Server:
 
     async def _connect(self) -> "_Connection":
         connection, (host, port) = _Connection(), self.url.address
+        tls = _tls_context() if self.url.tls else None
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 loop = asyncio.get_running_loop()
-                await loop.create_connection(lambda: connection, host, port, ssl=self.url.tls or None)
+                await loop.create_connection(lambda: connection, host, port, ssl=tls)
         except OSError as error:
             self.strikes += 1
             cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else error
@@ -223,6 +229,7 @@ class Call:
             self.fail(bad_answer(self.server, "something that is not HTTP"))
             return
         if self.complete:
+            self._resume()
             self._end(reusable=self._keep_alive and not self._hung_up)
         elif self.streams and self._unread:
             if self._unread_nbytes > _MOST_UNREAD_NBYTES:

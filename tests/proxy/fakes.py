@@ -110,12 +110,12 @@ class Fake:
     def url(self):
         return f"http://{self.address}"
 
-    async def start(self):
+    async def start(self, tls=None):
         app = web.Application(client_max_size=1 << 30)
         app.router.add_route("*", "/{route:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, *self.address, backlog=1024).start()
+        await web.TCPSite(self._runner, *self.address, backlog=1024, ssl_context=tls).start()
         self.address = Address(*self._runner.addresses[0][:2])
         return self
 

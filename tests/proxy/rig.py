@@ -25,6 +25,10 @@ streaming_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole"
 COMPLETIONS = "/v1/completions"
 
 
+def only(flow):
+    return pytest.mark.parametrize("flow", [flow])
+
+
 class Reply(NamedTuple):
     status: int
     headers: dict

@@ -2,12 +2,16 @@
 
 import asyncio
 import os
+import shutil
 import signal
+import ssl
+import subprocess
 
 import pytest
-from support import eventually
+from support import eventually, require
 
 from .fakes import event, hangs, streams, text_for
+from .rig import only
 
 
 async def draining(rig):
@@ -15,7 +19,7 @@ async def draining(rig):
         await asyncio.sleep(0.005)
 
 
-@pytest.mark.parametrize("flow", ["layerwise"])
+@only("layerwise")
 async def test_sigterm_lets_requests_finish_even_those_that_await_a_callback(rig):
     prefill, decode = await rig.workers()
     process = await rig.command(
@@ -75,13 +79,30 @@ async def test_the_flags_of_vllm_ascends_proxy_work(rig):
     assert prefill.seen[0].headers["Authorization"] == "Bearer inner"
 
 
-@pytest.mark.parametrize("flow", ["bootstrap"])
+@only("bootstrap")
 async def test_a_bootstrap_port_follows_its_worker(rig):
     prefill, decode = await rig.workers()
     await rig.command(
         "--flow", "bootstrap", "--prefill", prefill.url, prefill.address.port, "--decode", decode.url
     )
     assert (await rig.complete()).texts == [text_for("hello")]
+
+
+async def test_a_worker_behind_tls_must_have_a_certificate_for_its_name(rig, tmp_path):
+    require(shutil.which("openssl"), "openssl is not installed")
+    pem = tmp_path / "both.pem"
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=worker -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pem)
+    prefill, decode = await rig.workers()
+    await decode.stop()
+    await decode.start(context)
+    trusting = os.environ | {"SSL_CERT_FILE": str(pem)}
+    await rig.command("--prefill", prefill.url, "--decode", f"https://{decode.name}", env=trusting)
+    assert (await rig.complete(stream=True)).texts == [text_for("hello")]
+    misnamed = {"type": "prefill", "instances": f"https://localhost:{decode.address.port}"}
+    assert (await rig.post("/instances/add", misnamed)).json["current_prefill_instances"] == [prefill.name]
 
 
 async def test_a_bad_flag_is_one_line(rig):

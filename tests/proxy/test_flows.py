@@ -11,10 +11,9 @@ from aiohttp import web
 from support import eventually, require
 
 from .fakes import TOKENS, event, hangs, streams, text_for
-from .rig import COMPLETIONS, every_flow, streaming_or_not
+from .rig import COMPLETIONS, every_flow, only, streaming_or_not
 
 CHAT = [{"role": "user", "content": "héllo"}]
-only = lambda flow: pytest.mark.parametrize("flow", [flow])  # noqa: E731
 
 
 @every_flow
@@ -284,3 +283,11 @@ async def test_generate_has_a_room_for_each_item_and_joins_logprobs(rig, stream,
         (text_for(prompt), [[-1.5, prompt], [-1.5, "D"]]) for prompt in (given if batch else [given])
     ]
     assert prefill.seen[0].raw == decode.seen[0].raw
+
+
+@only("bootstrap")
+async def test_a_batch_whose_samples_would_share_rooms_is_a_400(rig):
+    await rig.start()
+    for sampling in {"n": 2}, [{"n": 1}, {"n": 2}]:
+        reply = await rig.post("/generate", {"text": ["a", "b"], "sampling_params": sampling})
+        assert reply.error == (400, "invalid_request")

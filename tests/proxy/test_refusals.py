@@ -36,6 +36,15 @@ async def test_a_body_that_is_not_a_json_object_is_a_400(rig):
     assert prefill.seen == []
 
 
+async def test_a_body_that_does_not_match_its_encoding_is_a_400(rig, caplog):
+    await rig.start()
+    caplog.set_level("CRITICAL", "aiohttp.server")  # It logs the same fault when it reads on.
+    reply = await rig.request(
+        "POST", COMPLETIONS, data=b'{"prompt": "a"}', headers={"Content-Encoding": "gzip"}
+    )
+    assert reply.error == (400, "invalid_request")
+
+
 async def test_choices_that_cannot_be_served_are_a_400(rig):
     prefill, _ = await rig.start()
     cases = [{"n": n} for n in (0, -1, 1.5, "two", [2], 257, 10**30)]

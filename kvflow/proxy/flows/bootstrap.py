@@ -9,6 +9,7 @@ import msgspec
 
 from ..answers import DONE, Answer, answer_of, event, events_of, object_of, parsed
 from ..dispatch import Attempt
+from ..failures import bad_request
 from ..job import Job
 from ..upstream import Call
 from .base import Flow, finish_and_close
@@ -45,7 +46,13 @@ class Bootstrap(Flow):
 
 def _batch_size(job: Job) -> int:
     """0 unless the request is a batch."""
-    return len(job.prompts("text") or job.prompts("input_ids")) if job.route == "/generate" else 0
+    if job.route != "/generate" or not (size := len(job.prompts("text") or job.prompts("input_ids"))):
+        return 0
+    sampling = job.value("sampling_params")
+    for params in sampling if isinstance(sampling, list) else [sampling]:
+        if isinstance(params, dict) and params.get("n") not in (None, 1):
+            raise bad_request("a batch cannot have n above 1: SGLang would put an item's samples in one room")
+    return size
 
 
 async def _finish(call: Call, ended: asyncio.Event) -> None:
