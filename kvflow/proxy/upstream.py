@@ -142,7 +142,8 @@ class Call:
         return b"".join(self._unread)
 
     def send(self, method: str, target: str, headers: bytes, body: bytes) -> None:
-        if self._connection:
+        """If the connection has broken meanwhile, the reader is the one to learn of it."""
+        if self._connection and not self._connection.transport.is_closing():
             line = f"{method} {self.server.url.path}{target} HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
             head = line.encode(errors="surrogateescape") + self.server._host + headers + b"\r\n"
             self._connection.transport.writelines((head, body))

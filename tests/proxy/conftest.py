@@ -35,5 +35,6 @@ async def rig(flow, monkeypatch, caplog):
     gc.collect(0)
     assert made.complaints == []
     records = caplog.get_records("call") + caplog.records
-    assert [record.getMessage() for record in records if record.levelno >= logging.ERROR] == []
+    errors = [logging.Formatter().format(record) for record in records if record.levelno >= logging.ERROR]
+    assert not errors, errors[0]
     assert [task for task in asyncio.all_tasks() if task.get_name().startswith("kvflow")] == []

@@ -147,6 +147,8 @@ class Fake:
             if body.get("model", "m") != "m":
                 return await answers(404)(request, body)
             return await (self.script.popleft() if self.script else self.always)(request, body)
+        except ConnectionError:  # It wrote before it saw the proxy hang up.
+            return web.Response()
         except (AssertionError, LookupError) as error:
             self.rig.complaints.append(error)
             raise
