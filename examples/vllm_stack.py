@@ -26,7 +26,8 @@ def serve(port: int, logs: Path) -> None:
         for server in (prefill, decode, proxy):
             print(f"{server.log.stem}: {server.url} (pid {server.pid})")
         question = '{"model": "model", "prompt": "The capital of France is", "max_tokens": 8}'
-        print(f"Try: curl {proxy.url}/v1/completions --json '{question}'", flush=True)
+        curl = f"curl -H 'Content-Type: application/json' {proxy.url}/v1/completions -d '{question}'"
+        print(f"Try: {curl}", flush=True)
         signal.pause()
 
 

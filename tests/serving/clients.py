@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -41,7 +42,9 @@ async def answer(server, prompt, salt=None, *, stream=False, max_tokens=OUTPUT_T
         if isinstance(prompt[0], dict):
             reply = await client.chat.completions.create(messages=prompt, **fields)
         else:
-            reply = await client.completions.create(prompt=prompt, **fields)
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                asking = client.completions.create(prompt=prompt, **fields)
+            reply = await asking
         return [chunk async for chunk in reply] if stream else [reply]
 
 

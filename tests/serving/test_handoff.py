@@ -111,8 +111,7 @@ def test_a_queued_request_keeps_its_blocks_and_a_forgotten_one_does_not(rig):
     kept, params = prefill.prefill(PROMPT)
     waiting = decode.queue(PROMPT, params)
     decode.step()
-    until(lambda: prefill.workers[0]._engine.peers)
-    # This goes after the renewal, and over its link.
+    # Its answer shows that the renewal, which went first over the same link, has arrived.
     decode.scheduler._engine.decline(prefill.prefill(PROMPT)[1]["kvflow_tickets"])
     forgotten, _ = prefill.prefill(PROMPT)
     prefill.release(forgotten)

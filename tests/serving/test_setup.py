@@ -92,6 +92,11 @@ def test_only_known_layouts_are_ever_cut(shapes, dtype, heads, backend, axes, sh
         assert (cache.layout.axes, cache.layout.shard.heads, cache.num_blocks) == (axes, shard_heads, 8)
 
 
+def test_a_tensor_that_does_not_begin_with_its_blocks_is_refused():
+    with kvflow.blocking.Engine() as engine, pytest.raises(kvflow.InvalidArgumentError, match="its 8 blocks"):
+        registered(engine, np.zeros((2, 8, 16, 4, 32), "float16"), heads=8)
+
+
 def test_a_block_is_all_of_its_kernel_blocks(torch):
     keys = torch.arange(32.0).reshape(32, 1, 1, 1).repeat(1, 4, 2, 8)
     with kvflow.blocking.Engine() as engine:

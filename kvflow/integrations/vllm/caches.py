@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ... import blocking
+from ...errors import InvalidArgumentError
 from ...memory.layout import Shard
 from ...memory.selection import Selection
 from .groups import Group, Span
@@ -49,7 +50,11 @@ def _by_block(layer: Any, num_blocks: int) -> tuple[Any, ...]:
     """A layer's tensors, with one row for each of the scheduler's blocks. Kernels may use smaller ones."""
     views = []
     for tensor in layer if isinstance(layer, tuple | list) else [layer]:
-        if len(tensor) != num_blocks:
+        if len(tensor) < num_blocks:
+            raise InvalidArgumentError(
+                f"a KV tensor must begin with its {num_blocks} blocks, but has shape {tuple(tensor.shape)}"
+            )
+        if len(tensor) > num_blocks:
             split = len(tensor) // num_blocks
             tensor = tensor[: num_blocks * split]
             tensor = tensor.unflatten(0, (num_blocks, split)) if split > 1 else tensor

@@ -182,5 +182,7 @@ def _model_id(config: Any) -> str:
 
 def _backend(layer: Any) -> str:
     backend = layer.get_attn_backend()
-    # The CPU's kernels pack a block differently for each instruction set.
-    return f"{backend.get_name()} {backend.__name__} {getattr(layer, 'isa', '')}".strip()
+    # States come as raw bytes, and the CPU's kernels pack a block differently for each instruction set.
+    stateful = hasattr(layer, "get_state_shape")
+    packing = (layer.get_state_shape(), layer.get_state_dtype()) if stateful else getattr(layer, "isa", "")
+    return f"{backend.get_name()} {backend.__name__} {packing}".strip()

@@ -1,8 +1,10 @@
 """The `openai` client, `kvflow proxy` and two real vLLM servers, as examples/vllm_stack.py starts them."""
 
 import asyncio
+import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -39,7 +41,8 @@ def served(tmp_path_factory):
                 assert line, "the example ended"
                 if found := re.fullmatch(r"(\w+): (\S+) \(pid (\d+)\)\n", line):
                     servers[found[1]] = stack.Server(found[2], int(found[3]), logs / f"{found[1]}.log")
-            yield SimpleNamespace(**servers, all=(servers["proxy"], servers["prefill"], servers["decode"]))
+            chain = servers["proxy"], servers["prefill"], servers["decode"]
+            yield SimpleNamespace(**servers, all=chain, suggestion=line)
         finally:
             example.terminate()
     assert example.returncode == 0
@@ -98,6 +101,18 @@ async def test_a_list_of_prompts_is_never_served_from_one_prompts_blocks(served)
     alone = await asyncio.gather(*(tokens(served.decode, prompt) for prompt in prompts))
     assert [choice.token_ids for choice in direct.choices] == alone
     assert [choice.token_ids for choice in proxied.choices] == alone
+
+
+async def test_a_prompts_logprobs_cover_all_of_it(served):
+    asked = (answer(server, shelves(4), echo=True, logprobs=1) for server in (served.proxy, served.decode))
+    proxied, alone = (reply.choices[0].logprobs.token_logprobs for [reply] in await asyncio.gather(*asked))
+    assert len(proxied) > 40 and proxied[1:] == pytest.approx(alone[1:], abs=1e-3)
+
+
+async def test_the_command_that_the_example_suggests_works(served):
+    *_, url, _, body = shlex.split(served.suggestion)
+    async with aiohttp.ClientSession() as session, session.post(url, json=json.loads(body)) as response:
+        assert "Paris" in (await response.json())["choices"][0]["text"]
 
 
 async def test_a_request_that_decode_refuses_frees_its_blocks(served):

@@ -106,6 +106,16 @@ def post_update_cpu(
 
 
 @kernel
+def get_prompt_logprobs_token_ids_cpu(count, starts, requests, computed, tokens):
+    """The token that follows each position of the batch."""
+    following = torch.zeros(count, dtype=torch.long)
+    for _, request, start, stop in batch(requests, starts):
+        first = int(computed[request]) + 1
+        following[start:stop] = tokens[request, first : first + stop - start]
+    return following
+
+
+@kernel
 def gumbel_sample_cpu(logits, *_):
     return logits.argmax(-1)
 
@@ -150,3 +160,22 @@ def cpu_attention_with_kv_cache(
 @kernel
 def gelu_new(output, values):
     output.copy_(functional.gelu(values, approximate="tanh"))
+
+
+@kernel
+def rotary_embedding(positions, query, key, head_size, cosines_and_sines, is_neox):
+    assert is_neox
+    cos, sin = cosines_and_sines[positions, None].chunk(2, dim=-1)
+    for tensor in (query, key):
+        rotated = tensor.view(len(positions), -1, head_size)[..., : cosines_and_sines.shape[-1]]
+        first, second = rotated.chunk(2, dim=-1)
+        rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+
+
+@kernel
+def causal_conv1d_update_cpu_vec(values, states, weight, bias, activation, blocks, *_):
+    """One token for each request, of a short convolution's state."""
+    assert activation is None and bias is None
+    recent = torch.cat([states[blocks.long()], values[..., None]], dim=-1)
+    states[blocks.long()] = recent[..., 1:]
+    return (recent * weight).sum(-1)
