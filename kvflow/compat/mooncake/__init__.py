@@ -1,0 +1,1 @@
+"""Mooncake's `engine` and `store` modules."""
