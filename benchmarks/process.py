@@ -21,6 +21,7 @@ class Process:
     def __init__(self, row: Row) -> None:
         self._control, theirs = Pipe()
         arguments = [row.driver, row.options.get("loop", "asyncio"), str(theirs.fileno())]
+        arguments += ["--compat"] if row.compat else []
         with theirs, log_path(row).open("a") as log:
             self._child = subprocess.Popen(
                 [interpreter(row), "-m", "benchmarks.worker", *arguments],

@@ -14,6 +14,7 @@ class Row:
     options: dict[str, str] = field(default_factory=dict)
     third_party: bool = True
     by_name_only: bool = False  # it needs hardware
+    compat: bool = False  # a peer's driver, run after kvflow.compat.install()
 
     def with_options(self, **options: str) -> Self:
         return replace(self, options=self.options | options)
@@ -60,6 +61,13 @@ ROWS = {
         ),
         Row("kvflow-fleet", "", ("keys", "spread"), third_party=False),
         Row("kvflow-group", "kvflow_group", ("barrier",), {"loop": "uvloop"}, third_party=False),
+        Row(
+            "kvflow-mooncake",
+            "mooncake_engine",
+            ("paged", "small", "latency"),
+            third_party=False,
+            compat=True,
+        ),
         Row("kvflow-chain", "", ("requests",), third_party=False),
         Row("kvflow-proxy", "", ("proxy",), {"flow": "pull"}, third_party=False),
         Row("kvflow-bootstrap", "", ("proxy",), {"flow": "bootstrap"}, third_party=False),

@@ -1,4 +1,4 @@
-"""Obeys a `benchmarks.process.Process`. Arguments: driver module, event loop, control descriptor."""
+"""Obeys a `benchmarks.process.Process`. Arguments: driver, event loop, control descriptor, [--compat]."""
 
 import asyncio
 import os
@@ -31,7 +31,9 @@ async def obey(commands: Commands, control: Connection) -> None:
 
 
 if __name__ == "__main__":
-    driver, loop_name, descriptor = sys.argv[1:]
+    driver, loop_name, descriptor, *flags = sys.argv[1:]
+    if "--compat" in flags:
+        import_module("kvflow.compat").install()
     module = import_module(f"benchmarks.drivers.{driver}")
     # A driver whose work is not moving a pool brings its own commands.
     import_module(loop_name).run(

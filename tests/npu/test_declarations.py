@@ -1,31 +1,18 @@
 """Our declarations of libascendcl agree with the vendor's headers, as the compiler sees the two."""
 
-import os
-import subprocess
-import sys
-import zipfile
 from pathlib import Path
 
 import pytest
-from support import declarations, require
+from support import declarations, wheels
 
 OURS = Path(__file__).parents[2] / "kvflow" / "_native" / "npu" / "acl.h"
 VERSION = "2.13.0"
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "kvflow", f"torch-npu-{VERSION}")
 
 
 @pytest.fixture
-def include(tmp_path):
+def include():
     """The headers in torch-npu's wheel. Their licence lets us read them, but not keep a copy here."""
-    if not any(CACHE.glob("*.whl")):
-        download = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary", ":all:"]
-        done = subprocess.run(
-            [*download, "-d", CACHE, f"torch-npu=={VERSION}"], capture_output=True, text=True
-        )
-        require(done.returncode == 0, f"torch-npu could not be downloaded: {done.stderr}")
-    with zipfile.ZipFile(next(CACHE.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path, [name for name in wheel.namelist() if "/include/acl/" in name])
-    return tmp_path / "torch_npu" / "include"
+    return wheels.unpacked("torch-npu", VERSION, lambda name: "/include/acl/" in name) / "torch_npu/include"
 
 
 @pytest.mark.heavy
