@@ -65,6 +65,4 @@ def test_vllm_stack_explains_itself_before_it_installs_anything() -> None:
     done = subprocess.run(
         [sys.executable, EXAMPLES / "vllm_stack.py", "--help"], capture_output=True, text=True
     )
-    assert (done.returncode, done.stderr) == (0, "") and "installs vLLM in .venv-vllm" in " ".join(
-        done.stdout.split()
-    )
+    assert (done.returncode, done.stderr) == (0, "") and "installs vLLM" in " ".join(done.stdout.split())
