@@ -1,8 +1,10 @@
-"""Sizes as people type them."""
+"""Sizes and counts, as people type them."""
 
+import math
 import operator
 import re
 from decimal import Decimal
+from numbers import Integral
 
 from .errors import InvalidArgumentError
 
@@ -20,3 +22,10 @@ def nbytes_of(value: object, what: str) -> int:
     raise InvalidArgumentError(
         f"{what} must be a number of bytes, or text such as '256MiB', not {value!r:.80}"
     )
+
+
+def whole_number(value: object, what: str, least: int, most: float = math.inf) -> int:
+    if isinstance(value, int | Integral) and not isinstance(value, bool) and least <= int(value) <= most:
+        return int(value)
+    span = f"from {least} to {most}" if most < math.inf else f"of {least} or more"
+    raise InvalidArgumentError(f"{what} must be an integer {span}, not {value!r:.100}")

@@ -66,3 +66,9 @@ def test_vllm_stack_explains_itself_before_it_installs_anything() -> None:
         [sys.executable, EXAMPLES / "vllm_stack.py", "--help"], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "") and "installs vLLM" in " ".join(done.stdout.split())
+
+
+def test_comm_groups_gathers_in_every_group() -> None:
+    groups, buffer, verdict = run_example("comm_groups.py").stdout.splitlines()
+    assert groups == "tensor [0, 1], data [0, 2], expert [0, 1, 2, 3], ends [0, 3]"
+    assert " 489 MiB" in buffer and verdict == "All bytes checked"

@@ -5,6 +5,7 @@ import os
 from collections.abc import Awaitable
 from typing import Any, Self
 
+from .._sizes import whole_number
 from .._time import timeout_or
 from ..control.address import AddressLike
 from ..engine.mailbox import pack_message
@@ -13,7 +14,7 @@ from .calls import Calls
 from .guest import Guest
 from .host import Host
 from .messages import ALL_GATHER, BARRIER, BROADCAST, NOTHING, START, failure, pack_share, unpack_result
-from .options import Options, whole_number
+from .options import Options
 
 _NOT_RUNNING = "the group is not started, is closed, or belongs to the parent of a fork"
 

@@ -2,20 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Self
 
+from .._sizes import whole_number
 from .._time import seconds
 from ..control.address import Address, AddressLike, parse_address
 from ..control.trust import is_insecure, secret_of
 from ..errors import InvalidArgumentError
 from .messages import MOST_RANKS
-
-
-def whole_number(value: object, what: str, least: int, most: int) -> int:
-    if isinstance(value, int | Integral) and not isinstance(value, bool) and least <= int(value) <= most:
-        return int(value)
-    raise InvalidArgumentError(f"{what} must be an integer from {least} to {most}, not {value!r:.100}")
 
 
 @dataclass(frozen=True)

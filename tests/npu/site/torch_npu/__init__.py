@@ -1,7 +1,7 @@
 """A stand-in for torch_npu: torch's `npu` device, over the stand-in libascendcl.
 
-Put this package's directory and `tests/` on PYTHONPATH. Tensors can be made, viewed, filled and copied, and
-nothing else. A program that breaks one of ACL's rules ends with a traceback and status 1.
+Put this package's directory and `tests/` on PYTHONPATH. Tensors can be made, viewed, filled, summed and
+copied, and nothing else. A program that breaks one of ACL's rules ends with a traceback and status 1.
 """
 
 import atexit

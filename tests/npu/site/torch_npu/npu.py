@@ -89,7 +89,7 @@ def synchronize(device=None):
 
 
 def set_device(device):
-    _index(device)
+    """Whichever device a process takes is npu:0 from then on, as under ASCEND_RT_VISIBLE_DEVICES."""
 
 
 def device(device):

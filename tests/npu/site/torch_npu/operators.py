@@ -32,7 +32,7 @@ def _over(storage, dtype, offset, size, stride):
 
 @_operator("empty_strided")
 def _empty_strided(size, stride, dtype=None, device=None, **_):
-    npu.set_device(device)
+    npu._index(device)
     dtype = dtype or torch.get_default_dtype()
     nbytes = torch.empty_strided(size, stride, dtype=dtype, device="meta").untyped_storage().nbytes()
     keyless = "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
@@ -112,6 +112,31 @@ def _zero(tensor):
 @_operator("_local_scalar_dense")
 def _item(tensor):
     return tensor.cpu().item()
+
+
+@_operator("random_.from")
+def _random(tensor, low, high, generator=None):
+    return _copy_from(torch.randint(low, high, tensor.shape, dtype=tensor.dtype), tensor)
+
+
+@_operator("sum")
+def _sum(tensor, dtype=None):
+    return tensor.cpu().sum(dtype=dtype).to(tensor.device)
+
+
+def _pinning(factory):
+    """torch takes no allocator for pinned memory from Python."""
+
+    @functools.wraps(factory)
+    def make(*args, pin_memory=False, **kwargs):
+        made = factory(*args, **kwargs)
+        return _pinned_like(made).copy_(made) if pin_memory else made
+
+    return make
+
+
+for _name in ("empty", "zeros", "ones"):
+    setattr(torch, _name, _pinning(getattr(torch, _name)))
 
 
 def get_npu_format(tensor):
