@@ -84,7 +84,10 @@ async def run(args: argparse.Namespace) -> int:
     }
     names = [flags[0][2:].replace("-", "_") for flags, *_ in _OPTIONS]
     given: dict[str, Any] = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-    proxy = Proxy(*_workers(args), flow=args.flow, **(options | given))
+    workers = _workers(args)
+    if not (all(workers) or args.registry):
+        log.warning("it needs workers of both roles, and answers 503 until /instances/add has given it them")
+    proxy = Proxy(*workers, flow=args.flow, **(options | given))
     _make_room()
     stopped, started = asyncio.Event(), False
 
@@ -110,8 +113,8 @@ async def run(args: argparse.Namespace) -> int:
 
 def _workers(args: argparse.Namespace) -> tuple[list[str], list[str]]:
     prefill: list[str] = []
-    for word in args.prefill:
-        if word.isdigit() and prefill:
+    for word in _words(args.prefill):
+        if word.isdigit() and prefill and args.flow in ("transfer-id", "bootstrap"):
             prefill[-1] += f"?bootstrap_port={word}"
         else:
             prefill.append(word)
@@ -119,8 +122,12 @@ def _workers(args: argparse.Namespace) -> tuple[list[str], list[str]]:
     defaults = not (args.prefill or args.decode or args.registry)
     return (
         prefill + _paired("prefiller", args.prefiller_hosts, args.prefiller_ports, "8001", defaults),
-        args.decode + _paired("decoder", args.decoder_hosts, args.decoder_ports, "8002", defaults),
+        _words(args.decode) + _paired("decoder", args.decoder_hosts, args.decoder_ports, "8002", defaults),
     )
+
+
+def _words(arguments: list[str]) -> list[str]:
+    return " ".join(arguments).replace(",", " ").split()
 
 
 def _paired(role: str, hosts: list[str], ports: list[str], default_port: str, defaults: bool) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from .failures import Headers, bad_answer
+from .failures import Headers, bad_answer, cut_short
 from .upstream import Call
 
 _T = TypeVar("_T")
@@ -33,7 +33,9 @@ async def answer_of(call: Call) -> Answer:
     if not call.streams:
         return Answer(call.status, call.headers, call.body)
     stream = _WholeEvents(call)
-    return Answer(call.status, call.headers, await stream.read(), stream.read)
+    if not (first := await stream.read()):
+        raise cut_short(call.server)
+    return Answer(call.status, call.headers, first, stream.read)
 
 
 class _WholeEvents:
@@ -47,6 +49,8 @@ class _WholeEvents:
         while True:
             chunk = await self._call.chunk()
             data, self._held = self._held + chunk, b""
+            if data and not (chunk or self._call.framed):
+                raise cut_short(self._call.server)
             if not chunk or data.endswith(_EVENT_ENDS) or len(data) > _MOST_HELD_NBYTES:
                 return data
             cut = max((data.rfind(end) + len(end) for end in _EVENT_ENDS if end in data), default=0)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import socket
 import time
 from collections.abc import Awaitable, Callable
 
@@ -12,7 +13,7 @@ from aiohttp import web
 from . import fanout
 from .answers import DONE, Answer
 from .dispatch import Attempt, Dispatcher
-from .failures import Failure, ProxyError
+from .failures import Failure, ProxyError, bad_request
 from .guard import Guard
 from .job import job_of, read_body
 from .metrics import Metrics
@@ -21,6 +22,7 @@ from .settings import Settings
 log = logging.getLogger("kvflow")
 
 _CLIENT_LEFT = 499
+_LONGEST_PAUSE_IN_READING = 60.0
 
 
 class Admission:
@@ -35,9 +37,15 @@ class Admission:
     def enter(self) -> None:
         if self.draining:
             raise ProxyError(503, "shutting_down", "the proxy is shutting down")
-        self.widen(1)
+        self._take(1)
 
     def widen(self, count: int) -> None:
+        """Give a request that has entered `count` more seats."""
+        if count >= self._most:
+            raise bad_request(f"a request may ask for {self._most:,} choices, not {count + 1:,}")
+        self._take(count)
+
+    def _take(self, count: int) -> None:
         if self.in_flight + count > self._most:
             message = f"the proxy takes {self._most:,} requests at once, and counts each choice as one"
             raise ProxyError(429, "too_many_requests", message, headers=[("Retry-After", "1")])
@@ -102,6 +110,10 @@ async def _relay(request: web.Request, answer: Answer) -> tuple[web.StreamRespon
     """Give the response, and the status that says how it ended. A slow client holds up its worker."""
     make = web.StreamResponse if answer.rest else functools.partial(web.Response, body=answer.body)
     response = make(status=answer.status, headers=answer.headers)
+    # The kernel then drops a client that has stopped reading or vanished, which would keep its seat for good.
+    if sock := request.get_extra_info("socket"):
+        with contextlib.suppress(OSError):  # It is not TCP, or has just closed.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(_LONGEST_PAUSE_IN_READING * 1e3))
     try:
         await response.prepare(request)
         status = await _write_events(response, answer.body, answer.rest) if answer.rest else answer.status

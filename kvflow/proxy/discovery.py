@@ -35,7 +35,7 @@ async def announce(
 
     Proxies on that registry use it once it is healthy, and drain it when the block ends or this process dies.
     """
-    parse_url(url)
+    parse_url(url, here=False)
     entry = {"role": check_role(role), "url": url}
     membership = member_of(registry, secret)
     try:

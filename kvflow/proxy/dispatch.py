@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("kvflow")
 
 _LONGEST_RETRY_DELAY = 5.0
+_CLIENTS_FAULTS = (400, 413, 422)
 
 
 class Attempt:
@@ -62,6 +63,8 @@ class Dispatcher:
             except Failure as failure:
                 attempt.end()
                 attempt.failed.add(failure.culprit)
+                if isinstance(failure.culprit, Worker) and failure.status not in _CLIENTS_FAULTS:
+                    failure.culprit.errors += 1
                 if not (retries and self._may_help(failure, attempt)):
                     raise
                 log.info("trying request %s again: %s", attempt.job.id, failure)

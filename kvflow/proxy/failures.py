@@ -48,3 +48,7 @@ def bad_request(message: str) -> ProxyError:
 
 def bad_answer(worker: object, what: str) -> ProxyError:
     return ProxyError(502, "bad_worker_answer", f"{worker} answered with {what}", culprit=worker)
+
+
+def cut_short(worker: object) -> ProxyError:
+    return ProxyError(502, "worker_lost", f"{worker} stopped before the end of its answer", culprit=worker)

@@ -28,10 +28,10 @@ def split(job: Job, most_nbytes: int) -> tuple[list[Job], int]:
     shared = {name: value for name, value in job.fields.items() if not (prompts and name == "prompt")}
     if count * sum(map(len, shared.values())) + n * sum(map(len, prompts)) > most_nbytes:
         raise too_large(f"the body, repeated for each of {count} choices,", most_nbytes)
-    seed, parts = job.value("seed"), []
+    seed, parts = _integer(job.value("seed")), []
     for index in range(count):
         changes: dict[str, object] = {"n": 1, "prompt": prompts[index // n]} if prompts else {"n": 1}
-        if type(seed) is int:  # As vLLM numbers them. With one seed, all choices would be the same.
+        if seed is not None:  # As vLLM numbers them. With one seed, all choices would be the same.
             changes["seed"] = seed + index % n
         fields = shared | {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in changes.items()}
         weight = 1 + (job.weight - 1) / (len(prompts) or 1)
@@ -47,15 +47,19 @@ def _prompts(job: Job) -> list[msgspec.Raw]:
 
 
 def _choices(job: Job) -> int:
-    """Workers take 2.0 and "2" for 2, so the proxy must too."""
     if (n := job.value("n")) is None:
         return 1
+    if (count := _integer(n) or 0) < 1:
+        raise bad_request(f"n must be a whole number, 1 or more, not {n!r:.40}")
+    return count
+
+
+def _integer(value: object) -> int | None:
+    """Workers take 2.0 and "2" for 2, so the proxy must too."""
     try:
-        if (count := msgspec.convert(n, int, strict=False)) >= 1:
-            return count
+        return msgspec.convert(value, int, strict=False)
     except ValueError:
-        pass
-    raise bad_request(f"n must be a whole number, 1 or more, not {n!r:.40}")
+        return None
 
 
 async def join(attempts: list[Attempt], n: int, dispatcher: Dispatcher) -> Answer:

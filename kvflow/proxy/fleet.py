@@ -1,6 +1,7 @@
 """The workers as they come and go, and their health."""
 
 import asyncio
+import errno
 import logging
 
 from .failures import Failure, ProxyError
@@ -57,12 +58,10 @@ class Fleet:
         try:
             async with asyncio.timeout(self._settings.health_timeout):
                 await self._probe(worker)
-        except Failure as failure:
-            return str(failure)
-        except TimeoutError:
-            if not worker.healthy:  # Frozen or cut off, so its calls would never end.
+        except (Failure, TimeoutError) as error:
+            if not worker.healthy and _is_silence(error):  # Frozen or cut off, so its calls would never end.
                 self._cut_silent_calls(worker, self._settings.health_timeout)
-            return "it did not answer in time"
+            return str(error) or "it did not answer in time"
         if not worker.healthy:
             log.info("%s is healthy", worker)
         worker.healthy, worker.strikes = True, 0
@@ -93,6 +92,7 @@ class Fleet:
                 break
             self._cut_silent_calls(worker, self._settings.worker_timeout)
             worker.close_idle()
+            worker.errors = worker.errors * 3 // 4
             await asyncio.sleep(self._settings.health_interval)
         self._forget(worker)
 
@@ -103,3 +103,10 @@ class Fleet:
     def _forget(self, worker: Worker) -> None:
         del self.pools[worker.role].workers[worker.url.name]
         worker.close_idle(older_than=0)
+
+
+def _is_silence(error: Exception) -> bool:
+    """A refusal is not: a server that is stopping closes its port first, and then finishes its requests."""
+    cause = error.__cause__ if isinstance(error, Failure) else error
+    no_route = isinstance(cause, OSError) and cause.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH)
+    return no_route or isinstance(cause, TimeoutError)

@@ -26,6 +26,8 @@ class Guard:
         elif self.exposed or not local_address(request).loopback or "Origin" in request.headers:
             message = "beyond loopback this route needs a token; start the proxy with --admin-token"
             raise ProxyError(403, "admin_token_needed", message)
+        else:  # Loopback may be the far end of a reverse proxy.
+            self.check_client(request)
 
     def authorization_for_workers(self, request: web.Request) -> bytes:
         """A header line, or nothing. A client's own passes only if it was not meant for the proxy."""

@@ -87,7 +87,7 @@ class Operations:
         workers, authorization = self._fleet.workers, self._settings.worker_authorization
         asked = [self._ask(worker, "POST", target, authorization) for worker in workers]
         results = zip(workers, await asyncio.gather(*asked, return_exceptions=True), strict=True)
-        if failed := [worker.url.name for worker, result in results if not isinstance(result, Call)]:
+        if failed := [worker.url.name for worker, result in results if not _was_reset(result)]:
             error = ProxyError(500, "reset_failed", f"the prefix cache was not reset on {', '.join(failed)}")
             return web.json_response(json.loads(error.body) | {"failed": failed}, status=500)
         return web.json_response({"status": "ok"})
@@ -116,3 +116,13 @@ class Operations:
         }
         message = "; ".join(f"{name}: {state}" for name, state in states.items())
         return web.json_response({"message": message, **current})
+
+
+def _was_reset(result: Call | BaseException) -> bool:
+    """vLLM refuses with a 200 while it has blocks in use."""
+    if not isinstance(result, Call):
+        return False
+    try:
+        return value_of(parse_object(result.body), "success") is not False
+    except Failure:
+        return True

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from aiohttp import web
 from prometheus_client.registry import Collector
 
-from .._sizes import nbytes_of
+from .._sizes import nbytes_of, whole_number
 from .._time import seconds
 from ..control.address import Address, AddressLike, parse_address, resolve
 from ..control.trust import secret_of
@@ -22,7 +22,7 @@ from .flows import FLOWS
 from .guard import Guard
 from .metrics import Metrics
 from .operations import Operations
-from .settings import Settings, check_token, count_of
+from .settings import Settings, check_token
 from .urls import Role, Url, parse_url
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -66,13 +66,13 @@ class Proxy:
             raise InvalidArgumentError(f"flow must be one of {', '.join(FLOWS)}, not {flow!r:.80}")
         worker_key = check_token(worker_api_key, "worker_api_key")
         if max_waiting_checks is not None:
-            count_of(max_waiting_checks, "max_waiting_checks", least=1)
+            whole_number(max_waiting_checks, "max_waiting_checks", 1)
         self._settings = settings = Settings(
             advertise=None if advertise is None else parse_url(advertise),
-            bootstrap_port=count_of(bootstrap_port, "bootstrap_port", least=1, most=65535),
-            max_in_flight=count_of(max_in_flight, "max_in_flight", least=1),
-            max_body_nbytes=count_of(nbytes_of(max_body, "max_body"), "max_body", least=1),
-            max_retries=count_of(max_retries, "max_retries", least=0),
+            bootstrap_port=whole_number(bootstrap_port, "bootstrap_port", 1, 65535),
+            max_in_flight=whole_number(max_in_flight, "max_in_flight", 1),
+            max_body_nbytes=whole_number(nbytes_of(max_body, "max_body"), "max_body", 1),
+            max_retries=whole_number(max_retries, "max_retries", 0),
             retry_delay=seconds(retry_delay, "retry_delay"),
             health_interval=seconds(health_interval, "health_interval", positive=True),
             health_timeout=seconds(health_timeout, "health_timeout", positive=True),

@@ -25,6 +25,12 @@ class Worker(Server):
         self.draining = False
         self.turn = 0
         self.failed_checks = 0  # In all, so that what was learned of an earlier run can be told apart.
+        self.errors = 0  # Recent ones. They fade with each health check.
+
+    @property
+    def burden(self) -> float:
+        """A worker that fails fast is never busy, so its errors count as calls that are still running."""
+        return self.load + self.errors
 
 
 class Pool:
@@ -55,11 +61,11 @@ class Pool:
             return ready[0]
         untried = [worker for worker in ready if worker not in failed] or ready
         eligible = [worker for worker in untried if not worker.strikes] or untried
-        chosen = min(eligible, key=lambda worker: (worker.load, worker.turn))
-        prefixes = _prefixes(job)
+        chosen = min(eligible, key=lambda worker: (worker.burden, worker.turn))
+        prefixes, bearable = _prefixes(job), chosen.burden * _AFFINITY_FACTOR + _AFFINITY_MARGIN
         for prefix in reversed(prefixes):
             home = self.workers.get(self._homes.get(prefix, ""))
-            if home and home in eligible and home.load <= chosen.load * _AFFINITY_FACTOR + _AFFINITY_MARGIN:
+            if home and home in eligible and home.burden <= bearable:
                 chosen = home
                 break
         self._remember(prefixes, chosen)

@@ -24,13 +24,6 @@ class Settings:
     worker_authorization: bytes = field(repr=False)
 
 
-def count_of(value: object, what: str, *, least: int, most: int | None = None) -> int:
-    if isinstance(value, int) and not isinstance(value, bool) and least <= value <= (most or value):
-        return value
-    span = f"from {least} to {most}" if most else f"{least} or more"
-    raise InvalidArgumentError(f"{what} must be a whole number, {span}, not {value!r:.80}")
-
-
 def check_token(token: object, what: str) -> str | None:
     if token is None:
         return None

@@ -14,13 +14,14 @@ from typing import cast
 
 import httptools
 
-from .failures import Failure, ProxyError, WorkerError, bad_answer
+from .failures import Failure, ProxyError, WorkerError, bad_answer, cut_short
 from .urls import Url
 
 _CONNECT_TIMEOUT = 5.0
 # Below uvicorn's 5 s, so that a call does not meet the server's own close.
 _LONGEST_IDLE = 3.0
 _MOST_UNREAD_NBYTES = 64 << 10
+_MOST_WHOLE_NBYTES = 256 << 20
 
 # These describe one connection or one message's framing, so they do not cross the proxy.
 HOP_HEADERS = frozenset(
@@ -123,6 +124,7 @@ class Call:
         self.status = 0
         self.headers: list[tuple[str, str]] = []
         self.streams = False  # The answer is a successful event stream.
+        self.framed = False  # Otherwise the connection's end is the answer's, whatever caused it.
         self.complete = False
         self._weight = weight
         self._connection: _Connection | None = None
@@ -132,7 +134,7 @@ class Call:
         self._error: Failure | None = None
         self._reader: asyncio.Future[None] | None = None
         self._heard = time.monotonic()
-        self._framed = self._paused = self._hung_up = self._keep_alive = False
+        self._paused = self._hung_up = self._keep_alive = False
         server.calls.add(self)
         server.load += weight
 
@@ -192,6 +194,10 @@ class Call:
         if self._parser:
             self.fail(ProxyError(502, "worker_lost", f"the call to {self.server} was given up"))
 
+    def on_message_begin(self) -> None:
+        if self.complete:
+            raise httptools.HttpParserError("a second answer")
+
     def on_header(self, raw_name: bytes, raw_value: bytes) -> None:
         name, value = raw_name.decode("latin-1"), raw_value.decode(errors="replace")
         lower = name.lower()
@@ -199,7 +205,7 @@ class Call:
             self.headers.append((name, value))
             self.streams |= lower == "content-type" and value.lower().startswith("text/event-stream")
         elif lower in ("content-length", "transfer-encoding"):
-            self._framed = True
+            self.framed = True
 
     def on_headers_complete(self) -> None:
         assert self._parser
@@ -227,11 +233,14 @@ class Call:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.fail(bad_answer(self.server, "something that is not HTTP"))
-            return
+            self._keep_alive = False
+            if not self.complete:
+                return self.fail(bad_answer(self.server, "something that is not HTTP"))
         if self.complete:
             self._resume()
             self._end(reusable=self._keep_alive and not self._hung_up)
+        elif self._unread_nbytes > _MOST_WHOLE_NBYTES:
+            self.fail(bad_answer(self.server, f"more than {_MOST_WHOLE_NBYTES:,} bytes at once"))
         elif self.streams and self._unread:
             if self._unread_nbytes > _MOST_UNREAD_NBYTES:
                 self._paused = True
@@ -239,9 +248,8 @@ class Call:
             self._wake()
 
     def _lose(self, *, cleanly: bool) -> None:
-        self.complete = cleanly and self.status >= 200 and not self._framed
-        message = f"{self.server} closed the connection before the end of its answer"
-        self.fail(ProxyError(502, "worker_lost", message, culprit=self.server))
+        self.complete = cleanly and self.status >= 200 and not self.framed
+        self.fail(cut_short(self.server))
 
     def _resume(self) -> None:
         if self._paused and self._connection:

@@ -12,6 +12,7 @@ ROLES: tuple[Role, Role] = ("prefill", "decode")
 _URL = re.compile(
     r"(?:(https?)://)?([^/?#@\s]+)((?:/+[\w.~%-]+)*)/*(?:\?bootstrap_port=(\d{1,5}))?", re.I | re.A
 )
+_ROUTE = re.compile(r"/v1(/(chat/)?completions)?$")
 
 
 class Url(NamedTuple):
@@ -31,7 +32,8 @@ class Url(NamedTuple):
         return str(self) if self.tls or self.path else str(self.address)
 
 
-def parse_url(text: object) -> Url:
+def parse_url(text: object, *, here: bool = True) -> Url:
+    """`here` says that the text was written on this host, so that a wildcard can stand for it."""
     found = _URL.fullmatch(text.strip()) if isinstance(text, str) and len(text) < 1024 else None
     if not found:
         shown = "text with a password" if isinstance(text, str) and "@" in text else f"{text!r:.100}"
@@ -40,10 +42,12 @@ def parse_url(text: object) -> Url:
     tls = (scheme or "").lower() == "https"
     address = parse_address(where, default_port=(443 if tls else 80) if scheme else None)
     if address.wildcard:  # As servers print it.
+        if not here:
+            raise InvalidArgumentError(f"other hosts cannot reach {text!r}; give an address of this one")
         address = Address("::1" if ":" in address.host else "127.0.0.1", address.port)
     if not address.port or not 0 < int(bootstrap or 1) <= 65535:
         raise InvalidArgumentError(f"{text!r} needs a port from 1 to 65535")
-    return Url(address, tls, path.removesuffix("/v1"), int(bootstrap) if bootstrap else None)
+    return Url(address, tls, _ROUTE.sub("", path), int(bootstrap) if bootstrap else None)
 
 
 def check_role(role: object) -> Role:

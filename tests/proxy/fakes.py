@@ -98,6 +98,7 @@ class Fake:
         self.checks = 0
         self.active = 0
         self.resets = []
+        self.reset_works = True
         self.address = Address(rig.host, 0)
         self.engine_id = secrets.token_hex(4)
         self._runner = None
@@ -136,7 +137,7 @@ class Fake:
                 return web.json_response({rank: {"engine_id": f"{self.engine_id}-{rank}"} for rank in (0, 1)})
             case "POST", "/reset_prefix_cache":
                 self.resets.append(request.query_string)
-                return web.Response()
+                return web.json_response({"success": self.reset_works})
         self.active += 1
         try:
             raw = await request.read()

@@ -105,6 +105,12 @@ async def test_a_worker_behind_tls_must_have_a_certificate_for_its_name(rig, tmp
     assert (await rig.post("/instances/add", misnamed)).json["current_prefill_instances"] == [prefill.name]
 
 
+async def test_workers_may_be_separated_by_commas(rig):
+    _, decode = await rig.workers(2, 1)
+    await rig.command("--prefill", ",".join(fake.name for fake in rig.prefills), "--decode", decode.url)
+    assert (await rig.get("/healthcheck")).json["prefill_instances"] == 2
+
+
 async def test_a_bad_flag_is_one_line(rig):
     process = await rig.command("--prefiller-hosts", "a", "b", "--prefiller-ports", 1)
     _, complaint = await process.communicate()

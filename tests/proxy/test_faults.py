@@ -7,13 +7,21 @@ import json
 
 import pytest
 from aiohttp import web
-from support import eventually
+from support import PATIENCE, eventually
 
 from .fakes import answers, dies, event, hangs, kv_of, streams, text_for
 from .rig import every_flow, streaming_or_not
 
 WORD = event({"choices": [{"index": 0, "text": "a"}]})
 FOREIGN = {"do_remote_prefill": True, "remote_engine_id": "P", "remote_block_ids": [[3]]}
+
+
+def says(raw):
+    async def act(request, body):
+        request.transport.write(raw)
+        await dies(request, body)
+
+    return act
 
 
 @every_flow
@@ -87,19 +95,38 @@ async def test_a_death_in_mid_stream_ends_in_an_error_event(rig):
 async def test_an_answer_that_is_cut_short_or_garbled_is_a_502(rig):
     prefill, decode = await rig.start(max_retries=0)
 
-    def says(raw):
-        async def act(request, body):
-            request.transport.write(raw)
-            await dies(request, body)
-
-        return act
-
     decode.script += [says(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{"), says(b"SSH-2.0\r\n")]
     assert (await rig.complete()).error == (502, "worker_lost")
     assert (await rig.complete()).error == (502, "bad_worker_answer")
     prefill.script.append(says(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n<>"))
     assert (await rig.complete()).error == (502, "bad_worker_answer")
     assert await rig.outcomes() == ["declined"] * 2
+
+
+async def test_a_stream_that_is_empty_or_ends_in_mid_event_is_no_success(rig):
+    _, decode = await rig.start(max_retries=0)
+    unframed = b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
+    decode.script += [streams(), says(unframed + WORD + WORD[:20])]
+    assert (await rig.complete(stream=True)).error == (502, "worker_lost")
+    assert (await rig.complete(stream=True)).events[1]["error"]["code"] == "worker_lost"
+
+
+async def test_only_one_answer_of_a_bounded_size_is_taken(rig, monkeypatch):
+    monkeypatch.setattr("kvflow.proxy.upstream._MOST_WHOLE_NBYTES", 1000)
+    _, decode = await rig.start(max_retries=0)
+    head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n"
+    decode.script += [says(head % 2 + b"{}" + head % 2 + b"[]"), says(head % 9000 + b" " * 2000)]
+    assert (await rig.complete()).raw == b"{}"
+    assert (await rig.complete()).error == (502, "bad_worker_answer")
+
+
+async def test_a_client_that_stops_reading_loses_its_seat(rig, monkeypatch):
+    monkeypatch.setattr("kvflow.proxy.completions._LONGEST_PAUSE_IN_READING", 0.5)
+    _, decode = await rig.start()
+    decode.always = streams(*[event("x" * (1 << 20))] * 64, then=hangs)
+    await rig.dial(stream=True)
+    await eventually(lambda: decode.seen)
+    await rig.settled()
 
 
 async def test_a_refusal_inside_a_stream_releases_the_blocks(rig):
@@ -122,7 +149,7 @@ async def test_one_failed_choice_fails_the_request_and_releases_the_others(rig, 
 @pytest.mark.parametrize("when", ["during prefill", "between", "in mid-stream"])
 async def test_clients_that_leave_cancel_their_calls_and_hold_nothing(rig, flow, when):
     prefill, decode = await rig.start()
-    count = 200 if flow == "pull" else 20
+    count = 200
 
     async def take_the_blocks(request, body):
         await decode.receive(request, body)
@@ -195,7 +222,11 @@ async def test_another_connectors_blocks_are_released_through_a_decode_worker(ri
     # A worker that got the hand-off releases it itself.
     assert (await rig.complete()).status == 400
     await rig.settled()
-    assert len(alive.seen) == 2
+    assert len(alive.seen) == 2 and await rig.metric("releases_total", outcome="left to decode") == 1
+    # Unless it never reached the engine.
+    alive.script.append(answers(422))
+    assert (await rig.complete()).status == 422
+    await rig.until("releases_total", 2, outcome="released")
 
 
 async def test_a_release_that_fails_is_counted_and_logged_without_its_ticket(rig, caplog):
@@ -219,3 +250,14 @@ async def test_requests_on_a_frozen_worker_move_to_another(rig):
     frozen.always, frozen.health = hangs, None
     assert (await rig.complete()).texts == [text_for("hello")]
     assert await rig.outcomes() == ["declined", "done"]
+
+
+async def test_a_stream_from_a_host_that_has_vanished_ends_in_an_error(rig, monkeypatch):
+    _, decode = await rig.start(health_interval=0.01, health_timeout=0.3)
+    decode.always = streams(WORD, then=hangs)
+    reader, _ = await rig.dial(stream=True)
+    await reader.readuntil(WORD)
+    # Its kept connection falls silent, and a new one times out sooner than a check does.
+    decode.health = None
+    monkeypatch.setattr("kvflow.proxy.upstream._CONNECT_TIMEOUT", 0)
+    await asyncio.wait_for(reader.readuntil(b"worker_timeout"), PATIENCE)

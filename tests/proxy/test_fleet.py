@@ -10,7 +10,7 @@ from support import eventually, still_pending
 import kvflow
 from kvflow.proxy import announce
 
-from .fakes import hangs, text_for
+from .fakes import answers, hangs, text_for
 from .rig import every_flow
 
 
@@ -76,6 +76,13 @@ async def test_a_worker_that_refused_a_connection_comes_last_at_once(rig):
     for _ in range(6):
         assert (await rig.complete()).status == 200
     assert await rig.metric("retries_total") == 1
+
+
+async def test_a_worker_that_fails_fast_does_not_attract_the_traffic(rig):
+    broken, _ = await rig.start(2, 1)
+    broken.always = answers(404)
+    statuses = [(await rig.complete()).status for _ in range(20)]
+    assert statuses == [404] + [200] * 19
 
 
 @pytest.mark.parametrize("route", ["health", "models"])
@@ -151,8 +158,15 @@ async def test_a_reset_reaches_every_worker_and_names_those_that_fail(rig):
     assert (await rig.post("/reset_prefix_cache?reset_external=1", None)).status == 200
     assert prefill.resets == decode.resets == ["reset_external=1"]
     await decode.stop()
+    prefill.reset_works = False
     reply = await rig.post("/reset_prefix_cache", None)
-    assert (reply.status, reply.json["failed"]) == (500, [decode.name])
+    assert (reply.status, reply.json["failed"]) == (500, [decode.name, prefill.name])
+
+
+async def test_a_wildcard_cannot_be_announced():
+    with pytest.raises(kvflow.InvalidArgumentError, match="other hosts cannot reach"):
+        async with announce("127.0.0.1:1", "decode", "0.0.0.0:8000"):
+            pass
 
 
 async def test_workers_are_found_in_the_registry_and_leave_with_their_announcement(rig):
@@ -193,6 +207,7 @@ async def test_requests_beyond_the_bound_get_429(rig):
     go.set()
     assert [reply.status for reply in await asyncio.gather(*running)] == [200] * 3
     assert (await rig.complete(n=3)).status == 200
+    assert (await rig.complete(n=4)).error == (400, "invalid_request")
 
 
 @every_flow

@@ -121,6 +121,13 @@ async def test_the_admin_token_is_not_the_api_key(rig):
             assert (await rig.post(route, NOTHING, headers=headers)).status == status
 
 
+async def test_with_no_admin_token_the_api_key_guards_the_admin_routes(rig):
+    await rig.start(api_key="key")
+    for route in ADMIN_ROUTES:
+        for headers, status in ({}, 401), (bearer("key"), 200):
+            assert (await rig.post(route, NOTHING, headers=headers)).status == status
+
+
 async def test_beyond_loopback_the_admin_routes_are_shut_without_a_token(rig):
     await rig.start(listen="0.0.0.0:0", api_key="key")
     rig.url = rig.url.replace("0.0.0.0", "127.0.0.1")
@@ -137,7 +144,7 @@ async def test_a_worker_can_be_written_in_many_ways(rig):
     _, decode = await rig.workers()
     name, port = decode.name, decode.address.port
     ways = [name, f"{name}/", f"{name}/v1", f" HTTP://{name}/v1/ ", f"http://{name}//", f"0.0.0.0:{port}"]
-    await rig.serve(decode=ways)
+    await rig.serve(decode=[*ways, f"{name}/v1/chat/completions"])
     assert (await rig.get("/healthcheck")).json["decode_instances"] == 1
     assert (await rig.complete()).status == 200
 

@@ -48,7 +48,7 @@ class Pull(Flow):
 
         def release_unless_taken() -> None:
             if handoff and not (served and decode and decode.complete):
-                self._tasks.start(self._release(job, handoff, told_decode=decode is not None))
+                self._tasks.start(self._release(job, handoff, told_decode=_took(decode)))
 
         attempt.at_end(release_unless_taken)
         decode = await attempt.open(self._fleet.decode.pick(job, attempt.failed))
@@ -84,6 +84,7 @@ class Pull(Flow):
             if tickets := msgspec.json.decode(handoff, type=_Held).kvflow_tickets:
                 await self._engine.decline(tickets)
             elif told_decode:
+                self._metrics.releases.labels("left to decode").inc()
                 return  # Its connector does it. A second release could free blocks under a running read.
             else:
                 await asyncio.wait_for(self._have_refused(job, handoff), LINGER)
@@ -104,6 +105,11 @@ class Pull(Flow):
         except Failure as failure:
             if failure.status != 404:
                 raise
+
+
+def _took(decode: Call | None) -> bool:
+    """Whether the request may have reached decode's engine. These refusals come from its HTTP layer."""
+    return decode is not None and decode.status not in (401, 403, 413, 422)
 
 
 def _handoff_of(call: Call) -> msgspec.Raw | None:
