@@ -1,12 +1,15 @@
 """The vLLM connector's use of the store."""
 
+import contextlib
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 import kvflow
 from kvflow.integrations.vllm import prompts
-from kvflow.integrations.vllm.options import STORE_NAMESPACE
+from kvflow.integrations.vllm.configuration import check_supported, identity_of
+from kvflow.integrations.vllm.options import STORE_NAMESPACE, Options
 
 PROMPT = range(100, 175)
 
@@ -39,13 +42,59 @@ def test_whatever_changes_the_kv_is_a_miss(rig, servers):
     image = SimpleNamespace(identifier="image", mm_position=SimpleNamespace(offset=3))
     for fields in [
         {"cache_salt": "tenant"},
-        {"lora_request": SimpleNamespace(lora_name="adapter")},
+        {"lora_request": SimpleNamespace(lora_name="adapter", lora_path="v1")},
         {"mm_features": [image]},
         {"prompt_embeds": object()},
     ]:
         assert second.admit(second.queue(PROMPT, **fields)) == 0, fields
     other = rig.server(tp=2, identity="another model", store=True, registry=second.options.registry)
     assert other.admit(other.queue(PROMPT)) == 0
+
+
+def test_an_adapters_name_alone_does_not_make_a_hit(servers):
+    first, second = servers
+    old, new = (SimpleNamespace(lora_name="sql", lora_path=path) for path in ("v1", "v2"))
+    first.release(first.prefill(PROMPT, params={}, lora_request=old)[0])
+    assert [second.admit(second.queue(PROMPT, lora_request=each)) for each in (old, new)] == [64, 0]
+
+
+def test_a_stalled_store_holds_only_a_part_of_the_cache(servers):
+    first, second = servers
+    with contextlib.ExitStack() as stack:
+        for worker in first.workers:
+            stack.callback((stalled := threading.Event()).set)
+            worker._engine._runner._running[0].call_soon_threadsafe(stalled.wait)
+        made = [second.prefill(range(start, start + 160), params={})[0] for start in (0, 200, 400)]
+        second.release(made[2])
+        assert not second.released[made[0].request_id]
+    second.release(made[0])
+
+
+def configuration(**changes):
+    given = {
+        "load_format": "auto",
+        "rope": "default",
+        "max_model_len": 4096,
+        "prefix_caching": True,
+    } | changes
+    text = SimpleNamespace(rope_parameters={"rope_type": given["rope"]})
+    named = dict.fromkeys(["model", "revision", "quantization", "hf_overrides"])
+    return SimpleNamespace(
+        model_config=SimpleNamespace(**named, hf_text_config=text, max_model_len=given["max_model_len"]),
+        load_config=SimpleNamespace(load_format=given["load_format"]),
+        cache_config=SimpleNamespace(cache_dtype="auto", enable_prefix_caching=given["prefix_caching"]),
+        parallel_config=SimpleNamespace(decode_context_parallel_size=1, prefill_context_parallel_size=1),
+        additional_config={},
+    )
+
+
+def test_a_server_whose_kv_is_not_the_models_is_kept_apart():
+    options = Options(model_id="model", store=True, registry="127.0.0.1:1")
+    unlike = [{}, {"load_format": "dummy"}, {"rope": "longrope"}, {"rope": "longrope", "max_model_len": 8192}]
+    assert len({identity_of(configuration(**changes), options) for changes in unlike}) == 4
+    assert identity_of(configuration(max_model_len=8192), options) == identity_of(configuration(), options)
+    with pytest.raises(kvflow.InvalidArgumentError, match="prefix caching"):
+        check_supported(configuration(prefix_caching=False), options)
 
 
 def test_a_shard_that_is_evicted_after_the_lookup_fails_the_load(servers):

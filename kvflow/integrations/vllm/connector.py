@@ -11,13 +11,14 @@ from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from ...errors import InvalidArgumentError
 from ...memory.layout import Shard
 from .caches import Model
+from .configuration import check_supported, identity_of
 from .groups import groups_of
 from .options import Options
 from .orders import Introduction, Orders
 from .scheduler import Scheduler
 from .worker import Seat, Worker
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("kvflow")
 
 # 0.27 takes a failed load only as block ids, and its engine stops on those if there are several groups.
 _FAILS_BY_REQUEST = hasattr(base, "KVConnectorTransferResults")
@@ -41,7 +42,9 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         transfer = vllm_config.kv_transfer_config
         self._options = options = Options.parse(transfer.kv_connector_extra_config)
         groups = groups_of(kv_cache_config)
-        _check_supported(vllm_config, len(groups))
+        check_supported(vllm_config, options)
+        if len(groups) > 1 and not _FAILS_BY_REQUEST:
+            raise InvalidArgumentError("with several KV cache groups, kvflow's connector needs vLLM 0.35")
         self._spoilt_blocks: set[int] = set()
         if role == base.KVConnectorRole.SCHEDULER:
             if transfer.kv_load_failure_policy != "recompute" and (transfer.is_kv_consumer or options.store):
@@ -107,9 +110,8 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         config, ranks = self._vllm_config, get_tp_group()
         heads = 1 if config.model_config.use_mla else config.model_config.get_total_num_kv_heads()
         layers = config.compilation_config.static_forward_context
-        model_id = self._options.model_id or _model_id(config)
         model = Model(
-            identity=f"{model_id}, cache dtype {config.cache_config.cache_dtype}",
+            identity=identity_of(config, self._options),
             shard=Shard(ranks.rank_in_group, ranks.world_size, heads),
             num_blocks=self._kv_cache_config.num_blocks,
             backends={name: _backend(layers[name]) for name in kv_caches},
@@ -156,28 +158,10 @@ if _FAILS_BY_REQUEST:
     base.SupportsHMA.register(KVFlowConnector)
 
 
-def _check_supported(config: Any, groups: int) -> None:
-    parallel, additional = config.parallel_config, config.additional_config
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        raise InvalidArgumentError("kvflow's connector does not support context parallelism")
-    if groups > 1 and not _FAILS_BY_REQUEST:
-        raise InvalidArgumentError("with several KV cache groups, kvflow's connector needs vLLM 0.35")
-    if isinstance(additional, dict) and additional.get("enable_kv_nz"):
-        raise InvalidArgumentError("kvflow's connector cannot reorder blocks for enable_kv_nz; turn it off")
-
-
 def _seat(config: Any) -> Seat:
     ranks, stages = get_tp_group(), get_pp_group()
     rank = stages.rank_in_group * ranks.world_size + ranks.rank_in_group
     return Seat(rank, stages.world_size * ranks.world_size, config.parallel_config.data_parallel_index)
-
-
-def _model_id(config: Any) -> str:
-    model = config.model_config
-    overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else None
-    return " ".join(
-        str(part) for part in (model.model, model.revision, model.quantization, overrides) if part
-    )
 
 
 def _backend(layer: Any) -> str:

@@ -67,8 +67,10 @@ def _from_manager(group: Any) -> Group:
 
 def _from_spec(group: Any) -> Group:
     spec = group.kv_cache_spec
-    kinds = [_kind(type(each)) for each in getattr(spec, "kv_cache_specs", {"": spec}).values()]
-    return Group(tuple(group.layer_names), spec.block_size, kinds[0])
+    kind, *others = {_kind(type(each)) for each in getattr(spec, "kv_cache_specs", {"": spec}).values()}
+    if others:
+        raise InvalidArgumentError(f"one KV cache group has both {kind} and {others[0]} layers")
+    return Group(tuple(group.layer_names), spec.block_size, kind)
 
 
 def _kind(policy: type) -> Kind:

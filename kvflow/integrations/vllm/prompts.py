@@ -20,7 +20,8 @@ def wants_every_position(request: Any) -> bool:
 def prefix_keys(request: Any, tokens: int, block_size: int) -> list[bytes]:
     """A key for each whole block of its first `tokens`."""
     media = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
-    salt = ascii((request.cache_salt, request.lora_request and request.lora_request.lora_name, media))
+    adapter = request.lora_request and (request.lora_request.lora_name, request.lora_request.lora_path)
+    salt = ascii((request.cache_salt, adapter, media))
     return block_keys(request.all_token_ids[:tokens], block_size, salt=salt)
 
 
@@ -29,7 +30,7 @@ def digest(request: Any, tokens: int) -> str:
 
 
 def drop_last_token(request: Any) -> None:
-    """Shorten a new request's prompt. vLLM has no call for this."""
+    """Shorten a new request's prompt."""
     request.prompt_token_ids = request.prompt_token_ids[:-1]
     request.num_prompt_tokens -= 1
     del request._all_token_ids[-1:]

@@ -3,7 +3,7 @@
 import logging
 from typing import Any, NamedTuple, Self
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("kvflow")
 
 
 class Receipt(NamedTuple):

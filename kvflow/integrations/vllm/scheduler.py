@@ -18,7 +18,7 @@ from .options import STORE_NAMESPACE, Options
 from .orders import Fetch, Hold, Introduction, Offer, Orders, Prefix
 from .receipts import Receipt
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("kvflow")
 
 _COMPLETED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
 

@@ -14,7 +14,7 @@ from .groups import Group, Span
 from .options import STORE_NAMESPACE, Options
 from .orders import Fetch, Hold, Introduction, Orders, Prefix, Report
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("kvflow")
 
 
 class Seat(NamedTuple):
@@ -33,6 +33,7 @@ class _Loading(NamedTuple):
 class _Holding(NamedTuple):
     offer: blocking.Offer | None
     save: blocking.Call[Any] | None
+    saved_blocks: int
 
     @property
     def ended(self) -> bool:
@@ -107,11 +108,16 @@ class Worker:
         try:
             if hold.offer:
                 offer = engine.offer(self._select(hold.offer.spans), ttl=self._ttl, key=hold.offer.key)
-            if hold.save:
+            if hold.save and self._may_save():
                 save = store.submit(store.put_blocks, hold.save.keys, self._caches[0].cache, hold.save.blocks)
         except KVFlowError as error:
             log.warning("The KV of request %r could not be shared: %s", name, error)
-        return _Holding(offer, save)
+        return _Holding(offer, save, len(hold.save.blocks) if hold.save and save else 0)
+
+    def _may_save(self) -> bool:
+        """A slow store must not keep the cache from new requests."""
+        saving = sum(each.saved_blocks for each in self._holds.values() if each.save and not each.save.done())
+        return saving < self._caches[0].cache.num_blocks / 4
 
     def _select(self, spans: list[Span]) -> list[Selection]:
         return [cache.select(spans[number]) for number, cache in self._caches.items()]

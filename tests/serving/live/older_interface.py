@@ -50,7 +50,12 @@ def server(spec, dims, ranks):
         parallel_config=vllm.config.ParallelConfig(),
         cache_config=vllm.config.CacheConfig(),
         additional_config={},
-        model_config=SimpleNamespace(use_mla=mla, get_total_num_kv_heads=lambda: spec.num_kv_heads),
+        load_config=vllm.config.LoadConfig(),
+        model_config=SimpleNamespace(
+            **dict.fromkeys(["model", "revision", "quantization", "hf_overrides", "hf_text_config"]),
+            use_mla=mla,
+            get_total_num_kv_heads=lambda: spec.num_kv_heads,
+        ),
         compilation_config=SimpleNamespace(
             static_forward_context={"layer": SimpleNamespace(get_attn_backend=lambda: Backend)}
         ),
