@@ -13,7 +13,7 @@ log = logging.getLogger("kvflow.compat")
 
 def code_for(call: str, error: KVFlowError, codes: Mapping[type[KVFlowError], T]) -> T:
     """Log the cause, which a code cannot carry. `codes` must cover KVFlowError; the nearest base wins."""
-    log.warning("%s failed: %s", call, error)
+    log.warning("%s failed: %s", call, str(error))  # A record must not keep the frames, and their engine.
     return next(codes[kind] for kind in type(error).__mro__ if kind in codes)
 
 

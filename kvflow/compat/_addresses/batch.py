@@ -1,0 +1,54 @@
+"""Lists of addresses and lengths, read with no Python work for each one."""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy
+from numpy.typing import NDArray
+
+from ...errors import InvalidArgumentError
+
+Column: TypeAlias = NDArray[numpy.int64]
+
+
+class UnequalListsError(InvalidArgumentError):
+    """Lists that pair up item by item differ in length."""
+
+
+def column(values: Sequence[int]) -> Column:
+    """What is no list of C's unsigned longs raises TypeError, as in the originals."""
+    if isinstance(values, str | bytes | bytearray):
+        raise TypeError(f"expected a list of addresses or lengths, not {type(values).__name__}")
+    try:
+        # The fastest way out of a list. Values from 2**63 turn negative, and so lie in no region.
+        return numpy.frombuffer(array("L", values), numpy.int64)
+    except OverflowError:
+        raise TypeError("addresses and lengths are integers from 0 to 2**64 - 1") from None
+
+
+def columns(*lists: Sequence[int]) -> list[Column]:
+    found = [column(values) for values in lists]
+    if len({len(each) for each in found}) > 1:
+        raise UnequalListsError(f"the lists differ in length: {[len(each) for each in found]}")
+    return found
+
+
+def whole(value: int) -> int:
+    return int(column([value])[0])
+
+
+class Batch(NamedTuple):
+    """The pieces of one transfer. None is empty."""
+
+    ours: Column
+    theirs: Column
+    lengths: Column
+
+    @classmethod
+    def of(cls, ours: Sequence[int], theirs: Sequence[int], lengths: Sequence[int]) -> Self:
+        batch = cls(*columns(ours, theirs, lengths))
+        shortest = batch.lengths.min(initial=1)
+        if shortest < 0:
+            raise InvalidArgumentError("a length is out of range")
+        return batch if shortest else cls(*(each[batch.lengths > 0] for each in batch))

@@ -1,0 +1,142 @@
+"""This process's memory, registered by address."""
+
+import ctypes
+import itertools
+import mmap
+import threading
+from collections.abc import Sequence
+
+import numpy
+
+from ...blocking import Engine
+from ...errors import CapacityError, InvalidArgumentError, NotFoundError
+from ...memory.handles import Region
+from ...memory.pointer import Pointer
+from .batch import Column, column, columns
+from .table import NOWHERE, Located, Placed, Table
+
+_msync = ctypes.CDLL(None).msync
+_msync.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_MS_ASYNC = 1
+
+
+class OverlapError(InvalidArgumentError):
+    """Some of the memory is registered already."""
+
+
+def placed_by_name(regions: dict[str, Region]) -> list[Placed]:
+    """A region's name begins with its address, which is how peers learn it."""
+    return [Placed(int(name.split()[0], 16), each) for name, each in regions.items() if name.startswith("0x")]
+
+
+def pointer_to(address: int, nbytes: int) -> Pointer:
+    """With its device found, and refused if it is host memory that would crash the process."""
+    if address <= 0 or nbytes <= 0 or address + nbytes >= 1 << 63:
+        raise InvalidArgumentError(f"{nbytes} bytes at {address:#x} cannot be memory")
+    device = Pointer(address, nbytes).device
+    before = address % mmap.PAGESIZE
+    # With MS_ASYNC, Linux only checks that every page is mapped.
+    if device == "cpu" and _msync(address - before, before + nbytes, _MS_ASYNC):
+        raise InvalidArgumentError(f"{nbytes} bytes at {address:#x} are not this process's memory")
+    return Pointer(address, nbytes, device=device)
+
+
+def check_host(address: int, nbytes: int) -> None:
+    if nbytes and (device := pointer_to(address, nbytes).device) != "cpu":
+        raise InvalidArgumentError(f"{address:#x} lies on {device}, not in host memory")
+
+
+class Memory:
+    """What peers may read and write. Any thread may call."""
+
+    def __init__(self, engine: Engine, *, may_overlap: bool) -> None:
+        self._engine = engine
+        self._may_overlap = may_overlap
+        self._lock = threading.RLock()
+        self._regions: dict[int, list[Region]] = {}
+        self._table: Table | None = None
+        self._serials = itertools.count()
+
+    def ranges(self) -> list[tuple[int, int]]:
+        """The address and the size of each registration."""
+        with self._lock:
+            return [(address, each.nbytes) for address, regions in self._regions.items() for each in regions]
+
+    def register(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
+        """All of them, or none."""
+        ranges = list(zip(*(each.tolist() for each in columns(addresses, sizes)), strict=True))
+        buffers = [(address, pointer_to(address, nbytes)) for address, nbytes in ranges]
+        with self._lock:
+            if not self._may_overlap:
+                _check_apart(self.ranges() + ranges)
+            self._add(buffers)
+
+    def allocate(self, nbytes: int) -> int:
+        """Registered host memory, which is freed when it is unregistered."""
+        try:
+            buffer = numpy.zeros(max(nbytes, 1), numpy.uint8)
+        except (MemoryError, ValueError):
+            raise CapacityError(f"cannot allocate {nbytes:,} bytes") from None
+        address: int = buffer.ctypes.data
+        with self._lock:
+            self._add([(address, buffer)])
+        return address
+
+    def unregister(self, addresses: Sequence[int]) -> None:
+        """Returns once no transfer touches them. An unknown address does not hold up the others."""
+        with self._lock:
+            found = {address: self._regions.pop(address, []) for address in column(addresses).tolist()}
+            self._table = None
+        for region in itertools.chain(*found.values()):
+            self._engine.unregister(region)
+        if unknown := [address for address, regions in found.items() if not regions]:
+            raise NotFoundError(f"no memory is registered at {unknown[0]:#x}")
+
+    def locate(self, addresses: Column, lengths: Column) -> tuple[Located, list[Pointer]]:
+        """Also gives the unregistered memory that is named. Its indexes follow those of the regions."""
+        if (table := self._table) is None:
+            with self._lock:
+                placed = (Placed(at, each) for at, regions in self._regions.items() for each in regions)
+                table = self._table = Table(placed)
+        located = table.locate(addresses, lengths)
+        if located.which.min(initial=0) != NOWHERE:
+            return located, []
+        loose = numpy.flatnonzero(located.which == NOWHERE)
+        loose = loose[addresses[loose].argsort()]
+        starts, lengths = addresses[loose], lengths[loose]
+        if (overruns := table.locate(starts, numpy.ones_like(starts)).which != NOWHERE).any():
+            at = overruns.argmax()
+            raise InvalidArgumentError(f"{lengths[at]} bytes at {starts[at]:#x} run past their registration")
+        run_of, run_starts, run_ends = _runs(starts, starts + lengths)
+        located.which[loose] = len(table.regions) + run_of
+        located.offsets[loose] = starts - run_starts[run_of]
+        return located, list(map(pointer_to, run_starts.tolist(), (run_ends - run_starts).tolist()))
+
+    def _add(self, buffers: Sequence[tuple[int, object]]) -> None:
+        added: list[Placed] = []
+        try:
+            for address, buffer in buffers:
+                name = f"{address:#x} #{next(self._serials)}"
+                added.append(Placed(address, self._engine.register_region(name, buffer, access="rw")))
+        except BaseException:
+            for _, region in added:
+                self._engine.unregister(region)
+            raise
+        for address, region in added:
+            self._regions.setdefault(address, []).append(region)
+        self._table = None
+
+
+def _check_apart(ranges: list[tuple[int, int]]) -> None:
+    for (first, nbytes), (second, _) in itertools.pairwise(sorted(ranges)):
+        if second < first + nbytes:
+            raise OverlapError(f"the memory at {second:#x} overlaps the {nbytes} bytes at {first:#x}")
+
+
+def _runs(starts: Column, ends: Column) -> tuple[Column, Column, Column]:
+    """Join sorted pieces unless a page fits between them, which might not be mapped."""
+    if (ends <= starts).any():
+        raise InvalidArgumentError("an address or a length is out of range")
+    reach = numpy.maximum.accumulate(ends)
+    first = numpy.concatenate(([True], starts[1:] - reach[:-1] >= mmap.PAGESIZE))
+    return first.cumsum() - 1, starts[first], reach[numpy.roll(first, -1)]

@@ -1,0 +1,77 @@
+"""Other engines by the names that callers give them, and what each has registered."""
+
+import ipaddress
+import re
+from dataclasses import dataclass, field
+
+from ..._time import deadline
+from ...control.address import Address, parse_address
+from ...engine.engine import Engine
+from ...engine.peer import Peer
+from .memory import placed_by_name
+from .table import Placed, Table
+
+# A name that has just been published may take this long to show in our view of the registry.
+_LISTING_PATIENCE = 2
+
+
+def endpoint_of(name: str) -> Address:
+    """Read `host`, `host:port` or, as on Ascend, `host:port:npu_0`. No port gives 0."""
+    if not isinstance(name, str):
+        raise TypeError(f"a host is named by text, not {name!r}")
+    try:
+        return Address(str(ipaddress.IPv6Address(name)), 0)
+    except ValueError:
+        return parse_address(re.sub(r":npu_\d+$", "", name), default_port=0)
+
+
+@dataclass
+class Remote:
+    """One link, and the peer's regions as last listed. A restarted peer gets a new one."""
+
+    peer: Peer
+    table: Table = field(default_factory=lambda: Table([]))
+
+    async def refresh(self) -> list[Placed]:
+        placed = placed_by_name(await self.peer.regions())
+        self.table = Table(placed)
+        return placed
+
+
+class Peers:
+    """Used on the engine's loop."""
+
+    def __init__(self, engine: Engine, own_names: set[str]) -> None:
+        self._engine = engine
+        self._own_names = own_names
+        self._parts = engine._running()
+        self._parts.on_unlinked.add(self._forget)
+        self._remotes: dict[str, Remote] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._remotes
+
+    async def reach(self, name: str) -> Remote:
+        if not isinstance(name, str):
+            raise TypeError(f"a peer is named by text, not {name!r}")
+        remote = self._remotes.get(name)
+        if remote and self._parts.core.link_is_open(remote.peer._home.link):
+            return remote
+        async with deadline(self._parts.operations.timeout(None), lambda: f"linking to {name!r}"):
+            peer = await self._dial(name)
+        remote = self._remotes[name] = Remote(peer)
+        return remote
+
+    async def _dial(self, name: str) -> Peer:
+        """Once, unlike `Engine.link`: whoever gave out its name was listening, and if not now, is gone."""
+        doorway, directory = self._parts.doorway, self._parts.directory
+        if name in self._own_names:
+            return await doorway.reach(None, self._engine._settings.incarnation)
+        if directory is None:
+            return await doorway._until_closed(doorway._dial_any(endpoint_of(name)))
+        if listing := directory.find(name):
+            return await doorway.reach(listing.address, listing.incarnation, repr(name))
+        return await doorway.link_by_name(name, directory, _LISTING_PATIENCE)
+
+    def _forget(self, link: int) -> None:
+        self._remotes = {name: each for name, each in self._remotes.items() if each.peer._home.link != link}

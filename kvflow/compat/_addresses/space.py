@@ -1,0 +1,171 @@
+"""A blocking engine whose transfers name raw addresses."""
+
+import asyncio
+import contextlib
+import ctypes
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from typing import Any
+
+import numpy
+
+from ...blocking import Call, Engine
+from ...control.address import Address, parse_address
+from ...engine.ordering import Gates, gates_on
+from ...engine.transfers import PULL, PUSH, Direction
+from ...errors import InvalidArgumentError, NotFoundError
+from ...memory.handles import Region
+from ...memory.places import place_for
+from ...memory.pointer import Pointer
+from .batch import Batch
+from .memory import Memory
+from .moves import move
+from .peers import Peers, Remote
+from .table import NOWHERE, Located
+
+# A batch has this long for each byte, on top of the engine's timeout.
+_SECONDS_PER_BYTE = 1e-9
+
+
+class AddressSpace:
+    """Any thread may call. It is closed with its last reference, or when the process exits."""
+
+    def __init__(self, listen: Address, *, may_overlap: bool, device: int = 0, **options: Any) -> None:
+        """`device` is the NPU of a stream that is given for host memory. `options` are the engine's."""
+        engine = self._engine = Engine(listen=listen, **options).start()
+        self.close = weakref.finalize(self, _close, engine)
+        self.port = parse_address(engine.address).port
+        self.memory = Memory(engine, may_overlap=may_overlap)
+        self._parts = engine._inner._running()
+        self._peers = Peers(
+            engine._inner, {engine.name, str(engine.address), str(listen._replace(port=self.port))}
+        )
+        self._device = device
+        self._loans = itertools.count()
+
+    def transfer(
+        self, peer: str, batch: Batch, *, write: bool, stream: int | None = None, message: object = None
+    ) -> None:
+        """Returns once the bytes, and then `message`, have arrived. It begins after `stream`'s work."""
+        self._engine._runner.run(self._prepare(peer, batch, write, stream, message))
+
+    def submit(self, peer: str, batch: Batch, *, write: bool) -> Call[None]:
+        """Waits only to link, so that a peer that cannot be reached is an error now."""
+        if peer not in self._peers:
+            self._engine._runner.run(self._peers.reach(peer))
+        return self._engine._runner.submit(self._prepare(peer, batch, write, None, None))
+
+    def registered_at(self, peer: str) -> list[int]:
+        """Where the peer's regions begin, in the order in which it registered them."""
+
+        async def ask() -> list[int]:
+            return [each.address for each in await (await self._peers.reach(peer)).refresh()]
+
+        return self._engine._runner.run(ask())
+
+    def take_messages(self) -> list[Any]:
+        async def drain() -> list[Any]:
+            self._parts.operations.collect()
+            return [(await self._engine._inner.receive())[1] for _ in range(len(self._parts.mailbox))]
+
+        return self._engine._runner.run(drain())
+
+    def _prepare(
+        self, peer: str, batch: Batch, write: bool, stream: int | None, message: object
+    ) -> Coroutine[Any, Any, None]:
+        """The part for the caller's thread, whose current stream counts."""
+        ours, loose = self.memory.locate(batch.ours, batch.lengths)
+        devices = self._devices(ours, loose, stream)
+        gates = gates_on(devices, stream) if devices else Gates()
+        return self._transfer(peer, batch, PUSH if write else PULL, ours, loose, devices, gates, message)
+
+    def _devices(self, ours: Located, loose: Sequence[Pointer], stream: int | None) -> list[int]:
+        """Those whose streams the transfer follows. `stream` counts for the first."""
+        places = [place_for(pointer.address, pointer.device) for pointer in loose]
+        if self._engine._npus:
+            used = numpy.flatnonzero(numpy.bincount(ours.which)[: len(ours.regions)])
+            places += [npu for index in used.tolist() if (npu := ours.regions[index]._npu) is not None]
+        if devices := {place for place in places if place >= 0}:
+            return sorted(devices, key=lambda npu: npu != self._device)
+        # The stream may be copying to or from this host memory.
+        return [self._device] if stream and _acl_is_loaded() else []
+
+    async def _transfer(
+        self,
+        peer: str,
+        batch: Batch,
+        direction: Direction,
+        ours: Located,
+        loose: Sequence[Pointer],
+        devices: Sequence[int],
+        gates: Gates,
+        message: object,
+    ) -> None:
+        remote = await self._peers.reach(peer)
+        if len(batch.lengths):
+            timeout = (
+                self._parts.operations.timeout(None)
+                + batch.lengths.sum(dtype=float).item() * _SECONDS_PER_BYTE
+            )
+            if gates:
+                for device in devices:  # Only an open device can be waited for, and it may hold no region.
+                    self._parts.devices.use(device)
+                timeout = await self._parts.operations.pass_gates(gates, timeout)
+            async with self._borrowed(loose) as loans:
+                ours = ours._replace(regions=ours.regions + loans) if loans else ours
+                try:
+                    await self._move(remote, batch, direction, ours, timeout)
+                except NotFoundError:
+                    # Our list of its regions may be out of date. A lost link is never retried: the
+                    # addresses would mean something else to a restarted peer.
+                    await remote.refresh()
+                    await self._move(remote, batch, direction, ours, timeout)
+        if message is not None:
+            await self._engine._inner.send(remote.peer, message)
+
+    async def _move(
+        self, remote: Remote, batch: Batch, direction: Direction, ours: Located, timeout: float
+    ) -> None:
+        theirs = remote.table.locate(batch.theirs, batch.lengths)
+        if theirs.which[at := theirs.which.argmin()] == NOWHERE:
+            raise _OutsideError(
+                f"peer {remote.peer.name!r} has no registered region that holds all the "
+                f"{batch.lengths[at]} bytes at {int(batch.theirs[at]) % 2**64:#x}"
+            )
+        src, dst = (ours, theirs) if direction is PUSH else (theirs, ours)
+        await move(self._parts, direction, src, dst, batch.lengths, timeout)
+
+    @contextlib.asynccontextmanager
+    async def _borrowed(self, loose: Sequence[Pointer]) -> AsyncIterator[list[Region]]:
+        """The originals take local memory that was never registered. Peers cannot name it."""
+        engine = self._engine._inner
+        loans: list[Region] = []
+        try:
+            for pointer in loose:
+                loans.append(engine.register_region(f"unregistered #{next(self._loans)}", pointer))
+            yield loans
+        finally:
+            if loans:
+                await asyncio.gather(*map(engine.unregister, loans), return_exceptions=True)
+
+
+class _OutsideError(InvalidArgumentError, NotFoundError):
+    """A piece lies in none of the peer's regions."""
+
+
+def _acl_is_loaded() -> bool:
+    try:
+        ctypes.CDLL("libascendcl.so", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
+def _close(engine: Engine) -> None:
+    try:
+        engine.close()
+    except InvalidArgumentError:  # The last reference went on the engine's own thread.
+        threading.Thread(target=engine.close, name="kvflow-close").start()

@@ -1,0 +1,35 @@
+"""The config store, which is a kvflow registry on a thread of this process."""
+
+import threading
+
+from ...blocking.threaded import Threaded
+from ...control.address import Address, parse_address
+from ...errors import KVFlowError
+from ...registry import Registry
+from ._reports import failed
+
+_lock = threading.Lock()
+_stores: dict[Address, Threaded[Registry]] = {}
+
+
+def create_config_store(store_url: str) -> int:
+    """Serve at `tcp://ip:port` until the process ends. It is ready when this returns."""
+    try:
+        open_store(parse_address(store_url))
+    except KVFlowError as error:
+        return failed("create_config_store", error)
+    return 0
+
+
+def open_store(address: Address) -> bool:
+    """Whether this call started it."""
+    with _lock:
+        if address in _stores:
+            return False
+        _stores[address] = Threaded(Registry(address)).start()
+        return True
+
+
+def close_store(address: Address) -> None:
+    with _lock:
+        _stores.pop(address).close()

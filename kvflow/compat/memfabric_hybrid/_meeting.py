@@ -1,0 +1,81 @@
+"""Forms a group among ranks that know only the config store."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Iterator
+from typing import Self
+
+from ..._sizes import whole_number
+from ..._time import deadline, timeout_or
+from ...control.address import Address, resolve
+from ...control.trust import secret_of
+from ...errors import PeerLostError
+from ...group import Group
+from ...group.messages import MOST_RANKS
+from ...registry import View, membership_of
+
+_LEASE = 10
+
+
+class Meeting:
+    """Rank 0 hosts `group` on a free port, which it lists in the store until every rank has come."""
+
+    group: Group
+
+    def __init__(self, store: Address, number: int, rank: int, size: int) -> None:
+        self._size = whole_number(size, "rank_size", 1, MOST_RANKS)
+        self._rank = whole_number(rank, "rank_id", 0, size - 1)
+        self._store = store
+        self._prefix = f"memfabric/shm/{number}/"
+        self._stack = contextlib.AsyncExitStack()
+
+    async def start(self, *, timeout: float | None = None) -> Self:
+        member = membership_of(f"tcp://{self._store}", secret_of(None), _LEASE)
+        listed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+        def changed(view: View) -> None:
+            if "host" in view and not listed.done():
+                listed.set_result(view["host"])
+
+        try:
+            async with deadline(timeout_or(timeout), lambda: f"meeting the other ranks through {member}"):
+                await member.watch(self._prefix, changed)
+                if self._rank:
+                    await self._join(await listed)
+                else:
+                    with await self._free_port() as address:
+                        await member.publish(f"{self._prefix}host", address)
+                        await self._join(address)
+                    await member.withdraw(f"{self._prefix}host")
+                # No rank goes on, perhaps to meet again under this number, while the address is listed.
+                await self.group.barrier()
+        finally:
+            await member.close()
+        return self
+
+    async def close(self, *, timeout: float | None = None) -> None:
+        await self._stack.aclose()
+
+    async def _join(self, address: str) -> None:
+        group = Group(address, rank=self._rank, size=self._size, timeout=None)
+        self.group = await self._stack.enter_async_context(group)
+
+    async def _free_port(self) -> contextlib.AbstractContextManager[str]:
+        """On the interface that leads to the store."""
+        try:
+            family, where = min(await resolve(self._store), key=lambda found: found[0] != socket.AF_INET)
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect(where)  # This picks a route, and sends nothing.
+                return _held(family, probe.getsockname()[0])
+        except OSError as error:
+            raise PeerLostError(f"there is no route to the config store at {self._store}: {error}") from error
+
+
+@contextlib.contextmanager
+def _held(family: socket.AddressFamily, host: str) -> Iterator[str]:
+    """A port that is bound but not listening is given to nobody else, yet a listener may ask for it."""
+    with socket.socket(family) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, 0))
+        yield str(Address(host, holder.getsockname()[1]))

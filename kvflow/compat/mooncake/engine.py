@@ -1,0 +1,385 @@
+"""`mooncake.engine`: Mooncake's Transfer Engine."""
+
+import ctypes
+import enum
+import itertools
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ...blocking import Call
+from ...engine.rdma import RdmaOptions
+from ...errors import (
+    ClosedError,
+    DeadlineError,
+    DeviceError,
+    InvalidArgumentError,
+    KVFlowError,
+    NotFoundError,
+)
+from .._addresses import AddressSpace, Batch, OverlapError, check_host, endpoint_of, whole
+from .._failures import code_for, log, unsupported
+from .._protocols import transports_for
+
+__all__ = ["InnerTransferEngine", "Read", "TransferEngine", "TransferNotify", "TransferOpcode", "Write"]
+
+_T = TypeVar("_T")
+_Codes = dict[type[KVFlowError], _T]
+
+_FAILED: _Codes[int] = {KVFlowError: -1}
+_NOTHING: _Codes[int] = {KVFlowError: 0}  # Where the result is an address or a batch's id.
+_REGISTERING: _Codes[int] = {KVFlowError: -1, NotFoundError: -3, OverlapError: -7}
+_POLLING: _Codes[int] = {KVFlowError: -1, DeadlineError: -2}
+_PROBING: _Codes[int] = {KVFlowError: -102, ClosedError: -1}
+
+_PEER_TO_PEER = "P2PHANDSHAKE"
+_DEFAULT_TIMEOUT, _LEAST_TIMEOUT = 30, 5
+
+# What the original was built with. Programs read these to choose a path.
+SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = SUPPORT_MUSA = False
+
+
+class TransferOpcode(enum.IntEnum):
+    Read = 0
+    Write = 1
+
+
+Read, Write = TransferOpcode.Read, TransferOpcode.Write
+_Opcode = TransferOpcode
+
+
+@dataclass
+class TransferNotify:
+    name: str = ""
+    msg: str = ""
+
+
+class InnerTransferEngine:
+    """What `get_engine()` gives, for a store's `setup(engine=...)`."""
+
+    def __init__(self, space: AddressSpace) -> None:
+        self._space = space
+
+
+class TransferEngine:
+    """Reads and writes peers' registered memory by address. Any thread may call.
+
+    `buffer` is the local address in both directions. A failure gives a code, and its cause is logged.
+    """
+
+    TransferOpcode = TransferOpcode
+
+    def __init__(self) -> None:
+        self._opened: AddressSpace | None = None
+        self._batches: dict[int, Call[None]] = {}
+        self._batch_ids = itertools.count(1)
+        self._managed: set[int] = set()
+
+    def initialize(
+        self, local_hostname: str, metadata_server: str, protocol: str, device_name: str, /
+    ) -> int:
+        return self.initialize_ext(local_hostname, metadata_server, protocol, device_name, "etcd")
+
+    def initialize_ext(
+        self,
+        local_hostname: str,
+        metadata_server: str,
+        protocol: str,
+        device_name: str,
+        metadata_type: str,
+        /,
+    ) -> int:
+        """With "P2PHANDSHAKE", peers call this engine `host:get_rpc_port()`; else `local_hostname`."""
+        try:
+            if self._opened:
+                raise InvalidArgumentError("this engine is initialized already")
+            self._opened = _open(local_hostname, metadata_server, protocol, device_name, metadata_type)
+        except KVFlowError as error:
+            return code_for("initialize", error, _FAILED)
+        return 0
+
+    def get_rpc_port(self) -> int:
+        return self._opened.port if self._opened else 0
+
+    def get_engine(self) -> InnerTransferEngine | None:
+        return InnerTransferEngine(self._opened) if self._opened else None
+
+    def register_memory(self, buffer_addr: int, capacity: int, location: str = "*") -> int:
+        """`location` is not needed: the memory's device is detected."""
+        return self.batch_register_memory([buffer_addr], [capacity])
+
+    def batch_register_memory(
+        self, buffer_addresses: Sequence[int], capacities: Sequence[int], location: str = "*"
+    ) -> int:
+        return self._try(
+            "registering", _REGISTERING, lambda s: s.memory.register(buffer_addresses, capacities)
+        )
+
+    def unregister_memory(self, buffer_addr: int, /) -> int:
+        return self.batch_unregister_memory([buffer_addr])
+
+    def batch_unregister_memory(self, buffer_addresses: Sequence[int], /) -> int:
+        """Once this returns, no transfer touches the memory."""
+        return self._try("unregistering", _REGISTERING, lambda s: s.memory.unregister(buffer_addresses))
+
+    def transfer_sync_write(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(target_hostname, [buffer], [peer_buffer_address], [length], Write)
+
+    def transfer_sync_read(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(target_hostname, [buffer], [peer_buffer_address], [length], Read)
+
+    def transfer_sync(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        opcode: _Opcode,
+        notify: TransferNotify | None = None,
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(
+            target_hostname, [buffer], [peer_buffer_address], [length], opcode, notify
+        )
+
+    def batch_transfer_sync_write(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(target_hostname, buffers, peer_buffer_addresses, lengths, Write)
+
+    def batch_transfer_sync_read(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_sync(target_hostname, buffers, peer_buffer_addresses, lengths, Read)
+
+    def batch_transfer_sync(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        opcode: _Opcode,
+        notify: TransferNotify | None = None,
+        transport_hint: str = "",
+    ) -> int:
+        """The peer gets `notify` only after every byte has landed."""
+        message = None if notify is None else [_text(notify.name), _text(notify.msg)]
+
+        def transfer(space: AddressSpace) -> None:
+            batch = Batch.of(buffers, peer_buffer_addresses, lengths)
+            space.transfer(target_hostname, batch, write=_writes(opcode), message=message)
+
+        return self._try("a transfer", _FAILED, transfer)
+
+    def get_notifies(self) -> list[TransferNotify]:
+        found: list[Any] = []
+        self._try("get_notifies", _FAILED, lambda space: found.extend(space.take_messages()))
+        return [TransferNotify(*message) for message in found]
+
+    def transfer_submit_write(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_async(target_hostname, [buffer], [peer_buffer_address], [length], Write)
+
+    def batch_transfer_async_write(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_async(target_hostname, buffers, peer_buffer_addresses, lengths, Write)
+
+    def batch_transfer_async_read(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        transport_hint: str = "",
+    ) -> int:
+        return self.batch_transfer_async(target_hostname, buffers, peer_buffer_addresses, lengths, Read)
+
+    def batch_transfer_async(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        opcode: _Opcode,
+        transport_hint: str = "",
+    ) -> int:
+        """Gives the batch's id, or 0. The memory is in use until its status says that it has ended."""
+
+        def submit(space: AddressSpace) -> int:
+            batch = Batch.of(buffers, peer_buffer_addresses, lengths)
+            call = space.submit(target_hostname, batch, write=_writes(opcode))
+            self._batches[batch_id := next(self._batch_ids)] = call
+            return batch_id
+
+        return self._try("submitting a transfer", _NOTHING, submit)
+
+    def get_batch_transfer_status(self, batch_ids: Sequence[int], /) -> int:
+        """Waits until all have ended, even after one has failed, and frees their ids."""
+        return min((self._finish(batch_id, _FAILED) for batch_id in dict.fromkeys(batch_ids)), default=0)
+
+    def transfer_check_status(self, batch_id: int, /) -> int:
+        """0 while it runs. Then 1 done, -1 failed or -2 timed out, and the id is free."""
+        if (call := self._batches.get(batch_id)) and not call.done():
+            return 0
+        return self._finish(batch_id, _POLLING) or 1
+
+    def allocate_managed_buffer(self, length: int, /) -> int:
+        """The address of new registered host memory, or 0."""
+        address = self._try(
+            "allocating", _NOTHING, lambda space: space.memory.allocate(whole(length) % 2**64)
+        )
+        self._managed.update([address] if address else [])
+        return address
+
+    def free_managed_buffer(self, buffer_addr: int, length: int, /) -> int:
+        try:
+            self._managed.remove(buffer_addr)
+        except KeyError:
+            return code_for("freeing", NotFoundError(f"{buffer_addr:#x} is no managed buffer"), _FAILED)
+        return self.unregister_memory(buffer_addr)
+
+    def write_bytes_to_buffer(self, address: int, data: bytes | str, length: int, /) -> int:
+        data = data.encode() if isinstance(data, str) else bytes(memoryview(data))
+        try:
+            if not 0 <= whole(length) <= len(data):
+                raise InvalidArgumentError(f"{length} bytes were asked for, but {len(data)} given")
+            check_host(whole(address), whole(length))
+        except KVFlowError as error:
+            return code_for("write_bytes_to_buffer", error, _FAILED)
+        ctypes.memmove(whole(address), data, length)
+        return 0
+
+    def read_bytes_from_buffer(self, address: int, length: int, /) -> bytes:
+        """Empty if that is not host memory."""
+        try:
+            check_host(whole(address), whole(length))
+        except KVFlowError as error:
+            return code_for("read_bytes_from_buffer", error, {KVFlowError: b""})
+        return bytes((ctypes.c_char * length).from_address(whole(address)))
+
+    def get_first_buffer_address(self, segment_name: str, /) -> int:
+        return self._try(
+            "a look-up", _NOTHING, lambda space: next(iter(space.registered_at(segment_name)), 0)
+        )
+
+    def send_probe(self, peer_server_name: str) -> int:
+        """0 if the peer answers."""
+
+        def probe(space: AddressSpace) -> None:
+            space.registered_at(peer_server_name)
+
+        return self._try("send_probe", _PROBING, probe)
+
+    def warmup_efa_segment(self, segment_name: str) -> int:
+        """Does nothing, as in the original's builds without EFA."""
+        return 0
+
+    get_engine_ptr = unsupported("get_engine_ptr", "there is no C++ engine of Mooncake's to point to")
+    get_local_topology = unsupported("get_local_topology", "it chooses RDMA devices by itself")
+
+    def _try(self, doing: str, codes: _Codes[int], call: Callable[[AddressSpace], int | None]) -> int:
+        try:
+            if self._opened is None:
+                raise ClosedError("the engine is not initialized")
+            return call(self._opened) or 0
+        except KVFlowError as error:
+            return code_for(doing, error, codes)
+
+    def _finish(self, batch_id: int, codes: _Codes[int]) -> int:
+        try:
+            if (call := self._batches.get(batch_id)) is None:
+                raise NotFoundError("no such batch is open")
+            call.result()
+            code = 0
+        except KVFlowError as error:
+            code = code_for(f"batch {batch_id}", error, codes)
+        self._batches.pop(batch_id, None)
+        return code
+
+
+def _open(
+    name: str, metadata_server: str, protocol: str, device_name: str, metadata_type: str
+) -> AddressSpace:
+    options: dict[str, Any] = {
+        "transports": transports_for("tcp" if os.environ.get("MC_FORCE_TCP") else protocol),
+        "timeout": _timeout(),
+    }
+    host = name
+    if metadata_server != _PEER_TO_PEER:
+        url = metadata_server if "://" in metadata_server else f"{metadata_type}://{metadata_server}"
+        # `kvflow registry` takes the place of the HTTP metadata server.
+        options |= {"name": name, "registry": re.sub(r"^http://([^/]*).*", r"tcp://\1", url)}
+        host = os.environ.get("MC_TCP_BIND_ADDRESS") or name
+    listen = endpoint_of(host)._replace(port=0)  # The original also picks its own port.
+    if protocol == "rdma" and device_name and not options["transports"]:
+        try:
+            return AddressSpace(listen, may_overlap=False, rdma=RdmaOptions(devices=device_name), **options)
+        except DeviceError as error:
+            log.warning("taking the best transport without the RDMA devices %r: %s", device_name, str(error))
+    return AddressSpace(listen, may_overlap=False, **options)
+
+
+def _timeout() -> int:
+    text = os.environ.get("MC_TRANSFER_TIMEOUT", str(_DEFAULT_TIMEOUT))
+    try:
+        return max(int(text), _LEAST_TIMEOUT)
+    except ValueError:
+        raise InvalidArgumentError(f"MC_TRANSFER_TIMEOUT must be whole seconds, not {text!r}") from None
+
+
+def _writes(opcode: TransferOpcode) -> bool:
+    if not isinstance(opcode, TransferOpcode):
+        raise TypeError(f"opcode must be a TransferOpcode, not {opcode!r}")
+    return opcode is Write
+
+
+def _text(value: str | bytes) -> str:
+    if isinstance(value, bytes):
+        return value.decode()
+    if not isinstance(value, str):
+        raise TypeError(f"a notification's name and msg are text, not {value!r}")
+    return value
+
+
+_NO_RPC = "its coroutine RPC is not part of the Transfer Engine; use kvflow.Engine.send"
+RpcInterface = CoroRPCInterface = unsupported("RpcInterface", _NO_RPC)
+create_rpc_client = unsupported("create_rpc_client", _NO_RPC)
+create_rpc_server = unsupported("create_rpc_server", _NO_RPC)
