@@ -1,0 +1,168 @@
+"""This cluster's caches and their keys, and the answers to other clusters' questions about them."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ...engine.engine import Engine
+from ...engine.queries import Query
+from ...errors import ClosedError, InvalidArgumentError, NotFoundError
+from ...memory.handles import Cache as Handle
+from ...memory.pointer import Pointer
+from .._addresses.memory import pointer_to
+from ._caches import UNREGISTERED, Cache, CacheDesc
+from ._keys import Name
+from ._moves import row_nbytes
+from ._pools import Allocation
+
+FIND, LOCATE, PULLED = "datadist.find", "datadist.locate", "datadist.pulled"
+
+
+@dataclass(eq=False)
+class _Entry:
+    cache: Cache
+    handle: Handle
+    addresses: Sequence[int]
+    allocation: Allocation | None
+    rows: dict[Name, int]
+    # For each row that a pull uses up: its key, and the tensors that have not been pulled yet.
+    unpulled: dict[int, tuple[Name, set[int]]] = field(default_factory=dict)
+    deallocated: bool = False
+
+
+class Catalog:
+    """Lives on the engine's loop. Only `handle_of` may be called from another thread."""
+
+    def __init__(self, engine: Engine, *, pulls_use_up_keys: bool) -> None:
+        self._engine = engine
+        self._pulls_use_up_keys = pulls_use_up_keys
+        self._ids = itertools.count(1)
+        self._loans = itertools.count()
+        self._entries: dict[int, _Entry] = {}
+        self._by_name: dict[Name, _Entry] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        engine._running().queries.handlers |= {FIND: self._find, LOCATE: self._locate, PULLED: self._pulled}
+
+    def handle_of(self, cache: Cache) -> Handle:
+        entry = self._entries.get(cache.cache_id)
+        if entry is None or entry.cache is not cache or entry.deallocated:
+            self._engine._running()
+            raise NotFoundError(f"cache {cache.cache_id} is not registered here, or no longer")
+        return entry.handle
+
+    async def add(
+        self,
+        desc: CacheDesc,
+        addresses: Sequence[int],
+        rows: Mapping[Name, int],
+        *,
+        paged: bool,
+        access: str,
+        allocation: Allocation | None = None,
+    ) -> Cache:
+        if taken := next((name for name in rows if name in self._by_name), None):
+            owner = self._by_name[taken].cache.cache_id
+            raise InvalidArgumentError(f"the key of {_described(taken)} already names cache {owner}")
+        cache = Cache(next(self._ids), desc, list(addresses), paged)
+        handle = self._register(f"#{cache.cache_id}", cache, access)
+        entry = self._entries[cache.cache_id] = _Entry(cache, handle, addresses, allocation, dict(rows))
+        for name, row in rows.items():
+            self._by_name[name] = entry
+            if allocation and name[0] == "request" and self._pulls_use_up_keys:
+                entry.unpulled[row] = name, set(range(desc.num_tensors))
+        return cache
+
+    async def unregister(self, cache_id: int) -> None:
+        if entry := self._entries.get(cache_id):
+            await self._drop(entry)
+
+    async def deallocate(self, cache: Cache) -> None:
+        entry = self._entries.get(cache.cache_id)
+        if entry is None or entry.cache is not cache:
+            return
+        if not entry.allocation:
+            raise InvalidArgumentError(f"cache {cache.cache_id} was registered; use unregister_cache")
+        entry.deallocated, cache.tensor_addrs = True, []
+        if cache.is_blocks_cache or not entry.rows:
+            await self._drop(entry)
+
+    async def remove_key(self, name: Name) -> None:
+        if entry := self._by_name.pop(name, None):
+            entry.unpulled.pop(entry.rows.pop(name), None)
+            if entry.deallocated and not entry.rows:
+                await self._drop(entry)
+
+    @contextlib.asynccontextmanager
+    async def borrowed(self, cache: Cache) -> AsyncIterator[Handle]:
+        """A CPU cache is registered for one call only, since nothing says when its memory goes."""
+        if cache.cache_id != UNREGISTERED:
+            yield self.handle_of(cache)
+            return
+        handle = self._register(f"CPU #{next(self._loans)}", cache, "private")
+        try:
+            yield handle
+        finally:
+            await self._engine.unregister(handle)
+
+    def clear(self) -> None:
+        """Let go of the allocations, once the engine has closed."""
+        self._entries.clear()
+        self._by_name.clear()
+
+    def _register(self, name: str, cache: Cache, access: str) -> Handle:
+        desc = cache.cache_desc
+        shape = desc.batch_size, desc.size // desc.batch_size
+        tensors = [Pointer(at, shape, device=pointer_to(at, desc.size).device) for at in cache.tensor_addrs]
+        return self._engine.register_cache(name, tensors, access=access)
+
+    async def _drop(self, entry: _Entry) -> None:
+        del self._entries[entry.cache.cache_id]
+        while entry.rows:
+            del self._by_name[entry.rows.popitem()[0]]
+        try:
+            await self._engine.unregister(entry.handle)
+        finally:
+            if entry.allocation:
+                entry.allocation.pool.free(entry.allocation)
+
+    def _find(self, query: Query, kind: str, first: int, second: int) -> None:
+        name = kind, first, second
+        entry = self._entries.get(first) if kind == "row" else self._by_name.get(name)
+        row = entry.rows.get(name, second) if entry else 0
+        if entry is None or row >= entry.handle.num_blocks:
+            raise NotFoundError(f"it has no {_described(name)}")
+        query.answer([entry.handle.name, row, entry.cache.cache_id if row in entry.unpulled else None])
+
+    def _locate(self, query: Query, addresses: list[int]) -> None:
+        query.answer([self._place_of(address) for address in addresses])
+
+    def _place_of(self, address: int) -> tuple[str, int, int]:
+        for entry in self._entries.values():
+            nbytes = entry.handle.num_blocks * row_nbytes(entry.handle)
+            for tensor, start in enumerate(entry.addresses):
+                if start <= address < start + nbytes and entry.handle.access == "rw":
+                    return entry.handle.name, tensor, address - start
+        raise InvalidArgumentError(f"address {address:#x} lies in none of its remotely accessible caches")
+
+    def _pulled(self, query: Query, cache_id: int, row: int, first: int, stop: int) -> None:
+        task = asyncio.create_task(self._use_up(query, cache_id, row, range(first, stop)))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _use_up(self, query: Query, cache_id: int, row: int, tensors: range) -> None:
+        with contextlib.suppress(ClosedError):
+            if (entry := self._entries.get(cache_id)) and row in entry.unpulled:
+                name, left = entry.unpulled[row]
+                left -= {tensor for tensor in left if tensor in tensors}
+                if not left:
+                    await self.remove_key(name)
+            query.answer(None)
+
+
+def _described(name: Name) -> str:
+    kind, first, second = name
+    if kind == "row":
+        return f"cache {first} with a row {second}"
+    return f"blocks cache of model {second}" if kind == "blocks" else f"{kind} {first} of model {second}"

@@ -1,0 +1,106 @@
+"""Links to other clusters, by their ids."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable, Mapping
+
+from ...control.address import Address
+from ...engine.engine import Engine
+from ...engine.peer import Peer
+from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
+from .._failures import code_for, log
+from ._status import LLMException, LLMStatusCode
+
+Outcome = tuple[LLMStatusCode, list[LLMStatusCode]]
+
+
+def engine_name(cluster_id: int) -> str:
+    return f"cluster {cluster_id}"
+
+
+class Clusters:
+    """Lives on the engine's loop. Its links are the engine's own, so both ends know of one."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._core = engine._running().core
+
+    def linked(self, cluster_id: int) -> Peer | None:
+        peer = self._engine.peers.get(engine_name(cluster_id))
+        return peer if peer and self._is_open(peer) else None
+
+    def peer(self, cluster_id: int) -> Peer:
+        if peer := self.linked(cluster_id):
+            return peer
+        self._engine._running()
+        raise PeerLostError(f"cluster {cluster_id} is not linked, or no longer")
+
+    async def check(self, cluster_id: int) -> None:
+        self.peer(cluster_id)
+
+    async def link(self, cluster_id: int, address: Address, timeout: float) -> Peer:
+        before = self._engine.peers.values()
+        peer = await self._engine.link(address, timeout=timeout)
+        if peer.name != engine_name(cluster_id):
+            if peer not in before:
+                await self._engine.unlink(peer, force=True)
+            raise InvalidArgumentError(f"{peer.name!r} listens at {address}, not cluster {cluster_id}")
+        return peer
+
+    async def unlink(self, cluster_id: int, timeout: float | None = None, *, force: bool = False) -> None:
+        """Either end ends the link for both, so the other end's call finds nothing to do."""
+        if peer := self._engine.peers.get(engine_name(cluster_id)):
+            try:
+                await self._engine.unlink(peer, force=force, timeout=timeout)
+            except PeerLostError as error:
+                log.info("the link had ended already: %s", error)
+
+    async def link_all(self, clusters: Iterable[tuple[int, Address]], timeout: float) -> Outcome:
+        async def link(cluster_id: int, address: Address) -> LLMStatusCode:
+            if self.linked(cluster_id):
+                log.warning("link_clusters: cluster %d is linked already", cluster_id)
+                return LLMStatusCode.LLM_ALREADY_LINK
+            linking = self.link(cluster_id, address, timeout)
+            return await _code("link_clusters", linking, LLMStatusCode.LLM_LINK_FAILED)
+
+        return await _outcome(link(*cluster) for cluster in clusters)
+
+    async def unlink_all(self, cluster_ids: Iterable[int], timeout: float, force: bool) -> Outcome:
+        return await _outcome(
+            _code("unlink_clusters", self.unlink(each, timeout, force=force), LLMStatusCode.LLM_UNLINK_FAILED)
+            for each in cluster_ids
+        )
+
+    async def listen_at(self, address: Address | None) -> None:
+        """Move the listener, or stop it. If the new address cannot be had, the old one stays."""
+        if linked := [name for name, peer in self._engine.peers.items() if self._is_open(peer)]:
+            raise LLMException(
+                f"switch_role failed: unlink from {', '.join(linked)} first",
+                status_code=LLMStatusCode.LLM_EXIST_LINK,
+            )
+        listener = self._engine._running().doorway._listener
+        before = listener and listener._socket.getsockname()[:2]
+        await self._engine.stop_listening()
+        try:
+            if address:
+                await self._engine.listen(address)
+        except KVFlowError:
+            if before:
+                await self._engine.listen(before)
+            raise
+
+    def _is_open(self, peer: Peer) -> bool:
+        return self._core.link_is_open(peer._home.link)
+
+
+async def _code(call: str, work: Awaitable[object], failure: LLMStatusCode) -> LLMStatusCode:
+    codes: Mapping[type[KVFlowError], LLMStatusCode] = {KVFlowError: failure}
+    try:
+        await work
+    except KVFlowError as error:
+        return code_for(call, error, codes)
+    return LLMStatusCode.LLM_SUCCESS
+
+
+async def _outcome(calls: Iterable[Awaitable[LLMStatusCode]]) -> Outcome:
+    codes = list(await asyncio.gather(*calls))
+    return next(filter(None, codes), LLMStatusCode.LLM_SUCCESS), codes

@@ -1,0 +1,115 @@
+"""The collective `link`: each member dials those of lower rank, and waits for those of higher."""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from ..._time import deadline
+from ...control.address import Address
+from ...control.listener import Listener
+from ...engine.engine import Engine
+from ...engine.queries import Query
+from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
+from .._failures import log
+from ._clusters import Clusters
+from ._rank_table import meeting_places
+
+_JOIN = "datadist.join"
+
+
+class RegisterMemStatus(Enum):
+    OK = 0
+    PREPARING = 1
+    FAILED = 2
+
+
+@dataclass(frozen=True)
+class _Comm:
+    others: set[int]
+    joining: asyncio.Task[RegisterMemStatus]
+
+
+class Comms:
+    """Lives on the engine's loop."""
+
+    def __init__(self, engine: Engine, clusters: Clusters, cluster_id: int, timeout: float) -> None:
+        self._engine = engine
+        self._parts = engine._running()
+        self._clusters = clusters
+        self._cluster_id = cluster_id
+        self._timeout = timeout
+        self._ids = itertools.count(1)
+        self._comms: dict[int, _Comm] = {}
+        self._listeners: dict[Address, Listener] = {}
+        self._arrivals: defaultdict[int, asyncio.Queue[Query]] = defaultdict(asyncio.Queue)
+        self._parts.queries.handlers[_JOIN] = self._arrived
+
+    async def link(self, name: str, ranks: Mapping[int, int], rank_table: str) -> int:
+        places = meeting_places(rank_table)
+        if missing := set(ranks.values()) - set(places):
+            raise InvalidArgumentError(f"the rank table has no rank {min(missing)}")
+        own = ranks[self._cluster_id]
+        lower = {cluster: places[rank] for cluster, rank in ranks.items() if rank < own}
+        higher = [cluster for cluster, rank in ranks.items() if rank > own]
+        if higher:
+            await self._listen(places[own])
+        comm_id = next(self._ids)
+        self._comms[comm_id] = _Comm({*lower, *higher}, asyncio.create_task(self._join(name, lower, higher)))
+        return comm_id
+
+    async def status(self, comm_id: int) -> RegisterMemStatus:
+        joining = self._comm(comm_id).joining
+        return joining.result() if joining.done() else RegisterMemStatus.PREPARING
+
+    async def unlink(self, comm_id: int) -> None:
+        comm = self._comm(comm_id)
+        del self._comms[comm_id]
+        comm.joining.cancel()
+        await asyncio.wait([comm.joining])
+        for cluster in comm.others.difference(*(other.others for other in self._comms.values())):
+            await self._clusters.unlink(cluster)
+
+    async def close(self) -> None:
+        while self._listeners:
+            self._listeners.popitem()[1].close()
+        while self._comms:
+            self._comms.popitem()[1].joining.cancel()
+
+    def _comm(self, comm_id: int) -> _Comm:
+        if comm_id not in self._comms:
+            raise PeerLostError(f"there is no link with the id {comm_id}")
+        return self._comms[comm_id]
+
+    async def _listen(self, address: Address) -> None:
+        """A second door to the engine, whose own listener belongs to `listen_ip_info` and `switch_role`."""
+        if address not in self._listeners and str(address) != self._engine.address:
+            settings = self._engine._settings
+            self._listeners[address] = await Listener.open(
+                address, self._parts.doorway._lobby.accept, guarded=bool(settings.secret) or settings.insecure
+            )
+
+    async def _join(self, name: str, lower: Mapping[int, Address], higher: list[int]) -> RegisterMemStatus:
+        try:
+            for cluster, address in lower.items():
+                peer = self._clusters.linked(cluster)
+                peer = peer or await self._clusters.link(cluster, address, self._timeout)
+                await peer._ask("joining", [_JOIN, self._cluster_id], self._timeout)
+            for cluster in higher:
+                await self._admit(cluster)
+        except KVFlowError as error:
+            log.warning("link %r failed: %s", name, error)
+            return RegisterMemStatus.FAILED
+        return RegisterMemStatus.OK
+
+    def _arrived(self, query: Query, cluster_id: int) -> None:
+        self._arrivals[cluster_id].put_nowait(query)
+
+    async def _admit(self, cluster_id: int) -> None:
+        async with deadline(self._timeout, lambda: f"waiting for cluster {cluster_id} to call link"):
+            query = await self._arrivals[cluster_id].get()
+            while not self._parts.core.link_is_open(query.link):  # That attempt was given up.
+                query = await self._arrivals[cluster_id].get()
+        query.answer(None)

@@ -1,0 +1,140 @@
+"""One cluster: its start and end, and its links."""
+
+import atexit
+import threading
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NoReturn
+
+from .._failures import unsupported
+from ._checks import INT32, UINT32, UINT64, each_typed, integer, require, typed
+from ._clusters import Outcome
+from ._collective import RegisterMemStatus
+from ._config import LLMClusterInfo, LLMRole, unpacked
+from ._manager import CacheManager
+from ._node import Node
+from ._options import Options, listen_address
+from ._status import LLMException, reported
+
+OLD_INTERFACE = "it belongs to the older interface; use LLMDataDist.cache_manager"
+
+_LONGEST_COMM_NAME = 127
+
+
+class LLMDataDist:
+    """A cluster's engine. A process has one at a time, which is finalized at exit."""
+
+    _live: ClassVar[Node | None] = None
+    _starting: ClassVar[threading.Lock] = threading.Lock()
+
+    def __init__(self, role: LLMRole, cluster_id: int) -> None:
+        typed(role, "role", LLMRole)
+        self._cluster_id = integer(cluster_id, "cluster_id", UINT64)
+        self._manager: CacheManager | None = None
+
+    @property
+    def cluster_id(self) -> int:
+        return self._cluster_id
+
+    @property
+    def cache_manager(self) -> CacheManager:
+        if self._manager is None:
+            raise RuntimeError("this LLMDataDist is not initialized; call init() first")
+        return self._manager
+
+    @property
+    def kv_cache_manager(self) -> NoReturn:
+        unsupported("kv_cache_manager", OLD_INTERFACE)()
+
+    @property
+    def _node(self) -> Node:
+        return self.cache_manager._node
+
+    @reported("init")
+    def init(self, options: dict[str, str]) -> None:
+        """Start, and listen if the options say where. A second call does nothing."""
+        with self._starting:
+            if self._manager:
+                return
+            if self._live and self._live.running:
+                raise LLMException("init failed: finalize this process's other LLMDataDist first")
+            LLMDataDist._live = node = Node(self._cluster_id, Options.parse(options))
+            self._manager = CacheManager(node)
+            atexit.register(self.finalize)
+
+    def finalize(self) -> None:
+        """Abort what is in flight, end all links and let go of all memory."""
+        manager, self._manager = self._manager, None
+        if manager:
+            atexit.unregister(self.finalize)
+            manager._node.close()
+
+    @reported("link_clusters")
+    def link_clusters(self, clusters: Sequence[LLMClusterInfo], timeout: int = 3000) -> Outcome:
+        """Dial them all at once, for `timeout` ms. Gives the first failure, and a code for each."""
+        node, targets = self._node, []
+        for cluster_id, cluster in zip(_ids(clusters), clusters, strict=True):
+            require(
+                len(cluster.remote_ip_info_list) == 1,
+                f"cluster {cluster_id} needs one call of append_remote_ip_info",
+            )
+            targets.append((cluster_id, unpacked(*cluster.remote_ip_info_list[0])))
+        return node.run(node.clusters.link_all(targets, _seconds(timeout)))
+
+    @reported("unlink_clusters")
+    def unlink_clusters(
+        self, clusters: Sequence[LLMClusterInfo], timeout: int = 3000, force: bool = False
+    ) -> Outcome:
+        """End the links at both ends: once their transfers have finished, or at once with `force`."""
+        node = self._node
+        return node.run(
+            node.clusters.unlink_all(_ids(clusters), _seconds(timeout), typed(force, "force", bool))
+        )
+
+    @reported("check_link_status")
+    def check_link_status(self, remote_cluster_id: int) -> None:
+        """Raise LLM_NOT_YET_LINK unless that cluster is linked."""
+        self._node.run(self._node.clusters.check(integer(remote_cluster_id, "remote_cluster_id", UINT64)))
+
+    @reported("switch_role")
+    def switch_role(self, role: LLMRole, switch_options: dict[str, str] | None = None) -> None:
+        """Listen where the options say, or else stop listening. No link may be open."""
+        node = self._node
+        typed(role, "role", LLMRole)
+        options = typed(switch_options, "switch_options", dict, type(None)) or {}
+        node.run(node.clusters.listen_at(listen_address(options)))
+
+    @reported("link")
+    def link(self, comm_name: str, cluster_rank_info: Mapping[int, int], rank_table: str) -> int:
+        """Begin to link to all the other clusters, which call this too. Poll `query_register_mem_status`."""
+        node = self._node
+        require(
+            0 < len(typed(comm_name, "comm_name", str)) <= _LONGEST_COMM_NAME,
+            f"comm_name must have 1 to {_LONGEST_COMM_NAME} characters",
+        )
+        ranks = {
+            integer(cluster, "a cluster id", UINT64): integer(rank, "a rank", UINT32)
+            for cluster, rank in typed(cluster_rank_info, "cluster_rank_info", dict).items()
+        }
+        require(
+            self._cluster_id in ranks and len(set(ranks.values())) == len(ranks) > 1,
+            f"cluster {self._cluster_id} and at least one other need distinct ranks, unlike {ranks}",
+        )
+        return node.run(node.comms.link(comm_name, ranks, typed(rank_table, "rank_table", str)))
+
+    @reported("query_register_mem_status")
+    def query_register_mem_status(self, comm_id: int) -> RegisterMemStatus:
+        return self._node.run(self._node.comms.status(integer(comm_id, "comm_id", UINT64)))
+
+    @reported("unlink")
+    def unlink(self, comm_id: int) -> None:
+        self._node.run(self._node.comms.unlink(integer(comm_id, "comm_id", UINT64)))
+
+
+def _ids(clusters: Sequence[LLMClusterInfo]) -> list[int]:
+    clusters = each_typed(clusters, "clusters", LLMClusterInfo)
+    return [integer(cluster.remote_cluster_id, "remote_cluster_id", UINT64) for cluster in clusters]
+
+
+def _seconds(timeout: int) -> float:
+    require(integer(timeout, "timeout", INT32) > 0, f"timeout must be above 0 ms, not {timeout}")
+    return timeout / 1000

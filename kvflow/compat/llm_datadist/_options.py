@@ -1,0 +1,69 @@
+"""Reads the options that `init` and `switch_role` are given."""
+
+import json
+from dataclasses import dataclass
+from typing import Self
+
+from ...control.address import Address, parse_address
+from ...errors import InvalidArgumentError
+from .._failures import log
+from .._protocols import transports_for
+from ._caches import Placement
+from ._checks import typed
+from ._pools import Pool
+
+_POOLS = {Placement.DEVICE: "llm.MemPoolConfig", Placement.HOST: "llm.HostMemPoolConfig"}
+_FOR_THE_DEVICES_NIC = ("llm.RdmaTrafficClass", "llm.RdmaServiceLevel", "llm.GlobalResourceConfig")
+_HCCL_CONNECT_TIMEOUT = 120
+
+
+@dataclass(frozen=True)
+class Options:
+    listen: Address | None
+    transports: list[str] | None
+    remote_access: bool
+    transfer_timeout: float
+    link_timeout: float
+    pools: dict[Placement, Pool]
+
+    @classmethod
+    def parse(cls, options: dict[str, str]) -> Self:
+        listen = listen_address(typed(options, "options", dict))
+        if ignored := [key for key in _FOR_THE_DEVICES_NIC if key in options]:
+            log.warning("ignoring %s: kvflow does not use the NPU's own network", ", ".join(ignored))
+        implied = "llm.LocalCommRes" in options or "llm.TransferBackend" in options
+        device = _number(options, "ge.session_device_id")
+        return cls(
+            listen=listen,
+            transports=transports_for(options.get("llm.TransferBackend", "")),
+            remote_access=bool(_number(options, "llm.EnableRemoteCacheAccessible", int(implied))),
+            transfer_timeout=(_number(options, "llm.SyncKvCacheWaitTime") or 1000) / 1000,
+            link_timeout=_number(options, "llm.LinkTotalTime") or _HCCL_CONNECT_TIMEOUT,
+            pools={
+                placement: Pool(placement, _pool_nbytes(key, options[key]), device)
+                for placement, key in _POOLS.items()
+                if options.get(key)
+            },
+        )
+
+
+def listen_address(options: dict[str, str]) -> Address | None:
+    return parse_address(text) if (text := options.get("llm.listenIpInfo")) else None
+
+
+def _number(options: dict[str, str], key: str, default: int | None = None) -> int | None:
+    if key not in options:
+        return default
+    if not str(options[key]).isdecimal():
+        raise InvalidArgumentError(f"option {key} must be a whole number, not {options[key]!r}")
+    return int(options[key])
+
+
+def _pool_nbytes(key: str, text: str) -> int:
+    try:
+        nbytes = json.loads(text)["memory_size"]
+    except (ValueError, TypeError, KeyError):
+        nbytes = None
+    if not isinstance(nbytes, int) or nbytes < 0:
+        raise InvalidArgumentError(f'option {key} must be JSON such as {{"memory_size": 1024}}, not {text!r}')
+    return nbytes
