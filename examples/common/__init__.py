@@ -9,10 +9,14 @@ import numpy as np
 import kvflow
 
 
-def parse_device(description: str | None) -> str:
+def device_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cpu", help="cpu, or npu:N, which needs torch_npu")
-    return parser.parse_args().device
+    return parser
+
+
+def parse_device(description: str | None) -> str:
+    return device_parser(description).parse_args().device
 
 
 class PagedMemory:
