@@ -28,6 +28,7 @@ class Member:
     """A `Membership`. One task makes all requests, so a cancelled caller cannot put them out of order."""
 
     def __init__(self, backend: Backend, lease: float) -> None:
+        self.on_session: set[Callable[[], None]] = set()
         self._backend = backend
         self._lease = lease
         self._held: dict[str, bytes] = {}
@@ -168,6 +169,8 @@ class Member:
         self._trouble = str(error)
 
     async def _use(self, session: Session) -> None:
+        for tell in self.on_session:
+            tell()
         # Views go first, so that a publish that was waiting shows in them when it returns.
         self._due = {(self._sync_view, prefix): [] for prefix in self._views} | self._due
         for key in self._held:

@@ -10,6 +10,9 @@ View = Mapping[str, Any]
 class Membership(Protocol):
     """One member's use of a registry. It reconnects by itself. Callers bound the waits by cancelling."""
 
+    # Called on each connection, before anything is published again. The others may have gone on without it.
+    on_session: set[Callable[[], None]]
+
     async def publish(self, key: str, value: Any) -> None:
         """Hold a msgpack value under `key` while this member lives, through restarts of the registry.
 

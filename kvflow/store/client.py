@@ -4,7 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from .._native import Grant
 from ..engine.parts import Parts
@@ -51,30 +52,32 @@ class Client:
             ):
                 sizes[row] = nbytes
 
-        await self._search(keys, visit, sizes, -1, timeout)
+        await self._search(keys, visit, sizes, timeout)
         return sizes
 
-    async def get(self, keys: list[bytes], into: Values, grant: Grant, timeout: float) -> list[bool]:
-        found = [False] * len(keys)
+    async def get(self, keys: list[bytes], into: Values, grant: Grant, timeout: float) -> list[int]:
+        """Each value's size, or -1. A value that `into` does not take is not loaded."""
+        sizes = [-1] * len(keys)
 
         async def visit(node: Contact, rows: list[int]) -> None:
             with node.loan() as name:
                 theirs, entries = await node.ask("read", name, node.left, [keys[row] for row in rows])
                 hits = [(row, entry) for row, entry in zip(rows, entries, strict=True) if entry]
-                for row, (nbytes, *_) in hits:
-                    if nbytes != into.sizes[row]:
-                        raise InvalidArgumentError(
-                            f"the value of key {row} has {nbytes:,} bytes, "
-                            f"but its destination {into.sizes[row]:,}"
-                        )
-                if hits:
-                    plans = plan_of(entry for _, entry in hits), into.plan([row for row, _ in hits])
-                    await node.move(self.parts.core.pull, Grant.decode(theirs), plans[0], grant, plans[1])
-            for row, _ in hits:
-                found[row] = True
+                taken = {
+                    row: entry
+                    for row, entry in hits
+                    if entry[0] == into.sizes[row] or into.takes(row, entry[0])
+                }
+                if taken:
+                    ours = into.fronts(list(taken), [entry[0] for entry in taken.values()])
+                    await node.move(
+                        self.parts.core.pull, Grant.decode(theirs), plan_of(taken.values()), grant, ours
+                    )
+            for row, entry in hits:
+                sizes[row] = entry[0]
 
-        await self._search(keys, visit, found, False, timeout)
-        return found
+        await self._search(keys, visit, sizes, timeout)
+        return sizes
 
     async def put(
         self, keys: list[bytes], values: Values, grant: Grant, replicas: int, pin: float, timeout: float
@@ -121,31 +124,33 @@ class Client:
         return results
 
     async def remove(self, keys: list[bytes], timeout: float) -> list[bool]:
-        removed = [False] * len(keys)
-
-        async def visit(node: Contact, rows: list[int]) -> None:
-            for row, was_there in zip(rows, await node.ask("remove", keys), strict=True):
-                removed[row] |= was_there
-
         # Replicas and stand-ins may be anywhere.
-        if keys and (members := self.members):
-            everywhere = {number: list(range(len(keys))) for number in range(len(members))}
-            await self._visit_all(
-                ranking_of(members, keys[:1]), everywhere, visit, time.monotonic() + timeout, timeout
-            )
-        return removed
+        answers = await self.ask_all(self.members if keys else [], ["remove", keys], timeout)
+        return list(map(any, zip([False] * len(keys), *answers.values(), strict=True)))
 
-    async def _search(
-        self, keys: list[bytes], visit: Visit, results: Sequence[object], miss: object, timeout: float
-    ) -> None:
-        """Visit nodes until no result is a miss, or no node is left that may have it."""
+    async def ask_all(self, members: list[Member], query: list[Any], timeout: float) -> dict[Member, Any]:
+        """The answers of those that gave one."""
+        answers = {}
+
+        async def visit(node: Contact, _: list[int]) -> None:
+            answers[node.member] = await node.ask(*query)
+
+        if members:
+            everywhere: dict[int, list[int]] = {number: [] for number in range(len(members))}
+            await self._visit_all(
+                ranking_of(members, []), everywhere, visit, time.monotonic() + timeout, timeout
+            )
+        return answers
+
+    async def _search(self, keys: list[bytes], visit: Visit, sizes: list[int], timeout: float) -> None:
+        """Visit nodes until every key has a size, or no node is left that may have it."""
         ends, ranking = time.monotonic() + timeout, self._ranking(keys, timeout)
         rows = list(range(len(keys)))
         while ranking and (places := ranking.next_places(rows)):
             await self._visit_all(ranking, places, visit, ends, timeout)
-            if miss not in results:
+            if -1 not in sizes:
                 return
-            rows = [row for row in rows if results[row] == miss]
+            rows = [row for row in rows if sizes[row] < 0]
 
     def _ranking(self, keys: list[bytes], timeout: float) -> Ranking | None:
         now = time.monotonic()

@@ -68,7 +68,8 @@ class Contact:
                 await self.move(
                     self._parts.core.push, grant, ours, Grant.decode(theirs), plan_of(room.values())
                 )
-                for at, first in zip(room, await self.ask("commit", name), strict=True):
+                labels = values.labels and [values.labels[rows[at]] for at in room]
+                for at, first in zip(room, await self.ask("commit", name, labels), strict=True):
                     answers[at] = "stored" if first else "exists"
         return list(answers)
 

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Sequence
 
 from .arena import Arena, rounded
+from .labels import Labels
 
 # The value's size, then its extents. Plain tuples keep a key under 400 bytes, and out of the collector's way.
 Entry = tuple[int, ...]
@@ -14,6 +15,7 @@ Entry = tuple[int, ...]
 class Index:
     def __init__(self, capacity: int) -> None:
         self.evictions = 0
+        self.labels = Labels()
         self._arena = Arena(capacity)
         self._capacity = self._arena.free_nbytes
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # Least recently used first.
@@ -62,6 +64,7 @@ class Index:
 
     def remove(self, key: bytes) -> bool:
         self._pins.pop(key, None)
+        self.labels.discard(key)
         if entry := self._entries.pop(key, None):
             self._removed.add(entry) if entry in self._readers else self.free(entry)
         return entry is not None

@@ -60,9 +60,9 @@ def encoded(keys: Sequence[Key]) -> list[bytes]:
 
 
 def digests(namespace: str, layout: Layout | None, keys: list[bytes]) -> list[bytes]:
-    return list(map(xxhash.xxh3_128_digest, map(_scope(namespace, layout).__add__, keys)))
+    return list(map(xxhash.xxh3_128_digest, map(scope_of(namespace, layout).__add__, keys)))
 
 
 @functools.lru_cache(maxsize=256)
-def _scope(namespace: str, layout: Layout | None) -> bytes:
+def scope_of(namespace: str, layout: Layout | None) -> bytes:
     return xxhash.xxh3_128_digest(msgpack.packb([namespace, layout]))

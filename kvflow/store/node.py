@@ -41,6 +41,7 @@ class Node:
         self._verbs: dict[str, Callable[..., None]] = {
             "has": self._has,
             "remove": self._remove,
+            "labels": self._labels,
             "read": self._read,
             "write": self._write,
             "commit": self._commit,
@@ -48,11 +49,13 @@ class Node:
         }
         parts.queries.handlers[self.name] = lambda query, verb, *rest: self._verbs[verb](query, *rest)
         parts.on_unlinked.add(self._unlinked)
+        parts.membership.on_session.add(self._rejoining)
 
     async def close(self) -> None:
         parts = self._parts
         del parts.queries.handlers[self.name]
         parts.on_unlinked.discard(self._unlinked)
+        parts.membership.on_session.discard(self._rejoining)
         loans, self._loans = self._loans.values(), {}
         for loan in loans:
             if loan.timer:
@@ -67,10 +70,24 @@ class Node:
     def _has(self, query: Query, keys: list[bytes], touch: bool) -> None:
         query.answer([entry[0] if entry else _MISSING for entry in self.index.find(keys)])
         if touch:
-            self.index.touch(keys)
+            self._asked_for(keys)
 
-    def _remove(self, query: Query, keys: list[bytes]) -> None:
-        query.answer([self.index.remove(key) for key in keys])
+    def _remove(self, query: Query, keys: list[bytes], lease: float = 0) -> None:
+        """None for a labelled key that stays, since it was asked for in the last `lease` seconds."""
+        leased = self.index.labels.asked_within(keys, seconds(lease, "lease"))
+        query.answer([None if key in leased else self.index.remove(key) for key in keys])
+
+    def _labels(self, query: Query, prefix: bytes, start: int) -> None:
+        query.answer(self.index.labels.page(prefix, start))
+
+    def _asked_for(self, keys: list[bytes]) -> None:
+        self.index.touch(keys)
+        self.index.labels.asked_for(keys)
+
+    def _rejoining(self) -> None:
+        """A labelled value may have been replaced or removed while the others did not see this node."""
+        for key in self.index.labels.every_key():
+            self.index.remove(key)
 
     def _read(self, query: Query, name: bytes, ttl: float, keys: list[bytes]) -> None:
         found = self.index.find(keys)
@@ -78,7 +95,7 @@ class Node:
         loan = self._lend(query, name, ttl, _READ, entries)
         self.index.hold(entries)
         query.answer([loan and loan.grant.encode(), found])
-        self.index.touch(keys)
+        self._asked_for(keys)
 
     def _write(
         self, query: Query, name: bytes, ttl: float, keys: list[bytes], sizes: list[int], pin: float
@@ -103,11 +120,17 @@ class Node:
             ]
         )
 
-    def _commit(self, query: Query, name: bytes) -> None:
+    def _commit(self, query: Query, name: bytes, labels: Sequence[bytes] = ()) -> None:
         def publish(loan: _Loan) -> None:
-            query.answer(list(map(self.index.insert, loan.fresh, loan.entries)))
+            firsts = list(map(self.index.insert, loan.fresh, loan.entries))
+            for key, label, first in zip(loan.fresh, labels, firsts, strict=False):
+                if first:
+                    self.index.labels.add(key, label)
+            query.answer(firsts)
             self.index.touch(loan.keys or (), loan.pin)
 
+        if not set(map(type, labels)) <= {bytes}:
+            raise ProtocolError("a label is not bytes")
         if (query.link, name) not in self._loans:
             raise ExpiredError("the put took too long")
         self._take_back((query.link, name), publish)

@@ -276,9 +276,10 @@ class Store:
         )
 
     async def _get(self, keys: list[bytes], into: Values, timeout: float | None) -> list[bool]:
-        return await self._with(
+        sizes = await self._with(
             into, timeout, lambda client, grant, left: client.get(keys, into, grant, left)
         )
+        return [nbytes >= 0 for nbytes in sizes]
 
     async def _with(
         self, values: Values, timeout: float | None, work: Callable[[Client, Grant, float], Awaitable[T]]

@@ -1,7 +1,7 @@
 """The caller's side of a batch: where each value's bytes lie."""
 
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from .._native import Grant, Pattern, Plan, block_ids, host_buffer
@@ -13,8 +13,8 @@ from ..memory.places import ORDINARY, common_place
 from ..memory.planner import Piece, logical_pattern, walk
 from ..memory.tensors import tensor_of
 
-_MOST_PIECES = 1 << 18
-_FIRST_BLOCK = block_ids([0], 1, False, "")
+MOST_PIECES = 1 << 18
+FIRST_BLOCK = block_ids([0], 1, False, "")
 
 
 class Values:
@@ -22,6 +22,7 @@ class Values:
 
     sizes: list[int]
     gates: Gates
+    labels: Sequence[bytes] = ()  # What nodes keep beside the values, if anything.
 
     def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
         raise NotImplementedError
@@ -29,6 +30,33 @@ class Values:
     def plan(self, rows: Sequence[int]) -> Plan:
         """Those values, one after another."""
         raise NotImplementedError
+
+    def takes(self, row: int, nbytes: int) -> bool:
+        """Whether to load a value that differs in size from its destination."""
+        raise InvalidArgumentError(
+            f"the value of key {row} has {nbytes:,} bytes, but its destination {self.sizes[row]:,}"
+        )
+
+    def fronts(self, rows: Sequence[int], sizes: Sequence[int]) -> Plan:
+        """As `plan`, for values of sizes that it takes."""
+        return self.plan(rows)
+
+
+@contextlib.asynccontextmanager
+async def private_grant(
+    parts: Parts, owner: object, extents: Iterable[tuple[int, int, int]], place: int
+) -> AsyncIterator[Grant]:
+    """Nothing touches the memory on its behalf once this has ended."""
+    parts.devices.use(place)
+    grant = parts.core.grant(owner, 1, extents, 0, b"", place)
+    try:
+        yield grant
+    finally:
+        if parts.core.usable:
+            try:
+                await parts.operations.wait([parts.core.revoke(grant)])
+            finally:
+                parts.core.release(grant)
 
 
 class Blocks(Values):
@@ -73,26 +101,16 @@ class Buffers(Values):
                     ]
                 )
             )
-            if len(self._extents) > _MOST_PIECES:
-                raise InvalidArgumentError(f"one call takes at most {_MOST_PIECES:,} buffers")
+            if len(self._extents) > MOST_PIECES:
+                raise InvalidArgumentError(f"one call takes at most {MOST_PIECES:,} buffers")
         self._place = common_place(self._places or {ORDINARY}, (address for address, _, _ in self._extents))
         self.gates = gates_on([] if self._place < 0 else [self._place], stream)
 
-    @contextlib.asynccontextmanager
-    async def granted(self, parts: Parts) -> AsyncIterator[Grant]:
-        parts.devices.use(self._place)
-        grant = parts.core.grant(self._owners, 1, self._extents, 0, b"", self._place)
-        try:
-            yield grant
-        finally:
-            if parts.core.usable:
-                try:
-                    await parts.operations.wait([parts.core.revoke(grant)])
-                finally:
-                    parts.core.release(grant)
+    def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
+        return private_grant(parts, self._owners, self._extents, self._place)
 
     def plan(self, rows: Sequence[int]) -> Plan:
-        return Plan().add(Pattern([piece for row in rows for piece in self._pieces[row]], 1), _FIRST_BLOCK)
+        return Plan().add(Pattern([piece for row in rows for piece in self._pieces[row]], 1), FIRST_BLOCK)
 
     def _add(self, part: Any, writing: bool) -> int:
         owner: object

@@ -1,0 +1,191 @@
+"""Values that are known only by addresses and sizes. Their pieces are handled as arrays."""
+
+import array
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy
+from numpy.typing import NDArray
+
+from .._native import Grant, Pattern, Plan
+from ..engine.ordering import gates_on
+from ..engine.parts import Parts
+from ..errors import InvalidArgumentError
+from ..memory.places import ORDINARY, common_place, place_for
+from .values import FIRST_BLOCK, MOST_PIECES, Values, private_grant
+
+Numbers = NDArray[numpy.int64]
+
+_BEYOND_ANY_ADDRESS = 1 << 62
+_BEYOND_ANY_SIZE = 1 << 44
+
+
+class _Areas:
+    """Stretches of memory in one place, in order and apart, as the tensors of one grant."""
+
+    def __init__(self, starts: Numbers, ends: Numbers, place: int) -> None:
+        self.starts, self._ends, self._place = starts, ends, place
+        self._grant: Grant | None = None
+        self._opened = contextlib.AsyncExitStack()
+        self._users = 0
+        self._idle = asyncio.Event()
+
+    @classmethod
+    def covering(cls, starts: Numbers, ends: Numbers) -> Self:
+        order = starts.argsort()
+        starts, reach = starts[order], numpy.maximum.accumulate(ends[order])
+        first = numpy.ones(len(starts), bool)
+        first[1:] = starts[1:] > reach[:-1]
+        addresses = starts[first].tolist()
+        place = common_place({place_for(address, None) for address in addresses} or {ORDINARY}, addresses)
+        return cls(starts[first], reach[numpy.roll(first, -1)], place)
+
+    def find(self, starts: Numbers, ends: Numbers) -> Numbers | None:
+        """The stretch that holds each piece, if all are held."""
+        found = self.starts.searchsorted(starts, "right") - 1
+        return found if (found >= 0).all() and (ends <= self._ends[found]).all() else None
+
+    @contextlib.asynccontextmanager
+    async def granted(self, parts: Parts) -> AsyncIterator[Grant]:
+        if self._grant is None:
+            extents = zip(self.starts.tolist(), itertools.repeat(0), (self._ends - self.starts).tolist())
+            self._grant = await self._opened.enter_async_context(
+                private_grant(parts, None, extents, self._place)
+            )
+        self._users += 1
+        self._idle.clear()
+        try:
+            yield self._grant
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._idle.set()
+
+    async def close(self) -> None:
+        try:
+            if self._users:
+                await self._idle.wait()
+        finally:
+            await self._opened.aclose()
+
+
+class Registered:
+    """Buffers that stay granted between calls, so that RDMA pins them once."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, tuple[int, int]] = {}  # End and place, by start.
+        self._areas: dict[int, _Areas] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+
+    async def add(self, address: int, nbytes: int) -> None:
+        if not (0 < address < _BEYOND_ANY_ADDRESS and 0 < nbytes < _BEYOND_ANY_SIZE):
+            raise InvalidArgumentError(f"{nbytes:,} bytes at {address:#x} cannot be a buffer")
+        for start, (end, _) in self._buffers.items():
+            if start < address + nbytes and address < end:
+                raise InvalidArgumentError(f"the buffer at {address:#x} overlaps the one at {start:#x}")
+        place = place_for(address, None)
+        self._buffers[address] = address + nbytes, place
+        self._retire(place)
+
+    async def remove(self, address: int) -> None:
+        """It returns once the calls that began while the buffer was registered have ended."""
+        if address not in self._buffers:
+            raise InvalidArgumentError(f"no registered buffer starts at {address:#x}")
+        self._retire(self._buffers.pop(address)[1])
+        if self._closing:
+            await asyncio.wait(self._closing)
+
+    def areas_in(self, place: int) -> _Areas | None:
+        if place not in self._areas:
+            bounds = sorted((start, end) for start, (end, where) in self._buffers.items() if where == place)
+            if not bounds:
+                return None
+            starts, ends = numpy.array(bounds, numpy.int64).T.copy()
+            self._areas[place] = _Areas(starts, ends, place)
+        return self._areas[place]
+
+    def _retire(self, place: int) -> None:
+        if areas := self._areas.pop(place, None):
+            self._closing.add(task := asyncio.create_task(areas.close()))
+            task.add_done_callback(self._closing.discard)
+
+
+class Addresses(Values):
+    """For each value, its pieces' addresses and sizes. A `roomy` destination also takes a smaller value."""
+
+    def __init__(
+        self,
+        addresses: Sequence[Sequence[int]],
+        sizes: Sequence[Sequence[int]],
+        registered: Registered,
+        *,
+        roomy: bool = False,
+    ) -> None:
+        counts = list(map(len, addresses))
+        if counts != list(map(len, sizes)):
+            raise InvalidArgumentError("the lists of addresses and of sizes differ in length")
+        if sum(counts) > MOST_PIECES:
+            raise InvalidArgumentError(f"a value has at most {MOST_PIECES:,} pieces")
+        starts, runs = _flat(addresses, _BEYOND_ANY_ADDRESS), _flat(sizes, _BEYOND_ANY_SIZE)
+        filled = runs > 0
+        self._registered, self._roomy = registered, roomy
+        self._starts, self._runs = starts[filled], runs[filled]
+        if not self._starts.all():
+            raise InvalidArgumentError("a buffer's address is 0")
+        self._bounds = _totals(filled)[_totals(counts)]  # Of each value's pieces.
+        self._before = _totals(self._runs)  # The bytes of all earlier pieces.
+        self.sizes = numpy.diff(self._before[self._bounds]).tolist()
+        self._place = place_for(int(self._starts[0]), None) if len(self._starts) else ORDINARY
+        self.gates = gates_on([] if self._place < 0 else [self._place], None)
+
+    @contextlib.asynccontextmanager
+    async def granted(self, parts: Parts) -> AsyncIterator[Grant]:
+        starts, ends = self._starts, self._starts + self._runs
+        async with contextlib.AsyncExitStack() as stack:
+            areas = self._registered.areas_in(self._place)
+            if not areas or (tensors := areas.find(starts, ends)) is None:
+                areas = _Areas.covering(starts, ends)
+                stack.push_async_callback(areas.close)
+                tensors = areas.find(starts, ends)
+            assert tensors is not None
+            self._tensors, self._offsets = tensors, starts - areas.starts[tensors]
+            yield await stack.enter_async_context(areas.granted(parts))
+
+    def takes(self, row: int, nbytes: int) -> bool:
+        return self._roomy and nbytes < self.sizes[row]
+
+    def plan(self, rows: Sequence[int]) -> Plan:
+        return self.fronts(rows, [self.sizes[row] for row in rows])
+
+    def fronts(self, rows: Sequence[int], sizes: Sequence[int]) -> Plan:
+        chosen = numpy.array(rows)
+        firsts = self._bounds[chosen]
+        counts = self._bounds[chosen + 1] - firsts
+        pieces = numpy.arange(counts.sum()) + (firsts - _totals(counts)[:-1]).repeat(counts)
+        left = (self._before[firsts] + sizes).repeat(counts) - self._before[pieces]
+        pieces, left = pieces[left > 0], left[left > 0]
+        columns = self._tensors[pieces], self._offsets[pieces], numpy.minimum(self._runs[pieces], left)
+        unstrided: Iterator[Iterable[Any]] = map(itertools.repeat, (0, 0, ()))
+        pattern = Pattern(zip(*(column.tolist() for column in columns), *unstrided, strict=False), 1)
+        return Plan().add(pattern, FIRST_BLOCK)
+
+
+def _flat(lists: Sequence[Sequence[int]], beyond: int) -> Numbers:
+    """Unlike NumPy, `array` raises TypeError for what is not an integer."""
+    flat = array.array("Q")
+    with contextlib.suppress(OverflowError):
+        for numbers in lists:
+            flat.fromlist(numbers if isinstance(numbers, list) else list(numbers))
+        if (found := numpy.frombuffer(flat, numpy.uint64)).max(initial=0) < beyond:
+            return found.view(numpy.int64)
+    raise InvalidArgumentError("an address or a size is negative, or beyond any memory")
+
+
+def _totals(numbers: Any) -> Numbers:
+    """Running sums, from 0."""
+    totals = numpy.zeros(len(numbers) + 1, numpy.int64)
+    numpy.cumsum(numbers, out=totals[1:])
+    return totals

@@ -1,0 +1,145 @@
+"""A store whose names do not determine their values, as `kvflow.compat` needs: they can be listed and reused.
+
+So a removal counts only if every member confirms it, and a node that rejoins drops these values.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from .._native import Grant, Plan
+from ..errors import PeerLostError
+from .client import Client
+from .contact import Put
+from .keys import digests, scope_of
+from .placement import Member
+from .store import Store
+from .values import Buffers, Values
+
+Removal = Literal["removed", "missing", "leased", "failed"]
+
+# These keep a call's labels within one message.
+MOST_NAMES = 2048
+MOST_NAME_NBYTES = 8192
+_ATTEMPTS = 8
+
+
+class Catalogue:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._scope = scope_of(store._namespace, None)
+
+    async def put(
+        self, names: list[bytes], values: Values, rows: list[int], replicas: int, pin: float, replace: bool
+    ) -> dict[int, Put]:
+        """Store those rows. A name that is held keeps its value, unless `replace`."""
+        keys = self._keys(names)
+
+        async def put(client: Client, grant: Grant, left: float) -> dict[int, Put]:
+            # Of rows with one name, the last wins if each replaces the one before.
+            winners = {keys[row]: row for row in (rows if replace else reversed(rows))}
+            results: dict[int, Put] = dict.fromkeys(sorted(winners.values()), "exists")
+            for _ in range(_ATTEMPTS if replace else 1):
+                # After a replacement, "exists" says that another writer came in between.
+                if not (due := [row for row in results if results[row] == "exists"]):
+                    break
+                if replace:
+                    if "failed" in await self.remove([names[row] for row in due], 0):
+                        raise PeerLostError("a node that may hold the old value did not answer")
+                elif len(client.members) > 1:
+                    # A node that joined since the first put would take a second value.
+                    sizes = await client.sizes([keys[row] for row in due], False, left)
+                    due = [row for row, nbytes in zip(due, sizes, strict=True) if nbytes < 0]
+                some = _Rows(values, due, [self._scope + names[row] for row in due])
+                answers = await client.put([keys[row] for row in due], some, grant, replicas, pin, left)
+                results.update(zip(due, answers, strict=True))
+            if replace:
+                results = {row: "failed" if got == "exists" else got for row, got in results.items()}
+            return {row: results[winners[keys[row]]] for row in rows}
+
+        if not self._store._running().members:
+            return dict.fromkeys(rows, "full")
+        return await self._store._with(values, None, put)
+
+    async def get_into(self, names: list[bytes], into: Values) -> list[int]:
+        """Each value's size, or -1. A value that `into` does not take is not loaded."""
+        keys = self._keys(names)
+        return await self._store._with(
+            into, None, lambda client, grant, left: client.get(keys, into, grant, left)
+        )
+
+    async def get(self, names: list[bytes]) -> list[bytearray | None]:
+        found: list[bytearray | None] = [None] * len(names)
+        sizes = dict(enumerate(await self.sizes(names)))
+        for _ in range(_ATTEMPTS):  # A value may be replaced by one of another size in between.
+            if not (rooms := {row: bytearray(nbytes) for row, nbytes in sizes.items() if nbytes >= 0}):
+                break
+            into = _Guessed(list(rooms.values()), True, None)
+            sizes = dict(zip(rooms, await self.get_into([names[row] for row in rooms], into), strict=True))
+            for row, room in rooms.items():
+                if sizes[row] == len(room):
+                    found[row] = room
+                    del sizes[row]
+        return found
+
+    async def sizes(self, names: list[bytes]) -> list[int]:
+        """-1 for a name that is not held. This counts as using them."""
+        client, timeout = self._running()
+        return await client.sizes(self._keys(names), True, timeout)
+
+    async def holders(self, names: list[bytes]) -> list[dict[Member, int]]:
+        """For each name, the size of its value on each member that has one."""
+        client, timeout = self._running()
+        answers = await client.ask_all(client.members, ["has", self._keys(names), False], timeout)
+        return [
+            {member: sizes[row] for member, sizes in sorted(answers.items()) if sizes[row] >= 0}
+            for row in range(len(names))
+        ]
+
+    async def remove(self, names: list[bytes], lease: float) -> list[Removal]:
+        """A value stays if it was asked for in the last `lease` seconds."""
+        client, timeout = self._running()
+        members = client.members
+        answers = await client.ask_all(members, ["remove", self._keys(names), lease], timeout)
+        if len(answers) < len(members):
+            return ["failed"] * len(names)
+        return [
+            "leased" if None in said else "removed" if any(said) else "missing"
+            for said in zip([False] * len(names), *answers.values(), strict=True)
+        ]
+
+    async def names(self) -> list[bytes]:
+        """Every name that is held throughout the call."""
+        client, timeout = self._running()
+        found: set[bytes] = set()
+        for member in client.members:
+            start = None
+            while start != 0:
+                answers = await client.ask_all([member], ["labels", self._scope, start or 0], timeout)
+                if not answers:
+                    raise PeerLostError(f"the node at {member.address} did not list its keys")
+                page, start = answers[member]
+                found.update(page)
+        return list(found)
+
+    def _keys(self, names: list[bytes]) -> list[bytes]:
+        return digests(self._store._namespace, None, names)
+
+    def _running(self) -> tuple[Client, float]:
+        client = self._store._running()
+        return client, client.parts.operations.timeout(None)
+
+
+class _Rows(Values):
+    """Some of a batch that is granted already."""
+
+    def __init__(self, values: Values, rows: list[int], labels: list[bytes]) -> None:
+        self._values, self._rows = values, rows
+        self.sizes, self.labels = [values.sizes[row] for row in rows], labels
+
+    def plan(self, rows: Sequence[int]) -> Plan:
+        return self._values.plan([self._rows[row] for row in rows])
+
+
+class _Guessed(Buffers):
+    def takes(self, row: int, nbytes: int) -> bool:
+        return False
