@@ -1,0 +1,302 @@
+"""What the two object stores share: a member of kvflow's store, whose calls give a library's codes."""
+
+import functools
+import operator
+import re
+import weakref
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from .. import blocking
+from .._sizes import nbytes_of
+from ..errors import ClosedError, InvalidArgumentError, KVFlowError
+from ..store.addresses import Addresses, Registered
+from ..store.catalogue import MOST_NAME_NBYTES, MOST_NAMES, Catalogue
+from ..store.values import MOST_PIECES, Buffers, Values
+from ._failures import code_for, log
+
+T = TypeVar("T")
+Keys = Sequence[str | bytes]
+Lists = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """A library's codes, and the rules in which the two differ."""
+
+    invalid: int
+    closed: int
+    failed: int
+    full: int
+    missing: int  # For a removal or a size.
+    not_loaded: int  # For a get.
+    misfit: int
+    leased: int
+    roomy: bool  # A destination may be larger than its value.
+    stores_empty: bool
+
+    def code(self, call: str, error: KVFlowError) -> int:
+        codes = {InvalidArgumentError: self.invalid, ClosedError: self.closed, KVFlowError: self.failed}
+        return code_for(call, error, codes)
+
+
+@dataclass(frozen=True)
+class Placing:
+    replicas: int = 1
+    pin: float = 0
+    replace: bool = False
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """For each key, its buffers' addresses and their sizes."""
+
+    addresses: Lists
+    sizes: Lists
+
+    @classmethod
+    def flat(cls, addresses: Sequence[int], sizes: Sequence[int]) -> "Pieces":
+        return cls([[address] for address in addresses], [[nbytes] for nbytes in sizes])
+
+
+class _Member:
+    def __init__(self, engine: blocking.Engine, namespace: str, capacity: int) -> None:
+        store = blocking.Store(engine, namespace=namespace, capacity=capacity)
+        # Like the originals, it also leaves when it is dropped, and at exit.
+        self.leave = weakref.finalize(self, engine.close)
+        self.engine, self.catalogue, self.registered = engine, Catalogue(store._inner), Registered()
+        self._store = store
+        try:
+            engine.start()
+            store.start()
+        except BaseException:
+            self.leave()
+            raise
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return self.engine._runner.run(work)
+
+    def close(self) -> None:
+        try:
+            self._store.close()
+        finally:
+            self.leave()
+
+
+class Objects:
+    """Only a wrong type raises. Any other failure is logged, and gives each of its keys a code."""
+
+    def __init__(self, conventions: Conventions) -> None:
+        self._codes = conventions
+        self._joined: _Member | None = None
+
+    @property
+    def joined(self) -> bool:
+        return self._joined is not None
+
+    def join(self, engine: blocking.Engine, namespace: str, capacity: int) -> None:
+        """Raises KVFlowError."""
+        self._joined = _Member(engine, namespace, capacity)
+
+    def close(self) -> int:
+        member, self._joined = self._joined, None
+        return self._status("close", member.close) if member else 0
+
+    def number(self) -> int:
+        """This member, as `holders` names it."""
+        return self._status(
+            "asking who this is", lambda: _number(self._member().engine._inner._settings.incarnation)
+        )
+
+    def register(self, address: int, nbytes: int) -> int:
+        buffer = operator.index(address), operator.index(nbytes)
+        return self._status(
+            "register_buffer", lambda: self._run(lambda member: member.registered.add(*buffer))
+        )
+
+    def unregister(self, address: int) -> int:
+        start = operator.index(address)
+        return self._status(
+            "unregister_buffer", lambda: self._run(lambda member: member.registered.remove(start))
+        )
+
+    def put(self, keys: Keys, values: Pieces | Sequence[Sequence[memoryview]], placing: Placing) -> list[int]:
+        """0 for each key that is held afterwards."""
+        codes = {"stored": 0, "exists": 0, "full": self._codes.full, "failed": self._codes.failed}
+        results: list[int] = []
+        try:
+            if placing.replicas < 1:
+                raise InvalidArgumentError(f"a value needs at least one replica, not {placing.replicas}")
+            member = self._member()
+            for names, batch in self._batches(member, keys, values):
+                rows = [
+                    row
+                    for row, nbytes in enumerate(batch.sizes)
+                    if names[row] and (nbytes or self._codes.stores_empty)
+                ]
+                _warn("a put", len(names) - len(rows), "the key or the value is empty")
+                answers = member.run(
+                    member.catalogue.put(names, batch, rows, placing.replicas, placing.pin, placing.replace)
+                )
+                _warn("a put", [*answers.values()].count("full"), "no node has room")
+                _warn("a put", [*answers.values()].count("failed"), "no node took the value")
+                results += [
+                    codes[answers[row]] if row in answers else self._codes.invalid
+                    for row in range(len(names))
+                ]
+        except KVFlowError as error:
+            results += [self._codes.code("a put", error)] * (len(keys) - len(results))
+        return results
+
+    def get_into(self, keys: Keys, into: Pieces) -> list[int]:
+        """The bytes loaded for each key."""
+        results: list[int] = []
+        try:
+            member = self._member()
+            for names, batch in self._batches(member, keys, into):
+                for row, nbytes in enumerate(member.run(member.catalogue.get_into(names, batch))):
+                    if nbytes < 0:
+                        nbytes = self._codes.not_loaded
+                    elif nbytes != batch.sizes[row] and not batch.takes(row, nbytes):
+                        _warn(
+                            "a get",
+                            1,
+                            f"the value has {nbytes:,} bytes, but its destination {batch.sizes[row]:,}",
+                        )
+                        nbytes = self._codes.misfit
+                    results.append(nbytes)
+        except KVFlowError as error:
+            results += [self._codes.code("a get", error)] * (len(keys) - len(results))
+        return results
+
+    def get(self, keys: Keys) -> list[bytearray | None]:
+        return [None if isinstance(got, int) else got for got in self._each("a get", keys, Catalogue.get)]
+
+    def sizes(self, keys: Keys) -> list[int]:
+        async def sizes(catalogue: Catalogue, names: list[bytes]) -> list[int]:
+            return [nbytes if nbytes >= 0 else self._codes.missing for nbytes in await catalogue.sizes(names)]
+
+        return self._each("a look-up", keys, sizes)
+
+    def exist(self, keys: Keys) -> list[int]:
+        missing = self._codes.missing
+        return [1 if got >= 0 else 0 if got == missing else got for got in self.sizes(keys)]
+
+    def holders(self, keys: Keys) -> list[dict[int, int]]:
+        """For each key, the size of its value by the number of each member that has one."""
+        return [
+            {} if isinstance(got, int) else {_number(member.incarnation): got[member] for member in got}
+            for got in self._each("a look-up", keys, Catalogue.holders)
+        ]
+
+    def remove(self, keys: Keys, lease: float = 0) -> list[int]:
+        """A key stays if it was read or looked up in the last `lease` seconds."""
+        codes = {
+            "removed": 0,
+            "missing": self._codes.missing,
+            "leased": self._codes.leased,
+            "failed": self._codes.failed,
+        }
+        answers = self._each("a removal", keys, functools.partial(Catalogue.remove, lease=lease))
+        return [got if isinstance(got, int) else codes[got] for got in answers]
+
+    def remove_where(self, chosen: Callable[[bytes], object], lease: float = 0) -> int:
+        """How many keys were removed."""
+        try:
+            names = self._run(lambda member: member.catalogue.names())
+        except KVFlowError as error:
+            return self._codes.code("a removal", error)
+        results = self.remove([name for name in names if chosen(name)], lease)
+        return min({*results} - {0, self._codes.missing, self._codes.leased}, default=results.count(0))
+
+    def _member(self) -> _Member:
+        if member := self._joined:
+            return member
+        raise ClosedError("the store is not set up, or is closed")
+
+    def _run(self, work: Callable[[_Member], Coroutine[Any, Any, T]]) -> T:
+        member = self._member()
+        return member.run(work(member))
+
+    def _status(self, call: str, work: Callable[[], int | None]) -> int:
+        try:
+            return work() or 0
+        except KVFlowError as error:
+            return self._codes.code(call, error)
+
+    def _each(
+        self, call: str, keys: Keys, work: Callable[[Catalogue, list[bytes]], Coroutine[Any, Any, list[T]]]
+    ) -> list[T | int]:
+        results: list[T | int] = []
+        try:
+            names, member = names_of(keys), self._member()
+            for at in range(0, len(names), MOST_NAMES):
+                results += member.run(work(member.catalogue, names[at : at + MOST_NAMES]))
+        except KVFlowError as error:
+            results += [self._codes.code(call, error)] * (len(keys) - len(results))
+        return results
+
+    def _batches(
+        self, member: _Member, keys: Keys, values: Pieces | Sequence[Sequence[memoryview]]
+    ) -> list[tuple[list[bytes], Values]]:
+        """The call in parts that the store takes, all checked before a byte moves."""
+        names = names_of(keys)
+        lists = (values.addresses, values.sizes) if isinstance(values, Pieces) else (values,)
+        if any(len(each) != len(names) for each in lists):
+            raise InvalidArgumentError(f"the lists differ in length: {[len(names), *map(len, lists)]}")
+        widest = max(map(len, lists[0]), default=0)
+        step = max(min(MOST_NAMES, MOST_PIECES // max(widest, 1)), 1)
+
+        def batch(rows: slice) -> Values:
+            if not isinstance(values, Pieces):
+                return Buffers(values[rows], False, None)
+            return Addresses(
+                values.addresses[rows], values.sizes[rows], member.registered, roomy=self._codes.roomy
+            )
+
+        return [(names[at : at + step], batch(slice(at, at + step))) for at in range(0, len(names), step)]
+
+
+def names_of(keys: Keys) -> list[bytes]:
+    if isinstance(keys, str | bytes):
+        raise TypeError("expected a list of keys, not one key")
+    names = [key.encode("utf-8", "surrogatepass") if isinstance(key, str) else key for key in keys]
+    if wrong := set(map(type, names)) - {bytes}:
+        raise TypeError(f"a key is text or bytes, not {wrong.pop().__name__}")
+    if (longest := max(map(len, names), default=0)) > MOST_NAME_NBYTES:
+        raise InvalidArgumentError(f"a key has at most {MOST_NAME_NBYTES:,} bytes, not {longest:,}")
+    return names
+
+
+def whole(values: Iterable[Any]) -> list[list[memoryview]]:
+    """Each buffer as a value of one piece."""
+    return [[memoryview(value)] for value in values]
+
+
+def first_failure(results: Iterable[int]) -> int:
+    return next(filter(None, results), 0)
+
+
+def binary_nbytes(size: object, what: str) -> int:
+    """For both originals, "1GB" is a power of 1024."""
+    return nbytes_of(re.sub(r"(?i)(?<=[kmgt])b", "", size) if isinstance(size, str) else size, what)
+
+
+def is_true(setting: object) -> bool:
+    return str(setting).strip().lower() not in ("", "0", "false", "no", "off", "none")
+
+
+@functools.cache
+def not_followed(hint: str, why: str = "a key's hash decides which nodes hold it") -> None:
+    """Says so once."""
+    log.warning("%s is not followed: %s", hint, why)
+
+
+def _warn(call: str, count: int, why: str) -> None:
+    if count:
+        log.warning("%s failed for %d of its keys: %s", call, count, why)
+
+
+def _number(incarnation: str) -> int:
+    return int(incarnation, 16) >> 33  # It must fit the originals' signed 32 bits.
