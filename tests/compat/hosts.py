@@ -1,7 +1,10 @@
 """One process's TransferEngine of either library, with memory whose bytes a test can compare."""
 
+import functools
+
 import numpy as np
 import uvloop
+from support import torch_device
 from support.memory import new_memory
 
 from kvflow.compat import memfabric_hybrid
@@ -14,13 +17,14 @@ def pattern(seed, nbytes=NBYTES):
     return np.random.default_rng(seed).integers(256, size=nbytes, dtype=np.uint8)
 
 
-def process(lab):
-    """A child that has opened libuv's signal pipe, which a blocking engine's loop would seem to leak."""
-    return lab.process(prepare=_open_signal_pipe)
+def process(lab, *, torch_npu=False):
+    return lab.process(prepare=functools.partial(_prepare, torch_npu))
 
 
-def _open_signal_pipe():
-    uvloop.new_event_loop().close()
+def _prepare(torch_npu):
+    uvloop.new_event_loop().close()  # libuv's signal pipe, which a blocking engine would seem to leak
+    if torch_npu:
+        torch_device.import_torch_npu()
 
 
 class Host:

@@ -12,7 +12,7 @@ from support import any_transport, both_ways, still_pending
 
 from kvflow.compat._addresses.table import NOWHERE, Placed, Table
 
-from .hosts import NBYTES, FarHost, Host, copied, pattern, scattered, two
+from .hosts import NBYTES, FarHost, Host, copied, pattern, process, scattered, two
 
 both_libraries = pytest.mark.parametrize("library", ["memfabric", "tcp"], ids=["memfabric", "mooncake-tcp"])
 REFUSED = {"memfabric": -2000, "tcp": -1}
@@ -185,3 +185,21 @@ async def test_engines_take_the_secret_from_the_environment(lab, library, monkey
         assert batch(near, far, "pull", [0], [0], [8]) == -1
     assert "secret" in caplog.text and "not the child's" not in caplog.text
     await assert_moved(near, far, "pull")
+
+
+@any_transport
+@pytest.mark.heavy
+@pytest.mark.parametrize("memory", ["npu"])
+async def test_registering_a_new_tensor_waits_until_it_is_zeroed(lab, memory):
+    def register(side):
+        import torch
+
+        side.host, side.tensor = Host("memfabric", 2), torch.zeros(NBYTES, dtype=torch.uint8, device="npu")
+        assert side.host.engine.register_memory(side.tensor.data_ptr(), NBYTES) == 0
+        return side.host.name, side.tensor.data_ptr()
+
+    child, near = await process(lab, torch_npu=True), lab._own(Host("memfabric", 1, memory))
+    name, address = await child.run(register)
+    assert near.engine.transfer_sync_write(name, near.base, address, NBYTES) == 0
+    assert np.array_equal(await child.run(lambda side: side.tensor.cpu().numpy()), pattern(1))
+    await child.run(lambda side: side.host.engine.destroy())

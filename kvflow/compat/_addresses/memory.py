@@ -11,8 +11,10 @@ import numpy
 from ...blocking import Engine
 from ...errors import CapacityError, InvalidArgumentError, NotFoundError
 from ...memory.handles import Region
+from ...memory.places import place_for
 from ...memory.pointer import Pointer
 from .batch import Column, column, columns
+from .streams import Marks
 from .table import NOWHERE, Located, Placed, Table
 
 _msync = ctypes.CDLL(None).msync
@@ -41,6 +43,10 @@ def pointer_to(address: int, nbytes: int) -> Pointer:
     return Pointer(address, nbytes, device=device)
 
 
+def place_of(pointer: Pointer) -> int:
+    return place_for(pointer.address, pointer.device)
+
+
 def check_host(address: int, nbytes: int) -> None:
     if nbytes and (device := pointer_to(address, nbytes).device) != "cpu":
         raise InvalidArgumentError(f"{address:#x} lies on {device}, not in host memory")
@@ -63,9 +69,13 @@ class Memory:
             return [(address, each.nbytes) for address, regions in self._regions.items() for each in regions]
 
     def register(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
-        """All of them, or none."""
+        """All of them or none, once the current stream has done its work."""
         ranges = list(zip(*(each.tolist() for each in columns(addresses, sizes)), strict=True))
         buffers = [(address, pointer_to(address, nbytes)) for address, nbytes in ranges]
+        # Or the kernel that zeroes a new tensor could land on top of a peer's first write.
+        if marks := Marks(place_of(pointer) for _, pointer in buffers):
+            parts = self._engine._inner._running()
+            self._engine._runner.run(marks.passed(parts, parts.operations.timeout(None)))
         with self._lock:
             if not self._may_overlap:
                 _check_apart(self.ranges() + ranges)

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import ctypes
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Coroutine, Sequence
@@ -14,16 +12,15 @@ import numpy
 
 from ...blocking import Call, Engine
 from ...control.address import Address, parse_address
-from ...engine.ordering import Gates, gates_on
 from ...engine.transfers import PULL, PUSH, Direction
 from ...errors import InvalidArgumentError, NotFoundError
 from ...memory.handles import Region
-from ...memory.places import place_for
 from ...memory.pointer import Pointer
 from .batch import Batch
-from .memory import Memory
+from .memory import Memory, place_of
 from .moves import move
 from .peers import Peers, Remote
+from .streams import Marks
 from .table import NOWHERE, Located
 
 # A batch has this long for each byte, on top of the engine's timeout.
@@ -78,20 +75,12 @@ class AddressSpace:
     ) -> Coroutine[Any, Any, None]:
         """The part for the caller's thread, whose current stream counts."""
         ours, loose = self.memory.locate(batch.ours, batch.lengths)
-        devices = self._devices(ours, loose, stream)
-        gates = gates_on(devices, stream) if devices else Gates()
-        return self._transfer(peer, batch, PUSH if write else PULL, ours, loose, devices, gates, message)
-
-    def _devices(self, ours: Located, loose: Sequence[Pointer], stream: int | None) -> list[int]:
-        """Those whose streams the transfer follows. `stream` counts for the first."""
-        places = [place_for(pointer.address, pointer.device) for pointer in loose]
+        places = list(map(place_of, loose))
         if self._engine._npus:
             used = numpy.flatnonzero(numpy.bincount(ours.which)[: len(ours.regions)])
             places += [npu for index in used.tolist() if (npu := ours.regions[index]._npu) is not None]
-        if devices := {place for place in places if place >= 0}:
-            return sorted(devices, key=lambda npu: npu != self._device)
-        # The stream may be copying to or from this host memory.
-        return [self._device] if stream and _acl_is_loaded() else []
+        marks = Marks(places, stream, self._device)
+        return self._transfer(peer, batch, PUSH if write else PULL, ours, loose, marks, message)
 
     async def _transfer(
         self,
@@ -100,8 +89,7 @@ class AddressSpace:
         direction: Direction,
         ours: Located,
         loose: Sequence[Pointer],
-        devices: Sequence[int],
-        gates: Gates,
+        marks: Marks,
         message: object,
     ) -> None:
         remote = await self._peers.reach(peer)
@@ -110,10 +98,8 @@ class AddressSpace:
                 self._parts.operations.timeout(None)
                 + batch.lengths.sum(dtype=float).item() * _SECONDS_PER_BYTE
             )
-            if gates:
-                for device in devices:  # Only an open device can be waited for, and it may hold no region.
-                    self._parts.devices.use(device)
-                timeout = await self._parts.operations.pass_gates(gates, timeout)
+            if marks:
+                timeout = await marks.passed(self._parts, timeout)
             async with self._borrowed(loose) as loans:
                 ours = ours._replace(regions=ours.regions + loans) if loans else ours
                 try:
@@ -154,14 +140,6 @@ class AddressSpace:
 
 class _OutsideError(InvalidArgumentError, NotFoundError):
     """A piece lies in none of the peer's regions."""
-
-
-def _acl_is_loaded() -> bool:
-    try:
-        ctypes.CDLL("libascendcl.so", os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return True
 
 
 def _close(engine: Engine) -> None:
