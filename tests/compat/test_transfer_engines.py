@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import any_transport, both_ways, still_pending
+from support import any_transport, both_ways, eventually, still_pending
 
 from kvflow.compat._addresses.table import NOWHERE, Placed, Table
 
@@ -45,8 +45,11 @@ def test_the_table_agrees_with_a_search_of_overlapping_regions():
             addresses.tolist(), lengths.tolist(), *found[1:], strict=True
         ):
             assert (which != NOWHERE) == any(at <= address and address + length <= at + n for at, n in ranges)
-            if which != NOWHERE:
+            if which == NOWHERE:
+                assert table.find(address, length) is None
+            else:
                 region = found.regions[which]
+                assert table.find(address, length) == (region, offset)
                 assert region.at + offset == address and 0 <= offset <= region.nbytes - length
 
 
@@ -203,3 +206,22 @@ async def test_registering_a_new_tensor_waits_until_it_is_zeroed(lab, memory):
     assert near.engine.transfer_sync_write(name, near.base, address, NBYTES) == 0
     assert np.array_equal(await child.run(lambda side: side.tensor.cpu().numpy()), pattern(1))
     await child.run(lambda side: side.host.engine.destroy())
+
+
+@any_transport
+@pytest.mark.parametrize("count", [1, 2], ids=["one piece", "a batch"])
+async def test_unregistering_fails_a_read_in_flight_for_good(lab, count):
+    near, far = await two(lab, "tcp")
+    assert near.engine.get_first_buffer_address(far.name) == far.base
+    calls = near.engine._opened._engine._runner._calls
+    await eventually(lambda: not calls)
+    await far.child.freeze()
+    offsets = [0, HALF][:count]
+    reading = asyncio.ensure_future(
+        asyncio.to_thread(batch, near, far, "pull", offsets, offsets, [HALF] * count)
+    )
+    await eventually(lambda: calls)
+    assert near.unregister() == 0
+    far.child.thaw()
+    assert await reading == -1
+    assert np.array_equal(near.bytes(), pattern(1))

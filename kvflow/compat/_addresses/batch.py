@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from ...errors import InvalidArgumentError
 
 Column: TypeAlias = NDArray[numpy.int64]
+# Our addresses, the peer's, and the lengths.
+Lists: TypeAlias = tuple[Sequence[int], Sequence[int], Sequence[int]]
 
 
 class UnequalListsError(InvalidArgumentError):

@@ -102,25 +102,12 @@ class Memory:
         if unknown := [address for address, regions in found.items() if not regions]:
             raise NotFoundError(f"no memory is registered at {unknown[0]:#x}")
 
-    def locate(self, addresses: Column, lengths: Column) -> tuple[Located, list[Pointer]]:
-        """Also gives the unregistered memory that is named. Its indexes follow those of the regions."""
+    def table(self) -> Table:
         if (table := self._table) is None:
             with self._lock:
                 placed = (Placed(at, each) for at, regions in self._regions.items() for each in regions)
                 table = self._table = Table(placed)
-        located = table.locate(addresses, lengths)
-        if located.which.min(initial=0) != NOWHERE:
-            return located, []
-        loose = numpy.flatnonzero(located.which == NOWHERE)
-        loose = loose[addresses[loose].argsort()]
-        starts, lengths = addresses[loose], lengths[loose]
-        if (overruns := table.locate(starts, numpy.ones_like(starts)).which != NOWHERE).any():
-            at = overruns.argmax()
-            raise InvalidArgumentError(f"{lengths[at]} bytes at {starts[at]:#x} run past their registration")
-        run_of, run_starts, run_ends = _runs(starts, starts + lengths)
-        located.which[loose] = len(table.regions) + run_of
-        located.offsets[loose] = starts - run_starts[run_of]
-        return located, list(map(pointer_to, run_starts.tolist(), (run_ends - run_starts).tolist()))
+        return table
 
     def _add(self, buffers: Sequence[tuple[int, object]]) -> None:
         added: list[Placed] = []
@@ -135,6 +122,23 @@ class Memory:
         for address, region in added:
             self._regions.setdefault(address, []).append(region)
         self._table = None
+
+
+def locate_own(table: Table, addresses: Column, lengths: Column) -> tuple[Located, list[Pointer]]:
+    """Also gives the unregistered memory that is named. Its indexes follow those of the regions."""
+    located = table.locate(addresses, lengths)
+    if located.which.min(initial=0) != NOWHERE:
+        return located, []
+    loose = numpy.flatnonzero(located.which == NOWHERE)
+    loose = loose[addresses[loose].argsort()]
+    starts, lengths = addresses[loose], lengths[loose]
+    if (overruns := table.locate(starts, numpy.ones_like(starts)).which != NOWHERE).any():
+        at = overruns.argmax()
+        raise InvalidArgumentError(f"{lengths[at]} bytes at {starts[at]:#x} run past their registration")
+    run_of, run_starts, run_ends = _runs(starts, starts + lengths)
+    located.which[loose] = len(table.regions) + run_of
+    located.offsets[loose] = starts - run_starts[run_of]
+    return located, list(map(pointer_to, run_starts.tolist(), (run_ends - run_starts).tolist()))
 
 
 def _check_apart(ranges: list[tuple[int, int]]) -> None:

@@ -48,14 +48,18 @@ class Peers:
         self._parts.on_unlinked.add(self._forget)
         self._remotes: dict[str, Remote] = {}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._remotes
+    def known(self, name: str) -> Remote | None:
+        """For any thread. The link may have ended."""
+        return self._remotes.get(name)
+
+    def is_linked(self, remote: Remote) -> bool:
+        return self._parts.core.link_is_open(remote.peer._home.link)
 
     async def reach(self, name: str) -> Remote:
         if not isinstance(name, str):
             raise TypeError(f"a peer is named by text, not {name!r}")
         remote = self._remotes.get(name)
-        if remote and self._parts.core.link_is_open(remote.peer._home.link):
+        if remote and self.is_linked(remote):
             return remote
         async with deadline(self._parts.operations.timeout(None), lambda: f"linking to {name!r}"):
             peer = await self._dial(name)

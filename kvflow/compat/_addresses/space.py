@@ -16,12 +16,12 @@ from ...engine.transfers import PULL, PUSH, Direction
 from ...errors import InvalidArgumentError, NotFoundError
 from ...memory.handles import Region
 from ...memory.pointer import Pointer
-from .batch import Batch
-from .memory import Memory, place_of
+from .batch import Batch, Lists
+from .memory import Memory, locate_own, place_of
 from .moves import move
 from .peers import Peers, Remote
 from .streams import Marks
-from .table import NOWHERE, Located
+from .table import NOWHERE, Located, Table
 
 # A batch has this long for each byte, on top of the engine's timeout.
 _SECONDS_PER_BYTE = 1e-9
@@ -44,16 +44,23 @@ class AddressSpace:
         self._loans = itertools.count()
 
     def transfer(
-        self, peer: str, batch: Batch, *, write: bool, stream: int | None = None, message: object = None
+        self, peer: str, lists: Lists, *, write: bool, stream: int | None = None, message: object = None
     ) -> None:
         """Returns once the bytes, and then `message`, have arrived. It begins after `stream`'s work."""
-        self._engine._runner.run(self._prepare(peer, batch, write, stream, message))
+        # Taken once: memory that is unregistered under this call must fail it, and not be borrowed.
+        table = self.memory.table()
+        match lists:
+            case [int(ours)], [int(theirs)], [int(nbytes)] if nbytes > 0 and not stream and message is None:
+                if self._transfer_known(peer, table, ours, theirs, nbytes, write):
+                    return
+        self._engine._runner.run(self._prepare(peer, table, Batch.of(*lists), write, stream, message))
 
-    def submit(self, peer: str, batch: Batch, *, write: bool) -> Call[None]:
+    def submit(self, peer: str, lists: Lists, *, write: bool) -> Call[None]:
         """Waits only to link, so that a peer that cannot be reached is an error now."""
-        if peer not in self._peers:
+        table, batch = self.memory.table(), Batch.of(*lists)
+        if not self._peers.known(peer):
             self._engine._runner.run(self._peers.reach(peer))
-        return self._engine._runner.submit(self._prepare(peer, batch, write, None, None))
+        return self._engine._runner.submit(self._prepare(peer, table, batch, write, None, None))
 
     def registered_at(self, peer: str) -> list[int]:
         """Where the peer's regions begin, in the order in which it registered them."""
@@ -70,11 +77,36 @@ class AddressSpace:
 
         return self._engine._runner.run(drain())
 
+    def _transfer_known(
+        self, peer: str, table: Table, ours: int, theirs: int, nbytes: int, write: bool
+    ) -> bool:
+        """A shortcut for one piece between known regions, which skips NumPy. False if it did not apply."""
+        remote = self._peers.known(peer)
+        near, far = table.find(ours, nbytes), remote and remote.table.find(theirs, nbytes)
+        if not (remote and near and far):
+            return False
+        (src, src_offset), (dst, dst_offset) = (near, far) if write else (far, near)
+        call = self._engine._inner.write if write else self._engine._inner.read
+        work = call(src, dst, [(src_offset, dst_offset, nbytes)], timeout=self._timeout(nbytes))
+
+        async def attempt() -> bool:
+            with contextlib.suppress(NotFoundError):
+                if self._peers.is_linked(remote):
+                    await work
+                    return True
+            return False
+
+        with contextlib.closing(work):
+            return self._engine._runner.run(attempt())
+
+    def _timeout(self, nbytes: float) -> float:
+        return self._parts.operations.timeout(None) + nbytes * _SECONDS_PER_BYTE
+
     def _prepare(
-        self, peer: str, batch: Batch, write: bool, stream: int | None, message: object
+        self, peer: str, table: Table, batch: Batch, write: bool, stream: int | None, message: object
     ) -> Coroutine[Any, Any, None]:
         """The part for the caller's thread, whose current stream counts."""
-        ours, loose = self.memory.locate(batch.ours, batch.lengths)
+        ours, loose = locate_own(table, batch.ours, batch.lengths)
         places = list(map(place_of, loose))
         if self._engine._npus:
             used = numpy.flatnonzero(numpy.bincount(ours.which)[: len(ours.regions)])
@@ -94,10 +126,7 @@ class AddressSpace:
     ) -> None:
         remote = await self._peers.reach(peer)
         if len(batch.lengths):
-            timeout = (
-                self._parts.operations.timeout(None)
-                + batch.lengths.sum(dtype=float).item() * _SECONDS_PER_BYTE
-            )
+            timeout = self._timeout(batch.lengths.sum(dtype=float).item())
             if marks:
                 timeout = await marks.passed(self._parts, timeout)
             async with self._borrowed(loose) as loans:

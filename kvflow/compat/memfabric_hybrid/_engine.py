@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Sequence
 
 from ...errors import ClosedError, InvalidArgumentError, KVFlowError
-from .._addresses import AddressSpace, Batch, endpoint_of, whole
+from .._addresses import AddressSpace, endpoint_of, whole
 from .._failures import unsupported
 from ._reports import failed
 
@@ -169,7 +169,7 @@ class TransferEngine:
         stream: int = 0,
     ) -> int:
         def transfer(space: AddressSpace) -> None:
-            space.transfer(peer, Batch.of(ours, theirs, lengths), write=write, stream=whole(stream) or None)
+            space.transfer(peer, (ours, theirs, lengths), write=write, stream=whole(stream) or None)
 
         return self._try("writing" if write else "reading", transfer)
 

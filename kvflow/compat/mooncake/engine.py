@@ -19,7 +19,7 @@ from ...errors import (
     KVFlowError,
     NotFoundError,
 )
-from .._addresses import AddressSpace, Batch, OverlapError, check_host, endpoint_of, whole
+from .._addresses import AddressSpace, OverlapError, check_host, endpoint_of, whole
 from .._failures import code_for, log, unsupported
 from .._protocols import transports_for
 
@@ -192,8 +192,8 @@ class TransferEngine:
         message = None if notify is None else [_text(notify.name), _text(notify.msg)]
 
         def transfer(space: AddressSpace) -> None:
-            batch = Batch.of(buffers, peer_buffer_addresses, lengths)
-            space.transfer(target_hostname, batch, write=_writes(opcode), message=message)
+            lists = buffers, peer_buffer_addresses, lengths
+            space.transfer(target_hostname, lists, write=_writes(opcode), message=message)
 
         return self._try("a transfer", _FAILED, transfer)
 
@@ -244,8 +244,8 @@ class TransferEngine:
         """Gives the batch's id, or 0. The memory is in use until its status says that it has ended."""
 
         def submit(space: AddressSpace) -> int:
-            batch = Batch.of(buffers, peer_buffer_addresses, lengths)
-            call = space.submit(target_hostname, batch, write=_writes(opcode))
+            lists = buffers, peer_buffer_addresses, lengths
+            call = space.submit(target_hostname, lists, write=_writes(opcode))
             self._batches[batch_id := next(self._batch_ids)] = call
             return batch_id
 
