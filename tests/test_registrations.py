@@ -14,8 +14,10 @@ from support import (
     eventually,
     every_path,
     moved,
+    outcome,
     started,
     still_pending,
+    tcp_only,
 )
 from support.leaks import mappings
 
@@ -81,6 +83,21 @@ async def test_registrations_may_overlap_and_end_separately(pair):
     await pair.far.run(lambda side: side.engine.unregister(side.cache))
     await pair.engine.pull_blocks(tail, pair.cache, [0], [0])
     assert pair.pool.received() == moved(FAR, [8], [0])
+
+
+@tcp_only
+@pytest.mark.parametrize("memory", ["npu/host"])
+async def test_a_refused_pull_does_not_pass_on_what_a_pinned_buffer_held_before(lab):
+    pair = await lab.pair(relayed=True)
+    await pair.pull([0], [0])
+    await pair.far.run(lambda side: side.engine.unregister(side.cache))
+    # The refusal is held up on the first connection, while the lanes say that no bytes follow.
+    pair.relay.inbound.pause(first_only=True)
+    pulling = await started(pair.pull([8], [8]))
+    assert await still_pending(pulling)
+    pair.relay.inbound.resume()
+    assert isinstance(await outcome(pulling), kvflow.NotFoundError)
+    assert pair.pool.received() == moved(FAR, [0], [0])
 
 
 @every_path

@@ -15,15 +15,19 @@ class Direction:
     def __init__(self):
         self.nbytes = 0
         self._allowance = math.inf
+        self._first_only = self._used = False
         self._rate = None
         self._discarding = False
         self._recording = None
         self._resumed = asyncio.Event()
         self._holding = asyncio.Event()
 
-    def pause(self, *, after=0):
-        """Pass `after` more bytes, then hold the rest, and any close, until `resume`."""
-        self._allowance = after
+    def pause(self, *, after=0, first_only=False):
+        """Pass `after` more bytes, then hold the rest, and any close, until `resume`.
+
+        `first_only` spares every connection but the first, which is a link's control connection.
+        """
+        self._allowance, self._first_only = after, first_only
         self._resumed.clear()
 
     async def holding(self):
@@ -41,6 +45,7 @@ class Direction:
     def resume(self):
         """Undo `pause`, `slow` and `black_hole`."""
         self._allowance, self._rate, self._discarding = math.inf, None, False
+        self._first_only = False
         self._holding.clear()
         self._resumed.set()
 
@@ -50,13 +55,16 @@ class Direction:
         return self._recording
 
     async def pump(self, reader, writer):
-        copy = None
+        copy, later, self._used = None, self._used, True
         if self._recording is not None:
             self._recording.append(copy := bytearray())
         with contextlib.suppress(OSError):
             while data := await reader.read(CHUNK_NBYTES):
                 if copy is not None:
                     copy += data
+                if later and self._first_only:
+                    writer.write(data)
+                    continue
                 while data and not self._discarding:
                     data = await self._pass_some(data, writer)
         await self._wait_for_allowance()

@@ -78,6 +78,8 @@ void Lane::supply(std::shared_ptr<Source> send, uint64_t offset, uint64_t nbytes
 }
 
 void Lane::fence(const Move& move) {
+  for (const Slice& slice : std::exchange(withheld_, {}))
+    slice.move == &move ? reports_.landed(slice) : withheld_.push_back(slice);
   for (Incoming& incoming : incoming_) {
     if (incoming.slice.move != &move) continue;
     if (writing_memory_ && &incoming == &incoming_.front()) {
@@ -123,7 +125,7 @@ void Lane::receive_some() {
       uint8_t follows;
       if (!progress.announced && socket_.receive(&follows, 1)) {
         progress.announced = true;
-        // The source fails the transfer itself, with the reason.
+        progress.withheld = !follows;
         if (!follows) progress.left = 0;
       }
       pour(progress, [&](uint64_t offset, size_t left) { return receive_into(socket_, end, offset, left); });
@@ -132,10 +134,10 @@ void Lane::receive_some() {
   writing_memory_ = false;
   progressed_ |= progress.left < left_before;
   const bool whole = progress.left == 0;
-  const bool let_go = std::exchange(fenced_meanwhile_, false) || whole;
-  const Slice slice = let_go ? std::exchange(incoming.slice, {}) : Slice{};
+  const bool fenced = std::exchange(fenced_meanwhile_, false), withheld = progress.withheld && !fenced;
+  const Slice slice = fenced || whole ? std::exchange(incoming.slice, {}) : Slice{};
   if (whole) incoming_.pop_front();
-  if (slice.move) reports_.landed(slice);
+  if (slice.move) withheld ? withheld_.push_back(slice) : reports_.landed(slice);
   if (!status.ok()) throw Failure(status);
 }
 

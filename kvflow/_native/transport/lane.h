@@ -32,7 +32,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
   // A slice starts with one byte, which says whether its bytes follow or its source has let go.
   struct Progress {
     uint64_t offset, left;
-    bool announced = false;
+    bool announced = false, withheld = false;
   };
   struct Incoming {
     Slice slice;  // Its move is null once fenced.
@@ -55,6 +55,8 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
   Reports reports_;
   std::deque<Incoming> incoming_;
   std::deque<Outgoing> outgoing_;
+  // These never land. Their source fails the transfer, with the reason, and its fence lets go of them.
+  std::vector<Slice> withheld_;
   uint32_t armed_ = 0;
   bool working_ = false, closed_ = false;
   bool writing_memory_ = false, fenced_meanwhile_ = false;
