@@ -129,6 +129,50 @@ def test_setup_takes_a_dict_and_says_why_it_fails(master, caplog, monkeypatch):
         assert store.setup(config) == -600
 
 
+def test_rdma_devices_that_are_not_there_leave_the_best_transport(master, caplog):
+    with closing(layer.MooncakeDistributedStore()) as store:
+        assert store.setup("127.0.0.1", "P2PHANDSHAKE", 1 << 20, 0, "rdma", "absent_0", master) == 0
+        assert store.put("a", b"x") == 0
+    assert "without the RDMA devices 'absent_0'" in caplog.text
+
+
+@pytest.mark.parametrize("registered", [False, True])
+def test_scattered_pieces_agree_with_slicing(store, registered):
+    rng = np.random.default_rng(0)
+    source, target = memory = rng.integers(0, 256, (2, 64 * 50), "uint8")
+    expected = target.copy()
+    assert not registered or {store.register_buffer(row.ctypes.data, row.nbytes) for row in memory} == {0}
+
+    def scatter(row):
+        """For 8 keys, 8 pieces each: empty, short, or up to the next one."""
+        starts, sizes = rng.permutation(64).reshape(8, 8) * 50, rng.choice([0, 1, 13, 50], (8, 8))
+        sizes[:, 3] += sizes[:, 3] == 0
+        offsets = [
+            np.concatenate(list(map(np.arange, at, at + n))) for at, n in zip(starts, sizes, strict=True)
+        ]
+        return offsets, (starts + row.ctypes.data).tolist(), sizes.tolist()
+
+    for turn in range(20):
+        keys, (read, *pieces), (written, *rooms) = [f"{turn}/{n}" for n in range(8)], *map(scatter, memory)
+        assert store.batch_put_from_multi_buffers(keys, *pieces) == [0] * 8
+        for got, src, dst in zip(
+            store.batch_get_into_multi_buffers(keys, *rooms), read, written, strict=True
+        ):
+            assert got == (len(src) if len(src) <= len(dst) else -600)
+            if got > 0:
+                expected[dst[:got]] = source[src]
+        assert np.array_equal(target, expected)
+
+
+def test_a_call_with_more_pieces_than_one_transfer_takes(store):
+    source, target = memory = np.random.default_rng(0).integers(0, 256, (2, 3, 100_000), "uint8")
+    addresses = (memory.ctypes.data + np.arange(memory.size).reshape(memory.shape)).tolist()
+    keys, sizes = ["a", "b", "c"], [[1] * 100_000] * 3
+    assert store.batch_put_from_multi_buffers(keys, addresses[0], sizes) == [0] * 3
+    assert store.batch_get_into_multi_buffers(keys, addresses[1], sizes) == [100_000] * 3
+    assert np.array_equal(source, target)
+
+
 def test_what_is_not_supported_says_so(store, master, caplog):
     with pytest.raises(NotImplementedError, match="put_tensor"):
         store.put_tensor("a", None)

@@ -12,8 +12,8 @@ import numpy
 from ... import blocking
 from ...control.address import Address, parse_address
 from ...engine.rdma import RdmaOptions
-from ...errors import InvalidArgumentError, KVFlowError
-from .._failures import unsupported
+from ...errors import DeviceError, InvalidArgumentError, KVFlowError
+from .._failures import log, unsupported
 from .._objects import (
     Conventions,
     Keys,
@@ -266,13 +266,24 @@ class MooncakeDistributedStore:
         capacity = binary_nbytes(global_segment_size, "global_segment_size")
         # Members are found through the registry, and the port that is named is often a TransferEngine's.
         listen = Address(parse_address(local_hostname, default_port=0).host, 0)
-        ours = blocking.Engine(
-            listen=listen if capacity else None,
-            registry=master_server_addr,
-            transports=transports_for(protocol),
-            rdma=RdmaOptions(devices=rdma_devices) if rdma_devices and protocol == "rdma" else None,
-        )
-        self._objects.join(ours, f"mooncake/{tenant_id or 'default'}", capacity)
+
+        def join(rdma: RdmaOptions | None) -> None:
+            ours = blocking.Engine(
+                listen=listen if capacity else None,
+                registry=master_server_addr,
+                transports=transports_for(protocol),
+                rdma=rdma,
+            )
+            self._objects.join(ours, f"mooncake/{tenant_id or 'default'}", capacity)
+
+        if protocol == "rdma" and rdma_devices:
+            try:
+                return join(RdmaOptions(devices=rdma_devices))
+            except DeviceError as error:
+                log.warning(
+                    "taking the best transport without the RDMA devices %r: %s", rdma_devices, str(error)
+                )
+        join(None)
 
     def _put_batch(self, keys: Keys, values: Sequence[Any], placing: Placing) -> int:
         views = whole(values)
