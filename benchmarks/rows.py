@@ -68,6 +68,8 @@ ROWS = {
             third_party=False,
             compat=True,
         ),
+        Row("kvflow-datadist-tcp", "kvflow_datadist", ("paged",), {"path": "tcp"}, third_party=False),
+        Row("kvflow-datadist-local", "kvflow_datadist", ("paged",), {"path": "local"}, third_party=False),
         Row("kvflow-chain", "", ("requests",), third_party=False),
         Row("kvflow-proxy", "", ("proxy",), {"flow": "pull"}, third_party=False),
         Row("kvflow-bootstrap", "", ("proxy",), {"flow": "bootstrap"}, third_party=False),

@@ -110,6 +110,12 @@ def _of_store() -> Iterator[Target]:
     yield Target("memory for a key", ("kvflow-fleet", "keys", "all", "nbytes_per_key"), "<", 400.0, " B")
 
 
+def _of_datadist(path: str) -> Iterator[Target]:
+    for op in OPS:
+        layer, native = ((row, "paged", op, "gb_s") for row in (f"kvflow-datadist-{path}", f"kvflow-{path}"))
+        yield Target(f"paged {op}, GB/s", layer, ">=", 0.9, baselines=(native,))
+
+
 def _of_proxy(row: str) -> Iterator[Target]:
     yield Target("added to a request, p50", (row, "proxy", "one at a time", "added_us"), "<=", 1000.0, " us")
     yield Target("streams lost", (row, "proxy", "many streams", "lost"), "<=", 0.0, "")
@@ -129,6 +135,7 @@ def evaluate(results: Iterable[Result]) -> list[Check]:
     }
     targets = [target for row in _RIVALS for target in of_row(row)]
     targets += [*_of_store(), *_of_proxy("kvflow-proxy"), *_of_proxy("kvflow-bootstrap")]
+    targets += [*_of_datadist("tcp"), *_of_datadist("local")]
     for case in "paged", "small":
         figure = ("kvflow-chain", "requests", case, "ns_per_piece")
         targets.append(Target(f"building requests, {case}", figure, "<", 100.0, " ns"))

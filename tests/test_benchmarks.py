@@ -151,3 +151,11 @@ def test_concurrent_work_is_judged_on_its_own_paged_rate_and_on_lateness() -> No
     )[1:]
     assert (rate.value, rate.verdict) == (0.9, "met")
     assert (late.value, late.verdict) == (3.1, "missed")
+
+
+def test_the_datadist_rows_are_judged_against_the_native_ones(tmp_path: Path) -> None:
+    rows = "kvflow-datadist-tcp,kvflow-datadist-local,kvflow-tcp"
+    done = run_benchmarks(tmp_path, "--rows", rows, "--workloads", "paged", "--json")
+    assert done.returncode == 0, done.stderr
+    checks = [check for check in json.loads(done.stdout)["targets"] if "datadist" in check["row"]]
+    assert [check["baseline_row"] for check in checks] == ["kvflow-tcp", "kvflow-tcp", None, None]

@@ -72,3 +72,8 @@ def test_comm_groups_gathers_in_every_group() -> None:
     groups, buffer, verdict = run_example("comm_groups.py").stdout.splitlines()
     assert groups == "tensor [0, 1], data [0, 2], expert [0, 1, 2, 3], ends [0, 3]"
     assert " 489 MiB" in buffer and verdict == "All bytes checked"
+
+
+def test_role_switch_pulls_and_then_pushes_back() -> None:
+    done = run_example("role_switch.py")
+    assert done.stdout.endswith("all bytes checked\n") and done.stderr == ""

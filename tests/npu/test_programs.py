@@ -31,6 +31,7 @@ def run(*arguments, **environment):
     [
         ("first_transfer", "Pulled 65536 bytes"),
         pytest.param("comm_groups", "All bytes checked", marks=pytest.mark.heavy),
+        pytest.param("role_switch", "all bytes checked", marks=pytest.mark.heavy),
         pytest.param("scheduler", "all checked", marks=pytest.mark.heavy),
         pytest.param("pipeline", "; 0 blocks lost", marks=pytest.mark.heavy),
         pytest.param("transformers_handoff", "greedy tokens match", marks=pytest.mark.heavy),
