@@ -74,6 +74,31 @@ def test_comm_groups_gathers_in_every_group() -> None:
     assert " 489 MiB" in buffer and verdict == "All bytes checked"
 
 
+def test_store_bandwidth_reports_each_process_in_both_forms() -> None:
+    *rates, verdict = run_example("store_bandwidth.py").stdout.splitlines()
+    assert [line.partition(":")[0] for line in rates] == [
+        f"Process {rank}, {form}" for rank in range(3) for form in ("by layers", "flat")
+    ]
+    assert verdict == "All bytes checked"
+
+
+def test_store_pairings_checks_all_four() -> None:
+    found = re.findall(r"From (\w+) to (\w+): .* all checked", run_example("store_pairings.py").stdout)
+    assert found == [(source, target) for source in ("host", "device") for target in ("host", "device")]
+
+
 def test_role_switch_pulls_and_then_pushes_back() -> None:
     done = run_example("role_switch.py")
     assert done.stdout.endswith("all bytes checked\n") and done.stderr == ""
+
+
+def test_write_sweep_checks_every_size_singly_and_in_batches() -> None:
+    arguments = "--largest", "256", "--concurrency", "3", "--repeats", "2"
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / "write_sweep.py", *arguments], capture_output=True, text=True, timeout=100
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    _, _, *rows, verdict = done.stdout.splitlines()
+    cases = [tuple(map(int, row.split()[:2])) for row in rows]
+    assert cases == [(size, pieces) for size in (32, 64, 128, 256) for pieces in (1, 32)]
+    assert verdict == "All bytes checked"

@@ -35,11 +35,23 @@ def run(*arguments, **environment):
         pytest.param("scheduler", "all checked", marks=pytest.mark.heavy),
         pytest.param("pipeline", "; 0 blocks lost", marks=pytest.mark.heavy),
         pytest.param("transformers_handoff", "greedy tokens match", marks=pytest.mark.heavy),
+        pytest.param("store_pairings", "device to device: 17,989,632 bytes", marks=pytest.mark.heavy),
         pytest.param("prefix_reuse", "greedy tokens match", marks=pytest.mark.heavy),
     ],
 )
 def test_an_example_runs_on_the_device(memory, name, verdict):
     assert verdict in run(f"examples/{name}.py")
+
+
+@pytest.mark.heavy
+def test_the_write_sweep_runs_on_the_device(memory):
+    arguments = "--largest", "1024", "--concurrency", "2", "--repeats", "2"
+    assert "All bytes checked" in run("examples/write_sweep.py", *arguments)
+
+
+@pytest.mark.heavy
+def test_store_bandwidth_runs_on_the_device(memory):
+    assert "All bytes checked" in run("examples/store_bandwidth.py", "--processes", "2", "--blocks", "1")
 
 
 @pytest.mark.heavy
