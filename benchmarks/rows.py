@@ -68,6 +68,7 @@ ROWS = {
             third_party=False,
             compat=True,
         ),
+        Row("kvflow-mooncake-store", "mooncake_store", ("store", "lookups"), third_party=False, compat=True),
         Row("kvflow-datadist-tcp", "kvflow_datadist", ("paged",), {"path": "tcp"}, third_party=False),
         Row("kvflow-datadist-local", "kvflow_datadist", ("paged",), {"path": "local"}, third_party=False),
         Row("kvflow-chain", "", ("requests",), third_party=False),

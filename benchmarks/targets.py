@@ -103,6 +103,9 @@ def _of_store() -> Iterator[Target]:
             yield against("mooncake-store", row, "store", case, "gb_s", relation=">=", bound=ratio)
         for case in "put 4 KiB", "get 4 KiB", "match 256":
             yield against("mooncake-store", row, "lookups", case, "p50_us", relation="<=", bound=1.0)
+    for peer, ratio in ("mooncake-store", 3.0), ("kvflow-store-tcp", 0.9):
+        for case in "put", "get":
+            yield against(peer, "kvflow-mooncake-store", "store", case, "gb_s", relation=">=", bound=ratio)
     for case in (f"{call} x{ranks}" for ranks in (2, 4) for call in ("barrier", "all_gather")):
         yield against("gloo", "kvflow-group", "barrier", case, "p50_us", relation="<=", bound=1.0)
     few, many = (("kvflow-fleet", "keys", case, "p50_us") for case in ("a tenth", "all"))
@@ -114,6 +117,20 @@ def _of_datadist(path: str) -> Iterator[Target]:
     for op in OPS:
         layer, native = ((row, "paged", op, "gb_s") for row in (f"kvflow-datadist-{path}", f"kvflow-{path}"))
         yield Target(f"paged {op}, GB/s", layer, ">=", 0.9, baselines=(native,))
+
+
+def _of_mooncake_engine() -> Iterator[Target]:
+    """Mooncake's driver on `kvflow.compat`, beside the same driver on Mooncake and kvflow's own calls."""
+    for workload, op in ((workload, op) for workload in ("paged", "small") for op in OPS):
+        ours, original, native = (
+            (row, workload, op, "gb_s") for row in ("kvflow-mooncake", "mooncake-tcp", "kvflow-tcp")
+        )
+        yield Target(f"{workload} {op}, GB/s", ours, ">=", 3.0, baselines=(original,))
+        share = 0.9 if workload == "paged" else None
+        yield Target(f"{workload} {op} against native, GB/s", ours, ">=", share, baselines=(native,))
+    for case in LATENCY_CASES:
+        ours, original = ((row, "latency", case, "p50_us") for row in ("kvflow-mooncake", "mooncake-tcp"))
+        yield Target(f"{case}, p50 us", ours, "<=", None, baselines=(original,))
 
 
 def _of_proxy(row: str) -> Iterator[Target]:
@@ -136,6 +153,7 @@ def evaluate(results: Iterable[Result]) -> list[Check]:
     targets = [target for row in _RIVALS for target in of_row(row)]
     targets += [*_of_store(), *_of_proxy("kvflow-proxy"), *_of_proxy("kvflow-bootstrap")]
     targets += [*_of_datadist("tcp"), *_of_datadist("local")]
+    targets += _of_mooncake_engine()
     for case in "paged", "small":
         figure = ("kvflow-chain", "requests", case, "ns_per_piece")
         targets.append(Target(f"building requests, {case}", figure, "<", 100.0, " ns"))

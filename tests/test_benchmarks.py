@@ -52,6 +52,19 @@ def test_the_store_and_group_rows_give_their_figures(tmp_path: Path) -> None:
     assert workloads == {"store", "lookups", "keys", "spread", "barrier", "requests"}
 
 
+def test_mooncakes_engine_driver_runs_on_the_compatible_layer(tmp_path: Path) -> None:
+    done = run_benchmarks(tmp_path, "--rows", "kvflow-mooncake", "--workloads", "paged", "--json")
+    assert done.returncode == 0, done.stderr
+    assert [check["bound"] for check in json.loads(done.stdout)["targets"]] == [3.0, 0.9] * 2
+    assert not (tmp_path / "kvflow-peers" / "venv").exists()
+
+
+def test_mooncakes_store_driver_runs_on_the_compatible_layer(tmp_path: Path) -> None:
+    done = run_benchmarks(tmp_path, "--rows", "kvflow-mooncake-store", "--workloads", "store", "--json")
+    assert done.returncode == 0, done.stderr
+    assert [check["bound"] for check in json.loads(done.stdout)["targets"]] == [3.0, 3.0, 0.9, 0.9]
+
+
 def test_the_proxy_rows_give_a_figure_for_every_target(tmp_path: Path) -> None:
     done = run_benchmarks(tmp_path, "--rows", "kvflow-proxy,kvflow-bootstrap", "--json")
     assert done.returncode == 0, done.stderr

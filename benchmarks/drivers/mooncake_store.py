@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 from benchmarks.drivers.base import BaseDriver
@@ -42,16 +43,18 @@ class Driver(BaseDriver):
 
     async def _start_master(self, program: Path) -> int:
         port = free_port()
-        flags = ["--rpc_address=127.0.0.1", f"--rpc_port={port}"]
-        flags += ["--metrics_host=127.0.0.1", f"--metrics_port={free_port()}"]
-        master = subprocess.Popen([program, *flags])
+        command = [program, "--rpc_address=127.0.0.1", f"--rpc_port={port}"]
+        command += ["--metrics_host=127.0.0.1", f"--metrics_port={free_port()}"]
+        if not program.exists():  # on kvflow's layer
+            command = [sys.executable, "-m", "kvflow", "registry", "--listen", f"127.0.0.1:{port}"]
+        master = subprocess.Popen(command)
         self.extra_pids = [master.pid]
         while master.poll() is None:
             with socket.socket() as probe:
                 if probe.connect_ex(("127.0.0.1", port)) == 0:
                     return port
             await asyncio.sleep(0.05)
-        raise RuntimeError(f"mooncake_master exited with status {master.returncode}")
+        raise RuntimeError(f"the master exited with status {master.returncode}")
 
     def _join(self, port: int, segment_nbytes: int) -> None:
         master = f"127.0.0.1:{port}"
