@@ -1,5 +1,7 @@
 """Where memory lies: on an NPU, by its number, or on the host."""
 
+import ctypes
+import os
 import re
 from collections.abc import Collection, Iterable
 
@@ -16,6 +18,14 @@ def unsupported(device: object) -> DeviceError:
 
 def named(place: int) -> str:
     return "cpu" if place < 0 else f"npu:{place}"
+
+
+def acl_is_loaded() -> bool:
+    try:
+        ctypes.CDLL("libascendcl.so", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
 
 
 def place_for(address: int, device: str | None) -> int:
