@@ -30,12 +30,14 @@ async def move(
     try:
         for each in moves:
             running.append(parts.transfers._submit(direction, *each, None, timeout))
+        # The last first: they end roughly in order, so this wakes once and not for each.
+        for each, operation in zip(reversed(moves), reversed(running), strict=True):
+            await parts.operations.wait((operation,))
+            if operation.error:
+                raise _failed(operation.error, direction, each.src, each.dst)
     except BaseException as error:
-        await parts.operations.fence(running, error)
+        await parts.operations.fence([operation for operation in running if not operation.ended], error)
         raise
-    if (failed := await parts.operations.wait(running)) and failed.error:
-        culprit = moves[running.index(failed)]
-        raise _failed(failed.error, direction, culprit.src, culprit.dst)
 
 
 def _groups(src: Located, dst: Located, lengths: Column) -> Iterator[tuple[Region, Region, Column]]:
