@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import PATIENCE, acl, any_transport, eventually, on_npu, torch_device
+from support import PATIENCE, acl, any_transport, eventually, on_npu, standin, torch_device
 
 from kvflow.compat import llm_datadist as ld
 
@@ -89,6 +89,23 @@ async def test_pull_then_switch_roles_and_push_over_the_other_sides_link(start):
 
     assert near.datadist.unlink_clusters([cluster_info(THEIRS)], force=True)[0] is SUCCESS
     assert await far(lambda it: it.datadist.unlink_clusters([back], force=True)[0]) is SUCCESS
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(("transport", "memory"), [("local", "npu")])
+async def test_a_forced_unlink_lets_the_peer_close_what_it_imported(start):
+    near, far = await start()
+    await far.register(THEIRS, KEY)
+    cache = near.register(OURS)
+    near.manager.push_blocks(KEY, cache, [0], [0])
+    await far.child.freeze()
+    thaw = threading.Timer(0.05, far.child.thaw)
+    thaw.start()
+    assert near.datadist.unlink_clusters([far.info], force=True)[0] is SUCCESS
+    near.manager.unregister_cache(cache.cache_id)
+    thaw.join()
+    await far(lambda it: it.datadist.unlink_clusters([cluster_info(OURS)], force=True))
+    assert standin.take_violations() + await far(lambda _: standin.take_violations()) == []
 
 
 @paths

@@ -1,16 +1,19 @@
 """Links to other clusters, by their ids."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Iterable, Mapping
 
 from ...control.address import Address
 from ...engine.engine import Engine
 from ...engine.peer import Peer
-from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
+from ...errors import DeadlineError, InvalidArgumentError, KVFlowError, PeerLostError
 from .._failures import code_for, log
 from ._status import LLMException, LLMStatusCode
 
 Outcome = tuple[LLMStatusCode, list[LLMStatusCode]]
+
+_GRACE = 3
 
 
 def engine_name(cluster_id: int) -> str:
@@ -50,7 +53,13 @@ class Clusters:
         """Either end ends the link for both, so the other end's call finds nothing to do."""
         if peer := self._engine.peers.get(engine_name(cluster_id)):
             try:
-                await self._engine.unlink(peer, force=force, timeout=timeout)
+                if force and self._engine._npus:
+                    # ACL wants the peer to close what it imported before that memory is unregistered, and
+                    # only an orderly end waits for that. The link is cut all the same if time runs out.
+                    with contextlib.suppress(DeadlineError):
+                        await self._engine.unlink(peer, timeout=min(timeout or _GRACE, _GRACE))
+                else:
+                    await self._engine.unlink(peer, force=force, timeout=timeout)
             except PeerLostError as error:
                 log.info("the link had ended already: %s", error)
 
