@@ -129,8 +129,8 @@ Event Core::lease(const std::string& key, std::vector<Lease::Part> parts, const 
   const auto lease = leases_.open(key, std::move(parts), wanted, ttl, gates.size());
   for (const auto& gate : gates) {
     if (lease->concluded()) break;
-    depot_.accelerator->after(gate, lease,
-                              [this, key](const Status& status) { leases_.gate_passed(key, status); });
+    depot_.opened().after(gate, lease,
+                          [this, key](const Status& status) { leases_.gate_passed(key, status); });
   }
   return track(lease, now(), kNever);
 }
@@ -140,7 +140,7 @@ Event Core::pass(const Gates& gates, Seconds timeout) {
       [&](std::shared_ptr<Operation> wait) {
         const auto shut = std::make_shared<size_t>(gates.size());
         for (const auto& gate : gates) {
-          depot_.accelerator->after(gate, wait, [wait, shut](const Status& status) {
+          depot_.opened().after(gate, wait, [wait, shut](const Status& status) {
             if (!status.ok() || --*shut == 0) wait->conclude(status);
           });
         }
