@@ -31,7 +31,7 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if fullname.partition(".")[0] not in _ORIGINALS:
             return None
         if importlib.util.find_spec(f"{__name__}.{fullname}") is None:
-            raise ModuleNotFoundError(f"kvflow.compat has no module {fullname}", name=fullname)
+            return None  # Other finders search only the layer's folder, so no original gets in.
         return ModuleSpec(fullname, self)
 
     def exec_module(self, module: ModuleType) -> None:

@@ -16,7 +16,7 @@ def run(program, directory=None):
 def test_the_original_names_give_the_very_same_modules(tmp_path):
     (tmp_path / "llm_datadist.py").write_text("raise SystemExit('the original was imported')")
     program = """
-        import importlib, sys
+        import importlib.util, sys
         import kvflow.compat
 
         kvflow.compat.install()
@@ -31,12 +31,13 @@ def test_the_original_names_give_the_very_same_modules(tmp_path):
         assert mooncake.store.MooncakeDistributedStore is MooncakeDistributedStore
         assert shm is kvflow.compat.memfabric_hybrid.shm
         assert "torch" not in sys.modules
+        assert importlib.util.find_spec("mooncake.ep") is None
         try:
             import mooncake.ep
         except ModuleNotFoundError as error:
             print(error)
     """
-    assert run(program, tmp_path) == "kvflow.compat has no module mooncake.ep\n"
+    assert run(program, tmp_path) == "No module named 'mooncake.ep'\n"
 
 
 def test_it_is_never_automatic_and_never_mixes_with_an_original(tmp_path):
