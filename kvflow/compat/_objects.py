@@ -3,7 +3,7 @@
 import functools
 import operator
 import re
-import weakref
+import threading
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,9 +12,10 @@ from .. import blocking
 from .._sizes import nbytes_of
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError
 from ..store.addresses import Addresses, Registered
-from ..store.catalogue import MOST_NAME_NBYTES, MOST_NAMES, Catalogue
+from ..store.catalogue import MOST_NAME_NBYTES, MOST_NAMES, Catalogue, OutOfTouchError
 from ..store.values import MOST_PIECES, Buffers, Values
 from ._failures import code_for, log
+from ._lifetime import close_with
 
 T = TypeVar("T")
 Keys = Sequence[str | bytes]
@@ -28,6 +29,7 @@ class Conventions:
     invalid: int
     closed: int
     failed: int
+    out_of_touch: int
     full: int
     missing: int  # For a removal or a size.
     not_loaded: int  # For a get.
@@ -37,7 +39,12 @@ class Conventions:
     stores_empty: bool
 
     def code(self, call: str, error: KVFlowError) -> int:
-        codes = {InvalidArgumentError: self.invalid, ClosedError: self.closed, KVFlowError: self.failed}
+        codes = {
+            InvalidArgumentError: self.invalid,
+            ClosedError: self.closed,
+            OutOfTouchError: self.out_of_touch,
+            KVFlowError: self.failed,
+        }
         return code_for(call, error, codes)
 
 
@@ -63,8 +70,7 @@ class Pieces:
 class _Member:
     def __init__(self, engine: blocking.Engine, namespace: str, capacity: int) -> None:
         store = blocking.Store(engine, namespace=namespace, capacity=capacity)
-        # Like the originals, it also leaves when it is dropped, and at exit.
-        self.leave = weakref.finalize(self, engine.close)
+        self.leave = close_with(self, engine)
         self.engine, self.catalogue, self.registered = engine, Catalogue(store._inner), Registered()
         self._store = store
         try:
@@ -90,18 +96,21 @@ class Objects:
     def __init__(self, conventions: Conventions) -> None:
         self._codes = conventions
         self._joined: _Member | None = None
+        self.changing = threading.RLock()  # Held from a look at `joined` to the end of `join`.
 
     @property
     def joined(self) -> bool:
-        return self._joined is not None
+        """False in the child of a fork, which may join for itself."""
+        return (member := self._joined) is not None and member.engine._runner.running
 
     def join(self, engine: blocking.Engine, namespace: str, capacity: int) -> None:
         """Raises KVFlowError."""
         self._joined = _Member(engine, namespace, capacity)
 
     def close(self) -> int:
-        member, self._joined = self._joined, None
-        return self._status("close", member.close) if member else 0
+        with self.changing:
+            member, self._joined = self._joined, None
+            return self._status("close", member.close) if member else 0
 
     def number(self) -> int:
         """This member, as `holders` names it."""
@@ -192,12 +201,7 @@ class Objects:
 
     def remove(self, keys: Keys, lease: float = 0) -> list[int]:
         """A key stays if it was read or looked up in the last `lease` seconds."""
-        codes = {
-            "removed": 0,
-            "missing": self._codes.missing,
-            "leased": self._codes.leased,
-            "failed": self._codes.failed,
-        }
+        codes = {"removed": 0, "missing": self._codes.missing, "leased": self._codes.leased}
         answers = self._each("a removal", keys, functools.partial(Catalogue.remove, lease=lease))
         return [got if isinstance(got, int) else codes[got] for got in answers]
 

@@ -28,7 +28,8 @@ class Member:
     """A `Membership`. One task makes all requests, so a cancelled caller cannot put them out of order."""
 
     def __init__(self, backend: Backend, lease: float) -> None:
-        self.on_session: set[Callable[[], None]] = set()
+        self.in_touch = False
+        self.on_gap: set[Callable[[], None]] = set()
         self._backend = backend
         self._lease = lease
         self._held: dict[str, bytes] = {}
@@ -169,10 +170,10 @@ class Member:
         self._trouble = str(error)
 
     async def _use(self, session: Session) -> None:
-        for tell in self.on_session:
-            tell()
+        self._mark_gap()
         # Views go first, so that a publish that was waiting shows in them when it returns.
-        self._due = {(self._sync_view, prefix): [] for prefix in self._views} | self._due
+        first = [*((self._sync_view, prefix) for prefix in self._views), (self._catch_up, "")]
+        self._due = {chore: [] for chore in first} | self._due
         for key in self._held:
             self._schedule((self._sync_key, key))
         self._connected = True
@@ -184,11 +185,20 @@ class Member:
             ended.pop().result()
         finally:
             self._connected = False
+            self._mark_gap()
             for view in self._views.values():
                 view.hold()
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _mark_gap(self) -> None:
+        self.in_touch = False
+        for tell in self.on_gap:
+            tell()
+
+    async def _catch_up(self, session: Session, _: str) -> None:
+        self.in_touch = self._connected
 
     async def _do_chores(self, session: Session) -> NoReturn:
         while True:

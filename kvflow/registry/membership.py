@@ -10,8 +10,10 @@ View = Mapping[str, Any]
 class Membership(Protocol):
     """One member's use of a registry. It reconnects by itself. Callers bound the waits by cancelling."""
 
-    # Called on each connection, before anything is published again. The others may have gone on without it.
-    on_session: set[Callable[[], None]]
+    # Whether the views are being kept current. While they are not, the others may go on without this member.
+    in_touch: bool
+    # Called at both ends of such a gap: at its end, before anything is published again.
+    on_gap: set[Callable[[], None]]
 
     async def publish(self, key: str, value: Any) -> None:
         """Hold a msgpack value under `key` while this member lives, through restarts of the registry.

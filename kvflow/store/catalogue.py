@@ -1,10 +1,11 @@
 """A store whose names do not determine their values, as `kvflow.compat` needs: they can be listed and reused.
 
-So a removal counts only if every member confirms it, and a node that rejoins drops these values.
+So a removal counts only if every member confirms it. A member that is out of touch with the registry may be
+passed over, or pass others over: it drops these values, and its calls fail.
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from .._native import Grant, Plan
 from ..errors import PeerLostError
@@ -15,12 +16,16 @@ from .placement import Member
 from .store import Store
 from .values import Buffers, Values
 
-Removal = Literal["removed", "missing", "leased", "failed"]
+Removal = Literal["removed", "missing", "leased"]
 
 # These keep a call's labels within one message.
 MOST_NAMES = 2048
 MOST_NAME_NBYTES = 8192
 _ATTEMPTS = 8
+
+
+class OutOfTouchError(PeerLostError):
+    pass
 
 
 class Catalogue:
@@ -38,13 +43,15 @@ class Catalogue:
             # Of rows with one name, the last wins if each replaces the one before.
             winners = {keys[row]: row for row in (rows if replace else reversed(rows))}
             results: dict[int, Put] = dict.fromkeys(sorted(winners.values()), "exists")
+            most = max((member.capacity for member in client.members), default=0)
+            # Known before the old value is removed for it.
+            results.update({row: "full" for row in results if replace and values.sizes[row] > most})
             for _ in range(_ATTEMPTS if replace else 1):
                 # After a replacement, "exists" says that another writer came in between.
                 if not (due := [row for row in results if results[row] == "exists"]):
                     break
                 if replace:
-                    if "failed" in await self.remove([names[row] for row in due], 0):
-                        raise PeerLostError("a node that may hold the old value did not answer")
+                    await self.remove([names[row] for row in due], 0)
                 elif len(client.members) > 1:
                     # A node that joined since the first put would take a second value.
                     sizes = await client.sizes([keys[row] for row in due], False, left)
@@ -56,16 +63,20 @@ class Catalogue:
                 results = {row: "failed" if got == "exists" else got for row, got in results.items()}
             return {row: results[winners[keys[row]]] for row in rows}
 
-        if not self._store._running().members:
+        client, _ = self._running()
+        if not client.members:
             return dict.fromkeys(rows, "full")
         return await self._store._with(values, None, put)
 
     async def get_into(self, names: list[bytes], into: Values) -> list[int]:
         """Each value's size, or -1. A value that `into` does not take is not loaded."""
         keys = self._keys(names)
-        return await self._store._with(
+        self._running()
+        sizes = await self._store._with(
             into, None, lambda client, grant, left: client.get(keys, into, grant, left)
         )
+        self._running()  # A process that was frozen learns only now that it lost touch.
+        return sizes
 
     async def get(self, names: list[bytes]) -> list[bytearray | None]:
         found: list[bytearray | None] = [None] * len(names)
@@ -84,7 +95,9 @@ class Catalogue:
     async def sizes(self, names: list[bytes]) -> list[int]:
         """-1 for a name that is not held. This counts as using them."""
         client, timeout = self._running()
-        return await client.sizes(self._keys(names), True, timeout)
+        sizes = await client.sizes(self._keys(names), True, timeout)
+        self._running()
+        return sizes
 
     async def holders(self, names: list[bytes]) -> list[dict[Member, int]]:
         """For each name, the size of its value on each member that has one."""
@@ -96,16 +109,12 @@ class Catalogue:
         ]
 
     async def remove(self, names: list[bytes], lease: float) -> list[Removal]:
-        """A value stays if it was asked for in the last `lease` seconds."""
-        client, timeout = self._running()
-        members = client.members
-        answers = await client.ask_all(members, ["remove", self._keys(names), lease], timeout)
-        if len(answers) < len(members):
-            return ["failed"] * len(names)
-        return [
-            "leased" if None in said else "removed" if any(said) else "missing"
-            for said in zip([False] * len(names), *answers.values(), strict=True)
-        ]
+        """A value stays, with all its replicas, if one was asked for in the last `lease` seconds."""
+        keys = self._keys(names)
+        leased = set[bytes]().union(*await self._ask_each("leased", keys, lease) if lease else ())
+        free = [key for key in keys if key not in leased]
+        said = zip([False] * len(free), *await self._ask_each("remove", free), strict=True)
+        return ["leased" if key in leased else "removed" if any(next(said)) else "missing" for key in keys]
 
     async def names(self) -> list[bytes]:
         """Every name that is held throughout the call."""
@@ -121,11 +130,22 @@ class Catalogue:
                 found.update(page)
         return list(found)
 
+    async def _ask_each(self, *query: object) -> list[Any]:
+        client, timeout = self._running()
+        members = client.members
+        answers = await client.ask_all(members, list(query), timeout)
+        self._running()
+        if silent := [member for member in members if member not in answers]:
+            raise PeerLostError(f"the node at {silent[0].address}, which may hold the value, did not answer")
+        return list(answers.values())
+
     def _keys(self, names: list[bytes]) -> list[bytes]:
         return digests(self._store._namespace, None, names)
 
     def _running(self) -> tuple[Client, float]:
         client = self._store._running()
+        if not client.parts.membership.in_touch:
+            raise OutOfTouchError("this member is out of touch with the registry, and is reconnecting")
         return client, client.parts.operations.timeout(None)
 
 

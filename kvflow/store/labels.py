@@ -30,7 +30,7 @@ class Labels:
 
     def asked_within(self, keys: Iterable[bytes], seconds: float) -> set[bytes]:
         since = time.monotonic() - seconds
-        return {key for key in keys if self._asked.get(key, since) > since} if seconds else set()
+        return {key for key in keys if self._asked.get(key, since) > since}
 
     def page(self, prefix: bytes, start: int) -> tuple[list[bytes], int]:
         """The rest of some labels with that prefix, and where the next page starts: 0 after the last."""

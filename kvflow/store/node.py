@@ -40,6 +40,7 @@ class Node:
         self._loans: dict[tuple[int, bytes], _Loan] = {}
         self._verbs: dict[str, Callable[..., None]] = {
             "has": self._has,
+            "leased": self._leased,
             "remove": self._remove,
             "labels": self._labels,
             "read": self._read,
@@ -49,13 +50,13 @@ class Node:
         }
         parts.queries.handlers[self.name] = lambda query, verb, *rest: self._verbs[verb](query, *rest)
         parts.on_unlinked.add(self._unlinked)
-        parts.membership.on_session.add(self._rejoining)
+        parts.membership.on_gap.add(self._drop_labelled)
 
     async def close(self) -> None:
         parts = self._parts
         del parts.queries.handlers[self.name]
         parts.on_unlinked.discard(self._unlinked)
-        parts.membership.on_session.discard(self._rejoining)
+        parts.membership.on_gap.discard(self._drop_labelled)
         loans, self._loans = self._loans.values(), {}
         for loan in loans:
             if loan.timer:
@@ -72,10 +73,12 @@ class Node:
         if touch:
             self._asked_for(keys)
 
-    def _remove(self, query: Query, keys: list[bytes], lease: float = 0) -> None:
-        """None for a labelled key that stays, since it was asked for in the last `lease` seconds."""
-        leased = self.index.labels.asked_within(keys, seconds(lease, "lease"))
-        query.answer([None if key in leased else self.index.remove(key) for key in keys])
+    def _leased(self, query: Query, keys: list[bytes], lease: float) -> None:
+        """The labelled ones that were asked for in the last `lease` seconds."""
+        query.answer(list(self.index.labels.asked_within(keys, seconds(lease, "lease"))))
+
+    def _remove(self, query: Query, keys: list[bytes]) -> None:
+        query.answer(list(map(self.index.remove, keys)))
 
     def _labels(self, query: Query, prefix: bytes, start: int) -> None:
         query.answer(self.index.labels.page(prefix, start))
@@ -84,8 +87,8 @@ class Node:
         self.index.touch(keys)
         self.index.labels.asked_for(keys)
 
-    def _rejoining(self) -> None:
-        """A labelled value may have been replaced or removed while the others did not see this node."""
+    def _drop_labelled(self) -> None:
+        """They may be replaced or removed while the others do not see this node."""
         for key in self.index.labels.every_key():
             self.index.remove(key)
 

@@ -4,6 +4,7 @@ import inspect
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -63,6 +64,7 @@ def test_a_bad_call_stores_nothing(store, caplog):
     assert store.put("", b"x") == store.put("é" * 129, b"x") == -3000
     assert store.put_from_layers("a", [at] * 256, [1] * 256) == store.put_from_layers("a", [], []) == -3000
     assert store.batch_put_from(["a", "b"], [at], [8]) == [-1, -1]
+    assert store.put_batch([], [b"x"]) == store.put_batch(["a"], []) == -3000
     assert store.put("a", b"x", ReplicateConfig(9)) == store.put("a", b"x", ReplicateConfig(0)) == -1
     assert store.batch_is_exist(["a"] * 16385) == [-3000] * 16385
     assert store.is_exist("a") == 0
@@ -82,12 +84,42 @@ def test_key_info_names_the_members_that_hold_the_replicas(meta):
         assert survivor.get_key_info("two").loc_list() == two.loc_list()[1:]
 
 
+def test_threads_that_init_at_once_make_one_member(meta):
+    def start(key):
+        assert store.init(0) == store.put(key, b"value") == 0
+        return store.get_local_service_id()
+
+    with closing(DistributedObjectStore()) as store, ThreadPoolExecutor(4) as pool:
+        assert store.setup(layer.LocalConfig(meta_service_url=meta, dram_size="4MB")) == 0
+        assert len(set(pool.map(start, "abcd"))) == 1
+        assert store.get_batch(list("abcd")) == [b"value"] * 4
+
+
+def test_a_forked_child_inits_the_store_that_it_inherited(meta):
+    program = f"""if True:
+        import os
+        from kvflow.compat.memcache_hybrid import DistributedObjectStore, LocalConfig
+
+        store = DistributedObjectStore()
+        assert store.setup(LocalConfig(meta_service_url={meta!r}, dram_size="4MB")) == store.init(0) == 0
+        assert store.put("a", b"value") == 0
+        if os.fork():
+            os.wait()
+        else:
+            print(store.is_exist("a"), store.init(0))
+        print(store.get("a"))
+    """
+    done = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True)
+    assert done.stdout.split() == ["-3019", "0", "b'value'", "b'value'"]
+
+
 def test_a_meta_service_and_a_client_run_from_their_files(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
     (tmp_path / "meta.conf").write_text(f"ock.mmc.meta_service_url = {url}\n")
     (tmp_path / "local.conf").write_text(
-        f"## 配置\r\n\r\n  ock.mmc.meta_service_url={url}\r\nock.mmc.local_service.dram.size = 1.5mb\r\n"
+        f"## 配置\r\n[local]\r\n\r\n  ock.mmc.meta_service_url={url}\r\n"
+        "ock.mmc.local_service.dram.size = 1.5mb\r\n"
         "ock.mmc.tls.enable = false\r\nock.mmc.local_service.world_size = 8\r\n"
     )
     monkeypatch.setenv("MMC_META_CONFIG_PATH", str(tmp_path / "meta.conf"))
@@ -112,7 +144,6 @@ def test_a_meta_service_and_a_client_run_from_their_files(tmp_path, monkeypatch)
     ("text", "cause"),
     [
         (None, "cannot be read"),
-        ("just words", "line 1"),
         ("ock.mmc.local_service.dram.size = lots", "dram_size must be"),
         ("ock.mmc.local_service.protocol = pigeon", "protocol must be"),
         ("ock.mmc.client.timeout.seconds = soon", "must be a number"),

@@ -1,6 +1,7 @@
 """`mooncake.store`: its conventions, and the same calls on the real wheel."""
 
 import ctypes
+import gc
 import inspect
 import random
 import socket
@@ -38,7 +39,7 @@ def test_a_put_keeps_the_old_value_and_an_upsert_replaces_it(store):
     assert store.get("key") == b"first"
     assert store.upsert_batch(["key", "key"], [b"lost", np.arange(3, dtype="<u2")]) == 0
     assert (store.get("key"), store.get_size("key")) == (b"\0\0\1\0\2\0", 6)
-    assert store.upsert("key", b"") == -600
+    assert (store.upsert("key", b""), store.upsert("key", bytes(17 << 20))) == (-600, -200)
     handle, absent = store.batch_get_buffer(["key", "absent"])
     assert ctypes.string_at(handle.ptr(), handle.size()) == b"\0\0\1\0\2\0" and absent is None
 
@@ -60,6 +61,15 @@ def test_a_key_that_was_read_is_leased_for_a_while(store, monkeypatch):
     assert (store.remove_all(), store.remove("read", force=True)) == (1, 0)
     monkeypatch.setattr(layer, "_LEASE_SECONDS", 1e-6)
     assert store.remove("found") == 0
+
+
+def test_a_removal_that_a_lease_refuses_takes_no_replica(store, master):
+    keys = [str(number) for number in range(32)]
+    with closing(mooncake(master)) as other:
+        assert other.put_batch(keys, [b"value"] * 32, layer.ReplicateConfig(replica_num=2)) == 0
+        assert other.batch_is_exist(keys) == [1] * 32
+        assert other.batch_remove([*keys, "absent"]) == [-706] * 32 + [-704]
+    assert store.get_batch(keys) == [b"value"] * 32
 
 
 def test_calls_of_any_length_and_removal_by_pattern(store):
@@ -94,6 +104,20 @@ def test_buffers_come_and_go_while_threads_use_others(store):
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
+
+
+def test_a_store_that_is_collected_on_its_own_thread_leaves(master):
+    cycle = [mooncake(master)]
+    cycle.append(cycle)
+    loop, thread = cycle[0]._objects._member().engine._runner._running
+    gc.disable()
+    try:
+        del cycle
+        loop.call_soon_threadsafe(gc.collect)
+        thread.join(30)
+    finally:
+        gc.enable()
+    assert not thread.is_alive()
 
 
 def test_a_bad_call_stores_nothing(store):

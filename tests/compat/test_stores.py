@@ -120,6 +120,33 @@ async def test_a_node_that_was_out_of_touch_brings_back_no_replaced_value(fleet)
     assert await client.run(call, "get_batch", KEYS) == [b""] * 3
 
 
+@pytest.mark.parametrize(("library", "code"), [(mooncake, -900), (memcache, -3017)])
+async def test_a_member_that_is_out_of_touch_serves_and_takes_nothing(fleet, library, code):
+    def until_it_gives(side, *expected):
+        return eventually(lambda: side.store.is_exist("a") in expected)
+
+    def native_value(side):
+        return side.store._objects._member()._store.get("a")
+
+    relay = await fleet.lab.relay(fleet.url.removeprefix("tcp://"))
+    absent = await process(fleet)
+    await absent.run(join, library, relay.address)
+    assert await absent.run(call, "put", "a", b"old") == 0
+    assert await absent.run(native_value) == b"old"
+    await relay.cut()
+    await absent.run(until_it_gives, code)
+    other = await member(fleet, library)
+    await until_it_sees(other, 1)
+    assert await other.run(call, "put", "a", b"new") == 0
+    assert await absent.run(call, "get", "a") == b""
+    assert await absent.run(native_value) is None
+    assert await absent.run(call, "put", "b", b"unseen") == await absent.run(call, "remove", "a") == code
+    relay.restore()
+    await absent.run(until_it_gives, 0, 1)
+    # A miss, if the key's hash prefers the node that came back.
+    assert await absent.run(call, "get", "a") in (b"new", b"")
+
+
 async def test_a_removal_that_a_node_does_not_confirm_fails(fleet):
     node = await member(fleet, memcache)
     assert await node.run(call, "put", "a", b"value") == 0

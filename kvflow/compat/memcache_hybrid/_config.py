@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...errors import InvalidArgumentError
-from .._failures import unsupported
+from .._failures import log, unsupported
 from .._objects import is_true
 
 Text = builtins.str  # The configurations have a method named `str`.
@@ -155,7 +155,8 @@ def _read(path: str, variable: str) -> Mapping[str, str]:
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if line and not line.startswith(("#", ";")):
             name, equals, value = line.partition("=")
-            if not equals:
-                raise InvalidArgumentError(f"{path}, line {number}: expected 'name = value'")
-            found[name.strip()] = value.strip()
+            if equals:
+                found[name.strip()] = value.strip()
+            else:  # The original skips it too.
+                log.warning("%s, line %d is skipped: expected 'name = value'", path, number)
     return found

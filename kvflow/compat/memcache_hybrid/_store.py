@@ -33,6 +33,7 @@ _CODES = Conventions(
     invalid=_INVALID,
     closed=-3019,
     failed=_ERROR,
+    out_of_touch=-3017,
     full=-3013,
     missing=-3102,
     not_loaded=_ERROR,
@@ -109,7 +110,9 @@ class DistributedObjectStore:
     def init(self, device_id: int = 0, init_bm: bool = True) -> int:
         """Join the store, and with `init_bm` give it memory. Without `setup`, read MMC_LOCAL_CONFIG_PATH."""
         try:
-            if not self._objects.joined:
+            with self._objects.changing:
+                if self._objects.joined:
+                    return 0
                 if not (config := self._config or from_file(LocalConfig, "MMC_LOCAL_CONFIG_PATH")):
                     raise InvalidArgumentError("call setup first, or set MMC_LOCAL_CONFIG_PATH")
                 capacity = _capacity_of(config) if init_bm else 0
@@ -136,7 +139,10 @@ class DistributedObjectStore:
     def put_batch(
         self, keys: Keys, values: Sequence[Any], replicateConfig: ReplicateConfig | None = None
     ) -> int:
-        return first_failure(self._put(keys, whole(values), H2G, replicateConfig, _INVALID))
+        views = whole(values)
+        if len(keys) != len(views):
+            return _CODES.code("a put", InvalidArgumentError("the lists of keys and values differ in length"))
+        return first_failure(self._put(keys, views, H2G, replicateConfig, _INVALID))
 
     def put_from(
         self,

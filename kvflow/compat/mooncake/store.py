@@ -35,6 +35,7 @@ _CODES = Conventions(
     invalid=-600,
     closed=-600,
     failed=-800,
+    out_of_touch=-900,
     full=-200,
     missing=-704,
     not_loaded=-704,
@@ -124,8 +125,8 @@ class MooncakeDistributedStore:
         """
         try:
             if len(args) + len(kwargs) == 1 and kwargs.keys() <= {"config"}:
-                self._join(**_arguments_in(*args, **kwargs))
-            else:
+                args, kwargs = (), _arguments_in(*args, **kwargs)
+            with self._objects.changing:
                 self._join(*args, **kwargs)
         except KVFlowError as error:
             return _CODES.code("setup", error)
