@@ -22,6 +22,13 @@ SMALL: Column = "Small blocks, GB/s", "small", BOTH, "gb_s"
 READ: Column = "4 KiB read, µs", "latency", ["read 4 KiB"], "p50_us"
 WRITE: Column = "32 KiB write, µs", "latency", ["write 32 KiB"], "p50_us"
 IDLE: Column = "Idle, % of a core", "idle", ["linked"], "cpu_percent"
+STORE: Column = "Paged put / get, GB/s", "store", ["put", "get"], "gb_s"
+# A layer's row, its work, and the rows of the original and of the native calls.
+LAYERS = (
+    *(("kvflow-mooncake", work, "mooncake-tcp", "kvflow-tcp") for work in (PAGED, SMALL, READ, WRITE)),
+    ("kvflow-mooncake-store", STORE, "mooncake-store", "kvflow-store-tcp"),
+    *((f"kvflow-datadist-{path}", PAGED, None, f"kvflow-{path}") for path in ("tcp", "local")),
+)
 
 
 def tables(found: Found, targets: list[dict[str, object]]) -> dict[str, str]:
@@ -83,7 +90,7 @@ def tables(found: Found, targets: list[dict[str, object]]) -> dict[str, str]:
         ),
         "store": by_row(
             ["kvflow-store-tcp", "kvflow-store-local", "mooncake-store"],
-            ("Paged put / get, GB/s", "store", ["put", "get"], "gb_s"),
+            STORE,
             ("256 × 4 KiB put / get, µs", "lookups", ["put 4 KiB", "get 4 KiB"], "p50_us"),
             ("Are 256 keys there, µs", "lookups", ["match 256"], "p50_us"),
         ),
@@ -112,6 +119,13 @@ def tables(found: Found, targets: list[dict[str, object]]) -> dict[str, str]:
             ("Peak MiB", "proxy", ["many streams"], "peak_mib"),
             ("CPU µs a chunk", "proxy", ["many streams"], "cpu_us"),
         ),
+        "layers": _table(
+            ["Row", "Work", "Against the original", "Against native"],
+            (
+                [f"`{row}`", work[0], _ratio(found, row, original, work), _ratio(found, row, native, work)]
+                for row, work, original, native in LAYERS
+            ),
+        ),
         "missed": _table(["Row", "Work", "Result", "Target"], missed),
     }
 
@@ -122,6 +136,14 @@ def _cell(found: Found, row: str, column: Column) -> str:
     return " / ".join(
         f"{value:.{0 if value >= 20 or not value else 1 if value >= 2 else 2}f}" for value in values
     )
+
+
+def _ratio(found: Found, row: str, other: str | None, column: Column) -> str:
+    if other is None:
+        return "not run"
+    _, workload, cases, figure = column
+    pairs = ([float(found[each, workload, case][figure]) for each in (row, other)] for case in cases)
+    return " / ".join(f"{ours / theirs:.2f}×" for ours, theirs in pairs)
 
 
 def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
