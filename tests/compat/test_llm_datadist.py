@@ -342,6 +342,28 @@ async def test_each_cluster_gets_its_own_link_status(start, lab, caplog):
     assert link([cluster_info(OTHER, lab.silent_address()), far.info], 20) == (codes[0], codes)
 
 
+@any_transport
+async def test_a_link_that_both_ends_asked_for_lasts_until_both_have_unlinked(start):
+    near, far = await start()
+    near.register(OURS, key := ld.BlocksCacheKey(OURS))
+    await far.register(THEIRS)
+    back = cluster_info(OURS, near.address)
+    for code in SUCCESS, Code.LLM_ALREADY_LINK:
+        assert await far(lambda it: it.datadist.link_clusters([back], 20_000)[0]) is code
+
+    assert near.datadist.unlink_clusters([far.info], 20_000)[0] is SUCCESS
+    await far(lambda it: it.manager.pull_blocks(key, it.caches[THEIRS], range(ROWS), range(ROWS)))
+    assert_array_equal(await far.holds(THEIRS), contents(OURS))
+    assert await far(lambda it: it.datadist.unlink_clusters([back], 20_000)[0]) is SUCCESS
+    assert status_of(near.datadist.check_link_status, THEIRS) is Code.LLM_NOT_YET_LINK
+
+    assert near.datadist.link_clusters([far.info], 20_000)[0] is SUCCESS
+    await far.child.freeze()
+    assert near.datadist.unlink_clusters([far.info], 50)[0] is Code.LLM_UNLINK_FAILED
+    assert status_of(near.datadist.check_link_status, THEIRS) is Code.LLM_NOT_YET_LINK
+    far.child.thaw()
+
+
 @pytest.mark.parametrize("transport", ["tcp"])
 async def test_a_pull_that_timed_out_writes_no_more_and_a_dead_cluster_can_be_replaced(start, lab):
     near, far = await start(sync_kv_timeout=300)
@@ -413,6 +435,25 @@ async def test_a_collective_link_joins_every_pair_once_all_have_called(start, la
     await far(lambda it: it.datadist.unlink(theirs))
     assert status_of(near.manager.pull_blocks, KEY, cache, [0], [0]) is Code.LLM_NOT_YET_LINK
     assert status_of(near.datadist.unlink, comm_id) is Code.LLM_NOT_YET_LINK
+
+
+@any_transport
+async def test_a_late_collective_unlink_spares_the_next_link(start, lab):
+    near, far = await start(link=False)
+    await far.register(THEIRS, KEY)
+    arguments = "pd", {OURS: 0, THEIRS: 1}, rank_table([near.address, far.address])
+    ours, theirs = near.datadist.link(*arguments), await far(lambda it: it.datadist.link(*arguments))
+    assert await linked(near, ours) is await far(lambda it: linked(it, theirs)) is ld.RegisterMemStatus.OK
+
+    await far(lambda it: it.datadist.unlink(theirs))
+    again = await far(lambda it: it.datadist.link(*arguments))
+    await eventually(lambda: not near.datadist._node.comms._arrivals[THEIRS].empty())
+    near.datadist.unlink(ours)
+    ours = near.datadist.link(*arguments)
+    assert await far(lambda it: linked(it, again)) is ld.RegisterMemStatus.OK
+    assert await linked(near, ours) is ld.RegisterMemStatus.OK
+    near.manager.pull_blocks(KEY, near.register(OURS), range(ROWS), range(ROWS))
+    assert_array_equal(near.holds(OURS), contents(THEIRS))
 
 
 @pytest.mark.heavy

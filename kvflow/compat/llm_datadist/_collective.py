@@ -11,6 +11,7 @@ from ..._time import deadline
 from ...control.address import Address
 from ...control.listener import Listener
 from ...engine.engine import Engine
+from ...engine.peer import Peer
 from ...engine.queries import Query
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from .._failures import log
@@ -29,6 +30,7 @@ class RegisterMemStatus(Enum):
 @dataclass(frozen=True)
 class _Comm:
     others: set[int]
+    joined: dict[int, Peer]
     joining: asyncio.Task[RegisterMemStatus]
 
 
@@ -56,8 +58,9 @@ class Comms:
         higher = [cluster for cluster, rank in ranks.items() if rank > own]
         if higher:
             await self._listen(places[own])
-        comm_id = next(self._ids)
-        self._comms[comm_id] = _Comm({*lower, *higher}, asyncio.create_task(self._join(name, lower, higher)))
+        comm_id, joined = next(self._ids), dict[int, Peer]()
+        joining = asyncio.create_task(self._join(name, lower, higher, joined))
+        self._comms[comm_id] = _Comm({*lower, *higher}, joined, joining)
         return comm_id
 
     async def status(self, comm_id: int) -> RegisterMemStatus:
@@ -70,7 +73,9 @@ class Comms:
         comm.joining.cancel()
         await asyncio.wait([comm.joining])
         for cluster in comm.others.difference(*(other.others for other in self._comms.values())):
-            await self._clusters.unlink(cluster)
+            # A member that has unlinked already may be back, with the link for its next call.
+            if peer := comm.joined.get(cluster) or self._clusters.linked(cluster):
+                await self._clusters.unlink(peer)
 
     async def close(self) -> None:
         while self._listeners:
@@ -91,14 +96,16 @@ class Comms:
                 address, self._parts.doorway._lobby.accept, guarded=bool(settings.secret) or settings.insecure
             )
 
-    async def _join(self, name: str, lower: Mapping[int, Address], higher: list[int]) -> RegisterMemStatus:
+    async def _join(
+        self, name: str, lower: Mapping[int, Address], higher: list[int], joined: dict[int, Peer]
+    ) -> RegisterMemStatus:
         try:
             for cluster, address in lower.items():
                 peer = self._clusters.linked(cluster)
-                peer = peer or await self._clusters.link(cluster, address, self._timeout)
+                peer = joined[cluster] = peer or await self._clusters.link(cluster, address, self._timeout)
                 await peer._ask("joining", [_JOIN, self._cluster_id], self._timeout)
             for cluster in higher:
-                await self._admit(cluster)
+                joined[cluster] = await self._admit(cluster)
         except KVFlowError as error:
             log.warning("link %r failed: %s", name, error)
             return RegisterMemStatus.FAILED
@@ -107,9 +114,10 @@ class Comms:
     def _arrived(self, query: Query, cluster_id: int) -> None:
         self._arrivals[cluster_id].put_nowait(query)
 
-    async def _admit(self, cluster_id: int) -> None:
+    async def _admit(self, cluster_id: int) -> Peer:
         async with deadline(self._timeout, lambda: f"waiting for cluster {cluster_id} to call link"):
             query = await self._arrivals[cluster_id].get()
             while not self._parts.core.link_is_open(query.link):  # That attempt was given up.
                 query = await self._arrivals[cluster_id].get()
         query.answer(None)
+        return self._parts.links.peer(query.link)

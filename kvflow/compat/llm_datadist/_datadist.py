@@ -84,7 +84,10 @@ class LLMDataDist:
     def unlink_clusters(
         self, clusters: Sequence[LLMClusterInfo], timeout: int = 3000, force: bool = False
     ) -> Outcome:
-        """End the links at both ends once their transfers have finished. `force` needs no live peer."""
+        """End the links at both ends once their transfers have finished. `force` needs no live peer.
+
+        Without it, a link that both ends asked for lasts until both have unlinked.
+        """
         node = self._node
         return node.run(
             node.clusters.unlink_all(_ids(clusters), _seconds(timeout), typed(force, "force", bool))
