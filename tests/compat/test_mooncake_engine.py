@@ -129,6 +129,15 @@ async def test_managed_buffers_are_registered_until_they_are_freed(lab):
     assert (engine.read_bytes_from_buffer(8, 1), engine.allocate_managed_buffer(2**62)) == (b"", 0)
 
 
+@any_transport
+async def test_a_managed_buffer_outlives_its_registration(lab):
+    engine, nbytes = lab._own(Host("tcp", 1)).engine, 64 << 20  # So large that freeing it unmaps it.
+    address = engine.allocate_managed_buffer(nbytes)
+    assert engine.write_bytes_to_buffer(address, b"kept", 4) == engine.unregister_memory(address) == 0
+    assert engine.read_bytes_from_buffer(address, 4) == b"kept"
+    assert engine.free_managed_buffer(address, nbytes) == 0
+
+
 SLOTS, SLOT = 6, 1 << 16
 
 

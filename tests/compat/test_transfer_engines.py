@@ -108,6 +108,26 @@ async def test_a_batch_with_one_bad_piece_is_refused_whole(lab, library, caplog)
 @any_transport
 @both_libraries
 @both_ways
+async def test_pieces_from_different_regions_may_not_overlap_in_the_destination(lab, library, way, caplog):
+    near, far = await two(lab, library, register=False)
+    for offset in 0, HALF:
+        assert (near.register(offset, HALF), await far.register(offset, HALF)) == (0, 0)
+
+    def ends(sources, destinations):
+        return (sources, destinations) if way == "push" else (destinations, sources)
+
+    for destinations in [0, 7], [7, 0], [0, 0]:
+        assert batch(near, far, way, *ends([0, HALF], destinations), [8, 8]) == REFUSED[library]
+    assert caplog.text.count("overlap in the destination") == 3
+    await assert_moved(near, far, way)
+    pieces = *ends([0, HALF, 0], [0, 8, 0]), [8, 8, 8]
+    assert batch(near, far, way, *pieces) == 0
+    await assert_moved(near, far, way, *pieces)
+
+
+@any_transport
+@both_libraries
+@both_ways
 async def test_a_peers_later_registrations_are_noticed_at_once(lab, library, way):
     near, far = await two(lab, library, register=False)
     assert batch(near, far, way, [0], [0], [100]) == REFUSED[library]

@@ -54,3 +54,12 @@ class Batch(NamedTuple):
         if shortest < 0:
             raise InvalidArgumentError("a length is out of range")
         return batch if shortest else cls(*(each[batch.lengths > 0] for each in batch))
+
+    def check_apart(self, *, write: bool) -> None:
+        """Only a piece that is named twice may overlap another in the destination."""
+        if self._overlap(write) and Batch(*numpy.unique(self, axis=1))._overlap(write):
+            raise InvalidArgumentError("some pieces overlap in the destination")
+
+    def _overlap(self, write: bool) -> bool:
+        starts = self.theirs if write else self.ours
+        return bool((numpy.sort(starts)[1:] < numpy.sort(starts + self.lengths)[:-1]).any())

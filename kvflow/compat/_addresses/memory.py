@@ -1,5 +1,6 @@
 """This process's memory, registered by address."""
 
+import contextlib
 import ctypes
 import itertools
 import mmap
@@ -60,6 +61,7 @@ class Memory:
         self._may_overlap = may_overlap
         self._lock = threading.RLock()
         self._regions: dict[int, list[Region]] = {}
+        self._allocated: dict[int, object] = {}
         self._table: Table | None = None
         self._serials = itertools.count()
 
@@ -82,7 +84,7 @@ class Memory:
             self._add(buffers)
 
     def allocate(self, nbytes: int) -> int:
-        """Registered host memory, which is freed when it is unregistered."""
+        """Registered host memory, which lasts until `free`."""
         try:
             buffer = numpy.zeros(max(nbytes, 1), numpy.uint8)
         except (MemoryError, ValueError):
@@ -90,7 +92,15 @@ class Memory:
         address: int = buffer.ctypes.data
         with self._lock:
             self._add([(address, buffer)])
+            self._allocated[address] = buffer
         return address
+
+    def free(self, address: int) -> None:
+        if (buffer := self._allocated.pop(address, None)) is None:
+            raise NotFoundError(f"no buffer was allocated at {address:#x}")
+        with contextlib.suppress(NotFoundError):  # The caller may have unregistered it.
+            self.unregister([address])
+        del buffer  # Only now can no transfer touch it.
 
     def unregister(self, addresses: Sequence[int]) -> None:
         """Returns once no transfer touches them. An unknown address does not hold up the others."""

@@ -7,10 +7,10 @@ import numpy
 
 from ..._native import Operation, Plan, span_plans
 from ...engine.parts import Parts
-from ...engine.transfers import Direction, _failed
+from ...engine.transfers import PUSH, Direction, _failed
 from ...errors import InvalidArgumentError
 from ...memory.handles import Region
-from .batch import Column
+from .batch import Batch, Column
 from .table import Located
 
 
@@ -22,10 +22,12 @@ class _Move(NamedTuple):
 
 
 async def move(
-    parts: Parts, direction: Direction, src: Located, dst: Located, lengths: Column, timeout: float
+    parts: Parts, direction: Direction, src: Located, dst: Located, batch: Batch, timeout: float
 ) -> None:
     """Nothing moves unless every plan is valid. However this exits, all the transfers have ended."""
-    moves = [_planned(*group) for group in _groups(src, dst, lengths)]
+    moves = [_planned(*group) for group in _groups(src, dst, batch.lengths)]
+    if len(moves) > 1:  # Each plan has been checked only against itself.
+        batch.check_apart(write=direction is PUSH)
     running: list[Operation] = []
     try:
         for each in moves:

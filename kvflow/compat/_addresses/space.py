@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import threading
-import weakref
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from typing import Any
 
@@ -16,6 +14,7 @@ from ...engine.transfers import PULL, PUSH, Direction
 from ...errors import InvalidArgumentError, NotFoundError
 from ...memory.handles import Region
 from ...memory.pointer import Pointer
+from .._lifetime import close_with
 from .batch import Batch, Lists
 from .memory import Memory, locate_own, place_of
 from .moves import move
@@ -33,7 +32,7 @@ class AddressSpace:
     def __init__(self, listen: Address, *, may_overlap: bool, device: int = 0, **options: Any) -> None:
         """`device` is the NPU of a stream that is given for host memory. `options` are the engine's."""
         engine = self._engine = Engine(listen=listen, **options).start()
-        self.close = weakref.finalize(self, _close, engine)
+        self.close = close_with(self, engine)
         self.port = parse_address(engine.address).port
         self.memory = Memory(engine, may_overlap=may_overlap)
         self._parts = engine._inner._running()
@@ -151,7 +150,7 @@ class AddressSpace:
                 f"{batch.lengths[at]} bytes at {int(batch.theirs[at]) % 2**64:#x}"
             )
         src, dst = (ours, theirs) if direction is PUSH else (theirs, ours)
-        await move(self._parts, direction, src, dst, batch.lengths, timeout)
+        await move(self._parts, direction, src, dst, batch, timeout)
 
     @contextlib.asynccontextmanager
     async def _borrowed(self, loose: Sequence[Pointer]) -> AsyncIterator[list[Region]]:
@@ -169,10 +168,3 @@ class AddressSpace:
 
 class _OutsideError(InvalidArgumentError, NotFoundError):
     """A piece lies in none of the peer's regions."""
-
-
-def _close(engine: Engine) -> None:
-    try:
-        engine.close()
-    except InvalidArgumentError:  # The last reference went on the engine's own thread.
-        threading.Thread(target=engine.close, name="kvflow-close").start()

@@ -75,7 +75,6 @@ class TransferEngine:
         self._opened: AddressSpace | None = None
         self._batches: dict[int, Call[None]] = {}
         self._batch_ids = itertools.count(1)
-        self._managed: set[int] = set()
 
     def initialize(
         self, local_hostname: str, metadata_server: str, protocol: str, device_name: str, /
@@ -263,18 +262,10 @@ class TransferEngine:
 
     def allocate_managed_buffer(self, length: int, /) -> int:
         """The address of new registered host memory, or 0."""
-        address = self._try(
-            "allocating", _NOTHING, lambda space: space.memory.allocate(whole(length) % 2**64)
-        )
-        self._managed.update([address] if address else [])
-        return address
+        return self._try("allocating", _NOTHING, lambda space: space.memory.allocate(whole(length) % 2**64))
 
     def free_managed_buffer(self, buffer_addr: int, length: int, /) -> int:
-        try:
-            self._managed.remove(buffer_addr)
-        except KeyError:
-            return code_for("freeing", NotFoundError(f"{buffer_addr:#x} is no managed buffer"), _FAILED)
-        return self.unregister_memory(buffer_addr)
+        return self._try("freeing", _FAILED, lambda space: space.memory.free(whole(buffer_addr)))
 
     def write_bytes_to_buffer(self, address: int, data: bytes | str, length: int, /) -> int:
         data = data.encode() if isinstance(data, str) else bytes(memoryview(data))
