@@ -1,15 +1,17 @@
 """LLM-DataDist's calls, between real processes."""
 
 import asyncio
+import functools
 import json
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import PATIENCE, acl, any_transport, eventually, on_npu, standin, torch_device
+from support import PATIENCE, acl, any_transport, eventually, on_npu, standin, still_pending, torch_device
 
 from kvflow.compat import llm_datadist as ld
 
@@ -472,6 +474,31 @@ async def test_the_secret_comes_from_the_environment(start, lab, monkeypatch):
     friend = await Far.start(lab, OTHER, "host", secret="shared")
     _, codes = near.datadist.link_clusters([stranger.info, friend.info], 20_000)
     assert codes == [Code.LLM_LINK_FAILED, SUCCESS]
+
+
+@pytest.mark.standin
+@any_transport
+@on_npu
+@pytest.mark.parametrize("ending", ["unregister_cache", "finalize"])
+async def test_every_thread_that_ends_a_cache_waits_for_its_copies(lab, memory, ending):
+    cluster = Cluster(OURS, memory)
+    cache = cluster.register(OURS)
+    calls = {
+        "unregister_cache": lambda: cluster.manager.unregister_cache(cache.cache_id),
+        "finalize": cluster.datadist.finalize,
+    }
+    with ThreadPoolExecutor(3) as threads:
+        run = functools.partial(asyncio.get_running_loop().run_in_executor, threads)
+        standin.pause()
+        try:
+            copying = run(status_of, cluster.manager.copy_blocks, cache, {0: [1]})
+            await eventually(lambda: standin.gauge("queued_copies"))
+            endings = [run(calls[ending]) for _ in range(2)]
+            assert await still_pending(*endings)
+        finally:
+            standin.resume()
+        await asyncio.gather(copying, *endings)
+    await cluster.close()
 
 
 ALLOCATES_ON_THE_DEVICE = """

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...engine.engine import Engine
+from ...engine.keyed_locks import KeyedLocks
 from ...engine.queries import Query
 from ...errors import ClosedError, InvalidArgumentError, NotFoundError
 from ...memory.handles import Cache as Handle
@@ -42,6 +43,7 @@ class Catalog:
         self._loans = itertools.count()
         self._entries: dict[int, _Entry] = {}
         self._by_name: dict[Name, _Entry] = {}
+        self._unregistering = KeyedLocks()
         self._tasks: set[asyncio.Task[None]] = set()
         engine._running().queries.handlers |= {FIND: self._find, LOCATE: self._locate, PULLED: self._pulled}
 
@@ -75,8 +77,10 @@ class Catalog:
         return cache
 
     async def unregister(self, cache_id: int) -> None:
-        if entry := self._entries.get(cache_id):
-            await self._drop(entry)
+        # A second caller waits for the first, since it too may free the memory next.
+        async with self._unregistering[cache_id]:
+            if entry := self._entries.get(cache_id):
+                await self._drop(entry)
 
     async def deallocate(self, cache: Cache) -> None:
         entry = self._entries.get(cache.cache_id)

@@ -24,7 +24,7 @@ class LLMDataDist:
     """A cluster's engine. A process has one at a time, which is finalized at exit."""
 
     _live: ClassVar[Node | None] = None
-    _starting: ClassVar[threading.Lock] = threading.Lock()
+    _changing: ClassVar[threading.RLock] = threading.RLock()  # A signal handler may finalize too.
 
     def __init__(self, role: LLMRole, cluster_id: int) -> None:
         typed(role, "role", LLMRole)
@@ -52,7 +52,7 @@ class LLMDataDist:
     @reported("init")
     def init(self, options: dict[str, str]) -> None:
         """Start, and listen if the options say where. A second call does nothing."""
-        with self._starting:
+        with self._changing:
             if self._manager:
                 return
             if self._live and self._live.running:
@@ -63,10 +63,11 @@ class LLMDataDist:
 
     def finalize(self) -> None:
         """Abort what is in flight, end all links and let go of all memory."""
-        manager, self._manager = self._manager, None
-        if manager:
-            atexit.unregister(self.finalize)
-            manager._node.close()
+        with self._changing:
+            manager, self._manager = self._manager, None
+            if manager:
+                atexit.unregister(self.finalize)
+                manager._node.close()
 
     @reported("link_clusters")
     def link_clusters(self, clusters: Sequence[LLMClusterInfo], timeout: int = 3000) -> Outcome:
