@@ -1,8 +1,10 @@
 """Stores with many keys, and with many nodes. Each runs in this process."""
 
 import mmap
+import multiprocessing
 import random
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack
 from pathlib import Path
 from statistics import mean, median
@@ -20,7 +22,13 @@ _NODES = 32
 
 def keys(_: Row, sizes: Sizes) -> Cases:
 
-    yield from uvloop.run(_keys(sizes.stored_keys)).items()
+    # In a new process: memory that an earlier run left free would be reused, and not counted.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield from process.submit(_run_keys, sizes.stored_keys).result().items()
+
+
+def _run_keys(count: int) -> dict[str, dict[str, float]]:
+    return uvloop.run(_keys(count))
 
 
 def spread(_: Row, sizes: Sizes) -> Cases:
