@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from benchmarks.method.sizes import Shape
+from benchmarks.method.timing import Timing
 from benchmarks.process import Process
 from benchmarks.rows import Row
-from benchmarks.sizes import Shape
-from benchmarks.timing import Timing
 
 OPS = ("pull", "push")
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from benchmarks.method.sizes import PINGS
 from benchmarks.pair import OPS
 from benchmarks.results import Result
 from benchmarks.workloads.handoff import SPLITS, UNSHARDED
-from benchmarks.workloads.latency import CASES as LATENCY_CASES
 
 Key = tuple[str, str, str, str]  # row, workload, case, figure
 Relation = Literal[">=", "<=", "<"]
@@ -55,7 +55,7 @@ def of_row(row: str) -> Iterator[Target]:
             rivals = tuple((peer, workload, op, "gb_s") for peer in peers)
             yield Target(f"{workload} {op}, GB/s", (row, workload, op, "gb_s"), ">=", ratio, baselines=rivals)
     for workload, calls in ("latency", "blocks"), ("regions", "regions"):
-        for case in LATENCY_CASES:
+        for case in PINGS:
             rival = (nixl, "latency", case, "p50_us")
             figure = (row, workload, case, "p50_us")
             yield Target(f"{case} ({calls}), p50 us", figure, "<=", 1.0, baselines=(rival,))
@@ -128,7 +128,7 @@ def _of_mooncake_engine() -> Iterator[Target]:
         yield Target(f"{workload} {op}, GB/s", ours, ">=", 3.0, baselines=(original,))
         share = 0.9 if workload == "paged" else None
         yield Target(f"{workload} {op} against native, GB/s", ours, ">=", share, baselines=(native,))
-    for case in LATENCY_CASES:
+    for case in PINGS:
         ours, original = ((row, "latency", case, "p50_us") for row in ("kvflow-mooncake", "mooncake-tcp"))
         yield Target(f"{case}, p50 us", ours, "<=", None, baselines=(original,))
 

@@ -11,12 +11,13 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # the benchmarks are not installed
 
+from benchmarks.method.pool import Pool
+from benchmarks.method.tickers import lateness, worst_gap
+
 from benchmarks import report, targets
 from benchmarks.results import Result, medians
 from benchmarks.rows import ROWS
 from benchmarks.sizes import SMOKE
-from benchmarks.worker.pool import Pool
-from benchmarks.worker.tickers import lateness, worst_gap
 
 ROOT = Path(__file__).parent.parent
 

@@ -1,7 +1,6 @@
 """What the benchmark asks of a library."""
 
 import asyncio
-import mmap
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.worker.pool import Pool
+from benchmarks.method.pool import Pool, ordinary_memory
 
 Options = Mapping[str, str]
 Styles = dict[str, Callable[[str, list[int], list[int]], Awaitable[object]]]
@@ -29,9 +28,7 @@ class BaseDriver:
     @classmethod
     def allocate(cls, nbytes: int, options: Options) -> NDArray[np.uint8]:
         """Memory for the pool. A run on a library's own kind of memory is a row of its own."""
-        buffer = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        buffer.madvise(mmap.MADV_NOHUGEPAGE if options.get("thp") == "0" else mmap.MADV_HUGEPAGE)
-        return np.frombuffer(buffer, np.uint8)
+        return ordinary_memory(nbytes, huge_pages=options.get("thp") != "0")
 
     async def open(self) -> object:
         """Start the library and register the pool. The result goes to the other end's `connect`."""

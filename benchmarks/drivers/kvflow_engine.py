@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 import kvflow
 from benchmarks.drivers.base import BaseDriver, Options, Styles
-from benchmarks.drivers.mirror import Mirror
+from kvflow.cli.bench.mirror import Mirror
 
 
 def transports(options: Options) -> list[str]:

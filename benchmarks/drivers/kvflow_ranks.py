@@ -11,8 +11,8 @@ import numpy as np
 import kvflow
 from benchmarks.drivers.base import Options
 from benchmarks.drivers.kvflow_engine import Driver, transports
-from benchmarks.drivers.mirror import Mirror
 from benchmarks.sizes import Model, Split
+from kvflow.cli.bench.mirror import Mirror
 
 _CANONICAL = ("kv", "block", "token", "head", "dim")
 

@@ -3,7 +3,7 @@
 import kvflow
 from benchmarks.drivers.base import BaseDriver
 from benchmarks.drivers.kvflow_engine import transports
-from benchmarks.drivers.mirror import Mirror
+from kvflow.cli.bench.mirror import Mirror
 
 
 class Driver(BaseDriver):

@@ -8,7 +8,8 @@ import traceback
 from importlib import import_module
 from multiprocessing.connection import Connection
 
-from benchmarks.worker.commands import Commands, settle
+from benchmarks.method.clocks import settle
+from benchmarks.worker.commands import Commands
 
 
 async def obey(commands: Commands, control: Connection) -> None:

@@ -1,23 +1,18 @@
 """What a worker can be told to do."""
 
 import asyncio
-import inspect
 import os
 import time
 from types import ModuleType
 from typing import Any
 
 from benchmarks.drivers.base import Options
-from benchmarks.sizes import Shape
-from benchmarks.timing import Timing, cpu_seconds
-from benchmarks.worker.pool import Pool
-from benchmarks.worker.tickers import TaskTicker, ThreadTicker, lateness, worst_gap
-
-Request = tuple[list[int], list[int]]  # the initiator's blocks, then the target's
-
-
-async def settle(result: Any) -> Any:
-    return await result if inspect.isawaitable(result) else result
+from benchmarks.method import clocks
+from benchmarks.method.clocks import Request, settle
+from benchmarks.method.pool import Pool
+from benchmarks.method.sizes import Shape
+from benchmarks.method.tickers import TaskTicker, ThreadTicker, worst_gap
+from benchmarks.method.timing import Timing
 
 
 class Commands:
@@ -28,7 +23,7 @@ class Commands:
         self._driver: Any = None
 
     def allocate(self, shape: Shape, options: Options) -> None:
-        memory = self._module.Driver.allocate(sum(shape.block_nbytes) * shape.blocks, options)
+        memory = self._module.Driver.allocate(shape.pool_nbytes, options)
         self._pool, self._options = Pool(memory, shape), options
 
     async def open(self, role: str) -> tuple[object, list[int]]:
@@ -65,23 +60,10 @@ class Commands:
             self._driver.serve(op, blocks)
 
     async def one_by_one(self, op: str, requests: list[Request]) -> Timing:
-        transfer, times = self._driver.transfer, []
-        cpu = cpu_seconds(self._pids)
-        for local, remote in requests:
-            start = time.perf_counter()
-            if (pending := transfer(op, local, remote)) is not None:
-                await pending
-            times.append(time.perf_counter() - start)
-        cpu = cpu_seconds(self._pids) - cpu
-        return Timing(self._nbytes(requests), sum(times), cpu, times)
+        return await clocks.one_by_one(self._driver.transfer, op, requests, self._pool, self._pids)
 
     async def all_at_once(self, op: str, requests: list[Request], style: str) -> Timing:
-        transfer, ticker = self._driver.styles()[style], TaskTicker()
-        await asyncio.sleep(0)
-        cpu, start = cpu_seconds(self._pids), time.perf_counter()
-        await asyncio.gather(*(transfer(op, *request) for request in requests))
-        seconds, cpu = time.perf_counter() - start, cpu_seconds(self._pids) - cpu
-        return Timing(self._nbytes(requests), seconds, cpu, lateness(await ticker.stop()))
+        return await clocks.all_at_once(self._driver.styles()[style], op, requests, self._pool, self._pids)
 
     def start_tickers(self) -> None:
         self._tickers = TaskTicker(), ThreadTicker()
@@ -105,22 +87,6 @@ class Commands:
         return outcome, time.monotonic()
 
     async def collectives(self, rank: int, size: int, port: int, count: int) -> dict[str, list[float]]:
-        """The durations of barriers and of gathers, less the first tenth of each."""
         group = self._group = self._module.Group(rank, size, port)
         await settle(group.connect())
-        times: dict[str, list[float]] = {"barrier": [], "all_gather": []}
-        for _ in range(count):
-            start = time.perf_counter()
-            await settle(group.barrier())
-            times["barrier"].append(time.perf_counter() - start)
-        for step in range(count):
-            expected = [bytes([peer, step % 256]) * 32 for peer in range(size)]
-            start = time.perf_counter()
-            gathered = await settle(group.all_gather(expected[rank]))
-            times["all_gather"].append(time.perf_counter() - start)
-            if list(gathered) != expected:
-                raise AssertionError("wrong bytes from all_gather")
-        return {name: samples[count // 10 :] for name, samples in times.items()}
-
-    def _nbytes(self, requests: list[Request]) -> int:
-        return sum(len(local) for local, _ in requests) * int(self._pool.block_nbytes.sum())
+        return await clocks.collectives(group, rank, size, count)

@@ -2,16 +2,17 @@
 
 from contextlib import ExitStack
 
+from benchmarks.method.sizes import RANKS
+from benchmarks.method.timing import percentiles
 from benchmarks.ports import free_port
 from benchmarks.process import Process
 from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
-from benchmarks.timing import percentiles
 
 
 def measure(row: Row, sizes: Sizes) -> Cases:
-    for size in 2, 4:
+    for size in RANKS:
         port = free_port()
         with ExitStack() as stack:
             ranks = [stack.enter_context(Process(row)) for _ in range(size)]

@@ -5,12 +5,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from statistics import median
 
+from benchmarks.method.timing import rate
 from benchmarks.pair import linked
 from benchmarks.process import Process
 from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Model, Sizes, Split
-from benchmarks.timing import rate
 
 ORDERS = {"head-major": "kv block head token dim", "token-major": "kv block token head dim"}
 UNSHARDED = "unsharded"

@@ -3,11 +3,11 @@
 import time
 from dataclasses import replace
 
+from benchmarks.method.timing import cpu_seconds
 from benchmarks.pair import OPS, Pair, linked
 from benchmarks.results import Cases, Figures
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
-from benchmarks.timing import cpu_seconds
 
 _SETTLE_SECONDS = 0.2
 

@@ -15,13 +15,13 @@ from statistics import median
 import uvloop
 
 from benchmarks.environment import PACKAGE, interpreter, log_path
+from benchmarks.method.timing import cpu_seconds, percentiles
 from benchmarks.ports import free_port
 from benchmarks.results import Cases, Figures, MeasurementError
 from benchmarks.rows import Row
 from benchmarks.serving.client import Client
 from benchmarks.serving.workers import streamed_answer, whole_answer
 from benchmarks.sizes import Sizes
-from benchmarks.timing import cpu_seconds, percentiles
 
 _PATIENCE = 120
 _WORDS = " word" * 400

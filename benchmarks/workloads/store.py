@@ -1,10 +1,11 @@
 """The initiator puts blocks into a store that the target holds, then gets them into other blocks."""
 
+from benchmarks.method.sizes import KIB, Shape
+from benchmarks.method.timing import Timing, percentiles, rate
 from benchmarks.pair import Pair, linked
 from benchmarks.results import Cases
 from benchmarks.rows import Row
-from benchmarks.sizes import KIB, Shape, Sizes
-from benchmarks.timing import Timing, percentiles, rate
+from benchmarks.sizes import Sizes
 from benchmarks.workloads.idle import idle_cpu
 
 

@@ -1,12 +1,11 @@
 """GB/s for scattered blocks, in one request or in many at once."""
 
-from dataclasses import replace
-
+from benchmarks.method.sizes import Shape
+from benchmarks.method.timing import percentiles, rate
 from benchmarks.pair import OPS, linked
 from benchmarks.results import Cases
 from benchmarks.rows import Row
-from benchmarks.sizes import Shape, Sizes
-from benchmarks.timing import percentiles, rate
+from benchmarks.sizes import Sizes
 
 
 def paged(row: Row, sizes: Sizes) -> Cases:
@@ -18,7 +17,7 @@ def small(row: Row, sizes: Sizes) -> Cases:
 
 
 def concurrent(row: Row, sizes: Sizes) -> Cases:
-    with linked(row, replace(sizes.paged, moved=sizes.in_flight)) as pair:
+    with linked(row, sizes.concurrent) as pair:
         for style in pair.initiator.call("styles"):
             for op in OPS:
                 rounds = pair.rounds(sizes.rounds, op, block_by_block=True, style=style)

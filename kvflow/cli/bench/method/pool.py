@@ -1,15 +1,28 @@
 """The memory that is moved, and the patterns that prove it arrived."""
 
+import mmap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.sizes import KIB, Shape
+from .sizes import KIB, Shape
 
 Words = NDArray[np.uint64]
 
 _CHUNK_NBYTES = 256 * KIB  # keeps the patterns' temporaries out of the memory workload's figure
+
+
+class WrongBytesError(AssertionError):
+    """What arrived is not what was sent."""
+
+
+def ordinary_memory(nbytes: int, *, huge_pages: bool = True) -> NDArray[np.uint8]:
+    buffer = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # a kernel without transparent huge pages
+        buffer.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(buffer, np.uint8)
 
 
 class Pool:
@@ -35,7 +48,8 @@ class Pool:
     def verify(self, blocks: list[int], seed: int) -> None:
         for index, words, chunk, expected in self._pattern(blocks, seed):
             if not np.array_equal(words[chunk], expected):
-                raise AssertionError(f"wrong bytes in tensor {index}, among blocks {chunk}")
+                block = chunk[(words[chunk] != expected).any(axis=1).argmax()]
+                raise WrongBytesError(f"wrong bytes arrived in block {block} of tensor {index}")
 
     def _pattern(self, blocks: list[int], seed: int) -> Iterator[tuple[int, Words, list[int], Words]]:
         """Words that depend on the seed, the tensor, the place in `blocks` and the offset."""

@@ -1,0 +1,1 @@
+"""Measure kvflow on this host, or between two."""
