@@ -3,10 +3,12 @@
 from enum import IntEnum
 
 from .binding import (
+    LATENCY_BOUNDS,
     Blocks,
     Core,
     Gate,
     Grant,
+    Meters,
     Neighbour,
     Nics,
     Npus,
@@ -24,12 +26,14 @@ from .binding import (
 )
 
 __all__ = [
+    "LATENCY_BOUNDS",
     "Blocks",
     "Call",
     "Core",
     "Event",
     "Gate",
     "Grant",
+    "Meters",
     "Neighbour",
     "Nics",
     "Npus",

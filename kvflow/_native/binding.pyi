@@ -7,6 +7,9 @@ from kvflow.errors import KVFlowError
 # kind, link, id, payload, error
 _Event: TypeAlias = tuple[int, int, int, bytes, KVFlowError | None]
 
+# The upper ends of a latency histogram's buckets, in seconds. One more bucket takes the rest.
+LATENCY_BOUNDS: tuple[float, ...]
+
 def live_objects() -> int:
     """Count the native objects alive in this process."""
 
@@ -130,6 +133,14 @@ class Gate:
     """An event recorded on a stream, now. Any thread may make one, and the event goes with its last use."""
 
     def __new__(cls, device: int, stream: int) -> Self: ...
+
+@final
+class Meters:
+    """What a core has done and holds. Any thread may read them, also after the core is closed."""
+
+    def __new__(cls, core: Core) -> Self: ...
+    def read(self) -> list[tuple[str, tuple[str, ...], list[float]]]:
+        """Give each series' name, labels and value; for a histogram, each bucket's own count and the sum."""
 
 @final
 class Core:

@@ -119,6 +119,17 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         int fd()
         vector[Event] take()
 
+    const double* latency_bounds "kvflow::Meters::kBounds"
+    size_t latency_bound_count "std::size(kvflow::Meters::kBounds)"
+
+    cdef cppclass Reading "kvflow::Meters::Reading":
+        string name
+        vector[string] labels
+        vector[double] values
+
+    cdef cppclass Meters:
+        vector[Reading] read() except +raise_failure
+
     cdef cppclass Neighbour:
         Neighbour(SegmentName) except +raise_failure
         string card() except +raise_failure
@@ -132,6 +143,7 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         Events& events()
         SegmentName witnesses()
         map[string, uint64_t] stats()
+        shared_ptr[Meters] meters()
         Exposure grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Place) except +raise_failure
         Exposure lend(uint64_t grant, uint8_t access) except +raise_failure
         Event pull(uint64_t link, End, Own, string notification, double timeout) except +raise_failure

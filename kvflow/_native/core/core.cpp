@@ -40,10 +40,7 @@ std::map<std::string, uint64_t> Core::stats() {
                                         {"packed_nbytes", depot_.packed_nbytes},
                                         {"offers", leases_.count(Lease::Kind::kOffer)},
                                         {"reservations", leases_.count(Lease::Kind::kReservation)},
-                                        {"operations", operations_.size()},
-                                        {"transfers_done", transfers_done_},
-                                        {"transfers_failed", transfers_failed_},
-                                        {"transferred_nbytes", transferred_nbytes_}};
+                                        {"operations", operations_.size()}};
   for (const auto& service : services_) service->report(stats);
   return stats;
 }
@@ -85,20 +82,26 @@ std::shared_ptr<Grant> Core::checked(const Own& own, uint64_t nbytes) const {
 
 Event Core::pull(uint64_t link_id, End src, Own dst, std::string notification, Seconds timeout) {
   Monitor::Lock lock(runtime_.monitor);
-  const auto link = find_link(link_id);
-  auto grant = checked(dst, src.plan.nbytes());
-  const auto pull = std::make_shared<Receive>(link, std::move(src), std::move(grant), std::move(dst.plan));
-  pull->notification = std::move(notification);
-  return exchange(*link, pull, timeout);
+  return runtime_.meters->counting_refusal(Meters::Role::kPull, [&] {
+    const auto link = find_link(link_id);
+    auto grant = checked(dst, src.plan.nbytes());
+    const auto pull = std::make_shared<Receive>(link, std::move(src), std::move(grant), std::move(dst.plan));
+    pull->role = Meters::Role::kPull;
+    pull->notification = std::move(notification);
+    return exchange(*link, pull, timeout);
+  });
 }
 
 Event Core::push(uint64_t link_id, Own src, End dst, std::string notification, Seconds timeout) {
   Monitor::Lock lock(runtime_.monitor);
-  const auto link = find_link(link_id);
-  auto grant = checked(src, dst.plan.nbytes());
-  const auto push = std::make_shared<Send>(link, std::move(grant), std::move(src.plan), std::move(dst));
-  push->notification = std::move(notification);
-  return exchange(*link, push, timeout);
+  return runtime_.meters->counting_refusal(Meters::Role::kPush, [&] {
+    const auto link = find_link(link_id);
+    auto grant = checked(src, dst.plan.nbytes());
+    const auto push = std::make_shared<Send>(link, std::move(grant), std::move(src.plan), std::move(dst));
+    push->role = Meters::Role::kPush;
+    push->notification = std::move(notification);
+    return exchange(*link, push, timeout);
+  });
 }
 
 Event Core::copy(Own src, Own dst, Seconds timeout) {
@@ -112,6 +115,7 @@ Event Core::copy(Own src, Own dst, Seconds timeout) {
   }
   const auto copy = std::make_shared<Copy>(runtime_, std::move(from), std::move(src.plan), std::move(to),
                                            std::move(dst.plan));
+  copy->role = Meters::Role::kCopy;
   Mover* const direct = depot_.mover(copy->source(), copy->destination());
   copy->start(direct ? *direct : *staged_);
   return track(copy, started, timeout);
@@ -227,8 +231,10 @@ Event Core::track(const std::shared_ptr<Operation>& operation, Seconds started, 
   Event pending;
   pending.id = operation->outcome.id = ++last_id_;
   operations_.emplace(pending.id, operation);
+  runtime_.meters->in_flight += operation->role.has_value();
   if (timeout != kNever) operation->set_deadline(started + timeout, timeout);
   operation->on_end = [this, started](Operation& ended) {
+    runtime_.meters->in_flight -= ended.role.has_value();
     operations_.erase(ended.outcome.id);
     runtime_.events.post(last_event(ended, started));
   };
@@ -238,15 +244,14 @@ Event Core::track(const std::shared_ptr<Operation>& operation, Seconds started, 
 Event Core::last_event(Operation& operation, Seconds started) {
   Event event = std::move(operation.outcome);
   event.seconds = now() - started;
-  if (event.nbytes > 0) ++(event.status.ok() ? transfers_done_ : transfers_failed_);
-  if (event.status.ok()) transferred_nbytes_ += event.nbytes;
+  if (operation.role && event.status.ok()) runtime_.meters->moved(*operation.role, event);
   return event;
 }
 
 void Core::cancel(uint64_t operation) {
   Monitor::Lock lock(runtime_.monitor);
   const auto found = operations_.find(operation);
-  if (found != operations_.end()) found->second->conclude({Code::kPeerLost, "the call was cancelled"});
+  if (found != operations_.end()) found->second->cancel();
 }
 
 bool Core::running(uint64_t operation) {

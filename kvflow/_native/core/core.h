@@ -37,6 +37,7 @@ class Core final : Link::Owner, Counted {
   Events& events() { return runtime_.events; }
   SegmentName witnesses() const { return grants_.witnesses().name(); }
   std::map<std::string, uint64_t> stats();
+  std::shared_ptr<Meters> meters() const { return runtime_.meters; }
 
   Exposure grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, std::string description = {},
                  Place place = {});
@@ -91,7 +92,6 @@ class Core final : Link::Owner, Counted {
   std::unordered_map<uint64_t, std::shared_ptr<Link>> links_;
   std::unordered_map<uint64_t, std::shared_ptr<Operation>> operations_;
   uint64_t last_id_ = 0;
-  uint64_t transfers_done_ = 0, transfers_failed_ = 0, transferred_nbytes_ = 0;
 };
 
 }  // namespace kvflow

@@ -245,6 +245,10 @@ void Link::serve(Frame type, uint64_t id, Reader& body) {
   });
   if (status.code == Code::kProtocol) throw Failure(status);
   if (!status.ok()) answer(id, status);
+  if (!status.ok() && type != Frame::kCall) {
+    runtime_.meters->failed(type == Frame::kPull ? Meters::Role::kServedPull : Meters::Role::kServedPush,
+                            status.code);
+  }
   // A request that was answered on the spot often has another right behind it.
   if (!exchanges_.count(id) && runtime_.moves == 0) linger();
 }

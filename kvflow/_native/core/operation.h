@@ -25,6 +25,11 @@ class Operation : public std::enable_shared_from_this<Operation>, Counted {
     end_if_still();
   }
 
+  void cancel() {
+    cancelled_ |= !concluded_;
+    conclude({Code::kPeerLost, "the call was cancelled"});
+  }
+
   void set_deadline(Seconds when, Seconds timeout) {
     if (concluded_) return;
     deadline_.set(when, [this, timeout] {
@@ -39,6 +44,7 @@ class Operation : public std::enable_shared_from_this<Operation>, Counted {
 
   Event outcome;
   std::function<void(Operation&)> on_end;
+  std::optional<Meters::Role> role;  // If it is a transfer.
 
  protected:
   // Stops the work as soon as it can.
@@ -52,6 +58,7 @@ class Operation : public std::enable_shared_from_this<Operation>, Counted {
     if (!concluded_ || ended() || stirring()) return;
     const auto keep = shared_from_this();
     outcome.kind = Event::Kind::kEnded;
+    if (role) meter();
     release();
     if (on_end) on_end(*this);
   }
@@ -59,8 +66,16 @@ class Operation : public std::enable_shared_from_this<Operation>, Counted {
   Runtime& runtime_;
 
  private:
+  // The core counts its own calls' successes, since it knows how long they took.
+  void meter() {
+    Meters& meters = *runtime_.meters;
+    if (cancelled_) return meters.cancelled(*role);
+    if (!outcome.status.ok()) return meters.failed(*role, outcome.status.code);
+    if (*role >= Meters::Role::kServedPull) meters.served(*role, outcome.nbytes);
+  }
+
   Timer deadline_;
-  bool concluded_ = false;
+  bool concluded_ = false, cancelled_ = false;
 };
 
 // Ends when something that cannot be hurried has happened, whoever concludes it earlier.

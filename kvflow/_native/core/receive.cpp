@@ -29,6 +29,7 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   const auto carriage = body.get<Carriage>();
   if (carriage == Carriage::kEnclosed) {
     unpack(body.rest(), plan, grant->memory());
+    link.runtime().meters->served(Meters::Role::kServedPush, plan.nbytes());
     return link.answer(id, {}, link.transport());
   }
   End source;
@@ -36,6 +37,7 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   const auto receive = std::make_shared<Receive>(link.shared_from_this(), std::move(source), std::move(grant),
                                                  std::move(plan));
   receive->pushed_ = true;
+  receive->role = Meters::Role::kServedPush;
   link.adopt(receive, id);
   const Status status = attempt([&] { receive->start(link.attach(*receive)); });
   if (!status.ok()) receive->conclude(status);

@@ -4,6 +4,7 @@
 #include <typeindex>
 
 #include "core/events.h"
+#include "core/meters.h"
 #include "core/reactor.h"
 #include "core/workers.h"
 
@@ -22,6 +23,7 @@ struct Runtime {
   }
 
   std::unordered_map<std::type_index, std::weak_ptr<void>> parts;
+  const std::shared_ptr<Meters> meters = std::make_shared<Meters>();
   Monitor monitor;
   Events events;
   Reactor reactor;

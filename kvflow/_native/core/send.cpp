@@ -24,8 +24,10 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
   Plan plan = Plan::decode(body);
   grant->check(plan, kRead);
   if (body.get<Carriage>() != Carriage::kEnclosed || plan.nbytes() > kSmallNbytes) {
-    return link.adopt(
-        std::make_shared<Send>(link.shared_from_this(), std::move(grant), std::move(plan), End{}), id);
+    const auto send =
+        std::make_shared<Send>(link.shared_from_this(), std::move(grant), std::move(plan), End{});
+    send->role = Meters::Role::kServedPull;
+    return link.adopt(send, id);
   }
   if (!grant->memory().place.on_host()) throw malformed("a request to enclose device memory");
   // Copied under the lock, so the grant was held throughout: the bytes are their own confirmation.
@@ -33,6 +35,7 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
     put_status(out, {});
     pack(out, plan, grant->memory());
   });
+  link.runtime().meters->served(Meters::Role::kServedPull, plan.nbytes());
 }
 
 size_t Send::cost() const {

@@ -21,6 +21,7 @@ void Lease::open(std::vector<Part> parts) {
       opened.description = whole->description;
       opened.exposure = narrow->exposure();
       opened.part = std::move(part);
+      meters().blocks += opened.part.blocks.size();
       opened.hold.take(std::move(whole), [this](const Status& why) { conclude(why); });
     }
   });
@@ -32,6 +33,7 @@ void Lease::open(std::vector<Part> parts) {
 void Lease::start(Readers early, std::function<void(Epitaph)> on_concluded) {
   readers_ = std::move(early);
   on_concluded_ = std::move(on_concluded);
+  meters().open += 1;
   review();
 }
 
@@ -103,7 +105,10 @@ void Lease::halt() {
   }
   Epitaph last_words = epitaph();
   const Status why = last_words.why;
-  if (on_concluded_) on_concluded_(std::move(last_words));
+  if (on_concluded_) {
+    meters().ended(outcome.payload);
+    on_concluded_(std::move(last_words));
+  }
   for (Claim* claim : std::exchange(claims_, {})) {
     claim->on_settled = nullptr;
     claim->conclude(why);
@@ -116,6 +121,11 @@ void Lease::halt() {
     });
   }
   --undrained_;
+}
+
+void Lease::release() {
+  for (const Opened& opened : opened_) meters().blocks -= opened.part.blocks.size();
+  opened_.clear();
 }
 
 }  // namespace kvflow

@@ -73,7 +73,8 @@ class Lease : public Operation {
   Epitaph epitaph();
   void halt() override;
   bool stirring() const override { return undrained_ > 0; }
-  void release() override { opened_.clear(); }
+  void release() override;
+  Meters::Handoffs& meters() { return runtime_.meters->handoffs[static_cast<int>(kind_)]; }
 
   Grants& grants_;
   const Kind kind_;
