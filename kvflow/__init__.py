@@ -26,6 +26,7 @@ from .memory.layout import Layout, Shard
 from .memory.pointer import Pointer
 from .memory.selection import Selection
 from .memory.shared import empty
+from .metrics import Metrics
 from .registry import Registry
 from .store import Store, block_keys
 
@@ -44,6 +45,7 @@ __all__ = [
     "InvalidArgumentError",
     "KVFlowError",
     "Layout",
+    "Metrics",
     "NotFoundError",
     "Offer",
     "Peer",

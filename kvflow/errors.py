@@ -2,6 +2,8 @@
 
 from typing import Self
 
+from ._redaction import redacted
+
 
 class KVFlowError(Exception):
     """The root of all kvflow's errors.
@@ -11,6 +13,10 @@ class KVFlowError(Exception):
 
     peer: str | None = None
     name: str | None = None
+
+    def __init__(self, *args: object) -> None:
+        # Applications log these, and a message may quote whatever was passed.
+        super().__init__(*(redacted(arg) if isinstance(arg, str) else arg for arg in args))
 
     def _during(self, doing: str, *, peer: str | None = None, name: str | None = None) -> Self:
         error = type(self)(f"{doing}: {self}")

@@ -71,3 +71,4 @@ class Event(IntEnum):
     LAYER = 5
     NOTICE = 6
     FAILED = 7
+    EXPIRED = 8

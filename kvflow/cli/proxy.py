@@ -7,13 +7,17 @@ import argparse
 import asyncio
 import contextlib
 import gc
+import inspect
 import logging
 import os
 import resource
 import signal
+from collections.abc import Callable
 from typing import Any
 
 from kvflow import InvalidArgumentError
+from kvflow.cli import serving
+from kvflow.control.address import parse_address
 
 log = logging.getLogger("kvflow")
 
@@ -24,34 +28,38 @@ _OPTIONS = [
     (["--admin-token"], str, "TOKEN", "opens the admin routes beyond loopback (or KVFLOW_ADMIN_TOKEN)"),
     (["--worker-api-key"], str, "KEY", "the bearer token for workers (or OPENAI_API_KEY)"),
     (["--advertise"], str, "URL", "where decode workers reach the proxy, in the layerwise flow"),
-    (["--bootstrap-port"], int, "PORT", "of prefill workers that are given without one (8998)"),
-    (["--max-in-flight"], int, "N", "requests at once; more get 429 (4096)"),
-    (["--max-body"], str, "SIZE", "a larger request gets 413 (64MiB)"),
-    (["--max-retries"], int, "N", "further tries while nothing has been sent to the client (3)"),
-    (["--retry-delay"], float, "SECONDS", "before the first retry, doubling (0.001)"),
-    (["--health-interval", "--waiting-retry-interval"], float, "SECONDS", "between health checks (2)"),
-    (["--health-timeout"], float, "SECONDS", "for one health check (10)"),
+    (["--bootstrap-port"], int, "PORT", "of prefill workers that are given without one"),
+    (["--max-in-flight"], int, "N", "requests at once; more get 429"),
+    (["--max-body"], str, "SIZE", "a larger request gets 413"),
+    (["--max-retries"], int, "N", "further tries while nothing has been sent to the client"),
+    (["--retry-delay"], float, "SECONDS", "before the first retry, doubling"),
+    (["--health-interval", "--waiting-retry-interval"], float, "SECONDS", "between health checks"),
+    (["--health-timeout"], float, "SECONDS", "for one health check"),
     (
         ["--max-waiting-checks", "--max-waiting-retries"],
         int,
         "N",
         "for an added worker to come up (no limit)",
     ),
-    (["--worker-timeout"], float, "SECONDS", "how long a worker may be silent on a request (1800)"),
-    (["--drain-timeout"], float, "SECONDS", "how long requests get to finish after a signal (30)"),
+    (["--worker-timeout"], float, "SECONDS", "how long a worker may be silent on a request"),
+    (["--drain-timeout"], float, "SECONDS", "how long requests get to finish after a signal"),
 ]
 _FROM_ENVIRONMENT = {
     "api_key": "KVFLOW_API_KEY",
     "admin_token": "KVFLOW_ADMIN_TOKEN",
     "worker_api_key": "OPENAI_API_KEY",
 }
-_LEVELS = ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from kvflow.proxy import Proxy  # It imports aiohttp, which other commands need not wait for.
+    from kvflow.proxy.flows import FLOWS
+
+    defaults = {name: each.default for name, each in inspect.signature(Proxy).parameters.items()}
+    host, port = parse_address(inspect.signature(Proxy.serve).parameters["listen"].default)
     add = parser.add_argument
-    add("--host", default="127.0.0.1", help="default: %(default)s")
-    add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    add("--host", default=host, help="default: %(default)s")
+    add("--port", type=int, default=port, help="0 picks a free one (default: %(default)s)")
     for role, note in (("prefill", ", each with its bootstrap port after it if needed"), ("decode", "")):
         add(
             f"--{role}",
@@ -61,11 +69,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="URL",
             help=f"host:port or URLs{note}",
         )
-    flows = ["pull", "transfer-id", "layerwise", "bootstrap"]
-    add("--flow", choices=flows, default="pull", help="how the workers hand over (default: %(default)s)")
+    add("--flow", choices=FLOWS, default=defaults["flow"], help="how workers hand over (%(default)s)")
     for flags, kind, metavar, text in _OPTIONS:
-        add(*flags, type=kind, metavar=metavar, help=text)
-    add("--log-level", type=str.upper, choices=_LEVELS, default="INFO", help="default: %(default)s")
+        default = defaults[_name(flags)]
+        add(*flags, type=kind, metavar=metavar, help=text if default is None else f"{text} ({default})")
+    serving.add_arguments(parser)
     ascend = parser.add_argument_group("as in vllm-ascend's example proxy")
     for role in ("prefiller", "decoder"):
         ascend.add_argument(f"--{role}-hosts", nargs="+", default=[], metavar="HOST")
@@ -74,15 +82,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace) -> int:
-    from kvflow.proxy import Proxy  # It imports aiohttp, which other commands need not wait for.
+    with serving.observed(args, (args.host, args.port)) as announce:
+        await _serve(args, announce)
+    return 0
 
-    logging.basicConfig(level=args.log_level, format="%(asctime)s %(levelname)s %(message)s")
+
+async def _serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
+    from kvflow.proxy import Proxy
+
     if args.workers != 1:
         log.warning("--workers is ignored: the proxy is one process")
     options: dict[str, Any] = {
         name: os.environ[key] for name, key in _FROM_ENVIRONMENT.items() if os.environ.get(key)
     }
-    names = [flags[0][2:].replace("-", "_") for flags, *_ in _OPTIONS]
+    names = [_name(flags) for flags, *_ in _OPTIONS]
     given: dict[str, Any] = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     workers = _workers(args)
     if not (all(workers) or args.registry):
@@ -95,20 +108,23 @@ async def run(args: argparse.Namespace) -> int:
         nonlocal started
         async with proxy.serve((args.host, args.port)) as url:
             started = True
-            print(url, flush=True)
+            announce(url)
             await stopped.wait()
 
     def stop() -> None:
         if stopped.is_set() or not started:
-            serving.cancel()
+            task.cancel()
         stopped.set()
 
-    serving = asyncio.create_task(serve())
+    task = asyncio.create_task(serve())
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)
     with contextlib.suppress(asyncio.CancelledError):
-        await serving
-    return 0
+        await task
+
+
+def _name(flags: list[str]) -> str:
+    return flags[0][2:].replace("-", "_")
 
 
 def _workers(args: argparse.Namespace) -> tuple[list[str], list[str]]:

@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import signal
 
+from kvflow.cli import serving
 from kvflow.registry import Registry
 
 
@@ -18,12 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="port 0 picks a free one (default: %(default)s)",
     )
     parser.add_argument("--insecure", action="store_true", help="listen beyond loopback with no secret")
+    serving.add_arguments(parser)
 
 
 async def run(args: argparse.Namespace) -> int:
     stopped = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
-    async with Registry(args.listen, insecure=args.insecure) as registry:
-        print(registry.url, flush=True)
-        await stopped.wait()
+    with serving.observed(args, args.listen) as announce:
+        async with Registry(args.listen, insecure=args.insecure) as registry:
+            announce(registry.url)
+            await stopped.wait()
     return 0

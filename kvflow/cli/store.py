@@ -6,8 +6,10 @@ It holds values for every namespace. Beyond loopback it needs KVFLOW_SECRET, or 
 import argparse
 import asyncio
 import signal
+from collections.abc import Callable
 
 import kvflow
+from kvflow.cli import serving
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,20 +20,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--listen", default="127.0.0.1:0", metavar="HOST:PORT", help="default: %(default)s")
     parser.add_argument("--advertise", metavar="HOST[:PORT]", help="the address that members link to")
     parser.add_argument("--insecure", action="store_true", help="listen beyond loopback with no secret")
+    serving.add_arguments(parser)
 
 
 async def run(args: argparse.Namespace) -> int:
-    serving = asyncio.create_task(_serve(args))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
     try:
-        await serving
+        with serving.observed(args, args.listen) as announce:
+            node = asyncio.create_task(_serve(args, announce))
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, node.cancel)
+            await node
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
     return 0
 
 
-async def _serve(args: argparse.Namespace) -> None:
+async def _serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
     engine = kvflow.Engine(
         listen=args.listen, advertise=args.advertise, insecure=args.insecure, registry=args.registry
     )
@@ -39,5 +43,5 @@ async def _serve(args: argparse.Namespace) -> None:
     async with engine, store:
         if "keys" not in store.stats():
             raise kvflow.InvalidArgumentError("a node needs a capacity above 0")
-        print(f"Store node with {args.capacity} at {engine.address}", flush=True)
+        announce(f"Store node with {args.capacity} at {engine.address}")
         await asyncio.Event().wait()

@@ -1,12 +1,14 @@
 """Where accepted connections wait until they have proved the secret."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from .._log import Throttle
 from .._time import deadline
-from ..errors import KVFlowError
+from ..errors import DeadlineError, KVFlowError, PeerLostError
 from .connection import Connection
 from .handshake import fields
 
@@ -29,11 +31,14 @@ class Lobby:
         *,
         patience: float = LONGEST_INTRODUCTION,
         room: int = _MOST_STRANGERS,
+        refused: Callable[[KVFlowError], None] = lambda _: None,
     ) -> None:
         self._secret = secret
         self._attend = attend
         self._patience = patience
         self._room = room
+        self._refused = refused
+        self._warnings = Throttle(logging.WARNING)
         self._tasks: set[asyncio.Task[None]] = set()
         self._strangers: dict[Connection, asyncio.Task[None]] = {}  # Oldest first.
 
@@ -59,14 +64,23 @@ class Lobby:
         self._strangers.pop(connection, None)
         connection.close()
 
+    def _report(self, whom: str, error: KVFlowError) -> None:
+        self._refused(error)
+        # Port checks connect and leave, and so do dialers that have given up.
+        report = log.debug if type(error) in (PeerLostError, DeadlineError) else self._warnings.log
+        report("refused a connection from %s: %s", whom, error)
+
     async def _admit(self, connection: Connection) -> None:
+        whom = "an unknown address"
+        with contextlib.suppress(PeerLostError):
+            whom = str(connection.far_end)
         try:
             async with deadline(self._patience, lambda: "authenticating"):
                 purpose, details = fields(await connection.admit(self._secret), str, list)
             self._strangers.pop(connection, None)
             await self._attend(connection, purpose, details)
         except KVFlowError as error:
-            log.debug("turned a connection away: %r", str(error))
+            self._report(whom, error)
             # The dialer has its own deadline, and tries again after a plain close.
             if not isinstance(error, TimeoutError):
                 connection.refuse(error)

@@ -12,6 +12,7 @@ from ..control.handshake import fields
 from ..control.listener import Listener
 from ..control.lobby import LONGEST_INTRODUCTION, Lobby
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError, PeerLostError
+from ..metrics import Sheet, cause_of
 from .directory import Directory
 from .keyed_locks import KeyedLocks
 from .links import Links
@@ -23,14 +24,18 @@ T = TypeVar("T")
 
 
 class Doorway:
-    def __init__(self, links: Links, settings: Settings) -> None:
+    def __init__(self, links: Links, settings: Settings, sheet: Sheet) -> None:
         self._links = links
+        self._sheet = sheet
         self._settings = settings
         self._listener: Listener | None = None
         self._dials = KeyedLocks()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._lobby = Lobby(
-            settings.secret, self._admit, patience=min(settings.liveness, LONGEST_INTRODUCTION)
+            settings.secret,
+            self._admit,
+            patience=min(settings.liveness, LONGEST_INTRODUCTION),
+            refused=lambda error: sheet.count("connections_refused", cause_of(error)),
         )
         self._closed = False
 
@@ -90,6 +95,11 @@ class Doorway:
         except KVFlowError as error:
             raise error._during(f"linking to {whom} at {address}") from error.__cause__
 
+    async def introduce(self, control: Connection) -> Hello:
+        """Prove the secret to the engine that was dialed, and hear who it is."""
+        request = ["link", self._links.negotiator.hello]
+        return Hello.parse(await control.introduce(self._settings.secret, request))
+
     async def close(self) -> None:
         self._closed = True
         self._lobby.close()
@@ -113,6 +123,9 @@ class Doorway:
         task.add_done_callback(self._tasks.discard)
         try:
             return await task
+        except KVFlowError as error:
+            self._sheet.count("link_failures", cause_of(error))
+            raise
         except asyncio.CancelledError:
             caller = asyncio.current_task()
             if self._closed and caller and not caller.cancelling():
@@ -147,9 +160,7 @@ class Doorway:
 
     async def _dial(self, address: Address, incarnation: str | None = None) -> Peer:
         with await Connection.dial(address) as control:
-            theirs = Hello.parse(
-                await control.introduce(self._settings.secret, ["link", self._links.negotiator.hello])
-            )
+            theirs = await self.introduce(control)
             if incarnation not in (None, theirs.incarnation):
                 raise PeerLostError(f"it has been replaced; another engine, {theirs.name!r}, listens there")
             return await self._links.meet(control, theirs, str(address))

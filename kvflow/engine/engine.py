@@ -10,6 +10,7 @@ from ..control.address import AddressLike, parse_address
 from ..errors import ClosedError
 from ..memory.handles import Cache, Region
 from ..memory.layout import LayerKey, Shard
+from ..metrics import Sheet
 from ..registry import membership_of
 from .handoff.errand import Tickets
 from .handoff.groups import Selections
@@ -61,6 +62,7 @@ class Engine:
         self._membership = membership_of(registry, self._settings.secret, self._settings.liveness)
         self._listed = registry is not None
         self._npus: set[int] = set()
+        self._sheet = Sheet(self.name)
         self._parts: Parts | None = None
         self._closing: asyncio.Event | None = None
 
@@ -97,7 +99,9 @@ class Engine:
         if self._closing:
             raise ClosedError("the engine is closed; make a new one")
         if self._parts is None:
-            parts = self._parts = Parts(self._settings, self._npus, self._membership, listed=self._listed)
+            parts = self._parts = Parts(
+                self._settings, self._npus, self._membership, self._sheet, listed=self._listed
+            )
             try:
                 await parts.links.negotiator.find_hardware()
                 if parts.directory:

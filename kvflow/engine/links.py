@@ -41,6 +41,10 @@ class Links:
         own = self._settings.incarnation
         return {link.peer.name: link.peer for link in self._links.values() if link.incarnation != own}
 
+    def transports(self) -> list[str]:
+        """Each link's. Any thread may ask."""
+        return [link.peer.transport for link in self._links.copy().values()]
+
     def to(self, incarnation: str) -> Peer | None:
         link = self._by_incarnation.get(incarnation)
         return link.peer if link and self._open(link) else None
@@ -113,14 +117,14 @@ class Links:
     def noticed(self, number: int, _: int, transport: bytes, what: KVFlowError | None) -> None:
         peer = self._links[number].peer
         peer.transport = transport.decode()
-        log.warning("on the link to %r: %s", peer.name, what)
+        log.warning("on the link from %r to %r: %s", self._settings.name, peer.name, what)
 
     def ended(self, number: int, why: KVFlowError | None) -> None:
         link = self._links.pop(number)
         if self._by_incarnation.get(link.incarnation) is link:
             del self._by_incarnation[link.incarnation]
         link.peer._ended.set()
-        log.info("the link to %r ended: %r", link.peer.name, str(why))
+        log.info("the link from %r to %r ended: %s", self._settings.name, link.peer.name, why)
 
     async def cut_all(self) -> None:
         peers = [link.peer for link in self._links.values()]
@@ -137,7 +141,7 @@ class Links:
         number, token, transport = agreement
         link = _Link(Peer(self._operations, number, name, transport), incarnation, token)
         self._links[number] = self._by_incarnation[incarnation] = link
-        log.info("linked to %r over %s", name, transport)
+        log.info("%r linked to %r over %s", self._settings.name, name, transport)
         return link
 
     async def _until_ready(self, peer: Peer) -> None:

@@ -1,10 +1,11 @@
 """The parts of a running engine, wired together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from .._native import Event
+from .._native import Event, Meters
 from ..errors import KVFlowError
 from ..memory.handles import Cache, Region
+from ..metrics import Reading, Sheet
 from ..registry import Membership
 from .devices import Devices
 from .directory import Directory
@@ -16,14 +17,17 @@ from .mailbox import Mailbox
 from .operations import Operations
 from .queries import Queries
 from .registrations import Registrations
-from .settings import Settings
+from .settings import TRANSPORTS, Settings
 from .transfers import Transfers
 
 
 class Parts:
-    def __init__(self, settings: Settings, npus: set[int], membership: Membership, *, listed: bool) -> None:
+    def __init__(
+        self, settings: Settings, npus: set[int], membership: Membership, sheet: Sheet, *, listed: bool
+    ) -> None:
         """`listed` says that the engine was given a registry, and so goes by its name there."""
         self.membership = membership
+        self.sheet = sheet
         self.directory = Directory(membership, settings) if listed else None
         self.operations = Operations(settings.workers, settings.timeout)
         self.core = self.operations.core
@@ -32,9 +36,9 @@ class Parts:
         self.transfers = Transfers(self.operations)
         self.mailbox = Mailbox(self.core)
         self.links = Links(self.operations, settings)
-        self.doorway = Doorway(self.links, settings)
+        self.doorway = Doorway(self.links, settings, sheet)
         self.issuer = Issuer(self.operations)
-        self.claimant = Claimant(self.operations, self.doorway, self.registrations)
+        self.claimant = Claimant(self.operations, self.doorway, self.registrations, sheet)
 
         self.on_unlinked: set[Callable[[int], None]] = {self.registrations.drop_waiters}
         self.queries = Queries(self.core)
@@ -49,8 +53,11 @@ class Parts:
                 Event.FAILED: self.devices.failed,
                 Event.NOTICE: self.links.noticed,
                 Event.LAYER: self.issuer.layer_arrived,
+                Event.EXPIRED: self.issuer.expired,
             }
         )
+        sheet.probes += [Meters(self.core).read, self._readings]
+        sheet.open()
 
     def stats(self) -> dict[str, int]:
         return self.core.stats() | {
@@ -60,6 +67,8 @@ class Parts:
         }
 
     async def close(self) -> None:
+        self.sheet.close()
+        self.sheet.probes.remove(self._readings)
         try:
             self.doorway.stop_listening()
             # An exit hook may close the engine after its own loop has gone.
@@ -76,6 +85,13 @@ class Parts:
             self.registrations.close()
             self.mailbox.close()
 
+    def _readings(self) -> Iterator[Reading]:
+        linked = self.links.transports()
+        yield from (("links", (name,), [linked.count(name)]) for name in TRANSPORTS)
+        yield "unread_messages", (), [len(self.mailbox)]
+        if self.directory:
+            yield "registry_in_touch", (), [self.membership.in_touch]
+
     def _message(self, link: int, _: int, payload: bytes, __: KVFlowError | None) -> None:
         self.mailbox.put(self.links.peer(link), payload)
 
@@ -83,3 +99,4 @@ class Parts:
         for tell in self.on_unlinked:
             tell(link)
         self.links.ended(link, why)
+        self.sheet.count("links_ended")

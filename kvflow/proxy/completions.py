@@ -10,16 +10,17 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from .._log import Throttle
+from ..metrics import Sheet
 from . import fanout
 from .answers import DONE, Answer
 from .dispatch import Attempt, Dispatcher
 from .failures import Failure, ProxyError, bad_request
 from .guard import Guard
 from .job import job_of, read_body
-from .metrics import Metrics
 from .settings import Settings
 
-log = logging.getLogger("kvflow")
+_Failed = Callable[[str, Failure], None]
 
 _CLIENT_LEFT = 499
 _LONGEST_PAUSE_IN_READING = 60.0
@@ -65,13 +66,14 @@ class Admission:
 
 class Completions:
     def __init__(
-        self, dispatcher: Dispatcher, admission: Admission, guard: Guard, settings: Settings, metrics: Metrics
+        self, dispatcher: Dispatcher, admission: Admission, guard: Guard, settings: Settings, sheet: Sheet
     ) -> None:
         self._dispatcher = dispatcher
         self._admission = admission
         self._guard = guard
         self._settings = settings
-        self._metrics = metrics
+        self._sheet = sheet
+        self._warnings = Throttle(logging.WARNING)
 
     async def handle(self, route: str, request: web.Request) -> web.StreamResponse:
         began, status, seats = time.monotonic(), _CLIENT_LEFT, 0
@@ -82,7 +84,7 @@ class Completions:
             seats = 1
             most = self._settings.max_body_nbytes
             authorization = self._guard.authorization_for_workers(request)
-            job = job_of(request, route, await read_body(request, most), authorization)
+            job = job_of(request, route, await self._body(request), authorization)
             parts, n = fanout.split(job, most)
             self._admission.widen(len(parts) - 1)
             seats, attempts = len(parts), [Attempt(part) for part in parts]
@@ -90,23 +92,33 @@ class Completions:
                 answer = await self._dispatcher.begin(attempts[0])
             else:
                 answer = await fanout.join(attempts, n, self._dispatcher)
-            self._metrics.first_byte.observe(time.monotonic() - began)
-            response, status = await _relay(request, answer)
+            self._sheet.observe("proxy_first_byte_seconds", time.monotonic() - began)
+            response, status = await _relay(request, answer, self._failed)
             return response
         except Failure as failure:
             status = failure.status
-            if failure.culprit and status >= 500:
-                log.warning("a request failed: %s", failure)
+            self._failed("a request failed", failure)
             return failure.response()
         finally:
             for attempt in attempts:
                 attempt.end()
             self._admission.leave(seats)
-            self._metrics.requests.labels(route, status).inc()
-            self._metrics.duration.observe(time.monotonic() - began)
+            self._sheet.count("proxy_requests", route, str(status))
+            self._sheet.count("proxy_bytes", "out", by=request.writer.output_size)
+            self._sheet.observe("proxy_request_seconds", time.monotonic() - began)
+
+    async def _body(self, request: web.Request) -> bytes:
+        body = await read_body(request, self._settings.max_body_nbytes)
+        self._sheet.count("proxy_bytes", "in", by=len(body))
+        return body
+
+    def _failed(self, what: str, failure: Failure) -> None:
+        self._sheet.count("proxy_failures", failure.cause)
+        if failure.culprit and failure.status >= 500:
+            self._warnings.log("%s: %s", what, failure)
 
 
-async def _relay(request: web.Request, answer: Answer) -> tuple[web.StreamResponse, int]:
+async def _relay(request: web.Request, answer: Answer, failed: _Failed) -> tuple[web.StreamResponse, int]:
     """Give the response, and the status that says how it ended. A slow client holds up its worker."""
     make = web.StreamResponse if answer.rest else functools.partial(web.Response, body=answer.body)
     response = make(status=answer.status, headers=answer.headers)
@@ -116,7 +128,9 @@ async def _relay(request: web.Request, answer: Answer) -> tuple[web.StreamRespon
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(_LONGEST_PAUSE_IN_READING * 1e3))
     try:
         await response.prepare(request)
-        status = await _write_events(response, answer.body, answer.rest) if answer.rest else answer.status
+        status = answer.status
+        if answer.rest:
+            status = await _write_events(response, answer.body, answer.rest, failed)
         await response.write_eof()  # Here, so that the request is in flight until its client has it all.
     except ConnectionError:
         status = _CLIENT_LEFT
@@ -124,14 +138,14 @@ async def _relay(request: web.Request, answer: Answer) -> tuple[web.StreamRespon
 
 
 async def _write_events(
-    response: web.StreamResponse, chunk: bytes, rest: Callable[[], Awaitable[bytes]]
+    response: web.StreamResponse, chunk: bytes, rest: Callable[[], Awaitable[bytes]], failed: _Failed
 ) -> int:
     try:
         while chunk:
             await response.write(chunk)
             chunk = await rest()
     except Failure as failure:
-        log.warning("a stream broke off: %s", failure)
+        failed("a stream broke off", failure)
         await response.write(b"data: %b\n\n%b" % (failure.body, DONE))
         return failure.status
     return response.status

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ..metrics import Sheet
 from .answers import Answer
 from .failures import Failure, WorkerError
 from .fleet import Fleet
 from .job import Job
-from .metrics import Metrics
 from .routing import Worker
 from .settings import Settings
 from .upstream import Call
@@ -46,11 +46,12 @@ class Attempt:
 
 
 class Dispatcher:
-    def __init__(self, flow: "Flow", fleet: Fleet, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, flow: "Flow", fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
         self._flow = flow
         self._fleet = fleet
         self._settings = settings
-        self._metrics = metrics
+        self._sheet = sheet
+        sheet.count("proxy_retries", by=0)
 
     async def begin(self, attempt: Attempt) -> Answer:
         """Every try starts from a new prefill. The caller ends the last one."""
@@ -68,7 +69,7 @@ class Dispatcher:
                 if not (retries and self._may_help(failure, attempt)):
                     raise
                 log.info("trying request %s again: %s", attempt.job.id, failure)
-            self._metrics.retries.inc()
+            self._sheet.count("proxy_retries")
             await asyncio.sleep(delay)
             retries, delay = retries - 1, min(2 * delay, _LONGEST_RETRY_DELAY)
 

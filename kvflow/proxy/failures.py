@@ -15,6 +15,8 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 class Failure(Exception):
     """An HTTP error. `culprit` is the worker that it came from or is about, if there is one."""
 
+    cause = "worker_error"  # One of a few words, for the metrics.
+
     def __init__(self, message: str, status: int, headers: Headers, body: bytes, culprit: object) -> None:
         super().__init__(message)
         self.status = status
@@ -40,6 +42,7 @@ class ProxyError(Failure):
         error = {"message": message.encode(errors="replace").decode(), "type": kind, "param": None}
         body = msgspec.json.encode({"error": error | {"code": code}})
         super().__init__(message, status, [*JSON, *headers], body, culprit)
+        self.cause = code
 
 
 def bad_request(message: str) -> ProxyError:

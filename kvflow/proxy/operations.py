@@ -4,8 +4,6 @@ import asyncio
 import json
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry
-from prometheus_client.exposition import choose_encoder
 
 from ..errors import InvalidArgumentError
 from .completions import Admission
@@ -13,7 +11,6 @@ from .failures import Failure, ProxyError, bad_request
 from .fleet import Fleet
 from .guard import Guard
 from .job import parse_object, read_body, value_of, with_query
-from .metrics import Metrics
 from .routing import Worker
 from .settings import Settings
 from .upstream import Call
@@ -23,15 +20,11 @@ _MOST_ADMIN_NBYTES = 64 << 10
 
 
 class Operations:
-    def __init__(
-        self, fleet: Fleet, admission: Admission, guard: Guard, settings: Settings, metrics: Metrics
-    ) -> None:
+    def __init__(self, fleet: Fleet, admission: Admission, guard: Guard, settings: Settings) -> None:
         self._fleet = fleet
         self._admission = admission
         self._guard = guard
         self._settings = settings
-        self._registry = CollectorRegistry()
-        self._registry.register(metrics)
 
     async def healthcheck(self, _: web.Request) -> web.Response:
         """The proxy is alive."""
@@ -46,11 +39,6 @@ class Operations:
             if all(worker.strikes for worker in pool.ready()):
                 raise pool.none_healthy()
         return await self.healthcheck(request)
-
-    async def metrics(self, request: web.Request) -> web.Response:
-        self._guard.check_client(request)
-        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        return web.Response(body=encode(self._registry), headers={"Content-Type": content_type})
 
     async def models(self, request: web.Request) -> web.Response:
         self._guard.check_client(request)

@@ -6,21 +6,20 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 from aiohttp import web
-from prometheus_client.registry import Collector
 
 from .._sizes import nbytes_of, whole_number
 from .._time import seconds
 from ..control.address import Address, AddressLike, parse_address, resolve
 from ..control.trust import secret_of
 from ..errors import InvalidArgumentError
-from . import discovery
+from ..metrics import Metrics, Sheet
+from . import discovery, metrics
 from .completions import Admission, Completions
 from .dispatch import Dispatcher
 from .failures import Failure, ProxyError
 from .fleet import Fleet
 from .flows import FLOWS
 from .guard import Guard
-from .metrics import Metrics
 from .operations import Operations
 from .settings import Settings, check_token
 from .urls import Role, Url, parse_url
@@ -91,19 +90,15 @@ class Proxy:
         )
         self._fleet = Fleet(settings)
         self._admission = Admission(settings.max_in_flight)
-        self._metrics = Metrics(self._fleet, lambda: self._admission.in_flight)
-        self._flow = FLOWS[flow](self._fleet, settings, self._metrics)
+        self._sheet = Sheet()
+        self._sheet.probes.append(functools.partial(metrics.readings, self._fleet, self._admission))
+        self._flow = FLOWS[flow](self._fleet, settings, self._sheet)
         self._app = self._make_app()
 
     @property
     def app(self) -> web.Application:
         """The aiohttp application, to run or to mount in another."""
         return self._app
-
-    @property
-    def metrics(self) -> Collector:
-        """What `/metrics` shows, as a collector for a Prometheus registry of your own."""
-        return self._metrics
 
     @contextlib.asynccontextmanager
     async def serve(self, listen: AddressLike = "127.0.0.1:8000") -> AsyncIterator[str]:
@@ -140,14 +135,15 @@ class Proxy:
         return address
 
     def _make_app(self) -> web.Application:
-        parts = (self._admission, self._guard, self._settings, self._metrics)
-        completions = Completions(Dispatcher(self._flow, self._fleet, self._settings, self._metrics), *parts)
+        parts = (self._admission, self._guard, self._settings)
+        dispatcher = Dispatcher(self._flow, self._fleet, self._settings, self._sheet)
+        completions = Completions(dispatcher, *parts, self._sheet)
         operations = Operations(self._fleet, *parts)
         gets: dict[str, _Handler] = {
             "/v1/models": operations.models,
             "/health": operations.health,
             "/healthcheck": operations.healthcheck,
-            "/metrics": operations.metrics,
+            "/metrics": functools.partial(metrics.scrape, Metrics(self), self._guard),
         }
         posts: dict[str, _Handler] = {
             "/instances/add": operations.add,
@@ -167,6 +163,8 @@ class Proxy:
 
     async def _running(self, _: web.Application) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
+            self._sheet.open()
+            stack.callback(self._sheet.close)
             stack.push_async_callback(self._fleet.close)
             await stack.enter_async_context(self._flow)
             for role, urls in self._given.items():

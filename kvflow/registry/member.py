@@ -203,6 +203,8 @@ class Member:
     async def _do_chores(self, session: Session) -> NoReturn:
         while True:
             while not self._due:
+                if self._trouble:
+                    log.info("in touch with %s again", self._backend)
                 self._trouble = None
                 self._wake.clear()
                 await self._wake.wait()

@@ -1,6 +1,7 @@
 """kvflow's own registry."""
 
 import logging
+from collections.abc import Iterator
 from typing import Self
 
 from .._time import deadline, timeout_or
@@ -11,6 +12,7 @@ from ..control.listener import Listener
 from ..control.lobby import Lobby
 from ..control.trust import is_insecure, secret_of
 from ..errors import CapacityError, ClosedError, KVFlowError, ProtocolError, _code_of
+from ..metrics import Reading, Sheet, cause_of
 from .channel import PURPOSE, Channel, channel_over
 from .entries import MOST_KEY_NBYTES, MOST_VALUE_NBYTES
 from .session import LONGEST_LEASE
@@ -39,7 +41,12 @@ class Registry:
         self._guarded = is_insecure(insecure) or bool(secret)
         self._table = Table()
         self._listener: Listener | None = None
-        self._lobby = Lobby(secret, self._attend)
+        self._sheet = sheet = Sheet()
+        self._lobby = Lobby(
+            secret,
+            self._attend,
+            refused=lambda error: sheet.count("registry_connections_refused", cause_of(error)),
+        )
         self._closed = False
 
     def __repr__(self) -> str:
@@ -67,6 +74,8 @@ class Registry:
                 listener.close()
             else:
                 self._listener = listener
+                self._sheet.probes.append(self._readings)
+                self._sheet.open()
         if self._closed:
             raise ClosedError("the registry is closed; make a new one")
         return self
@@ -79,8 +88,14 @@ class Registry:
             self._listener.close()
             self._listener = None
             self._lobby.close()
+            self._sheet.close()
+            self._sheet.probes.clear()
         await self._lobby.closed()
         self._table = Table()
+
+    def _readings(self) -> Iterator[Reading]:
+        yield "registry_members", (), [self._members]
+        yield "registry_entries", (), [len(self._table)]
 
     async def _attend(self, connection: Connection, purpose: str, details: list[object]) -> None:
         if purpose != PURPOSE:
@@ -88,12 +103,14 @@ class Registry:
         lease: float = fields(details, float)[0]
         if not 0 < lease <= LONGEST_LEASE:
             raise ProtocolError(f"a lease of {lease} s is out of range")
+        whom = connection.far_end
         connection.reply(None)
+        log.info("the member at %s joined the registry", whom)
         try:
             async with channel_over(connection, lease) as channel:
                 await self._serve(channel)
         except KVFlowError as error:
-            log.debug("a member left the registry: %r", str(error))
+            log.info("the member at %s left the registry: %s", whom, error)
 
     async def _serve(self, channel: Channel) -> None:
         seat = Seat(lambda prefix, changes: channel.send("changes", prefix, changes))

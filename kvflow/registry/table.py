@@ -25,6 +25,9 @@ class Table:
         self._watchers: dict[str, set[Seat]] = {}
         self._nbytes = 0
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def put(self, seat: Seat, key: str, packed: bytes) -> None:
         holder, old = self._entries.get(key, (None, b""))
         growth = len(packed) - len(old) + (0 if holder else len(key.encode()))

@@ -18,6 +18,7 @@ from ..errors import (
     KVFlowError,
     NotFoundError,
 )
+from ..metrics import cause_of
 from .contact import Contact, Put, plan_of
 from .placement import Member, Ranking, ranking_of
 from .values import Values
@@ -179,6 +180,7 @@ class Client:
             except KVFlowError as error:
                 self.parts.core.check()
                 ranking.exclude(number)
+                self.parts.sheet.count("store_visit_failures", cause_of(error))
                 log.warning("store node at %s failed a call: %r", node.member.address, str(error))
                 if isinstance(error, DeadlineError):
                     # A frozen node would cost every call its patience again. One with more may still succeed.

@@ -17,7 +17,7 @@ class Index:
         self.evictions = 0
         self.labels = Labels()
         self._arena = Arena(capacity)
-        self._capacity = self._arena.free_nbytes
+        self.capacity = self._arena.free_nbytes
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # Least recently used first.
         self._pins: dict[bytes, float] = {}
         self._readers: Counter[Entry] = Counter()
@@ -28,7 +28,7 @@ class Index:
 
     @property
     def used_nbytes(self) -> int:
-        return self._capacity - self._arena.free_nbytes
+        return self.capacity - self._arena.free_nbytes
 
     def find(self, keys: Iterable[bytes]) -> list[Entry | None]:
         return list(map(self._entries.get, keys))
@@ -42,7 +42,7 @@ class Index:
 
     def allocate(self, keys: Sequence[bytes], sizes: Sequence[int]) -> list[Entry | None]:
         """Room for each key that is not there and fits. None of `keys` is evicted, nor anything in vain."""
-        batch, most = set(keys), float(self._capacity)
+        batch, most = set(keys), float(self.capacity)
         entries: list[Entry | None] = []
         for key, nbytes in zip(keys, sizes, strict=True):
             needed = rounded(nbytes)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from .._time import seconds
 from ..engine.parts import Parts
 from ..engine.queries import Query
 from ..errors import ExpiredError, ProtocolError
+from ..metrics import Reading
 from .index import Entry, Index
 
 # Bits of `Access` in _native/core/grant.h.
@@ -51,12 +52,15 @@ class Node:
         parts.queries.handlers[self.name] = lambda query, verb, *rest: self._verbs[verb](query, *rest)
         parts.on_unlinked.add(self._unlinked)
         parts.membership.on_gap.add(self._drop_labelled)
+        parts.sheet.probes.append(self._readings)
 
     async def close(self) -> None:
         parts = self._parts
         del parts.queries.handlers[self.name]
         parts.on_unlinked.discard(self._unlinked)
         parts.membership.on_gap.discard(self._drop_labelled)
+        parts.sheet.probes.remove(self._readings)
+        parts.sheet.count("node_evictions", by=self.index.evictions)
         loans, self._loans = self._loans.values(), {}
         for loan in loans:
             if loan.timer:
@@ -68,8 +72,19 @@ class Node:
                 if parts.core.usable:
                     await parts.registrations.remove(self._region)
 
+    def _readings(self) -> Iterator[Reading]:
+        yield "node_keys", (), [len(self.index)]
+        yield "node_used_bytes", (), [self.index.used_nbytes]
+        yield "node_capacity_bytes", (), [self.index.capacity]
+        yield "node_evictions", (), [self.index.evictions]
+
+    def _count_lookups(self, call: str, hits: int, asked: int) -> None:
+        self._parts.sheet.count("node_lookups", call, "hit", by=hits)
+        self._parts.sheet.count("node_lookups", call, "miss", by=asked - hits)
+
     def _has(self, query: Query, keys: list[bytes], touch: bool) -> None:
-        query.answer([entry[0] if entry else _MISSING for entry in self.index.find(keys)])
+        query.answer(sizes := [entry[0] if entry else _MISSING for entry in self.index.find(keys)])
+        self._count_lookups("has", len(sizes) - sizes.count(_MISSING), len(sizes))
         if touch:
             self._asked_for(keys)
 
@@ -98,6 +113,7 @@ class Node:
         loan = self._lend(query, name, ttl, _READ, entries)
         self.index.hold(entries)
         query.answer([loan and loan.grant.encode(), found])
+        self._count_lookups("read", len(entries), len(found))
         self._asked_for(keys)
 
     def _write(

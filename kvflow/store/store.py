@@ -1,9 +1,11 @@
 """The public face of a store."""
 
 import asyncio
+import itertools
+import logging
 import operator
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 from .._native import Grant
@@ -15,6 +17,7 @@ from ..errors import ClosedError, InvalidArgumentError
 from ..memory.handles import Cache
 from ..memory.layout import Layout
 from ..memory.shared import empty
+from ..metrics import Reading
 from ..registry.membership import View
 from .arena import GRANULE
 from .client import Client
@@ -23,6 +26,8 @@ from .keys import Key, digests, encoded
 from .node import Node
 from .placement import Member
 from .values import Blocks, Buffers, Values
+
+log = logging.getLogger("kvflow")
 
 T = TypeVar("T")
 Pending = Coroutine[Any, Any, T]
@@ -41,6 +46,7 @@ class Store:
         if not isinstance(engine, Engine):
             raise InvalidArgumentError(f"expected a kvflow.Engine, not {engine!r}")
         self._engine = engine
+        self._sheet = engine._sheet
         self._namespace = check_name(namespace, "a namespace")
         self._capacity = nbytes_of(capacity, "capacity")
         if 0 < self._capacity < GRANULE:
@@ -76,6 +82,7 @@ class Store:
                 "a store with a capacity needs an engine that listens; give it listen="
             )
         client = self._client = Client(parts, engine._settings.liveness)
+        self._sheet.probes.append(self._readings)
         try:
             if self._capacity:
                 # Committing gigabytes takes seconds.
@@ -91,6 +98,8 @@ class Store:
     async def _leave(self) -> None:
         client, node, stop_watching = self._client, self._node, self._stop_watching
         self._client = self._node = self._stop_watching = None
+        if client:
+            self._sheet.probes.remove(self._readings)
         if stop_watching:
             stop_watching()
         if client and node:
@@ -169,31 +178,40 @@ class Store:
     async def get(self, key: Key, *, timeout: float | None = None) -> bytes | None:
         client, keys = self._running(), self._digests([key], None)
         limit, started = client.parts.operations.timeout(timeout), asyncio.get_running_loop().time()
-        (nbytes,) = await client.sizes(keys, False, limit)
-        if nbytes < 0:
-            return None
-        value, left = bytearray(nbytes), max(limit - asyncio.get_running_loop().time() + started, 0)
-        return bytes(value) if (await self._get(keys, Buffers([value], True, None), left))[0] else None
+        with self._sheet.timing("store_call", self._namespace, "get"):
+            (nbytes,) = await client.sizes(keys, False, limit)
+            if nbytes < 0:
+                self._count_lookups("get", 0, 1)
+                return None
+            value, left = bytearray(nbytes), max(limit - asyncio.get_running_loop().time() + started, 0)
+            return bytes(value) if (await self._load(keys, Buffers([value], True, None), left))[0] else None
 
     async def match_prefix(
         self, keys: Sequence[Key], layouts: Sequence[Layout] | None = None, *, timeout: float | None = None
     ) -> int:
         """Count the leading keys that are held in every one of `layouts`. This counts as using them."""
-        sizes, count = await self._sizes(keys, layouts, True, timeout)
-        return [*sizes, -1].index(-1) // count
+        with self._sheet.timing("store_call", self._namespace, "match_prefix"):
+            sizes, count = await self._sizes(keys, layouts, True, timeout)
+        held = [*sizes, -1].index(-1) // count
+        self._count_lookups("match_prefix", held, len(sizes) // count)
+        return held
 
     async def exists(
         self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
     ) -> list[bool]:
-        sizes, count = await self._sizes(keys, layouts, False, timeout)
-        return [-1 not in row for row in zip(*[iter(sizes)] * count, strict=True)]
+        with self._sheet.timing("store_call", self._namespace, "exists"):
+            sizes, count = await self._sizes(keys, layouts, False, timeout)
+        held = [-1 not in row for row in zip(*[iter(sizes)] * count, strict=True)]
+        self._count_lookups("exists", held.count(True), len(held))
+        return held
 
     async def remove(
         self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
     ) -> list[bool]:
         """Remove the keys from the members that can be reached, and say which were there."""
         client, (every, count) = self._running(), self._in_layouts(keys, layouts)
-        removed = await client.remove(every, client.parts.operations.timeout(timeout))
+        with self._sheet.timing("store_call", self._namespace, "remove"):
+            removed = await client.remove(every, client.parts.operations.timeout(timeout))
         return [any(removed[at : at + count]) for at in range(0, len(every), count)]
 
     def stats(self) -> dict[str, int]:
@@ -211,13 +229,24 @@ class Store:
         self._client.parts.core.check()
         return self._client
 
+    def _readings(self) -> Iterator[Reading]:
+        if client := self._client:
+            yield "store_nodes", (self._namespace,), [len(client.members)]
+
+    def _count_lookups(self, call: str, hits: int, asked: int) -> None:
+        self._sheet.count("store_lookups", self._namespace, call, "hit", by=hits)
+        self._sheet.count("store_lookups", self._namespace, call, "miss", by=asked - hits)
+
     def _members_changed(self, view: View) -> None:
         if self._client:
+            before = len(self._client.members)
             own = self._engine._settings.incarnation
             members = (Member(*value) for value in view.values())
             self._client.members = sorted(
                 member for member in members if member.address or member.incarnation == own
             )
+            if len(self._client.members) != before:
+                log.info("the store's nodes went from %d to %d", before, len(self._client.members))
 
     async def _join(self, client: Client, node: Node) -> None:
         # Others that joined meanwhile may have taken keys, so it must not seem to precede them.
@@ -271,14 +300,29 @@ class Store:
         if not hasattr(replicas, "__index__") or operator.index(replicas) < 1:
             raise InvalidArgumentError(f"replicas must be a whole number above 0, not {replicas!r}")
         pin = seconds(pin, "pin")
-        return await self._with(
-            values, timeout, lambda client, grant, left: client.put(keys, values, grant, replicas, pin, left)
-        )
+        with self._sheet.timing("store_call", self._namespace, "put"):
+            results = await self._with(
+                values,
+                timeout,
+                lambda client, grant, left: client.put(keys, values, grant, replicas, pin, left),
+            )
+        for result in set(results):
+            self._sheet.count("store_puts", self._namespace, result, by=results.count(result))
+        stored = itertools.compress(values.sizes, map("stored".__eq__, results))
+        self._sheet.count("store_bytes", self._namespace, "put", by=sum(stored))
+        return results
 
     async def _get(self, keys: list[bytes], into: Values, timeout: float | None) -> list[bool]:
+        with self._sheet.timing("store_call", self._namespace, "get"):
+            return await self._load(keys, into, timeout)
+
+    async def _load(self, keys: list[bytes], into: Values, timeout: float | None) -> list[bool]:
         sizes = await self._with(
             into, timeout, lambda client, grant, left: client.get(keys, into, grant, left)
         )
+        misses = sizes.count(-1)
+        self._count_lookups("get", len(sizes) - misses, len(sizes))
+        self._sheet.count("store_bytes", self._namespace, "get", by=sum(sizes) + misses)
         return [nbytes >= 0 for nbytes in sizes]
 
     async def _with(

@@ -215,7 +215,7 @@ async def test_it_can_be_mounted_in_another_application(rig):
     await rig.workers()
     proxy, host, metrics = rig.make(), web.Application(), CollectorRegistry()
     host.add_subapp("/llm", proxy.app)
-    metrics.register(proxy.metrics)
+    metrics.register(kvflow.Metrics(proxy))
     runner = web.AppRunner(host, handler_cancellation=True)
     await runner.setup()
     rig.stack.push_async_callback(runner.cleanup)

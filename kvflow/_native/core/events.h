@@ -11,10 +11,20 @@
 namespace kvflow {
 
 struct Event {
-  enum class Kind : uint8_t { kPending, kEnded, kMessage, kQuery, kUnlinked, kLayer, kNotice, kFailed };
+  enum class Kind : uint8_t {
+    kPending,
+    kEnded,
+    kMessage,
+    kQuery,
+    kUnlinked,
+    kLayer,
+    kNotice,
+    kFailed,
+    kExpired,
+  };
 
   Kind kind = Kind::kPending;
-  uint64_t id = 0;  // Of the operation, the query or the layer.
+  uint64_t id = 0;  // Of the operation, the query or the layer; or how many blocks have expired.
   uint64_t link = 0;
   Status status;
   std::string payload;

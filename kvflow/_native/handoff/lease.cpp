@@ -102,6 +102,7 @@ void Lease::halt() {
   if (outcome.payload.empty()) {
     outcome.payload = outcome.status.code == Code::kDeadline ? "expired" : "revoked";
     outcome.status = {};
+    if (outcome.payload == "expired") tell_of_expiry();
   }
   Epitaph last_words = epitaph();
   const Status why = last_words.why;
@@ -121,6 +122,14 @@ void Lease::halt() {
     });
   }
   --undrained_;
+}
+
+void Lease::tell_of_expiry() {
+  Event event;
+  event.kind = Event::Kind::kExpired;
+  event.payload = noun();
+  for (const Opened& opened : opened_) event.id += opened.part.blocks.size();
+  runtime_.events.post(std::move(event));
 }
 
 void Lease::release() {

@@ -70,6 +70,7 @@ class Lease : public Operation {
   };
 
   void review_if_idle();
+  void tell_of_expiry();
   Epitaph epitaph();
   void halt() override;
   bool stirring() const override { return undrained_ > 0; }

@@ -17,6 +17,7 @@ from ...memory.coverage import cover, overlap, shared_heads
 from ...memory.planner import check_compatible
 from ...memory.resharding import Side, add_share
 from ...memory.selection import Selection
+from ...metrics import Sheet
 from ..doorway import Doorway
 from ..operations import Operations
 from ..ordering import gates_in
@@ -29,10 +30,14 @@ from .wire import Waiver
 
 _MOST_READERS = 65536
 _SECONDS_PER_CALL = 150e-6
+_CALLS = {"fetching": "fetch", "delivering": "deliver", "declining": "decline", "renewing": "renew"}
 
 
 class Claimant:
-    def __init__(self, operations: Operations, doorway: Doorway, registrations: Registrations) -> None:
+    def __init__(
+        self, operations: Operations, doorway: Doorway, registrations: Registrations, sheet: Sheet
+    ) -> None:
+        self._sheet = sheet
         self._registrations = registrations
         self._operations = operations
         self._core = operations.core
@@ -114,10 +119,11 @@ class Claimant:
         limit = self._operations.timeout(timeout)
         errand = Errand(self._operations, self._doorway, tickets)
         try:
-            async with deadline(limit, lambda: errand.stage):
-                await errand.reach()
-                await self._operations.make_way(_SECONDS_PER_CALL)
-                yield errand
+            with self._sheet.timing("ticket_call", _CALLS[doing]):
+                async with deadline(limit, lambda: errand.stage):
+                    await errand.reach()
+                    await self._operations.make_way(_SECONDS_PER_CALL)
+                    yield errand
         except BaseException as error:
             errand.abandon(error, waiver, refused_too=refused_too)
             if isinstance(error, KVFlowError):

@@ -1,7 +1,9 @@
 """Makes this engine's offers and reservations. From then on they are served, and end, natively."""
 
 import asyncio
+import logging
 
+from ..._log import Throttle
 from ..._native import Operation
 from ..._time import seconds
 from ...errors import KVFlowError
@@ -18,6 +20,7 @@ class Issuer:
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
         self._reservations: dict[bytes, Reservation] = {}
+        self._expiries = Throttle(logging.INFO)
 
     def offer(self, endpoint: str, given: object, ttl: float, key: str | None, stream: object) -> Offer:
         selections = own_selections(given, self._operations.core)
@@ -41,6 +44,9 @@ class Issuer:
 
     def layer_arrived(self, _: int, name: int, key: bytes, __: KVFlowError | None) -> None:
         self._reservations[key]._arrived(name)
+
+    def expired(self, _: int, blocks: int, kind: bytes, __: KVFlowError | None) -> None:
+        self._expiries.log("one %s expired, and let go of %d blocks", kind.decode(), blocks)
 
     def _open(
         self,

@@ -42,8 +42,9 @@ def ticket(endpoint: str, key: str) -> str:
 def parse_ticket(text: object) -> Ticket:
     found = _TICKET.fullmatch(text.strip()) if isinstance(text, str) else None
     if not found:
+        shown, slash, _ = f"{text!r:.80}".partition("/")  # Its key may be a real one.
         raise InvalidArgumentError(
-            f"a ticket is malformed: {text!r:.80} is not from offer, reserve or ticket"
+            f"a ticket is malformed: {shown}{slash and '...'} is not from offer, reserve or ticket"
         )
     incarnation, address, key = found.groups()
     try:

@@ -9,11 +9,11 @@ from typing import Any, Self
 from aiohttp import web
 
 from ...control.address import Address
+from ...metrics import Sheet
 from ..answers import Answer, answer_of
 from ..dispatch import Attempt
 from ..failures import Failure
 from ..fleet import Fleet
-from ..metrics import Metrics
 from ..routing import Worker
 from ..settings import Settings
 from ..tasks import Tasks
@@ -26,10 +26,10 @@ LINGER = 5.0
 class Flow(abc.ABC):
     routes: tuple[str, ...] = ("/v1/completions", "/v1/chat/completions")
 
-    def __init__(self, fleet: Fleet, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
         self._fleet = fleet
         self._settings = settings
-        self._metrics = metrics
+        self._sheet = sheet
         self._tasks = Tasks()
 
     async def __aenter__(self) -> Self:

@@ -8,13 +8,13 @@ from aiohttp import web
 
 from ...control.address import Address
 from ...errors import InvalidArgumentError
+from ...metrics import Sheet
 from ..answers import Answer
 from ..dispatch import Attempt
 from ..failures import ProxyError
 from ..fleet import Fleet
 from ..guard import local_address
 from ..job import Fields, Job, new_id, parse_object, read_body, value_of
-from ..metrics import Metrics
 from ..settings import Settings
 from .base import Flow, finish_and_close
 
@@ -32,8 +32,8 @@ class _Meeting:
 
 
 class Layerwise(Flow):
-    def __init__(self, fleet: Fleet, settings: Settings, metrics: Metrics) -> None:
-        super().__init__(fleet, settings, metrics)
+    def __init__(self, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
+        super().__init__(fleet, settings, sheet)
         self._meetings: dict[str, _Meeting] = {}
 
     def callbacks(self) -> dict[str, Callable[[web.Request], Awaitable[web.StreamResponse]]]:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import msgspec
 
+from ...metrics import Sheet
 from ..answers import Answer
 from ..dispatch import Attempt
 from ..failures import Failure, ProxyError
 from ..fleet import Fleet
 from ..job import new_id
-from ..metrics import Metrics
 from ..routing import Worker
 from ..settings import Settings
 from ..upstream import Server
@@ -33,8 +33,8 @@ class _Ranks(NamedTuple):
 
 
 class TransferId(Flow):
-    def __init__(self, fleet: Fleet, settings: Settings, metrics: Metrics) -> None:
-        super().__init__(fleet, settings, metrics)
+    def __init__(self, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
+        super().__init__(fleet, settings, sheet)
         self._ranks: weakref.WeakKeyDictionary[Worker, _Ranks] = weakref.WeakKeyDictionary()
 
     async def begin(self, attempt: Attempt) -> Answer:

@@ -1,0 +1,54 @@
+"""What holds for every record of kvflow's loggers, whatever its caller put into it."""
+
+import logging
+import math
+import re
+import time
+import traceback
+
+from ._redaction import redacted
+
+_MOST_LENGTH = 4000
+_QUIET_SECONDS = 10
+_BEARER = re.compile(r"\b(bearer) +\S+", re.IGNORECASE)
+
+log = logging.getLogger("kvflow")
+
+
+def safe_line(text: str) -> str:
+    """One line of bounded length, with no ticket, no password and nothing that a terminal obeys."""
+    text = _BEARER.sub(r"\1 ***", redacted(text))
+    if len(text) > _MOST_LENGTH:
+        text = text[:_MOST_LENGTH] + "..."
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def make_safe(record: logging.LogRecord) -> bool:
+    """A filter. It leaves only text, so a handler that keeps records keeps no engine alive either."""
+    record.msg, record.args = safe_line(record.getMessage()), ()
+    if record.exc_info and record.exc_info[1]:
+        lines = "".join(traceback.format_exception(record.exc_info[1])).splitlines()
+        record.exc_text, record.exc_info = "\n".join(f"  | {safe_line(line)}" for line in lines), None
+    return True
+
+
+# A logger's filters do not see its children's records.
+log.addFilter(make_safe)
+log.getChild("compat").addFilter(make_safe)
+
+
+class Throttle:
+    """For what others can cause at any rate. After one record, the next few seconds' go to DEBUG."""
+
+    def __init__(self, level: int) -> None:
+        self._level = level
+        self._quiet_until = -math.inf
+        self._lowered = 0
+
+    def log(self, message: str, *args: object) -> None:
+        if (now := time.monotonic()) < self._quiet_until:
+            self._lowered += 1
+            return log.debug(message, *args, stacklevel=2)
+        more = f" (and {self._lowered:,} more since the last such record)" if self._lowered else ""
+        self._quiet_until, self._lowered = now + _QUIET_SECONDS, 0
+        log.log(self._level, message + more, *args, stacklevel=2)

@@ -1,0 +1,61 @@
+"""A port for Prometheus to scrape, for processes that have no registry of their own."""
+
+import contextlib
+import logging
+import socket
+import socketserver
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
+
+from .._threads import start_thread
+from ..control.address import Address, outward_host
+from ..errors import InvalidArgumentError
+from .collector import Metrics
+
+log = logging.getLogger("kvflow")
+
+_PATIENCE = 10
+
+
+class _Handler(MetricsHandler):
+    timeout = _PATIENCE
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+
+    def __init__(self, address: Address, registry: CollectorRegistry) -> None:
+        found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+        # IPv4 first, as for an engine's listener.
+        self.address_family, *_, where = min(found, key=lambda each: each[0] != socket.AF_INET)
+        super().__init__((str(where[0]), address.port), _Handler.factory(registry))
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.debug("a scrape failed: %r", sys.exception())
+
+
+@contextlib.contextmanager
+def serving(metrics: Metrics, address: Address) -> Iterator[str]:
+    """Give the URL. A thread answers, so a busy event loop does not hide its own symptoms."""
+    registry = CollectorRegistry()
+    registry.register(metrics)
+    ProcessCollector(registry=registry)
+    try:
+        server = _Server(address, registry)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot serve metrics on {address}: {error.strerror}") from error
+    with server:
+        start_thread("kvflow-metrics", server.serve_forever)
+        try:
+            bound = Address(*server.socket.getsockname()[:2])
+            shown = Address(outward_host(bound.host), bound.port) if bound.wildcard else bound
+            yield f"http://{shown}/metrics"
+        finally:
+            server.socket.shutdown(socket.SHUT_RDWR)  # Or the thread would end only at its next poll.
+            server.shutdown()
