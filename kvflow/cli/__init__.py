@@ -14,16 +14,24 @@ from importlib.metadata import version
 import uvloop
 
 from kvflow import KVFlowError
-from kvflow.cli import demo, proxy, registry, store
+from kvflow.cli import bench, demo, doctor, proxy, registry, store
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "proxy": proxy, "registry": registry, "store": store}
+_COMMANDS = {
+    "demo": demo,
+    "bench": bench,
+    "doctor": doctor,
+    "proxy": proxy,
+    "registry": registry,
+    "store": store,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand on uvloop and return its exit status."""
-    args = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    args = _parser(argv).parse_args(argv)
     try:
         status: int = uvloop.run(_COMMANDS[args.command].run(args))
     except KVFlowError as error:
@@ -34,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "kvflow", description="Move an LLM's KV cache between processes and hosts."
     )
@@ -42,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, module in _COMMANDS.items():
         description = inspect.getdoc(module) or ""
-        module.add_arguments(
-            commands.add_parser(name, help=description.split("\n")[0], description=description)
-        )
+        command = commands.add_parser(name, help=description.split("\n")[0], description=description)
+        if name in argv[:1]:  # Only then, since it may import much to learn its defaults.
+            module.add_arguments(command)
     return parser

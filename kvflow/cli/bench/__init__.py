@@ -1,1 +1,102 @@
-"""Measure kvflow on this host, or between two."""
+"""Measure kvflow on this host, or between two.
+
+Alone, it starts a second process. Between hosts, run it with --listen on one and --peer on the other, with
+the same KVFLOW_SECRET. Every byte that moves is checked.
+"""
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Sequence
+
+from kvflow import InvalidArgumentError
+from kvflow.control.address import Address, parse_address
+
+WORKLOADS = "paged", "small", "concurrent", "latency", "store", "sweep", "barrier"
+TRANSPORTS = "tcp", "local", "shared", "rdma"
+MOST_ROUNDS = 1000
+_PORT = 26600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    role = parser.add_mutually_exclusive_group()
+    role.add_argument(
+        "--listen",
+        type=_address,
+        nargs="?",
+        const=Address("0.0.0.0", _PORT),
+        metavar="HOST[:PORT]",
+        help="serve one peer after another until SIGTERM or Ctrl-C (given alone: %(const)s)",
+    )
+    role.add_argument("--peer", type=_address, metavar="HOST[:PORT]", help="measure against that listener")
+    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback with no secret")
+    parser.add_argument(
+        "--device", type=_device, default="cpu", help="where this end's blocks lie: cpu (default) or npu:N"
+    )
+    add = parser.add_argument_group("what to measure (not with --listen)").add_argument
+    add("--workloads", type=_some_of(WORKLOADS), metavar="A,B", help=f"of {', '.join(WORKLOADS)} (all)")
+    add(
+        "--transports",
+        type=_some_of(TRANSPORTS),
+        metavar="A,B",
+        help=f"of {', '.join(TRANSPORTS)} (all that work); shared is local on kvflow.empty memory",
+    )
+    add("--rounds", type=_rounds, metavar="N", help="timed rounds of each case, after one to warm up (3)")
+    add("--quick", action="store_true", help="tiny sizes, to see that everything works")
+    add("--wait", type=_seconds, metavar="SECONDS", help="for the listener to be reached and free (10)")
+    add("--json", action="store_true", help="print JSON in place of the table")
+
+
+async def run(args: argparse.Namespace) -> int:
+    # Imported here, so that the other commands do not pay for them.
+    from kvflow.cli.bench import listener, runner
+    from kvflow.cli.bench.errors import explained
+
+    with explained():
+        if not args.listen:
+            await runner.run(args)
+            return 0
+        for flag in "workloads", "transports", "rounds", "quick", "wait", "json":
+            if getattr(args, flag):
+                raise InvalidArgumentError(f"--{flag} is for the end that has --peer, not for --listen")
+        await listener.run(args)
+    return 0
+
+
+def _address(text: str) -> Address:
+    try:
+        return parse_address(f":{text}" if text.isdecimal() else text, default_port=_PORT)
+    except InvalidArgumentError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"cpu|npu(:[0-9]+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither cpu nor npu:N")
+    return "npu:0" if text == "npu" else text
+
+
+def _some_of(known: Sequence[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        chosen = text.replace(",", " ").split() or [text]
+        for name in chosen:
+            if name not in known:
+                raise argparse.ArgumentTypeError(f"{name!r} is not among {', '.join(known)}")
+        return [name for name in known if name in chosen]
+
+    return parse
+
+
+def _rounds(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= MOST_ROUNDS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MOST_ROUNDS}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")

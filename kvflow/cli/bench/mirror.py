@@ -1,5 +1,6 @@
 """A pool's twin on an NPU. Patterns are made and checked on the host, off the clock."""
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ class Mirror:
     def __init__(self, memory: NDArray[np.uint8], device: str) -> None:
         self._memory, self._device = memory, device
         if device != "cpu":
-            import torch
-            import torch_npu  # noqa: F401
+            torch = import_module("torch")
+            import_module("torch_npu")
 
             self._host = torch.from_numpy(memory)
             self._twin = torch.empty(len(memory), dtype=torch.uint8, device=device)

@@ -39,7 +39,10 @@ class Pool:
     def addresses(self, blocks: Sequence[int], base: int | None = None) -> NDArray[np.int64]:
         """Where `blocks` start, as [tensors, blocks], in this pool or in a like one at `base`."""
         starts = self.offsets + (self.address if base is None else base)
-        return starts[:, None] + self.block_nbytes[:, None] * np.array(blocks, np.int64)
+        addresses: NDArray[np.int64] = starts[:, None] + self.block_nbytes[:, None] * np.array(
+            blocks, np.int64
+        )
+        return addresses
 
     def fill(self, blocks: list[int], seed: int) -> None:
         for _, words, chunk, expected in self._pattern(blocks, seed):
