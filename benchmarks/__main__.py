@@ -2,10 +2,11 @@
 
 import signal
 import sys
+import time
 
 from benchmarks import environment, report, targets
 from benchmarks.measure import measure
-from benchmarks.results import medians
+from benchmarks.results import Result, medians
 from benchmarks.settings import parse_settings
 
 
@@ -19,13 +20,16 @@ def main() -> int:
 
     machine = environment.describe_machine()
     out = sys.stderr if settings.json else sys.stdout
-    results = []
+    runs: list[list[Result]] = []
     for run in range(1, settings.runs + 1):
         print(f"Run {run} of {settings.runs}", file=out, flush=True)
+        start = time.monotonic()
+        runs.append([])
         for result in measure(settings):
-            results.append(result)
+            runs[-1].append(result)
             print(report.line(result), file=out, flush=True)
-    results = medians(results)
+        print(f"That took {time.monotonic() - start:.0f} s", file=out)
+    results = medians(result for each in runs for result in each)
     if settings.runs > 1:
         print(f"\nMedians of {settings.runs} runs", *map(report.line, results), sep="\n", file=out)
 
@@ -35,7 +39,7 @@ def main() -> int:
     if settings.smoke:
         print("\nThese were --smoke sizes: the figures and verdicts say nothing about speed.", file=out)
     if settings.json:
-        print(report.as_json(machine, settings, results, checks))
+        print(report.as_json(machine, settings, runs, results, checks))
     return int(any(result.failed for result in results))
 
 

@@ -18,6 +18,11 @@ def interpreter(row: Row) -> str:
     return str(_VENV / "bin" / "python") if row.third_party else sys.executable
 
 
+def caching_bytecode() -> dict[str, str]:
+    """The environment, but with Python keeping what it compiles: torch takes seconds to compile."""
+    return {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+
 def log_path(row: Row) -> Path:
     return CACHE / f"{row.name}.log"
 

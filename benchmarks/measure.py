@@ -1,26 +1,57 @@
 """One run: every chosen workload on every chosen row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import TypeVar
 
 from benchmarks import limits
+from benchmarks.conditions.stage import UnavailableError
 from benchmarks.environment import log_path
-from benchmarks.results import MeasurementError, Result
+from benchmarks.pair import Pairs
+from benchmarks.results import NOT_RUN, Cases, MeasurementError, Result
+from benchmarks.rows import LIMITS, Row
 from benchmarks.settings import Settings
-from benchmarks.workloads import WORKLOADS
+from benchmarks.sizes import Sizes
+from benchmarks.workloads import ALONE, SHARING
+
+Kept = TypeVar("Kept", Pairs, limits.Programs)
 
 
 def measure(settings: Settings) -> Iterator[Result]:
+    """Only one row's processes are alive at a time, since some libraries spin when idle."""
     for row in settings.rows:
         log_path(row).write_text("")
+    for row in settings.rows:
+        if row.base == LIMITS:
+            yield from _sharing(row, limits.Programs(row), limits.WORKLOADS, settings.sizes)
+        else:
+            yield from _sharing(row, Pairs(row), SHARING, settings.sizes)
     # Rows take turns within a workload, so the two halves of a ratio are measured close in time.
-    for workload in settings.workloads:
+    for name, workload in ALONE.items():
         for row in settings.rows:
-            if workload not in row.workloads:
-                continue
-            try:
-                for case, figures in WORKLOADS[workload](row.with_options(workload=workload), settings.sizes):
-                    yield Result(row.name, workload, case, figures)
-            except MeasurementError as error:
-                yield Result(row.name, workload, "FAILED", {"error": f"{error}; see {log_path(row)}"})
-        if settings.limits:
-            yield from limits.measure(workload, settings.sizes.rounds)
+            if name in row.workloads:
+                yield from _results(
+                    row, name, partial(workload, row.with_options(workload=name), settings.sizes)
+                )
+
+
+def _sharing(
+    row: Row, kept: Kept, workloads: Mapping[str, Callable[[Kept, Sizes], Cases]], sizes: Sizes
+) -> Iterator[Result]:
+    with kept:
+        for name, workload in workloads.items():
+            if name in row.workloads:
+                for result in _results(row, name, partial(workload, kept, sizes)):
+                    if result.failed:
+                        kept.close()  # the next workload starts afresh
+                    yield result
+
+
+def _results(row: Row, workload: str, cases: Callable[[], Cases]) -> Iterator[Result]:
+    try:
+        for case, figures in cases():
+            yield Result(row.name, workload, case, figures)
+    except UnavailableError as error:
+        yield Result(row.name, workload, NOT_RUN, {"reason": str(error)})
+    except MeasurementError as error:
+        yield Result(row.name, workload, "FAILED", {"error": f"{error}; see {log_path(row)}"})

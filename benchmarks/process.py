@@ -3,11 +3,12 @@
 import os
 import signal
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, Self
 
-from benchmarks.environment import PACKAGE, interpreter, log_path
+from benchmarks.environment import PACKAGE, caching_bytecode, interpreter, log_path
 from benchmarks.results import MeasurementError
 from benchmarks.rows import Row
 
@@ -18,14 +19,15 @@ class Process:
     The commands are the methods of `benchmarks.worker.commands.Commands`.
     """
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: Row, wrapper: Sequence[str] = ()) -> None:
         self._control, theirs = Pipe()
         arguments = [row.driver, row.options.get("loop", "asyncio"), str(theirs.fileno())]
         arguments += ["--compat"] if row.compat else []
         with theirs, log_path(row).open("a") as log:
             self._child = subprocess.Popen(
-                [interpreter(row), "-m", "benchmarks.worker", *arguments],
+                [*wrapper, interpreter(row), "-m", "benchmarks.worker", *arguments],
                 cwd=PACKAGE.parent,
+                env=caching_bytecode(),
                 pass_fds=[theirs.fileno()],
                 stdout=log,
                 stderr=log,

@@ -14,7 +14,7 @@ def line(result: Result) -> str:
         f"{name}={value}" if isinstance(value, str) else f"{name}={value:.2f}"
         for name, value in result.figures.items()
     )
-    return f"{result.row:23}{result.workload:11}{result.case:29}{figures}"
+    return f"{result.row:27}{result.workload:11}{result.case:32}{figures}"
 
 
 def table(checks: Sequence[Check]) -> str:
@@ -41,7 +41,11 @@ def _cells(check: Check) -> list[str]:
 
 
 def as_json(
-    machine: dict[str, object], settings: Settings, results: Sequence[Result], checks: Sequence[Check]
+    machine: dict[str, object],
+    settings: Settings,
+    runs: Sequence[Sequence[Result]],
+    results: Sequence[Result],
+    checks: Sequence[Check],
 ) -> str:
     document = {
         "machine": machine,
@@ -50,6 +54,7 @@ def as_json(
         "rounds": settings.sizes.rounds,
         "smoke": settings.smoke,
         "results": [asdict(result) for result in results],
+        "each_run": [[asdict(result) for result in run] for run in runs],
         "targets": [asdict(check) for check in checks],
     }
     return json.dumps(document, indent=1)

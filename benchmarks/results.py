@@ -8,6 +8,8 @@ from statistics import median
 Figures = Mapping[str, float | str]
 Cases = Iterator[tuple[str, Figures]]
 
+NOT_RUN = "not run"  # the case of a result whose condition could not be set up
+
 
 class MeasurementError(Exception):
     """A process under test raised, died, hung or delivered wrong bytes."""

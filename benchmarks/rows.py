@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-LIMITS = "limits"  # plain C programs, so not a Row
+LIMITS = "limits"  # the row of the plain C programs
 
 
 @dataclass(frozen=True)
@@ -13,14 +13,23 @@ class Row:
     workloads: tuple[str, ...]
     options: dict[str, str] = field(default_factory=dict)
     third_party: bool = True
-    by_name_only: bool = False  # it needs hardware
+    by_name_only: bool = False  # it needs hardware, or runs under a condition
     compat: bool = False  # a peer's driver, run after kvflow.compat.install()
+
+    @property
+    def base(self) -> str:
+        return self.name.partition("@")[0]
+
+    @property
+    def condition(self) -> str:
+        return self.name.partition("@")[2]
 
     def with_options(self, **options: str) -> Self:
         return replace(self, options=self.options | options)
 
 
-_TRANSFERS = ("paged", "small", "latency", "idle", "faults")
+_TRANSFERS = ("paged", "small", "latency", "sweep", "paused", "idle", "faults")
+_FROM_ASYNCIO = (*_TRANSFERS, "concurrent", "threaded")
 
 
 def _kvflow(name: str, **options: str) -> Row:
@@ -34,52 +43,62 @@ def _kvflow(name: str, **options: str) -> Row:
         "reshard",
         "overlap",
         "offers",
+        "beside",
+        "scale",
+        "link",
     )
     return Row(name, "kvflow_engine", workloads, {"loop": "uvloop", **options}, third_party=False)
 
 
-_RDMA = _kvflow("kvflow-rdma", path="rdma")
-ROWS = {
-    row.name: row
-    for row in (
-        _kvflow("kvflow-tcp", path="tcp"),
-        _kvflow("kvflow-local", path="local"),
-        _kvflow("kvflow-shared", path="local", memory="shared"),
-        Row(
-            "kvflow-store-tcp",
-            "kvflow_store",
-            ("store", "lookups"),
-            {"loop": "uvloop", "path": "tcp"},
-            third_party=False,
-        ),
-        Row(
-            "kvflow-store-local",
-            "kvflow_store",
-            ("store", "lookups"),
-            {"loop": "uvloop", "path": "local"},
-            third_party=False,
-        ),
-        Row("kvflow-fleet", "", ("keys", "spread"), third_party=False),
-        Row("kvflow-group", "kvflow_group", ("barrier",), {"loop": "uvloop"}, third_party=False),
-        Row(
-            "kvflow-mooncake",
-            "mooncake_engine",
-            ("paged", "small", "latency"),
-            third_party=False,
-            compat=True,
-        ),
-        Row("kvflow-mooncake-store", "mooncake_store", ("store", "lookups"), third_party=False, compat=True),
-        Row("kvflow-datadist-tcp", "kvflow_datadist", ("paged",), {"path": "tcp"}, third_party=False),
-        Row("kvflow-datadist-local", "kvflow_datadist", ("paged",), {"path": "local"}, third_party=False),
-        Row("kvflow-chain", "", ("requests",), third_party=False),
-        Row("kvflow-proxy", "", ("proxy",), {"flow": "pull"}, third_party=False),
-        Row("kvflow-bootstrap", "", ("proxy",), {"flow": "bootstrap"}, third_party=False),
-        replace(_RDMA, workloads=(*_RDMA.workloads, "doorbells"), by_name_only=True),
-        Row("nixl-tcp", "nixl_ucx", (*_TRANSFERS, "concurrent"), {"path": "tcp"}),
-        Row("nixl-shm", "nixl_ucx", (*_TRANSFERS, "concurrent"), {"path": "shm"}),
-        Row("mooncake-tcp", "mooncake_engine", (*_TRANSFERS, "concurrent")),
-        Row("mooncake-store", "mooncake_store", ("store", "lookups", "faults")),
-        Row("gloo", "gloo", (*_TRANSFERS, "barrier")),
-        Row("sglang-router", "", ("proxy",), {"flow": "bootstrap"}),
+def _store(name: str, **options: str) -> Row:
+    return Row(
+        name, "kvflow_store", ("store", "lookups", "idle"), {"loop": "uvloop", **options}, third_party=False
     )
+
+
+_RDMA = _kvflow("kvflow-rdma", path="rdma")
+# In the order in which they run: those that are compared with each other are near each other.
+_ROWS = (
+    Row("gloo", "gloo", (*_TRANSFERS, "barrier")),
+    Row("mooncake-tcp", "mooncake_engine", _FROM_ASYNCIO),
+    Row("kvflow-mooncake", "mooncake_engine", ("paged", "small", "latency"), third_party=False, compat=True),
+    Row("nixl-tcp", "nixl_ucx", _FROM_ASYNCIO, {"path": "tcp"}),
+    Row("kvflow-datadist-tcp", "kvflow_datadist", ("paged",), {"path": "tcp"}, third_party=False),
+    _kvflow("kvflow-tcp", path="tcp"),
+    Row(LIMITS, "", ("paged", "small", "latency", "sweep"), third_party=False),
+    _kvflow("kvflow-shared", path="local", memory="shared"),
+    _kvflow("kvflow-local", path="local"),
+    Row("kvflow-datadist-local", "kvflow_datadist", ("paged",), {"path": "local"}, third_party=False),
+    Row("nixl-shm", "nixl_ucx", _FROM_ASYNCIO, {"path": "shm"}),
+    replace(_RDMA, workloads=(*_RDMA.workloads, "doorbells"), by_name_only=True),
+    _store("kvflow-store-tcp", path="tcp"),
+    _store("kvflow-store-local", path="local", memory="shared"),
+    Row("kvflow-mooncake-store", "mooncake_store", ("store", "lookups"), third_party=False, compat=True),
+    Row("mooncake-store", "mooncake_store", ("store", "lookups", "idle", "faults")),
+    Row("kvflow-fleet", "", ("keys", "spread"), third_party=False),
+    Row("kvflow-group", "kvflow_group", ("barrier",), {"loop": "uvloop"}, third_party=False),
+    Row("kvflow-package", "", ("import",), third_party=False),
+    Row("kvflow-chain", "", ("requests",), third_party=False),
+    Row("kvflow-proxy", "", ("proxy",), {"flow": "pull"}, third_party=False),
+    Row("kvflow-bootstrap", "", ("proxy",), {"flow": "bootstrap"}, third_party=False),
+    Row("sglang-router", "", ("proxy",), {"flow": "bootstrap"}),
+)
+ROWS = {row.name: row for row in _ROWS}
+PLAIN = [row.name for row in _ROWS if not row.by_name_only]
+
+_OURS = ("kvflow-tcp", "kvflow-local", "kvflow-shared")
+_UNDER = {
+    "small-pages": (*_OURS, "nixl-shm"),
+    "torch": ("kvflow-tcp", "kvflow-local"),
+    "one-core": (*_OURS, "nixl-shm"),
+    "quota": (*_OURS, "nixl-shm"),
+    "veth": ("kvflow-tcp", "nixl-tcp", LIMITS),
+    "delay": ("kvflow-tcp", "nixl-tcp", LIMITS),
+}
+CONDITIONED = [f"{base}@{condition}" for condition, bases in _UNDER.items() for base in bases]
+ROWS |= {
+    name: replace(
+        ROWS[name.partition("@")[0]], name=name, workloads=("paged", "small", "latency"), by_name_only=True
+    )
+    for name in CONDITIONED
 }

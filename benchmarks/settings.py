@@ -4,16 +4,15 @@ import argparse
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from benchmarks.rows import LIMITS, ROWS, Row
+from benchmarks.rows import PLAIN, ROWS, Row
 from benchmarks.sizes import FULL, SMOKE, Sizes
+from benchmarks.suites import SUITES
 from benchmarks.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
 class Settings:
-    rows: list[Row]
-    limits: bool
-    workloads: list[str]
+    rows: list[Row]  # each with only its chosen workloads
     options: dict[str, str]
     sizes: Sizes
     runs: int
@@ -26,22 +25,34 @@ def parse_settings() -> Settings:
     parser = _parser()
     args = parser.parse_args()
     options = dict(args.option)
+    if not (rows := _rows(args)):
+        parser.error("none of those rows has any of those workloads")
     if args.device != "cpu":
-        if not all(name.startswith("kvflow") for name in args.rows):
+        if not all(row.name.startswith("kvflow") for row in rows):
             parser.error("only kvflow's rows take --device; choose them with --rows")
         options["device"] = args.device
     sizes = SMOKE if args.smoke else FULL
+    rounds = args.rounds or min(sizes.rounds, (args.suite and SUITES[args.suite].rounds) or sizes.rounds)
     return Settings(
-        rows=[ROWS[name].with_options(**options) for name in args.rows if name != LIMITS],
-        limits=LIMITS in args.rows,
-        workloads=args.workloads,
+        rows=[row.with_options(**options) for row in rows],
         options=options,
-        sizes=replace(sizes, rounds=args.rounds or sizes.rounds, patience=args.patience),
+        sizes=replace(sizes, rounds=rounds, patience=args.patience),
         runs=args.runs,
         smoke=args.smoke,
         json=args.json,
         isolated=args.isolated,
     )
+
+
+def _rows(args: argparse.Namespace) -> list[Row]:
+    def chosen(row: str, workload: str) -> bool:
+        return workload in args.workloads and (not args.suite or (row, workload) in SUITES[args.suite].work)
+
+    rows = (
+        replace(ROWS[name], workloads=tuple(each for each in ROWS[name].workloads if chosen(name, each)))
+        for name in args.rows or (ROWS if args.suite else PLAIN)
+    )
+    return [row for row in rows if row.workloads]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,12 +61,11 @@ def _parser() -> argparse.ArgumentParser:
         description="Measure kvflow, its peers and this machine's limits on identical work.",
     )
     add = parser.add_argument
-    rows = [*ROWS, LIMITS]
+    add("--suite", choices=SUITES, help="a named choice of rows and workloads, which the next two narrow")
     add(
         "--rows",
-        type=_names(rows),
-        default=[name for name in rows if not _by_name_only(name)],
-        help=f"a comma-separated choice of {', '.join(rows)}; a prefix such as kvflow picks several",
+        type=_names(ROWS),
+        help=f"a comma-separated choice of {', '.join(ROWS)}; kvflow picks several, and so does @one-core",
     )
     add(
         "--workloads",
@@ -64,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"a comma-separated choice of {', '.join(WORKLOADS)} (default: all but faults)",
     )
     add("--runs", type=_positive, default=1, help="repeat it all in fresh processes and take medians")
-    add("--rounds", type=_positive, help=f"timed rounds in a run, after a warm-up (default: {FULL.rounds})")
+    add("--rounds", type=_positive, help=f"the most timed rounds in a run (default: {FULL.rounds})")
     add(
         "--option",
         type=_option,
@@ -86,19 +96,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _by_name_only(name: str) -> bool:
-    return name in ROWS and ROWS[name].by_name_only
+def _picks(word: str, name: str) -> bool:
+    if word.startswith("@"):
+        return name.endswith(word)
+    return word == name or (word == name.partition("-")[0] and name in PLAIN)
 
 
 def _names(known: Collection[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
         chosen = []
         for word in text.split(","):
-            matches = [
-                name
-                for name in known
-                if word == name or (word == name.partition("-")[0] and not _by_name_only(name))
-            ]
+            matches = [name for name in known if _picks(word, name)]
             if not matches:
                 raise argparse.ArgumentTypeError(f"{word!r} is not among {', '.join(known)}")
             chosen += matches

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.method import sizes as shared
-from benchmarks.method.sizes import MLA_LAYER, MLA_LAYERS, Shape
+from benchmarks.method.sizes import KIB, MIB, MLA_LAYER, MLA_LAYERS, Shape
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Sizes(shared.Sizes):
     live_offers: int
     stored_keys: int
     streams: int
+    peers: int  # the usual number; `scale` also takes ten times as many
+    registrations: int  # likewise
     idle_seconds: float
     patience: float = 75
 
@@ -43,6 +45,8 @@ FULL = Sizes(
     live_offers=100_000,
     stored_keys=1_000_000,
     streams=2000,
+    peers=20,
+    registrations=100,
     idle_seconds=5,  # long enough to include heartbeats
 )
 
@@ -53,5 +57,16 @@ SMOKE = Sizes(
     live_offers=1000,
     stored_keys=20_000,
     streams=20,
+    peers=1,
+    registrations=4,
     idle_seconds=0.1,
 )
+
+
+def sweep_rounds(sizes: Sizes) -> int:
+    return max(1, sizes.rounds // 2)
+
+
+def block_label(shape: Shape) -> str:
+    nbytes = shape.block_nbytes[0]
+    return f"{nbytes // MIB} MiB" if nbytes >= MIB else f"{nbytes // KIB} KiB"

@@ -1,13 +1,16 @@
 """kvflow's targets, judged from the results of one invocation."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from benchmarks.method.sizes import PINGS
+from benchmarks.limits import path_of
+from benchmarks.method.sizes import PINGS, RANKS
 from benchmarks.pair import OPS
 from benchmarks.results import Result
+from benchmarks.rows import LIMITS
 from benchmarks.workloads.handoff import SPLITS, UNSHARDED
+from benchmarks.workloads.scale import AMOUNTS, KINDS
 
 Key = tuple[str, str, str, str]  # row, workload, case, figure
 Relation = Literal[">=", "<=", "<"]
@@ -39,30 +42,101 @@ class Check:
     verdict: str
 
 
-_TCP_PEERS = ("nixl-tcp", "mooncake-tcp", "gloo")
-# For each row: NIXL on the same path, the peers for paged work and its ratio, the peers for small blocks.
-_RIVALS = {
-    "kvflow-tcp": ("nixl-tcp", _TCP_PEERS, 2.0, _TCP_PEERS),
-    "kvflow-local": ("nixl-shm", ("nixl-shm",), 1.3, ("nixl-shm", *_TCP_PEERS)),
-    "kvflow-shared": ("nixl-shm", ("nixl-shm",), 2.0, ("nixl-shm", *_TCP_PEERS)),
-}
+@dataclass(frozen=True)
+class Goal:
+    """A row's work against the best of its peers and, given a `path`, against the best that C does there."""
+
+    row: str
+    workload: str
+    cases: tuple[str, ...]
+    figure: str
+    peers: tuple[str, ...]
+    bound: float
+    path: str | None = None
+    share_of_c: float | None = None
+
+    def against_peers(self) -> Iterator[Target]:
+        relation: Relation = ">=" if self.figure == "gb_s" else "<="
+        for case in self.cases:
+            ours, *rivals = ((row, self.workload, case, self.figure) for row in (self.row, *self.peers))
+            yield Target(self._work(case), ours, relation, self.bound, baselines=tuple(rivals))
+
+    def against_c(self, measured: Collection[Key]) -> Iterator[Target]:
+        if self.path is None:
+            return
+        ways = tuple(
+            key
+            for key in measured
+            if (key[0], key[1], path_of(key[2]), key[3]) == (LIMITS, self.workload, self.path, self.figure)
+        )
+        for case in self.cases:
+            ours = (self.row, self.workload, case, self.figure)
+            rivals = ways or ((LIMITS, self.workload, self.path, self.figure),)  # which gives "no baseline"
+            yield Target(f"{self._work(case)}, against C", ours, ">=", self.share_of_c, baselines=rivals)
+
+    def _work(self, case: str) -> str:
+        return f"{self.workload} {case}, {UNITS[self.figure]}"
 
 
-def of_row(row: str) -> Iterator[Target]:
-    nixl, paged_peers, paged_ratio, small_peers = _RIVALS[row]
-    for workload, peers, ratio in ("paged", paged_peers, paged_ratio), ("small", small_peers, 3.0):
-        for op in OPS:
-            rivals = tuple((peer, workload, op, "gb_s") for peer in peers)
-            yield Target(f"{workload} {op}, GB/s", (row, workload, op, "gb_s"), ">=", ratio, baselines=rivals)
-    for workload, calls in ("latency", "blocks"), ("regions", "regions"):
-        for case in PINGS:
-            rival = (nixl, "latency", case, "p50_us")
-            figure = (row, workload, case, "p50_us")
-            yield Target(f"{case} ({calls}), p50 us", figure, "<=", 1.0, baselines=(rival,))
+UNITS = {"gb_s": "GB/s", "cpu_s_per_gb": "CPU s/GB", "p50_us": "p50 us"}
+TCP_PEERS = ("nixl-tcp", "mooncake-tcp", "gloo")
+_ALL_PEERS = ("nixl-shm", *TCP_PEERS)
+_PEERS = {"kvflow-tcp": TCP_PEERS, "kvflow-local": _ALL_PEERS, "kvflow-shared": _ALL_PEERS}
+
+
+def _goals() -> Iterator[Goal]:
+    for path, workload, ratio, share in (
+        ("tcp", "paged", 2.5, 0.85),
+        ("tcp", "small", 6.0, 0.85),
+        ("local", "paged", 1.5, 0.9),
+        ("local", "small", 4.0, 0.85),
+        ("shared", "paged", 2.4, 0.9),
+        ("shared", "small", 8.0, 0.85),
+    ):
+        yield Goal(f"kvflow-{path}", workload, OPS, "gb_s", _PEERS[f"kvflow-{path}"], ratio, path, share)
+    for row, peers in _PEERS.items():
+        yield Goal(row, "latency", tuple(PINGS), "p50_us", peers, 0.7 if row == "kvflow-tcp" else 0.5)
+    for row, peers in _PEERS.items():
+        yield Goal(row, "paged", OPS, "cpu_s_per_gb", peers, 0.4 if row == "kvflow-tcp" else 0.7)
+    for row, ratio in ("kvflow-store-tcp", 4.0), ("kvflow-store-local", 10.0):
+        yield Goal(row, "store", ("put", "get"), "gb_s", ("mooncake-store",), ratio)
+    for call in "barrier", "all_gather":
+        cases = tuple(f"{call} x{ranks}" for ranks in RANKS)
+        yield Goal("kvflow-group", "barrier", cases, "p50_us", ("gloo",), 0.6)
+
+
+GOALS = tuple(_goals())
+
+
+def of_concurrent(row: str) -> Iterator[Target]:
     for op in OPS:
         concurrent, own = (row, "concurrent", f"{op} on the loop"), (row, "paged", op, "gb_s")
-        yield Target(f"concurrent {op}, GB/s", (*concurrent, "gb_s"), ">=", 0.8, baselines=(own,))
-        yield Target(f"concurrent {op}, loop late p99", (*concurrent, "late_p99_ms"), "<=", 3.0, " ms")
+        yield Target(f"concurrent {op}, GB/s", (*concurrent, "gb_s"), ">=", 0.9, baselines=(own,))
+        yield Target(f"concurrent {op}, loop late p99", (*concurrent, "late_p99_ms"), "<=", 2.0, " ms")
+
+
+def _of_scale(row: str) -> Iterator[Target]:
+    for kind in KINDS:
+        for name, figure, bound in (
+            ("time", "ms", 10.0),
+            ("memory", "grown_mib", 10.0),
+            ("threads", "threads", 1.0),
+        ):
+            usual, tenfold = ((row, "scale", f"{kind} {amount}", figure) for amount in AMOUNTS)
+            yield Target(f"ten times the {kind}, {name}", tenfold, "<=", bound, baselines=(usual,))
+
+
+def _of_row(row: str) -> Iterator[Target]:
+    for case in PINGS:
+        nixl = (_PEERS[row][0], "latency", case, "p50_us")
+        yield Target(
+            f"regions {case}, p50 us", (row, "regions", case, "p50_us"), "<=", 1.0, baselines=(nixl,)
+        )
+    yield from of_concurrent(row)
+    for op in OPS:
+        yield Target(f"read beside a large {op}, p99", (row, "beside", op, "p99_us"), "<", 1000.0, " us")
+    yield Target("linking", (row, "link", "a new engine", "ms"), "<=", 5.0, " ms")
+    yield from _of_scale(row)
     yield Target("idle CPU", (row, "idle", "linked", "cpu_percent"), "<", 0.5, "%")
     yield Target("engine's own memory", (row, "memory", "peak", "own_mib"), "<", 64.0, " MiB")
     for ticker in "task", "thread":
@@ -98,16 +172,12 @@ def _of_store() -> Iterator[Target]:
             baselines=((peer, workload, case, name),),
         )
 
-    for row, ratio in ("kvflow-store-tcp", 3.0), ("kvflow-store-local", 6.0):
-        for case in "put", "get":
-            yield against("mooncake-store", row, "store", case, "gb_s", relation=">=", bound=ratio)
+    for row in "kvflow-store-tcp", "kvflow-store-local":
         for case in "put 4 KiB", "get 4 KiB", "match 256":
             yield against("mooncake-store", row, "lookups", case, "p50_us", relation="<=", bound=1.0)
     for peer, ratio in ("mooncake-store", 3.0), ("kvflow-store-tcp", 0.9):
         for case in "put", "get":
             yield against(peer, "kvflow-mooncake-store", "store", case, "gb_s", relation=">=", bound=ratio)
-    for case in (f"{call} x{ranks}" for ranks in (2, 4) for call in ("barrier", "all_gather")):
-        yield against("gloo", "kvflow-group", "barrier", case, "p50_us", relation="<=", bound=1.0)
     few, many = (("kvflow-fleet", "keys", case, "p50_us") for case in ("a tenth", "all"))
     yield Target("look-up among many keys, us", many, "<=", 1.2, baselines=(few,))
     yield Target("memory for a key", ("kvflow-fleet", "keys", "all", "nbytes_per_key"), "<", 400.0, " B")
@@ -142,27 +212,41 @@ def _of_proxy(row: str) -> Iterator[Target]:
         yield Target(f"{case} a second", (row, "proxy", case, "per_s"), ">=", None, baselines=(rival,))
 
 
-def evaluate(results: Iterable[Result]) -> list[Check]:
-    """Judge each target whose kvflow figure was measured."""
-    figures = {
+def numbers(results: Iterable[Result]) -> dict[Key, float]:
+    return {
         (result.row, result.workload, result.case, name): value
         for result in results
         for name, value in result.figures.items()
         if not isinstance(value, str)
     }
-    targets = [target for row in _RIVALS for target in of_row(row)]
+
+
+def every_target(measured: Collection[Key]) -> list[Target]:
+    targets = [target for goal in GOALS for target in (*goal.against_peers(), *goal.against_c(measured))]
+    targets += [target for row in _PEERS for target in _of_row(row)]
+    targets.append(
+        Target("import, beyond NumPy", ("kvflow-package", "import", "beyond NumPy", "ms"), "<=", 50.0, " ms")
+    )
     targets += [*_of_store(), *_of_proxy("kvflow-proxy"), *_of_proxy("kvflow-bootstrap")]
     targets += [*_of_datadist("tcp"), *_of_datadist("local")]
     targets += _of_mooncake_engine()
     for case in "paged", "small":
         figure = ("kvflow-chain", "requests", case, "ns_per_piece")
         targets.append(Target(f"building requests, {case}", figure, "<", 100.0, " ns"))
-    return [_judge(target, figures) for target in targets if target.figure in figures]
+    return targets
 
 
-def _judge(target: Target, figures: dict[Key, float]) -> Check:
+def evaluate(results: Iterable[Result]) -> list[Check]:
+    """Judge each target whose kvflow figure was measured."""
+    figures = numbers(results)
+    return [judge(target, figures) for target in every_target(figures) if target.figure in figures]
+
+
+def judge(target: Target, figures: Mapping[Key, float]) -> Check:
     measured = figures[target.figure]
-    rivals = [(figures[key], key[0]) for key in target.baselines if key in figures]
+    rivals = [
+        (figures[key], key[2] if key[0] == LIMITS else key[0]) for key in target.baselines if key in figures
+    ]
     best = max if target.relation == ">=" else min
     baseline, baseline_row = best(rivals) if rivals else (None, None)
     value = measured / baseline if baseline else None if target.baselines else measured

@@ -18,7 +18,7 @@ _THREAD = ThreadPoolExecutor(1)  # the peers spin while they wait, so more threa
 
 
 class BaseDriver:
-    """One end of a link. `role` is "initiator" or "target"; `options` includes the "workload"."""
+    """One end of a link. `role` is "initiator" or "target"; `options` may name the "workload"."""
 
     extra_pids: Sequence[int] = ()  # further processes whose CPU time counts
 
@@ -28,6 +28,10 @@ class BaseDriver:
     @classmethod
     def allocate(cls, nbytes: int, options: Options) -> NDArray[np.uint8]:
         """Memory for the pool. A run on a library's own kind of memory is a row of its own."""
+        if options.get("memory") == "torch":
+            import torch
+
+            return torch.empty(nbytes, dtype=torch.uint8).numpy()
         return ordinary_memory(nbytes, huge_pages=options.get("thp") != "0")
 
     async def open(self) -> object:
@@ -37,6 +41,12 @@ class BaseDriver:
     async def connect(self, remote: Any) -> None:
         """Called on both ends at the same time."""
         raise NotImplementedError
+
+    async def recut(self) -> None:
+        """`pool` has been replaced, on both ends, by one of another shape at the same address."""
+
+    async def look_up(self) -> None:
+        """Called on the initiator once both ends are recut."""
 
     def transfer(self, op: str, local: list[int], remote: list[int]) -> Awaitable[None] | None:
         """Pull or push those blocks of every tensor, ending once the bytes are in the destination.

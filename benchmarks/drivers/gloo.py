@@ -24,13 +24,16 @@ def _join(rank: int, size: int, port: int) -> Any:
 class Driver(BaseDriver):
     async def open(self) -> int:
         self.rank = int(self.role == "target")
-        self.pieces = [[[row] for row in torch.from_numpy(tensor).unbind()] for tensor in self.pool.tensors]
+        await self.recut()
         self.ack = [torch.zeros(1, dtype=torch.uint8)]
         self.port = free_port()
         return self.port
 
     async def connect(self, remote: int) -> None:
         self.group = _join(self.rank, 2, remote if self.rank else self.port)
+
+    async def recut(self) -> None:
+        self.pieces = [[[row] for row in torch.from_numpy(tensor).unbind()] for tensor in self.pool.tensors]
 
     def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
         self._move(self.group.send if op == "push" else self.group.recv, local)

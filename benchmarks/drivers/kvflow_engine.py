@@ -24,13 +24,35 @@ class Driver(BaseDriver):
     async def open(self) -> tuple[str | None, str] | None:
         self.keys = map(str, itertools.count())
         self.path = self.options["path"]
-        self.by_region = self.options["workload"] == "regions"
-        self.engine = kvflow.Engine(
-            self.role,
-            listen="127.0.0.1:0" if self.role == "target" else None,
-            transports=transports(self.options),
+        self.by_region = self.options.get("workload") == "regions"
+        listen = f"{self.options.get('host', '127.0.0.1')}:0" if self.role == "target" else None
+        self.engine = await self.new_engine(listen).start()
+        self._register()
+        return (self.engine.address, self.engine.endpoint) if self.role == "target" else None
+
+    def new_engine(self, listen: str | None) -> kvflow.Engine:
+        # A "host" is in a private network that holds only the two ends.
+        return kvflow.Engine(
+            listen=listen, transports=transports(self.options), insecure="host" in self.options
         )
-        await self.engine.start()
+
+    async def connect(self, remote: tuple[str, str] | None) -> None:
+        if remote is not None:
+            self.address, self.endpoint = remote
+            self.peer = await self.engine.link(self.address)
+            await self.look_up()
+
+    async def recut(self) -> None:
+        await self.engine.unregister(self.region if self.by_region else self.cache)
+        self._register()
+
+    async def look_up(self) -> None:
+        if self.by_region:
+            self.remote_region = await self.peer.region("pool")
+        else:
+            self.remote_cache = await self.peer.cache("pool")
+
+    def _register(self) -> None:
         self.mirror = Mirror(self.pool.memory, self.options.get("device", "cpu"))
         if self.by_region:
             (tensor,) = self.pool.tensors
@@ -40,17 +62,6 @@ class Driver(BaseDriver):
             self.cache = self.engine.register_cache(
                 "pool", list(map(self.mirror.of, self.pool.tensors)), access="rw"
             )
-        return (self.engine.address, self.engine.endpoint) if self.role == "target" else None
-
-    async def connect(self, remote: tuple[str, str] | None) -> None:
-        if remote is None:
-            return
-        address, self.endpoint = remote
-        peer = await self.engine.link(address)
-        if self.by_region:
-            self.remote_region = await peer.region("pool")
-        else:
-            self.remote_cache = await peer.cache("pool")
 
     async def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
         if self.by_region:
@@ -69,6 +80,9 @@ class Driver(BaseDriver):
             done = await self.engine.pull_blocks(self.remote_cache, self.cache, remote, local)
         else:
             done = await self.engine.push_blocks(self.cache, self.remote_cache, local, remote)
+        self.check(done)
+
+    def check(self, done: kvflow.Transfer) -> None:
         if done.transport != self.path:  # a fallback must not pass for the row's transport
             raise RuntimeError(f"the bytes moved over {done.transport}, not {self.path}")
 

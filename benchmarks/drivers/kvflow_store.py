@@ -2,11 +2,14 @@
 
 import kvflow
 from benchmarks.drivers.base import BaseDriver
+from benchmarks.drivers.kvflow_engine import Driver as EngineDriver
 from benchmarks.drivers.kvflow_engine import transports
 from kvflow.cli.bench.mirror import Mirror
 
 
 class Driver(BaseDriver):
+    allocate = EngineDriver.allocate
+
     async def open(self) -> str | None:
         if self.role != "target":
             return None

@@ -15,7 +15,7 @@ _OPS = {"pull": "READ", "push": "WRITE"}
 class Driver(BaseDriver):
     async def open(self) -> tuple[bytes, int]:
         os.environ.setdefault("UCX_TLS", _TRANSPORTS[self.options["path"]])
-        os.environ["UCX_NET_DEVICES"] = "lo"
+        os.environ["UCX_NET_DEVICES"] = self.options.get("interface", "lo")
         if self.options["path"] == "tcp":  # fewer system calls than with the default segments
             os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "256k")
             os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "256k")
@@ -23,20 +23,23 @@ class Driver(BaseDriver):
 
         # The progress thread spins. The target needs it; the initiator polls, and is faster without.
         # Faults keep NIXL's default, on in both: otherwise nothing would drive a cancelled request.
-        both = self.options["workload"] == "faults" or self.options.get("progress") == "both"
+        both = self.options.get("workload") == "faults" or self.options.get("progress") == "both"
         config = nixl_agent_config(enable_prog_thread=both or self.role == "target")
         self.agent = nixl_agent(self.role, config)
         self.poll_seconds = 0.001 if both else 0
         self.registered = self.agent.register_memory([(self.pool.address, self.pool.nbytes, 0, "")], "DRAM")
-        self.first_index = np.arange(len(self.pool.tensors), dtype=np.int32)[:, None] * self.pool.blocks
         return self.agent.get_agent_metadata(), self.pool.address
 
     async def connect(self, remote: tuple[bytes, int]) -> None:
-        metadata, base = remote
-        partner = self.agent.add_remote_agent(metadata)
+        metadata, self.base = remote
+        self.partner = self.agent.add_remote_agent(metadata)
         if self.role == "initiator":
-            self.ours = self._prepare("NIXL_INIT_AGENT", self.pool.address)
-            self.theirs = self._prepare(partner, base)
+            await self.look_up()
+
+    async def look_up(self) -> None:
+        self.first_index = np.arange(len(self.pool.tensors), dtype=np.int32)[:, None] * self.pool.blocks
+        self.ours = self._prepare("NIXL_INIT_AGENT", self.pool.address)
+        self.theirs = self._prepare(self.partner, self.base)
 
     def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
         request = self._request(op, local, remote)

@@ -1,34 +1,126 @@
-"""Builds and runs the C programs that show what the machine can do at best."""
+"""The C programs that show what the machine can do at best."""
 
 import json
 import os
-import shlex
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from benchmarks.results import Result
-from benchmarks.rows import LIMITS
+from benchmarks.compiled import compiled
+from benchmarks.conditions import CONDITIONS
+from benchmarks.method.sizes import Shape
+from benchmarks.method.timing import Timing, rate
+from benchmarks.results import Cases, MeasurementError
+from benchmarks.rounds import repeat
+from benchmarks.rows import Row
+from benchmarks.sizes import Sizes, block_label, sweep_rounds
 
-_SOURCES = {"paged": "throughput.c", "small": "throughput.c", "latency": "latency.c"}
-_FLAGS = ["-O2", "-march=native", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-pthread"]
+# In the order of throughput.c, each with the path that it stands for.
+METHODS = {
+    "memcpy": "shared",
+    "non-temporal": "shared",
+    "vm_readv": "local",
+    "vm_writev": "local",
+    "tcp writev": "tcp",
+    "tcp zerocopy": "tcp",
+    "tcp vmsplice": "tcp",
+}
+_THREADS = min(len(os.sched_getaffinity(0)), 8)
 
 
-def measure(workload: str, rounds: int) -> Iterator[Result]:
-    if workload not in _SOURCES:
-        return
-    source = Path(__file__).with_name(_SOURCES[workload])
-    arguments = [] if workload == "latency" else [workload, str(rounds)]
-    with TemporaryDirectory() as directory:
-        program = Path(directory, source.stem)
-        try:
-            subprocess.run(
-                [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, "-o", program, source], check=True
-            )
-            output = subprocess.check_output([program, *arguments])
-        except (OSError, subprocess.CalledProcessError) as error:
-            yield Result(LIMITS, workload, "FAILED", {"error": str(error)})
-            return
+def path_of(case: str) -> str | None:
+    return next((path for method, path in METHODS.items() if method in case), None)
+
+
+class Programs(ExitStack):
+    """Keeps throughput.c, with its pools and connections, from one workload to the next."""
+
+    def __init__(self, row: Row) -> None:
+        super().__init__()
+        self._row = row
+        self._child: subprocess.Popen[str] | None = None
+        self._network: list[str] | None = None
+
+    def close(self) -> None:
+        super().close()
+        self._child = self._network = None
+
+    def network(self) -> list[str]:
+        """The programs' last arguments, which place their two ends."""
+        if self._network is None:
+            stage = self.enter_context(CONDITIONS[self._row.condition]())
+            self._options = self._row.options | stage.options
+            self._network = [self._options["host"], *stage.namespaces] if stage.namespaces else []
+        return self._network
+
+    def rates(self, shape: Shape, sizes: Sizes, rounds: int, *, every_way: bool) -> Cases:
+        self._start(max(each.pool_nbytes for each in (sizes.paged, sizes.small, *sizes.sweep)))
+        for method, threads, pinned in self._ways(every_way):
+            case = f"{method} x{threads}{' pinned' if pinned else ''}"
+            yield case, rate(repeat(rounds, partial(self._round, shape, method, threads, pinned)))
+
+    def _ways(self, every_way: bool) -> Iterator[tuple[str, int, bool]]:
+        for method, path in METHODS.items():
+            if path != "tcp" and self.network():
+                continue
+            yield method, _THREADS, True
+            if every_way:
+                yield method, _THREADS, False
+            if every_way and path == "tcp" and _THREADS > 1:
+                yield method, 1, False
+
+    def _start(self, pool_nbytes: int) -> None:
+        if self._child is None:
+            network, huge = self.network(), int(self._options.get("thp") != "0")
+            command = [_program("throughput.c"), str(pool_nbytes), str(huge), *network]
+            self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            self.enter_context(suppress(BrokenPipeError))
+            self.enter_context(self._child)
+
+    def _round(self, shape: Shape, method: str, threads: int, pinned: bool) -> Timing:
+        assert self._child and self._child.stdin and self._child.stdout
+        way = list(METHODS).index(method), threads, int(pinned)
+        work = shape.blocks, shape.moved, len(shape.block_nbytes), *shape.block_nbytes
+        with suppress(BrokenPipeError):
+            print(*way, *work, file=self._child.stdin, flush=True)
+        if not (line := self._child.stdout.readline()):
+            raise MeasurementError(f"the C program failed at {method}")
+        seconds, cpu_seconds = map(float, line.split())
+        return Timing(shape.moved * sum(shape.block_nbytes), seconds, cpu_seconds, [])
+
+
+def _paged(programs: Programs, sizes: Sizes) -> Cases:
+    return programs.rates(sizes.paged, sizes, sizes.rounds, every_way=True)
+
+
+def _small(programs: Programs, sizes: Sizes) -> Cases:
+    return programs.rates(sizes.small, sizes, sizes.rounds, every_way=True)
+
+
+def _sweep(programs: Programs, sizes: Sizes) -> Cases:
+    for shape in sizes.sweep:
+        for case, figures in programs.rates(shape, sizes, sweep_rounds(sizes), every_way=False):
+            yield f"{block_label(shape)} {case}", {**figures, "block_nbytes": shape.block_nbytes[0]}
+
+
+def _latency(programs: Programs, _: Sizes) -> Cases:
+    try:
+        output = subprocess.check_output([_program("latency.c"), *programs.network()])
+    except subprocess.CalledProcessError as error:
+        raise MeasurementError(str(error)) from error
     for figures in map(json.loads, output.splitlines()):
-        yield Result(LIMITS, workload, figures.pop("case"), figures)
+        yield figures.pop("case"), figures
+
+
+def _program(source: str) -> str:
+    return compiled(Path(__file__).with_name(source))
+
+
+WORKLOADS: dict[str, Callable[[Programs, Sizes], Cases]] = {
+    "paged": _paged,
+    "small": _small,
+    "latency": _latency,
+    "sweep": _sweep,
+}

@@ -1,12 +1,14 @@
 // Round trips between two processes, so two wake-ups each unless the waiter spins. One JSON line for each
-// kind.
+// kind. Usage: latency [HOST NAMESPACE NAMESPACE]
 #include <errno.h>
 #include <stdint.h>
 #include <sys/eventfd.h>
 
 #include "support.h"
 
-enum { PINGS = 5000 };
+enum { PINGS = 2000 };
+
+static char** network;
 
 static void put(int fd, size_t size) {
   static const uint64_t message[32 * KIB / 8] = {1};
@@ -29,12 +31,12 @@ static void ping_pong(const char* name, int tcp, size_t ask, size_t answer, int 
   static double times[PINGS];
   int fd[2], count = 0;
   if (tcp)
-    tcp_pair(fd);
+    tcp_pair(fd, network);
   else
     fd[0] = eventfd(0, 0), fd[1] = eventfd(0, 0);
   if (in_partner())
     for (;;) take(fd[1], ask, spin), put(fd[tcp], answer);
-  for (double end = seconds(CLOCK_MONOTONIC) + 1, start;
+  for (double end = seconds(CLOCK_MONOTONIC) + 0.1, start;
        count < PINGS && (start = seconds(CLOCK_MONOTONIC)) < end;) {
     put(fd[!tcp], ask), take(fd[0], answer, spin);
     times[count++] = (seconds(CLOCK_MONOTONIC) - start) * 1e6;
@@ -44,7 +46,9 @@ static void ping_pong(const char* name, int tcp, size_t ask, size_t answer, int 
          percentile(times, count, 50), percentile(times, count, 99));
 }
 
-int main(void) {
+int main(int argc, char** argv) {
+  CHECK(argc == 1 || argc == 4);
+  network = argv + 1;
   setlinebuf(stdout);
   for (int spin = 0; spin <= 1; spin++) {
     ping_pong("tcp ping-pong", 1, 8, 8, spin);

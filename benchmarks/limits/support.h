@@ -2,10 +2,13 @@
 #pragma once
 
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <netinet/tcp.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -24,47 +27,63 @@ enum { KIB = 1024 };
 
 static pid_t partner;
 
-static double seconds(clockid_t clock) {
+static inline double seconds(clockid_t clock) {
   struct timespec t;
   CHECK(clock_gettime(clock, &t) == 0);
   return t.tv_sec + t.tv_nsec / 1e9;
 }
 
-static int ascending(const void* a, const void* b) {
+static inline int ascending(const void* a, const void* b) {
   return (*(double*)a > *(double*)b) - (*(double*)a < *(double*)b);
 }
 
 // Sorts `values`, and interpolates as NumPy does.
-static double percentile(double* values, int count, int percent) {
+static inline double percentile(double* values, int count, int percent) {
   qsort(values, count, sizeof *values, ascending);
   double rank = (count - 1) * percent / 100.0;
   int below = (int)rank, above = MIN(below + 1, count - 1);
   return values[below] + (rank - below) * (values[above] - values[below]);
 }
 
-static void tcp_pair(int pair[2]) {
-  struct sockaddr_in at = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+static inline void enter(const char* namespace) {
+  int fd = open(namespace, O_RDONLY);
+  CHECK(fd >= 0 && !setns(fd, CLONE_NEWNET) && !close(fd));
+}
+
+// Leaves BBR, whose pacing slows bursts down, as kvflow does.
+static inline int tcp_socket(void) {
+  int fd = socket(AF_INET, SOCK_STREAM, 0), on = 1;
+  char current[16] = "";
+  CHECK(!setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on));
+  CHECK(!getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, current, &(socklen_t){sizeof current - 1}));
+  if (!strncmp(current, "bbr", 3) && setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "cubic", 5))
+    setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+  return fd;
+}
+
+// `network` is empty for loopback, or else the far end's address and the two ends' namespaces.
+static inline void tcp_pair(int pair[2], char** network) {
+  struct sockaddr_in at = {.sin_family = AF_INET, .sin_addr.s_addr = inet_addr(*network ?: "127.0.0.1")};
   socklen_t size = sizeof at;
-  int listener = socket(AF_INET, SOCK_STREAM, 0), on = 1;
+  if (*network) enter(network[2]);
+  int listener = tcp_socket(), on = 1;
   CHECK(!bind(listener, (void*)&at, size) && !listen(listener, 1) &&
         !getsockname(listener, (void*)&at, &size));
-  CHECK(!connect(pair[0] = socket(AF_INET, SOCK_STREAM, 0), (void*)&at, size));
+  if (*network) enter(network[1]);
+  CHECK(!connect(pair[0] = tcp_socket(), (void*)&at, size));
   CHECK((pair[1] = accept(listener, NULL, NULL)) >= 0);
-  for (int i = 0; i < 2; i++) {
-    CHECK(!setsockopt(pair[i], IPPROTO_TCP, TCP_NODELAY, &on, sizeof on));
-    CHECK(!setsockopt(pair[i], SOL_SOCKET, SO_ZEROCOPY, &on, sizeof on));
-  }
+  CHECK(!setsockopt(pair[1], SOL_SOCKET, SO_ZEROCOPY, &on, sizeof on));
   close(listener);
 }
 
 // Forks; true in the child.
-static int in_partner(void) {
+static inline int in_partner(void) {
   CHECK((partner = fork()) >= 0);
   if (!partner) prctl(PR_SET_PDEATHSIG, SIGKILL);
   return !partner;
 }
 
-static void end_partner(void) {
+static inline void end_partner(void) {
   kill(partner, SIGKILL);
   waitpid(partner, NULL, 0);
 }

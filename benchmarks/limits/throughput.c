@@ -1,11 +1,12 @@
-// Moves the paged or the small workload by each means that the kernel offers. One JSON line for each.
-// Usage: throughput paged|small ROUNDS
+// Moves scattered blocks by each means that the kernel offers, and checks every byte.
+// Usage: throughput POOL_BYTES HUGE_PAGES [HOST NAMESPACE NAMESPACE]
+// Each line of input is a round: METHOD THREADS PINNED BLOCKS MOVED TENSORS BLOCK_BYTES...
+// Each line of output is its seconds, and the CPU seconds of both processes.
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdint.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
 #ifdef __AVX2__
@@ -14,39 +15,24 @@
 
 #include "support.h"
 
-enum { MAX_PIECES = 16384, MAX_BLOCKS = 4096 };
+enum { MAX_TENSORS = 256, MAX_PIECES = 1 << 16, MAX_THREADS = 8, BATCH_BYTES = 1024 * KIB };
 
-typedef struct {
-  const char* name;
-  int tensors;
-  size_t sizes[2];
-  int blocks, picked;
-} Layout;
-
-// The same shapes as FULL in sizes.py.
-static const Layout LAYOUTS[] = {{"paged", 122, {128 * KIB, 16 * KIB}, 128, 32},
-                                 {"small", 64, {4 * KIB, 4 * KIB}, 4096, 256}};
-
-// MEMCPY and STREAM copy between two pools of one process: what a shared mapping would allow.
+// As in __init__.py. MEMCPY and STREAM copy between two pools of one process, as a shared mapping allows.
 typedef enum { MEMCPY, STREAM, VM_READ, VM_WRITE, TCP, TCP_ZEROCOPY, TCP_SPLICE } Method;
-static const char* METHODS[] = {"memcpy",     "non-temporal", "vm_readv",    "vm_writev",
-                                "tcp writev", "tcp zerocopy", "tcp vmsplice"};
 
 typedef struct {
-  enum { FILL, VERIFY, SEND } what;
-  Method method;
-  int threads;
-  unsigned blocks, seed;
-} Order;
+  int method, threads, pinned, blocks, moved, tensors, sizes[MAX_TENSORS];
+  unsigned near, far, seed;  // which blocks each side uses, and their pattern
+} Round;
 
-typedef struct {
-  Method method;
-  int sending, fd, count;
-  struct iovec *ours, *theirs;
-} Share;
+typedef enum { FILL, VERIFY, SEND } Order;
 
-static int rounds, pieces, control, links[2];
+static Round now;
+static int sending, pieces, batch, control, links[MAX_THREADS], pipes[MAX_THREADS][2];
 static struct iovec ours[MAX_PIECES], theirs[MAX_PIECES];
+static atomic_int next_piece;
+static pthread_barrier_t gate;
+static cpu_set_t allowed;
 
 static double cpu_seconds(void) {
   clockid_t clock;
@@ -55,25 +41,27 @@ static double cpu_seconds(void) {
 }
 
 // Lists the same random blocks of every tensor; `seed` decides which.
-static void scatter(struct iovec* list, const Layout* layout, char* pool, unsigned seed) {
-  int ids[MAX_BLOCKS];
-  for (int i = 0; i < layout->blocks; i++) ids[i] = i;
-  for (int i = 0; i < layout->picked; i++) {
-    int j = i + rand_r(&seed) % (layout->blocks - i), id = ids[j];
+static void scatter(struct iovec* list, char* pool, unsigned seed) {
+  int ids[now.blocks];
+  for (int i = 0; i < now.blocks; i++) ids[i] = i;
+  for (int i = 0; i < now.moved; i++) {
+    int j = i + rand_r(&seed) % (now.blocks - i), id = ids[j];
     ids[j] = ids[i], ids[i] = id;
   }
-  for (int t = 0; t < layout->tensors; t++) {
-    size_t size = layout->sizes[t % 2];
-    for (int i = 0; i < layout->picked; i++) *list++ = (struct iovec){pool + ids[i] * size, size};
-    pool += layout->blocks * size;
+  for (int t = 0; t < now.tensors; t++) {
+    size_t size = now.sizes[t];
+    for (int i = 0; i < now.moved; i++) *list++ = (struct iovec){pool + ids[i] * size, size};
+    pool += now.blocks * size;
   }
+  pieces = now.tensors * now.moved;
 }
 
-static void fill_or_verify(struct iovec* list, unsigned seed, int verify) {
-  uint64_t next = (uint64_t)seed << 32, wrong = 0;
+static void fill_or_verify(Order order, char* pool, unsigned blocks) {
+  scatter(ours, pool, blocks);
+  uint64_t next = (uint64_t)now.seed << 32, wrong = 0;
   for (int p = 0; p < pieces; p++) {
-    uint64_t *word = list[p].iov_base, *end = word + list[p].iov_len / 8;
-    if (verify)
+    uint64_t *word = ours[p].iov_base, *end = word + ours[p].iov_len / 8;
+    if (order == VERIFY)
       while (word < end) wrong |= *word++ ^ next++;
     else
       while (word < end) *word++ = next++;
@@ -81,14 +69,37 @@ static void fill_or_verify(struct iovec* list, unsigned seed, int verify) {
   CHECK(!wrong);
 }
 
-static void stream_copy(char* to, const char* from, size_t size) {
+// `ahead` is the source of the next piece, which the processor cannot foresee.
+static void stream_copy(char* to, const char* from, size_t size, const char* ahead) {
 #ifdef __AVX2__
-  for (size_t i = 0; i < size; i += 32)
-    _mm256_stream_si256((void*)(to + i), _mm256_load_si256((void*)(from + i)));
-  _mm_sfence();
+  enum { LINE = 64, DISTANCE = 1024 };
+  for (size_t i = 0; i < size; i += LINE) {
+    __builtin_prefetch(i + DISTANCE < size ? from + i + DISTANCE : ahead + (i + DISTANCE - size));
+    __m256i low = _mm256_load_si256((void*)(from + i)), high = _mm256_load_si256((void*)(from + i + 32));
+    _mm256_stream_si256((void*)(to + i), low), _mm256_stream_si256((void*)(to + i + 32), high);
+  }
 #else
-  memcpy(to, from, size);
+  (void)ahead, memcpy(to, from, size);
 #endif
+}
+
+// Threads take batches as they come free, so that none is left with a long tail.
+static void copy(void) {
+  for (int at; (at = atomic_fetch_add(&next_piece, batch)) < pieces;) {
+    int count = MIN(batch, pieces - at);
+    if (now.method == VM_READ)
+      CHECK(process_vm_readv(partner, ours + at, count, theirs + at, count, 0) > 0);
+    else if (now.method == VM_WRITE)
+      CHECK(process_vm_writev(partner, ours + at, count, theirs + at, count, 0) > 0);
+    else
+      for (int p = at; p < at + count; p++)
+        if (now.method == MEMCPY)
+          memcpy(ours[p].iov_base, theirs[p].iov_base, ours[p].iov_len);
+        else
+          stream_copy(ours[p].iov_base, theirs[p].iov_base, ours[p].iov_len,
+                      theirs[MIN(p + 1, pieces - 1)].iov_base);
+  }
+  atomic_thread_fence(memory_order_seq_cst);
 }
 
 // Returns how many pieces are used up.
@@ -99,134 +110,160 @@ static int advance(struct iovec* list, size_t bytes) {
   return done;
 }
 
-static void* move_share(void* argument) {
-  Share s = *(Share*)argument;
-  int pipes[2], splicing = s.sending && s.method == TCP_SPLICE;
-  if (splicing) CHECK(!pipe(pipes) && fcntl(pipes[1], F_SETPIPE_SZ, 1024 * KIB) > 0);
-  for (int at = 0; at < s.count;) {
-    struct iovec* list = s.ours + at;
-    int count = MIN(s.count - at, s.method >= TCP ? 256 : IOV_MAX);
-    ssize_t moved = list->iov_len;
-    if (s.method == MEMCPY)
-      memcpy(list->iov_base, s.theirs[at].iov_base, moved);
-    else if (s.method == STREAM)
-      stream_copy(list->iov_base, s.theirs[at].iov_base, moved);
-    else if (s.method == VM_READ)
-      moved = process_vm_readv(partner, list, count, s.theirs + at, count, 0);
-    else if (s.method == VM_WRITE)
-      moved = process_vm_writev(partner, list, count, s.theirs + at, count, 0);
-    else if (!s.sending)
-      moved = readv(s.fd, list, count);
-    else if (s.method == TCP)
-      moved = writev(s.fd, list, count);
-    else if (splicing) {
-      moved = vmsplice(pipes[1], list, count, 0);
-      for (ssize_t left = moved, n; left > 0; left -= n)
-        CHECK((n = splice(pipes[0], NULL, s.fd, NULL, left, 0)) > 0);
-    } else {
-      moved = sendmsg(s.fd, &(struct msghdr){.msg_iov = list, .msg_iovlen = count}, MSG_ZEROCOPY);
-      int full = moved < 0 && errno == ENOBUFS;
-      while (recvmsg(s.fd, &(struct msghdr){0}, MSG_ERRQUEUE) >= 0) {
-      }
-      if (full) continue;
-    }
-    CHECK(moved > 0);
-    at += advance(list, moved);
+static ssize_t send_some(int lane, struct iovec* list, int count) {
+  if (now.method == TCP) return writev(links[lane], list, count);
+  if (now.method == TCP_SPLICE) {
+    ssize_t lent = vmsplice(pipes[lane][1], list, count, 0);
+    for (ssize_t left = lent, n; left > 0; left -= n)
+      CHECK((n = splice(pipes[lane][0], NULL, links[lane], NULL, left, 0)) > 0);
+    return lent;
   }
-  if (splicing) close(pipes[0]), close(pipes[1]);
+  for (;;) {
+    ssize_t sent = sendmsg(links[lane], &(struct msghdr){.msg_iov = list, .msg_iovlen = count}, MSG_ZEROCOPY);
+    int full = sent < 0 && errno == ENOBUFS;
+    while (recvmsg(links[lane], &(struct msghdr){0}, MSG_ERRQUEUE) >= 0) {
+    }
+    if (!full) return sent;
+  }
+}
+
+// Each connection carries an equal share of the pieces, and uses up its part of `ours`.
+static void stream_lane(int lane) {
+  for (int at = pieces * lane / now.threads, end = pieces * (lane + 1) / now.threads; at < end;) {
+    int count = MIN(end - at, 256);
+    ssize_t moved = sending ? send_some(lane, ours + at, count) : readv(links[lane], ours + at, count);
+    CHECK(moved > 0);
+    at += advance(ours + at, moved);
+  }
+}
+
+// Pinned, the two ends of a connection share a core and its cache, and no core runs two lanes.
+static void place(int lane) {
+  cpu_set_t chosen = allowed;
+  for (int cpu = 0, rank = 0; now.pinned && cpu < CPU_SETSIZE; cpu++)
+    if (CPU_ISSET(cpu, &allowed) && rank++ != lane) CPU_CLR(cpu, &chosen);
+  CHECK(!sched_setaffinity(0, sizeof chosen, &chosen));
+}
+
+static void* work(void* argument) {
+  int lane = (intptr_t)argument;
+  place(lane);
+  pthread_barrier_wait(&gate);  // ready
+  pthread_barrier_wait(&gate);  // go
+  now.method >= TCP ? stream_lane(lane) : copy();
+  pthread_barrier_wait(&gate);  // done
   return NULL;
 }
 
-// Moves `ours`, and uses that list up. The second thread takes the second half of the tensors.
-static void move(Method method, int threads, int sending) {
-  int count = pieces / threads, rest = pieces - count;
-  Share first = {method, sending, links[0], count, ours, theirs};
-  Share second = {method, sending, links[1], rest, ours + count, theirs + count};
-  pthread_t thread;
-  if (rest) CHECK(!pthread_create(&thread, NULL, move_share, &second));
-  move_share(&first);
-  if (rest) pthread_join(thread, NULL);
+// Threads start and end off the clock, as a library's would.
+static pthread_t threads[MAX_THREADS];
+
+static void start_threads(void) {
+  CHECK(!pthread_barrier_init(&gate, NULL, now.threads + 1));
+  for (intptr_t lane = 0; lane < now.threads; lane++)
+    CHECK(!pthread_create(&threads[lane], NULL, work, (void*)lane));
+  pthread_barrier_wait(&gate);
 }
 
-static void obey(const Layout* layout, char* pool) {
-  for (Order order; read(control, &order, sizeof order) == sizeof order;) {
-    scatter(ours, layout, pool, order.blocks);
-    if (order.what == SEND)
-      move(order.method, order.threads, 1);
-    else
-      fill_or_verify(ours, order.seed, order.what == VERIFY);
-    CHECK(write(control, "", 1) == 1);
+static void move(void) { pthread_barrier_wait(&gate), pthread_barrier_wait(&gate); }
+
+static void end_threads(void) {
+  for (int lane = 0; lane < now.threads; lane++) pthread_join(threads[lane], NULL);
+  pthread_barrier_destroy(&gate);
+}
+
+static void nudge(void) { CHECK(write(control, "", 1) == 1); }
+static void hear(void) { CHECK(read(control, &(char){0}, 1) == 1); }
+
+static void obey(char* pool) {
+  sending = 1;
+  for (int lane = 0; lane < MAX_THREADS; lane++)
+    CHECK(!pipe(pipes[lane]) && fcntl(pipes[lane][1], F_SETPIPE_SZ, 1024 * KIB) > 0);
+  for (Order order; recv(control, &order, sizeof order, MSG_WAITALL) == sizeof order; nudge()) {
+    CHECK(recv(control, &now, sizeof now, MSG_WAITALL) == sizeof now);
+    if (order == SEND) {
+      start_threads(), nudge();
+      hear();  // the request, under the clock
+      scatter(ours, pool, now.far), move(), end_threads();
+    } else {
+      fill_or_verify(order, pool, now.far);
+    }
   }
   _exit(0);
 }
 
-static void tell(Order order) { CHECK(write(control, &order, sizeof order) == sizeof order); }
-static void hear(void) { CHECK(read(control, &(char){0}, 1) == 1); }
-
-static void throughput(const Layout* layout, char* pool, char* far_pool, Method method, int threads,
-                       int huge) {
-  double gb = (layout->sizes[0] + layout->sizes[1]) / 2e9 * pieces, speed[rounds + 1], cpu[rounds + 1];
-  for (int round = 0; round <= rounds; round++) {  // round 0 warms up
-    unsigned near = rand(), far = rand(), seed = rand();
-    scatter(ours, layout, method <= STREAM ? far_pool : pool, method <= STREAM ? far : near);
-    if (method <= STREAM || method == VM_WRITE)
-      fill_or_verify(ours, seed, 0);
-    else
-      tell((Order){FILL, method, threads, far, seed}), hear();
-
-    double cpu_start = cpu_seconds(), start = seconds(CLOCK_MONOTONIC);
-    if (method >= TCP)
-      tell((Order){SEND, method, threads, far, seed});
-    else
-      scatter(theirs, layout, far_pool, far);
-    scatter(ours, layout, pool, near);
-    move(method, threads, 0);
-    speed[round] = gb / (seconds(CLOCK_MONOTONIC) - start);
-    if (method >= TCP) hear();
-    cpu[round] = (cpu_seconds() - cpu_start) / gb;
-
-    scatter(ours, layout, pool, near);
-    if (method == VM_WRITE)
-      tell((Order){VERIFY, method, threads, far, seed}), hear();
-    else
-      fill_or_verify(ours, seed, 1);
-  }
-  double middle = percentile(speed + 1, rounds, 50);
-  printf(
-      "{\"case\": \"%s x%d%s\", \"gb_s\": %f, \"min\": %f, \"max\": %f, "
-      "\"cpu_s_per_gb\": %f}\n",
-      METHODS[method], threads, huge ? "" : " no THP", middle, speed[1], speed[rounds],
-      percentile(cpu + 1, rounds, 50));
+static void tell(Order order) {
+  CHECK(write(control, &order, sizeof order) == sizeof order &&
+        write(control, &now, sizeof now) == sizeof now);
+  hear();
 }
 
-static void scattered(const Layout* layout, int huge) {
-  size_t size = (layout->sizes[0] + layout->sizes[1]) * layout->tensors / 2 * layout->blocks;
-  char* pool = mmap(NULL, 2 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  CHECK(pool != MAP_FAILED && !madvise(pool, 2 * size, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE));
-  pieces = layout->tensors * layout->picked;
+static void time_round(char* pool, char* second_pool) {
+  char* far_pool = now.method <= STREAM ? second_pool : pool;
+  if (now.method <= STREAM)
+    fill_or_verify(FILL, far_pool, now.far);
+  else if (now.method == VM_WRITE)
+    fill_or_verify(FILL, pool, now.near);
+  else
+    tell(FILL);
+  if (now.method >= TCP) tell(SEND);
+  start_threads();
 
-  int pairs[3][2];
-  for (int i = 0; i < 3; i++) tcp_pair(pairs[i]);
-  int side = in_partner();
-  for (int i = 0; i < 3; i++) close(pairs[i][!side]);
-  control = pairs[2][side], links[0] = pairs[0][side], links[1] = pairs[1][side];
-  memset(pool, 0, side ? size : 2 * size);  // after the fork: one address, but each process its own pages
-  if (side) obey(layout, pool);
+  double cpu = cpu_seconds(), start = seconds(CLOCK_MONOTONIC);
+  if (now.method >= TCP)
+    nudge();
+  else
+    scatter(theirs, far_pool, now.far);
+  scatter(ours, pool, now.near);
+  next_piece = 0;
+  batch = MIN(IOV_MAX, (BATCH_BYTES + now.sizes[0] - 1) / now.sizes[0]);
+  move();
+  double elapsed = seconds(CLOCK_MONOTONIC) - start;
+  end_threads();
+  if (now.method >= TCP) hear();
+  cpu = cpu_seconds() - cpu;
 
-  for (Method method = MEMCPY; method <= (huge ? TCP_SPLICE : VM_WRITE); method++)
-    for (int threads = 1; threads <= 2; threads++)
-      throughput(layout, pool, method <= STREAM ? pool + size : pool, method, threads, huge);
-  end_partner();
-  for (int i = 0; i < 3; i++) close(pairs[i][side]);
-  munmap(pool, 2 * size);
+  if (now.method == VM_WRITE)
+    tell(VERIFY);
+  else
+    fill_or_verify(VERIFY, pool, now.near);
+  printf("%.9f %.9f\n", elapsed, cpu);
+}
+
+static int read_round(size_t pool_size) {
+  if (scanf("%d %d %d %d %d %d", &now.method, &now.threads, &now.pinned, &now.blocks, &now.moved,
+            &now.tensors) != 6)
+    return 0;
+  CHECK(now.threads <= MAX_THREADS && now.tensors <= MAX_TENSORS && now.tensors * now.moved <= MAX_PIECES);
+  size_t size = 0;
+  for (int t = 0; t < now.tensors; t++) {
+    CHECK(scanf("%d", &now.sizes[t]) == 1);
+    size += (size_t)now.sizes[t] * now.blocks;
+  }
+  CHECK(size <= pool_size);
+  now.near = rand(), now.far = rand(), now.seed = rand();
+  return 1;
 }
 
 int main(int argc, char** argv) {
-  CHECK(argc == 3 && (rounds = atoi(argv[2])) > 0);
+  CHECK(argc == 3 || argc == 6);
   setlinebuf(stdout);
-  for (size_t i = 0; i < sizeof LAYOUTS / sizeof *LAYOUTS; i++) {
-    if (strcmp(argv[1], LAYOUTS[i].name)) continue;
-    scattered(&LAYOUTS[i], 1);
-    scattered(&LAYOUTS[i], 0);
+  CHECK(!sched_getaffinity(0, sizeof allowed, &allowed));
+  size_t size = atol(argv[1]);
+  char* pool = mmap(NULL, 2 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  CHECK(pool != MAP_FAILED);
+  madvise(pool, 2 * size, atoi(argv[2]) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+
+  int pairs[MAX_THREADS + 1][2];
+  for (int i = 0; i <= MAX_THREADS; i++) tcp_pair(pairs[i], argv + 3);
+  int side = in_partner();
+  for (int i = 0; i <= MAX_THREADS; i++) {
+    close(pairs[i][!side]);
+    *(i < MAX_THREADS ? &links[i] : &control) = pairs[i][side];
   }
+  // After the fork: one address, but each process its own pages. Between networks only TCP is measured.
+  memset(pool, 0, side || argc == 6 ? size : 2 * size);
+  if (side) obey(pool);
+  while (read_round(size)) time_round(pool, pool + size);
+  end_partner();
 }

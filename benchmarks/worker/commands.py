@@ -1,6 +1,7 @@
 """What a worker can be told to do."""
 
 import asyncio
+import ctypes
 import os
 import time
 from types import ModuleType
@@ -14,6 +15,13 @@ from benchmarks.method.sizes import Shape
 from benchmarks.method.tickers import TaskTicker, ThreadTicker, worst_gap
 from benchmarks.method.timing import Timing
 
+_PR_SET_THP_DISABLE = 41
+
+
+def _refuse_huge_pages() -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), "cannot turn huge pages off")
+
 
 class Commands:
     """Each public method is a command. `allocate`, `open` and `connect` come first, in that order."""
@@ -23,8 +31,10 @@ class Commands:
         self._driver: Any = None
 
     def allocate(self, shape: Shape, options: Options) -> None:
-        memory = self._module.Driver.allocate(shape.pool_nbytes, options)
-        self._pool, self._options = Pool(memory, shape), options
+        if options.get("thp") == "0":  # for the whole process, so also for a library's own kind of memory
+            _refuse_huge_pages()
+        self._memory = self._module.Driver.allocate(shape.pool_nbytes, options)
+        self._pool, self._options = Pool(self._memory, shape), options
 
     async def open(self, role: str) -> tuple[object, list[int]]:
         self._driver = self._module.Driver(role, self._pool, self._options)
@@ -33,6 +43,13 @@ class Commands:
     async def connect(self, remote: object, pids: list[int]) -> None:
         self._pids = pids
         await self._driver.connect(remote)
+
+    async def recut(self, shape: Shape) -> None:
+        self._pool = self._driver.pool = Pool(self._memory[: shape.pool_nbytes], shape)
+        await self._driver.recut()
+
+    async def look_up(self) -> None:
+        await self._driver.look_up()
 
     def extent(self) -> tuple[int, int]:
         return self._pool.address, self._pool.nbytes
@@ -52,15 +69,22 @@ class Commands:
     def stats(self) -> dict[str, int]:
         return self._driver.stats()
 
-    def styles(self) -> list[str]:
-        return list(self._driver.styles())
-
     def serve(self, op: str, requests: list[Request]) -> None:
         for _, blocks in requests:
             self._driver.serve(op, blocks)
 
     async def one_by_one(self, op: str, requests: list[Request]) -> Timing:
         return await clocks.one_by_one(self._driver.transfer, op, requests, self._pool, self._pids)
+
+    async def after_pauses(self, op: str, requests: list[Request], seconds: float) -> Timing:
+        times = []
+        for request in requests:
+            await asyncio.sleep(seconds)
+            start = time.perf_counter()
+            if (pending := self._driver.transfer(op, *request)) is not None:
+                await pending
+            times.append(time.perf_counter() - start)
+        return Timing(len(requests) * int(self._pool.block_nbytes.sum()), sum(times), 0, times)
 
     async def all_at_once(self, op: str, requests: list[Request], style: str) -> Timing:
         return await clocks.all_at_once(self._driver.styles()[style], op, requests, self._pool, self._pids)

@@ -1,7 +1,8 @@
-"""A workload takes a row and the sizes, and yields its cases with their figures."""
+"""A workload yields its cases with their figures."""
 
 from collections.abc import Callable
 
+from benchmarks.pair import Pairs
 from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
@@ -15,17 +16,30 @@ from benchmarks.workloads import (
     memory,
     proxy,
     rdma,
+    scale,
     stalls,
+    startup,
     store,
     throughput,
 )
 
-WORKLOADS: dict[str, Callable[[Row, Sizes], Cases]] = {
+# These share a row's two processes. The largest pools come first, so that the later ones fit.
+SHARING: dict[str, Callable[[Pairs, Sizes], Cases]] = {
     "paged": throughput.paged,
-    "small": throughput.small,
     "concurrent": throughput.concurrent,
-    "latency": latency.measure,
-    "regions": latency.measure,  # the driver sees the name, and calls read and write
+    "threaded": throughput.threaded,
+    "small": throughput.small,
+    "sweep": throughput.sweep,
+    "latency": latency.back_to_back,
+    "paused": latency.paused,
+}
+# These start their own.
+ALONE: dict[str, Callable[[Row, Sizes], Cases]] = {
+    "regions": latency.regions,
+    "beside": latency.beside,
+    "scale": scale.measure,
+    "link": startup.link,
+    "import": startup.importing,
     "idle": idle.measure,
     "memory": memory.measure,
     "stalls": stalls.measure,
@@ -43,3 +57,4 @@ WORKLOADS: dict[str, Callable[[Row, Sizes], Cases]] = {
     "proxy": proxy.measure,
     "faults": faults.measure,
 }
+WORKLOADS = [*SHARING, *ALONE]

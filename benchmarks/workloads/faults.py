@@ -18,7 +18,7 @@ _CHUNK_NBYTES = 1 << 20
 
 
 def measure(row: Row, sizes: Sizes) -> Cases:
-    ops = ["pull"] if "store" in row.workloads else OPS
+    ops = ["pull"] if "store" in row.driver else OPS
     with ThreadPoolExecutor() as threads:  # the cases mostly wait
         cases = {
             f"{signal.name} {op}": threads.submit(_case, row, sizes, op, signal)
@@ -35,7 +35,7 @@ def _case(row: Row, sizes: Sizes, op: str, signal: Signals) -> Figures:
         with linked(row, replace(sizes.paged, blocks=moved + 1)) as pair:
             blocks = pair.rng.sample(range(moved), moved)
             (pair.initiator if op == "push" else pair.target).call("fill", blocks, 1)
-            if "store" in row.workloads:
+            if "store" in row.driver:
                 pair.target.call("one_by_one", "push", [(blocks, blocks)])
             else:  # opens the connections with the spare block, which holds zeros
                 spare = [([moved], [moved])]

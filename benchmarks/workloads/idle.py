@@ -4,23 +4,24 @@ import time
 from dataclasses import replace
 
 from benchmarks.method.timing import cpu_seconds
-from benchmarks.pair import OPS, Pair, linked
-from benchmarks.results import Cases, Figures
+from benchmarks.pair import OPS, linked
+from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
+from benchmarks.workloads.store import put_and_get
 
 _SETTLE_SECONDS = 0.2
 
 
 def measure(row: Row, sizes: Sizes) -> Cases:
     with linked(row, replace(sizes.paged, blocks=4, moved=4)) as pair:
-        for op in OPS:  # libraries start threads and connections on first use
-            pair.round(op)
-        yield "linked", idle_cpu(pair, sizes.idle_seconds)
-
-
-def idle_cpu(pair: Pair, seconds: float) -> Figures:
-    time.sleep(_SETTLE_SECONDS)
-    cpu, start = cpu_seconds(pair.pids), time.perf_counter()
-    time.sleep(seconds)
-    return {"cpu_percent": 100 * (cpu_seconds(pair.pids) - cpu) / (time.perf_counter() - start)}
+        # Libraries start threads and connections on first use.
+        if "store" in row.driver:
+            put_and_get(pair)
+        else:
+            for op in OPS:
+                pair.round(op)
+        time.sleep(_SETTLE_SECONDS)
+        cpu, start = cpu_seconds(pair.pids), time.perf_counter()
+        time.sleep(sizes.idle_seconds)
+        yield "linked", {"cpu_percent": 100 * (cpu_seconds(pair.pids) - cpu) / (time.perf_counter() - start)}

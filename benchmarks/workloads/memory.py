@@ -1,12 +1,13 @@
 """The resident memory that a library adds to a process, apart from the pools."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.pair import OPS, Pair, allocated
+from benchmarks.process import Process
 from benchmarks.results import Cases, MeasurementError
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
@@ -18,18 +19,18 @@ _SAMPLE_SECONDS = 0.005
 
 def measure(row: Row, sizes: Sizes) -> Cases:
     with allocated(row, sizes.bulk) as pair:
-        gauge = _Gauge(pair)
+        gauge = Gauge(pair, [pair.initiator, pair.target])
         pair.connect()
         for op in OPS:
             pair.round(op, watch=gauge.sampling())
-            pair.round(op, block_by_block=True, style="on the loop", watch=gauge.sampling())
+            pair.round(op, ("all_at_once", "on the loop"), block_by_block=True, watch=gauge.sampling())
         yield "peak", {"own_mib": gauge.peak_kib / 1024}
 
 
-class _Gauge:
-    """The most that either process has grown by since this was made."""
+class Gauge:
+    """The most that any of the `watched` processes has grown by since this was made."""
 
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: Pair, watched: Sequence[Process]) -> None:
         # A shared pool turns resident in the other process as that reads it, without costing a page.
         self._pools: set[File] = set()
         for process in pair.initiator, pair.target:
@@ -37,7 +38,8 @@ class _Gauge:
             address, _ = process.call("extent")
             self._pools |= {file for span, file, _ in _mappings(process.pid) if address in span}
         self._pools.discard(_ANONYMOUS)
-        self._baselines = {pid: self._resident_kib(pid) for pid in (pair.initiator.pid, pair.target.pid)}
+        self.pids = [process.pid for process in watched]
+        self._baselines = {pid: self._resident_kib(pid) for pid in self.pids}
         self.peak_kib = 0
 
     @contextmanager

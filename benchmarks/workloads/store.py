@@ -6,22 +6,20 @@ from benchmarks.pair import Pair, linked
 from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
-from benchmarks.workloads.idle import idle_cpu
 
 
 def measure(row: Row, sizes: Sizes) -> Cases:
     with linked(row, sizes.paged) as pair:
-        _put_and_get(pair)  # to warm up
-        puts, gets = zip(*(_put_and_get(pair) for _ in range(sizes.rounds)), strict=True)
+        put_and_get(pair)  # to warm up
+        puts, gets = zip(*(put_and_get(pair) for _ in range(sizes.rounds)), strict=True)
         yield "put", rate(puts)
         yield "get", rate(gets)
-        yield "idle", idle_cpu(pair, sizes.idle_seconds)
 
 
 def lookups(row: Row, sizes: Sizes) -> Cases:
     """Batches of 256 values of 4 KiB, and asking for their keys."""
     with linked(row, Shape((4 * KIB,), blocks=1024, moved=256)) as pair:
-        turns = [_put_and_get(pair) for _ in range(4 * sizes.rounds + 1)][1:]
+        turns = [put_and_get(pair) for _ in range(4 * sizes.rounds + 1)][1:]
         for case, timings in zip(("put 4 KiB", "get 4 KiB"), zip(*turns, strict=True), strict=True):
             yield case, percentiles(timing.samples for timing in timings)
         batch = pair.pick(), list(range(256))
@@ -32,7 +30,7 @@ def lookups(row: Row, sizes: Sizes) -> Cases:
         )
 
 
-def _put_and_get(pair: Pair) -> tuple[Timing, Timing]:
+def put_and_get(pair: Pair) -> tuple[Timing, Timing]:
     client, source, sink, seed = pair.initiator, pair.pick(), pair.pick(), pair.rng.getrandbits(63)
     keys = list(range(seed, seed + len(source)))
     client.call("fill", source, seed)

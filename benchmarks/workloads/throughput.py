@@ -2,30 +2,42 @@
 
 from benchmarks.method.sizes import Shape
 from benchmarks.method.timing import percentiles, rate
-from benchmarks.pair import OPS, linked
+from benchmarks.pair import OPS, Pairs
 from benchmarks.results import Cases
-from benchmarks.rows import Row
-from benchmarks.sizes import Sizes
+from benchmarks.sizes import Sizes, block_label, sweep_rounds
 
 
-def paged(row: Row, sizes: Sizes) -> Cases:
-    return _one_request(row, sizes.paged, sizes.rounds)
+def paged(pairs: Pairs, sizes: Sizes) -> Cases:
+    return _one_request(pairs, sizes.paged, sizes.rounds)
 
 
-def small(row: Row, sizes: Sizes) -> Cases:
-    return _one_request(row, sizes.small, sizes.rounds)
+def small(pairs: Pairs, sizes: Sizes) -> Cases:
+    return _one_request(pairs, sizes.small, sizes.rounds)
 
 
-def concurrent(row: Row, sizes: Sizes) -> Cases:
-    with linked(row, sizes.concurrent) as pair:
-        for style in pair.initiator.call("styles"):
-            for op in OPS:
-                rounds = pair.rounds(sizes.rounds, op, block_by_block=True, style=style)
-                late = percentiles(timing.samples for timing in rounds)
-                yield f"{op} {style}", rate(rounds) | {"late_p99_ms": late["p99_us"] / 1e3}
+def concurrent(pairs: Pairs, sizes: Sizes) -> Cases:
+    return _many_requests(pairs, sizes, "on the loop")
 
 
-def _one_request(row: Row, shape: Shape, rounds: int) -> Cases:
-    with linked(row, shape) as pair:
-        for op in OPS:
-            yield op, rate(pair.rounds(rounds, op))
+def threaded(pairs: Pairs, sizes: Sizes) -> Cases:
+    return _many_requests(pairs, sizes, "in a thread")
+
+
+def sweep(pairs: Pairs, sizes: Sizes) -> Cases:
+    for shape in sizes.sweep:
+        figures = rate(pairs.of(shape).rounds(sweep_rounds(sizes), "pull"))
+        yield block_label(shape), figures | {"block_nbytes": shape.block_nbytes[0]}
+
+
+def _one_request(pairs: Pairs, shape: Shape, rounds: int) -> Cases:
+    for op in OPS:
+        yield op, rate(pairs.of(shape).rounds(rounds, op))
+
+
+def _many_requests(pairs: Pairs, sizes: Sizes, style: str) -> Cases:
+    for op in OPS:
+        rounds = pairs.of(sizes.concurrent).rounds(
+            sizes.rounds, op, ("all_at_once", style), block_by_block=True
+        )
+        late = percentiles(timing.samples for timing in rounds)
+        yield f"{op} {style}", rate(rounds) | {"late_p99_ms": late["p99_us"] / 1e3}

@@ -1,0 +1,32 @@
+"""Named choices of rows and workloads. Between them they fill the performance page."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from benchmarks.rows import CONDITIONED, LIMITS, PLAIN, ROWS
+
+
+@dataclass(frozen=True)
+class Suite:
+    work: frozenset[tuple[str, str]]  # rows with workloads
+    rounds: int | None = None
+
+
+def _each(rows: Iterable[str], workloads: str) -> frozenset[tuple[str, str]]:
+    return frozenset((row, name) for row in rows for name in workloads.split() if name in ROWS[row].workloads)
+
+
+_LAYERS = ["kvflow-mooncake", "kvflow-mooncake-store", "kvflow-datadist-tcp", "kvflow-datadist-local"]
+_BESIDE_LAYERS = ["kvflow-tcp", "kvflow-local", "kvflow-store-tcp", "mooncake-tcp", "mooncake-store"]
+_NATIVE = [name for name in PLAIN if name not in _LAYERS]
+_FEATURES = "threaded regions idle memory stalls fetch reshard overlap offers requests keys spread proxy"
+
+SUITES = {
+    "speed": Suite(_each([*_NATIVE, LIMITS], "paged small concurrent latency sweep store lookups barrier")),
+    "strain": Suite(
+        _each(_NATIVE, "beside paused scale link import") | _each(CONDITIONED, "paged small latency"),
+        rounds=3,
+    ),
+    "layers": Suite(_each(_LAYERS + _BESIDE_LAYERS, "paged small latency store")),
+    "features": Suite(_each(_NATIVE, _FEATURES) | _each(["nixl-tcp", "nixl-shm"], "latency")),
+}
