@@ -193,7 +193,7 @@ class Engine:
         """Fail the transfers that use this memory, and return once none can touch it.
 
         That is a fence, which no timeout cuts short. It waits for no peer, except one that has imported
-        device memory, until that peer has closed it or its link has ended.
+        device memory, until that peer has closed it or, at most, its link has been gone for three seconds.
         """
         timeout_or(timeout)
         await self._running().registrations.remove(cache_or_region)

@@ -80,6 +80,26 @@ async def test_unregister_waits_for_an_importer(lab, fate):
     assert standin.gauge("exports") == 0
 
 
+@pytest.mark.parametrize("fate", ["thaw", "kill"])
+@pytest.mark.parametrize("ending", ["unregister", "close"])
+@pytest.mark.parametrize("cut", ["force", "drain_times_out", "silence"])
+async def test_an_export_outlasts_an_importer_whose_link_was_cut(lab, cut, ending, fate):
+    pair = await lab.pair(options={"liveness": 1} if cut == "silence" else NO_LIMITS)
+    await pair.push([0], [1])
+    await pair.far.freeze()
+    if cut != "silence":
+        await outcome(pair.engine.unlink(pair.peer, force=cut == "force", timeout=0.01))
+    await pair.peer.closed()
+    leaving = await started(
+        pair.engine.unregister(pair.cache) if ending == "unregister" else pair.engine.close()
+    )
+    assert await still_pending(leaving)
+    assert standin.gauge("exports") == 1
+    pair.far.thaw() if fate == "thaw" else await pair.far.kill()
+    await leaving
+    assert standin.gauge("exports") == 0
+
+
 @pytest.mark.parametrize("ending", ["unregister", "close"])
 async def test_a_frozen_importer_is_not_waited_for_without_end(lab, ending):
     pair = await lab.pair(options={"liveness": 1} if ending == "unregister" else NO_LIMITS)

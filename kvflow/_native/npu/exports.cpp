@@ -1,6 +1,13 @@
 #include "npu/exports.h"
 
+#include <poll.h>
+
 namespace kvflow {
+namespace {
+
+constexpr Seconds kLongestOutlasting = 3;
+
+}  // namespace
 
 std::shared_ptr<Exports::Export> Exports::export_of(uint64_t memory, Npu*& npu) {
   const auto grant = grants_.find(memory);
@@ -20,14 +27,16 @@ void Exports::serve(Link& link, uint64_t id, Reader& body) {
   if (recalled_) throw Failure(Code::kDevice, "the engine is closing");
   const auto memory = body.get<uint64_t>();
   const auto pid = body.get<int32_t>();
+  importers_.try_emplace(link.id(), reactor_, body.get<Lifeline::Name>());
   Npu* npu = nullptr;
   const auto exported = export_of(memory, npu);
   const auto claim = std::make_shared<Claim>(link.shared_from_this(), "");
   link.adopt(claim, id);
   recalls_[claim.get()] = [&link, memory] { link.send(Frame::kForget, memory); };
-  claim->on_settled = [this, exported](Claim& settled) {
+  claim->on_settled = [this, &link, exported](Claim& settled) {
     recalls_.erase(&settled);
-    if (recalled_ && recalls_.empty()) recalled_();
+    if (!settled.outcome.status.ok() && link.hung_up()) importers_.at(link.id()).unclosed.push_back(exported);
+    report_if_recalled();
   };
   const auto keys = std::make_shared<std::vector<IpcKey>>();
   npu->offload(
@@ -42,10 +51,39 @@ void Exports::serve(Link& link, uint64_t id, Reader& body) {
       });
 }
 
+void Exports::outlast(uint64_t link) {
+  const auto found = importers_.find(link);
+  if (found == importers_.end()) return;
+  Importer& importer = found->second;
+  if (importer.unclosed.empty()) return let_go(link);
+  importer.patience.set(now() + kLongestOutlasting, [this, link] { let_go(link); });
+  // If it cannot be watched, the timer alone ends the wait.
+  attempt([&] {
+    reactor_.poller().watch(importer.lifeline.get(), EPOLLIN, [this, link, fd = importer.lifeline.get()] {
+      if (pollfd watched{fd, POLLIN, 0}; ::poll(&watched, 1, 0) > 0) let_go(link);
+    });
+  });
+}
+
+void Exports::let_go(uint64_t link) {
+  reactor_.poller().forget(importers_.at(link).lifeline.get());
+  importers_.erase(link);
+  report_if_recalled();
+}
+
+void Exports::abandon() {
+  while (!importers_.empty()) let_go(importers_.begin()->first);
+}
+
+void Exports::report_if_recalled() {
+  const auto closed = [](const auto& each) { return each.second.unclosed.empty(); };
+  if (recalled_ && recalls_.empty() && std::all_of(importers_.begin(), importers_.end(), closed)) recalled_();
+}
+
 void Exports::recall(std::function<void()> done) {
   recalled_ = std::move(done);
   for (const auto& [claim, ask] : recalls_) ask();
-  if (recalls_.empty()) recalled_();
+  report_if_recalled();
 }
 
 }  // namespace kvflow

@@ -30,7 +30,9 @@ void IpcMover::drain() {
 }
 
 void IpcMover::close() {
+  if (depot_.accelerator) npus().exports.outlast(link_->id());
   link_ = nullptr;
+  lifeline_.reset();
   views_.clear();
 }
 
@@ -39,6 +41,7 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
   const int device = move.dst.place().index;
   if (const auto known = views_.find({theirs->id, device}); known != views_.end()) return known->second;
   Npu& npu = npus()[device];
+  if (!lifeline_) lifeline_ = std::make_shared<Lifeline>();
   const std::shared_ptr<View> view(new View, [&npu, mover = std::weak_ptr(self())](View* last) {
     npu.offload([last] { last->keys.close(); },
                 [last, mover](const Status&) {
@@ -48,6 +51,7 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
                 });
   });
   view->farewell_delay = link_->delay_farewell();
+  view->lifeline = lifeline_;
   if (!draining_) views_[{theirs->id, device}] = view;
   // The pid that the driver knows, which in a container is not this process's own.
   const auto pid = std::make_shared<int32_t>();
@@ -55,7 +59,7 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
       [pid] { acl::check(acl::library().aclrtDeviceGetBareTgid(pid.get()), "finding this process's id"); },
       [self = self(), view, theirs, device, pid](const Status& status) {
         if (!status.ok() || !self->link_) return self->opened(*view);
-        self->link_->ask(Call::kExport, Buffer().put(theirs->id).put(*pid).view(),
+        self->link_->ask(Call::kExport, Buffer().put(theirs->id).put(*pid).put(view->lifeline->name()).view(),
                          [self, view, theirs, device](const Status& status, Reader& reply) {
                            status.ok() ? self->import(view, theirs, device, reply) : self->opened(*view);
                          });

@@ -5,7 +5,7 @@
 namespace kvflow {
 
 Npus::Npus(Runtime& runtime, Grants& grants, uint64_t staging_nbytes, Seconds patience)
-    : exports(grants, [this](int device) -> Npu& { return (*this)[device]; }),
+    : exports(runtime, grants, [this](int device) -> Npu& { return (*this)[device]; }),
       runtime_(runtime),
       patience_(patience) {
   const Pool::Shape shape{kBufferNbytes, staging_nbytes / kBufferNbytes / 2, {Place::kPinned}};
@@ -59,6 +59,10 @@ void Npus::report(std::map<std::string, uint64_t>& stats) const {
 }
 
 void Npus::stop() {
+  {
+    Monitor::Lock lock(runtime_.monitor);
+    exports.abandon();
+  }
   for (const auto& [index, npu] : devices_) npu->shut_down();
   for (auto& pool : pools_) pool.reset();
 }
