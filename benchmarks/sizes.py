@@ -67,6 +67,5 @@ def sweep_rounds(sizes: Sizes) -> int:
     return max(1, sizes.rounds // 2)
 
 
-def block_label(shape: Shape) -> str:
-    nbytes = shape.block_nbytes[0]
+def size_label(nbytes: int) -> str:
     return f"{nbytes // MIB} MiB" if nbytes >= MIB else f"{nbytes // KIB} KiB"

@@ -12,6 +12,8 @@ from benchmarks.conditions.stage import Stage, UnavailableError
 _DEVICE = "wire"
 _HOSTS = "192.0.2.1", "192.0.2.2"
 _ONE_WAY_US = 500
+# As `ip netns exec` does: UCX looks for its devices in /sys.
+_OWN_SYSFS = "unshare", "--mount", "sh", "-ec", 'mount -t sysfs sysfs /sys; exec "$@"', "sh"
 
 
 @contextmanager
@@ -71,7 +73,7 @@ def _bring_up(near: int, far: int, link: str) -> Stage:
         _run(side, f"ip link set {_DEVICE} txqueuelen 10000 up")
     return Stage(
         {"host": _HOSTS[1], "interface": _DEVICE, "link": link},
-        wrappers=(_enter(near), _enter(far)),
+        wrappers=([*_enter(near), *_OWN_SYSFS], [*_enter(far), *_OWN_SYSFS]),
         namespaces=(_file(near), _file(far)),
     )
 

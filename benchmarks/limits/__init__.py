@@ -15,7 +15,7 @@ from benchmarks.method.timing import Timing, rate
 from benchmarks.results import Cases, MeasurementError
 from benchmarks.rounds import repeat
 from benchmarks.rows import Row
-from benchmarks.sizes import Sizes, block_label, sweep_rounds
+from benchmarks.sizes import Sizes, size_label, sweep_rounds
 
 # In the order of throughput.c, each with the path that it stands for.
 METHODS = {
@@ -59,7 +59,8 @@ class Programs(ExitStack):
         self._start(max(each.pool_nbytes for each in (sizes.paged, sizes.small, *sizes.sweep)))
         for method, threads, pinned in self._ways(every_way):
             case = f"{method} x{threads}{' pinned' if pinned else ''}"
-            yield case, rate(repeat(rounds, partial(self._round, shape, method, threads, pinned)))
+            figures = rate(repeat(rounds, partial(self._round, shape, method, threads, pinned)))
+            yield case, {**figures, "link": self._options["link"]} if self.network() else figures
 
     def _ways(self, every_way: bool) -> Iterator[tuple[str, int, bool]]:
         for method, path in METHODS.items():
@@ -102,7 +103,10 @@ def _small(programs: Programs, sizes: Sizes) -> Cases:
 def _sweep(programs: Programs, sizes: Sizes) -> Cases:
     for shape in sizes.sweep:
         for case, figures in programs.rates(shape, sizes, sweep_rounds(sizes), every_way=False):
-            yield f"{block_label(shape)} {case}", {**figures, "block_nbytes": shape.block_nbytes[0]}
+            yield (
+                f"{size_label(shape.block_nbytes[0])} {case}",
+                {**figures, "block_nbytes": shape.block_nbytes[0]},
+            )
 
 
 def _latency(programs: Programs, _: Sizes) -> Cases:

@@ -4,7 +4,7 @@ from benchmarks.method.sizes import Shape
 from benchmarks.method.timing import percentiles, rate
 from benchmarks.pair import OPS, Pairs
 from benchmarks.results import Cases
-from benchmarks.sizes import Sizes, block_label, sweep_rounds
+from benchmarks.sizes import Sizes, size_label, sweep_rounds
 
 
 def paged(pairs: Pairs, sizes: Sizes) -> Cases:
@@ -26,7 +26,7 @@ def threaded(pairs: Pairs, sizes: Sizes) -> Cases:
 def sweep(pairs: Pairs, sizes: Sizes) -> Cases:
     for shape in sizes.sweep:
         figures = rate(pairs.of(shape).rounds(sweep_rounds(sizes), "pull"))
-        yield block_label(shape), figures | {"block_nbytes": shape.block_nbytes[0]}
+        yield size_label(shape.block_nbytes[0]), figures | {"block_nbytes": shape.block_nbytes[0]}
 
 
 def _one_request(pairs: Pairs, shape: Shape, rounds: int) -> Cases:
