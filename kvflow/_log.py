@@ -33,8 +33,8 @@ def make_safe(record: logging.LogRecord) -> bool:
 
 
 # A logger's filters do not see its children's records.
-log.addFilter(make_safe)
-log.getChild("compat").addFilter(make_safe)
+for _logger in log, log.getChild("compat"), log.getChild("bench"):
+    _logger.addFilter(make_safe)
 
 
 class Throttle:

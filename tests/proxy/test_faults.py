@@ -88,7 +88,8 @@ async def test_a_death_in_mid_stream_ends_in_an_error_event(rig):
     assert reply.raw.startswith(WORD * 2)
     assert [part.get("error", {}).get("code") for part in reply.events] == [None, None, "worker_lost"]
     assert len(decode.seen) == 1
-    assert await rig.metric("requests_total", status="502") == 1
+    assert await rig.metric("requests_total", status="502") == await rig.metric("failures_total") == 1
+    assert await rig.metric("bytes_total", direction="out") > 0
     await rig.settled()
 
 

@@ -1,6 +1,7 @@
 """The vLLM connector's options, and how it reads vLLM's groups and tensors."""
 
 import queue
+import urllib.request
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,7 @@ from kvflow.proxy.discovery import member_of
         ({"secret": "hush"}, "unknown option 'secret'"),
         ({"ttl": "30"}, "ttl must be a number"),
         ({"store": "false"}, "store must be true or false"),
+        ({"metrics_port": "9400"}, "metrics_port must be an integer"),
         ({"store": True}, "store needs a registry"),
         ({"announce": "host:8000"}, "announce needs a registry"),
         ({"store_capacity": "1GiB"}, 'needs "store": true'),
@@ -34,6 +36,17 @@ def test_a_bad_option_is_named(options, cause):
 def test_workers_take_consecutive_ports():
     with Options(advertise="127.0.0.1:26000").engine(3) as engine:
         assert engine.address == "127.0.0.1:26003"
+    assert str(Options(listen="[::1]:26000", metrics_port=9400).metrics_address(3)) == "[::1]:9403"
+
+
+def test_each_worker_serves_its_own_metrics(rig, caplog):
+    caplog.set_level("INFO", "kvflow")
+    server = rig.server(tp=2, metrics_port=0)
+    urls = [line.removeprefix("Metrics at ") for line in caplog.messages if line.startswith("Metrics at ")]
+    for worker, url in zip(server.workers, urls, strict=True):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as answer:
+            [line] = [line for line in answer if line.startswith(b"kvflow_transfers_in_flight")]
+        assert worker._engine.name.encode() in line
 
 
 def test_the_store_is_refused_for_a_hybrid_model(rig):

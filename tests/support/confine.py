@@ -16,6 +16,7 @@ CLONE_NEWUSER, CLONE_NEWNET = 0x1000_0000, 0x4000_0000
 PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 22, 38, 2
 SYSTEM_CALLS = {
     "process_vm_readv": {"x86_64": 310, "aarch64": 270},
+    "memfd_create": {"x86_64": 319, "aarch64": 279},
     "vmsplice": {"x86_64": 278, "aarch64": 75},
 }
 

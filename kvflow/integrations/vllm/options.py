@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from ... import blocking
-from ..._sizes import nbytes_of
+from ..._sizes import nbytes_of, whole_number
 from ..._time import seconds
 from ...control.address import Address, parse_address
 from ...engine.rdma import RdmaOptions
@@ -32,6 +32,7 @@ class Options:
     store: bool = False
     store_capacity: int | str = 0
     lookup_timeout: float = 2
+    metrics_port: int | None = None
 
     @classmethod
     def parse(cls, extra_config: Mapping[str, Any]) -> Self:
@@ -53,9 +54,16 @@ class Options:
                 raise InvalidArgumentError(f"{name} must be true or false, not {value!r}")
         if nbytes_of(self.store_capacity, "store_capacity") and not self.store:
             raise InvalidArgumentError('store_capacity needs "store": true')
+        if self.metrics_port is not None:
+            whole_number(self.metrics_port, "metrics_port", 0, 65535)
         for name in ("store", "announce"):
             if getattr(self, name) and not self.registry:
                 raise InvalidArgumentError(f"{name} needs a registry")
+
+    def metrics_address(self, worker: int) -> Address:
+        """On the host where that worker's engine listens."""
+        host = parse_address(self.listen, default_port=0).host
+        return parse_address(_of_worker(str(Address(host, self.metrics_port or 0)), worker))
 
     def engine(self, worker: int | None = None) -> blocking.Engine:
         """The engine of a server's `worker`-th worker, or its scheduler's, which does not listen."""

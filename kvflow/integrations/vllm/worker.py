@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from ... import blocking
 from ...errors import KVFlowError
 from ...memory.selection import Selection
+from ...metrics import Metrics
+from ...metrics.server import serving
 from .caches import GroupCache, Model
 from .groups import Group, Span
 from .options import STORE_NAMESPACE, Options
@@ -47,7 +49,11 @@ class Worker:
         self._loads: dict[str, _Loading] = {}
         self._holds: dict[str, _Holding] = {}
         with contextlib.ExitStack() as stack:
-            self._engine = stack.enter_context(options.engine(seat.replica * seat.size + seat.rank))
+            number = seat.replica * seat.size + seat.rank
+            self._engine = stack.enter_context(options.engine(number))
+            if options.metrics_port is not None:
+                url = stack.enter_context(serving(Metrics(self._engine), options.metrics_address(number)))
+                log.info("Metrics at %s", url)
             self._store = blocking.Store(
                 self._engine, namespace=STORE_NAMESPACE, capacity=options.store_capacity
             )

@@ -1,0 +1,36 @@
+"""Say which transports and devices work here, why the others do not, and what to change.
+
+Each is really tried. The exit status is 0 if any transport works. With an address it also links to the
+engine there, with the secret in KVFLOW_SECRET, and the status is 0 only if that works too.
+"""
+
+import argparse
+
+from kvflow import DeviceError
+from kvflow._time import seconds
+from kvflow.control.address import parse_address
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("address", nargs="?", metavar="ADDRESS", help="an engine's HOST:PORT")
+    parser.add_argument(
+        "--timeout", type=float, default=5, metavar="SECONDS", help="for it to answer (default: %(default)s)"
+    )
+
+
+async def run(args: argparse.Namespace) -> int:
+    from . import host, link, npu, transports  # Other commands need not wait for them.
+
+    address = None if args.address is None else parse_address(args.address)
+    timeout = seconds(args.timeout, "--timeout", positive=True)
+    usable = False
+    async for finding in transports.examine():
+        usable |= finding.verdict != "no"
+        finding.show()
+    for finding in [*await npu.examine(), *host.examine()]:
+        finding.show()
+    if not usable:
+        raise DeviceError("no transport works here")
+    if address:
+        (await link.examine(address, timeout)).show()
+    return 0

@@ -1,0 +1,74 @@
+"""Links to a running engine. It touches none of that engine's memory or messages."""
+
+import time
+from statistics import median
+
+import kvflow
+from kvflow._log import safe_line
+from kvflow._native import Call
+from kvflow._time import deadline
+from kvflow.control.address import Address
+from kvflow.control.connection import Connection
+from kvflow.engine.handoff import wire
+from kvflow.engine.handoff.tickets import spelled_key
+from kvflow.engine.negotiation import Hello
+from kvflow.engine.settings import TRANSPORTS
+
+from .finding import Finding
+
+_MOST_ROUNDS, _LONGEST_MEASURING = 200, 0.5
+_APART = {
+    "local": "the two are not on one host, as one user, in one pid namespace",
+    "rdma": "both have it, but it found no path between them; check the subnets, GIDs and MTUs",
+}
+
+
+async def examine(address: Address, timeout: float) -> Finding:
+    try:
+        async with kvflow.Engine(timeout=timeout) as engine:
+            theirs = await _greet(engine, address, timeout)
+            peer = await engine.link(address)
+            seconds, ours = await _round_trip(peer, timeout), engine._running().links.negotiator.hello
+            await engine.unlink(peer, force=True)
+    except kvflow.KVFlowError as error:
+        raise type(error)(safe_line(f"no link to {address}: {error}")) from None
+    better = TRANSPORTS[: TRANSPORTS.index(peer.transport)]
+    text = f"{peer.name!r} at {address}, over {peer.transport}; round trip {seconds * 1e6:,.0f} us"
+    return Finding("link", "ok", text, [f"not {name}: {_why_not(name, ours, theirs)}" for name in better])
+
+
+async def _greet(engine: kvflow.Engine, address: Address, timeout: float) -> Hello:
+    """One try, where `link` would wait for a listener to come up."""
+    doing = "connecting (a firewall may drop the packets)"
+    async with deadline(timeout, lambda: doing):
+        try:
+            connection = await Connection.dial(address)
+        except kvflow.PeerLostError as error:
+            raise kvflow.PeerLostError(f"{error}; does an engine listen there?") from None
+        doing = "something listens there, but it is no kvflow engine, or its event loop is blocked"
+        with connection:
+            try:
+                return await engine._running().doorway.introduce(connection)
+            except kvflow.ProtocolError:
+                raise
+            except kvflow.PeerLostError as error:
+                raise kvflow.PeerLostError(f"{error}; what listens there may be no kvflow engine") from None
+
+
+async def _round_trip(peer: kvflow.Peer, timeout: float) -> float:
+    # Declining a ticket that was never issued changes nothing, and the peer's event loop plays no part.
+    request = wire.text(spelled_key(None).encode()) + wire.waiving((0, 1), wire.Waiver.DECLINED)
+    rounds: list[float] = []
+    while len(rounds) < _MOST_ROUNDS and sum(rounds) < _LONGEST_MEASURING:
+        began = time.perf_counter()
+        await peer._call("timing", Call.WAIVE, request, timeout)
+        rounds.append(time.perf_counter() - began)
+    return median(rounds)
+
+
+def _why_not(transport: str, ours: Hello, theirs: Hello) -> str:
+    if transport not in ours.transports:
+        return "it does not work here"
+    if transport not in theirs.transports:
+        return "that engine lacks it, or was started without it in transports="
+    return _APART[transport]
