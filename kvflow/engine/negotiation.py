@@ -1,13 +1,14 @@
 """What two authenticated engines agree on before their link goes native."""
 
-import asyncio
 import math
 import secrets
 import socket
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple, Self
 
 from .._native import Neighbour, Nics
+from .._tasks import together
 from ..control.connection import Connection, adopt, out_of_resources
 from ..control.handshake import fields
 from ..errors import InvalidArgumentError, ProtocolError
@@ -169,14 +170,10 @@ class Negotiator:
             await lane.introduce(self._settings.secret, ["lane", [token, index]])
             return lane
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                dials = [group.create_task(dial(index)) for index in range(count)]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        lanes = await together(partial(dial, index) for index in range(count))
         control.send("ready")
         await control.receive()
-        return token, [dial.result() for dial in dials]
+        return token, lanes
 
     async def _await_lanes(
         self, control: Connection, count: int, cleanup: ExitStack

@@ -2,10 +2,12 @@
 
 import asyncio
 import dataclasses
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from .._tasks import together
 from .answers import DONE, Answer, event, events_of, object_of
 from .dispatch import Attempt, Dispatcher
 from .failures import Failure, bad_answer, bad_request
@@ -65,12 +67,7 @@ def _integer(value: object) -> int | None:
 async def join(attempts: list[Attempt], n: int, dispatcher: Dispatcher) -> Answer:
     """If one part fails, so does the whole."""
     merger = _Merger(n)
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(dispatcher.begin(attempt)) for attempt in attempts]
-    except* Failure as failures:
-        raise failures.exceptions[0] from None
-    answers = [task.result() for task in tasks]
+    answers = await together(partial(dispatcher.begin, attempt) for attempt in attempts)
     first = answers[0]
     if any(bool(answer.rest) != bool(first.rest) for answer in answers):
         raise bad_answer("the workers", "a stream for some choices and none for others")

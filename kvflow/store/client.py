@@ -1,13 +1,14 @@
 """Takes a batch to the nodes. A node that fails costs only its own keys."""
 
-import asyncio
 import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from .._native import Grant
+from .._tasks import together
 from ..engine.parts import Parts
 from ..errors import (
     AccessDeniedError,
@@ -195,9 +196,4 @@ class Client:
 
         if len(rows_by_member) == 1:
             return await visit_one(*rows_by_member.popitem())
-        try:
-            async with asyncio.TaskGroup() as group:
-                for item in rows_by_member.items():
-                    group.create_task(visit_one(*item))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        await together(partial(visit_one, *item) for item in rows_by_member.items())

@@ -108,9 +108,13 @@ class Relay:
         self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
         self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
 
+    def refuse(self):
+        """Drop each new connection until `restore`."""
+        self._is_cut = True
+
     async def cut(self):
         """Drop every connection, and each new one until `restore`."""
-        self._is_cut = True
+        self.refuse()
         await asyncio.sleep(0)  # a task cancelled before its first step would not close its socket
         for task in self._connections:
             task.cancel()

@@ -1,0 +1,33 @@
+"""Work that runs side by side for one caller."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def together(calls: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
+    """Give their results. The first error cancels the rest, and is raised once all have ended.
+
+    No error may reach the TaskGroup. Before Python 3.13 it would leave the caller's task marked as being
+    cancelled, and a timeout around this call would later raise CancelledError.
+    """
+    errors: list[Exception] = []
+    results: dict[int, T] = {}
+
+    async def run(number: int, call: Callable[[], Awaitable[T]]) -> None:
+        try:
+            results[number] = await call()
+        except Exception as error:
+            if not errors:
+                for task in tasks:
+                    task.cancel()
+            errors.append(error)
+
+    tasks: list[asyncio.Task[None]] = []
+    async with asyncio.TaskGroup() as group:
+        tasks.extend(group.create_task(run(*each)) for each in enumerate(calls))
+    if errors:
+        raise errors[0]
+    return [results[number] for number in range(len(tasks))]
