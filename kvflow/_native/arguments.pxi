@@ -69,8 +69,9 @@ cdef class Blocks:
         self.ids.resize(min(count, self.ids.size()))
 
     cpdef check_distinct(self, str what):
-        cdef vector[uint32_t] ids = self.ids
+        cdef vector[uint32_t] ids
         cdef size_t i
+        ids.assign(self.ids.begin(), self.ids.end())  # A plain copy would throw past Cython.
         sort(ids.begin(), ids.end())
         for i in range(1, ids.size()):
             if ids[i] == ids[i - 1]:

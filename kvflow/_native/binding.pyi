@@ -1,4 +1,5 @@
 import asyncio
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Self, TypeAlias, final
 
@@ -155,9 +156,9 @@ class Core:
     def fileno(self) -> int:
         """The descriptor that turns readable when there is something to collect."""
     def stats(self) -> dict[str, int]: ...
-    def collect(self) -> list[_Event]:
-        """End the operations that are over, and give the other events."""
-    def close(self) -> list[_Event]:
+    def collect(self) -> deque[_Event]:
+        """End the operations that are over, and give the other events. Those left in it come again."""
+    def close(self) -> deque[_Event]:
         """Abort everything, join the threads and collect for the last time."""
     def grant(
         self,

@@ -16,6 +16,8 @@ from posix.unistd cimport usleep
 
 from . cimport cpp
 
+from collections import deque
+
 import numpy
 
 from kvflow.errors import ClosedError, InvalidArgumentError, _code_of, _error_for

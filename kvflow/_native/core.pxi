@@ -45,16 +45,16 @@ cdef class Operation:
         self.waiters.append(waiter)
 
     cdef end(self, cpp.Event& event):
-        self.ended = True
         self.error = error_of(event.status)
         self.payload = event.payload
         self.nbytes = event.nbytes
         self.seconds = event.seconds
         self.transport = text_of(event.transport)
-        waiters, self.waiters = self.waiters, None
-        for waiter in waiters or ():
+        self.ended = True
+        for waiter in self.waiters or ():
             if not (waiter.done() or waiter.get_loop().is_closed()):
                 waiter.set_result(None)
+        self.waiters = None
 
 
 @cython.final
@@ -81,10 +81,13 @@ cdef class Core:
     cdef int generation
     cdef dict operations
     cdef dict owners
+    cdef vector[cpp.Event] interrupted
+    cdef object unheard
 
     def __cinit__(self, int workers):
         self.operations = {}
         self.owners = {}
+        self.unheard = deque()
         self.core = new cpp.Core(workers)
         self.generation = cpp.fork_generation()
 
@@ -102,7 +105,18 @@ cdef class Core:
             raise ClosedError("this engine belongs to the parent of a fork; start a new one in the child")
         return self.core
 
+    # An operation that has begun must not be lost sight of, nor may an event be dropped. So `track` and
+    # `collect` draw on the reserve as native code does, and try again.
+
     cdef Operation track(self, cpp.Event event):
+        while True:
+            try:
+                return self.operation_of(event)
+            except MemoryError:
+                if not cpp.spend_reserve():
+                    raise
+
+    cdef Operation operation_of(self, cpp.Event& event):
         cdef Operation operation = Operation.__new__(Operation)
         if event.kind == cpp.Kind.kEnded:
             operation.end(event)
@@ -125,17 +139,34 @@ cdef class Core:
         return {name.decode(): value for name, value in dict(self.open().stats()).items()}
 
     def collect(self):
-        cdef vector[cpp.Event] events = self.open().events().take()
-        cdef size_t i
-        others = []
-        for i in range(events.size()):
-            if events[i].kind == cpp.Kind.kEnded:
-                (<Operation>self.operations.pop(events[i].id)).end(events[i])
-            else:
-                others.append((
-                    <int>events[i].kind, events[i].link, events[i].id, events[i].payload, error_of(events[i].status)
-                ))
-        return others
+        cdef vector[cpp.Event] events
+        events.swap(self.interrupted)
+        self.hand_over_all(events)
+        events = self.open().events().take()
+        self.hand_over_all(events)
+        return self.unheard
+
+    cdef hand_over_all(self, vector[cpp.Event]& events):
+        cdef size_t i = 0
+        try:
+            while i < events.size():
+                try:
+                    self.hand_over(events[i])
+                    i += 1
+                except MemoryError:
+                    if not cpp.spend_reserve():
+                        raise
+        except BaseException:  # Such as Ctrl-C.
+            events.erase(events.begin(), events.begin() + i)
+            self.interrupted.swap(events)
+            raise
+
+    cdef hand_over(self, cpp.Event& event):
+        if event.kind != cpp.Kind.kEnded:
+            self.unheard.append((<int>event.kind, event.link, event.id, event.payload, error_of(event.status)))
+        elif operation := self.operations.get(event.id):
+            (<Operation>operation).end(event)
+            del self.operations[event.id]
 
     def close(self):
         cdef cpp.Core* core = self.open()
@@ -171,7 +202,8 @@ cdef class Core:
         cdef Grant grant
         cdef Blocks blocks
         for grant, blocks, part.note in parts:
-            part.grant, part.blocks = grant.exposure.grant, blocks.ids
+            part.grant = grant.exposure.grant
+            part.blocks.assign(blocks.ids.begin(), blocks.ids.end())  # A plain copy would throw past Cython.
             native.push_back(part)
         return self.track(self.open().lease(key, move(native), wanted, ttl, gates_of(gates)))
 

@@ -20,10 +20,18 @@ cdef extern from "core/status.h" namespace "kvflow" nogil:
     Status current_failure()
 
 
-cdef inline int raise_failure() except -1:
+cdef inline int raise_failure "kvflow_raise_failure"() except -1:
     from kvflow.errors import _error_for
     cdef Status status = current_failure()
     raise _error_for(<int>status.code, status.text.decode("utf-8", "replace"))
+
+
+cdef extern from "core/reserve.h" nogil:
+    """
+    // What a plain `except +` calls, so that the standard containers fail as our own code does.
+    #define __Pyx_CppExn2PyErr kvflow_raise_failure
+    """
+    flag spend_reserve "kvflow::reserve::spend"()
 
 
 cdef extern from "core/cursor.h":
@@ -142,7 +150,7 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         void stop()
         Events& events()
         SegmentName witnesses()
-        map[string, uint64_t] stats()
+        map[string, uint64_t] stats() except +raise_failure
         shared_ptr[Meters] meters()
         Exposure grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Place) except +raise_failure
         Exposure lend(uint64_t grant, uint8_t access) except +raise_failure

@@ -1,11 +1,12 @@
 """Awaits native operations. This is the one place where cancelling waits for the fence."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from .._native import Core, Event, Gate, Operation
 from .._time import timeout_or
-from ..errors import ClosedError, KVFlowError
+from ..errors import CapacityError, ClosedError, KVFlowError
 
 Handler = Callable[[int, int, bytes, KVFlowError | None], None]
 
@@ -34,15 +35,25 @@ class Operations:
 
     def collect(self) -> None:
         if self.core.usable:
-            self._dispatch(self.core.collect())
+            try:
+                self._dispatch(self.core.collect())
+            except BaseException:
+                self._loop.call_soon(self.collect)  # Ctrl-C can come at any point, and the rest are kept.
+                raise
 
     def close(self) -> None:
         self._loop.remove_reader(self.core.fileno())
         self._dispatch(self.core.close())
 
-    def _dispatch(self, events: list[tuple[int, int, int, bytes, KVFlowError | None]]) -> None:
-        for kind, link, number, payload, error in events:
-            self.handlers[Event(kind)](link, number, payload, error)
+    def _dispatch(self, events: deque[tuple[int, int, int, bytes, KVFlowError | None]]) -> None:
+        while events:
+            kind, link, number, payload, error = events.popleft()
+            try:
+                self.handlers[Event(kind)](link, number, payload, error)
+            except MemoryError:
+                # Its peer must not wait for what was dropped, and the other events must still be heard.
+                if self.core.usable:
+                    self.core.cut(link, CapacityError("out of memory"), CapacityError("it ran out of memory"))
 
     def succeeded(self, operation: Operation) -> bool:
         """Whether a call has succeeded on the spot, and its caller may go on with no `finish`."""

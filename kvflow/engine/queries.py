@@ -7,7 +7,7 @@ import msgpack
 
 from .._native import Core
 from ..control.handshake import unpack
-from ..errors import KVFlowError, PeerLostError, ProtocolError
+from ..errors import CapacityError, KVFlowError, PeerLostError, ProtocolError
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Queries:
             self.handlers[verb](query, *arguments)
         except KVFlowError as error:
             query.refuse(error)
+        except MemoryError:
+            query.refuse(CapacityError("out of memory"))
         except KeyError:
             query.refuse(PeerLostError("it does not serve that, or no longer"))
         except (TypeError, ValueError):

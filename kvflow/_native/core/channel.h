@@ -1,6 +1,7 @@
 // Frames over a Stream. docs/protocol.md says what each one holds.
 #pragma once
 
+#include "core/reserve.h"
 #include "core/stream.h"
 #include "core/wire.h"
 
@@ -68,6 +69,7 @@ class Channel {
   template <class Handle>
   bool receive(Handle&& handle) {
     constexpr size_t kReadNbytes = 128 << 10;
+    if (in_.size() > kReadNbytes) reserve::check();  // Or one long frame could use it all up.
     const size_t fresh = stream_->read(in_.reserve(kReadNbytes), kReadNbytes);
     in_.commit(fresh);
     while (in_.size() >= sizeof(uint32_t)) {

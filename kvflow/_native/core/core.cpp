@@ -61,6 +61,7 @@ Exposure Core::lend(uint64_t grant, uint8_t access) {
 
 uint64_t Core::link(Link::Terms terms, const Wiring& wiring) {
   Monitor::Lock lock(runtime_.monitor);
+  reserve::check();
   const auto link = std::make_shared<Link>(runtime_, static_cast<Link::Owner&>(*this), ++last_id_, terms);
   link->open(wiring(*link));
   links_.emplace(link->id(), link);
@@ -106,6 +107,7 @@ Event Core::push(uint64_t link_id, Own src, End dst, std::string notification, S
 
 Event Core::copy(Own src, Own dst, Seconds timeout) {
   Monitor::Lock lock(runtime_.monitor);
+  reserve::check();
   const Seconds started = now();
   auto from = checked(src, dst.plan.nbytes());
   auto to = checked(dst, src.plan.nbytes());
@@ -291,7 +293,7 @@ void Core::called(Link& link, uint64_t id, Call kind, Reader& body) {
       event.id = id;
       event.link = link.id();
       event.payload = body.rest();
-      return runtime_.events.post(std::move(event));
+      return runtime_.events.post_query(std::move(event));
     }
     case Call::kClaim:
     case Call::kArrived:

@@ -48,16 +48,34 @@ class Events {
     if (first) bell_.ring();
   }
 
+  // Peers that time out and ask again would otherwise pile them up behind a blocked loop.
+  void post_query(Event event) {
+    {
+      std::lock_guard lock(mutex_);
+      if (queries_ == kMostQueries || query_nbytes_ + event.payload.size() > kMostQueryNbytes) {
+        throw Failure(Code::kCapacity,
+                      "its event loop is blocked, and 65,536 look-ups or 128 MiB wait for it");
+      }
+      ++queries_;
+      query_nbytes_ += event.payload.size();
+    }
+    post(std::move(event));
+  }
+
   std::vector<Event> take() {
     bell_.answer();
     std::lock_guard lock(mutex_);
+    queries_ = query_nbytes_ = 0;
     return std::exchange(queue_, {});
   }
 
  private:
+  static constexpr size_t kMostQueries = 65536, kMostQueryNbytes = 128 << 20;
+
   Bell bell_;
   std::mutex mutex_;
   std::vector<Event> queue_;
+  size_t queries_ = 0, query_nbytes_ = 0;
 };
 
 }  // namespace kvflow

@@ -10,6 +10,14 @@ namespace {
 // Frames of our calls in flight, and so what the peer holds for them. Later calls wait their turn.
 constexpr size_t kBudgetNbytes = 4 << 20;
 constexpr size_t kLeastCost = 1 << 10;
+// Each way, whether in flight or waiting.
+constexpr size_t kMostCalls = 1 << 18;
+constexpr size_t kMostUnreadNbytes = 128 << 20;
+
+void check_room_for_call(size_t calls) {
+  if (calls >= kMostCalls) throw Failure(Code::kCapacity, "the link already carries 262,144 calls");
+  reserve::check();
+}
 
 // Long enough to wake a peer whose core is asleep. With less, two ends that have missed each other once go
 // on missing each other.
@@ -82,6 +90,7 @@ void Link::submit(const std::shared_ptr<Exchange>& exchange) {
   if (cost + kLeastCost > Channel::kMostFrameNbytes) {
     throw Failure(Code::kInvalid, "the request alone takes more than 32 MiB; split the transfer");
   }
+  check_room_for_call(calls_);
   enlist(exchange);
   if (queue_.empty() && has_room(cost)) return begin(*exchange);
   exchange->place_in_queue_ = queue_.insert(queue_.end(), exchange.get());
@@ -145,6 +154,9 @@ std::shared_ptr<Exchange> Link::find(uint64_t id) const {
 }
 
 void Link::answer(uint64_t id, const Status& status, std::string_view payload) {
+  if (payload.size() + kLeastCost > Channel::kMostFrameNbytes) {
+    return answer(id, {Code::kCapacity, "the answer takes more than 32 MiB"});
+  }
   claims_.erase(id);
   send(Frame::kEnd, id, [&](Buffer& out) {
     put_status(out, status);
@@ -236,7 +248,11 @@ void Link::handle(Frame type, uint64_t id, Reader& body) {
 }
 
 void Link::serve(Frame type, uint64_t id, Reader& body) {
+  if (channel_->backlog() > kMostUnreadNbytes) {
+    throw Failure(Code::kPeerLost, "the peer goes on asking, with 128 MiB of answers unread");
+  }
   const Status status = attempt([&] {
+    check_room_for_call(exchanges_.size() - calls_);
     if (type == Frame::kPull) return Send::serve(*this, id, body);
     if (type == Frame::kPush) return Receive::serve(*this, id, body);
     const auto kind = body.get<Call>();

@@ -5,6 +5,8 @@
 #include <functional>
 #include <mutex>
 
+#include "core/reserve.h"
+
 namespace kvflow {
 
 class Monitor {
@@ -42,6 +44,7 @@ class Monitor {
 
  private:
   void enter() {
+    reserve::bookkeeping = true;
     // Most holders leave sooner than a sleeping thread wakes.
     for (int tries = 0; tries < 200; ++tries) {
       if (mutex_.try_lock()) return;
@@ -52,6 +55,7 @@ class Monitor {
   void leave() {
     run_deferred();
     mutex_.unlock();
+    reserve::bookkeeping = false;
   }
 
   std::mutex mutex_;

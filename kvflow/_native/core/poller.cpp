@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <sys/eventfd.h>
 
+#include "core/reserve.h"
 #include "core/status.h"
 
 namespace kvflow {
@@ -72,8 +73,13 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     ~Masked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
     sigset_t before;
   } masked;
+  reserve::check();
+  reserve::prepare_thread();
   try {
-    std::thread thread(std::move(body));
+    std::thread thread([body = std::move(body)] {
+      reserve::prepare_thread();
+      body();
+    });
     pthread_setname_np(thread.native_handle(), name);
     return thread;
   } catch (const std::system_error& error) {

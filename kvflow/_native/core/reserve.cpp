@@ -23,7 +23,7 @@ std::atomic<int64_t> held_nbytes{0};
 std::new_handler earlier_handler = nullptr;
 
 void out_of_memory() {
-  if (spend()) return;
+  if ((held_nbytes > kLeastNbytes / 2 || bookkeeping) && spend()) return;
   if (!earlier_handler) throw std::bad_alloc();
   earlier_handler();
 }

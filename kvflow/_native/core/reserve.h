@@ -6,6 +6,9 @@
 
 namespace kvflow::reserve {
 
+// Set while the thread holds an engine's lock. The last of the reserve is for such threads alone.
+inline thread_local bool bookkeeping = false;
+
 // Refills it, and throws if it stays low. Called wherever new work can still be refused.
 void check();
 

@@ -53,8 +53,8 @@ Status attempt(Work&& work) {
   try {
     work();
     return {};
-  } catch (const Failure& failure) {
-    return failure.status;
+  } catch (Failure& failure) {
+    return std::move(failure.status);
   } catch (const std::bad_alloc&) {
     return {Code::kCapacity, "out of memory"};
   }
@@ -64,8 +64,10 @@ Status attempt(Work&& work) {
 inline Status current_failure() {
   try {
     throw;
-  } catch (const Failure& failure) {
-    return failure.status;
+  } catch (Failure& failure) {
+    return std::move(failure.status);
+  } catch (const std::bad_alloc&) {
+    return {Code::kCapacity, "out of memory"};
   } catch (const std::exception& error) {
     return {Code::kCapacity, error.what()};
   }

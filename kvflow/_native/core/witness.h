@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "core/reserve.h"
 #include "core/segment.h"
 
 namespace kvflow {
@@ -18,6 +19,7 @@ class Witnesses {
   SegmentName name() const { return segment_.name(); }
 
   uint32_t open(uint64_t grant) {
+    reserve::check();
     if (free_.empty()) {
       if (used_ == kSlots) {
         throw Failure(Code::kCapacity, "an engine holds at most 1,048,575 registrations and hand-offs");

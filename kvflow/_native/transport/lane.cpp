@@ -7,6 +7,7 @@ namespace kvflow {
 namespace {
 
 constexpr int kVectors = 256;
+constexpr size_t kMostOutgoing = 65536;
 
 // Each of these moves what the socket allows of up to `limit` bytes. `end` is null if the bytes are void.
 
@@ -73,6 +74,9 @@ void Lane::expect(const Slice& slice) {
 }
 
 void Lane::supply(std::shared_ptr<Source> send, uint64_t offset, uint64_t nbytes) {
+  if (outgoing_.size() == kMostOutgoing) {
+    throw Failure(Code::kPeerLost, "the peer goes on asking, with 65,536 slices unread");
+  }
   outgoing_.push_back({std::move(send), {offset, nbytes}});
   arm();
 }
