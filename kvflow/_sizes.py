@@ -3,10 +3,15 @@
 import math
 import operator
 import re
+from collections.abc import Iterable
 from decimal import Decimal
+from itertools import islice
 from numbers import Integral
+from typing import TypeVar
 
 from .errors import InvalidArgumentError
+
+T = TypeVar("T")
 
 _SIZE = re.compile(r"\s*(\d[\d_]{0,30}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)(b?)|b?)\s*", re.I | re.A)
 
@@ -22,6 +27,14 @@ def nbytes_of(value: object, what: str) -> int:
     raise InvalidArgumentError(
         f"{what} must be a number of bytes, or text such as '256MiB', not {value!r:.80}"
     )
+
+
+def at_most(most: int, values: Iterable[T], what: str) -> tuple[T, ...]:
+    """Take the values, but never all of an endless or enormous supply."""
+    taken = tuple(islice(values, most + 1))
+    if len(taken) > most:
+        raise InvalidArgumentError(f"there may be at most {most:,} {what}")
+    return taken
 
 
 def whole_number(value: object, what: str, least: int, most: float = math.inf) -> int:

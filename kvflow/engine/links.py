@@ -8,7 +8,7 @@ import msgpack
 
 from .._native import Call
 from ..control.connection import Connection
-from ..errors import DeviceError, InvalidArgumentError, KVFlowError, PeerLostError
+from ..errors import CapacityError, DeviceError, InvalidArgumentError, KVFlowError, PeerLostError
 from .keyed_locks import KeyedLocks
 from .negotiation import Agreement, Hello, Negotiator
 from .operations import Operations
@@ -17,6 +17,8 @@ from .queries import Query
 from .settings import Settings
 
 log = logging.getLogger("kvflow")
+
+_MOST_LINKS = 4096
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Links:
         self._links: dict[int, _Link] = {}
         self._by_incarnation: dict[str, _Link] = {}
         self._meetings = KeyedLocks()
+        self._negotiations = 0
 
     def by_name(self) -> dict[str, Peer]:
         own = self._settings.incarnation
@@ -83,7 +86,7 @@ class Links:
                 await self._cut(link.peer, PeerLostError("the other end had lost the link, and linked again"))
                 link = None
             if link is None:
-                agreement = await self.negotiator.negotiate(control, theirs, dialed=bool(dialed))
+                agreement = await self._negotiate(control, theirs, bool(dialed))
                 link = self._add(agreement, theirs.name, theirs.incarnation)
         if dialed:
             await self._until_ready(link.peer)
@@ -120,7 +123,8 @@ class Links:
         log.warning("on the link from %r to %r: %s", self._settings.name, peer.name, what)
 
     def ended(self, number: int, why: KVFlowError | None) -> None:
-        link = self._links.pop(number)
+        if not (link := self._links.pop(number, None)):
+            return  # One end of a link to itself, whose other end could not be made.
         if self._by_incarnation.get(link.incarnation) is link:
             del self._by_incarnation[link.incarnation]
         link.peer._ended.set()
@@ -136,6 +140,17 @@ class Links:
 
     def _open(self, link: _Link) -> bool:
         return self._operations.core.link_is_open(link.peer._home.link)
+
+    async def _negotiate(self, control: Connection, theirs: Hello, dialed: bool) -> Agreement:
+        if len(self._links) + self._negotiations >= _MOST_LINKS:
+            raise CapacityError(
+                f"engine {self._settings.name!r} has {_MOST_LINKS:,} links, which is the most"
+            )
+        self._negotiations += 1
+        try:
+            return await self.negotiator.negotiate(control, theirs, dialed=dialed)
+        finally:
+            self._negotiations -= 1
 
     def _add(self, agreement: Agreement, name: str, incarnation: str) -> _Link:
         number, token, transport = agreement

@@ -13,6 +13,7 @@ from ..errors import InvalidArgumentError, ProtocolError
 from .peer import Peer
 
 _MOST_MESSAGE_NBYTES = 1 << 20
+_SIZED = (bytes, bytearray, memoryview, str, list, tuple, dict)
 
 
 def _unpack(packed: bytes) -> Any:
@@ -26,6 +27,11 @@ def _plain(value: object) -> object:
 
 
 def pack_message(value: object) -> bytes:
+    # Packing copies it, so what is plainly too large is refused first.
+    if isinstance(value, _SIZED) and len(value) > _MOST_MESSAGE_NBYTES:
+        raise InvalidArgumentError(
+            f"a message takes at most 1 MiB, not {len(value):,} bytes or more; use a region"
+        )
     try:
         packed: bytes = msgpack.packb(value, default=_plain)
         if len(packed) <= _MOST_MESSAGE_NBYTES:

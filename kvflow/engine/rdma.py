@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .._native import Nics
+from .._sizes import at_most
 from ..errors import InvalidArgumentError, KVFlowError
 from .operations import Operations
 
 log = logging.getLogger("kvflow")
 
+_MOST_DEVICES = 256
 _MTUS = (256, 512, 1024, 2048, 4096)
 
 
@@ -28,7 +30,7 @@ class RdmaOptions:
 
     def __post_init__(self) -> None:
         given = self.devices.replace(",", " ").split() if isinstance(self.devices, str) else self.devices
-        devices = tuple(given) if isinstance(given, Iterable) else (None,)
+        devices = at_most(_MOST_DEVICES, given, "devices") if isinstance(given, Iterable) else (None,)
         if not all(
             isinstance(device, str) and device.isascii() and device.isprintable() and device
             for device in devices

@@ -9,7 +9,7 @@ import msgpack
 
 from .._native import Grant
 from .._time import seconds
-from ..errors import AccessDeniedError, InvalidArgumentError, KVFlowError, NotFoundError
+from ..errors import AccessDeniedError, CapacityError, InvalidArgumentError, KVFlowError, NotFoundError
 from ..memory.geometry import survey
 from ..memory.handles import Cache, Handle, Home, Region
 from ..memory.layout import Shard
@@ -22,6 +22,7 @@ from .settings import check_name
 # Bits of `Access` in _native/core/grant.h.
 _ACCESS = {"private": 0, "r": 1, "rw": 3}
 _MOST_NAMES_LISTED = 20
+_MOST_WAITERS = 1 << 16
 
 
 @dataclass(eq=False)
@@ -96,6 +97,8 @@ class Registrations:
         waiter = _Waiter(query, kind, name)
         if name in self._handles or not seconds(wait, "wait"):
             return self._settle(waiter)
+        if len(self._waiters) >= _MOST_WAITERS:
+            raise CapacityError(f"{_MOST_WAITERS:,} look-ups already wait there for names to be registered")
         self._waiters.add(waiter)
         if math.isfinite(wait):
             waiter.timer = asyncio.get_running_loop().call_later(wait, self._settle, waiter)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
-from .._sizes import nbytes_of
+from .._sizes import at_most, nbytes_of
 from .._time import seconds
 from ..control.address import Address, parse_address
 from ..control.trust import is_insecure, secret_of
@@ -97,7 +97,7 @@ def _transports(chosen: Iterable[str] | None) -> tuple[str, ...]:
     if chosen is None:
         return TRANSPORTS
     given = chosen.replace(",", " ").split() if isinstance(chosen, str) else chosen
-    names = list(given) if isinstance(given, Iterable) else []
+    names = at_most(16, given, "transports") if isinstance(given, Iterable) else ()
     if not names or any(name not in TRANSPORTS for name in names):
         raise InvalidArgumentError(f"transports must be some of {TRANSPORTS}, not {chosen!r}")
     return tuple(name for name in TRANSPORTS if name in names)

@@ -4,12 +4,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from .._sizes import at_most
 from ..errors import InvalidArgumentError
+
+_MOST_DIMENSIONS = 64
 
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
     try:
-        return tuple(map(operator.index, values if hasattr(values, "__iter__") else [values]))
+        given = values if hasattr(values, "__iter__") else [values]
+        return at_most(_MOST_DIMENSIONS, map(operator.index, given), f"dimensions in {what}")
     except TypeError:
         raise InvalidArgumentError(
             f"{what} must be an integer or a sequence of them, not {values!r}"

@@ -21,6 +21,7 @@ from .table import Seat, Table
 log = logging.getLogger("kvflow")
 
 _DEFAULT_TIMEOUT = 30
+_MOST_MEMBERS = 1 << 14
 
 
 class Registry:
@@ -47,6 +48,7 @@ class Registry:
             self._attend,
             refused=lambda error: sheet.count("registry_connections_refused", cause_of(error)),
         )
+        self._members = 0
         self._closed = False
 
     def __repr__(self) -> str:
@@ -103,14 +105,19 @@ class Registry:
         lease: float = fields(details, float)[0]
         if not 0 < lease <= LONGEST_LEASE:
             raise ProtocolError(f"a lease of {lease} s is out of range")
+        if self._members >= _MOST_MEMBERS:
+            raise CapacityError(f"it has {_MOST_MEMBERS:,} members, which is the most")
         whom = connection.far_end
         connection.reply(None)
         log.info("the member at %s joined the registry", whom)
+        self._members += 1
         try:
             async with channel_over(connection, lease) as channel:
                 await self._serve(channel)
         except KVFlowError as error:
             log.info("the member at %s left the registry: %s", whom, error)
+        finally:
+            self._members -= 1
 
     async def _serve(self, channel: Channel) -> None:
         seat = Seat(lambda prefix, changes: channel.send("changes", prefix, changes))

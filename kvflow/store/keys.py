@@ -17,6 +17,7 @@ Key = str | bytes
 
 MOST_KEYS = 65536
 _MOST_KEY_NBYTES = 1024
+_MOST_TOKENS = 1 << 26
 
 
 def block_keys(tokens: Any, block_size: int, *, salt: str | bytes = "") -> list[bytes]:
@@ -24,6 +25,8 @@ def block_keys(tokens: Any, block_size: int, *, salt: str | bytes = "") -> list[
 
     They are the same in every process. `salt` sets apart whatever else changes the KV, such as an adapter.
     """
+    if operator.length_hint(tokens) > _MOST_TOKENS:
+        raise InvalidArgumentError(f"block_keys takes at most {_MOST_TOKENS:,} tokens")
     try:
         ids, size = numpy.asarray(tokens), operator.index(block_size)
         valid = ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size) and size > 0

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..._native import Call, Gate, Operation
+from ..._sizes import at_most
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from ..doorway import Doorway
 from ..operations import Operations
@@ -53,12 +54,12 @@ class Errand:
         self.stops: list[Stop] = []
         self.stage = "linking"
         given = (
-            list(tickets)
+            at_most(_MOST_TICKETS, tickets, "tickets in one call")
             if isinstance(tickets, Iterable) and not isinstance(tickets, str | bytes)
-            else [tickets]
+            else (tickets,)
         )
-        if not 0 < len(given) <= _MOST_TICKETS:
-            raise InvalidArgumentError(f"a call takes 1 to {_MOST_TICKETS:,} tickets, not {len(given):,}")
+        if not given:
+            raise InvalidArgumentError(f"a call takes 1 to {_MOST_TICKETS:,} tickets, not 0")
         self._count = len(given)
         for number, text in enumerate(given):
             try:
