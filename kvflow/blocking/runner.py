@@ -9,10 +9,10 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
-import uvloop
-
+from .._threads import start_thread
 from .._time import timeout_or
-from ..errors import ClosedError, DeadlineError, InvalidArgumentError, KVFlowError
+from ..errors import CapacityError, ClosedError, DeadlineError, InvalidArgumentError, KVFlowError
+from .loops import new_loop
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -95,10 +95,13 @@ class Runner:
     def start(self) -> None:
         with self._lock:
             if self._running is None:
-                loop = uvloop.new_event_loop()
-                thread = threading.Thread(target=_serve, args=(loop,), name="kvflow-loop", daemon=True)
+                loop = new_loop()
+                try:
+                    thread = start_thread("kvflow-loop", lambda: _serve(loop))
+                except CapacityError:
+                    loop.close()
+                    raise
                 self._pid, self._running = os.getpid(), (loop, thread)
-                thread.start()
 
     def stop(self) -> None:
         self._check_thread()
