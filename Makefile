@@ -9,8 +9,10 @@ CPP := $(wildcard kvflow/_native/*/*.h kvflow/_native/*/*.cpp tests/native/*.h t
 SIDE_BY_SIDE := --numprocesses 3 --dist worksteal
 # The emulated guest needs the cores to itself.
 GUEST := tests/rdma/test_guest.py
+# What `test-python` runs: the files directly in tests/, less those that need more than the engine.
+TESTS ?= $(filter-out %benchmarks.py %docs.py %examples.py,$(wildcard tests/test_*.py))
 
-.PHONY: demo test test-all test-heavy test-rdma test-vllm test-vllm-slow lint format bench
+.PHONY: demo test test-all test-heavy test-wheel test-installs test-python test-oldest test-rdma test-vllm test-vllm-slow lint format bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/kvflow demo
@@ -18,11 +20,28 @@ demo: .venv-demo/ready
 test: .venv/ready
 	.venv/bin/python -m pytest $(SIDE_BY_SIDE)
 
-test-all: test test-heavy test-vllm
+test-all: test test-heavy test-wheel test-vllm
 
 test-heavy: .venv/ready
-	.venv/bin/python -m pytest -m heavy $(SIDE_BY_SIDE) --ignore $(GUEST)
+	.venv/bin/python -m pytest -m heavy $(SIDE_BY_SIDE) --ignore $(GUEST) --ignore tests/packaging
 	.venv/bin/python -m pytest -m heavy $(GUEST)
+
+test-wheel: .venv/ready
+	.venv/bin/python -m pytest -m heavy tests/packaging
+
+test-installs: .venv/ready
+	.venv/bin/python -m pytest -m heavy tests/packaging/test_wheel.py tests/packaging/from_source.py
+
+# Installs a wheel for $(PYTHON), with no torch. The safe path keeps the checkout's own build out of sight.
+test-python:
+	$(PYTHON) -m venv --clear .venv-python
+	.venv-python/bin/pip install --quiet build
+	.venv-python/bin/python -m build --outdir .venv-python . > .venv-python/build.log
+	.venv-python/bin/pip install --quiet "$$(echo .venv-python/*.whl)[test-engine]" $(PINS)
+	PYTHONSAFEPATH=1 .venv-python/bin/pytest $(SIDE_BY_SIDE) -m "not heavy and not torch" $(TESTS)
+
+test-oldest: PINS = $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)".*/\1==\2/p' pyproject.toml)
+test-oldest: test-python
 
 test-rdma: .venv/ready
 	tests/rdma/vm --mem 6144 --timeout 0 .venv/bin/python -m pytest --rdma --timeout 900

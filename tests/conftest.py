@@ -49,6 +49,11 @@ def needs_device(item):
     return "npu" in parameters(item).get("memory", "") or needs_standin(item)
 
 
+def pytest_itemcollected(item):
+    if "torch" in item.fixturenames:
+        item.add_marker("torch")
+
+
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if (parameters(item).get("transport") == "rdma") != config.getoption("rdma"):
