@@ -290,6 +290,8 @@ import asyncio, sys
 
 import kvflow
 
+assert "kvflow.engine" not in sys.modules
+assert all(getattr(kvflow, name).__name__.endswith(name) and name in dir(kvflow) for name in kvflow.__all__)
 assert not {"torch", "aiohttp"} & set(sys.modules)
 sys.modules.update(torch=None, torch_npu=None, ml_dtypes=None)
 

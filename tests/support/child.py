@@ -30,7 +30,7 @@ _context = multiprocessing.get_context("forkserver")
 def warm_up():
     """Open what lasts as long as the process, so that it is not counted against the first test."""
     uvloop.new_event_loop().close()  # libuv's signal pipe
-    _context.set_forkserver_preload(["kvflow", "numpy.random", "pytest", "uvloop"])
+    _context.set_forkserver_preload(["kvflow.blocking", "numpy.random", "pytest", "uvloop"])
     process = _context.Process(target=int)
     process.start()
     process.join()
