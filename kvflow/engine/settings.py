@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from .._sizes import at_most, nbytes_of
+from .._cores import usable_cores
 from .._time import seconds
 from ..control.address import Address, parse_address
 from ..control.trust import is_insecure, secret_of
@@ -17,7 +18,6 @@ from .rdma import RdmaOptions
 
 TRANSPORTS = ("local", "rdma", "tcp")
 _MOST_NAME_LENGTH = 255
-_MOST_WORKERS = 8
 
 
 def check_name(name: object, what: str) -> str:
@@ -75,9 +75,14 @@ class Settings:
             staging=_staging(staging),
             timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),
             liveness=seconds(liveness, "liveness", positive=True),
-            workers=min(len(os.sched_getaffinity(0)), _MOST_WORKERS),
+            workers=_workers(usable_cores()),
             incarnation=incarnation,
         )
+
+
+def _workers(cores: int) -> int:
+    """A large host runs an engine for each accelerator, and a quarter of its cores fill its memory bus."""
+    return min(cores, max(8, cores // 4), 64)
 
 
 def _staging(size: object) -> int:
