@@ -40,7 +40,7 @@ def far_holds(pair, spans):
 @every_path
 async def test_reads_and_writes_of_every_size_move_exactly_their_bytes(pair):
     local, remote = await regions(pair)
-    sizes = [1, 7, 63, 4096, 65_535, 65_536, 65_537, 1_000_003]
+    sizes = [1, 7, 63, 4096, 20_001, 65_535, 65_536, 65_537, 1_000_003]
     starts = np.cumsum([0, *sizes[:-1]]) + 3 * np.arange(len(sizes))
     reads = [(int(start) + 5, int(start), size) for start, size in zip(starts, sizes, strict=True)]
     writes = [(NBYTES - dst - size, NBYTES - src - size, size) for src, dst, size in reads]

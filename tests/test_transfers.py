@@ -213,6 +213,20 @@ async def test_transfers_fall_back_when_process_vm_readv_is_forbidden(lab, expec
     assert await prefill.received() == moved(NEAR, [4, 5], [6, 7])
 
 
+@local_only
+async def test_a_small_push_is_enclosed_for_a_peer_that_cannot_read_it_in_place(lab):
+    far = await lab.process()
+    await far.run(forbid, "process_vm_readv")
+    await far.start("far", **lab.options())
+    near, shape = await lab.near(), {"layers": 1, "block_nbytes": 16 << 10}
+    near.add_cache(**shape)
+    await far.add_cache(**shape)
+    await near.connect(far.address)
+    pushed = await near.engine.push_blocks(near.cache, near.remote, [0, 1], [2, 3])
+    assert 32 << 10 <= pushed.nbytes <= 64 << 10
+    assert await far.received() == moved(NEAR, [0, 1], [2, 3])
+
+
 @tcp_only
 async def test_tcp_copies_when_vmsplice_is_forbidden(lab):
     prefill, decode = await lab.process(), await lab.near()

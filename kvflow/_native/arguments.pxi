@@ -16,16 +16,17 @@ cdef int64_t whole_number(value, str what) except? -1:
     raise InvalidArgumentError(f"{what} must hold integers, not {value!r}")
 
 
-cdef int check_count(values, str what) except -1:
+cdef Py_ssize_t check_count(values, str what) except -1:
+    cdef Py_ssize_t count
     try:
         count = len(values)
     except (TypeError, OverflowError):
         raise InvalidArgumentError(f"{what} must be a sequence, not {type(values).__name__}") from None
     if count > MOST_ITEMS:
         raise InvalidArgumentError(f"{what} has {count:,} items; one call takes at most {MOST_ITEMS:,}")
-    if isinstance(values, (str, bytes, set, frozenset, dict)):
+    if type(values) is not list and isinstance(values, (str, bytes, set, frozenset, dict)):
         raise InvalidArgumentError(f"{what} must be a sequence of integers, not {type(values).__name__}")
-    return 0
+    return count
 
 
 cdef int read_array(values, str what, tuple row, vector[int64_t]& out) except -1:
@@ -46,7 +47,7 @@ cdef int read_array(values, str what, tuple row, vector[int64_t]& out) except -1
 
 
 cdef int read_integers(values, str what, vector[int64_t]& out) except -1:
-    check_count(values, what)
+    out.reserve(check_count(values, what))
     if type(values) is not list and (hasattr(values, "__array__") or isinstance(values, memoryview)):
         return read_array(values, what, (), out)
     for value in values:
@@ -85,7 +86,7 @@ cdef class Blocks:
         return blocks
 
 
-def block_ids(values, int64_t count, bint distinct, str what):
+cpdef Blocks block_ids(values, int64_t count, bint distinct, str what):
     cdef vector[int64_t] ids
     cdef Blocks blocks = Blocks.__new__(Blocks)
     cdef size_t i
@@ -100,8 +101,22 @@ def block_ids(values, int64_t count, bint distinct, str what):
     return blocks
 
 
+def block_plans(Pattern src not None, src_blocks, int64_t src_count, Pattern dst not None, dst_blocks,
+                int64_t dst_count, bint apart):
+    cdef Blocks read = block_ids(src_blocks, src_count, False, "src_blocks")
+    cdef Blocks written = block_ids(dst_blocks, dst_count, True, "dst_blocks")
+    cdef Plan src_plan = Plan.__new__(Plan), dst_plan = Plan.__new__(Plan)
+    if read.ids.size() != written.ids.size():
+        raise InvalidArgumentError(f"src_blocks and dst_blocks differ in length: {len(read)} and {len(written)}")
+    if apart and (both := set(read.tolist()).intersection(written.tolist())):
+        raise InvalidArgumentError(f"block {min(both)} overlaps: it is both a source and a destination")
+    src_plan.plan.add(src.pattern, move(read.ids))
+    dst_plan.plan.add(dst.pattern, move(written.ids))
+    return src_plan, dst_plan
+
+
 cdef int read_spans(spans, vector[int64_t]& out) except -1:
-    check_count(spans, "spans")
+    out.reserve(3 * check_count(spans, "spans"))
     if type(spans) is not list and hasattr(spans, "__array__"):
         return read_array(spans, "spans", (3,), out)
     for span in spans:

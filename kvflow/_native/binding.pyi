@@ -17,6 +17,17 @@ def live_objects() -> int:
 def block_ids(values: object, count: int, distinct: bool, what: str) -> Blocks:
     """Check a sequence, array or tensor of ids against a cache's size. `what` names it in errors."""
 
+def block_plans(
+    src: Pattern,
+    src_blocks: object,
+    src_count: int,
+    dst: Pattern,
+    dst_blocks: object,
+    dst_count: int,
+    apart: bool,
+) -> tuple[Plan, Plan]:
+    """Check both sides' ids against their caches' sizes, and with `apart` against each other too."""
+
 def span_plans(spans: object, src_nbytes: int, dst_nbytes: int) -> tuple[Plan, Plan]:
     """Check `(src_offset, dst_offset, nbytes)` rows, and give the source's plan and the destination's."""
 
@@ -193,6 +204,7 @@ class Core:
         nics: Nics | None,
         their_nics: bytes,
         dialed: bool,
+        peer_reads_us: bool,
         liveness: float,
         heartbeat: float,
     ) -> int: ...

@@ -220,9 +220,10 @@ cdef class Core:
         self.owners.pop(grant.id, None)
 
     def link(self, int control, vector[int] lanes, Neighbour neighbour, Nics nics, string their_nics,
-             bint dialed, double liveness, double heartbeat):
+             bint dialed, bint peer_reads_us, double liveness, double heartbeat):
         cdef cpp.Terms terms
         terms.dialed, terms.liveness, terms.heartbeat = dialed, liveness, heartbeat
+        terms.peer_reads_us = peer_reads_us
         cdef cpp.Neighbour* probed = NULL
         if neighbour is not None:
             probed = neighbour.neighbour.get()

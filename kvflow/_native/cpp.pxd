@@ -108,6 +108,7 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
 
     cdef cppclass Terms "kvflow::Link::Terms":
         flag dialed
+        flag peer_reads_us
         double liveness, heartbeat
 
     cdef enum class Call(uint8_t):

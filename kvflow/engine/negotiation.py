@@ -16,6 +16,7 @@ from .operations import Operations
 from .rdma import open_nics
 from .settings import Settings
 
+_MOST_LANES = 16  # Each is a descriptor, for every link.
 _BEATS_PER_LIVENESS = 4
 _SHORTEST_HEARTBEAT, _LONGEST_HEARTBEAT = 0.005, 60
 
@@ -25,12 +26,12 @@ class Hello(NamedTuple):
     incarnation: str
     transports: list[str]
     liveness: float
-    workers: int
+    lanes: int
 
     @classmethod
     def parse(cls, value: object) -> Self:
         hello = cls(*fields(value, str, str, list, float, int))
-        if not (hello.liveness > 0 and hello.workers > 0):
+        if not (hello.liveness > 0 and hello.lanes > 0):
             raise ProtocolError("the other end sent a malformed hello")
         return hello
 
@@ -53,7 +54,7 @@ class Negotiator:
     def hello(self) -> Hello:
         own = self._settings
         transports = [name for name in own.transports if name != "rdma" or self._nics]
-        return Hello(own.name, own.incarnation, transports, own.liveness, own.workers)
+        return Hello(own.name, own.incarnation, transports, own.liveness, min(own.workers, _MOST_LANES))
 
     async def find_hardware(self) -> None:
         own = self._settings
@@ -71,11 +72,11 @@ class Negotiator:
                     f"no transport works between {self._settings.name!r}, which has "
                     f"{self.hello.transports}, and {theirs.name!r}, which has {theirs.transports}"
                 )
-            count = min(self._settings.workers, theirs.workers) if tcp and not whole else 0
+            count = min(self.hello.lanes, theirs.lanes) if tcp and not whole else 0
             gather = self._dial_lanes if dialed else self._await_lanes
             token, lanes = await gather(control, count, cleanup)
             descriptors = [connection.fileno() for connection in (control, *lanes)]
-            return self._start(descriptors, neighbour, their_nics, dialed, theirs.liveness, token)
+            return self._start(descriptors, neighbour, whole, their_nics, dialed, theirs.liveness, token)
 
     def loop_back(self) -> list[Agreement]:
         """Both ends of a link from this engine to itself, which serves its own tickets like any others."""
@@ -94,6 +95,7 @@ class Negotiator:
                 self._start(
                     [pair[end].fileno() for pair in pairs],
                     neighbours[end] if local else None,
+                    False,
                     None,
                     bool(end),
                     math.inf,
@@ -106,6 +108,7 @@ class Negotiator:
         self,
         descriptors: list[int],
         neighbour: Neighbour | None,
+        whole: bool,
         their_nics: bytes | None,
         dialed: bool,
         their_liveness: float,
@@ -121,6 +124,7 @@ class Negotiator:
             self._nics if their_nics else None,
             their_nics or b"",
             dialed,
+            whole,
             liveness,
             heartbeat,
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .._native import Operation, Plan, block_ids, span_plans
+from .._native import Operation, Plan, block_plans, span_plans
 from ..errors import AccessDeniedError, InvalidArgumentError, KVFlowError
 from ..memory.geometry import layer_keys
 from ..memory.handles import Cache, Handle, Region
@@ -58,21 +58,16 @@ class Transfers:
             src_keys = None if src_layers is None else layer_keys(src_layers)
             dst_keys = None if dst_layers is None else layer_keys(dst_layers)
             route = block_route(src._geometry, dst._geometry, src_keys, dst_keys)
-            src_ids = block_ids(src_blocks, src._geometry.blocks, False, "src_blocks")
-            dst_ids = block_ids(dst_blocks, dst._geometry.blocks, True, "dst_blocks")
-            if len(src_ids) != len(dst_ids):
-                raise InvalidArgumentError(
-                    f"src_blocks and dst_blocks differ in length: {len(src_ids)} and {len(dst_ids)}"
-                )
-            if (
-                src is dst
-                and not (src_keys and dst_keys and set(src_keys).isdisjoint(dst_keys))
-                and (both := set(src_ids.tolist()).intersection(dst_ids.tolist()))
-            ):
-                raise InvalidArgumentError(
-                    f"block {min(both)} overlaps: it is both a source and a destination"
-                )
-            src_plan, dst_plan = Plan().add(route.src, src_ids), Plan().add(route.dst, dst_ids)
+            apart = src is dst and not (src_keys and dst_keys and set(src_keys).isdisjoint(dst_keys))
+            src_plan, dst_plan = block_plans(
+                route.src,
+                src_blocks,
+                src._geometry.blocks,
+                route.dst,
+                dst_blocks,
+                dst._geometry.blocks,
+                apart,
+            )
             if stream and (gates := gates_in(stream)):
                 timeout = await self._operations.pass_gates(gates, self._operations.timeout(timeout))
             operation = self._submit(direction, src, src_plan, dst, dst_plan, notify, timeout)

@@ -19,10 +19,6 @@ void check_room_for_call(size_t calls) {
   reserve::check();
 }
 
-// Long enough to wake a peer whose core is asleep. With less, two ends that have missed each other once go
-// on missing each other.
-constexpr Seconds kSpin = 150e-6;
-
 }  // namespace
 
 Link::Link(Runtime& runtime, Owner& owner, uint64_t id, Terms terms)
@@ -165,47 +161,60 @@ void Link::answer(uint64_t id, const Status& status, std::string_view payload) {
 }
 
 void Link::spin_for(const Exchange& exchange) {
-  constexpr int kMissesBeforeRest = 4, kRestCalls = 64;
   if (exchange.concluded() || !exchange.brief() || calls_ > 1 || runtime_.moves > 0) return;
-  if (spins_to_skip_ > 0 && spins_to_skip_--) return;
+  const Seconds started = now();
+  if (!spinning_.pays(started)) return;
   ++spinners_;
   advance_soon();
-  for (const Seconds until = now() + kSpin; !exchange.concluded() && now() < until; pump()) {
+  Seconds time = started;
+  for (; !exchange.concluded() && time < started + Spinning::kLongest; time = now()) {
+    if (listen(time) && exchange.concluded()) continue;
     Monitor::Unlock unlock(runtime_.monitor);
     sched_yield();
   }
   --spinners_;
   advance_soon();
-  misses_ = exchange.concluded() ? 0 : (misses_ + 1) % kMissesBeforeRest;
-  if (!exchange.concluded() && misses_ == 0) spins_to_skip_ = kRestCalls;
+  if (time >= started + Spinning::kLongest) spinning_.wasted(time - started, time);
 }
 
 void Link::linger() {
-  const bool lingering = linger_until_ > 0;
-  linger_until_ = now() + kSpin;
-  if (lingering) return;
+  if (std::exchange(lingering_since_, now()) > 0) return;
   ++spinners_;
   runtime_.reactor.poll([this, keep = shared_from_this()] {
-    pump();
-    if (closed_.ok() && runtime_.moves == 0 && now() < linger_until_) return true;
-    linger_until_ = 0;
+    const Seconds time = now(), waited = time - lingering_since_;
+    const bool heard = listen(time);
+    if (waited >= Spinning::kLongest) spinning_.wasted(heard ? waited : Spinning::kLongest, time);
+    const bool expired = time - lingering_since_ >= Spinning::kLongest;
+    if (closed_.ok() && runtime_.moves == 0 && !expired && spinning_.pays(time)) return true;
+    lingering_since_ = 0;
     --spinners_;
     advance_soon();
     return false;
   });
 }
 
-void Link::pump() {
-  if (!closed_.ok()) return advance_soon();
+bool Link::listen(Seconds time) {
+  runtime_.monitor.run_deferred();
+  const Seconds until = time + spinning_.between_yields(time);
+  bool heard;
+  while (!(heard = pump()) && closed_.ok() && !runtime_.monitor.wanted() && now() < until) continue;
+  spinning_.yielding(now());
+  return heard;
+}
+
+bool Link::pump() {
+  if (!closed_.ok()) return advance_soon(), false;
   const auto keep = shared_from_this();
+  bool heard = false;
   const Status status = attempt([&] {
-    const bool heard = channel_->receive([&](Frame type, uint64_t id, Reader& body) {
+    heard = channel_->receive([&](Frame type, uint64_t id, Reader& body) {
       if (closed_.ok()) handle(type, id, body);
     });
     if (heard) silent_beats_ = 0;
   });
   if (!status.ok()) close(status);
   if (spinners_ == 0 || channel_->backlog()) advance_soon();
+  return heard;
 }
 
 void Link::handle(Frame type, uint64_t id, Reader& body) {
@@ -266,7 +275,7 @@ void Link::serve(Frame type, uint64_t id, Reader& body) {
                             status.code);
   }
   // A request that was answered on the spot often has another right behind it.
-  if (!exchanges_.count(id) && runtime_.moves == 0) linger();
+  if (!exchanges_.count(id) && runtime_.moves == 0 && spinning_.pays(now())) linger();
 }
 
 void Link::supply(uint64_t id, Reader& body) {

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "core/send.h"
+#include "core/spinning.h"
 
 namespace kvflow {
 
@@ -23,6 +24,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
 
   struct Terms {
     bool dialed = false;
+    bool peer_reads_us = false;  // All of our host memory, with no help.
     Seconds liveness = 0;
     Seconds heartbeat = 0;
   };
@@ -59,6 +61,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   void after_closing(std::function<void()> callback) { closed_callbacks_.push_back(std::move(callback)); }
 
   uint64_t id() const { return id_; }
+  const Terms& terms() const { return terms_; }
   Runtime& runtime() { return runtime_; }
   Grants& grants() { return owner_.grants(); }
   const char* transport() const { return transport_; }
@@ -71,6 +74,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   // Something for the log, which may have changed the best mover.
   void notice(const std::string& text);
   bool hung_up() { return !closed_.ok() || channel_->stream().hung_up(); }
+  bool left() { return !closed_.ok() || channel_->stream().left(); }
   static Status lost() { return {Code::kPeerLost, "the peer closed the connection or died"}; }
   static Status out_of_reach() {
     return {Code::kInvalid,
@@ -105,7 +109,9 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   void enlist(const std::shared_ptr<Exchange>& exchange);
   void begin(Exchange& exchange);
 
-  void pump();
+  // Both give whether any byte came. `listen` tries for as long as a spinner may keep its core.
+  bool pump();
+  bool listen(Seconds time);
   void handle(Frame type, uint64_t id, Reader& body);
   void serve(Frame type, uint64_t id, Reader& body);
   void supply(uint64_t id, Reader& body);
@@ -136,8 +142,8 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   int silent_beats_ = 0, stalled_beats_ = 0;
 
   int spinners_ = 0;  // While a thread polls the stream, nobody needs waking.
-  Seconds linger_until_ = 0;
-  int misses_ = 0, spins_to_skip_ = 0;
+  Seconds lingering_since_ = 0;
+  Spinning spinning_;
 
   bool advancing_ = false, finished_ = false;
   bool draining_ = false, drained_ = false, peer_draining_ = false, peer_drained_ = false;

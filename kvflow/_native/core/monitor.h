@@ -1,6 +1,7 @@
 // The one lock over an engine's protocol state. Bulk bytes move outside it.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -42,14 +43,19 @@ class Monitor {
     }
   }
 
+  // Whether another thread waits for the lock.
+  bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
+
  private:
   void enter() {
     reserve::bookkeeping = true;
+    if (mutex_.try_lock()) return;
+    ++waiting_;
     // Most holders leave sooner than a sleeping thread wakes.
-    for (int tries = 0; tries < 200; ++tries) {
-      if (mutex_.try_lock()) return;
-    }
-    mutex_.lock();
+    bool locked = false;
+    for (int tries = 0; tries < 200 && !locked; ++tries) locked = mutex_.try_lock();
+    if (!locked) mutex_.lock();
+    --waiting_;
   }
 
   void leave() {
@@ -59,6 +65,7 @@ class Monitor {
   }
 
   std::mutex mutex_;
+  std::atomic<int> waiting_{0};
   std::deque<std::function<void()>> deferred_;
 };
 

@@ -36,6 +36,7 @@ class Move {
   uint64_t exchange = 0;             // Names the transfer to the peer.
   const char* carrier = nullptr;     // The last mover that was given any of it.
   std::shared_ptr<const void> view;  // What the mover attached.
+  bool proves_life = false;          // Its reads fail unless the source's process is alive.
 
   bool moving() const { return mover_ != nullptr; }
   // Posts no more slices, and hurries those that are out.

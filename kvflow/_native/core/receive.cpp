@@ -28,6 +28,7 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   grant->check(plan, kWrite);
   const auto carriage = body.get<Carriage>();
   if (carriage == Carriage::kEnclosed) {
+    link.runtime().workers.turns().hurry();
     unpack(body.rest(), plan, grant->memory());
     link.runtime().meters->served(Meters::Role::kServedPush, plan.nbytes());
     return link.answer(id, {}, link.transport());
@@ -49,6 +50,7 @@ void Receive::begin() {
   Mover* const mover = link_->attach(*this);
   if (mover && mover->abilities().reach == Mover::Reach::kAlone) return start(mover);
   const bool enclosed = link_->encloses(src, dst);
+  if (enclosed) runtime_.workers.turns().hurry();
   if (mover || enclosed) {
     peer_waits_ = true;
     link_->send(Frame::kPull, id_, [&](Buffer& out) {
@@ -69,12 +71,13 @@ void Receive::start(Mover* mover) {
 void Receive::moved(const Status& status) {
   if (concluded()) return end_if_still();
   outcome.transport = carrier;
-  const bool one_sided = chosen_->abilities().reach == Mover::Reach::kAlone;
-  // A source that is gone vouches for nothing, and explains any failure.
-  if ((one_sided || !status.ok()) && link_->hung_up()) return conclude(Link::lost());
-  if (!status.ok()) return conclude(status);
   // A pusher judges for itself whether it held on, when it hears that all has landed.
-  if (one_sided || pushed_) return succeed();
+  if (pushed_ && status.ok()) return succeed();
+  // A source that is gone vouches for nothing, and explains any failure.
+  if (!status.ok()) return conclude(link_->hung_up() ? Link::lost() : status);
+  if (chosen_->abilities().reach == Mover::Reach::kAlone) {
+    return (proves_life ? link_->left() : link_->hung_up()) ? conclude(Link::lost()) : succeed();
+  }
   have_all_ = true;
   link_->send(Frame::kHave, id_);
 }

@@ -30,6 +30,7 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
     return link.adopt(send, id);
   }
   if (!grant->memory().place.on_host()) throw malformed("a request to enclose device memory");
+  link.runtime().workers.turns().hurry();
   // Copied under the lock, so the grant was held throughout: the bytes are their own confirmation.
   link.send(Frame::kEnd, id, [&](Buffer& out) {
     put_status(out, {});
@@ -38,13 +39,20 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
   link.runtime().meters->served(Meters::Role::kServedPull, plan.nbytes());
 }
 
+size_t Send::exposed_nbytes() const {
+  return src_.plan.encoded_nbytes() + src_.exposure.memory->tensors.size() * sizeof(Tensor);
+}
+
 size_t Send::cost() const {
-  const size_t source = src_.plan.encoded_nbytes() + src_.exposure.memory->tensors.size() * sizeof(Tensor);
-  return dst_.plan.encoded_nbytes() + (carriage() == Carriage::kEnclosed ? src_.plan.nbytes() : source);
+  return dst_.plan.encoded_nbytes() +
+         (carriage() == Carriage::kEnclosed ? src_.plan.nbytes() : exposed_nbytes());
 }
 
 Carriage Send::carriage() const {
-  if (link_->encloses(src_, dst_)) return Carriage::kEnclosed;
+  // Being read in place saves three copies, at the cost of a system call and of describing the source.
+  const bool read_in_place =
+      link_->terms().peer_reads_us && src_.nbytes() > (16 << 10) + 4 * exposed_nbytes();
+  if (link_->encloses(src_, dst_) && !read_in_place) return Carriage::kEnclosed;
   return link_->reads_sources() || !src_.place().on_host() ? Carriage::kExposed : Carriage::kAsked;
 }
 
@@ -54,7 +62,10 @@ void Send::begin() {
     dst_.plan.encode(out.put(dst_.exposure.grant));
     const Carriage how = carriage();
     out.put(how);
-    if (how == Carriage::kEnclosed) pack(out, src_.plan, *src_.exposure.memory);
+    if (how == Carriage::kEnclosed) {
+      runtime_.workers.turns().hurry();
+      pack(out, src_.plan, *src_.exposure.memory);
+    }
     if (how != Carriage::kExposed) return;
     src_.exposure.encode(out);
     src_.plan.encode(out);

@@ -16,6 +16,7 @@ class Send : public Source {
   bool brief() const override { return src_.plan.nbytes() <= kSmallNbytes; }
 
  private:
+  size_t exposed_nbytes() const;
   Carriage carriage() const;
   size_t cost() const override;
   void begin() override;

@@ -25,6 +25,8 @@ class Stream : Counted {
 
   // Whether the peer has closed its end, or died, by now.
   virtual bool hung_up() = 0;
+  // The same, for a peer that is known to be alive. It may need no system call.
+  virtual bool left() { return hung_up(); }
 };
 
 }  // namespace kvflow

@@ -1,9 +1,6 @@
 #include "core/workers.h"
 
-#include <sched.h>
 #include <sys/eventfd.h>
-
-#include "core/clock.h"
 
 namespace kvflow {
 
@@ -33,19 +30,8 @@ void Workers::stop() {
   threads_.clear();
 }
 
-void Workers::make_way() {
-  // An event loop that wakes on a busy core would otherwise wait for the kernel's next tick, up to 10 ms.
-  constexpr Seconds kLongestTurn = 600e-6;
-  thread_local Seconds last = 0;
-  if (now() - last < kLongestTurn) return;
-  sched_yield();
-  last = now();
-}
-
 void Workers::work() {
-  // A batch thread does not preempt the event loop when it wakes.
-  const sched_param no_priority{};
-  sched_setscheduler(0, SCHED_BATCH, &no_priority);
+  Turns::stand_back();
   Monitor::Lock lock(monitor_);
   while (!stopping_ || !tasks_.empty()) poller_.dispatch(-1, 1);
 }

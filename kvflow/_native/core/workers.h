@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/poller.h"
+#include "core/turns.h"
 
 namespace kvflow {
 
@@ -18,9 +19,7 @@ class Workers {
   // Watch with EPOLLONESHOT, so that one worker at a time gets a descriptor.
   Poller& poller() { return poller_; }
   void run(std::function<void()> task);
-
-  // Called without the lock, between copies.
-  static void make_way();
+  Turns& turns() { return turns_; }
 
   // Called without the lock. Tasks that are queued still run.
   void stop();
@@ -32,6 +31,7 @@ class Workers {
   Monitor& monitor_;
   Poller poller_;
   Bell bell_;
+  Turns turns_;
   std::deque<std::function<void()>> tasks_;
   bool stopping_ = false;
   std::vector<std::thread> threads_;

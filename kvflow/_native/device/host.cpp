@@ -13,7 +13,7 @@ void HostMover::post(const Slice& slice) {
     Status status;
     if (!stopped(slice)) {
       Monitor::Unlock unlock(runtime_.monitor);
-      Workers::make_way();
+      runtime_.workers.turns().make_way();
       status = attempt([&] { copy(slice); });
     }
     landed(slice, status);

@@ -39,11 +39,11 @@ size_t send_from(Socket& socket, Pipe* pipe, const End* end, uint64_t offset, si
 }
 
 template <class Progress, class Step>
-void pour(Progress& progress, Step step) {
+void pour(const Turns& turns, Progress& progress, Step step) {
   while (progress.announced && progress.left > 0) {
-    const size_t nbytes = step(progress.offset, progress.left);
+    const size_t nbytes = step(progress.offset, std::min(progress.left, turns.step_nbytes()));
     if (nbytes == 0) return;
-    Workers::make_way();
+    turns.make_way();
     progress.offset += nbytes;
     progress.left -= nbytes;
   }
@@ -132,7 +132,8 @@ void Lane::receive_some() {
         progress.withheld = !follows;
         if (!follows) progress.left = 0;
       }
-      pour(progress, [&](uint64_t offset, size_t left) { return receive_into(socket_, end, offset, left); });
+      pour(runtime_.workers.turns(), progress,
+           [&](uint64_t offset, size_t left) { return receive_into(socket_, end, offset, left); });
     });
   }
   writing_memory_ = false;
@@ -160,7 +161,7 @@ void Lane::send_some() {
         progress.announced = true;
         if (!follows) progress.left = 0;
       }
-      pour(progress, [&](uint64_t offset, size_t left) {
+      pour(runtime_.workers.turns(), progress, [&](uint64_t offset, size_t left) {
         return send_from(socket_, pipe_.get(), pinned ? &send->source() : nullptr, offset, left);
       });
       sent = (!pipe_ || pipe_->drain(socket_)) && progress.left == 0;

@@ -17,6 +17,7 @@ bool LocalMover::attach(Move& move) {
   const auto view = view_of(src.exposure.memory);
   if (view && view->memory != src.exposure.memory) src.plan.check(*view->memory);
   move.view = view;
+  move.proves_life = !view && readable_ && src.nbytes() > 0;
   return view || readable_;
 }
 

@@ -76,6 +76,8 @@ size_t RingStream::write(std::string_view bytes) {
   return nbytes;
 }
 
-bool RingStream::hung_up() { return in_.closed || socket_.hung_up(); }
+bool RingStream::hung_up() { return left() || socket_.hung_up(); }
+
+bool RingStream::left() { return in_.closed; }
 
 }  // namespace kvflow

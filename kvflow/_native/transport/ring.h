@@ -20,6 +20,7 @@ class RingStream : public Stream {
   size_t read(char* into, size_t capacity) override;
   size_t write(std::string_view bytes) override;
   bool hung_up() override;
+  bool left() override;
 
  private:
   struct Ring;

@@ -1,0 +1,35 @@
+// Whether looking for a link's next frame in a busy loop pays, rather than sleeping until it comes.
+#pragma once
+
+#include <algorithm>
+
+#include "core/clock.h"
+
+namespace kvflow {
+
+// A spin is wasted if the peer is far or silent. On a crowded core it is worse than sleeping: a sleeper is
+// woken at once, but a spinner that has yielded waits for the kernel's next tick.
+class Spinning {
+ public:
+  // Long enough to wake a peer whose core is asleep. With less, two ends that have missed each other once go
+  // on missing each other.
+  static constexpr Seconds kLongest = 150e-6;
+
+  bool pays(Seconds time) const { return time + kCredit > repaid_at_; }
+
+  // Rests in proportion, so that at most a twentieth of the time is wasted.
+  void wasted(Seconds seconds, Seconds time) {
+    repaid_at_ = std::max(repaid_at_, time) + 20 * std::min(seconds, kCredit / 10);
+  }
+
+  // A yield takes a microsecond or two, unless another thread wants the core. That may well be the peer.
+  Seconds between_yields(Seconds time) const { return time - yielded_at_ < 4e-6 ? 10e-6 : 0; }
+  void yielding(Seconds time) { yielded_at_ = time; }
+
+ private:
+  static constexpr Seconds kCredit = 0.1;
+
+  Seconds repaid_at_ = 0, yielded_at_ = 0;
+};
+
+}  // namespace kvflow
