@@ -82,20 +82,21 @@ def test_demo_needs_only_the_base_install(tmp_path: Path) -> None:
 def test_demo_fails_on_one_wrong_bit() -> None:
     program = """
 import sys
-from kvflow.cli import demo, main
+from kvflow.cli import main
+from kvflow.cli.bench.method.pool import Pool
 
-fill = demo._Pool.fill
+fill = Pool.fill
 
 def fill_with_a_flaw(pool, blocks, seed):
     fill(pool, blocks, seed)
-    pool.layers[60][1][blocks[-1], -1, 0, -1] ^= 1
+    pool.tensors[-1][blocks[-1], -1] ^= 1
 
-demo._Pool.fill = fill_with_a_flaw
+Pool.fill = fill_with_a_flaw
 sys.exit(main(["demo", "--blocks", "2"]))
 """
     done = run(sys.executable, "-c", program)
     assert done.returncode == 1
-    assert re.search(r"wrong bytes arrived in block \d of layer 60", done.stderr)
+    assert re.search(r"wrong bytes arrived in block \d of tensor 121", done.stderr)
     assert "checked" not in done.stdout
 
 
