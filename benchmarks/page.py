@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import chart, tables
@@ -11,26 +11,21 @@ from benchmarks.environment import PACKAGE
 from benchmarks.record import Record
 
 PAGES = PACKAGE.parent / "README.md", PACKAGE.parent / "docs" / "performance.md"
-MARKED = re.compile(r"(<!-- table (\w+) -->\n).*?(<!-- end -->)", re.S)
+MARKED = re.compile(r"(<!-- table (\w+) -->\n)(.*?)(<!-- end -->)", re.S)
 _CHART = PACKAGE.parent / "docs" / "bandwidth.svg"
 
 
-def make_tables(record: Record) -> dict[str, str]:
-    made = {}
-    for name, make in tables.TABLES.items():
+def rewrite(text: str, record: Record) -> str:
+    def table(match: re.Match[str]) -> str:
+        start, name, standing, end = match.groups()
         try:
-            made[name] = make(record=record)
+            made = tables.missed(record, standing) if name == "missed" else tables.TABLES[name](record=record)
         except KeyError as missing:
             print(f"The table {name} stays as it is: the results lack {missing}.")
-    if made.keys() == tables.TABLES.keys():
-        made["missed"] = tables.missed(record)
-    else:
-        print("The table missed stays as it is: it covers all the others.")
-    return made
+            return match[0]
+        return f"{start}{made}\n{end}"
 
-
-def rewrite(text: str, made: Mapping[str, str]) -> str:
-    return MARKED.sub(lambda m: f"{m[1]}{made[m[2]]}\n{m[3]}" if m[2] in made else m[0], text)
+    return MARKED.sub(table, text)
 
 
 def main(paths: Sequence[str]) -> None:
@@ -44,9 +39,8 @@ def main(paths: Sequence[str]) -> None:
     for result in record.results:
         if result.failed:
             print(f"{result.workload} failed on {result.row} in some run: {result.figures['error']}")
-    made = make_tables(record)
     for page in PAGES:
-        page.write_text(rewrite(page.read_text(), made))
+        page.write_text(rewrite(page.read_text(), record))
     try:
         chart.draw(record, _CHART)
     except KeyError as missing:

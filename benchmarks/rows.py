@@ -91,7 +91,7 @@ _UNDER = {
     "small-pages": (*_OURS, "nixl-shm"),
     "torch": ("kvflow-tcp", "kvflow-local"),
     "one-core": (*_OURS, "nixl-shm"),
-    "quota": (*_OURS, "nixl-shm"),
+    "quota": _OURS,
     "veth": ("kvflow-tcp", "nixl-tcp", LIMITS),
     "delay": ("kvflow-tcp", "nixl-tcp", LIMITS),
 }

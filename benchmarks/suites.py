@@ -23,10 +23,8 @@ _FEATURES = "threaded regions idle memory stalls fetch reshard overlap offers re
 
 SUITES = {
     "speed": Suite(_each([*_NATIVE, LIMITS], "paged small concurrent latency sweep store lookups barrier")),
-    "strain": Suite(
-        _each(_NATIVE, "beside paused scale link import") | _each(CONDITIONED, "paged small latency"),
-        rounds=3,
-    ),
+    "strain": Suite(_each(_NATIVE, "beside paused scale link import"), rounds=3),
+    "conditions": Suite(_each(CONDITIONED, "paged small latency"), rounds=3),
     "layers": Suite(_each(_LAYERS + _BESIDE_LAYERS, "paged small latency store")),
     "features": Suite(_each(_NATIVE, _FEATURES) | _each(["nixl-tcp", "nixl-shm"], "latency")),
 }

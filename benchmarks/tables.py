@@ -193,17 +193,22 @@ def _layers(record: Record) -> str:
     return _table(["Row", "Work", "Against the original", "Against native"], lines)
 
 
-def missed(record: Record) -> str:
-    lines = (
+def missed(record: Record, standing: str) -> str:
+    """The misses in `record`, and the lines of the `standing` table that it does not judge anew."""
+    checks = record.checks()
+    judged = {(f"`{each.row}`", each.work) for each in checks}
+    lines = [
         [
             f"`{each.row}`",
             each.work,
             f"{each.value:.2f}{each.unit}",
             f"{each.relation} {each.bound:g}{each.unit}",
         ]
-        for each in record.checks()
+        for each in checks
         if each.verdict == "missed"
-    )
+    ]
+    old = (line.strip("| ").split(" | ") for line in standing.splitlines()[2:])
+    lines += [cells for cells in old if tuple(cells[:2]) not in judged]
     return _table(["Row", "Work", "Result", "Target"], lines)
 
 

@@ -71,6 +71,10 @@ def _bring_up(near: int, far: int, link: str) -> Stage:
     for side, host in zip((near, far), _HOSTS, strict=True):
         _run(side, f"ip address add {host}/24 dev {_DEVICE}; ip link set lo up")
         _run(side, f"ip link set {_DEVICE} txqueuelen 10000 up")
+    # The carrier comes a moment later, and UCX passes over a device that has none.
+    down = f"ip link show {_DEVICE} | grep -q 'NO-CARRIER\\|state DOWN'"
+    for side in near, far:
+        _run(side, f"for _ in $(seq 500); do {down} || exit 0; sleep 0.01; done; exit 1")
     return Stage(
         {"host": _HOSTS[1], "interface": _DEVICE, "link": link},
         wrappers=([*_enter(near), *_OWN_SYSFS], [*_enter(far), *_OWN_SYSFS]),

@@ -28,6 +28,21 @@ METHODS = {
     "tcp vmsplice": "tcp",
 }
 _THREADS = min(len(os.sched_getaffinity(0)), 8)
+# A method, its threads, and whether they are pinned. `sweep` and the conditions try only the first lot.
+_LIKELY_WAYS = (
+    *(
+        (method, _THREADS, True)
+        for method in ("memcpy", "non-temporal", "vm_readv", "vm_writev", "tcp vmsplice")
+    ),
+    ("tcp vmsplice", _THREADS, False),
+    ("tcp writev", _THREADS, False),
+)
+_OTHER_WAYS = (
+    *((method, _THREADS, False) for method in ("non-temporal", "vm_readv", "vm_writev")),
+    ("tcp vmsplice", 1, False),
+    ("tcp writev", _THREADS, True),
+    ("tcp zerocopy", _THREADS, True),
+)
 
 
 def path_of(case: str) -> str | None:
@@ -57,20 +72,15 @@ class Programs(ExitStack):
 
     def rates(self, shape: Shape, sizes: Sizes, rounds: int, *, every_way: bool) -> Cases:
         self._start(max(each.pool_nbytes for each in (sizes.paged, sizes.small, *sizes.sweep)))
-        for method, threads, pinned in self._ways(every_way):
+        for method, threads, pinned in self._ways(every_way and not self._row.condition):
             case = f"{method} x{threads}{' pinned' if pinned else ''}"
             figures = rate(repeat(rounds, partial(self._round, shape, method, threads, pinned)))
             yield case, {**figures, "link": self._options["link"]} if self.network() else figures
 
     def _ways(self, every_way: bool) -> Iterator[tuple[str, int, bool]]:
-        for method, path in METHODS.items():
-            if path != "tcp" and self.network():
-                continue
-            yield method, _THREADS, True
-            if every_way:
-                yield method, _THREADS, False
-            if every_way and path == "tcp" and _THREADS > 1:
-                yield method, 1, False
+        for way in dict.fromkeys((*_LIKELY_WAYS, *_OTHER_WAYS) if every_way else _LIKELY_WAYS):
+            if METHODS[way[0]] == "tcp" or not self.network():
+                yield way
 
     def _start(self, pool_nbytes: int) -> None:
         if self._child is None:
