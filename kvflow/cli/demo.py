@@ -4,6 +4,8 @@ A decode process links to a prefill process, pulls blocks shaped like DeepSeek-R
 Then the two switch roles.
 """
 
+from __future__ import annotations
+
 import argparse
 import os
 import random
