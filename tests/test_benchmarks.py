@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,16 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # the benchmarks are not 
 
 from benchmarks.method.pool import Pool
 from benchmarks.method.tickers import lateness, worst_gap
+from benchmarks.method.timing import Timing
 
-from benchmarks import report, targets
+from benchmarks import page, report, targets
+from benchmarks.conditions.cpu import cpu_cgroup
+from benchmarks.record import Record
 from benchmarks.results import Result, medians
+from benchmarks.rounds import repeat
 from benchmarks.rows import ROWS
 from benchmarks.sizes import SMOKE
+from benchmarks.tables import TABLES
 
 ROOT = Path(__file__).parent.parent
 
@@ -40,17 +46,18 @@ def test_a_kvflow_row_gives_a_figure_for_every_target(row: str, tmp_path: Path) 
     document = json.loads(done.stdout)
     workloads = {result["workload"] for result in document["results"]}
     assert workloads == set(ROWS[row].workloads) - {"faults"}
-    assert [check["work"] for check in document["targets"]] == [target.work for target in targets.of_row(row)]
+    expected = [target.work for target in targets.every_target([]) if target.figure[0] == row]
+    assert [check["work"] for check in document["targets"]] == expected
     assert not (tmp_path / "kvflow-peers" / "venv").exists()
 
 
 def test_the_store_and_group_rows_give_their_figures(tmp_path: Path) -> None:
     done = run_benchmarks(
-        tmp_path, "--rows", "kvflow-store-tcp,kvflow-fleet,kvflow-group,kvflow-chain", "--json"
+        tmp_path, "--rows", "kvflow-store-tcp,kvflow-fleet,kvflow-group,kvflow-chain,kvflow-package", "--json"
     )
     assert done.returncode == 0, done.stderr
     workloads = {result["workload"] for result in json.loads(done.stdout)["results"]}
-    assert workloads == {"store", "lookups", "keys", "spread", "barrier", "requests"}
+    assert workloads == {"store", "lookups", "keys", "spread", "barrier", "requests", "idle", "import"}
 
 
 def test_mooncakes_engine_driver_runs_on_the_compatible_layer(tmp_path: Path) -> None:
@@ -78,7 +85,7 @@ def test_runs_are_merged_into_one_table(tmp_path: Path) -> None:
     done = run_benchmarks(tmp_path, "--rows", "kvflow-tcp", "--workloads", "small", "--runs", "2")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("gb_s=") == 6  # pull and push: two runs, then the medians
-    assert done.stdout.count("no baseline") == 2
+    assert done.stdout.count("no baseline") == 4  # against the peers, and against C
 
 
 def test_a_failed_measurement_fails_the_command(tmp_path: Path) -> None:
@@ -91,8 +98,9 @@ def test_a_failed_measurement_fails_the_command(tmp_path: Path) -> None:
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        (["--rows", "kvflow-udp"], "not among kvflow-tcp"),
+        (["--rows", "kvflow-udp"], "'kvflow-udp' is not among"),
         (["--workloads", "paged,"], "not among paged"),
+        (["--suite", "strain", "--workloads", "store"], "none of those rows"),
         (["--runs", "0"], "at least 1"),
         (["--option", "thp"], "NAME=VALUE"),
     ],
@@ -132,7 +140,7 @@ def test_medians_are_taken_case_by_case() -> None:
 @pytest.mark.parametrize(
     ("peers", "ratio", "verdict"),
     [
-        ({"nixl-tcp": 1.0, "mooncake-tcp": 0.5, "gloo": 3.0}, 2.0, "met"),
+        ({"nixl-tcp": 1.0, "mooncake-tcp": 0.5, "gloo": 2.4}, 2.5, "met"),
         ({"nixl-tcp": 1.0, "mooncake-tcp": 4.0, "gloo": 3.0}, 1.5, "missed"),
         ({"nixl-tcp": 1.0}, 6.0, "incomplete"),
         ({"nixl-tcp": 4.0}, 1.5, "missed"),
@@ -143,14 +151,14 @@ def test_a_rate_is_judged_against_the_best_peer(
     peers: dict[str, float], ratio: float | None, verdict: str
 ) -> None:
     rates = {"kvflow-tcp": 6.0, **peers}
-    (check,) = targets.evaluate(Result(row, "paged", "pull", {"gb_s": rate}) for row, rate in rates.items())
+    check, _ = targets.evaluate(Result(row, "paged", "pull", {"gb_s": rate}) for row, rate in rates.items())
     assert (check.value, check.verdict) == (ratio, verdict)
     assert verdict in report.table([check]).splitlines()[-1]
 
 
-@pytest.mark.parametrize(("micros", "verdict"), [(19.0, "met"), (20.0, "met"), (21.0, "missed")])
-def test_latency_is_judged_against_nixl_on_the_same_path(micros: float, verdict: str) -> None:
-    times = {"kvflow-local": micros, "nixl-shm": 20.0, "nixl-tcp": 40.0}
+@pytest.mark.parametrize(("micros", "verdict"), [(9.0, "met"), (10.0, "met"), (11.0, "missed")])
+def test_latency_is_judged_against_the_quickest_peer(micros: float, verdict: str) -> None:
+    times = {"kvflow-local": micros, "nixl-shm": 20.0, "nixl-tcp": 40.0, "mooncake-tcp": 70.0, "gloo": 80.0}
     results = [Result(row, "latency", "read 4 KiB", {"p50_us": time}) for row, time in times.items()]
     (check,) = targets.evaluate(results)
     assert (check.baseline_row, check.verdict) == ("nixl-shm", verdict)
@@ -159,12 +167,12 @@ def test_latency_is_judged_against_nixl_on_the_same_path(micros: float, verdict:
 def test_concurrent_work_is_judged_on_its_own_paged_rate_and_on_lateness() -> None:
     rate, late = targets.evaluate(
         [
-            Result("kvflow-tcp", "concurrent", "push on the loop", {"gb_s": 4.5, "late_p99_ms": 3.1}),
+            Result("kvflow-tcp", "concurrent", "push on the loop", {"gb_s": 4.5, "late_p99_ms": 2.1}),
             Result("kvflow-tcp", "paged", "push", {"gb_s": 5.0}),
         ]
-    )[1:]
+    )[2:]
     assert (rate.value, rate.verdict) == (0.9, "met")
-    assert (late.value, late.verdict) == (3.1, "missed")
+    assert (late.value, late.verdict) == (2.1, "missed")
 
 
 def test_the_datadist_rows_are_judged_against_the_native_ones(tmp_path: Path) -> None:
@@ -173,3 +181,99 @@ def test_the_datadist_rows_are_judged_against_the_native_ones(tmp_path: Path) ->
     assert done.returncode == 0, done.stderr
     checks = [check for check in json.loads(done.stdout)["targets"] if "datadist" in check["row"]]
     assert [check["baseline_row"] for check in checks] == ["kvflow-tcp", "kvflow-tcp", None, None]
+
+
+def test_plain_c_is_the_baseline_of_each_path(tmp_path: Path) -> None:
+    done = run_benchmarks(
+        tmp_path, "--rows", "kvflow-tcp,limits", "--workloads", "small,sweep,latency", "--json"
+    )
+    assert done.returncode == 0, done.stderr
+    document = json.loads(done.stdout)
+    rates = {
+        result["case"]: result["figures"]["gb_s"]
+        for result in document["results"]
+        if (result["row"], result["workload"]) == ("limits", "small") and result["case"].startswith("tcp")
+    }
+    baselines = [check["baseline"] for check in document["targets"] if check["work"].endswith("against C")]
+    assert baselines == [max(rates.values())] * 2
+    assert document["each_run"] == [document["results"]]
+
+
+@pytest.mark.parametrize("condition", ["small-pages", "one-core", "quota", "veth", "delay"])
+def test_a_row_runs_under_a_condition_or_says_why_not(condition: str, tmp_path: Path) -> None:
+    done = run_benchmarks(tmp_path, "--rows", f"kvflow-tcp@{condition}", "--workloads", "latency", "--json")
+    assert done.returncode == 0, done.stderr
+    first = json.loads(done.stdout)["results"][0]
+    if first["case"] == "not run":
+        assert condition in ("quota", "veth", "delay")  # which need rights
+        assert first["figures"]["reason"]
+    else:
+        assert first["figures"]["p50_us"] > (1000 if condition == "delay" else 0)
+
+
+@pytest.mark.parametrize(
+    ("memberships", "directory"),
+    [("2:cpuset:/other\n1:cpu,cpuacct:/pod/job\n0::/", "/v1/cpu/job"), ("0::/user/job", "/v2/user/job")],
+)
+def test_the_cgroup_that_rules_the_cpu_is_found(memberships: str, directory: str) -> None:
+    mounts = (
+        "1 0 0:1 / /v2 rw - cgroup2 cgroup2 rw\n"
+        "2 0 0:2 / /v1/cpuset rw - cgroup cgroup rw,cpuset\n"
+        "3 0 0:3 /pod /v1/cpu rw shared:1 - cgroup cgroup rw,cpu,cpuacct"
+    )
+    assert cpu_cgroup(memberships, mounts) == Path(directory)
+
+
+@pytest.mark.parametrize(("seconds", "count"), [(0.01, 7), (0.15, 3), (5.0, 2)])
+def test_slow_rounds_are_fewer(seconds: float, count: int) -> None:
+    assert len(repeat(7, lambda: Timing(1, seconds, 0, []))) == count
+
+
+def document_of(*runs: list[Result]) -> dict[str, object]:
+    return {
+        "results": [asdict(result) for result in medians(result for run in runs for result in run)],
+        "each_run": [[asdict(result) for result in run] for run in runs],
+    }
+
+
+def test_the_page_changes_only_the_tables_that_it_has_figures_for() -> None:
+    newer, older = (
+        document_of([Result("kvflow-package", "import", "beyond NumPy", {"ms": ms})]) for ms in (31.0, 77.0)
+    )
+    text = "<!-- table import -->\nstale\n<!-- end -->\n<!-- table proxy -->\nkept\n<!-- end -->\n"
+    rewritten = page.rewrite(text, Record([newer, older]))
+    assert "| `kvflow-package` | 31 |" in rewritten
+    assert "stale" not in rewritten
+    assert "kept" in rewritten
+
+
+def test_a_miss_stays_listed_until_it_is_measured_again() -> None:
+    def rewritten(text: str, result: Result) -> str:
+        return page.rewrite(text, Record([document_of([result])]))
+
+    slow, quick = (Result("kvflow-package", "import", "beyond NumPy", {"ms": ms}) for ms in (77.0, 31.0))
+    listed = rewritten("<!-- table missed -->\n<!-- end -->", slow)
+    assert "77.00 ms" in listed
+    assert rewritten(listed, Result("kvflow-tcp", "link", "a new engine", {"ms": 1.0})) == listed
+    assert "import" not in rewritten(listed, quick)
+
+
+def test_every_marker_on_the_pages_names_a_table() -> None:
+    marked = {match[2] for path in page.PAGES for match in page.MARKED.finditer(path.read_text())}
+    assert marked <= {*TABLES, "missed"}
+
+
+def test_a_ratio_comes_from_one_file_and_shows_its_spread() -> None:
+    def run(**rates: float) -> list[Result]:
+        return [Result(row, "paged", "pull", {"gb_s": rate}) for row, rate in rates.items()]
+
+    bounds = [
+        targets.Target(
+            "", ("a", "paged", "pull", "gb_s"), ">=", 2, baselines=(("b", "paged", "pull", "gb_s"),)
+        )
+    ]
+    record = Record([document_of(run(a=100)), document_of(run(a=6, b=2), run(a=2, b=2))])
+    assert [check.value for check in record.judge(bounds)] == [2]
+    assert record.spread(bounds) == [3, 1]
+    with pytest.raises(KeyError):
+        Record([document_of(run(a=6)), document_of(run(b=2))]).judge(bounds)
