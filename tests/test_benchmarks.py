@@ -41,12 +41,14 @@ def run_benchmarks(cache: Path, *arguments: str) -> subprocess.CompletedProcess[
 
 @pytest.mark.parametrize("row", ["kvflow-tcp", "kvflow-local", "kvflow-shared"])
 def test_a_kvflow_row_gives_a_figure_for_every_target(row: str, tmp_path: Path) -> None:
-    done = run_benchmarks(tmp_path, "--rows", row, "--json")
+    # `scale` starts eight processes, and its code is the same for every row.
+    workloads = set(ROWS[row].workloads) - {"faults"} - (set() if row == "kvflow-local" else {"scale"})
+    done = run_benchmarks(tmp_path, "--rows", row, "--workloads", ",".join(workloads), "--json")
     assert done.returncode == 0, done.stderr
     document = json.loads(done.stdout)
-    workloads = {result["workload"] for result in document["results"]}
-    assert workloads == set(ROWS[row].workloads) - {"faults"}
-    expected = [target.work for target in targets.every_target([]) if target.figure[0] == row]
+    assert {result["workload"] for result in document["results"]} == workloads
+    ours = [target for target in targets.every_target([]) if target.figure[0] == row]
+    expected = [target.work for target in ours if target.figure[1] in workloads]
     assert [check["work"] for check in document["targets"]] == expected
     assert not (tmp_path / "kvflow-peers" / "venv").exists()
 
