@@ -12,7 +12,7 @@ GUEST := tests/rdma/test_guest.py
 # What `test-python` runs: the files directly in tests/, less those that need more than the engine.
 TESTS ?= $(filter-out %benchmarks.py %docs.py %examples.py,$(wildcard tests/test_*.py))
 
-.PHONY: demo test test-all test-heavy test-wheel test-installs test-python test-oldest test-rdma test-vllm test-vllm-slow lint format bench
+.PHONY: demo test test-all test-heavy test-wheel test-installs test-python test-oldest test-rdma test-chaos test-mutants test-vllm test-vllm-slow lint format bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/kvflow demo
@@ -45,6 +45,12 @@ test-oldest: test-python
 
 test-rdma: .venv/ready
 	tests/rdma/vm --mem 6144 --timeout 0 .venv/bin/python -m pytest --rdma --timeout 900
+
+test-chaos: .venv/ready
+	.venv/bin/python -m tests.chaos --transfers 1000000 --faults 1000 --rounds 10
+
+test-mutants: .venv/ready
+	.venv/bin/python -m tests.chaos.mutants
 
 test-vllm: .venv/ready
 	.venv/bin/python -m pytest tests/serving/live

@@ -27,7 +27,7 @@ HOSTS = "192.0.2.1", "192.0.2.2"
 _IP = shutil.which("ip", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
 
 
-def _libc(name, *args):
+def libc(name, *args):
     if getattr(ctypes.CDLL(None, use_errno=True), name)(*args) < 0:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
 
@@ -38,7 +38,7 @@ def _ip(side, command):
 
 def _isolate(side):
     uid, gid = os.getuid(), os.getgid()
-    _libc("unshare", CLONE_NEWUSER | CLONE_NEWNET)
+    libc("unshare", CLONE_NEWUSER | CLONE_NEWNET)
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"0 {uid} 1")
     Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
@@ -46,8 +46,8 @@ def _isolate(side):
 
 def _isolate_beside(side, pid):
     with open(f"/proc/{pid}/ns/user") as namespace:
-        _libc("setns", namespace.fileno(), CLONE_NEWUSER)
-    _libc("unshare", CLONE_NEWNET)
+        libc("setns", namespace.fileno(), CLONE_NEWUSER)
+    libc("unshare", CLONE_NEWNET)
 
 
 async def two_hosts(lab):
@@ -79,5 +79,5 @@ def forbid(side, call):
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     zero = ctypes.c_ulong(0)
-    _libc("prctl", PR_SET_NO_NEW_PRIVS, ctypes.c_ulong(1), zero, zero, zero)
-    _libc("prctl", PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), header, zero, zero)
+    libc("prctl", PR_SET_NO_NEW_PRIVS, ctypes.c_ulong(1), zero, zero, zero)
+    libc("prctl", PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), header, zero, zero)

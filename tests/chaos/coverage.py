@@ -1,0 +1,26 @@
+"""What a run has to have seen before it may pass."""
+
+from .faults import kinds_of
+
+LOADS = ["fetch", "deliver", "pull", "push", "read", "write", "get"]
+
+
+def missing(path, tally):
+    wanted = [
+        *((size, load) for size in ("eager", "bulk") for load in LOADS),
+        *(("fault", kind) for kind in kinds_of(path)),
+        *(("transport", name) for name in path.transports),
+        *(
+            (lease, end)
+            for lease in ("offer", "reserve")
+            for end in ("done", "declined", "expired", "revoked")
+        ),
+        *(("error", name) for name in ("cancelled", "DeadlineError", "PeerLostError", "NotFoundError")),
+        ("call", "alone on its link"),
+        ("call", "among others"),
+        ("put", "stored"),
+        ("store", "evictions"),
+    ]
+    if path.partitions:
+        wanted.append(("network", "dropped packets"))
+    return [key for key in wanted if not tally[key]]

@@ -1,0 +1,22 @@
+"""Judges the memory of the processes that live for the whole run."""
+
+from .findings import Finding
+
+# Until then, allocators' arenas and staging buffers are still being touched for the first time.
+_WARM_AFTER_TRANSFERS = 100_000
+_MOST_NBYTES_COLD, _MOST_NBYTES_WARM = 32 << 20, 2 << 20
+
+
+class Growth:
+    def __init__(self):
+        self._baselines = {}
+        self._warm = False
+
+    def note(self, transfers, footprints):
+        """Compares with the first rest, and later with the first at which the run was warm."""
+        for name, footprint in footprints.items():
+            grown = footprint.memory_nbytes - self._baselines.setdefault(name, footprint).memory_nbytes
+            if grown > (_MOST_NBYTES_WARM if self._warm else _MOST_NBYTES_COLD):
+                raise Finding(f"growth: {name} has gained {grown / 2**20:.1f} MiB")
+        if not self._warm and transfers >= _WARM_AFTER_TRANSFERS:
+            self._baselines, self._warm = dict(footprints), True

@@ -1,0 +1,90 @@
+"""The load of plain pulls, pushes, reads and writes.
+
+These hold nothing at the far end, so the owner registers its memory for one borrower, and reuses the blocks
+only once it has unregistered. Sometimes it does so in the middle.
+"""
+
+import asyncio
+import time
+
+from .calls import LIVENESS
+
+OUTWARD, INWARD = ["pull", "read"], ["push", "write"]
+_ON_CACHES = ["pull", "push"]
+_MOST_REPEATS = {"small": 80, "medium": 12, "large": 2}
+
+
+async def lend(member, peer, pool, count):
+    engine, calls, label = member.engine, member.calls, member.new_label()
+    way = member.rng.choice(OUTWARD + INWARD)
+    with pool.take(count, f"registration for a {way}") as blocks:
+        if way in OUTWARD:
+            pool.fill(blocks, label)
+        register, memory = (
+            (engine.register_cache, pool.layers) if way in _ON_CACHES else (engine.register_region, pool.flat)
+        )
+        handle = register(str(label), memory, access="r" if way in OUTWARD else "rw")
+        member.loans[label] = returned = asyncio.get_running_loop().create_future()
+        member.ask(peer, borrow, pool.size, count, label, way, blocks)
+        started = time.monotonic()
+        await asyncio.wait([returned], timeout=calls.moment(f"lend {way}", pool.size) or calls.timeout)
+        del member.loans[label]
+        if returned.done():
+            calls.took(f"lend {way}", pool.size, time.monotonic() - started)
+            for start, stop in returned.result():
+                member.received(way, peer.name, pool, blocks[start:stop], label + start)
+        # It may wait for a frozen importer of device memory.
+        with member.watch.bound("unregister", LIVENESS * member.path.pace + 3):
+            await engine.unregister(handle)
+
+
+async def borrow(member, peer, pool, count, label, way, theirs):
+    look_up = peer.cache if way in _ON_CACHES else peer.region
+    landed = []
+    try:
+        if remote := await member.calls.make("look-up", None, look_up, str(label)):
+            if way in OUTWARD:
+                await _take(member, peer, pool, label, way, remote, theirs)
+            else:
+                landed = await _give(member, peer, pool, label, way, remote, theirs)
+    finally:
+        member.ask(peer, give_back, pool.size, count, label, landed)
+
+
+async def give_back(member, peer, pool, count, label, landed):
+    if label in member.loans:
+        member.loans[label].set_result(landed)
+
+
+async def _take(member, peer, pool, label, way, remote, theirs):
+    """Calls that follow each other closely, as those that take the fast paths do."""
+    failures = 0
+    for _ in range(member.rng.randint(1, _MOST_REPEATS[pool.size])):
+        with pool.take(len(theirs), way) as ours:
+            failures = 0 if await _move(member, peer, pool, way, remote, ours, theirs) else failures + 1
+            if not failures:
+                member.received(way, peer.name, pool, ours, label)
+        if failures == 2:
+            return
+
+
+async def _give(member, peer, pool, label, way, remote, theirs):
+    """Gives the pieces that landed. Each has blocks of its own, since one that failed may still land."""
+    landed, step = [], member.rng.choice([1, len(theirs)])
+    for start in range(0, len(theirs), step):
+        piece = theirs[start : start + step]
+        with pool.take(len(piece), way) as ours:
+            pool.fill(ours, label + start)
+            if await _move(member, peer, pool, way, remote, ours, piece):
+                landed.append([start, start + step])
+    return landed
+
+
+def _move(member, peer, pool, way, remote, ours, theirs):
+    own = pool.cache if way in _ON_CACHES else pool.region
+    handles, blocks = ((remote, own), (theirs, ours)) if way in OUTWARD else ((own, remote), (ours, theirs))
+    if way in _ON_CACHES:
+        call, places = getattr(member.engine, f"{way}_blocks"), blocks
+    else:
+        call, places = getattr(member.engine, way), [pool.spans(*blocks)]
+    return member.calls.transfer(way, pool.size, peer, call, *handles, *places)

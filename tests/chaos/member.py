@@ -1,0 +1,170 @@
+"""A prefill, decode or store process. All of this runs in that process."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+import zlib
+from collections import Counter
+
+import kvflow
+
+from . import handoffs, loans, rest, storing
+from .blocks import SIZES, Blocks, NoRoom
+from .calls import LIVENESS, Calls
+from .findings import Finding, Watch
+from .paths import PREFILLS, STORES
+
+EAGER_NBYTES = 64 << 10
+_WIDTH = 6
+_SPELL = 0.5
+_EVEN_DRAWS = 100
+_SERVICES = {
+    service.__name__: service for service in (handoffs.fetch, handoffs.deliver, loans.borrow, loans.give_back)
+}
+
+
+class _Errors(logging.Handler):
+    def __init__(self, watch):
+        super().__init__(logging.ERROR)
+        self._watch = watch
+
+    def emit(self, record):
+        self._watch.report(Finding(f"logged error: {record.getMessage()}"))
+
+
+class Member:
+    def __init__(self, name, path, seed):
+        self.name, self.path = name, path
+        self.rng = random.Random(f"{seed} {name}")
+        self.watch = Watch()
+        self.tally = Counter()
+        self.calls = Calls(self.watch, self.rng, self.tally, path)
+        self.pools = {}
+        self.loans = {}
+        self.heard_from = set()
+        self.serving = self._loading = False
+        self._drivers = []
+        self._draws = 0
+        self._totals = Counter()
+        self._errors = _Errors(self.watch)
+
+    async def start(self, address, registry, outfit):
+        self.outfit = outfit
+        logging.getLogger("kvflow").addHandler(self._errors)
+        cable_end = "rxe0" if self.name in PREFILLS else "rxe1"
+        self.engine = await kvflow.Engine(
+            self.name,
+            listen=address,
+            registry=registry,
+            transports=outfit.transports,
+            rdma=kvflow.RdmaOptions(devices=[cable_end]) if "rdma" in outfit.transports else None,
+            staging=rest.STAGING_NBYTES,
+            timeout=None,
+            liveness=LIVENESS * self.path.pace,
+        ).start()
+        is_node = self.name in STORES
+        self.store = await kvflow.Store(self.engine, capacity=storing.CAPACITY if is_node else 0).start()
+        if not is_node:
+            self.pools = {size: Blocks(self.engine, size, outfit.memory) for size in self.path.sizes}
+        self.idle_grants = self.engine.stats()["grants"]
+        self._server = asyncio.create_task(self._serve())
+        self.first_holdings = rest.holdings()
+
+    def begin_load(self):
+        self.serving = self._loading = True
+        if self.pools:
+            drivers = [self._use_store() for _ in range(2)]
+            drivers += [
+                self._use_peer(name, at) for name in self.path.peers_of(self.name) for at in range(_WIDTH)
+            ]
+            self._drivers = list(map(self.watch.spawn, drivers))
+
+    async def end_load(self):
+        self._loading = False
+        if self._drivers:
+            await asyncio.wait(self._drivers)
+
+    async def close(self):
+        self._server.cancel()
+        await self.store.close()
+        await self.engine.close()
+        self.watch.close()
+        logging.getLogger("kvflow").removeHandler(self._errors)
+
+    def take_tally(self):
+        """What it has counted since this was last asked."""
+        totals = Counter({("store", "evictions"): self.store.stats().get("evictions", 0)})
+        totals["members", "CPU milliseconds"] = round(1000 * time.process_time())
+        tally, self._totals = self.tally + (totals - self._totals), totals
+        self.tally.clear()
+        return tally
+
+    def new_label(self):
+        return self.rng.getrandbits(62)
+
+    def ask(self, peer, service, *arguments):
+        """Have the peer run a function of `_SERVICES`. Nothing waits for this, so no wait delays a canary."""
+        self.watch.spawn(
+            self.calls.make("send", None, self.engine.send, peer, [service.__name__, *arguments])
+        )
+
+    def received(self, load, source, pool, blocks, label):
+        pool.check(blocks, label, load)
+        self.count(load, source, len(blocks) * pool.block_nbytes)
+
+    def count(self, load, source, nbytes):
+        """A transfer counts where it landed, once every byte has been checked."""
+        self.tally["eager" if nbytes <= EAGER_NBYTES else "bulk", load] += 1
+        self.tally["checked", "transfers"] += 1
+        self.tally["checked", "bytes"] += nbytes
+        self.heard_from.add(source)
+
+    async def unlink(self, name, *, force):
+        if peer := self.engine.peers.get(name):
+            await self.calls.make("unlink", None, self.engine.unlink, peer, force=force)
+        return bool(peer)
+
+    async def _use_peer(self, name, at):
+        own = handoffs.offer if self.name in PREFILLS else handoffs.reserve
+        while self._loading:
+            if at < self._width(name) and (
+                peer := await self.calls.make("link", None, self.engine.link, name)
+            ):
+                await self._with_room(self.rng.choice([own, own, loans.lend])(self, peer, *self._draw()))
+            else:
+                await asyncio.sleep(_SPELL / 4)
+
+    async def _use_store(self):
+        loads = [storing.put, storing.put, storing.get] if self.name in PREFILLS else [storing.get]
+        while self._loading:
+            await self._with_room(self.rng.choice(loads)(self, *self._draw()))
+            await asyncio.sleep(0.01 * self.path.pace)  # With no node in reach, a call does not wait at all.
+
+    def _width(self, name):
+        """Both ends of a link agree, by the clock, on spells in which it has just one call at a time."""
+        ends = sorted([self.name, name])
+        spell = zlib.crc32(f"{ends} {time.monotonic() // (_SPELL * self.path.pace)}".encode()) % 4
+        most = _WIDTH // 2 if self.outfit.memory == "npu" else _WIDTH  # The stand-in is slow.
+        return most if spell > 1 else int(ends[spell] == self.name)
+
+    def _draw(self):
+        """A member's first sizes are drawn evenly, so that a short run soon sees them all."""
+        self._draws += 1
+        weights = [SIZES[size].weight for size in self.path.sizes] if self._draws > _EVEN_DRAWS else None
+        [size] = self.rng.choices(self.path.sizes, weights)
+        return self.pools[size], self.rng.randint(1, SIZES[size].most)
+
+    async def _with_room(self, load):
+        with contextlib.suppress(NoRoom):
+            await load
+
+    async def _serve(self):
+        while True:
+            self._take(*await self.engine.receive())
+
+    def _take(self, peer, message):
+        service, size, *arguments = message
+        if self.serving:
+            self.watch.spawn(self._with_room(_SERVICES[service](self, peer, self.pools[size], *arguments)))

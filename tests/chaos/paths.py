@@ -1,0 +1,70 @@
+"""Who is in the fleet, and what memory and transports each has."""
+
+from typing import NamedTuple
+
+PREFILLS = ["prefill-0", "prefill-1", "prefill-2"]
+DECODES = ["decode-0", "decode-1", "decode-2"]
+STORES = ["store-0", "store-1"]
+REGISTRY = "registry"
+
+
+def survives(name):
+    """These are frozen and cut off like the others, but never killed, so they show what grows."""
+    return name.endswith("-0")
+
+
+class Outfit(NamedTuple):
+    transports: tuple[str, ...]
+    memory: str
+
+
+class Path(NamedTuple):
+    outfits: list[Outfit]  # Members take them in turn, and a restarted one takes the next.
+    transports: list[str]  # Those that must carry bytes.
+    sizes: tuple[str, ...] = ("small", "medium", "large")
+    members: tuple[str, ...] = (*PREFILLS, *DECODES, *STORES)
+    pace: int = 1  # Stretches every time.
+    partitions: bool = True
+
+    @property
+    def has_npu(self):
+        return any(outfit.memory == "npu" for outfit in self.outfits)
+
+    @property
+    def has_devices(self):
+        return self.has_npu or "rdma" in self.transports
+
+    def peers_of(self, name):
+        others = DECODES if name in PREFILLS else PREFILLS if name in DECODES else []
+        return [other for other in others if other in self.members]
+
+
+_TCP, _EITHER = ("tcp",), ("local", "tcp")
+
+PATHS = {
+    "tcp": Path([Outfit(_TCP, "ordinary")], ["tcp"]),
+    "local": Path([Outfit(("local",), "ordinary")], ["local"]),
+    "shared": Path([Outfit(("local",), "shared")], ["local"]),
+    "npu": Path([Outfit(_EITHER, "npu"), Outfit(_EITHER, "npu"), Outfit(_TCP, "npu")], ["local", "tcp"]),
+    "mixed": Path(
+        [
+            Outfit(_EITHER, "npu"),
+            Outfit(_EITHER, "shared"),
+            Outfit(_TCP, "ordinary"),
+            Outfit(_EITHER, "ordinary"),
+            Outfit(_EITHER, "npu"),
+            Outfit(_TCP, "shared"),
+            Outfit(_EITHER, "shared"),
+        ],
+        ["local", "tcp"],
+    ),
+    # The guest is emulated, has no nftables, and keeps Soft-RoCE's packets in its first network namespace.
+    "rdma": Path(
+        [Outfit(("rdma",), "ordinary")],
+        ["rdma"],
+        sizes=("small", "medium"),
+        members=("prefill-0", "decode-0", "decode-1", "store-0"),
+        pace=3,
+        partitions=False,
+    ),
+}

@@ -1,0 +1,77 @@
+"""What a member may hold once the load and the faults have paused. All of this runs in its process."""
+
+import ctypes
+import gc
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from ..support import leaks, standin
+from .blocks import SIZES
+from .findings import Finding
+
+STAGING_NBYTES = 96 << 20
+# Staging buffers, streams and a cache's export are made when they are first needed, and then kept.
+_KEPT_FOR_A_DEVICE = Counter(
+    {
+        "ACL pinned_nbytes": STAGING_NBYTES,
+        "ACL streams": 3,
+        "ACL contexts": 1,
+        "ACL exports": len(SIZES),
+        "descriptor /memfd:npu-export (deleted)": len(SIZES),
+        "native object": 24,
+    }
+)
+
+
+class Footprint(NamedTuple):
+    memory_nbytes: int
+    descriptors: int
+    threads: int
+
+
+async def check_blocks(member):
+    """Links are still up, so this also finds what only their ends would free."""
+
+    async def held():
+        stats = member.engine.stats()
+        counts = Counter({name: stats[name] for name in ("offers", "reservations", "operations", "messages")})
+        counts["grants"] = stats["grants"] - member.idle_grants
+        counts["blocks"] = sum(pool.taken for pool in member.pools.values())
+        counts["calls"] = len(member.watch.tasks)
+        return dict(+counts)
+
+    member.serving = False
+    await member.watch.until_none(f"leak: {member.name} still holds", held)
+    for pool in member.pools.values():
+        pool.check_free()
+
+
+def check_acl(member):
+    for rule in standin.take_violations():
+        # An importer that is frozen, or starved, for long enough is not waited for.
+        if not rule.startswith(standin.EXPORTER_FIRST):
+            raise Finding(f"ACL rule: {rule}")
+        member.tally["ACL", "rests at which an export had not outlasted its import"] += 1
+
+
+def holdings():
+    held = leaks.holdings()
+    return Counter({name: held[name] for name in held if not name.startswith("task ")})
+
+
+async def footprint(member):
+    """With no link left, a member has to hold exactly what it began with."""
+
+    async def gained():
+        for name in member.engine.peers:
+            await member.unlink(name, force=False)
+        gc.collect()
+        return dict(holdings() - allowed)
+
+    allowed = member.first_holdings + (_KEPT_FOR_A_DEVICE if member.outfit.memory == "npu" else Counter())
+    await member.watch.until_none(f"leak: {member.name} has gained", gained)
+    ctypes.CDLL(None).malloc_trim(0)
+    kib = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    return Footprint(int(kib) << 10, len(leaks.descriptors()), len(leaks.thread_names()))
