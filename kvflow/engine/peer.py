@@ -6,12 +6,18 @@ from typing import Any
 import msgpack
 
 from .._native import Call, Grant
+from .._shapes import Count, Shape
 from .._time import deadline, seconds, timeout_or
+from ..control.handshake import unpack
 from ..errors import KVFlowError
-from ..memory.geometry import geometry_of
+from ..memory.geometry import peers_geometry
 from ..memory.handles import Cache, Home, Region
 from .operations import Operations
 from .settings import check_name
+
+_Region = tuple[str, bytes, Count]
+_FOUND = {"cache": Shape("its answer", tuple[str, bytes, bytes]), "region": Shape("its answer", _Region)}
+_REGIONS = Shape("its answer", dict[str, _Region])
 
 
 class Peer:
@@ -38,7 +44,7 @@ class Peer:
         Raises NotFoundError if there is none, and AccessDeniedError if it is private.
         """
         access, grant, geometry = await self._look_up("cache", name, wait, timeout)
-        return Cache(name, access, self._home, Grant.decode(grant), access == "rw", geometry_of(geometry))
+        return Cache(name, access, self._home, Grant.decode(grant), access == "rw", peers_geometry(geometry))
 
     async def region(self, name: str, *, wait: float = 0, timeout: float | None = None) -> Region:
         """Look up one of the peer's regions, as `cache` does."""
@@ -46,7 +52,8 @@ class Peer:
 
     async def regions(self, *, timeout: float | None = None) -> dict[str, Region]:
         """Give all the regions that the peer has opened, by name."""
-        found = await self._ask("listing the regions of", ["regions"], self._operations.timeout(timeout))
+        limit = self._operations.timeout(timeout)
+        found = await self._ask("listing the regions of", ["regions"], limit, shape=_REGIONS)
         return {name: self._region(name, *description) for name, description in found.items()}
 
     async def closed(self, *, timeout: float | None = None) -> None:
@@ -63,10 +70,21 @@ class Peer:
         wait = seconds(wait, "wait")
         limit = timeout_or(timeout, wait + self._operations.timeout(None))
         query = ["find", kind, check_name(name, f"a {kind}'s name"), wait]
-        return await self._ask(f"looking up {kind} {name!r} of", query, limit, name)
+        return await self._ask(f"looking up {kind} {name!r} of", query, limit, name, _FOUND[kind])
 
-    async def _ask(self, doing: str, query: list[Any], timeout: float, name: str | None = None) -> Any:
-        return msgpack.unpackb(await self._call(doing, Call.QUERY, msgpack.packb(query), timeout, name))
+    async def _ask(
+        self,
+        doing: str,
+        query: list[Any],
+        timeout: float,
+        name: str | None = None,
+        shape: Shape | None = None,
+    ) -> Any:
+        answer = await self._call(doing, Call.QUERY, msgpack.packb(query), timeout, name)
+        try:
+            return shape.unpack(answer) if shape else unpack(answer)
+        except KVFlowError as error:
+            raise error._during(f"{doing} peer {self.name!r}", peer=self.name, name=name) from None
 
     async def _call(
         self, doing: str, kind: Call, payload: bytes, timeout: float, name: str | None = None

@@ -4,13 +4,21 @@ import functools
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgpack
+from msgspec import Meta
 
+from .._shapes import Count, Shape, Whole
 from ..errors import InvalidArgumentError
 from .layout import OPAQUE, LayerKey, LayerKeys, Layout, Part, Shard, name_dimensions, parse_axes
 from .tensors import Tensor, tensor_of
+
+_MOST_AXIS_SIZES = {"kv": 4096, "token": 1 << 31}
+_Blocks = Annotated[int, Meta(ge=0, lt=1 << 32)]
+_ENCODED = Shape(
+    "a cache's description", tuple[Any, _Blocks, list[tuple[Count, list[Whole]]], list[tuple[Count, Count]]]
+)
 
 
 class Axis(NamedTuple):
@@ -37,11 +45,14 @@ class Geometry:
     """Made by `geometry_of`, so that equal ones are mostly one object: a quick key for cached routes."""
 
     def __init__(self, encoded: bytes) -> None:
-        layout, blocks, placements, aliases = msgpack.unpackb(encoded)
+        layout, blocks, placements, aliases = _ENCODED.unpack(encoded)
         self.blocks: int = blocks
         self.encoded = encoded
         self.aliases: dict[int, int] = dict(aliases)  # Tensors that are an earlier one again.
         self.layout = Layout.parse(layout)
+        ranks = [len(part.shape) + 1 for _, parts in self.layout.layers for part in parts]
+        if ranks != [len(strides) for _, strides in placements]:
+            raise _ENCODED.malformed("its strides do not match its shapes")
         self.planes: dict[LayerKey, list[Plane]] = {}
         axes, tensors = parse_axes(self.layout.axes), iter(enumerate(placements))
         for key, parts in self.layout.layers:
@@ -78,17 +89,36 @@ def geometry_of(encoded: bytes) -> Geometry:
     return Geometry(encoded)
 
 
+def peers_geometry(encoded: bytes) -> Geometry:
+    """The peer checked it on registering, so a fault in it is not the caller's."""
+    try:
+        return geometry_of(encoded)
+    except InvalidArgumentError as error:
+        raise _ENCODED.malformed(error) from None
+
+
 def _planes(axes: list[str], part: Part, tensor: int, placement: tuple[int, list[int]]) -> list[Plane]:
     element_nbytes, strides = placement
     names, sizes = name_dimensions(axes, len(strides)), list(part.shape)
     sizes.insert(names.index("block"), 0)
     every = [Axis(*axis) for axis in zip(names, sizes, strides, strict=True)]
+    _check_reach(every, element_nbytes)
     inner = tuple(axis for axis in every if axis.name not in ("block", "kv"))
     kv = every[names.index("kv")] if "kv" in names else Axis("kv", 1, 0)
     block_stride = strides[names.index("block")]
     return [
         Plane(tensor, i * kv.stride, block_stride, part.dtype, element_nbytes, inner) for i in range(kv.size)
     ]
+
+
+def _check_reach(axes: list[Axis], element_nbytes: int) -> None:
+    """Whatever the planner derives from these must fit the native code's 64 bits."""
+    for name, size, _ in axes:
+        if size > (most := _MOST_AXIS_SIZES.get(name, size)):
+            raise InvalidArgumentError(f"a cache's {name} axis has at most {most:,} entries, not {size:,}")
+    nbytes = element_nbytes * math.prod(axis.size for axis in axes if axis.size)
+    if max(nbytes, sum(axis.size * abs(axis.stride) for axis in axes)) >= 1 << 63:
+        raise InvalidArgumentError("a tensor is larger than any memory")
 
 
 def layer_key(key: object) -> LayerKey:

@@ -3,13 +3,19 @@
 import operator
 from typing import Any, NamedTuple, Self
 
-from ..errors import InvalidArgumentError
+import msgpack
+
+from .._shapes import Count, Shape, Whole
+from ..errors import InvalidArgumentError, ProtocolError
 
 LayerKey = int | str
 LayerKeys = tuple[LayerKey, ...]
 
 OPAQUE = "..."
 AXES = ("kv", "block", "token", "head", "dim")
+
+_Layer = tuple[Whole | str, list[tuple[str, list[Count]]]]
+_TRAVELLED = Shape("it", tuple[str, tuple[Count, Count, Count] | None, str, list[_Layer]])
 
 
 class _ShardFields(NamedTuple):
@@ -71,12 +77,12 @@ class Layout(NamedTuple):
     def parse(cls, value: Any) -> Self:
         """Rebuild a layout that has travelled, and whose tuples have become lists."""
         try:
-            axes, shard, tag, layers = value
+            axes, shard, tag, layers = _TRAVELLED.unpack(msgpack.packb(value))
             layers = tuple(
                 (key, tuple(Part(dtype, tuple(shape)) for dtype, shape in parts)) for key, parts in layers
             )
             return cls(axes, None if shard is None else Shard(*shard), tag, layers)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError, ProtocolError) as error:
             raise InvalidArgumentError(f"not a cache's layout: {error}") from error
 
     def __str__(self) -> str:

@@ -106,6 +106,8 @@ def route(
     # Layers are mostly alike but for their tensor, and a route for each partial block is made while serving.
     known: dict[object, tuple[_Copy, _Copy] | None] = {}
     for src_key, dst_key in layers:
+        if src_key not in src.planes or dst_key not in dst.planes:
+            raise irreconcilable(src, dst, f"layer {dst_key!r} is on one side only")
         sources, destinations = src.planes[src_key], dst.planes[dst_key]
         try:
             if len(sources) != len(destinations):

@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from ..control.address import Address
 from ..errors import AccessDeniedError, KVFlowError, NotFoundError, PeerLostError
-from .gateway import Gateway, Message, error_from, tls_context
+from .gateway import Gateway, error_from, tls_context
+from .replies import Entry, Event
 from .session import BEATS_PER_LEASE, Session
 from .urls import EtcdUrl
 from .view import KeptView
@@ -105,7 +106,7 @@ class _EtcdSession:
         """Whether the lease stood. With none, this checks the endpoint: a quiet watch tells nothing."""
         if (lease := self._lease.id) is None:
             await self._gateway.call("maintenance/status", {})
-        elif int((await self._gateway.call("lease/keepalive", {"ID": lease})).get("TTL", 0)) <= 0:
+        elif (await self._gateway.call("lease/keepalive", {"ID": lease})).ttl <= 0:
             self._lease.id = None
             return False
         return True
@@ -113,14 +114,14 @@ class _EtcdSession:
     async def put(self, key: str, packed: bytes) -> None:
         if self._lease.id is None:
             granted = await self._gateway.call("lease/grant", {"TTL": math.ceil(self._lease.seconds)})
-            self._lease.id = granted["ID"]
+            self._lease.id = granted.lease
         request = {"key": self._encode(key), "value": _base64(packed), "lease": self._lease.id}
         try:
             reply = await self._gateway.call("kv/put", request)
         except NotFoundError:
             self._lease.id = None
             raise PeerLostError("this member's lease ran out") from None
-        await self._until_seen(key, _revision(reply))
+        await self._until_seen(key, reply.header.revision)
 
     async def delete(self, key: str) -> None:
         if self._lease.id is not None:
@@ -128,8 +129,8 @@ class _EtcdSession:
             request = {"compare": [ours], "success": [{"request_delete_range": {"key": ours["key"]}}]}
             # Undoing a put that was denied is denied too.
             with contextlib.suppress(AccessDeniedError):
-                if (reply := await self._gateway.call("kv/txn", request)).get("succeeded"):
-                    await self._until_seen(key, _revision(reply))
+                if (reply := await self._gateway.call("kv/txn", request)).succeeded:
+                    await self._until_seen(key, reply.header.revision)
 
     async def watch(self, view: KeptView) -> None:
         await self.unwatch(view.prefix)
@@ -166,27 +167,27 @@ class _EtcdSession:
         span = {"key": _base64(start), "range_end": _base64(start[:-1] + bytes([start[-1] + 1]))}
         while True:
             listing = await self._gateway.call("kv/range", span)
-            view.load(dict(map(self._decode, listing.get("kvs", []))))
-            self._advance(view, _revision(listing))
-            request = {"create_request": span | {"start_revision": _revision(listing) + 1}}
+            view.load(dict(map(self._decode, listing.kvs)))
+            self._advance(view, listing.header.revision)
+            request = {"create_request": span | {"start_revision": listing.header.revision + 1}}
             async with contextlib.aclosing(self._gateway.stream("watch", request)) as replies:
                 async for reply in replies:
-                    if reply.get("compact_revision"):
+                    if reply.compact_revision:
                         break  # The changes since the listing are gone, and only a new one can tell.
-                    if reply.get("canceled"):
-                        raise error_from(reply.get("cancel_reason", "the watch was cancelled"))
-                    self._take(view, reply.get("events", []))
+                    if reply.canceled:
+                        raise error_from(reply.cancel_reason)
+                    self._take(view, reply.events)
                 else:
                     return
 
-    def _take(self, view: KeptView, events: list[Message]) -> None:
+    def _take(self, view: KeptView, events: tuple[Event, ...]) -> None:
         changes: dict[str, bytes | None] = {}
         for event in events:
-            key, packed = self._decode(event["kv"])
-            changes[key] = None if event.get("type") == "DELETE" else packed
+            key, packed = self._decode(event.kv)
+            changes[key] = None if event.type == "DELETE" else packed
         if events:
             view.update(changes)
-            self._advance(view, int(events[-1]["kv"]["mod_revision"]))
+            self._advance(view, events[-1].kv.mod_revision)
 
     def _advance(self, view: KeptView, revision: int) -> None:
         self._watches[view.prefix].revision = revision
@@ -195,14 +196,9 @@ class _EtcdSession:
     def _encode(self, key: str) -> str:
         return _base64((self._root + key).encode())
 
-    def _decode(self, entry: Message) -> tuple[str, bytes]:
-        key = base64.b64decode(entry["key"]).decode(errors="replace")
-        return key.removeprefix(self._root), base64.b64decode(entry.get("value", ""))
+    def _decode(self, entry: Entry) -> tuple[str, bytes]:
+        return entry.key.decode(errors="replace").removeprefix(self._root), entry.value
 
 
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
-
-
-def _revision(reply: Message) -> int:
-    return int(reply["header"]["revision"])

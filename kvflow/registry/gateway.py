@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 import aiohttp
+import msgspec
 
 from ..control.address import Address
 from ..control.connection import adopt
@@ -21,6 +22,7 @@ from ..errors import (
     PeerLostError,
     ProtocolError,
 )
+from .replies import Reply
 from .urls import EtcdUrl
 
 Message = dict[str, Any]
@@ -96,13 +98,13 @@ class Gateway:
         if self._url.user:
             credentials = {"name": self._url.user, "password": self._url.password}
             try:
-                self._token = (await self._call_once(_LOG_IN, credentials)).get("token")
+                self._token = (await self._call_once(_LOG_IN, credentials)).token
             except PeerLostError as error:
                 if _AUTHENTICATION_OFF not in str(error):
                     raise
                 self._token = None
 
-    async def call(self, path: str, request: Message) -> Message:
+    async def call(self, path: str, request: Message) -> Reply:
         token = self._token
         try:
             return await self._call_once(path, request)
@@ -113,7 +115,7 @@ class Gateway:
             await self.log_in()
         return await self._call_once(path, request)
 
-    async def stream(self, path: str, request: Message) -> AsyncGenerator[Message, None]:
+    async def stream(self, path: str, request: Message) -> AsyncGenerator[Reply, None]:
         """Give each reply as it comes. Only the first is bounded in time."""
         with self._translated():
             async with asyncio.timeout(self._patience) as first, self._post(path, request) as response:
@@ -127,7 +129,7 @@ class Gateway:
                 if pending:
                     yield self._parse(pending, response.status)
 
-    async def _call_once(self, path: str, request: Message) -> Message:
+    async def _call_once(self, path: str, request: Message) -> Reply:
         with self._translated():
             async with asyncio.timeout(self._patience), self._post(path, request) as response:
                 # A keep-alive is a stream, which may say after its reply that it has ended.
@@ -140,18 +142,17 @@ class Gateway:
         # A redirect could lead the password to another host.
         return self._http.post(self._base + path, json=request, headers=headers, allow_redirects=False)
 
-    def _parse(self, body: bytes, status: int) -> Message:
+    def _parse(self, body: bytes, status: int) -> Reply:
         try:
             reply = json.loads(body)
-        except ValueError:
+        except (ValueError, RecursionError):
             reply = None
         match reply:
             case {"error": {"message": str(text)}} | {"message": str(text)} | {"error": str(text)}:
                 raise error_from(text)
-            case {"result": dict(result)}:
-                return result
-            case {"header": dict()}:
-                return dict(reply)
+            case {"result": dict(result)} | ({"header": dict()} as result):
+                with contextlib.suppress(ValueError):
+                    return msgspec.convert(result, Reply, strict=False)  # Its integers are text.
         if b"CommonName of client" in body:
             raise AccessDeniedError("with user authentication, etcd's gateway refuses a cert= that has a CN")
         if status >= 500 or (status == 200 and not body):

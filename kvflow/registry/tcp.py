@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
+from .._shapes import Shape
 from ..control.address import Address
 from ..control.connection import Connection
 from ..control.handshake import fields
@@ -12,6 +13,9 @@ from ..errors import PeerLostError, ProtocolError, _error_for
 from .channel import PURPOSE, Channel, channel_over
 from .session import BEATS_PER_LEASE, Session
 from .view import KeptView
+
+_LISTING = Shape("the registry's listing", dict[str, bytes])
+_CHANGES = Shape("the registry's news", dict[str, bytes | None])
 
 
 class TcpBackend:
@@ -83,6 +87,6 @@ class _TcpSession:
             case ["done", int(code), str(text)]:
                 self._answers.put_nowait((code, text))
             case ["listing", str(prefix), dict(entries)] if prefix in self._views:
-                self._views[prefix].load(entries)
+                self._views[prefix].load(_LISTING.check(entries))
             case ["changes", str(prefix), dict(changes)] if prefix in self._views:
-                self._views[prefix].update(changes)
+                self._views[prefix].update(_CHANGES.check(changes))

@@ -5,9 +5,12 @@ import math
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from .._native import Grant
+from .._shapes import Shape
 from .._time import seconds
 from ..engine.parts import Parts
 from ..engine.queries import Query
@@ -18,6 +21,7 @@ from .index import Entry, Index
 # Bits of `Access` in _native/core/grant.h.
 _READ, _WRITE = 1, 2
 _MISSING = -1
+_NEW_KEYS = Shape("a batch of keys", list[Annotated[bytes, Meta(min_length=1)]])
 
 
 @dataclass(slots=True)
@@ -119,7 +123,9 @@ class Node:
     def _write(
         self, query: Query, name: bytes, ttl: float, keys: list[bytes], sizes: list[int], pin: float
     ) -> None:
-        if len(keys) != len(sizes) or not all(type(nbytes) is int and nbytes >= 0 for nbytes in sizes):
+        if len(_NEW_KEYS.check(keys)) != len(sizes) or not all(
+            type(nbytes) is int and nbytes >= 0 for nbytes in sizes
+        ):
             raise ProtocolError("the sizes do not match the keys")
         self.index.touch(keys, seconds(pin, "pin"))
         there, room = self.index.find(keys), self.index.allocate(keys, sizes)

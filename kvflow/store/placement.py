@@ -1,20 +1,38 @@
 """Which nodes a key goes to, and where it may be found: weighted rendezvous hashing. Pure."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, NamedTuple
 
 import numpy
+from msgspec import Meta
 from numpy.typing import NDArray
+
+from .._shapes import Count, Shape
+from ..control.address import parse_address
+from ..errors import KVFlowError
 
 Mask = NDArray[numpy.bool_]
 
 
 class Member(NamedTuple):
-    joined: int  # Above that of every member that it found there.
-    name: str
+    joined: Count  # Above that of every member that it found there.
+    name: Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,16}\Z")]
     incarnation: str
     address: str | None
-    capacity: int
+    capacity: Count
+
+
+_MEMBER = Shape("a member's entry", Member)
+
+
+def members_among(entries: Iterable[object]) -> Iterator[Member]:
+    """Other programs may write to the same etcd, and one entry of theirs must not stop the store."""
+    for entry in entries:
+        with contextlib.suppress(KVFlowError):
+            member = _MEMBER.check(entry)
+            if member.address is None or parse_address(member.address):
+                yield member
 
 
 class Ranking:

@@ -24,7 +24,7 @@ from .client import Client
 from .contact import Put
 from .keys import Key, digests, encoded
 from .node import Node
-from .placement import Member
+from .placement import Member, members_among
 from .values import Blocks, Buffers, Values
 
 log = logging.getLogger("kvflow")
@@ -241,7 +241,7 @@ class Store:
         if self._client:
             before = len(self._client.members)
             own = self._engine._settings.incarnation
-            members = (Member(*value) for value in view.values())
+            members = members_among(view.values())
             self._client.members = sorted(
                 member for member in members if member.address or member.incarnation == own
             )

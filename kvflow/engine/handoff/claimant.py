@@ -12,7 +12,7 @@ from typing import Any
 
 from ..._native import Call, Grant, Operation, Plan, plans_overlap
 from ..._time import deadline, seconds
-from ...errors import ExpiredError, InvalidArgumentError, KVFlowError
+from ...errors import ExpiredError, InvalidArgumentError, KVFlowError, ProtocolError
 from ...memory.coverage import cover, overlap, shared_heads
 from ...memory.planner import check_compatible
 from ...memory.resharding import Side, add_share
@@ -149,7 +149,9 @@ class Claimant:
             ours = [share for share in shares if share.source == index]
             for share in ours:
                 add_share(src, dst, share.layers, share.heads, share.tokens)
-            if ours and part.grant:
+            if part.grant is None:
+                raise ProtocolError("the issuer granted the claim, but opened no blocks")
+            if ours:
                 yield _transfer(
                     stops[number], self._core.pull, part.grant, src.plan, into.cache._grant, dst.plan
                 )
@@ -166,9 +168,8 @@ class Claimant:
                     tokens and heads != range(0) and not set(source.layers).isdisjoint(part.holding.layers)
                 )
                 if wanted and not (part.ours == b"done" and shard and shard.copies > 1):
-                    raise errand.blame(
-                        stop, ExpiredError(f"the reservation has ended ({part.ours.decode()})")
-                    )
+                    ending = part.ours.decode(errors="replace")
+                    raise errand.blame(stop, ExpiredError(f"the reservation has ended ({ending})"))
             elif layers := tuple(itertools.compress(source.layers, part.ours)):
                 src, dst = (
                     Side(source._holding, source._blocks, Plan()),

@@ -3,15 +3,17 @@
 import functools
 import hashlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgpack
+from msgspec import Meta
 
 from ..._native import Blocks, Grant
+from ..._shapes import Shape
 from ...memory.coverage import Holding
-from ...memory.geometry import Geometry, geometry_of
+from ...memory.geometry import Geometry, peers_geometry
 from ...memory.layout import LayerKey, LayerKeys
 from ...memory.selection import Selection
 
@@ -23,6 +25,11 @@ _SEAT = struct.Struct("<II")
 _CARGO = struct.Struct("<QI4Q")
 _ALL_HEADS = 1 << 32
 _OFFER, _RESERVATION = b"\0", b"\1"
+
+_Position = Annotated[int, Meta(ge=0, le=1 << 31)]
+_NOTE = Shape("the issuer's answer", tuple[_Position, _Position, LayerKeys | None])
+_DESCRIPTION = Shape("the issuer's answer", tuple[str, bytes])
+_FIELDS_PER_PART = 5
 
 
 class Waiver(IntEnum):
@@ -83,32 +90,34 @@ def arriving(claim: int) -> bytes:
 
 
 def claim_id(reply: bytes) -> int:
-    number: int = _CLAIM_ID.unpack_from(reply)[0]
-    return number
+    return int.from_bytes(reply[: _CLAIM_ID.size], "little")
 
 
 def parts(reply: bytes) -> list[Part]:
     found = []
-    fields = _texts(reply, _CLAIM_ID.size)
-    for description, noted, grant, blocks, ours in zip(*[fields] * 5, strict=True):
+    fields = iter(_texts(reply, _CLAIM_ID.size))
+    for description, noted, grant, blocks, ours in zip(*[fields] * _FIELDS_PER_PART, strict=True):
         name, geometry = _described(description)
-        start, stop, layers = msgpack.unpackb(noted, use_list=False)
+        start, stop, layers = _NOTE.unpack(noted)
         holding = Holding(geometry, geometry.layers if layers is None else layers, range(start, stop))
         found.append(Part(name, holding, Grant.decode(grant) if grant else None, Blocks.decode(blocks), ours))
     return found
 
 
-def _texts(body: bytes, at: int) -> Iterator[bytes]:
-    while at < len(body):
-        start = at + _LENGTH.size
+def _texts(body: bytes, at: int) -> list[bytes]:
+    found = []
+    while (start := at + _LENGTH.size) <= len(body):
         at = start + _LENGTH.unpack_from(body, at)[0]
-        yield body[start:at]
+        found.append(body[start:at])
+    if at != len(body) or len(found) % _FIELDS_PER_PART:
+        raise _NOTE.malformed("it is cut short")
+    return found
 
 
 @functools.lru_cache(maxsize=256)
 def _described(description: bytes) -> tuple[str, Geometry]:
-    name, geometry = msgpack.unpackb(description)
-    return name, geometry_of(geometry)
+    name, geometry = _DESCRIPTION.unpack(description)
+    return name, peers_geometry(geometry)
 
 
 def _cargo(selection: Selection) -> bytes:
