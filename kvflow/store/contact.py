@@ -15,6 +15,7 @@ from ..control.address import parse_address
 from ..engine.parts import Parts
 from ..engine.peer import Peer
 from ..errors import KVFlowError
+from .answers import SHAPES, counted, one_each
 from .placement import Member
 from .values import Values
 
@@ -49,7 +50,8 @@ class Contact:
                 peer = await self._parts.doorway.reach(address, self.member.incarnation, "the node")
         self._peer = peer
         self.messages += 1
-        return await peer._ask("asking", [self.member.name, *query], patience)
+        answer = await peer._ask("asking", [self.member.name, *query], patience, shape=SHAPES[query[0]])
+        return counted(query, answer)
 
     async def move(self, way: Callable[..., Any], *ends: Grant | Plan) -> None:
         assert self._peer
@@ -69,7 +71,8 @@ class Contact:
                     self._parts.core.push, grant, ours, Grant.decode(theirs), plan_of(room.values())
                 )
                 labels = values.labels and [values.labels[rows[at]] for at in room]
-                for at, first in zip(room, await self.ask("commit", name, labels), strict=True):
+                firsts = one_each("commit", await self.ask("commit", name, labels), room)
+                for at, first in zip(room, firsts, strict=True):
                     answers[at] = "stored" if first else "exists"
         return list(answers)
 
