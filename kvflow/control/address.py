@@ -2,12 +2,17 @@
 
 import asyncio
 import ipaddress
+import re
 import socket
 from typing import Any, NamedTuple
 
 from ..errors import InvalidArgumentError
 
 AddressLike = str | tuple[str, int]
+
+_LONGEST_HOST = 253
+_LABELS = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.A)
+_LONGEST_INTERFACE = 15
 
 
 class Address(NamedTuple):
@@ -46,15 +51,23 @@ def parse_address(value: object, *, default_port: int | None = None) -> Address:
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):
         raise InvalidArgumentError(f"address {value!r} needs a port from 0 to 65535, as in 'host:26000'")
     host = "0.0.0.0" if host in ("", "*") else host
-    if ip := _ip(host):
-        return Address(str(ip), int(port))
-    labels = host.removesuffix(".").split(".")
-    plausible = all(
-        0 < len(label) < 64 and label.replace("-", "").replace("_", "").isalnum() for label in labels
-    )
-    if not plausible or labels[-1].isdigit() or len(host) > 253:
+    if not (spelled := _spelled(host)):
         raise InvalidArgumentError(f"address {value!r}: {host!r} is neither a host name nor an IP address")
-    return Address(host.lower(), int(port))
+    return Address(spelled, int(port))
+
+
+def _spelled(host: str) -> str | None:
+    """The host as the resolver takes it, and as a ticket or a URL can carry it."""
+    try:
+        host = host.encode("idna").decode() if len(host) <= _LONGEST_HOST else ""
+    except UnicodeError:
+        return None
+    if ip := _ip(host):
+        interface = host.partition("%")[2] or "none"
+        return str(ip) if _LABELS.fullmatch(interface) and len(interface) <= _LONGEST_INTERFACE else None
+    labels = host.removesuffix(".").split(".")
+    named = _LABELS.fullmatch(host) and all(label.strip("-_") for label in labels)
+    return host.lower() if named and not labels[-1].isdigit() and len(host) <= _LONGEST_HOST else None
 
 
 def _split(text: str, default_port: int | None) -> tuple[str, str]:

@@ -52,8 +52,10 @@ def dtype_of(dtype: Any) -> DType:
             return DType(dtype, _NBYTES[dtype])
     try:
         known = numpy.dtype(dtype)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):  # NumPy reads a repeat count as Python source.
         raise InvalidArgumentError(f"unknown dtype {dtype!r}") from None
+    if isinstance(dtype, str) and (known.fields or known.subdtype):  # Its name could not be read back.
+        raise InvalidArgumentError(f"unknown dtype {dtype!r}; text names one element type")
     if known.hasobject or known.itemsize == 0:
         raise InvalidArgumentError(f"dtype {known} does not hold plain bytes of a fixed size")
     return DType(str(known), known.itemsize)

@@ -62,7 +62,7 @@ def _number(options: dict[str, str], key: str, default: int | None = None) -> in
 def _pool_nbytes(key: str, text: str) -> int:
     try:
         nbytes = json.loads(text)["memory_size"]
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         nbytes = None
     if not isinstance(nbytes, int) or nbytes < 0:
         raise InvalidArgumentError(f'option {key} must be JSON such as {{"memory_size": 1024}}, not {text!r}')

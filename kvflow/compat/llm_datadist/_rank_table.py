@@ -28,7 +28,7 @@ def meeting_places(rank_table: str) -> dict[int, Address]:
         }
     except KeyError as error:
         raise InvalidArgumentError(f"the rank table lacks {error}") from None
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise InvalidArgumentError(f"the rank table cannot be used: {error}") from None
 
 

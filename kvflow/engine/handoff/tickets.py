@@ -34,9 +34,17 @@ def spelled_ticket(endpoint: str, spelled: str) -> str:
 
 def ticket(endpoint: str, key: str) -> str:
     """The ticket of the offer or reservation that `endpoint` makes, now or later, under `key`."""
-    if not (isinstance(endpoint, str) and re.fullmatch(_ENDPOINT, endpoint)):
+    if not _is_endpoint(endpoint):
         raise InvalidArgumentError(f"expected an engine's `endpoint`, not {endpoint!r:.300}")
     return spelled_ticket(endpoint, spelled_key(check_name(key, "a key")))
+
+
+def _is_endpoint(text: object) -> bool:
+    found = re.fullmatch(_ENDPOINT, text) if isinstance(text, str) else None
+    try:
+        return bool(found and (not found[2] or parse_address(found[2])))
+    except InvalidArgumentError:
+        return False
 
 
 def parse_ticket(text: object) -> Ticket:
