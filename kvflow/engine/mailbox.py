@@ -1,6 +1,7 @@
 """Small messages between peers."""
 
 import asyncio
+import contextlib
 from collections import deque
 from typing import Any
 
@@ -70,4 +71,5 @@ class Mailbox:
 
     def close(self) -> None:
         self._messages.clear()
-        self._changed.set()
+        with contextlib.suppress(RuntimeError):  # A receiver's loop was closed first.
+            self._changed.set()

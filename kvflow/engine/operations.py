@@ -30,6 +30,11 @@ class Operations:
     def at_home(self) -> bool:
         return asyncio.get_running_loop() is self._loop
 
+    @property
+    def orphaned(self) -> bool:
+        """Whether the loop was closed first, so that nothing that waits on it can be woken."""
+        return self._loop.is_closed()
+
     def timeout(self, given: float | None) -> float:
         return self._default_timeout if given is None else timeout_or(given)
 
@@ -43,7 +48,9 @@ class Operations:
 
     def close(self) -> None:
         self._loop.remove_reader(self.core.fileno())
-        self._dispatch(self.core.close())
+        events = self.core.close()
+        if not self.orphaned:
+            self._dispatch(events)
 
     def _dispatch(self, events: deque[tuple[int, int, int, bytes, KVFlowError | None]]) -> None:
         while events:

@@ -93,6 +93,8 @@ class Group:
             return
         self._closing, self._joined = asyncio.Event(), False
         try:
+            if self._parts and self._parts[0].loop.is_closed():
+                self._parts = self._joining = None  # Its sockets close as they are collected.
             if self._parts and self._joining:
                 calls, role = self._parts
                 self._joining.cancel()
