@@ -36,7 +36,7 @@ class User:
 
     def __init__(self, home):
         self.home = home
-        passed_on = ("PIP_", "SSL_", "REQUESTS_", "HTTP", "http", "NO_PROXY", "no_proxy")
+        passed_on = ("PIP_", "SSL_", "REQUESTS_", "HTTP", "http", "NO_PROXY", "no_proxy", "CC", "CXX")
         self._environment = {name: value for name, value in os.environ.items() if name.startswith(passed_on)}
         self._environment |= {"HOME": str(home), "PATH": os.defpath, "HIDDEN": " ".join(vendor_libraries())}
         if os.geteuid() == 0:
