@@ -11,9 +11,9 @@ void Mover::start(Move& move) {
   move.carrier = abilities_.name;
   ++runtime_.moves;
   if (move.dst.nbytes() == 0) return report_if_done(move);
-  // A small move never waits for the window, and a new one takes the next turn.
+  // A small move never waits for the window, and a new one heads the rotation.
   if (move.dst.nbytes() <= kSmallNbytes) return post_next(move);
-  move.turn_ = turns_.insert(turns_.begin(), &move);
+  join_turns(move, turns_.begin());
   fill_soon();
 }
 
@@ -25,7 +25,7 @@ void Mover::post_next(Move& move) {
   const Slice slice{&move, move.posted_, std::min({share, abilities_.slice_nbytes, total - move.posted_})};
   move.posted_ += slice.nbytes;
   leave_turns(move);
-  if (move.posted_ < total) move.turn_ = turns_.insert(turns_.end(), &move);
+  if (move.posted_ < total) join_turns(move, turns_.end());
   ++move.out_;
   ++out_;
   if (abilities_.polled && !std::exchange(polling_, true)) {
@@ -41,7 +41,7 @@ void Mover::fill_soon() {
   // Refilling at half lets one frame ask for several slices.
   if (turns_.empty() || out_ > abilities_.window / 2 || std::exchange(filling_, true)) return;
   runtime_.monitor.defer([this, keep = shared_from_this()] {
-    while (!turns_.empty() && out_ < abilities_.window) post_next(*turns_.front());
+    while (!turns_.empty() && out_ < abilities_.window) post_next(whose_turn());
     filling_ = false;
   });
 }
@@ -68,8 +68,19 @@ void Mover::stop(Move& move) {
   report_if_done(move);
 }
 
+Move& Mover::whose_turn() {
+  // Moves that share equally all end together, and late. One slice in four goes round, so that none starves.
+  return ++picks_ % 4 == 0 ? *turns_.front() : *by_bytes_left_.begin()->second;
+}
+
+void Mover::join_turns(Move& move, std::list<Move*>::iterator before) {
+  move.turn_ = {turns_.insert(before, &move), by_bytes_left_.emplace(move.dst.nbytes() - move.posted_, &move)};
+}
+
 void Mover::leave_turns(Move& move) {
-  if (move.turn_) turns_.erase(*move.turn_);
+  if (!move.turn_) return;
+  turns_.erase(move.turn_->in_rotation);
+  by_bytes_left_.erase(move.turn_->by_size);
   move.turn_.reset();
 }
 

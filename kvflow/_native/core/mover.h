@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 
 #include "core/channel.h"
 #include "core/counted.h"
@@ -50,8 +51,13 @@ class Move {
  private:
   friend class Mover;
 
+  struct Turn {
+    std::list<Move*>::iterator in_rotation;
+    std::multimap<uint64_t, Move*>::iterator by_size;
+  };
+
   std::shared_ptr<Mover> mover_;
-  std::optional<std::list<Move*>::iterator> turn_;
+  std::optional<Turn> turn_;
   uint64_t posted_ = 0;
   int out_ = 0;
   bool stopped_ = false;
@@ -63,7 +69,7 @@ struct Slice {
   uint64_t offset, nbytes;
 };
 
-// Cuts moves into slices and shares a window among them in turn. Subclasses carry the slices.
+// Cuts moves into slices and shares a window among them. Subclasses carry the slices.
 class Mover : public std::enable_shared_from_this<Mover>, Counted {
  public:
   enum class Reach {
@@ -136,11 +142,15 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   void post_next(Move& move);
   void fill_soon();
   void stop(Move& move);
+  Move& whose_turn();
+  void join_turns(Move& move, std::list<Move*>::iterator before);
   void leave_turns(Move& move);
   void report_if_done(Move& move);
 
   Abilities abilities_;
   std::list<Move*> turns_;
+  std::multimap<uint64_t, Move*> by_bytes_left_;
+  unsigned picks_ = 0;
   int out_ = 0;
   bool filling_ = false, polling_ = false;
 };

@@ -8,6 +8,8 @@ using Wide = __int128;
 // With every field below this, no product or sum of them overflows a Wide.
 constexpr int64_t kMostNbytes = int64_t{1} << 56;
 
+constexpr size_t kLeastPieceNbytes = offsetof(Piece, dims);  // On the wire.
+
 Failure invalid(std::string text) { return Failure(Code::kInvalid, std::move(text)); }
 
 Failure too_large() { return invalid("the transfer is larger than any memory"); }
@@ -39,6 +41,8 @@ void check_piece(const Piece& piece, int64_t blocks, int64_t parts, const Memory
 Pattern::Pattern(std::vector<Piece> pieces, uint32_t parts)
     : pieces_(std::move(pieces)), parts_(parts), starts_{0} {
   if (parts_ == 0) throw invalid("a strided copy is malformed");
+  starts_.reserve(pieces_.size() + 1);
+  encoded_.reserve((pieces_.size() + 1) * kLeastPieceNbytes);
   encoded_.put(parts_).put(static_cast<uint32_t>(pieces_.size()));
   for (const Piece& piece : pieces_) {
     starts_.push_back(starts_.back() + unit_nbytes(piece));
@@ -52,7 +56,9 @@ Pattern::Pattern(std::vector<Piece> pieces, uint32_t parts)
 std::shared_ptr<const Pattern> Pattern::decode(Reader& in) {
   const auto parts = in.get<uint32_t>();
   std::vector<Piece> pieces;
-  for (auto count = in.get<uint32_t>(); count > 0; --count) {
+  auto count = in.get<uint32_t>();
+  pieces.reserve(std::min<size_t>(count, in.left() / kLeastPieceNbytes));
+  for (; count > 0; --count) {
     Piece& piece = pieces.emplace_back();
     piece.tensor = in.get<uint32_t>();
     piece.rank = in.get<uint32_t>();

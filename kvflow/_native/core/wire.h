@@ -98,6 +98,7 @@ class Reader {
     return values;
   }
   std::string_view get_text() { return take(get<uint32_t>()); }
+  size_t left() const { return rest_.size(); }
   std::string_view rest() { return take(rest_.size()); }
 
  private:
