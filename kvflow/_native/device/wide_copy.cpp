@@ -56,31 +56,32 @@ void stream(CopyLines lines, char* dst, const char* src, size_t nbytes) {
   if (tail) std::memcpy(dst + nbytes - tail, src + nbytes - tail, tail);
 }
 
+void spread(CopyLines lines, Cursor& dst, Run from) {
+  while (from.nbytes > 0) {
+    const Run to = dst.next(from.nbytes);
+    stream(lines, to.at, from.at, to.nbytes);
+    from = {from.at + to.nbytes, from.nbytes - to.nbytes};
+  }
+}
+
 }  // namespace
 
 void copy_runs(Cursor& dst, Cursor& src, size_t nbytes, uint64_t total) {
   const CopyLines lines = total >= kStreamFromNbytes ? streaming_lines() : plain_lines;
-  while (nbytes > 0) {
-    Run to = dst.next(nbytes);
-    nbytes -= to.nbytes;
-    while (to.nbytes > 0) {
-      const Run from = src.next(to.nbytes);
-      stream(lines, to.at, from.at, from.nbytes);
-      to = {to.at + from.nbytes, to.nbytes - from.nbytes};
-    }
+  for (Run next = src.next(nbytes); next.nbytes > 0;) {
+    const Run from = next;
+    nbytes -= from.nbytes;
+    next = nbytes > 0 ? src.next(nbytes) : Run{};
+    // The processor foresees the rest of a run, but not where the next one begins.
+    for (size_t at = 0; at < std::min(next.nbytes, 4 * kLine); at += kLine) __builtin_prefetch(next.at + at);
+    spread(lines, dst, from);
   }
   finish_streaming();
 }
 
 void stream_runs(Cursor& dst, const Run* runs, int count) {
   const CopyLines lines = streaming_lines();
-  for (int i = 0; i < count; ++i) {
-    for (Run from = runs[i]; from.nbytes > 0;) {
-      const Run to = dst.next(from.nbytes);
-      stream(lines, to.at, from.at, to.nbytes);
-      from = {from.at + to.nbytes, from.nbytes - to.nbytes};
-    }
-  }
+  for (int i = 0; i < count; ++i) spread(lines, dst, runs[i]);
   finish_streaming();
 }
 
