@@ -62,6 +62,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
 
   uint64_t id() const { return id_; }
   const Terms& terms() const { return terms_; }
+  Plan decode_plan(Reader& in) { return Plan::decode(in, &patterns_); }
   Runtime& runtime() { return runtime_; }
   Grants& grants() { return owner_.grants(); }
   const char* transport() const { return transport_; }
@@ -127,6 +128,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   const uint64_t id_;
   const Terms terms_;
   std::optional<Channel> channel_;
+  RecentPatterns patterns_;
   const char* transport_ = "";
   std::vector<std::shared_ptr<Mover>> movers_;
   size_t adapters_ = 0;

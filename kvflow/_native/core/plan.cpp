@@ -8,8 +8,6 @@ using Wide = __int128;
 // With every field below this, no product or sum of them overflows a Wide.
 constexpr int64_t kMostNbytes = int64_t{1} << 56;
 
-constexpr size_t kLeastPieceNbytes = offsetof(Piece, dims);  // On the wire.
-
 Failure invalid(std::string text) { return Failure(Code::kInvalid, std::move(text)); }
 
 Failure too_large() { return invalid("the transfer is larger than any memory"); }
@@ -41,8 +39,6 @@ void check_piece(const Piece& piece, int64_t blocks, int64_t parts, const Memory
 Pattern::Pattern(std::vector<Piece> pieces, uint32_t parts)
     : pieces_(std::move(pieces)), parts_(parts), starts_{0} {
   if (parts_ == 0) throw invalid("a strided copy is malformed");
-  starts_.reserve(pieces_.size() + 1);
-  encoded_.reserve((pieces_.size() + 1) * kLeastPieceNbytes);
   encoded_.put(parts_).put(static_cast<uint32_t>(pieces_.size()));
   for (const Piece& piece : pieces_) {
     starts_.push_back(starts_.back() + unit_nbytes(piece));
@@ -56,9 +52,7 @@ Pattern::Pattern(std::vector<Piece> pieces, uint32_t parts)
 std::shared_ptr<const Pattern> Pattern::decode(Reader& in) {
   const auto parts = in.get<uint32_t>();
   std::vector<Piece> pieces;
-  auto count = in.get<uint32_t>();
-  pieces.reserve(std::min<size_t>(count, in.left() / kLeastPieceNbytes));
-  for (; count > 0; --count) {
+  for (auto count = in.get<uint32_t>(); count > 0; --count) {
     Piece& piece = pieces.emplace_back();
     piece.tensor = in.get<uint32_t>();
     piece.rank = in.get<uint32_t>();
@@ -69,6 +63,16 @@ std::shared_ptr<const Pattern> Pattern::decode(Reader& in) {
     for (uint32_t i = 0; i < piece.rank; ++i) piece.dims[i] = in.get<Dim>();
   }
   return std::make_shared<Pattern>(std::move(pieces), parts);
+}
+
+std::shared_ptr<const Pattern> RecentPatterns::decode(Reader& in) {
+  constexpr size_t kMostKeptNbytes = 16 << 10;
+  for (const auto& pattern : kept_) {
+    if (pattern && in.skip_if(pattern->encoded())) return pattern;
+  }
+  auto pattern = Pattern::decode(in);
+  if (pattern->encoded().size() <= kMostKeptNbytes) kept_[next_++ % std::size(kept_)] = pattern;
+  return pattern;
 }
 
 void Plan::grow(unsigned __int128 nbytes) {
@@ -148,11 +152,11 @@ void Plan::encode(Buffer& out) const {
   out.put_array(spans_);
 }
 
-Plan Plan::decode(Reader& in) {
+Plan Plan::decode(Reader& in, RecentPatterns* recent) {
   Plan plan;
   std::shared_ptr<const Pattern> pattern;
   for (auto count = in.get<uint32_t>(); count > 0; --count) {
-    if (in.get<uint8_t>() || !pattern) pattern = Pattern::decode(in);
+    if (in.get<uint8_t>() || !pattern) pattern = recent ? recent->decode(in) : Pattern::decode(in);
     plan.add(pattern, in.get_array<uint32_t>());
   }
   for (const Span& span : in.get_array<Span>()) plan.add(span);

@@ -46,6 +46,16 @@ class Pattern {
   Buffer encoded_;
 };
 
+// A peer sends the same few patterns again and again, and comparing one costs less than decoding it.
+class RecentPatterns {
+ public:
+  std::shared_ptr<const Pattern> decode(Reader& in);
+
+ private:
+  std::shared_ptr<const Pattern> kept_[4];
+  size_t next_ = 0;
+};
+
 struct Section {
   std::shared_ptr<const Pattern> pattern;
   std::vector<uint32_t> units;
@@ -77,7 +87,7 @@ class Plan {
 
   size_t encoded_nbytes() const;
   void encode(Buffer& out) const;
-  static Plan decode(Reader& in);
+  static Plan decode(Reader& in, RecentPatterns* recent = nullptr);
 
  private:
   friend class Cursor;

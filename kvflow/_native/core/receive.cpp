@@ -24,7 +24,7 @@ Receive::Receive(std::shared_ptr<Link> link, End source, std::shared_ptr<Grant> 
 
 void Receive::serve(Link& link, uint64_t id, Reader& body) {
   auto grant = link.grants().find(body.get<uint64_t>());
-  Plan plan = Plan::decode(body);
+  Plan plan = link.decode_plan(body);
   grant->check(plan, kWrite);
   const auto carriage = body.get<Carriage>();
   if (carriage == Carriage::kEnclosed) {
@@ -34,7 +34,7 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
     return link.answer(id, {}, link.transport());
   }
   End source;
-  if (carriage == Carriage::kExposed) source = {Exposure::decode(body), Plan::decode(body)};
+  if (carriage == Carriage::kExposed) source = {Exposure::decode(body), link.decode_plan(body)};
   const auto receive = std::make_shared<Receive>(link.shared_from_this(), std::move(source), std::move(grant),
                                                  std::move(plan));
   receive->pushed_ = true;

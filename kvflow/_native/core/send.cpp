@@ -21,7 +21,7 @@ Send::Send(std::shared_ptr<Link> link, std::shared_ptr<Grant> grant, Plan plan, 
 
 void Send::serve(Link& link, uint64_t id, Reader& body) {
   auto grant = link.grants().find(body.get<uint64_t>());
-  Plan plan = Plan::decode(body);
+  Plan plan = link.decode_plan(body);
   grant->check(plan, kRead);
   if (body.get<Carriage>() != Carriage::kEnclosed || plan.nbytes() > kSmallNbytes) {
     const auto send =

@@ -98,7 +98,9 @@ class Reader {
     return values;
   }
   std::string_view get_text() { return take(get<uint32_t>()); }
-  size_t left() const { return rest_.size(); }
+  bool skip_if(std::string_view bytes) {
+    return rest_.substr(0, bytes.size()) == bytes && (rest_.remove_prefix(bytes.size()), true);
+  }
   std::string_view rest() { return take(rest_.size()); }
 
  private:
