@@ -67,6 +67,11 @@ size_t Socket::splice(int pipe, size_t nbytes) {
   return moved_nbytes(::splice(pipe, nullptr, fd(), nullptr, nbytes, SPLICE_F_NONBLOCK));
 }
 
+void Socket::expect_bursts(int nbytes) {
+  // The kernel makes room for a low-water mark. SO_RCVBUF is often capped lower, and ends autotuning.
+  for (const int mark : {nbytes, 1}) setsockopt(fd(), SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
+}
+
 bool Socket::hung_up() const {
   pollfd watched{fd(), POLLRDHUP, 0};
   return ::poll(&watched, 1, 0) > 0;

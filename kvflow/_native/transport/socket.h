@@ -23,6 +23,8 @@ class Socket {
   // Only for threads that block SIGPIPE, as ours do.
   size_t splice(int pipe, size_t nbytes);
 
+  // Starts the receive buffer at a size that the kernel would take many transfers to reach.
+  void expect_bursts(int nbytes);
   bool hung_up() const;
   void close() { fd_.close(); }
 

@@ -17,6 +17,7 @@ TcpMover::TcpMover(Link& link, std::vector<Socket> sockets)
                               [this](const Status& why) { link_.close(why); }};
   try {
     for (Socket& socket : sockets) {
+      socket.expect_bursts(kSliceNbytes);
       lanes_.emplace_back(std::make_shared<Lane>(runtime_, std::move(socket), pipes_, reports))->open();
     }
   } catch (...) {
