@@ -73,6 +73,12 @@ static inline void tcp_pair(int pair[2], char** network) {
   CHECK(!connect(pair[0] = tcp_socket(), (void*)&at, size));
   CHECK((pair[1] = accept(listener, NULL, NULL)) >= 0);
   CHECK(!setsockopt(pair[1], SOL_SOCKET, SO_ZEROCOPY, &on, sizeof on));
+  // As kvflow does: a low-water mark grows the receive buffer, and leaves autotuning on.
+  int burst = 4 << 20;
+  for (int end = 0; end < 2; end++) {
+    CHECK(!setsockopt(pair[end], SOL_SOCKET, SO_RCVLOWAT, &burst, sizeof burst));
+    CHECK(!setsockopt(pair[end], SOL_SOCKET, SO_RCVLOWAT, &on, sizeof on));
+  }
   close(listener);
 }
 

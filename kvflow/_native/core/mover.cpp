@@ -74,7 +74,8 @@ Move& Mover::whose_turn() {
 }
 
 void Mover::join_turns(Move& move, std::list<Move*>::iterator before) {
-  move.turn_ = {turns_.insert(before, &move), by_bytes_left_.emplace(move.dst.nbytes() - move.posted_, &move)};
+  move.turn_ = {turns_.insert(before, &move),
+                by_bytes_left_.emplace(move.dst.nbytes() - move.posted_, &move)};
 }
 
 void Mover::leave_turns(Move& move) {
