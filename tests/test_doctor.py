@@ -12,7 +12,6 @@ from support import any_transport, eventually, rdma_only, require, standin
 
 import kvflow
 from kvflow.cli.doctor import link, npu, transports
-from kvflow.cli.doctor.host import cpu_quota
 from kvflow.control.address import parse_address
 
 PR_SET_THP_DISABLE = 41
@@ -91,26 +90,6 @@ def test_the_advice_follows_the_ptrace_scope(scope, advice, tmp_path, monkeypatc
     (tmp_path / "scope").write_text(scope + "\n")
     monkeypatch.setattr(transports, "_YAMA", tmp_path / "scope")
     assert advice in transports._why_unreadable()
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/pod/app", {"pod/app/cpu.max": "max 100000", "pod/cpu.max": "150000 100000"}, 1.5),
-        ("0::/elsewhere", {"cpu.max": "50000 100000"}, 0.5),
-        (
-            "3:cpu,cpuacct:/",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "200", "cpu,cpuacct/cpu.cfs_period_us": "100"},
-            2,
-        ),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, None),
-    ],
-)
-def test_the_quota_is_the_least_above_the_process(membership, files, cores, tmp_path):
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cpu_quota(tmp_path / "membership", tmp_path) == cores
 
 
 @pytest.mark.standin

@@ -3,9 +3,9 @@
 import contextlib
 import mmap
 import os
-from pathlib import Path
 
 import kvflow
+from kvflow._cores import usable_cores
 
 from .finding import Finding
 from .kernel import field, setting
@@ -73,28 +73,10 @@ def _shared_is_huge() -> bool:
 
 
 def _cores() -> Finding:
-    usable, quota, workers = len(os.sched_getaffinity(0)), cpu_quota(), kvflow.Engine()._settings.workers
+    usable, workers = usable_cores(), kvflow.Engine()._settings.workers
     notes = []
-    if quota is not None and quota < workers:
-        notes.append(
-            f"the cgroup's quota is {quota:g} cores, so workers will be throttled in mid-transfer; "
-            "raise it, or pin the process to that many with a cpuset or `taskset`"
-        )
+    if usable < (allowed := len(os.sched_getaffinity(0))):
+        notes.append(f"the process may run on {allowed}, but its cgroup's CPU quota is lower")
     if usable == 1:
         notes.append("transfers and the application take turns on it; allow this process a second core")
     return Finding.working("cores", f"{usable} of {os.cpu_count()} usable; worker threads: {workers}", notes)
-
-
-def cpu_quota(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> float | None:
-    """In cores: the least of this process's cgroup and those above it, in version 1 or 2."""
-    quotas = []
-    for line in setting(membership).splitlines():
-        _, controllers, path = line.split(":", 2)
-        own = Path(path.lstrip("/"))
-        for level in own, *own.parents:
-            group = Path(root, controllers, level)
-            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            match " ".join(setting(group / name) for name in names).split():
-                case [allowed, period] if allowed.isdecimal():
-                    quotas.append(int(allowed) / int(period))
-    return min(quotas, default=None)
