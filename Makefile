@@ -3,8 +3,7 @@
 PYTHON ?= python3
 NATIVE := $(wildcard kvflow/_native/*.p[yx][xid] kvflow/_native/*/*.h kvflow/_native/*/*.cpp)
 BUILD := pyproject.toml setup.cfg $(NATIVE)
-CPP := $(wildcard kvflow/_native/*/*.h kvflow/_native/*/*.cpp tests/native/*.h tests/native/*.cpp) \
-	$(wildcard tests/npu/standin/*.h tests/npu/standin/*.cpp) benchmarks/workloads/requests.cpp
+CPP := $(filter-out %/binding.cpp,$(shell find benchmarks kvflow tests -name '*.[ch]' -o -name '*.cpp'))
 # Tests spend much of their time waiting, so even two cores have room for three.
 SIDE_BY_SIDE := --numprocesses 3 --dist worksteal
 # The emulated guest needs the cores to itself.
@@ -13,6 +12,7 @@ GUEST := tests/rdma/test_guest.py
 TESTS ?= $(filter-out %benchmarks.py %docs.py %examples.py,$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-all test-heavy test-wheel test-installs test-python test-oldest test-rdma test-chaos test-mutants test-vllm test-vllm-slow lint format bench
+.PHONY: test-sanitizers test-sanitizers-all fuzz
 
 demo: .venv-demo/ready
 	.venv-demo/bin/kvflow demo
@@ -20,7 +20,7 @@ demo: .venv-demo/ready
 test: .venv/ready
 	.venv/bin/python -m pytest $(SIDE_BY_SIDE)
 
-test-all: test test-heavy test-wheel test-vllm
+test-all: test test-heavy test-sanitizers test-wheel test-vllm
 
 test-heavy: .venv/ready
 	.venv/bin/python -m pytest -m heavy $(SIDE_BY_SIDE) --ignore $(GUEST) --ignore tests/packaging
@@ -42,6 +42,16 @@ test-python:
 
 test-oldest: PINS = $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)".*/\1==\2/p' pyproject.toml)
 test-oldest: test-python
+
+test-sanitizers: .venv/ready
+	PYTHONPATH=tests .venv/bin/python -m sanitizers --brief
+
+test-sanitizers-all: .venv/ready
+	PYTHONPATH=tests .venv/bin/python -m sanitizers
+
+fuzz: FUZZ_SECONDS ?= 600
+fuzz: .venv/ready
+	PYTHONPATH=tests .venv/bin/python -m fuzz --seconds $(FUZZ_SECONDS) $(TARGETS)
 
 test-rdma: .venv/ready
 	tests/rdma/vm --mem 6144 --timeout 0 .venv/bin/python -m pytest --rdma --timeout 900

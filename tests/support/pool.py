@@ -1,5 +1,7 @@
 """Paged caches whose every word says where it came from."""
 
+import contextlib
+import ctypes
 import zlib
 
 import numpy as np
@@ -9,6 +11,22 @@ from .memory import new_memory
 # Seeds: the test's own process, its child, and blocks that have gone to another request.
 NEAR, FAR, REUSED = 1, 2, 3
 TORN = "torn"
+
+_PROCESS = ctypes.CDLL(None)
+
+
+@contextlib.contextmanager
+def racing_on_purpose():
+    """Have ThreadSanitizer, if it is loaded, overlook what this thread touches meanwhile."""
+    if not hasattr(_PROCESS, "__tsan_init"):
+        yield
+        return
+    _PROCESS.AnnotateIgnoreReadsBegin(None, 0)
+    try:
+        yield
+    finally:
+        _PROCESS.AnnotateIgnoreReadsEnd(None, 0)
+
 
 GUARD_WORDS = 512
 GUARD = 0xA5A5_A5A5_A5A5_A5A5
@@ -77,6 +95,7 @@ class Pool:
             found[block] = (first[0], first[2]) if whole else TORN
         return found
 
+    @racing_on_purpose()
     def touched(self):
         """Whether anything has begun to land. Quick enough to catch a transfer in flight."""
         firsts = (self.memory.download(layer[:, 0]) for layer in self._words)

@@ -1,0 +1,1 @@
+"""Fuzzers for every parser of kvflow's own; docs/testing.md describes them."""

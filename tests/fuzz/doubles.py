@@ -1,0 +1,65 @@
+"""Stands where the other end of a connection would, and says what the fuzzer chose."""
+
+import asyncio
+import contextlib
+import socket
+from unittest import mock
+
+import msgpack
+
+from kvflow.control import handshake
+from kvflow.control.connection import Connection
+
+SECRET = b"a secret"
+NONCE = bytes(32)
+
+
+class _Socket(socket.socket):
+    def setsockopt(self, *_):
+        pass  # A socket pair has no TCP options.
+
+
+def opening(statement, *, dialing):
+    """What an end that knows the secret says first. `fixed_nonces` lets it know the other's nonce."""
+    proofs = handshake.Proofs(SECRET, dialing=dialing)
+    proofs.nonce = NONCE
+    proofs.challenge(NONCE)
+    return handshake.preamble() + frames([0, NONCE], [0, proofs.sign(statement)])
+
+
+def frames(*values):
+    return b"".join(map(handshake.frame, values))
+
+
+def fixed_nonces():
+    return mock.patch.object(handshake, "secrets", mock.Mock(token_bytes=bytes))
+
+
+@contextlib.contextmanager
+def hearing(data):
+    """A connection whose other end has sent `data`, and will send no more."""
+    ours, theirs = socket.socketpair()
+    with theirs, Connection(_Socket(fileno=ours.detach())) as connection:
+        theirs.send(data, socket.MSG_DONTWAIT)
+        theirs.shutdown(socket.SHUT_WR)
+        yield connection
+
+
+@contextlib.contextmanager
+def answering(peer, answers):
+    """Have the peer give these answers to queries in turn, and then nil."""
+    answers = iter(answers)
+
+    async def call(*_):
+        return msgpack.packb(next(answers, None))
+
+    peer._call = call
+    try:
+        yield
+    finally:
+        del peer._call
+
+
+async def turns(count=2):
+    for _ in range(count):
+        await asyncio.sleep(0)

@@ -1,0 +1,183 @@
+// A real core with grants and leases, linked to a peer whose every byte the fuzzer chooses.
+#pragma once
+
+#include <sanitizer/asan_interface.h>
+
+#include "../native/rig.h"
+#include "handoff/reservation.h"
+#include "transport/ring.h"
+
+namespace kvflow::testing {
+
+constexpr uint64_t kBlocks = 4, kBlockNbytes = 64, kCacheNbytes = kBlocks * kBlockNbytes;
+// Above the size that travels inside a frame.
+constexpr uint64_t kRegionNbytes = 80 << 10;
+constexpr Box kWhole{0, uint64_t{1} << 32, 0, 8};
+
+// In the order in which they are made. Each lease's own grant follows.
+enum GrantId : uint64_t { kRegion = 1, kWritable, kReadable, kPrivateOne, kOffered, kReserved };
+constexpr uint64_t kOffer = 7 | uint64_t{1} << 62, kReservation = kOffer + 1;
+
+inline std::string cargo(Box box, const std::vector<uint64_t>& layers, uint32_t replica = 0) {
+  return std::string(
+      Buffer().put(uint32_t{1}).put(uint64_t{1}).put(replica).put(box).put_array(layers).view());
+}
+
+// Each tensor is an allocation of its own, so that the sanitizer sees a byte beside it being touched.
+class Registration {
+ public:
+  Registration(Core& core, GrantId id, size_t count, size_t nbytes, uint8_t access, bool written)
+      : tensors_(count, std::vector<char>(nbytes, kUntouched)), written_(written) {
+    std::vector<Tensor> tensors;
+    for (auto& bytes : tensors_) tensors.push_back({uint64_t(bytes.data()), 0, int64_t(nbytes), {}});
+    CHECK(core.grant(kBlocks, tensors, access, "a layout").grant == id);
+  }
+
+  void forbid() {
+    for (auto& bytes : tensors_) ASAN_POISON_MEMORY_REGION(bytes.data(), bytes.size());
+  }
+
+  // The kernel's writes pass the sanitizer by.
+  ~Registration() {
+    for (auto& bytes : tensors_) {
+      ASAN_UNPOISON_MEMORY_REGION(bytes.data(), bytes.size());
+      CHECK(written_ || bytes == std::vector<char>(bytes.size(), kUntouched));
+    }
+  }
+
+ private:
+  static constexpr char kUntouched = 0x5a;
+
+  std::vector<std::vector<char>> tensors_;
+  bool written_;
+};
+
+// The peer's end of the link, and memory of its own for a `local` reader to find.
+struct FarEnd {
+  Monitor monitor;
+  Poller poller{monitor};
+  Witnesses witnesses;
+  Segment shared{kRegionNbytes};
+  std::vector<char> ordinary = std::vector<char>(kRegionNbytes);
+  SocketPair lane;
+  std::optional<Channel> channel;
+};
+
+class Stage {
+ public:
+  Stage(bool local, bool dialed) {
+    add(kRegion, 1, kRegionNbytes, kRead | kWrite, true);
+    add(kWritable, 2, kCacheNbytes, kRead | kWrite, true);
+    add(kReadable, 2, kCacheNbytes, kRead, false);
+    add(kPrivateOne, 2, kCacheNbytes, kPrivate, false).forbid();
+    add(kOffered, 2, kCacheNbytes, kPrivate, false);
+    add(kReserved, 2, kCacheNbytes, kPrivate, true);
+    issue("offer", false);
+    issue("slot", true);
+    far.witnesses.open(1);
+    link = connect(local, {dialed, kNever, kNever});
+  }
+
+  // Every operation must end, and only once.
+  ~Stage() {
+    core.stop();
+    collect();
+    CHECK(pending.empty());
+  }
+
+  void issue(const std::string& key, bool reservation) {
+    const Lease::Part part{reservation ? kReserved : kOffered, {1, 2}, "a note"};
+    track(core.lease(key, {part}, reservation ? cargo(kWhole, {1, 2}) : "", kNever, {}));
+  }
+
+  // From its end, any touch of the memory is a fault.
+  void revoke(uint64_t grant) {
+    if (!registrations_.count(grant)) return;
+    const Event fence = core.revoke(grant);
+    track(fence);
+    while (pending.count(fence.id)) wait_for_worker();
+    registrations_.at(grant).forbid();
+  }
+
+  void track(const Event& submitted) {
+    submitted.kind == Event::Kind::kEnded ? note(submitted.status) : void(pending.insert(submitted.id));
+  }
+
+  void note(const Status& status) {
+    if (refusal.ok()) refusal = status;
+  }
+
+  // Has the core hear what was sent, on this thread.
+  void settle() {
+    core.link_is_open(link);
+    collect();
+    hear();
+  }
+
+  // Returns once the one worker has done what was ready for it.
+  void wait_for_worker() {
+    const Event turn = core.add_service([](Runtime&, Grants&) { return nullptr; });
+    for (track(turn); pending.count(turn.id); collect()) {
+      pollfd readable{core.events().fd(), POLLIN, 0};
+      ::poll(&readable, 1, -1);
+    }
+  }
+
+  FarEnd far;
+  Status refusal;
+  std::set<uint64_t> pending;
+
+ private:
+  std::map<uint64_t, Registration> registrations_;
+
+ public:
+  Core core{1};
+  uint64_t link = 0;
+
+ private:
+  Registration& add(GrantId id, size_t count, size_t nbytes, uint8_t access, bool written) {
+    return registrations_.try_emplace(id, core, id, count, nbytes, access, written).first->second;
+  }
+
+  uint64_t connect(bool local, Link::Terms terms) {
+    SocketPair control;
+    Socket socket(std::move(control.far));
+    if (!local) {
+      far.channel.emplace(std::make_unique<SocketStream>(far.poller, std::move(socket)));
+      return wire_link(core, terms, control.near.get(), {far.lane.near.get()}, nullptr);
+    }
+    Neighbour ours(core.witnesses()), theirs(far.witnesses.name());
+    ours.probe(theirs.card());
+    theirs.probe(ours.card());
+    CHECK(ours.mappable() && theirs.mappable());
+    far.channel.emplace(std::make_unique<RingStream>(
+        far.poller, std::move(socket), std::move(theirs.own_ring), std::move(theirs.their_ring)));
+    return wire_link(core, terms, control.near.get(), {far.lane.near.get()}, &ours);
+  }
+
+  void collect() {
+    for (const Event& event : core.events().take()) {
+      if (event.kind == Event::Kind::kEnded) {
+        CHECK(pending.erase(event.id));
+        note(event.status);
+      }
+      if (event.kind == Event::Kind::kMessage) core.collected(event.payload.size());
+      if (event.kind == Event::Kind::kQuery) core.answer(event.link, event.id, {}, event.payload);
+    }
+  }
+
+  // Whatever it was told, the core says nothing malformed itself.
+  void hear() {
+    const Status status = attempt([&] {
+      far.channel->receive([&](Frame type, uint64_t, Reader& body) {
+        CHECK(type <= Frame::kBye);
+        if (type != Frame::kEnd && type != Frame::kBye) return;
+        const Status said = get_status(body);
+        if (said.text != Link::unlinked().text) note(said);
+      });
+    });
+    CHECK(status.code != Code::kProtocol);
+  }
+};
+
+}  // namespace kvflow::testing

@@ -1,0 +1,1 @@
+"""Runs the Python suites on an extension that is built with sanitizers; docs/testing.md describes it."""

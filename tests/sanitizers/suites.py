@@ -1,0 +1,30 @@
+"""Which tests run under the sanitizers. Those that measure time or memory, or set a cap on it, cannot."""
+
+SUITES = [
+    *(f"test_{name}" for name in ("transfers", "regions", "failures", "offers", "reservations", "forgeries")),
+    *(f"test_{name}" for name in ("fences", "fork", "links", "messages", "registrations", "resharding")),
+    *(f"test_{name}" for name in ("blocking", "layouts", "strangers", "handoff_interleavings")),
+    *(f"npu/test_{name}" for name in ("faults", "imports", "ordering", "paths", "registration")),
+    *(f"store/test_{name}" for name in ("store", "fleet")),
+]
+# These move 128 MiB or make thousands of calls. The C++ tests cancel and revoke at full speed too.
+SLOW = ["full_speed", "midway", "cancelled_copy", "handoff_interleavings", "test_fleet"]
+
+
+def arguments_for(name, *, brief):
+    # ThreadSanitizer cannot follow a fork of a process that has threads.
+    files = [f"tests/{suite}.py" for suite in SUITES if (name, suite) != ("thread", "test_fork")]
+    if not brief:
+        return ["-m", "not torch", "--timeout=900", *files]
+    # One loop is enough, since no native code depends on it.
+    cases = " and not ".join(["uvloop", *SLOW])
+    return [
+        "-m",
+        "not heavy and not torch",
+        "-k",
+        cases,
+        "-p",
+        "sanitizers.sampling",
+        f"--sample={name}",
+        *files,
+    ]
