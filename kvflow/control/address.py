@@ -1,11 +1,12 @@
 """Network addresses, as people type them."""
 
-import asyncio
 import ipaddress
 import re
 import socket
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._threads import in_thread
 from ..errors import InvalidArgumentError
 
 AddressLike = str | tuple[str, int]
@@ -92,8 +93,17 @@ async def resolve(address: Address) -> list[tuple[socket.AddressFamily, Any]]:
         # A number needs no resolver, and so no thread.
         found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     else:
-        found = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
+        found = await in_thread("kvflow-resolve", lambda: _look_up(address))
     return [(family, where) for family, _, _, _, where in found]
+
+
+def _look_up(address: Address) -> Sequence[tuple[socket.AddressFamily, Any, int, str, Any]]:
+    try:
+        return socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        # A resolver with no descriptor left says that the name is unknown. This raises the true cause.
+        socket.socket().close()
+        raise
 
 
 def outward_host(wildcard: str) -> str:

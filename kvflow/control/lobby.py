@@ -8,7 +8,7 @@ from typing import Any
 
 from .._log import Throttle
 from .._time import deadline
-from ..errors import DeadlineError, KVFlowError, PeerLostError
+from ..errors import CapacityError, DeadlineError, KVFlowError, PeerLostError
 from .connection import Connection
 from .handshake import fields
 
@@ -52,6 +52,7 @@ class Lobby:
 
     def close(self) -> None:
         """Drop every connection, attended or not."""
+        self._tasks -= {task for task in self._tasks if task.get_loop().is_closed()}  # They cannot be woken.
         for task in self._tasks:
             task.cancel()
 
@@ -84,3 +85,5 @@ class Lobby:
             # The dialer has its own deadline, and tries again after a plain close.
             if not isinstance(error, TimeoutError):
                 connection.refuse(error)
+        except MemoryError:
+            connection.refuse(CapacityError("it ran out of memory"))

@@ -10,6 +10,7 @@ import msgpack
 from msgspec import Meta
 
 from .._shapes import Count, Shape, Whole
+from .._sizes import at_most
 from ..errors import InvalidArgumentError
 from .layout import OPAQUE, LayerKey, LayerKeys, Layout, Part, Shard, name_dimensions, parse_axes
 from .tensors import Tensor, tensor_of
@@ -19,6 +20,9 @@ _Blocks = Annotated[int, Meta(ge=0, lt=1 << 32)]
 _ENCODED = Shape(
     "a cache's description", tuple[Any, _Blocks, list[tuple[Count, list[Whole]]], list[tuple[Count, Count]]]
 )
+
+_MOST_LAYERS = 1 << 16
+_MOST_BLOCKS = (1 << 32) - 1
 
 
 class Axis(NamedTuple):
@@ -132,7 +136,7 @@ def layer_key(key: object) -> LayerKey:
 def layer_keys(layers: Iterable[LayerKey]) -> LayerKeys:
     if isinstance(layers, str) or not isinstance(layers, Iterable):
         raise InvalidArgumentError(f"layers are chosen by a list of their names or numbers, not {layers!r}")
-    return tuple(map(layer_key, layers))
+    return tuple(map(layer_key, at_most(_MOST_LAYERS, layers, "layers")))
 
 
 def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geometry, list[Tensor]]:
@@ -147,7 +151,8 @@ def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geome
     tensors: list[Tensor] = []
     described = []
     block_counts: dict[int, LayerKey] = {}
-    for key, layer in layers.items() if isinstance(layers, Mapping) else enumerate(layers):
+    keyed = layers.items() if isinstance(layers, Mapping) else enumerate(layers)
+    for key, layer in at_most(_MOST_LAYERS, keyed, "layers"):
         members: Sequence[object] = layer if isinstance(layer, tuple | list) else [layer]
         parts = []
         try:
@@ -167,7 +172,7 @@ def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geome
         counts = ", ".join(f"{count} in layer {key!r}" for count, key in block_counts.items())
         raise InvalidArgumentError(f"all tensors must have the same number of blocks, but there are {counts}")
     (blocks,) = block_counts
-    if blocks >= 1 << 32:
+    if blocks > _MOST_BLOCKS:
         raise InvalidArgumentError(f"a cache has fewer than 2**32 blocks, not {blocks:,}")
     layout = Layout(" ".join(names), shard, tag, tuple(described))
     placements = [(tensor.dtype.nbytes, tensor.strides) for tensor in tensors]

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 from .._native import Grant
 from .._sizes import nbytes_of
+from .._threads import in_thread
 from .._time import deadline, seconds, timeout_or
 from ..engine.engine import Engine, Integers, Stream
 from ..engine.settings import check_name
@@ -33,6 +34,7 @@ T = TypeVar("T")
 Pending = Coroutine[Any, Any, T]
 
 _PREFIX = "store/"
+_MOST_KEYS_TIMES_LAYOUTS = 1 << 20
 
 
 class Store:
@@ -86,7 +88,8 @@ class Store:
         try:
             if self._capacity:
                 # Committing gigabytes takes seconds.
-                self._node = Node(parts, await asyncio.to_thread(empty, self._capacity, "uint8"))
+                memory = await in_thread("kvflow-allocate", lambda: empty(self._capacity, "uint8"))
+                self._node = Node(parts, memory)
             async with deadline(limit, lambda: "joining the store"):
                 self._stop_watching = await parts.membership.watch(_PREFIX, self._members_changed)
                 if self._node:
@@ -100,6 +103,8 @@ class Store:
         self._client = self._node = self._stop_watching = None
         if client:
             self._sheet.probes.remove(self._readings)
+        if client and client.parts.operations.orphaned:
+            return  # Closing the engine lets go of the rest.
         if stop_watching:
             stop_watching()
         if client and node:
@@ -281,8 +286,10 @@ class Store:
             else [each if isinstance(each, Layout) else Layout.parse(each) for each in layouts]
         )
         checked = encoded(keys)
-        if len(checked) * len(scopes) > 1 << 20:
-            raise InvalidArgumentError("one call takes at most 1,048,576 keys times layouts")
+        if len(checked) * len(scopes) > _MOST_KEYS_TIMES_LAYOUTS:
+            raise InvalidArgumentError(
+                f"one call takes at most {_MOST_KEYS_TIMES_LAYOUTS:,} keys times layouts"
+            )
         every = [b""] * (len(checked) * len(scopes))
         for at, scope in enumerate(scopes):
             every[at :: len(scopes)] = digests(self._namespace, scope, checked)
