@@ -20,7 +20,8 @@ class Watch:
     Its clock stands still while the process is stopped, so that a frozen one is not blamed for a hang.
     """
 
-    def __init__(self):
+    def __init__(self, pace):
+        self._patience = PATIENCE * pace
         self.now = self.longest_overrun = 0.0
         self.tasks = set()
         self.failure = asyncio.get_running_loop().create_future()
@@ -38,7 +39,7 @@ class Watch:
 
     @contextlib.contextmanager
     def bound(self, what, seconds=0):
-        """What is inside has `seconds`, and hangs if it takes PATIENCE more."""
+        """What is inside has `seconds`, and hangs if it takes far longer."""
         self._bounds[key := object()] = self.now + seconds, what
         try:
             yield
@@ -47,7 +48,7 @@ class Watch:
 
     async def until_none(self, kind, leftovers):
         """Wait for `await leftovers()` to be empty. What stays is a finding of that kind."""
-        limit = self.now + PATIENCE
+        limit = self.now + self._patience
         while left := await leftovers():
             if self.now > limit:
                 raise Finding(f"{kind}: {left}")
@@ -74,5 +75,5 @@ class Watch:
             await asyncio.sleep(_TICK)
             self.now += min(time.monotonic() - before, 5 * _TICK)
             for due, what in self._bounds.values():
-                if self.now > due + PATIENCE:
-                    self.report(Finding(f"hang: {what} has outlived its deadline by {PATIENCE} s"))
+                if self.now > due + self._patience:
+                    self.report(Finding(f"hang: {what} has outlived its deadline by {self._patience} s"))

@@ -73,13 +73,13 @@ class Fleet:
                 break
         await child.close()
 
-    async def tell(self, name, function, *arguments):
-        """Run `function(member, *arguments)` in a member's process."""
-        with self._watch.bound(f"the event loop of {name}", 10 * self.path.pace):
-            return await self.children[name].run(lambda side: function(side.member, *arguments))
+    async def tell(self, name, function, seconds=10):
+        """Run `function(member)` in a member's process."""
+        with self._watch.bound(f"the event loop of {name}", seconds * self.path.pace):
+            return await self.children[name].run(lambda side: function(side.member))
 
-    async def tell_all(self, function):
-        results = await asyncio.gather(*(self.tell(name, function) for name in self.path.members))
+    async def tell_all(self, function, **limit):
+        results = await asyncio.gather(*(self.tell(name, function, **limit) for name in self.path.members))
         return dict(zip(self.path.members, results, strict=True))
 
     async def collect(self, name):

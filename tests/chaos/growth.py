@@ -1,10 +1,21 @@
 """Judges the memory of the processes that live for the whole run."""
 
 from .findings import Finding
+from .paths import PREFILLS, survives
 
 # Until then, allocators' arenas and staging buffers are still being touched for the first time.
-_WARM_AFTER_TRANSFERS = 100_000
+WARM_AFTER_TRANSFERS = 100_000
 _MOST_NBYTES_COLD, _MOST_NBYTES_WARM = 32 << 20, 2 << 20
+_ENDED_KEYS = 65_536
+
+
+async def fill_ended_keys(member):
+    """An engine remembers this many. Its way up to that stated limit would look like a leak."""
+    if survives(member.name) and member.pools:
+        issue = member.engine.offer if member.name in PREFILLS else member.engine.reserve
+        selection = member.pools["small"].cache.select(range(4))
+        for _ in range(_ENDED_KEYS):
+            await issue(selection).revoke()
 
 
 class Growth:
@@ -18,5 +29,5 @@ class Growth:
             grown = footprint.memory_nbytes - self._baselines.setdefault(name, footprint).memory_nbytes
             if grown > (_MOST_NBYTES_WARM if self._warm else _MOST_NBYTES_COLD):
                 raise Finding(f"growth: {name} has gained {grown / 2**20:.1f} MiB")
-        if not self._warm and transfers >= _WARM_AFTER_TRANSFERS:
+        if not self._warm and transfers >= WARM_AFTER_TRANSFERS:
             self._baselines, self._warm = dict(footprints), True

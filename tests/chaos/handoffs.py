@@ -62,6 +62,6 @@ async def deliver(member, peer, pool, count, label, ticket):
 
 
 async def _declined(member, ticket):
-    if declining := member.rng.random() < 0.04:
+    if declining := next(member.tickets) % 25 == 1:
         await member.calls.make("decline", None, member.engine.decline, ticket)
     return declining

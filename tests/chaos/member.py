@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import random
 import time
@@ -38,11 +39,12 @@ class Member:
     def __init__(self, name, path, seed):
         self.name, self.path = name, path
         self.rng = random.Random(f"{seed} {name}")
-        self.watch = Watch()
+        self.watch = Watch(path.pace)
         self.tally = Counter()
         self.calls = Calls(self.watch, self.rng, self.tally, path)
         self.pools = {}
         self.loans = {}
+        self.tickets = itertools.count()  # Those that peers have sent it.
         self.heard_from = set()
         self.serving = self._loading = False
         self._drivers = []
@@ -65,7 +67,7 @@ class Member:
             liveness=LIVENESS * self.path.pace,
         ).start()
         is_node = self.name in STORES
-        self.store = await kvflow.Store(self.engine, capacity=storing.CAPACITY if is_node else 0).start()
+        self.store = await kvflow.Store(self.engine, capacity=self.path.capacity if is_node else 0).start()
         if not is_node:
             self.pools = {size: Blocks(self.engine, size, outfit.memory) for size in self.path.sizes}
         self.idle_grants = self.engine.stats()["grants"]

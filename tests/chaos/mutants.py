@@ -25,14 +25,15 @@ class Mutant(NamedTuple):
     finding: str
 
 
-def python_stub(file, function, path, finding):
-    """The function returns at once."""
-    return Mutant(file, rf"(?s)( +)(?:async )?def {function}\(.*?:\n", r"\g<0>\1    return\n", path, finding)
-
-
 MUTANTS = {
     # A cancelled call returns while its transfer goes on.
-    "cancel-fence": python_stub("engine/operations.py", "fence", "tcp", "late write"),
+    "cancel-fence": Mutant(
+        "engine/operations.py",
+        r"(?s)(async def finish\(.*?await )(self\.wait\([^\n]*\))",
+        r"\1asyncio.shield(\2)",
+        "tcp",
+        "late write",
+    ),
     # A reservation ends, or memory is unregistered, while a push is landing there.
     "grant-fence": Mutant(
         "_native/core/receive.cpp", r"\bhold_\.take\(", r"if (false) \g<0>", "tcp", "late write"
@@ -50,7 +51,9 @@ MUTANTS = {
         "_native/core/receive.cpp", r"\bhave_all_\s*=\s*true;", "return succeed();", "tcp", "wrong bytes"
     ),
     # A store node keeps the room of a put that failed.
-    "store-room": python_stub("store/node.py", "_free", "tcp", "leak"),
+    "store-room": Mutant(
+        "store/node.py", r"(?s)( +)def _free\(.*?:\n", r"\g<0>\1    return\n", "tcp", "leak"
+    ),
     # An offer or a reservation never expires.
     "expiry": Mutant(
         "_native/core/core.cpp",

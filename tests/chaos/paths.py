@@ -23,6 +23,7 @@ class Path(NamedTuple):
     transports: list[str]  # Those that must carry bytes.
     sizes: tuple[str, ...] = ("small", "medium", "large")
     members: tuple[str, ...] = (*PREFILLS, *DECODES, *STORES)
+    capacity: str = "2MiB"  # Of each store node.
     pace: int = 1  # Stretches every time.
     partitions: bool = True
 
@@ -64,6 +65,7 @@ PATHS = {
         ["rdma"],
         sizes=("small", "medium"),
         members=("prefill-0", "decode-0", "decode-1", "store-0"),
+        capacity="256KiB",
         pace=3,
         partitions=False,
     ),

@@ -6,7 +6,7 @@ from . import coverage, rest, storing
 from .faults import Faults
 from .findings import Finding, Watch
 from .fleet import Fleet
-from .growth import Growth
+from .growth import WARM_AFTER_TRANSFERS, Growth, fill_ended_keys
 from .member import Member
 from .paths import STORES, survives
 
@@ -18,7 +18,7 @@ _LEAST_TRANSFERS_PER_FAULT = 100
 class Run:
     def __init__(self, path, seed):
         self._path = path
-        self._watch = Watch()
+        self._watch = Watch(path.pace)
         self._fleet = Fleet(path, seed, self._watch)
         self._faults = Faults(self._fleet, seed, self._watch)
         self._growth = Growth()
@@ -36,6 +36,8 @@ class Run:
         fleet = self._fleet
         await fleet.start(fleet.names[0])
         await asyncio.gather(*map(fleet.start, self._path.members))
+        if transfers >= WARM_AFTER_TRANSFERS:
+            await fleet.tell_all(fill_ended_keys, seconds=120)
         for number in range(1, rounds + 1):
             await fleet.tell_all(Member.begin_load)
             await self._storm(transfers * number // rounds, faults * number // rounds, number == rounds)
@@ -50,8 +52,11 @@ class Run:
             unseen = coverage.missing(self._path, self.tally) if last else []
             return [(name, count) for name, count in short.items() if count > 0] + unseen
 
-        before, since = None, self._watch.now
+        before, since, told = None, self._watch.now, self._watch.now
         while left := lacking():
+            if self._watch.now > told + 30:
+                told = self._watch.now
+                print(f"  after {told:.0f} s, the round lacks {left}", flush=True)
             if left != before:
                 before, since = left, self._watch.now
             elif self._watch.now - since > _LONGEST_STANDSTILL * self._path.pace:

@@ -2,8 +2,6 @@
 
 from .blocks import SIZES
 
-CAPACITY = "2MiB"
-
 
 def _keys(first, count):
     return [str(label) for label in range(first, first + count)]
