@@ -15,7 +15,9 @@ from ..errors import InvalidArgumentError
 from .layout import OPAQUE, LayerKey, LayerKeys, Layout, Part, Shard, name_dimensions, parse_axes
 from .tensors import Tensor, tensor_of
 
-_MOST_AXIS_SIZES = {"kv": 4096, "token": 1 << 31}
+_MOST_KV = 4096
+_MOST_TOKENS = 1 << 31
+_MOST_AXIS_SIZES = {"kv": _MOST_KV, "token": _MOST_TOKENS}
 _Blocks = Annotated[int, Meta(ge=0, lt=1 << 32)]
 _ENCODED = Shape(
     "a cache's description", tuple[Any, _Blocks, list[tuple[Count, list[Whole]]], list[tuple[Count, Count]]]
