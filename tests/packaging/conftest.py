@@ -49,7 +49,8 @@ class User:
             private = ["unshare", "--map-root-user", "--mount"]
             become = ["unshare", f"--map-user={os.getuid()}", f"--map-group={os.getgid()}"]
         os.chown(home, *self._ids)
-        self._prefix = [*private, "sh", "-ec", HIDE, "sh", *become]
+        # The first program after the change is still looked up with root's rights, so that is only `env`.
+        self._prefix = [*private, "sh", "-ec", HIDE, "sh", *become, "env"]
         require(self._succeeds("true"), "private mount namespaces are not allowed")
 
     def run(self, *command):
