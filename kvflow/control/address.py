@@ -3,7 +3,6 @@
 import ipaddress
 import re
 import socket
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._threads import in_thread
@@ -97,7 +96,7 @@ async def resolve(address: Address) -> list[tuple[socket.AddressFamily, Any]]:
     return [(family, where) for family, _, _, _, where in found]
 
 
-def _look_up(address: Address) -> Sequence[tuple[socket.AddressFamily, Any, int, str, Any]]:
+def _look_up(address: Address) -> list[Any]:
     try:
         return socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
     except socket.gaierror:
