@@ -8,7 +8,7 @@ SUITES = [
     *(f"store/test_{name}" for name in ("store", "fleet")),
 ]
 # These move 128 MiB or make thousands of calls. The C++ tests cancel and revoke at full speed too.
-SLOW = ["full_speed", "midway", "cancelled_copy", "handoff_interleavings", "test_fleet"]
+SLOW = ["full_speed", "midway", "cancelled_copy", "thousand", "paged_workload", "interleavings", "test_fleet"]
 
 
 def arguments_for(name, *, brief):
