@@ -14,7 +14,8 @@ from .._log import Throttle
 from ..metrics import Sheet
 from . import fanout
 from .answers import DONE, Answer
-from .dispatch import Attempt, Dispatcher
+from .attempt import Attempt
+from .dispatch import Dispatcher
 from .failures import Failure, ProxyError, bad_request
 from .guard import Guard
 from .job import job_of, read_body

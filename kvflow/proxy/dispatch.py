@@ -2,20 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ..metrics import Sheet
 from .answers import Answer
+from .attempt import Attempt
 from .failures import Failure, WorkerError
 from .fleet import Fleet
-from .job import Job
+from .flows import Flow
 from .routing import Worker
 from .settings import Settings
-from .upstream import Call
-
-if TYPE_CHECKING:
-    from .flows import Flow
 
 log = logging.getLogger("kvflow")
 
@@ -23,30 +18,8 @@ _LONGEST_RETRY_DELAY = 5.0
 _CLIENTS_FAULTS = (400, 413, 422)
 
 
-class Attempt:
-    """What one try holds. It lasts until the client has its answer, or the try has failed."""
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.failed: set[object] = set()  # The workers that failed earlier tries.
-        self._endings: list[Callable[[], object]] = []
-
-    async def open(self, worker: Worker) -> Call:
-        call = await worker.open(self.job.weight)
-        self.at_end(call.close)
-        return call
-
-    def at_end(self, ending: Callable[[], object]) -> None:
-        """Endings run last to first."""
-        self._endings.append(ending)
-
-    def end(self) -> None:
-        while self._endings:
-            self._endings.pop()()
-
-
 class Dispatcher:
-    def __init__(self, flow: "Flow", fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
+    def __init__(self, flow: Flow, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
         self._flow = flow
         self._fleet = fleet
         self._settings = settings

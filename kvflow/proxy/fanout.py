@@ -9,7 +9,8 @@ import msgspec
 
 from .._tasks import together
 from .answers import DONE, Answer, event, events_of, object_of
-from .dispatch import Attempt, Dispatcher
+from .attempt import Attempt
+from .dispatch import Dispatcher
 from .failures import Failure, bad_answer, bad_request
 from .job import Job, too_large
 

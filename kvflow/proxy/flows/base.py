@@ -11,7 +11,7 @@ from aiohttp import web
 from ...control.address import Address
 from ...metrics import Sheet
 from ..answers import Answer, answer_of
-from ..dispatch import Attempt
+from ..attempt import Attempt
 from ..failures import Failure
 from ..fleet import Fleet
 from ..routing import Worker

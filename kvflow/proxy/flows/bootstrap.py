@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ..answers import DONE, Answer, answer_of, event, events_of, object_of, parsed
-from ..dispatch import Attempt
+from ..attempt import Attempt
 from ..failures import bad_request
 from ..job import Job
 from ..upstream import Call

@@ -10,7 +10,7 @@ from ...control.address import Address
 from ...errors import InvalidArgumentError
 from ...metrics import Sheet
 from ..answers import Answer
-from ..dispatch import Attempt
+from ..attempt import Attempt
 from ..failures import ProxyError
 from ..fleet import Fleet
 from ..guard import local_address

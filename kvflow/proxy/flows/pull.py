@@ -10,7 +10,7 @@ import msgspec
 from ...engine.engine import Engine
 from ...errors import KVFlowError
 from ..answers import Answer, answer_of
-from ..dispatch import Attempt
+from ..attempt import Attempt
 from ..failures import Failure, bad_answer
 from ..job import Job, decode_fields
 from ..upstream import Call

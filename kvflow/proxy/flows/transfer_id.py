@@ -10,7 +10,7 @@ import msgspec
 
 from ...metrics import Sheet
 from ..answers import Answer
-from ..dispatch import Attempt
+from ..attempt import Attempt
 from ..failures import Failure, ProxyError
 from ..fleet import Fleet
 from ..job import new_id
