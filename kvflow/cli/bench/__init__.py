@@ -10,11 +10,9 @@ import re
 from collections.abc import Callable, Sequence
 
 from kvflow import InvalidArgumentError
+from kvflow.cli.bench.choices import MOST_ROUNDS, TRANSPORTS, WORKLOADS
 from kvflow.control.address import Address, parse_address
 
-WORKLOADS = "paged", "small", "concurrent", "latency", "store", "sweep", "barrier"
-TRANSPORTS = "tcp", "local", "shared", "rdma"
-MOST_ROUNDS = 1000
 _PORT = 26600
 
 

@@ -16,9 +16,10 @@ from typing import Any
 
 import kvflow
 from kvflow._sizes import whole_number
-from kvflow.cli.bench import MOST_ROUNDS, machine, ranks
+from kvflow.cli.bench import machine, ranks
 from kvflow.cli.bench.blocks import Blocks, check_device
 from kvflow.cli.bench.child import Channel
+from kvflow.cli.bench.choices import MOST_ROUNDS
 from kvflow.cli.bench.conversation import PATIENCE, Trust, next_message
 from kvflow.cli.bench.errors import BenchError, explained
 from kvflow.cli.bench.method.sizes import FULL, RANKS, SMOKE, Shape

@@ -8,9 +8,10 @@ from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 
 import kvflow
-from kvflow.cli.bench import TRANSPORTS, WORKLOADS, listener, machine
+from kvflow.cli.bench import listener, machine
 from kvflow.cli.bench.blocks import check_device
 from kvflow.cli.bench.child import child
+from kvflow.cli.bench.choices import TRANSPORTS, WORKLOADS
 from kvflow.cli.bench.conversation import PATIENCE, Remote, Trust
 from kvflow.cli.bench.errors import BenchError, UnavailableError
 from kvflow.cli.bench.method.sizes import FULL, SMOKE
