@@ -5,6 +5,7 @@ int main() {
   test_cursor();
   test_chain();
   test_awkward_mover();
+  test_rotation();
   test_races();
   CHECK(kvflow::Counted::alive() == 0);
   std::puts("passed");

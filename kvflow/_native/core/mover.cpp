@@ -11,9 +11,9 @@ void Mover::start(Move& move) {
   move.carrier = abilities_.name;
   ++runtime_.moves;
   if (move.dst.nbytes() == 0) return report_if_done(move);
-  // A small move never waits for the window, and a new one heads the rotation.
+  // A small move never waits for the window.
   if (move.dst.nbytes() <= kSmallNbytes) return post_next(move);
-  join_turns(move, turns_.begin());
+  join_turns(move);
   fill_soon();
 }
 
@@ -25,7 +25,7 @@ void Mover::post_next(Move& move) {
   const Slice slice{&move, move.posted_, std::min({share, abilities_.slice_nbytes, total - move.posted_})};
   move.posted_ += slice.nbytes;
   leave_turns(move);
-  if (move.posted_ < total) join_turns(move, turns_.end());
+  if (move.posted_ < total) join_turns(move);
   ++move.out_;
   ++out_;
   if (abilities_.polled && !std::exchange(polling_, true)) {
@@ -73,8 +73,9 @@ Move& Mover::whose_turn() {
   return ++picks_ % 4 == 0 ? *turns_.front() : *by_bytes_left_.begin()->second;
 }
 
-void Mover::join_turns(Move& move, std::list<Move*>::iterator before) {
-  move.turn_ = {turns_.insert(before, &move),
+void Mover::join_turns(Move& move) {
+  // New moves join at the back too, or a stream of them would take every turn.
+  move.turn_ = {turns_.insert(turns_.end(), &move),
                 by_bytes_left_.emplace(move.dst.nbytes() - move.posted_, &move)};
 }
 

@@ -143,7 +143,7 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   void fill_soon();
   void stop(Move& move);
   Move& whose_turn();
-  void join_turns(Move& move, std::list<Move*>::iterator before);
+  void join_turns(Move& move);
   void leave_turns(Move& move);
   void report_if_done(Move& move);
 

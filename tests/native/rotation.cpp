@@ -1,0 +1,65 @@
+// A mover finishes short moves first, and yet no stream of them keeps a long one waiting for good.
+#include "rig.h"
+
+namespace kvflow::testing {
+namespace {
+
+constexpr uint64_t kSliceNbytes = 256 << 10;
+
+class SteppedMover : public Mover {
+ public:
+  explicit SteppedMover(Runtime& runtime) : Mover(runtime, {"stepped", kSliceNbytes, 2, Reach::kAlone}) {}
+
+  bool attach(Move&) override { return true; }
+
+  // False if no slice is out.
+  bool land_oldest() {
+    runtime_.monitor.run_deferred();
+    if (slices_.empty()) return false;
+    landed(slices_.front());
+    slices_.pop_front();
+    return true;
+  }
+
+ private:
+  void post(const Slice& slice) override { slices_.push_back(slice); }
+
+  std::deque<Slice> slices_;
+};
+
+struct SizedMove final : Move {
+  explicit SizedMove(int slices) { dst.plan.add(Span{0, slices * kSliceNbytes}); }
+  void moved(const Status& status) override { CHECK(status.ok()); }
+};
+
+void check_beside_stream(int short_slices) {
+  constexpr int kLongSlices = 32, kAtOnce = 8;
+  Runtime runtime(1);
+  Monitor::Lock lock(runtime.monitor);
+  const auto mover = std::make_shared<SteppedMover>(runtime);
+  SizedMove long_move(kLongSlices);
+  mover->start(long_move);
+  std::optional<SizedMove> short_moves[kAtOnce];
+  int begun = 0;
+  for (int steps = 0; long_move.moving(); ++steps) {
+    // At worst it shares every fourth slice with all the others.
+    CHECK(steps < 4 * (kAtOnce + 1) * kLongSlices);
+    for (auto& move : short_moves) {
+      if (move && move->moving()) continue;
+      mover->start(move.emplace(short_slices));
+      ++begun;
+    }
+    CHECK(mover->land_oldest());
+  }
+  CHECK(begun * short_slices >= 2 * kLongSlices);
+  while (mover->land_oldest()) continue;
+  CHECK(runtime.moves == 0);
+}
+
+}  // namespace
+
+void test_rotation() {
+  for (const int short_slices : {2, 1, 4, 8}) check_beside_stream(short_slices);
+}
+
+}  // namespace kvflow::testing
