@@ -75,7 +75,7 @@ class Stage {
     issue("offer", false);
     issue("slot", true);
     far.witnesses.open(1);
-    link = connect(local, {dialed, kNever, kNever});
+    link = connect(local, {dialed, /*peer_reads_us=*/false, kNever, kNever});
   }
 
   // Every operation must end, and only once.

@@ -20,7 +20,7 @@
 namespace kvflow::testing {
 
 constexpr Seconds kPatience = 60;
-constexpr Link::Terms kDialer{true, kPatience, 1}, kListener{false, kPatience, 1};
+constexpr Link::Terms kDialer{true, false, kPatience, 1}, kListener{false, false, kPatience, 1};
 
 struct SocketPair {
   SocketPair() {
@@ -78,6 +78,7 @@ struct Node {
 };
 
 void test_awkward_mover();
+void test_rotation();
 void test_races();
 void test_cursor();
 void test_chain();
