@@ -33,6 +33,13 @@ _SHORT_REST = 1
 _RAISED = (AccessDeniedError, ClosedError, InvalidArgumentError, NotFoundError)
 
 
+class _Limit:
+    """A call's timeout, which all of its visits share."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout, self.ends = timeout, time.monotonic() + timeout
+
+
 class Client:
     def __init__(self, parts: Parts, liveness: float) -> None:
         self.members: list[Member] = []
@@ -62,19 +69,16 @@ class Client:
         sizes = [-1] * len(keys)
 
         async def visit(node: Contact, rows: list[int]) -> None:
-            with node.loan() as name:
-                theirs, entries = await node.ask("read", name, node.left, [keys[row] for row in rows])
-                hits = [(row, entry) for row, entry in zip(rows, entries, strict=True) if entry]
-                taken = {
-                    row: entry
-                    for row, entry in hits
-                    if entry[0] == into.sizes[row] or into.takes(row, entry[0])
-                }
-                if taken:
-                    ours = into.fronts(list(taken), [entry[0] for entry in taken.values()])
-                    await node.move(
-                        self.parts.core.pull, Grant.decode(theirs), plan_of(taken.values()), grant, ours
-                    )
+            theirs, entries = await node.borrow("read", [keys[row] for row in rows])
+            hits = [(row, entry) for row, entry in zip(rows, entries, strict=True) if entry]
+            taken = {
+                row: entry for row, entry in hits if entry[0] == into.sizes[row] or into.takes(row, entry[0])
+            }
+            if taken:
+                ours = into.fronts(list(taken), [entry[0] for entry in taken.values()])
+                await node.move(
+                    self.parts.core.pull, Grant.decode(theirs), plan_of(taken.values()), grant, ours
+                )
             for row, entry in hits:
                 sizes[row] = entry[0]
 
@@ -97,7 +101,7 @@ class Client:
                 if answers[row][node.member.name] == "failed":
                     answers[row][node.member.name] = answer
 
-        ends, ranking = time.monotonic() + timeout, self._ranking(keys, timeout)
+        limit, ranking = _Limit(timeout), self._ranking(keys, timeout)
         sent: dict[int, list[int]] = {}
         while ranking:
             lacking = {
@@ -115,7 +119,7 @@ class Client:
                         answers[row][ranking.members[number].name] = "failed"
             if not homes:
                 break
-            await self._visit_all(ranking, {number: sent[number] for number in homes}, visit, ends, timeout)
+            await self._visit_all(ranking, {number: sent[number] for number in homes}, visit, limit)
         # Look-ups go to the best node that works, so its answer is the one that counts.
         results: list[Put] = []
         for row, key in enumerate(keys):
@@ -139,17 +143,15 @@ class Client:
 
         if members:
             everywhere: dict[int, list[int]] = {number: [] for number in range(len(members))}
-            await self._visit_all(
-                ranking_of(members, []), everywhere, visit, time.monotonic() + timeout, timeout
-            )
+            await self._visit_all(ranking_of(members, []), everywhere, visit, _Limit(timeout))
         return answers
 
     async def _search(self, keys: list[bytes], visit: Visit, sizes: list[int], timeout: float) -> None:
         """Visit nodes until every key has a size, or no node is left that may have it."""
-        ends, ranking = time.monotonic() + timeout, self._ranking(keys, timeout)
+        limit, ranking = _Limit(timeout), self._ranking(keys, timeout)
         rows = list(range(len(keys)))
         while ranking and (places := ranking.next_places(rows)):
-            await self._visit_all(ranking, places, visit, ends, timeout)
+            await self._visit_all(ranking, places, visit, limit)
             if -1 not in sizes:
                 return
             rows = [row for row in rows if sizes[row] < 0]
@@ -162,17 +164,11 @@ class Client:
         return ranking_of(members, keys) if members and keys else None
 
     async def _visit_all(
-        self,
-        ranking: Ranking,
-        rows_by_member: dict[int, list[int]],
-        visit: Visit,
-        ends: float,
-        timeout: float,
+        self, ranking: Ranking, rows_by_member: dict[int, list[int]], visit: Visit, limit: _Limit
     ) -> None:
         async def visit_one(number: int, rows: list[int]) -> None:
-            node = Contact(
-                self.parts, ranking.members[number], ends, self.liveness, len(ranking.members) == 1
-            )
+            alone = len(ranking.members) == 1
+            node = Contact(self.parts, ranking.members[number], limit.ends, self.liveness, alone)
             try:
                 if node.left:
                     await visit(node, rows)
@@ -181,19 +177,20 @@ class Client:
             except KVFlowError as error:
                 self.parts.core.check()
                 ranking.exclude(number)
-                self.parts.sheet.count("store_visit_failures", cause_of(error))
-                log.warning("store node at %s failed a call: %r", node.member.address, str(error))
-                if isinstance(error, DeadlineError):
-                    # A frozen node would cost every call its patience again. One with more may still succeed.
-                    self._resting[node.member.name] = (
-                        time.monotonic() + min(node.waited * 4, self.liveness),
-                        timeout,
-                    )
-                elif not isinstance(error, ExpiredError):
-                    self._resting[node.member.name] = time.monotonic() + _SHORT_REST, math.inf
+                self._note_failure(node, error, limit.timeout)
             finally:
+                node.give_back()
                 self.messages += node.messages
 
         if len(rows_by_member) == 1:
             return await visit_one(*rows_by_member.popitem())
         await together(partial(visit_one, *item) for item in rows_by_member.items())
+
+    def _note_failure(self, node: Contact, error: KVFlowError, timeout: float) -> None:
+        self.parts.sheet.count("store_visit_failures", cause_of(error))
+        log.warning("store node at %s failed a call: %r", node.member.address, str(error))
+        if isinstance(error, DeadlineError):
+            # A frozen node would cost every call its patience again. One with more may still succeed.
+            self._resting[node.member.name] = time.monotonic() + min(node.waited * 4, self.liveness), timeout
+        elif not isinstance(error, ExpiredError):
+            self._resting[node.member.name] = time.monotonic() + _SHORT_REST, math.inf

@@ -4,7 +4,7 @@ import contextlib
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import msgpack
@@ -23,7 +23,7 @@ Put = Literal["stored", "exists", "full", "failed"]
 
 
 class Contact:
-    """One call's dealings with one node."""
+    """One visit to one node. It ends with `give_back`."""
 
     def __init__(self, parts: Parts, member: Member, ends: float, liveness: float, alone: bool) -> None:
         self.member = member
@@ -32,6 +32,7 @@ class Contact:
         self._liveness, self._alone = liveness, alone
         self._started, self._ends = time.monotonic(), ends
         self._peer: Peer | None = None
+        self._loan: bytes | None = None  # The name of what the node may still be lending.
 
     @property
     def left(self) -> float:
@@ -61,32 +62,31 @@ class Contact:
     async def write(
         self, keys: list[bytes], values: Values, rows: list[int], grant: Grant, pin: float
     ) -> list[Put]:
-        with self.loan() as name:
-            theirs, answers = await self.ask(
-                "write", name, self.left, keys, [values.sizes[row] for row in rows], pin
-            )
-            if room := {at: entry for at, entry in enumerate(answers) if not isinstance(entry, str)}:
-                ours = values.plan([rows[at] for at in room])
-                await self.move(
-                    self._parts.core.push, grant, ours, Grant.decode(theirs), plan_of(room.values())
-                )
-                labels = values.labels and [values.labels[rows[at]] for at in room]
-                firsts = one_each("commit", await self.ask("commit", name, labels), room)
-                for at, first in zip(room, firsts, strict=True):
-                    answers[at] = "stored" if first else "exists"
-        return list(answers)
+        theirs, answers = await self.borrow("write", keys, [values.sizes[row] for row in rows], pin)
+        if room := {at: entry for at, entry in enumerate(answers) if not isinstance(entry, str)}:
+            ours = values.plan([rows[at] for at in room])
+            await self.move(self._parts.core.push, grant, ours, Grant.decode(theirs), plan_of(room.values()))
+            labels = values.labels and [values.labels[rows[at]] for at in room]
+            firsts = one_each("commit", await self.ask("commit", self._loan, labels), room)
+            self._loan = None
+            for at, first in zip(room, firsts, strict=True):
+                answers[at] = "stored" if first else "exists"
+        return answers
 
-    @contextlib.contextmanager
-    def loan(self) -> Iterator[bytes]:
-        """A name for what the node lends, chosen here so that it can be returned even if no answer came."""
-        name = secrets.token_bytes(8)
-        try:
-            yield name
-        finally:
+    async def borrow(self, verb: str, *details: object) -> tuple[bytes, list[Any]]:
+        """Give the node's grant, empty if it lends nothing, and its answer for each key."""
+        # Named here, so that it can be returned even if no answer comes.
+        self._loan = secrets.token_bytes(8)
+        theirs, answers = await self.ask(verb, self._loan, self.left, *details)
+        if not theirs:
+            self._loan = None
+        return theirs, answers
+
+    def give_back(self) -> None:
+        if self._loan and self._peer:
             with contextlib.suppress(KVFlowError):
-                if self._peer:
-                    message = msgpack.packb([self.member.name, "return", name])
-                    self._parts.core.call(self._peer._home.link, Call.QUERY, message, math.inf)
+                message = msgpack.packb([self.member.name, "return", self._loan])
+                self._parts.core.call(self._peer._home.link, Call.QUERY, message, math.inf)
 
 
 def plan_of(entries: Iterable[Sequence[int]]) -> Plan:

@@ -6,7 +6,18 @@ import sys
 
 import numpy as np
 import pytest
-from support import NEAR, REUSED, Spec, any_transport, both_sizes, every_path, moved, noise, outcome
+from support import (
+    NEAR,
+    REUSED,
+    Spec,
+    any_transport,
+    both_sizes,
+    eventually,
+    every_path,
+    moved,
+    noise,
+    outcome,
+)
 
 import kvflow
 from kvflow import InvalidArgumentError
@@ -135,6 +146,18 @@ async def test_eviction_takes_the_least_recent_and_a_prefixs_tail(fleet):
 
 
 @any_transport
+async def test_a_client_returns_only_what_is_still_lent(fleet):
+    store, near = await fleet.client("1MiB")
+    handlers, name, verbs = near.engine._running().queries.handlers, store._node.name, []
+    serve = handlers[name]
+    handlers[name] = lambda query, verb, *rest: (verbs.append(verb), serve(query, verb, *rest))
+    assert [await store.put("a", b"1"), await store.put("a", b"1")] == ["stored", "exists"]
+    assert [await store.batch_get([key], [bytearray(1)]) for key in "ba"] == [[False], [True]]
+    assert await store.remove(["a"]) == [True]
+    assert verbs == ["write", "commit", "write", "read", "read", "return", "remove"]
+    await eventually(lambda: store.stats()["used_nbytes"] == 0)
+
+
 async def test_mixed_sizes_strand_no_space(fleet):
     await fleet.node(capacity=64 * 256)
     store, _ = await fleet.client()
