@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from .. import blocking
 from .._sizes import nbytes_of
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError
-from ..store.addresses import Addresses, Registered
 from ..store.catalogue import MOST_NAME_NBYTES, MOST_NAMES, Catalogue, OutOfTouchError
 from ..store.values import MOST_PIECES, Buffers, Values
+from ._addresses.values import Addresses, Registered
 from ._failures import code_for, log
 from ._lifetime import close_with
 
@@ -273,7 +273,7 @@ def names_of(keys: Keys) -> list[bytes]:
     return names
 
 
-def whole(values: Iterable[Any]) -> list[list[memoryview]]:
+def views_of(values: Iterable[Any]) -> list[list[memoryview]]:
     """Each buffer as a value of one piece."""
     return [[memoryview(value)] for value in values]
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from support import any_transport, both_ways, eventually, still_pending
 
-from kvflow.compat._addresses.table import NOWHERE, Placed, Table
+from kvflow.compat._addresses.ranges import NOWHERE
+from kvflow.compat._addresses.table import Placed, Table
 
 from .hosts import NBYTES, FarHost, Host, copied, pattern, process, scattered, two
 

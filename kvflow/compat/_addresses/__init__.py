@@ -1,4 +1,4 @@
-"""Transfers between raw addresses, on which memfabric's and Mooncake's engines both stand."""
+"""Memory that is known by raw addresses: transfers for the two engines, and values for the two stores."""
 
 from .batch import UnequalListsError, whole
 from .memory import OverlapError, check_host

@@ -37,6 +37,7 @@ def columns(*lists: Sequence[int]) -> list[Column]:
 
 
 def whole(value: int) -> int:
+    """One number, read as `column` reads it."""
     return int(column([value])[0])
 
 

@@ -15,8 +15,9 @@ from ...memory.handles import Region
 from ...memory.places import place_for
 from ...memory.pointer import Pointer
 from .batch import Column, column, columns
+from .ranges import NOWHERE, Ranges, joined
 from .streams import Marks
-from .table import NOWHERE, Located, Placed, Table
+from .table import Located, Placed, Table
 
 _msync = ctypes.CDLL(None).msync
 _msync.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -140,14 +141,15 @@ def locate_own(table: Table, addresses: Column, lengths: Column) -> tuple[Locate
     if located.which.min(initial=0) != NOWHERE:
         return located, []
     loose = numpy.flatnonzero(located.which == NOWHERE)
-    loose = loose[addresses[loose].argsort()]
     starts, lengths = addresses[loose], lengths[loose]
     if (overruns := table.locate(starts, numpy.ones_like(starts)).which != NOWHERE).any():
         at = overruns.argmax()
         raise InvalidArgumentError(f"{lengths[at]} bytes at {starts[at]:#x} run past their registration")
-    run_of, run_starts, run_ends = _runs(starts, starts + lengths)
+    if ((ends := starts + lengths) <= starts).any():
+        raise InvalidArgumentError("an address or a length is out of range")
+    run_starts, run_ends = joined(starts, ends, mmap.PAGESIZE)  # A page in between might not be mapped.
+    run_of, located.offsets[loose] = Ranges(run_starts, run_ends).locate(starts, lengths)
     located.which[loose] = len(table.regions) + run_of
-    located.offsets[loose] = starts - run_starts[run_of]
     return located, list(map(pointer_to, run_starts.tolist(), (run_ends - run_starts).tolist()))
 
 
@@ -155,12 +157,3 @@ def _check_apart(ranges: list[tuple[int, int]]) -> None:
     for (first, nbytes), (second, _) in itertools.pairwise(sorted(ranges)):
         if second < first + nbytes:
             raise OverlapError(f"the memory at {second:#x} overlaps the {nbytes} bytes at {first:#x}")
-
-
-def _runs(starts: Column, ends: Column) -> tuple[Column, Column, Column]:
-    """Join sorted pieces unless a page fits between them, which might not be mapped."""
-    if (ends <= starts).any():
-        raise InvalidArgumentError("an address or a length is out of range")
-    reach = numpy.maximum.accumulate(ends)
-    first = numpy.concatenate(([True], starts[1:] - reach[:-1] >= mmap.PAGESIZE))
-    return first.cumsum() - 1, starts[first], reach[numpy.roll(first, -1)]

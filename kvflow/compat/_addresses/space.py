@@ -19,8 +19,9 @@ from .batch import Batch, Lists
 from .memory import Memory, locate_own, place_of
 from .moves import move
 from .peers import Peers, Remote
+from .ranges import NOWHERE
 from .streams import Marks
-from .table import NOWHERE, Located, Table
+from .table import Located, Table
 
 # A batch has this long for each byte, on top of the engine's timeout.
 _SECONDS_PER_BYTE = 1e-9

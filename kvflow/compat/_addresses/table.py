@@ -8,8 +8,7 @@ import numpy
 
 from ...memory.handles import Region
 from .batch import Column
-
-NOWHERE = -1
+from .ranges import Ranges
 
 
 class Placed(NamedTuple):
@@ -30,26 +29,23 @@ class Table:
 
     def __init__(self, placed: Iterable[Placed]) -> None:
         self.regions: list[Region] = []
-        # The first row holds nothing, and takes the addresses below every region.
-        rows = [(numpy.iinfo(numpy.int64).min, 0)]
+        self._starts: list[int] = []
+        ends = [0]
         for address, region in sorted(placed, key=lambda each: each.address):
             # Of the regions that start at or before an address, only the one that reaches furthest counts.
-            if address + region.nbytes > rows[-1][1]:
-                rows.append((address, address + region.nbytes))
+            if address + region.nbytes > ends[-1]:
+                self._starts.append(address)
+                ends.append(address + region.nbytes)
                 self.regions.append(region)
-        self._starts, self._ends = numpy.array(rows, numpy.int64).T.copy()
-        self._start_list = [start for start, _ in rows[1:]]
+        self._ranges = Ranges(numpy.array(self._starts, numpy.int64), numpy.array(ends[1:], numpy.int64))
 
     def find(self, address: int, nbytes: int) -> tuple[Region, int] | None:
         """The region and the offset of one piece, for which NumPy would take ten times as long."""
-        if (index := bisect.bisect(self._start_list, address) - 1) < 0:
+        if (index := bisect.bisect(self._starts, address) - 1) < 0:
             return None
-        region, offset = self.regions[index], address - self._start_list[index]
+        region, offset = self.regions[index], address - self._starts[index]
         return (region, offset) if offset + nbytes <= region.nbytes else None
 
     def locate(self, addresses: Column, lengths: Column) -> Located:
         """A piece is found only if one region holds all of it."""
-        rows = self._starts.searchsorted(addresses, "right") - 1
-        which = rows - 1
-        which[lengths > self._ends[rows] - addresses] = NOWHERE
-        return Located(self.regions, which, addresses - self._starts[rows])
+        return Located(self.regions, *self._ranges.locate(addresses, lengths))

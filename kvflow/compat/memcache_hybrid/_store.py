@@ -23,7 +23,7 @@ from .._objects import (
     first_failure,
     names_of,
     not_followed,
-    whole,
+    views_of,
 )
 from .._protocols import transports_for
 from ._config import LocalConfig, from_file, refuse_unsupported
@@ -134,12 +134,12 @@ class DistributedObjectStore:
         return self._objects.unregister(buffer_ptr)
 
     def put(self, key: str, buf: Any, replicateConfig: ReplicateConfig | None = None) -> int:
-        return self._put([key], whole([buf]), H2G, replicateConfig, _ERROR)[0]
+        return self._put([key], views_of([buf]), H2G, replicateConfig, _ERROR)[0]
 
     def put_batch(
         self, keys: Keys, values: Sequence[Any], replicateConfig: ReplicateConfig | None = None
     ) -> int:
-        views = whole(values)
+        views = views_of(values)
         if len(keys) != len(views):
             return _CODES.code("a put", InvalidArgumentError("the lists of keys and values differ in length"))
         return first_failure(self._put(keys, views, H2G, replicateConfig, _INVALID))

@@ -25,7 +25,7 @@ from .._objects import (
     first_failure,
     is_true,
     not_followed,
-    whole,
+    views_of,
 )
 from .._protocols import transports_for
 
@@ -142,7 +142,7 @@ class MooncakeDistributedStore:
         return self._objects.unregister(buffer_ptr)
 
     def put(self, key: str, value: Any, config: ReplicateConfig | None = None) -> int:
-        return self._objects.put([key], whole([value]), _placing(config))[0]
+        return self._objects.put([key], views_of([value]), _placing(config))[0]
 
     def put_parts(self, key: str, *parts: Any, config: ReplicateConfig | None = None) -> int:
         views = [memoryview(part) for part in parts]
@@ -287,7 +287,7 @@ class MooncakeDistributedStore:
         join(None)
 
     def _put_batch(self, keys: Keys, values: Sequence[Any], placing: Placing) -> int:
-        views = whole(values)
+        views = views_of(values)
         if len(keys) != len(views) or not all(view.nbytes for (view,) in views):
             return _CODES.code("a put", InvalidArgumentError("each key needs one value that is not empty"))
         return first_failure(self._objects.put(keys, views, placing))

@@ -1,4 +1,4 @@
-"""Values that are known only by addresses and sizes. Their pieces are handled as arrays."""
+"""A store's values that are known only by addresses and sizes. Their pieces are handled as arrays."""
 
 import array
 import asyncio
@@ -8,16 +8,15 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy
-from numpy.typing import NDArray
 
-from .._native import Grant, Pattern, Plan
-from ..engine.ordering import gates_on
-from ..engine.parts import Parts
-from ..errors import InvalidArgumentError
-from ..memory.places import ORDINARY, common_place, place_for
-from .values import FIRST_BLOCK, MOST_PIECES, Values, private_grant
-
-Numbers = NDArray[numpy.int64]
+from ..._native import Grant, Pattern, Plan
+from ...engine.ordering import gates_on
+from ...engine.parts import Parts
+from ...errors import InvalidArgumentError
+from ...memory.places import ORDINARY, common_place, place_for
+from ...store.values import FIRST_BLOCK, MOST_PIECES, Values, private_grant
+from .batch import Column
+from .ranges import NOWHERE, Ranges, joined
 
 _BEYOND_ANY_ADDRESS = 1 << 62
 _BEYOND_ANY_SIZE = 1 << 44
@@ -26,32 +25,30 @@ _BEYOND_ANY_SIZE = 1 << 44
 class _Areas:
     """Stretches of memory in one place, in order and apart, as the tensors of one grant."""
 
-    def __init__(self, starts: Numbers, ends: Numbers, place: int) -> None:
-        self.starts, self._ends, self._place = starts, ends, place
+    def __init__(self, starts: Column, ends: Column, place: int) -> None:
+        self._starts, self._ends, self._place = starts, ends, place
+        self._ranges = Ranges(starts, ends)
         self._grant: Grant | None = None
         self._opened = contextlib.AsyncExitStack()
         self._users = 0
         self._idle = asyncio.Event()
 
     @classmethod
-    def covering(cls, starts: Numbers, ends: Numbers) -> Self:
-        order = starts.argsort()
-        starts, reach = starts[order], numpy.maximum.accumulate(ends[order])
-        first = numpy.ones(len(starts), bool)
-        first[1:] = starts[1:] > reach[:-1]
-        addresses = starts[first].tolist()
+    def covering(cls, starts: Column, ends: Column) -> Self:
+        starts, ends = joined(starts, ends, 1)
+        addresses = starts.tolist()
         place = common_place({place_for(address, None) for address in addresses} or {ORDINARY}, addresses)
-        return cls(starts[first], reach[numpy.roll(first, -1)], place)
+        return cls(starts, ends, place)
 
-    def find(self, starts: Numbers, ends: Numbers) -> Numbers | None:
-        """The stretch that holds each piece, if all are held."""
-        found = self.starts.searchsorted(starts, "right") - 1
-        return found if (found >= 0).all() and (ends <= self._ends[found]).all() else None
+    def find(self, starts: Column, lengths: Column) -> tuple[Column, Column] | None:
+        """The stretch that holds each piece, and its offset there, if all are held."""
+        which, offsets = self._ranges.locate(starts, lengths)
+        return None if which.min(initial=0) == NOWHERE else (which, offsets)
 
     @contextlib.asynccontextmanager
     async def granted(self, parts: Parts) -> AsyncIterator[Grant]:
         if self._grant is None:
-            extents = zip(self.starts.tolist(), itertools.repeat(0), (self._ends - self.starts).tolist())
+            extents = zip(self._starts.tolist(), itertools.repeat(0), (self._ends - self._starts).tolist())
             self._grant = await self._opened.enter_async_context(
                 private_grant(parts, None, extents, self._place)
             )
@@ -143,15 +140,15 @@ class Addresses(Values):
 
     @contextlib.asynccontextmanager
     async def granted(self, parts: Parts) -> AsyncIterator[Grant]:
-        starts, ends = self._starts, self._starts + self._runs
+        starts, runs = self._starts, self._runs
         async with contextlib.AsyncExitStack() as stack:
             areas = self._registered.areas_in(self._place)
-            if not areas or (tensors := areas.find(starts, ends)) is None:
-                areas = _Areas.covering(starts, ends)
+            if not (areas and (found := areas.find(starts, runs))):
+                areas = _Areas.covering(starts, starts + runs)
                 stack.push_async_callback(areas.close)
-                tensors = areas.find(starts, ends)
-            assert tensors is not None
-            self._tensors, self._offsets = tensors, starts - areas.starts[tensors]
+                found = areas.find(starts, runs)
+            assert found
+            self._tensors, self._offsets = found
             yield await stack.enter_async_context(areas.granted(parts))
 
     def takes(self, row: int, nbytes: int) -> bool:
@@ -173,7 +170,7 @@ class Addresses(Values):
         return Plan().add(pattern, FIRST_BLOCK)
 
 
-def _flat(lists: Sequence[Sequence[int]], beyond: int) -> Numbers:
+def _flat(lists: Sequence[Sequence[int]], beyond: int) -> Column:
     """Unlike NumPy, `array` raises TypeError for what is not an integer."""
     flat = array.array("Q")
     with contextlib.suppress(OverflowError):
@@ -184,7 +181,7 @@ def _flat(lists: Sequence[Sequence[int]], beyond: int) -> Numbers:
     raise InvalidArgumentError("an address or a size is negative, or beyond any memory")
 
 
-def _totals(numbers: Any) -> Numbers:
+def _totals(numbers: Any) -> Column:
     """Running sums, from 0."""
     totals = numpy.zeros(len(numbers) + 1, numpy.int64)
     numpy.cumsum(numbers, out=totals[1:])
