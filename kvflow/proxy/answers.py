@@ -60,16 +60,23 @@ class _WholeEvents:
 
 
 async def events_of(answer: Answer) -> AsyncGenerator[dict[str, Any], None]:
-    """The JSON events of a stream, for the few cases in which the proxy has to edit them."""
+    """The JSON events of a stream, for the few cases in which the proxy has to edit them.
+
+    The edited stream is given a [DONE] of its own, so one that ends without any is a Failure.
+    """
     assert answer.rest
-    chunk, held = answer.body, b""
+    chunk, held, done = answer.body, b"", False
     while chunk:
         *events, held = _EVENT_END.split(held + chunk)
         for lines in events:
             data = b"\n".join(line[5:] for line in lines.splitlines() if line.startswith(b"data:")).strip()
-            if data and data != b"[DONE]":
+            if data == b"[DONE]":
+                done = True
+            elif data:
                 yield object_of(data)
         chunk = await answer.rest()
+    if not done:
+        raise cut_short("a worker")
 
 
 def object_of(data: bytes) -> dict[str, Any]:

@@ -204,9 +204,10 @@ async def hear(reads):
 
 def responses(_):
     stream, events = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n", b'data: {"a":|1}\n|\n'
+    last_chunks = b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
     return [
         b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nContent-Len|gth: 2\r\n\r\n{|}",
-        stream + b"Transfer-Encoding: chunked\r\n\r\nf\r\n" + events + b"\r\n0\r\n\r\n",
+        stream + b"Transfer-Encoding: chunked\r\n\r\nf\r\n" + events + b"\r\n" + last_chunks,
         stream + b"\r\n" + events + b": ping\r\n\r|\ndata: {\r\ndata: }\r\n\r\ndata: [DONE]\n\n",
     ]
 

@@ -112,6 +112,12 @@ async def test_a_stream_that_is_empty_or_ends_in_mid_event_is_no_success(rig):
     assert (await rig.complete(stream=True)).events[1]["error"]["code"] == "worker_lost"
 
 
+async def test_a_choice_whose_stream_ends_without_done_is_no_success(rig):
+    _, decode = await rig.start(max_retries=0)
+    decode.script += [streams(WORD, b"data: [DONE]\n\n"), streams(WORD)]
+    assert (await rig.complete(n=2, stream=True)).events[-1]["error"]["code"] == "worker_lost"
+
+
 async def test_only_one_answer_of_a_bounded_size_is_taken(rig, monkeypatch):
     monkeypatch.setattr("kvflow.proxy.upstream._MOST_WHOLE_NBYTES", 1000)
     _, decode = await rig.start(max_retries=0)
