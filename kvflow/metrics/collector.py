@@ -27,9 +27,11 @@ class Metrics:
         self._sheets = list(dict.fromkeys(map(_sheet_of, sources)))
 
     def describe(self) -> list["Metric"]:
+        """Every family, with no samples, so that a registry can refuse a clash of names."""
         return [_metric(name, {}) for name in FAMILIES]
 
     def collect(self) -> list["Metric"]:
+        """The families that have something to show now."""
         found: dict[str, dict[tuple[str, ...], list[float]]] = defaultdict(dict)
         for sheet in self._sheets or running_sheets():
             for name, labels, values in sheet.read():

@@ -173,6 +173,8 @@ class Store:
         stream: Stream = None,
         timeout: float | None = None,
     ) -> Pending[Put]:
+        """Store one value, as `batch_put` does."""
+
         async def only() -> Put:
             return (await self._put(keys, buffers, replicas, pin, timeout))[0]
 
@@ -181,6 +183,7 @@ class Store:
         return only()
 
     async def get(self, key: Key, *, timeout: float | None = None) -> bytes | None:
+        """Give a copy of the value, or None after a miss."""
         client, keys = self._running(), self._digests([key], None)
         limit, started = client.parts.operations.timeout(timeout), asyncio.get_running_loop().time()
         with self._sheet.timing("store_call", self._namespace, "get"):
@@ -204,6 +207,7 @@ class Store:
     async def exists(
         self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
     ) -> list[bool]:
+        """Say which keys are held, in every one of `layouts`. This does not count as using them."""
         with self._sheet.timing("store_call", self._namespace, "exists"):
             sizes, count = await self._sizes(keys, layouts, False, timeout)
         held = [-1 not in row for row in zip(*[iter(sizes)] * count, strict=True)]
