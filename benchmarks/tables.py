@@ -194,9 +194,10 @@ def _layers(record: Record) -> str:
 
 
 def missed(record: Record, standing: str) -> str:
-    """The misses in `record`, and the lines of the `standing` table that it does not judge anew."""
+    """The misses in `record`, and the lines of the `standing` table whose targets it does not judge anew."""
     checks = record.checks()
-    judged = {(f"`{each.row}`", each.work) for each in checks}
+    unjudged = {(f"`{each.figure[0]}`", each.work) for each in targets.every_target([])}
+    unjudged -= {(f"`{each.row}`", each.work) for each in checks}
     lines = [
         [
             f"`{each.row}`",
@@ -208,7 +209,7 @@ def missed(record: Record, standing: str) -> str:
         if each.verdict == "missed"
     ]
     old = (line.strip("| ").split(" | ") for line in standing.splitlines()[2:])
-    lines += [cells for cells in old if tuple(cells[:2]) not in judged]
+    lines += [cells for cells in old if tuple(cells[:2]) in unjudged]
     return _table(["Row", "Work", "Result", "Target"], lines)
 
 
@@ -269,12 +270,17 @@ TABLES: dict[str, Callable[..., str]] = {
     ),
     "link": partial(_by_work, ("Linking, ms", "link", ["a new engine"], "ms")),
     "import": partial(
-        _by_row, ["kvflow-package"], ("`import kvflow` beyond NumPy, ms", "import", ["beyond NumPy"], "ms")
+        _by_row,
+        ["kvflow-package"],
+        ("`import kvflow` beyond NumPy, ms", "import", ["beyond NumPy"], "ms"),
+        ("Up to and including `kvflow.Engine`, ms", "import", ["up to the engine"], "ms"),
+        ("Of which asyncio, ms", "import", ["asyncio's share"], "ms"),
     ),
     "loop": partial(
         _by_row,
         [row for row in EVERYONE if row != "gloo"],
         ("64 in flight, GB/s", "concurrent", ON_THE_LOOP, "gb_s"),
+        ("A request's mean time to finish, ms", "concurrent", ON_THE_LOOP, "mean_finish_ms"),
         ("Loop late at p99, ms", "concurrent", ON_THE_LOOP, "late_p99_ms"),
         IDLE,
     ),

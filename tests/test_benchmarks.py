@@ -1,11 +1,13 @@
 """The benchmark runs, notices wrong bytes and judges targets correctly. Nothing here depends on speed."""
 
+import asyncio
 import json
 import os
 import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from benchmarks.method.timing import Timing
 
 from benchmarks import page, report, targets
 from benchmarks.conditions.cpu import cpu_cgroup
+from benchmarks.method import clocks
 from benchmarks.record import Record
 from benchmarks.results import Result, medians
 from benchmarks.rounds import repeat
@@ -133,6 +136,18 @@ def test_a_stall_counts_for_every_step_that_it_delays() -> None:
     assert worst_gap(ticks) == pytest.approx(0.0034)
 
 
+def test_a_request_finishes_by_the_clock_that_all_started_on(monkeypatch: pytest.MonkeyPatch) -> None:
+    clock = SimpleNamespace(now=100.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(clocks, "time", clock)
+
+    async def block_the_loop(*_: object) -> None:
+        clock.now += 1
+
+    pool = Pool(np.empty(SMOKE.small.pool_nbytes, np.uint8), SMOKE.small)
+    timing = asyncio.run(clocks.all_at_once(block_the_loop, "pull", [([0], [0])] * 3, pool, []))
+    assert (timing.seconds, timing.mean_finish) == (3, 2)
+
+
 def test_medians_are_taken_case_by_case() -> None:
     runs = [Result("gloo", "paged", "pull", {"gb_s": rate}) for rate in (9.0, 1.0, 2.0)]
     failure = Result("gloo", "small", "FAILED", {"error": "the process died"})
@@ -239,12 +254,16 @@ def document_of(*runs: list[Result]) -> dict[str, object]:
 
 
 def test_the_page_changes_only_the_tables_that_it_has_figures_for() -> None:
+    cases = "beyond NumPy", "up to the engine", "asyncio's share"
     newer, older = (
-        document_of([Result("kvflow-package", "import", "beyond NumPy", {"ms": ms})]) for ms in (31.0, 77.0)
+        document_of(
+            [Result("kvflow-package", "import", case, {"ms": ms + at}) for at, case in enumerate(cases)]
+        )
+        for ms in (31.0, 77.0)
     )
     text = "<!-- table import -->\nstale\n<!-- end -->\n<!-- table proxy -->\nkept\n<!-- end -->\n"
     rewritten = page.rewrite(text, Record([newer, older]))
-    assert "| `kvflow-package` | 31 |" in rewritten
+    assert "| `kvflow-package` | 31 | 32 | 33 |" in rewritten
     assert "stale" not in rewritten
     assert "kept" in rewritten
 
@@ -258,6 +277,7 @@ def test_a_miss_stays_listed_until_it_is_measured_again() -> None:
     assert "77.00 ms" in listed
     assert rewritten(listed, Result("kvflow-tcp", "link", "a new engine", {"ms": 1.0})) == listed
     assert "import" not in rewritten(listed, quick)
+    assert "77.00 ms" not in rewritten(listed.replace("beyond NumPy", "which is no target"), quick)
 
 
 def test_every_marker_on_the_pages_names_a_table() -> None:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 import kvflow
 from benchmarks.drivers.base import BaseDriver, Options, Styles
+from kvflow import Engine  # loaded now, before any ticker or gauge starts: `import` is what times that
 from kvflow.cli.bench.mirror import Mirror
 
 
@@ -30,11 +31,9 @@ class Driver(BaseDriver):
         self._register()
         return (self.engine.address, self.engine.endpoint) if self.role == "target" else None
 
-    def new_engine(self, listen: str | None) -> kvflow.Engine:
+    def new_engine(self, listen: str | None) -> Engine:
         # A "host" is in a private network that holds only the two ends.
-        return kvflow.Engine(
-            listen=listen, transports=transports(self.options), insecure="host" in self.options
-        )
+        return Engine(listen=listen, transports=transports(self.options), insecure="host" in self.options)
 
     async def connect(self, remote: tuple[str, str] | None) -> None:
         if remote is not None:

@@ -21,7 +21,6 @@ _NODES = 32
 
 
 def keys(_: Row, sizes: Sizes) -> Cases:
-
     # In a new process: memory that an earlier run left free would be reused, and not counted.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         yield from process.submit(_run_keys, sizes.stored_keys).result().items()
@@ -32,7 +31,6 @@ def _run_keys(count: int) -> dict[str, dict[str, float]]:
 
 
 def spread(_: Row, sizes: Sizes) -> Cases:
-
     yield f"{_NODES} nodes", uvloop.run(_spread(min(sizes.stored_keys, 32768)))
 
 
@@ -41,7 +39,6 @@ def _resident_nbytes() -> int:
 
 
 async def _member(stack: AsyncExitStack, registry: str, capacity: int) -> kvflow.Store:
-
     engine = await stack.enter_async_context(kvflow.Engine(listen="127.0.0.1:0", registry=registry))
     return await stack.enter_async_context(kvflow.Store(engine, capacity=capacity))
 
@@ -54,7 +51,6 @@ async def _fill(store: kvflow.Store, count: int) -> None:
 
 
 async def _keys(count: int) -> dict[str, Figures]:
-
     async with AsyncExitStack() as stack:
         stores, grown = {}, {}
         for case, held in ("a tenth", count // 10), ("all", count):
@@ -77,7 +73,6 @@ async def _keys(count: int) -> dict[str, Figures]:
 
 
 async def _spread(count: int) -> Figures:
-
     async with AsyncExitStack() as stack:
         registry = await stack.enter_async_context(kvflow.Registry("127.0.0.1:0"))
         nodes = [await _member(stack, registry.url, 256 * count) for _ in range(_NODES)]

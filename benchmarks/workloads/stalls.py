@@ -13,7 +13,7 @@ Gaps = dict[str, float]
 
 def measure(row: Row, sizes: Sizes) -> Cases:
     gaps: dict[str, Gaps] = {phase: {} for phase in ("register and link", *OPS)}
-    with allocated(row, sizes.bulk) as pair:
+    with allocated(row, sizes.bulk) as pair:  # the driver has named `kvflow.Engine`, but made none
         with _ticking(pair, gaps["register and link"]):
             pair.connect()
         for op in OPS:  # no warm-up: work that is put off until first use must show

@@ -12,26 +12,32 @@ from benchmarks.results import Cases, MeasurementError
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
 
-# Naming the engine counts whatever a lazy import would put off.
+# `import kvflow` puts nearly everything off until it is named, so the engine is timed too.
 _IMPORT = """
 import time, numpy
 start = time.perf_counter()
 import kvflow
+imported = time.perf_counter()
+import asyncio
+with_asyncio = time.perf_counter()
 kvflow.Engine
-print(time.perf_counter() - start)
+print(imported - start, time.perf_counter() - start, with_asyncio - imported)
 """
+_IMPORT_CASES = "beyond NumPy", "up to the engine", "asyncio's share"
 
 
 def importing(_: Row, sizes: Sizes) -> Cases:
     command, environment = [sys.executable, "-c", _IMPORT], caching_bytecode()
     try:
-        times = [
-            float(subprocess.check_output(command, cwd=PACKAGE.parent, env=environment)) * 1e3
+        lines = [
+            subprocess.check_output(command, cwd=PACKAGE.parent, env=environment).split()
             for _ in range(2 * sizes.rounds + 1)
         ][1:]
     except subprocess.CalledProcessError as error:
         raise MeasurementError(str(error)) from error
-    yield "beyond NumPy", {"ms": median(times), "min": min(times), "max": max(times)}
+    for case, column in zip(_IMPORT_CASES, zip(*lines, strict=True), strict=True):
+        times = [float(seconds) * 1e3 for seconds in column]
+        yield case, {"ms": median(times), "min": min(times), "max": max(times)}
 
 
 def link(row: Row, sizes: Sizes) -> Cases:

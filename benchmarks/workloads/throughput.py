@@ -1,5 +1,7 @@
 """GB/s for scattered blocks, in one request or in many at once."""
 
+from statistics import median
+
 from benchmarks.method.sizes import Shape
 from benchmarks.method.timing import percentiles, rate
 from benchmarks.pair import OPS, Pairs
@@ -40,4 +42,8 @@ def _many_requests(pairs: Pairs, sizes: Sizes, style: str) -> Cases:
             sizes.rounds, op, ("all_at_once", style), block_by_block=True
         )
         late = percentiles(timing.samples for timing in rounds)
-        yield f"{op} {style}", rate(rounds) | {"late_p99_ms": late["p99_us"] / 1e3}
+        finish_ms = median(timing.mean_finish for timing in rounds) * 1e3
+        yield (
+            f"{op} {style}",
+            rate(rounds) | {"mean_finish_ms": finish_ms, "late_p99_ms": late["p99_us"] / 1e3},
+        )

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from statistics import fmean
 from typing import Any
 
 from .pool import Pool, WrongBytesError
@@ -42,15 +43,19 @@ async def all_at_once(
     pool: Pool,
     pids: Sequence[int],
 ) -> Timing:
+    async def finish(request: Request) -> float:
+        await transfer(op, *request)
+        return time.perf_counter()
+
     ticker = TaskTicker()
     try:
         await asyncio.sleep(0)
         cpu, start = cpu_seconds(pids), time.perf_counter()
-        await asyncio.gather(*(transfer(op, *request) for request in requests))
+        ends = await asyncio.gather(*map(finish, requests))
         seconds, cpu = time.perf_counter() - start, cpu_seconds(pids) - cpu
     finally:
         ticks = await ticker.stop()
-    return Timing(_nbytes(requests, pool), seconds, cpu, lateness(ticks))
+    return Timing(_nbytes(requests, pool), seconds, cpu, lateness(ticks), fmean(ends) - start)
 
 
 async def collectives(group: Any, rank: int, size: int, count: int) -> dict[str, list[float]]:

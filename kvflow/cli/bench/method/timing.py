@@ -14,6 +14,7 @@ class Timing:
     seconds: float
     cpu_seconds: float
     samples: list[float]  # seconds: each request's duration, or each tick's lateness
+    mean_finish: float = 0  # of requests made at once: seconds from their common start
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:
