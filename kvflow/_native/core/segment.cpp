@@ -8,6 +8,8 @@
 #include <map>
 #include <random>
 
+#include "core/peer_file.h"
+
 namespace kvflow {
 namespace {
 
@@ -61,19 +63,12 @@ Mapping::Mapping(int fd, size_t nbytes, bool writable) : nbytes_(whole_pages(nby
 Mapping::~Mapping() { munmap(data_, nbytes_); }
 
 std::unique_ptr<Mapping> Mapping::of_peer(pid_t pid, const SegmentName& name, bool writable) {
-  const char* const doing = "opening a peer's shared memory";
-  // Pids and descriptors are reused, and opening a stranger's file can have effects: look first.
-  const std::string theirs = "/proc/" + std::to_string(pid) + "/fd/" + std::to_string(name.fd);
-  const Descriptor handle(open(theirs.c_str(), O_PATH | O_CLOEXEC), doing);
-  const std::string ours = "/proc/self/fd/" + std::to_string(handle.get());
-  char target[64] = {};
+  const Descriptor file = open_peer_file(pid, name.fd, "/memfd:" + label(name.id) + " (deleted)",
+                                         writable ? O_RDWR : O_RDONLY, "opening a peer's shared memory");
   struct stat facts;
-  if (readlink(ours.c_str(), target, sizeof target - 1) < 0 ||
-      target != "/memfd:" + label(name.id) + " (deleted)" || fstat(handle.get(), &facts) < 0 ||
-      static_cast<uint64_t>(facts.st_size) != name.nbytes) {
+  if (!file || fstat(file.get(), &facts) < 0 || static_cast<uint64_t>(facts.st_size) != name.nbytes) {
     throw Failure(Code::kNotFound, "the peer's shared memory is gone");
   }
-  const Descriptor file(open(ours.c_str(), (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC), doing);
   return std::make_unique<Mapping>(file.get(), name.nbytes, writable);
 }
 

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "core/peer_file.h"
 #include "core/status.h"
 
 namespace kvflow {
@@ -20,17 +21,10 @@ Lifeline::Lifeline() {
 }
 
 Descriptor Lifeline::follow(const Name& name) {
-  const char* const doing = "opening an importer's pipe";
-  // Pids and descriptors are reused, and opening a stranger's file can have effects: look first.
-  const std::string theirs = "/proc/" + std::to_string(name.pid) + "/fd/" + std::to_string(name.fd);
-  const Descriptor handle(open(theirs.c_str(), O_PATH | O_CLOEXEC), doing);
-  const std::string ours = "/proc/self/fd/" + std::to_string(handle.get());
-  char target[64] = {};
-  if (readlink(ours.c_str(), target, sizeof target - 1) < 0 ||
-      target != "pipe:[" + std::to_string(name.inode) + "]") {
-    throw Failure(Code::kNotFound, "the importer is gone");
-  }
-  return {open(ours.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC), doing};
+  Descriptor end = open_peer_file(name.pid, name.fd, "pipe:[" + std::to_string(name.inode) + "]",
+                                  O_RDONLY | O_NONBLOCK, "opening an importer's pipe");
+  if (!end) throw Failure(Code::kNotFound, "the importer is gone");
+  return end;
 }
 
 }  // namespace kvflow

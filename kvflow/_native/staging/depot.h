@@ -50,12 +50,12 @@ class Depot {
   }
 
   uint64_t packed_nbytes = 0;
-  // Set before any device memory is registered.
   Accelerator& opened() const {
     if (!accelerator) throw Failure(Code::kInvalid, "the engine has no device memory to order");
     return *accelerator;
   }
 
+  // Set before any device memory is registered.
   Accelerator* accelerator = nullptr;
 
  private:

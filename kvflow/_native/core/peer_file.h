@@ -1,0 +1,15 @@
+// Opens what another process on this host has open, by its pid and descriptor.
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+
+#include "core/descriptor.h"
+
+namespace kvflow {
+
+// Gives no descriptor unless /proc still calls the file `name`. Throws if the kernel refuses.
+Descriptor open_peer_file(pid_t pid, int64_t fd, const std::string& name, int flags, const char* doing);
+
+}  // namespace kvflow
