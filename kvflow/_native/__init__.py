@@ -1,6 +1,6 @@
 """The native core. Nothing here is public."""
 
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 
 from .binding import (
     LATENCY_BOUNDS,
@@ -28,6 +28,7 @@ from .binding import (
 
 __all__ = [
     "LATENCY_BOUNDS",
+    "Access",
     "Blocks",
     "Call",
     "Core",
@@ -51,6 +52,14 @@ __all__ = [
     "read_dlpack",
     "span_plans",
 ]
+
+
+class Access(IntFlag):
+    """Mirrors `Access` in core/grant.h."""
+
+    PRIVATE = 0
+    READ = 1
+    WRITE = 2
 
 
 class Call(IntEnum):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgpack
 
-from .._native import Grant
+from .._native import Access, Grant
 from .._time import seconds
 from ..errors import AccessDeniedError, CapacityError, InvalidArgumentError, KVFlowError, NotFoundError
 from ..memory.geometry import survey
@@ -19,8 +19,7 @@ from .operations import Operations
 from .queries import Query
 from .settings import check_name
 
-# Bits of `Access` in _native/core/grant.h.
-_ACCESS = {"private": 0, "r": 1, "rw": 3}
+_ACCESS = {"private": Access.PRIVATE, "r": Access.READ, "rw": Access.READ | Access.WRITE}
 _MOST_NAMES_LISTED = 20
 _MOST_WAITERS = 1 << 16
 

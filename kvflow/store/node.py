@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from .._native import Grant
+from .._native import Access, Grant
 from .._shapes import Shape
 from .._time import seconds
 from ..engine.parts import Parts
@@ -18,8 +18,6 @@ from ..errors import ExpiredError, ProtocolError
 from ..metrics import Reading
 from .index import Entry, Index
 
-# Bits of `Access` in _native/core/grant.h.
-_READ, _WRITE = 1, 2
 _MISSING = -1
 _NEW_KEYS = Shape("a batch of keys", list[Annotated[bytes, Meta(min_length=1)]])
 
@@ -114,7 +112,7 @@ class Node:
     def _read(self, query: Query, name: bytes, ttl: float, keys: list[bytes]) -> None:
         found = self.index.find(keys)
         entries = list(filter(None, found))
-        loan = self._lend(query, name, ttl, _READ, entries)
+        loan = self._lend(query, name, ttl, Access.READ, entries)
         self.index.hold(entries)
         query.answer([loan and loan.grant.encode(), found])
         self._count_lookups("read", len(entries), len(found))
@@ -131,7 +129,7 @@ class Node:
         there, room = self.index.find(keys), self.index.allocate(keys, sizes)
         entries = list(filter(None, room))
         try:
-            loan = self._lend(query, name, ttl, _WRITE, entries)
+            loan = self._lend(query, name, ttl, Access.WRITE, entries)
         except BaseException:
             self._free(entries)
             raise
@@ -168,7 +166,9 @@ class Node:
         for name in [name for name in self._loans if name[0] == link]:
             self._take_back(name)
 
-    def _lend(self, query: Query, name: bytes, ttl: float, access: int, entries: list[Entry]) -> _Loan | None:
+    def _lend(
+        self, query: Query, name: bytes, ttl: float, access: Access, entries: list[Entry]
+    ) -> _Loan | None:
         if not entries:
             return None
         if (query.link, name) in self._loans:
