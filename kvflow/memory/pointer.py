@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ..errors import InvalidArgumentError
+from .dimensions import dense_strides, integers, shape_of
 from .dtypes import dtype_of
 from .places import named, place_for
-from .shapes import dense_strides, integers, shape_of
 
 
 class Pointer:

@@ -10,8 +10,12 @@ import numpy
 
 from .._native import Segment
 from ..errors import CapacityError, InvalidArgumentError
+from .dimensions import shape_of
 from .dtypes import dtype_of, is_torch
-from .shapes import shape_of
+
+
+def installed_nbytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def empty(shape: int | Sequence[int], dtype: Any) -> Any:
@@ -23,8 +27,7 @@ def empty(shape: int | Sequence[int], dtype: Any) -> Any:
     """
     shape, element = shape_of(shape), dtype_of(dtype)
     nbytes = math.prod(shape) * element.nbytes
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if nbytes > installed:
+    if nbytes > (installed := installed_nbytes()):
         raise CapacityError(f"cannot allocate {nbytes:,} bytes: this host has {installed:,}")
     if is_torch(dtype, "dtype"):
         torch = sys.modules["torch"]

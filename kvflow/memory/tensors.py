@@ -9,10 +9,10 @@ import numpy
 
 from .._native import read_dlpack
 from ..errors import InvalidArgumentError
+from .dimensions import dense_strides
 from .dtypes import DType, dlpack_dtype, dtype_of, is_torch
 from .places import ORDINARY, place_for, unsupported
 from .pointer import Pointer
-from .shapes import dense_strides
 from .tiled import opaque_blocks
 
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned.
