@@ -316,16 +316,17 @@ def test_too_little_memory_is_refused():
 
 @pytest.mark.parametrize(
     ("groups", "limit"),
-    [("0::/pod/box", "pod/memory.max"), ("5:cpu:/\n4:memory:/box", "memory/box/memory.limit_in_bytes")],
+    [("0::/pod/box", "v2/pod/memory.max"), ("5:cpu:/\n4:memory:/box", "v1/box/memory.limit_in_bytes")],
 )
-def test_a_cgroups_limit_counts(groups, limit, monkeypatch):
-    files = {
-        "/proc/self/cgroup": groups,
-        f"/sys/fs/cgroup/{limit}": "1000",
-        "/sys/fs/cgroup/memory.max": "max",
-    }
-    monkeypatch.setattr(machine, "_read", lambda path: files.get(str(path), ""))
-    assert machine.available_memory() == 1000
+def test_a_cgroups_limit_counts(groups, limit, tmp_path):
+    mounts = (
+        f"1 0 0:1 / {tmp_path}/v2 rw - cgroup2 cgroup2 rw\n"
+        f"2 0 0:2 / {tmp_path}/v1 rw - cgroup cgroup rw,memory"
+    )
+    for name, text in {"cgroup": groups, "mountinfo": mounts, limit: "1000", "v2/memory.max": "max"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert machine.available_memory(tmp_path) == 1000
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 from support import any_transport, eventually, rdma_only, require, standin
 
 import kvflow
+from kvflow._cores import usable_cores
 from kvflow.cli.doctor import link, npu, transports
 from kvflow.control.address import parse_address
 
@@ -57,7 +58,7 @@ def test_a_bare_host_has_two_transports_and_hears_what_it_lacks(tmp_path):
     report.says("rdma", "no: libibverbs is missing.*install rdma-core")
     report.says("npu", "no: libascendcl is missing.*install CANN")
     report.says("huge pages", ".*ordinary memory: .*kvflow.empty: ")
-    report.says("cores", f".*{len(os.sched_getaffinity(0))} of {os.cpu_count()} usable")
+    report.says("cores", f".*{usable_cores()} of {os.cpu_count()} usable")
 
 
 def test_what_a_container_takes_away_is_named():

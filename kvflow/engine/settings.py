@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
-from .._sizes import at_most, nbytes_of
 from .._cores import usable_cores
+from .._sizes import at_most, nbytes_of
 from .._time import seconds
 from ..control.address import Address, parse_address
 from ..control.trust import is_insecure, secret_of

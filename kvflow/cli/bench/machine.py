@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import kvflow
-
-_CGROUPS = Path("/sys/fs/cgroup")
+from kvflow._cgroups import THIS_PROCESS, cgroups
+from kvflow._cores import usable_cores
+from kvflow.memory.shared import installed_nbytes
 
 
 def describe(device: str) -> dict[str, Any]:
@@ -17,8 +18,8 @@ def describe(device: str) -> dict[str, Any]:
         "host": platform.node(),
         "processor": model[1] if model else platform.machine(),
         "architecture": platform.machine(),
-        "cpus": len(os.sched_getaffinity(0)),
-        "memory_nbytes": _installed(),
+        "cpus": usable_cores(),
+        "memory_nbytes": installed_nbytes(),
         "load": os.getloadavg()[0],
         "kernel": platform.release(),
         "python": platform.python_version(),
@@ -27,10 +28,10 @@ def describe(device: str) -> dict[str, Any]:
     }
 
 
-def available_memory() -> int:
+def available_memory(process: Path = THIS_PROCESS) -> int:
     """What the kernel can give without swapping, or less if a cgroup says so."""
     free = re.search(r"^MemAvailable:\s*(\d+)", _read(Path("/proc/meminfo")), re.M)
-    return min([int(free[1]) * 1024 if free else _installed(), *_cgroup_limits()])
+    return min([int(free[1]) * 1024 if free else installed_nbytes(), *_cgroup_limits(process)])
 
 
 def require_memory(nbytes: int) -> None:
@@ -41,17 +42,10 @@ def require_memory(nbytes: int) -> None:
         )
 
 
-def _installed() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def _cgroup_limits() -> list[int]:
-    """Those of this process's cgroup and its ancestors, in either version of cgroups."""
-    files = []
-    for version_1, path in re.findall(r"^\d+:(memory)?:/(.*)", _read(Path("/proc/self/cgroup")), re.M):
-        name = "memory.limit_in_bytes" if version_1 else "memory.max"
-        files += [_CGROUPS / version_1 / group / name for group in (Path(path), *Path(path).parents)]
-    return [int(text) for text in map(_read, files) if text.isdecimal()]
+def _cgroup_limits(process: Path) -> list[int]:
+    names = "memory.max", "memory.limit_in_bytes"  # in version 2, and in version 1
+    limits = (_read(folder / name) for folder in cgroups("memory", process) for name in names)
+    return [int(text) for text in limits if text.isdecimal()]
 
 
 def _read(path: Path) -> str:

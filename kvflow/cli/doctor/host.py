@@ -5,7 +5,7 @@ import mmap
 import os
 
 import kvflow
-from kvflow._cores import usable_cores
+from kvflow._cores import allowed_cores, usable_cores
 
 from .finding import Finding
 from .kernel import field, setting
@@ -75,7 +75,7 @@ def _shared_is_huge() -> bool:
 def _cores() -> Finding:
     usable, workers = usable_cores(), kvflow.Engine()._settings.workers
     notes = []
-    if usable < (allowed := len(os.sched_getaffinity(0))):
+    if usable < (allowed := allowed_cores()):
         notes.append(f"the process may run on {allowed}, but its cgroup's CPU quota is lower")
     if usable == 1:
         notes.append("transfers and the application take turns on it; allow this process a second core")
