@@ -6,13 +6,11 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .._log import Throttle
+from .._log import Throttle, log
 from .._time import deadline
 from ..errors import CapacityError, DeadlineError, KVFlowError, PeerLostError
 from .connection import Connection
 from .handshake import fields
-
-log = logging.getLogger("kvflow")
 
 LONGEST_INTRODUCTION = 10
 _MOST_STRANGERS = 512

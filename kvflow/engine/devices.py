@@ -1,16 +1,14 @@
 """The NPUs whose memory an engine has registered."""
 
-import logging
 from collections.abc import Sequence
 
+from .._log import log
 from .._native import Npus
 from ..errors import KVFlowError
 from ..memory.places import common_place
 from ..memory.tensors import Tensor
 from .operations import Operations
 from .settings import Settings
-
-log = logging.getLogger("kvflow")
 
 _LONGEST_RECALL = 3
 

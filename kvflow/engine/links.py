@@ -1,11 +1,11 @@
 """The links that an engine has: exactly one for each run of another engine."""
 
 import contextlib
-import logging
 from dataclasses import dataclass, field
 
 import msgpack
 
+from .._log import log
 from .._native import Call
 from ..control.connection import Connection
 from ..errors import CapacityError, DeviceError, InvalidArgumentError, KVFlowError, PeerLostError
@@ -15,8 +15,6 @@ from .operations import Operations
 from .peer import Peer
 from .queries import Query
 from .settings import Settings
-
-log = logging.getLogger("kvflow")
 
 _MOST_LINKS = 4096
 

@@ -1,15 +1,13 @@
 """The options of the `rdma` transport, and finding out whether it can be used."""
 
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from .._log import log
 from .._native import Nics
 from .._sizes import at_most
 from ..errors import InvalidArgumentError, KVFlowError
 from .operations import Operations
-
-log = logging.getLogger("kvflow")
 
 _MOST_DEVICES = 256
 _MTUS = (256, 512, 1024, 2048, 4096)
