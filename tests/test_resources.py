@@ -296,11 +296,14 @@ assert not {"torch", "aiohttp"} & set(sys.modules)
 sys.modules.update(torch=None, torch_npu=None, ml_dtypes=None)
 
 async def main():
+    imported = set(sys.modules)
     async with kvflow.Engine(listen="127.0.0.1:0") as source, kvflow.Engine(transports=["tcp"]) as reader:
         source.register_region("text", b"crossed", access="r")
         remote, buffer = await (await reader.link(source.address)).region("text"), bytearray(7)
         await reader.read(remote, reader.register_region("text", buffer), [(0, 0, 7)])
         print(buffer.decode())
+    # A first use may come when there is no descriptor to read a module with.
+    assert set(sys.modules) == imported, set(sys.modules) - imported
 
 asyncio.run(main())
 """

@@ -1,5 +1,6 @@
 """Network addresses, as people type them."""
 
+import codecs
 import ipaddress
 import re
 import socket
@@ -13,6 +14,8 @@ AddressLike = str | tuple[str, int]
 _LONGEST_HOST = 253
 _LABELS = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.A)
 _LONGEST_INTERFACE = 15
+# Looked up now, since that imports it, and a first dial may come when no descriptor is left.
+_IDNA = codecs.lookup("idna")
 
 
 class Address(NamedTuple):
@@ -44,6 +47,9 @@ def parse_address(value: object, *, default_port: int | None = None) -> Address:
     """Read `host:port`, `[v6]:port`, `:port`, `tcp://host:port` or `(host, port)`."""
     if isinstance(value, tuple | list) and len(value) == 2:
         host, port = str(value[0]).strip("[]"), str(value[1])
+        value = (
+            f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        )  # A command line's user typed no tuple.
     elif isinstance(value, str) and value.strip():
         host, port = _split(value.strip().removeprefix("tcp://").removesuffix("/"), default_port)
     else:
@@ -59,7 +65,7 @@ def parse_address(value: object, *, default_port: int | None = None) -> Address:
 def _spelled(host: str) -> str | None:
     """The host as the resolver takes it, and as a ticket or a URL can carry it."""
     try:
-        host = host.encode("idna").decode() if len(host) <= _LONGEST_HOST else ""
+        host = _IDNA.encode(host)[0].decode() if len(host) <= _LONGEST_HOST else ""
     except UnicodeError:
         return None
     if ip := _ip(host):
@@ -82,6 +88,8 @@ def _split(text: str, default_port: int | None) -> tuple[str, str]:
         raise InvalidArgumentError(
             f"address {text!r} is ambiguous; put IPv6 in brackets, as in '[::1]:26000'"
         )
+    if text.isdigit():
+        raise InvalidArgumentError(f"address {text!r} needs a host before its port, as in '127.0.0.1:26000'")
     host, colon, port = text.partition(":")
     return host, port if colon else str(default_port)
 
@@ -105,7 +113,13 @@ def _look_up(address: Address) -> list[Any]:
         raise
 
 
-def outward_host(wildcard: str) -> str:
+def reachable_address(listener: socket.socket) -> Address:
+    """What others can dial: never a wildcard."""
+    bound = Address(*listener.getsockname()[:2])
+    return Address(_outward_host(bound.host), bound.port) if bound.wildcard else bound
+
+
+def _outward_host(wildcard: str) -> str:
     """This host's address on its default route, for a listener that is bound to all of them."""
     # Documentation addresses. Connecting a datagram socket picks a route and sends nothing.
     probes = [(socket.AF_INET, "192.0.2.1")]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Self
 
 from ..errors import InvalidArgumentError
-from .address import Address, outward_host, resolve
+from .address import Address, reachable_address, resolve
 from .connection import OUT_OF_RESOURCES, Connection, adopt, out_of_resources
 
 _PAUSE_WHEN_EXHAUSTED = 0.05
@@ -19,8 +19,7 @@ class Listener:
         self._accepted = accepted
         self._loop = asyncio.get_running_loop()
         self._pause: asyncio.TimerHandle | None = None
-        bound = Address(*sock.getsockname()[:2])
-        self.address = Address(outward_host(bound.host), bound.port) if bound.wildcard else bound
+        self.address = reachable_address(sock)
         self._watch()
 
     @classmethod

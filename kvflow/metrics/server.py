@@ -1,7 +1,6 @@
 """A port for Prometheus to scrape, for processes that have no registry of their own."""
 
 import contextlib
-import logging
 import socket
 import socketserver
 import sys
@@ -10,12 +9,11 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
+from .._log import log
 from .._threads import start_thread
-from ..control.address import Address, outward_host
+from ..control.address import Address, reachable_address
 from ..errors import InvalidArgumentError
 from .collector import Metrics
-
-log = logging.getLogger("kvflow")
 
 _PATIENCE = 10
 
@@ -53,9 +51,7 @@ def serving(metrics: Metrics, address: Address) -> Iterator[str]:
     with server:
         start_thread("kvflow-metrics", server.serve_forever)
         try:
-            bound = Address(*server.socket.getsockname()[:2])
-            shown = Address(outward_host(bound.host), bound.port) if bound.wildcard else bound
-            yield f"http://{shown}/metrics"
+            yield f"http://{reachable_address(server.socket)}/metrics"
         finally:
             server.socket.shutdown(socket.SHUT_RDWR)  # Or the thread would end only at its next poll.
             server.shutdown()
