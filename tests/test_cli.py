@@ -33,6 +33,25 @@ def test_help_lists_the_commands() -> None:
     assert re.search(r"demo +Move a KV cache", done.stdout)
 
 
+def test_help_needs_neither_the_native_module_nor_numpy() -> None:
+    program = "import sys; sys.modules.update({'kvflow._native': None, 'numpy': None}); import kvflow.cli"
+    done = run(sys.executable, "-c", f"{program}; kvflow.cli.main(['--help'])")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("registry --listen 26500", "'26500' needs a host before its port"),
+        ("registry --listen 127.0.0.1:0 --metrics-port abc", "'127.0.0.1:abc' needs a port"),
+    ],
+)
+def test_a_mistyped_address_is_explained(arguments: str, complaint: str) -> None:
+    done = run(*MODULE, *arguments.split())
+    assert done.returncode == 1
+    assert complaint in done.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
@@ -42,6 +61,8 @@ def test_help_lists_the_commands() -> None:
         (["demo", "--blocks", "many"], "at least 1"),
         (["demo", "--blocks", "1000000000"], "GB of memory"),
         (["demo", "--transport", "pigeon"], "invalid choice"),
+        (["bench", "--quik"], "[--quick]"),
+        (["--quick", "bench"], "unrecognized arguments: --quick"),
     ],
 )
 def test_bad_arguments_are_explained(arguments: list[str], complaint: str) -> None:

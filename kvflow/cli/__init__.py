@@ -1,39 +1,36 @@
 """The `kvflow` command.
 
-A subcommand is one module, listed in `_COMMANDS`. The first line of its docstring is its help, and it
-defines `add_arguments(parser)` and `async run(args)`, which gives the exit status.
+A subcommand is one module, listed in `_COMMANDS` and imported only when it is chosen. Its docstring is its
+description, and it defines `add_arguments(parser)` and `async run(args)`, which gives the exit status.
 """
 
 import argparse
-import inspect
+import importlib
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 import uvloop
 
-from kvflow import KVFlowError
-from kvflow.cli import bench, demo, doctor, proxy, registry, store
+from kvflow import KVFlowError, __version__
 
 __all__ = ["main"]
 
 _COMMANDS = {
-    "demo": demo,
-    "bench": bench,
-    "doctor": doctor,
-    "proxy": proxy,
-    "registry": registry,
-    "store": store,
+    "demo": "Move a KV cache between two processes",
+    "bench": "Measure kvflow on this host, or between two",
+    "doctor": "Say what works here, and what to change",
+    "proxy": "Route requests to prefill and decode workers",
+    "registry": "Run a registry, where engines and stores meet",
+    "store": "Run a store node",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand on uvloop and return its exit status."""
-    argv = sys.argv[1:] if argv is None else argv
-    args = _parser(argv).parse_args(argv)
+    args = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        status: int = uvloop.run(_COMMANDS[args.command].run(args))
+        status: int = uvloop.run(args.run(args))
     except KVFlowError as error:
         print(f"kvflow {args.command}: {error}", file=sys.stderr)
         return 1
@@ -42,15 +39,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        "kvflow", description="Move an LLM's KV cache between processes and hosts."
+        "kvflow",
+        description="Move an LLM's KV cache between processes and hosts.",
+        epilog="`kvflow COMMAND --help` lists a command's options.",
     )
-    parser.add_argument("--version", action="version", version=f"kvflow {version('kvflow')}")
+    parser.add_argument("--version", action="version", version=f"kvflow {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
-    for name, module in _COMMANDS.items():
-        description = inspect.getdoc(module) or ""
-        command = commands.add_parser(name, help=description.split("\n")[0], description=description)
-        if name in argv[:1]:  # Only then, since it may import much to learn its defaults.
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if name in argv[:1]:
+            module = importlib.import_module(f".{name}", __name__)
+            command.description = module.__doc__
+            command.set_defaults(command=name, run=module.run)
             module.add_arguments(command)
-    return parser
+            # Its own parser, so that a mistyped option is answered with the options that it has.
+            return command.parse_args(argv[1:])
+    parser.parse_args(argv)  # Gives the help or the version, or says what is wrong.
+    parser.error("the command comes first")

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import gc
 import inspect
-import logging
 import os
 import resource
 import signal
@@ -16,10 +15,11 @@ from collections.abc import Callable
 from typing import Any
 
 from kvflow import InvalidArgumentError
+from kvflow._log import log
 from kvflow.cli import serving
 from kvflow.control.address import parse_address
-
-log = logging.getLogger("kvflow")
+from kvflow.proxy import Proxy
+from kvflow.proxy.flows import FLOWS
 
 # Each is the `Proxy` argument of the same name, whose default applies. Second names are vllm-ascend's.
 _OPTIONS = [
@@ -52,9 +52,6 @@ _FROM_ENVIRONMENT = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    from kvflow.proxy import Proxy  # It imports aiohttp, which other commands need not wait for.
-    from kvflow.proxy.flows import FLOWS
-
     defaults = {name: each.default for name, each in inspect.signature(Proxy).parameters.items()}
     host, port = parse_address(inspect.signature(Proxy.serve).parameters["listen"].default)
     add = parser.add_argument
@@ -88,8 +85,6 @@ async def run(args: argparse.Namespace) -> int:
 
 
 async def _serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
-    from kvflow.proxy import Proxy
-
     if args.workers != 1:
         log.warning("--workers is ignored: the proxy is one process")
     options: dict[str, Any] = {

@@ -5,7 +5,7 @@ It prints its URL and runs until SIGTERM. Members must prove the secret in KVFLO
 
 import argparse
 import asyncio
-import signal
+from collections.abc import Callable
 
 from kvflow.cli import serving
 from kvflow.registry import Registry
@@ -23,10 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace) -> int:
-    stopped = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
     with serving.observed(args, args.listen) as announce:
-        async with Registry(args.listen, insecure=args.insecure) as registry:
-            announce(registry.url)
-            await stopped.wait()
+        await serving.until_terminated(_serve(args, announce))
     return 0
+
+
+async def _serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
+    async with Registry(args.listen, insecure=args.insecure) as registry:
+        announce(registry.url)
+        await asyncio.Event().wait()

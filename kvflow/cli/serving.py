@@ -1,9 +1,12 @@
-"""What the servers have in common: their log, and their port for metrics."""
+"""What the servers have in common: their log, their port for metrics, and their end."""
 
 import argparse
+import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+import signal
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
 
 from kvflow import Metrics
 from kvflow._log import make_safe
@@ -39,3 +42,14 @@ def observed(args: argparse.Namespace, listen: AddressLike) -> Iterator[Callable
     address = parse_address(given if ":" in given else (parse_address(listen).host, given))
     with serving(Metrics(), address) as url:
         yield lambda line: print(f"{line}\nMetrics at {url}", flush=True)
+
+
+async def until_terminated(work: Coroutine[Any, Any, None]) -> None:
+    """SIGTERM cancels `work`, and is no error."""
+    task = asyncio.create_task(work)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    try:
+        await task
+    except asyncio.CancelledError:
+        if (caller := asyncio.current_task()) and caller.cancelling():
+            raise

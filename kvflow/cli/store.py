@@ -5,7 +5,6 @@ It holds values for every namespace. Beyond loopback it needs KVFLOW_SECRET, or 
 
 import argparse
 import asyncio
-import signal
 from collections.abc import Callable
 
 import kvflow
@@ -24,14 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace) -> int:
-    try:
-        with serving.observed(args, args.listen) as announce:
-            node = asyncio.create_task(_serve(args, announce))
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, node.cancel)
-            await node
-    except asyncio.CancelledError:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
+    with serving.observed(args, args.listen) as announce:
+        await serving.until_terminated(_serve(args, announce))
     return 0
 
 

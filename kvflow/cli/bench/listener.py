@@ -1,13 +1,11 @@
 """The passive end: it holds blocks, a store node or ranks for one peer at a time."""
 
 import argparse
-import asyncio
 import gc
 import inspect
 import logging
 import os
 import platform
-import signal
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -24,6 +22,7 @@ from kvflow.cli.bench.conversation import PATIENCE, Trust, next_message
 from kvflow.cli.bench.errors import BenchError, explained
 from kvflow.cli.bench.method.sizes import FULL, RANKS, SMOKE, Shape
 from kvflow.cli.bench.workloads import PROBE, node_capacity, steps
+from kvflow.cli.serving import until_terminated
 from kvflow.control.address import Address, parse_address
 
 log = logging.getLogger("kvflow.bench")
@@ -48,17 +47,14 @@ async def run_as_child(parent: Channel, trust: Trust, device: str) -> None:
 async def _listen(
     address: Address, trust: Trust, device: str, announce: Callable[[str], Awaitable[None]]
 ) -> None:
+    async def serve() -> None:
+        await announce(str(engine.address))
+        await _serve(engine, lambda: Session(engine, address.host, trust, device))
+
     check_device(device)
     name = f"bench-{platform.node()}-{os.getpid()}"
     async with kvflow.Engine(name, listen=address, timeout=PATIENCE, **trust) as engine:
-        serving = asyncio.create_task(_serve(engine, lambda: Session(engine, address.host, trust, device)))
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
-        await announce(str(engine.address))
-        try:
-            await serving
-        except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
+        await until_terminated(serve())
 
 
 async def _serve(engine: kvflow.Engine, new_session: Callable[[], "Session"]) -> None:

@@ -38,6 +38,8 @@ class Report:
         lines = [f"Host: {_summary(self.machine)}"]
         lines += [f"Peer: {_summary(self.peer)}"] if self.peer else []
         lines += ["", *_aligned(self._rows()), ""]
+        if any(result.transport == "shared" for result in self.results):
+            lines += ["shared is the local transport on kvflow.empty memory."]
         lines += [f"Skipped {what}: {why}" for what, why in self.skipped.items()]
         lines += [f"Every byte arrived intact. Timed rounds of each case: {self.rounds}."]
         lines += ["These were --quick sizes: the figures say little about speed."] if self.quick else []

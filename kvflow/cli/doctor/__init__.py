@@ -10,6 +10,8 @@ from kvflow import DeviceError
 from kvflow._time import seconds
 from kvflow.control.address import parse_address
 
+from . import host, link, npu, transports
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("address", nargs="?", metavar="ADDRESS", help="an engine's HOST:PORT")
@@ -19,8 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace) -> int:
-    from . import host, link, npu, transports  # Other commands need not wait for them.
-
     address = None if args.address is None else parse_address(args.address)
     timeout = seconds(args.timeout, "--timeout", positive=True)
     usable = False
