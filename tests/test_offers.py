@@ -362,7 +362,8 @@ async def test_a_hundred_thousand_offers_live_and_end(lab):
             await near.engine.renew(offer.ticket, 1)
 
 
-async def test_a_loop_of_ticket_calls_lets_other_tasks_run(pair):
+@pytest.mark.parametrize(("call", "count"), [("renew", 200), ("pull", 4000)])
+async def test_a_loop_of_calls_that_end_on_the_spot_lets_other_tasks_run(pair, call, count):
     ticket, turns = await pair.offer([1]), 0
 
     async def other():
@@ -372,7 +373,10 @@ async def test_a_loop_of_ticket_calls_lets_other_tasks_run(pair):
             turns += 1
 
     task = await started(other())
-    for _ in range(200):
-        await pair.engine.renew(ticket, 1)
+    for _ in range(count):
+        if call == "renew":
+            await pair.engine.renew(ticket, 1)
+        else:
+            await pair.engine.pull_blocks(pair.remote, pair.cache, [0], [0])
     task.cancel()
     assert turns >= 20

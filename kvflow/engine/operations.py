@@ -66,8 +66,11 @@ class Operations:
         """Whether a call has succeeded on the spot, and its caller may go on with no `finish`."""
         if not operation.ended or operation.error is not None:
             return False
-        self._turn += operation.seconds + _PYTHON_SECONDS_PER_CALL
-        return self._turn <= _LONGEST_TURN
+        turn = self._turn + operation.seconds + _PYTHON_SECONDS_PER_CALL
+        if turn > _LONGEST_TURN:
+            return False  # `finish` counts it, and makes way.
+        self._turn = turn
+        return True
 
     async def finish(self, operation: Operation) -> Operation:
         """Wait for the end and raise its error. However this exits, no memory is touched any more."""
@@ -114,18 +117,18 @@ class Operations:
         if cancelled and not isinstance(interruption, asyncio.CancelledError):
             raise cancelled
 
+    def fence_now(self, operation: Operation) -> None:
+        """The same, for a caller that cannot suspend."""
+        self.core.cancel(operation)
+        self.core.block_until_ended(operation)
+        self.collect()
+
     async def pass_gates(self, gates: Sequence[Gate], timeout: float) -> float:
         """Wait for the caller's streams, and give the time that is left."""
         try:
             return max(timeout - (await self.finish(self.core.pass_gates(gates, timeout))).seconds, 0)
         except KVFlowError as error:
             raise error._during("waiting for the caller's stream") from None
-
-    def fence_now(self, operation: Operation) -> None:
-        """The same, for a caller that cannot suspend."""
-        self.core.cancel(operation)
-        self.core.block_until_ended(operation)
-        self.collect()
 
     async def make_way(self, seconds: float) -> None:
         """Count a call that may well end without suspending."""
