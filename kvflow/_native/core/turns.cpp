@@ -28,7 +28,7 @@ void Turns::make_way() const {
   sched_yield();
   began = now();
   // A thread that keeps the core for long is no sleeper to be polite to, and would starve this one.
-  owed = began - left - 1e-3;
+  owed = std::min(began - left - 1e-3, 0.02);
 }
 
 }  // namespace kvflow
