@@ -154,6 +154,7 @@ async def test_a_client_that_does_not_read_holds_up_its_worker(rig, n):
         while written < total:
             written += 1
             await response.write(chunk)
+        await response.write(b"data: [DONE]\n\n")
         return response
 
     decode.always = flood
