@@ -22,6 +22,22 @@ async def test_a_pointers_device_is_detected(lab, memory):
     await near.engine.close()
 
 
+def load_acl_after_a_look_for_it():
+    assert kvflow.Pointer(np.zeros(64, np.uint8).ctypes.data, 64).device == "cpu"
+    standin.load()
+
+
+@on_npu
+@pytest.mark.standin
+async def test_acl_is_noticed_when_it_is_loaded_late(lab):
+    def detect(side):
+        pool = Pool(FAR, memory="npu")
+        return kvflow.Pointer(pool.layers[0].address, 64).device
+
+    child = await lab.process(prepare=load_acl_after_a_look_for_it)
+    assert (await child.run(detect)).startswith("npu:")
+
+
 @on_npu
 @pytest.mark.parametrize("other", ["ordinary", pytest.param("npu_other", marks=pytest.mark.standin)])
 async def test_one_registration_cannot_mix_devices(lab, other):

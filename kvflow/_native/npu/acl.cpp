@@ -1,6 +1,9 @@
 #include "npu/acl.h"
 
 #include <dlfcn.h>
+#include <link.h>
+
+#include <atomic>
 
 #include "core/status.h"
 
@@ -30,6 +33,18 @@ Library load() {
   return found;
 }
 
+// How many libraries this process has loaded so far.
+unsigned long long loads() {
+  unsigned long long count = 0;
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* found) {
+        *static_cast<unsigned long long*>(found) = info->dlpi_adds;
+        return 1;
+      },
+      &count);
+  return count;
+}
+
 }  // namespace
 
 const Library& library() {
@@ -38,8 +53,16 @@ const Library& library() {
 }
 
 bool in_use() {
+  // Every batch of host buffers asks, and a dlopen that fails has searched the whole library path.
+  static std::atomic<unsigned long long> absent_after{0};
+  const unsigned long long count = loads();
+  if (count == absent_after) return false;
   void* const handle = dlopen(kName, RTLD_LAZY | RTLD_NOLOAD);
-  if (handle) dlclose(handle);
+  if (handle) {
+    dlclose(handle);
+  } else {
+    absent_after = count;
+  }
   return handle != nullptr;
 }
 
