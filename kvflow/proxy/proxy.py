@@ -21,6 +21,7 @@ from .fleet import Fleet
 from .flows import FLOWS
 from .guard import Guard
 from .operations import Operations
+from .runner import Runner
 from .settings import Settings, check_token
 from .urls import Role, Url, parse_url
 
@@ -105,9 +106,7 @@ class Proxy:
         """Listen, and give the URL. Port 0 picks a free one. Leaving the block drains the proxy."""
         address = parse_address(listen)
         self._flow.check_listener(address)
-        runner = web.AppRunner(
-            self._app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_TIMEOUT
-        )
+        runner = Runner(self._app, shutdown_timeout=_LAST_WORDS_TIMEOUT)
         await runner.setup()
         try:
             yield f"http://{await self._listen(runner, address)}"
