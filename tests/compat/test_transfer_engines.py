@@ -129,6 +129,24 @@ async def test_pieces_from_different_regions_may_not_overlap_in_the_destination(
 @any_transport
 @both_libraries
 @both_ways
+async def test_the_two_sides_of_an_engines_transfer_to_itself_may_not_overlap(lab, library, way, caplog):
+    near = lab._own(Host(library, 1))
+    assert near.register() == 0
+    assert batch(near, near, way, [0], [0], [64]) == 0
+    overlapping = [([0], [63], [64]), ([63], [0], [64]), ([0, 200], [100, 7], [8, 8])]
+    for pieces in overlapping:
+        assert batch(near, near, way, *pieces) == REFUSED[library]
+    assert caplog.text.count("overlap in memory") == len(overlapping)
+    assert np.array_equal(near.bytes(), pattern(1))
+    ours, theirs, lengths = [0, 24], [8, 16], [8, 8]
+    assert batch(near, near, way, ours, theirs, lengths) == 0
+    ends = (ours, theirs) if way == "push" else (theirs, ours)
+    assert np.array_equal(near.bytes(), copied(pattern(1), pattern(1), *ends, lengths))
+
+
+@any_transport
+@both_libraries
+@both_ways
 async def test_a_peers_later_registrations_are_noticed_at_once(lab, library, way):
     near, far = await two(lab, library, register=False)
     assert batch(near, far, way, [0], [0], [100]) == REFUSED[library]

@@ -61,6 +61,13 @@ class Batch(NamedTuple):
         if self._overlap(write) and Batch(*numpy.unique(self, axis=1))._overlap(write):
             raise InvalidArgumentError("some pieces overlap in the destination")
 
+    def check_sides_apart(self) -> None:
+        """For a transfer within one process. A piece that moves onto itself changes nothing, and may stay."""
+        ours, theirs, lengths = (each[self.ours != self.theirs] for each in self)
+        begun = numpy.sort(ours).searchsorted(theirs + lengths)
+        if (begun > numpy.sort(ours + lengths).searchsorted(theirs, "right")).any():
+            raise InvalidArgumentError("the source and the destination overlap in memory")
+
     def _overlap(self, write: bool) -> bool:
         starts = self.theirs if write else self.ours
         return bool((numpy.sort(starts)[1:] < numpy.sort(starts + self.lengths)[:-1]).any())

@@ -30,6 +30,7 @@ class Remote:
     """One link, and the peer's regions as last listed. A restarted peer gets a new one."""
 
     peer: Peer
+    own: bool  # It is this engine, so its addresses are ours too.
     table: Table = field(default_factory=lambda: Table([]))
 
     async def refresh(self) -> list[Placed]:
@@ -63,7 +64,8 @@ class Peers:
             return remote
         async with deadline(self._parts.operations.timeout(None), lambda: f"linking to {name!r}"):
             peer = await self._dial(name)
-        remote = self._remotes[name] = Remote(peer)
+        own = peer is self._parts.doorway.linked(self._engine._settings.incarnation)
+        remote = self._remotes[name] = Remote(peer, own)
         return remote
 
     async def _dial(self, name: str) -> Peer:

@@ -83,7 +83,7 @@ class AddressSpace:
         """A shortcut for one piece between known regions, which skips NumPy. False if it did not apply."""
         remote = self._peers.known(peer)
         near, far = table.find(ours, nbytes), remote and remote.table.find(theirs, nbytes)
-        if not (remote and near and far):
+        if not (remote and near and far) or (remote.own and abs(ours - theirs) < nbytes):
             return False
         (src, src_offset), (dst, dst_offset) = (near, far) if write else (far, near)
         call = self._engine._inner.write if write else self._engine._inner.read
@@ -150,6 +150,8 @@ class AddressSpace:
                 f"peer {remote.peer.name!r} has no registered region that holds all the "
                 f"{batch.lengths[at]} bytes at {int(batch.theirs[at]) % 2**64:#x}"
             )
+        if remote.own:
+            batch.check_sides_apart()
         src, dst = (ours, theirs) if direction is PUSH else (theirs, ours)
         await move(self._parts, direction, src, dst, batch, timeout)
 
