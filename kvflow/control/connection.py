@@ -94,6 +94,13 @@ class Connection:
         """Move the socket to a new owner. Closing this object then does nothing."""
         return type(self)(socket.socket(fileno=self._socket.detach()))
 
+    def duplicate_socket(self) -> socket.socket:
+        """For a new owner, such as a loop's transport. This object must still be closed."""
+        try:
+            return adopt(socket.socket(fileno=os.dup(self.fileno())))
+        except OSError as error:
+            raise out_of_resources(error) from error
+
     def __enter__(self) -> Self:
         return self
 

@@ -1,14 +1,12 @@
 """A stream of msgpack values between two ranks that have authenticated."""
 
 import asyncio
-import os
-import socket
 from collections.abc import Callable
 from typing import Any, cast
 
 import msgpack
 
-from ..control.connection import Connection, adopt, out_of_resources
+from ..control.connection import Connection
 from ..errors import ProtocolError
 from .messages import MOST_MESSAGE_NBYTES
 
@@ -25,10 +23,7 @@ class Wire(asyncio.BufferedProtocol):
         lost: Callable[[str], None],
         drained: Callable[[], None] = lambda: None,
     ) -> None:
-        try:
-            self._socket = adopt(socket.socket(fileno=os.dup(connection.fileno())))
-        except OSError as error:
-            raise out_of_resources(error) from error
+        self._socket = connection.duplicate_socket()
         self.congested = False
         self.closed = asyncio.Event()
         self._received, self._lost, self._drained = received, lost, drained

@@ -7,14 +7,12 @@ by `["done", code, text]`, and "beat" by `["beat", "", None]`. The registry also
 
 import asyncio
 import contextlib
-import os
-import socket
 from collections.abc import AsyncIterator
 from typing import Any
 
 import msgpack
 
-from ..control.connection import Connection, adopt, out_of_resources
+from ..control.connection import Connection
 from ..errors import PeerLostError, ProtocolError
 from .table import MOST_NBYTES
 
@@ -65,10 +63,7 @@ class Channel:
 @contextlib.asynccontextmanager
 async def channel_over(connection: Connection, lease: float) -> AsyncIterator[Channel]:
     """Take over the socket of a connection whose handshake is done."""
-    try:
-        sock = adopt(socket.socket(fileno=os.dup(connection.fileno())))
-    except OSError as error:
-        raise out_of_resources(error) from error
+    sock = connection.duplicate_socket()
     connection.close()
     try:
         reader, writer = await asyncio.open_connection(sock=sock)

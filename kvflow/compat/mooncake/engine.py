@@ -10,18 +10,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ...blocking import Call
-from ...engine.rdma import RdmaOptions
-from ...errors import (
-    ClosedError,
-    DeadlineError,
-    DeviceError,
-    InvalidArgumentError,
-    KVFlowError,
-    NotFoundError,
-)
+from ...errors import ClosedError, DeadlineError, InvalidArgumentError, KVFlowError, NotFoundError
 from .._addresses import AddressSpace, OverlapError, check_host, endpoint_of, whole
-from .._failures import code_for, log, unsupported
-from .._protocols import transports_for
+from .._failures import code_for, unsupported
+from .._protocols import preferring_rdma, transports_for
 
 __all__ = ["InnerTransferEngine", "Read", "TransferEngine", "TransferNotify", "TransferOpcode", "Write"]
 
@@ -340,12 +332,10 @@ def _open(
         options |= {"name": name, "registry": re.sub(r"^http://([^/]*).*", r"tcp://\1", url)}
         host = os.environ.get("MC_TCP_BIND_ADDRESS") or name
     listen = endpoint_of(host)._replace(port=0)  # The original also picks its own port.
-    if protocol == "rdma" and device_name and not options["transports"]:
-        try:
-            return AddressSpace(listen, may_overlap=False, rdma=RdmaOptions(devices=device_name), **options)
-        except DeviceError as error:
-            log.warning("taking the best transport without the RDMA devices %r: %s", device_name, str(error))
-    return AddressSpace(listen, may_overlap=False, **options)
+    devices = device_name if protocol == "rdma" and not options["transports"] else ""
+    return preferring_rdma(
+        devices, lambda rdma: AddressSpace(listen, may_overlap=False, rdma=rdma, **options)
+    )
 
 
 def _timeout() -> int:

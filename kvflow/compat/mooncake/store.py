@@ -12,8 +12,8 @@ import numpy
 from ... import blocking
 from ...control.address import Address, parse_address
 from ...engine.rdma import RdmaOptions
-from ...errors import DeviceError, InvalidArgumentError, KVFlowError
-from .._failures import log, unsupported
+from ...errors import InvalidArgumentError, KVFlowError
+from .._failures import unsupported
 from .._objects import (
     Conventions,
     Keys,
@@ -27,7 +27,7 @@ from .._objects import (
     not_followed,
     views_of,
 )
-from .._protocols import transports_for
+from .._protocols import preferring_rdma, transports_for
 
 __all__ = ["BufferHandle", "MooncakeDistributedStore", "ObjectDataType", "ReplicateConfig", "SoftPinAction"]
 
@@ -277,14 +277,7 @@ class MooncakeDistributedStore:
             )
             self._objects.join(ours, f"mooncake/{tenant_id or 'default'}", capacity)
 
-        if protocol == "rdma" and rdma_devices:
-            try:
-                return join(RdmaOptions(devices=rdma_devices))
-            except DeviceError as error:
-                log.warning(
-                    "taking the best transport without the RDMA devices %r: %s", rdma_devices, str(error)
-                )
-        join(None)
+        preferring_rdma(rdma_devices if protocol == "rdma" else "", join)
 
     def _put_batch(self, keys: Keys, values: Sequence[Any], placing: Placing) -> int:
         views = views_of(values)
