@@ -68,6 +68,9 @@ class Negotiator:
             their_nics = None if whole else await self._swap_nics(control, theirs)
             tcp = self._shared("tcp", theirs)
             if not (neighbour or their_nics or tcp):
+                # A peer that has died or given up cannot be probed either, and that is worth another dial.
+                control.send(None)
+                await control.receive()
                 raise InvalidArgumentError(
                     f"no transport works between {self._settings.name!r}, which has "
                     f"{self.hello.transports}, and {theirs.name!r}, which has {theirs.transports}"
