@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import itertools
+import multiprocessing.forkserver
 import os
 import sys
 import traceback
@@ -55,7 +56,12 @@ def main():
     args = arguments()
     if not sandbox.inside():
         sys.exit(sandbox.rerun())
-    from ..support import LOOPS  # Slow under emulation, so the outer process does without it.
+    # Imports are slow under emulation. So the outer process has few, and the members' run beside this one's.
+    multiprocessing.set_forkserver_preload(
+        [f"{__package__}.fleet", "kvflow.blocking", "kvflow.registry.server"]
+    )
+    multiprocessing.forkserver.ensure_running()
+    from ..support import LOOPS
 
     asyncio.Runner(loop_factory=LOOPS[args.loop]).run(supervise(args))
 

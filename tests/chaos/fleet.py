@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import multiprocessing
 from collections import Counter
 
 import kvflow
@@ -39,9 +38,6 @@ class Fleet:
         self.tally = Counter()
         self._seed, self._watch = seed, watch
         self._starts = Counter()
-        multiprocessing.set_forkserver_preload(
-            [__name__, "kvflow.blocking", "kvflow.registry.server", "kvflow.registry.tcp"]
-        )
         if path.has_npu:
             standin.build()
 

@@ -14,9 +14,9 @@ _ON_CACHES = ["pull", "push"]
 _MOST_REPEATS = {"small": 80, "medium": 12, "large": 2}
 
 
-async def lend(member, peer, pool, count):
+async def lend(member, peer, pool, count, way=None):
     engine, calls, label = member.engine, member.calls, member.new_label()
-    way = member.rng.choice(OUTWARD + INWARD)
+    way = way or member.rng.choice(OUTWARD + INWARD)
     with pool.take(count, f"registration for a {way}") as blocks:
         if way in OUTWARD:
             pool.fill(blocks, label)

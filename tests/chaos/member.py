@@ -45,7 +45,7 @@ class Member:
         self.pools = {}
         self.loans = {}
         self.tickets = itertools.count()  # Those that peers have sent it.
-        self.heard_from = set()
+        self._unheard = set()
         self.serving = self._loading = False
         self._drivers = []
         self._draws = 0
@@ -87,6 +87,21 @@ class Member:
         self._loading = False
         if self._drivers:
             await asyncio.wait(self._drivers)
+        self._unheard = {"store", *self.path.peers_of(self.name)} if self.pools else set()
+
+    async def probe(self):
+        """Try each source that has sent nothing since the load ended, and give those that are left."""
+
+        async def one(source):
+            pool = self.pools["small"]
+            if source == "store":
+                await storing.put(self, pool, 1, label=0)
+                await storing.get(self, pool, 1, label=0)
+            elif peer := await self.calls.make("link", None, self.engine.link, source):
+                await loans.lend(self, peer, pool, 1, way="push")
+
+        await asyncio.gather(*map(one, self._unheard))
+        return self._unheard
 
     async def close(self):
         self._server.cancel()
@@ -121,7 +136,7 @@ class Member:
         self.tally["eager" if nbytes <= EAGER_NBYTES else "bulk", load] += 1
         self.tally["checked", "transfers"] += 1
         self.tally["checked", "bytes"] += nbytes
-        self.heard_from.add(source)
+        self._unheard.discard(source)
 
     async def unlink(self, name, *, force):
         if peer := self.engine.peers.get(name):
@@ -141,7 +156,9 @@ class Member:
     async def _use_store(self):
         loads = [storing.put, storing.put, storing.get] if self.name in PREFILLS else [storing.get]
         while self._loading:
-            await self._with_room(self.rng.choice(loads)(self, *self._draw()))
+            pool, count = self._draw()
+            label = storing.draw_label(self, pool, count)
+            await self._with_room(self.rng.choice(loads)(self, pool, count, label))
             await asyncio.sleep(0.01 * self.path.pace)  # With no node in reach, a call does not wait at all.
 
     def _width(self, name):

@@ -41,7 +41,6 @@ class Run:
         for number in range(1, rounds + 1):
             await fleet.tell_all(Member.begin_load)
             await self._storm(transfers * number // rounds, faults * number // rounds, number == rounds)
-            await self._recover()
             await self._rest(f"round {number} of {rounds}")
         await fleet.close()
 
@@ -86,15 +85,6 @@ class Run:
         async with self._faults.turns[name]:
             await self._fleet.collect(name)
 
-    async def _recover(self):
-        """With the faults over, every member has to get bytes from each of its peers, and from the store."""
-
-        def unheard(member):
-            return member.pools and {"store", *member.path.peers_of(member.name)} - member.heard_from
-
-        await self._fleet.tell_all(lambda member: member.heard_from.clear())
-        await self._watch.until_none("no recovery: nothing comes from", lambda: self._those_with(unheard))
-
     async def _rest(self, title):
         async def stored():
             await fleet.tell("decode-0", storing.remove_all)
@@ -102,10 +92,11 @@ class Run:
                 lambda member: member.name in STORES and member.store.stats()["used_nbytes"]
             )
 
-        fleet = self._fleet
+        fleet, until_none = self._fleet, self._watch.until_none
         await fleet.tell_all(Member.end_load)
+        await until_none("leak: with every key removed, bytes are still in use at", stored)
+        await until_none("no recovery: nothing comes from", lambda: self._those_with(Member.probe))
         await fleet.tell_all(rest.check_blocks)
-        await self._watch.until_none("leak: with every key removed, bytes are still in use at", stored)
         footprints = await fleet.tell_all(rest.footprint)
         await fleet.tell_all(rest.check_acl)
         await asyncio.gather(*map(fleet.collect, self._path.members))

@@ -7,13 +7,13 @@ def _keys(first, count):
     return [str(label) for label in range(first, first + count)]
 
 
-def _first_label(member, pool, count):
+def draw_label(member, pool, count):
     """Some keys are far more popular than others, so that gets hit."""
     return int(member.rng.random() ** 4 * (SIZES[pool.size].keys - count))
 
 
-async def put(member, pool, count):
-    label, replicas = _first_label(member, pool, count), member.rng.choice([1, 1, 2])
+async def put(member, pool, count, label):
+    replicas = member.rng.choice([1, 1, 2])
     with pool.take(count, "put") as blocks:
         pool.fill(blocks, label)
         arguments = _keys(label, count), pool.cache, blocks
@@ -23,8 +23,7 @@ async def put(member, pool, count):
     member.tally.update(("put", result) for result in results or ())
 
 
-async def get(member, pool, count):
-    label = _first_label(member, pool, count)
+async def get(member, pool, count, label):
     with pool.take(count, "get") as blocks:
         arguments = _keys(label, count), pool.cache, blocks
         hits = await member.calls.make("get", pool.size, member.store.get_blocks, *arguments) or []

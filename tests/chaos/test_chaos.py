@@ -92,8 +92,11 @@ async def test_a_run_that_is_interrupted_leaves_no_process(namespaces, ending):
             started[:] = descendants(run.pid)
         return len(started) > 8
 
+    def heed_interrupts():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore them.
+
     started = []
-    with subprocess.Popen([*COMMAND, "--path", "tcp"], cwd=ROOT) as run:
+    with subprocess.Popen([*COMMAND, "--path", "tcp"], cwd=ROOT, preexec_fn=heed_interrupts) as run:
         try:
             await eventually(under_way, every=0.05)
         finally:
