@@ -2,18 +2,32 @@
 
 import asyncio
 import contextlib
+import math
 import mmap
 import os
 import time
 
+import msgpack
 import numpy as np
 import pytest
-from support import FAR, LARGE, NEAR, any_transport, eventually, host_paths, moved, outcome, started, tcp_only
+from support import (
+    FAR,
+    LARGE,
+    NEAR,
+    PATIENCE,
+    any_transport,
+    eventually,
+    host_paths,
+    moved,
+    outcome,
+    started,
+    tcp_only,
+)
 from support.scarcity import CAPS, MIB, spare_descriptors, spare_memory
 
 import kvflow
 import kvflow.blocking
-from kvflow._native import Event
+from kvflow._native import Call, Event
 
 both_caps = pytest.mark.parametrize("cap", CAPS)
 
@@ -56,6 +70,27 @@ async def test_native_threads_with_no_memory_refuse_work_and_recover(lab, cap, t
 
 
 @both_caps
+async def test_thousands_of_calls_end_with_their_link_when_there_is_no_memory_to_say_so(lab, cap, tmp_path):
+    async def lose_the_link(side, begun):
+        core, query = side.engine._parts.core, msgpack.packb(["find", "cache", "late", math.inf])
+        calls = [core.call(side.peer._home.link, Call.QUERY, query, math.inf) for _ in range(20_000)]
+        with spare_memory(0, cap):
+            os.close(os.open(begun, os.O_CREAT))
+            for call in calls:
+                core.block_until_ended(call)
+        await eventually(lambda: all(call.ended for call in calls))
+        return {type(call.error) for call in calls}
+
+    pair = await lab.pair()
+    losing = pair.far.run(lose_the_link, str(tmp_path / "begun"))
+    await eventually((tmp_path / "begun").exists)
+    await pair.engine.unlink(pair.peer, force=True)
+    assert await losing == {kvflow.PeerLostError}
+    await pair.link()
+    await pair.assert_unharmed()
+
+
+@both_caps
 async def test_calls_too_large_for_the_memory_left_fail_with_capacity_error(lab, cap):
     async def attempt(side):
         theirs, ours = await side.peer.region("all"), side.engine.register_region("all", bytearray(MIB))
@@ -80,7 +115,7 @@ async def test_messages_that_were_accepted_are_not_lost_to_a_full_heap(lab, tmp_
             time.sleep(0.001)
         with spare_memory(0):
             side.engine._parts.operations.collect()
-        return [(await side.engine.receive(timeout=5))[1][0] for _ in range(20)]
+        return [(await side.engine.receive(timeout=PATIENCE))[1][0] for _ in range(20)]
 
     pair = await lab.pair()
     collecting = pair.far.run(collect_when_short)
@@ -109,7 +144,7 @@ async def test_a_message_that_cannot_be_kept_ends_its_link_and_no_other(lab, pai
     await pair.far.run(lambda side: side.engine._parts.operations.handlers.update({Event.MESSAGE: no_memory}))
     peer = await other.engine.link(pair.far.address)
     await outcome(other.engine.send(peer, "dropped"))
-    await peer.closed(timeout=10)
+    await peer.closed(timeout=PATIENCE)
     await pair.assert_unharmed()
 
 
@@ -140,7 +175,7 @@ async def a_store(side, address):
 
 
 async def a_registry_and_a_member(side, address):
-    async with kvflow.Registry() as registry, kvflow.Engine(registry=registry.url, timeout=0.3):
+    async with kvflow.Registry() as registry, kvflow.Engine(registry=registry.url, timeout=side.patience):
         pass
 
 
@@ -176,6 +211,7 @@ async def test_running_out_at_any_step_of_a_start_gives_capacity_error_and_leaks
     async def sweep(side, address):
         # A listener with no descriptor leaves its caller waiting.
         refusals = kvflow.CapacityError, *([kvflow.DeadlineError] if work is a_registry_and_a_member else [])
+        side.patience = 0.3
         for step in range(200):
             with SHORTAGES[shortage](step), contextlib.suppress(*refusals):
                 await work(side, address)
@@ -184,6 +220,7 @@ async def test_running_out_at_any_step_of_a_start_gives_capacity_error_and_leaks
     near, far = await lab.near(), await lab.far()
     await far.add_cache()
     assert await far.run(sweep, near.engine.address) in range(1, 200)
+    await far.run(setattr, "patience", PATIENCE)
     await far.run(work, near.engine.address)
 
 
