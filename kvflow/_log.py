@@ -32,9 +32,13 @@ def make_safe(record: logging.LogRecord) -> bool:
     return True
 
 
-# A logger's filters do not see its children's records.
-for _logger in log, log.getChild("compat"), log.getChild("bench"):
-    _logger.addFilter(make_safe)
+log.addFilter(make_safe)
+
+
+def child_log(name: str) -> logging.Logger:
+    child = log.getChild(name)
+    child.addFilter(make_safe)  # A logger's filters do not see its children's records.
+    return child
 
 
 class Throttle:

@@ -1,14 +1,14 @@
 """Failures, in the conventions of libraries that return a code."""
 
-import logging
 from collections.abc import Callable, Mapping
 from typing import NoReturn, TypeVar
 
+from .._log import child_log
 from ..errors import KVFlowError
 
 T = TypeVar("T")
 
-log = logging.getLogger("kvflow.compat")
+log = child_log("compat")
 
 
 def code_for(call: str, error: KVFlowError, codes: Mapping[type[KVFlowError], T]) -> T:

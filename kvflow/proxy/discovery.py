@@ -1,11 +1,11 @@
 """Workers that are listed in a registry."""
 
 import contextlib
-import logging
 import secrets
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
+from .._log import log
 from .._time import deadline, timeout_or
 from ..control.trust import secret_of
 from ..errors import InvalidArgumentError
@@ -15,7 +15,6 @@ from .urls import Role, Url, check_role, parse_url
 if TYPE_CHECKING:
     from .fleet import Fleet
 
-log = logging.getLogger("kvflow")
 
 _PREFIX = "workers/"
 _LEASE = 10.0

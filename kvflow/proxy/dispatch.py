@@ -1,8 +1,8 @@
 """Tries at one hand-off, until a decode worker begins to answer."""
 
 import asyncio
-import logging
 
+from .._log import log
 from ..metrics import Sheet
 from .answers import Answer
 from .attempt import Attempt
@@ -11,8 +11,6 @@ from .fleet import Fleet
 from .flows import Flow
 from .routing import Worker
 from .settings import Settings
-
-log = logging.getLogger("kvflow")
 
 _LONGEST_RETRY_DELAY = 5.0
 _CLIENTS_FAULTS = (400, 413, 422)

@@ -2,15 +2,13 @@
 
 import asyncio
 import errno
-import logging
 
+from .._log import log
 from .failures import Failure, ProxyError
 from .routing import Pool, Worker
 from .settings import Settings
 from .tasks import Tasks
 from .urls import Role, Url
-
-log = logging.getLogger("kvflow")
 
 _CHECKS_TO_EJECT = 3
 

@@ -2,18 +2,16 @@
 
 import asyncio
 import contextlib
-import logging
 import random
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
+from .._log import log
 from ..errors import AccessDeniedError, CapacityError, ClosedError, KVFlowError, PeerLostError
 from .entries import check_key, pack_value
 from .membership import View
 from .session import Backend, Session
 from .view import KeptView
-
-log = logging.getLogger("kvflow")
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.02, 1.0
 _LONGEST_FAREWELL = 1.0

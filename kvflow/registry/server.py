@@ -1,9 +1,9 @@
 """kvflow's own registry."""
 
-import logging
 from collections.abc import Iterator
 from typing import Self
 
+from .._log import log
 from .._time import deadline, timeout_or
 from ..control.address import AddressLike, parse_address
 from ..control.connection import Connection
@@ -17,8 +17,6 @@ from .channel import PURPOSE, Channel, channel_over
 from .entries import MOST_KEY_NBYTES, MOST_VALUE_NBYTES
 from .session import LONGEST_LEASE
 from .table import Seat, Table
-
-log = logging.getLogger("kvflow")
 
 _DEFAULT_TIMEOUT = 30
 _MOST_MEMBERS = 1 << 14

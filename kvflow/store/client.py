@@ -1,12 +1,12 @@
 """Takes a batch to the nodes. A node that fails costs only its own keys."""
 
-import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from .._log import log
 from .._native import Grant
 from .._tasks import together
 from ..engine.parts import Parts
@@ -23,8 +23,6 @@ from ..metrics import cause_of
 from .contact import Contact, Put, plan_of
 from .placement import Member, Ranking, ranking_of
 from .values import Values
-
-log = logging.getLogger("kvflow")
 
 Visit = Callable[[Contact, list[int]], Awaitable[None]]
 

@@ -2,12 +2,12 @@
 
 import asyncio
 import itertools
-import logging
 import operator
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
+from .._log import log
 from .._native import Grant
 from .._sizes import nbytes_of
 from .._threads import in_thread
@@ -27,8 +27,6 @@ from .keys import Key, digests, encoded
 from .node import Node
 from .placement import Member, members_among
 from .values import Blocks, Buffers, Values
-
-log = logging.getLogger("kvflow")
 
 T = TypeVar("T")
 Pending = Coroutine[Any, Any, T]

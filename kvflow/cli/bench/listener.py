@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import kvflow
+from kvflow._log import child_log
 from kvflow._sizes import whole_number
 from kvflow.cli.bench import machine, ranks
 from kvflow.cli.bench.blocks import Blocks, check_device
@@ -25,7 +26,7 @@ from kvflow.cli.bench.workloads import PROBE, node_capacity, steps
 from kvflow.cli.serving import until_terminated
 from kvflow.control.address import Address, parse_address
 
-log = logging.getLogger("kvflow.bench")
+log = child_log("bench")
 
 # All that a peer can have allocated here.
 _SHAPES = {PROBE, *(step.shape for sizes in (FULL, SMOKE) for step in steps(sizes))}

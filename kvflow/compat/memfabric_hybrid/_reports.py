@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from ..._log import log
 from ...errors import CapacityError, DeadlineError, InvalidArgumentError, KVFlowError, NotFoundError
 from .._addresses import UnequalListsError
 from .._failures import code_for
@@ -17,7 +18,6 @@ _CODES: dict[type[KVFlowError], int] = {
 }
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 
-_log = logging.getLogger("kvflow")
 _last_error = ""
 
 
@@ -41,7 +41,7 @@ def set_log_level(level: int) -> int:
     """0 debug, 1 info, 2 warning, 3 error, 4 fatal, for the logger "kvflow"."""
     if level not in range(len(_LEVELS)):
         return failed("set_log_level", InvalidArgumentError(f"the level must be 0 to 4, not {level!r}"))
-    _log.setLevel(_LEVELS[level])
+    log.setLevel(_LEVELS[level])
     return 0
 
 
@@ -49,9 +49,9 @@ def set_extern_logger(log_fn: Callable[[int, str], object]) -> int:
     """Call `log_fn(level, message)` for each record, in place of an earlier one."""
     if not callable(log_fn):
         raise TypeError(f"log_fn must be callable, not {log_fn!r}")
-    for earlier in [handler for handler in _log.handlers if isinstance(handler, _Forwarder)]:
-        _log.removeHandler(earlier)
-    _log.addHandler(_Forwarder(log_fn))
+    for earlier in [handler for handler in log.handlers if isinstance(handler, _Forwarder)]:
+        log.removeHandler(earlier)
+    log.addHandler(_Forwarder(log_fn))
     return 0
 
 

@@ -1,6 +1,5 @@
 """vLLM's connector interface, for 0.35 and 0.27, over `Scheduler` and `Worker`."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
+from ..._log import log
 from ...errors import InvalidArgumentError
 from ...memory.layout import Shard
 from .caches import Model
@@ -17,8 +17,6 @@ from .options import Options
 from .orders import Introduction, Orders
 from .scheduler import Scheduler
 from .worker import Seat, Worker
-
-log = logging.getLogger("kvflow")
 
 # 0.27 takes a failed load only as block ids, and its engine stops on those if there are several groups.
 _FAILS_BY_REQUEST = hasattr(base, "KVConnectorTransferResults")

@@ -1,9 +1,8 @@
 """The `kv_transfer_params` that prefill answers with, and decode is given."""
 
-import logging
 from typing import Any, NamedTuple, Self
 
-log = logging.getLogger("kvflow")
+from ..._log import log
 
 
 class Receipt(NamedTuple):

@@ -1,7 +1,6 @@
 """The scheduler's half: decides what each request loads, and what it holds at its end."""
 
 import contextlib
-import logging
 import secrets
 import time
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ... import blocking
+from ..._log import log
 from ...engine.handoff.tickets import ticket
 from ...errors import InvalidArgumentError, KVFlowError
 from . import prompts
@@ -17,8 +17,6 @@ from .groups import Group
 from .options import STORE_NAMESPACE, Options
 from .orders import Fetch, Hold, Introduction, Offer, Orders, Prefix
 from .receipts import Receipt
-
-log = logging.getLogger("kvflow")
 
 _COMPLETED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
 

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ... import blocking
+from ..._log import log
 from ...errors import KVFlowError
 from ...memory.selection import Selection
 from ...metrics import Metrics
@@ -15,8 +15,6 @@ from .caches import GroupCache, Model
 from .groups import Group, Span
 from .options import STORE_NAMESPACE, Options
 from .orders import Fetch, Hold, Introduction, Orders, Prefix, Report
-
-log = logging.getLogger("kvflow")
 
 
 class Seat(NamedTuple):

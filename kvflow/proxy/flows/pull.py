@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import logging
 from typing import Self
 
 import msgspec
 
+from ..._log import log
 from ...engine.engine import Engine
 from ...errors import KVFlowError
 from ..answers import Answer, answer_of
@@ -15,8 +15,6 @@ from ..failures import Failure, bad_answer
 from ..job import Job, decode_fields
 from ..upstream import Call
 from .base import LINGER, Flow
-
-log = logging.getLogger("kvflow")
 
 _TO_PREFILL = msgspec.Raw(
     msgspec.json.encode(
