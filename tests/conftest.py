@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import os
 import re
+import signal
 
 import pytest
 
@@ -25,6 +26,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "standin: needs the stand-in for libascendcl; --device leaves it out")
+    # A background job starts with SIGINT ignored, and so would each program that a test interrupts.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.pop(acl.REAL_DEVICE, None)
     if device := config.getoption("device"):
         if not re.fullmatch(r"npu:\d+", device):

@@ -92,7 +92,7 @@ async def test_advertising_a_host_keeps_the_real_port(lab):
 async def test_every_connection_goes_to_the_advertised_port(lab):
     hidden = lab.silent_address()
     relay = await lab.relay(hidden)
-    near, far = await lab.near(), await lab.far(listen=lab.release(hidden), advertise=relay.address)
+    near, far = await lab.near(), await lab.far(listen=hidden, advertise=relay.address)
     near.add_cache(block_nbytes=LARGE)
     await far.add_cache(block_nbytes=LARGE)
     assert far.address == relay.address

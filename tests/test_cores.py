@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support import tcp_only
+from support import eventually, tcp_only
 from support.leaks import descriptors, thread_names
 
 from kvflow._cores import usable_cores
@@ -54,4 +54,4 @@ async def test_workers_and_lanes_follow_the_cores(lab, monkeypatch, cores, worke
     assert thread_names().count("kvflow-worker") == 2 * workers
     before = len(descriptors())
     await other.engine.link(one.engine.address)
-    assert len(descriptors()) - before == 2 * (1 + lanes)
+    await eventually(lambda: len(descriptors()) - before == 2 * (1 + lanes))

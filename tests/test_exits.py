@@ -90,7 +90,7 @@ async def test_a_busy_program_ends_at_once_and_its_peer_notices(new_lab, transpo
         far = await lab.far(registry=registry.url, liveness=600)
         await far.add_cache(layers=1, block_nbytes=1 << 20)
         await far.run(join, "8MiB")
-        groups = [lab.release(address) for address in (lab.silent_address(), lab.silent_address())]
+        groups = lab.silent_address(), lab.silent_address()
         joining = far.run(join_groups, *groups)
         async with running(LEAVER, style, ending, transport, registry.url, far.address, *groups) as leaver:
             assert await line_from(leaver) == "busy", await ended(leaver)
@@ -116,12 +116,6 @@ SERVERS = {
     "store": lambda url: ["store", "--capacity", "8MiB", "--registry", url],
     "proxy": lambda url: ["proxy", "--port", "0", "--registry", url, "--log-level", "ERROR"],
 }
-# A background job starts with SIGINT ignored.
-COMMAND = """
-import signal, sys, kvflow.cli
-signal.signal(signal.SIGINT, signal.default_int_handler)
-sys.exit(kvflow.cli.main())
-"""
 
 
 @any_transport
@@ -139,7 +133,7 @@ async def test_a_server_ends_quietly_with_its_registry_and_its_clients_frozen(ne
     async with new_lab as lab:
         far = await lab.process()
         url = await far.run(host)
-        async with running("-c", COMMAND, *SERVERS[server](url)) as process:
+        async with running("-m", "kvflow", *SERVERS[server](url)) as process:
             where = (await line_from(process)).split()[-1]
             await far.start("far", **lab.options(registry=where if server == "registry" else url))
             if server == "store":
@@ -172,5 +166,5 @@ def test_a_program_that_goes_on_after_ctrl_c_misses_no_other_event(new_loop, tra
             sender.send(linking.result(), number)
         with pytest.raises(KeyboardInterrupt):
             runner.get_loop().run_forever()
-        assert [runner.run(engine.receive(timeout=5))[1] for _ in range(3)] == [0, 1, 2]
+        assert [runner.run(engine.receive(timeout=PATIENCE))[1] for _ in range(3)] == [0, 1, 2]
         runner.run(engine.close())

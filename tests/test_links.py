@@ -90,7 +90,7 @@ async def test_link_retries_until_the_listener_is_up(lab):
     near, address = await lab.near(), lab.silent_address()
     linking = await started(near.engine.link(address))
     assert await still_pending(linking)
-    await lab.far(listen=lab.release(address))
+    await lab.far(listen=address)
     assert (await linking).name == "far"
 
 
@@ -109,7 +109,7 @@ async def test_one_caller_giving_up_does_not_fail_a_shared_link(lab):
     patient = await started(near.engine.link(address))
     cancelled.cancel()
     assert isinstance(await outcome(hasty), kvflow.DeadlineError)
-    await lab.far(listen=lab.release(address))
+    await lab.far(listen=address)
     assert (await patient).name == "far"
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -204,15 +205,14 @@ def test_one_collector_shows_whatever_runs_and_adds_up_namesakes():
 async def test_a_thread_scrapes_what_was_served_while_the_loop_is_blocked(lab):
     side = await lab.near()
     side.add_cache()
-    metrics, seen = Scraper(side.engine), []
+    metrics = Scraper(side.engine)
     with kvflow.blocking.Engine() as puller:
         remote = await asyncio.to_thread(lambda: puller.link(side.engine.address).cache("kv"))
         cache = puller.register_cache("kv", side.pool.layers)
         nbytes = puller.pull_blocks(remote, cache, [0], [1]).nbytes
-        scraping = threading.Thread(target=lambda: seen.append(metrics("served_bytes_total")))
-        scraping.start()
-        scraping.join(PATIENCE)
-        assert seen == [nbytes]
+        with ThreadPoolExecutor(1) as thread:  # The source counts just after it has answered.
+            thread.submit(asyncio.run, eventually(lambda: metrics("served_bytes_total"))).result(PATIENCE)
+        assert metrics("served_bytes_total") == nbytes
 
 
 async def test_counts_never_fall_while_engines_start_work_and_close():
@@ -226,15 +226,16 @@ async def test_counts_never_fall_while_engines_start_work_and_close():
 
     scraping = asyncio.create_task(asyncio.to_thread(scrape))
     try:
+        await eventually(lambda: seen)
         for engine in engines:
             async with engine, kvflow.Store(engine, capacity="1MiB") as store:
                 await copy_once(engine, 1000)
                 await store.put("key", bytes(24))
+        await eventually(lambda: seen[-1] == 20 * 1024)
     finally:
         done.set()
         await scraping
-    assert seen == sorted(seen) and len(set(seen)) > 1
-    assert given("transferred_bytes_total") == 20 * 1024
+    assert seen == sorted(seen) and (seen[0], seen[-1]) == (0, 20 * 1024)
 
 
 def test_nothing_heavy_is_imported_until_it_is_used():

@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import fcntl
 import os
-import re
 import resource
 import subprocess
 import sys
@@ -30,6 +29,7 @@ from support import (
     tcp_only,
 )
 from support.leaks import descriptors, holdings, leaked_since, thread_names
+from support.scarcity import MIB, cap_memory, lift_caps, status_nbytes
 
 import kvflow
 
@@ -186,15 +186,11 @@ async def test_a_requests_size_and_python_cost_do_not_grow_with_layers(lab, orde
     assert 0 < await python_calls(deep, await pair.peer.cache("deep"), blocks) < 100
 
 
-def resident_nbytes(side, field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 async def test_an_engines_own_memory_stays_under_64_mib(lab):
     def prepare(side):
         side.pools["kv"] = Pool(side.seed, layers=32, blocks=4096)
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        return resident_nbytes(side, "VmRSS")
+        return status_nbytes(side, "VmRSS")
 
     async def start(side, options):
         await side.start(f"engine-{side.seed}", **options)
@@ -222,7 +218,7 @@ async def test_an_engines_own_memory_stays_under_64_mib(lab):
     second.thaw()
     assert await first.run(total) == 2 * sum(sizes) * 32 * 1024
     for child, baseline in zip(children, before, strict=True):
-        assert await child.run(resident_nbytes, "VmHWM") - baseline < 64 * 2**20
+        assert await child.run(status_nbytes, "VmHWM") - baseline < 64 * 2**20
 
 
 def limit_descriptors(side):
@@ -318,8 +314,7 @@ def test_a_transfer_needs_no_optional_library():
 async def test_running_out_of_memory_fails_one_call_and_not_the_process(lab):
     def confine(side):
         side.engine.register_region("all", bytes(1 << 20), access="r")
-        pages = int(Path("/proc/self/statm").read_text().split()[0])
-        resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (4 << 20), -1))
+        cap_memory(side, 4 * MIB, "address-space")
 
     pair = await lab.pair()
     await pair.far.run(confine)
@@ -327,7 +322,7 @@ async def test_running_out_of_memory_fails_one_call_and_not_the_process(lab):
     every_byte = np.column_stack([np.arange(1 << 20)] * 2 + [np.ones(1 << 20, int)])
     result = await outcome(pair.engine.read(*ends, every_byte))
     assert isinstance(result, kvflow.CapacityError | kvflow.PeerLostError | kvflow.Transfer)
-    await pair.far.run(lambda side: resource.setrlimit(resource.RLIMIT_AS, (-1, -1)))
+    await pair.far.run(lift_caps)
     await pair.link()
     await pair.assert_unharmed()
 

@@ -415,9 +415,7 @@ async def test_a_collective_link_joins_every_pair_once_all_have_called(start, la
     places = [lab.silent_address() for _ in range(3)]
     arguments = "pd", {THEIRS: 0, OURS: 1, OTHER: 2}, rank_table(places)
 
-    lab.release(places[1])
     comm_id = near.datadist.link(*arguments)
-    lab.release(places[0])
     theirs = await far(lambda it: it.datadist.link(*arguments))
     assert near.datadist.query_register_mem_status(comm_id) is ld.RegisterMemStatus.PREPARING
     statuses = await asyncio.gather(

@@ -56,7 +56,7 @@ def sweep(rank, url, sessions, memory):
 @pytest.mark.parametrize("memory", ["ordinary", "npu"])
 async def test_a_benchmark_program_moves_the_right_bytes(lab, memory):
     ranks = [await process(lab), await process(lab)]
-    url, *sessions = map(lab.release, [lab.silent_address() for _ in range(3)])
+    url, *sessions = [lab.silent_address() for _ in range(3)]
     calls = [
         child.run(lambda _, rank: sweep(rank, f"tcp://{url}", sessions, memory), rank)
         for rank, child in enumerate(ranks)
@@ -140,7 +140,7 @@ def collectives(side, url, rank):
 @any_transport
 async def test_ranks_meet_through_a_config_store_and_notice_a_death(lab):
     server, *ranks = [await process(lab) for _ in range(4)]
-    url = f"tcp://{lab.release(lab.silent_address())}"
+    url = f"tcp://{lab.silent_address()}"
     calls = [child.run(collectives, url, rank) for rank, child in enumerate(ranks)]
     assert await server.run(lambda _: [mf.create_config_store(url), mf.create_config_store(url)]) == [0, 0]
     assert await asyncio.gather(*calls) == [(b"0.1.2.", b"2.1.0.")] * 3
@@ -153,7 +153,7 @@ async def test_ranks_meet_through_a_config_store_and_notice_a_death(lab):
 
 @any_transport
 async def test_shm_refuses_what_it_cannot_do(lab):
-    url = f"tcp://{lab.release(lab.silent_address())}"
+    url = f"tcp://{lab.silent_address()}"
     with pytest.raises(RuntimeError, match=r"shm\.initialize first"):
         shm.create(0, 1, 0, 0)
     assert (

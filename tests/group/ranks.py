@@ -26,7 +26,7 @@ def assert_all(errors, kind, *words):
 
 class Ranks:
     def __init__(self, lab):
-        self.address = lab.release(lab.silent_address())
+        self.address = lab.silent_address()
         self._lab = lab
         self._groups = []
 

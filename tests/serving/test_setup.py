@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support import PATIENCE
+from support.lab import holding_a_port
 
 import kvflow
 from kvflow.integrations.vllm.caches import GroupCache, Model
@@ -34,8 +35,8 @@ def test_a_bad_option_is_named(options, cause):
 
 
 def test_workers_take_consecutive_ports():
-    with Options(advertise="127.0.0.1:26000").engine(3) as engine:
-        assert engine.address == "127.0.0.1:26003"
+    with holding_a_port() as port, Options(advertise=f"127.0.0.1:{port - 3}").engine(3) as engine:
+        assert engine.address == f"127.0.0.1:{port}"
     assert str(Options(listen="[::1]:26000", metrics_port=9400).metrics_address(3)) == "[::1]:9403"
 
 

@@ -38,7 +38,7 @@ async def hits(store, keys, nbytes=2000, **options):
 
 
 async def behind_a_relay(fleet, capacity):
-    address = fleet.lab.release(fleet.lab.silent_address())
+    address = fleet.lab.silent_address()
     relay = await fleet.lab.relay(address)
     return await fleet.node(capacity, listen=address, advertise=relay.address), relay
 

@@ -1,6 +1,7 @@
 """The owner of a test's engines, processes and relays."""
 
 import asyncio
+import contextlib
 import os
 import socket
 
@@ -14,6 +15,15 @@ from .relay import Relay
 from .side import Side
 
 
+@contextlib.contextmanager
+def holding_a_port():
+    """A listener that names the port may have it, but the kernel will not pick it for anyone."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 class Lab:
     """Makes what a test needs. On exit it closes all of it, and fails if any process leaked."""
 
@@ -24,7 +34,7 @@ class Lab:
         self.block_nbytes = block_nbytes
         self._should_audit = audit
         self._owned = []
-        self._ports = {}
+        self._ports = contextlib.ExitStack()
         self._excused = []
 
     async def __aenter__(self):
@@ -46,8 +56,7 @@ class Lab:
                 findings += await self._owned.pop().close() or []
             except Exception as failure:
                 findings.append(f"closing raised {failure!r}")
-        while self._ports:
-            self._ports.popitem()[1].close()
+        self._ports.close()
         if self._should_audit():
             findings += await self._audit.findings()
             findings = [found for found in findings if not any(rule in found for rule in self._excused)]
@@ -99,16 +108,8 @@ class Lab:
         return pair
 
     def silent_address(self):
-        """An address that refuses connections, kept from other programs until `release`."""
-        holder = socket.socket()
-        holder.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{holder.getsockname()[1]}"
-        self._ports[address] = holder
-        return address
-
-    def release(self, address):
-        self._ports.pop(address).close()
-        return address
+        """An address that refuses connections until the test listens there. No other test is given it."""
+        return f"127.0.0.1:{self._ports.enter_context(holding_a_port())}"
 
     def _cable_end(self, device):
         """In the guest, put the two sides on two devices, so that faults on the cable come between them."""

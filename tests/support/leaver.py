@@ -118,7 +118,6 @@ def blocking_main(stack):
         engine.push_blocks(cache, remote, BLOCKS, BLOCKS)
 
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 if ending == "sigterm-exits":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
 if style != "blocking":

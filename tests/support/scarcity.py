@@ -11,11 +11,14 @@ MIB = 1 << 20
 CAPS = {"address-space": (resource.RLIMIT_AS, "VmSize"), "data": (resource.RLIMIT_DATA, "VmData")}
 
 
+def status_nbytes(side, field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def cap_memory(side, spare, cap="data"):
     """Leave `spare` more bytes, until `lift_caps`."""
     limit, field = CAPS[cap]
-    used = 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    resource.setrlimit(limit, (used + spare, resource.getrlimit(limit)[1]))
+    resource.setrlimit(limit, (status_nbytes(side, field) + spare, resource.getrlimit(limit)[1]))
 
 
 def lift_caps(side=None):
