@@ -5,6 +5,7 @@ import contextlib
 import signal
 import socket
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -168,3 +169,12 @@ def test_a_program_that_goes_on_after_ctrl_c_misses_no_other_event(new_loop, tra
             runner.get_loop().run_forever()
         assert [runner.run(engine.receive(timeout=PATIENCE))[1] for _ in range(3)] == [0, 1, 2]
         runner.run(engine.close())
+
+
+def test_ctrl_c_that_does_not_wake_a_blocked_caller_still_ends_its_call():
+    """As when the kernel gives it to another thread, or it comes just before the caller sleeps."""
+    other = threading.Timer(0.1, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGINT))
+    with kvflow.blocking.Engine() as engine, pytest.raises(KeyboardInterrupt):
+        other.start()
+        engine.receive()
+    other.join()

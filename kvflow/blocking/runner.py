@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import math
 import os
 import threading
 from collections.abc import Callable, Coroutine
@@ -18,6 +19,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _CLOSED = "it is not started, is closed, or belongs to the parent of a fork"
+# A signal that comes just before a sleep, or to another thread, is handled only once the sleep ends.
+_LONGEST_SLEEP = 0.25
 
 
 class _Latch:
@@ -33,9 +36,12 @@ class _Latch:
             self.opened = True
             self._gate.release()
 
-    def wait(self, timeout: float = -1) -> bool:
-        if not self.opened and self._gate.acquire(timeout=timeout):
-            self._gate.release()
+    def wait(self, timeout: float = math.inf) -> bool:
+        while not self.opened:
+            if self._gate.acquire(timeout=min(timeout, _LONGEST_SLEEP)):
+                self._gate.release()
+            elif (timeout := timeout - _LONGEST_SLEEP) <= 0:
+                break
         return self.opened
 
 
@@ -63,7 +69,7 @@ class Call(Generic[T]):
 
         If `timeout` passes first, this raises DeadlineError and the call goes on.
         """
-        limit = min(timeout_or(timeout), threading.TIMEOUT_MAX)
+        limit = timeout_or(timeout)
         if not self._ended.wait(limit):
             raise DeadlineError(f"the call is still running after {limit:g} s")
         if self._task is None or not self._task.done():
