@@ -101,6 +101,7 @@ def build(copy):
 def verdict(copy, path, transfers):
     """The last line of a run. From there, `-m` finds the copy's kvflow before the installed one."""
     command = [sys.executable, "-m", "tests.chaos", "--path", path, "--transfers", str(transfers)]
+    command += ["--rounds", str(transfers // 5_000)]  # A leak shows only at the end of one.
     return subprocess.run(command, cwd=copy, stdout=subprocess.PIPE, text=True).stdout.splitlines()[-1]
 
 
