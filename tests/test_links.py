@@ -305,10 +305,17 @@ async def test_an_engine_that_was_not_started_says_so(lab):
         await kvflow.Engine().link(lab.silent_address())
 
 
-async def test_stats_count_transfers(pair):
-    before = pair.engine.stats()
-    await pair.pull([0], [0])
-    assert pair.engine.stats() != before
+@any_transport
+async def test_stats_count_what_is_held_now(pair):
+    def held():
+        return [pair.engine.stats()[name] for name in ("caches", "links", "operations")]
+
+    await pair.far.freeze()
+    pushing = await started(pair.push([0], [0]))
+    assert held() == [1, 1, 1]
+    pair.far.thaw()
+    await pushing
+    assert held() == [1, 1, 0]
 
 
 async def test_linking_to_an_address_finds_whoever_listens_there_now(lab):
