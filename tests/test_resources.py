@@ -19,6 +19,7 @@ from support import (
     FAR,
     LARGE,
     NEAR,
+    PATIENCE,
     Pool,
     both_ways,
     eventually,
@@ -334,5 +335,7 @@ async def test_an_idle_engine_gives_its_pipes_back(lab):
 
     pair = await lab.pair(options={"liveness": 2}, block_nbytes=LARGE)
     before = pipes()
-    await pair.push(range(16), range(16))
+    async with asyncio.timeout(PATIENCE):
+        while pipes() == before:  # A heartbeat may close them between a push and the count.
+            await pair.push(range(16), range(16))
     await eventually(lambda: pipes() == before)
