@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
-from support import Spec, any_transport, outcome
+from support import Spec, any_transport
 
 import kvflow
 from kvflow import InvalidArgumentError
@@ -140,10 +140,8 @@ async def test_bad_arguments_are_refused(pair):
         (engine.deliver(ticket, good), r"cache\.select"),
         (engine.fetch(ticket, pair.cache.select([1, 1])), "named twice"),
     ]:
-        error = await outcome(work)
-        assert isinstance(error, InvalidArgumentError)
         with pytest.raises(InvalidArgumentError, match=cause):
-            raise error
+            await work
     assert await pair.ending() == "failed"
     await engine.unregister(frozen)
     with pytest.raises(kvflow.NotFoundError, match="unregistered"):

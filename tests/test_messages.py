@@ -47,7 +47,7 @@ async def test_no_message_is_lost_to_a_receive_that_is_cancelled_as_it_arrives(p
             await side.engine.send(side.peer, number)
 
     sending, values = pair.far.run(count), []
-    while len(values) < 300 and (not sending.done() or values[-1:] != [299]):
+    while values[-1:] != [299]:
         receiving = await started(pair.engine.receive())
         await asyncio.sleep(0)
         receiving.cancel()

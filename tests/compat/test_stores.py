@@ -5,12 +5,12 @@ import contextlib
 
 import numpy as np
 import pytest
-import uvloop
 from support import any_transport, eventually
 from support.fleet import Fleet
 
 import kvflow
 
+from .hosts import process
 from .stores import Paged, call, join, memcache, mooncake
 
 pytestmark = any_transport
@@ -50,16 +50,8 @@ async def fleet(new_lab):
         yield made
 
 
-def process(fleet):
-    return fleet.lab.process(prepare=open_libuvs_pipe)
-
-
-def open_libuvs_pipe():
-    uvloop.new_event_loop().close()
-
-
 async def member(fleet, library, *args):
-    child = await process(fleet)
+    child = await process(fleet.lab)
     await child.run(join, library, fleet.url, *args)
     return child
 
@@ -107,7 +99,7 @@ async def test_a_join_changes_no_value_and_a_death_revives_none(fleet):
 
 async def test_a_node_that_was_out_of_touch_brings_back_no_replaced_value(fleet):
     relay = await fleet.lab.relay(fleet.url.removeprefix("tcp://"))
-    absent = await process(fleet)
+    absent = await process(fleet.lab)
     await absent.run(join, mooncake, relay.address)
     assert await absent.run(call, "put_batch", KEYS, [b"old"] * 3) == 0
     client = await member(fleet, mooncake, 0)
@@ -129,7 +121,7 @@ async def test_a_member_that_is_out_of_touch_serves_and_takes_nothing(fleet, lib
         return side.store._objects._member()._store.get("a")
 
     relay = await fleet.lab.relay(fleet.url.removeprefix("tcp://"))
-    absent = await process(fleet)
+    absent = await process(fleet.lab)
     await absent.run(join, library, relay.address)
     assert await absent.run(call, "put", "a", b"old") == 0
     assert await absent.run(native_value) == b"old"
@@ -154,7 +146,7 @@ async def test_a_removal_that_a_node_does_not_confirm_fails(fleet):
     def hasty(side, url):
         side.store = memcache(url, 0, client_timeout_seconds=0.5)
 
-    client = await process(fleet)
+    client = await process(fleet.lab)
     await client.run(hasty, fleet.url)
     await node.freeze()
     try:
@@ -173,7 +165,7 @@ async def test_remove_all_spares_other_libraries_tenants_and_native_values(fleet
         assert stores[0].remove_all() == 1
         return [store.get("a") for store in stores]
 
-    assert await (await process(fleet)).run(clear, fleet.url) == [b"", b"1", b"2"]
+    assert await (await process(fleet.lab)).run(clear, fleet.url) == [b"", b"1", b"2"]
     assert await native.get("a") == b"native"
     async with kvflow.Store(native._engine, namespace="memcache") as migrated:
         assert await migrated.get("a") == b"2"
