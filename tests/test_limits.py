@@ -37,7 +37,7 @@ CONSTANTS = {
     "Blocks in a cache": "memory/geometry.py:_MOST_BLOCKS",
     "Layers in a cache or a call": "memory/geometry.py:_MOST_LAYERS",
     "Entries of a `kv` axis, and of a `token` axis": "memory/geometry.py:_MOST_KV,_MOST_TOKENS",
-    "Dimensions of a shape": "memory/shapes.py:_MOST_DIMENSIONS",
+    "Dimensions of a shape": "memory/dimensions.py:_MOST_DIMENSIONS",
     "A name, or a hand-off's key": "engine/settings.py:_MOST_NAME_LENGTH",
     "A message, packed": "engine/mailbox.py:_MOST_MESSAGE_NBYTES",
     "Unread messages": "_native/core/mailbox.h:kMostMessages,kMostNbytes",
