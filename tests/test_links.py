@@ -305,6 +305,12 @@ async def test_an_engine_that_was_not_started_says_so(lab):
         await kvflow.Engine().link(lab.silent_address())
 
 
+async def test_stats_count_transfers(pair):
+    pulled = await pair.pull([0], [0])
+    stats = pair.engine.stats()
+    assert (stats["transfers_done"], stats["transferred_nbytes"]) == (1, pulled.nbytes)
+
+
 @any_transport
 async def test_stats_count_what_is_held_now(pair):
     def held():

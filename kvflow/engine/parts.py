@@ -1,5 +1,6 @@
 """The parts of a running engine, wired together."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from .._native import Event, Meters
@@ -56,11 +57,18 @@ class Parts:
                 Event.EXPIRED: self.issuer.expired,
             }
         )
-        sheet.probes += [Meters(self.core).read, self._readings]
+        self._meters = Meters(self.core)
+        sheet.probes += [self._meters.read, self._readings]
         sheet.open()
 
     def stats(self) -> dict[str, int]:
+        totals: Counter[str] = Counter()
+        for name, _, values in self._meters.read():
+            totals[name] += int(sum(values[:-1] or values))  # A histogram ends with its sum.
         return self.core.stats() | {
+            "transfers_done": totals["transfer_seconds"],
+            "transfers_failed": totals["transfer_failures"],
+            "transferred_nbytes": totals["transferred_bytes"],
             "caches": self.registrations.count(Cache),
             "regions": self.registrations.count(Region),
             "messages": len(self.mailbox),
