@@ -49,8 +49,12 @@ class Operations:
     def close(self) -> None:
         self._loop.remove_reader(self.core.fileno())
         events = self.core.close()
-        if not self.orphaned:
-            self._dispatch(events)
+        while events:
+            try:
+                self._dispatch(events)
+            except RuntimeError:
+                if not self.orphaned:
+                    raise
 
     def _dispatch(self, events: deque[tuple[int, int, int, bytes, KVFlowError | None]]) -> None:
         while events:
