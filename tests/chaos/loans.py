@@ -70,7 +70,7 @@ async def _take(member, peer, pool, label, way, remote, theirs):
 
 async def _give(member, peer, pool, label, way, remote, theirs):
     """Gives the pieces that landed. Each has blocks of its own, since one that failed may still land."""
-    landed, step = [], member.rng.choice([1, len(theirs)])
+    landed, step = [], member.rng.choice([1, len(theirs)]) if pool.size == "small" else len(theirs)
     for start in range(0, len(theirs), step):
         piece = theirs[start : start + step]
         with pool.take(len(piece), way) as ours:

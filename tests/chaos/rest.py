@@ -11,7 +11,7 @@ from ..support import leaks, standin
 from .blocks import SIZES
 from .findings import Finding
 
-STAGING_NBYTES = 96 << 20
+STAGING_NBYTES = 64 << 20
 # Staging buffers, streams and a cache's export are made when they are first needed, and then kept.
 _KEPT_FOR_A_DEVICE = Counter(
     {
