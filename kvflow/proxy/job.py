@@ -136,7 +136,9 @@ async def read_body(request: web.Request, most_nbytes: int) -> bytes:
     except TimeoutError:
         raise ProxyError(408, "request_timeout", "the rest of the body did not arrive") from None
     except web.RequestPayloadError:
-        raise bad_request("the body does not match its Content-Encoding or its framing") from None
+        # aiohttp will close the connection, so the client must not send its next request on it.
+        message = "the body does not match its Content-Encoding or its framing"
+        raise ProxyError(400, "invalid_request", message, headers=[("Connection", "close")]) from None
     raise too_large("the body", most_nbytes)
 
 
