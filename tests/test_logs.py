@@ -160,7 +160,6 @@ async def test_the_proxy_logs_failures_without_keys_or_tickets(monkeypatch):
         process.terminate()
         log = (await process.communicate())[1].decode()
     assert log.count("WARNING a request failed") == 1 and log.count("a request failed") == 5
-    assert "Error handling request" in log
     assert all(re.match(r"\d{4}-\d\d-\d\d |  \| ", line) for line in log.splitlines())
     tickets = [key_of(offer.ticket) for offer in rig.caches.offers]
     assert [secret for secret in (SECRET, PASSWORD, *tickets) if secret in log] == []

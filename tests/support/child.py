@@ -40,6 +40,7 @@ def warm_up():
 
 def _main(connection, loop_name, seed, shape, prepare):
     faulthandler.enable()
+    uvloop.new_event_loop().close()  # libuv keeps its signal pipe, which is no leak of a test's.
     if prepare:
         prepare()
     gc.freeze()
