@@ -117,14 +117,6 @@ def _ratios(record: Record) -> str:
     return _table([*header, "Paged, against plain C"], map(line, _PATHS))
 
 
-def _limits(record: Record) -> str:
-    def best(path: str, workload: str) -> str:
-        return _numbers([_best_of_c(record, LIMITS, workload, path)])
-
-    lines = ([title, best(path, "paged"), best(path, "small")] for path, title in _PATHS.items())
-    return _table(["Plain C, at its best", PAGED[0], SMALL[0]], lines)
-
-
 def _best_of_c(record: Record, row: str, workload: str, path: str) -> float:
     rates = [
         value
@@ -244,7 +236,6 @@ TABLES: dict[str, Callable[..., str]] = {
     "ratios": _ratios,
     "peers": _peers,
     "c": _against_c,
-    "limits": _limits,
     "conditions": _conditions,
     "scale": _scale,
     "layers": _layers,
