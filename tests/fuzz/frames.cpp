@@ -88,7 +88,8 @@ void take(Stage& stage, Step step, Reader in) {
     case Step::kPull:
     case Step::kPush: {
       // The peer described its memory, and so shaped the plan for it.
-      const End theirs{Exposure::decode(in), Plan::decode(in)};
+      RecentPatterns recent;
+      const End theirs{Exposure::decode(in), Plan::decode(in, recent)};
       const Core::Own ours{kRegion, first(theirs.plan.nbytes())};
       const std::string notification(in.rest());
       return stage.track(step == Step::kPull ? core.pull(stage.link, theirs, ours, notification, kNever)

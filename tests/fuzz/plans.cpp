@@ -120,10 +120,14 @@ Status play(std::string_view input) {
     }
     const Memory memory(1, blocks, tensors);
 
-    const Plan plan = Plan::decode(in);
+    RecentPatterns recent;
+    const Plan plan = Plan::decode(in, recent);
     const std::string wire = encoded(plan);
-    Reader again(wire);
-    CHECK(encoded(Plan::decode(again)) == wire && again.rest().empty());
+    RecentPatterns none;
+    for (RecentPatterns* known : {&none, &recent}) {
+      Reader again(wire);
+      CHECK(encoded(Plan::decode(again, *known)) == wire && again.rest().empty());
+    }
     plan.check(memory);
     if (plan.nbytes() == 0) return;
     const auto spans = spans_of(plan, wire);

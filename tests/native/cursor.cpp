@@ -56,7 +56,8 @@ void test_cursor() {
     built.encode(wire);
     CHECK(wire.size() == built.encoded_nbytes());
     Reader reader(wire.view());
-    const Plan plan = Plan::decode(reader);
+    RecentPatterns recent;
+    const Plan plan = Plan::decode(reader, recent);
     CHECK(plan.nbytes() == offsets.size());
 
     const size_t start = random() % offsets.size(), nbytes = up_to(offsets.size() - start);

@@ -160,7 +160,7 @@ void Link::answer(uint64_t id, const Status& status, std::string_view payload) {
   });
 }
 
-void Link::spin_for(const Exchange& exchange) {
+void Link::spin_for(const Exchange& exchange) noexcept {
   if (exchange.concluded() || !exchange.brief() || calls_ > 1 || runtime_.moves > 0) return;
   const Seconds started = now();
   if (!spinning_.pays(started)) return;

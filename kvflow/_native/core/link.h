@@ -47,7 +47,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
     movers_[adapters_]->when_ready(std::move(ready));
   }
   // Looks for the answer on the caller's thread for a moment, if that is likely to pay.
-  void spin_for(const Exchange& exchange);
+  void spin_for(const Exchange& exchange) noexcept;
 
   // Hears what the peer has already said, and then tells whether a new call would be accepted.
   bool takes_calls();
@@ -62,7 +62,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
 
   uint64_t id() const { return id_; }
   const Terms& terms() const { return terms_; }
-  Plan decode_plan(Reader& in) { return Plan::decode(in, &patterns_); }
+  Plan decode_plan(Reader& in) { return Plan::decode(in, patterns_); }
   Runtime& runtime() { return runtime_; }
   Grants& grants() { return owner_.grants(); }
   const char* transport() const { return transport_; }

@@ -34,22 +34,7 @@ void check_piece(const Piece& piece, int64_t blocks, int64_t parts, const Memory
   if (low < tensor.low || high > tensor.high) throw invalid("the request reaches outside a tensor");
 }
 
-}  // namespace
-
-Pattern::Pattern(std::vector<Piece> pieces, uint32_t parts)
-    : pieces_(std::move(pieces)), parts_(parts), starts_{0} {
-  if (parts_ == 0) throw invalid("a strided copy is malformed");
-  encoded_.put(parts_).put(static_cast<uint32_t>(pieces_.size()));
-  for (const Piece& piece : pieces_) {
-    starts_.push_back(starts_.back() + unit_nbytes(piece));
-    if (starts_.back() > kMostNbytes) throw too_large();
-    encoded_.put(piece.tensor).put(piece.rank).put(piece.offset).put(piece.run);
-    encoded_.put(piece.block_stride).put(piece.part_stride);
-    for (uint32_t i = 0; i < piece.rank; ++i) encoded_.put(piece.dims[i]);
-  }
-}
-
-std::shared_ptr<const Pattern> Pattern::decode(Reader& in) {
+std::shared_ptr<const Pattern> decode_pattern(Reader& in) {
   const auto parts = in.get<uint32_t>();
   std::vector<Piece> pieces;
   for (auto count = in.get<uint32_t>(); count > 0; --count) {
@@ -65,12 +50,27 @@ std::shared_ptr<const Pattern> Pattern::decode(Reader& in) {
   return std::make_shared<Pattern>(std::move(pieces), parts);
 }
 
+}  // namespace
+
+Pattern::Pattern(std::vector<Piece> pieces, uint32_t parts)
+    : pieces_(std::move(pieces)), parts_(parts), starts_{0} {
+  if (parts_ == 0) throw invalid("a strided copy is malformed");
+  encoded_.put(parts_).put(static_cast<uint32_t>(pieces_.size()));
+  for (const Piece& piece : pieces_) {
+    starts_.push_back(starts_.back() + unit_nbytes(piece));
+    if (starts_.back() > kMostNbytes) throw too_large();
+    encoded_.put(piece.tensor).put(piece.rank).put(piece.offset).put(piece.run);
+    encoded_.put(piece.block_stride).put(piece.part_stride);
+    for (uint32_t i = 0; i < piece.rank; ++i) encoded_.put(piece.dims[i]);
+  }
+}
+
 std::shared_ptr<const Pattern> RecentPatterns::decode(Reader& in) {
   constexpr size_t kMostKeptNbytes = 16 << 10;
   for (const auto& pattern : kept_) {
     if (pattern && in.skip_if(pattern->encoded())) return pattern;
   }
-  auto pattern = Pattern::decode(in);
+  auto pattern = decode_pattern(in);
   if (pattern->encoded().size() <= kMostKeptNbytes) kept_[next_++ % std::size(kept_)] = pattern;
   return pattern;
 }
@@ -152,11 +152,11 @@ void Plan::encode(Buffer& out) const {
   out.put_array(spans_);
 }
 
-Plan Plan::decode(Reader& in, RecentPatterns* recent) {
+Plan Plan::decode(Reader& in, RecentPatterns& recent) {
   Plan plan;
   std::shared_ptr<const Pattern> pattern;
   for (auto count = in.get<uint32_t>(); count > 0; --count) {
-    if (in.get<uint8_t>() || !pattern) pattern = recent ? recent->decode(in) : Pattern::decode(in);
+    if (in.get<uint8_t>() || !pattern) pattern = recent.decode(in);
     plan.add(pattern, in.get_array<uint32_t>());
   }
   for (const Span& span : in.get_array<Span>()) plan.add(span);

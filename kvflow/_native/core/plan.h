@@ -37,7 +37,6 @@ class Pattern {
   const std::vector<uint64_t>& starts() const { return starts_; }
 
   std::string_view encoded() const { return encoded_.view(); }
-  static std::shared_ptr<const Pattern> decode(Reader& in);
 
  private:
   std::vector<Piece> pieces_;
@@ -87,7 +86,7 @@ class Plan {
 
   size_t encoded_nbytes() const;
   void encode(Buffer& out) const;
-  static Plan decode(Reader& in, RecentPatterns* recent = nullptr);
+  static Plan decode(Reader& in, RecentPatterns& recent);
 
  private:
   friend class Cursor;
