@@ -103,6 +103,21 @@ async def test_failures_are_counted_once_by_their_cause(lab):
 
 
 @any_transport
+async def test_a_copy_that_is_refused_counts_unless_its_arguments_were_bad(lab):
+    side = await lab.near()
+    engine, blocks = side.engine, np.zeros((2, 8), np.uint8)
+    one, twin = (engine.register_cache(name, [blocks]) for name in ("one", "twin"))
+    with pytest.raises(kvflow.InvalidArgumentError, match="overlap"):
+        await engine.copy_blocks(one, twin, [0], [0])
+    assert Scraper(engine)("transfer_failures_total") == 0
+    # Of the core's refusals, a grant that has gone is the simplest to bring about.
+    engine._parts.core.revoke(twin._grant)
+    with pytest.raises(kvflow.NotFoundError):
+        await engine.copy_blocks(one, twin, [0], [1])
+    assert Scraper(engine)("transfer_failures_total", operation="copy", cause="not_found") == 1
+
+
+@any_transport
 async def test_blocks_are_held_until_their_hand_off_ends(lab):
     issuer, reader = await lab.near("issuer"), await lab.near("reader")
     ours, theirs, metrics = issuer.add_cache(), reader.add_cache(), Scraper(issuer.engine, reader.engine)

@@ -107,20 +107,22 @@ Event Core::push(uint64_t link_id, Own src, End dst, std::string notification, S
 
 Event Core::copy(Own src, Own dst, Seconds timeout) {
   Monitor::Lock lock(runtime_.monitor);
-  reserve::check();
-  const Seconds started = now();
-  auto from = checked(src, dst.plan.nbytes());
-  auto to = checked(dst, src.plan.nbytes());
-  // Within one cache, Python has compared the block ids, which is quicker.
-  if (from != to && overlap(src.plan, from->exposure(), dst.plan, to->exposure())) {
-    throw Failure(Code::kInvalid, "the source blocks and the destination blocks overlap in memory");
-  }
-  const auto copy = std::make_shared<Copy>(runtime_, std::move(from), std::move(src.plan), std::move(to),
-                                           std::move(dst.plan));
-  copy->role = Meters::Role::kCopy;
-  Mover* const direct = depot_.mover(copy->source(), copy->destination());
-  copy->start(direct ? *direct : *staged_);
-  return track(copy, started, timeout);
+  return runtime_.meters->counting_refusal(Meters::Role::kCopy, [&] {
+    reserve::check();
+    const Seconds started = now();
+    auto from = checked(src, dst.plan.nbytes());
+    auto to = checked(dst, src.plan.nbytes());
+    // Within one cache, Python has compared the block ids, which is quicker.
+    if (from != to && overlap(src.plan, from->exposure(), dst.plan, to->exposure())) {
+      throw Failure(Code::kInvalid, "the source blocks and the destination blocks overlap in memory");
+    }
+    const auto copy = std::make_shared<Copy>(runtime_, std::move(from), std::move(src.plan), std::move(to),
+                                             std::move(dst.plan));
+    copy->role = Meters::Role::kCopy;
+    Mover* const direct = depot_.mover(copy->source(), copy->destination());
+    copy->start(direct ? *direct : *staged_);
+    return track(copy, started, timeout);
+  });
 }
 
 Event Core::call(uint64_t link_id, Call kind, std::string payload, Seconds timeout) {
@@ -228,7 +230,7 @@ Event Core::exchange(Link& link, const std::shared_ptr<Exchange>& exchange, Seco
   return track(exchange, started, timeout);
 }
 
-Event Core::track(const std::shared_ptr<Operation>& operation, Seconds started, Seconds timeout) {
+Event Core::track(const std::shared_ptr<Operation>& operation, Seconds started, Seconds timeout) noexcept {
   if (operation->ended()) return last_event(*operation, started);
   Event pending;
   pending.id = operation->outcome.id = ++last_id_;

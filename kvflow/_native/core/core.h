@@ -79,7 +79,8 @@ class Core final : Link::Owner, Counted {
   std::shared_ptr<Link> find_link(uint64_t id) const;
   std::shared_ptr<Grant> checked(const Own& own, uint64_t nbytes) const;
   Event exchange(Link& link, const std::shared_ptr<Exchange>& exchange, Seconds timeout);
-  Event track(const std::shared_ptr<Operation>& operation, Seconds started, Seconds timeout);
+  // The operation has begun, so a throw would leave it writing behind its caller's back.
+  Event track(const std::shared_ptr<Operation>& operation, Seconds started, Seconds timeout) noexcept;
   Event last_event(Operation& operation, Seconds started);
 
   Runtime runtime_;

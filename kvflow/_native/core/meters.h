@@ -54,14 +54,15 @@ class Meters {
   void failed(Role role, Code cause) { failures_[static_cast<int>(role)][static_cast<int>(cause)] += 1; }
   void cancelled(Role role) { failed(role, Code::kOk); }
 
-  // For a transfer that may throw before it has become an operation.
+  // For a transfer that may throw before it has become an operation. Bad arguments are not counted.
   template <class Begin>
   auto counting_refusal(Role role, Begin&& begin) {
     try {
       return begin();
-    } catch (const Failure& refusal) {
-      failed(role, refusal.status.code);
-      throw;
+    } catch (...) {
+      const Status refusal = current_failure();
+      if (refusal.code != Code::kInvalid) failed(role, refusal.code);
+      throw Failure(refusal);
     }
   }
 
