@@ -185,6 +185,8 @@ async def test_a_bad_timeout_is_refused(pair):
     for timeout in (-1, float("nan"), "soon"):
         with pytest.raises(kvflow.InvalidArgumentError, match="timeout"):
             await pair.pull([8], [9], timeout=timeout)
+        with pytest.raises(kvflow.InvalidArgumentError, match="timeout"):
+            await kvflow.Engine().start(timeout=timeout)
     await pair.assert_unharmed()
 
 

@@ -98,6 +98,7 @@ class Engine:
         """Start the threads, then reach its registry and listen, if told to. An engine runs once."""
         if self._closing:
             raise ClosedError("the engine is closed; make a new one")
+        limit = timeout_or(timeout, self._settings.timeout)
         if self._parts is None:
             parts = self._parts = Parts(
                 self._settings, self._npus, self._membership, self._sheet, listed=self._listed
@@ -105,7 +106,7 @@ class Engine:
             try:
                 await parts.links.negotiator.find_hardware()
                 if parts.directory:
-                    await parts.directory.open(parts.operations.timeout(timeout))
+                    await parts.directory.open(limit)
                 if self._listen:
                     await self.listen(self._listen, timeout=timeout)
             except BaseException:
