@@ -42,6 +42,18 @@ class Agreement(NamedTuple):
     transport: str
 
 
+class _Means(NamedTuple):
+    """What a link may use besides its sockets."""
+
+    neighbour: Neighbour | None = None
+    all_local: bool = False  # `local` works for all memory, both ways.
+    their_nics: bytes | None = None
+
+    @property
+    def transport(self) -> str:
+        return "local" if self.neighbour else "rdma" if self.their_nics else "tcp"
+
+
 class Negotiator:
     def __init__(self, operations: Operations, settings: Settings) -> None:
         self._operations = operations
@@ -64,10 +76,11 @@ class Negotiator:
     async def negotiate(self, control: Connection, theirs: Hello, *, dialed: bool) -> Agreement:
         """Choose transports, open lanes and start the native link. Nothing is awaited after that."""
         with ExitStack() as cleanup:
-            neighbour, whole = await self._probe(control, theirs, cleanup)
-            their_nics = None if whole else await self._swap_nics(control, theirs)
+            means = await self._probe(control, theirs, cleanup)
+            if not means.all_local:
+                means = means._replace(their_nics=await self._swap_nics(control, theirs))
             tcp = self._shared("tcp", theirs)
-            if not (neighbour or their_nics or tcp):
+            if not (means.neighbour or means.their_nics or tcp):
                 # A peer that has died or given up cannot be probed either, and that is worth another dial.
                 control.send(None)
                 await control.receive()
@@ -75,11 +88,12 @@ class Negotiator:
                     f"no transport works between {self._settings.name!r}, which has "
                     f"{self.hello.transports}, and {theirs.name!r}, which has {theirs.transports}"
                 )
-            count = min(self.hello.lanes, theirs.lanes) if tcp and not whole else 0
+            count = min(self.hello.lanes, theirs.lanes) if tcp and not means.all_local else 0
             gather = self._dial_lanes if dialed else self._await_lanes
             token, lanes = await gather(control, count, cleanup)
             descriptors = [connection.fileno() for connection in (control, *lanes)]
-            return self._start(descriptors, neighbour, whole, their_nics, dialed, theirs.liveness, token)
+            link = self._start(descriptors, means, theirs.liveness, dialed=dialed)
+            return Agreement(link, token, means.transport)
 
     def loop_back(self) -> list[Agreement]:
         """Both ends of a link from this engine to itself, which serves its own tickets like any others."""
@@ -94,44 +108,28 @@ class Negotiator:
             local = "local" in self._settings.transports and all(
                 one.probe(other.card())[0] for one, other in (neighbours, neighbours[::-1])
             )
-            return [
-                self._start(
-                    [pair[end].fileno() for pair in pairs],
-                    neighbours[end] if local else None,
-                    False,
-                    None,
-                    bool(end),
-                    math.inf,
-                    b"",
-                )
-                for end in (0, 1)
-            ]
+            agreements = []
+            for end, neighbour in enumerate(neighbours):
+                means = _Means(neighbour if local else None)
+                link = self._start([pair[end].fileno() for pair in pairs], means, math.inf, dialed=bool(end))
+                agreements.append(Agreement(link, b"", means.transport))
+            return agreements
 
-    def _start(
-        self,
-        descriptors: list[int],
-        neighbour: Neighbour | None,
-        whole: bool,
-        their_nics: bytes | None,
-        dialed: bool,
-        their_liveness: float,
-        token: bytes,
-    ) -> Agreement:
+    def _start(self, descriptors: list[int], means: _Means, their_liveness: float, *, dialed: bool) -> int:
         liveness = self._settings.liveness
         heartbeat = min(liveness, their_liveness) / _BEATS_PER_LIVENESS
         heartbeat = min(max(heartbeat, _SHORTEST_HEARTBEAT), _LONGEST_HEARTBEAT)
-        link = self._core.link(
+        return self._core.link(
             descriptors[0],
             descriptors[1:],
-            neighbour,
-            self._nics if their_nics else None,
-            their_nics or b"",
+            means.neighbour,
+            self._nics if means.their_nics else None,
+            means.their_nics or b"",
             dialed,
-            whole,
+            means.all_local,
             liveness,
             heartbeat,
         )
-        return Agreement(link, token, "local" if neighbour else "rdma" if their_nics else "tcp")
 
     def join(self, lane: Connection, token: bytes, index: int) -> None:
         """Take over a connection that says it is a lane of a link being negotiated."""
@@ -153,19 +151,16 @@ class Negotiator:
         card: bytes = fields(await control.receive(), bytes)[0]
         return card
 
-    async def _probe(
-        self, control: Connection, theirs: Hello, cleanup: ExitStack
-    ) -> tuple[Neighbour | None, bool]:
-        """Give the neighbour if `local` works, and whether it then works for all memory, both ways."""
+    async def _probe(self, control: Connection, theirs: Hello, cleanup: ExitStack) -> _Means:
         if not self._shared("local", theirs):
-            return None, False
+            return _Means()
         neighbour = Neighbour(self._core)
         cleanup.callback(neighbour.close)
         control.send([neighbour.card()])
         maps, reads = neighbour.probe(*fields(await control.receive(), bytes))
         control.send([maps, reads])
         they_map, they_read = fields(await control.receive(), bool, bool)
-        return (neighbour, reads and they_read) if maps and they_map else (None, False)
+        return _Means(neighbour, reads and they_read) if maps and they_map else _Means()
 
     async def _dial_lanes(
         self, control: Connection, count: int, cleanup: ExitStack
