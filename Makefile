@@ -8,8 +8,8 @@ CPP := $(filter-out %/binding.cpp,$(shell find benchmarks kvflow tests -name '*.
 SIDE_BY_SIDE := --numprocesses 3 --dist worksteal
 # The emulated guest needs the cores to itself.
 GUEST := tests/rdma/test_guest.py
-# What `test-python` runs: the files directly in tests/, less those that need more than the engine.
-TESTS ?= $(filter-out %benchmarks.py %docs.py %examples.py,$(wildcard tests/test_*.py))
+# What `test-python` runs: the files directly in tests/ and tests/limits/, less those that need more than the engine.
+TESTS ?= $(filter-out %benchmarks.py %docs.py %examples.py,$(wildcard tests/test_*.py tests/limits/test_*.py))
 
 .PHONY: demo test test-all test-heavy test-wheel test-installs test-python test-oldest test-rdma test-chaos test-mutants test-vllm test-vllm-slow lint format bench
 .PHONY: test-sanitizers test-sanitizers-all fuzz

@@ -1,0 +1,77 @@
+"""The table has the code's figures."""
+
+import re
+
+import kvflow
+from kvflow._sizes import nbytes_of
+
+from .table import LIMITS, ROOT
+
+LINK = "_native/core/link.cpp"
+
+# Each row's constants, in the order of its figures.
+CONSTANTS = {
+    "Block ids or spans in one call": "_native/arguments.pxi:MOST_ITEMS",
+    "Blocks in a cache": "memory/geometry.py:_MOST_BLOCKS",
+    "Layers in a cache or a call": "memory/geometry.py:_MOST_LAYERS",
+    "Entries of a `kv` axis, and of a `token` axis": "memory/geometry.py:_MOST_KV,_MOST_TOKENS",
+    "Dimensions of a shape": "memory/dimensions.py:_MOST_DIMENSIONS",
+    "A name, or a hand-off's key": "engine/settings.py:_MOST_NAME_LENGTH",
+    "A message, packed": "engine/mailbox.py:_MOST_MESSAGE_NBYTES",
+    "Unread messages": "_native/core/mailbox.h:kMostMessages,kMostNbytes",
+    "Registrations, and selections that are offered or reserved": "_native/core/witness.h:kSlots",
+    "Look-ups waiting for a name": "engine/registrations.py:_MOST_WAITERS",
+    "Look-ups or store calls behind a blocked loop": "_native/core/events.h:kMostQueries,kMostQueryNbytes",
+    "Links of an engine, with those being negotiated": "engine/links.py:_MOST_LINKS",
+    "Connections not yet authenticated": "control/lobby.py:_MOST_STRANGERS",
+    "Time to authenticate": "control/lobby.py:LONGEST_INTRODUCTION",
+    "A handshake's frame": "control/handshake.py:MOST_FRAME_NBYTES",
+    "A request's or an answer's frame": "_native/core/channel.h:kMostFrameNbytes",
+    "Requests in flight on a link": f"{LINK}:kBudgetNbytes,kLeastCost",
+    "Calls on a link, with those that wait": f"{LINK}:kMostCalls",
+    "Answers that a peer has not read": f"{LINK}:kMostUnreadNbytes",
+    "Slices that a peer has not read": "_native/transport/lane.cpp:kMostOutgoing",
+    "Tickets in one call": "engine/handoff/errand.py:_MOST_TICKETS",
+    "Readers of an offer": "engine/handoff/claimant.py:_MOST_READERS",
+    "Token positions": "memory/selection.py:_MOST_POSITIONS",
+    "Calls waiting for tickets not yet issued": "_native/handoff/leases.cpp:kMostParked",
+    "Ended keys; early declines and renewals": "_native/handoff/remembered.h:kLongest,kMost",
+    "A store's key": "store/keys.py:_MOST_KEY_NBYTES",
+    "Keys in one call": "store/keys.py:MOST_KEYS",
+    "Keys times layouts in one call": "store/store.py:_MOST_KEYS_TIMES_LAYOUTS",
+    "Buffers in one call": "store/values.py:MOST_PIECES",
+    "Tokens in `block_keys`": "store/keys.py:_MOST_TOKENS",
+    "An entry's key and value, in any back end": "registry/entries.py:MOST_KEY_NBYTES,MOST_VALUE_NBYTES",
+    "All entries": "registry/table.py:MOST_ENTRIES,MOST_NBYTES",
+    "Members": "registry/server.py:_MOST_MEMBERS",
+    "Prefixes that one member watches": "registry/table.py:MOST_WATCHES",
+    "Changes that one member has not read": "registry/channel.py:_MOST_BUFFERED_NBYTES",
+    "Ranks": "group/messages.py:MOST_RANKS",
+    "A value, packed": "engine/mailbox.py:_MOST_MESSAGE_NBYTES",
+    "A value in `all_gather`": "group/messages.py:_MOST_FAN_OUT_NBYTES",
+    "Calls waiting on one rank": "group/calls.py:_MOST_WAITING",
+    "Requests at once": "proxy/proxy.py:max_in_flight",
+    "A request's body": "proxy/proxy.py:max_body",
+    "A pause in that body": "proxy/job.py:_LONGEST_PAUSE_IN_BODY",
+    "Choices in a request": "proxy/fanout.py:_MOST_PARTS",
+    "The body of an admin call": "proxy/operations.py:_MOST_ADMIN_NBYTES",
+    "The body of a worker's callback": "proxy/flows/layerwise.py:_MOST_CALLBACK_NBYTES",
+    "An answer that is not a stream": "proxy/upstream.py:_MOST_WHOLE_NBYTES",
+    "Time that a client reads nothing": "proxy/completions.py:_LONGEST_PAUSE_IN_READING",
+}
+
+
+def constant(source, name):
+    """Read from the source, since native constants are not exported."""
+    written = re.search(rf"\b{name}(?:: [^=]+)? = ([^,;#\n]+)", (ROOT / "kvflow" / source).read_text())[1]
+    value = eval(written, {"MOST_NBYTES": kvflow.registry.table.MOST_NBYTES})
+    return nbytes_of(value, name) if isinstance(value, str) else value
+
+
+def test_the_table_states_the_codes_own_figures():
+    places = {what: place.split(":") for what, place in CONSTANTS.items()}
+    coded = {
+        what: [constant(path, name) for name in names.split(",")] for what, (path, names) in places.items()
+    }
+    coded["Registrations, and selections that are offered or reserved"][0] -= 1  # The table's own slot.
+    assert coded == LIMITS
