@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import mmap
+import re
 import threading
 from collections.abc import Sequence
 
@@ -22,6 +23,7 @@ from .table import Located, Placed, Table
 _msync = ctypes.CDLL(None).msync
 _msync.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _MS_ASYNC = 1
+_NAME = re.compile(r"(0x[0-9a-f]+) #\d+")
 
 
 class OverlapError(InvalidArgumentError):
@@ -29,8 +31,10 @@ class OverlapError(InvalidArgumentError):
 
 
 def placed_by_name(regions: dict[str, Region]) -> list[Placed]:
-    """A region's name begins with its address, which is how peers learn it."""
-    return [Placed(int(name.split()[0], 16), each) for name, each in regions.items() if name.startswith("0x")]
+    """A region's name begins with its address, which is how peers learn it. Others are left out."""
+    named = ((_NAME.fullmatch(name), region) for name, region in regions.items())
+    placed = (Placed(int(match[1], 16), region) for match, region in named if match)
+    return [each for each in placed if each.address + each.region.nbytes < 1 << 63]
 
 
 def pointer_to(address: int, nbytes: int) -> Pointer:

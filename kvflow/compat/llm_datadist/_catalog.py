@@ -6,6 +6,7 @@ import itertools
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..._shapes import Count, Shape
 from ...engine.engine import Engine
 from ...engine.keyed_locks import KeyedLocks
 from ...engine.queries import Query
@@ -19,6 +20,7 @@ from ._moves import row_nbytes
 from ._pools import Allocation
 
 FIND, LOCATE, PULLED = "datadist.find", "datadist.locate", "datadist.pulled"
+_PULL = Shape("the report of a pull", tuple[Count, Count, Count, Count])
 
 
 @dataclass(eq=False)
@@ -150,7 +152,8 @@ class Catalog:
                     return entry.handle.name, tensor, address - start
         raise InvalidArgumentError(f"address {address:#x} lies in none of its remotely accessible caches")
 
-    def _pulled(self, query: Query, cache_id: int, row: int, first: int, stop: int) -> None:
+    def _pulled(self, query: Query, *pull: object) -> None:
+        cache_id, row, first, stop = _PULL.check(pull)
         task = asyncio.create_task(self._use_up(query, cache_id, row, range(first, stop)))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

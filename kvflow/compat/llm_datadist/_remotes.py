@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ..._shapes import Count, Shape
 from ...engine.engine import Engine
 from ...engine.ordering import Gates
 from ...engine.peer import Peer
@@ -14,6 +15,9 @@ from ._catalog import FIND, LOCATE, PULLED
 from ._clusters import Clusters
 from ._keys import BlocksCacheKey, Key, Name
 from ._moves import Move, Tensors
+
+_FOUND = Shape("its answer", tuple[str, Count, Count | None])
+_PLACES = Shape("its answer", list[tuple[str, Count, Count]])
 
 
 class Found(NamedTuple):
@@ -59,7 +63,9 @@ class Remotes:
     async def locate(self, cluster_id: int, addresses: Sequence[int]) -> list[tuple[Handle, int, int]]:
         """The cache, tensor and offset of each address."""
         peer = self._clusters.peer(cluster_id)
-        places = await peer._ask("looking up addresses of", [LOCATE, addresses], self.timeout)
+        places = await peer._ask("looking up addresses of", [LOCATE, addresses], self.timeout, shape=_PLACES)
+        if len(places) != len(addresses):
+            raise _PLACES.malformed(f"it has {len(places)} places for {len(addresses)} addresses")
         caches = {name: await peer.cache(name, timeout=self.timeout) for name in {at[0] for at in places}}
         return [(caches[name], tensor, offset) for name, tensor, offset in places]
 
@@ -79,7 +85,8 @@ class Remotes:
         return await attempt(await self._find(peer, key))
 
     async def _find(self, peer: Peer, key: Key) -> Found:
-        name, row, awaited = await peer._ask(f"looking up {key} at", [FIND, *key._name], self.timeout)
+        query = [FIND, *key._name]
+        name, row, awaited = await peer._ask(f"looking up {key} at", query, self.timeout, shape=_FOUND)
         found = Found(await peer.cache(name, timeout=self.timeout), row, awaited)
         if isinstance(key, BlocksCacheKey):
             self._paged.setdefault(peer, {})[key._name] = found
