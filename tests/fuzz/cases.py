@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import logging
 from unittest import mock
 
 from kvflow import PeerLostError
 from kvflow.control.connection import Connection
+
+NO_DIALS = "fuzzers dial nothing"
 
 
 class Target:
@@ -28,8 +31,9 @@ class Target:
     @contextlib.contextmanager
     def running(self):
         # Inputs name addresses, and none may be dialled.
-        offline = mock.patch.object(Connection, "dial", side_effect=PeerLostError("fuzzers dial nothing"))
-        with offline, asyncio.Runner() as runner:
+        offline = mock.patch.object(Connection, "dial", side_effect=PeerLostError(NO_DIALS))
+        quiet = mock.patch.object(logging.Logger, "isEnabledFor", lambda *_: False)
+        with offline, quiet, asyncio.Runner() as runner:
             self._loop, self._unhandled = runner.get_loop(), []
             self._loop.set_exception_handler(lambda _, context: self._unhandled.append(context))
             stack = contextlib.AsyncExitStack()

@@ -10,6 +10,8 @@ import msgpack
 from kvflow.control import handshake
 from kvflow.control.connection import Connection
 
+from .variants import unpacked
+
 SECRET = b"a secret"
 NONCE = bytes(32)
 
@@ -17,6 +19,9 @@ NONCE = bytes(32)
 class _Socket(socket.socket):
     def setsockopt(self, *_):
         pass  # A socket pair has no TCP options.
+
+    def getpeername(self):
+        return "far.invalid", 1
 
 
 def opening(statement, *, dialing):
@@ -43,6 +48,14 @@ def hearing(data):
         theirs.send(data, socket.MSG_DONTWAIT)
         theirs.shutdown(socket.SHUT_WR)
         yield connection
+
+
+@contextlib.asynccontextmanager
+async def admitted(data, encode):
+    """What a lobby hands on, for a dialer whose request is the first value. `encode` sends the others."""
+    request, *rest = unpacked(data) or [None]
+    with hearing(opening(request, dialing=True) + encode(*rest)) as connection:
+        yield connection, *handshake.fields(await connection.admit(SECRET), str, list)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,58 @@
+"""What the drop-in APIs ask their peers, and are told."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy
+
+from kvflow import KVFlowError
+from kvflow.compat._addresses.peers import Remote
+from kvflow.compat.llm_datadist import BlocksCacheKey, CacheDesc, DataType
+from kvflow.compat.llm_datadist._catalog import FIND, LOCATE, PULLED, Catalog
+from kvflow.compat.llm_datadist._remotes import Remotes
+from kvflow.engine.registrations import _describe
+
+from ..doubles import answering
+from ..variants import packed, unpacked
+from .stage import PATIENCE, TARGET, ask
+
+
+@TARGET.case(lambda stage: [packed({"0x1000 #0": _describe(stage.region)})], raises=[KVFlowError])
+async def a_peer_lists_addresses(stage, data):
+    remote = Remote(stage.peer, own=False)
+    with answering(stage.peer, unpacked(data)):
+        for address, region in await remote.refresh():
+            assert not region.nbytes or remote.table.find(address, region.nbytes)
+
+
+def queries(_):
+    return [packed([FIND, "request", 7, 0], [FIND, "row", 1, 1], [LOCATE, []], [PULLED, 1, 0, 0, 1])]
+
+
+@TARGET.case(queries, raises=[KVFlowError])
+async def a_cluster_asks(stage, data):
+    memory = numpy.zeros((2, 8), "uint8")
+    with mock.patch.dict(stage.parts.queries.handlers):
+        catalog = Catalog(stage.engine, pulls_use_up_keys=True)
+        desc, rows = CacheDesc(1, memory.shape, DataType.DT_UINT8), {("request", 7, 0): 0}
+        cache = await catalog.add(
+            desc, [memory.ctypes.data], rows, paged=False, access="rw", allocation=mock.Mock()
+        )
+        try:
+            await ask(stage, data)
+        finally:
+            await catalog.unregister(cache.cache_id)
+
+
+def answers(stage):
+    described = _describe(stage.alike)
+    return [packed(["kv", 1, None], described, [["kv", 0, 16]], described)]
+
+
+@TARGET.case(answers, raises=[KVFlowError])
+async def a_cluster_answers(stage, data):
+    remotes = Remotes(stage.engine, SimpleNamespace(peer=lambda _: stage.peer), PATIENCE)
+    with answering(stage.peer, unpacked(data)):
+        found = await remotes.find(BlocksCacheKey(1, 0))
+        ((_, tensor, offset),) = await remotes.locate(1, [4096])
+    assert all(type(number) is int and number >= 0 for number in (found.row, tensor, offset))

@@ -1,0 +1,64 @@
+"""What two engines say until they are linked."""
+
+import contextlib
+from unittest import mock
+
+from kvflow import KVFlowError, PeerLostError
+from kvflow.engine.handoff import wire
+from kvflow.engine.negotiation import Hello
+
+from ..cases import NO_DIALS
+from ..doubles import SECRET, admitted, frames, hearing, opening
+from ..variants import packed, unpacked
+from .stage import TARGET
+
+HELLO, TOKEN = Hello("far", "0" * 16, ["local", "tcp"], 10.0, 1), bytes(16)
+PROBES = [0, None], [0, [wire.text(b"another host")]], [0, [False, False]]
+
+
+@TARGET.case(lambda _: [opening(["link", []], dialing=True)], raises=[KVFlowError])
+async def a_stranger_dials(_, data):
+    with hearing(data) as connection:
+        await connection.admit(SECRET)
+
+
+@TARGET.case(lambda _: [opening(["a reply"], dialing=False)], raises=[KVFlowError])
+async def a_stranger_listens(_, data):
+    with hearing(data) as connection:
+        await connection.introduce(SECRET, None)
+
+
+@contextlib.contextmanager
+def until_lanes():
+    """With no network, a negotiation can get no further."""
+    try:
+        yield
+    except PeerLostError as error:
+        if not any(end in str(error) for end in ("left out some lanes", NO_DIALS)):
+            raise
+
+
+@TARGET.case(lambda _: [packed(["link", HELLO], *PROBES, [0, "ready"])], raises=[KVFlowError])
+async def a_dialer_negotiates(stage, data):
+    async with admitted(data, frames) as arrival:
+        with until_lanes():
+            await stage.listener.doorway._admit(*arrival)
+
+
+@TARGET.case(lambda _: [packed(HELLO, *PROBES, [0, [TOKEN]])], raises=[KVFlowError])
+async def a_listener_negotiates(stage, data):
+    reply, *rest = unpacked(data) or [None]
+    with hearing(opening(reply, dialing=False) + frames(*rest)) as connection, until_lanes():
+        theirs = await stage.listener.doorway.introduce(connection)
+        await stage.listener.links.meet(connection, theirs, "far.invalid:1")
+
+
+@TARGET.case(lambda _: [packed(["lane", [TOKEN, 1]])], raises=[KVFlowError])
+async def a_lane_joins(stage, data):
+    lanes = {0: None, 1: None}
+    with mock.patch.dict(stage.listener.links.negotiator._gathering, {TOKEN: lanes}):
+        async with admitted(data, frames) as arrival:
+            await stage.listener.doorway._admit(*arrival)
+    (joined,) = filter(None, lanes.values())
+    joined.close()
+    assert lanes.keys() == {0, 1}
