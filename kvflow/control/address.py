@@ -1,6 +1,7 @@
 """Network addresses, as people type them."""
 
 import codecs
+import contextlib
 import ipaddress
 import re
 import socket
@@ -119,17 +120,18 @@ def reachable_address(listener: socket.socket) -> Address:
     return Address(_outward_host(bound.host), bound.port) if bound.wildcard else bound
 
 
+def host_towards(address: Address) -> str:
+    """This host's address on its route to `address`. A name blocks to be resolved. Raises OSError."""
+    family, kind, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(where)  # It picks a route, and sends nothing.
+        return str(probe.getsockname()[0])
+
+
 def _outward_host(wildcard: str) -> str:
     """This host's address on its default route, for a listener that is bound to all of them."""
-    # Documentation addresses. Connecting a datagram socket picks a route and sends nothing.
-    probes = [(socket.AF_INET, "192.0.2.1")]
-    if ":" in wildcard:
-        probes.insert(0, (socket.AF_INET6, "2001:db8::1"))
-    for family, far_away in probes:
-        try:
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect((far_away, 9))
-                return str(probe.getsockname()[0])
-        except OSError:
-            continue
+    documentation_hosts = ["2001:db8::1", "192.0.2.1"] if ":" in wildcard else ["192.0.2.1"]
+    for far_away in documentation_hosts:
+        with contextlib.suppress(OSError):
+            return host_towards(Address(far_away, 9))
     return "::1" if ":" in wildcard else "127.0.0.1"

@@ -2,13 +2,12 @@
 
 import copy
 import enum
-import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ... import blocking
-from ...control.address import Address, parse_address
+from ...control.address import Address, host_towards, parse_address
 from ...errors import InvalidArgumentError, KVFlowError
 from ...registry.urls import EtcdUrl, parse_url
 from .._failures import code_for, unsupported
@@ -325,9 +324,6 @@ def _own_host(config: LocalConfig) -> str:
     meta = parse_url(config.meta_service_url)
     address = meta.endpoints[0] if isinstance(meta, EtcdUrl) else meta
     try:
-        family, kind, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(where)  # It picks a route, and sends nothing.
-            return str(probe.getsockname()[0])
+        return host_towards(address)
     except OSError as error:
         raise InvalidArgumentError(f"there is no route to the meta service at {address}: {error}") from None

@@ -8,7 +8,7 @@ from typing import Self
 
 from ..._sizes import whole_number
 from ..._time import deadline, timeout_or
-from ...control.address import Address, resolve
+from ...control.address import Address, host_towards, resolve
 from ...control.trust import secret_of
 from ...errors import PeerLostError
 from ...group import Group
@@ -65,9 +65,7 @@ class Meeting:
         """On the interface that leads to the store."""
         try:
             family, where = min(await resolve(self._store), key=lambda found: found[0] != socket.AF_INET)
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(where)  # This picks a route, and sends nothing.
-                return _held(family, probe.getsockname()[0])
+            return _held(family, host_towards(Address(*where[:2])))
         except OSError as error:
             raise PeerLostError(f"there is no route to the config store at {self._store}: {error}") from error
 
