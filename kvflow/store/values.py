@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
-from .._native import Grant, Pattern, Plan, block_ids, host_buffer
+from .._native import Access, Grant, Pattern, Plan, block_ids, host_buffer
 from ..engine.ordering import Gates, gates_on
 from ..engine.parts import Parts
 from ..errors import InvalidArgumentError, NotFoundError
@@ -48,7 +48,7 @@ async def private_grant(
 ) -> AsyncIterator[Grant]:
     """Nothing touches the memory on its behalf once this has ended."""
     parts.devices.use(place)
-    grant = parts.core.grant(owner, 1, extents, 0, b"", place)
+    grant = parts.core.grant(owner, 1, extents, Access.PRIVATE, b"", place)
     try:
         yield grant
     finally:

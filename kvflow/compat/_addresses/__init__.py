@@ -1,8 +1,8 @@
 """Memory that is known by raw addresses: transfers for the two engines, and values for the two stores."""
 
-from .batch import UnequalListsError, whole
+from .batch import UnequalListsError, scalar
 from .memory import OverlapError, check_host
 from .peers import endpoint_of
 from .space import AddressSpace
 
-__all__ = ["AddressSpace", "OverlapError", "UnequalListsError", "check_host", "endpoint_of", "whole"]
+__all__ = ["AddressSpace", "OverlapError", "UnequalListsError", "check_host", "endpoint_of", "scalar"]

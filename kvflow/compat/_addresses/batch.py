@@ -36,7 +36,7 @@ def columns(*lists: Sequence[int]) -> list[Column]:
     return found
 
 
-def whole(value: int) -> int:
+def scalar(value: int) -> int:
     """One number, read as `column` reads it."""
     return int(column([value])[0])
 

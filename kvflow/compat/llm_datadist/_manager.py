@@ -56,7 +56,7 @@ class CacheManager:
         blocks_cache_key: BlocksCacheKey | None = None,
         remote_accessible: bool | None = None,
     ) -> Cache:
-        return self._register(cache_desc, addrs, _whole(blocks_cache_key), True, remote_accessible)
+        return self._register(cache_desc, addrs, _blocks_rows(blocks_cache_key), True, remote_accessible)
 
     @reported("unregister_cache")
     def unregister_cache(self, cache_id: int) -> None:
@@ -72,7 +72,7 @@ class CacheManager:
     def allocate_blocks_cache(
         self, cache_desc: CacheDesc, blocks_cache_key: BlocksCacheKey | None = None
     ) -> Cache:
-        return self._allocate(cache_desc, _whole(blocks_cache_key), True)
+        return self._allocate(cache_desc, _blocks_rows(blocks_cache_key), True)
 
     @reported("deallocate_cache")
     def deallocate_cache(self, cache: Cache) -> None:
@@ -321,7 +321,7 @@ def _rows(desc: CacheDesc, keys: Sequence[CacheKey]) -> dict[Name, int]:
     return {key._name: row for row, key in enumerate(keys) if key._ids}
 
 
-def _whole(key: BlocksCacheKey | None) -> dict[Name, int]:
+def _blocks_rows(key: BlocksCacheKey | None) -> dict[Name, int]:
     return {} if key is None else {typed(key, "blocks_cache_key", BlocksCacheKey)._name: 0}
 
 

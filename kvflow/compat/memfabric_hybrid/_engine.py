@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Sequence
 
 from ...errors import ClosedError, InvalidArgumentError, KVFlowError
-from .._addresses import AddressSpace, endpoint_of, whole
+from .._addresses import AddressSpace, endpoint_of, scalar
 from .._failures import unsupported
 from ._reports import failed
 
@@ -62,7 +62,7 @@ class TransferEngine:
                 raise KVFlowError(f"a role is one of {_ROLES}, not {role!r} or {store_server_role!r}")
             if self._opened:
                 raise KVFlowError("this engine is initialized already; destroy() it first")
-            if (device := whole(device_id)) >= 1 << 16:
+            if (device := scalar(device_id)) >= 1 << 16:
                 raise InvalidArgumentError(f"there is no device {device}")
             self._opened = AddressSpace(endpoint_of(session_id), may_overlap=True, device=device)
         except KVFlowError as error:
@@ -169,7 +169,7 @@ class TransferEngine:
         stream: int = 0,
     ) -> int:
         def transfer(space: AddressSpace) -> None:
-            space.transfer(peer, (ours, theirs, lengths), write=write, stream=whole(stream) or None)
+            space.transfer(peer, (ours, theirs, lengths), write=write, stream=scalar(stream) or None)
 
         return self._try("writing" if write else "reading", transfer)
 

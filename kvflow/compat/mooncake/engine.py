@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ...blocking import Call
 from ...errors import ClosedError, DeadlineError, InvalidArgumentError, KVFlowError, NotFoundError
-from .._addresses import AddressSpace, OverlapError, check_host, endpoint_of, whole
+from .._addresses import AddressSpace, OverlapError, check_host, endpoint_of, scalar
 from .._failures import code_for, unsupported
 from .._protocols import preferring_rdma, transports_for
 
@@ -254,29 +254,29 @@ class TransferEngine:
 
     def allocate_managed_buffer(self, length: int, /) -> int:
         """The address of new registered host memory, or 0."""
-        return self._try("allocating", _NOTHING, lambda space: space.memory.allocate(whole(length) % 2**64))
+        return self._try("allocating", _NOTHING, lambda space: space.memory.allocate(scalar(length) % 2**64))
 
     def free_managed_buffer(self, buffer_addr: int, length: int, /) -> int:
-        return self._try("freeing", _FAILED, lambda space: space.memory.free(whole(buffer_addr)))
+        return self._try("freeing", _FAILED, lambda space: space.memory.free(scalar(buffer_addr)))
 
     def write_bytes_to_buffer(self, address: int, data: bytes | str, length: int, /) -> int:
         data = data.encode() if isinstance(data, str) else bytes(memoryview(data))
         try:
-            if not 0 <= whole(length) <= len(data):
+            if not 0 <= scalar(length) <= len(data):
                 raise InvalidArgumentError(f"{length} bytes were asked for, but {len(data)} given")
-            check_host(whole(address), whole(length))
+            check_host(scalar(address), scalar(length))
         except KVFlowError as error:
             return code_for("write_bytes_to_buffer", error, _FAILED)
-        ctypes.memmove(whole(address), data, length)
+        ctypes.memmove(scalar(address), data, length)
         return 0
 
     def read_bytes_from_buffer(self, address: int, length: int, /) -> bytes:
         """Empty if that is not host memory."""
         try:
-            check_host(whole(address), whole(length))
+            check_host(scalar(address), scalar(length))
         except KVFlowError as error:
             return code_for("read_bytes_from_buffer", error, {KVFlowError: b""})
-        return bytes((ctypes.c_char * length).from_address(whole(address)))
+        return bytes((ctypes.c_char * length).from_address(scalar(address)))
 
     def get_first_buffer_address(self, segment_name: str, /) -> int:
         return self._try(
