@@ -233,15 +233,18 @@ def test_a_row_runs_under_a_condition_or_says_why_not(condition: str, tmp_path: 
 
 @pytest.mark.parametrize(
     ("memberships", "directory"),
-    [("2:cpuset:/other\n1:cpu,cpuacct:/pod/job\n0::/", "/v1/cpu/job"), ("0::/user/job", "/v2/user/job")],
+    [("2:cpuset:/other\n1:cpu,cpuacct:/pod/job\n0::/", "v1/cpu/job"), ("0::/user/job", "v2/user/job")],
 )
-def test_the_cgroup_that_rules_the_cpu_is_found(memberships: str, directory: str) -> None:
-    mounts = (
-        "1 0 0:1 / /v2 rw - cgroup2 cgroup2 rw\n"
-        "2 0 0:2 / /v1/cpuset rw - cgroup cgroup rw,cpuset\n"
-        "3 0 0:3 /pod /v1/cpu rw shared:1 - cgroup cgroup rw,cpu,cpuacct"
+def test_the_cgroup_that_rules_the_cpu_is_found(memberships: str, directory: str, tmp_path: Path) -> None:
+    (tmp_path / "v1/cpu/job").mkdir(parents=True)
+    (tmp_path / "v1/cpu/job/cpu.cfs_quota_us").touch()
+    (tmp_path / "cgroup").write_text(memberships)
+    (tmp_path / "mountinfo").write_text(
+        f"1 0 0:1 / {tmp_path}/v2 rw - cgroup2 cgroup2 rw\n"
+        f"2 0 0:2 / {tmp_path}/v1/cpuset rw - cgroup cgroup rw,cpuset\n"
+        f"3 0 0:3 /pod {tmp_path}/v1/cpu rw shared:1 - cgroup cgroup rw,cpu,cpuacct"
     )
-    assert cpu_cgroup(memberships, mounts) == Path(directory)
+    assert cpu_cgroup(tmp_path) == tmp_path / directory
 
 
 @pytest.mark.parametrize(("seconds", "count"), [(0.01, 7), (0.15, 3), (5.0, 2)])

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from benchmarks.conditions.stage import Stage, UnavailableError
+from kvflow._cgroups import THIS_PROCESS, cgroups
 
 _PERIOD_US = 100_000  # as container runtimes set it
 
@@ -31,7 +32,7 @@ def quota() -> Iterator[Stage]:
 @contextmanager
 def _limited_cgroup() -> Iterator[Path]:
     """A new child of this process's cgroup. No other is changed, so the parent must delegate `cpu`."""
-    parent = cpu_cgroup(Path("/proc/self/cgroup").read_text(), Path("/proc/self/mountinfo").read_text())
+    parent = cpu_cgroup(THIS_PROCESS)
     child = Path(mkdtemp(prefix="kvflow-benchmark-", dir=parent))
     try:
         if (child / "cpu.max").exists():
@@ -46,18 +47,8 @@ def _limited_cgroup() -> Iterator[Path]:
         child.rmdir()
 
 
-def cpu_cgroup(memberships: str, mounts: str) -> Path:
-    """The directory of the cgroup that rules a process's CPU, given its `cgroup` and `mountinfo` files."""
-    paths = {
-        controller: path
-        for _, controllers, path in (line.split(":", 2) for line in memberships.splitlines())
-        for controller in controllers.split(",")
-    }
-    version_1 = "cpu" in paths
-    path = Path(paths.get("cpu" if version_1 else "", "/"))
-    for fields in map(str.split, mounts.splitlines()):
-        root, point, kind, options = fields[3], fields[4], fields[-3], fields[-1].split(",")
-        rules_cpu = kind == "cgroup" and "cpu" in options if version_1 else kind == "cgroup2"
-        if rules_cpu and path.is_relative_to(root):
-            return point / path.relative_to(root)
-    raise UnavailableError("no cgroup with the cpu controller is mounted")
+def cpu_cgroup(process: Path) -> Path:
+    """The process's own. Where both versions are mounted, `cpu` belongs to the first, if that has it."""
+    if not (folders := list(cgroups("cpu", process))):
+        raise UnavailableError("no cgroup with the cpu controller is mounted")
+    return next((folder for folder in folders if (folder / "cpu.cfs_quota_us").exists()), folders[0])

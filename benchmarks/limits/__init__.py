@@ -1,7 +1,6 @@
 """The C programs that show what the machine can do at best."""
 
 import json
-import os
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -16,6 +15,9 @@ from benchmarks.results import Cases, MeasurementError
 from benchmarks.rounds import repeat
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes, size_label, sweep_rounds
+from kvflow._cores import usable_cores
+from kvflow.engine.negotiation import _MOST_LANES
+from kvflow.engine.settings import _workers
 
 # In the order of throughput.c, each with the path that it stands for.
 METHODS = {
@@ -27,21 +29,21 @@ METHODS = {
     "tcp zerocopy": "tcp",
     "tcp vmsplice": "tcp",
 }
-_THREADS = min(len(os.sched_getaffinity(0)), 8)
+# As many as an engine has here.
+_THREADS = _workers(usable_cores())
+_LANES = min(_THREADS, _MOST_LANES)
 # A method, its threads, and whether they are pinned. `sweep` and the conditions try only the first lot.
 _LIKELY_WAYS = (
-    *(
-        (method, _THREADS, True)
-        for method in ("memcpy", "non-temporal", "vm_readv", "vm_writev", "tcp vmsplice")
-    ),
-    ("tcp vmsplice", _THREADS, False),
-    ("tcp writev", _THREADS, False),
+    *((method, _THREADS, True) for method in ("memcpy", "non-temporal", "vm_readv", "vm_writev")),
+    ("tcp vmsplice", _LANES, True),
+    ("tcp vmsplice", _LANES, False),
+    ("tcp writev", _LANES, False),
 )
 _OTHER_WAYS = (
     *((method, _THREADS, False) for method in ("non-temporal", "vm_readv", "vm_writev")),
     ("tcp vmsplice", 1, False),
-    ("tcp writev", _THREADS, True),
-    ("tcp zerocopy", _THREADS, True),
+    ("tcp writev", _LANES, True),
+    ("tcp zerocopy", _LANES, True),
 )
 
 
@@ -85,7 +87,7 @@ class Programs(ExitStack):
     def _start(self, pool_nbytes: int) -> None:
         if self._child is None:
             network, huge = self.network(), int(self._options.get("thp") != "0")
-            command = [_program("throughput.c"), str(pool_nbytes), str(huge), *network]
+            command = [_program("throughput.c"), str(pool_nbytes), str(huge), str(_LANES), *network]
             self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             self.enter_context(suppress(BrokenPipeError))
             self.enter_context(self._child)

@@ -1,5 +1,5 @@
 // Moves scattered blocks by each means that the kernel offers, and checks every byte.
-// Usage: throughput POOL_BYTES HUGE_PAGES [HOST NAMESPACE NAMESPACE]
+// Usage: throughput POOL_BYTES HUGE_PAGES LANES [HOST NAMESPACE NAMESPACE]
 // Each line of input is a round: METHOD THREADS PINNED BLOCKS MOVED TENSORS BLOCK_BYTES...
 // Each line of output is its seconds, and the CPU seconds of both processes.
 #include <errno.h>
@@ -15,7 +15,7 @@
 
 #include "support.h"
 
-enum { MAX_TENSORS = 256, MAX_PIECES = 1 << 16, MAX_THREADS = 8, BATCH_BYTES = 1024 * KIB };
+enum { MAX_TENSORS = 256, MAX_PIECES = 1 << 16, BATCH_BYTES = 1024 * KIB };
 
 // As in __init__.py. MEMCPY and STREAM copy between two pools of one process, as a shared mapping allows.
 typedef enum { MEMCPY, STREAM, VM_READ, VM_WRITE, TCP, TCP_ZEROCOPY, TCP_SPLICE } Method;
@@ -28,7 +28,8 @@ typedef struct {
 typedef enum { FILL, VERIFY, SEND } Order;
 
 static Round now;
-static int sending, pieces, batch, control, links[MAX_THREADS], pipes[MAX_THREADS][2];
+// No round has more threads than there are cores.
+static int sending, pieces, batch, control, lanes, links[CPU_SETSIZE], pipes[CPU_SETSIZE][2];
 static struct iovec ours[MAX_PIECES], theirs[MAX_PIECES];
 static atomic_int next_piece;
 static pthread_barrier_t gate;
@@ -156,7 +157,7 @@ static void* work(void* argument) {
 }
 
 // Threads start and end off the clock, as a library's would.
-static pthread_t threads[MAX_THREADS];
+static pthread_t threads[CPU_SETSIZE];
 
 static void start_threads(void) {
   CHECK(!pthread_barrier_init(&gate, NULL, now.threads + 1));
@@ -177,7 +178,7 @@ static void hear(void) { CHECK(read(control, &(char){0}, 1) == 1); }
 
 static void obey(char* pool) {
   sending = 1;
-  for (int lane = 0; lane < MAX_THREADS; lane++)
+  for (int lane = 0; lane < lanes; lane++)
     CHECK(!pipe(pipes[lane]) && fcntl(pipes[lane][1], F_SETPIPE_SZ, 1024 * KIB) > 0);
   for (Order order; recv(control, &order, sizeof order, MSG_WAITALL) == sizeof order; nudge()) {
     CHECK(recv(control, &now, sizeof now, MSG_WAITALL) == sizeof now);
@@ -234,7 +235,8 @@ static int read_round(size_t pool_size) {
   if (scanf("%d %d %d %d %d %d", &now.method, &now.threads, &now.pinned, &now.blocks, &now.moved,
             &now.tensors) != 6)
     return 0;
-  CHECK(now.threads <= MAX_THREADS && now.tensors <= MAX_TENSORS && now.tensors * now.moved <= MAX_PIECES);
+  CHECK(now.threads <= (now.method >= TCP ? lanes : CPU_SETSIZE));
+  CHECK(now.tensors <= MAX_TENSORS && now.tensors * now.moved <= MAX_PIECES);
   size_t size = 0;
   for (int t = 0; t < now.tensors; t++) {
     CHECK(scanf("%d", &now.sizes[t]) == 1);
@@ -246,7 +248,7 @@ static int read_round(size_t pool_size) {
 }
 
 int main(int argc, char** argv) {
-  CHECK(argc == 3 || argc == 6);
+  CHECK(argc == 4 || argc == 7);
   setlinebuf(stdout);
   CHECK(!sched_getaffinity(0, sizeof allowed, &allowed));
   size_t size = atol(argv[1]);
@@ -254,15 +256,17 @@ int main(int argc, char** argv) {
   CHECK(pool != MAP_FAILED);
   madvise(pool, 2 * size, atoi(argv[2]) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 
-  int pairs[MAX_THREADS + 1][2];
-  for (int i = 0; i <= MAX_THREADS; i++) tcp_pair(pairs[i], argv + 3);
+  lanes = atoi(argv[3]);
+  CHECK(lanes > 0 && lanes <= CPU_SETSIZE);
+  int pairs[lanes + 1][2];
+  for (int i = 0; i <= lanes; i++) tcp_pair(pairs[i], argv + 4);
   int side = in_partner();
-  for (int i = 0; i <= MAX_THREADS; i++) {
+  for (int i = 0; i <= lanes; i++) {
     close(pairs[i][!side]);
-    *(i < MAX_THREADS ? &links[i] : &control) = pairs[i][side];
+    *(i < lanes ? &links[i] : &control) = pairs[i][side];
   }
   // After the fork: one address, but each process its own pages. Between networks only TCP is measured.
-  memset(pool, 0, side || argc == 6 ? size : 2 * size);
+  memset(pool, 0, side || argc == 7 ? size : 2 * size);
   if (side) obey(pool);
   while (read_round(size)) time_round(pool, pool + size);
   end_partner();
