@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from support import outcome, started, still_pending
+from support import eventually, outcome, started, still_pending
 
 from kvflow import ClosedError, DeadlineError, InvalidArgumentError, PeerLostError
 
@@ -142,8 +142,10 @@ async def test_a_forked_child_neither_disturbs_the_group_nor_hides_its_parents_d
     ],
 )
 async def test_a_misfit_fails_every_rank_that_is_joining(ranks, rank, size, words):
-    joining = [await started(ranks.new(early, 4).start()) for early in (0, 1)]
-    assert await still_pending(*joining, seconds=0.3)
+    first, second = ranks.new(0, 4), ranks.new(1, 4)
+    joining = [await started(group.start()) for group in (first, second)]
+    _, host = first._parts
+    await eventually(lambda: 1 in host._wires)  # Nothing public says who has joined so far.
     assert_all(await outcomes(ranks.new(rank, size).start(), *joining), InvalidArgumentError, words)
 
 
