@@ -10,6 +10,7 @@ from support import (
     REUSED,
     any_transport,
     both_ways,
+    both_wires,
     eventually,
     moved,
     on_npu,
@@ -23,7 +24,6 @@ from support import (
 import kvflow
 
 pytestmark = [pytest.mark.standin, on_npu]
-both_wires = pytest.mark.parametrize("transport", ["tcp", "local"])
 FAULT = r"507053.*injected memory fault"
 
 

@@ -13,6 +13,7 @@ from support import (
     REUSED,
     Pool,
     any_transport,
+    both_wires,
     moved,
     on_npu,
     outcome,
@@ -30,7 +31,6 @@ ALL = range(16)
 WHOLE = [(0, 0, 16 * 1024)]
 READERS = ["push", "write", "deliver", "offer", "copy_out"]
 WRITERS = ["pull", "read", "fetch", "reserve", "copy_in"]
-both_wires = pytest.mark.parametrize("transport", ["tcp", "local"])
 every_call = pytest.mark.parametrize("call", READERS + WRITERS)
 
 

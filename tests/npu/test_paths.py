@@ -11,6 +11,7 @@ from support import (
     Pool,
     any_transport,
     both_ways,
+    both_wires,
     eventually,
     local_only,
     moved,
@@ -149,7 +150,7 @@ async def test_neighbours_merge_and_batch_and_2d_copies_are_used_if_they_work(la
 
 @pytest.mark.standin
 @on_npu
-@pytest.mark.parametrize("transport", ["tcp", "local"])
+@both_wires
 async def test_a_cann_without_the_recent_calls_works(lab):
     old, near = await lab.process(prepare=standin.load_old), await lab.near()
     await old.start("old", **lab.options())

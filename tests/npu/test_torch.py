@@ -4,7 +4,7 @@ import asyncio
 import sys
 
 import pytest
-from support import acl, any_transport, on_npu
+from support import acl, any_transport, both_wires, on_npu
 from support.streams import hold
 from support.torch_device import import_torch_npu
 
@@ -25,7 +25,7 @@ def modules():
     return sys.modules["torch"], sys.modules["torch_npu"]
 
 
-@pytest.mark.parametrize("transport", ["tcp", "local"])
+@both_wires
 async def test_tensors_and_their_views_cross_between_processes(lab):
     def values():
         torch, _ = modules()

@@ -9,6 +9,7 @@ LARGE = 128 * 1024
 tcp_only = pytest.mark.parametrize("transport", ["tcp"])
 local_only = pytest.mark.parametrize("transport", ["local"])
 rdma_only = pytest.mark.parametrize("transport", ["rdma"])
+both_wires = pytest.mark.parametrize("transport", ["tcp", "local"])
 any_transport = pytest.mark.parametrize("transport", [None], ids=["any"])
 
 # A memory is one kind for both sides, or "near/far".

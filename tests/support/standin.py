@@ -64,9 +64,9 @@ def _set(**settings):
         load().standin_set(name.encode(), ctypes.c_int64(value))
 
 
-def pause(*, after=0):
-    """Let `after` more asynchronous copies run, then hold the rest on every stream until `resume`."""
-    _set(passes=after, paused=1)
+def pause():
+    """Hold the asynchronous copies on every stream until `resume`."""
+    _set(paused=1)
 
 
 def resume():

@@ -62,7 +62,7 @@ bool can_run(const Stream& stream) {
   if (stream.tasks.empty() || stream.held) return false;
   const Task& next = stream.tasks.front();
   if (next.hangs && state().settings["hanging"]) return false;
-  return next.copies.empty() || !state().settings["paused"] || state().settings["passes"] > 0;
+  return next.copies.empty() || !state().settings["paused"];
 }
 
 void run_next(Stream& stream, Lock& lock) {
@@ -72,7 +72,6 @@ void run_next(Stream& stream, Lock& lock) {
   } else if (task.fails) {
     stream.faulted = true;
   } else {
-    spend("passes");
     stream.copying = true;
     lock.unlock();
     for (auto& copy : task.copies) copy.run();
