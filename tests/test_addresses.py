@@ -4,18 +4,11 @@ import asyncio
 import socket
 
 import pytest
-from support import FAR, LARGE, NEAR, any_transport, moved, require, tcp_only
+from support import FAR, LARGE, NEAR, any_transport, moved, tcp_only
 from support.confine import HOSTS, two_hosts
+from support.ports import require_ipv6
 
 import kvflow
-
-
-def has_ipv6():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
 
 
 def port_of(address):
@@ -24,7 +17,8 @@ def port_of(address):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "[::1]", "localhost"])
 async def test_blocks_cross_by_each_kind_of_address(lab, host):
-    require(host != "[::1]" or has_ipv6(), "there is no IPv6 loopback")
+    if host == "[::1]":
+        require_ipv6()
     near, far = await lab.near(), await lab.far(listen=f"{host}:0")
     near.add_cache(block_nbytes=LARGE)
     await far.add_cache(block_nbytes=LARGE)

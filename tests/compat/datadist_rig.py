@@ -6,7 +6,6 @@ import json
 import os
 
 import numpy as np
-import uvloop
 from support.memory import new_memory
 
 from kvflow.compat import llm_datadist as ld
@@ -91,7 +90,6 @@ class Cluster:
 
 
 def _prepare(secret):
-    uvloop.new_event_loop().close()  # libuv keeps its signal pipe, which is no leak
     os.environ["KVFLOW_SECRET"] = secret
 
 

@@ -1,9 +1,6 @@
 """One process's TransferEngine of either library, with memory whose bytes a test can compare."""
 
-import functools
-
 import numpy as np
-import uvloop
 from support import torch_device
 from support.memory import new_memory
 
@@ -18,13 +15,7 @@ def pattern(seed, nbytes=NBYTES):
 
 
 def process(lab, *, torch_npu=False):
-    return lab.process(prepare=functools.partial(_prepare, torch_npu))
-
-
-def _prepare(torch_npu):
-    uvloop.new_event_loop().close()  # libuv's signal pipe, which a blocking engine would seem to leak
-    if torch_npu:
-        torch_device.import_torch_npu()
+    return lab.process(prepare=torch_device.import_torch_npu if torch_npu else None)
 
 
 class Host:

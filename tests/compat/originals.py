@@ -4,10 +4,8 @@ The function is a module's own, and imports the library by its original name whe
 arguments and its result are pickled. Processes that it starts with multiprocessing's fork inherit all this.
 """
 
-import inspect
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -50,20 +48,6 @@ def on_original(library, function, *args):
 def on_kvflow(function, *args):
     """`function(*args)` after `kvflow.compat.install()`."""
     return _run([], [], True, function, args)
-
-
-def parameters(call):
-    """As `["name", "name=default"]`, from a signature or pybind11's docstring. Nameless ones are `argN`."""
-    if inspect.isfunction(call):
-        found = [
-            f"arg{index}" if each.kind is each.POSITIONAL_ONLY else str(each.replace(annotation=each.empty))
-            for index, each in enumerate(inspect.signature(call).parameters.values(), -1)
-        ]
-    else:
-        declared = call.__doc__.partition(") -> ")[0]
-        named = re.findall(r"[( ](\w+): [^=,]+(?:= ([^,]+))?", declared)
-        found = [f"{name}={default}" if default else name for name, default in named]
-    return [each for each in found if each not in ("self", "arg-1")]
 
 
 def _run(prefix, folders, install, function, args):

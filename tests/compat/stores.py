@@ -1,8 +1,5 @@
 """Members of the two compatible stores, in this process or in a child."""
 
-import ast
-import inspect
-import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -43,18 +40,6 @@ def join(side, library, *args):
 
 def call(side, name, *args):
     return getattr(side.store, name)(*args)
-
-
-def assert_same_parameters(ours, doc):
-    """Against a pybind11 docstring: names, order and plain defaults. Ours may have more defaults."""
-    listed = doc.partition("(")[2].partition(") ->")[0]
-    theirs = re.findall(r"(\*args|\w+)(?:: [^=,]+)?(?: = ([^,]+))?(?:, |$)", listed)
-    parameters = inspect.signature(ours).parameters.values()
-    assert len(theirs) == len(parameters), doc
-    for (name, default), parameter in zip(theirs, parameters, strict=True):
-        assert name == parameter.name or re.fullmatch(r"\*args|arg\d", name), doc
-        if default:  # A default configuration is None here.
-            assert parameter.default == (None if default[0] == "<" else ast.literal_eval(default)), doc
 
 
 class Paged:

@@ -1,7 +1,6 @@
 """`memcache_hybrid`: its conventions and configuration, and its signatures beside the real wheel's."""
 
 import inspect
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +8,14 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
+from support.ports import holding_a_port
 
 from kvflow.compat import memcache_hybrid as layer
 from kvflow.compat.memcache_hybrid import AUTO, G2H, G2L, H2G, L2G, DistributedObjectStore, ReplicateConfig
 
 from .originals import folder, on_original
-from .stores import assert_same_parameters, memcache, registry
+from .signatures import assert_same_parameters
+from .stores import memcache, registry
 
 
 @pytest.fixture(scope="module")
@@ -113,9 +114,13 @@ def test_a_forked_child_inits_the_store_that_it_inherited(meta):
     assert done.stdout.split() == ["-3019", "0", "b'value'", "b'value'"]
 
 
-def test_a_meta_service_and_a_client_run_from_their_files(tmp_path, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+@pytest.fixture
+def url():
+    with holding_a_port() as port:
+        yield f"tcp://127.0.0.1:{port}"
+
+
+def test_a_meta_service_and_a_client_run_from_their_files(url, tmp_path, monkeypatch):
     (tmp_path / "meta.conf").write_text(f"ock.mmc.meta_service_url = {url}\n")
     (tmp_path / "local.conf").write_text(
         f"## 配置\r\n[local]\r\n\r\n  ock.mmc.meta_service_url={url}\r\n"

@@ -16,6 +16,7 @@ from kvflow.compat.memfabric_hybrid import shm
 
 from . import originals
 from .hosts import NBYTES, Host, pattern, process, two
+from .signatures import parameters
 
 
 def sweep(rank, url, sessions, memory):
@@ -213,7 +214,7 @@ def interface():
                 if not name.startswith("_"):
                     describe(f"{path}.{name}", getattr(value, name))
         else:
-            found[path] = originals.parameters(value) if inspect.isroutine(value) else None
+            found[path] = parameters(value) if inspect.isroutine(value) else None
 
     for name in memfabric_hybrid.__all__:
         describe(name, getattr(memfabric_hybrid, name))

@@ -15,6 +15,7 @@ from kvflow.compat.mooncake import engine as mooncake
 
 from . import originals
 from .hosts import NBYTES, FarHost, Host, pattern, two
+from .signatures import parameters
 
 
 @any_transport
@@ -251,7 +252,7 @@ def calls():
     from mooncake.engine import TransferEngine
 
     members = inspect.getmembers(TransferEngine, inspect.isroutine)
-    return {name: originals.parameters(call) for name, call in members if not name.startswith("_")}
+    return {name: parameters(call) for name, call in members if not name.startswith("_")}
 
 
 @pytest.mark.heavy

@@ -15,11 +15,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xxhash
+from support.ports import holding_a_port
 
 from kvflow.compat.mooncake import store as layer
 
 from .originals import on_kvflow, on_original
-from .stores import assert_same_parameters, mooncake, registry
+from .signatures import assert_same_parameters
+from .stores import mooncake, registry
 
 
 @pytest.fixture(scope="module")
@@ -207,9 +209,7 @@ def test_what_is_not_supported_says_so(store, master, caplog):
     assert "preferred_segments is not followed" in caplog.text
 
 
-def start_master(module):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def start_master(module, port):
     if (program := Path(module.__file__).with_name("mooncake_master")).exists():
         program.chmod(0o755)
         command = [program, "--rpc_address=127.0.0.1", f"--rpc_port={port}", "--metrics_host=127.0.0.1"]
@@ -273,7 +273,9 @@ def run_sequences(seeds):
             result if isinstance(result, int | None) else (len(result), xxhash.xxh64_hexdigest(bytes(result)))
         )
 
-    master, stores = start_master(module), [module.MooncakeDistributedStore() for _ in range(2)]
+    with holding_a_port() as port:
+        master = start_master(module, port)
+    stores = [module.MooncakeDistributedStore() for _ in range(2)]
     memory = np.random.default_rng(0).integers(0, 256, (2, 4, 200_000), "uint8")
     source, target = ([row.ctypes.data for row in rows] for rows in memory)
     for store, capacity in zip(stores, (64 << 20, 0), strict=True):

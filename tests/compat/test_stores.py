@@ -1,12 +1,10 @@
 """What both compatible stores promise between real processes: users' programs, and nodes that come and go."""
 
 import asyncio
-import contextlib
 
 import numpy as np
 import pytest
 from support import any_transport, eventually
-from support.fleet import Fleet
 
 import kvflow
 
@@ -39,15 +37,6 @@ def put_and_get(side, memory, registered):
         assert store.close() == 0
     assert target.blocks() == [sent[1], sent[2], untouched, sent[0]]
     return sent[:3]
-
-
-@pytest.fixture
-async def fleet(new_lab):
-    """On one kind of loop, since a layer brings its own."""
-    async with new_lab, contextlib.AsyncExitStack() as stack:
-        made = Fleet(new_lab, stack)
-        await stack.enter_async_context(made.registry)
-        yield made
 
 
 async def member(fleet, library, *args):

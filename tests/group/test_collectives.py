@@ -2,12 +2,11 @@
 
 import asyncio
 import os
-import socket
 import time
 
 import numpy
 import pytest
-from support import PATIENCE, require, started, still_pending
+from support import PATIENCE, started, still_pending
 
 import kvflow
 
@@ -112,12 +111,8 @@ async def test_256_ranks(lab, ranks):
     assert results == [[(list(range(256)), 255)] * 64] * 4
 
 
-async def test_ipv6(ranks):
-    try:
-        with socket.create_server(("::1", 0), family=socket.AF_INET6) as probe:
-            ranks.address = f"tcp://[::1]:{probe.getsockname()[1]}"
-    except OSError:
-        require(False, "there is no IPv6 loopback")
+async def test_ipv6(lab, ranks):
+    ranks.address = f"tcp://{lab.silent_address('::1')}"
     far, near = await ranks.with_far(0, 2)
     theirs = far.run(lambda side: side.group.all_gather("far"))
     assert await near.all_gather("near") == await theirs == ["far", "near"]

@@ -4,11 +4,11 @@ import asyncio
 import gzip
 import io
 import json
-import socket
 
 import pytest
 from aiohttp import web
-from support import eventually, require
+from support import eventually
+from support.ports import require_ipv6
 
 from .fakes import TOKENS, event, hangs, streams, text_for
 from .rig import COMPLETIONS, every_flow, only, streaming_or_not
@@ -31,10 +31,7 @@ async def test_concurrent_requests_each_get_the_answer_from_their_own_prefill(ri
 
 @every_flow
 async def test_it_works_over_ipv6(rig):
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        require(False, "there is no IPv6 loopback")
+    require_ipv6()
     rig.host = "::1"
     await rig.start()
     assert rig.url.startswith("http://[::1]:")

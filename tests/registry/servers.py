@@ -20,6 +20,9 @@ import sys
 
 import aiohttp
 from support import PATIENCE, require
+from support.ports import holding_a_port
+
+from kvflow.control.address import Address, parse_address
 
 KINDS = ["tcp", "etcd"]
 
@@ -42,18 +45,6 @@ def server_of(kind, directory, **options):
     return {"tcp": TcpServer, "etcd": EtcdServer}[kind](directory, **options)
 
 
-def free_addresses(host, count):
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with contextlib.ExitStack() as held:
-        try:
-            sockets = [
-                held.enter_context(socket.create_server((host, 0), family=family)) for _ in range(count)
-            ]
-        except OSError:
-            require(False, f"cannot listen on {host}")
-        return [f"{f'[{host}]' if ':' in host else host}:{sock.getsockname()[1]}" for sock in sockets]
-
-
 def encoded(data):
     return base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
 
@@ -63,11 +54,12 @@ class InProcess:
 
 
 class Server:
-    """A process that comes back on the same port. It holds no descriptor of the test's."""
+    """A process that comes back on the same port, which nobody else is given until `close`."""
 
-    def __init__(self, directory, address):
-        self.address = address
-        self._directory = directory / f"registry-{address.rpartition(':')[2]}"
+    def __init__(self, directory, host):
+        self._host, self._ports = host, contextlib.ExitStack()
+        self.address = self._new_address()
+        self._directory = directory / f"registry-{self.address.rpartition(':')[2]}"
         self._directory.mkdir()
         self._process = None
 
@@ -75,12 +67,16 @@ class Server:
         try:
             await self.start()
         except BaseException:
-            self.kill()
+            self.close()
             raise
         return self
 
     async def __aexit__(self, *_):
+        self.close()
+
+    def close(self):
         self.kill()
+        self._ports.close()
 
     async def start(self):
         """Start with no state, and wait until it serves."""
@@ -109,10 +105,13 @@ class Server:
     def thaw(self):
         self._process.send_signal(signal.SIGCONT)
 
+    def _new_address(self):
+        return str(Address(self._host, self._ports.enter_context(holding_a_port(self._host))))
+
 
 class TcpServer(Server):
     def __init__(self, directory, *, host="127.0.0.1", secret=""):
-        super().__init__(directory, *free_addresses(host, 1))
+        super().__init__(directory, host)
         self.url = f"tcp://{self.address}"
         self.secret = secret
 
@@ -120,24 +119,22 @@ class TcpServer(Server):
         return [sys.executable, "-c", _SERVE, self.address, self.secret]
 
     async def _serving(self):
-        host, _, port = self.address.rpartition(":")
-        with contextlib.suppress(OSError), socket.create_connection((host.strip("[]"), int(port))) as probe:
-            return probe.getsockname() != probe.getpeername()
+        with contextlib.suppress(OSError), socket.create_connection(parse_address(self.address)):
+            return True
         return False
 
 
 class EtcdServer(Server):
     """`certificates` is a directory from `make_certificates`; clients must then show one too."""
 
-    def __init__(self, directory, *, host="127.0.0.1", certificates=None, addresses=None):
+    def __init__(self, directory, *, host="127.0.0.1", certificates=None):
         require(shutil.which("etcd"), "etcd is not installed")
-        address, peer_address = addresses or free_addresses(host, 2)
-        super().__init__(directory, address)
-        self.url = f"{'etcds' if certificates else 'etcd'}://{address}"
+        super().__init__(directory, host)
+        self.url = f"{'etcds' if certificates else 'etcd'}://{self.address}"
         self.name = self._directory.name
-        self.peer_url = f"http://{peer_address}"
+        self.peer_url = f"http://{self._new_address()}"
         self.cluster = [self]
-        self._client_url = f"{'https' if certificates else 'http'}://{address}"
+        self._client_url = f"{'https' if certificates else 'http'}://{self.address}"
         self._certificates = certificates
         self._token = None
 
@@ -206,8 +203,7 @@ class EtcdServer(Server):
 @contextlib.asynccontextmanager
 async def etcd_cluster(directory, size=3):
     """Give the cluster's URL and its members."""
-    addresses = free_addresses("127.0.0.1", 2 * size)
-    members = [EtcdServer(directory, addresses=addresses[index::size]) for index in range(size)]
+    members = [EtcdServer(directory) for _ in range(size)]
     try:
         async with asyncio.TaskGroup() as starts:
             for member in members:
@@ -216,7 +212,7 @@ async def etcd_cluster(directory, size=3):
         yield "etcd://" + ",".join(member.address for member in members), members
     finally:
         for member in members:
-            member.kill()
+            member.close()
 
 
 def make_certificates(directory):

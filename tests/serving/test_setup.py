@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support import PATIENCE
-from support.lab import holding_a_port
+from support.ports import holding_a_port
 
 import kvflow
 from kvflow.integrations.vllm.caches import GroupCache, Model

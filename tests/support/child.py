@@ -26,10 +26,15 @@ LOOPS = {"asyncio": asyncio.SelectorEventLoop, "uvloop": uvloop.new_event_loop}
 _context = multiprocessing.get_context("forkserver")
 
 
+def _open_signal_pipe():
+    """libuv opens it with a process's first loop and keeps it, which is no leak of a test's."""
+    uvloop.new_event_loop().close()
+
+
 @functools.cache
 def warm_up():
     """Open what lasts as long as the process, so that it is not counted against the first test."""
-    uvloop.new_event_loop().close()  # libuv's signal pipe
+    _open_signal_pipe()
     _context.set_forkserver_preload(["kvflow.blocking", "numpy.random", "pytest", "uvloop"])
     process = _context.Process(target=int)
     process.start()
@@ -40,7 +45,7 @@ def warm_up():
 
 def _main(connection, loop_name, seed, shape, prepare):
     faulthandler.enable()
-    uvloop.new_event_loop().close()  # libuv keeps its signal pipe, which is no leak of a test's.
+    _open_signal_pipe()
     if prepare:
         prepare()
     gc.freeze()

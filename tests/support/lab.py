@@ -6,22 +6,15 @@ import os
 import socket
 
 import kvflow
+from kvflow.control.address import Address
 
 from . import standin
 from .child import Child
 from .leaks import Audit
 from .pool import FAR, NEAR, moved
+from .ports import holding_a_port
 from .relay import Relay
 from .side import Side
-
-
-@contextlib.contextmanager
-def holding_a_port():
-    """A listener that names the port may have it, but the kernel will not pick it for anyone."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
 
 
 class Lab:
@@ -107,9 +100,9 @@ class Lab:
         await pair.link()
         return pair
 
-    def silent_address(self):
+    def silent_address(self, host="127.0.0.1"):
         """An address that refuses connections until the test listens there. No other test is given it."""
-        return f"127.0.0.1:{self._ports.enter_context(holding_a_port())}"
+        return str(Address(host, self._ports.enter_context(holding_a_port(host))))
 
     def _cable_end(self, device):
         """In the guest, put the two sides on two devices, so that faults on the cable come between them."""
