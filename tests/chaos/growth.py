@@ -10,7 +10,10 @@ _ENDED_KEYS = 65_536
 
 
 async def fill_ended_keys(member):
-    """An engine remembers this many. Its way up to that stated limit would look like a leak."""
+    """An engine remembers this many, for ten minutes.
+
+    Their number would look like a leak as it rose, and hide one as it fell. So each rest has a full table.
+    """
     if survives(member.name) and member.pools:
         issue = member.engine.offer if member.name in PREFILLS else member.engine.reserve
         selection = member.pools["small"].cache.select(range(4))
@@ -26,7 +29,11 @@ class Growth:
     def note(self, transfers, footprints):
         """Compares with the first rest, and later with the first at which the run was warm."""
         for name, footprint in footprints.items():
-            grown = footprint.memory_nbytes - self._baselines.setdefault(name, footprint).memory_nbytes
+            first = self._baselines.setdefault(name, footprint)
+            grown = max(
+                footprint.resident_nbytes - first.resident_nbytes,
+                footprint.allocated_nbytes - first.allocated_nbytes,
+            )
             if grown > (_MOST_NBYTES_WARM if self._warm else _MOST_NBYTES_COLD):
                 raise Finding(f"growth: {name} has gained {grown / 2**20:.1f} MiB")
         if not self._warm and transfers >= WARM_AFTER_TRANSFERS:

@@ -2,12 +2,11 @@
 
 import ctypes
 import gc
-import re
 from collections import Counter
-from pathlib import Path
 from typing import NamedTuple
 
 from ..support import leaks, standin
+from ..support.scarcity import status_nbytes
 from .blocks import SIZES
 from .findings import Finding
 
@@ -25,8 +24,20 @@ _KEPT_FOR_A_DEVICE = Counter(
 )
 
 
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    )
+
+
+_LIBC = ctypes.CDLL(None)
+_LIBC.mallinfo2.restype = _MallocInfo
+
+
 class Footprint(NamedTuple):
-    memory_nbytes: int
+    resident_nbytes: int  # Anonymous pages, which count the allocators' fragments too.
+    allocated_nbytes: int  # Had from malloc, and not given back.
     descriptors: int
     threads: int
 
@@ -72,6 +83,11 @@ async def footprint(member):
 
     allowed = member.first_holdings + (_KEPT_FOR_A_DEVICE if member.outfit.memory == "npu" else Counter())
     await member.watch.until_none(f"leak: {member.name} has gained", gained)
-    ctypes.CDLL(None).malloc_trim(0)
-    kib = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-    return Footprint(int(kib) << 10, len(leaks.descriptors()), len(leaks.thread_names()))
+    _LIBC.malloc_trim(0)
+    heap = _LIBC.mallinfo2()
+    return Footprint(
+        status_nbytes(None, "RssAnon"),
+        heap.uordblks + heap.hblkhd,
+        len(leaks.descriptors()),
+        len(leaks.thread_names()),
+    )

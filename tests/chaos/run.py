@@ -36,12 +36,10 @@ class Run:
         fleet = self._fleet
         await fleet.start(fleet.names[0])
         await asyncio.gather(*map(fleet.start, self._path.members))
-        if transfers >= WARM_AFTER_TRANSFERS:
-            await fleet.tell_all(fill_ended_keys, seconds=120)
         for number in range(1, rounds + 1):
             await fleet.tell_all(Member.begin_load)
             await self._storm(transfers * number // rounds, faults * number // rounds, number == rounds)
-            await self._rest(f"round {number} of {rounds}")
+            await self._rest(f"round {number} of {rounds}", long=transfers >= WARM_AFTER_TRANSFERS)
         await fleet.close()
 
     async def _storm(self, transfers, faults, last):
@@ -85,7 +83,7 @@ class Run:
         async with self._faults.turns[name]:
             await self._fleet.collect(name)
 
-    async def _rest(self, title):
+    async def _rest(self, title, *, long):
         async def stored():
             await fleet.tell("decode-0", storing.remove_all)
             return await self._those_with(
@@ -97,6 +95,8 @@ class Run:
         await until_none("leak: with every key removed, bytes are still in use at", stored)
         await until_none("no recovery: nothing comes from", lambda: self._those_with(Member.probe))
         await fleet.tell_all(rest.check_blocks)
+        if long:
+            await fleet.tell_all(fill_ended_keys, seconds=120)
         footprints = await fleet.tell_all(rest.footprint)
         await fleet.tell_all(rest.check_acl)
         await asyncio.gather(*map(fleet.collect, self._path.members))
@@ -113,8 +113,9 @@ class Run:
             f"{title}, after {self._watch.now:.0f} s: {transfers:,} transfers, {faults:,} faults; "
             f"longest overrun of a deadline {max(overruns.values()):.1f} s"
         )
-        for name, (nbytes, descriptors, threads) in footprints.items():
+        for name, (resident, allocated, descriptors, threads) in footprints.items():
             print(
-                f"  {name}: {nbytes / 2**20:.1f} MiB, {descriptors} descriptors, {threads} threads",
+                f"  {name}: {resident / 2**20:.1f} MiB resident, {allocated / 2**20:.2f} MiB allocated, "
+                f"{descriptors} descriptors, {threads} threads",
                 flush=True,
             )
