@@ -26,8 +26,13 @@ async def together(calls: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
             errors.append(error)
 
     tasks: list[asyncio.Task[None]] = []
-    async with asyncio.TaskGroup() as group:
-        tasks.extend(group.create_task(run(*each)) for each in enumerate(calls))
-    if errors:
-        raise errors[0]
-    return [results[number] for number in range(len(tasks))]
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks.extend(group.create_task(run(*each)) for each in enumerate(calls))
+        if errors:
+            raise errors[0]
+        return [results[number] for number in range(len(tasks))]
+    finally:
+        # Their tracebacks lead back here, and the cycle would keep all that the calls held.
+        errors.clear()
+        tasks.clear()
