@@ -33,7 +33,11 @@ class Calls:
             raise error_from(failed, collective)
         waiter = self._waiting[number] = self.loop.create_future()
         try:
-            post((number, collective, root, value))
+            try:
+                post((number, collective, root, value))
+            except MemoryError:
+                self._count = number  # Nothing was sent, so the round is the next call's.
+                raise
             if not waiter.done() and timeout != math.inf:
                 self._timers[number] = self.loop.call_later(timeout, self._expire, post, number, timeout)
             result = await waiter

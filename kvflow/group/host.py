@@ -21,7 +21,17 @@ from ..errors import (
     ProtocolError,
 )
 from .calls import Calls
-from .messages import CANCELLED, EVERY_ROUND, MOST_RANKS, PURPOSE, TIMED_OUT, Message, Outcome, failure
+from .messages import (
+    CANCELLED,
+    EVERY_ROUND,
+    MOST_RANKS,
+    PURPOSE,
+    TIMED_OUT,
+    Message,
+    Outcome,
+    failure,
+    no_memory_for,
+)
 from .options import Options
 from .rounds import Rounds
 from .wire import Wire
@@ -155,7 +165,11 @@ class Host:
             self._release()
 
     def _publish(self, outcome: Outcome) -> None:
-        packed = self._packer.pack(outcome)
+        try:
+            packed = self._packer.pack(outcome)
+        except MemoryError:
+            outcome = no_memory_for(outcome[0])
+            packed = self._packer.pack(outcome)
         for wire in self._wires.values():
             wire.send(packed)
         self._withheld.append(outcome)

@@ -9,7 +9,7 @@ from typing import Any
 import msgpack
 
 from ..engine.mailbox import pack_message
-from ..errors import InvalidArgumentError, KVFlowError, ProtocolError, _code_of, _error_for
+from ..errors import CapacityError, InvalidArgumentError, KVFlowError, ProtocolError, _code_of, _error_for
 
 PURPOSE = "group"  # Tells a rank from an engine in the handshake.
 
@@ -30,6 +30,10 @@ Outcome = tuple[int, bytes | Failure]  # A round, and its packed result or its f
 
 def failure(kind: type[KVFlowError], text: str, rank: int | None) -> Failure:
     return _code_of(kind()), text, rank
+
+
+def no_memory_for(number: int) -> Outcome:
+    return number, failure(CapacityError, "rank 0 has no memory for the result", 0)
 
 
 def error_from(failed: Failure, doing: str) -> KVFlowError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import msgpack
 
 from ..errors import DeadlineError, InvalidArgumentError, ProtocolError
-from .messages import ALL_GATHER, BROADCAST, START, Outcome, failure
+from .messages import ALL_GATHER, BROADCAST, START, Outcome, failure, no_memory_for
 
 _MOST_RANKS_NAMED = 16
 
@@ -53,7 +53,10 @@ class Rounds:
         for number in self._full:
             if (current := self._open.get(number)) and not current.abandoned:
                 del self._open[number]
-                outcomes.append((number, self._result(current)))
+                try:
+                    outcomes.append((number, self._result(current)))
+                except MemoryError:
+                    outcomes.append(no_memory_for(number))
         self._full.clear()
         return outcomes
 
@@ -74,7 +77,7 @@ class Rounds:
 
     def _result(self, current: _Round) -> bytes:
         if current.collective == ALL_GATHER:
-            return self._array_header + b"".join([current.values[rank] for rank in range(self._size)])
+            return b"".join([self._array_header, *(current.values[rank] for rank in range(self._size))])
         return current.values[current.root]
 
 

@@ -11,6 +11,7 @@ from ..errors import ProtocolError
 from .messages import MOST_MESSAGE_NBYTES
 
 _READ_NBYTES = 32 << 10
+_NO_MEMORY = "was cut off by a rank that ran out of memory"
 
 
 class Wire(asyncio.BufferedProtocol):
@@ -40,7 +41,10 @@ class Wire(asyncio.BufferedProtocol):
         if self._transport is None:
             self._early.append(lambda: self.send(packed))
         elif not self._transport.is_closing():
-            self._transport.write(packed)
+            try:
+                self._transport.write(packed)
+            except MemoryError:
+                self._cut(_NO_MEMORY)
 
     def finish(self) -> None:
         """Send an end of stream after what is queued. The other end answers it by closing."""
@@ -73,8 +77,9 @@ class Wire(asyncio.BufferedProtocol):
             self._unpacker.feed(self._buffer[:nbytes])
             self._received(list(self._unpacker))
         except (ProtocolError, ValueError, msgpack.UnpackException):
-            self._fate = "sent a malformed message"
-            self.abort()
+            self._cut("sent a malformed message")
+        except MemoryError:
+            self._cut(_NO_MEMORY)
 
     def eof_received(self) -> None:
         self.abort()  # A plain close would wait to send to a rank that has stopped listening.
@@ -90,6 +95,10 @@ class Wire(asyncio.BufferedProtocol):
         self.congested = False
         self.closed.set()
         self._lost(self._fate)
+
+    def _cut(self, fate: str) -> None:
+        self._fate = fate
+        self.abort()
 
     async def _open(self) -> None:
         try:

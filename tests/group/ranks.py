@@ -3,6 +3,7 @@
 import asyncio
 
 from support import PATIENCE, outcome
+from support.scarcity import allow_descriptors, cap_memory
 
 import kvflow
 
@@ -39,9 +40,12 @@ class Ranks:
         """Start every rank in this process."""
         return await asyncio.gather(*(self.new(rank, size, **options).start() for rank in range(size)))
 
-    async def with_far(self, far_rank, size):
+    async def with_far(self, far_rank, size, *, spare_memory=None):
         """Start one rank in a new process. Gives that process, then the other ranks."""
         far = await self._lab.process()
+        if spare_memory:
+            await far.run(allow_descriptors)
+            await far.run(cap_memory, spare_memory)
         near = [self.new(rank, size) for rank in range(size) if rank != far_rank]
         await asyncio.gather(far.run(join, self.address, far_rank, size), *(group.start() for group in near))
         return far, *near

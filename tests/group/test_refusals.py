@@ -1,4 +1,4 @@
-"""Bad arguments, limits and strangers."""
+"""Bad arguments and strangers."""
 
 import asyncio
 
@@ -7,7 +7,7 @@ import pytest
 from support import started
 
 import kvflow
-from kvflow import AccessDeniedError, CapacityError, ClosedError, InvalidArgumentError, PeerLostError
+from kvflow import AccessDeniedError, ClosedError, InvalidArgumentError, PeerLostError
 from kvflow.control.address import parse_address
 from kvflow.control.connection import Connection
 
@@ -24,7 +24,6 @@ from .ranks import assert_all, outcomes
         ({"rank": True}, "rank must be"),
         ({"size": 0}, "size must be"),
         ({"size": 2.0}, "size must be"),
-        ({"size": 1025}, "1 to 1024"),
         ({"address": "127.0.0.1:0"}, "choose a port"),
         ({"address": "::1:29600"}, "brackets"),
         ({"address": "udp://127.0.0.1:29600"}, "scheme"),
@@ -45,8 +44,6 @@ async def test_a_refused_call_takes_no_round(ranks):
     errors = await outcomes(
         second.all_gather(object()),
         second.all_gather({(1, 2): 3}),
-        second.all_gather(bytes(1 << 20)),
-        second.broadcast(bytes(1 << 20), root=1),
         second.broadcast(root=2),
         second.broadcast(root=None),
         second.barrier(timeout=-1),
@@ -54,19 +51,6 @@ async def test_a_refused_call_takes_no_round(ranks):
     )
     assert_all(errors, InvalidArgumentError)
     assert await asyncio.gather(first.all_gather(0), second.all_gather(1)) == [[0, 1]] * 2
-
-
-async def test_a_larger_group_gathers_smaller_values(ranks):
-    groups = await ranks.near(64)
-    with pytest.raises(InvalidArgumentError, match="at most 262,144 bytes"):
-        await groups[1].all_gather(bytes(262_144))
-
-
-async def test_waiting_calls_are_bounded(ranks):
-    first, second = await ranks.near(2)
-    waiting = [asyncio.create_task(second.barrier()) for _ in range(4096)]
-    assert_all(await outcomes(second.barrier()), CapacityError, "4,096")
-    await asyncio.gather(*waiting, *(first.barrier() for _ in waiting))
 
 
 async def test_listening_beyond_loopback_needs_a_secret(ranks):

@@ -35,6 +35,11 @@ def spare_memory(nbytes, cap="data"):
         lift_caps()
 
 
+def allow_descriptors(side=None):
+    """As many as the hard limit allows."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
 @contextlib.contextmanager
 def spare_descriptors(count):
     before, hoard = resource.getrlimit(resource.RLIMIT_NOFILE), []
