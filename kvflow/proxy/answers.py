@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from .encoding import encode
 from .failures import Headers, bad_answer, cut_short
 from .upstream import Call
 
@@ -14,8 +15,11 @@ _T = TypeVar("_T")
 DONE = b"data: [DONE]\n\n"
 
 _MOST_HELD_NBYTES = 4 << 20
+_MOST_EVENT_NBYTES = 64 << 20
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
+# What is held has no whole end of an event, but its last bytes may begin one.
+_OVERLAP = 3
 
 
 class Answer(NamedTuple):
@@ -48,12 +52,15 @@ class _WholeEvents:
     async def read(self) -> bytes:
         while True:
             chunk = await self._call.chunk()
+            start = max(len(self._held) - _OVERLAP, 0)
             data, self._held = self._held + chunk, b""
             if data and not (chunk or self._call.framed):
                 raise cut_short(self._call.server)
             if not chunk or data.endswith(_EVENT_ENDS) or len(data) > _MOST_HELD_NBYTES:
                 return data
-            cut = max((data.rfind(end) + len(end) for end in _EVENT_ENDS if end in data), default=0)
+            cut = max(
+                (at + len(end) for end in _EVENT_ENDS if (at := data.rfind(end, start)) >= 0), default=0
+            )
             self._held = data[cut:]
             if cut:
                 return data[:cut]
@@ -67,7 +74,11 @@ async def events_of(answer: Answer) -> AsyncGenerator[dict[str, Any], None]:
     assert answer.rest
     chunk, held, done = answer.body, b"", False
     while chunk:
-        *events, held = _EVENT_END.split(held + chunk)
+        pieces = _EVENT_END.split(held[-_OVERLAP:] + chunk)
+        pieces[0] = held[:-_OVERLAP] + pieces[0]
+        *events, held = pieces
+        if len(pieces[0]) > _MOST_EVENT_NBYTES + (0 if events else _OVERLAP):
+            raise bad_answer("a worker", f"an event of more than {_MOST_EVENT_NBYTES:,} bytes")
         for lines in events:
             data = b"\n".join(line[5:] for line in lines.splitlines() if line.startswith(b"data:")).strip()
             if data == b"[DONE]":
@@ -91,4 +102,4 @@ def parsed(data: bytes, shape: type[_T]) -> _T:
 
 
 def event(value: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(value)
+    return b"data: %b\n\n" % encode(value)

@@ -15,13 +15,14 @@ from ..metrics import Sheet
 from . import fanout
 from .answers import DONE, Answer
 from .attempt import Attempt
+from .bodies import Budget, Share, read_body
 from .dispatch import Dispatcher
-from .failures import Failure, ProxyError, bad_request
+from .failures import Failure, ProxyError, bad_request, failure_of, out_of_memory, too_many
 from .guard import Guard
-from .job import job_of, read_body
+from .job import job_of, nbytes_in
 from .settings import Settings
 
-_Failed = Callable[[str, Failure], None]
+_Failed = Callable[[str, Failure], int]
 
 _CLIENT_LEFT = 499
 _LONGEST_PAUSE_IN_READING = 60.0
@@ -49,8 +50,7 @@ class Admission:
 
     def _take(self, count: int) -> None:
         if self.in_flight + count > self._most:
-            message = f"the proxy takes {self._most:,} requests at once, and counts each choice as one"
-            raise ProxyError(429, "too_many_requests", message, headers=[("Retry-After", "1")])
+            raise too_many(f"the proxy takes {self._most:,} requests at once, and counts each choice as one")
         self.in_flight += count
 
     def leave(self, count: int) -> None:
@@ -74,49 +74,55 @@ class Completions:
         self._guard = guard
         self._settings = settings
         self._sheet = sheet
+        self._budget = Budget(settings.max_body_nbytes)
         self._warnings = Throttle(logging.WARNING)
 
     async def handle(self, route: str, request: web.Request) -> web.StreamResponse:
         began, status, seats = time.monotonic(), _CLIENT_LEFT, 0
         attempts: list[Attempt] = []
+        share = Share(self._budget)
         try:
             self._guard.check_client(request)
             self._admission.enter()
             seats = 1
             most = self._settings.max_body_nbytes
             authorization = self._guard.authorization_for_workers(request)
-            job = job_of(request, route, await self._body(request), authorization)
+            job = job_of(request, route, await self._body(request, share), authorization)
             parts, n = fanout.split(job, most)
             self._admission.widen(len(parts) - 1)
             seats, attempts = len(parts), [Attempt(part) for part in parts]
             if seats == 1:
                 answer = await self._dispatcher.begin(attempts[0])
             else:
+                share.grow_to(sum(nbytes_in(part.fields) for part in parts))
                 answer = await fanout.join(attempts, n, self._dispatcher)
             self._sheet.observe("proxy_first_byte_seconds", time.monotonic() - began)
             response, status = await _relay(request, answer, self._failed)
             return response
-        except Failure as failure:
-            status = failure.status
-            self._failed("a request failed", failure)
-            return failure.response()
+        except (Failure, MemoryError) as error:
+            # Not kept in a variable, which would make a cycle of this frame and the error's traceback.
+            status = self._failed("a request failed", failure_of(error))
+            return failure_of(error).response()
         finally:
             for attempt in attempts:
                 attempt.end()
             self._admission.leave(seats)
+            share.close()
             self._sheet.count("proxy_requests", route, str(status))
             self._sheet.count("proxy_bytes", "out", by=request.writer.output_size)
             self._sheet.observe("proxy_request_seconds", time.monotonic() - began)
 
-    async def _body(self, request: web.Request) -> bytes:
-        body = await read_body(request, self._settings.max_body_nbytes)
+    async def _body(self, request: web.Request, share: Share) -> bytes:
+        body = await read_body(request, self._settings.max_body_nbytes, share)
         self._sheet.count("proxy_bytes", "in", by=len(body))
         return body
 
-    def _failed(self, what: str, failure: Failure) -> None:
+    def _failed(self, what: str, failure: Failure) -> int:
+        """Note the failure, and give its status."""
         self._sheet.count("proxy_failures", failure.cause)
-        if failure.culprit and failure.status >= 500:
+        if failure.cause == "out_of_memory" or (failure.culprit and failure.status >= 500):
             self._warnings.log("%s: %s", what, failure)
+        return failure.status
 
 
 async def _relay(request: web.Request, answer: Answer, failed: _Failed) -> tuple[web.StreamResponse, int]:
@@ -135,18 +141,23 @@ async def _relay(request: web.Request, answer: Answer, failed: _Failed) -> tuple
         await response.write_eof()  # Here, so that the request is in flight until its client has it all.
     except ConnectionError:
         status = _CLIENT_LEFT
+    except MemoryError:
+        # An unknown part of it has been sent, so no other answer can follow.
+        if request.transport:
+            request.transport.abort()
+        status = failed("an answer broke off", out_of_memory())
     return response, status
 
 
 async def _write_events(
     response: web.StreamResponse, chunk: bytes, rest: Callable[[], Awaitable[bytes]], failed: _Failed
 ) -> int:
-    try:
-        while chunk:
-            await response.write(chunk)
+    while chunk:
+        await response.write(chunk)
+        try:
             chunk = await rest()
-    except Failure as failure:
-        failed("a stream broke off", failure)
-        await response.write(b"data: %b\n\n%b" % (failure.body, DONE))
-        return failure.status
+        except (Failure, MemoryError) as error:
+            status = failed("a stream broke off", failure_of(error))
+            await response.write(b"data: %b\n\n%b" % (failure_of(error).body, DONE))
+            return status
     return response.status

@@ -1,13 +1,16 @@
 """Why a request gets no answer, in the form that its client is told."""
 
 from collections.abc import Sequence
+from typing import Self
 
-import msgspec
 from aiohttp import web
+
+from .encoding import encode
 
 Headers = Sequence[tuple[str, str]]
 
 JSON: Headers = (("Content-Type", "application/json"),)
+RETRY_SOON: Headers = (("Retry-After", "1"),)
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -23,6 +26,12 @@ class Failure(Exception):
         self.headers = headers
         self.body = body
         self.culprit = culprit
+
+    def __copy__(self) -> Self:
+        """The same failure, with no traceback."""
+        twin = type(self).__new__(type(self), *self.args)
+        vars(twin).update(vars(self))
+        return twin
 
     def response(self) -> web.Response:
         return web.Response(status=self.status, headers=self.headers, body=self.body)
@@ -40,13 +49,29 @@ class ProxyError(Failure):
     ) -> None:
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         error = {"message": message.encode(errors="replace").decode(), "type": kind, "param": None}
-        body = msgspec.json.encode({"error": error | {"code": code}})
+        body = encode({"error": error | {"code": code}})
         super().__init__(message, status, [*JSON, *headers], body, culprit)
         self.cause = code
 
 
 def bad_request(message: str) -> ProxyError:
     return ProxyError(400, "invalid_request", message)
+
+
+def too_large(what: str, most_nbytes: int) -> ProxyError:
+    return ProxyError(413, "body_too_large", f"{what} is over the proxy's limit of {most_nbytes:,} bytes")
+
+
+def too_many(message: str) -> ProxyError:
+    return ProxyError(429, "too_many_requests", message, headers=RETRY_SOON)
+
+
+def out_of_memory() -> ProxyError:
+    return ProxyError(503, "out_of_memory", "the proxy ran out of memory", headers=RETRY_SOON)
+
+
+def failure_of(error: Failure | MemoryError) -> Failure:
+    return error if isinstance(error, Failure) else out_of_memory()
 
 
 def bad_answer(worker: object, what: str) -> ProxyError:

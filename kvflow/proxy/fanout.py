@@ -11,8 +11,9 @@ from .._tasks import together
 from .answers import DONE, Answer, event, events_of, object_of
 from .attempt import Attempt
 from .dispatch import Dispatcher
-from .failures import Failure, bad_answer, bad_request
-from .job import Job, too_large
+from .encoding import encode
+from .failures import Failure, bad_answer, bad_request, failure_of, too_large
+from .job import Job, nbytes_in
 
 _MOST_PARTS = 256
 
@@ -27,16 +28,16 @@ def split(job: Job, most_nbytes: int) -> tuple[list[Job], int]:
     if count == 1:
         return [job], 1
     if count > _MOST_PARTS:
-        raise bad_request(f"a request may ask for {_MOST_PARTS} choices (prompts times n), not {count:,}")
+        raise bad_request(f"a request may ask for at most {_MOST_PARTS} choices (prompts times n)")
     shared = {name: value for name, value in job.fields.items() if not (prompts and name == "prompt")}
-    if count * sum(map(len, shared.values())) + n * sum(map(len, prompts)) > most_nbytes:
+    if count * nbytes_in(shared) + n * sum(map(len, prompts)) > most_nbytes:
         raise too_large(f"the body, repeated for each of {count} choices,", most_nbytes)
     seed, parts = _integer(job.value("seed")), []
     for index in range(count):
         changes: dict[str, object] = {"n": 1, "prompt": prompts[index // n]} if prompts else {"n": 1}
         if seed is not None:  # As vLLM numbers them. With one seed, all choices would be the same.
             changes["seed"] = seed + index % n
-        fields = shared | {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in changes.items()}
+        fields = shared | {name: msgspec.Raw(encode(value)) for name, value in changes.items()}
         weight = 1 + (job.weight - 1) / (len(prompts) or 1)
         parts.append(dataclasses.replace(job, id=f"{job.id}-{index}", fields=fields, weight=weight))
     return parts, n
@@ -46,7 +47,7 @@ def _prompts(job: Job) -> list[msgspec.Raw]:
     embeds = job.value("prompt_embeds")
     if embeds and (job.value("prompt") or (isinstance(embeds, list) and len(embeds) > 1)):
         raise bad_request("send each of several prompt_embeds in a request of its own")
-    return job.prompts("prompt") if job.route == "/v1/completions" else []
+    return job.prompts("prompt", _MOST_PARTS) if job.route == "/v1/completions" else []
 
 
 def _choices(job: Job) -> int:
@@ -91,7 +92,7 @@ class _Merger:
     def whole(self, parts: list[dict[str, Any]]) -> bytes:
         choices = [choice for index, part in enumerate(parts) for choice in self._renumber(index, part)]
         usage = {"usage": self._usage()} if self._usages else {}
-        return msgspec.json.encode(parts[0] | {"choices": choices} | usage)
+        return encode(parts[0] | {"choices": choices} | usage)
 
     def follow(self, index: int, answer: Answer) -> asyncio.Task[None]:
         self._open_streams += 1
@@ -117,8 +118,8 @@ class _Merger:
                     self._usage_event = part
                 else:
                     await self._events.put(event(part))
-        except Failure as failure:
-            await self._events.put(failure)
+        except (Failure, MemoryError) as error:
+            await self._events.put(failure_of(error))
         else:
             await self._events.put(None)
 

@@ -4,7 +4,7 @@ import asyncio
 import errno
 
 from .._log import log
-from .failures import Failure, ProxyError
+from .failures import Failure, ProxyError, out_of_memory
 from .routing import Pool, Worker
 from .settings import Settings
 from .tasks import Tasks
@@ -60,6 +60,8 @@ class Fleet:
             if not worker.healthy and _is_silence(error):  # Frozen or cut off, so its calls would never end.
                 self._cut_silent_calls(worker, self._settings.health_timeout)
             return str(error) or "it did not answer in time"
+        except MemoryError:
+            return str(out_of_memory())
         if not worker.healthy:
             log.info("%s is healthy", worker)
         worker.healthy, worker.strikes = True, 0

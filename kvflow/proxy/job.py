@@ -1,7 +1,7 @@
 """A client's request, as the workers will get it."""
 
-import asyncio
 import contextlib
+import functools
 import re
 import secrets
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from .encoding import encode
 from .failures import ProxyError, bad_request
 from .upstream import HOP_HEADERS
 
@@ -33,7 +34,8 @@ _OWN_HEADERS = HOP_HEADERS | {
 }
 _LIST_OF_PROMPTS = re.compile(rb'\s*\[\s*["\[]')
 _PLAIN_ID = re.compile(r"[!-~]{1,200}")
-_LONGEST_PAUSE_IN_BODY = 60.0
+# A parsed field takes far more memory than its text.
+_MOST_FIELDS = 1024
 # A call weighs 1, and 1 more for each of these in its body: about 4,000 tokens.
 _NBYTES_PER_WEIGHT = 16 << 10
 
@@ -65,14 +67,18 @@ class Job:
     def value(self, name: str) -> Any:
         return value_of(self.fields, name)
 
-    def prompts(self, name: str) -> list[msgspec.Raw]:
-        """The field's prompts, if it is a list of them. A flat list of tokens is one prompt, and no list."""
+    def prompts(self, name: str, most: int) -> list[msgspec.Raw]:
+        """The field's prompts, if it is a list of them. A flat list of tokens is one prompt, and no list.
+
+        Of more than `most`, only the first `most + 1` are read.
+        """
         if name in self.fields and _LIST_OF_PROMPTS.match(self.fields[name]):
-            return msgspec.json.decode(self.fields[name], type=list[msgspec.Raw])
+            first = msgspec.json.decode(self.fields[name], type=_first_items(most + 1))
+            return [prompt for prompt in msgspec.structs.astuple(first) if prompt is not None]
         return []
 
     def body(self, **changes: object) -> bytes:
-        return msgspec.json.encode(self.fields | changes)
+        return encode(self.fields | changes)
 
     def prefill_body(self, handoff: object) -> bytes:
         """The request cut to one token. `min_tokens` makes it end on length, as some connectors require."""
@@ -81,7 +87,18 @@ class Job:
         if "max_completion_tokens" in fields:
             fields["max_completion_tokens"] = 1
         fields["kv_transfer_params"] = handoff
-        return msgspec.json.encode(fields)
+        return encode(fields)
+
+
+@functools.cache
+def _first_items(count: int) -> type[msgspec.Struct]:
+    """Decodes from an array, and skips the rest of it."""
+    items = [(f"item_{index}", msgspec.Raw, None) for index in range(count)]
+    return msgspec.defstruct("FirstItems", items, array_like=True)
+
+
+def nbytes_in(fields: Fields) -> int:
+    return sum(len(name.encode()) + len(value) for name, value in fields.items())
 
 
 def job_of(request: web.Request, route: str, body: bytes, authorization: bytes) -> Job:
@@ -111,9 +128,12 @@ def parse_object(body: bytes) -> Fields:
     try:
         if not body.isascii():
             body.decode()  # The values are skipped, and that checks only their syntax.
-        return decode_fields(body.removeprefix(b"\xef\xbb\xbf"))
+        fields = decode_fields(body.removeprefix(b"\xef\xbb\xbf"))
     except (ValueError, RecursionError) as error:
         raise ProxyError(400, "invalid_json", f"the body is not a JSON object: {error}") from None
+    if len(fields) > _MOST_FIELDS:
+        raise bad_request(f"a body may have {_MOST_FIELDS:,} fields, not {len(fields):,}")
+    return fields
 
 
 def value_of(fields: Fields, name: str) -> Any:
@@ -123,29 +143,6 @@ def value_of(fields: Fields, name: str) -> Any:
         raise bad_request(f"{name!r} is not valid JSON: {error}") from None
 
 
-async def read_body(request: web.Request, most_nbytes: int) -> bytes:
-    content, nbytes = request.content, 0
-    pieces: list[bytes] = []
-    try:
-        while max(nbytes, request.content_length or 0) <= most_nbytes:
-            if content.at_eof():
-                return b"".join(pieces)
-            async with asyncio.timeout(None if content.is_eof() else _LONGEST_PAUSE_IN_BODY):
-                pieces.append(await content.readany())
-            nbytes += len(pieces[-1])
-    except TimeoutError:
-        raise ProxyError(408, "request_timeout", "the rest of the body did not arrive") from None
-    except web.RequestPayloadError:
-        # aiohttp will close the connection, so the client must not send its next request on it.
-        message = "the body does not match its Content-Encoding or its framing"
-        raise ProxyError(400, "invalid_request", message, headers=[("Connection", "close")]) from None
-    raise too_large("the body", most_nbytes)
-
-
-def too_large(what: str, most_nbytes: int) -> ProxyError:
-    return ProxyError(413, "body_too_large", f"{what} is over the proxy's limit of {most_nbytes:,} bytes")
-
-
 def _drop_handoff(fields: Fields) -> None:
     for name in _HANDOFF_FIELDS.intersection(fields):
         del fields[name]
@@ -153,4 +150,4 @@ def _drop_handoff(fields: Fields) -> None:
         with contextlib.suppress(ValueError):
             extra = decode_fields(fields["vllm_xargs"])
             kept = {name: value for name, value in extra.items() if name not in _HANDOFF_FIELDS}
-            fields["vllm_xargs"] = msgspec.Raw(msgspec.json.encode(kept))
+            fields["vllm_xargs"] = msgspec.Raw(encode(kept))

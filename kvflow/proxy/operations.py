@@ -6,11 +6,12 @@ import json
 from aiohttp import web
 
 from ..errors import InvalidArgumentError
+from .bodies import read_body
 from .completions import Admission
 from .failures import Failure, ProxyError, bad_request
 from .fleet import Fleet
 from .guard import Guard
-from .job import parse_object, read_body, value_of, with_query
+from .job import parse_object, value_of, with_query
 from .routing import Worker
 from .settings import Settings
 from .upstream import Call

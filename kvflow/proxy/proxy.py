@@ -16,12 +16,12 @@ from ..metrics import Metrics, Sheet
 from . import discovery, metrics
 from .completions import Admission, Completions
 from .dispatch import Dispatcher
-from .failures import Failure, ProxyError
+from .failures import Failure, ProxyError, failure_of
 from .fleet import Fleet
 from .flows import FLOWS
 from .guard import Guard
 from .operations import Operations
-from .runner import Runner
+from .runner import running
 from .settings import Settings, check_token
 from .urls import Role, Url, parse_url
 
@@ -106,17 +106,15 @@ class Proxy:
         """Listen, and give the URL. Port 0 picks a free one. Leaving the block drains the proxy."""
         address = parse_address(listen)
         self._flow.check_listener(address)
-        runner = Runner(self._app, shutdown_timeout=_LAST_WORDS_TIMEOUT)
-        await runner.setup()
-        try:
-            yield f"http://{await self._listen(runner, address)}"
-            # The port stays open meanwhile, because requests in flight may await a callback.
-            await self._admission.drain(self._settings.drain_timeout)
-        finally:
-            self._fleet.cut_calls()
-            await runner.cleanup()
+        async with running(self._app, _LAST_WORDS_TIMEOUT) as runner:
+            try:
+                yield f"http://{await self._listen(runner, address)}"
+                # The port stays open meanwhile, because requests in flight may await a callback.
+                await self._admission.drain(self._settings.drain_timeout)
+            finally:
+                self._fleet.cut_calls()
 
-    async def _listen(self, runner: web.AppRunner, address: Address) -> Address:
+    async def _listen(self, runner: web.BaseRunner, address: Address) -> Address:
         try:
             hosts = list(dict.fromkeys(where[0] for _, where in await resolve(address)))
             self._guard.exposed = not all(Address(host, 0).loopback for host in hosts)
@@ -184,8 +182,8 @@ def _answering_failures(handler: _Handler) -> _Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
             return await handler(request)
-        except Failure as failure:
-            return failure.response()
+        except (Failure, MemoryError) as error:
+            return failure_of(error).response()
 
     return handle
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import xxhash
 
-from .failures import ProxyError
+from .failures import RETRY_SOON, ProxyError
 from .job import Job
 from .upstream import Server
 from .urls import Role, Url
@@ -52,7 +52,7 @@ class Pool:
 
     def none_healthy(self) -> ProxyError:
         message = f"no {self.role} worker is healthy"
-        return ProxyError(503, "no_healthy_worker", message, headers=[("Retry-After", "1")])
+        return ProxyError(503, "no_healthy_worker", message, headers=RETRY_SOON)
 
     def pick(self, job: Job, failed: Collection[object] = ()) -> Worker:
         """Those that have `failed` this request come last, after those that are under suspicion."""

@@ -1,6 +1,8 @@
 """aiohttp's server, which here also refuses in JSON what its parser cannot read."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 from typing import Any
 
 from aiohttp import web
@@ -9,12 +11,23 @@ from aiohttp.http_exceptions import ContentEncodingError, HttpProcessingError
 from .failures import bad_request
 
 
-class Runner(web.AppRunner):
-    async def _make_server(self) -> web.Server:
-        plain = await super()._make_server()
-        return _Server(
+@contextlib.asynccontextmanager
+async def running(app: web.Application, shutdown_timeout: float) -> AsyncIterator[web.BaseRunner]:
+    """Start the application, and give a runner for its sites."""
+    async with contextlib.AsyncExitStack() as stack:
+        # An AppRunner takes no server of ours, so it only starts and stops the application.
+        lifetime = web.AppRunner(app)
+        await lifetime.setup()
+        stack.push_async_callback(lifetime.cleanup)
+        plain = lifetime.server
+        assert plain
+        server = _Server(
             plain.request_handler, request_factory=plain.request_factory, handler_cancellation=True
         )
+        runner = web.ServerRunner(server, shutdown_timeout=shutdown_timeout)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        yield runner
 
 
 class _Server(web.Server):

@@ -6,6 +6,7 @@ way to hang up that still hears an answer which was already on its way.
 
 import asyncio
 import contextlib
+import copy
 import functools
 import os
 import ssl
@@ -14,7 +15,8 @@ from typing import cast
 
 import httptools
 
-from .failures import Failure, ProxyError, WorkerError, bad_answer, cut_short
+from .._headroom import check_headroom
+from .failures import Failure, ProxyError, WorkerError, bad_answer, cut_short, out_of_memory
 from .urls import Url
 
 _CONNECT_TIMEOUT = 5.0
@@ -22,6 +24,7 @@ _CONNECT_TIMEOUT = 5.0
 _LONGEST_IDLE = 3.0
 _MOST_UNREAD_NBYTES = 64 << 10
 _MOST_WHOLE_NBYTES = 256 << 20
+_MOST_HEAD_NBYTES = 1 << 20
 
 # These describe one connection or one message's framing, so they do not cross the proxy.
 HOP_HEADERS = frozenset(
@@ -131,6 +134,8 @@ class Call:
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._unread: list[bytes] = []
         self._unread_nbytes = 0
+        self._declared_nbytes = 0
+        self._head_nbytes = 0  # All that has come since the last piece of the body, so trailers too.
         self._error: Failure | None = None
         self._reader: asyncio.Future[None] | None = None
         self._heard = time.monotonic()
@@ -141,14 +146,20 @@ class Call:
     @property
     def body(self) -> bytes:
         """What has arrived and was not taken by `chunk`."""
-        return b"".join(self._unread)
+        body = b"".join(self._unread)
+        if len(self._unread) > 1:
+            self._unread = [body]  # Frees the pieces.
+        return body
 
     def send(self, method: str, target: str, headers: bytes, body: bytes) -> None:
         """If the connection has broken meanwhile, the reader is the one to learn of it."""
         if self._connection and not self._connection.transport.is_closing():
             line = f"{method} {self.server.url.path}{target} HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
             head = line.encode(errors="surrogateescape") + self.server._host + headers + b"\r\n"
-            self._connection.transport.writelines((head, body))
+            try:
+                self._connection.transport.writelines((head, body))
+            except MemoryError:
+                self.fail(out_of_memory())
 
     async def begin(self) -> None:
         """Wait for the first bytes of a stream, or for all of any other answer. Raises Failure."""
@@ -187,7 +198,8 @@ class Call:
     def fail(self, error: Failure) -> None:
         """End the call, unless it has ended. Its reader gets `error`."""
         if self._parser:
-            self._error = error
+            # A traceback would tie this call to its callers' bodies, in a cycle that outlasts the request.
+            self._error = copy.copy(error)
             self._end(reusable=False)
 
     def close(self) -> None:
@@ -206,6 +218,8 @@ class Call:
             self.streams |= lower == "content-type" and value.lower().startswith("text/event-stream")
         elif lower in ("content-length", "transfer-encoding"):
             self.framed = True
+            if lower == "content-length" and value.strip().isdecimal():
+                self._declared_nbytes = int(value)
 
     def on_headers_complete(self) -> None:
         assert self._parser
@@ -215,6 +229,9 @@ class Call:
     def on_body(self, piece: bytes) -> None:
         self._unread.append(piece)
         self._unread_nbytes += len(piece)
+        self._head_nbytes = 0
+        if self._unread_nbytes > _MOST_UNREAD_NBYTES:
+            check_headroom()
 
     def on_message_complete(self) -> None:
         self.complete = self.status >= 200
@@ -225,27 +242,44 @@ class Call:
             self._lose(cleanly=False)
             connection.transport.abort()
             assert self._error
-            raise self._error
+            raise copy.copy(self._error)
 
     def _feed(self, data: bytes) -> None:
         assert self._parser and self._connection
         self._heard = time.monotonic()
+        self._head_nbytes += len(data)
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._keep_alive = False
+            if isinstance(error.__context__, MemoryError):  # The parser wraps what its callbacks raise.
+                return self._discard(out_of_memory())
             if not self.complete:
                 return self.fail(bad_answer(self.server, "something that is not HTTP"))
-        if self.complete:
+        if excess := self._excess():
+            self._discard(bad_answer(self.server, excess))
+        elif self.complete:
             self._resume()
             self._end(reusable=self._keep_alive and not self._hung_up)
-        elif self._unread_nbytes > _MOST_WHOLE_NBYTES:
-            self.fail(bad_answer(self.server, f"more than {_MOST_WHOLE_NBYTES:,} bytes at once"))
         elif self.streams and self._unread:
             if self._unread_nbytes > _MOST_UNREAD_NBYTES:
                 self._paused = True
                 self._connection.transport.pause_reading()
             self._wake()
+
+    def _excess(self) -> str | None:
+        declared = self._declared_nbytes if self.status and not self.streams else 0
+        if max(self._unread_nbytes, declared) > _MOST_WHOLE_NBYTES:
+            return f"more than {_MOST_WHOLE_NBYTES:,} bytes at once"
+        if self._head_nbytes > _MOST_HEAD_NBYTES:
+            return f"more than {_MOST_HEAD_NBYTES:,} bytes of headers"
+        return None
+
+    def _discard(self, error: Failure) -> None:
+        """Fail, and free what has arrived now: the request may go on to another try."""
+        self._unread.clear()
+        self.complete = False
+        self.fail(error)
 
     def _lose(self, *, cleanly: bool) -> None:
         self.complete = cleanly and self.status >= 200 and not self.framed
@@ -272,7 +306,7 @@ class Call:
 
     def _news(self) -> asyncio.Future[None]:
         if self._error:
-            raise self._error
+            raise copy.copy(self._error)
         self._reader = asyncio.get_running_loop().create_future()
         return self._reader
 

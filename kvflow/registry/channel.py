@@ -7,11 +7,12 @@ by `["done", code, text]`, and "beat" by `["beat", "", None]`. The registry also
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import msgpack
 
+from .._headroom import check_headroom
 from ..control.connection import Connection
 from ..errors import PeerLostError, ProtocolError
 from .table import MOST_NBYTES
@@ -19,19 +20,47 @@ from .table import MOST_NBYTES
 PURPOSE = "registry"
 _CHUNK_NBYTES = 64 << 10
 _MOST_BUFFERED_NBYTES = 2 * MOST_NBYTES
+# A read, after the start of the longest request.
+MOST_UNPARSED_REQUEST_NBYTES = 2 * _CHUNK_NBYTES
 
 
 class Channel:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, lease: float) -> None:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, lease: float, most_unparsed: int
+    ) -> None:
         self._reader, self._transport, self._lease = reader, writer.transport, lease
-        self._unpacker = msgpack.Unpacker(max_buffer_size=_MOST_BUFFERED_NBYTES, read_size=4096)
+        self._unpacker = msgpack.Unpacker(max_buffer_size=most_unparsed, read_size=4096)
+        self.wrote: Callable[[int], None] = lambda nbytes: None
+
+    @property
+    def unsent_nbytes(self) -> int:
+        return 0 if self._transport.is_closing() else self._transport.get_write_buffer_size()
+
+    @property
+    def behind(self) -> bool:
+        return self.unsent_nbytes > _CHUNK_NBYTES
 
     def send(self, *message: object) -> None:
-        """Never waits. An end that has fallen too far behind is cut off."""
-        if self._transport.get_write_buffer_size() > _MOST_BUFFERED_NBYTES:
-            self._transport.abort()
+        """Never waits or fails. An end that would miss a message is cut off, and catches up on its return."""
+        try:
+            self.send_packed(msgpack.packb(message))
+        except MemoryError:
+            self.cut()
+
+    def send_packed(self, packed: bytes) -> None:
+        if self.unsent_nbytes + len(packed) > _MOST_BUFFERED_NBYTES:
+            self.cut()
         if not self._transport.is_closing():
-            self._transport.write(msgpack.packb(message))
+            try:
+                if self.behind:
+                    check_headroom()
+                self._transport.write(packed)
+            except MemoryError:
+                self.cut()
+            self.wrote(len(packed))
+
+    def cut(self) -> None:
+        self._transport.abort()
 
     async def receive(self) -> Any:
         """Raises PeerLostError if the other end has gone, or is silent for a lease."""
@@ -61,7 +90,9 @@ class Channel:
 
 
 @contextlib.asynccontextmanager
-async def channel_over(connection: Connection, lease: float) -> AsyncIterator[Channel]:
+async def channel_over(
+    connection: Connection, lease: float, most_unparsed: int = _MOST_BUFFERED_NBYTES
+) -> AsyncIterator[Channel]:
     """Take over the socket of a connection whose handshake is done."""
     sock = connection.duplicate_socket()
     connection.close()
@@ -71,7 +102,7 @@ async def channel_over(connection: Connection, lease: float) -> AsyncIterator[Ch
         sock.close()
         raise PeerLostError("the connection closed") from error
     try:
-        yield Channel(reader, writer, lease)
+        yield Channel(reader, writer, lease, most_unparsed)
     finally:
         writer.transport.abort()
         with contextlib.suppress(OSError):

@@ -11,6 +11,8 @@ MOST_VALUE_NBYTES = 16 << 10
 
 
 def check_key(key: object, *, prefix: bool = False) -> None:
+    if isinstance(key, str):
+        key = key[: MOST_KEY_NBYTES + 1]  # Encoding and quoting it would copy it all.
     try:
         valid = isinstance(key, str) and (prefix or key) and len(key.encode()) <= MOST_KEY_NBYTES
     except UnicodeEncodeError:
@@ -21,6 +23,9 @@ def check_key(key: object, *, prefix: bool = False) -> None:
 
 
 def pack_value(value: object) -> bytes:
+    # Packing copies it, so what is plainly too large is refused first.
+    if isinstance(value, bytes | bytearray | str | list | tuple | dict) and len(value) > MOST_VALUE_NBYTES:
+        raise InvalidArgumentError(f"a registry value takes at most 16 KiB, not {len(value):,} bytes or more")
     try:
         packed: bytes = msgpack.packb(value)
         unpack_value(packed)  # A tuple as a map's key packs, but cannot be read back.

@@ -67,7 +67,8 @@ class _LocalSession:
 
     async def watch(self, view: KeptView) -> None:
         with self._shared.lock:
-            entries = self._shared.table.watch(self._seat, view.prefix)
+            self._shared.table.watch(self._seat, view.prefix)
+            entries = self._shared.table.listing(view.prefix)
             self._views[view.prefix] = view
             self._post(lambda: view.load(entries))
         await self._catch_up()

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Self
 
+import msgpack
+
+from .._headroom import check_headroom
 from .._log import log
 from .._time import deadline, timeout_or
 from ..control.address import AddressLike, parse_address
@@ -13,7 +16,8 @@ from ..control.lobby import Lobby
 from ..control.trust import is_insecure, secret_of
 from ..errors import CapacityError, ClosedError, KVFlowError, ProtocolError, _code_of
 from ..metrics import Reading, Sheet, cause_of
-from .channel import PURPOSE, Channel, channel_over
+from .backlog import Backlog
+from .channel import MOST_UNPARSED_REQUEST_NBYTES, PURPOSE, Channel, channel_over
 from .entries import MOST_KEY_NBYTES, MOST_VALUE_NBYTES
 from .session import LONGEST_LEASE
 from .table import Seat, Table
@@ -39,6 +43,7 @@ class Registry:
         secret = secret_of(secret)
         self._guarded = is_insecure(insecure) or bool(secret)
         self._table = Table()
+        self._backlog = Backlog()
         self._listener: Listener | None = None
         self._sheet = sheet = Sheet()
         self._lobby = Lobby(
@@ -105,13 +110,15 @@ class Registry:
             raise ProtocolError(f"a lease of {lease} s is out of range")
         if self._members >= _MOST_MEMBERS:
             raise CapacityError(f"it has {_MOST_MEMBERS:,} members, which is the most")
+        check_headroom()
         whom = connection.far_end
         connection.reply(None)
         log.info("the member at %s joined the registry", whom)
         self._members += 1
         try:
-            async with channel_over(connection, lease) as channel:
-                await self._serve(channel)
+            async with channel_over(connection, lease, MOST_UNPARSED_REQUEST_NBYTES) as channel:
+                with self._backlog.counting(channel):
+                    await self._serve(channel)
         except KVFlowError as error:
             log.info("the member at %s left the registry: %s", whom, error)
         finally:
@@ -129,6 +136,9 @@ class Registry:
                     self._obey(seat, channel, verb, key, packed)
                 except CapacityError as error:
                     channel.send("done", _code_of(error), str(error))
+                except MemoryError:
+                    self._backlog.make_room()
+                    channel.send("done", _code_of(CapacityError()), "it ran out of memory")
                 else:
                     channel.send("done", 0, "")
         finally:
@@ -141,11 +151,15 @@ class Registry:
             raise ProtocolError("the member sent a key or a value that is too long")
         match verb:
             case "put":
+                check_headroom()
                 self._table.put(seat, key, packed)
             case "delete":
                 self._table.delete(seat, key)
             case "watch":
-                channel.send("listing", key, self._table.watch(seat, key))
+                listing = msgpack.packb(("listing", key, self._table.listing(key)))
+                check_headroom()
+                self._table.watch(seat, key)
+                channel.send_packed(listing)
             case "unwatch":
                 self._table.unwatch(seat, key)
             case "leave":

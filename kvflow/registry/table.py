@@ -33,26 +33,29 @@ class Table:
         growth = len(packed) - len(old) + (0 if holder else len(key.encode()))
         if self._nbytes + growth > MOST_NBYTES or (not holder and len(self._entries) >= MOST_ENTRIES):
             raise CapacityError(f"it is full: it holds {MOST_ENTRIES:,} entries or {MOST_NBYTES >> 20} MiB")
-        if holder:
-            holder.keys.remove(key)
+        # Either may run out of memory. A seat may list a key that it does not hold, but never the reverse.
         seat.keys.add(key)
         self._entries[key] = seat, packed
+        if holder and holder is not seat:
+            holder.keys.remove(key)
         self._nbytes += growth
         self._tell(key, packed)
 
     def delete(self, seat: Seat, key: str) -> None:
-        if key in seat.keys:
-            seat.keys.remove(key)
+        seat.keys.discard(key)
+        if key in self._entries and self._entries[key][0] is seat:
             self._nbytes -= len(key.encode()) + len(self._entries.pop(key)[1])
             self._tell(key, None)
 
-    def watch(self, seat: Seat, prefix: str) -> dict[str, bytes]:
-        """Give what is under `prefix` now. Later changes go to the seat."""
+    def listing(self, prefix: str) -> dict[str, bytes]:
+        return {key: packed for key, (_, packed) in self._entries.items() if key.startswith(prefix)}
+
+    def watch(self, seat: Seat, prefix: str) -> None:
+        """Later changes under `prefix` go to the seat."""
         if prefix not in seat.prefixes and len(seat.prefixes) >= MOST_WATCHES:
             raise CapacityError(f"a member may watch at most {MOST_WATCHES} prefixes")
         seat.prefixes.add(prefix)
         self._watchers.setdefault(prefix, set()).add(seat)
-        return {key: packed for key, (_, packed) in self._entries.items() if key.startswith(prefix)}
 
     def unwatch(self, seat: Seat, prefix: str) -> None:
         if prefix in seat.prefixes:
@@ -64,8 +67,8 @@ class Table:
     def vacate(self, seat: Seat) -> None:
         for prefix in list(seat.prefixes):
             self.unwatch(seat, prefix)
-        for key in list(seat.keys):
-            self.delete(seat, key)
+        while seat.keys:
+            self.delete(seat, seat.keys.pop())
 
     def _tell(self, key: str, packed: bytes | None) -> None:
         for prefix, seats in list(self._watchers.items()):

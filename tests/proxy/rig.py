@@ -91,11 +91,14 @@ class Rig:
                 self.stack.push_async_callback(fakes[-1].stop)
         return self.prefills[0], self.decodes[0]
 
-    def make(self, **options):
+    def options(self, **options):
         """Each fake prefill is its own bootstrap server."""
         prefill = [f"{fake.url}?bootstrap_port={fake.address.port}" for fake in self.prefills]
         given = {"prefill": prefill, "decode": [fake.url for fake in self.decodes], "flow": self.flow}
-        return Proxy(**given | {"health_interval": 600, "drain_timeout": 0} | options)
+        return given | {"health_interval": 600, "drain_timeout": 0} | options
+
+    def make(self, **options):
+        return Proxy(**self.options(**options))
 
     async def start(self, prefills=1, decodes=1, *, listen=None, **options):
         """Start workers and a proxy, and give the first prefill and the first decode."""

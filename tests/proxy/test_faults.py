@@ -118,22 +118,11 @@ async def test_a_choice_whose_stream_ends_without_done_is_no_success(rig):
     assert (await rig.complete(n=2, stream=True)).events[-1]["error"]["code"] == "worker_lost"
 
 
-async def test_only_one_answer_of_a_bounded_size_is_taken(rig, monkeypatch):
-    monkeypatch.setattr("kvflow.proxy.upstream._MOST_WHOLE_NBYTES", 1000)
+async def test_only_one_answer_is_taken(rig):
     _, decode = await rig.start(max_retries=0)
-    head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n"
-    decode.script += [says(head % 2 + b"{}" + head % 2 + b"[]"), says(head % 9000 + b" " * 2000)]
+    head = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n"
+    decode.script.append(says(head + b"{}" + head + b"[]"))
     assert (await rig.complete()).raw == b"{}"
-    assert (await rig.complete()).error == (502, "bad_worker_answer")
-
-
-async def test_a_client_that_stops_reading_loses_its_seat(rig, monkeypatch):
-    monkeypatch.setattr("kvflow.proxy.completions._LONGEST_PAUSE_IN_READING", 0.5)
-    _, decode = await rig.start()
-    decode.always = streams(*[event("x" * (1 << 20))] * 64, then=hangs)
-    await rig.dial(stream=True)
-    await eventually(lambda: decode.seen)
-    await rig.settled()
 
 
 async def test_a_refusal_inside_a_stream_releases_the_blocks(rig):

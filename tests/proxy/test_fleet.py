@@ -192,7 +192,7 @@ async def test_a_worker_that_was_given_outlasts_its_announcement(rig):
     assert await rig.metric("worker_ready", role="decode") == 1
 
 
-async def test_requests_beyond_the_bound_get_429(rig):
+async def test_each_choice_counts_against_max_in_flight(rig):
     _, decode = await rig.start(max_in_flight=3)
     go = hold(decode)
     running = [asyncio.create_task(rig.complete()) for _ in range(2)]

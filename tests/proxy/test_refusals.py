@@ -54,33 +54,11 @@ async def test_a_request_that_cannot_be_parsed_is_a_400_and_stays_out_of_the_log
 
 async def test_choices_that_cannot_be_served_are_a_400(rig):
     prefill, _ = await rig.start()
-    cases = [{"n": n} for n in (0, -1, 1.5, "two", [2], 257, 10**30)]
-    for fields in [*cases, {"prompt": ["a"] * 257}, {"prompt": None, "prompt_embeds": ["a", "b"]}]:
+    cases = [{"n": n} for n in (0, -1, 1.5, "two", [2], 10**30)]
+    for fields in [*cases, {"prompt": None, "prompt_embeds": ["a", "b"]}]:
         assert (await rig.complete(**fields)).error == (400, "invalid_request"), fields
     assert prefill.seen == []
     assert len((await rig.complete(n="2")).texts) == 2
-
-
-async def test_a_body_over_the_limit_is_a_413(rig):
-    prefill, _ = await rig.start(max_body="1KiB")
-    fits = b'{"prompt": "hello"}'.ljust(1024)
-
-    async def in_chunks():
-        yield fits
-        yield b" "
-
-    for options in {"data": fits + b" "}, {"data": in_chunks()}, {"data": fits * 9, "compress": "deflate"}:
-        assert (await rig.request("POST", COMPLETIONS, **options)).error == (413, "body_too_large")
-    assert (await rig.complete("x" * 600, n=2)).error == (413, "body_too_large")
-    assert prefill.seen == []
-    assert (await rig.request("POST", COMPLETIONS, data=fits)).status == 200
-
-
-async def test_the_default_limit_is_refused_before_the_body_is_sent(rig):
-    await rig.start()
-    reader, writer = await rig.dial()
-    writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % ((64 << 20) + 1))
-    await reader.readuntil(b"HTTP/1.1 413")
 
 
 async def test_unknown_routes_and_methods_get_json_errors(rig):

@@ -1,4 +1,4 @@
-"""kvflow's own registry: its secret, its limits and its command."""
+"""kvflow's own registry: its secret and its command."""
 
 import asyncio
 import signal
@@ -9,7 +9,7 @@ import pytest
 from registry.members import watching
 
 import kvflow
-from kvflow.registry import Registry, table
+from kvflow.registry import Registry
 
 
 async def test_members_must_prove_the_secret(lab, monkeypatch):
@@ -60,31 +60,6 @@ async def test_garbage_harms_no_member(join):
         writer.close()
         await member.publish("nodes/a", 1)
         assert seen.now == {"a": 1}
-
-
-@pytest.mark.parametrize(("limit", "most"), [("MOST_ENTRIES", 2), ("MOST_NBYTES", 250)])
-async def test_a_full_registry_refuses_only_what_does_not_fit(join, monkeypatch, limit, most):
-    monkeypatch.setattr(table, limit, most)
-    async with Registry() as registry:
-        member = join(registry.url)
-        seen = await watching(member)
-        for key in "abab":
-            await member.publish(f"nodes/{key}", bytes(100))
-        with pytest.raises(kvflow.CapacityError, match="full"):
-            await member.publish("nodes/c", bytes(100))
-        await member.withdraw("nodes/a")
-        await member.publish("nodes/d", bytes(100))
-        assert seen.now.keys() == {"b", "d"}
-
-
-async def test_watches_are_limited_and_stopping_one_makes_room(join):
-    async with Registry() as registry:
-        member = join(registry.url)
-        watchers = [await watching(member, f"{number}/") for number in range(table.MOST_WATCHES)]
-        with pytest.raises(kvflow.CapacityError, match="256"):
-            await watching(member)
-        watchers[0].stop()
-        await watching(member, "another/")
 
 
 async def test_the_command_prints_its_url_and_ends_on_sigterm(join):

@@ -12,7 +12,7 @@ from ...control.address import Address
 from ...metrics import Sheet
 from ..answers import Answer, answer_of
 from ..attempt import Attempt
-from ..failures import Failure
+from ..failures import Failure, failure_of
 from ..fleet import Fleet
 from ..routing import Worker
 from ..settings import Settings
@@ -68,9 +68,9 @@ class Flow(abc.ABC):
         async def run() -> None:
             try:
                 await prefilling
-            except Failure as failure:
+            except (Failure, MemoryError) as error:
                 if not begun:
-                    decode.fail(failure)
+                    decode.fail(failure_of(error))
 
         def end() -> None:
             loop = asyncio.get_running_loop()

@@ -5,16 +5,16 @@ import secrets
 from collections.abc import AsyncGenerator
 from typing import Any
 
-import msgspec
-
 from ..answers import DONE, Answer, answer_of, event, events_of, object_of, parsed
 from ..attempt import Attempt
+from ..encoding import encode
 from ..failures import bad_request
 from ..job import Job
 from ..upstream import Call
 from .base import Flow, finish_and_close
 
 _LOGPROBS = "input_token_logprobs"
+_MOST_IN_BATCH = 1 << 14
 
 
 class Bootstrap(Flow):
@@ -46,8 +46,12 @@ class Bootstrap(Flow):
 
 def _batch_size(job: Job) -> int:
     """0 unless the request is a batch."""
-    if job.route != "/generate" or not (size := len(job.prompts("text") or job.prompts("input_ids"))):
+    if job.route != "/generate":
         return 0
+    if not (size := len(job.prompts("text", _MOST_IN_BATCH) or job.prompts("input_ids", _MOST_IN_BATCH))):
+        return 0
+    if size > _MOST_IN_BATCH:
+        raise bad_request(f"a batch may have at most {_MOST_IN_BATCH:,} prompts")
     sampling = job.value("sampling_params")
     for params in sampling if isinstance(sampling, list) else [sampling]:
         if isinstance(params, dict) and params.get("n") not in (None, 1):
@@ -76,7 +80,7 @@ async def _with_prompt_logprobs(answer: Answer, prefill: Answer) -> Answer:
 
     if not answer.rest:
         items = [join(index, item) for index, item in _items(answer)]
-        return answer._replace(body=msgspec.json.encode(items if _is_list(answer) else items[0]))
+        return answer._replace(body=encode(items if _is_list(answer) else items[0]))
 
     async def joined() -> AsyncGenerator[bytes, None]:
         async for item in events_of(answer):

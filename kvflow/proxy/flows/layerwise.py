@@ -1,6 +1,7 @@
 """Decode reserves blocks and calls back, then prefill pushes: vllm-ascend's layer-wise connector."""
 
 import asyncio
+import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable
 
@@ -11,10 +12,11 @@ from ...errors import InvalidArgumentError
 from ...metrics import Sheet
 from ..answers import Answer
 from ..attempt import Attempt
+from ..bodies import Budget, Share, read_body
 from ..failures import ProxyError
 from ..fleet import Fleet
 from ..guard import local_address
-from ..job import Fields, Job, new_id, parse_object, read_body, value_of
+from ..job import Fields, Job, new_id, parse_object, value_of
 from ..settings import Settings
 from .base import Flow, finish_and_close
 
@@ -35,6 +37,8 @@ class Layerwise(Flow):
     def __init__(self, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
         super().__init__(fleet, settings, sheet)
         self._meetings: dict[str, _Meeting] = {}
+        # Their own, since the requests that fill the other cannot end without them.
+        self._callbacks_budget = Budget(settings.max_body_nbytes)
 
     def callbacks(self) -> dict[str, Callable[[web.Request], Awaitable[web.StreamResponse]]]:
         return {_ROUTE: self._called_back}
@@ -74,7 +78,10 @@ class Layerwise(Flow):
             meeting.over.set()
 
     async def _called_back(self, request: web.Request) -> web.Response:
-        handoff = parse_object(await read_body(request, _MOST_CALLBACK_NBYTES))
+        with contextlib.closing(Share(self._callbacks_budget)) as share:
+            return await self._meet(parse_object(await read_body(request, _MOST_CALLBACK_NBYTES, share)))
+
+    async def _meet(self, handoff: Fields) -> web.Response:
         name = value_of(handoff, "request_id")
         if not (meeting := self._meetings.get(name) if isinstance(name, str) else None):
             raise ProxyError(404, "unknown_request", "no request with that request_id awaits a callback")

@@ -11,13 +11,14 @@ from ...engine.engine import Engine
 from ...errors import KVFlowError
 from ..answers import Answer, answer_of
 from ..attempt import Attempt
+from ..encoding import encode
 from ..failures import Failure, bad_answer
 from ..job import Job, decode_fields
 from ..upstream import Call
 from .base import LINGER, Flow
 
 _TO_PREFILL = msgspec.Raw(
-    msgspec.json.encode(
+    encode(
         {"do_remote_decode": True, "do_remote_prefill": False}
         | dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"])
     )
@@ -99,7 +100,7 @@ class Pull(Flow):
         request = {"model": "kvflow-release", "prompt": "-", "max_tokens": 1, "kv_transfer_params": handoff}
         worker = min(self._fleet.decode.require(), key=lambda worker: (worker.strikes, worker.load))
         try:
-            await worker.ask("POST", "/v1/completions", job.headers, msgspec.json.encode(request))
+            await worker.ask("POST", "/v1/completions", job.headers, encode(request))
         except Failure as failure:
             if failure.status != 404:
                 raise

@@ -48,11 +48,12 @@ class TransferId(Flow):
         to_decode = {"do_remote_decode": False, "do_remote_prefill": True, **transfer}
         to_decode["remote_engine_id"] = engine.engine_id
         to_decode["remote_bootstrap_addr"] = f"http://{self._bootstrap_address(prefiller)}"
+        prefill_body, decode_body = job.prefill_body(to_prefill), job.body(kv_transfer_params=to_decode)
         try:
             prefill, decode = await self._open_both(attempt, prefiller)
             headers = b"%bX-data-parallel-rank: %d\r\n" % (job.headers, rank)
-            prefill.send("POST", job.target, headers, job.prefill_body(to_prefill))
-            decode.send("POST", job.target, job.headers, job.body(kv_transfer_params=to_decode))
+            prefill.send("POST", job.target, headers, prefill_body)
+            decode.send("POST", job.target, job.headers, decode_body)
             return await self._beside(attempt, decode, finish_and_close(prefill))
         except Failure as failure:
             if failure.status >= 500:

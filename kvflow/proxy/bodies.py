@@ -1,0 +1,65 @@
+"""Reading requests' bodies, within a limit for each and one for all."""
+
+import asyncio
+
+from aiohttp import web
+
+from .._headroom import check_headroom
+from .failures import ProxyError, too_large, too_many
+
+_LONGEST_PAUSE_IN_BODY = 60.0
+# A budget is the greater of these.
+_LEAST_NBYTES = 2 << 30
+_LARGEST_BODIES = 32
+
+
+class Budget:
+    """For all bodies at once. The limit on one, times the limit on requests, is more than a host has."""
+
+    def __init__(self, max_body_nbytes: int) -> None:
+        self.most_nbytes = max(_LEAST_NBYTES, _LARGEST_BODIES * max_body_nbytes)
+        self.held_nbytes = 0
+
+
+class Share:
+    """One request's part of a budget."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._nbytes = 0
+
+    def grow_to(self, nbytes: int) -> None:
+        budget, growth = self._budget, max(nbytes - self._nbytes, 0)
+        if budget.held_nbytes + growth > budget.most_nbytes:
+            raise too_many(f"the proxy holds {budget.most_nbytes:,} bytes of bodies at once")
+        budget.held_nbytes += growth
+        self._nbytes += growth
+
+    def close(self) -> None:
+        self._budget.held_nbytes -= self._nbytes
+        self._nbytes = 0
+
+
+async def read_body(request: web.Request, most_nbytes: int, share: Share | None = None) -> bytes:
+    """Only what has arrived counts against the share, so a declared length keeps nobody out."""
+    content, nbytes = request.content, 0
+    pieces: list[bytes] = []
+    try:
+        while max(nbytes, request.content_length or 0) <= most_nbytes:
+            if share:
+                share.grow_to(nbytes)
+            if content.at_eof():
+                return b"".join(pieces)
+            async with asyncio.timeout(None if content.is_eof() else _LONGEST_PAUSE_IN_BODY):
+                pieces.append(await content.readany())
+            nbytes += len(pieces[-1])
+            check_headroom()
+    except TimeoutError:
+        raise ProxyError(408, "request_timeout", "the rest of the body did not arrive") from None
+    except web.RequestPayloadError:
+        # aiohttp will close the connection, so the client must not send its next request on it.
+        message = "the body does not match its Content-Encoding or its framing"
+        raise ProxyError(400, "invalid_request", message, headers=[("Connection", "close")]) from None
+    finally:
+        pieces.clear()  # The stream may keep its error, and with it this frame.
+    raise too_large("the body", most_nbytes)
