@@ -53,12 +53,6 @@ std::string with_numbers(std::string bytes, const FarEnd& far) {
   return bytes;
 }
 
-Plan first(uint64_t nbytes) {
-  Plan plan;
-  plan.add(Span{0, nbytes});
-  return plan;
-}
-
 // The card names this process whatever the input says, so that no other is looked into.
 void probe(Stage& stage, std::string_view segments) {
   Neighbour neighbour(stage.core.witnesses());
@@ -102,9 +96,8 @@ void take(Stage& stage, Step step, Reader in) {
     case Step::kRevoke:
       return stage.revoke(in.get<uint8_t>());
     case Step::kCancel: {
-      const size_t index = in.get<uint8_t>();
-      if (index < stage.pending.size()) core.cancel(*std::next(stage.pending.begin(), index));
-      return;
+      if (stage.pending.empty()) return;
+      return core.cancel(*std::next(stage.pending.begin(), in.get<uint8_t>() % stage.pending.size()));
     }
     case Step::kUnlink:
       return stage.track(core.unlink(stage.link, kNever));
@@ -116,7 +109,10 @@ void take(Stage& stage, Step step, Reader in) {
       const size_t nics = 1 + in.get<uint8_t>();
       const Keys keys = Keys::decode(in, nics);
       size_t last = 0;
-      for (const uint64_t address : in.get_array<uint64_t>()) keys.find(address, nics - 1, last);
+      for (const uint64_t address : in.get_array<uint64_t>()) {
+        const uint32_t key = keys.find(address, nics - 1, last);
+        CHECK(last < keys.ranges.size() && key == keys.keys.at((nics - 1) * keys.ranges.size() + last));
+      }
     }
   }
 }

@@ -58,7 +58,19 @@ void check_reads(const Plan& plan, const Memory& memory, uint64_t start, const s
   const Keys keys{{{0, UINT64_MAX}}, {0}};
   Walk from{Cursor(plan, memory.bases, start), &keys, 0}, to = from;
   uint64_t left = expected.size();
-  while (left > 0) chain.build(&from, &to, left, {7, 3, 100});
+  size_t read = 0, written = 0;
+  const auto follows = [&](size_t& at, uint64_t address, uint64_t nbytes) {
+    while (nbytes-- > 0) CHECK(reinterpret_cast<uint64_t>(expected.at(at++)) == address++);
+  };
+  while (left > 0) {
+    chain.build(&from, &to, left, {7, 3, 100});
+    for (const verbs::Request* request = chain.first(); request; request = request->next) {
+      for (int i = 0; i < request->num_sge; ++i)
+        follows(written, request->sg_list[i].addr, request->sg_list[i].length);
+      follows(read, request->remote_addr, written - read);
+    }
+  }
+  CHECK(written == expected.size());
 }
 
 void walk(const Plan& plan, const std::vector<Span>& spans, const Memory& memory, uint64_t start, bool real) {
@@ -81,11 +93,11 @@ void walk(const Plan& plan, const std::vector<Span>& spans, const Memory& memory
   for (size_t i = 0; i < expected.size(); ++i) *expected[i] = static_cast<char>(i);
   std::vector<char> gathered(expected.size()), copied(expected.size());
   Cursor(plan, memory.bases, start).gather(gathered.data(), gathered.size());
-  Plan flat;
-  flat.add(Span{0, copied.size()});
+  const Plan flat = first(copied.size());
   const Bases bases{copied.data()};
   Cursor src(plan, memory.bases, start), dst(flat, bases, 0);
   copy_runs(dst, src, copied.size(), plan.nbytes());
+  for (char* byte : expected) *byte = 0;
   Cursor(plan, memory.bases, start).scatter(copied.data(), copied.size());
   for (size_t i = 0; i < expected.size(); ++i)
     CHECK(gathered[i] == *expected[i] && copied[i] == *expected[i]);

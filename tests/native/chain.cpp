@@ -3,7 +3,6 @@
 
 #include <random>
 
-#include "rdma/rails.h"
 #include "rig.h"
 
 namespace kvflow::testing {
@@ -68,27 +67,11 @@ void play(Chain& chain) {
   CHECK(src.gathered() == dst.gathered());
 }
 
-void check_choice_of_nics() {
-  CHECK(Rails::remoteness(0, 0, 1, 1) < Rails::remoteness(0, 0, 0, 1));
-  CHECK(Rails::remoteness(0, 0, 0, 1) < Rails::remoteness(1, 0, 1, 1));
-  CHECK(Rails::remoteness(-1, 0, 1, -1) == 0);
-  const auto roce = [](uint8_t subnet, uint8_t host) {
-    Whereabouts port;
-    port.gid = {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, subnet, host}};
-    port.ethernet = 1;
-    return port;
-  };
-  CHECK(roce(2, 1).affinity(roce(2, 200)) == roce(2, 1).affinity(roce(2, 1)));
-  CHECK(roce(2, 1).affinity(roce(2, 200)) > roce(2, 1).affinity(roce(3, 1)));
-  CHECK(roce(2, 1).affinity(Whereabouts{}) < 0);
-}
-
 }  // namespace
 
 void test_chain() {
   const auto chain = std::make_unique<Chain>();
   for (int round = 0; round < 100; ++round) play(*chain);
-  check_choice_of_nics();
 }
 
 }  // namespace kvflow::testing

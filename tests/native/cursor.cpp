@@ -62,8 +62,7 @@ void test_cursor() {
 
     const size_t start = random() % offsets.size(), nbytes = up_to(offsets.size() - start);
     std::vector<char> copied(nbytes);
-    Plan flat;
-    flat.add(Span{0, nbytes});
+    const Plan flat = first(nbytes);
     const Bases from{source.data()}, to{copied.data()};
     Cursor src(plan, from, start), dst(flat, to, 0);
     copy_runs(dst, src, nbytes, round % 2 ? nbytes : uint64_t{1} << 30);

@@ -4,6 +4,7 @@ int main() {
   using namespace kvflow::testing;
   test_cursor();
   test_chain();
+  test_rails();
   test_awkward_mover();
   test_rotation();
   test_races();

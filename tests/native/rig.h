@@ -11,13 +11,14 @@
 #include "transport/socket.h"
 #include "transport/wiring.h"
 
-#define CHECK(condition)                                                         \
-  if (!(condition)) {                                                            \
-    std::fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
-    std::abort();                                                                \
-  }
+#define CHECK(condition) ((condition) ? void() : kvflow::testing::fail(__FILE__, __LINE__, #condition))
 
 namespace kvflow::testing {
+
+[[noreturn]] inline void fail(const char* file, int line, const char* condition) {
+  std::fprintf(stderr, "%s:%d: failed: %s\n", file, line, condition);
+  std::abort();
+}
 
 constexpr Seconds kPatience = 60;
 constexpr Link::Terms kDialer{true, false, kPatience, 1}, kListener{false, false, kPatience, 1};
@@ -32,6 +33,12 @@ struct SocketPair {
   Descriptor near, far;
 };
 
+inline Plan first(uint64_t nbytes) {
+  Plan plan;
+  plan.add(Span{0, nbytes});
+  return plan;
+}
+
 struct Node {
   explicit Node(size_t nbytes) : bytes(nbytes) { register_bytes(); }
 
@@ -42,12 +49,6 @@ struct Node {
 
   void fill(uint8_t seed) {
     for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<uint8_t>(seed + i + i / 251) | 1;
-  }
-
-  Plan first(uint64_t nbytes) const {
-    Plan plan;
-    plan.add(Span{0, nbytes});
-    return plan;
   }
 
   Event pull(const Node& from, uint64_t nbytes, Seconds timeout = kPatience) {
@@ -82,5 +83,6 @@ void test_rotation();
 void test_races();
 void test_cursor();
 void test_chain();
+void test_rails();
 
 }  // namespace kvflow::testing

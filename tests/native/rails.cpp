@@ -1,0 +1,23 @@
+// Which NIC is nearest to some memory, and which of a peer's it should talk to.
+#include "rdma/rails.h"
+
+#include "rig.h"
+
+namespace kvflow::testing {
+
+void test_rails() {
+  CHECK(Rails::remoteness(0, 0, 1, 1) < Rails::remoteness(0, 0, 0, 1));
+  CHECK(Rails::remoteness(0, 0, 0, 1) < Rails::remoteness(1, 0, 1, 1));
+  CHECK(Rails::remoteness(-1, 0, 1, -1) == 0);
+  const auto roce = [](uint8_t subnet, uint8_t host) {
+    Whereabouts port;
+    port.gid = {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, subnet, host}};
+    port.ethernet = 1;
+    return port;
+  };
+  CHECK(roce(2, 1).affinity(roce(2, 200)) == roce(2, 1).affinity(roce(2, 1)));
+  CHECK(roce(2, 1).affinity(roce(2, 200)) > roce(2, 1).affinity(roce(3, 1)));
+  CHECK(roce(2, 1).affinity(Whereabouts{}) < 0);
+}
+
+}  // namespace kvflow::testing
