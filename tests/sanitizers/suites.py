@@ -4,6 +4,7 @@ SUITES = [
     *(f"test_{name}" for name in ("transfers", "regions", "failures", "offers", "reservations", "forgeries")),
     *(f"test_{name}" for name in ("fences", "fork", "links", "messages", "registrations", "resharding")),
     *(f"test_{name}" for name in ("blocking", "layouts", "strangers", "handoff_interleavings")),
+    *(f"test_{name}" for name in ("bad_handoffs", "malformed")),
     *(f"npu/test_{name}" for name in ("faults", "imports", "ordering", "paths", "registration")),
     *(f"store/test_{name}" for name in ("store", "fleet")),
 ]
