@@ -83,6 +83,28 @@ def test_a_length_that_wraps_64_bits_makes_no_plan():
             plan(blocks, block_stride=0, **forged)
 
 
+@pytest.mark.parametrize(
+    ("address", "low", "high"),
+    [
+        (0, 0, 64),
+        (64, -64, 8),
+        (64, -(2**63), 8),
+        (2**64 - 8, 0, 64),
+        (64, 0, 2**63 - 1),
+        (0, 8, 8),
+        (64, 0, -8),
+    ],
+)
+def test_a_peers_tensor_that_meets_null_or_wraps_makes_no_grant(address, low, high):
+    def grant(*extent):
+        tensor = struct.pack("<Qqq32x", *extent)
+        return Grant.decode(struct.pack("<QIQQiI", 1, 1, 1, 1, -1, len(tensor)) + tensor)
+
+    grant(64, -8, 8)
+    with pytest.raises(kvflow.ProtocolError, match="outside the address space"):
+        grant(address, low, high)
+
+
 @every_path
 @both_sizes
 @both_ways

@@ -21,6 +21,12 @@ struct Tensor {
   // The bytes that it spans, from `address`. Negative strides make `low` negative.
   int64_t low = 0, high = 0;
   SegmentName segment;
+
+  // Whether pointers can walk it without meeting null or wrapping round. An empty one may lie anywhere.
+  bool addressable() const {
+    const __int128 at = address;
+    return low <= 0 && high >= 0 && (low == high || (at + low > 0 && at + high <= INT64_MAX));
+  }
 };
 
 // Which kind of memory: an NPU's number, or one of the host's two kinds.
@@ -68,7 +74,11 @@ struct Exposure {
     const auto id = in.get<uint64_t>();
     const auto blocks = in.get<uint64_t>();
     const auto place = in.get<Place>();
-    exposure.memory = std::make_shared<Memory>(id, blocks, in.get_array<Tensor>(), place);
+    auto tensors = in.get_array<Tensor>();
+    for (const Tensor& tensor : tensors) {
+      if (!tensor.addressable()) throw malformed("a tensor outside the address space");
+    }
+    exposure.memory = std::make_shared<Memory>(id, blocks, std::move(tensors), place);
     return exposure;
   }
 
