@@ -284,6 +284,18 @@ async def test_generate_has_a_room_for_each_item_and_joins_logprobs(rig, stream,
 
 
 @only("bootstrap")
+@pytest.mark.parametrize("side", [0, 1], ids=["prefill", "decode"])
+@pytest.mark.parametrize("odd", [{"meta_info": {"input_token_logprobs": 5}}, {"index": [0]}], ids=str)
+async def test_logprobs_that_cannot_be_joined_are_a_502(rig, side, odd):
+    for index, worker in enumerate(await rig.start(max_retries=0)):
+        item = {"meta_info": {"input_token_logprobs": [1]}} | (odd if index == side else {})
+        worker.always = streams(event(item), b"data: [DONE]\n\n")
+    reply = await rig.post("/generate", {"text": "a", "return_logprob": True, "stream": True})
+    assert reply.error == (502, "bad_worker_answer")
+    await rig.settled()
+
+
+@only("bootstrap")
 async def test_a_batch_whose_samples_would_share_rooms_is_a_400(rig):
     await rig.start()
     for sampling in {"n": 2}, [{"n": 1}, {"n": 2}]:

@@ -8,7 +8,7 @@ from typing import Any
 from ..answers import DONE, Answer, answer_of, event, events_of, object_of, parsed
 from ..attempt import Attempt
 from ..encoding import encode
-from ..failures import bad_request
+from ..failures import bad_answer, bad_request
 from ..job import Job
 from ..upstream import Call
 from .base import Flow, finish_and_close
@@ -68,12 +68,12 @@ async def _finish(call: Call, ended: asyncio.Event) -> None:
 
 async def _with_prompt_logprobs(answer: Answer, prefill: Answer) -> Answer:
     """Only prefill has seen the prompt's logits, so its log-probabilities go in front of decode's."""
-    firsts: dict[object, list[Any]] = {}
+    firsts: dict[int, list[Any]] = {}
     from_prefill = [_indexed(item) async for item in events_of(prefill)] if prefill.rest else _items(prefill)
     for index, item in from_prefill:
         firsts.setdefault(index, _logprobs(item))
 
-    def join(index: object, item: dict[str, Any]) -> dict[str, Any]:
+    def join(index: int, item: dict[str, Any]) -> dict[str, Any]:
         if isinstance(item.get("meta_info"), dict) and firsts.get(index):
             item["meta_info"][_LOGPROBS] = firsts[index] + _logprobs(item)
         return item
@@ -95,16 +95,21 @@ def _is_list(answer: Answer) -> bool:
     return answer.body.lstrip().startswith(b"[")
 
 
-def _items(answer: Answer) -> list[tuple[object, dict[str, Any]]]:
+def _items(answer: Answer) -> list[tuple[int, dict[str, Any]]]:
     if _is_list(answer):
         return list(enumerate(parsed(answer.body, list[dict[str, Any]])))
     return [(0, object_of(answer.body))]
 
 
-def _indexed(item: dict[str, Any]) -> tuple[object, dict[str, Any]]:
-    return item.get("index", 0), item
+def _indexed(item: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    if not isinstance(index := item.get("index") or 0, int):
+        raise bad_answer("a worker", "an index that is not an integer")
+    return index, item
 
 
 def _logprobs(item: dict[str, Any]) -> list[Any]:
     meta = item.get("meta_info")
-    return list(meta.get(_LOGPROBS) or []) if isinstance(meta, dict) else []
+    logprobs = meta.get(_LOGPROBS) if isinstance(meta, dict) else None
+    if not isinstance(logprobs, list | None):
+        raise bad_answer("a worker", f"{_LOGPROBS} that are not a list")
+    return logprobs or []

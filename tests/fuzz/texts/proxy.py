@@ -7,7 +7,7 @@ from unittest import mock
 
 from kvflow.proxy import answers, fanout, upstream, urls
 from kvflow.proxy.failures import Failure
-from kvflow.proxy.flows import pull
+from kvflow.proxy.flows import bootstrap, pull
 from kvflow.proxy.job import job_of
 
 from .target import TARGET
@@ -44,6 +44,21 @@ async def answers_to_merge(_, data):
 async def prefills_handoff(_, data):
     if handoff := pull._handoff_of(SimpleNamespace(body=data, server="a worker")):
         assert bytes(handoff) in data
+
+
+@TARGET.case(
+    lambda _: [b'{"index": 1, "meta_info": {"input_token_logprobs": [[-1.5, 7]]}}'], raises=[Failure]
+)
+async def logprobs_to_join(_, data):
+    async def ended():
+        return b""
+
+    whole = answers.Answer(200, (), data)
+    stream = answers.Answer(200, (), b"data: %b\n\n%b" % (data, answers.DONE), ended)
+    await bootstrap._with_prompt_logprobs(whole, whole)
+    joined = await bootstrap._with_prompt_logprobs(stream, stream)
+    while await joined.rest():
+        pass
 
 
 async def hear(reads):
