@@ -72,6 +72,12 @@ def holdings():
     return Counter({name: held[name] for name in held if not name.startswith("task ")})
 
 
+def _kept_after_first_use(member):
+    if "rdma" in member.outfit.transports:
+        return Counter({"native object": member.idle_grants})  # Each memory's registration with the NICs.
+    return _KEPT_FOR_A_DEVICE if member.outfit.memory == "npu" else Counter()
+
+
 async def footprint(member):
     """With no link left, a member has to hold exactly what it began with."""
 
@@ -81,7 +87,7 @@ async def footprint(member):
         gc.collect()
         return dict(holdings() - allowed)
 
-    allowed = member.first_holdings + (_KEPT_FOR_A_DEVICE if member.outfit.memory == "npu" else Counter())
+    allowed = member.first_holdings + _kept_after_first_use(member)
     await member.watch.until_none(f"leak: {member.name} has gained", gained)
     _LIBC.malloc_trim(0)
     heap = _LIBC.mallinfo2()

@@ -16,7 +16,6 @@ ON_DEMAND = [
     "torch",
     "test_memory.py",  # it imports torch
     "test_bad_",
-    "test_chaos.py",
     "test_forgeries.py",
     "test_messages.py",
     "test_addresses.py",
