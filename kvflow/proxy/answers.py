@@ -4,9 +4,7 @@ import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
-import msgspec
-
-from .encoding import encode
+from .encoding import decode, encode
 from .failures import Headers, bad_answer, cut_short
 from .upstream import Call
 
@@ -96,9 +94,10 @@ def object_of(data: bytes) -> dict[str, Any]:
 
 def parsed(data: bytes, shape: type[_T]) -> _T:
     try:
-        return msgspec.json.decode(data, type=shape)
+        value: _T = decode(data, shape)
     except ValueError as error:
         raise bad_answer("a worker", f"JSON that cannot be used: {error}") from None
+    return value
 
 
 def event(value: object) -> bytes:

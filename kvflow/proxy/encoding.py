@@ -1,8 +1,20 @@
-"""Writing JSON."""
+"""Reading and writing JSON."""
+
+import functools
+from typing import Any
 
 import msgspec
 
 _encode_into = msgspec.json.Encoder().encode_into
+_decoder_for = functools.cache(msgspec.json.Decoder)
+
+
+def decode(data: bytes | msgspec.Raw, shape: Any = Any) -> Any:
+    """Whatever is wrong with the text, the error is a ValueError."""
+    try:
+        return _decoder_for(shape).decode(data)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def encode(value: object) -> bytes:

@@ -12,7 +12,7 @@ from .answers import DONE, Answer, event, events_of, object_of
 from .attempt import Attempt
 from .dispatch import Dispatcher
 from .encoding import encode
-from .failures import Failure, bad_answer, bad_request, failure_of, too_large
+from .failures import bad_answer, bad_request, too_large
 from .job import Job, nbytes_in
 
 _MOST_PARTS = 256
@@ -32,7 +32,7 @@ def split(job: Job, most_nbytes: int) -> tuple[list[Job], int]:
     shared = {name: value for name, value in job.fields.items() if not (prompts and name == "prompt")}
     if count * nbytes_in(shared) + n * sum(map(len, prompts)) > most_nbytes:
         raise too_large(f"the body, repeated for each of {count} choices,", most_nbytes)
-    seed, parts = _integer(job.value("seed")), []
+    seed, parts = _seed(job), []
     for index in range(count):
         changes: dict[str, object] = {"n": 1, "prompt": prompts[index // n]} if prompts else {"n": 1}
         if seed is not None:  # As vLLM numbers them. With one seed, all choices would be the same.
@@ -56,6 +56,12 @@ def _choices(job: Job) -> int:
     if (count := _integer(n) or 0) < 1:
         raise bad_request(f"n must be a whole number, 1 or more, not {n!r:.40}")
     return count
+
+
+def _seed(job: Job) -> int | None:
+    if (seed := _integer(job.value("seed"))) and seed.bit_length() > 64:
+        raise bad_request("a seed has at most 64 bits")
+    return seed
 
 
 def _integer(value: object) -> int | None:
@@ -86,7 +92,7 @@ class _Merger:
         self._id: object = None
         self._usages: dict[int, dict[str, Any]] = {}
         self._usage_event: dict[str, Any] | None = None
-        self._events: asyncio.Queue[bytes | Failure | None] = asyncio.Queue(16)
+        self._events: asyncio.Queue[bytes | Exception | None] = asyncio.Queue(16)
         self._open_streams = 0
 
     def whole(self, parts: list[dict[str, Any]]) -> bytes:
@@ -101,7 +107,7 @@ class _Merger:
     async def read(self) -> bytes:
         while self._open_streams:
             item = await self._events.get()
-            if isinstance(item, Failure):
+            if isinstance(item, Exception):
                 raise item
             if item:
                 return item
@@ -118,8 +124,8 @@ class _Merger:
                     self._usage_event = part
                 else:
                     await self._events.put(event(part))
-        except (Failure, MemoryError) as error:
-            await self._events.put(failure_of(error))
+        except Exception as error:  # Of any kind, or the reader would wait for ever.
+            await self._events.put(error)
         else:
             await self._events.put(None)
 

@@ -10,14 +10,12 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from .encoding import encode
+from .encoding import decode, encode
 from .failures import ProxyError, bad_request
 from .upstream import HOP_HEADERS
 
 # Values stay as they were written, so what the proxy does not know passes through unchanged and unparsed.
 Fields = dict[str, msgspec.Raw]
-
-decode_fields = msgspec.json.Decoder(Fields).decode
 
 # These name hosts that a worker would dial, or join the request to another's.
 _HANDOFF_FIELDS = frozenset(
@@ -73,7 +71,7 @@ class Job:
         Of more than `most`, only the first `most + 1` are read.
         """
         if name in self.fields and _LIST_OF_PROMPTS.match(self.fields[name]):
-            first = msgspec.json.decode(self.fields[name], type=_first_items(most + 1))
+            first = value_of(self.fields, name, _first_items(most + 1))
             return [prompt for prompt in msgspec.structs.astuple(first) if prompt is not None]
         return []
 
@@ -128,18 +126,18 @@ def parse_object(body: bytes) -> Fields:
     try:
         if not body.isascii():
             body.decode()  # The values are skipped, and that checks only their syntax.
-        fields = decode_fields(body.removeprefix(b"\xef\xbb\xbf"))
-    except (ValueError, RecursionError) as error:
+        fields: Fields = decode(body.removeprefix(b"\xef\xbb\xbf"), Fields)
+    except ValueError as error:
         raise ProxyError(400, "invalid_json", f"the body is not a JSON object: {error}") from None
     if len(fields) > _MOST_FIELDS:
         raise bad_request(f"a body may have {_MOST_FIELDS:,} fields, not {len(fields):,}")
     return fields
 
 
-def value_of(fields: Fields, name: str) -> Any:
+def value_of(fields: Fields, name: str, shape: Any = Any) -> Any:
     try:
-        return msgspec.json.decode(fields[name]) if name in fields else None
-    except (ValueError, RecursionError) as error:
+        return decode(fields[name], shape) if name in fields else None
+    except ValueError as error:
         raise bad_request(f"{name!r} is not valid JSON: {error}") from None
 
 
@@ -148,6 +146,6 @@ def _drop_handoff(fields: Fields) -> None:
         del fields[name]
     if "vllm_xargs" in fields:  # vLLM looks for hand-off fields here too.
         with contextlib.suppress(ValueError):
-            extra = decode_fields(fields["vllm_xargs"])
+            extra = decode(fields["vllm_xargs"], Fields)
             kept = {name: value for name, value in extra.items() if name not in _HANDOFF_FIELDS}
             fields["vllm_xargs"] = msgspec.Raw(encode(kept))

@@ -104,6 +104,22 @@ async def test_an_answer_that_is_cut_short_or_garbled_is_a_502(rig):
     assert await rig.outcomes() == ["declined"] * 2
 
 
+async def test_json_that_is_nested_too_deeply_is_the_fault_of_its_sender(rig):
+    prefill, decode = await rig.start(max_retries=0)
+    deep = b'{"x":%b%b}' % (b"[" * 100_000, b"]" * 100_000)
+    whole = says(b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%b" % (len(deep), deep))
+    prefill.script.append(whole)
+    assert (await rig.complete()).error == (502, "bad_worker_answer")
+    for stream, act in enumerate([whole, streams(b"data: %b\n\n" % deep)]):
+        decode.always = act
+        assert (await rig.complete(n=2, stream=bool(stream))).error == (502, "bad_worker_answer")
+
+
+async def test_a_seed_that_no_worker_takes_is_a_400(rig):
+    await rig.start()
+    assert (await rig.complete(n=2, seed=10**4300 - 1)).error == (400, "invalid_request")
+
+
 async def test_a_stream_that_is_empty_or_ends_in_mid_event_is_no_success(rig):
     _, decode = await rig.start(max_retries=0)
     unframed = b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"

@@ -9,16 +9,16 @@ import msgspec
 from ..._log import log
 from ...engine.engine import Engine
 from ...errors import KVFlowError
+from .. import encoding
 from ..answers import Answer, answer_of
 from ..attempt import Attempt
-from ..encoding import encode
 from ..failures import Failure, bad_answer
-from ..job import Job, decode_fields
+from ..job import Fields, Job
 from ..upstream import Call
 from .base import LINGER, Flow
 
 _TO_PREFILL = msgspec.Raw(
-    encode(
+    encoding.encode(
         {"do_remote_decode": True, "do_remote_prefill": False}
         | dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"])
     )
@@ -80,14 +80,14 @@ class Pull(Flow):
 
     async def _release(self, job: Job, handoff: msgspec.Raw, *, told_decode: bool) -> None:
         try:
-            if tickets := msgspec.json.decode(handoff, type=_Held).kvflow_tickets:
+            if tickets := encoding.decode(handoff, _Held).kvflow_tickets:
                 await self._engine.decline(tickets)
             elif told_decode:
                 self._sheet.count("proxy_releases", "left to decode")
                 return  # Its connector does it. A second release could free blocks under a running read.
             else:
                 await asyncio.wait_for(self._have_refused(job, handoff), LINGER)
-        except (KVFlowError, Failure, TimeoutError, msgspec.ValidationError) as error:
+        except (KVFlowError, Failure, TimeoutError, ValueError) as error:
             log.warning(
                 "request %s holds its blocks until they expire: %s", job.id, str(error) or "timed out"
             )
@@ -100,7 +100,7 @@ class Pull(Flow):
         request = {"model": "kvflow-release", "prompt": "-", "max_tokens": 1, "kv_transfer_params": handoff}
         worker = min(self._fleet.decode.require(), key=lambda worker: (worker.strikes, worker.load))
         try:
-            await worker.ask("POST", "/v1/completions", job.headers, encode(request))
+            await worker.ask("POST", "/v1/completions", job.headers, encoding.encode(request))
         except Failure as failure:
             if failure.status != 404:
                 raise
@@ -113,7 +113,7 @@ def _took(decode: Call | None) -> bool:
 
 def _handoff_of(call: Call) -> msgspec.Raw | None:
     try:
-        handoff = decode_fields(call.body).get("kv_transfer_params")
+        handoff: msgspec.Raw | None = encoding.decode(call.body, Fields).get("kv_transfer_params")
     except ValueError:
         raise bad_answer(call.server, "something that is not a JSON object") from None
     return handoff.copy() if handoff and bytes(handoff) not in (b"null", b"{}") else None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from ...metrics import Sheet
+from .. import encoding
 from ..answers import Answer
 from ..attempt import Attempt
 from ..failures import Failure, ProxyError
@@ -65,7 +66,7 @@ class TransferId(Flow):
         try:
             async with asyncio.timeout(self._settings.health_timeout):
                 call = await server.ask("GET", "/query", b"")
-            if engines := msgspec.json.decode(call.body, type=dict[int, _Engine]):
+            if engines := encoding.decode(call.body, dict[int, _Engine]):
                 return _Ranks(itertools.cycle(sorted(engines.items())), worker.failed_checks)
             cause = f"{server} lists none"
         except (Failure, TimeoutError, ValueError) as error:
