@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import select
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from limits.table import most
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from support import (
@@ -323,6 +325,21 @@ def test_the_servers_serve_metrics_on_their_own_host(monkeypatch):
         assert total(get(of_proxy), "proxy_failures_total", cause="no_healthy_worker") == 1
         assert total(get(of_proxy), "proxy_bytes_total", direction="in") == 16
         assert "process_open_fds" in get(of_node)
+
+
+def test_idle_connections_to_a_metrics_port_make_way_for_a_scrape():
+    with (
+        server("registry", "--listen", "127.0.0.1:0", "--metrics-port", "0") as (_, url),
+        contextlib.ExitStack() as stack,
+    ):
+        address = "127.0.0.1", urllib.parse.urlsplit(url).port
+        idle = []
+        for _ in range(most("Connections to `--metrics-port`")):
+            assert "kvflow_registry_members" in get(url)  # They are accepted in order.
+            idle.append(stack.enter_context(socket.create_connection(address, PATIENCE)))
+        assert "kvflow_registry_members" in get(url)
+        assert select.select([idle[0], idle[-1]], [], [], 5)[0] == [idle[0]]  # Sooner than its time limit.
+        assert idle[0].recv(1) == b""
 
 
 @pytest.mark.parametrize(("port", "cause"), [(None, "already in use"), ("70000", "0 to 65535")])

@@ -4,6 +4,7 @@ import contextlib
 import socket
 import socketserver
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..errors import InvalidArgumentError
 from .collector import Metrics
 
 _PATIENCE = 10
+_MOST_CONNECTIONS = 16
 
 
 class _Handler(MetricsHandler):
@@ -33,6 +35,24 @@ class _Server(socketserver.ThreadingTCPServer):
         # IPv4 first, as for an engine's listener.
         self.address_family, *_, where = min(found, key=lambda each: each[0] != socket.AF_INET)
         super().__init__((str(where[0]), address.port), _Handler.factory(registry))
+        self._connections: list[socket.socket] = []
+        self._closed_one = threading.Condition()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        """Each takes a thread and a descriptor from the server that is watched, so the oldest makes way."""
+        with self._closed_one:
+            if len(self._connections) == _MOST_CONNECTIONS:
+                with contextlib.suppress(OSError):
+                    self._connections[0].shutdown(socket.SHUT_RDWR)
+                self._closed_one.wait()
+            self._connections.append(request)
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        with self._closed_one:
+            request.close()
+            self._connections.remove(request)
+            self._closed_one.notify()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         log.debug("a scrape failed: %r", sys.exception())

@@ -64,6 +64,7 @@ CONSTANTS = {
     "The headers of an answer": "proxy/upstream.py:_MOST_HEAD_NBYTES",
     "An event, in a stream that the proxy joins or edits": "proxy/answers.py:_MOST_EVENT_NBYTES",
     "Time that a client reads nothing": "proxy/completions.py:_LONGEST_PAUSE_IN_READING",
+    "Connections to `--metrics-port`": "metrics/server.py:_MOST_CONNECTIONS",
 }
 
 
