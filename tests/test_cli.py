@@ -33,6 +33,15 @@ def test_help_lists_the_commands() -> None:
     assert re.search(r"demo +Move a KV cache", done.stdout)
 
 
+@pytest.mark.parametrize("arguments", ["doctor", "demo --blocks 1"])
+def test_output_that_nobody_reads_ends_quietly(arguments: str) -> None:
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as unread:
+        done = subprocess.run([*MODULE, *arguments.split()], stdout=unread, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, "")
+
+
 def test_help_needs_neither_the_native_module_nor_numpy() -> None:
     program = "import sys; sys.modules.update({'kvflow._native': None, 'numpy': None}); import kvflow.cli"
     done = run(sys.executable, "-c", f"{program}; kvflow.cli.main(['--help'])")

@@ -78,6 +78,13 @@ os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     report.says("cores", "limited: 1 of.*second core")
 
 
+@pytest.mark.parametrize("descriptors", [20, 22])
+def test_a_lack_of_descriptors_is_a_finding(descriptors):
+    report = Report(confinement=f"resource.setrlimit(resource.RLIMIT_NOFILE, ({descriptors},) * 2)")
+    assert (report.status, report.complaint) == (1, "kvflow doctor: no transport works here\n")
+    report.says("tcp", "no.*Too many open files")
+
+
 def test_the_status_is_1_if_no_transport_works():
     report = Report(confinement='confine.forbid(None, "memfd_create")')
     assert (report.status, report.complaint) == (1, "kvflow doctor: no transport works here\n")

@@ -6,6 +6,7 @@ description, and it defines `add_arguments(parser)` and `async run(args)`, which
 
 import argparse
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -31,6 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
         status: int = uvloop.run(args.run(args))
+        sys.stdout.flush()
+    except BrokenPipeError:  # Its reader has seen enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Exiting flushes it again.
+        return 128 + signal.SIGPIPE
     except KVFlowError as error:
         print(f"kvflow {args.command}: {error}", file=sys.stderr)
         return 1

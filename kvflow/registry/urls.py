@@ -6,7 +6,7 @@ from urllib.parse import unquote
 from ..control.address import Address, parse_address
 from ..errors import InvalidArgumentError
 
-_FORMS = "tcp://host:port, etcd://[user:password@]host:port[,host:port...][/prefix] or etcds://..."
+_FORMS = "tcp://host:port, etcd://host:port[,host:port...][/prefix] or etcds://..."
 _TLS_FILES = ("ca", "cert", "key")
 
 

@@ -12,7 +12,7 @@ from kvflow.registry.urls import parse_url
 MISTAKES = [
     (2379, "not int"),
     ("", "port"),
-    ("localhost", "port"),
+    ("localhost", "write tcp://host:port, etcd://host:port"),
     ("tcp://localhost:0", "port"),
     ("tcp://0.0.0.0:1", "wildcard"),
     ("tcp://::1:2379", "brackets"),

@@ -50,9 +50,10 @@ class Channel:
 @asynccontextmanager
 async def child(function: Callable[..., Awaitable[object]], *args: object) -> AsyncIterator[Channel]:
     """Run `function(channel, *args)` on uvloop in a new process, and end that process on leaving."""
-    ours, theirs = socket.socketpair()
+    with explained():
+        ours, theirs = socket.socketpair()
     async with _channel(ours) as channel:
-        with theirs:
+        with theirs, explained():
             process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *sys.path],
                 stdin=subprocess.PIPE,
