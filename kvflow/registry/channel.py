@@ -52,9 +52,9 @@ class Channel:
             self.cut()
         if not self._transport.is_closing():
             try:
-                if self.behind:
-                    check_headroom()
                 self._transport.write(packed)
+                if self.behind:  # Afterwards, since one write can grow the buffer by megabytes.
+                    check_headroom()
             except MemoryError:
                 self.cut()
             self.wrote(len(packed))

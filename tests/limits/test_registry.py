@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 
 import msgpack
 import pytest
@@ -11,9 +12,11 @@ from support.scarcity import MIB, cap_memory, lift_caps, spare_memory
 
 import kvflow
 from kvflow import CapacityError, InvalidArgumentError
+from kvflow._headroom import check_headroom
 from kvflow.control.address import parse_address
 from kvflow.control.connection import Connection
 from kvflow.registry import membership_of
+from kvflow.registry.channel import Channel
 
 from .table import LIMITS, most
 
@@ -213,6 +216,20 @@ async def test_with_no_memory_for_a_members_changes_that_member_is_dropped(regis
     assert await change(48 * MIB) < 32  # Those in the read during which it ran out.
     await registry.until_members(1)
     await registry.assert_serving()
+
+
+async def test_a_member_that_is_behind_never_holds_the_memory_that_the_others_need(lab):
+    async def send_until_cut(side):
+        ours, unread = socket.socketpair()
+        reader, writer = await asyncio.open_connection(sock=ours)
+        channel, change = Channel(reader, writer, LEASE, MIB), bytes(VALUE_NBYTES)
+        with unread, spare_memory(16 * MIB):
+            while not writer.is_closing():
+                check_headroom()
+                channel.send_packed(change)
+        await writer.wait_closed()
+
+    await (await lab.process()).run(send_until_cut)
 
 
 async def test_with_no_memory_for_more_members_or_entries_they_are_refused(registry):
