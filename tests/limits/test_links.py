@@ -174,6 +174,7 @@ async def test_look_ups_behind_a_blocked_loop(pair, nbytes, tmp_path):
     finally:
         (tmp_path / "over").touch()
     await blocked
+    await eventually(lambda: last.ended)
     assert not await pair.peer.regions()
 
 
