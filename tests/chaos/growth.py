@@ -6,6 +6,7 @@ from .paths import PREFILLS, survives
 # Until then, allocators' arenas and staging buffers are still being touched for the first time.
 WARM_AFTER_TRANSFERS = 100_000
 _MOST_NBYTES_COLD, _MOST_NBYTES_WARM = 32 << 20, 2 << 20
+_MOST_OBJECTS_WARM = 5_000
 _ENDED_KEYS = 65_536
 
 
@@ -36,5 +37,10 @@ class Growth:
             )
             if grown > (_MOST_NBYTES_WARM if self._warm else _MOST_NBYTES_COLD):
                 raise Finding(f"growth: {name} has gained {grown / 2**20:.1f} MiB")
+            if (
+                self._warm
+                and (gained := footprint.python_objects - first.python_objects) > _MOST_OBJECTS_WARM
+            ):
+                raise Finding(f"growth: {name} has gained {gained:,} Python objects")
         if not self._warm and transfers >= WARM_AFTER_TRANSFERS:
             self._baselines, self._warm = dict(footprints), True

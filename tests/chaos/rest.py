@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 from collections import Counter
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ _LIBC.mallinfo2.restype = _MallocInfo
 class Footprint(NamedTuple):
     resident_nbytes: int  # Anonymous pages, which count the allocators' fragments too.
     allocated_nbytes: int  # Had from malloc, and not given back.
+    python_objects: int  # The small ones do not come from malloc.
     descriptors: int
     threads: int
 
@@ -94,6 +96,7 @@ async def footprint(member):
     return Footprint(
         status_nbytes(None, "RssAnon"),
         heap.uordblks + heap.hblkhd,
+        sys.getallocatedblocks(),
         len(leaks.descriptors()),
         len(leaks.thread_names()),
     )

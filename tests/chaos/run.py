@@ -113,9 +113,9 @@ class Run:
             f"{title}, after {self._watch.now:.0f} s: {transfers:,} transfers, {faults:,} faults; "
             f"longest overrun of a deadline {max(overruns.values()):.1f} s"
         )
-        for name, (resident, allocated, descriptors, threads) in footprints.items():
+        for name, (resident, allocated, objects, descriptors, threads) in footprints.items():
             print(
                 f"  {name}: {resident / 2**20:.1f} MiB resident, {allocated / 2**20:.2f} MiB allocated, "
-                f"{descriptors} descriptors, {threads} threads",
+                f"{objects:,} Python objects, {descriptors} descriptors, {threads} threads",
                 flush=True,
             )

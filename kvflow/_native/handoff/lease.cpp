@@ -1,9 +1,18 @@
 #include "handoff/lease.h"
 
 namespace kvflow {
+namespace {
+
+std::string noun_of(Lease::Kind kind) { return kind == Lease::Kind::kOffer ? "offer" : "reservation"; }
+
+}  // namespace
+
+Status Lease::Epitaph::why() const {
+  return {Code::kExpired, "the " + noun_of(kind) + " has ended (" + ending + ")"};
+}
 
 void Lease::Epitaph::show(Claim& claim) const {
-  if (parts.empty() || Reader(claim.terms()).get<Kind>() != kind) return claim.conclude(why);
+  if (parts.empty() || Reader(claim.terms()).get<Kind>() != kind) return claim.conclude(why());
   Buffer out;
   for (const auto& [description, note] : parts) {
     out.put_text(*description).put_text(note).put_text({}).put_text({}).put_text(ending);
@@ -30,7 +39,7 @@ void Lease::open(std::vector<Part> parts) {
   throw Failure(status);
 }
 
-void Lease::start(Readers early, std::function<void(Epitaph)> on_concluded) {
+void Lease::start(Readers early, std::function<void(const Epitaph&)> on_concluded) {
   readers_ = std::move(early);
   on_concluded_ = std::move(on_concluded);
   meters().open += 1;
@@ -85,15 +94,11 @@ void Lease::end(const char* ending, const Status& why) {
   conclude(why);
 }
 
-Lease::Epitaph Lease::epitaph() {
-  Epitaph epitaph{kind_,
-                  {Code::kExpired, std::string("the ") + noun() + " has ended (" + outcome.payload + ")"},
-                  outcome.payload,
-                  {}};
+Lease::Epitaph Lease::epitaph() const {
+  Epitaph epitaph{kind_, outcome.payload, {}};
   // A sender that had nothing for it, or is a replica, may come after the end and must succeed.
   if (kind_ == Kind::kReservation) {
-    for (Opened& opened : opened_)
-      epitaph.parts.emplace_back(opened.description, std::move(opened.part.note));
+    for (const Opened& opened : opened_) epitaph.parts.emplace_back(opened.description, opened.part.note);
   }
   return epitaph;
 }
@@ -104,11 +109,11 @@ void Lease::halt() {
     outcome.status = {};
     if (outcome.payload == "expired") tell_of_expiry();
   }
-  Epitaph last_words = epitaph();
-  const Status why = last_words.why;
+  const Epitaph last_words = epitaph();
+  const Status why = last_words.why();
   if (on_concluded_) {
     meters().ended(outcome.payload);
-    on_concluded_(std::move(last_words));
+    on_concluded_(last_words);
   }
   for (Claim* claim : std::exchange(claims_, {})) {
     claim->on_settled = nullptr;
@@ -127,7 +132,7 @@ void Lease::halt() {
 void Lease::tell_of_expiry() {
   Event event;
   event.kind = Event::Kind::kExpired;
-  event.payload = noun();
+  event.payload = noun_of(kind_);
   for (const Opened& opened : opened_) event.id += opened.part.blocks.size();
   runtime_.events.post(std::move(event));
 }

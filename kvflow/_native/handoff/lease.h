@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <memory_resource>
 
 #include "core/claim.h"
 #include "handoff/readers.h"
@@ -22,10 +23,11 @@ class Lease : public Operation {
   // What outlives the end.
   struct Epitaph {
     Kind kind;
-    Status why;
     std::string ending;
-    std::vector<std::pair<std::shared_ptr<const std::string>, std::string>> parts;
+    std::pmr::vector<std::pair<std::shared_ptr<const std::string>, std::pmr::string>> parts;
 
+    Epitaph copy_in(std::pmr::memory_resource* memory) const { return {kind, ending, {parts, memory}}; }
+    Status why() const;
     // Answers a late claim.
     void show(Claim& claim) const;
   };
@@ -35,10 +37,9 @@ class Lease : public Operation {
   // Throws, and holds nothing, if a cache is gone.
   void open(std::vector<Part> parts);
   // Takes over from what happened before the lease existed.
-  void start(Readers early, std::function<void(Epitaph)> on_concluded);
+  void start(Readers early, std::function<void(const Epitaph&)> on_concluded);
 
   Kind kind() const { return kind_; }
-  const char* noun() const { return kind_ == Kind::kOffer ? "offer" : "reservation"; }
   Seconds expiry() const { return expiry_; }
   void expire_at(Seconds when);
 
@@ -71,7 +72,7 @@ class Lease : public Operation {
 
   void review_if_idle();
   void tell_of_expiry();
-  Epitaph epitaph();
+  Epitaph epitaph() const;
   void halt() override;
   bool stirring() const override { return undrained_ > 0; }
   void release() override;
@@ -81,7 +82,7 @@ class Lease : public Operation {
   const Kind kind_;
   std::list<Opened> opened_;
   std::unordered_set<Claim*> claims_;
-  std::function<void(Epitaph)> on_concluded_;
+  std::function<void(const Epitaph&)> on_concluded_;
   Seconds expiry_ = 0;
   size_t undrained_ = 0;
 };

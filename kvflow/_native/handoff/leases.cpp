@@ -35,9 +35,9 @@ std::shared_ptr<Lease> Leases::open(const std::string& key, std::vector<Lease::P
   if (Early* found = early_.find(key)) early = std::move(*found);
   early_.forget(key);
   lease->expire_at(std::max(now() + ttl, early.renewed_until));
-  lease->start(std::move(early.readers), [this, key](Lease::Epitaph epitaph) {
+  lease->start(std::move(early.readers), [this, key](const Lease::Epitaph& epitaph) {
     --counts_[static_cast<int>(epitaph.kind)];
-    ended_.touch(key) = std::move(epitaph);
+    ended_.touch(key, epitaph.copy_in(ended_.memory()));
     live_.erase(key);
     serve_parked(key);
   });
@@ -74,7 +74,7 @@ bool Leases::awaited(const std::string& key) { return !drawn(key) && !live(key) 
 
 Status Leases::lapse(const std::string& key) {
   const auto* epitaph = ended_.find(key);
-  return epitaph ? epitaph->why : Status{Code::kExpired, "the ticket has ended, or was never issued"};
+  return epitaph ? epitaph->why() : Status{Code::kExpired, "the ticket has ended, or was never issued"};
 }
 
 void Leases::called(Link& link, uint64_t id, Call kind, Reader& body) {

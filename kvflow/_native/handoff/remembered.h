@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <memory_resource>
 #include <string>
 #include <unordered_map>
 
@@ -15,18 +16,22 @@ class Remembered {
   static constexpr Seconds kLongest = 600;
   static constexpr size_t kMost = 65536;
 
+  // For what a value allocates. Among malloc's short-lived blocks, entries would pin ever more pages.
+  std::pmr::memory_resource* memory() { return &pool_; }
+
   Value* find(const std::string& key) {
     forget_old();
     const auto found = index_.find(key);
     return found == index_.end() ? nullptr : &found->second->value;
   }
 
-  // Starts the key's time anew.
-  Value& touch(const std::string& key) {
+  // Starts the key's time anew. `first` is the value of a new key.
+  Value& touch(const std::string& key, Value first = {}) {
     forget_old();
     auto found = index_.find(key);
     if (found == index_.end()) {
-      const auto entry = entries_.insert(entries_.end(), Entry{key, 0, {}});
+      const auto entry =
+          entries_.insert(entries_.end(), Entry{std::pmr::string(key, &pool_), 0, std::move(first)});
       found = index_.emplace(entry->key, entry).first;
     }
     entries_.splice(entries_.end(), entries_, found->second);
@@ -40,7 +45,7 @@ class Remembered {
 
  private:
   struct Entry {
-    std::string key;
+    std::pmr::string key;
     Seconds time;
     Value value;
   };
@@ -51,8 +56,10 @@ class Remembered {
     }
   }
 
-  std::list<Entry> entries_;  // Oldest first.
-  std::unordered_map<std::string_view, typename std::list<Entry>::iterator> index_;
+  // Chunks of at most 4,096 blocks, which the reserve can cover.
+  std::pmr::unsynchronized_pool_resource pool_{{4096, 256}};
+  std::pmr::list<Entry> entries_{&pool_};  // Oldest first.
+  std::pmr::unordered_map<std::string_view, typename std::pmr::list<Entry>::iterator> index_{&pool_};
 };
 
 }  // namespace kvflow
