@@ -145,7 +145,8 @@ async def test_an_engine_starts_no_python_thread_and_names_its_own(lab):
     await far.run(lambda side: side.engine.pull_blocks(side.remote, side.cache, [0], [0]))
     python_threads, after = await far.run(threads)
     assert python_threads == 1
-    assert {name.partition("-")[0] for name in after - before} == {"kvflow"}
+    # The kernel starts io_uring's threads for some versions of uvloop.
+    assert {name.partition("-")[0] for name in after - before} - {"iou"} == {"kvflow"}
 
 
 @tcp_only
