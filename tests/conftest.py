@@ -9,10 +9,11 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "group.ranks")
 
 from support import LOOPS, SMALL, Lab, acl, require, warm_up  # noqa: E402
 from support.fleet import Fleet  # noqa: E402
+from support.sampling import Sample  # noqa: E402
 
 FAILED = pytest.StashKey[bool]()
 
@@ -22,9 +23,12 @@ def pytest_addoption(parser):
         "--rdma", action="store_true", help="run the cases that need an RDMA device, and no others"
     )
     parser.addoption("--device", metavar="npu:N", help="run the device cases on this real NPU, and no others")
+    parser.addoption("--sample", metavar="TEXT", help="run one case of each test; other text chooses others")
 
 
 def pytest_configure(config):
+    if salt := config.getoption("sample"):
+        config.pluginmanager.register(Sample(salt))
     config.addinivalue_line("markers", "standin: needs the stand-in for libascendcl; --device leaves it out")
     # A background job starts with SIGINT ignored, and so would each program that a test interrupts.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:

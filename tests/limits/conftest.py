@@ -1,7 +1,4 @@
-import pytest
 from support import LOOPS
-
-pytest.register_assert_rewrite("group.ranks")
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -23,13 +23,4 @@ def arguments_for(name, *, brief):
         return ["-m", "not torch", "--timeout=900", *files]
     # One loop is enough, since no native code depends on it.
     cases = " and not ".join(["uvloop", *SLOW])
-    return [
-        "-m",
-        "not heavy and not torch",
-        "-k",
-        cases,
-        "-p",
-        "sanitizers.sampling",
-        f"--sample={name}",
-        *files,
-    ]
+    return ["-m", "not heavy and not torch", "-k", cases, f"--sample={name}", *files]
