@@ -24,11 +24,12 @@ def pytest_addoption(parser):
     )
     parser.addoption("--device", metavar="npu:N", help="run the device cases on this real NPU, and no others")
     parser.addoption("--sample", metavar="TEXT", help="run one case of each test; other text chooses others")
+    parser.addoption("--spare", metavar="ID", action="append", default=[], help="what --sample keeps whole")
 
 
 def pytest_configure(config):
     if salt := config.getoption("sample"):
-        config.pluginmanager.register(Sample(salt))
+        config.pluginmanager.register(Sample(salt, config.getoption("spare")))
     config.addinivalue_line("markers", "standin: needs the stand-in for libascendcl; --device leaves it out")
     # A background job starts with SIGINT ignored, and so would each program that a test interrupts.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:

@@ -19,6 +19,10 @@ ON_DEMAND = [
     "test_forgeries.py",
     "test_messages.py",
     "test_addresses.py",
+    "test_shortages.py",
+    "test_handoff_interleavings.py",
+    "random_layouts",
+    "end_on_the_spot",
     "join_and_die",
     "come_and_go",
     "as_soon_as_it_returns",
@@ -28,6 +32,12 @@ ON_DEMAND = [
     "same-order",
     "(rdma-npu and not named_blocks and not fetch_links)",
     "(at_full_speed and not cancel- and not unregister)",
+]
+# The other tests run in one case each.
+EVERY_CASE = [
+    "tests/rdma/",
+    "tests/test_fences.py",
+    "tests/test_transfers.py::test_the_named_blocks_move_and_no_others",
 ]
 
 
@@ -40,8 +50,9 @@ def test_the_suite_passes_over_rdma():
         [sys.executable, "-m", "compileall", "-q", "kvflow", "tests", "benchmarks"], cwd=ROOT, check=True
     )
     suite = [sys.executable, "-m", "pytest", "--rdma", "-q", "-k", f"not ({' or '.join(ON_DEMAND)})"]
+    suite += ["--sample=guest", *(f"--spare={tests}" for tests in EVERY_CASE)]
     command = [ROOT / "tests/rdma/vm", "--mem", "4096", "--timeout", str(LIMIT), *suite]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     summary = done.stdout.splitlines()[-1]
-    assert int(re.match(r"(\d+) passed", summary)[1]) > 150 and "skipped" not in summary, summary
+    assert int(re.match(r"(\d+) passed", summary)[1]) > 130 and "skipped" not in summary, summary

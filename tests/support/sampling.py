@@ -6,12 +6,13 @@ import pytest
 
 
 class Sample:
-    def __init__(self, salt):
-        self.salt = salt
+    def __init__(self, salt, spared):
+        self.salt, self.spared = salt, tuple(spared)
 
     @pytest.hookimpl(trylast=True)  # after -k and -m
     def pytest_collection_modifyitems(self, items):
         cases = {}
         for item in items:
-            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+            test = item.nodeid if item.nodeid.startswith(self.spared) else item.nodeid.partition("[")[0]
+            cases.setdefault(test, []).append(item)
         items[:] = [some[zlib.crc32((self.salt + test).encode()) % len(some)] for test, some in cases.items()]
