@@ -100,5 +100,13 @@ def parsed(data: bytes, shape: type[_T]) -> _T:
     return value
 
 
+def rewritten(value: object) -> bytes:
+    """A worker's JSON after an edit. It may have been read on a shallower stack than this one."""
+    try:
+        return encode(value)
+    except RecursionError:
+        raise bad_answer("a worker", "JSON that is nested too deeply") from None
+
+
 def event(value: object) -> bytes:
-    return b"data: %b\n\n" % encode(value)
+    return b"data: %b\n\n" % rewritten(value)

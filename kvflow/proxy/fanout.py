@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from .._tasks import together
-from .answers import DONE, Answer, event, events_of, object_of
+from .answers import DONE, Answer, event, events_of, object_of, rewritten
 from .attempt import Attempt
 from .dispatch import Dispatcher
 from .encoding import encode
@@ -98,7 +98,7 @@ class _Merger:
     def whole(self, parts: list[dict[str, Any]]) -> bytes:
         choices = [choice for index, part in enumerate(parts) for choice in self._renumber(index, part)]
         usage = {"usage": self._usage()} if self._usages else {}
-        return encode(parts[0] | {"choices": choices} | usage)
+        return rewritten(parts[0] | {"choices": choices} | usage)
 
     def follow(self, index: int, answer: Answer) -> asyncio.Task[None]:
         self._open_streams += 1

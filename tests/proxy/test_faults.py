@@ -24,6 +24,10 @@ def says(raw):
     return act
 
 
+def whole(body):
+    return b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+
+
 @every_flow
 @pytest.mark.parametrize("side", [0, 1], ids=["prefill", "decode"])
 async def test_a_workers_error_keeps_its_status_and_body(rig, flow, side):
@@ -107,12 +111,30 @@ async def test_an_answer_that_is_cut_short_or_garbled_is_a_502(rig):
 async def test_json_that_is_nested_too_deeply_is_the_fault_of_its_sender(rig):
     prefill, decode = await rig.start(max_retries=0)
     deep = b'{"x":%b%b}' % (b"[" * 100_000, b"]" * 100_000)
-    whole = says(b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%b" % (len(deep), deep))
-    prefill.script.append(whole)
+    prefill.script.append(says(whole(deep)))
     assert (await rig.complete()).error == (502, "bad_worker_answer")
-    for stream, act in enumerate([whole, streams(b"data: %b\n\n" % deep)]):
+    for stream, act in enumerate([says(whole(deep)), streams(b"data: %b\n\n" % deep)]):
         decode.always = act
         assert (await rig.complete(n=2, stream=bool(stream))).error == (502, "bad_worker_answer")
+
+
+async def test_no_depth_near_the_limit_is_the_fault_of_the_proxy(rig):
+    """What could just be read may be too deep to write again."""
+    _, decode = await rig.start(max_retries=0)
+
+    async def status_at(depth, stream):
+        deep = b'{"choices":[],"usage":{"total_tokens":1},"x":%b%b}' % (b"[" * depth, b"]" * depth)
+        decode.always = streams(b"data: %b\n\ndata: [DONE]\n\n" % deep) if stream else says(whole(deep))
+        return (await rig.complete(n=2, stream=stream)).status
+
+    for stream in False, True:
+        low, high = 1, 100_000
+        while high - low > 1:
+            depth = (low + high) // 2
+            status = await status_at(depth, stream)
+            assert status in (200, 502), depth
+            low, high = (depth, high) if status == 200 else (low, depth)
+        assert 100 < low < 99_999
 
 
 async def test_a_seed_that_no_worker_takes_is_a_400(rig):

@@ -5,9 +5,8 @@ import secrets
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from ..answers import DONE, Answer, answer_of, event, events_of, object_of, parsed
+from ..answers import DONE, Answer, answer_of, event, events_of, object_of, parsed, rewritten
 from ..attempt import Attempt
-from ..encoding import encode
 from ..failures import bad_answer, bad_request
 from ..job import Job
 from ..upstream import Call
@@ -80,7 +79,7 @@ async def _with_prompt_logprobs(answer: Answer, prefill: Answer) -> Answer:
 
     if not answer.rest:
         items = [join(index, item) for index, item in _items(answer)]
-        return answer._replace(body=encode(items if _is_list(answer) else items[0]))
+        return answer._replace(body=rewritten(items if _is_list(answer) else items[0]))
 
     async def joined() -> AsyncGenerator[bytes, None]:
         async for item in events_of(answer):
