@@ -115,6 +115,17 @@ async def test_a_registrys_outage_is_told_with_its_end(fleet, caplog):
         await store.close()
 
 
+async def test_a_wait_for_a_registry_that_has_not_started_is_told(lab, caplog):
+    url = f"tcp://{lab.silent_address()}"
+    engine = kvflow.Engine(listen="127.0.0.1:0", registry=url)
+    starting = asyncio.create_task(engine.start())
+    await eventually(lambda: said(caplog, f"waiting for .*{url}", logging.WARNING))
+    async with kvflow.Registry(url):
+        await starting
+        await engine.close()
+    assert len(said(caplog, "waiting for")) == 1
+
+
 @pytest.mark.parametrize("form", ["{}", "tcp://{}", "etcd://{}/x", "http://{}", "https://{}/v1"])
 async def test_a_password_in_a_url_is_never_repeated(lab, caplog, form):
     url = form.format(f"user:{PASSWORD}@{lab.silent_address()}")

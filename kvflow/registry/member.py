@@ -161,10 +161,13 @@ class Member:
             _answer(waiters, None)
 
     def _note(self, error: KVFlowError) -> None:
-        if type(error) is not PeerLostError or self._closed:
+        if final := type(error) is not PeerLostError or self._closed:
             self._fail_waiters(error)
-        if str(error) != self._trouble and any(view.loaded for view in self._views.values()):
-            log.warning("out of touch with %s, and keeping the last view: %s", self._backend, error)
+        if str(error) != self._trouble:
+            if any(view.loaded for view in self._views.values()):
+                log.warning("out of touch with %s, and keeping the last view: %s", self._backend, error)
+            elif not final:
+                log.warning("waiting for %s: %s", self._backend, error)
         self._trouble = str(error)
 
     async def _use(self, session: Session) -> None:
