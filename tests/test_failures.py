@@ -83,10 +83,20 @@ async def test_a_slow_transfer_is_not_taken_for_silence(lab, way):
     for direction in (pair.relay.inbound, pair.relay.outbound):
         direction.slow(LARGE)
     moving = await started(pair.move(way, ALL, ALL))
-    assert await still_pending(moving, seconds=1.5)
+    assert await still_pending(moving, seconds=2.5)
     pair.relay.restore()
     await moving
     await pair.assert_moved(way, ALL, ALL)
+
+
+@tcp_only
+@both_ways
+async def test_one_silent_lane_ends_a_link_that_is_otherwise_heard(lab, way):
+    pair = await lab.pair(relayed=True, block_nbytes=LARGE, options={"timeout": 1000, "liveness": 1})
+    for direction in (pair.relay.inbound, pair.relay.outbound):
+        direction.pause(only=1)
+    with pytest.raises(kvflow.PeerLostError):
+        await pair.move(way, ALL, ALL)
 
 
 @every_path

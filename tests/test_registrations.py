@@ -92,7 +92,7 @@ async def test_a_refused_pull_does_not_pass_on_what_a_pinned_buffer_held_before(
     await pair.pull([0], [0])
     await pair.far.run(lambda side: side.engine.unregister(side.cache))
     # The refusal is held up on the first connection, while the lanes say that no bytes follow.
-    pair.relay.inbound.pause(first_only=True)
+    pair.relay.inbound.pause(only=0)
     pulling = await started(pair.pull([8], [8]))
     assert await still_pending(pulling)
     pair.relay.inbound.resume()

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
+import time
 
 from .waiting import PATIENCE
 
@@ -15,19 +17,20 @@ class Direction:
     def __init__(self):
         self.nbytes = 0
         self._allowance = math.inf
-        self._first_only = self._used = False
+        self._only = None
+        self._numbers = itertools.count()
         self._rate = None
         self._discarding = False
         self._recording = None
         self._resumed = asyncio.Event()
         self._holding = asyncio.Event()
 
-    def pause(self, *, after=0, first_only=False):
+    def pause(self, *, after=0, only=None):
         """Pass `after` more bytes, then hold the rest, and any close, until `resume`.
 
-        `first_only` spares every connection but the first, which is a link's control connection.
+        `only` spares every connection but that one. A link's control connection is 0, and its lanes follow.
         """
-        self._allowance, self._first_only = after, first_only
+        self._allowance, self._only = after, only
         self._resumed.clear()
 
     async def holding(self):
@@ -35,7 +38,7 @@ class Direction:
         await asyncio.wait_for(self._holding.wait(), PATIENCE)
 
     def slow(self, nbytes_per_second):
-        """Limit the rate of each connection."""
+        """Limit the rate of each connection. They pass a chunk at a time, and neighbours take turns."""
         self._rate = nbytes_per_second
 
     def black_hole(self):
@@ -45,7 +48,7 @@ class Direction:
     def resume(self):
         """Undo `pause`, `slow` and `black_hole`."""
         self._allowance, self._rate, self._discarding = math.inf, None, False
-        self._first_only = False
+        self._only = None
         self._holding.clear()
         self._resumed.set()
 
@@ -55,24 +58,24 @@ class Direction:
         return self._recording
 
     async def pump(self, reader, writer):
-        copy, later, self._used = None, self._used, True
+        copy, number = None, next(self._numbers)
         if self._recording is not None:
             self._recording.append(copy := bytearray())
         with contextlib.suppress(OSError):
             while data := await reader.read(CHUNK_NBYTES):
                 if copy is not None:
                     copy += data
-                if later and self._first_only:
+                if self._only not in (None, number):
                     writer.write(data)
                     continue
                 while data and not self._discarding:
-                    data = await self._pass_some(data, writer)
+                    data = await self._pass_some(data, writer, number)
         await self._wait_for_allowance()
         if not self._discarding and not writer.is_closing():
             with contextlib.suppress(OSError):
                 writer.write_eof()
 
-    async def _pass_some(self, data, writer):
+    async def _pass_some(self, data, writer, number):
         await self._wait_for_allowance()
         if writer.is_closing():
             raise ConnectionResetError
@@ -82,7 +85,8 @@ class Direction:
         writer.write(data[:nbytes])
         await writer.drain()
         if self._rate:
-            await asyncio.sleep(nbytes / self._rate)
+            period = CHUNK_NBYTES / self._rate
+            await asyncio.sleep(period - (time.monotonic() + number * period / 2) % period)
         return data[nbytes:]
 
     async def _wait_for_allowance(self):

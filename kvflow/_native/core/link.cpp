@@ -296,10 +296,9 @@ void Link::beat() {
   ++silent_beats_;
   pump();
   if (!closed_.ok()) return;
-  const bool stalled =
-      std::count_if(movers_.begin(), movers_.end(), [](auto& mover) { return mover->stalled(); });
-  stalled_beats_ = stalled ? stalled_beats_ + 1 : 0;
-  if ((std::max(silent_beats_, stalled_beats_) - 1) * terms_.heartbeat >= terms_.liveness) {
+  int silence = silent_beats_;
+  for (const auto& mover : movers_) silence = std::max(silence, mover->beat());
+  if ((silence - 1) * terms_.heartbeat >= terms_.liveness) {
     char text[80];
     snprintf(text, sizeof text, "the link was silent for %g s, the liveness limit", terms_.liveness);
     return close({Code::kPeerLost, text});

@@ -141,7 +141,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   size_t calls_ = 0, charged_ = 0;
 
   Timer heartbeat_;
-  int silent_beats_ = 0, stalled_beats_ = 0;
+  int silent_beats_ = 0;
 
   int spinners_ = 0;  // While a thread polls the stream, nobody needs waking.
   Seconds lingering_since_ = 0;

@@ -109,8 +109,8 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
 
   // The peer has unregistered this memory.
   virtual void forget(uint64_t /*memory*/) {}
-  // Called at each heartbeat: whether slices are out and no byte has come since the last call.
-  virtual bool stalled() { return false; }
+  // Called at each heartbeat: the most beats for which any one connection has owed bytes and brought none.
+  virtual int beat() { return 0; }
   // The link is about to end, so keep nothing of the peer's for later.
   virtual void drain() {}
   // The link has ended, and every move has been stopped.

@@ -71,9 +71,9 @@ void RdmaMover::forget(uint64_t memory) {
   if (found != keys_.end() && found->second.keys) keys_.erase(found);
 }
 
-bool RdmaMover::stalled() {
+int RdmaMover::beat() {
   rails_->retry(false);
-  return false;  // A NIC times out by itself.
+  return 0;  // A NIC times out by itself.
 }
 
 void RdmaMover::close() {

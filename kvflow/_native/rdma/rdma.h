@@ -18,7 +18,7 @@ class RdmaMover : public Mover {
   bool attach(Move& move) override;
   bool called(uint64_t id, Call kind, Reader& body) override;
   void forget(uint64_t memory) override;
-  bool stalled() override;
+  int beat() override;
   void close() override;
 
  private:

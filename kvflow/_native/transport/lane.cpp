@@ -68,7 +68,7 @@ void Lane::close() {
 }
 
 void Lane::expect(const Slice& slice) {
-  if (incoming_.empty()) progressed_ = true;
+  if (incoming_.empty()) silent_beats_ = 0;
   incoming_.push_back({slice, {slice.offset, slice.nbytes}});
   arm();
 }
@@ -94,7 +94,7 @@ void Lane::fence(const Move& move) {
   }
 }
 
-bool Lane::stalled() { return !std::exchange(progressed_, false) && !incoming_.empty(); }
+int Lane::beat() { return incoming_.empty() ? 0 : ++silent_beats_; }
 
 void Lane::arm() {
   // An idle lane is not watched: only the link's channel can say whether an end was orderly.
@@ -137,7 +137,7 @@ void Lane::receive_some() {
     });
   }
   writing_memory_ = false;
-  progressed_ |= progress.left < left_before;
+  if (progress.left < left_before) silent_beats_ = 0;
   const bool whole = progress.left == 0;
   const bool fenced = std::exchange(fenced_meanwhile_, false), withheld = progress.withheld && !fenced;
   const Slice slice = fenced || whole ? std::exchange(incoming.slice, {}) : Slice{};

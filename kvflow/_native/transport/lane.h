@@ -26,7 +26,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
   void fence(const Move& move);
 
   size_t expected() const { return incoming_.size(); }
-  bool stalled();
+  int beat();
 
  private:
   // A slice starts with one byte, which says whether its bytes follow or its source has let go.
@@ -60,7 +60,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
   uint32_t armed_ = 0;
   bool working_ = false, closed_ = false;
   bool writing_memory_ = false, fenced_meanwhile_ = false;
-  bool progressed_ = false;
+  int silent_beats_ = 0;
 };
 
 }  // namespace kvflow

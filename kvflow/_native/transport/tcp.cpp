@@ -46,9 +46,11 @@ void TcpMover::fence(Move& move) {
   for (const auto& lane : lanes_) lane->fence(move);
 }
 
-bool TcpMover::stalled() {
+int TcpMover::beat() {
   pipes_->trim();
-  return std::count_if(lanes_.begin(), lanes_.end(), [](auto& lane) { return lane->stalled(); }) > 0;
+  int longest = 0;
+  for (const auto& lane : lanes_) longest = std::max(longest, lane->beat());
+  return longest;
 }
 
 void TcpMover::close() {
