@@ -95,6 +95,8 @@ async def test_transfers_agree_with_numpy_indexing(pair, way, first_seed, same_o
             await pair.engine.push_blocks(register(pair.near, name, src), await pair.peer.cache(name), *ids)
 
         def digest(side, name=name):
+            # Word of a push comes by way of another process. ThreadSanitizer sees only the engine's lock.
+            side.engine.stats()
             return side.pools.pop(name).digest()
 
         found = await pair.far.run(digest) if way == "push" else digest(pair.near)

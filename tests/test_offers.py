@@ -352,7 +352,7 @@ async def test_an_engine_can_use_its_own_tickets(lab):
 async def test_a_hundred_thousand_offers_live_and_end(lab):
     near = await lab.near()
     selection = near.add_cache().select([1, 2])
-    offers = [near.engine.offer(selection) for _ in range(100_000)]
+    offers = [near.engine.offer(selection, ttl=1000) for _ in range(100_000)]
     assert near.engine.stats()["offers"] == len({offer.ticket for offer in offers}) == 100_000
     await near.engine.unregister(near.cache)
     assert {offer.outcome for offer in offers} == {"revoked"}

@@ -10,17 +10,21 @@ SUITES = [
 ]
 # These move 128 MiB or make thousands of calls. The C++ tests cancel and revoke at full speed too.
 SLOW = ["full_speed", "midway", "cancelled_copy", "thousand", "paged_workload", "interleavings", "test_fleet"]
-_IN_A_NAMESPACE = "test_listening_beyond_loopback_needs_a_secret_or_consent"
+_NOT_FOR_THREAD = [
+    # ThreadSanitizer runs a thread of its own, and only a process with one may enter a user namespace.
+    "test_strangers.py::test_listening_beyond_loopback_needs_a_secret_or_consent",
+    # Its shadow memory is several times what the test touches.
+    "store/test_fleet.py::test_a_value_above_four_gibibytes",
+]
 
 
 def arguments_for(name, *, brief):
     # ThreadSanitizer cannot follow a fork of a process that has threads.
     files = [f"tests/{suite}.py" for suite in SUITES if (name, suite) != ("thread", "test_fork")]
     if name == "thread":
-        # It also runs a thread of its own, and only a process with one thread may enter a user namespace.
-        files.append(f"--deselect=tests/test_strangers.py::{_IN_A_NAMESPACE}")
+        files += [f"--deselect=tests/{test}" for test in _NOT_FOR_THREAD]
     if not brief:
         return ["-m", "not torch", "--timeout=900", *files]
     # One loop is enough, since no native code depends on it.
-    cases = " and not ".join(["uvloop", *SLOW])
+    cases = " and ".join(f"not {name}" for name in ["asyncio-", *SLOW])
     return ["-m", "not heavy and not torch", "-k", cases, f"--sample={name}", *files]
