@@ -3,7 +3,7 @@
 from .findings import Finding
 from .paths import PREFILLS, survives
 
-# Until then, allocators' arenas and staging buffers are still being touched for the first time.
+# Until then, allocators' arenas and threads' buffers are still being touched for the first time.
 WARM_AFTER_TRANSFERS = 100_000
 _MOST_NBYTES_COLD, _MOST_NBYTES_WARM = 32 << 20, 2 << 20
 _MOST_OBJECTS_WARM = 5_000

@@ -37,7 +37,8 @@ _LIBC.mallinfo2.restype = _MallocInfo
 
 
 class Footprint(NamedTuple):
-    resident_nbytes: int  # Anonymous pages, which count the allocators' fragments too.
+    # Anonymous pages, which count the allocators' fragments too. Staging buffers have their own bound.
+    resident_nbytes: int
     allocated_nbytes: int  # Had from malloc, and not given back.
     python_objects: int  # The small ones do not come from malloc.
     descriptors: int
@@ -94,7 +95,7 @@ async def footprint(member):
     _LIBC.malloc_trim(0)
     heap = _LIBC.mallinfo2()
     return Footprint(
-        status_nbytes(None, "RssAnon"),
+        status_nbytes(None, "RssAnon") - holdings()["ACL pinned_nbytes"],
         heap.uordblks + heap.hblkhd,
         sys.getallocatedblocks(),
         len(leaks.descriptors()),

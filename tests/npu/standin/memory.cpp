@@ -11,8 +11,9 @@ namespace {
 auto& allocations = *new std::map<const char*, std::shared_ptr<Allocation>>;
 
 char* map(size_t nbytes, int protection, int file) {
-  void* address =
-      mmap(nullptr, nbytes, protection, file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, file, 0);
+  // Pinned memory is resident from the start.
+  const int own = MAP_PRIVATE | MAP_ANONYMOUS | (protection == PROT_NONE ? 0 : MAP_POPULATE);
+  void* address = mmap(nullptr, nbytes, protection, file < 0 ? own : MAP_SHARED, file, 0);
   if (address == MAP_FAILED) throw Failure{kNoMemory, "out of memory"};
   return static_cast<char*>(address);
 }
