@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 COPIED = ["kvflow", "tests/chaos", "tests/support"]
+# Some mutants show only when a fault lands in mid-transfer, which one run may not bring about.
+SEEDS = range(20)
 
 
 class Mutant(NamedTuple):
@@ -98,9 +100,10 @@ def build(copy):
     run("g++", "-shared", *module["extra-link-args"], *objects, *libraries, "-o", output)
 
 
-def verdict(copy, path, transfers):
+def verdict(copy, path, transfers, seed=0):
     """The last line of a run. From there, `-m` finds the copy's kvflow before the installed one."""
     command = [sys.executable, "-m", "tests.chaos", "--path", path, "--transfers", str(transfers)]
+    command += ["--seed", str(seed)]
     command += ["--rounds", str(transfers // 5_000)]  # A leak shows only at the end of one.
     return subprocess.run(command, cwd=copy, stdout=subprocess.PIPE, text=True).stdout.splitlines()[-1]
 
@@ -118,7 +121,10 @@ def check(copy, texts):
         original = file.read_text()
         file.write_text(text)
         build(copy)
-        found = verdict(copy, mutant.path, 50_000)
+        for seed in SEEDS:
+            if not (found := verdict(copy, mutant.path, 50_000, seed)).startswith("passed"):
+                break
+            print(f"{name} got through seed {seed}", flush=True)
         file.write_text(original)
         caught = found.startswith(f"FAILED: {mutant.finding}:")
         print(
