@@ -95,7 +95,7 @@ async def footprint(member):
     _LIBC.malloc_trim(0)
     heap = _LIBC.mallinfo2()
     return Footprint(
-        status_nbytes(None, "RssAnon") - holdings()["ACL pinned_nbytes"],
+        status_nbytes(None, "RssAnon") - standin.holdings().get("pinned_nbytes", 0),
         heap.uordblks + heap.hblkhd,
         sys.getallocatedblocks(),
         len(leaks.descriptors()),
