@@ -33,8 +33,10 @@ class Address(NamedTuple):
 
     @property
     def loopback(self) -> bool:
-        ip = _ip(self.host)
-        return ip is not None and ip.is_loopback
+        """Whether it means a different place on each host. No other name than `localhost` is looked into."""
+        if ip := _ip(self.host):
+            return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+        return self.host.removesuffix(".").rpartition(".")[2] == "localhost"
 
 
 def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -122,8 +124,16 @@ def reachable_address(listener: socket.socket) -> Address:
 
 def host_towards(address: Address) -> str:
     """This host's address on its route to `address`. A name blocks to be resolved. Raises OSError."""
-    family, kind, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
+    # IPv4 first, as for a listener.
+    *others, last = sorted(_look_up(address), key=lambda found: found[0] != socket.AF_INET)
+    for family, *_, where in others:
+        with contextlib.suppress(OSError):
+            return _source_of_route(family, where)
+    return _source_of_route(last[0], last[-1])
+
+
+def _source_of_route(family: int, where: Any) -> str:
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(where)  # It picks a route, and sends nothing.
         return str(probe.getsockname()[0])
 

@@ -2,16 +2,33 @@
 
 import os
 
+from .._switches import is_on
 from ..errors import InvalidArgumentError
 
 
+def read_secret(given: object, what: str) -> str:
+    """A secret or a key, without the whitespace that a file or a shell leaves around it.
+
+    Bytes that are not UTF-8 come back as surrogates, which `surrogateescape` encodes again.
+    """
+    if not isinstance(given, str | bytes):
+        raise InvalidArgumentError(f"{what} must be text or bytes, not {type(given).__name__}")
+    text = given if isinstance(given, str) else given.decode(errors="surrogateescape")
+    if not (text := text.strip()):
+        raise InvalidArgumentError(f"{what} is blank; give it a long random value, or leave it unset")
+    return text
+
+
 def secret_of(secret: str | bytes | None) -> bytes:
-    if not isinstance(secret, str | bytes | None):
-        raise InvalidArgumentError(f"secret must be text or bytes, not {type(secret).__name__}")
-    return os.fsencode(os.environ.get("KVFLOW_SECRET", "") if secret is None else secret)
+    """The secret that is given, or else KVFLOW_SECRET. It is empty if there is none."""
+    what = "KVFLOW_SECRET" if secret is None else "secret"
+    if (given := os.environ.get(what) if secret is None else secret) in (None, "", b""):
+        return b""
+    try:
+        return read_secret(given, what).encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise InvalidArgumentError(f"{what} is not valid text; give it as bytes") from None
 
 
 def is_insecure(chosen: object) -> bool:
-    if chosen not in (True, False, None):
-        raise InvalidArgumentError(f"insecure must be True or False, not {chosen!r}")
-    return bool(chosen) or os.environ.get("KVFLOW_INSECURE", "").lower() in ("1", "true", "yes")
+    return is_on(chosen, "insecure") or is_on(os.environ.get("KVFLOW_INSECURE"), "KVFLOW_INSECURE")

@@ -2,6 +2,7 @@
 
 from .backends import membership_of
 from .membership import Membership, View
+from .routes import host_facing
 from .server import Registry
 
-__all__ = ["Membership", "Registry", "View", "membership_of"]
+__all__ = ["Membership", "Registry", "View", "host_facing", "membership_of"]

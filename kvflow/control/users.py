@@ -1,0 +1,109 @@
+"""Which OS user is at the other end of a TCP connection within this host. TCP has no SO_PEERCRED."""
+
+import errno
+import functools
+import ipaddress
+import os
+import socket
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
+_ANY_STATE, _NO_COOKIE = 0xFFFF_FFFF, b"\xff" * 8
+# An nlmsghdr, then an inet_diag_req_v2 or an inet_diag_msg. Ports are big-endian.
+_REQUEST = struct.Struct("=IHH8x BB2xI 2s2s16s16sI8s")
+_REPLY = struct.Struct("=16x 4x 2x2s44x 12xII")
+_ALL_UIDS = 0xFFFF_FFFF
+
+
+class _End(NamedTuple):
+    ip: bytes
+    port: bytes
+    interface: int
+
+    @classmethod
+    def of(cls, name: tuple[Any, ...]) -> "_End":
+        ip = ipaddress.ip_address(name[0])
+        # The kernel files a connection between v4-mapped addresses under IPv4.
+        ip = getattr(ip, "ipv4_mapped", None) or ip
+        return cls(ip.packed, name[1].to_bytes(2, "big"), name[3] if len(name) > 2 else 0)
+
+
+def is_same_user(local: tuple[Any, ...], remote: tuple[Any, ...]) -> bool:
+    """Whether this process's user holds the other end of a connection. In any doubt, it does not.
+
+    The arguments are the socket's `getsockname()` and `getpeername()`.
+    """
+    try:
+        return (uid := remote_user(local, remote)) is not None and is_own_user(uid)
+    except OSError:
+        return False
+
+
+def remote_user(local: tuple[Any, ...], remote: tuple[Any, ...]) -> int | None:
+    """The uid that holds the other end. Raises OSError if the kernel cannot be asked.
+
+    It is None if that end is on another host, has been closed or has not been accepted yet.
+    """
+    near, far = _End.of(local), _End.of(remote)
+    try:
+        found = _ask_netlink(far, near)
+        # A kernel without tcp_diag also answers "no such socket", but of this end too.
+        if not found and not _ask_netlink(near, far):
+            raise OSError(errno.ENOSYS, "no tcp_diag")
+    except OSError:
+        found = _search_procfs(far, near)
+    uid, inode = found or (0, 0)
+    # A socket that no process holds has no inode, and may be reported as root's.
+    return uid if inode else None
+
+
+def is_own_user(uid: int) -> bool:
+    if uid != os.geteuid():
+        return False
+    if uid != _overflow_uid():
+        return True
+    mapped = Path("/proc/self/uid_map")  # A kernel without user namespaces has none.
+    return not mapped.exists() or sum(map(int, mapped.read_text().split()[2::3])) == _ALL_UIDS
+
+
+@functools.cache
+def _overflow_uid() -> int:
+    """The one uid under which a user namespace reports every user that it does not map."""
+    try:
+        return int(Path("/proc/sys/kernel/overflowuid").read_text())
+    except FileNotFoundError:
+        return 65534
+
+
+def _ask_netlink(own: _End, other: _End) -> tuple[int, int] | None:
+    """The uid and inode of the socket at `own` that is connected to `other`."""
+    family = socket.AF_INET if len(own.ip) == 4 else socket.AF_INET6
+    header = _REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, family, socket.IPPROTO_TCP, _ANY_STATE
+    request = _REQUEST.pack(*header, own.port, other.port, own.ip, other.ip, own.interface, _NO_COOKIE)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.sendto(request, (0, 0))
+        reply, (sender, _) = kernel.recvfrom(1024, socket.MSG_DONTWAIT)  # It answers within the send.
+    if sender != 0 or struct.unpack_from("=4xH", reply)[0] != _SOCK_DIAG_BY_FAMILY:
+        return None
+    port, uid, inode = _REPLY.unpack_from(reply)
+    # With no such connection, the kernel describes a listener on that port, whose other port is 0.
+    return (uid, inode) if port == other.port else None
+
+
+def _search_procfs(own: _End, other: _End) -> tuple[int, int] | None:
+    """The same, for sandboxes that have no sock_diag. It reads every socket of the host."""
+    tables = {"tcp": b"", "tcp6": bytes(10) + b"\xff\xff"} if len(own.ip) == 4 else {"tcp6": b""}
+    for name, prefix in tables.items():
+        if not (table := Path("/proc/net", name)).exists():
+            continue
+        wanted = [_as_in_procfs(prefix + end.ip, end.port) for end in (own, other)]
+        for row in map(str.split, table.read_text().splitlines()):
+            if row[1:3] == wanted:
+                return int(row[7]), int(row[9])
+    return None
+
+
+def _as_in_procfs(ip: bytes, port: bytes) -> str:
+    return "".join(f"{word:08X}" for word in memoryview(ip).cast("I")) + f":{port.hex().upper()}"
