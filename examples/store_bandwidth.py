@@ -72,7 +72,7 @@ async def member(rank: int, registry: str, meeting: str, args: argparse.Namespac
     capacity = min(args.processes * args.blocks, 2 * args.blocks + 16) * BLOCK_NBYTES
     async with (
         kvflow.Engine(listen="127.0.0.1:0", registry=registry, liveness=60) as engine,
-        kvflow.Store(engine, capacity=capacity) as store,
+        kvflow.Store(engine, namespace="bandwidth", capacity=capacity) as store,
         kvflow.Group(meeting, rank=rank, size=args.processes, timeout=120) as group,
     ):
         lines = [await exchange(engine, store, group, rank, form, args) for form in FORMS]

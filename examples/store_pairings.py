@@ -18,6 +18,7 @@ SHAPE = LAYERS, BLOCKS, _ = 61, 2, 144 << 10
 async def round_trips(engine: kvflow.Engine, store: kvflow.Store, device: str) -> None:
     memories = {"host": PagedMemory(SHAPE, "uint8", "cpu"), "device": PagedMemory(SHAPE, "uint8", device)}
     caches = {place: engine.register_cache(place, memory.layers) for place, memory in memories.items()}
+    store.declare_same(*caches.values())  # A host cache and a device cache would pair without this.
     rng, blocks = np.random.default_rng(), range(BLOCKS)
     for source, target in itertools.product(memories, repeat=2):
         keys, sent = [f"{source}/{target}/{block}" for block in blocks], rng.integers(0, 256, SHAPE, "uint8")
@@ -39,7 +40,7 @@ async def main(device: str) -> None:
             await node.stdout.readline()  # It prints once it has joined.
             async with (
                 kvflow.Engine(registry=registry.url, liveness=60) as engine,
-                kvflow.Store(engine) as store,
+                kvflow.Store(engine, namespace="pairings") as store,
             ):
                 await round_trips(engine, store, device)
         finally:

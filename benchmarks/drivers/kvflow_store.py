@@ -48,4 +48,4 @@ class Driver(BaseDriver):
         self.engine = await kvflow.Engine(
             listen="127.0.0.1:0", registry=registry, transports=transports(self.options)
         ).start()
-        self.store = await kvflow.Store(self.engine, capacity=capacity).start()
+        self.store = await kvflow.Store(self.engine, namespace="benchmark", capacity=capacity).start()

@@ -14,7 +14,7 @@ from .._threads import in_thread
 from .._time import deadline, seconds, timeout_or
 from ..engine.engine import Engine, Integers, Stream
 from ..engine.settings import check_name
-from ..errors import ClosedError, InvalidArgumentError
+from ..errors import ClosedError, InvalidArgumentError, NotFoundError
 from ..memory.handles import Cache
 from ..memory.layout import Layout
 from ..memory.shared import empty
@@ -26,6 +26,7 @@ from .contact import Put
 from .keys import Key, digests, encoded
 from .node import Node
 from .placement import Member, members_among
+from .scopes import admit, check_named
 from .values import Blocks, Buffers, Values
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class Store:
 
     Members meet through the engine's registry. With a `capacity`, this one also holds values, for every
     namespace. Results are per key: a node that is dead, or too slow for `timeout=`, gives misses.
+    Block calls need the model named, by `namespace` or by the cache's tag.
     """
 
     def __init__(self, engine: Engine, *, namespace: str = "default", capacity: int | str = 0) -> None:
@@ -111,6 +113,16 @@ class Store:
                     await client.parts.membership.withdraw(_PREFIX + node.name)
             finally:
                 await node.close()
+
+    def declare_same(self, *caches: Cache) -> None:
+        """Say that caches of one layout hold the same thing, so that each may load what another put."""
+        layouts = {self._own(_cache(cache)).layout for cache in caches}
+        if len(layouts) != 1:
+            raise InvalidArgumentError(
+                f"declare_same takes caches of one layout, not of {sorted(map(str, layouts))}"
+            )
+        check_named(self._namespace, layouts.pop())
+        admit(self._engine, self._namespace, caches)
 
     def put_blocks(
         self,
@@ -269,12 +281,25 @@ class Store:
     def _digests(
         self, keys: Sequence[Key], layout: Layout | None, values: Values | None = None
     ) -> list[bytes]:
-        found = digests(self._namespace, layout, encoded(keys))
+        found = self._scoped(layout, encoded(keys))
         if values and len(values.sizes) != len(found):
             raise InvalidArgumentError(
                 f"the lists differ in length: {len(found)} keys and {len(values.sizes)} values"
             )
         return found
+
+    def _scoped(self, layout: Layout | None, keys: list[bytes]) -> list[bytes]:
+        if layout:
+            check_named(self._namespace, layout)
+        return digests(self._namespace, layout, keys)
+
+    def _own(self, cache: Cache) -> Cache:
+        parts = self._engine._running()
+        if cache._remote or cache._home.core is not parts.core:
+            raise InvalidArgumentError(f"{cache} is not the store's engine's own")
+        if not parts.registrations.holds(cache):
+            raise NotFoundError(f"{cache} was unregistered")
+        return cache
 
     def _in_layouts(self, keys: Sequence[Key], layouts: Sequence[Layout] | None) -> tuple[list[bytes], int]:
         """Each key's digests, next to each other, and how many it has."""
@@ -294,7 +319,7 @@ class Store:
             )
         every = [b""] * (len(checked) * len(scopes))
         for at, scope in enumerate(scopes):
-            every[at :: len(scopes)] = digests(self._namespace, scope, checked)
+            every[at :: len(scopes)] = self._scoped(scope, checked)
         return every, len(scopes)
 
     async def _sizes(
@@ -339,6 +364,8 @@ class Store:
     ) -> T:
         client = self._running()
         left = client.parts.operations.timeout(timeout)
+        if isinstance(values, Blocks):
+            admit(self._engine, self._namespace, [self._own(values.cache)])
         async with values.granted(client.parts) as grant:
             if values.gates:
                 left = await client.parts.operations.pass_gates(values.gates, left)

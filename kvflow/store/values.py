@@ -7,7 +7,7 @@ from typing import Any
 from .._native import Access, Grant, Pattern, Plan, block_ids, host_buffer
 from ..engine.ordering import Gates, gates_on
 from ..engine.parts import Parts
-from ..errors import InvalidArgumentError, NotFoundError
+from ..errors import InvalidArgumentError
 from ..memory.handles import Cache
 from ..memory.places import ORDINARY, common_place
 from ..memory.planner import Piece, logical_pattern, walk
@@ -63,18 +63,14 @@ class Blocks(Values):
     def __init__(self, cache: Cache, blocks: object, writing: bool, stream: object) -> None:
         if writing and not cache._writable:
             raise InvalidArgumentError(f"{cache} is read-only or broadcast memory")
-        self._cache = cache
+        self.cache = cache
         self._ids = block_ids(blocks, cache.num_blocks, writing, "blocks").tolist()
         self._pattern = logical_pattern(cache._geometry)
         self.sizes = [cache.block_nbytes] * len(self._ids)
         self.gates = gates_on([] if cache._npu is None else [cache._npu], stream)
 
     def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
-        if self._cache._remote or self._cache._home.core is not parts.core:
-            raise InvalidArgumentError(f"{self._cache} is not the store's engine's own")
-        if not parts.registrations.holds(self._cache):
-            raise NotFoundError(f"{self._cache} was unregistered")
-        return contextlib.nullcontext(self._cache._grant)
+        return contextlib.nullcontext(self.cache._grant)
 
     def plan(self, rows: Sequence[int]) -> Plan:
         return Plan().add_each(self._pattern, [self._ids[row] for row in rows])

@@ -91,7 +91,7 @@ ARGUMENTS = [
 
 
 async def open_store(side):
-    side.store = await kvflow.Store(side.engine, capacity="1MiB").start()
+    side.store = await kvflow.Store(side.engine, namespace="model", capacity="1MiB").start()
 
 
 @pytest.mark.heavy

@@ -9,7 +9,7 @@ import kvflow.blocking
 
 
 async def decode(address: str, ticket: str) -> None:
-    async with kvflow.Engine("decode", timeout=5) as engine, kvflow.Store(engine) as store:
+    async with kvflow.Engine("decode", timeout=5) as engine, kvflow.Store(engine, namespace="model") as store:
         cache = engine.register_cache("kv", [kvflow.empty((8, 128), np.float16)])
         remote = await (await engine.link(address)).cache("kv")
         assert_type(await engine.pull_blocks(remote, cache, [0], [1]), kvflow.Transfer)

@@ -102,6 +102,7 @@ async def test_a_block_counts_only_if_every_shard_is_there(fleet):
     )
     layouts = [rank.cache.layout for rank in ranks]
     for rank, into in zip(ranks, empty, strict=True):
+        store.declare_same(rank.cache, into.cache)
         assert set(await store.put_blocks(KEYS, rank.compute().cache, rank.blocks)) == {"stored"}
         assert all(await store.get_blocks(KEYS, into.cache, into.blocks)) and into.holds()
     await store.remove([KEYS[3]], layouts=layouts[2:3])
@@ -116,8 +117,13 @@ async def test_equal_layouts_share_values_whatever_their_strides(fleet):
         noise(2, 2 * 30 * 40).reshape(2, 30, 40),
         np.zeros((40, 5, 30), np.uint8).transpose(1, 2, 0),
     )
-    await store.put_blocks(["key"], near.engine.register_cache("plain", [plain]), [1])
-    assert await store.get_blocks(["key"], near.engine.register_cache("turned", [turned]), [4]) == [True]
+    source, into = (
+        near.engine.register_cache("plain", [plain]),
+        near.engine.register_cache("turned", [turned]),
+    )
+    store.declare_same(source, into)
+    await store.put_blocks(["key"], source, [1])
+    assert await store.get_blocks(["key"], into, [4]) == [True]
     assert np.array_equal(turned[4], plain[1])
 
 
@@ -244,7 +250,10 @@ def test_block_keys_chain_and_are_the_same_in_every_process():
 
 
 def test_the_blocking_twin():
-    with kvflow.blocking.Engine() as engine, kvflow.blocking.Store(engine, capacity="1MiB") as store:
+    with (
+        kvflow.blocking.Engine() as engine,
+        kvflow.blocking.Store(engine, namespace="model", capacity="1MiB") as store,
+    ):
         rows = np.arange(32, dtype=np.uint8).reshape(4, 8)
         cache = engine.register_cache("kv", [rows])
         assert store.submit(store.put_blocks, ["a"], cache, [1]).result() == ["stored"]

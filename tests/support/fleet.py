@@ -6,7 +6,7 @@ from .waiting import eventually
 
 
 async def join(side, capacity):
-    side.store = await kvflow.Store(side.engine, capacity=capacity).start()
+    side.store = await kvflow.Store(side.engine, namespace="model", capacity=capacity).start()
 
 
 class Fleet:
@@ -25,7 +25,8 @@ class Fleet:
 
     async def client(self, capacity=0, **options):
         near = await self.lab.near("client", **{"registry": self.url} | options)
-        return await self._stack.enter_async_context(kvflow.Store(near.engine, capacity=capacity)), near
+        store = kvflow.Store(near.engine, namespace="model", capacity=capacity)
+        return await self._stack.enter_async_context(store), near
 
     async def until_empty(self, node):
         await node.run(lambda side: eventually(lambda: side.store.stats()["used_nbytes"] == 0))

@@ -56,7 +56,7 @@ async def main(stack):
     own_registry = await enter(kvflow.Registry())
     await enter(kvflow.Engine(registry=own_registry.url, transports=[transport]))
     engine = await enter(kvflow.Engine("leaver", listen="127.0.0.1:0", **OPTIONS))
-    store = await enter(kvflow.Store(engine))
+    store = await enter(kvflow.Store(engine, namespace="model"))
     groups = [
         await enter(kvflow.Group(at, rank=rank, size=2, **PATIENT))
         for rank, at in enumerate([hosted, joined])
@@ -100,7 +100,7 @@ def with_a_loop(new_loop):
 def blocking_main(stack):
     enter = stack.enter_context
     engine = enter(kvflow.blocking.Engine("leaver", listen="127.0.0.1:0", **OPTIONS))
-    store = enter(kvflow.blocking.Store(engine))
+    store = enter(kvflow.blocking.Store(engine, namespace="model"))
     groups = [
         enter(kvflow.blocking.Group(at, rank=rank, size=2, **PATIENT))
         for rank, at in enumerate([hosted, joined])

@@ -1,0 +1,69 @@
+"""Which of an engine's caches may use a scope: the keys of one namespace and one layout.
+
+A cache's name is not in its keys, since engines name their caches as they like. So caches of equal layout,
+such as one of K and one of V, would load each other's blocks.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..engine.engine import Engine
+from ..errors import InvalidArgumentError
+from ..memory.handles import Cache
+from ..memory.layout import Layout
+from .keys import scope_of
+
+
+@dataclass(slots=True)
+class _Users:
+    """The caches that hold what a scope's values hold. A name stays when its cache is unregistered."""
+
+    names: set[str] = field(default_factory=set)
+    on_device: set[bool] = field(default_factory=set)
+
+    def add(self, cache: Cache) -> None:
+        self.names.add(cache.name)
+        self.on_device.add(_on_device(cache))
+
+
+# All stores of an engine share one record, which outlasts them as the values do.
+_USERS = weakref.WeakKeyDictionary[Engine, dict[bytes, _Users]]()
+
+
+def check_named(namespace: str, layout: Layout) -> None:
+    if namespace == "default" and not layout.tag:
+        raise InvalidArgumentError(
+            "blocks need their model named, or two models of one shape would load each other's KV; "
+            "give the store a namespace=, or register the cache with a tag="
+        )
+
+
+def admit(engine: Engine, namespace: str, caches: Sequence[Cache]) -> None:
+    """Let caches that hold the same thing use their scope, unless it belongs to another."""
+    cache = caches[0]
+    scopes, scope = _USERS.setdefault(engine, {}), scope_of(namespace, cache.layout)
+    users = scopes.get(scope) or scopes.setdefault(scope, _Users())
+    known = any(each.name in users.names for each in caches)
+    if users.names and not known and not _is_counterpart(engine, cache, users):
+        raise InvalidArgumentError(
+            f"the store cannot tell {cache} from cache {min(users.names)!r}, which has the same layout and "
+            "has used this namespace; register them with different tags, or if they hold the same thing, "
+            "say so with store.declare_same(one, other)"
+        )
+    for each in caches:
+        users.add(each)
+
+
+def _is_counterpart(engine: Engine, cache: Cache, users: _Users) -> bool:
+    """A host cache pairs with a device cache, unless there are several of each to choose from."""
+    if _on_device(cache) in users.on_device:
+        return False
+    pair = {cache.name, *users.names}
+    others = (other for name, other in engine._running().registrations._handles.items() if name not in pair)
+    rivals = (other for other in others if isinstance(other, Cache) and other.layout == cache.layout)
+    return set(map(_on_device, rivals)) != {False, True}
+
+
+def _on_device(cache: Cache) -> bool:
+    return cache._npu is not None
