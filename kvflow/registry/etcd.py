@@ -11,13 +11,15 @@ from typing import NoReturn
 
 from ..control.address import Address
 from ..errors import AccessDeniedError, KVFlowError, NotFoundError, PeerLostError
-from .gateway import Gateway, error_from, tls_context
+from .gateway import Gateway, Message, error_from, tls_context
 from .replies import Entry, Event
 from .session import BEATS_PER_LEASE, Session
 from .urls import EtcdUrl
 from .view import KeptView
 
-_LEAST_PATIENCE, _MOST_PATIENCE = 1.0, 5.0
+_MIN_TIMEOUT, _MAX_TIMEOUT = 1.0, 5.0
+# A page of the largest entries stays below 4 MiB, which is all that the gateway of etcd 3.4.16 passes on.
+_PAGE_ENTRIES = 200
 
 
 @dataclass
@@ -34,7 +36,7 @@ class EtcdBackend:
         self._tls = tls_context(url) if url.tls else None
         self._lease = _Lease(lease)
         # Short enough to try another endpoint before the lease runs out.
-        self._patience = min(max(lease / 4, _LEAST_PATIENCE), _MOST_PATIENCE)
+        self._timeout = min(max(lease / 4, _MIN_TIMEOUT), _MAX_TIMEOUT)
         # A fleet's members spread over the endpoints.
         self._endpoints = random.sample(url.endpoints, len(url.endpoints))
 
@@ -58,7 +60,7 @@ class EtcdBackend:
         raise next((error for error in errors if type(error) is not PeerLostError), errors[-1])
 
     async def _open(self, endpoint: Address) -> "_EtcdSession":
-        gateway = Gateway(self._url, endpoint, self._tls, self._patience)
+        gateway = Gateway(self._url, endpoint, self._tls, self._timeout)
         session = _EtcdSession(gateway, self._url.prefix, self._lease)
         try:
             await gateway.log_in()
@@ -105,7 +107,8 @@ class _EtcdSession:
     async def renew(self) -> bool:
         """Whether the lease stood. With none, this checks the endpoint: a quiet watch tells nothing."""
         if (lease := self._lease.id) is None:
-            await self._gateway.call("maintenance/status", {})
+            # An empty transaction needs no permission. etcd 3.6.0 to 3.6.11 give their status only to root.
+            await self._gateway.call("kv/txn", {})
         elif (await self._gateway.call("lease/keepalive", {"ID": lease})).ttl <= 0:
             self._lease.id = None
             return False
@@ -166,10 +169,14 @@ class _EtcdSession:
         # No byte of UTF-8 is 0xff, so the last one can always be raised.
         span = {"key": _base64(start), "range_end": _base64(start[:-1] + bytes([start[-1] + 1]))}
         while True:
-            listing = await self._gateway.call("kv/range", span)
-            view.load(dict(map(self._decode, listing.kvs)))
-            self._advance(view, listing.header.revision)
-            request = {"create_request": span | {"start_revision": listing.header.revision + 1}}
+            try:
+                entries, revision = await self._list(span)
+            except NotFoundError:
+                continue  # The first page's revision was compacted before the last page came.
+            view.load(entries)
+            self._advance(view, revision)
+            # `fragment` bounds the size of each reply, as paging does for the listing.
+            request = {"create_request": span | {"start_revision": revision + 1, "fragment": True}}
             async with contextlib.aclosing(self._gateway.stream("watch", request)) as replies:
                 async for reply in replies:
                     if reply.compact_revision:
@@ -179,6 +186,17 @@ class _EtcdSession:
                     self._take(view, reply.events)
                 else:
                     return
+
+    async def _list(self, span: Message) -> tuple[dict[str, bytes], int]:
+        """All the entries as they were at one revision, and that revision."""
+        request = span | {"limit": _PAGE_ENTRIES}
+        page = await self._gateway.call("kv/range", request)
+        entries, revision = dict(map(self._decode, page.kvs)), page.header.revision
+        while page.more and page.kvs:
+            rest = {"key": _base64(page.kvs[-1].key + b"\0"), "revision": revision}
+            page = await self._gateway.call("kv/range", request | rest)
+            entries.update(map(self._decode, page.kvs))
+        return entries, revision
 
     def _take(self, view: KeptView, events: tuple[Event, ...]) -> None:
         changes: dict[str, bytes | None] = {}

@@ -40,6 +40,9 @@ _STALE_TOKEN = (
 )
 _LOG_IN = "auth/authenticate"
 _AUTHENTICATION_OFF = "authentication is not enabled"
+_GATEWAY_OFF = (
+    "if that is etcd's client port, set enable-grpc-gateway to true (with --config-file, etcd 3.4 has it off)"
+)
 
 
 # By text, as etcd's own client does: several share a status code, and a cancelled watch has only the text.
@@ -48,6 +51,7 @@ _ERRORS: dict[str, type[KVFlowError]] = {
     "permission denied": AccessDeniedError,
     "user name is empty": AccessDeniedError,
     "requested lease not found": NotFoundError,
+    "required revision has been compacted": NotFoundError,
     "database space exceeded": CapacityError,
 }
 
@@ -72,12 +76,12 @@ def tls_context(url: EtcdUrl) -> ssl.SSLContext:
 
 
 class Gateway:
-    """`patience` bounds each request, in seconds."""
+    """`timeout` bounds each request, in seconds."""
 
-    def __init__(self, url: EtcdUrl, endpoint: Address, tls: ssl.SSLContext | None, patience: float) -> None:
+    def __init__(self, url: EtcdUrl, endpoint: Address, tls: ssl.SSLContext | None, timeout: float) -> None:
         self._url = url
         self._endpoint = endpoint
-        self._patience = patience
+        self._timeout = timeout
         self._base = f"{'https' if tls else 'http'}://{endpoint}/v3/"
         self._token: str | None = None
         self._http = aiohttp.ClientSession(
@@ -118,7 +122,7 @@ class Gateway:
     async def stream(self, path: str, request: Message) -> AsyncGenerator[Reply, None]:
         """Give each reply as it comes. Only the first is bounded in time."""
         with self._translated():
-            async with asyncio.timeout(self._patience) as first, self._post(path, request) as response:
+            async with asyncio.timeout(self._timeout) as first, self._post(path, request) as response:
                 # Not by `readline`, which limits a line's length.
                 pending = b""
                 async for chunk in response.content.iter_any():
@@ -131,7 +135,7 @@ class Gateway:
 
     async def _call_once(self, path: str, request: Message) -> Reply:
         with self._translated():
-            async with asyncio.timeout(self._patience), self._post(path, request) as response:
+            async with asyncio.timeout(self._timeout), self._post(path, request) as response:
                 # A keep-alive is a stream, which may say after its reply that it has ended.
                 return self._parse((await response.read()).partition(b"\n")[0], response.status)
 
@@ -157,9 +161,9 @@ class Gateway:
             raise AccessDeniedError("with user authentication, etcd's gateway refuses a cert= that has a CN")
         if status >= 500 or (status == 200 and not body):
             raise PeerLostError(f"{self._endpoint} answered with HTTP status {status}")
+        advice = _GATEWAY_OFF if status == 404 else "check the port, and whether the URL needs etcds://"
         raise ProtocolError(
-            f"{self._endpoint} did not answer as etcd's JSON gateway does (HTTP status {status}); "
-            "check the port, and whether the URL needs etcds://"
+            f"{self._endpoint} did not answer as etcd's JSON gateway does (HTTP status {status}); {advice}"
         )
 
     @contextlib.contextmanager

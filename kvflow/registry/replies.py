@@ -27,6 +27,7 @@ class Reply(Struct):
     ttl: int = field(default=0, name="TTL")
     succeeded: bool = False
     kvs: tuple[Entry, ...] = ()
+    more: bool = False
     events: tuple[Event, ...] = ()
     compact_revision: int = 0
     canceled: bool = False

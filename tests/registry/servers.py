@@ -31,7 +31,7 @@ import asyncio, sys
 from kvflow.registry import Registry
 
 async def main():
-    async with Registry(sys.argv[1], secret=sys.argv[2]):
+    async with Registry(sys.argv[1], secret=sys.argv[2] or None):
         await asyncio.Event().wait()
 
 asyncio.run(main())
@@ -166,6 +166,17 @@ class EtcdServer(Server):
         await self.call("auth/role/grant", name=name, perm=span)
         await self.call("auth/enable")
         self._token = (await self.call("auth/authenticate", name="root", password="root"))["token"]
+
+    async def put_all(self, entries):
+        """Write a dict of keys and bytes, in transactions of a size that etcd takes."""
+        puts = [{"request_put": {"key": encoded(key), "value": encoded(entries[key])}} for key in entries]
+        for at in range(0, len(puts), 64):
+            await self.call("kv/txn", success=puts[at : at + 64])
+
+    async def compact(self):
+        """Drop all the history so far."""
+        reply = await self.call("kv/put", key=encoded("elsewhere"))
+        await self.call("kv/compaction", revision=reply["header"]["revision"], physical=True)
 
     async def leads(self):
         status = await self.call("maintenance/status")

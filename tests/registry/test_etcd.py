@@ -10,7 +10,8 @@ from registry.servers import EtcdServer, TcpServer, encoded, etcd_cluster, make_
 from support import eventually
 
 import kvflow
-from kvflow.registry.gateway import Gateway
+from kvflow.registry.entries import MOST_KEY_NBYTES, MOST_VALUE_NBYTES, pack_value
+from kvflow.registry.gateway import Gateway, error_from
 
 PASSWORD = "hunter2/@:?#%"
 
@@ -58,8 +59,7 @@ async def test_a_watch_whose_start_was_compacted_lists_again(server, join, monke
         monkeypatch.setattr(Gateway, "stream", stream)
         await owner.publish("nodes/missed", 2)
         await owner.withdraw("nodes/old")
-        reply = await server.call("kv/put", key=encoded("elsewhere"))
-        await server.call("kv/compaction", revision=reply["header"]["revision"], physical=True)
+        await server.compact()
         async for reply in stream(gateway, path, request):
             yield reply
 
@@ -69,6 +69,49 @@ async def test_a_watch_whose_start_was_compacted_lists_again(server, join, monke
     await owner.publish("nodes/new", 3)
     await seen.becomes({"missed": 2, "new": 3})
     assert "out of touch" not in caplog.text
+
+
+async def test_a_listing_of_the_largest_entries_comes_in_replies_that_any_gateway_passes_on(
+    server, join, monkeypatch
+):
+    value, call, sizes = bytes(MOST_VALUE_NBYTES - 3), Gateway.call, []
+    names = [str(number).ljust(MOST_KEY_NBYTES - len("nodes/"), "x") for number in range(450)]
+    await server.put_all({f"/kvflow/nodes/{name}": pack_value(value) for name in names})
+
+    async def measured(gateway, path, request):
+        reply = await call(gateway, path, request)
+        sizes.append(sum(len(entry.key) + len(entry.value) for entry in reply.kvs))
+        return reply
+
+    monkeypatch.setattr(Gateway, "call", measured)
+    assert (await watching(join(server.url, lease=20))).views == [dict.fromkeys(names, value)]
+    assert max(sizes) < 4_000_000
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+async def test_a_listing_shows_one_revision_whatever_happens_between_its_pages(
+    server, join, monkeypatch, caplog, compacted
+):
+    before, changes, call = {f"{n:03}": "old" for n in range(450)}, {"000": "new", "449": "new"}, Gateway.call
+
+    async def write(entries):
+        await server.put_all({f"/kvflow/nodes/{name}": pack_value(entries[name]) for name in entries})
+
+    async def change_after_the_first_page(gateway, path, request):
+        reply = await call(gateway, path, request)
+        if reply.more:
+            monkeypatch.setattr(Gateway, "call", call)
+            await write(changes)
+            if compacted:
+                await server.compact()
+        return reply
+
+    await write(before)
+    monkeypatch.setattr(Gateway, "call", change_after_the_first_page)
+    seen = await watching(join(server.url, lease=20))
+    await seen.becomes(before | changes)
+    assert seen.views == ([before | changes] if compacted else [before, before | changes])
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("noticed_by", ["keep-alive", "put"])
@@ -113,6 +156,21 @@ async def test_a_user_logs_in_again_when_its_token_has_ended(server, join, caplo
     assert "out of touch" not in caplog.text
 
 
+async def test_a_user_asks_for_nothing_that_some_releases_keep_for_root(server, join, monkeypatch):
+    call = Gateway.call
+
+    async def as_etcd_3_6_0(gateway, path, request):
+        if path.startswith(("maintenance/", "cluster/")):
+            raise error_from("etcdserver: permission denied")
+        return await call(gateway, path, request)
+
+    monkeypatch.setattr(Gateway, "call", as_etcd_3_6_0)
+    await server.require_user("worker", PASSWORD)
+    seen = await watching(join(as_user(server)))
+    await join(as_user(server)).publish("nodes/a", 1)
+    await seen.becomes({"a": 1})
+
+
 async def test_wrong_credentials_are_denied_and_never_shown(server, join, caplog):
     caplog.set_level("DEBUG")
     await server.require_user("worker", PASSWORD)
@@ -153,6 +211,19 @@ async def test_tls_checks_both_ends(join, tmp_path):
         with pytest.raises(kvflow.AccessDeniedError, match="cert="):
             await asyncio.wait_for(join(f"{as_user(server)}?{ca}").watch("", Seen()), 10)
         await member.close()
+
+
+class WithoutGateway(EtcdServer):
+    def _command(self):
+        return [*super()._command(), "--enable-grpc-gateway=false"]
+
+    _serving = TcpServer._serving
+
+
+async def test_a_gateway_that_is_off_is_named(join, tmp_path):
+    async with WithoutGateway(tmp_path) as server:
+        with pytest.raises(kvflow.ProtocolError, match="set enable-grpc-gateway to true"):
+            await join(server.url).publish("key", 1)
 
 
 async def test_the_wrong_kind_of_registry_is_an_error(server, join, tmp_path):
