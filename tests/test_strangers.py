@@ -118,16 +118,19 @@ async def test_listening_beyond_loopback_needs_a_secret_or_consent(lab):
 
 
 @any_transport
-async def test_a_listener_with_another_protocol_version_is_named_as_such(pair):
-    async with impostor(preamble(VERSION + 41)) as address:
-        with pytest.raises(kvflow.ProtocolError, match=rf"(?s)version.*{VERSION + 41}"):
+@pytest.mark.parametrize("version", [1, VERSION + 41])
+async def test_a_listener_with_another_protocol_version_is_named_as_such(pair, version):
+    async with impostor(preamble(version)) as address:
+        with pytest.raises(kvflow.ProtocolError, match=rf"version {version}, and this one version {VERSION}"):
             await pair.engine.link(address)
     await pair.assert_unharmed()
 
 
 @any_transport
-async def test_a_dialler_with_another_protocol_version_is_told_ours(pair):
-    assert (await until_dropped(pair.far.address, preamble(VERSION + 1))).startswith(preamble())
+@pytest.mark.parametrize("version", [1, VERSION + 1])
+async def test_a_dialler_with_another_protocol_version_is_told_ours(pair, version):
+    answer = await until_dropped(pair.far.address, preamble(version))
+    assert answer.startswith(preamble()) and b"install the same kvflow release" in answer
     await pair.assert_unharmed()
 
 

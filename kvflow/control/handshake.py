@@ -9,7 +9,7 @@ import msgpack
 
 from ..errors import AccessDeniedError, ProtocolError
 
-VERSION = 1
+VERSION = 2
 MOST_FRAME_NBYTES = 64 << 10
 PREAMBLE = struct.Struct("<6sH")
 FRAME_HEADER = struct.Struct("<I")
