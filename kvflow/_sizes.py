@@ -1,29 +1,40 @@
 """Sizes and counts, as people type them."""
 
+import contextlib
 import math
 import operator
 import re
 from collections.abc import Iterable
-from decimal import Decimal
+from fractions import Fraction
 from itertools import islice
 from numbers import Integral
-from typing import TypeVar
+from typing import SupportsIndex, TypeVar, cast
 
+from ._text import unquoted
 from .errors import InvalidArgumentError
 
 T = TypeVar("T")
 
-_SIZE = re.compile(r"\s*(\d[\d_]{0,30}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)(b?)|b?)\s*", re.I | re.A)
+_SIZE = re.compile(
+    r"((?:\d[\d_]{0,30}(?:\.\d{0,20})?|\.\d{1,20})(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?)(b?)|b?)", re.I | re.A
+)
 
 
 def nbytes_of(value: object, what: str) -> int:
     """Read a number of bytes, or text. "GB" is a power of 1000; "GiB" and a bare "G" are of 1024."""
-    if isinstance(value, str) and (found := _SIZE.fullmatch(value)):
+    if isinstance(value, str | float) and (found := _SIZE.fullmatch(unquoted(str(value)))):
         number, prefix, binary, spelled_out = found.groups()
         base = 1000 if spelled_out and not binary else 1024
-        return int(Decimal(number.replace("_", "")) * base ** (" kmgt".index((prefix or " ").lower())))
-    if hasattr(value, "__index__") and not isinstance(value, bool) and (count := operator.index(value)) >= 0:
-        return count
+        nbytes = Fraction(number.replace("_", "")) * base ** (" kmgt".index((prefix or " ").lower()))
+        # With a unit, the odd part of a byte is dropped. With none, it shows that the unit was left out.
+        if nbytes % 1 and (nbytes < 1 or not prefix):
+            raise InvalidArgumentError(
+                f"{what} is not a whole number of bytes: {value!r:.80}; give it a unit, as in '0.5GiB'"
+            )
+        return int(nbytes)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and (count := operator.index(cast(SupportsIndex, value))) >= 0:
+            return count
     raise InvalidArgumentError(
         f"{what} must be a number of bytes, or text such as '256MiB', not {value!r:.80}"
     )

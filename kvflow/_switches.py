@@ -1,5 +1,6 @@
 """Switches, as people write them."""
 
+from ._text import unquoted
 from .errors import InvalidArgumentError
 
 _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -7,10 +8,7 @@ _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "
 
 def is_on(value: object, what: str, *, default: bool = False) -> bool:
     """Read a bool, a number or a word, in any case and in quotes or not. None or blank gives `default`."""
-    word = "" if value is None else str(value).strip()
-    if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"":
-        word = word[1:-1].strip()
-    if not word:
+    if value is None or not (word := unquoted(str(value))):
         return default
     if (state := _WORDS.get(word.lower())) is None:
         raise InvalidArgumentError(

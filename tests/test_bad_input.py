@@ -238,7 +238,7 @@ async def test_layers_share_a_destination_tensor_only_if_their_sources_do(pair, 
     assert pair.near.shared[:3, 0].tolist() == [NEAR, FAR, NEAR]
 
 
-@pytest.mark.parametrize("options", [{"insecure": "0"}, {"transports": 5}, {"timeout": -(10**400)}])
+@pytest.mark.parametrize("options", [{"insecure": "maybe"}, {"transports": 5}, {"timeout": -(10**400)}])
 def test_options_of_the_wrong_kind_are_refused(options):
     with pytest.raises(kvflow.InvalidArgumentError, match=next(iter(options))):
         kvflow.Engine(**options)

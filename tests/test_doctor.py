@@ -152,7 +152,7 @@ def test_a_wrong_secret_is_one_line_and_status_1():
 @pytest.mark.parametrize(
     ("what", "cause"),
     [
-        ("nobody", "Connection refused; does an engine listen there"),
+        ("nobody", "Connection refused"),
         ("registry", "a registry listens there"),
         ("web", "not kvflow"),
         ("rude", "may be no kvflow engine"),

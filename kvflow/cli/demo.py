@@ -32,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=16,
         help=f"blocks in a transfer, {_BLOCK_NBYTES / 1e6:.0f} MB each (default: %(default)s)",
     )
-    parser.add_argument("--transport", choices=["local", "tcp"], help="use only this one (default: the best)")
+    parser.add_argument(
+        "--transport", type=str.lower, choices=["local", "tcp"], help="use only this one (default: the best)"
+    )
 
 
 def _block_count(text: str) -> int:

@@ -1,6 +1,7 @@
 """Run a registry, where engines and stores find each other.
 
-It prints its URL and runs until SIGTERM. Members must prove the secret in KVFLOW_SECRET.
+It prints its URL and runs until SIGTERM. Members must prove the secret in KVFLOW_SECRET. With none, it serves
+only its own OS user.
 """
 
 import argparse
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="127.0.0.1:26500",
         help="port 0 picks a free one (default: %(default)s)",
     )
-    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback with no secret")
+    parser.add_argument("--insecure", action="store_true", help=serving.INSECURE_HELP)
     serving.add_arguments(parser)
 
 

@@ -13,6 +13,7 @@ from kvflow._log import make_safe
 from kvflow.control.address import AddressLike, parse_address
 
 _LEVELS = ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
+INSECURE_HELP = "with no secret, serve anyone: other hosts, and this host's other users"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

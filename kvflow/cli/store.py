@@ -1,6 +1,7 @@
 """Run a store node until SIGTERM.
 
-It holds values for every namespace. Beyond loopback it needs KVFLOW_SECRET, or --insecure.
+It holds values for every namespace. It listens on the address that faces its registry, unless --listen says
+otherwise. Beyond loopback it needs KVFLOW_SECRET, or --insecure.
 """
 
 import argparse
@@ -8,7 +9,12 @@ import asyncio
 from collections.abc import Callable
 
 import kvflow
+from kvflow._sizes import nbytes_of
 from kvflow.cli import serving
+from kvflow.control.address import Address, parse_address
+from kvflow.registry.routes import route_to_registry
+
+_ROUTE_TIMEOUT = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,25 +22,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--registry", required=True, metavar="URL", help="tcp://host:port or etcd://host:port"
     )
-    parser.add_argument("--listen", default="127.0.0.1:0", metavar="HOST:PORT", help="default: %(default)s")
+    parser.add_argument(
+        "--listen", metavar="HOST[:PORT]", help="default: the host that faces the registry, and a free port"
+    )
     parser.add_argument("--advertise", metavar="HOST[:PORT]", help="the address that members link to")
-    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback with no secret")
+    parser.add_argument("--insecure", action="store_true", help=serving.INSECURE_HELP)
     serving.add_arguments(parser)
 
 
 async def run(args: argparse.Namespace) -> int:
-    with serving.observed(args, args.listen) as announce:
-        await serving.until_terminated(_serve(args, announce))
+    listen = None if args.listen is None else parse_address(args.listen, default_port=0)
+    # Metrics have no password, so they leave loopback only when asked to.
+    with serving.observed(args, listen or "127.0.0.1:0") as announce:
+        await serving.until_terminated(_serve(args, listen, announce))
     return 0
 
 
-async def _serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
-    engine = kvflow.Engine(
-        listen=args.listen, advertise=args.advertise, insecure=args.insecure, registry=args.registry
-    )
+async def _serve(args: argparse.Namespace, listen: Address | None, announce: Callable[[str], None]) -> None:
+    if not nbytes_of(args.capacity, "--capacity"):
+        raise kvflow.InvalidArgumentError("a node needs a capacity above 0")
+    engine = kvflow.Engine(advertise=args.advertise, insecure=args.insecure, registry=args.registry)
     store = kvflow.Store(engine, capacity=args.capacity)
-    async with engine, store:
-        if "keys" not in store.stats():
-            raise kvflow.InvalidArgumentError("a node needs a capacity above 0")
-        announce(f"Store node with {args.capacity} at {engine.address}")
-        await asyncio.Event().wait()
+    async with engine:
+        await engine.listen(listen or ((await route_to_registry(args.registry, _ROUTE_TIMEOUT)).source, 0))
+        async with store:
+            announce(f"Store node with {args.capacity} at {engine.address}")
+            await asyncio.Event().wait()

@@ -7,16 +7,22 @@ import re
 import socket
 from typing import Any, NamedTuple
 
+from .._text import unquoted
 from .._threads import in_thread
 from ..errors import InvalidArgumentError
+from .interfaces import interface_hosts
 
 AddressLike = str | tuple[str, int]
+_IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _LONGEST_HOST = 253
 _LABELS = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.A)
 _LONGEST_INTERFACE = 15
 # Looked up now, since that imports it, and a first dial may come when no descriptor is left.
 _IDNA = codecs.lookup("idna")
+_SCHEME = re.compile(r"\Atcp://", re.I)
+# No network has these, so the route to one is the default route.
+_DOCUMENTATION_HOSTS = "2001:db8::1", "203.0.113.1"
 
 
 class Address(NamedTuple):
@@ -39,7 +45,7 @@ class Address(NamedTuple):
         return self.host.removesuffix(".").rpartition(".")[2] == "localhost"
 
 
-def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _ip(host: str) -> _IP | None:
     try:
         return ipaddress.ip_address(host)
     except ValueError:
@@ -48,13 +54,12 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 def parse_address(value: object, *, default_port: int | None = None) -> Address:
     """Read `host:port`, `[v6]:port`, `:port`, `tcp://host:port` or `(host, port)`."""
-    if isinstance(value, tuple | list) and len(value) == 2:
-        host, port = str(value[0]).strip("[]"), str(value[1])
-        value = (
-            f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        )  # A command line's user typed no tuple.
-    elif isinstance(value, str) and value.strip():
-        host, port = _split(value.strip().removeprefix("tcp://").removesuffix("/"), default_port)
+    if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], str | _IP):
+        host, port = unquoted(str(value[0])).strip("[]"), unquoted(str(value[1]))
+        # Errors quote this, since a command line's user typed no tuple.
+        value = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    elif isinstance(value, str) and (text := _SCHEME.sub("", unquoted(value)).removesuffix("/")):
+        host, port = map(str.strip, _split(text, default_port))
     else:
         raise InvalidArgumentError(f"an address is text such as '127.0.0.1:26000', not {value!r}")
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):
@@ -80,17 +85,26 @@ def _spelled(host: str) -> str | None:
 
 
 def _split(text: str, default_port: int | None) -> tuple[str, str]:
+    if "," in text or ";" in text:
+        raise InvalidArgumentError(f"address {text!r} is a list; give one address here")
+    if "://" in text:
+        raise InvalidArgumentError(f"address {text!r} has an unknown scheme; write 'host:port'")
+    if "/" in text:
+        raise InvalidArgumentError(f"address {text!r} has a path or a netmask; write 'host:port'")
     if text.startswith("["):
         host, closed, rest = text[1:].partition("]")
         if not closed or rest[:1] not in ("", ":"):
             raise InvalidArgumentError(f"address {text!r} is malformed; write IPv6 as in '[::1]:26000'")
         return host, rest[1:] if rest else str(default_port)
-    if "://" in text:
-        raise InvalidArgumentError(f"address {text!r} has an unknown scheme; write 'host:port'")
     if text.count(":") > 1:
-        raise InvalidArgumentError(
-            f"address {text!r} is ambiguous; put IPv6 in brackets, as in '[::1]:26000'"
-        )
+        whole, less_a_port = _ip(text), _ip(text.rpartition(":")[0])
+        if whole and not less_a_port and default_port is not None:
+            return text, str(default_port)
+        if whole or less_a_port:
+            raise InvalidArgumentError(
+                f"address {text!r} is ambiguous; put IPv6 in brackets, as in '[::1]:26000'"
+            )
+        raise InvalidArgumentError(f"address {text!r} has too many colons; write 'host:port'")
     if text.isdigit():
         raise InvalidArgumentError(f"address {text!r} needs a host before its port, as in '127.0.0.1:26000'")
     host, colon, port = text.partition(":")
@@ -116,32 +130,44 @@ def _look_up(address: Address) -> list[Any]:
         raise
 
 
-def reachable_address(listener: socket.socket) -> Address:
-    """What others can dial: never a wildcard."""
-    bound = Address(*listener.getsockname()[:2])
-    return Address(_outward_host(bound.host), bound.port) if bound.wildcard else bound
-
-
-def host_towards(address: Address) -> str:
-    """This host's address on its route to `address`. A name blocks to be resolved. Raises OSError."""
+def route_to(address: Address) -> tuple[str, str]:
+    """The IP addresses at both ends of this host's route. A name blocks to be resolved. Raises OSError."""
     # IPv4 first, as for a listener.
     *others, last = sorted(_look_up(address), key=lambda found: found[0] != socket.AF_INET)
     for family, *_, where in others:
         with contextlib.suppress(OSError):
-            return _source_of_route(family, where)
-    return _source_of_route(last[0], last[-1])
+            return _ends_of_route(family, where)
+    return _ends_of_route(last[0], last[-1])
 
 
-def _source_of_route(family: int, where: Any) -> str:
+def _ends_of_route(family: int, where: Any) -> tuple[str, str]:
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(where)  # It picks a route, and sends nothing.
-        return str(probe.getsockname()[0])
+        return probe.getsockname()[0], where[0]
 
 
-def _outward_host(wildcard: str) -> str:
-    """This host's address on its default route, for a listener that is bound to all of them."""
-    documentation_hosts = ["2001:db8::1", "192.0.2.1"] if ":" in wildcard else ["192.0.2.1"]
-    for far_away in documentation_hosts:
+def host_towards(address: Address) -> str:
+    return route_to(address)[0]
+
+
+def outward_hosts(bound: Address, preferred: str = "127.0.0.1") -> list[str]:
+    """Where others may reach a listener. There are several only if nothing says which of them is best.
+
+    For a wildcard that is `preferred`, the address on the default route or those of the interfaces: the
+    first of these that is not loopback. Loopback is left only on a host that has no network.
+    """
+    if not bound.wildcard:
+        return [bound.host]
+    ipv6 = ":" in bound.host
+    hosts = [preferred]
+    for far_away in _DOCUMENTATION_HOSTS:
         with contextlib.suppress(OSError):
-            return host_towards(Address(far_away, 9))
-    return "::1" if ":" in wildcard else "127.0.0.1"
+            hosts.append(host_towards(Address(far_away, 9)))
+    usable = [host for host in hosts if not Address(host, 0).loopback and (ipv6 or ":" not in host)]
+    return usable[:1] or interface_hosts(ipv6=ipv6) or ["::1" if ipv6 else "127.0.0.1"]
+
+
+def reachable_address(listener: socket.socket) -> Address:
+    """For a URL that people read: never a wildcard, and any one of several that the listener answers on."""
+    bound = Address(*listener.getsockname()[:2])
+    return Address(outward_hosts(bound)[0], bound.port)

@@ -8,11 +8,17 @@ import socket
 import weakref
 from typing import Any, Self
 
-from ..errors import CapacityError, KVFlowError, PeerLostError, _code_of, _error_for
+from ..errors import AccessDeniedError, CapacityError, KVFlowError, PeerLostError, _code_of, _error_for
 from . import handshake
 from .address import Address, resolve
+from .interfaces import is_local
+from .users import is_own_user, remote_user
 
 OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+LOOPBACK_ADVICE = (
+    "this address is loopback, so if the other end runs on another host, it must listen on, and be "
+    "known by, an address that this host can reach"
+)
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -57,7 +63,7 @@ class Connection:
             if error.errno in OUT_OF_RESOURCES:
                 raise out_of_resources(error) from error
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise PeerLostError(f"cannot connect: {reason}") from error
+            raise PeerLostError(f"cannot connect: {reason}{_advice(address, error)}") from error
 
     @classmethod
     async def _connect(cls, family: int, where: Any) -> Self:
@@ -107,16 +113,26 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def introduce(self, secret: bytes, request: object) -> Any:
+    async def introduce(self, secret: bytes, request: object, *, insecure: bool = False) -> Any:
         """As the dialer, prove the secret first. Gives the reply of a listener that has proved it too."""
         proofs = await self._greet(secret, dialing=True)
+        # Only now has the listener accepted the connection, which gives its end an owner.
+        if not (secret or insecure):
+            try:
+                self._check_user(other_hosts=True)
+            except AccessDeniedError as error:
+                self.refuse(error)  # For the listener's log.
+                raise
         self.send(proofs.sign(request))
         return proofs.verify(await self.receive())
 
-    async def admit(self, secret: bytes) -> Any:
+    async def admit(self, secret: bytes, *, insecure: bool = False) -> Any:
         """As the listener, give the request of a dialer that has proved the secret. `reply` must follow."""
         self._proofs = await self._greet(secret, dialing=False)
-        return self._proofs.verify(await self.receive())
+        request = self._proofs.verify(await self.receive())
+        if not (secret or insecure):
+            self._check_user(other_hosts=False)
+        return request
 
     def reply(self, value: object) -> None:
         assert self._proofs is not None
@@ -143,6 +159,30 @@ class Connection:
         handshake.check_preamble(await self._read(handshake.PREAMBLE.size))
         proofs.challenge(await self.receive())
         return proofs
+
+    def _check_user(self, *, other_hosts: bool) -> None:
+        """With no secret, both ends must be one OS user. `other_hosts` also passes an end on another host."""
+        far = self.far_end
+        try:
+            if other_hosts and not (far.loopback or is_local(far.host)):
+                return
+            uid = remote_user(self._socket.getsockname(), self._socket.getpeername())
+            if uid is not None and is_own_user(uid):
+                return
+        except OSError as error:
+            if error.errno in OUT_OF_RESOURCES:
+                raise out_of_resources(error) from error
+            uid = None
+        if uid is None:
+            raise PeerLostError(
+                "the connection closed during the handshake, or the kernel does not say which OS user is at "
+                "its other end; with a secret, that is not asked"
+            )
+        raise AccessDeniedError(
+            f"with no secret, both ends must be one OS user, and these are uid {os.geteuid()} and uid {uid}"
+            f"{' (any that is not mapped here)' if uid == os.geteuid() else ''}; "
+            "give both the same secret= or KVFLOW_SECRET"
+        )
 
     def _write(self, data: bytes) -> None:
         # The ends take turns with small frames, so the socket's buffer always has room.
@@ -174,6 +214,15 @@ class Connection:
             await ready.wait()
         finally:
             (loop.remove_writer if writing else loop.remove_reader)(fd)
+
+
+def _advice(address: Address, error: OSError) -> str:
+    if error.errno == errno.ECONNREFUSED:
+        here = address.loopback or address.wildcard
+        return f" ({LOOPBACK_ADVICE if here else 'it is not running, or it listens only on its loopback'})"
+    if error.errno in (errno.ENETUNREACH, errno.EHOSTUNREACH):
+        return " (it is down, or it must listen on, and be known by, an address that this host can reach)"
+    return ""
 
 
 def _broken() -> PeerLostError:

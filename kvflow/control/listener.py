@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import functools
 import socket
 from collections.abc import Callable
 from typing import Self
@@ -19,8 +20,12 @@ class Listener:
         self._accepted = accepted
         self._loop = asyncio.get_running_loop()
         self._pause: asyncio.TimerHandle | None = None
-        self.address = reachable_address(sock)
+        self.bound = Address(*sock.getsockname()[:2])
         self._watch()
+
+    @functools.cached_property
+    def address(self) -> Address:
+        return reachable_address(self._socket)
 
     @classmethod
     async def open(cls, address: Address, accepted: Callable[[Connection], None], *, guarded: bool) -> Self:
@@ -28,12 +33,16 @@ class Listener:
         try:
             # IPv4 first: a name such as localhost often lists ::1 where IPv6 is switched off.
             family, where = min(await resolve(address), key=lambda found: found[0] != socket.AF_INET)
-            if not guarded and not Address(*where[:2]).loopback:
+            loopback = Address(*where[:2]).loopback
+            if not guarded and not loopback:
                 raise InvalidArgumentError(
                     f"listening on {address} with no secret would open this process's memory to the network; "
                     "set secret= or KVFLOW_SECRET, or else insecure=True or KVFLOW_INSECURE=1"
                 )
-            both = family == socket.AF_INET6 and address.wildcard
+            if guarded and loopback and _is_own_name(address):
+                # Debian maps a host's name to 127.0.1.1, for that host alone. The others come from outside.
+                where = "0.0.0.0" if family == socket.AF_INET else "::", address.port
+            both = family == socket.AF_INET6 and Address(*where[:2]).wildcard
             sock = socket.create_server(where, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
         except OSError as error:
             if error.errno in OUT_OF_RESOURCES:
@@ -61,3 +70,8 @@ class Listener:
                 self._pause = self._loop.call_later(_PAUSE_WHEN_EXHAUSTED, self._watch)
             return
         self._accepted(Connection(sock))
+
+
+def _is_own_name(address: Address) -> bool:
+    own = socket.gethostname().lower().partition(".")[0]
+    return address.host.partition(".")[0] == own and not address.loopback

@@ -19,7 +19,7 @@ _MOST_STRANGERS = 512
 class Lobby:
     """`attend(connection, purpose, details)` takes each one on, or raises the error that it is to get.
 
-    Strangers have `patience` seconds. When there are more than `room` of them, the oldest is dropped.
+    Strangers have `timeout` seconds. When there are more than `room` of them, the oldest is dropped.
     """
 
     def __init__(
@@ -27,13 +27,15 @@ class Lobby:
         secret: bytes,
         attend: Callable[[Connection, str, list[Any]], Awaitable[None]],
         *,
-        patience: float = LONGEST_INTRODUCTION,
+        insecure: bool,
+        timeout: float = LONGEST_INTRODUCTION,
         room: int = _MOST_STRANGERS,
         refused: Callable[[KVFlowError], None] = lambda _: None,
     ) -> None:
         self._secret = secret
+        self._insecure = insecure
         self._attend = attend
-        self._patience = patience
+        self._timeout = timeout
         self._room = room
         self._refused = refused
         self._warnings = Throttle(logging.WARNING)
@@ -74,8 +76,9 @@ class Lobby:
         with contextlib.suppress(PeerLostError):
             whom = str(connection.far_end)
         try:
-            async with deadline(self._patience, lambda: "authenticating"):
-                purpose, details = fields(await connection.admit(self._secret), str, list)
+            async with deadline(self._timeout, lambda: "authenticating"):
+                request = await connection.admit(self._secret, insecure=self._insecure)
+            purpose, details = fields(request, str, list)
             self._strangers.pop(connection, None)
             await self._attend(connection, purpose, details)
         except KVFlowError as error:

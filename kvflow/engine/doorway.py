@@ -7,17 +7,19 @@ from typing import Any, TypeVar
 from .._time import deadline
 from ..control.address import Address
 from ..control.attempts import Attempts
-from ..control.connection import Connection
+from ..control.connection import LOOPBACK_ADVICE, Connection
 from ..control.handshake import fields
 from ..control.listener import Listener
 from ..control.lobby import LONGEST_INTRODUCTION, Lobby
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError, PeerLostError
 from ..metrics import Sheet, cause_of
+from ..registry.routes import route_to_registry
 from .directory import Directory
 from .keyed_locks import KeyedLocks
 from .links import Links
 from .negotiation import Hello
 from .peer import Peer
+from .publishing import published_address
 from .settings import Settings
 
 T = TypeVar("T")
@@ -29,31 +31,28 @@ class Doorway:
         self._sheet = sheet
         self._settings = settings
         self._listener: Listener | None = None
+        self.address: str | None = None
         self._dials = KeyedLocks()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._lobby = Lobby(
             settings.secret,
             self._admit,
-            patience=min(settings.liveness, LONGEST_INTRODUCTION),
+            insecure=settings.insecure,
+            timeout=min(settings.liveness, LONGEST_INTRODUCTION),
             refused=lambda error: sheet.count("connections_refused", cause_of(error)),
         )
         self._closed = False
 
-    @property
-    def address(self) -> str | None:
-        if self._listener is None:
-            return None
-        bound, advertised = self._listener.address, self._settings.advertise
-        return str(Address(advertised.host, advertised.port or bound.port) if advertised else bound)
-
     async def listen(self, address: Address, timeout: float) -> None:
         guarded = bool(self._settings.secret) or self._settings.insecure
         self._check_not_listening()
+        route = await route_to_registry(self._settings.registry, timeout)
         async with deadline(timeout, lambda: f"resolving {address}"):
             listener = await Listener.open(address, self._lobby.accept, guarded=guarded)
         try:
             self._check_not_listening()
-        except KVFlowError:
+            self.address = str(published_address(listener.bound, self._settings.advertise, route))
+        except BaseException:
             listener.close()
             raise
         self._listener = listener
@@ -61,7 +60,7 @@ class Doorway:
     def stop_listening(self) -> None:
         if self._listener:
             self._listener.close()
-            self._listener = None
+            self._listener = self.address = None
             self._links.announce_move()
 
     async def link(self, address: Address, timeout: float) -> Peer:
@@ -97,8 +96,8 @@ class Doorway:
 
     async def introduce(self, control: Connection) -> Hello:
         """Prove the secret to the engine that was dialed, and hear who it is."""
-        request = ["link", self._links.negotiator.hello]
-        return Hello.parse(await control.introduce(self._settings.secret, request))
+        own, request = self._settings, ["link", self._links.negotiator.hello]
+        return Hello.parse(await control.introduce(own.secret, request, insecure=own.insecure))
 
     async def close(self) -> None:
         self._closed = True
@@ -162,7 +161,10 @@ class Doorway:
         with await Connection.dial(address) as control:
             theirs = await self.introduce(control)
             if incarnation not in (None, theirs.incarnation):
-                raise PeerLostError(f"it has been replaced; another engine, {theirs.name!r}, listens there")
+                raise PeerLostError(
+                    f"it has been replaced; another engine, {theirs.name!r}, listens there"
+                    + (f" ({LOOPBACK_ADVICE})" if address.loopback else "")
+                )
             return await self._links.meet(control, theirs, str(address))
 
     async def _admit(self, connection: Connection, purpose: str, details: list[Any]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from .._native import Call
+from .._switches import is_on
 from .._time import deadline, timeout_or
 from ..control.address import AddressLike, parse_address
 from ..errors import ClosedError
@@ -55,11 +56,13 @@ class Engine:
         timeout: float | None = 30,
         liveness: float = 10,
     ) -> None:
-        self._settings = Settings.checked(
-            name, advertise, secret, insecure, transports, rdma, staging, timeout, liveness
+        settings = self._settings = Settings.checked(
+            name, advertise, secret, insecure, transports, rdma, staging, registry, timeout, liveness
         )
         self._listen = None if listen is None else parse_address(listen)
-        self._membership = membership_of(registry, self._settings.secret, self._settings.liveness)
+        self._membership = membership_of(
+            registry, settings.secret, settings.liveness, insecure=settings.insecure
+        )
         self._listed = registry is not None
         self._npus: set[int] = set()
         self._sheet = Sheet(self.name)
@@ -167,7 +170,9 @@ class Engine:
         The link is gone afterwards, even if this call timed out or was cancelled.
         """
         parts = self._running()
-        await parts.links.unlink(parts.links.check_own(peer), force, parts.operations.timeout(timeout))
+        await parts.links.unlink(
+            parts.links.check_own(peer), is_on(force, "force"), parts.operations.timeout(timeout)
+        )
 
     def register_cache(
         self,

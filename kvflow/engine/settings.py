@@ -10,6 +10,7 @@ from typing import Self
 
 from .._cores import usable_cores
 from .._sizes import at_most, nbytes_of
+from .._text import unquoted
 from .._time import seconds
 from ..control.address import Address, parse_address
 from ..control.trust import is_insecure, secret_of
@@ -41,6 +42,7 @@ class Settings:
     transports: tuple[str, ...]
     rdma: RdmaOptions | None
     staging: int
+    registry: str | None = field(repr=False)  # Its URL may hold a password.
     timeout: float
     liveness: float
     workers: int
@@ -57,6 +59,7 @@ class Settings:
         transports: Iterable[str] | None,
         rdma: RdmaOptions | None,
         staging: int | str,
+        registry: str | None,
         timeout: float | None,
         liveness: float,
     ) -> Self:
@@ -73,6 +76,7 @@ class Settings:
             transports=_transports(transports),
             rdma=rdma,
             staging=_staging(staging),
+            registry=registry,
             timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),
             liveness=seconds(liveness, "liveness", positive=True),
             workers=_workers(usable_cores()),
@@ -101,7 +105,7 @@ def _advertised(text: str) -> Address:
 def _transports(chosen: Iterable[str] | None) -> tuple[str, ...]:
     if chosen is None:
         return TRANSPORTS
-    given = chosen.replace(",", " ").split() if isinstance(chosen, str) else chosen
+    given = unquoted(chosen).lower().replace(",", " ").split() if isinstance(chosen, str) else chosen
     names = at_most(16, given, "transports") if isinstance(given, Iterable) else ()
     if not names or any(name not in TRANSPORTS for name in names):
         raise InvalidArgumentError(f"transports must be some of {TRANSPORTS}, not {chosen!r}")

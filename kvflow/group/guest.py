@@ -38,7 +38,8 @@ class Guest:
     async def _dial(self) -> None:
         options = self._options
         with await Connection.dial(options.address) as connection:
-            await connection.introduce(options.secret, [PURPOSE, [options.rank, options.size]])
+            request = [PURPOSE, [options.rank, options.size]]
+            await connection.introduce(options.secret, request, insecure=options.insecure)
             self._wire = Wire(connection, self._received, self._lost)
 
     def _received(self, outcomes: list[object]) -> None:

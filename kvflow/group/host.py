@@ -47,7 +47,7 @@ class Host:
         self._options = options
         self._calls = calls
         self._rounds = Rounds(options.size)
-        self._lobby = Lobby(options.secret, self._seat, room=MOST_RANKS)
+        self._lobby = Lobby(options.secret, self._seat, insecure=options.insecure, room=MOST_RANKS)
         self._listener: Listener | None = None
         self._wires: dict[int, Wire] = {}
         self._packer = msgpack.Packer()
@@ -56,12 +56,10 @@ class Host:
         self._ended = False
 
     async def open(self, timeout: float) -> None:
-        address = self._options.address
+        address, guarded = self._options.address, bool(self._options.secret) or self._options.insecure
         try:
             async with deadline(timeout, lambda: f"resolving {address}"):
-                self._listener = await Listener.open(
-                    address, self._lobby.accept, guarded=self._options.guarded
-                )
+                self._listener = await Listener.open(address, self._lobby.accept, guarded=guarded)
         except InvalidArgumentError as error:
             if isinstance(error.__cause__, OSError) and error.__cause__.errno in _NOT_OURS:
                 await self._check_for_twin(min(timeout, _TWIN_WAIT))
@@ -95,7 +93,8 @@ class Host:
         with contextlib.suppress(PeerLostError, AccessDeniedError, DeadlineError):
             async with deadline(timeout, lambda: "looking for another rank 0"):
                 with await Connection.dial(options.address) as connection:
-                    await connection.introduce(options.secret, [PURPOSE, [0, options.size]])
+                    request = [PURPOSE, [0, options.size]]
+                    await connection.introduce(options.secret, request, insecure=options.insecure)
 
     async def _all_closed(self) -> None:
         await self._lobby.closed()

@@ -18,7 +18,7 @@ class Options:
     rank: int
     size: int
     secret: bytes = field(repr=False)
-    guarded: bool  # Whether rank 0 may listen beyond loopback.
+    insecure: bool
     timeout: float
 
     @classmethod
@@ -31,7 +31,7 @@ class Options:
         insecure: bool,
         timeout: float | None,
     ) -> Self:
-        where, key = parse_address(address), secret_of(secret)
+        where = parse_address(address)
         size = whole_number(size, "size", 1, MOST_RANKS)
         if where.port == 0 and size > 1:
             raise InvalidArgumentError(f"the other ranks cannot find rank 0 at {where}; choose a port")
@@ -39,7 +39,7 @@ class Options:
             address=where,
             rank=whole_number(rank, "rank", 0, size - 1),
             size=size,
-            secret=key,
-            guarded=is_insecure(insecure) or bool(key),
+            secret=secret_of(secret),
+            insecure=is_insecure(insecure),
             timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),
         )

@@ -1,6 +1,7 @@
 """Chooses a back end by its URL."""
 
 from .._time import seconds
+from ..control.trust import is_insecure
 from .local import LocalBackend
 from .member import Member
 from .membership import Membership
@@ -9,13 +10,13 @@ from .tcp import TcpBackend
 from .urls import EtcdUrl, parse_url
 
 
-def membership_of(url: str | None, secret: bytes, lease: float) -> Membership:
+def membership_of(url: str | None, secret: bytes, lease: float, *, insecure: bool = False) -> Membership:
     """A new member of the registry at `url`, or of this process's own. It connects when first used."""
     lease = min(seconds(lease, "a lease", positive=True), LONGEST_LEASE)
-    return Member(_backend(url, secret, lease), lease)
+    return Member(_backend(url, secret, is_insecure(insecure), lease), lease)
 
 
-def _backend(url: str | None, secret: bytes, lease: float) -> Backend:
+def _backend(url: str | None, secret: bytes, insecure: bool, lease: float) -> Backend:
     if url is None:
         return LocalBackend()
     where = parse_url(url)
@@ -23,4 +24,4 @@ def _backend(url: str | None, secret: bytes, lease: float) -> Backend:
         from .etcd import EtcdBackend  # It imports aiohttp, which is slow.
 
         return EtcdBackend(where, lease)
-    return TcpBackend(where, secret, lease)
+    return TcpBackend(where, secret, insecure, lease)

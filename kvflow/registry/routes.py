@@ -1,8 +1,20 @@
 """Where a registry lies, seen from this host."""
 
-from ..control.address import Address, host_towards
+from typing import NamedTuple
+
+from .._threads import in_thread
+from .._time import deadline
+from ..control.address import Address, route_to
+from ..control.attempts import Attempts
+from ..control.connection import OUT_OF_RESOURCES, out_of_resources
+from ..control.interfaces import is_local
 from ..errors import PeerLostError
 from .urls import EtcdUrl, parse_url
+
+
+class RegistryRoute(NamedTuple):
+    source: str = "127.0.0.1"  # This host's address on it.
+    leaves_host: bool = False
 
 
 def host_facing(registry: str | None) -> str:
@@ -10,14 +22,41 @@ def host_facing(registry: str | None) -> str:
 
     It is loopback with no registry, or one that is reached by loopback. A name blocks to be resolved.
     """
+    return _best_route(_endpoints(registry)).source
+
+
+async def route_to_registry(registry: str | None, timeout: float) -> RegistryRoute:
+    """Waits for a route, since the name of a registry that is down may not resolve."""
+    endpoints = _endpoints(registry)
+    if all(endpoint.loopback for endpoint in endpoints):
+        return RegistryRoute()
+    attempts = Attempts("finding the address that faces the registry")
+    async with deadline(timeout, attempts.describe):
+        return await attempts.repeat(lambda: in_thread("kvflow-resolve", lambda: _best_route(endpoints)))
+
+
+def _endpoints(registry: str | None) -> tuple[Address, ...]:
     if registry is None:
-        return "127.0.0.1"
-    where, hosts, trouble = parse_url(registry), [], None
-    for endpoint in where.endpoints if isinstance(where, EtcdUrl) else [where]:
+        return ()
+    where = parse_url(registry)
+    return where.endpoints if isinstance(where, EtcdUrl) else (where,)
+
+
+def _best_route(endpoints: tuple[Address, ...]) -> RegistryRoute:
+    """Of a cluster's endpoints, one on another host says the most about where the fleet is."""
+    routes, trouble = [], ""
+    for endpoint in endpoints:
         try:
-            hosts.append(host_towards(endpoint))
+            source, destination = route_to(endpoint)
+            routes.append(RegistryRoute(source, not is_local(destination)))
         except OSError as error:
-            trouble = error.strerror
-    if not hosts:
-        raise PeerLostError(f"this host has no route to the registry at {where}: {trouble}")
-    return min(hosts, key=lambda host: Address(host, 0).loopback)
+            if error.errno in OUT_OF_RESOURCES:
+                raise out_of_resources(error) from error
+            trouble = f"this host has no route to the registry at {endpoint}: {error.strerror}"
+    if trouble and not routes:
+        raise PeerLostError(trouble)
+    return max(
+        routes,
+        key=lambda route: (route.leaves_host, not Address(route.source, 0).loopback),
+        default=RegistryRoute(),
+    )

@@ -40,8 +40,8 @@ class Registry:
         insecure: bool = False,
     ) -> None:
         self._listen = parse_address(listen)
-        secret = secret_of(secret)
-        self._guarded = is_insecure(insecure) or bool(secret)
+        secret, insecure = secret_of(secret), is_insecure(insecure)
+        self._guarded = insecure or bool(secret)
         self._table = Table()
         self._backlog = Backlog()
         self._listener: Listener | None = None
@@ -49,6 +49,7 @@ class Registry:
         self._lobby = Lobby(
             secret,
             self._attend,
+            insecure=insecure,
             refused=lambda error: sheet.count("registry_connections_refused", cause_of(error)),
         )
         self._members = 0

@@ -19,8 +19,8 @@ _CHANGES = Shape("the registry's news", dict[str, bytes | None])
 
 
 class TcpBackend:
-    def __init__(self, address: Address, secret: bytes, lease: float) -> None:
-        self._address, self._secret, self._lease = address, secret, lease
+    def __init__(self, address: Address, secret: bytes, insecure: bool, lease: float) -> None:
+        self._address, self._secret, self._insecure, self._lease = address, secret, insecure, lease
 
     def __str__(self) -> str:
         return f"the registry at tcp://{self._address}"
@@ -31,7 +31,9 @@ class TcpBackend:
             try:
                 async with asyncio.timeout(self._lease):
                     connection = owned.enter_context(await Connection.dial(self._address))
-                    await connection.introduce(self._secret, [PURPOSE, [self._lease]])
+                    await connection.introduce(
+                        self._secret, [PURPOSE, [self._lease]], insecure=self._insecure
+                    )
             except TimeoutError:
                 raise PeerLostError("no answer") from None
             except ProtocolError as error:

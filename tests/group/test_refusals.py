@@ -29,7 +29,7 @@ from .ranks import assert_all, outcomes
         ({"address": "udp://127.0.0.1:29600"}, "scheme"),
         ({"timeout": 0}, "timeout"),
         ({"secret": 5}, "secret"),
-        ({"insecure": "no"}, "insecure"),
+        ({"insecure": "maybe"}, "insecure"),
     ],
     ids=str,
 )

@@ -32,7 +32,7 @@ def libc(name, *args):
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
 
 
-def _ip(side, command):
+def ip(side, command):
     subprocess.run([_IP, *command.split()], check=True)
 
 
@@ -59,10 +59,10 @@ async def two_hosts(lab):
     except OSError as error:
         require(False, f"unprivileged user namespaces are not allowed: {error}")
     await second.run(_isolate_beside, first.pid)
-    await first.run(_ip, f"link add name wire type veth peer name wire netns {second.pid}")
+    await first.run(ip, f"link add name wire type veth peer name wire netns {second.pid}")
     for child, host in zip((first, second), HOSTS, strict=True):
         for command in (f"address add {host}/24 dev wire", "link set dev wire up", "link set dev lo up"):
-            await child.run(_ip, command)
+            await child.run(ip, command)
     return first, second
 
 

@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="serve one peer after another until SIGTERM or Ctrl-C (given alone: %(const)s)",
     )
     role.add_argument("--peer", type=_address, metavar="HOST[:PORT]", help="measure against that listener")
-    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback with no secret")
+    parser.add_argument(
+        "--insecure", action="store_true", help="with no secret, trust other hosts and other users"
+    )
     parser.add_argument(
         "--device", type=_device, default="cpu", help="where this end's blocks lie: cpu (default) or npu:N"
     )
@@ -69,14 +71,14 @@ def _address(text: str) -> Address:
 
 
 def _device(text: str) -> str:
-    if not re.fullmatch(r"cpu|npu(:[0-9]+)?", text):
+    if not re.fullmatch(r"cpu|npu(:[0-9]+)?", text := text.strip().lower()):
         raise argparse.ArgumentTypeError(f"{text!r} is neither cpu nor npu:N")
     return "npu:0" if text == "npu" else text
 
 
 def _some_of(known: Sequence[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
-        chosen = text.replace(",", " ").split() or [text]
+        chosen = text.lower().replace(",", " ").split() or [text]
         for name in chosen:
             if name not in known:
                 raise argparse.ArgumentTypeError(f"{name!r} is not among {', '.join(known)}")

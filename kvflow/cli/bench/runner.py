@@ -73,7 +73,7 @@ async def _measure(plan: list[tuple[Path, Step]], report: Report, *, may_skip: b
 @asynccontextmanager
 async def _listener(args: argparse.Namespace) -> AsyncIterator[tuple[Address, Trust]]:
     if args.peer:
-        yield args.peer, Trust(secret=None, insecure=False)
+        yield args.peer, Trust(secret=None, insecure=args.insecure)
         return
     trust = Trust(secret=secrets.token_hex(), insecure=False)  # keeps the host's other users out
     async with child(listener.run_as_child, trust, args.device) as other:

@@ -41,10 +41,7 @@ async def _greet(engine: kvflow.Engine, address: Address, timeout: float) -> Hel
     """One try, where `link` would wait for a listener to come up."""
     doing = "connecting (a firewall may drop the packets)"
     async with deadline(timeout, lambda: doing):
-        try:
-            connection = await Connection.dial(address)
-        except kvflow.PeerLostError as error:
-            raise kvflow.PeerLostError(f"{error}; does an engine listen there?") from None
+        connection = await Connection.dial(address)
         doing = "something listens there, but it is no kvflow engine, or its event loop is blocked"
         with connection:
             try:

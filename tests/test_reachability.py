@@ -1,0 +1,185 @@
+"""What listens for other hosts gives them an address that they can reach, or says what to change."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+from support import PATIENCE, any_transport
+from support.confine import HOSTS, ip, libc, two_hosts
+
+import kvflow
+
+pytestmark = any_transport
+
+HERE, THERE = HOSTS
+ELSEWHERE = "198.51.100.1"  # On a network that the other host has no route to.
+REGISTRY = f"tcp://{THERE}:26500"
+CLONE_NEWNS, CLONE_NEWUTS, MS_BIND = 0x0002_0000, 0x0400_0000, 0x1000
+
+
+@pytest.fixture
+async def hosts(lab):
+    """Neither has a default route. The second runs the registry."""
+    here, there = await two_hosts(lab)
+    for host in (here, there):
+        await host.run(lambda side: os.environ.update(KVFLOW_SECRET="shared"))
+        await host.do(lambda side: setattr(side, "stack", contextlib.AsyncExitStack()))
+    await there.do(enter, kvflow.Registry, "0.0.0.0:26500")
+    yield here, there
+    for host in (here, there):
+        await host.do(lambda side: side.stack.aclose())
+
+
+def enter(side, make, *args, **options):
+    return side.stack.enter_async_context(make(*args, **options))
+
+
+async def add_a_network(host):
+    for command in (
+        "link add name spare type veth peer name spare-end",
+        f"address add {ELSEWHERE}/24 dev spare",
+        "link set dev spare up",
+        "link set dev spare-end up",
+    ):
+        await host.run(ip, command)
+
+
+async def address_of(side, **options):
+    return (await enter(side, kvflow.Engine, **options)).address
+
+
+async def start_a_node(side, **options):
+    engine = await enter(side, kvflow.Engine, **options)
+    await enter(side, kvflow.Store, engine, capacity="1MiB")
+    return engine.address
+
+
+async def put_and_get(side):
+    async with kvflow.Engine(registry=REGISTRY) as engine, kvflow.Store(engine) as store:
+        return await store.put("key", b"value"), await store.get("key")
+
+
+async def first_line(side, *arguments):
+    """Of `kvflow store`, which goes on running if it can."""
+    command = "-m", "kvflow", "store", "--capacity", "1MiB", "--registry", REGISTRY, *arguments
+    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
+    node = await asyncio.create_subprocess_exec(sys.executable, *command, **pipes)
+
+    async def stop():
+        with contextlib.suppress(ProcessLookupError):
+            node.kill()
+        await node.communicate()
+
+    side.stack.push_async_callback(stop)
+    return (await asyncio.wait_for(node.stdout.readline(), PATIENCE)).decode()
+
+
+async def test_a_wildcard_publishes_the_address_that_faces_the_registry(hosts):
+    here, there = hosts
+    await add_a_network(here)
+    await here.run(ip, "route add default dev spare")
+    assert await here.run(address_of, listen=":26000") == f"{ELSEWHERE}:26000"
+    assert await here.run(start_a_node, listen=":26001", registry=REGISTRY) == f"{HERE}:26001"
+    assert await there.run(put_and_get) == ("stored", b"value")
+
+
+@pytest.mark.parametrize("wildcard", ["0.0.0.0", "[::]"])
+async def test_a_wildcard_with_no_default_route_publishes_the_only_address(hosts, wildcard):
+    here, _ = hosts
+
+    async def registry_url(side):
+        return (await enter(side, kvflow.Registry, f"{wildcard}:26500")).url
+
+    assert await here.run(address_of, listen=f"{wildcard}:26000") == f"{HERE}:26000"
+    assert await here.run(registry_url) == f"tcp://{HERE}:26500"
+
+
+async def test_a_wildcard_does_not_guess_among_several_addresses(hosts):
+    here, _ = hosts
+    await add_a_network(here)
+    with pytest.raises(kvflow.InvalidArgumentError, match=rf"{HERE}, {ELSEWHERE}.*advertise"):
+        await here.run(address_of, listen=":26000")
+    assert await here.run(address_of, listen=":26000", advertise=HERE) == f"{HERE}:26000"
+
+
+async def test_loopback_is_not_published_to_a_registry_on_another_host(hosts):
+    here, _ = hosts
+    for options, remedy in (
+        ({"listen": "127.0.0.1:26000"}, f"listen on {HERE}"),
+        ({"listen": "localhost:26000"}, f"listen on {HERE}"),
+        ({"listen": ":26000", "advertise": "localhost"}, f"advertise {HERE}"),
+        ({"listen": "127.0.0.1:26000", "advertise": HERE}, "listen on that host"),
+    ):
+        with pytest.raises(kvflow.InvalidArgumentError, match=remedy):
+            await here.run(start_a_node, registry=REGISTRY, **options)
+    assert await here.run(start_a_node, listen=f"{HERE}:26000", registry=REGISTRY) == f"{HERE}:26000"
+
+
+async def test_the_store_command_faces_its_registry(hosts):
+    here, there = hosts
+    await add_a_network(here)
+    assert f"listen on {HERE}" in await here.run(first_line, "--listen", "127.0.0.1")
+    assert f"at {HERE}:" in await here.run(first_line)
+    assert await there.run(put_and_get) == ("stored", b"value")
+
+
+async def test_the_first_miss_names_a_node_that_published_loopback(hosts):
+    async def warnings_of_a_put(side):
+        said = []
+        logging.getLogger("kvflow").addFilter(lambda record: said.append(record.getMessage()))
+        return await put_and_get(side), said
+
+    here, there = hosts
+    # Beside its registry, a node cannot know that other hosts will come.
+    await there.run(start_a_node, listen="127.0.0.1:26000", registry="tcp://127.0.0.1:26500")
+    results, said = await here.run(warnings_of_a_put)
+    assert results == ("failed", None)
+    assert "127.0.0.1:26000" in said[0] and "loopback" in said[0] and "this host can reach" in said[0]
+
+
+async def test_a_failed_dial_names_what_to_change(hosts):
+    async def join(side, address):
+        await enter(side, kvflow.Group, address, rank=1, size=2, timeout=0.3)
+
+    here, _ = hosts
+    for host, advice in (
+        ("127.0.0.1", "this address is loopback"),
+        (THERE, "listens only on its loopback"),
+        (ELSEWHERE, "an address that this host can reach"),
+    ):
+        with pytest.raises(kvflow.DeadlineError, match=advice):
+            await here.run(join, f"{host}:26000")
+
+
+async def test_listening_waits_for_a_route_to_the_registry(hosts):
+    here, _ = hosts
+    await here.start("late", registry=REGISTRY)
+    await here.run(ip, f"route del {HERE.rpartition('.')[0]}.0/24")
+    with pytest.raises(kvflow.DeadlineError, match="no route to the registry"):
+        await here.run(lambda side: side.engine.listen(":26000", timeout=0.3))
+    listening = here.run(lambda side: side.engine.listen(":26000"))
+    await here.run(ip, f"route add {THERE} dev wire")
+    await listening
+    assert await here.run(lambda side: side.engine.address) == f"{HERE}:26000"
+
+
+async def test_a_host_whose_own_name_is_loopback_to_it_is_still_reached(lab, tmp_path):
+    def name_hosts(side, own_name, table):
+        libc("unshare", CLONE_NEWNS | CLONE_NEWUTS)
+        socket.sethostname(own_name)
+        Path(tmp_path, own_name).write_text(table)
+        libc("mount", os.fsencode(tmp_path / own_name), b"/etc/hosts", None, MS_BIND, None)
+
+    async def gather(side, rank):
+        async with kvflow.Group("first:26000", rank=rank, size=2, secret="shared") as group:
+            return await group.all_gather(rank)
+
+    here, there = await two_hosts(lab)
+    await here.run(name_hosts, "first", "127.0.1.1 first\n")  # As Debian's installer writes it.
+    await there.run(name_hosts, "second", f"{HERE} first\n")
+    assert await asyncio.gather(here.run(gather, 0), there.run(gather, 1)) == [[0, 1], [0, 1]]
