@@ -82,7 +82,7 @@ async def _store(shape: Shape, path: Path) -> Cases:
     engine = path.engine(registry=f"tcp://{Address(path.address.host, port)}")
     with _further_port():
         await engine.start(timeout=path.wait)
-    async with engine, kvflow.Store(engine) as store:
+    async with engine, kvflow.Store(engine, namespace="bench") as store:
         with _further_port():
             path.expect((await engine.link(node, timeout=path.wait)).transport)
         ours = path.blocks(engine, shape)
