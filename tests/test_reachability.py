@@ -64,9 +64,9 @@ async def put_and_get(side):
         return await store.put("key", b"value"), await store.get("key")
 
 
-async def first_line(side, *arguments):
-    """Of `kvflow store`, which goes on running if it can."""
-    command = "-m", "kvflow", "store", "--capacity", "1MiB", "--registry", REGISTRY, *arguments
+async def first_line(side, arguments):
+    """Of a server's command, which goes on running if it can."""
+    command = "-m", "kvflow", *arguments.split()
     pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
     node = await asyncio.create_subprocess_exec(sys.executable, *command, **pipes)
 
@@ -123,9 +123,15 @@ async def test_loopback_is_not_published_to_a_registry_on_another_host(hosts):
 async def test_the_store_command_faces_its_registry(hosts):
     here, there = hosts
     await add_a_network(here)
-    assert f"listen on {HERE}" in await here.run(first_line, "--listen", "127.0.0.1")
-    assert f"at {HERE}:" in await here.run(first_line)
+    command = f"store --capacity 1MiB --registry {REGISTRY}"
+    assert f"listen on {HERE}" in await here.run(first_line, f"{command} --listen 127.0.0.1")
+    assert f"at {HERE}:" in await here.run(first_line, command)
     assert await there.run(put_and_get) == ("stored", b"value")
+
+
+async def test_the_registry_command_prints_a_url_for_other_hosts(hosts):
+    here, _ = hosts
+    assert await here.run(first_line, "registry --listen 0.0.0.0") == f"tcp://{HERE}:26500\n"
 
 
 async def test_the_first_miss_names_a_node_that_published_loopback(hosts):

@@ -9,14 +9,17 @@ import asyncio
 from collections.abc import Callable
 
 from kvflow.cli import serving
+from kvflow.control.address import Address, parse_address
 from kvflow.registry import Registry
+
+_PORT = 26500
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--listen",
-        metavar="HOST:PORT",
-        default="127.0.0.1:26500",
+        metavar="HOST[:PORT]",
+        default=f"127.0.0.1:{_PORT}",
         help="port 0 picks a free one (default: %(default)s)",
     )
     parser.add_argument("--insecure", action="store_true", help=serving.INSECURE_HELP)
@@ -24,12 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace) -> int:
-    with serving.observed(args, args.listen) as announce:
-        await serving.until_terminated(_serve(args, announce))
+    listen = parse_address(args.listen, default_port=_PORT)
+    with serving.observed(args, listen) as announce:
+        await serving.until_terminated(_serve(args, listen, announce))
     return 0
 
 
-async def _serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
-    async with Registry(args.listen, insecure=args.insecure) as registry:
+async def _serve(args: argparse.Namespace, listen: Address, announce: Callable[[str], None]) -> None:
+    async with Registry(listen, insecure=args.insecure) as registry:
         announce(registry.url)
         await asyncio.Event().wait()

@@ -105,8 +105,9 @@ def _advertised(text: str) -> Address:
 def _transports(chosen: Iterable[str] | None) -> tuple[str, ...]:
     if chosen is None:
         return TRANSPORTS
-    given = unquoted(chosen).lower().replace(",", " ").split() if isinstance(chosen, str) else chosen
-    names = at_most(16, given, "transports") if isinstance(given, Iterable) else ()
+    given = unquoted(chosen).replace(",", " ").split() if isinstance(chosen, str) else chosen
+    listed = at_most(16, given, "transports") if isinstance(given, Iterable) else ()
+    names = tuple(unquoted(str(name)).lower() for name in listed)
     if not names or any(name not in TRANSPORTS for name in names):
         raise InvalidArgumentError(f"transports must be some of {TRANSPORTS}, not {chosen!r}")
     return tuple(name for name in TRANSPORTS if name in names)
