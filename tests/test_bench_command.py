@@ -263,7 +263,7 @@ def test_an_absent_listener_is_named():
 
 
 async def test_an_engine_that_is_no_listener_is_named():
-    async with kvflow.Engine("prefill", listen="127.0.0.1:0", secret="") as engine:
+    async with kvflow.Engine("prefill", listen="127.0.0.1:0") as engine:
         done = await asyncio.to_thread(bench, "--peer", engine.address, "--quick", "--wait", "3")
     assert_fails(done, "'prefill' did not answer")
 
@@ -288,7 +288,7 @@ async def test_the_listener_refuses_what_no_workload_asks_for():
         "cannot do 7": 7,
     }
     with listening() as listener:
-        async with kvflow.Engine(secret="") as engine:
+        async with kvflow.Engine() as engine:
             peer = await engine.link(listener.address)
             for complaint, request in refusals.items():
                 await engine.send(peer, request)

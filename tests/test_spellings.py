@@ -110,7 +110,7 @@ async def test_whitespace_is_not_part_of_a_secret(lab, monkeypatch):
 
 
 @pytest.mark.parametrize("make", TAKERS_OF_A_SECRET, ids=["engine", "registry", "group"])
-@pytest.mark.parametrize("blank", ["\n", " \t"])
+@pytest.mark.parametrize("blank", ["", "\n", " \t"])
 def test_a_blank_secret_is_an_error(monkeypatch, make, blank):
     for secret in (blank, blank.encode()):
         with pytest.raises(kvflow.InvalidArgumentError, match="secret is blank"):

@@ -22,7 +22,7 @@ def read_secret(given: object, what: str) -> str:
 def secret_of(secret: str | bytes | None) -> bytes:
     """The secret that is given, or else KVFLOW_SECRET. It is empty if there is none."""
     what = "KVFLOW_SECRET" if secret is None else "secret"
-    if (given := os.environ.get(what) if secret is None else secret) in (None, "", b""):
+    if (given := os.environ.get(what) if secret is None else secret) is None:
         return b""
     try:
         return read_secret(given, what).encode(errors="surrogateescape")

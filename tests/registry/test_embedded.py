@@ -15,7 +15,8 @@ from kvflow.registry import Registry
 async def test_members_must_prove_the_secret(lab, monkeypatch):
     monkeypatch.setenv("KVFLOW_SECRET", "right")
     async with Registry() as registry:
-        for secret in ("wrong", ""):
+        monkeypatch.delenv("KVFLOW_SECRET")
+        for secret in ("wrong", None):
             with pytest.raises(kvflow.AccessDeniedError, match=registry.url):
                 await lab.near(registry=registry.url, secret=secret)
         await lab.near(registry=registry.url.removeprefix("tcp://"), secret="right")
