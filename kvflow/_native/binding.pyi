@@ -32,7 +32,7 @@ def span_plans(spans: object, src_nbytes: int, dst_nbytes: int) -> tuple[Plan, P
     """Check `(src_offset, dst_offset, nbytes)` rows, and give the source's plan and the destination's."""
 
 def plans_overlap(src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan) -> bool:
-    """Whether two plans on this process's own memory touch a common byte."""
+    """Whether two plans on one process's memory touch a common byte."""
 
 def place_of(address: int) -> int:
     """An NPU's number, -1 for ordinary host memory, or -2 for pinned."""
@@ -87,6 +87,10 @@ class Grant:
 
     @property
     def id(self) -> int: ...
+    @property
+    def addresses(self) -> tuple[int, ...]:
+        """Of its tensors, in their owner's process."""
+
     def encode(self) -> bytes: ...
     @staticmethod
     def decode(encoded: bytes) -> Grant: ...

@@ -65,8 +65,12 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         uint64_t address
         int64_t low, high
 
+    cdef cppclass Memory:
+        vector[Tensor] tensors
+
     cdef cppclass Exposure:
         uint64_t grant
+        shared_ptr[const Memory] memory
         string encoded() except +raise_failure
 
         @staticmethod

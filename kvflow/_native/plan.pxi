@@ -50,6 +50,11 @@ cdef class Grant:
     def id(self):
         return self.exposure.grant
 
+    @property
+    def addresses(self):
+        cdef const cpp.Memory* memory = self.exposure.memory.get()
+        return tuple([memory.tensors[i].address for i in range(memory.tensors.size())])
+
     def encode(self):
         return self.exposure.encoded()
 

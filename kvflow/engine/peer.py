@@ -26,11 +26,13 @@ class Peer:
     `transport` is the best that the link has now; `Transfer.transport` says which one moved the bytes.
     """
 
-    def __init__(self, operations: Operations, link: int, name: str, transport: str) -> None:
+    def __init__(
+        self, operations: Operations, link: int, name: str, transport: str, in_process: bool = False
+    ) -> None:
         self.name = name
         self.transport = transport
         self._operations = operations
-        self._home = Home(operations.core, link, name)
+        self._home = Home(operations.core, link, name, in_process)
         self._ended = asyncio.Event()
 
     def __repr__(self) -> str:

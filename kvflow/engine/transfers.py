@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .._native import Operation, Plan, block_plans, span_plans
+from .._native import Operation, Plan, block_plans, plans_overlap, span_plans
 from ..errors import AccessDeniedError, InvalidArgumentError, KVFlowError
 from ..memory.geometry import layer_keys
 from ..memory.handles import Cache, Handle, Region
 from ..memory.layout import LayerKey
-from ..memory.planner import block_route
+from ..memory.planner import block_route, share_a_tensor
 from .mailbox import pack_message
 from .operations import Operations
 from .ordering import gates_in
@@ -58,7 +58,9 @@ class Transfers:
             src_keys = None if src_layers is None else layer_keys(src_layers)
             dst_keys = None if dst_layers is None else layer_keys(dst_layers)
             route = block_route(src._geometry, dst._geometry, src_keys, dst_keys)
-            apart = src is dst and not (src_keys and dst_keys and set(src_keys).isdisjoint(dst_keys))
+            apart = src is dst and (
+                not (src_keys and dst_keys) or share_a_tensor(src._geometry, src_keys, dst_keys)
+            )
             src_plan, dst_plan = block_plans(
                 route.src,
                 src_blocks,
@@ -119,12 +121,15 @@ class Transfers:
         notify: object,
         timeout: float | None,
     ) -> Operation:
-        if not dst._writable:
-            if direction is PUSH:
-                raise AccessDeniedError(
-                    'the destination is read-only; its owner must register it with access="rw"'
-                )
-            raise InvalidArgumentError("the destination is read-only or broadcast memory")
+        if direction is PUSH and not dst._writable:
+            raise AccessDeniedError(
+                'the destination is read-only; its owner must register it with access="rw"'
+            )
+        dst._check_writable()
+        if (src._home.in_process or dst._home.in_process) and plans_overlap(
+            src._grant, src_plan, dst._grant, dst_plan
+        ):
+            raise InvalidArgumentError("the source and the destination overlap in memory")
         message = b"" if notify is None else pack_message(notify)
         limit = self._operations.timeout(timeout)
         if direction is PULL:

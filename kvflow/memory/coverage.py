@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..errors import InvalidArgumentError
 from .geometry import Geometry
 from .layout import LayerKeys
-from .planner import check_compatible, heads_of
+from .planner import check_aliases, check_compatible, heads_of, irreconcilable
 
 
 class Holding(NamedTuple):
@@ -44,13 +44,28 @@ def shared_heads(src: Geometry, dst: Geometry) -> range | None:
 
 
 @functools.lru_cache(maxsize=1024)
+def check_handoff(src: Geometry, dst: Geometry, wanted: LayerKeys) -> None:
+    """What must hold between any source and the destination, whichever part of it one call moves."""
+    check_compatible(src, dst)
+    for side, whole, other in (("source", src, dst), ("destination", dst, src)):
+        if whole.whole_model and (odd := [key for key in other.layers if key not in whole.planes]):
+            raise irreconcilable(
+                src,
+                dst,
+                f"the {side} was registered as a list, so its model has {len(whole.layers)} layers, but the "
+                f"other side has layer {odd[0]!r}; a pipeline stage names its layers, in a dict",
+            )
+    check_aliases(src, dst, zip(wanted, wanted, strict=True))
+
+
+@functools.lru_cache(maxsize=1024)
 def cover(wanted: Holding, sources: tuple[Holding, ...], spread: int) -> tuple[Share, ...]:
     """Give every head and token of every layer exactly one source, or raise.
 
     Readers whose `spread` differs by one choose different replicas.
     """
     for source in sources:
-        check_compatible(source.geometry, wanted.geometry)
+        check_handoff(source.geometry, wanted.geometry, wanted.layers)
     if not wanted.tokens:
         return ()
     shards = [shard for holding in (wanted, *sources) if (shard := holding.geometry.layout.shard)]

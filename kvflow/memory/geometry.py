@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgpack
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from .._shapes import Count, Shape, Whole
 from .._sizes import at_most
@@ -19,12 +19,19 @@ _MOST_KV = 4096
 _MOST_TOKENS = 1 << 31
 _MOST_AXIS_SIZES = {"kv": _MOST_KV, "token": _MOST_TOKENS}
 _Blocks = Annotated[int, Meta(ge=0, lt=1 << 32)]
-_ENCODED = Shape(
-    "a cache's description", tuple[Any, _Blocks, list[tuple[Count, list[Whole]]], list[tuple[Count, Count]]]
-)
-
 _MOST_LAYERS = 1 << 16
 _MOST_BLOCKS = (1 << 32) - 1
+
+
+class _Encoded(Struct, array_like=True):
+    layout: Any
+    blocks: _Blocks
+    placements: list[tuple[Count, list[Whole]]]  # Each tensor's element size and strides.
+    aliases: list[tuple[Count, Count]]
+    whole_model: bool = False
+
+
+_ENCODED = Shape("a cache's description", _Encoded)
 
 
 class Axis(NamedTuple):
@@ -43,6 +50,10 @@ class Plane(NamedTuple):
     element_nbytes: int
     axes: tuple[Axis, ...]  # Within one block.
 
+    @property
+    def empty(self) -> bool:
+        return not all(axis.size for axis in self.axes)
+
     def axis(self, name: str) -> Axis | None:
         return next((axis for axis in self.axes if axis.name == name), None)
 
@@ -51,11 +62,13 @@ class Geometry:
     """Made by `geometry_of`, so that equal ones are mostly one object: a quick key for cached routes."""
 
     def __init__(self, encoded: bytes) -> None:
-        layout, blocks, placements, aliases = _ENCODED.unpack(encoded)
-        self.blocks: int = blocks
+        fields: _Encoded = _ENCODED.unpack(encoded)
+        placements = fields.placements
+        self.blocks = fields.blocks
         self.encoded = encoded
-        self.aliases: dict[int, int] = dict(aliases)  # Tensors that are an earlier one again.
-        self.layout = Layout.parse(layout)
+        self.aliases = dict(fields.aliases)  # Tensors that are an earlier one again.
+        self.whole_model = fields.whole_model  # It was registered as a list, so it is no pipeline stage.
+        self.layout = Layout.parse(fields.layout)
         ranks = [len(part.shape) + 1 for _, parts in self.layout.layers for part in parts]
         if ranks != [len(strides) for _, strides in placements]:
             raise _ENCODED.malformed("its strides do not match its shapes")
@@ -79,6 +92,10 @@ class Geometry:
             raise InvalidArgumentError(
                 f"{shard} holds {len(shard.held)} heads, but the head axis has {self._common_size('head')}"
             )
+
+    def location(self, plane: Plane) -> tuple[int, int]:
+        """Equal for the planes of layers that share a tensor."""
+        return self.aliases.get(plane.tensor, plane.tensor), plane.offset
 
     def _common_size(self, name: str) -> int | None:
         found = (plane.axis(name) for planes in self.planes.values() for plane in planes)
@@ -178,8 +195,9 @@ def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geome
         raise InvalidArgumentError(f"a cache has fewer than 2**32 blocks, not {blocks:,}")
     layout = Layout(" ".join(names), shard, tag, tuple(described))
     placements = [(tensor.dtype.nbytes, tensor.strides) for tensor in tensors]
+    fields = layout, blocks, placements, _aliases(tensors), not isinstance(layers, Mapping)
     try:
-        return geometry_of(msgpack.packb((layout, blocks, placements, _aliases(tensors)))), tensors
+        return geometry_of(msgpack.packb(fields)), tensors
     except (UnicodeError, OverflowError) as error:
         raise InvalidArgumentError(f"the tag or a layer's key cannot be sent to a peer: {error}") from None
 
@@ -187,6 +205,8 @@ def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geome
 def _aliases(tensors: list[Tensor]) -> list[tuple[int, int]]:
     first: dict[object, int] = {}
     pairs = (
-        (i, first.setdefault((t.address, t.shape, t.strides), i)) for i, t in enumerate(tensors) if t.nbytes
+        (i, first.setdefault((t.address, t.shape, t.strides, t.dtype.nbytes), i))
+        for i, t in enumerate(tensors)
+        if t.nbytes
     )
     return [(again, earlier) for again, earlier in pairs if again != earlier]

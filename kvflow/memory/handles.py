@@ -1,10 +1,13 @@
 """Handles on registered memory, this engine's or a peer's."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from .._native import Core, Grant
+from ..errors import InvalidArgumentError
+from .footprint import footprint_of
 from .geometry import Geometry
 from .layout import LayerKey, Layout
 from .selection import Selection
@@ -17,6 +20,7 @@ class Home:
     core: Core
     link: int = 0
     peer: str | None = None
+    in_process: bool = False  # The peer is an engine of this process, so its addresses are ours.
 
 
 class Handle:
@@ -37,6 +41,10 @@ class Handle:
 
     def __repr__(self) -> str:
         return f"<kvflow {self}>"
+
+    def _check_writable(self) -> None:
+        if not self._writable:
+            raise InvalidArgumentError(f"{self} is read-only or broadcast memory")
 
 
 class Region(Handle):
@@ -98,3 +106,16 @@ class Cache(Handle):
     def block_nbytes(self) -> int:
         """Bytes in one block, over all layers."""
         return self._geometry.block_nbytes
+
+    @functools.cached_property
+    def _overlaps_itself(self) -> bool:
+        return footprint_of(self._geometry, self._grant.addresses).overlaps_itself
+
+    def _check_writable(self) -> None:
+        if not self._writable:
+            super()._check_writable()
+        if self._overlaps_itself:
+            raise InvalidArgumentError(
+                f"{self} cannot be a destination: its blocks or layers overlap in memory; "
+                "check its tensors' addresses and strides"
+            )

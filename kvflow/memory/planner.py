@@ -1,6 +1,7 @@
 """The strided copies that take a block from one geometry to another. Pure, and cached."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -83,6 +84,31 @@ def check_compatible(src: Geometry, dst: Geometry) -> None:
     heads_of(src, dst)
 
 
+def check_aliases(src: Geometry, dst: Geometry, layers: Iterable[tuple[LayerKey, LayerKey]]) -> None:
+    """Layers may share a tensor, as some models' do, if their sources share one too."""
+    filled_from: dict[tuple[int, int], tuple[LayerKey, object]] = {}
+    for src_key, dst_key in layers if dst.aliases else ():
+        # A layer that this source lacks comes from another.
+        sources = itertools.chain(map(src.location, src.planes.get(src_key, ())), itertools.repeat(None))
+        for plane, source in zip(dst.planes.get(dst_key, ()), sources, strict=False):
+            first_key, first_source = filled_from.setdefault(dst.location(plane), (dst_key, source))
+            if first_source != source and not plane.empty:
+                raise irreconcilable(
+                    src,
+                    dst,
+                    f"the destination overlaps itself: layers {first_key!r} and {dst_key!r} have the same "
+                    "tensor, and their sources do not",
+                )
+
+
+@functools.lru_cache(maxsize=256)
+def share_a_tensor(geometry: Geometry, layers: LayerKeys, others: LayerKeys) -> bool:
+    def locations(keys: LayerKeys) -> set[tuple[int, int]]:
+        return {geometry.location(plane) for key in keys for plane in geometry.planes[key]}
+
+    return not locations(layers).isdisjoint(locations(others))
+
+
 def unit_size(src: Geometry, dst: Geometry) -> int:
     """The most tokens that always lie in one block on both sides."""
     return math.gcd(src.block_size, dst.block_size)
@@ -122,8 +148,7 @@ def route(
                     dst_pieces.append((destination.tensor, *copies[1]))
         except InvalidArgumentError as error:
             raise irreconcilable(src, dst, f"layer {dst_key!r} does not match: {error}") from None
-    if dst.aliases:
-        _check_aliases(src, src_pieces, dst, dst_pieces)
+    check_aliases(src, dst, layers)
     src_parts, dst_parts = (1, 1) if tokens is None else (src.block_size // unit, dst.block_size // unit)
     return Route(Pattern(src_pieces, src_parts), Pattern(dst_pieces, dst_parts))
 
@@ -133,7 +158,7 @@ def logical_pattern(geometry: Geometry) -> Pattern:
     """A block's bytes in an order that its layout alone decides, whatever its strides are."""
     pieces = []
     for plane in (plane for planes in geometry.planes.values() for plane in planes):
-        if all(axis.size for axis in plane.axes):
+        if not plane.empty:
             run, dims = walk(
                 plane.element_nbytes, ((axis.size, axis.stride) for axis in reversed(plane.axes))
             )
@@ -152,15 +177,6 @@ def walk(element_nbytes: int, steps: Iterable[tuple[int, int]]) -> tuple[int, li
         else:
             dims.insert(0, (size, stride))
     return run, dims
-
-
-def _check_aliases(src: Geometry, src_pieces: list[Piece], dst: Geometry, dst_pieces: list[Piece]) -> None:
-    """Layers may share a tensor, as some models' do, if their sources share one too."""
-    filled_from: dict[tuple[int, int], int] = {}
-    for (source, *_), (destination, offset, *_) in zip(src_pieces, dst_pieces, strict=True):
-        origin = src.aliases.get(source, source)
-        if filled_from.setdefault((dst.aliases.get(destination, destination), offset), origin) != origin:
-            raise irreconcilable(src, dst, "two layers of the destination are the same tensor")
 
 
 class _Side:
@@ -202,7 +218,7 @@ def _copies(
         raise InvalidArgumentError(f"the dtypes differ: {source.dtype} and {destination.dtype}")
     source, destination = src_side.cut(source), dst_side.cut(destination)
     pairs = _pair_axes(source.axes, destination.axes)
-    if not all(axis.size for axis in destination.axes):
+    if destination.empty:
         return None
     # The destination's own order, so that its writes are sequential.
     pairs.sort(key=lambda pair: abs(pair[1].stride))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._native import Blocks, Plan
+from .._native import Blocks, Grant, Plan
 from .coverage import Holding
 from .layout import LayerKey, LayerKeys
 from .planner import route, unit_size
@@ -14,6 +14,7 @@ class Side(NamedTuple):
     """One end of a hand-off, and the plan that is being built for it."""
 
     holding: Holding
+    grant: Grant
     blocks: Blocks
     plan: Plan
 

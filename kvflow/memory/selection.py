@@ -52,11 +52,6 @@ class Selection:
     def layers(self) -> tuple[LayerKey, ...]:
         return self._holding.layers
 
-    def _check_writable(self) -> None:
-        if not self._cache._writable:
-            raise InvalidArgumentError(f"{self._cache} is read-only or broadcast memory")
-        self._blocks.check_distinct(f"the selection of {self._cache}")
-
 
 def _blocks_for(tokens: range, block_size: int) -> int:
     return (tokens.stop - 1) // block_size - tokens.start // block_size + 1 if tokens else 0

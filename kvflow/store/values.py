@@ -1,6 +1,7 @@
 """The caller's side of a batch: where each value's bytes lie."""
 
 import contextlib
+import itertools
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..memory.handles import Cache
 from ..memory.places import ORDINARY, common_place
 from ..memory.planner import Piece, logical_pattern, walk
 from ..memory.tensors import tensor_of
+from ..memory.views import any_overlap, view_of
 
 MOST_PIECES = 1 << 18
 FIRST_BLOCK = block_ids([0], 1, False, "")
@@ -61,8 +63,8 @@ async def private_grant(
 
 class Blocks(Values):
     def __init__(self, cache: Cache, blocks: object, writing: bool, stream: object) -> None:
-        if writing and not cache._writable:
-            raise InvalidArgumentError(f"{cache} is read-only or broadcast memory")
+        if writing:
+            cache._check_writable()
         self.cache = cache
         self._ids = block_ids(blocks, cache.num_blocks, writing, "blocks").tolist()
         self._pattern = logical_pattern(cache._geometry)
@@ -99,6 +101,8 @@ class Buffers(Values):
             )
             if len(self._extents) > MOST_PIECES:
                 raise InvalidArgumentError(f"one call takes at most {MOST_PIECES:,} buffers")
+        if writing and self._overlap():
+            raise InvalidArgumentError("the destinations overlap in memory; give each value its own buffer")
         self._place = common_place(self._places or {ORDINARY}, (address for address, _, _ in self._extents))
         self.gates = gates_on([] if self._place < 0 else [self._place], stream)
 
@@ -107,6 +111,15 @@ class Buffers(Values):
 
     def plan(self, rows: Sequence[int]) -> Plan:
         return Plan().add(Pattern([piece for row in rows for piece in self._pieces[row]], 1), FIRST_BLOCK)
+
+    def _overlap(self) -> bool:
+        pieces = [piece for pieces in self._pieces for piece in pieces]
+        if any(piece[-1] for piece in pieces):
+            return any_overlap(
+                [view_of(self._extents[at][0], run, dims) for at, _, run, _, _, dims in pieces]
+            )
+        pairs = itertools.pairwise(sorted(self._extents))
+        return any(start + nbytes > following for (start, _, nbytes), (following, _, _) in pairs)
 
     def _add(self, part: Any, writing: bool) -> int:
         owner: object

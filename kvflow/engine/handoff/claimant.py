@@ -8,13 +8,12 @@ import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..._native import Call, Grant, Operation, Plan, plans_overlap
+from ..._native import Call, Operation, Plan
 from ..._time import deadline, seconds
 from ...errors import ExpiredError, InvalidArgumentError, KVFlowError, ProtocolError
-from ...memory.coverage import cover, overlap, shared_heads
-from ...memory.planner import check_compatible
+from ...memory.coverage import check_handoff, cover, overlap, shared_heads
 from ...memory.resharding import Side, add_share
 from ...memory.selection import Selection
 from ...metrics import Sheet
@@ -24,13 +23,22 @@ from ..ordering import gates_in
 from ..registrations import Registrations
 from ..transfers import Transfer
 from . import wire
-from .errand import Errand, Stop, Submission
+from .errand import Errand, Stop
 from .groups import own_selections, paired
+from .overlaps import check_apart, check_destinations, side_of
 from .wire import Waiver
 
 _MOST_READERS = 65536
 _SECONDS_PER_CALL = 150e-6
 _CALLS = {"fetching": "fetch", "delivering": "deliver", "declining": "decline", "renewing": "renew"}
+
+
+class _Leg(NamedTuple):
+    """One transfer of a call: one cache, to or from one ticket's issuer."""
+
+    stop: Stop
+    src: Side
+    dst: Side
 
 
 class Claimant:
@@ -51,10 +59,12 @@ class Claimant:
         async with self._errand(
             "fetching", tickets, timeout, wire.waiving(seat, Waiver.FETCH_FAILED), refused_too=True
         ) as errand:
-            for selection in selections:
-                selection._check_writable()
+            check_destinations(selections)
             await errand.pass_gates(gates_in(stream))
-            groups = paired(selections, await errand.claim(wire.fetching(seat)))
+            # A pipeline stage may have no layer of some cache.
+            whole_model = any(selection.cache._geometry.whole_model for selection in selections)
+            needed = bool if whole_model else self._registrations.has
+            groups = paired(selections, await errand.claim(wire.fetching(seat)), needed)
             # All of a request's readers draw the same number, and add their own.
             spread = zlib.crc32(min(stop.key for stop in errand.stops)) + seat[0]
             pulls = [
@@ -62,7 +72,8 @@ class Claimant:
                 for selection, parts in zip(selections, groups, strict=True)
                 for pull in self._pulls(errand.stops, parts, selection, spread)
             ]
-            moved = await self._move(errand, pulls)
+            _check_own_sources([leg for leg in pulls if leg.stop.own], pulls)
+            moved = await self._move(errand, self._core.pull, pulls)
             for stop in errand.stops:
                 errand.settle(stop)
         return _summed(moved, errand, started)
@@ -84,7 +95,9 @@ class Claimant:
                 for selection, parts in zip(selections, groups, strict=True)
                 for push in self._pushes(errand, selection, parts)
             ]
-            moved = await self._move(errand, pushes)
+            _check_own_sources(pushes, [leg for leg in pushes if leg.stop.own])
+            _check_reservations(pushes)
+            moved = await self._move(errand, self._core.push, pushes)
             await errand.run(
                 [
                     (stop, partial(errand.call, stop, Call.ARRIVED, wire.arriving(wire.claim_id(stop.reply))))
@@ -130,37 +143,39 @@ class Claimant:
                 raise error._during(doing, peer=error.peer, name=error.name) from None
             raise
 
-    async def _move(self, errand: Errand, transfers: list[Submission]) -> list[Operation]:
-        needed = {stop.number for stop, _ in transfers}
+    async def _move(self, errand: Errand, way: Callable[..., Operation], legs: list[_Leg]) -> list[Operation]:
+        needed = {leg.stop.number for leg in legs}
         for stop in errand.stops:
             if stop.number not in needed:
                 errand.settle(stop)
-        return await errand.run(transfers)
+        return await errand.run(
+            [
+                (stop, partial(way, stop.link, src.grant, src.plan, dst.grant, dst.plan, b"", math.inf))
+                for stop, src, dst in legs
+            ]
+        )
 
     def _pulls(
         self, stops: list[Stop], parts: dict[int, wire.Part], into: Selection, spread: int
-    ) -> Iterator[Submission]:
+    ) -> Iterator[_Leg]:
         sources = tuple(part.holding for part in parts.values())
         # Only its remainder by a count of replicas matters, and a small number keeps the cache small.
         spread %= math.lcm(*(shard.copies for source in sources if (shard := source.geometry.layout.shard)))
         shares = cover(into._holding, sources, spread)
         for index, (number, part) in enumerate(parts.items()):
-            src, dst = Side(part.holding, part.blocks, Plan()), Side(into._holding, into._blocks, Plan())
-            ours = [share for share in shares if share.source == index]
-            for share in ours:
-                add_share(src, dst, share.layers, share.heads, share.tokens)
             if part.grant is None:
                 raise ProtocolError("the issuer granted the claim, but opened no blocks")
-            if ours:
-                yield _transfer(
-                    stops[number], self._core.pull, part.grant, src.plan, into.cache._grant, dst.plan
-                )
+            if ours := [share for share in shares if share.source == index]:
+                src, dst = Side(part.holding, part.grant, part.blocks, Plan()), side_of(into)
+                for share in ours:
+                    add_share(src, dst, share.layers, share.heads, share.tokens)
+                yield _Leg(stops[number], src, dst)
 
-    def _pushes(self, errand: Errand, source: Selection, parts: dict[int, wire.Part]) -> Iterator[Submission]:
+    def _pushes(self, errand: Errand, source: Selection, parts: dict[int, wire.Part]) -> Iterator[_Leg]:
         geometry, shard = source._holding.geometry, source.cache.layout.shard
         for number, part in parts.items():
             stop = errand.stops[number]
-            check_compatible(geometry, part.holding.geometry)
+            check_handoff(geometry, part.holding.geometry, part.holding.layers)
             heads = shared_heads(geometry, part.holding.geometry)
             tokens = overlap(source.tokens, part.holding.tokens)
             if part.grant is None:
@@ -171,20 +186,25 @@ class Claimant:
                     ending = part.ours.decode(errors="replace")
                     raise errand.blame(stop, ExpiredError(f"the reservation has ended ({ending})"))
             elif layers := tuple(itertools.compress(source.layers, part.ours)):
-                src, dst = (
-                    Side(source._holding, source._blocks, Plan()),
-                    Side(part.holding, part.blocks, Plan()),
-                )
+                src, dst = side_of(source), Side(part.holding, part.grant, part.blocks, Plan())
                 add_share(src, dst, layers, heads, tokens)
-                yield _transfer(stop, self._core.push, source.cache._grant, src.plan, part.grant, dst.plan)
+                yield _Leg(stop, src, dst)
 
 
-def _transfer(
-    stop: Stop, way: Callable[..., Operation], src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan
-) -> Submission:
-    if stop.own and plans_overlap(src, src_plan, dst, dst_plan):
-        raise InvalidArgumentError("the source blocks and the destination blocks overlap in memory")
-    return stop, partial(way, stop.link, src, src_plan, dst, dst_plan, b"", math.inf)
+def _check_own_sources(reading: list[_Leg], writing: list[_Leg]) -> None:
+    """The first read this process's memory, and the second write to it."""
+    pairs = ((one.src, other.dst) for one in reading for other in writing)
+    check_apart(pairs, "the source blocks and the destination blocks")
+
+
+def _check_reservations(pushes: list[_Leg]) -> None:
+    """Each was checked when it was made, but not against its issuer's others."""
+    by_issuer: dict[int, list[_Leg]] = {}
+    for leg in pushes:
+        by_issuer.setdefault(leg.stop.link, []).append(leg)
+    for legs in by_issuer.values():
+        pairs = itertools.combinations(legs, 2)
+        check_apart(((a.dst, b.dst) for a, b in pairs if a.stop is not b.stop), "two of the reservations")
 
 
 def _default_seat(selections: list[Selection]) -> wire.Seat:

@@ -31,7 +31,7 @@ def own_selections(given: object, core: Core) -> list[Selection]:
 
 
 def paired(
-    selections: list[Selection], tickets: list[list[Part]], needed: Callable[[str], bool] = bool
+    selections: list[Selection], tickets: list[list[Part]], needed: Callable[[str], bool]
 ) -> list[dict[int, Part]]:
     """For each selection, its parts by the number of their ticket. Lone caches pair whatever their names."""
     if len(selections) == 1 and all(len(parts) == 1 for parts in tickets):

@@ -13,6 +13,7 @@ from ..ordering import gates_in
 from . import wire
 from .groups import own_selections
 from .handles import Offer, Reservation
+from .overlaps import check_destinations
 from .tickets import spelled_key, spelled_ticket
 
 
@@ -30,8 +31,7 @@ class Issuer:
         self, endpoint: str, given: object, ttl: float, key: str | None, stream: object
     ) -> Reservation:
         selections = own_selections(given, self._operations.core)
-        for selection in selections:
-            selection._check_writable()
+        check_destinations(selections)
         opened = self._open("reserving", endpoint, selections, wire.cargo(selections), ttl, key, stream)
         slot = Reservation(self._operations, *opened, selections)
         if slot.outcome is None:

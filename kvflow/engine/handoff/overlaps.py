@@ -1,0 +1,51 @@
+"""Refuses a hand-off that would write a byte twice, or write one that it reads."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from ..._native import Plan, plans_overlap
+from ...errors import InvalidArgumentError
+from ...memory.footprint import Sharing, footprint_of, sharing
+from ...memory.resharding import Side, add_share
+from ...memory.selection import Selection
+
+
+def check_destinations(selections: Sequence[Selection]) -> None:
+    for selection in selections:
+        selection.cache._check_writable()
+        selection._blocks.check_distinct(f"the selection of {selection.cache}")
+    for one, other in itertools.combinations(selections, 2):
+        if _may_meet(side_of(one), side_of(other)) and _overlap(_whole(one), _whole(other)):
+            raise InvalidArgumentError(
+                f"the selections of {one.cache} and {other.cache} overlap in memory; "
+                "caches that share memory need different blocks"
+            )
+
+
+def check_apart(pairs: Iterable[tuple[Side, Side]], what: str) -> None:
+    """Each pair lies in one process, and has its plans."""
+    if any(_may_meet(*pair) and _overlap(*pair) for pair in pairs):
+        raise InvalidArgumentError(f"{what} overlap in memory")
+
+
+def side_of(selection: Selection) -> Side:
+    return Side(selection._holding, selection.cache._grant, selection._blocks, Plan())
+
+
+def _whole(selection: Selection) -> Side:
+    """With a plan of all that it selects."""
+    side = side_of(selection)
+    add_share(side_of(selection), side, selection.layers, None, selection.tokens)
+    return side
+
+
+def _may_meet(one: Side, other: Side) -> bool:
+    """It spares the usual calls a walk through every run of bytes."""
+    shared = sharing(*(footprint_of(side.holding.geometry, side.grant.addresses) for side in (one, other)))
+    if shared is Sharing.SAME_IDS:
+        return not set(one.blocks.tolist()).isdisjoint(other.blocks.tolist())
+    return shared is Sharing.ANY
+
+
+def _overlap(one: Side, other: Side) -> bool:
+    return plans_overlap(one.grant, one.plan, other.grant, other.plan)
