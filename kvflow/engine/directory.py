@@ -79,6 +79,7 @@ class Directory:
             self._followers.discard(check)
 
     def _changed(self, view: View) -> None:
-        self._view = view
+        # A deeper key belongs to a fleet whose prefix in etcd lies under this one's.
+        self._view = {key: entry for key, entry in view.items() if "/" not in key}
         for check in self._followers:
             check()
