@@ -74,3 +74,13 @@ async def test_the_command_prints_its_url_and_ends_on_sigterm(join):
         finally:
             process.send_signal(signal.SIGTERM)
     assert process.returncode == 0
+
+
+async def test_an_engine_that_is_listed_under_a_deeper_prefix_is_not_found(lab):
+    async with Registry() as registry:
+        other = (await lab.near("other", registry=registry.url)).engine
+        entry = {"name": "nested", "address": other.address, "since": 1}
+        await other._membership.publish("engines/engines/0", entry)
+        near = await lab.near(registry=registry.url)
+        with pytest.raises(kvflow.DeadlineError, match="not listed"):
+            await near.engine.link("nested", timeout=0.1)
