@@ -39,6 +39,7 @@ class Store:
         """Start a blocking method, such as `store.get_blocks`, without waiting for its end."""
         return submit(method, *args, **kwargs)
 
+    declare_same = twin(AsyncStore.declare_same)
     put_blocks = ordered_twin(AsyncStore.put_blocks)
     get_blocks = ordered_twin(AsyncStore.get_blocks)
     batch_put = ordered_twin(AsyncStore.batch_put)

@@ -46,6 +46,9 @@ class Registrations:
     def holds(self, handle: Handle) -> bool:
         return self._handles.get(handle.name) is handle
 
+    def caches(self) -> list[Cache]:
+        return [handle for handle in self._handles.values() if isinstance(handle, Cache)]
+
     def count(self, kind: type[Handle]) -> int:
         return sum(isinstance(handle, kind) for handle in self._handles.values())
 
