@@ -6,12 +6,20 @@ from cpython.buffer cimport PyBuffer_FillInfo, PyBuffer_IsContiguous, PyObject_C
 from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from cpython.number cimport PyNumber_Index
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.weakref cimport PyWeakref_NewRef
+from cython.operator cimport dereference as deref, preincrement
+from libc.errno cimport EFAULT, errno
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdio cimport FILE, fclose, fopen, fscanf
 from libcpp.algorithm cimport sort
 from libcpp.memory cimport shared_ptr, unique_ptr
+from libcpp.set cimport multiset
 from libcpp.string cimport string
+from libcpp.unordered_map cimport unordered_map
 from libcpp.utility cimport move, pair
 from libcpp.vector cimport vector
+from posix.ioctl cimport ioctl
+from posix.stdio cimport fileno
 from posix.unistd cimport usleep
 
 from . cimport cpp
@@ -29,6 +37,9 @@ def live_objects():
 
 include "arguments.pxi"
 include "dlpack.pxi"
+include "probe.pxi"
+include "pin.pxi"
+include "signals.pxi"
 include "segment.pxi"
 include "plan.pxi"
 include "core.pxi"

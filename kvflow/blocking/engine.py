@@ -13,7 +13,7 @@ from ..engine.peer import Peer as AsyncPeer
 from ..engine.rdma import RdmaOptions
 from ..errors import InvalidArgumentError
 from .handoff import Offer, Reservation
-from .runner import Runner, blocking, ordered_twin, twin
+from .runner import Runner, blocking, ordered_twin, twin, undone_by
 from .threaded import Threaded
 
 
@@ -91,9 +91,9 @@ class Engine(Threaded[AsyncEngine]):
 
     listen = twin(AsyncEngine.listen)
     stop_listening = twin(AsyncEngine.stop_listening)
-    register_cache = twin(AsyncEngine.register_cache)
-    register_region = twin(AsyncEngine.register_region)
     unregister = twin(AsyncEngine.unregister)
+    register_cache = undone_by(unregister)(twin(AsyncEngine.register_cache))
+    register_region = undone_by(unregister)(twin(AsyncEngine.register_region))
     pull_blocks = ordered_twin(AsyncEngine.pull_blocks)
     push_blocks = ordered_twin(AsyncEngine.push_blocks)
     copy_blocks = ordered_twin(AsyncEngine.copy_blocks)
@@ -105,6 +105,7 @@ class Engine(Threaded[AsyncEngine]):
     deliver = ordered_twin(AsyncEngine.deliver)
     stats = twin(AsyncEngine.stats)
 
+    @undone_by(lambda _, offer: offer.revoke())
     @blocking
     @ordered
     async def offer(
@@ -112,6 +113,7 @@ class Engine(Threaded[AsyncEngine]):
     ) -> Offer:
         return Offer(self._runner, self._inner.offer(selections, ttl=ttl, key=key, stream=stream))
 
+    @undone_by(lambda _, reservation: reservation.revoke())
     @blocking
     @ordered
     async def reserve(

@@ -8,15 +8,18 @@ import math
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
+from .._native.binding import fenced
 from .._threads import start_thread
 from .._time import timeout_or
 from ..errors import CapacityError, ClosedError, DeadlineError, InvalidArgumentError, KVFlowError
 from .loops import new_loop
 
 P = ParamSpec("P")
+R = TypeVar("R")
 T = TypeVar("T")
+Undo = Callable[[T], object]
 
 _CLOSED = "it is not started, is closed, or belongs to the parent of a fork"
 # A signal that comes just before a sleep, or to another thread, is handled only once the sleep ends.
@@ -61,13 +64,12 @@ class Call(Generic[T]):
 
     def cancel(self) -> None:
         """Ask the call to stop, and return at once. Its memory is in use until `done()`."""
-        with contextlib.suppress(RuntimeError):  # The loop is closed, so the call is over.
-            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+        self._post(self._stop)
 
     def result(self, timeout: float | None = None) -> T:
         """Wait for the end, and return or raise what the call did. A cancelled call raises CancelledError.
 
-        If `timeout` passes first, this raises DeadlineError and the call goes on.
+        If `timeout` passes first, this raises DeadlineError and the call goes on, as it does after Ctrl-C.
         """
         limit = timeout_or(timeout)
         if not self._ended.wait(limit):
@@ -75,6 +77,25 @@ class Call(Generic[T]):
         if self._task is None or not self._task.done():
             raise ClosedError(_CLOSED)
         return self._task.result()
+
+    def _once_begun(self) -> Self:
+        self._begun.wait()
+        return self
+
+    def _post(self, callback: Callable[..., object], *args: object) -> None:
+        try:
+            self._loop.call_soon_threadsafe(callback, *args)
+        except RuntimeError:
+            if not self._loop.is_closed():  # If it is, the call is over.
+                raise
+
+    def _stop(self) -> None:
+        if self._task is None:  # Its caller was interrupted before it could begin it.
+            self._end()
+        else:
+            self._loop.call_soon(
+                self._task.cancel
+            )  # After its first step, so that `unregister` takes effect.
 
     def _end(self, task: asyncio.Task[T] | None = None) -> None:
         if self._task is None:
@@ -92,6 +113,9 @@ class Runner:
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._stopping: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._stopped = _Latch()
+        self._asked_to_stop: asyncio.Future[None]
         self._calls: set[Call[Any]] = set()
 
     @property
@@ -101,64 +125,54 @@ class Runner:
     def start(self) -> None:
         with self._lock:
             if self._running is None:
-                loop = new_loop()
+                loop, stopped = new_loop(), _Latch()
+                self._asked_to_stop = loop.create_future()
+                serve = functools.partial(_serve, loop, self._asked_to_stop, self._calls, stopped)
                 try:
-                    thread = start_thread("kvflow-loop", lambda: _serve(loop))
+                    thread = start_thread("kvflow-loop", serve)
                 except CapacityError:
                     loop.close()
                     raise
-                self._pid, self._running = os.getpid(), (loop, thread)
+                self._pid, self._stopped, self._running = os.getpid(), stopped, (loop, thread)
 
     def stop(self) -> None:
-        self._check_thread()
-        with self._lock:
-            running, self._running = self._running, None
-            if running:
-                loop, thread = running
-                loop.call_soon_threadsafe(loop.stop)
-                thread.join()
-                for call in self._calls.copy():
-                    call._end()
-                self._calls.clear()
+        self.check_thread()
+        fenced(self._stop, self._stop)
 
-    def _check_thread(self) -> None:
-        if (running := self._running) and running[1] is threading.current_thread():
+    def check_thread(self) -> None:
+        if (running := self._running or self._stopping) and running[1] is threading.current_thread():
             raise InvalidArgumentError(
                 "a blocking call cannot be made on the engine's own thread, as by a finalizer"
             )
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Call[T]:
+    def submit(self, work: Coroutine[Any, Any, T], undo: Undo[T] | None = None) -> Call[T]:
         """Return once the call has read its arguments, so that the caller may change them."""
-        call = self._schedule(work)
-        call._begun.wait()
-        return call
+        return self._follow(work, Call._once_begun, undo)
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        call = self._schedule(work)
-        try:
-            return call.result()
-        finally:
-            # Ctrl-C ends the call as a cancellation would: only after its fence.
-            while not call.done():
-                call.cancel()
-                with contextlib.suppress(KeyboardInterrupt):
-                    call._ended.wait()
+    def run(self, work: Coroutine[Any, Any, T], undo: Undo[T] | None = None) -> T:
+        """`undo` takes back a result that Ctrl-C kept from the caller. It may be called more than once."""
+        return self._follow(work, Call.result, undo)
 
-    def _schedule(self, work: Coroutine[Any, Any, T]) -> Call[T]:
+    def _follow(self, work: Coroutine[Any, Any, T], wait: Callable[[Call[T]], R], undo: Undo[T] | None) -> R:
+        """If a signal handler raises, as Ctrl-C's does, the call ends first, as it would if cancelled."""
         try:
-            self._check_thread()
-            if (running := self._running) and self._pid == os.getpid():
-                call = Call(running[0], work)
-                # Listed before the second look, so that either this or `stop` sees the other.
-                self._calls.add(call)
-                if self._running is running:
-                    with contextlib.suppress(RuntimeError):
-                        call._loop.call_soon_threadsafe(self._begin, call)
-                    return call
-            raise ClosedError(_CLOSED)
+            self.check_thread()
+            if not ((running := self._running) and self._pid == os.getpid()):
+                raise ClosedError(_CLOSED)
         except KVFlowError:
             work.close()
             raise
+        call, stopped = Call(running[0], work), self._stopped
+
+        def begin() -> R:
+            # Listed before the second look, so that either this or the loop's end sees the other.
+            self._calls.add(call)
+            if self._running is not running:
+                raise ClosedError(_CLOSED)
+            call._post(self._begin, call)
+            return wait(call)
+
+        return fenced(begin, lambda: self._abandon(call, stopped, undo))
 
     def _begin(self, call: Call[Any]) -> None:
         call._task = call._loop.create_task(call._work)
@@ -166,13 +180,53 @@ class Runner:
         call._task.add_done_callback(lambda _: self._calls.discard(call))
         call._loop.call_soon(call._begun.open)
 
+    def _abandon(self, call: Call[T], stopped: _Latch, undo: Undo[T] | None) -> None:
+        if not call.done():
+            call._post(call._stop)
+        while not (stopped.opened or call._ended.wait(_LONGEST_SLEEP)):
+            pass
+        if not call.done():  # The loop never saw it.
+            call._end()
+        self._calls.discard(call)
+        if undo and (task := call._task) and task.done() and not (task.cancelled() or task.exception()):
+            with contextlib.suppress(KVFlowError):
+                undo(task.result())
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        runner.get_loop().run_forever()
-        # Calls that the close has just failed get to say so, before the rest are cancelled.
-        if calls := asyncio.all_tasks(loop):
-            loop.run_until_complete(asyncio.wait(calls, timeout=1))
+    def _stop(self) -> None:
+        with self._lock:
+            if self._running:
+                self._stopping, self._running = self._running, None
+            if (stopping := self._stopping) and self._pid == os.getpid():
+                loop, thread = stopping
+                with contextlib.suppress(RuntimeError):  # An attempt that was interrupted has closed it.
+                    loop.call_soon_threadsafe(_settle, self._asked_to_stop)
+                self._stopped.wait()
+                thread.join()
+            self._stopping = None
+
+
+def _settle(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def _serve(
+    loop: asyncio.AbstractEventLoop,
+    asked_to_stop: asyncio.Future[None],
+    calls: set[Call[Any]],
+    stopped: _Latch,
+) -> None:
+    try:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.get_loop().run_until_complete(asked_to_stop)
+            # Calls that the close has just failed get to say so, before the rest are cancelled.
+            if tasks := asyncio.all_tasks(loop):
+                loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+    finally:
+        for call in calls.copy():
+            call._end()
+        calls.clear()
+        stopped.open()
 
 
 class _Blocking(Protocol):
@@ -180,6 +234,7 @@ class _Blocking(Protocol):
 
 
 B = TypeVar("B", bound=_Blocking)
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def blocking(method: Callable[Concatenate[B, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[B, P], T]:
@@ -187,10 +242,25 @@ def blocking(method: Callable[Concatenate[B, P], Coroutine[Any, Any, T]]) -> Cal
 
     @functools.wraps(method)
     def call(self: B, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._runner.run(method(self, *args, **kwargs))
+        return self._runner.run(method(self, *args, **kwargs), _undo_for(call, self))
 
     call.__dict__["_coroutine_function"] = method
     return call
+
+
+def undone_by(undo: Callable[[Any, Any], object]) -> Callable[[F], F]:
+    """For a blocking method whose result opens memory to peers, and so must not be lost to Ctrl-C."""
+
+    def mark(method: F) -> F:
+        method.__dict__["_undo"] = undo
+        return method
+
+    return mark
+
+
+def _undo_for(method: object, owner: object) -> Undo[Any] | None:
+    undo = getattr(method, "_undo", None)
+    return undo and functools.partial(undo, owner)
 
 
 @overload
@@ -229,4 +299,5 @@ def submit(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call
             f"submit takes a blocking method, such as engine.pull_blocks, not {method!r}"
         )
     runner: Runner = bound.__self__._runner
-    return runner.submit(bound._coroutine_function(bound.__self__, *args, **kwargs))
+    work = bound._coroutine_function(bound.__self__, *args, **kwargs)
+    return runner.submit(work, _undo_for(bound, bound.__self__))

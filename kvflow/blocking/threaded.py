@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Generic, ParamSpec, Protocol, Self, TypeVar
 
+from .._native.binding import fenced
 from .._time import timeout_or
 from ..errors import ClosedError
 from .runner import Call, Runner, submit
@@ -46,12 +47,15 @@ class Threaded(Generic[S]):
     def close(self, *, timeout: float | None = None) -> None:
         timeout_or(timeout)  # Refused now, or the loop would stop with the sockets open.
         if self._runner.running:
-            try:
-                with contextlib.suppress(ClosedError):  # Another thread closed it first.
-                    self._runner.run(self._inner.close(timeout=timeout))
-            finally:
-                self._runner.stop()
+            self._runner.check_thread()
+            # Another thread may close it first. After a failure or Ctrl-C, what is left is closed at once.
+            fenced(lambda: self._close(timeout, ClosedError), lambda: self._close(0, Exception))
 
     def submit(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
         """Start a blocking method, such as `engine.pull_blocks`, without waiting for its end."""
         return submit(method, *args, **kwargs)
+
+    def _close(self, timeout: float | None, ignored: type[Exception]) -> None:
+        with contextlib.suppress(ignored):
+            self._runner.run(self._inner.close(timeout=timeout))
+        self._runner.stop()

@@ -1,5 +1,6 @@
 """Host memory that a peer on the same host can map."""
 
+import functools
 import math
 import os
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 import numpy
 
 from .._native import Segment
+from .._room import Room
 from ..errors import CapacityError, InvalidArgumentError
 from .dimensions import shape_of
 from .dtypes import dtype_of, is_torch
@@ -23,7 +25,7 @@ def empty(shape: int | Sequence[int], dtype: Any) -> Any:
 
     Gives a torch tensor for a torch dtype, else a NumPy array. The pages are committed now, which
     takes time, so allocate at start-up. Each allocation holds one file descriptor, and a forked
-    child shares its pages with the parent.
+    child shares its pages with the parent. More than the host or the cgroup has free is a CapacityError.
     """
     shape, element = shape_of(shape), dtype_of(dtype)
     nbytes = math.prod(shape) * element.nbytes
@@ -33,9 +35,16 @@ def empty(shape: int | Sequence[int], dtype: Any) -> Any:
         torch = sys.modules["torch"]
         if not nbytes:
             return torch.empty(shape, dtype=dtype)
-        return torch.frombuffer(Segment(nbytes), dtype=torch.uint8).view(dtype).view(shape)
+        return torch.frombuffer(_segment(nbytes), dtype=torch.uint8).view(dtype).view(shape)
     try:
         dtype = numpy.dtype(element.name if isinstance(dtype, str) else dtype)
     except TypeError:
         raise InvalidArgumentError(f"NumPy has no {element.name}; pass torch.{element.name}") from None
-    return numpy.ndarray(shape, dtype, memoryview(Segment(nbytes)))
+    return numpy.ndarray(shape, dtype, memoryview(_segment(nbytes)))
+
+
+def _segment(nbytes: int) -> Segment:
+    # It is checked again as the pages are committed, since other ranks may be allocating too.
+    check_room = functools.partial(Room().check, nbytes)
+    check_room(0)
+    return Segment(nbytes, check_room)

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy
 
 from .._native import read_dlpack
 from ..errors import InvalidArgumentError
+from .access import check_readable, is_writable
 from .dimensions import dense_strides
 from .dtypes import DType, dlpack_dtype, dtype_of, is_torch
+from .pins import pin
 from .places import ORDINARY, place_for, unsupported
 from .pointer import Pointer
 from .tiled import opaque_blocks
@@ -57,6 +59,22 @@ class Tensor:
 
 
 def tensor_of(value: Any) -> Tensor:
+    """The memory stays where it is for as long as the result lives."""
+    tensor = _locate(value)
+    extent = address, low, high = tensor.extent()
+    if low < high and not 0 < address + low < address + high < 1 << 63:
+        raise InvalidArgumentError(f"the memory at {address:#x} reaches outside the address space")
+    pinned, read_only = pin(tensor.owner, address + low, address + high), tensor.read_only
+    # Only what torch has allocated itself is resizable, and known to be sound.
+    if tensor.place < 0 and not pinned.cleared_flag:
+        if read_only:
+            check_readable([extent])
+        else:
+            read_only = not is_writable([extent])
+    return replace(tensor, owner=pinned, read_only=read_only)
+
+
+def _locate(value: Any) -> Tensor:
     if isinstance(value, Pointer):
         return _from_pointer(value)
     if is_torch(value, "Tensor"):
@@ -66,7 +84,6 @@ def tensor_of(value: Any) -> Tensor:
     if hasattr(value, "__dlpack__"):
         return _from_dlpack(value)
     try:
-        # The view also stops a bytearray or an mmap from being resized or closed under us.
         return _from_numpy(numpy.asarray(memoryview(value)))
     except (TypeError, ValueError):
         raise InvalidArgumentError(
@@ -81,13 +98,9 @@ def _in_bytes(strides: Sequence[int], dtype: DType) -> tuple[int, ...]:
 
 def _from_pointer(pointer: Pointer) -> Tensor:
     dtype, place = pointer._dtype, place_for(pointer.address, pointer._device)
-    tensor = Tensor(
+    return Tensor(
         pointer, pointer.address, pointer.shape, _in_bytes(pointer.strides, dtype), dtype, place=place
     )
-    address, low, high = tensor.extent()
-    if address + low <= 0 or address + high >= 1 << 63:
-        raise InvalidArgumentError(f"{pointer} reaches outside the address space")
-    return tensor
 
 
 def _from_torch(tensor: Any) -> Tensor:
@@ -95,15 +108,23 @@ def _from_torch(tensor: Any) -> Tensor:
         raise unsupported(tensor.device)
     if str(tensor.layout) != "torch.strided" or tensor.is_conj() or tensor.is_neg():
         raise InvalidArgumentError("a sparse, conjugated or negated tensor does not hold its values in place")
-    dtype, place = dtype_of(tensor.dtype), place_for(tensor.data_ptr(), str(tensor.device))
-    # The storage, since `tensor.data = ...` or `set_` would let go of it.
-    owner = tensor, tensor.untyped_storage()
+    address = tensor.data_ptr()
+    dtype, place = dtype_of(tensor.dtype), place_for(address, str(tensor.device))
     if place >= 0 and (tiled := opaque_blocks(tensor, dtype)):
         shape, dtype = tiled
-        return Tensor(owner, tensor.data_ptr(), shape, dense_strides(shape), dtype, place=place, tiled=True)
-    return Tensor(
-        owner, tensor.data_ptr(), tuple(tensor.shape), _in_bytes(tensor.stride(), dtype), dtype, place=place
+        return Tensor(tensor, address, shape, dense_strides(shape), dtype, place=place, tiled=True)
+    found = Tensor(
+        tensor, address, tuple(tensor.shape), _in_bytes(tensor.stride(), dtype), dtype, place=place
     )
+    needed, held = (
+        found.extent()[2],
+        tensor.untyped_storage().nbytes() - tensor.storage_offset() * dtype.nbytes,
+    )
+    if needed > max(held, 0):
+        raise InvalidArgumentError(
+            f"the tensor spans {needed:,} bytes, but its storage holds {max(held, 0):,}; it has been resized"
+        )
+    return found
 
 
 def _from_numpy(array: numpy.ndarray[Any, Any]) -> Tensor:

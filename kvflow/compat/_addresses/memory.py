@@ -1,7 +1,6 @@
 """This process's memory, registered by address."""
 
 import contextlib
-import ctypes
 import itertools
 import mmap
 import re
@@ -10,8 +9,10 @@ from collections.abc import Sequence
 
 import numpy
 
+from ..._native.binding import fenced
 from ...blocking import Engine
-from ...errors import CapacityError, InvalidArgumentError, NotFoundError
+from ...errors import CapacityError, InvalidArgumentError, KVFlowError, NotFoundError
+from ...memory.access import check_access, is_writable
 from ...memory.handles import Region
 from ...memory.places import place_for
 from ...memory.pointer import Pointer
@@ -20,9 +21,6 @@ from .ranges import NOWHERE, Ranges, joined
 from .streams import Marks
 from .table import Located, Placed, Table
 
-_msync = ctypes.CDLL(None).msync
-_msync.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-_MS_ASYNC = 1
 _NAME = re.compile(r"(0x[0-9a-f]+) #\d+")
 
 
@@ -38,24 +36,26 @@ def placed_by_name(regions: dict[str, Region]) -> list[Placed]:
 
 
 def pointer_to(address: int, nbytes: int) -> Pointer:
-    """With its device found, and refused if it is host memory that would crash the process."""
+    """With its device found."""
     if address <= 0 or nbytes <= 0 or address + nbytes >= 1 << 63:
         raise InvalidArgumentError(f"{nbytes} bytes at {address:#x} cannot be memory")
-    device = Pointer(address, nbytes).device
-    before = address % mmap.PAGESIZE
-    # With MS_ASYNC, Linux only checks that every page is mapped.
-    if device == "cpu" and _msync(address - before, before + nbytes, _MS_ASYNC):
-        raise InvalidArgumentError(f"{nbytes} bytes at {address:#x} are not this process's memory")
-    return Pointer(address, nbytes, device=device)
+    return Pointer(address, nbytes, device=Pointer(address, nbytes).device)
 
 
 def place_of(pointer: Pointer) -> int:
     return place_for(pointer.address, pointer.device)
 
 
-def check_host(address: int, nbytes: int) -> None:
+def check_host(address: int, nbytes: int, *, writing: bool = True) -> None:
     if nbytes and (device := pointer_to(address, nbytes).device) != "cpu":
         raise InvalidArgumentError(f"{address:#x} lies on {device}, not in host memory")
+    check_access([(address, 0, nbytes)], writing=writing)
+
+
+def _access_to(pointer: Pointer) -> str:
+    """The originals take read-only memory, such as a mapped file of weights, as a source."""
+    on_device = pointer.device != "cpu"
+    return "rw" if on_device or is_writable([(pointer.address, 0, pointer.shape[0])]) else "r"
 
 
 class Memory:
@@ -78,9 +78,10 @@ class Memory:
     def register(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
         """All of them or none, once the current stream has done its work."""
         ranges = list(zip(*(each.tolist() for each in columns(addresses, sizes)), strict=True))
-        buffers = [(address, pointer_to(address, nbytes)) for address, nbytes in ranges]
+        pointers = list(itertools.starmap(pointer_to, ranges))
+        buffers = [(pointer.address, pointer, _access_to(pointer)) for pointer in pointers]
         # Or the kernel that zeroes a new tensor could land on top of a peer's first write.
-        if marks := Marks(place_of(pointer) for _, pointer in buffers):
+        if marks := Marks(map(place_of, pointers)):
             parts = self._engine._inner._running()
             self._engine._runner.run(marks.passed(parts, parts.operations.timeout(None)))
         with self._lock:
@@ -96,7 +97,7 @@ class Memory:
             raise CapacityError(f"cannot allocate {nbytes:,} bytes") from None
         address: int = buffer.ctypes.data
         with self._lock:
-            self._add([(address, buffer)])
+            self._add([(address, buffer, "rw")])
             self._allocated[address] = buffer
         return address
 
@@ -112,8 +113,8 @@ class Memory:
         with self._lock:
             found = {address: self._regions.pop(address, []) for address in column(addresses).tolist()}
             self._table = None
-        for region in itertools.chain(*found.values()):
-            self._engine.unregister(region)
+        regions = list(itertools.chain(*found.values()))
+        fenced(lambda: list(map(self._engine.unregister, regions)), lambda: self._discard(regions))
         if unknown := [address for address, regions in found.items() if not regions]:
             raise NotFoundError(f"no memory is registered at {unknown[0]:#x}")
 
@@ -124,19 +125,24 @@ class Memory:
                 table = self._table = Table(placed)
         return table
 
-    def _add(self, buffers: Sequence[tuple[int, object]]) -> None:
+    def _add(self, buffers: Sequence[tuple[int, object, str]]) -> None:
         added: list[Placed] = []
-        try:
-            for address, buffer in buffers:
+
+        def add() -> None:
+            for address, buffer, access in buffers:
                 name = f"{address:#x} #{next(self._serials)}"
-                added.append(Placed(address, self._engine.register_region(name, buffer, access="rw")))
-        except BaseException:
-            for _, region in added:
-                self._engine.unregister(region)
-            raise
+                added.append(Placed(address, self._engine.register_region(name, buffer, access=access)))
+
+        fenced(add, lambda: self._discard([region for _, region in added]))
         for address, region in added:
             self._regions.setdefault(address, []).append(region)
         self._table = None
+
+    def _discard(self, regions: Sequence[Region]) -> None:
+        """After a failure or Ctrl-C, peers must not reach memory that the caller has no way to unregister."""
+        for region in regions:
+            with contextlib.suppress(KVFlowError):
+                self._engine.unregister(region)
 
 
 def locate_own(table: Table, addresses: Column, lengths: Column) -> tuple[Located, list[Pointer]]:

@@ -5,7 +5,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy
 
@@ -13,6 +13,8 @@ from ..._native import Grant, Pattern, Plan
 from ...engine.ordering import gates_on
 from ...engine.parts import Parts
 from ...errors import InvalidArgumentError
+from ...memory.access import Extent, check_access, is_writable
+from ...memory.pins import pin
 from ...memory.places import ORDINARY, common_place, place_for
 from ...store.values import FIRST_BLOCK, MOST_PIECES, Values, private_grant
 from .batch import Column
@@ -34,11 +36,15 @@ class _Areas:
         self._idle = asyncio.Event()
 
     @classmethod
-    def covering(cls, starts: Column, ends: Column) -> Self:
+    def covering(cls, starts: Column, ends: Column, *, writing: bool) -> Self:
+        """For memory that was never registered."""
         starts, ends = joined(starts, ends, 1)
         addresses = starts.tolist()
         place = common_place({place_for(address, None) for address in addresses} or {ORDINARY}, addresses)
-        return cls(starts, ends, place)
+        areas = cls(starts, ends, place)
+        if place < 0:
+            check_access(areas._extents(), writing=writing)
+        return areas
 
     def find(self, starts: Column, lengths: Column) -> tuple[Column, Column] | None:
         """The stretch that holds each piece, and its offset there, if all are held."""
@@ -48,9 +54,10 @@ class _Areas:
     @contextlib.asynccontextmanager
     async def granted(self, parts: Parts) -> AsyncIterator[Grant]:
         if self._grant is None:
-            extents = zip(self._starts.tolist(), itertools.repeat(0), (self._ends - self._starts).tolist())
+            extents = self._extents()
+            pins = [pin(None, address, address + nbytes) for address, _, nbytes in extents]
             self._grant = await self._opened.enter_async_context(
-                private_grant(parts, None, extents, self._place)
+                private_grant(parts, pins, extents, self._place)
             )
         self._users += 1
         self._idle.clear()
@@ -68,36 +75,52 @@ class _Areas:
         finally:
             await self._opened.aclose()
 
+    def _extents(self) -> list[Extent]:
+        return list(zip(self._starts.tolist(), itertools.repeat(0), (self._ends - self._starts).tolist()))
+
+
+class _Buffer(NamedTuple):
+    end: int
+    place: int
+    writable: bool
+    pin: object
+
 
 class Registered:
     """Buffers that stay granted between calls, so that RDMA pins them once."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, tuple[int, int]] = {}  # End and place, by start.
+        self._buffers: dict[int, _Buffer] = {}  # By start.
+        self.read_only = 0  # How many of them are.
         self._areas: dict[int, _Areas] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
     async def add(self, address: int, nbytes: int) -> None:
         if not (0 < address < _BEYOND_ANY_ADDRESS and 0 < nbytes < _BEYOND_ANY_SIZE):
             raise InvalidArgumentError(f"{nbytes:,} bytes at {address:#x} cannot be a buffer")
-        for start, (end, _) in self._buffers.items():
-            if start < address + nbytes and address < end:
+        for start, buffer in self._buffers.items():
+            if start < address + nbytes and address < buffer.end:
                 raise InvalidArgumentError(f"the buffer at {address:#x} overlaps the one at {start:#x}")
         place = place_for(address, None)
-        self._buffers[address] = address + nbytes, place
+        writable = place >= 0 or is_writable([(address, 0, nbytes)])
+        self._buffers[address] = _Buffer(
+            address + nbytes, place, writable, pin(None, address, address + nbytes)
+        )
+        self.read_only += not writable
         self._retire(place)
 
     async def remove(self, address: int) -> None:
         """It returns once the calls that began while the buffer was registered have ended."""
         if address not in self._buffers:
             raise InvalidArgumentError(f"no registered buffer starts at {address:#x}")
-        self._retire(self._buffers.pop(address)[1])
+        self.read_only -= not self._buffers[address].writable
+        self._retire(self._buffers.pop(address).place)
         if self._closing:
             await asyncio.wait(self._closing)
 
     def areas_in(self, place: int) -> _Areas | None:
         if place not in self._areas:
-            bounds = sorted((start, end) for start, (end, where) in self._buffers.items() if where == place)
+            bounds = sorted((start, each.end) for start, each in self._buffers.items() if each.place == place)
             if not bounds:
                 return None
             starts, ends = numpy.array(bounds, numpy.int64).T.copy()
@@ -119,6 +142,7 @@ class Addresses(Values):
         sizes: Sequence[Sequence[int]],
         registered: Registered,
         *,
+        writing: bool = True,
         roomy: bool = False,
     ) -> None:
         counts = list(map(len, addresses))
@@ -128,7 +152,7 @@ class Addresses(Values):
             raise InvalidArgumentError(f"a value has at most {MOST_PIECES:,} pieces")
         starts, runs = _flat(addresses, _BEYOND_ANY_ADDRESS), _flat(sizes, _BEYOND_ANY_SIZE)
         filled = runs > 0
-        self._registered, self._roomy = registered, roomy
+        self._registered, self._writing, self._roomy = registered, writing, roomy
         self._starts, self._runs = starts[filled], runs[filled]
         if not self._starts.all():
             raise InvalidArgumentError("a buffer's address is 0")
@@ -144,9 +168,11 @@ class Addresses(Values):
         async with contextlib.AsyncExitStack() as stack:
             areas = self._registered.areas_in(self._place)
             if not (areas and (found := areas.find(starts, runs))):
-                areas = _Areas.covering(starts, starts + runs)
+                areas = _Areas.covering(starts, starts + runs, writing=self._writing)
                 stack.push_async_callback(areas.close)
                 found = areas.find(starts, runs)
+            elif self._writing and self._place < 0 and self._registered.read_only:
+                check_access(list(zip(starts.tolist(), itertools.repeat(0), runs.tolist())), writing=True)
             assert found
             self._tensors, self._offsets = found
             yield await stack.enter_async_context(areas.granted(parts))

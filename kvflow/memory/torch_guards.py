@@ -1,0 +1,121 @@
+"""Makes torch refuse to move pinned memory, or to point a tensor away from it.
+
+torch has no hook for either, so this wraps the methods that do it. They go by address, and so also know
+a tensor that was registered through a view, an alias or a bare pointer. Other tensors behave as ever.
+"""
+
+import ctypes
+import functools
+import gc
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .._native.binding import any_pins, pinned_within
+from ..errors import DeviceError
+
+_REFUSAL = (
+    "{} would part this tensor from memory that kvflow is using; "
+    "do it before registering or after unregistering, or do it to a clone()"
+)
+_SHARING = "sharing it with another process (share_memory_, or a multiprocessing pipe or queue)"
+
+# `c10::StorageImpl` is larger than this, and has its flags within it.
+_STORAGE_HEADER_NBYTES = 72
+
+
+def resizable_flag(storage: Any) -> int:
+    """The address of the flag that stops torch's own code from growing a storage, as `out=` would."""
+    return int(storage._cdata) + _flag_offset()
+
+
+@functools.cache
+def _flag_offset() -> int:
+    """Python can clear the flag only with `numpy()`, on the CPU and for good. That shows where it lies."""
+    torch = sys.modules["torch"]
+    sample = torch.empty(1, dtype=torch.uint8, device="cpu")
+    storage = sample.untyped_storage()
+    before = ctypes.string_at(storage._cdata, _STORAGE_HEADER_NBYTES)
+    sample.numpy()
+    after = ctypes.string_at(storage._cdata, _STORAGE_HEADER_NBYTES)
+    cleared = [offset for offset, change in enumerate(zip(before, after, strict=True)) if change == (1, 0)]
+    if len(cleared) != 1:
+        raise DeviceError(f"kvflow cannot keep the tensors of torch {torch.__version__} from being resized")
+    return cleared[0]
+
+
+@functools.cache
+def guard_torch() -> None:
+    torch = sys.modules["torch"]
+    tensor, storage = torch.Tensor, torch.UntypedStorage
+    _guard(storage, "_share_fd_cpu_", _SHARING, lambda self: _is_pinned(self) and not _has_file(self))
+    _guard(
+        storage,
+        "_share_filename_cpu_",
+        _SHARING,
+        lambda self: _is_pinned(self) and (_has_file(self) or not self.is_shared()),
+    )
+    _guard(storage, "resize_", "resize_", lambda self, *_: _is_pinned(self))
+    # The flag alone would not do for these two: torch changes the shape first, and keeps it when it fails.
+    _guard(tensor, "resize_", "resize_", functools.partial(_grows, "resize_"))
+    _guard(tensor, "resize_as_", "resize_as_", functools.partial(_grows, "resize_as_"))
+    _guard(tensor, "set_", "set_", _rebinds)
+    _guard(
+        tensor,
+        "__setattr__",
+        "assigning to data",
+        lambda self, name, to: name == "data" and _rebinds(self, to),
+    )
+
+
+def _guard(kind: type, name: str, doing: str, refused: Callable[..., bool]) -> None:
+    method = getattr(kind, name)
+    compiling = sys.modules["torch"].compiler.is_dynamo_compiling  # Tracing must not look into the check.
+
+    @functools.wraps(method)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if not compiling() and any_pins() and refused(*args, **kwargs):
+            gc.collect()  # The traceback of a call that failed may be all that still holds the pin.
+            if refused(*args, **kwargs):
+                raise RuntimeError(_REFUSAL.format(doing))
+        return method(*args, **kwargs)
+
+    setattr(kind, name, guarded)
+
+
+def _bounds(value: Any) -> tuple[int, int]:
+    """Of the storage, if `value` is one or has one that holds real memory."""
+    torch = sys.modules["torch"]
+    try:
+        storage = value.untyped_storage() if isinstance(value, torch.Tensor) else value.untyped()
+        if storage.device.type in ("cpu", "npu"):
+            return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    except (AttributeError, RuntimeError):  # No tensor, or a sparse, batched or wrapping one.
+        pass
+    return 0, 0
+
+
+def _is_pinned(value: Any) -> bool:
+    return pinned_within(*_bounds(value))
+
+
+def _has_file(storage: Any) -> bool:
+    """Whether it is shared by descriptor already, so that sharing it that way again moves nothing."""
+    try:
+        storage._get_shared_fd()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _grows(method: str, tensor: Any, /, *args: Any, **kwargs: Any) -> bool:
+    if not _is_pinned(tensor):
+        return False
+    resized = getattr(sys.modules["torch"].empty(0, device="meta"), method)(*args, **kwargs)
+    nbytes = (tensor.storage_offset() + resized.numel()) * tensor.element_size()
+    return bool(nbytes > tensor.untyped_storage().nbytes())
+
+
+def _rebinds(tensor: Any, /, source: Any = None, *_: Any, **__: Any) -> bool:
+    """`Module.to` assigns a parameter its own data when there is nothing to convert."""
+    return _is_pinned(tensor) and _bounds(source) != _bounds(tensor)
