@@ -17,6 +17,7 @@ sys.path.append(str(EXAMPLES))
 
 from common import stack  # noqa: E402
 
+GPT2 = "distilbert/distilgpt2"
 PATIENCE = 120
 OUTPUT_TOKENS = 6
 
@@ -105,6 +106,22 @@ async def check_handoff(proxy, prefill, decode, prompts, **fields):
     await idle(prefill)
     assert served == await asyncio.gather(*(tokens(decode, prompt) for prompt in prompts))
     return served
+
+
+def random_model(directory, kind, **fields):
+    """Large weights, so that its tokens depend on the whole context."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(
+        kind, vocab_size=len(tokenizer), num_hidden_layers=4, initializer_range=0.2, **sizes, **fields
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(directory)
+    tokenizer.save_pretrained(directory)
+    return str(directory)
 
 
 def new_stack(logs):

@@ -11,5 +11,6 @@ collect_ignore = ["live", "slow"]
 @pytest.fixture
 def rig(monkeypatch):
     monkeypatch.delenv("KVFLOW_SECRET", raising=False)
+    monkeypatch.delenv("KVFLOW_INSECURE", raising=False)
     with contextlib.ExitStack() as stack:
         yield Rig(stack)

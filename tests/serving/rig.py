@@ -11,8 +11,10 @@ from support import PATIENCE
 
 import kvflow
 from kvflow.blocking.runner import Runner
+from kvflow.integrations.vllm.adapters import Adapters
 from kvflow.integrations.vllm.caches import Model
 from kvflow.integrations.vllm.groups import Group
+from kvflow.integrations.vllm.identity import Identity
 from kvflow.integrations.vllm.options import Options
 from kvflow.integrations.vllm.scheduler import Scheduler
 from kvflow.integrations.vllm.worker import Seat, Worker
@@ -53,10 +55,15 @@ def until(condition):
         time.sleep(0.002)
 
 
+def no_hub(name, revision, directory):
+    raise FileNotFoundError(f"{name} has not been downloaded")
+
+
 class Server:
     """Its "KV" is a number that tells the token, its position, the layer and the head.
 
     `style` is "vllm" (block, head, token, dim), or "ascend": a (K, V) of (block, token, head, dim).
+    `heads` is a number, or one for each of a group's two layers.
     """
 
     def __init__(
@@ -78,20 +85,30 @@ class Server:
             Group((f"layer {number}.0", f"layer {number}.1"), block_size, kind)
             for number, kind in enumerate(kinds)
         ]
-        self.scheduler = Scheduler(self.options, self.groups, produces=True, consumes=True)
+        adapters = Adapters(None, no_hub, time.time_ns(), immutable=self.options.immutable_adapters)
+        self.scheduler = Scheduler(self.options, self.groups, adapters, produces=True, consumes=True)
         self.workers, self.memory, self.blocks, self.finished = [], [], {}, []
         self.loaded, self.released, self.failed = Counter(), Counter(), {}
         self.free = random.Random(next(NUMBERS)).sample(range(1, BLOCKS), BLOCKS - 1)
         for stage, rank in itertools.product(range(stages), range(tp)):
             groups = [group._replace(layers=group.layers[stage::stages]) for group in self.groups]
-            shard = kvflow.Shard(rank, tp, heads)
+            shards = {
+                layer: kvflow.Shard(rank, tp, count)
+                for group in self.groups
+                for layer, count in zip(group.layers, np.broadcast_to(heads, 2), strict=True)
+            }
             tensors = {
-                layer: self._layer(group, len(shard.held)) for group in groups for layer in group.layers
+                layer: self._layer(group, len(shards[layer].held))
+                for group in groups
+                for layer in group.layers
             }
             worker = Worker(self.options, groups, Seat(stage * tp + rank, stages * tp))
-            worker.register(tensors, Model(identity, shard, BLOCKS, dict.fromkeys(tensors, backend)))
+            worker.register(
+                tensors,
+                Model(Identity(identity, "settings"), shards, BLOCKS, dict.fromkeys(tensors, backend)),
+            )
             self.workers.append(worker)
-            self.memory.append((shard, tensors))
+            self.memory.append((shards, tensors))
         self.scheduler.meet(worker.introduction() for worker in self.workers)
 
     def close(self):
@@ -172,7 +189,8 @@ class Server:
     def _cells(self, made, tokens):
         """Each place that holds one of `tokens`, and its value."""
         for number, (group, blocks) in enumerate(zip(self.groups, self.blocks[made.request_id], strict=True)):
-            for (shard, tensors), (depth, name) in itertools.product(self.memory, enumerate(group.layers)):
+            for (shards, tensors), (depth, name) in itertools.product(self.memory, enumerate(group.layers)):
+                shard = shards[name]
                 for side, part in enumerate(_parts(tensors.get(name, ()))):
                     if group.kind == "state":
                         yield part[blocks[-1]], hash((shard.rank, depth, tokens.stop)) % 2**31
@@ -200,8 +218,8 @@ class Rig:
         self._stack.callback(server.close)
         return server
 
-    def registry(self):
-        registry = kvflow.Registry("127.0.0.1:0")
+    def registry(self, listen="127.0.0.1:0"):
+        registry = kvflow.Registry(listen)
         self.runner.run(registry.start())
         self._stack.callback(lambda: self.runner.run(registry.close()))
         return registry.url

@@ -34,6 +34,11 @@ def hand_over(prefill, decode, prompt=PROMPT, local_tokens=0):
         ({"tp": 2}, {"block_size": 32}, {"style": "ascend"}),
         ({"tp": 2}, {"tp": 3}, {"style": "ascend", "heads": 1}),
         ({"tp": 2}, {"tp": 1}, {"backend": "CPU_ATTN vec"}),
+        # An MLA model with a GQA draft.
+        ({"tp": 2}, {"tp": 2}, {"style": "ascend", "heads": (1, 4)}),
+        ({"tp": 4}, {"tp": 1}, {"style": "ascend", "heads": (1, 2)}),
+        ({"stages": 2}, {"tp": 2}, {"heads": (1, 4)}),
+        ({"tp": 2}, {"stages": 2}, {"heads": (1, 4)}),
     ],
     ids=str,
 )
@@ -140,7 +145,8 @@ def test_a_failed_load_names_its_own_blocks_and_is_not_tried_again(rig, fault, c
     prefill.release(computed)
     if fault == "prefill gone":
         prefill.close()
-    waiting = decode.queue(PROMPT, params | {"kvflow_tickets": ["?"]} if fault == "malformed" else params)
+    malformed = {"kvflow_tickets": [f"?/{params['kvflow_prompt']}"]}
+    waiting = decode.queue(PROMPT, params | malformed if fault == "malformed" else params)
     decode.admit(waiting, local_tokens=16)
     assert not decode.load(waiting)
     assert decode.failed[waiting.request_id] == decode.blocks[waiting.request_id][0][1:]
@@ -195,6 +201,13 @@ def test_tickets_serve_only_their_own_prompt_and_only_once(rig, other):
         decode.finish(unserved, "FINISHED_STOPPED")
     prefill.step()
     assert decode.admit(first) and decode.load(first) and decode.holds(first, HANDED)
+
+
+def test_a_receipt_cannot_be_edited_to_fit_another_prompt(rig):
+    prefill, decode, other = rig.server(), rig.server(), range(200, 275)
+    tickets = prefill.prefill(PROMPT)[1]["kvflow_tickets"]
+    edited = prefill.prefill(other)[1] | {"kvflow_tickets": tickets}
+    assert decode.admit(decode.queue(other, edited)) == 0
 
 
 @pytest.mark.parametrize(

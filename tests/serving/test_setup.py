@@ -12,6 +12,7 @@ from support.ports import holding_a_port
 import kvflow
 from kvflow.integrations.vllm.caches import GroupCache, Model
 from kvflow.integrations.vllm.groups import Group, groups_of
+from kvflow.integrations.vllm.identity import Identity
 from kvflow.integrations.vllm.options import Options
 from kvflow.proxy.discovery import member_of
 
@@ -21,7 +22,8 @@ from kvflow.proxy.discovery import member_of
     [
         ({"secret": "hush"}, "unknown option 'secret'"),
         ({"ttl": "30"}, "ttl must be a number"),
-        ({"store": "false"}, "store must be true or false"),
+        ({"store": "maybe"}, "store must be true or false"),
+        ({"model_id": " "}, "model_id must be text that is not blank"),
         ({"metrics_port": "9400"}, "metrics_port must be an integer"),
         ({"store": True}, "store needs a registry"),
         ({"announce": "host:8000"}, "announce needs a registry"),
@@ -32,6 +34,14 @@ from kvflow.proxy.discovery import member_of
 def test_a_bad_option_is_named(options, cause):
     with pytest.raises(kvflow.InvalidArgumentError, match=f"kv_connector_extra_config: .*{cause}"):
         Options.parse(options)
+
+
+def test_switches_are_read_as_people_write_them():
+    options = Options.parse(
+        {"store": "False", "insecure": 0, "recompute": "off", "immutable_adapters": "yes"}
+    )
+    assert options == Options(recompute=False, immutable_adapters=True)
+    assert Options.parse({}) == Options()
 
 
 def test_workers_take_consecutive_ports():
@@ -82,7 +92,7 @@ def test_a_state_lies_before_its_scratch_blocks():
 
 
 def registered(engine, layer, heads, backend="ANY"):
-    model = Model("model", kvflow.Shard(1, 2, heads), 8, {"layer": backend})
+    model = Model(Identity("model", ""), {"layer": kvflow.Shard(1, 2, heads)}, 8, {"layer": backend})
     return GroupCache(engine, "kv", Group(("layer",), 16, "full"), {"layer": layer}, model).cache
 
 

@@ -8,8 +8,7 @@ import pytest
 
 import kvflow
 from kvflow.integrations.vllm import prompts
-from kvflow.integrations.vllm.configuration import check_supported, identity_of
-from kvflow.integrations.vllm.options import STORE_NAMESPACE, Options
+from kvflow.integrations.vllm.options import STORE_NAMESPACE
 
 PROMPT = range(100, 175)
 
@@ -39,7 +38,7 @@ def test_one_server_loads_what_another_computed(servers, prompt, local_tokens, h
 
 def test_whatever_changes_the_kv_is_a_miss(rig, servers):
     _, second = servers
-    image = SimpleNamespace(identifier="image", mm_position=SimpleNamespace(offset=3))
+    image = SimpleNamespace(identifier="image", mm_position=SimpleNamespace(offset=3, length=8))
     for fields in [
         {"cache_salt": "tenant"},
         {"lora_request": SimpleNamespace(lora_name="adapter", lora_path="v1")},
@@ -49,13 +48,6 @@ def test_whatever_changes_the_kv_is_a_miss(rig, servers):
         assert second.admit(second.queue(PROMPT, **fields)) == 0, fields
     other = rig.server(tp=2, identity="another model", store=True, registry=second.options.registry)
     assert other.admit(other.queue(PROMPT)) == 0
-
-
-def test_an_adapters_name_alone_does_not_make_a_hit(servers):
-    first, second = servers
-    old, new = (SimpleNamespace(lora_name="sql", lora_path=path) for path in ("v1", "v2"))
-    first.release(first.prefill(PROMPT, params={}, lora_request=old)[0])
-    assert [second.admit(second.queue(PROMPT, lora_request=each)) for each in (old, new)] == [64, 0]
 
 
 def test_a_stalled_store_holds_only_a_part_of_the_cache(servers):
@@ -70,33 +62,6 @@ def test_a_stalled_store_holds_only_a_part_of_the_cache(servers):
     second.release(made[0])
 
 
-def configuration(**changes):
-    given = {
-        "load_format": "auto",
-        "rope": "default",
-        "max_model_len": 4096,
-        "prefix_caching": True,
-    } | changes
-    text = SimpleNamespace(rope_parameters={"rope_type": given["rope"]})
-    named = dict.fromkeys(["model", "revision", "quantization", "hf_overrides"])
-    return SimpleNamespace(
-        model_config=SimpleNamespace(**named, hf_text_config=text, max_model_len=given["max_model_len"]),
-        load_config=SimpleNamespace(load_format=given["load_format"]),
-        cache_config=SimpleNamespace(cache_dtype="auto", enable_prefix_caching=given["prefix_caching"]),
-        parallel_config=SimpleNamespace(decode_context_parallel_size=1, prefill_context_parallel_size=1),
-        additional_config={},
-    )
-
-
-def test_a_server_whose_kv_is_not_the_models_is_kept_apart():
-    options = Options(model_id="model", store=True, registry="127.0.0.1:1")
-    unlike = [{}, {"load_format": "dummy"}, {"rope": "longrope"}, {"rope": "longrope", "max_model_len": 8192}]
-    assert len({identity_of(configuration(**changes), options) for changes in unlike}) == 4
-    assert identity_of(configuration(max_model_len=8192), options) == identity_of(configuration(), options)
-    with pytest.raises(kvflow.InvalidArgumentError, match="prefix caching"):
-        check_supported(configuration(prefix_caching=False), options)
-
-
 def test_a_shard_that_is_evicted_after_the_lookup_fails_the_load(servers):
     first, second = servers
     waiting = second.queue(PROMPT)
@@ -105,7 +70,7 @@ def test_a_shard_that_is_evicted_after_the_lookup_fails_the_load(servers):
         kvflow.blocking.Engine(registry=first.options.registry) as engine,
         kvflow.blocking.Store(engine, namespace=STORE_NAMESPACE) as store,
     ):
-        keys = prompts.prefix_keys(waiting, 64, 16)
+        keys = prompts.prefix_keys(waiting, "", 64, 16)
         assert store.remove(keys[2:3], layouts=second.workers[1].introduction().layouts) == [True]
     assert not second.load(waiting)
     assert second.admit(waiting) == 0
@@ -138,3 +103,20 @@ def test_a_store_with_no_node_only_misses(rig):
     server = rig.server(store=True, registry=rig.registry())
     server.release(server.prefill(PROMPT, params={})[0])
     assert server.admit(server.queue(PROMPT)) == 0
+
+
+def test_layers_with_different_heads_are_all_saved_and_loaded(rig):
+    options = {"tp": 2, "heads": (1, 4), "store": True, "registry": rig.registry(), "lookup_timeout": 20}
+    first, second = rig.server(**options, store_capacity="1MiB"), rig.server(**options)
+    first.release(first.prefill(PROMPT, params={})[0])
+    waiting = second.queue(PROMPT)
+    assert second.admit(waiting) == 64
+    assert second.load(waiting) and second.holds(waiting, range(64))
+
+
+def test_a_server_whose_weights_may_have_changed_neither_loads_nor_saves(servers):
+    _, second = servers
+    queued = second.queue(PROMPT)
+    second.scheduler.leave_store()
+    assert second.admit(queued) == 0
+    assert not second.prefill(range(200, 264), params={})[0].held

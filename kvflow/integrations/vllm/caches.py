@@ -8,6 +8,7 @@ from ...errors import InvalidArgumentError
 from ...memory.layout import Shard
 from ...memory.selection import Selection
 from .groups import Group, Span
+from .identity import Identity
 
 # Their kernels transpose or tile the tokens within each head, whatever the tensor's shape says.
 _PACKING_BACKENDS = {"CPU_ATTN", "AMX_MLA"}
@@ -17,28 +18,39 @@ _OPAQUE = "block ..."
 class Model(NamedTuple):
     """What decides a cache's bytes, apart from its tensors."""
 
-    identity: str
-    shard: Shard
+    identity: Identity
+    shards: Mapping[str, Shard]  # By layer.
     num_blocks: int
     backends: Mapping[str, str]  # By layer: a name, and after a space whatever else orders its bytes.
 
 
+def split_by_heads(group: Group, model: Model) -> dict[int, Group]:
+    """A cache has one count of heads, and vLLM may put a draft's layers in the group of the model's."""
+    layers: dict[int, list[str]] = {}
+    for layer in group.layers:
+        layers.setdefault(model.shards[layer].heads, []).append(layer)
+    return {heads: group._replace(layers=tuple(names)) for heads, names in layers.items()}
+
+
 class GroupCache:
+    """Those layers of a group that have the same number of heads."""
+
     def __init__(
         self, engine: blocking.Engine, name: str, group: Group, kv_caches: Mapping[str, Any], model: Model
     ) -> None:
         layers = {layer: _by_block(kv_caches[layer], model.num_blocks) for layer in group.layers}
+        [shard] = {model.shards[layer] for layer in layers}
         backends = sorted({model.backends[layer] for layer in layers})
         packed = any(backend.split()[0] in _PACKING_BACKENDS for backend in backends)
-        every_axes = {_axes(tensors, group, len(model.shard.held), packed) for tensors in layers.values()}
+        every_axes = {_axes(tensors, group, len(shard.held), packed) for tensors in layers.values()}
         axes = every_axes.pop() if len(every_axes) == 1 else _OPAQUE
 
-        rank, size, heads = shard = model.shard
+        rank, size, heads = shard
         if axes == _OPAQUE and (heads > 1 or group.kind == "state"):
             shard = Shard(rank, size, size)  # Each rank's bytes are its own, and are never split or joined.
         whole_blocks = "token" not in axes and group.kind != "state"
         self._tokens_per_position = group.block_size if whole_blocks else 1
-        tag = [model.identity, *backends, *[f"blocks of {group.block_size}"] * whole_blocks]
+        tag = [str(model.identity), *backends, *[f"blocks of {group.block_size}"] * whole_blocks]
         self.cache = engine.register_cache(name, layers, axes=axes, shard=shard, tag=", ".join(tag))
 
     def select(self, span: Span) -> Selection:

@@ -1,7 +1,10 @@
-"""What a server's configuration says about its KV."""
+"""The settings of a server that the connector refuses, or depends on."""
 
+from collections.abc import Iterable
 from typing import Any
 
+from ..._log import log
+from ..._switches import is_on
 from ...errors import InvalidArgumentError
 from .options import Options
 
@@ -10,24 +13,52 @@ def check_supported(config: Any, options: Options) -> None:
     parallel, additional = config.parallel_config, config.additional_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise InvalidArgumentError("kvflow's connector does not support context parallelism")
-    if isinstance(additional, dict) and additional.get("enable_kv_nz"):
+    if isinstance(additional, dict) and is_on(additional.get("enable_kv_nz"), "enable_kv_nz"):
         raise InvalidArgumentError("kvflow's connector cannot reorder blocks for enable_kv_nz; turn it off")
-    if options.store and not config.cache_config.enable_prefix_caching:
+    if getattr(config.cache_config, "calculate_kv_scales", False):
+        raise InvalidArgumentError(
+            "with calculate_kv_scales, KV is scaled in a way that no other server knows; turn it off"
+        )
+    if options.store:
+        _check_store(config, options)
+
+
+def check_can_prefill(layers: Iterable[Any]) -> None:
+    """Decode prefills whatever it could not load, and vllm-ascend may have freed the weights for that."""
+    for layer in layers:
+        projection = getattr(getattr(layer, "impl", None), "fused_qkv_a_proj", None)
+        if getattr(projection, "weight", True) is None:
+            raise InvalidArgumentError(
+                "vllm-ascend has freed weights that a prefill needs, so the first prompt that is not handed "
+                'over would kill this worker; set "mlapo_keep_prefill_weights": true in --additional-config'
+            )
+
+
+def recompute_failed_loads(config: Any) -> None:
+    """vLLM's default fails the request. Its scheduler reads the policy after it has made its connector."""
+    if config.model_config.is_hybrid and config.device_config.device_type == "npu":
+        log.info("A failed load will fail its request, since vllm-ascend cannot recompute a hybrid model's")
+    else:
+        config.kv_transfer_config.kv_load_failure_policy = "recompute"
+
+
+def started_at(config: Any) -> int:
+    """The `time.time_ns()` at which the server was configured, which was before it loaded any weights."""
+    return int(config.instance_id.partition("_")[0])
+
+
+def _check_store(config: Any, options: Options) -> None:
+    if not config.cache_config.enable_prefix_caching:
         raise InvalidArgumentError(
             "the store needs vLLM's prefix caching, which vLLM turns off for models whose KV depends on "
             "later tokens"
         )
-
-
-def identity_of(config: Any, options: Options) -> str:
-    """Servers exchange KV only if this is equal."""
-    model = config.model_config
-    overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else None
-    named = (model.model, model.revision, model.quantization, overrides)
-    parts = [options.model_id or " ".join(str(part) for part in named if part)]
-    if config.load_config.load_format == "dummy":
-        parts.append("dummy weights")
-    # LongRoPE picks its factors, for every position, by the server's longest context.
-    if "longrope" in str(getattr(model.hf_text_config, "rope_parameters", "")):
-        parts.append(f"max_model_len {model.max_model_len}")
-    return ", ".join([*parts, f"cache dtype {config.cache_config.cache_dtype}"])
+    if config.weight_transfer_config:
+        raise InvalidArgumentError(
+            "the store would give the KV of earlier weights as a hit; turn off either it or weight transfer"
+        )
+    if config.load_config.load_format == "dummy" and not options.model_id:
+        raise InvalidArgumentError(
+            "trainers start with dummy weights and then replace them, which the store would not notice; "
+            'if these are to stay, name them with "model_id"'
+        )

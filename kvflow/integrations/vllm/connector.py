@@ -4,15 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.transformers_utils.repo_utils import hf_api
 
-from ..._log import log
 from ...errors import InvalidArgumentError
 from ...memory.layout import Shard
+from .adapters import Adapters
 from .caches import Model
-from .configuration import check_supported, identity_of
+from .configuration import check_can_prefill, check_supported, recompute_failed_loads, started_at
 from .groups import groups_of
+from .heads import total_heads
+from .identity import identity_of
 from .options import Options
 from .orders import Introduction, Orders
 from .scheduler import Scheduler
@@ -45,10 +49,16 @@ class KVFlowConnector(base.KVConnectorBase_V1):
             raise InvalidArgumentError("with several KV cache groups, kvflow's connector needs vLLM 0.35")
         self._spoilt_blocks: set[int] = set()
         if role == base.KVConnectorRole.SCHEDULER:
-            if transfer.kv_load_failure_policy != "recompute" and (transfer.is_kv_consumer or options.store):
-                log.warning('A failed load will fail its request; set "kv_load_failure_policy": "recompute"')
+            if options.recompute:
+                recompute_failed_loads(vllm_config)
+            adapters = Adapters(
+                vllm_config.lora_config,
+                _downloaded,
+                started_at(vllm_config),
+                immutable=options.immutable_adapters,
+            )
             self._scheduler = Scheduler(
-                options, groups, produces=transfer.is_kv_producer, consumes=transfer.is_kv_consumer
+                options, groups, adapters, produces=transfer.is_kv_producer, consumes=transfer.is_kv_consumer
             )
             self._close = self._scheduler.close
         else:
@@ -99,20 +109,24 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         return self._scheduler.finish(request, block_ids)
 
     def reset_cache(self) -> bool:
-        """The store cannot forget one model's blocks, so new weights need a new `model_id`."""
-        return not self._options.store
+        """vLLM asks for this when the weights change, and the identity names those that it started with."""
+        self._scheduler.leave_store()
+        return True
 
     # A worker's calls.
 
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         config, ranks = self._vllm_config, get_tp_group()
-        heads = 1 if config.model_config.use_mla else config.model_config.get_total_num_kv_heads()
-        layers = config.compilation_config.static_forward_context
+        rank, size = ranks.rank_in_group, ranks.world_size
+        layers = {name: config.compilation_config.static_forward_context[name] for name in kv_caches}
+        check_can_prefill(layers.values())
         model = Model(
-            identity=identity_of(config, self._options),
-            shard=Shard(ranks.rank_in_group, ranks.world_size, heads),
+            identity=identity_of(config, self._options, _downloaded),
+            shards={
+                name: Shard(rank, size, total_heads(layer, size, config)) for name, layer in layers.items()
+            },
             num_blocks=self._kv_cache_config.num_blocks,
-            backends={name: _backend(layers[name]) for name in kv_caches},
+            backends={name: _backend(layer) for name, layer in layers.items()},
         )
         self._worker.register(kv_caches, model)
 
@@ -160,6 +174,19 @@ def _seat(config: Any) -> Seat:
     ranks, stages = get_tp_group(), get_pp_group()
     rank = stages.rank_in_group * ranks.world_size + ranks.rank_in_group
     return Seat(rank, stages.world_size * ranks.world_size, config.parallel_config.data_parallel_index)
+
+
+def _downloaded(name: str, revision: str | None, directory: str | None) -> str:
+    """The folder into which vLLM has downloaded a hub's model. The hub is not asked again."""
+    if envs.VLLM_USE_MODELSCOPE:
+        from modelscope.hub.snapshot_download import snapshot_download  # type: ignore[import-not-found]
+    else:
+        snapshot_download = hf_api().snapshot_download
+    return str(
+        snapshot_download(
+            name, revision=revision, cache_dir=directory, local_files_only=True, ignore_patterns="*"
+        )
+    )
 
 
 def _backend(layer: Any) -> str:

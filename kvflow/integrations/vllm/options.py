@@ -1,24 +1,30 @@
 """What `kv_connector_extra_config` may say, checked once."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from ... import blocking
 from ..._sizes import nbytes_of, whole_number
+from ..._switches import is_on
 from ..._time import seconds
 from ...control.address import Address, parse_address
+from ...control.trust import is_insecure, secret_of
 from ...engine.rdma import RdmaOptions
 from ...errors import InvalidArgumentError
+from ...registry import host_facing
 
 STORE_NAMESPACE = "vllm"  # Layouts, with their tags, keep models apart.
+_LOOPBACK = "127.0.0.1"
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     """There is no option for the secret, since vLLM logs its configuration."""
 
-    listen: str = "127.0.0.1:0"
+    listen: str | None = None
     advertise: str | None = None
     insecure: bool = False
     transports: Sequence[str] | None = None
@@ -27,6 +33,8 @@ class Options:
     timeout: float = 30
     ttl: float = 30
     model_id: str | None = None
+    immutable_adapters: bool = False
+    recompute: bool = True
     registry: str | None = None
     announce: str | None = None
     store: bool = False
@@ -42,6 +50,9 @@ class Options:
                 raise InvalidArgumentError(f"unknown option {unknown[0]!r}; use {', '.join(known)}")
             if given.get("rdma") is not None:
                 given["rdma"] = _rdma_options(given["rdma"])
+            for field in dataclasses.fields(cls):
+                if isinstance(field.default, bool):
+                    given[field.name] = is_on(given.get(field.name), field.name, default=field.default)
             return cls(**given)
         except InvalidArgumentError as error:
             raise error._during("kv_connector_extra_config") from None
@@ -49,9 +60,8 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("timeout", "ttl", "lookup_timeout"):
             seconds(getattr(self, name), name, positive=True)
-        for name in ("insecure", "store"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise InvalidArgumentError(f"{name} must be true or false, not {value!r}")
+        if self.model_id is not None and not (isinstance(self.model_id, str) and self.model_id.strip()):
+            raise InvalidArgumentError(f"model_id must be text that is not blank, not {self.model_id!r}")
         if nbytes_of(self.store_capacity, "store_capacity") and not self.store:
             raise InvalidArgumentError('store_capacity needs "store": true')
         if self.metrics_port is not None:
@@ -61,28 +71,41 @@ class Options:
                 raise InvalidArgumentError(f"{name} needs a registry")
 
     def metrics_address(self, worker: int) -> Address:
-        """On the host where that worker's engine listens."""
-        host = parse_address(self.listen, default_port=0).host
+        """Metrics have no password, so they leave loopback only if `listen` says so."""
+        host = parse_address(self.listen or _LOOPBACK, default_port=0).host
         return parse_address(_of_worker(str(Address(host, self.metrics_port or 0)), worker))
 
-    def engine(self, worker: int | None = None) -> blocking.Engine:
+    @contextlib.contextmanager
+    def engine(self, worker: int | None = None) -> Iterator[blocking.Engine]:
         """The engine of a server's `worker`-th worker, or its scheduler's, which does not listen."""
-        return blocking.Engine(
-            listen=_of_worker(self.listen, worker),
-            advertise=_of_worker(self.advertise, worker),
+        with blocking.Engine(
+            advertise=_of_worker(self.advertise, worker) if self.advertise and worker is not None else None,
             insecure=self.insecure,
             transports=self.transports,
             rdma=self.rdma,
             staging=self.staging,
             registry=self.registry,
             timeout=self.timeout,
-        )
+        ) as engine:
+            if worker is not None:
+                # The engine has waited for its registry, whose name may not have resolved before.
+                engine.listen(_of_worker(self.listen or str(Address(self._default_host(), 0)), worker))
+            yield engine
+
+    def _default_host(self) -> str:
+        if self.advertise:  # It may be a gateway's address, which this host cannot listen on.
+            advertised = parse_address(self.advertise, default_port=0)
+            wildcard = "::" if ":" in advertised.host else "0.0.0.0"
+            return advertised.host if advertised.loopback else wildcard
+        secret, facing = secret_of(None), host_facing(self.registry)
+        if (secret or is_insecure(self.insecure)) and not Address(facing, 0).loopback:
+            return facing
+        # Nothing says where the other servers are. Only with a secret is it safe to let all hosts in.
+        return (os.environ.get("VLLM_HOST_IP", "").strip() or "0.0.0.0") if secret else _LOOPBACK
 
 
-def _of_worker(address: str | None, worker: int | None) -> str | None:
+def _of_worker(address: str, worker: int) -> str:
     """Workers take consecutive ports, from the one that is given."""
-    if address is None or worker is None:
-        return None
     host, port = parse_address(address, default_port=0)
     return str(Address(host, port and port + worker))
 

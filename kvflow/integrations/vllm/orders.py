@@ -11,6 +11,7 @@ class Introduction(NamedTuple):
     """From each worker, once."""
 
     endpoint: str
+    weights: str
     layouts: list[Layout]
 
 

@@ -17,16 +17,17 @@ def wants_every_position(request: Any) -> bool:
     )
 
 
-def prefix_keys(request: Any, tokens: int, block_size: int) -> list[bytes]:
-    """A key for each whole block of its first `tokens`."""
-    media = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
-    adapter = request.lora_request and (request.lora_request.lora_name, request.lora_request.lora_path)
+def prefix_keys(request: Any, adapter: str, tokens: int, block_size: int) -> list[bytes]:
+    """A key for each whole block of its first `tokens`. `adapter` is the identity of its adapter."""
+    media = [
+        (item.identifier, item.mm_position.offset, item.mm_position.length) for item in request.mm_features
+    ]
     salt = ascii((request.cache_salt, adapter, media))
     return block_keys(request.all_token_ids[:tokens], block_size, salt=salt)
 
 
-def digest(request: Any, tokens: int) -> str:
-    return prefix_keys(request, tokens, tokens)[0].hex()
+def digest(request: Any, adapter: str, tokens: int) -> str:
+    return prefix_keys(request, adapter, tokens, tokens)[0].hex()
 
 
 def drop_last_token(request: Any) -> None:

@@ -1,14 +1,24 @@
 """The `kv_transfer_params` that prefill answers with, and decode is given."""
 
+import secrets
 from typing import Any, NamedTuple, Self
 
 from ..._log import log
+
+
+def offer_key(prompt: str) -> str:
+    """It begins with the prompt's digest, so that no edit of a receipt gives its blocks to another prompt."""
+    return prompt + secrets.token_hex(12)
 
 
 class Receipt(NamedTuple):
     tickets: list[str]  # One for each of prefill's workers.
     prompt: str  # A digest of the tokens that the blocks hold.
     block_sizes: list[int]  # One for each group.
+
+    def is_for(self, prompt: str) -> bool:
+        keys = (ticket.partition("/")[2] for ticket in self.tickets)
+        return self.prompt == prompt and all(key.startswith(prompt) for key in keys)
 
     def params(self) -> dict[str, Any]:
         return {

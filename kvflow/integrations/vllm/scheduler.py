@@ -1,7 +1,6 @@
 """The scheduler's half: decides what each request loads, and what it holds at its end."""
 
 import contextlib
-import secrets
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,11 +11,12 @@ from ..._log import log
 from ...engine.handoff.tickets import ticket
 from ...errors import InvalidArgumentError, KVFlowError
 from . import prompts
+from .adapters import Adapters
 from .announcement import announced
 from .groups import Group
 from .options import STORE_NAMESPACE, Options
 from .orders import Fetch, Hold, Introduction, Offer, Orders, Prefix
-from .receipts import Receipt
+from .receipts import Receipt, offer_key
 
 _COMPLETED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
 
@@ -26,7 +26,8 @@ class _Plan:
     """What is known of a request that has not finished."""
 
     handed_tokens: int  # All of the prompt but the last, which decode computes to sample from.
-    offers: str | None = None  # Their digest, if another server waits for them.
+    adapter: str = ""  # Its identity.
+    offers: str | None = None  # The digest of those tokens, if another server waits for them.
     receipt: Receipt | None = None  # Until its tickets have been used or declined.
     fetches: str | None = None  # The first of those tickets, if they are this request's to use.
     may_load: bool = True  # A request loads once. After a failure or a preemption, it computes.
@@ -38,13 +39,15 @@ class _Plan:
 class Scheduler:
     """No call waits for a peer: vLLM's scheduling loop must not."""
 
-    def __init__(self, options: Options, groups: list[Group], *, produces: bool, consumes: bool) -> None:
+    def __init__(
+        self, options: Options, groups: list[Group], adapters: Adapters, *, produces: bool, consumes: bool
+    ) -> None:
         if options.store and [group.kind for group in groups] != ["full"]:
             raise InvalidArgumentError(
                 "the store needs a model whose layers all keep every token; for one that mixes in "
                 "sliding windows, pass --disable-hybrid-kv-cache-manager"
             )
-        self._options, self._groups = options, groups
+        self._options, self._groups, self._adapters = options, groups, adapters
         self._produces, self._consumes = produces, consumes
         self._workers: list[Introduction] = []
         self._plans: dict[str, _Plan] = {}
@@ -61,11 +64,27 @@ class Scheduler:
 
     def meet(self, workers: Iterable[Introduction]) -> None:
         self._workers = list(workers)
+        if len(weights := sorted({worker.weights for worker in self._workers})) > 1:
+            raise InvalidArgumentError(
+                f"this server's workers have different models at one path ({weights[0]}, and {weights[1]}); "
+                'give every host the same files, or if each has only its part, name the whole with "model_id"'
+            )
+
+    def leave_store(self) -> None:
+        """From now on, nothing is looked up or saved."""
+        if self._store:
+            log.warning(
+                "The weights may have changed, so this server does without the store until it restarts"
+            )
+        self._store = None
 
     def add(self, request: Any) -> None:
         plan = self._plans[request.request_id] = _Plan(request.num_prompt_tokens - 1)
         plan.receipt = Receipt.of(request)
-        if plan.handed_tokens < 1 or not prompts.shareable(request) or prompts.wants_every_position(request):
+        adapter = self._adapters.identity(request.lora_request)
+        plan.adapter = adapter or ""
+        shareable = adapter is not None and prompts.shareable(request)
+        if plan.handed_tokens < 1 or not shareable or prompts.wants_every_position(request):
             plan.may_load = False
         elif plan.receipt and self._consumes:
             self._take_receipt(request, plan, plan.receipt)
@@ -122,10 +141,12 @@ class Scheduler:
         # An aborted request may still be loading, and vLLM would free it twice if it were held as well.
         if request.status.name not in _COMPLETED or not prompts.shareable(request):
             return False, None
+        if self._adapters.identity(request.lora_request) != plan.adapter:  # It may have been reloaded.
+            return False, None
         # Steps in flight, and drafts after a stop, count as computed before they are.
         computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
         offer, params = self._offer(plan, blocks) if computed >= plan.handed_tokens else (None, None)
-        save = self._save(request, blocks, computed)
+        save = self._save(request, plan, blocks, computed)
         if offer or save:
             self._orders.holds[name] = Hold(offer, save)
         return bool(offer or save), params
@@ -143,8 +164,8 @@ class Scheduler:
     def _take_receipt(self, request: Any, plan: _Plan, receipt: Receipt) -> None:
         # vLLM gives one receipt to every prompt of a list, and to every sample of a prompt.
         name, first = request.request_id, receipt.tickets[0]
-        if receipt.prompt != prompts.digest(request, plan.handed_tokens):
-            log.warning("Request %r has tickets for another prompt, so it is prefilled here", name)
+        if not receipt.is_for(prompts.digest(request, plan.adapter, plan.handed_tokens)):
+            log.warning("Request %r has tickets for another prompt or adapter, so it is prefilled here", name)
         elif len(receipt.block_sizes) != len(self._groups):
             log.warning("Request %r has tickets for other KV cache groups, so it is prefilled here", name)
         elif first not in self._taken:
@@ -163,23 +184,25 @@ class Scheduler:
             if request.max_tokens != 1:
                 return
             prompts.drop_last_token(request)
-        plan.offers = prompts.digest(request, plan.handed_tokens)
+        plan.offers = prompts.digest(request, plan.adapter, plan.handed_tokens)
 
     def _offer(
         self, plan: _Plan, blocks: Sequence[Sequence[int]]
     ) -> tuple[Offer, dict[str, Any]] | tuple[None, None]:
         if not plan.offers:
             return None, None
-        key, tokens = secrets.token_hex(12), range(plan.handed_tokens)
+        key, tokens = offer_key(plan.offers), range(plan.handed_tokens)
         spans = [group.span(ids, tokens) for group, ids in zip(self._groups, blocks, strict=True)]
         tickets = [ticket(worker.endpoint, key) for worker in self._workers]
         receipt = Receipt(tickets, plan.offers, [group.block_size for group in self._groups])
         return Offer(key, spans), receipt.params()
 
-    def _save(self, request: Any, blocks: Sequence[Sequence[int]], computed: int) -> Prefix | None:
+    def _save(
+        self, request: Any, plan: _Plan, blocks: Sequence[Sequence[int]], computed: int
+    ) -> Prefix | None:
         if self._store is None or computed < self._groups[0].block_size:
             return None
-        keys = prompts.prefix_keys(request, computed, self._groups[0].block_size)
+        keys = prompts.prefix_keys(request, plan.adapter, computed, self._groups[0].block_size)
         return Prefix(keys, list(blocks[0][: len(keys)]))
 
     def _stored_tokens(self, request: Any, plan: _Plan) -> int | None:
@@ -188,7 +211,7 @@ class Scheduler:
         if plan.lookup is None:
             if plan.handed_tokens - plan.local_tokens < size:
                 return 0
-            plan.keys = prompts.prefix_keys(request, plan.handed_tokens, size)
+            plan.keys = prompts.prefix_keys(request, plan.adapter, plan.handed_tokens, size)
             layouts = [layout for worker in self._workers for layout in worker.layouts]
             plan.lookup = self._store.submit(
                 self._store.match_prefix, plan.keys, layouts, timeout=self._options.lookup_timeout

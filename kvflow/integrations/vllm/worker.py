@@ -7,14 +7,21 @@ from typing import Any, NamedTuple
 
 from ... import blocking
 from ..._log import log
-from ...errors import KVFlowError
+from ...control.address import parse_address
+from ...engine.handoff.tickets import parse_ticket
+from ...errors import KVFlowError, PeerLostError
 from ...memory.selection import Selection
 from ...metrics import Metrics
 from ...metrics.server import serving
-from .caches import GroupCache, Model
+from .caches import GroupCache, Model, split_by_heads
 from .groups import Group, Span
 from .options import STORE_NAMESPACE, Options
 from .orders import Fetch, Hold, Introduction, Orders, Prefix, Report
+
+_LOOPBACK_ADVICE = (
+    "; prefill listens on loopback, so if decode is on another host, give both one KVFLOW_SECRET, and set "
+    'VLLM_HOST_IP or "listen" to an address of prefill\'s that decode can reach'
+)
 
 
 class Seat(NamedTuple):
@@ -26,24 +33,26 @@ class Seat(NamedTuple):
 
 
 class _Loading(NamedTuple):
-    call: blocking.Call[Any] | None  # None if it was refused.
-    blocks: list[int]
+    order: Fetch | Prefix
+    calls: list[blocking.Call[Any]]
+    refused: bool
 
 
 class _Holding(NamedTuple):
     offer: blocking.Offer | None
-    save: blocking.Call[Any] | None
+    saves: list[blocking.Call[Any]]
     saved_blocks: int
 
     @property
     def ended(self) -> bool:
-        return (not self.offer or self.offer.outcome is not None) and (not self.save or self.save.done())
+        return (not self.offer or self.offer.outcome is not None) and _done(self.saves)
 
 
 class Worker:
     def __init__(self, options: Options, groups: list[Group], seat: Seat) -> None:
         self._ttl, self._groups, self._reader = options.ttl, groups, (seat.rank, seat.size)
-        self._caches: dict[int, GroupCache] = {}  # A pipeline stage may have no layer of some group.
+        self._caches: list[tuple[int, GroupCache]] = []  # Each with the number of its group.
+        self._weights = ""
         self._loads: dict[str, _Loading] = {}
         self._holds: dict[str, _Holding] = {}
         with contextlib.ExitStack() as stack:
@@ -60,80 +69,102 @@ class Worker:
             self.close = stack.pop_all().close
 
     def register(self, kv_caches: Mapping[str, Any], model: Model) -> None:
+        self._weights = model.identity.weights
         for number, group in enumerate(self._groups):
-            if group.layers:
-                cache = GroupCache(self._engine, f"group {number}", group, kv_caches, model)
-                self._caches[number] = cache
+            for heads, part in split_by_heads(group, model).items():
+                cache = GroupCache(self._engine, f"group {number}, {heads} heads", part, kv_caches, model)
+                self._caches.append((number, cache))
                 log.info("Serving %s at %s", cache.cache.layout, self._engine.address)
 
     def introduction(self) -> Introduction:
-        return Introduction(self._engine.endpoint, [each.cache.layout for each in self._caches.values()])
+        layouts = [each.cache.layout for _, each in self._caches]
+        return Introduction(self._engine.endpoint, self._weights, layouts)
 
     def start(self, orders: Orders) -> None:
         """Call this on the model's thread: work on a device is ordered after that thread's stream."""
         for name, hold in orders.holds.items():
             self._holds[name] = self._hold(name, hold)
         for name, load in orders.loads.items():
-            self._loads[name] = _Loading(self._load(name, load), load.blocks)
+            self._loads[name] = self._load(name, load)
 
     def poll(self, finished: Iterable[str]) -> Report:
         """Say what has ended since the last call. Loads for `finished` requests are cut short."""
         for name in finished:
-            if (loading := self._loads.get(name)) and loading.call:
-                loading.call.cancel()
+            for call in self._loads[name].calls if name in self._loads else ():
+                call.cancel()
         report = Report()
-        for name, (call, blocks) in list(self._loads.items()):
-            if call is None or call.done():
+        for name, (order, calls, refused) in list(self._loads.items()):
+            if _done(calls):
                 del self._loads[name]
                 report.loaded.add(name)
-                if call is None or not _arrived(name, call):
-                    report.failed[name] = blocks
+                if refused or not all(_arrived(name, order, call) for call in calls):
+                    report.failed[name] = order.blocks
         for name, holding in list(self._holds.items()):
             if holding.ended:
                 del self._holds[name]
                 report.released.add(name)
-                _log_end(name, holding)
+                self._log_end(name, holding)
         return report
 
-    def _load(self, name: str, load: Fetch | Prefix) -> blocking.Call[Any] | None:
+    def _load(self, name: str, load: Fetch | Prefix) -> _Loading:
         engine, store = self._engine, self._store
+        calls: list[blocking.Call[Any]] = []
         try:
             if isinstance(load, Fetch):
-                return engine.submit(
-                    engine.fetch, load.tickets, self._select(load.spans), reader=self._reader
-                )
-            return store.submit(store.get_blocks, load.keys, self._caches[0].cache, load.blocks)
+                into = self._select(load.spans)
+                calls.append(engine.submit(engine.fetch, load.tickets, into, reader=self._reader))
+            else:
+                for _, each in self._caches:
+                    calls.append(store.submit(store.get_blocks, load.keys, each.cache, load.blocks))
         except KVFlowError as error:
             log.warning("The KV of request %r could not be loaded: %s", name, error)
-            return None
+            return _Loading(load, calls, refused=True)
+        return _Loading(load, calls, refused=False)
 
     def _hold(self, name: str, hold: Hold) -> _Holding:
-        engine, store, offer, save = self._engine, self._store, None, None
+        engine, store, offer = self._engine, self._store, None
+        saves: list[blocking.Call[Any]] = []
         try:
             if hold.offer:
                 offer = engine.offer(self._select(hold.offer.spans), ttl=self._ttl, key=hold.offer.key)
             if hold.save and self._may_save():
-                save = store.submit(store.put_blocks, hold.save.keys, self._caches[0].cache, hold.save.blocks)
+                for _, each in self._caches:
+                    saves.append(store.submit(store.put_blocks, hold.save.keys, each.cache, hold.save.blocks))
         except KVFlowError as error:
             log.warning("The KV of request %r could not be shared: %s", name, error)
-        return _Holding(offer, save, len(hold.save.blocks) if hold.save and save else 0)
+        return _Holding(offer, saves, len(hold.save.blocks) if hold.save else 0)
 
     def _may_save(self) -> bool:
         """A slow store must not keep the cache from new requests."""
-        saving = sum(each.saved_blocks for each in self._holds.values() if each.save and not each.save.done())
-        return saving < self._caches[0].cache.num_blocks / 4
+        saving = sum(each.saved_blocks for each in self._holds.values() if not _done(each.saves))
+        return saving < self._caches[0][1].cache.num_blocks / 4
 
     def _select(self, spans: list[Span]) -> list[Selection]:
-        return [cache.select(spans[number]) for number, cache in self._caches.items()]
+        return [cache.select(spans[number]) for number, cache in self._caches]
+
+    def _log_end(self, name: str, holding: _Holding) -> None:
+        if holding.offer and holding.offer.outcome == "expired":
+            unseen = parse_address(self._engine.address).loopback and not self._engine.peers
+            log.warning("Nobody fetched the KV of request %r in time%s", name, _LOOPBACK_ADVICE * unseen)
+        try:
+            for save in holding.saves:
+                save.result()
+        except KVFlowError as error:
+            log.warning("The KV of request %r could not be stored: %s", name, error)
 
 
-def _arrived(name: str, call: blocking.Call[Any]) -> bool:
+def _done(calls: list[blocking.Call[Any]]) -> bool:
+    return all(call.done() for call in calls)
+
+
+def _arrived(name: str, order: Fetch | Prefix, call: blocking.Call[Any]) -> bool:
     try:
         result = call.result()
     except asyncio.CancelledError:
         return False
     except KVFlowError as error:
-        log.warning("The KV of request %r could not be loaded: %s", name, error)
+        unseen = isinstance(error, PeerLostError) and isinstance(order, Fetch) and _on_loopback(order.tickets)
+        log.warning("The KV of request %r could not be loaded: %s%s", name, error, _LOOPBACK_ADVICE * unseen)
         return False
     if isinstance(result, list) and not all(result):
         log.warning("The KV of request %r could not be loaded: it has left the store", name)
@@ -141,11 +172,5 @@ def _arrived(name: str, call: blocking.Call[Any]) -> bool:
     return True
 
 
-def _log_end(name: str, holding: _Holding) -> None:
-    if holding.offer and holding.offer.outcome == "expired":
-        log.warning("Nobody fetched the KV of request %r in time", name)
-    if holding.save:
-        try:
-            holding.save.result()
-        except KVFlowError as error:
-            log.warning("The KV of request %r could not be stored: %s", name, error)
+def _on_loopback(tickets: list[str]) -> bool:
+    return any(address and address.loopback for _, address, _ in map(parse_ticket, tickets))

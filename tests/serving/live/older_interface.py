@@ -43,6 +43,10 @@ def check_signatures():
 def server(spec, dims, ranks):
     """A scheduler's connector, its workers', and each worker's tuple of tensors."""
     mla = isinstance(spec, specs.MLAAttentionSpec)
+    heads, workers, memory = max(spec.num_kv_heads // ranks, 1), [], []
+    layer = SimpleNamespace(
+        get_attn_backend=lambda: Backend, **{"kv_lora_rank": 512} if mla else {"num_kv_heads": heads}
+    )
     config = SimpleNamespace(
         kv_transfer_config=KVTransferConfig(
             kv_connector="KVFlowConnector", kv_role="kv_both", kv_connector_extra_config={"model_id": "model"}
@@ -50,18 +54,19 @@ def server(spec, dims, ranks):
         parallel_config=vllm.config.ParallelConfig(),
         cache_config=vllm.config.CacheConfig(),
         additional_config={},
+        instance_id=str(time.time_ns()),
+        lora_config=None,
+        speculative_config=None,
         load_config=vllm.config.LoadConfig(),
         model_config=SimpleNamespace(
-            **dict.fromkeys(["model", "revision", "quantization", "hf_overrides", "hf_text_config"]),
+            hf_text_config=None,
+            dtype=spec.dtype,
+            is_hybrid=False,
             use_mla=mla,
-            get_total_num_kv_heads=lambda: spec.num_kv_heads,
         ),
-        compilation_config=SimpleNamespace(
-            static_forward_context={"layer": SimpleNamespace(get_attn_backend=lambda: Backend)}
-        ),
+        compilation_config=SimpleNamespace(static_forward_context={"layer": layer}),
     )
     caches = specs.KVCacheConfig(BLOCKS, [], [specs.KVCacheGroupSpec(["layer"], spec)])
-    heads, workers, memory = max(spec.num_kv_heads // ranks, 1), [], []
     assert spec.page_size_bytes == BLOCK_SIZE * spec.num_kv_heads * sum(dims) * spec.dtype.itemsize
     connector.get_pp_group = lambda: SimpleNamespace(rank_in_group=0, world_size=1)
     for rank in range(ranks):

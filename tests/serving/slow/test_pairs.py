@@ -5,11 +5,21 @@ import asyncio
 import pytest
 
 from .. import older
-from ..clients import check_handoff, counting, fresh, idle, new_stack, receipt, shelves, tokens
+from ..clients import (
+    GPT2,
+    check_handoff,
+    counting,
+    fresh,
+    idle,
+    new_stack,
+    random_model,
+    receipt,
+    shelves,
+    tokens,
+)
 
 pytestmark = pytest.mark.timeout(1800)
 
-GPT2 = "distilbert/distilgpt2"
 TEXTS = [shelves(count, first) for count, first in [(1, 2), (5, 3), (9, 7), (16, 11)]]
 # With a window of 40, the last token of 71 or 103 moves it by a block of 32.
 TOKENS = [list(range(length, 2 * length)) for length in (2, 32, 33, 34, 65, 71, 103, 150)]
@@ -21,20 +31,9 @@ def stack(tmp_path):
         yield made
 
 
-def random_model(directory, kind, **fields):
-    """Large weights, so that its tokens depend on the whole context."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(GPT2)
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = AutoConfig.for_model(
-        kind, vocab_size=len(tokenizer), num_hidden_layers=4, initializer_range=0.2, **sizes, **fields
-    )
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(directory)
-    tokenizer.save_pretrained(directory)
-    return str(directory)
+def lost(params):
+    """A receipt whose load fails."""
+    return params | {"kvflow_tickets": [f"lost/{params['kvflow_prompt']}"]}
 
 
 @pytest.mark.parametrize(
@@ -82,7 +81,7 @@ async def test_a_hybrid_model_hands_over_every_group(stack, tmp_path, kind, fiel
 
     params = await receipt(prefill, TOKENS[-1], salt := fresh())
     assert len(params["kvflow_block_sizes"]) == 2
-    assert await tokens(decode, TOKENS[-1], salt, params=params | {"kvflow_tickets": ["lost"]}) == alone[-1]
+    assert await tokens(decode, TOKENS[-1], salt, params=lost(params)) == alone[-1]
 
 
 async def test_requests_that_queue_and_are_preempted_get_their_own_tokens(stack):
@@ -113,5 +112,5 @@ async def test_the_older_vllm_hands_over_recomputes_and_shares_a_store(stack, mo
     assert grown["local_compute"] <= 32
 
     params = await receipt(prefill, TEXTS[-1], salt := fresh())
-    assert await tokens(decode, TEXTS[-1], salt, params=params | {"kvflow_tickets": ["lost"]}) == alone[-1]
+    assert await tokens(decode, TEXTS[-1], salt, params=lost(params)) == alone[-1]
     assert "Recovered from KV load failure" in decode.log.read_text()
