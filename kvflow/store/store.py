@@ -260,7 +260,8 @@ class Store:
         if self._client:
             before = len(self._client.members)
             own = self._engine._settings.incarnation
-            members = members_among(view.values())
+            # A deeper key belongs to a fleet whose prefix in etcd lies under this one's.
+            members = members_among(entry for key, entry in view.items() if "/" not in key)
             self._client.members = sorted(
                 member for member in members if member.address or member.incarnation == own
             )
