@@ -1,9 +1,11 @@
 import asyncio
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import Self, TypeAlias, final
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self, TypeAlias, TypeVar, final
 
 from kvflow.errors import KVFlowError
+
+_T = TypeVar("_T")
 
 # kind, link, id, payload, error
 _Event: TypeAlias = tuple[int, int, int, bytes, KVFlowError | None]
@@ -37,9 +39,35 @@ def plans_overlap(src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan) -> boo
 def place_of(address: int) -> int:
     """An NPU's number, -1 for ordinary host memory, or -2 for pinned."""
 
-def host_buffer(value: object) -> tuple[memoryview, int, int, bool] | None:
-    """For a contiguous buffer, a view that keeps it, its address, its size and whether it is writable."""
+def host_buffer(value: object) -> tuple[object, int, int, bool] | None:
+    """What keeps a buffer in place, its address, its size and whether it is writable.
 
+    None unless it is contiguous, and Python, NumPy or kvflow allocated it.
+    """
+
+def faulting_address(extents: Iterable[tuple[int, int, int]], writing: bool) -> int | None:
+    """An address in them that the host cannot read, or with `writing` cannot write."""
+
+def fenced(work: Callable[[], _T], fence: Callable[[], object]) -> _T:
+    """If `work` raises, call `fence` until it returns, and raise the latest exception.
+
+    `fence` must raise only when it is interrupted.
+    """
+
+@final
+class Pin:
+    """Keeps `owner` alive, the range listed, and the boolean at the address `flag` false, until dropped."""
+
+    def __new__(cls, owner: object, begin: int, end: int, flag: int = 0) -> Self: ...
+    @property
+    def cleared_flag(self) -> bool:
+        """Whether the flag was true before any pin."""
+
+def any_pins() -> bool: ...
+def pinned_within(begin: int, end: int) -> bool:
+    """Whether all of some pin's range lies in this one."""
+
+def forget_pins() -> None: ...
 def read_dlpack(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, int, int, bool]:
     """Give address, shape, strides in elements, type code, bits and writability. Keep the capsule."""
 
@@ -58,7 +86,8 @@ class Blocks:
 class Segment:
     """Zeroed memory that peers on this host can map, as a buffer."""
 
-    def __new__(cls, nbytes: int) -> Self: ...
+    def __new__(cls, nbytes: int, check_room: Callable[[int], object]) -> Self:
+        """`check_room` is told how many bytes are committed so far, and may raise."""
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final

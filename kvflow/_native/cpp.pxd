@@ -48,7 +48,6 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
     cdef cppclass Segment:
         Segment(size_t nbytes) except +raise_failure
         char* data()
-        void populate()
 
     cdef cppclass Place:
         int index
