@@ -20,7 +20,7 @@ class Home:
     core: Core
     link: int = 0
     peer: str | None = None
-    in_process: bool = False  # The peer is an engine of this process, so its addresses are ours.
+    in_process: bool = False  # The peer is another engine of this process, so its addresses are ours.
 
 
 class Handle:

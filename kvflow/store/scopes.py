@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..engine.engine import Engine
+from ..engine.registrations import Registrations
 from ..errors import InvalidArgumentError
 from ..memory.handles import Cache
 from ..memory.layout import Layout
@@ -26,9 +26,19 @@ class _Users:
         self.names.add(cache.name)
         self.on_device.add(_on_device(cache))
 
+    def twins(self, registrations: Registrations, cache: Cache) -> bool:
+        """Whether the engine has a cache of that layout which may hold something else."""
+        others = [
+            other
+            for other in {cache, *registrations.caches()}
+            if other.name not in self.names and other.layout == cache.layout
+        ]
+        # A host cache pairs with a device cache only if there is none other to choose.
+        return len(others) > 1 or any(_on_device(other) in self.on_device for other in others)
+
 
 # All stores of an engine share one record, which outlasts them as the values do.
-_USERS = weakref.WeakKeyDictionary[Engine, dict[bytes, _Users]]()
+_USERS = weakref.WeakKeyDictionary[Registrations, dict[bytes, _Users]]()
 
 
 def check_named(namespace: str, layout: Layout) -> None:
@@ -39,13 +49,13 @@ def check_named(namespace: str, layout: Layout) -> None:
         )
 
 
-def admit(engine: Engine, namespace: str, caches: Sequence[Cache]) -> None:
+def admit(registrations: Registrations, namespace: str, caches: Sequence[Cache]) -> None:
     """Let caches that hold the same thing use their scope, unless it belongs to another."""
     cache = caches[0]
-    scopes, scope = _USERS.setdefault(engine, {}), scope_of(namespace, cache.layout)
+    scopes, scope = _USERS.setdefault(registrations, {}), scope_of(namespace, cache.layout)
     users = scopes.get(scope) or scopes.setdefault(scope, _Users())
     known = any(each.name in users.names for each in caches)
-    if users.names and not known and not _is_counterpart(engine, cache, users):
+    if users.names and not known and users.twins(registrations, cache):
         raise InvalidArgumentError(
             f"the store cannot tell {cache} from cache {min(users.names)!r}, which has the same layout and "
             "has used this namespace; register them with different tags, or if they hold the same thing, "
@@ -53,16 +63,6 @@ def admit(engine: Engine, namespace: str, caches: Sequence[Cache]) -> None:
         )
     for each in caches:
         users.add(each)
-
-
-def _is_counterpart(engine: Engine, cache: Cache, users: _Users) -> bool:
-    """A host cache pairs with a device cache, unless there are several of each to choose from."""
-    if _on_device(cache) in users.on_device:
-        return False
-    pair = {cache.name, *users.names}
-    others = (other for name, other in engine._running().registrations._handles.items() if name not in pair)
-    rivals = (other for other in others if isinstance(other, Cache) and other.layout == cache.layout)
-    return set(map(_on_device, rivals)) != {False, True}
 
 
 def _on_device(cache: Cache) -> bool:

@@ -13,6 +13,7 @@ from .._sizes import nbytes_of
 from .._threads import in_thread
 from .._time import deadline, seconds, timeout_or
 from ..engine.engine import Engine, Integers, Stream
+from ..engine.parts import Parts
 from ..engine.settings import check_name
 from ..errors import ClosedError, InvalidArgumentError, NotFoundError
 from ..memory.handles import Cache
@@ -116,13 +117,14 @@ class Store:
 
     def declare_same(self, *caches: Cache) -> None:
         """Say that caches of one layout hold the same thing, so that each may load what another put."""
-        layouts = {self._own(_cache(cache)).layout for cache in caches}
+        parts = self._engine._running()
+        layouts = {_own(_cache(cache), parts).layout for cache in caches}
         if len(layouts) != 1:
             raise InvalidArgumentError(
                 f"declare_same takes caches of one layout, not of {sorted(map(str, layouts))}"
             )
         check_named(self._namespace, layouts.pop())
-        admit(self._engine, self._namespace, caches)
+        admit(parts.registrations, self._namespace, caches)
 
     def put_blocks(
         self,
@@ -294,14 +296,6 @@ class Store:
             check_named(self._namespace, layout)
         return digests(self._namespace, layout, keys)
 
-    def _own(self, cache: Cache) -> Cache:
-        parts = self._engine._running()
-        if cache._remote or cache._home.core is not parts.core:
-            raise InvalidArgumentError(f"{cache} is not the store's engine's own")
-        if not parts.registrations.holds(cache):
-            raise NotFoundError(f"{cache} was unregistered")
-        return cache
-
     def _in_layouts(self, keys: Sequence[Key], layouts: Sequence[Layout] | None) -> tuple[list[bytes], int]:
         """Each key's digests, next to each other, and how many it has."""
         if isinstance(layouts, Layout):
@@ -366,11 +360,22 @@ class Store:
         client = self._running()
         left = client.parts.operations.timeout(timeout)
         if isinstance(values, Blocks):
-            admit(self._engine, self._namespace, [self._own(values.cache)])
+            self._admit(values, client.parts)
         async with values.granted(client.parts) as grant:
             if values.gates:
                 left = await client.parts.operations.pass_gates(values.gates, left)
             return await work(client, grant, left)
+
+    def _admit(self, blocks: Blocks, parts: Parts) -> None:
+        if not parts.registrations.holds(_own(blocks.cache, parts)):
+            raise NotFoundError(f"{blocks.cache} was unregistered")
+        admit(parts.registrations, self._namespace, [blocks.cache])
+
+
+def _own(cache: Cache, parts: Parts) -> Cache:
+    if cache._remote or cache._home.core is not parts.core:
+        raise InvalidArgumentError(f"{cache} is not the store's engine's own")
+    return cache
 
 
 def _cache(cache: object) -> Cache:

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from support import NEAR, REUSED, any_transport, moved, on_npu
 
@@ -86,15 +87,43 @@ async def test_another_engine_may_name_its_cache_as_it_likes(lab, side, store):
     assert reader.received("pool") == moved(NEAR, [0], [1])
 
 
+async def test_a_cache_may_be_declared_the_same_as_one_that_was_unregistered(side, store):
+    await store.put_blocks(["key"], old := side.add_cache("old"), [0])
+    await side.engine.unregister(old)
+    store.declare_same(old, new := side.add_cache("new", seed=REUSED))
+    assert await store.get_blocks(["key"], new, [1]) == [True]
+    assert side.received("new") == moved(NEAR, [0], [1])
+
+
+def test_the_blocking_store_declares_caches_the_same(transport):
+    rows = np.arange(2, dtype=np.uint8).reshape(2, 1, 1)
+    with (
+        kvflow.blocking.Engine() as engine,
+        kvflow.blocking.Store(engine, namespace="model", capacity="1MiB") as store,
+    ):
+        zero, one = (engine.register_cache(str(number), [row]) for number, row in enumerate(rows))
+        store.declare_same(zero, one)
+        store.put_blocks(["key"], one, [0])
+        assert store.get_blocks(["key"], zero, [0]) == [True] and rows.all()
+
+
 @on_npu
 async def test_a_host_cache_pairs_with_one_device_cache(side, store):
-    host, spare = (side.add_cache(name, memory="ordinary") for name in ("host", "spare"))
-    await store.put_blocks(["key"], host, [0])
+    await store.put_blocks(["key"], side.add_cache("host", memory="ordinary"), [0])
     assert await store.get_blocks(["key"], side.add_cache("device", seed=REUSED), [1]) == [True]
     assert side.received("device") == moved(NEAR, [0], [1])
-    for stranger in (spare, side.add_cache("second device")):
-        with pytest.raises(InvalidArgumentError, match=BOTH_REMEDIES):
-            await store.get_blocks(["key"], stranger, [1])
+    with pytest.raises(InvalidArgumentError, match=BOTH_REMEDIES):
+        await store.get_blocks(["key"], side.add_cache("second device"), [1])
+
+
+@on_npu
+@pytest.mark.parametrize("third", ["host", "npu"])
+async def test_a_third_cache_leaves_the_pair_in_doubt(side, store, third):
+    await store.put_blocks(["key"], side.add_cache("k", memory="host"), [0])
+    side.add_cache("third", memory=third)
+    with pytest.raises(InvalidArgumentError, match=BOTH_REMEDIES):
+        await store.get_blocks(["key"], side.add_cache("v", seed=REUSED), [1])
+    assert side.received("v") == {}
 
 
 @on_npu

@@ -72,7 +72,7 @@ class Claimant:
                 for selection, parts in zip(selections, groups, strict=True)
                 for pull in self._pulls(errand.stops, parts, selection, spread)
             ]
-            _check_own_sources([leg for leg in pulls if leg.stop.own], pulls)
+            _check_own_sources([leg for leg in pulls if leg.stop.in_process], pulls)
             moved = await self._move(errand, self._core.pull, pulls)
             for stop in errand.stops:
                 errand.settle(stop)
@@ -95,7 +95,7 @@ class Claimant:
                 for selection, parts in zip(selections, groups, strict=True)
                 for push in self._pushes(errand, selection, parts)
             ]
-            _check_own_sources(pushes, [leg for leg in pushes if leg.stop.own])
+            _check_own_sources(pushes, [leg for leg in pushes if leg.stop.in_process])
             _check_reservations(pushes)
             moved = await self._move(errand, self._core.push, pushes)
             await errand.run(

@@ -29,7 +29,7 @@ class Stop:
     number: int
     key: bytes
     peer: Peer
-    own: bool  # This engine issued it.
+    in_process: bool  # This engine issued it, or another of this process.
     claim: Operation | None = None
     settled: bool = False
 
@@ -167,9 +167,8 @@ class Errand:
             self._faults.append(error._during(self._which(self._tickets[ticket])))
 
     def _add_stop(self, ticket: Ticket, peer: Peer) -> None:
-        self.stops.append(
-            Stop(self._tickets[ticket], ticket.key, peer, self._doorway.is_own(ticket.incarnation))
-        )
+        in_process = self._doorway.is_own(ticket.incarnation) or peer._home.in_process
+        self.stops.append(Stop(self._tickets[ticket], ticket.key, peer, in_process))
 
     def _which(self, number: int) -> str:
         return "the ticket" if self._count == 1 else f"ticket {number}"
