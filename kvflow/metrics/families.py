@@ -73,6 +73,7 @@ FAMILIES = {
     "proxy_request_seconds": _histogram("", "Time until a request ends", _REQUEST_BOUNDS),
     "proxy_in_flight": _gauge("", "Hand-offs in flight"),
     "proxy_retries": _counter("", "Tries after a request's first"),
+    "proxy_resumes": _counter("method", "Times that a preempted request was taken up again"),
     "proxy_releases": _counter("outcome", "Hand-offs that the proxy gave up"),
     "proxy_worker_ready": _gauge("role worker", "1 if it gets requests"),
     "proxy_worker_load": _gauge("role worker", "Its calls, weighted by size"),

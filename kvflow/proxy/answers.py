@@ -1,7 +1,8 @@
 """Answers on their way to the client."""
 
+import asyncio
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from .encoding import decode, encode
@@ -56,12 +57,16 @@ class _WholeEvents:
                 raise cut_short(self._call.server)
             if not chunk or data.endswith(_EVENT_ENDS) or len(data) > _MOST_HELD_NBYTES:
                 return data
-            cut = max(
-                (at + len(end) for end in _EVENT_ENDS if (at := data.rfind(end, start)) >= 0), default=0
-            )
+            cut = start_of_event(data, len(data), start)
             self._held = data[cut:]
             if cut:
                 return data[:cut]
+
+
+def start_of_event(data: bytes, position: int, search_from: int = 0) -> int:
+    """Where the event begins that goes on at `position`."""
+    ends = (at + len(end) for end in _EVENT_ENDS if (at := data.rfind(end, search_from, position)) >= 0)
+    return max(ends, default=0)
 
 
 async def events_of(answer: Answer) -> AsyncGenerator[dict[str, Any], None]:
@@ -70,22 +75,41 @@ async def events_of(answer: Answer) -> AsyncGenerator[dict[str, Any], None]:
     The edited stream is given a [DONE] of its own, so one that ends without any is a Failure.
     """
     assert answer.rest
-    chunk, held, done = answer.body, b"", False
+    chunk, parser = answer.body, _EventParser()
     while chunk:
-        pieces = _EVENT_END.split(held[-_OVERLAP:] + chunk)
-        pieces[0] = held[:-_OVERLAP] + pieces[0]
-        *events, held = pieces
+        for part in parser.feed(chunk):
+            yield part
+        chunk = await answer.rest()
+    if not parser.done:
+        raise cut_short("a worker")
+
+
+async def events_in(chunks: Iterable[bytes]) -> AsyncGenerator[dict[str, Any], None]:
+    """The JSON events in a part of a stream that is at hand."""
+    parser = _EventParser()
+    for chunk in chunks:
+        for part in parser.feed(chunk):
+            yield part
+        await asyncio.sleep(0)  # There may be megabytes of them, and other streams are waiting.
+
+
+class _EventParser:
+    def __init__(self) -> None:
+        self.done = False
+        self._held = b""
+
+    def feed(self, chunk: bytes) -> Iterator[dict[str, Any]]:
+        pieces = _EVENT_END.split(self._held[-_OVERLAP:] + chunk)
+        pieces[0] = self._held[:-_OVERLAP] + pieces[0]
+        *events, self._held = pieces
         if len(pieces[0]) > _MOST_EVENT_NBYTES + (0 if events else _OVERLAP):
             raise bad_answer("a worker", f"an event of more than {_MOST_EVENT_NBYTES:,} bytes")
         for lines in events:
             data = b"\n".join(line[5:] for line in lines.splitlines() if line.startswith(b"data:")).strip()
             if data == b"[DONE]":
-                done = True
+                self.done = True
             elif data:
                 yield object_of(data)
-        chunk = await answer.rest()
-    if not done:
-        raise cut_short("a worker")
 
 
 def object_of(data: bytes) -> dict[str, Any]:

@@ -13,11 +13,14 @@ class Attempt:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.failed: set[object] = set()  # The workers that failed earlier tries.
+        self.decoder: Worker | None = None  # The last one that was reached.
         self._endings: list[Callable[[], object]] = []
 
     async def open(self, worker: Worker) -> Call:
+        """Reach the decode worker."""
         call = await worker.open(self.job.weight)
         self.at_end(call.close)
+        self.decoder = worker
         return call
 
     def at_end(self, ending: Callable[[], object]) -> None:

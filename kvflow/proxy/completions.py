@@ -16,10 +16,10 @@ from . import fanout
 from .answers import DONE, Answer
 from .attempt import Attempt
 from .bodies import Budget, Share, read_body
-from .dispatch import Dispatcher
 from .failures import Failure, ProxyError, bad_request, failure_of, out_of_memory, too_many
 from .guard import Guard
 from .job import job_of, nbytes_in
+from .resuming import Resumer
 from .settings import Settings
 
 _Failed = Callable[[str, Failure], int]
@@ -67,9 +67,9 @@ class Admission:
 
 class Completions:
     def __init__(
-        self, dispatcher: Dispatcher, admission: Admission, guard: Guard, settings: Settings, sheet: Sheet
+        self, resumer: Resumer, admission: Admission, guard: Guard, settings: Settings, sheet: Sheet
     ) -> None:
-        self._dispatcher = dispatcher
+        self._resumer = resumer
         self._admission = admission
         self._guard = guard
         self._settings = settings
@@ -92,10 +92,10 @@ class Completions:
             self._admission.widen(len(parts) - 1)
             seats, attempts = len(parts), [Attempt(part) for part in parts]
             if seats == 1:
-                answer = await self._dispatcher.begin(attempts[0])
+                answer = await self._resumer.begin(attempts[0])
             else:
                 share.grow_to(sum(nbytes_in(part.fields) for part in parts))
-                answer = await fanout.join(attempts, n, self._dispatcher)
+                answer = await fanout.join(attempts, n, self._resumer)
             self._sheet.observe("proxy_first_byte_seconds", time.monotonic() - began)
             response, status = await _relay(request, answer, self._failed)
             return response

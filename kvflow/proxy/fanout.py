@@ -10,10 +10,10 @@ import msgspec
 from .._tasks import together
 from .answers import DONE, Answer, event, events_of, object_of, rewritten
 from .attempt import Attempt
-from .dispatch import Dispatcher
 from .encoding import encode
 from .failures import bad_answer, bad_request, too_large
 from .job import Job, nbytes_in
+from .resuming import Resumer
 
 _MOST_PARTS = 256
 
@@ -72,10 +72,10 @@ def _integer(value: object) -> int | None:
         return None
 
 
-async def join(attempts: list[Attempt], n: int, dispatcher: Dispatcher) -> Answer:
+async def join(attempts: list[Attempt], n: int, resumer: Resumer) -> Answer:
     """If one part fails, so does the whole."""
     merger = _Merger(n)
-    answers = await together(partial(dispatcher.begin, attempt) for attempt in attempts)
+    answers = await together(partial(resumer.begin, attempt) for attempt in attempts)
     first = answers[0]
     if any(bool(answer.rest) != bool(first.rest) for answer in answers):
         raise bad_answer("the workers", "a stream for some choices and none for others")

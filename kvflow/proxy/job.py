@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -46,6 +46,7 @@ class Job:
     fields: Fields
     weight: float
     passed_headers: bytes
+    prompt_ids: list[int] | None = None  # Of a chat, in place of what its messages would be rendered to.
 
     @property
     def target(self) -> str:
@@ -75,8 +76,12 @@ class Job:
             return [prompt for prompt in msgspec.structs.astuple(first) if prompt is not None]
         return []
 
+    def changed(self, **changes: object) -> "Job":
+        fields = self.fields | {name: msgspec.Raw(encode(value)) for name, value in changes.items()}
+        return replace(self, fields=fields)
+
     def body(self, **changes: object) -> bytes:
-        return encode(self.fields | changes)
+        return self._encode({**self.fields, **changes})
 
     def prefill_body(self, handoff: object) -> bytes:
         """The request cut to one token. `min_tokens` makes it end on length, as some connectors require."""
@@ -85,6 +90,12 @@ class Job:
         if "max_completion_tokens" in fields:
             fields["max_completion_tokens"] = 1
         fields["kv_transfer_params"] = handoff
+        return self._encode(fields)
+
+    def _encode(self, fields: dict[str, object]) -> bytes:
+        if self.prompt_ids:  # vLLM takes them among the hand-off's fields.
+            handoff = parse_object(encode(fields.get("kv_transfer_params", {})))
+            fields["kv_transfer_params"] = handoff | {"prompt_token_ids": self.prompt_ids}
         return encode(fields)
 
 

@@ -21,6 +21,7 @@ from .fleet import Fleet
 from .flows import FLOWS
 from .guard import Guard
 from .operations import Operations
+from .resuming import Resumer
 from .runner import running
 from .settings import Settings, check_token
 from .urls import Role, Url, parse_url
@@ -134,7 +135,7 @@ class Proxy:
     def _make_app(self) -> web.Application:
         parts = (self._admission, self._guard, self._settings)
         dispatcher = Dispatcher(self._flow, self._fleet, self._settings, self._sheet)
-        completions = Completions(dispatcher, *parts, self._sheet)
+        completions = Completions(Resumer(dispatcher, self._settings, self._sheet), *parts, self._sheet)
         operations = Operations(self._fleet, *parts)
         gets: dict[str, _Handler] = {
             "/v1/models": operations.models,

@@ -41,6 +41,8 @@ def text_for(prompt, seed=None):
 
 
 def prompt_of(body):
+    if ids := body.get("kv_transfer_params", {}).get("prompt_token_ids"):
+        return ids
     prompt = next(body[name] for name in ("messages", "prompt", "text", "input_ids") if name in body)
     return (
         prompt[0] if "prompt" in body and isinstance(prompt[0], str | list) and len(prompt) == 1 else prompt
@@ -97,6 +99,7 @@ class Fake:
         self.models = 200
         self.checks = 0
         self.active = 0
+        self.detokenize = None
         self.resets = []
         self.reset_works = True
         self.address = Address(rig.host, 0)
@@ -135,6 +138,10 @@ class Fake:
             case "GET", "/query":
                 self.rig.queries += 1
                 return web.json_response({rank: {"engine_id": f"{self.engine_id}-{rank}"} for rank in (0, 1)})
+            case "POST", "/detokenize" if self.detokenize:
+                return web.json_response({"prompt": self.detokenize((await request.json())["tokens"])})
+            case "POST", "/detokenize":
+                return web.Response(status=404)
             case "POST", "/reset_prefix_cache":
                 self.resets.append(request.query_string)
                 return web.json_response({"success": self.reset_works})
@@ -172,7 +179,7 @@ class Prefill(Fake):
         params, kv, reply = body["kv_transfer_params"], kv_of(prompt_of(body)), {"choices": [{"text": "P"}]}
         assert (params["do_remote_decode"], params["do_remote_prefill"]) == (True, False)
         if self.rig.flow == "pull":
-            assert not any(value for name, value in params.items() if name != "do_remote_decode")
+            assert {name for name in params if params[name]} <= {"do_remote_decode", "prompt_token_ids"}
             if request.transport.is_closing():  # It has seen its client leave, and aborts.
                 await hangs(request, body)
             reply["kv_transfer_params"] = self.rig.caches.offer(kv)
@@ -215,7 +222,7 @@ class Decode(Fake):
 
     async def receive(self, request, body):
         if self.rig.flow == "bootstrap":
-            assert "kv_transfer_params" not in body
+            assert body.get("kv_transfer_params", {}).keys() <= {"prompt_token_ids"}
             return await self.rig.meeting(rooms_of(body)[0][0])
         params = body["kv_transfer_params"]
         assert (params["do_remote_decode"], params["do_remote_prefill"]) == (False, True)
