@@ -19,13 +19,20 @@ from kvflow._log import log
 from kvflow.cli import serving
 from kvflow.control.address import parse_address
 from kvflow.proxy import Proxy
-from kvflow.proxy.flows import FLOWS
+from kvflow.proxy.flows import FLOWS, flow_name
+from kvflow.proxy.settings import check_token
+from kvflow.proxy.urls import words_of
 
 # Each is the `Proxy` argument of the same name, whose default applies. Second names are vllm-ascend's.
 _OPTIONS = [
     (["--registry"], str, "URL", "also use the workers announced at tcp://host:port or etcd://host:port"),
     (["--api-key"], str, "KEY", "what clients must send as a bearer token (or KVFLOW_API_KEY)"),
-    (["--admin-token"], str, "TOKEN", "opens the admin routes beyond loopback (or KVFLOW_ADMIN_TOKEN)"),
+    (
+        ["--admin-token"],
+        str,
+        "TOKEN",
+        "opens the admin routes to other users and hosts (or KVFLOW_ADMIN_TOKEN)",
+    ),
     (["--worker-api-key"], str, "KEY", "the bearer token for workers (or OPENAI_API_KEY)"),
     (["--advertise"], str, "URL", "where decode workers reach the proxy, in the layerwise flow"),
     (["--bootstrap-port"], int, "PORT", "of prefill workers that are given without one"),
@@ -66,7 +73,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="URL",
             help=f"host:port or URLs{note}",
         )
-    add("--flow", choices=FLOWS, default=defaults["flow"], help="how workers hand over (%(default)s)")
+    add(
+        "--flow",
+        type=flow_name,
+        choices=FLOWS,
+        default=defaults["flow"],
+        help="how workers hand over (%(default)s)",
+    )
     for flags, kind, metavar, text in _OPTIONS:
         default = defaults[_name(flags)]
         add(*flags, type=kind, metavar=metavar, help=text if default is None else f"{text} ({default})")
@@ -87,15 +100,15 @@ async def run(args: argparse.Namespace) -> int:
 async def _serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
     if args.workers != 1:
         log.warning("--workers is ignored: the proxy is one process")
-    options: dict[str, Any] = {
-        name: os.environ[key] for name, key in _FROM_ENVIRONMENT.items() if os.environ.get(key)
-    }
     names = [_name(flags) for flags, *_ in _OPTIONS]
     given: dict[str, Any] = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    for name, variable in _FROM_ENVIRONMENT.items():
+        if name not in given:
+            given[name] = check_token(os.environ.get(variable), variable)
     workers = _workers(args)
     if not (all(workers) or args.registry):
         log.warning("it needs workers of both roles, and answers 503 until /instances/add has given it them")
-    proxy = Proxy(*workers, flow=args.flow, **(options | given))
+    proxy = Proxy(*workers, flow=args.flow, **given)
     _make_room()
     stopped, started = asyncio.Event(), False
 
@@ -125,10 +138,15 @@ def _name(flags: list[str]) -> str:
 def _workers(args: argparse.Namespace) -> tuple[list[str], list[str]]:
     prefill: list[str] = []
     for word in _words(args.prefill):
-        if word.isdigit() and prefill and args.flow in ("transfer-id", "bootstrap"):
-            prefill[-1] += f"?bootstrap_port={word}"
-        else:
+        if not (prefill and (word.isdigit() or word.lower() == "none")):
             prefill.append(word)
+        elif word.isdigit() and args.flow not in ("transfer-id", "bootstrap"):
+            raise InvalidArgumentError(
+                f"--prefill has the port {word} by itself; write a worker as 'host:{word}', or, if that is "
+                "a bootstrap port, add --flow bootstrap or --flow transfer-id"
+            )
+        elif word.isdigit():  # SGLang's router takes "none" for the default.
+            prefill[-1] += f"?bootstrap_port={word}"
     # With no other word on workers, vllm-ascend's defaults apply.
     defaults = not (args.prefill or args.decode or args.registry)
     return (
@@ -138,18 +156,22 @@ def _workers(args: argparse.Namespace) -> tuple[list[str], list[str]]:
 
 
 def _words(arguments: list[str]) -> list[str]:
-    return " ".join(arguments).replace(",", " ").split()
+    return words_of(" ".join(arguments))
 
 
 def _paired(role: str, hosts: list[str], ports: list[str], default_port: str, defaults: bool) -> list[str]:
     if not (hosts or ports or defaults):
         return []
-    ports = ports or [default_port]
-    hosts = hosts or ["localhost"] * len(ports)
+    ports = _words(ports) or [default_port]
+    hosts = _words(hosts) or ["localhost"] * len(ports)
     if len(hosts) != len(ports):
         raise InvalidArgumentError(f"--{role}-hosts has {len(hosts)}, but --{role}-ports has {len(ports)}")
-    bracketed = [f"[{host}]" if ":" in host and not host.startswith("[") else host for host in hosts]
-    return [f"{host}:{port}" for host, port in zip(bracketed, ports, strict=True)]
+    return [_with_port(host, port) for host, port in zip(hosts, ports, strict=True)]
+
+
+def _with_port(host: str, port: str) -> str:
+    scheme, separator, host = host.rpartition("://")
+    return f"{scheme}{separator}{parse_address((host.removesuffix('/'), port))}"
 
 
 def _make_room() -> None:

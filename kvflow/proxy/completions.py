@@ -82,11 +82,10 @@ class Completions:
         attempts: list[Attempt] = []
         share = Share(self._budget)
         try:
-            self._guard.check_client(request)
+            authorization = self._guard.admit(request)
             self._admission.enter()
             seats = 1
             most = self._settings.max_body_nbytes
-            authorization = self._guard.authorization_for_workers(request)
             job = job_of(request, route, await self._body(request, share), authorization)
             parts, n = fanout.split(job, most)
             self._admission.widen(len(parts) - 1)

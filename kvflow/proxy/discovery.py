@@ -1,15 +1,18 @@
 """Workers that are listed in a registry."""
 
 import contextlib
+import math
 import secrets
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from .._log import log
+from .._text import unquoted
 from .._time import deadline, timeout_or
 from ..control.trust import secret_of
 from ..errors import InvalidArgumentError
 from ..registry import Membership, View, membership_of
+from ..registry.routes import route_to_registry
 from .urls import Role, Url, check_role, parse_url
 
 if TYPE_CHECKING:
@@ -34,11 +37,16 @@ async def announce(
 
     Proxies on that registry use it once it is healthy, and drain it when the block ends or this process dies.
     """
-    parse_url(url, here=False)
-    entry = {"role": check_role(role), "url": url}
+    address = parse_url(url, here=False).address
+    entry = {"role": check_role(role), "url": unquoted(url)}
     membership = member_of(registry, secret)
     try:
         async with deadline(timeout_or(timeout), lambda: f"announcing a worker in {membership}"):
+            if address.loopback and (route := await route_to_registry(registry, math.inf)).leaves_host:
+                raise InvalidArgumentError(
+                    f"the registry is on another host, and no other host can reach {address}, which is "
+                    f"loopback; serve on {route.source}, which faces the registry, and announce that"
+                )
             await membership.publish(_PREFIX + secrets.token_hex(8), entry)
         yield
     finally:
@@ -51,14 +59,15 @@ def member_of(registry: str, secret: str | bytes | None) -> Membership:
     return membership_of(registry, secret_of(secret), _LEASE)
 
 
-async def follow(membership: Membership, fleet: "Fleet") -> None:
+async def follow(registry: str | None, membership: Membership, fleet: "Fleet") -> None:
     """Keep the fleet in step with the registry. Workers that the fleet has by now do not depend on it."""
     fixed = {(worker.role, worker.url.name) for worker in fleet.workers}
     listed: set[tuple[Role, Url]] = set()
 
     def changed(view: View) -> None:
         nonlocal listed
-        before, listed = listed, {(role, url) for role, url in _read(view) if (role, url.name) not in fixed}
+        workers = _read(view, route.leaves_host)
+        before, listed = listed, {(role, url) for role, url in workers if (role, url.name) not in fixed}
         staying = {(role, url.name) for role, url in listed}
         for role, url in before:
             if (role, url.name) not in staying:
@@ -67,14 +76,24 @@ async def follow(membership: Membership, fleet: "Fleet") -> None:
             fleet.add(role, url)
 
     async with deadline(_REACH_TIMEOUT, lambda: f"reaching {membership}"):
+        route = await route_to_registry(registry, math.inf)
         await membership.watch(_PREFIX, changed)
 
 
-def _read(view: View) -> list[tuple[Role, Url]]:
+def _read(view: View, from_another_host: bool) -> list[tuple[Role, Url]]:
     workers = []
     for key, entry in view.items():
         try:
-            workers.append((check_role(entry["role"]), parse_url(entry["url"])))
+            role, url = check_role(entry["role"]), parse_url(entry["url"])
         except (InvalidArgumentError, KeyError, TypeError):
             log.warning("the registry's entry %.80r is not a worker, and is ignored", _PREFIX + key)
+            continue
+        if from_another_host and url.address.loopback:  # Here, that port may be another model's server.
+            log.warning(
+                "%s worker %s is ignored, since loopback in another host's registry does not lead to it; "
+                "it must serve on, and announce, an address that this host can reach",
+                *(role, url.name),
+            )
+        else:
+            workers.append((role, url))
     return workers

@@ -11,6 +11,7 @@ from .tasks import Tasks
 from .urls import Role, Url
 
 _CHECKS_TO_EJECT = 3
+_IF_IT_IS_UP = "once it has started, it must listen on, and be known by, an address that this host can reach"
 
 
 class Fleet:
@@ -76,14 +77,16 @@ class Fleet:
             await worker.ask("GET", "/v1/models", self._settings.worker_authorization)
 
     async def _keep(self, worker: Worker, patience: int | None) -> None:
-        in_a_row = 0
+        in_a_row, new = 0, not worker.healthy
         while worker.calls or not worker.draining:
             if trouble := await self.check(worker):
                 in_a_row += 1
                 worker.strikes += 1
                 worker.failed_checks += 1
             else:
-                in_a_row, patience = 0, None
+                in_a_row, patience, new = 0, None, False
+            if new and in_a_row == 1:
+                log.warning("%s gets no requests yet: %s; %s", worker, trouble, _IF_IT_IS_UP)
             if worker.healthy and in_a_row >= _CHECKS_TO_EJECT:
                 log.warning("%s gets no requests until it is healthy: %s", worker, trouble)
                 worker.healthy = False

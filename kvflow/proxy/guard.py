@@ -5,6 +5,7 @@ import hmac
 from aiohttp import web
 
 from ..control.address import Address
+from .callers import is_from_own_user
 from .failures import ProxyError
 
 
@@ -22,19 +23,28 @@ class Guard:
     def check_admin(self, request: web.Request) -> None:
         if self._admin_token:
             _check_bearer(request, self._admin_token, "the admin token")
-        # A web page can make a browser post to loopback, but not without an Origin.
-        elif self.exposed or not local_address(request).loopback or "Origin" in request.headers:
+        elif self.exposed or not local_address(request).loopback:
             message = "beyond loopback this route needs a token; start the proxy with --admin-token"
             raise ProxyError(403, "admin_token_needed", message)
-        else:  # Loopback may be the far end of a reverse proxy.
+        elif not is_from_own_user(request):
+            message = (
+                "with no admin token, this route serves only the proxy's own OS user, and no web page or "
+                "reverse proxy; start the proxy with --admin-token"
+            )
+            raise ProxyError(403, "admin_token_needed", message)
+        else:  # A reverse proxy that runs as this user may not say what it is.
             self.check_client(request)
 
-    def authorization_for_workers(self, request: web.Request) -> bytes:
-        """A header line, or nothing. A client's own passes only if it was not meant for the proxy."""
-        given = request.headers.get("Authorization")
-        if self._worker_authorization or self._api_key or not given:
+    def admit(self, request: web.Request) -> bytes:
+        """Admit a client, and give the header line that workers get on its behalf, or nothing.
+
+        The workers' key is lent only to a client that the proxy knows. Any other shows them its own.
+        """
+        self.check_client(request)
+        if self._api_key or (self._worker_authorization and is_from_own_user(request)):
             return self._worker_authorization
-        return f"Authorization: {given}\r\n".encode(errors="surrogateescape")
+        given = request.headers.get("Authorization")
+        return f"Authorization: {given}\r\n".encode(errors="surrogateescape") if given else b""
 
 
 def local_address(request: web.Request) -> Address:

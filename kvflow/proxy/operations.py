@@ -15,7 +15,7 @@ from .job import parse_object, value_of, with_query
 from .routing import Worker
 from .settings import Settings
 from .upstream import Call
-from .urls import Role, Url, check_role, parse_url
+from .urls import Role, Url, check_role, parse_urls
 
 _MOST_ADMIN_NBYTES = 64 << 10
 
@@ -42,9 +42,8 @@ class Operations:
         return await self.healthcheck(request)
 
     async def models(self, request: web.Request) -> web.Response:
-        self._guard.check_client(request)
+        authorization = self._guard.admit(request)
         failure: Failure = ProxyError(503, "no_healthy_worker", "no worker is healthy")
-        authorization = self._guard.authorization_for_workers(request)
         ready = self._fleet.decode.ready() + self._fleet.prefill.ready()
         for worker in sorted(ready, key=lambda worker: worker.strikes):
             try:
@@ -91,9 +90,8 @@ class Operations:
     async def _instances(self, request: web.Request) -> tuple[Role, list[Url]]:
         self._guard.check_admin(request)
         fields = parse_object(await read_body(request, _MOST_ADMIN_NBYTES))
-        given = value_of(fields, "instances")
         try:
-            urls = [parse_url(text) for text in (given if isinstance(given, list) else [given])]
+            urls = parse_urls(value_of(fields, "instances"))
             return check_role(value_of(fields, "type")), urls
         except InvalidArgumentError as error:
             raise bad_request(f'send {{"type": ..., "instances": ...}}: {error}') from None

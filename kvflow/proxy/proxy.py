@@ -18,13 +18,13 @@ from .completions import Admission, Completions
 from .dispatch import Dispatcher
 from .failures import Failure, ProxyError, failure_of
 from .fleet import Fleet
-from .flows import FLOWS
+from .flows import FLOWS, flow_name
 from .guard import Guard
 from .operations import Operations
 from .resuming import Resumer
 from .runner import running
 from .settings import Settings, check_token
-from .urls import Role, Url, parse_url
+from .urls import Role, Url, parse_url, parse_urls
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -63,13 +63,13 @@ class Proxy:
         worker_timeout: float = 1800,
         drain_timeout: float = 30,
     ) -> None:
-        if not (isinstance(flow, str) and flow in FLOWS):
+        if flow_name(flow) not in FLOWS:
             raise InvalidArgumentError(f"flow must be one of {', '.join(FLOWS)}, not {flow!r:.80}")
         worker_key = check_token(worker_api_key, "worker_api_key")
         if max_waiting_checks is not None:
             whole_number(max_waiting_checks, "max_waiting_checks", 1)
         self._settings = settings = Settings(
-            advertise=None if advertise is None else parse_url(advertise),
+            advertise=None if advertise is None else parse_url(advertise, here=False),
             bootstrap_port=whole_number(bootstrap_port, "bootstrap_port", 1, 65535),
             max_in_flight=whole_number(max_in_flight, "max_in_flight", 1),
             max_body_nbytes=whole_number(nbytes_of(max_body, "max_body"), "max_body", 1),
@@ -83,7 +83,8 @@ class Proxy:
             worker_authorization=f"Authorization: Bearer {worker_key}\r\n".encode() if worker_key else b"",
             secret=secret_of(secret),
         )
-        self._given: dict[Role, list[Url]] = {"prefill": _urls(prefill), "decode": _urls(decode)}
+        self._given: dict[Role, list[Url]] = {"prefill": parse_urls(prefill), "decode": parse_urls(decode)}
+        self._registry = registry
         self._membership = None if registry is None else discovery.member_of(registry, secret)
         self._guard = Guard(
             check_token(api_key, "api_key"),
@@ -94,7 +95,7 @@ class Proxy:
         self._admission = Admission(settings.max_in_flight)
         self._sheet = Sheet()
         self._sheet.probes.append(functools.partial(metrics.readings, self._fleet, self._admission))
-        self._flow = FLOWS[flow](self._fleet, settings, self._sheet)
+        self._flow = FLOWS[flow_name(flow)](self._fleet, settings, self._sheet)
         self._app = self._make_app()
 
     @property
@@ -106,7 +107,7 @@ class Proxy:
     async def serve(self, listen: AddressLike = "127.0.0.1:8000") -> AsyncIterator[str]:
         """Listen, and give the URL. Port 0 picks a free one. Leaving the block drains the proxy."""
         address = parse_address(listen)
-        self._flow.check_listener(address)
+        await self._flow.check_addresses(address, self._given)
         async with running(self._app, _LAST_WORDS_TIMEOUT) as runner:
             try:
                 yield f"http://{await self._listen(runner, address)}"
@@ -119,6 +120,11 @@ class Proxy:
         try:
             hosts = list(dict.fromkeys(where[0] for _, where in await resolve(address)))
             self._guard.exposed = not all(Address(host, 0).loopback for host in hosts)
+            if not (self._guard.exposed or address.loopback):
+                raise InvalidArgumentError(
+                    f"{address.host} stands for loopback here, so no other host could reach the proxy; "
+                    "listen on an address of its network, or on localhost"
+                )
             for host in hosts:
                 try:
                     await web.TCPSite(runner, host, address.port, backlog=_BACKLOG).start()
@@ -170,13 +176,8 @@ class Proxy:
                     self._fleet.add(role, url, trusted=True)
             if self._membership:
                 stack.push_async_callback(self._membership.close)
-                await discovery.follow(self._membership, self._fleet)
+                await discovery.follow(self._registry, self._membership, self._fleet)
             yield
-
-
-def _urls(given: str | Iterable[str]) -> list[Url]:
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    return [parse_url(text) for text in given] if several else [parse_url(given)]
 
 
 def _answering_failures(handler: _Handler) -> _Handler:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ..control.trust import read_secret
 from ..errors import InvalidArgumentError
 from .urls import Url
 
@@ -27,6 +28,6 @@ class Settings:
 def check_token(token: object, what: str) -> str | None:
     if token is None:
         return None
-    if isinstance(token, str) and token.strip() and token.strip().isprintable():
-        return token.strip()
-    raise InvalidArgumentError(f"{what} must be one line of text, and not empty")
+    if not (text := read_secret(token, what)).isprintable():
+        raise InvalidArgumentError(f"{what} must be one line of text")
+    return text

@@ -16,6 +16,7 @@ from typing import cast
 import httptools
 
 from .._headroom import check_headroom
+from ..control.address import Address
 from .failures import Failure, ProxyError, WorkerError, bad_answer, cut_short, out_of_memory
 from .urls import Url
 
@@ -42,6 +43,7 @@ class Server:
         self.calls: set[Call] = set()
         self.load = 0.0
         self.strikes = 0  # Failures to reach it, or to find it healthy, since it last was.
+        self.on_another_host = False  # As of the last connection.
         self._title = title
         self._idle: dict[_Connection, float] = {}
         self._host = f"Host: {url.address}\r\n".encode()
@@ -98,6 +100,9 @@ class Server:
             cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else error
             message = f"cannot reach {self}: {str(cause) or 'timed out'}"
             raise ProxyError(502, "worker_unreachable", message, culprit=self) from error
+        near, far = map(connection.transport.get_extra_info, ("sockname", "peername"))
+        if near and far:  # A connection to one of this host's addresses comes from that address, or loopback.
+            self.on_another_host = near[0] != far[0] and not Address(far[0], 0).loopback
         return connection
 
 

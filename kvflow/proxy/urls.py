@@ -1,8 +1,10 @@
 """Workers' URLs and roles, as people type them."""
 
 import re
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
+from .._text import unquoted
 from ..control.address import Address, parse_address
 from ..errors import InvalidArgumentError
 
@@ -12,7 +14,10 @@ ROLES: tuple[Role, Role] = ("prefill", "decode")
 _URL = re.compile(
     r"(?:(https?)://)?([^/?#@\s]+)((?:/+[\w.~%-]+)*)/*(?:\?bootstrap_port=(\d{1,5}))?", re.I | re.A
 )
-_ROUTE = re.compile(r"/v1(/(chat/)?completions)?$")
+_SEPARATOR = re.compile(r"[\s,;]+")
+# The brackets of a list in JSON or YAML. Those of an IPv6 address have nothing else inside.
+_LIST = re.compile(r"\[(?![\da-f:.]*:[\da-f.]*:[\da-f:.]*(?:%[\w.-]+)?\])(.*)\]", re.I | re.S)
+_ROUTE = re.compile(r"/v1(/(chat/)?completions|/models)?$")
 
 
 class Url(NamedTuple):
@@ -32,9 +37,26 @@ class Url(NamedTuple):
         return str(self) if self.tls or self.path else str(self.address)
 
 
+def parse_urls(given: Any) -> list[Url]:
+    """One worker or several, in text or in a collection of texts."""
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    urls: list[Url] = []
+    for item in given if several else [given]:
+        # A blank item is passed on whole, to be refused: it is usually a variable that was never set.
+        urls += map(parse_url, (isinstance(item, str) and words_of(item)) or [item])
+    return urls
+
+
+def words_of(text: str) -> list[str]:
+    """The items of a list that has commas, semicolons or spaces between them."""
+    text = unquoted(text)
+    inner = found[1] if (found := _LIST.fullmatch(text)) else text
+    return [word for each in _SEPARATOR.split(inner) if (word := each.strip("'\""))]
+
+
 def parse_url(text: object, *, here: bool = True) -> Url:
     """`here` says that the text was written on this host, so that a wildcard can stand for it."""
-    found = _URL.fullmatch(text.strip()) if isinstance(text, str) and len(text) < 1024 else None
+    found = _URL.fullmatch(unquoted(text)) if isinstance(text, str) and len(text) < 1024 else None
     if not found:
         shown = "text with a password" if isinstance(text, str) and "@" in text else f"{text!r:.100}"
         raise InvalidArgumentError(f"expected 'host:port' or an http(s) URL, not {shown}")
@@ -51,6 +73,6 @@ def parse_url(text: object, *, here: bool = True) -> Url:
 
 
 def check_role(role: object) -> Role:
-    if role not in ROLES:
+    if (name := unquoted(str(role)).lower()) not in ROLES:
         raise InvalidArgumentError(f"a worker is 'prefill' or 'decode', not {role!r:.80}")
-    return "prefill" if role == "prefill" else "decode"
+    return "prefill" if name == "prefill" else "decode"

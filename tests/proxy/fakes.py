@@ -100,6 +100,7 @@ class Fake:
         self.checks = 0
         self.active = 0
         self.detokenize = None
+        self.listings = []
         self.resets = []
         self.reset_works = True
         self.address = Address(rig.host, 0)
@@ -134,6 +135,7 @@ class Fake:
                 self.checks += 1
                 return await hangs(request, None) if self.health is None else web.Response(status=self.health)
             case "GET", "/v1/models":
+                self.listings.append(request.headers)
                 return web.json_response({"data": [{"id": "m", "owned_by": self.name}]}, status=self.models)
             case "GET", "/query":
                 self.rig.queries += 1

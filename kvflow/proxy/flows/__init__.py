@@ -1,12 +1,13 @@
 """The ways in which engines hand a request from prefill to decode."""
 
+from ..._text import unquoted
 from .base import Flow
 from .bootstrap import Bootstrap
 from .layerwise import Layerwise
 from .pull import Pull
 from .transfer_id import TransferId
 
-__all__ = ["FLOWS", "Flow"]
+__all__ = ["FLOWS", "Flow", "flow_name"]
 
 FLOWS: dict[str, type[Flow]] = {
     "pull": Pull,
@@ -14,3 +15,8 @@ FLOWS: dict[str, type[Flow]] = {
     "layerwise": Layerwise,
     "bootstrap": Bootstrap,
 }
+
+
+def flow_name(given: object) -> str:
+    """As `FLOWS` would spell it."""
+    return unquoted(str(given)).lower().replace("_", "-")

@@ -18,6 +18,8 @@ from ..routing import Worker
 from ..settings import Settings
 from ..tasks import Tasks
 from ..upstream import Call
+from ..urls import Role, Url
+from .dialling import Destination
 
 # How long a call may go on after its request has ended.
 LINGER = 5.0
@@ -46,20 +48,8 @@ class Flow(abc.ABC):
         """The routes that workers post to."""
         return {}
 
-    def check_listener(self, address: Address) -> None:  # noqa: B027
-        """Raise if the flow cannot work on that address."""
-
-    def _bootstrap_address(self, worker: Worker) -> Address:
-        return Address(worker.url.address.host, worker.url.bootstrap_port or self._settings.bootstrap_port)
-
-    async def _open_both(self, attempt: Attempt, prefiller: Worker) -> tuple[Call, Call]:
-        """With both reached before either is asked, neither is left waiting for one that is down."""
-        prefill = await prefiller.open(attempt.job.weight)
-        try:
-            return prefill, await attempt.open(self._fleet.decode.pick(attempt.job, attempt.failed))
-        except BaseException:
-            prefill.close()
-            raise
+    async def check_addresses(self, listen: Address, given: dict[Role, list[Url]]) -> None:  # noqa: B027
+        """Raise if the flow cannot work on that address, with those workers."""
 
     async def _beside(self, attempt: Attempt, decode: Call, prefilling: Coroutine[Any, Any, None]) -> Answer:
         """Wait for decode's answer while prefill runs. Until it begins, prefill's failure is its failure."""
@@ -85,6 +75,31 @@ class Flow(abc.ABC):
         answer = await answer_of(decode)
         begun = True
         return answer
+
+
+class BootstrappedFlow(Flow):
+    """Both workers are asked at once, and decode finds prefill through prefill's bootstrap server."""
+
+    async def check_addresses(self, listen: Address, given: dict[Role, list[Url]]) -> None:
+        for url in given["prefill"]:
+            await self._bootstrap_server(url).check_at_start(given["decode"])
+
+    def _bootstrap_server(self, prefill: Url) -> Destination:
+        address = Address(prefill.address.host, prefill.bootstrap_port or self._settings.bootstrap_port)
+        remedy = "give the prefill worker by an address that faces the decode workers"
+        return Destination(address, "the bootstrap server", remedy)
+
+    async def _open_both(self, attempt: Attempt, prefiller: Worker) -> tuple[Call, Call]:
+        """With both reached before either is asked, neither is left waiting for one that is down."""
+        prefill = await prefiller.open(attempt.job.weight)
+        try:
+            decoder = self._fleet.decode.pick(attempt.job, attempt.failed)
+            decode = await attempt.open(decoder)
+            self._bootstrap_server(prefiller.url).check(decoder)
+        except BaseException:
+            prefill.close()
+            raise
+        return prefill, decode
 
 
 async def finish_and_close(call: Call) -> None:

@@ -10,18 +10,18 @@ from ..attempt import Attempt
 from ..failures import bad_answer, bad_request
 from ..job import Job
 from ..upstream import Call
-from .base import Flow, finish_and_close
+from .base import BootstrappedFlow, finish_and_close
 
 _LOGPROBS = "input_token_logprobs"
 _MOST_IN_BATCH = 1 << 14
 
 
-class Bootstrap(Flow):
-    routes = (*Flow.routes, "/generate")
+class Bootstrap(BootstrappedFlow):
+    routes = (*BootstrappedFlow.routes, "/generate")
 
     async def begin(self, attempt: Attempt) -> Answer:
         job, prefiller = attempt.job, self._fleet.prefill.pick(attempt.job, attempt.failed)
-        host, _, port = str(self._bootstrap_address(prefiller)).rpartition(":")
+        host, _, port = str(self._bootstrap_server(prefiller.url).address).rpartition(":")
         if size := _batch_size(job):
             rooms = [secrets.randbits(63) for _ in range(size)]
             body = job.body(

@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
+import logging
+import weakref
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from ..._log import Throttle
 from ...control.address import Address
 from ...errors import InvalidArgumentError
 from ...metrics import Sheet
@@ -17,11 +20,16 @@ from ..failures import ProxyError
 from ..fleet import Fleet
 from ..guard import local_address
 from ..job import Fields, Job, new_id, parse_object, value_of
+from ..routing import Worker
 from ..settings import Settings
+from ..urls import Role, Url
 from .base import Flow, finish_and_close
+from .dialling import Destination
 
 _ROUTE = "/v1/metaserver"
 _MOST_CALLBACK_NBYTES = 16 << 20
+_CALLBACK_DUE = 5.0
+_REMEDY = "listen on one address that the decode workers can reach, or give one as advertise"
 
 
 class _Meeting:
@@ -37,39 +45,51 @@ class Layerwise(Flow):
     def __init__(self, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
         super().__init__(fleet, settings, sheet)
         self._meetings: dict[str, _Meeting] = {}
+        self._have_called: weakref.WeakSet[Worker] = weakref.WeakSet()
+        self._warnings = Throttle(logging.WARNING)
         # Their own, since the requests that fill the other cannot end without them.
         self._callbacks_budget = Budget(settings.max_body_nbytes)
 
     def callbacks(self) -> dict[str, Callable[[web.Request], Awaitable[web.StreamResponse]]]:
         return {_ROUTE: self._called_back}
 
-    def check_listener(self, address: Address) -> None:
-        if address.wildcard and not self._settings.advertise:
-            raise InvalidArgumentError(
-                f"decode workers cannot call back to {address.host}; listen on one address, or set advertise"
-            )
+    async def check_addresses(self, listen: Address, given: dict[Role, list[Url]]) -> None:
+        address = self._settings.advertise.address if self._settings.advertise else listen
+        if address.wildcard:
+            raise InvalidArgumentError(f"decode workers cannot call back to {address.host}; {_REMEDY}")
+        await Destination(address, "the proxy", _REMEDY).check_at_start(given["decode"])
 
     async def begin(self, attempt: Attempt) -> Answer:
         # The id is a callback's only proof, so the client neither chooses it nor sees it in time.
         job = dataclasses.replace(attempt.job, id=new_id())
         name = f"cmpl-{job.id}-0" if job.route == "/v1/completions" else f"chatcmpl-{job.id}"
-        handoff = {"do_remote_decode": False, "do_remote_prefill": True, "metaserver": self._own_url(job)}
-        decode = await attempt.open(self._fleet.decode.pick(job, attempt.failed))
+        own, decoder = self._own_url(job), self._fleet.decode.pick(job, attempt.failed)
+        handoff = {"do_remote_decode": False, "do_remote_prefill": True, "metaserver": f"{own}{_ROUTE}"}
+        decode = await attempt.open(decoder)
+        Destination(own.address, "the proxy", _REMEDY).check(decoder)
         meeting = self._meetings[name] = _Meeting()
+        overdue = asyncio.get_running_loop().call_later(_CALLBACK_DUE, self._warn_if_silent, decoder, own)
+        meeting.handoff.add_done_callback(lambda _: overdue.cancel())
         try:
             decode.send("POST", job.target, job.headers, job.body(kv_transfer_params=handoff))
-            return await self._beside(attempt, decode, self._prefill(job, attempt, meeting))
+            return await self._beside(attempt, decode, self._prefill(job, attempt, decoder, meeting))
         finally:
             del self._meetings[name]
             meeting.handoff.cancel()
 
-    def _own_url(self, job: Job) -> str:
+    def _own_url(self, job: Job) -> Url:
         prefix = job.request.rel_url.raw_path.removesuffix(job.route)
-        return f"{self._settings.advertise or f'http://{local_address(job.request)}{prefix}'}{_ROUTE}"
+        return self._settings.advertise or Url(local_address(job.request), path=prefix)
 
-    async def _prefill(self, job: Job, attempt: Attempt, meeting: _Meeting) -> None:
+    def _warn_if_silent(self, decoder: Worker, own: Url) -> None:
+        """One that cannot reach the proxy keeps its requests waiting, and tells only its own log."""
+        if decoder not in self._have_called:
+            self._warnings.log("%s has never called back to %s; unless it is busy, %s", decoder, own, _REMEDY)
+
+    async def _prefill(self, job: Job, attempt: Attempt, decoder: Worker, meeting: _Meeting) -> None:
         try:
             body = job.prefill_body(await meeting.handoff)
+            self._have_called.add(decoder)
             call = await self._fleet.prefill.pick(job, attempt.failed).open(job.weight)
             call.send("POST", job.target, job.headers, body)
             await finish_and_close(call)

@@ -19,7 +19,7 @@ from ..routing import Worker
 from ..settings import Settings
 from ..upstream import Server
 from ..urls import Url
-from .base import Flow, finish_and_close
+from .base import BootstrappedFlow, finish_and_close
 
 
 class _Engine(msgspec.Struct):
@@ -33,7 +33,7 @@ class _Ranks(NamedTuple):
     failed_checks: int  # The worker's count then. After another, it may be a new run with new ids.
 
 
-class TransferId(Flow):
+class TransferId(BootstrappedFlow):
     def __init__(self, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
         super().__init__(fleet, settings, sheet)
         self._ranks: weakref.WeakKeyDictionary[Worker, _Ranks] = weakref.WeakKeyDictionary()
@@ -48,7 +48,7 @@ class TransferId(Flow):
         to_prefill = {"do_remote_decode": True, "do_remote_prefill": False, **transfer}
         to_decode = {"do_remote_decode": False, "do_remote_prefill": True, **transfer}
         to_decode["remote_engine_id"] = engine.engine_id
-        to_decode["remote_bootstrap_addr"] = f"http://{self._bootstrap_address(prefiller)}"
+        to_decode["remote_bootstrap_addr"] = f"http://{self._bootstrap_server(prefiller.url).address}"
         prefill_body, decode_body = job.prefill_body(to_prefill), job.body(kv_transfer_params=to_decode)
         try:
             prefill, decode = await self._open_both(attempt, prefiller)
@@ -62,7 +62,7 @@ class TransferId(Flow):
             raise
 
     async def _query(self, worker: Worker) -> _Ranks:
-        server = Server(Url(self._bootstrap_address(worker)), "bootstrap server")
+        server = Server(Url(self._bootstrap_server(worker.url).address), "bootstrap server")
         try:
             async with asyncio.timeout(self._settings.health_timeout):
                 call = await server.ask("GET", "/query", b"")
