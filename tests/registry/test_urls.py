@@ -20,7 +20,11 @@ MISTAKES = [
     ("redis://user:hunter2@localhost:1", "unknown scheme 'redis'"),
     ("user:hunter2@etcd://localhost:1", "unknown scheme"),
     ("etcd://", "port"),
-    ("etcd://localhost:1,", "port"),
+    ("etcd://,", "port"),
+    ("etcd://localhost:1,localhost", "port"),
+    ("localhost:1,localhost:2", "only etcd has several"),
+    ("etcd://user:hunter2@https://localhost:1", "after etcds://"),
+    ("etcds://localhost:1,http://localhost:2", "after etcds://"),
     ("etcd://user:hunter2", "port"),
     ("etcd://user:hunter2@localhost:1/\0", "character"),
     ("etcd://hunter2@localhost:1", "user:password"),
@@ -43,6 +47,25 @@ def test_every_part_of_an_etcd_url_is_read():
     assert (url.user, url.password, url.files) == ("a@b", "p@ss/?", {"ca": "/a b", "cert": "c+d"})
     assert str(url) == "etcds://[::1]:1,localhost:2/x/y"
     assert "p@ss" not in repr(url)
+
+
+@pytest.mark.parametrize(
+    "endpoints",
+    [
+        "a:1;b:2",
+        "a:1, b:2",
+        "a:1 ; b:2;",
+        "a:1,,b:2,",
+        "a:1;etcd://b:2",
+        "http://a:1,http://b:2",
+        "HTTP://a:1/, http://b:2/",
+    ],
+)
+def test_endpoints_are_read_as_etcds_and_mooncakes_users_list_them(endpoints):
+    assert str(parse_url(f"etcd://{endpoints}")) == "etcd://a:1,b:2/kvflow"
+    assert str(parse_url(f'"ETCD://u:p;,@{endpoints}/x,y"\n')) == "etcd://a:1,b:2/x,y"
+    secure = endpoints.lower().replace("://", "s://")
+    assert str(parse_url(f"etcds://{secure}?ca=a;b")) == "etcds://a:1,b:2/kvflow"
 
 
 def test_only_etcd_imports_aiohttp():
