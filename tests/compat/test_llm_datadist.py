@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -389,6 +390,39 @@ async def test_a_pull_that_timed_out_writes_no_more_and_a_dead_cluster_can_be_re
     assert near.datadist.link_clusters([far.info], 20_000)[0] is SUCCESS
     await eventually(lambda: pull(1) is SUCCESS)
     assert_array_equal(near.holds(OURS)[:, 1], contents(OTHER)[:, 1])
+
+
+@any_transport
+async def test_a_task_whose_wait_was_interrupted_is_not_taken_for_done(start):
+    near, far = await start()
+    await far.register(THEIRS, KEY)
+    release, waiting = threading.Event(), threading.Event()
+
+    def interrupt(_, frame):
+        if frame.f_code.co_filename == threading.__file__ and not waiting.is_set():
+            waiting.set()
+            raise InterruptedError
+
+    def ready(layer):
+        while not waiting.wait(0.01):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return release.wait(PATIENCE)
+
+    config = ld.TransferWithCacheKeyConfig(KEY, range(2), range(2))
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)
+    try:
+        task = near.manager.transfer_cache_async(near.register(OURS), Layers(ready), [config], [0], [1])
+        signal.signal(signal.SIGUSR1, interrupt)
+        with pytest.raises(InterruptedError):
+            task.synchronize()
+        assert task.synchronize(0) is Code.LLM_TIMEOUT
+        release.set()
+        assert task.synchronize() is SUCCESS
+    finally:
+        waiting.set()
+        release.set()
+        signal.signal(signal.SIGUSR1, before)
+    assert_array_equal((await far.holds(THEIRS))[:, 1], contents(OURS)[:, 0])
 
 
 def rank_table(addresses):

@@ -100,8 +100,9 @@ class CacheTask:
         self, node: Node, synchronizer: LayerSynchronizer, destinations: Sequence[Destination]
     ) -> None:
         self._destinations = destinations
-        self._thread = threading.Thread(target=self._run, args=(node, synchronizer), name="kvflow-layers")
-        self._thread.start()
+        # Not the thread's own state: in Python 3.11, an interrupted `join` marks it as ended.
+        self._ended = threading.Event()
+        threading.Thread(target=self._run, args=(node, synchronizer), name="kvflow-layers").start()
 
     def synchronize(self, timeout_in_millis: int | None = None) -> LLMStatusCode:
         """The first failure, or LLM_TIMEOUT while the task is still running."""
@@ -109,14 +110,19 @@ class CacheTask:
 
     def get_results(self, timeout_in_millis: int | None = None) -> list[LLMStatusCode | None]:
         """A code for each config, or None for one that another's failure cut short."""
-        if timeout_in_millis is None:
-            self._thread.join()
-        else:
-            self._thread.join(integer(timeout_in_millis, "timeout_in_millis", UINT32) / 1000)
-        running = self._thread.is_alive()
-        return [LLMStatusCode.LLM_TIMEOUT if running else each.result for each in self._destinations]
+        timeout = None
+        if timeout_in_millis is not None:
+            timeout = integer(timeout_in_millis, "timeout_in_millis", UINT32) / 1000
+        ended = self._ended.wait(timeout)
+        return [each.result if ended else LLMStatusCode.LLM_TIMEOUT for each in self._destinations]
 
     def _run(self, node: Node, synchronizer: LayerSynchronizer) -> None:
+        try:
+            self._send_layers(node, synchronizer)
+        finally:
+            self._ended.set()
+
+    def _send_layers(self, node: Node, synchronizer: LayerSynchronizer) -> None:
         for layer in sorted({layer for each in self._destinations for layer in each.layers}):
             waiting = [each for each in self._destinations if layer in each.layers]
             if failure := _wait_for(synchronizer, layer):
