@@ -103,6 +103,10 @@ class Objects:
         """False in the child of a fork, which may join for itself."""
         return (member := self._joined) is not None and member.engine._runner.running
 
+    @property
+    def address(self) -> str | None:
+        return member.engine.address if (member := self._joined) else None
+
     def join(self, engine: blocking.Engine, namespace: str, capacity: int) -> None:
         """Raises KVFlowError."""
         self._joined = _Member(engine, namespace, capacity)
@@ -285,10 +289,6 @@ def first_failure(results: Iterable[int]) -> int:
 def binary_nbytes(size: object, what: str) -> int:
     """For both originals, "1GB" is a power of 1024."""
     return nbytes_of(re.sub(r"(?i)(?<=[kmgt])b", "", size) if isinstance(size, str) else size, what)
-
-
-def is_true(setting: object) -> bool:
-    return str(setting).strip().lower() not in ("", "0", "false", "no", "off", "none")
 
 
 @functools.cache

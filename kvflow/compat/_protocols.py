@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from .._text import unquoted
 from ..engine.rdma import RdmaOptions
 from ..errors import DeviceError
 from ._failures import log
@@ -10,9 +11,13 @@ from ._failures import log
 T = TypeVar("T")
 
 
+def protocol_of(name: object) -> str:
+    return unquoted(str(name)).lower()
+
+
 def transports_for(protocol: str) -> list[str] | None:
     """TCP if it is asked for by name. Any other protocol stands for the best transport that works."""
-    return ["tcp"] if protocol in ("tcp", "host_tcp") else None
+    return ["tcp"] if protocol_of(protocol) in ("tcp", "host_tcp") else None
 
 
 def preferring_rdma(devices: str, start: Callable[[RdmaOptions | None], T]) -> T:

@@ -90,7 +90,9 @@ class Cluster:
 
 
 def _prepare(secret):
-    os.environ["KVFLOW_SECRET"] = secret
+    os.environ.pop("KVFLOW_SECRET", None)
+    if secret:
+        os.environ["KVFLOW_SECRET"] = secret
 
 
 class Far:

@@ -131,7 +131,13 @@ def test_a_rank_meets_the_others_on_its_hosts_address():
         0: ("127.0.0.2", 26603),
         1: ("127.0.0.3", 7),
     }
+    servers[0] |= {"host_ip": "", "host_nic_ip": "127.0.0.4"}
+    assert meeting_places(json.dumps({"server_list": servers}))[0] == ("127.0.0.4", 26603)
+    servers[0]["host_ip"] = "192.0.2.1"
+    with pytest.raises(ValueError, match=r"rank 1 at 127\.0\.0\.3, which is loopback.*host_ip"):
+        meeting_places(json.dumps({"server_list": servers}))
     del servers[0]["host_ip"]
+    servers[0]["host_nic_ip"] = "reserve"
     assert meeting_places(json.dumps({"server_list": servers[:1]})) == {0: ("127.0.0.1", 26603)}
     with pytest.raises(ValueError, match="needs a host_ip"):
         meeting_places(json.dumps({"server_list": servers}))

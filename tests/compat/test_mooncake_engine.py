@@ -107,7 +107,19 @@ async def test_a_read_that_timed_out_writes_no_more(lab):
     assert np.array_equal(near.bytes()[8:], pattern(1)[8:])
 
 
-@pytest.mark.parametrize(("setting", "seconds"), [("1", 5), ("90", 90), ("soon", None)])
+@pytest.mark.parametrize(
+    ("setting", "seconds"),
+    [
+        ("1", 5),
+        ("90", 90),
+        ('"60"', 60),
+        ("45s", 45),
+        ("7.5", 7.5),
+        ("", 30),
+        ("soon", None),
+        ("900ms", None),
+    ],
+)
 def test_the_timeout_comes_from_mooncakes_variable(monkeypatch, setting, seconds):
     monkeypatch.setenv("MC_TRANSFER_TIMEOUT", setting)
     engine = mooncake.TransferEngine()

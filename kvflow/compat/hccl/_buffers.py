@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._sizes import whole_number
+from ..._text import unquoted
 
 _DEFAULT_MIB = 200
 _SPARE_MIB = 11
@@ -17,7 +18,7 @@ def buffer_mib(given: int | None) -> int:
     """HCCL itself ignores HCCL_BUFFSIZE for a group that has options."""
     if given is not None:
         return whole_number(given, "hccl_buffer_size", 1)
-    text = os.environ.get("HCCL_BUFFSIZE", "").strip() or str(_DEFAULT_MIB)
+    text = unquoted(os.environ.get("HCCL_BUFFSIZE", "")) or str(_DEFAULT_MIB)
     return whole_number(int(text) if text.isdecimal() else text, "HCCL_BUFFSIZE", 1)
 
 

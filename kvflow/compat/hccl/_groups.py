@@ -139,6 +139,6 @@ def _new_group(members: Iterable[int], config: dict[str, int], platform_version:
     if _on_hccl(get_default_group()):
         options = importlib.import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL.Options()
         options.hccl_config = config  # Whole, since reading it gives a copy.
-        if platform_version == "950":
+        if str(platform_version) == "950":
             os.environ["HCCL_BUFFSIZE"] = str(config["hccl_buffer_size"])
     return dist.new_group(list(members), pg_options=options)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from ... import blocking
 from ...errors import ClosedError
+from .._endpoints import nominal_address
 from ._catalog import Catalog
 from ._clusters import Clusters, engine_name
 from ._collective import Comms
@@ -20,7 +21,9 @@ class Node:
 
     def __init__(self, cluster_id: int, options: Options) -> None:
         self.options = options
-        self._threaded = blocking.Engine(engine_name(cluster_id), transports=options.transports).start()
+        self._threaded = blocking.Engine(
+            engine_name(cluster_id), advertise=nominal_address(options.listen), transports=options.transports
+        ).start()
         self.engine = self._threaded._inner
         try:
             self.run(self._open(cluster_id))

@@ -4,9 +4,12 @@ import json
 from dataclasses import dataclass
 from typing import Self
 
+from ..._switches import is_on
+from ..._text import unquoted
 from ...control.address import Address, parse_address
 from ...errors import InvalidArgumentError
 from .._failures import log
+from .._objects import binary_nbytes
 from .._protocols import transports_for
 from ._caches import Placement
 from ._checks import typed
@@ -14,6 +17,7 @@ from ._pools import Pool
 
 _POOLS = {Placement.DEVICE: "llm.MemPoolConfig", Placement.HOST: "llm.HostMemPoolConfig"}
 _FOR_THE_DEVICES_NIC = ("llm.RdmaTrafficClass", "llm.RdmaServiceLevel", "llm.GlobalResourceConfig")
+_REMOTE_ACCESS = "llm.EnableRemoteCacheAccessible"
 _HCCL_CONNECT_TIMEOUT = 120
 
 
@@ -36,7 +40,7 @@ class Options:
         return cls(
             listen=listen,
             transports=transports_for(options.get("llm.TransferBackend", "")),
-            remote_access=bool(_number(options, "llm.EnableRemoteCacheAccessible", int(implied))),
+            remote_access=is_on(options.get(_REMOTE_ACCESS), _REMOTE_ACCESS, default=implied),
             transfer_timeout=(_number(options, "llm.SyncKvCacheWaitTime") or 1000) / 1000,
             link_timeout=_number(options, "llm.LinkTotalTime") or _HCCL_CONNECT_TIMEOUT,
             pools={
@@ -51,19 +55,19 @@ def listen_address(options: dict[str, str]) -> Address | None:
     return parse_address(text) if (text := options.get("llm.listenIpInfo")) else None
 
 
-def _number(options: dict[str, str], key: str, default: int | None = None) -> int | None:
+def _number(options: dict[str, str], key: str) -> int | None:
     if key not in options:
-        return default
-    if not str(options[key]).isdecimal():
+        return None
+    if not (text := unquoted(str(options[key]))).isdecimal():
         raise InvalidArgumentError(f"option {key} must be a whole number, not {options[key]!r}")
-    return int(options[key])
+    return int(text)
 
 
 def _pool_nbytes(key: str, text: str) -> int:
     try:
-        nbytes = json.loads(text)["memory_size"]
+        size = json.loads(text)["memory_size"]
     except (ValueError, TypeError, KeyError, RecursionError):
-        nbytes = None
-    if not isinstance(nbytes, int) or nbytes < 0:
-        raise InvalidArgumentError(f'option {key} must be JSON such as {{"memory_size": 1024}}, not {text!r}')
-    return nbytes
+        raise InvalidArgumentError(
+            f'option {key} must be JSON such as {{"memory_size": 1024}}, not {text!r}'
+        ) from None
+    return binary_nbytes(size, f"the memory_size of option {key}")

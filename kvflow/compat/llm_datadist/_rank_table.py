@@ -16,7 +16,7 @@ def meeting_places(rank_table: str) -> dict[int, Address]:
     """Each rank's address on its host's network."""
     try:
         servers = json.loads(rank_table)["server_list"]
-        return {
+        places = {
             int(device["rank_id"]): parse_address(
                 (
                     _host(server, len(servers)),
@@ -30,13 +30,22 @@ def meeting_places(rank_table: str) -> dict[int, Address]:
         raise InvalidArgumentError(f"the rank table lacks {error}") from None
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise InvalidArgumentError(f"the rank table cannot be used: {error}") from None
+    local = [rank for rank, place in places.items() if place.loopback]
+    if 0 < len(local) < len(places):
+        raise InvalidArgumentError(
+            f"the rank table puts rank {local[0]} at {places[local[0]].host}, which is loopback, so its "
+            "other servers cannot reach it; give that server a host_ip that they can"
+        )
+    return places
 
 
 def _host(server: dict[str, Any], servers: int) -> str:
     if host := server.get("host_ip"):
         return str(host)
-    with contextlib.suppress(ValueError):
-        return str(ipaddress.ip_address(str(server.get("server_id"))))
+    # Either may be a mere word, such as "reserve".
+    for field in "server_id", "host_nic_ip":
+        with contextlib.suppress(ValueError):
+            return str(ipaddress.ip_address(str(server.get(field)).strip()))
     if servers > 1:
         raise InvalidArgumentError(f"server {server.get('server_id')!r} needs a host_ip")
     return "127.0.0.1"

@@ -2,14 +2,16 @@
 
 import builtins
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from ..._switches import is_on
+from ..._text import unquoted
 from ...errors import InvalidArgumentError
 from .._failures import log, unsupported
-from .._objects import is_true
 
 Text = builtins.str  # The configurations have a method named `str`.
 
@@ -100,6 +102,8 @@ class MetaConfig(_Config):
 C = TypeVar("C", LocalConfig, MetaConfig)
 
 _PREFIX = "ock.mmc."
+# Only after a space, since a password in a URL may hold the sign.
+_COMMENT = re.compile(r"\s#.*")
 # The lines of a file that decide anything here, and their fields.
 _FIELDS = {
     "meta_service_url": "meta_service_url",
@@ -123,17 +127,17 @@ _REFUSED = {
 
 def refuse_unsupported(config: LocalConfig | MetaConfig) -> None:
     for name, why in _REFUSED.values():
-        if getattr(config, name, False):
+        if is_on(getattr(config, name, None), name):
             unsupported(name, why)()
 
 
 def from_file(kind: type[C], variable: str) -> C | None:
     """Read the file that the environment variable names, if it names one."""
-    if not (path := os.environ.get(variable)):
+    if not (path := unquoted(os.environ.get(variable, ""))):
         return None
     config, lines = kind(), _read(path, variable)
     for line, (_, why) in _REFUSED.items():
-        if is_true(lines.get(_PREFIX + line, "")):
+        if is_on(lines.get(_PREFIX + line), f"{path}: {_PREFIX}{line}"):
             unsupported(_PREFIX + line, why)()
     for line, name in _FIELDS.items():
         if hasattr(config, name) and (text := lines.get(_PREFIX + line)) is not None:
@@ -156,7 +160,7 @@ def _read(path: str, variable: str) -> Mapping[str, str]:
         if line and not line.startswith(("#", ";")):
             name, equals, value = line.partition("=")
             if equals:
-                found[name.strip()] = value.strip()
+                found[name.strip()] = unquoted(_COMMENT.sub("", value))
             else:  # The original skips it too.
                 log.warning("%s, line %d is skipped: expected 'name = value'", path, number)
     return found

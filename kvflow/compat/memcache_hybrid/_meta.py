@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from ...errors import KVFlowError
 from ...registry import Registry
+from .._endpoints import endpoint_of
 from .._failures import code_for
 from ._config import MetaConfig, from_file, refuse_unsupported
 
@@ -17,7 +18,10 @@ class MetaService:
 
     @staticmethod
     def setup(config: MetaConfig) -> int:
-        refuse_unsupported(config)
+        try:
+            refuse_unsupported(config)
+        except KVFlowError as error:
+            return code_for("the meta service's setup", error, {KVFlowError: -1})
         MetaService._config = copy.copy(config)
         return 0
 
@@ -37,5 +41,5 @@ async def _serve(url: str) -> None:
     if threading.current_thread() is threading.main_thread():
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    async with Registry(url):
+    async with Registry(endpoint_of(url, default_port=None)):
         await stopped.wait()

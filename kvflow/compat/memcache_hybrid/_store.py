@@ -1,15 +1,18 @@
 """`DistributedObjectStore` and its value types."""
 
+import contextlib
 import copy
 import enum
+import ipaddress
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ... import blocking
-from ...control.address import Address, host_towards, parse_address
+from ...control.address import Address, host_towards
 from ...errors import InvalidArgumentError, KVFlowError
-from ...registry.urls import EtcdUrl, parse_url
+from .._endpoints import dialable, endpoint_of, listening_address
 from .._failures import code_for, unsupported
 from .._objects import (
     Conventions,
@@ -24,7 +27,7 @@ from .._objects import (
     not_followed,
     views_of,
 )
-from .._protocols import transports_for
+from .._protocols import protocol_of, transports_for
 from ._config import LocalConfig, from_file, refuse_unsupported
 
 _ERROR, _INVALID = -1, -3000
@@ -47,6 +50,7 @@ _PROTOCOLS = (
     *("host_rdma", "host_tcp", "host_shm", "host_urma"),
     *("device_rdma", "device_sdma", "device_urma", "device_uboe"),
 )
+_NETMASK = re.compile(r"(?<=[\d\]])/\d+")
 _NO_GLOBAL_ADDRESSES = "values have no global address; use batch_put_from_layers and batch_get_into_layers"
 _NO_SSD = "values are held in memory only"
 
@@ -98,8 +102,8 @@ class DistributedObjectStore:
         self._config: LocalConfig | None = None
 
     def setup(self, config: LocalConfig) -> int:
-        refuse_unsupported(config)
         try:
+            refuse_unsupported(config)
             _engine_for(config, _capacity_of(config))  # It checks its arguments, and starts nothing.
         except KVFlowError as error:
             return _CODES.code("setup", error)
@@ -306,24 +310,26 @@ def _capacity_of(config: LocalConfig) -> int:
 
 
 def _engine_for(config: LocalConfig, capacity: int) -> blocking.Engine:
-    if config.protocol not in _PROTOCOLS:
+    if protocol_of(config.protocol) not in _PROTOCOLS:
         raise InvalidArgumentError(f"protocol must be one of {_PROTOCOLS}, not {config.protocol!r}")
+    registry = dialable(config.meta_service_url)
     return blocking.Engine(
-        listen=Address(_own_host(config), 0) if capacity else None,
-        registry=config.meta_service_url,
+        listen=listening_address(_hcom_address(config.hcom_url), registry) if capacity else None,
+        registry=registry,
         transports=transports_for(config.protocol),
         timeout=config.client_timeout_seconds,
     )
 
 
-def _own_host(config: LocalConfig) -> str:
-    """That of `hcom_url`, unless it was left at its default: then the one that faces the meta service."""
-    named = parse_address(config.hcom_url, default_port=0)
-    if not (named.loopback or named.wildcard):
-        return named.host
-    meta = parse_url(config.meta_service_url)
-    address = meta.endpoints[0] if isinstance(meta, EtcdUrl) else meta
-    try:
-        return host_towards(address)
-    except OSError as error:
-        raise InvalidArgumentError(f"there is no route to the meta service at {address}: {error}") from None
+def _hcom_address(url: str) -> Address:
+    """With a netmask, as in `tcp://10.1.0.0/16:7000`, it is this host's address in that network."""
+    if not (mask := _NETMASK.search(url)):
+        return endpoint_of(url)
+    named = endpoint_of(_NETMASK.sub("", url))
+    if named.wildcard:
+        return named
+    network = named.host + mask[0]
+    with contextlib.suppress(OSError, ValueError):
+        if ipaddress.ip_address(own := host_towards(named)) in ipaddress.ip_network(network, strict=False):
+            return Address(own, 0)
+    raise InvalidArgumentError(f"hcom_url names the network {network}, in which this host has no address")

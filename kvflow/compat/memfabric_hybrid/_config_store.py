@@ -3,9 +3,10 @@
 import threading
 
 from ...blocking.threaded import Threaded
-from ...control.address import Address, parse_address
+from ...control.address import Address
 from ...errors import KVFlowError
 from ...registry import Registry
+from .._endpoints import endpoint_of
 from ._reports import failed
 
 _lock = threading.Lock()
@@ -15,7 +16,7 @@ _stores: dict[Address, Threaded[Registry]] = {}
 def create_config_store(store_url: str) -> int:
     """Serve at `tcp://ip:port` until the process ends. It is ready when this returns."""
     try:
-        open_store(parse_address(store_url))
+        open_store(endpoint_of(store_url, default_port=None))
     except KVFlowError as error:
         return failed("create_config_store", error)
     return 0

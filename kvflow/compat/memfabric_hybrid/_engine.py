@@ -1,10 +1,14 @@
 """`memfabric_hybrid.TransferEngine`."""
 
+import contextlib
 import enum
 from collections.abc import Callable, Sequence
 
+from ...control.address import Address, route_to
+from ...control.interfaces import is_local
 from ...errors import ClosedError, InvalidArgumentError, KVFlowError
-from .._addresses import AddressSpace, endpoint_of, scalar
+from .._addresses import AddressSpace, scalar
+from .._endpoints import endpoint_of, nominal_address
 from .._failures import unsupported
 from ._reports import failed
 
@@ -64,7 +68,10 @@ class TransferEngine:
                 raise KVFlowError("this engine is initialized already; destroy() it first")
             if (device := scalar(device_id)) >= 1 << 16:
                 raise InvalidArgumentError(f"there is no device {device}")
-            self._opened = AddressSpace(endpoint_of(session_id), may_overlap=True, device=device)
+            listen = _session_address(session_id, store_url)
+            self._opened = AddressSpace(
+                listen, may_overlap=True, device=device, advertise=nominal_address(listen)
+            )
         except KVFlowError as error:
             return failed("initialize", error)
         return 0
@@ -181,3 +188,22 @@ class TransferEngine:
         except KVFlowError as error:
             return failed(doing, error)
         return 0
+
+
+def _session_address(session_id: str, store_url: str) -> Address:
+    """In MemFabric a session id is only a label, so programs for several hosts leave it at loopback."""
+    address = endpoint_of(session_id)
+    if address.loopback and (own := _host_facing_remote(store_url)):
+        raise InvalidArgumentError(
+            f"the config store is on another host, and no other host can reach {address}, which is "
+            f"loopback; peers dial the session_id, so make it {address._replace(host=own)}"
+        )
+    return address
+
+
+def _host_facing_remote(store_url: str) -> str | None:
+    """None unless the store is known to be on another host. The engine itself never dials it."""
+    with contextlib.suppress(InvalidArgumentError, OSError):
+        own, theirs = route_to(endpoint_of(store_url))
+        return None if is_local(theirs) else own
+    return None

@@ -8,12 +8,13 @@ from typing import Self
 
 from ..._sizes import whole_number
 from ..._time import deadline, timeout_or
-from ...control.address import Address, host_towards, resolve
+from ...control.address import Address, host_towards, parse_address, resolve
 from ...control.trust import secret_of
 from ...errors import PeerLostError
 from ...group import Group
 from ...group.messages import MOST_RANKS
 from ...registry import View, membership_of
+from .._endpoints import dialable, may_serve_other_hosts
 
 _LEASE = 10
 
@@ -31,7 +32,7 @@ class Meeting:
         self._stack = contextlib.AsyncExitStack()
 
     async def start(self, *, timeout: float | None = None) -> Self:
-        member = membership_of(f"tcp://{self._store}", secret_of(None), _LEASE)
+        member = membership_of(dialable(f"tcp://{self._store}"), secret_of(None), _LEASE)
         listed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
         def changed(view: View) -> None:
@@ -42,7 +43,8 @@ class Meeting:
             async with deadline(timeout_or(timeout), lambda: f"meeting the other ranks through {member}"):
                 await member.watch(self._prefix, changed)
                 if self._rank:
-                    await self._join(await listed)
+                    host = parse_address(await listed)
+                    await self._join(str(self._store._replace(port=host.port) if host.wildcard else host))
                 else:
                     with await self._free_port() as address:
                         await member.publish(f"{self._prefix}host", address)
@@ -62,10 +64,14 @@ class Meeting:
         self.group = await self._stack.enter_async_context(group)
 
     async def _free_port(self) -> contextlib.AbstractContextManager[str]:
-        """On the interface that leads to the store."""
+        """On the interface that leads to the store. Beside a store that listens on all of them, on all."""
         try:
             family, where = min(await resolve(self._store), key=lambda found: found[0] != socket.AF_INET)
-            return _held(family, host_towards(Address(*where[:2])))
+            host = host_towards(Address(*where[:2]))
+            # A wildcard or this host's own name leads to loopback here, and other hosts may know it by more.
+            if Address(host, 0).loopback and not self._store.loopback and may_serve_other_hosts():
+                host = "0.0.0.0" if family == socket.AF_INET else "::"
+            return _held(family, host)
         except OSError as error:
             raise PeerLostError(f"there is no route to the config store at {self._store}: {error}") from error
 

@@ -3,17 +3,17 @@
 import ctypes
 import enum
 import itertools
-import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ...blocking import Call
 from ...errors import ClosedError, DeadlineError, InvalidArgumentError, KVFlowError, NotFoundError
-from .._addresses import AddressSpace, OverlapError, check_host, endpoint_of, scalar
+from .._addresses import AddressSpace, OverlapError, check_host, scalar
+from .._endpoints import endpoint_of, nominal_address, without_device
 from .._failures import code_for, unsupported
 from .._protocols import preferring_rdma, transports_for
+from ._settings import chosen_protocol, member_address, metadata_registry, rdma_devices_for, transfer_timeout
 
 __all__ = ["InnerTransferEngine", "Read", "TransferEngine", "TransferNotify", "TransferOpcode", "Write"]
 
@@ -25,9 +25,6 @@ _NOTHING: _Codes[int] = {KVFlowError: 0}  # Where the result is an address or a 
 _REGISTERING: _Codes[int] = {KVFlowError: -1, NotFoundError: -3, OverlapError: -7}
 _POLLING: _Codes[int] = {KVFlowError: -1, DeadlineError: -2}
 _PROBING: _Codes[int] = {KVFlowError: -102, ClosedError: -1}
-
-_PEER_TO_PEER = "P2PHANDSHAKE"
-_DEFAULT_TIMEOUT, _LEAST_TIMEOUT = 30, 5
 
 # What the original was built with. Programs read these to choose a path.
 SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = SUPPORT_MUSA = False
@@ -321,29 +318,18 @@ class TransferEngine:
 def _open(
     name: str, metadata_server: str, protocol: str, device_name: str, metadata_type: str
 ) -> AddressSpace:
-    options: dict[str, Any] = {
-        "transports": transports_for("tcp" if os.environ.get("MC_FORCE_TCP") else protocol),
-        "timeout": _timeout(),
-    }
-    host = name
-    if metadata_server != _PEER_TO_PEER:
-        url = metadata_server if "://" in metadata_server else f"{metadata_type}://{metadata_server}"
-        # `kvflow registry` takes the place of the HTTP metadata server.
-        options |= {"name": name, "registry": re.sub(r"^http://([^/]*).*", r"tcp://\1", url)}
-        host = os.environ.get("MC_TCP_BIND_ADDRESS") or name
-    listen = endpoint_of(host)._replace(port=0)  # The original also picks its own port.
-    devices = device_name if protocol == "rdma" and not options["transports"] else ""
+    protocol = chosen_protocol(protocol)
+    options: dict[str, Any] = {"transports": transports_for(protocol), "timeout": transfer_timeout()}
+    if (registry := metadata_registry(metadata_server, metadata_type)) is None:
+        listen = endpoint_of(name)._replace(port=0)  # The original also picks its own port.
+        options["advertise"] = nominal_address(listen)
+    else:
+        listen = member_address(name, registry)
+        options |= {"name": without_device(name), "registry": registry}
     return preferring_rdma(
-        devices, lambda rdma: AddressSpace(listen, may_overlap=False, rdma=rdma, **options)
+        rdma_devices_for(protocol, device_name),
+        lambda rdma: AddressSpace(listen, may_overlap=False, rdma=rdma, **options),
     )
-
-
-def _timeout() -> int:
-    text = os.environ.get("MC_TRANSFER_TIMEOUT", str(_DEFAULT_TIMEOUT))
-    try:
-        return max(int(text), _LEAST_TIMEOUT)
-    except ValueError:
-        raise InvalidArgumentError(f"MC_TRANSFER_TIMEOUT must be whole seconds, not {text!r}") from None
 
 
 def _writes(opcode: TransferOpcode) -> bool:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy
 
 from ... import blocking
-from ...control.address import Address, parse_address
+from ..._switches import is_on
 from ...engine.rdma import RdmaOptions
 from ...errors import InvalidArgumentError, KVFlowError
+from .._endpoints import dialable
 from .._failures import unsupported
 from .._objects import (
     Conventions,
@@ -23,11 +24,11 @@ from .._objects import (
     Placing,
     binary_nbytes,
     first_failure,
-    is_true,
     not_followed,
     views_of,
 )
 from .._protocols import preferring_rdma, transports_for
+from ._settings import chosen_protocol, member_address, rdma_devices_for
 
 __all__ = ["BufferHandle", "MooncakeDistributedStore", "ObjectDataType", "ReplicateConfig", "SoftPinAction"]
 
@@ -53,9 +54,11 @@ _DEFAULTS = {
     "master_server_addr": "127.0.0.1:50051",
 }
 _OPTIONAL = ("enable_ssd_offload", "ssd_offload_path", "tenant_id", "enable_client_http_server")
+# As Mooncake's configuration files spell them.
+_SYNONYMS = {"master_server_address": "master_server_addr", "device_name": "rdma_devices"}
 _OTHER_FAMILIES = re.compile(
     r"\w*(_tensor|_ranges|_session_|mount_|_task|replica_)\w*"
-    r"|setup_dummy|init_all|alloc_from_mem_pool|get_hostname|health_check|put_from_with_metadata"
+    r"|setup_dummy|init_all|alloc_from_mem_pool|health_check|put_from_with_metadata"
     r"|unmount_and_free_segment|get_offload_rpc_read_count"
 )
 
@@ -134,6 +137,10 @@ class MooncakeDistributedStore:
 
     def close(self) -> int:
         return self._objects.close()
+
+    def get_hostname(self) -> str:
+        """Where this member listens. It is empty for one that holds no values, or is not set up."""
+        return self._objects.address or ""
 
     def register_buffer(self, buffer_ptr: int, size: int) -> int:
         return self._objects.register(buffer_ptr, size)
@@ -258,26 +265,23 @@ class MooncakeDistributedStore:
         enable_client_http_server: bool = False,
         client_http_port: int = 9300,
     ) -> None:
-        if enable_ssd_offload:
+        if is_on(enable_ssd_offload, "enable_ssd_offload"):
             unsupported("enable_ssd_offload", "values are held in memory only")()
-        if enable_client_http_server:
+        if is_on(enable_client_http_server, "enable_client_http_server"):
             unsupported("enable_client_http_server", "a member serves no HTTP")()
         if self._objects.joined:
             raise InvalidArgumentError("the store is set up already; close it first")
         capacity = binary_nbytes(global_segment_size, "global_segment_size")
-        # Members are found through the registry, and the port that is named is often a TransferEngine's.
-        listen = Address(parse_address(local_hostname, default_port=0).host, 0)
+        registry, protocol = dialable(master_server_addr), chosen_protocol(protocol)
+        listen = member_address(local_hostname, registry) if capacity else None
 
         def join(rdma: RdmaOptions | None) -> None:
             ours = blocking.Engine(
-                listen=listen if capacity else None,
-                registry=master_server_addr,
-                transports=transports_for(protocol),
-                rdma=rdma,
+                listen=listen, registry=registry, transports=transports_for(protocol), rdma=rdma
             )
             self._objects.join(ours, f"mooncake/{tenant_id or 'default'}", capacity)
 
-        preferring_rdma(rdma_devices if protocol == "rdma" else "", join)
+        preferring_rdma(rdma_devices_for(protocol, rdma_devices), join)
 
     def _put_batch(self, keys: Keys, values: Sequence[Any], placing: Placing) -> int:
         views = views_of(values)
@@ -292,13 +296,9 @@ def _arguments_in(config: Mapping[str, Any]) -> dict[str, Any]:
     required = ("local_hostname", "metadata_server")
     if lacking := [name for name in required if not config.get(name)]:
         raise InvalidArgumentError(f"the configuration has no {lacking[0]}")
-    arguments = _DEFAULTS | {
-        name: config[name] for name in (*required, *_DEFAULTS, *_OPTIONAL) if name in config
-    }
-    for name in arguments:
-        if name.startswith("enable_"):
-            arguments[name] = is_true(arguments[name])
-    return arguments
+    synonyms = {_SYNONYMS[name]: config[name] for name in _SYNONYMS if name in config}
+    given = {name: config[name] for name in (*required, *_DEFAULTS, *_OPTIONAL) if name in config}
+    return _DEFAULTS | synonyms | given
 
 
 def _placing(config: ReplicateConfig | None, *, replace: bool = False) -> Placing:

@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 from kvflow import InvalidArgumentError
-from kvflow.compat._addresses.peers import endpoint_of
+from kvflow.compat._endpoints import endpoint_of
 from kvflow.compat.llm_datadist._options import _pool_nbytes
 from kvflow.compat.llm_datadist._rank_table import meeting_places
 from kvflow.compat.memcache_hybrid._config import LocalConfig, from_file
@@ -13,7 +13,7 @@ from kvflow.compat.memcache_hybrid._config import LocalConfig, from_file
 from .target import check_usable, text_case
 
 
-@text_case("host", "10.0.0.1:80:npu_0", "::1", "[::1]:1")
+@text_case("host", "10.0.0.1:80:npu_0", "::1", "[::1]:1", "tcp6://[::1]:1", "fe80::1%eth0:1")
 def peer_name(text):
     check_usable(endpoint_of(text))
 
