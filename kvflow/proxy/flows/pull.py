@@ -31,7 +31,7 @@ class _Held(msgspec.Struct):
 
 class Pull(Flow):
     async def __aenter__(self) -> Self:
-        self._engine = await Engine(secret=self._settings.secret, timeout=LINGER).start()
+        self._engine = await Engine(secret=self._settings.secret or None, timeout=LINGER).start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
