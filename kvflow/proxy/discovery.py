@@ -31,6 +31,7 @@ async def announce(
     url: str,
     *,
     secret: str | bytes | None = None,
+    insecure: bool = False,
     timeout: float | None = _REACH_TIMEOUT,
 ) -> AsyncIterator[None]:
     """List the server at `url` as a "prefill" or "decode" worker, for as long as the block runs.
@@ -39,7 +40,7 @@ async def announce(
     """
     address = parse_url(url, here=False).address
     entry = {"role": check_role(role), "url": unquoted(url)}
-    membership = member_of(registry, secret)
+    membership = member_of(registry, secret, insecure=insecure)
     try:
         async with deadline(timeout_or(timeout), lambda: f"announcing a worker in {membership}"):
             if address.loopback and (route := await route_to_registry(registry, math.inf)).leaves_host:
@@ -53,10 +54,10 @@ async def announce(
         await membership.close()
 
 
-def member_of(registry: str, secret: str | bytes | None) -> Membership:
+def member_of(registry: str, secret: str | bytes | None, *, insecure: bool = False) -> Membership:
     if not isinstance(registry, str):
         raise InvalidArgumentError(f"a registry is a URL such as 'tcp://host:26500', not {registry!r:.80}")
-    return membership_of(registry, secret_of(secret), _LEASE)
+    return membership_of(registry, secret_of(secret), _LEASE, insecure=insecure)
 
 
 async def follow(registry: str | None, membership: Membership, fleet: "Fleet") -> None:
