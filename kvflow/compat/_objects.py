@@ -142,7 +142,7 @@ class Objects:
             if placing.replicas < 1:
                 raise InvalidArgumentError(f"a value needs at least one replica, not {placing.replicas}")
             member = self._member()
-            for names, batch in self._batches(member, keys, values):
+            for names, batch in self._batches(member, keys, values, writing=False):
                 rows = [
                     row
                     for row, nbytes in enumerate(batch.sizes)
@@ -167,7 +167,7 @@ class Objects:
         results: list[int] = []
         try:
             member = self._member()
-            for names, batch in self._batches(member, keys, into):
+            for names, batch in self._batches(member, keys, into, writing=True):
                 for row, nbytes in enumerate(member.run(member.catalogue.get_into(names, batch))):
                     if nbytes < 0:
                         nbytes = self._codes.not_loaded
@@ -246,7 +246,7 @@ class Objects:
         return results
 
     def _batches(
-        self, member: _Member, keys: Keys, values: Pieces | Sequence[Sequence[memoryview]]
+        self, member: _Member, keys: Keys, values: Pieces | Sequence[Sequence[memoryview]], *, writing: bool
     ) -> list[tuple[list[bytes], Values]]:
         """The call in parts that the store takes, all checked before a byte moves."""
         names = names_of(keys)
@@ -258,9 +258,13 @@ class Objects:
 
         def batch(rows: slice) -> Values:
             if not isinstance(values, Pieces):
-                return Buffers(values[rows], False, None)
+                return Buffers(values[rows], writing, None)
             return Addresses(
-                values.addresses[rows], values.sizes[rows], member.registered, roomy=self._codes.roomy
+                values.addresses[rows],
+                values.sizes[rows],
+                member.registered,
+                writing=writing,
+                roomy=self._codes.roomy,
             )
 
         return [(names[at : at + step], batch(slice(at, at + step))) for at in range(0, len(names), step)]

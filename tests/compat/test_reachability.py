@@ -112,6 +112,7 @@ async def test_a_memcache_member_is_reached(hosts, hcom_url):
         ("localhost:1", "localhost:1"),
         ("prefill.invalid", "prefill.invalid"),
         ("0.0.0.0:1:npu_2", "0.0.0.0:1"),
+        ("0.0.0.0:1:npu_2", "0.0.0.0:1:npu_2"),
     ],
 )
 async def test_an_engine_with_a_metadata_server_is_reached_by_its_name(hosts, name, known_as):

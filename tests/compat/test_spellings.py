@@ -80,6 +80,18 @@ def test_a_metadata_server_is_read(server, kind, meant):
     assert str(parse_url(metadata_registry(server, kind))) == meant
 
 
+def test_a_peer_is_dialed_by_an_ipv6_host_with_no_brackets():
+    require_ipv6()
+    near, far = TransferEngine(), TransferEngine()
+    assert (
+        near.initialize("[::1]", "P2PHANDSHAKE", "tcp", "")
+        == far.initialize("::1", "P2PHANDSHAKE", "tcp", "")
+        == 0
+    )
+    for name in "::1:{}", "[::1]:{}", "::1:{}:npu_0":
+        assert near.send_probe(name.format(far.get_rpc_port())) == 0
+
+
 def test_only_a_wildcard_host_is_taken_for_this_one():
     for url in "10.0.0.0:1", "tcp://100.0.0.0:1", "etcd://user:a;0.0.0.0:1@host:1":
         assert dialable(url) == url

@@ -2,7 +2,6 @@
 
 from .batch import UnequalListsError, scalar
 from .memory import OverlapError, check_host
-from .peers import endpoint_of
 from .space import AddressSpace
 
-__all__ = ["AddressSpace", "OverlapError", "UnequalListsError", "check_host", "endpoint_of", "scalar"]
+__all__ = ["AddressSpace", "OverlapError", "UnequalListsError", "check_host", "scalar"]

@@ -1,28 +1,16 @@
 """Other engines by the names that callers give them, and what each has registered."""
 
-import ipaddress
-import re
 from dataclasses import dataclass, field
 
 from ..._time import deadline
-from ...control.address import Address, parse_address
 from ...engine.engine import Engine
 from ...engine.peer import Peer
+from .._endpoints import endpoint_of, without_device
 from .memory import placed_by_name
 from .table import Placed, Table
 
 # A name that has just been published may take this long to show in our view of the registry.
 _LISTING_PATIENCE = 2
-
-
-def endpoint_of(name: str) -> Address:
-    """Read `host`, `host:port` or, as on Ascend, `host:port:npu_0`. No port gives 0."""
-    if not isinstance(name, str):
-        raise TypeError(f"a host is named by text, not {name!r}")
-    try:
-        return Address(str(ipaddress.IPv6Address(name)), 0)
-    except ValueError:
-        return parse_address(re.sub(r":npu_\d+$", "", name), default_port=0)
 
 
 @dataclass
@@ -63,7 +51,7 @@ class Peers:
         if remote and self.is_linked(remote):
             return remote
         async with deadline(self._parts.operations.timeout(None), lambda: f"linking to {name!r}"):
-            peer = await self._dial(name)
+            peer = await self._dial(without_device(name))
         own = peer is self._parts.doorway.linked(self._engine._settings.incarnation)
         remote = self._remotes[name] = Remote(peer, own)
         return remote

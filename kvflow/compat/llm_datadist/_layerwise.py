@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..._native.binding import fenced
 from ...errors import InvalidArgumentError, KVFlowError
 from ...memory.handles import Cache as Handle
 from .._failures import code_for, log
@@ -102,7 +103,9 @@ class CacheTask:
         self._destinations = destinations
         # Not the thread's own state: in Python 3.11, an interrupted `join` marks it as ended.
         self._ended = threading.Event()
-        threading.Thread(target=self._run, args=(node, synchronizer), name="kvflow-layers").start()
+        self._sending, self._abandoned = threading.Lock(), False
+        thread = threading.Thread(target=self._run, args=(node, synchronizer), name="kvflow-layers")
+        fenced(thread.start, self._abandon)
 
     def synchronize(self, timeout_in_millis: int | None = None) -> LLMStatusCode:
         """The first failure, or LLM_TIMEOUT while the task is still running."""
@@ -115,6 +118,12 @@ class CacheTask:
             timeout = integer(timeout_in_millis, "timeout_in_millis", UINT32) / 1000
         ended = self._ended.wait(timeout)
         return [each.result if ended else LLMStatusCode.LLM_TIMEOUT for each in self._destinations]
+
+    def _abandon(self) -> None:
+        """Ctrl-C has kept this task from its caller, who could never wait for it."""
+        self._abandoned = True
+        with self._sending:
+            pass
 
     def _run(self, node: Node, synchronizer: LayerSynchronizer) -> None:
         try:
@@ -131,7 +140,9 @@ class CacheTask:
                 return
             for each in waiting:
                 # No stream is waited for: it holds the later layers' work too, and would undo the overlap.
-                if failure := _send(node, each, layer):
+                with self._sending:
+                    failure = LLMStatusCode.LLM_FAILED if self._abandoned else _send(node, each, layer)
+                if failure:
                     each.result = failure
                     return
                 if layer == each.layers[-1]:

@@ -40,9 +40,11 @@ class Node:
         return self._threaded._runner.run(work)
 
     def close(self) -> None:
-        with contextlib.suppress(ClosedError):
-            self.run(self.comms.close())
-        self._threaded.close()
+        try:
+            with contextlib.suppress(ClosedError):
+                self.run(self.comms.close())
+        finally:  # Ctrl-C must not leave the caches open to peers.
+            self._threaded.close()
         self.catalog.clear()
 
     async def _open(self, cluster_id: int) -> None:

@@ -270,7 +270,7 @@ class TransferEngine:
     def read_bytes_from_buffer(self, address: int, length: int, /) -> bytes:
         """Empty if that is not host memory."""
         try:
-            check_host(scalar(address), scalar(length))
+            check_host(scalar(address), scalar(length), writing=False)
         except KVFlowError as error:
             return code_for("read_bytes_from_buffer", error, {KVFlowError: b""})
         return bytes((ctypes.c_char * length).from_address(scalar(address)))
