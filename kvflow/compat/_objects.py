@@ -1,6 +1,7 @@
 """What the two object stores share: a member of kvflow's store, whose calls give a library's codes."""
 
 import functools
+import itertools
 import operator
 import re
 import threading
@@ -13,7 +14,8 @@ from .._sizes import nbytes_of
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError
 from ..store.catalogue import MOST_NAME_NBYTES, MOST_NAMES, Catalogue, OutOfTouchError
 from ..store.values import MOST_PIECES, Buffers, Values
-from ._addresses.values import Addresses, Registered
+from ._addresses.batch import OverlappingPiecesError
+from ._addresses.values import Addresses, Registered, check_destinations
 from ._failures import code_for, log
 from ._lifetime import close_with
 
@@ -167,7 +169,7 @@ class Objects:
         results: list[int] = []
         try:
             member = self._member()
-            for names, batch in self._batches(member, keys, into, writing=True):
+            for names, batch in self._destinations(member, keys, into):
                 for row, nbytes in enumerate(member.run(member.catalogue.get_into(names, batch))):
                     if nbytes < 0:
                         nbytes = self._codes.not_loaded
@@ -244,6 +246,20 @@ class Objects:
         except KVFlowError as error:
             results += [self._codes.code(call, error)] * (len(keys) - len(results))
         return results
+
+    def _destinations(self, member: _Member, keys: Keys, into: Pieces) -> list[tuple[list[bytes], Values]]:
+        """Buffers may overlap where no value lands, as those of absent keys do."""
+        try:
+            return check_destinations(self._batches(member, keys, into, writing=True))
+        except OverlappingPiecesError:
+            fronts = []
+            for nbytes, sizes in zip(self.sizes(keys), into.sizes, strict=True):
+                fits = nbytes == sum(sizes) or (self._codes.roomy and 0 <= nbytes < sum(sizes))
+                ends = [min(end, nbytes if fits else 0) for end in itertools.accumulate(sizes, initial=0)]
+                fronts.append([end - start for start, end in itertools.pairwise(ends)])
+            return check_destinations(
+                self._batches(member, keys, Pieces(into.addresses, fronts), writing=True)
+            )
 
     def _batches(
         self, member: _Member, keys: Keys, values: Pieces | Sequence[Sequence[memoryview]], *, writing: bool

@@ -303,6 +303,22 @@ async def test_layers_go_to_keys_and_to_addresses(start):
 
 
 @any_transport
+async def test_destinations_that_overlap_are_refused(start):
+    near, far = await start()
+    addrs = (await far.register(THEIRS, KEY)).tensor_addrs
+    cache = near.register(OURS)
+    for last in (addrs[0], addrs[0] + ROW_NBYTES):
+        config = ld.TransferConfig(THEIRS, [*addrs[:3], last])
+        task = near.manager.transfer_cache_async(cache, Layers(), [config], [0, 1], [0, 1])
+        assert task.synchronize() is Code.LLM_PARAM_INVALID
+        ours = [*cache.tensor_addrs[:3], cache.tensor_addrs[0] + last - addrs[0]]
+        tangled = near.manager.register_blocks_cache(described(), ours)
+        assert status_of(near.manager.pull_blocks, KEY, tangled, [0], [0]) is Code.LLM_PARAM_INVALID
+    assert_array_equal(near.holds(OURS), contents(OURS))
+    assert_array_equal(await far.holds(THEIRS), contents(THEIRS))
+
+
+@any_transport
 async def test_a_layer_is_sent_only_once_it_is_ready(start):
     near, far = await start()
     await far.register(THEIRS, KEY)

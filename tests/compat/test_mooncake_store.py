@@ -46,6 +46,20 @@ def test_a_put_keeps_the_old_value_and_an_upsert_replaces_it(store):
     assert ctypes.string_at(handle.ptr(), handle.size()) == b"\0\0\1\0\2\0" and absent is None
 
 
+def test_no_two_values_land_on_one_byte(store, caplog):
+    room = np.full(8, ord("."), "uint8")
+    at = room.ctypes.data
+    assert store.put_batch(["one", "two"], [b"abcd", b"efgh"]) == 0
+    assert store.batch_get_into(["one", "two"], [at, at], [4, 4]) == [-600, -600]
+    assert store.batch_get_into(["one", "one"], [at, at + 3], [4, 4]) == [-600, -600]
+    assert store.batch_get_into_multi_buffers(["one"], [[at, at]], [[2, 2]]) == [-600]
+    assert room.tobytes() == b"........" and "overlap" in caplog.text
+    assert store.batch_get_into(["one", "two", "one"], [at, at + 4, at], [4] * 3) == [4] * 3
+    assert room.tobytes() == b"abcdefgh"
+    assert store.batch_get_into(["two", "one", "absent"], [at, at + 4, at], [8, 4, 4]) == [4, 4, -704]
+    assert room.tobytes() == b"efghabcd"
+
+
 def test_a_larger_destination_is_filled_from_its_front_and_a_smaller_one_is_left_alone(store, caplog):
     room = np.full(32, ord("."), "uint8")
     at = room.ctypes.data

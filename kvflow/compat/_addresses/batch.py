@@ -18,6 +18,10 @@ class UnequalListsError(InvalidArgumentError):
     """Lists that pair up item by item differ in length."""
 
 
+class OverlappingPiecesError(InvalidArgumentError):
+    """Two pieces would land on one byte."""
+
+
 def column(values: Sequence[int]) -> Column:
     """What is no list of C's unsigned longs raises TypeError, as in the originals."""
     if isinstance(values, str | bytes | bytearray):
@@ -59,7 +63,7 @@ class Batch(NamedTuple):
     def check_apart(self, *, write: bool) -> None:
         """Only a piece that is named twice may overlap another in the destination."""
         if self._overlap(write) and Batch(*numpy.unique(self, axis=1))._overlap(write):
-            raise InvalidArgumentError("some pieces overlap in the destination")
+            raise OverlappingPiecesError("some pieces overlap in the destination")
 
     def check_sides_apart(self) -> None:
         """For a transfer within one process. A piece that moves onto itself changes nothing, and may stay."""

@@ -17,7 +17,7 @@ from ...memory.access import Extent, check_access, is_writable
 from ...memory.pins import pin
 from ...memory.places import ORDINARY, common_place, place_for
 from ...store.values import FIRST_BLOCK, MOST_PIECES, Values, private_grant
-from .batch import Column
+from .batch import Batch, Column
 from .ranges import NOWHERE, Ranges, joined
 
 _BEYOND_ANY_ADDRESS = 1 << 62
@@ -194,6 +194,20 @@ class Addresses(Values):
         unstrided: Iterator[Iterable[Any]] = map(itertools.repeat, (0, 0, ()))
         pattern = Pattern(zip(*(column.tolist() for column in columns), *unstrided, strict=False), 1)
         return Plan().add(pattern, FIRST_BLOCK)
+
+
+def check_destinations(batches: list[tuple[list[bytes], Any]]) -> list[tuple[list[bytes], Any]]:
+    """Take keys with their `Addresses`. Only a key named twice, with the same buffers, may land on itself."""
+    if sum(len(into._runs) for _, into in batches) > 1:
+        numbers: dict[bytes, int] = {}
+        pieces = []
+        for names, into in batches:
+            # A number for each piece's source: its key, and its place among that key's pieces.
+            keys = numpy.array([numbers.setdefault(name, len(numbers)) for name in names])
+            firsts = (keys * MOST_PIECES - into._bounds[:-1]).repeat(numpy.diff(into._bounds))
+            pieces.append((firsts + numpy.arange(len(firsts)), into._starts, into._runs))
+        Batch(*map(numpy.concatenate, zip(*pieces, strict=True))).check_apart(write=True)
+    return batches
 
 
 def _flat(lists: Sequence[Sequence[int]], beyond: int) -> Column:

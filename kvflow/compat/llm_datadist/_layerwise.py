@@ -6,9 +6,12 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy
+
 from ..._native.binding import fenced
 from ...errors import InvalidArgumentError, KVFlowError
 from ...memory.handles import Cache as Handle
+from .._addresses.batch import Batch
 from .._failures import code_for, log
 from ._checks import UINT32, integer, require
 from ._moves import Move, Tensors, row_nbytes
@@ -57,7 +60,8 @@ class Destination:
             await move.run(self._node.engine, self._node.remotes.timeout)
 
     async def _plan(self) -> None:
-        places = iter(await self._places())
+        found = await self._places()
+        places = iter(found)
         for layer in self.layers:
             first = _PER_LAYER * layer
             (cache, tensor, offset), values = next(places), next(places)
@@ -69,6 +73,17 @@ class Destination:
                     self._move(range(first + 1, first + 2), *values),
                 ]
             self._moves[layer] = moves
+        self._check_apart(found)
+
+    def _check_apart(self, places: list[tuple[Handle, int, int]]) -> None:
+        """Each layer moves by itself, so no move sees where the others land."""
+        bases = {cache: cache._grant.addresses for cache in {place[0] for place in places}}
+        starts = numpy.array([bases[cache][tensor] + offset for cache, tensor, offset in places])
+        sources = self._src._grant.addresses[_PER_LAYER * self.layers.start : _PER_LAYER * self.layers.stop]
+        blocks = numpy.array(self._blocks.dst or [0])
+        sizes = numpy.array([row_nbytes(cache if self._blocks.dst else self._src) for cache, _, _ in places])
+        landings = (starts[:, None] + sizes[:, None] * blocks).ravel()
+        Batch(numpy.repeat(sources, len(blocks)), landings, sizes.repeat(len(blocks))).check_apart(write=True)
 
     async def _places(self) -> list[tuple[Handle, int, int]]:
         """For each source tensor: the cache, tensor and offset that it goes to."""

@@ -15,6 +15,7 @@ from ...engine.ordering import Gates
 from ...engine.transfers import COPY, PULL, PUSH
 from ...errors import InvalidArgumentError, KVFlowError
 from ...memory.handles import Cache as Handle
+from ...memory.planner import check_aliases
 
 
 def row_nbytes(cache: Handle) -> int:
@@ -54,6 +55,7 @@ class Move:
             raise InvalidArgumentError(
                 f"{len(src.numbers)} tensors of {src.cache} cannot fill {len(dst.numbers)} of {dst.cache}"
             )
+        check_aliases(src.cache._geometry, dst.cache._geometry, zip(src.numbers, dst.numbers, strict=True))
         self._src, self._dst = src, dst
         self._src_plan, self._dst_plan = Plan(), Plan()
 
