@@ -1,8 +1,8 @@
 """Finds where a torch tensor, an array, a DLPack object, a buffer or a Pointer lies. Never copies."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
@@ -20,7 +20,7 @@ from .tiled import opaque_blocks
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned.
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Tensor:
     owner: object
     address: int
@@ -30,15 +30,25 @@ class Tensor:
     read_only: bool = False
     place: int = ORDINARY
     tiled: bool = False
+    nbytes: int = field(init=False)
+    _bounds: tuple[int, int] = field(init=False)
+    _broadcast: bool = field(init=False)
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.nbytes
+    def __post_init__(self) -> None:
+        self.nbytes = math.prod(self.shape) * self.dtype.nbytes
+        low, high, broadcast = 0, self.dtype.nbytes, False
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride > 0:
+                high += (size - 1) * stride
+            elif size > 1:
+                low += (size - 1) * stride
+                broadcast |= not stride
+        self._bounds, self._broadcast = ((low, high), broadcast) if self.nbytes else ((0, 0), False)
 
     @property
     def writable(self) -> bool:
         """False also for a broadcast view, where one write would land in many places."""
-        return not self.read_only and (not self.nbytes or all(stride for _, stride in self._steps()))
+        return not (self.read_only or self._broadcast)
 
     @property
     def dense(self) -> bool:
@@ -48,14 +58,7 @@ class Tensor:
 
     def extent(self) -> tuple[int, int, int]:
         """Its address, and the bounds of its bytes from there."""
-        if not self.nbytes:
-            return self.address, 0, 0
-        reaches = [(size - 1) * stride for size, stride in self._steps()]
-        low = sum(reach for reach in reaches if reach < 0)
-        return self.address, low, sum(reaches) - low + self.dtype.nbytes
-
-    def _steps(self) -> Iterator[tuple[int, int]]:
-        return ((size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
+        return self.address, *self._bounds
 
 
 def tensor_of(value: Any) -> Tensor:
@@ -64,14 +67,14 @@ def tensor_of(value: Any) -> Tensor:
     extent = address, low, high = tensor.extent()
     if low < high and not 0 < address + low < address + high < 1 << 63:
         raise InvalidArgumentError(f"the memory at {address:#x} reaches outside the address space")
-    pinned, read_only = pin(tensor.owner, address + low, address + high), tensor.read_only
+    tensor.owner = pinned = pin(tensor.owner, address + low, address + high)
     # Only what torch has allocated itself is resizable, and known to be sound.
     if tensor.place < 0 and not pinned.cleared_flag:
-        if read_only:
+        if tensor.read_only:
             check_readable([extent])
         else:
-            read_only = not is_writable([extent])
-    return replace(tensor, owner=pinned, read_only=read_only)
+            tensor.read_only = not is_writable([extent])
+    return tensor
 
 
 def _locate(value: Any) -> Tensor:
