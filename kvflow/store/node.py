@@ -63,16 +63,12 @@ class Node:
         parts.membership.on_gap.discard(self._drop_labelled)
         parts.sheet.probes.remove(self._readings)
         parts.sheet.count("node_evictions", by=self.index.evictions)
-        loans, self._loans = self._loans.values(), {}
-        for loan in loans:
+        for loan in self._loans.values():
             if loan.timer:
                 loan.timer.cancel()
+        self._loans.clear()
         if parts.core.usable:
-            try:
-                await parts.operations.wait([parts.core.revoke(loan.grant) for loan in loans])
-            finally:
-                if parts.core.usable:
-                    await parts.registrations.remove(self._region)
+            await parts.registrations.remove(self._region)  # This revokes the loans, and waits for them.
 
     def _readings(self) -> Iterator[Reading]:
         yield "node_keys", (), [len(self.index)]

@@ -3,6 +3,7 @@
 #include "core/copy.h"
 #include "core/cursor.h"
 #include "core/receive.h"
+#include "core/send.h"
 #include "staging/staged.h"
 
 namespace kvflow {
@@ -56,7 +57,7 @@ Exposure Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t acces
 
 Exposure Core::lend(uint64_t grant, uint8_t access) {
   Monitor::Lock lock(runtime_.monitor);
-  return grants_.narrow(*grants_.find(grant), std::nullopt, access)->exposure();
+  return grants_.lend(grants_.find(grant), access)->exposure();
 }
 
 uint64_t Core::link(Link::Terms terms, const Wiring& wiring) {

@@ -41,7 +41,7 @@ class Core final : Link::Owner, Counted {
 
   Exposure grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, std::string description = {},
                  Place place = {});
-  // A grant on the same memory that can be revoked by itself. It must be, before `grant` is.
+  // A grant on the same memory that can be revoked by itself, and is revoked with `grant`.
   Exposure lend(uint64_t grant, uint8_t access);
   uint64_t link(Link::Terms terms, const Wiring& wiring);
 

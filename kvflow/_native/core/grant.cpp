@@ -14,7 +14,9 @@ void Grant::check(const Plan& plan, Access wanted) const {
 }
 
 void Grant::finish_if_drained() {
-  if (drained_ && holds_.empty()) std::exchange(drained_, nullptr)();
+  if (!revoked_ || !holds_.empty()) return;
+  if (drained_) std::exchange(drained_, nullptr)();
+  parent_.release();
 }
 
 void Hold::take(std::shared_ptr<Grant> grant, Revoked revoked) {
@@ -47,6 +49,14 @@ std::shared_ptr<Grant> Grants::narrow(const Grant& whole, std::optional<std::vec
   return grant;
 }
 
+std::shared_ptr<Grant> Grants::lend(std::shared_ptr<Grant> whole, uint8_t access) {
+  const auto grant = narrow(*whole, std::nullopt, access);
+  grant->parent_.take(std::move(whole), [this, id = grant->exposure_.grant](const Status& why) {
+    if (held_.count(id)) revoke(id, why, nullptr);
+  });
+  return grant;
+}
+
 std::shared_ptr<Grant> Grants::add(uint64_t id, std::shared_ptr<const Memory> memory, uint8_t access) {
   Exposure exposure{id, witnesses_.open(id), std::move(memory)};
   return held_[id] = std::make_shared<Grant>(std::move(exposure), access);
@@ -66,6 +76,7 @@ void Grants::revoke(uint64_t id, const Status& why, std::function<void()> draine
   for (Hold* hold : std::vector<Hold*>(grant->holds_.begin(), grant->holds_.end())) {
     if (grant->holds_.count(hold)) Hold::Revoked(hold->revoked_)(why);
   }
+  grant->revoked_ = true;
   grant->drained_ = std::move(drained);
   grant->finish_if_drained();
 }

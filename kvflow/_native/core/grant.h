@@ -14,6 +14,27 @@ namespace kvflow {
 // What peers may do. The owner may always do both.
 enum Access : uint8_t { kPrivate = 0, kRead = 1, kWrite = 2 };
 
+class Grant;
+
+// Keeps a grant's memory alive. A revocation asks each holder to stop, and waits for its release.
+class Hold {
+ public:
+  using Revoked = std::function<void(const Status&)>;
+
+  Hold() = default;
+  Hold(const Hold&) = delete;
+  ~Hold() { release(); }
+
+  void take(std::shared_ptr<Grant> grant, Revoked revoked);
+  void release();
+
+ private:
+  friend class Grants;
+
+  std::shared_ptr<Grant> grant_;
+  Revoked revoked_;
+};
+
 class Grant : Counted {
  public:
   Grant(Exposure exposure, uint8_t access) : exposure_(std::move(exposure)), access_(access) {}
@@ -36,27 +57,10 @@ class Grant : Counted {
   Exposure exposure_;
   uint8_t access_;
   std::optional<std::vector<uint32_t>> only_blocks_;  // Sorted.
-  std::unordered_set<class Hold*> holds_;
+  std::unordered_set<Hold*> holds_;
+  Hold parent_;  // If it is lent.
+  bool revoked_ = false;
   std::function<void()> drained_;
-};
-
-// Keeps a grant's memory alive. A revocation asks each holder to stop, and waits for its release.
-class Hold {
- public:
-  using Revoked = std::function<void(const Status&)>;
-
-  Hold() = default;
-  Hold(const Hold&) = delete;
-  ~Hold() { release(); }
-
-  void take(std::shared_ptr<Grant> grant, Revoked revoked);
-  void release();
-
- private:
-  friend class Grants;
-
-  std::shared_ptr<Grant> grant_;
-  Revoked revoked_;
 };
 
 // The grants that are held now. One that is revoked is gone for good: ids are never reused.
@@ -67,6 +71,8 @@ class Grants {
   // revoked.
   std::shared_ptr<Grant> narrow(const Grant& whole, std::optional<std::vector<uint32_t>> blocks,
                                 uint8_t access);
+  // A grant of its own on all of `whole`. Revoking `whole` revokes it, and waits for it to drain.
+  std::shared_ptr<Grant> lend(std::shared_ptr<Grant> whole, uint8_t access);
   // Throws if it was revoked.
   std::shared_ptr<Grant> find(uint64_t id) const;
   // Calls `drained` once nothing in this process touches the memory through this grant.
