@@ -166,10 +166,11 @@ class Negotiator:
         self, control: Connection, count: int, cleanup: ExitStack
     ) -> tuple[bytes, list[Connection]]:
         (token,) = fields(await control.receive(), bytes)
+        own = self._settings
 
         async def dial(index: int) -> Connection:
             lane = cleanup.enter_context(await Connection.dial(control.far_end))
-            await lane.introduce(self._settings.secret, ["lane", [token, index]])
+            await lane.introduce(own.secret, ["lane", [token, index]], insecure=own.insecure)
             return lane
 
         lanes = await together(partial(dial, index) for index in range(count))
