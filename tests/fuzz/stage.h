@@ -75,7 +75,7 @@ class Stage {
     issue("offer", false);
     issue("slot", true);
     far.witnesses.open(1);
-    link = connect(local, {dialed, /*peer_reads_us=*/false, kNever, kNever});
+    link = connect(local, {dialed, /*peer_reads_us=*/false, kNever, kNever, /*grace=*/1e-3});
   }
 
   // Every operation must end, and only once.
@@ -169,7 +169,8 @@ class Stage {
   // Whatever it was told, the core says nothing malformed itself.
   void hear() {
     const Status status = attempt([&] {
-      far.channel->receive([&](Frame type, uint64_t, Reader& body) {
+      far.channel->read();
+      far.channel->dispatch([&](Frame type, uint64_t, Reader& body) {
         CHECK(type <= Frame::kBye);
         if (type != Frame::kEnd && type != Frame::kBye) return;
         const Status said = get_status(body);

@@ -41,11 +41,17 @@ enum class Carriage : uint8_t { kEnclosed, kAsked, kExposed };
 class Channel {
  public:
   static constexpr size_t kMostFrameNbytes = 32 << 20;
+  static constexpr size_t kReadNbytes = 128 << 10;
 
   explicit Channel(std::unique_ptr<Stream> stream) : stream_(std::move(stream)) {}
 
   Stream& stream() { return *stream_; }
   size_t backlog() const { return out_.size(); }
+  // Both count from the first frame.
+  uint64_t queued_nbytes() const { return written_ + backlog(); }
+  uint64_t delivered_nbytes() const {
+    return written_ - std::min<uint64_t>(stream_->undelivered(), written_);
+  }
 
   // Queues a frame whose body `fill` writes.
   template <class Fill>
@@ -62,32 +68,47 @@ class Channel {
   }
 
   void flush() {
-    if (backlog()) out_.consume(stream_->write(out_.view()));
+    if (!backlog()) return;
+    const size_t nbytes = stream_->write(out_.view());
+    out_.consume(nbytes);
+    written_ += nbytes;
   }
 
-  // Reads once, and passes each whole frame to `handle`. Returns whether any byte came.
-  template <class Handle>
-  bool receive(Handle&& handle) {
-    constexpr size_t kReadNbytes = 128 << 10;
+  // Reads once, and gives how many bytes came. Fewer than `kReadNbytes` means that the stream was emptied.
+  size_t read() {
     if (in_.size() > kReadNbytes) reserve::check();  // Or one long frame could use it all up.
     const size_t fresh = stream_->read(in_.reserve(kReadNbytes), kReadNbytes);
     in_.commit(fresh);
-    while (in_.size() >= sizeof(uint32_t)) {
-      const size_t nbytes = Reader(in_.view()).get<uint32_t>();
+    return fresh;
+  }
+
+  // Shows `look` each whole frame that has been read, and gives how many bytes they take.
+  template <class Look>
+  size_t peek(Look&& look) const {
+    std::string_view rest = in_.view();
+    while (rest.size() >= sizeof(uint32_t)) {
+      const size_t nbytes = Reader(rest).get<uint32_t>();
       if (nbytes > kMostFrameNbytes) throw malformed("a frame above 32 MiB");
-      if (in_.size() < sizeof(uint32_t) + nbytes) break;
-      Reader body(in_.view().substr(sizeof(uint32_t), nbytes));
+      if (rest.size() < sizeof(uint32_t) + nbytes) break;
+      Reader body(rest.substr(sizeof(uint32_t), nbytes));
       const auto type = body.get<Frame>();
       const auto id = body.get<uint64_t>();
-      handle(type, id, body);
-      in_.consume(sizeof(uint32_t) + nbytes);
+      look(type, id, body);
+      rest.remove_prefix(sizeof(uint32_t) + nbytes);
     }
-    return fresh > 0;
+    return in_.size() - rest.size();
+  }
+
+  // The same, and then drops them.
+  template <class Handle>
+  void dispatch(Handle&& handle) {
+    if (const size_t nbytes = peek(handle)) in_.consume(nbytes);
   }
 
  private:
   std::unique_ptr<Stream> stream_;
   Buffer in_, out_;
+  uint64_t written_ = 0;
 };
 
 inline void put_status(Buffer& out, const Status& status) { out.put(status.code).put_text(status.text); }

@@ -27,6 +27,8 @@ class Exchange : public Operation {
   virtual size_t cost() const = 0;
   // Whether it opens a claim. One may wait long for its ticket, and must not keep other calls out meanwhile.
   virtual bool claiming() const { return false; }
+  // Whether it has the peer write to its own memory.
+  virtual bool pushing() const { return false; }
   // Sends this end's request. May throw.
   virtual void begin() = 0;
   // The peer has done its part.
@@ -35,6 +37,7 @@ class Exchange : public Operation {
   void peer_ended(const Status& status, std::string_view payload);
   void call(Call kind, std::string_view payload);
   void succeed();
+  bool notifying() const { return notifying_; }
   void release() override;
 
   std::shared_ptr<Link> link_;
@@ -42,7 +45,7 @@ class Exchange : public Operation {
   bool peer_waits_ = false;  // It is owed an END.
 
  private:
-  std::optional<std::list<Exchange*>::iterator> place_in_queue_;
+  std::optional<std::pair<std::list<Exchange*>*, std::list<Exchange*>::iterator>> place_in_queue_;
   size_t charged_ = 0;
   bool notifying_ = false;
 };

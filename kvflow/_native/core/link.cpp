@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include "core/receive.h"
+#include "core/send.h"
 
 namespace kvflow {
 namespace {
@@ -13,6 +14,8 @@ constexpr size_t kLeastCost = 1 << 10;
 // Each way, whether in flight or waiting.
 constexpr size_t kMostCalls = 1 << 18;
 constexpr size_t kMostUnreadNbytes = 128 << 20;
+
+Status withdrawn() { return {Code::kPeerLost, "the sender had given the push up"}; }
 
 void check_room_for_call(size_t calls) {
   if (calls >= kMostCalls) throw Failure(Code::kCapacity, "the link already carries 262,144 calls");
@@ -89,7 +92,7 @@ void Link::submit(const std::shared_ptr<Exchange>& exchange) {
   check_room_for_call(calls_);
   enlist(exchange);
   if (queue_.empty() && has_room(cost)) return begin(*exchange);
-  exchange->place_in_queue_ = queue_.insert(queue_.end(), exchange.get());
+  enqueue(queue_, *exchange);
 }
 
 std::shared_ptr<Exchange> Link::ask(Call kind, std::string_view payload,
@@ -116,12 +119,24 @@ void Link::enlist(const std::shared_ptr<Exchange>& exchange) {
   ++calls_;
 }
 
+void Link::enqueue(Queue& queue, Exchange& exchange) {
+  exchange.place_in_queue_ = {&queue, queue.insert(queue.end(), &exchange)};
+}
+
+Exchange& Link::dequeue(Exchange& exchange) {
+  const auto [queue, place] = *std::exchange(exchange.place_in_queue_, std::nullopt);
+  queue->erase(place);
+  return exchange;
+}
+
 bool Link::has_room(size_t cost) const {
   // Cancelled calls leave their frames behind, so the backlog has a bound of its own.
   return (charged_ == 0 || charged_ + cost <= kBudgetNbytes) && channel_->backlog() <= kBudgetNbytes;
 }
 
 void Link::begin(Exchange& exchange) {
+  // A slice of an aborted push could land on top of this one.
+  if (aborts_.unconfirmed() && exchange.pushing()) return enqueue(held_back_, exchange);
   const auto keep = exchange.shared_from_this();
   if (!exchange.claiming())
     exchange.charged_ = std::max(exchange.cost() + exchange.notification.size(), kLeastCost);
@@ -137,7 +152,7 @@ void Link::adopt(std::shared_ptr<Exchange> exchange, uint64_t id) {
 }
 
 void Link::retire(Exchange& exchange) {
-  if (exchange.place_in_queue_) queue_.erase(*exchange.place_in_queue_);
+  if (exchange.place_in_queue_) dequeue(exchange);
   charged_ -= exchange.charged_;
   calls_ -= ours(exchange.id_);
   exchanges_.erase(exchange.id_);
@@ -158,6 +173,35 @@ void Link::answer(uint64_t id, const Status& status, std::string_view payload) {
     put_status(out, status);
     out.put_raw(payload);
   });
+}
+
+void Link::abort(uint64_t id, const Status& why, std::function<void()> over) {
+  answer(id, why);
+  aborts_.add(id, std::move(over));
+}
+
+// The peer lends its pages to its kernel, so a socket reads them until the last byte has come out here.
+void Link::confirm_abort(uint64_t id, const Status& why) {
+  if (!closed_.ok()) return;
+  const std::shared_ptr<void> token(nullptr,
+                                    [self = shared_from_this(), id, why](void*) { self->answer(id, why); });
+  for (const auto& mover : movers_) mover->hold_until_discarded(token);
+}
+
+void Link::watch_for_aborts() {
+  if (std::exchange(watching_, true)) return;
+  runtime_.monitor.on_entry(now() + check_interval(), [this, weak = weak_from_this()] {
+    const auto keep = weak.lock();
+    if (!keep) return;
+    watching_ = false;
+    pump();
+    const auto landing = [this](const auto& each) { return receives_push(*each.second); };
+    if (std::any_of(exchanges_.begin(), exchanges_.end(), landing)) watch_for_aborts();
+  });
+}
+
+bool Link::receives_push(const Exchange& exchange) const {
+  return exchange.role == Meters::Role::kServedPush && !exchange.concluded();
 }
 
 void Link::spin_for(const Exchange& exchange) noexcept {
@@ -203,18 +247,53 @@ bool Link::listen(Seconds time) {
 }
 
 bool Link::pump() {
-  if (!closed_.ok()) return advance_soon(), false;
+  if (severed_) return advance_soon(), false;
   const auto keep = shared_from_this();
+  const Seconds time = now();
   bool heard = false;
   const Status status = attempt([&] {
-    heard = channel_->receive([&](Frame type, uint64_t id, Reader& body) {
-      if (closed_.ok()) handle(type, id, body);
+    const bool stale = time - emptied_at_ > check_interval();
+    const size_t nbytes = stale ? catch_up() : channel_->read();
+    if (stale || nbytes < Channel::kReadNbytes) emptied_at_ = time;
+    heard = nbytes > 0;
+    if (!heard) return;
+    heard_at_ = time;
+    silent_beats_ = 0;
+    channel_->dispatch([&](Frame type, uint64_t id, Reader& body) {
+      if (closed_.ok() || type == Frame::kBye) handle(type, id, body);
     });
-    if (heard) silent_beats_ = 0;
   });
-  if (!status.ok()) close(status);
-  if (spinners_ == 0 || channel_->backlog()) advance_soon();
+  if (!status.ok()) sever(status);
+  if (spinners_ == 0 || !closed_.ok() || channel_->backlog()) advance_soon();
   return heard;
+}
+
+// The link has not been read for a while, so the peer may have given up waiting for us to stop a push, and
+// reused its source. Everything that has come is read, and those pushes are stopped before any frame is
+// handled.
+size_t Link::catch_up() {
+  size_t total = channel_->read();
+  for (size_t last = total; last == Channel::kReadNbytes && total < Channel::kMostFrameNbytes;
+       total += last) {
+    last = channel_->read();
+  }
+  std::unordered_set<uint64_t> pushes;
+  for (const auto& [id, exchange] : exchanges_) {
+    if (receives_push(*exchange)) pushes.insert(id);
+  }
+  bool leaving = channel_->stream().hung_up();
+  std::vector<uint64_t> aborted;
+  channel_->peek([&](Frame type, uint64_t id, Reader&) {
+    if (type == Frame::kPush) pushes.insert(id);
+    if (type == Frame::kEnd && pushes.count(id)) aborted.push_back(id);
+    leaving |= type == Frame::kBye;
+  });
+  if (leaving) aborted.assign(pushes.begin(), pushes.end());
+  for (const uint64_t id : aborted) {
+    const auto exchange = find(id);
+    exchange ? exchange->peer_ended(withdrawn(), {}) : void(withdrawn_.insert(id));
+  }
+  return total;
 }
 
 void Link::handle(Frame type, uint64_t id, Reader& body) {
@@ -234,6 +313,7 @@ void Link::handle(Frame type, uint64_t id, Reader& body) {
     case Frame::kEnd: {
       const Status status = get_status(body);
       if (exchange) exchange->peer_ended(status, body.rest());
+      if (aborts_.confirm(id) && !held_back_.empty()) advance_soon();
       return;
     }
     case Frame::kBeat:
@@ -250,7 +330,7 @@ void Link::handle(Frame type, uint64_t id, Reader& body) {
       return;
     case Frame::kBye: {
       const Status why = get_status(body);
-      return close(why.ok() ? lost() : why);
+      return sever(why.ok() ? lost() : why);
     }
   }
   throw malformed("an unknown frame");
@@ -263,6 +343,7 @@ void Link::serve(Frame type, uint64_t id, Reader& body) {
   const Status status = attempt([&] {
     check_room_for_call(exchanges_.size() - calls_);
     if (type == Frame::kPull) return Send::serve(*this, id, body);
+    if (type == Frame::kPush && withdrawn_.erase(id)) throw Failure(withdrawn());
     if (type == Frame::kPush) return Receive::serve(*this, id, body);
     const auto kind = body.get<Call>();
     const auto takes_it = [&](auto& mover) { return mover->called(id, kind, body); };
@@ -301,7 +382,7 @@ void Link::beat() {
   if ((silence - 1) * terms_.heartbeat >= terms_.liveness) {
     char text[80];
     snprintf(text, sizeof text, "the link was silent for %g s, the liveness limit", terms_.liveness);
-    return close({Code::kPeerLost, text});
+    return sever({Code::kPeerLost, text});
   }
   if (channel_->backlog() == 0) send(Frame::kBeat);
   heartbeat_.set(now() + terms_.heartbeat, [this] { beat(); });
@@ -321,11 +402,33 @@ void Link::drain() {
 void Link::close(const Status& why, const Status& farewell) {
   if (!closed_.ok()) return;
   const auto keep = shared_from_this();
-  send(Frame::kBye, 0, [&](Buffer& out) { put_status(out, farewell); });
   closed_ = why;
+  farewell_ = farewell;
+  advance_soon();
   heartbeat_.clear();
   for (const auto& [id, exchange] : decltype(exchanges_)(exchanges_)) exchange->conclude(why);
+  // The reason goes first, or the peer might see its lanes break before it knows why.
+  if (farewell_delays_ == 0) say_farewell();
   for (const auto& mover : movers_) mover->close();
+}
+
+void Link::say_farewell() {
+  if (farewell_) channel_->send(Frame::kBye, 0, [&](Buffer& out) { put_status(out, *farewell_); });
+  farewell_.reset();
+  channel_->flush();
+}
+
+void Link::show_life() {
+  if (!channel_) return;
+  channel_->send(Frame::kBeat, 0, [](Buffer&) {});
+  channel_->flush();
+  advance_soon();
+}
+
+void Link::sever(const Status& why) {
+  severed_ = true;
+  close(why);
+  advance_soon();
 }
 
 std::shared_ptr<void> Link::delay_farewell() {
@@ -347,12 +450,8 @@ void Link::advance_soon() {
 void Link::advance() {
   if (!closed_.ok()) return finish_closing();
   channel_->flush();
-  while (!queue_.empty() && has_room(queue_.front()->cost())) {
-    Exchange& next = *queue_.front();
-    queue_.pop_front();
-    next.place_in_queue_.reset();
-    begin(next);
-  }
+  while (!held_back_.empty() && !aborts_.unconfirmed()) enqueue(queue_, dequeue(*held_back_.front()));
+  while (!queue_.empty() && has_room(queue_.front()->cost())) begin(dequeue(*queue_.front()));
   const bool idle = calls_ == 0 && claims_.empty();
   if (idle && peer_draining_ && !std::exchange(drained_, true)) send(Frame::kDrained);
   if (idle && draining_ && peer_drained_ && channel_->backlog() == 0) return close(unlinked());
@@ -360,10 +459,26 @@ void Link::advance() {
   if (channel_->stream().arm(asleep, asleep && channel_->backlog() > 0)) linger();
 }
 
-void Link::finish_closing() {
-  if (channel_ && farewell_delays_ > 0 && !channel_->stream().hung_up()) return;
-  if (channel_) channel_->flush();
+// A peer says BYE, or hangs up, only once it has stopped writing for our pushes.
+bool Link::close_channel() {
+  Stream& stream = channel_->stream();
+  const bool gone = stream.hung_up();
+  if (farewell_delays_ > 0 && !gone) return false;
+  say_farewell();
+  if (aborts_.awaited() && !gone && !severed_) {
+    if (stream.arm(true, channel_->backlog() > 0))
+      runtime_.monitor.defer([self = shared_from_this()] { self->pump(); });
+    return false;
+  }
+  if (aborts_.unconfirmed()) stream.reset_on_close();
+  severed_ = true;
   channel_.reset();
+  aborts_.clear();
+  return true;
+}
+
+void Link::finish_closing() {
+  if (channel_ && !close_channel()) return;
   if (!exchanges_.empty() || std::exchange(finished_, true)) return;
   movers_.clear();
   owner_.unlinked(*this, closed_);

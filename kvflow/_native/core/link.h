@@ -3,7 +3,9 @@
 
 #include <unordered_map>
 
-#include "core/send.h"
+#include "core/aborts.h"
+#include "core/grant.h"
+#include "core/source.h"
 #include "core/spinning.h"
 
 namespace kvflow {
@@ -27,6 +29,8 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
     bool peer_reads_us = false;  // All of our host memory, with no help.
     Seconds liveness = 0;
     Seconds heartbeat = 0;
+    // How long an aborted push waits for a silent peer. Both ends count on it, so it is part of the protocol.
+    Seconds grace = 1;
   };
 
   Link(Runtime& runtime, Owner& owner, uint64_t id, Terms terms);
@@ -56,8 +60,12 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   // `farewell` is what the peer's calls fail with.
   void close(const Status& why, const Status& farewell);
   void close(const Status& why) { close(why, why); }
+  // Closes it without waiting for the peer to stop writing for our pushes.
+  void sever(const Status& why);
   // While the result lives, a peer that is still there does not hear that the link has ended.
   std::shared_ptr<void> delay_farewell();
+  // Sends a heartbeat now, even if the link has ended.
+  void show_life();
   void after_closing(std::function<void()> callback) { closed_callbacks_.push_back(std::move(callback)); }
 
   uint64_t id() const { return id_; }
@@ -86,12 +94,29 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
 
   // The best mover that reaches the move's source, if any.
   Mover* attach(Move& move);
+  bool ours(uint64_t exchange) const { return (exchange & 1) == terms_.dialed; }
   // Takes on the peer's exchange `id`.
   void adopt(std::shared_ptr<Exchange> exchange, uint64_t id);
   void retire(Exchange& exchange);
   std::shared_ptr<Exchange> find(uint64_t id) const;
   // Our claim `id` was granted. Until we `answer` it, the link does not count as drained.
   void keep_open(uint64_t id) { claims_.insert(id); }
+
+  // Tells the peer to stop our push `id`, and calls back when it has, or is silent. No push begins meanwhile.
+  void abort(uint64_t id, const Status& why, std::function<void()> over);
+  // Answers the peer's abort of its push `id`, for which nothing is written any more.
+  void confirm_abort(uint64_t id, const Status& why);
+  // For as long as the peer's pushes are landing, no thread starts a slice without having read the link
+  // lately.
+  void watch_for_aborts();
+  // Leaves most of the grace for the network.
+  Seconds check_interval() const { return std::min(terms_.grace / 4, terms_.heartbeat); }
+
+  // Reads and handles what the peer has sent, and gives whether any byte came.
+  bool pump();
+  Seconds heard_at() const { return heard_at_; }
+  uint64_t queued_nbytes() const { return channel_->queued_nbytes(); }
+  uint64_t delivered_nbytes() const { return channel_->delivered_nbytes(); }
 
   template <class Fill>
   void send(Frame type, uint64_t id, Fill&& fill) {
@@ -105,14 +130,18 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   void answer(uint64_t id, const Status& status, std::string_view payload = {});
 
  private:
-  bool ours(uint64_t exchange) const { return (exchange & 1) == terms_.dialed; }
+  using Queue = std::list<Exchange*>;
+
+  static void enqueue(Queue& queue, Exchange& exchange);
+  static Exchange& dequeue(Exchange& exchange);
   bool has_room(size_t cost) const;
   void enlist(const std::shared_ptr<Exchange>& exchange);
   void begin(Exchange& exchange);
 
-  // Both give whether any byte came. `listen` tries for as long as a spinner may keep its core.
-  bool pump();
+  // Pumps until a byte comes, for as long as a spinner may keep its core.
   bool listen(Seconds time);
+  size_t catch_up();
+  bool receives_push(const Exchange& exchange) const;
   void handle(Frame type, uint64_t id, Reader& body);
   void serve(Frame type, uint64_t id, Reader& body);
   void supply(uint64_t id, Reader& body);
@@ -121,6 +150,8 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
 
   void advance_soon();
   void advance();
+  void say_farewell();
+  bool close_channel();
   void finish_closing();
 
   Runtime& runtime_;
@@ -135,10 +166,16 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   Supplier* supplier_ = nullptr;
 
   std::unordered_map<uint64_t, std::shared_ptr<Exchange>> exchanges_;
-  std::list<Exchange*> queue_;  // Our calls that wait for room.
+  Queue queue_;      // Our calls that wait for room.
+  Queue held_back_;  // Our pushes that wait until every abort is confirmed.
   std::unordered_set<uint64_t> claims_;
   uint64_t last_exchange_;
   size_t calls_ = 0, charged_ = 0;
+
+  Aborts aborts_{*this};
+  std::unordered_set<uint64_t> withdrawn_;  // The peer's pushes that were aborted before we had served them.
+  Seconds heard_at_ = 0, emptied_at_ = 0;   // When a byte last came, and when none was left unread.
+  bool watching_ = false;
 
   Timer heartbeat_;
   int silent_beats_ = 0;
@@ -150,6 +187,8 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   bool advancing_ = false, finished_ = false;
   bool draining_ = false, drained_ = false, peer_draining_ = false, peer_drained_ = false;
   Status closed_;
+  bool severed_ = false;            // Nothing more is awaited from the peer.
+  std::optional<Status> farewell_;  // Until it is sent.
   int farewell_delays_ = 0;
   std::vector<std::function<void()>> closed_callbacks_;
 };

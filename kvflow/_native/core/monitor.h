@@ -4,8 +4,10 @@
 #include <atomic>
 #include <deque>
 #include <functional>
+#include <map>
 #include <mutex>
 
+#include "core/clock.h"
 #include "core/reserve.h"
 
 namespace kvflow {
@@ -43,13 +45,27 @@ class Monitor {
     }
   }
 
+  // Runs `work` on the first thread that takes the lock after `when`, before that does anything else. A timer
+  // would not do after a pause of the process, since the reactor may be the last thread to wake.
+  void on_entry(Seconds when, std::function<void()> work) { on_entry_.emplace(when, std::move(work)); }
+
   // Whether another thread waits for the lock.
   bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
 
  private:
   void enter() {
     reserve::bookkeeping = true;
-    if (mutex_.try_lock()) return;
+    if (!mutex_.try_lock()) contend();
+    if (!on_entry_.empty()) run_due();
+  }
+
+  void run_due() {
+    const Seconds time = now();
+    while (!on_entry_.empty() && on_entry_.begin()->first < time)
+      on_entry_.extract(on_entry_.begin()).mapped()();
+  }
+
+  void contend() {
     ++waiting_;
     // Most holders leave sooner than a sleeping thread wakes.
     bool locked = false;
@@ -67,6 +83,7 @@ class Monitor {
   std::mutex mutex_;
   std::atomic<int> waiting_{0};
   std::deque<std::function<void()>> deferred_;
+  std::multimap<Seconds, std::function<void()>> on_entry_;
 };
 
 }  // namespace kvflow

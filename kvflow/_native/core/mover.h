@@ -107,6 +107,8 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   virtual bool attach(Move& move) = 0;
   void start(Move& move);
 
+  // Keeps `token` until the bytes that are still on their way for stopped moves have come and been dropped.
+  virtual void hold_until_discarded(const std::shared_ptr<void>& /*token*/) {}
   // The peer has unregistered this memory.
   virtual void forget(uint64_t /*memory*/) {}
   // Called at each heartbeat: the most beats for which any one connection has owed bytes and brought none.

@@ -42,6 +42,7 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   link.adopt(receive, id);
   const Status status = attempt([&] { receive->start(link.attach(*receive)); });
   if (!status.ok()) receive->conclude(status);
+  if (!receive->concluded()) link.watch_for_aborts();
 }
 
 size_t Receive::cost() const { return src.plan.encoded_nbytes() + (brief() ? dst.plan.nbytes() : 0); }
@@ -92,7 +93,24 @@ void Receive::answered(std::string_view payload) {
   succeed();
 }
 
+void Receive::halt() {
+  stop();
+  if (!pushed_ || !moving()) return;
+  farewell_delay_ = link_->delay_farewell();
+  beat_until_still();
+}
+
+void Receive::beat_until_still() {
+  beat_.set(now() + link_->check_interval(), [this] {
+    link_->show_life();
+    beat_until_still();
+  });
+}
+
 void Receive::release() {
+  beat_.clear();
+  farewell_delay_ = nullptr;
+  if (pushed_ && !peer_waits_) link_->confirm_abort(id_, outcome.status);
   hold_.release();
   Exchange::release();
 }

@@ -22,14 +22,18 @@ class Receive : public Exchange, private Move {
   void answered(std::string_view payload) override;
   void moved(const Status& status) override;
 
-  void halt() override { stop(); }
+  void halt() override;
   bool stirring() const override { return moving(); }
   void release() override;
 
   void start(Mover* mover);
+  void beat_until_still();
 
   Hold hold_;
   Mover* chosen_ = nullptr;
+  // Both are for a push that is slow to stop. Its sender takes silence, or the link's end, for a stop.
+  Timer beat_{runtime_.reactor};
+  std::shared_ptr<void> farewell_delay_;
   bool pushed_ = false, have_all_ = false;
 };
 

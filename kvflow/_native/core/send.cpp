@@ -1,7 +1,6 @@
 #include "core/send.h"
 
 #include "core/cursor.h"
-#include "core/link.h"
 
 namespace kvflow {
 namespace {
@@ -57,7 +56,6 @@ Carriage Send::carriage() const {
 }
 
 void Send::begin() {
-  peer_waits_ = true;
   link_->send(Frame::kPush, id_, [&](Buffer& out) {
     dst_.plan.encode(out.put(dst_.exposure.grant));
     const Carriage how = carriage();
@@ -70,11 +68,22 @@ void Send::begin() {
     src_.exposure.encode(out);
     src_.plan.encode(out);
   });
+  peer_waits_ = true;
 }
 
 void Send::answered(std::string_view payload) {
   outcome.transport = payload;
   succeed();
+}
+
+void Send::halt() {
+  if (!pushing() || !peer_waits_ || notifying()) return;
+  peer_waits_ = false;
+  peer_may_read_ = true;
+  link_->abort(id_, outcome.status, [this] {
+    peer_may_read_ = false;
+    end_if_still();
+  });
 }
 
 void Send::release() {

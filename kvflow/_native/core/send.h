@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/grant.h"
-#include "core/source.h"
+#include "core/link.h"
 
 namespace kvflow {
 
@@ -19,13 +19,17 @@ class Send : public Source {
   size_t exposed_nbytes() const;
   Carriage carriage() const;
   size_t cost() const override;
+  bool pushing() const override { return link_->ours(id_); }
   void begin() override;
   void answered(std::string_view payload) override;
 
+  void halt() override;
+  bool stirring() const override { return Source::stirring() || peer_may_read_; }
   void release() override;
 
   End dst_;
   Hold hold_;
+  bool peer_may_read_ = false;
 };
 
 }  // namespace kvflow

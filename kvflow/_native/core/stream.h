@@ -23,6 +23,11 @@ class Stream : Counted {
   virtual size_t read(char* into, size_t capacity) = 0;
   virtual size_t write(std::string_view bytes) = 0;
 
+  // How many of the bytes written are not known to have reached the peer's host.
+  virtual size_t undelivered() const { return 0; }
+  // Has closing drop those bytes, so that the peer sees the end without reading up to it.
+  virtual void reset_on_close() {}
+
   // Whether the peer has closed its end, or died, by now.
   virtual bool hung_up() = 0;
   // The same, for a peer that is known to be alive. It may need no system call.

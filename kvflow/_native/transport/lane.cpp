@@ -60,8 +60,11 @@ void Lane::open() {
 
 void Lane::close() {
   closed_ = true;
+  for (Incoming& incoming : incoming_) incoming.tokens.clear();
   if (working_ || !socket_) return;
   runtime_.workers.poller().forget(socket_.fd());
+  // Pages that were lent to the kernel must not be sent once their owner has them back.
+  if (socket_.unacknowledged() > 0) socket_.reset_on_close();
   socket_.close();
   pipes_->give_back(std::move(pipe_));
   outgoing_.clear();
@@ -92,6 +95,12 @@ void Lane::fence(const Move& move) {
       reports_.landed(std::exchange(incoming.slice, {}));
     }
   }
+}
+
+void Lane::hold_until_discarded(const std::shared_ptr<void>& token) {
+  const auto fenced = [](const Incoming& incoming) { return !incoming.slice.move; };
+  const auto last = std::find_if(incoming_.rbegin(), incoming_.rend(), fenced);
+  if (last != incoming_.rend()) last->tokens.push_back(token);
 }
 
 int Lane::beat() { return incoming_.empty() ? 0 : ++silent_beats_; }

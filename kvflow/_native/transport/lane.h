@@ -24,6 +24,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
   void supply(std::shared_ptr<Source> send, uint64_t offset, uint64_t nbytes);
   // Lets go of the move's slices. Their bytes are thrown away when they come.
   void fence(const Move& move);
+  void hold_until_discarded(const std::shared_ptr<void>& token);
 
   size_t expected() const { return incoming_.size(); }
   int beat();
@@ -37,6 +38,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
   struct Incoming {
     Slice slice;  // Its move is null once fenced.
     Progress progress;
+    std::vector<std::shared_ptr<void>> tokens = {};
   };
   struct Outgoing {
     std::shared_ptr<Source> send;

@@ -1,9 +1,11 @@
 #include "transport/socket.h"
 
 #include <fcntl.h>
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include "core/link.h"
@@ -70,6 +72,17 @@ size_t Socket::splice(int pipe, size_t nbytes) {
 void Socket::expect_bursts(int nbytes) {
   // The kernel makes room for a low-water mark. SO_RCVBUF is often capped lower, and ends autotuning.
   for (const int mark : {nbytes, 1}) setsockopt(fd(), SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
+}
+
+size_t Socket::unacknowledged() const {
+  int nbytes = 0;
+  ioctl(fd(), SIOCOUTQ, &nbytes);
+  return nbytes;
+}
+
+void Socket::reset_on_close() {
+  const linger none{1, 0};
+  setsockopt(fd(), SOL_SOCKET, SO_LINGER, &none, sizeof none);
 }
 
 bool Socket::hung_up() const {

@@ -25,6 +25,10 @@ class Socket {
 
   // Starts the receive buffer at a size that the kernel would take many transfers to reach.
   void expect_bursts(int nbytes);
+  // How many of the bytes sent the peer's kernel has not acknowledged.
+  size_t unacknowledged() const;
+  // Has `close` drop those bytes, and reset the connection.
+  void reset_on_close();
   bool hung_up() const;
   void close() { fd_.close(); }
 
@@ -42,6 +46,8 @@ class SocketStream : public Stream {
   bool arm(bool reading, bool writing) override;
   size_t read(char* into, size_t capacity) override { return socket_.receive(into, capacity); }
   size_t write(std::string_view bytes) override;
+  size_t undelivered() const override { return socket_.unacknowledged(); }
+  void reset_on_close() override { socket_.reset_on_close(); }
   bool hung_up() override { return socket_.hung_up(); }
 
  private:

@@ -14,7 +14,10 @@ TcpMover::TcpMover(Link& link, std::vector<Socket> sockets)
       link_(link),
       pipes_(runtime_.shared<Pipes>()) {
   const Lane::Reports reports{[](const Slice& slice) { landed(slice); },
-                              [this](const Status& why) { link_.close(why); }};
+                              [this](const Status& why) {
+                                link_.pump();  // The peer may have said why it left.
+                                link_.close(why);
+                              }};
   try {
     for (Socket& socket : sockets) {
       socket.expect_bursts(kSliceNbytes);
@@ -44,6 +47,10 @@ void TcpMover::supply(std::shared_ptr<Source> send, uint64_t offset, uint64_t nb
 
 void TcpMover::fence(Move& move) {
   for (const auto& lane : lanes_) lane->fence(move);
+}
+
+void TcpMover::hold_until_discarded(const std::shared_ptr<void>& token) {
+  for (const auto& lane : lanes_) lane->hold_until_discarded(token);
 }
 
 int TcpMover::beat() {

@@ -12,6 +12,7 @@ class TcpMover : public Mover, public Supplier {
   ~TcpMover() override { close(); }
 
   bool attach(Move&) override { return true; }
+  void hold_until_discarded(const std::shared_ptr<void>& token) override;
   int beat() override;
   void close() override;
   void supply(std::shared_ptr<Source> send, uint64_t offset, uint64_t nbytes, uint32_t lane) override;
