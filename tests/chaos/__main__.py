@@ -41,7 +41,7 @@ async def supervise(args):
     run = Run(PATHS[args.path], args.seed)
     try:
         await run.finish(args.transfers, args.faults, args.rounds)
-        verdict = "passed: no wrong byte, late write, hang, leak or growth"
+        verdict = "passed: no wrong byte, late write or read, hang, leak or growth"
     except Finding as finding:
         traceback.print_exception(finding)
         verdict = f"FAILED: {finding}"

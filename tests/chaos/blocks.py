@@ -61,6 +61,10 @@ class Blocks:
     def taken(self):
         return len(self._words) - len(self._free)
 
+    @property
+    def canary(self):
+        return int(self._canary)
+
     @contextlib.contextmanager
     def take(self, count, use):
         """They are overwritten on the way out, with no wait in between."""
@@ -87,6 +91,15 @@ class Blocks:
             if wrong := self._differing(block, self._positions + np.uint64(own)):
                 raise Finding(
                     f"wrong bytes: {use} succeeded with {wrong:,} wrong words in a {self.size} block"
+                )
+
+    def check_lacks(self, blocks, canary, use):
+        """`canary` is what a sender wrote to its source once its call had ended."""
+        for block in blocks:
+            if late := self._words[block].size - self._differing(block, np.uint64(canary)):
+                raise Finding(
+                    f"late read: {late:,} words of a {self.size} block were read from "
+                    f"the source of a {use} that had ended"
                 )
 
     def spans(self, src_blocks, dst_blocks):

@@ -18,6 +18,8 @@ def missing(path, tally):
         *(("error", name) for name in ("cancelled", "DeadlineError", "PeerLostError", "NotFoundError")),
         ("call", "alone on its link"),
         ("call", "among others"),
+        ("abort", "retried"),
+        ("abort", "abandoned"),
         ("put", "stored"),
         ("store", "evictions"),
     ]

@@ -12,6 +12,8 @@ from .calls import LIVENESS
 OUTWARD, INWARD = ["pull", "read"], ["push", "write"]
 _ON_CACHES = ["pull", "push"]
 _MOST_REPEATS = {"small": 80, "medium": 12, "large": 2}
+# A push that ends in less than this has not outwaited a silent peer, so it has seen the peer stop.
+_WITHIN_GRACE = 0.5
 
 
 async def lend(member, peer, pool, count, way=None):
@@ -29,31 +31,39 @@ async def lend(member, peer, pool, count, way=None):
         started = time.monotonic()
         await asyncio.wait([returned], timeout=calls.moment(f"lend {way}", pool.size) or calls.timeout)
         del member.loans[label]
+        landed, aborted = returned.result() if returned.done() else ([], [])
         if returned.done():
             calls.took(f"lend {way}", pool.size, time.monotonic() - started)
-            for start, stop in returned.result():
-                member.received(way, peer.name, pool, blocks[start:stop], label + start)
+        for piece, own, retried in landed:
+            member.received(way, peer.name, pool, piece, own)
+            member.tally["abort", "retried"] += retried
         # It may wait for a frozen importer of device memory.
         with member.watch.bound("unregister", LIVENESS * member.path.pace + 3):
             await engine.unregister(handle)
+        # Whatever an aborted push still had to write has landed by now.
+        for piece, own, _ in landed:
+            pool.check(piece, own, way)
+        for piece, canary in aborted:
+            pool.check_lacks(piece, canary, way)
+            member.tally["abort", "abandoned"] += 1
 
 
 async def borrow(member, peer, pool, count, label, way, theirs):
     look_up = peer.cache if way in _ON_CACHES else peer.region
-    landed = []
+    given = [], []
     try:
         if remote := await member.calls.make("look-up", None, look_up, str(label)):
             if way in OUTWARD:
                 await _take(member, peer, pool, label, way, remote, theirs)
             else:
-                landed = await _give(member, peer, pool, label, way, remote, theirs)
+                given = await _give(member, peer, pool, way, remote, theirs)
     finally:
-        member.ask(peer, give_back, pool.size, count, label, landed)
+        member.ask(peer, give_back, pool.size, count, label, given)
 
 
-async def give_back(member, peer, pool, count, label, landed):
+async def give_back(member, peer, pool, count, label, given):
     if label in member.loans:
-        member.loans[label].set_result(landed)
+        member.loans[label].set_result(given)
 
 
 async def _take(member, peer, pool, label, way, remote, theirs):
@@ -68,16 +78,25 @@ async def _take(member, peer, pool, label, way, remote, theirs):
             return
 
 
-async def _give(member, peer, pool, label, way, remote, theirs):
-    """Gives the pieces that landed. Each has blocks of its own, since one that failed may still land."""
-    landed, step = [], member.rng.choice([1, len(theirs)]) if pool.size == "small" else len(theirs)
+async def _give(member, peer, pool, way, remote, theirs):
+    """Gives the pieces that landed, and those that must not hold what their source held next.
+
+    A piece that fails is often tried again at once, with other bytes.
+    """
+    landed, aborted = [], []
+    step = member.rng.choice([1, len(theirs)]) if pool.size == "small" else len(theirs)
     for start in range(0, len(theirs), step):
-        piece = theirs[start : start + step]
-        with pool.take(len(piece), way) as ours:
-            pool.fill(ours, label + start)
-            if await _move(member, peer, pool, way, remote, ours, piece):
-                landed.append([start, start + step])
-    return landed
+        piece, started = theirs[start : start + step], time.monotonic()
+        for retried in range(member.rng.randint(1, 2)):
+            with pool.take(len(piece), way) as ours:
+                pool.fill(ours, label := member.new_label())
+                if await _move(member, peer, pool, way, remote, ours, piece):
+                    landed.append([piece, label, retried])
+                    break
+        else:
+            if time.monotonic() - started < _WITHIN_GRACE:
+                aborted.append([piece, pool.canary])
+    return landed, aborted
 
 
 def _move(member, peer, pool, way, remote, ours, theirs):

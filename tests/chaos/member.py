@@ -67,7 +67,8 @@ class Member:
             liveness=LIVENESS * self.path.pace,
         ).start()
         is_node = self.name in STORES
-        self.store = await kvflow.Store(self.engine, capacity=self.path.capacity if is_node else 0).start()
+        capacity = self.path.capacity if is_node else 0
+        self.store = await kvflow.Store(self.engine, namespace="chaos", capacity=capacity).start()
         if not is_node:
             self.pools = {size: Blocks(self.engine, size, outfit.memory) for size in self.path.sizes}
         self.idle_grants = self.engine.stats()["grants"]

@@ -24,7 +24,7 @@ class Mutant(NamedTuple):
     pattern: str  # Must match exactly once.
     replacement: str
     path: str
-    finding: str
+    finding: str  # A pattern too.
 
 
 MUTANTS = {
@@ -39,6 +39,10 @@ MUTANTS = {
     # A reservation ends, or memory is unregistered, while a push is landing there.
     "grant-fence": Mutant(
         "_native/core/receive.cpp", r"\bhold_\.take\(", r"if (false) \g<0>", "tcp", "late write"
+    ),
+    # A push that is cancelled or times out ends without the peer's word that it has stopped.
+    "push-fence": Mutant(
+        "_native/core/send.cpp", r"Send::halt\(\) \{", r"\g<0> return;", "local", "late read|wrong bytes"
     ),
     # A reader on one host does not look whether the source still holds on.
     "local-confirmation": Mutant(
@@ -126,7 +130,7 @@ def check(copy, texts):
                 break
             print(f"{name} got through seed {seed}", flush=True)
         file.write_text(original)
-        caught = found.startswith(f"FAILED: {mutant.finding}:")
+        caught = bool(re.match(f"FAILED: ({mutant.finding}):", found))
         print(
             f"{name} was {'caught' if caught else f'NOT CAUGHT as a {mutant.finding!r}'}: {found}", flush=True
         )

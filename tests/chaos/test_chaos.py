@@ -39,6 +39,7 @@ def chaos(options):
     assert seen["call"] == {"alone on its link", "among others"}
     assert seen["offer"] & seen["reserve"] >= {"done", "declined", "expired", "revoked"}
     assert seen["error"] >= {"cancelled", "DeadlineError", "PeerLostError"}
+    assert seen["abort"] == {"retried", "abandoned"}
     assert seen["store"] == {"evictions"}
     return seen
 
