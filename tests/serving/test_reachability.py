@@ -83,11 +83,18 @@ async def test_decode_on_another_host_reaches_prefill(hosts, environment, option
     assert await there.run(decode, await here.run(prefill)) == (True, "")
 
 
-async def test_loopback_is_not_published_to_a_fleet(hosts):
+@pytest.mark.parametrize("options", [{"listen": "127.0.0.1:0"}, {"announce": "localhost:8000"}], ids=min)
+async def test_loopback_is_not_published_to_a_fleet(hosts, options):
     here, there = hosts
     await there.run(start, SECRET, with_registry=True)
     with pytest.raises(kvflow.InvalidArgumentError, match=f"loopback.*{HERE}"):
-        await here.run(start, SECRET, registry=REGISTRY, listen="127.0.0.1:0")
+        await here.run(start, SECRET, registry=REGISTRY, **options)
+
+
+async def test_an_insecure_server_joins_another_hosts_registry(hosts):
+    here, there = hosts
+    await there.run(start, {"KVFLOW_INSECURE": "1"}, with_registry=True)
+    assert await here.run(start, {}, insecure=True, registry=REGISTRY, announce=f"{HERE}:8000") == HERE
 
 
 @pytest.mark.parametrize("options", [{}, {"insecure": True}], ids=str)

@@ -59,7 +59,10 @@ class Scheduler:
             store = blocking.Store(self._engine, namespace=STORE_NAMESPACE)
             self._store = stack.enter_context(store) if options.store else None
             if options.registry and options.announce:
-                stack.enter_context(announced(options.registry, options.announce, produces, consumes))
+                listing = announced(
+                    options.registry, options.announce, produces, consumes, insecure=options.insecure
+                )
+                stack.enter_context(listing)
             self.close = stack.pop_all().close
 
     def meet(self, workers: Iterable[Introduction]) -> None:

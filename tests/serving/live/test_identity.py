@@ -25,11 +25,11 @@ async def test_one_model_matches_at_two_paths_and_two_models_differ_at_one(tmp_p
         options = {"store": True, "registry": stack.store("64MiB")}
         first = stack.vllm("first", "kv_both", here, **options)
         moved = stack.vllm("moved", "kv_both", there, "--tensor-parallel-size", "2", **options)
-        for server in (first, moved):
-            stack.wait(server, "/health")
+        stack.wait(first, "/health")
         fine_tune(tmp_path / "here")
         tuned = stack.vllm("tuned", "kv_both", here, **options)
 
+        stack.wait(moved, "/health")
         alone, salt = await tokens(first, PROMPT), fresh()
         async with counting(moved) as grown:
             assert await tokens(moved, PROMPT, salt, params=await receipt(first, PROMPT, salt)) == alone
