@@ -46,7 +46,7 @@ async def test_a_write_to_a_frozen_engine_never_lands(lab, library, call, code):
     # Shortened only now, so that a slow machine has time to link.
     usual, operations._default_timeout = operations._default_timeout, SHORT
     await far.child.freeze()
-    result = call(engine, far.name, near.base, far.base, NBYTES - 8)
+    result = call(engine, far.name, near.base, far.base, 4096)
     assert (await result if call is submit_and_poll else result) == code
     near.fill(3)
     operations._default_timeout = usual
