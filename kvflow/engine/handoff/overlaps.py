@@ -1,5 +1,6 @@
 """Refuses a hand-off that would write a byte twice, or write one that it reads."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
@@ -10,12 +11,25 @@ from ...memory.resharding import Side, add_share
 from ...memory.selection import Selection
 
 
+class _Reach:
+    """Enough of a side to spare the usual calls a walk through every run of bytes."""
+
+    def __init__(self, side: Side) -> None:
+        self._blocks = side.blocks
+        self.footprint = footprint_of(side.holding.geometry, side.grant.addresses)
+
+    @functools.cached_property
+    def ids(self) -> set[int]:
+        return set(self._blocks.tolist())
+
+
 def check_destinations(selections: Sequence[Selection]) -> None:
     for selection in selections:
         selection.cache._check_writable()
         selection._blocks.check_distinct(f"the selection of {selection.cache}")
-    for one, other in itertools.combinations(selections, 2):
-        if _may_meet(side_of(one), side_of(other)) and _overlap(_whole(one), _whole(other)):
+    reaches = {each: _Reach(side_of(each)) for each in selections} if len(selections) > 1 else {}
+    for one, other in itertools.combinations(reaches, 2):
+        if _may_meet(reaches[one], reaches[other]) and _overlap(_whole(one), _whole(other)):
             raise InvalidArgumentError(
                 f"the selections of {one.cache} and {other.cache} overlap in memory; "
                 "caches that share memory need different blocks"
@@ -24,7 +38,7 @@ def check_destinations(selections: Sequence[Selection]) -> None:
 
 def check_apart(pairs: Iterable[tuple[Side, Side]], what: str) -> None:
     """Each pair lies in one process, and has its plans."""
-    if any(_may_meet(*pair) and _overlap(*pair) for pair in pairs):
+    if any(_may_meet(*map(_Reach, pair)) and _overlap(*pair) for pair in pairs):
         raise InvalidArgumentError(f"{what} overlap in memory")
 
 
@@ -39,12 +53,9 @@ def _whole(selection: Selection) -> Side:
     return side
 
 
-def _may_meet(one: Side, other: Side) -> bool:
-    """It spares the usual calls a walk through every run of bytes."""
-    shared = sharing(*(footprint_of(side.holding.geometry, side.grant.addresses) for side in (one, other)))
-    if shared is Sharing.SAME_IDS:
-        return not set(one.blocks.tolist()).isdisjoint(other.blocks.tolist())
-    return shared is Sharing.ANY
+def _may_meet(one: _Reach, other: _Reach) -> bool:
+    shared = sharing(one.footprint, other.footprint)
+    return shared is Sharing.ANY or (shared is Sharing.SAME_IDS and not one.ids.isdisjoint(other.ids))
 
 
 def _overlap(one: Side, other: Side) -> bool:
