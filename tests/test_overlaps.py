@@ -31,6 +31,7 @@ TANGLED = {
     "layers, by one byte": lambda raw: [raw.reshape(4, 16)[:, :8], raw.reshape(4, 16)[:, 7:15]],
     "a layer and its reverse": lambda raw: [raw[:32].reshape(4, 8), raw[:32].reshape(4, 8)[::-1]],
     "a layer and its transpose": lambda raw: [raw[:32].reshape(4, 8), raw[:32].reshape(8, 4).T],
+    "one tensor twice": lambda raw: [raw[:32].reshape(4, 8)] * 2,
 }
 APART = {
     "layers within each block": lambda raw: [raw.reshape(4, 16)[:, :8], raw.reshape(4, 16)[:, 8:]],
@@ -161,6 +162,24 @@ async def test_an_own_ticket_cannot_write_through_one_cache_what_it_reads_throug
     with refused():
         await engine.deliver(hybrid.select(0, 1), engine.reserve(hybrid.select(1, 2)).ticket)
     assert np.array_equal(pool, rows(1, 1)[0])
+
+
+@pytest.mark.parametrize("call", ["pull", "push", "fetch", "deliver"])
+async def test_two_engines_of_one_process_cannot_copy_blocks_over_themselves(engines, call):
+    pool = noise(1, 40).reshape(5, 8).copy()
+    with refused():
+        await fill(call, *engines, [pool[:4]], engines[1].register_cache("dst", [pool[1:]], access="rw"))
+    assert np.array_equal(pool.ravel(), noise(1, 40))
+
+
+async def test_two_engines_of_one_process_cannot_copy_spans_over_themselves(engines):
+    raw = bytearray(b"abcdef")
+    _, ours = (engine.register_region("raw", raw, access="rw") for engine in engines)
+    theirs = await (await engines[1].link(engines[0].address)).region("raw")
+    with refused():
+        await engines[1].read(theirs, ours, [(0, 1, 3)])
+    await engines[1].write(ours, theirs, [(0, 3, 3)])
+    assert raw == b"abcabc"
 
 
 async def test_one_delivery_cannot_fill_two_reservations_of_one_block(engines):

@@ -1,6 +1,7 @@
 """The links that an engine has: exactly one for each run of another engine."""
 
 import contextlib
+import weakref
 from dataclasses import dataclass, field
 
 import msgpack
@@ -17,6 +18,8 @@ from .queries import Query
 from .settings import Settings
 
 _MOST_LINKS = 4096
+# This process's engines, by incarnation. A forked child inherits its parent's, which are not usable.
+_IN_PROCESS = weakref.WeakValueDictionary[str, Operations]()
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Links:
         self._by_incarnation: dict[str, _Link] = {}
         self._meetings = KeyedLocks()
         self._negotiations = 0
+        _IN_PROCESS[settings.incarnation] = operations
 
     def by_name(self) -> dict[str, Peer]:
         own = self._settings.incarnation
@@ -152,7 +156,9 @@ class Links:
 
     def _add(self, agreement: Agreement, name: str, incarnation: str) -> _Link:
         number, token, transport = agreement
-        link = _Link(Peer(self._operations, number, name, transport), incarnation, token)
+        theirs = _IN_PROCESS.get(incarnation)
+        in_process = theirs is not None and theirs is not self._operations and theirs.core.usable
+        link = _Link(Peer(self._operations, number, name, transport, in_process), incarnation, token)
         self._links[number] = self._by_incarnation[incarnation] = link
         log.info("%r linked to %r over %s", self._settings.name, name, transport)
         return link

@@ -27,7 +27,7 @@ class Peer:
     """
 
     def __init__(
-        self, operations: Operations, link: int, name: str, transport: str, in_process: bool = False
+        self, operations: Operations, link: int, name: str, transport: str, in_process: bool
     ) -> None:
         self.name = name
         self.transport = transport

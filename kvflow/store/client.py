@@ -67,7 +67,7 @@ class Client:
         sizes = [-1] * len(keys)
 
         async def visit(node: Contact, rows: list[int]) -> None:
-            theirs, entries = await node.borrow("read", [keys[row] for row in rows])
+            theirs, entries = await node.borrow("read", [keys[row] for row in rows], into.origin)
             hits = [(row, entry) for row, entry in zip(rows, entries, strict=True) if entry]
             taken = {
                 row: entry for row, entry in hits if entry[0] == into.sizes[row] or into.takes(row, entry[0])

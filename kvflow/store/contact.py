@@ -67,7 +67,7 @@ class Contact:
             ours = values.plan([rows[at] for at in room])
             await self.move(self._parts.core.push, grant, ours, Grant.decode(theirs), plan_of(room.values()))
             labels = values.labels and [values.labels[rows[at]] for at in room]
-            firsts = one_each("commit", await self.ask("commit", self._loan, labels), room)
+            firsts = one_each("commit", await self.ask("commit", self._loan, labels, values.origin), room)
             self._loan = None
             for at, first in zip(room, firsts, strict=True):
                 answers[at] = "stored" if first else "exists"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from .arena import Arena, rounded
 from .labels import Labels
+from .origins import PLAIN, Origin
 
 # The value's size, then its extents. Plain tuples keep a key under 400 bytes, and out of the collector's way.
 Entry = tuple[int, ...]
@@ -20,6 +21,7 @@ class Index:
         self.capacity = self._arena.free_nbytes
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # Least recently used first.
         self._pins: dict[bytes, float] = {}
+        self._origins: dict[bytes, Origin] = {}  # Those that are not plain, which most are.
         self._readers: Counter[Entry] = Counter()
         self._removed: set[Entry] = set()  # But still being read.
 
@@ -32,6 +34,10 @@ class Index:
 
     def find(self, keys: Iterable[bytes]) -> list[Entry | None]:
         return list(map(self._entries.get, keys))
+
+    def origins(self, keys: Iterable[bytes]) -> set[Origin]:
+        """Of the values that are there."""
+        return {self._origins.get(key, PLAIN) for key in keys if key in self._entries}
 
     def touch(self, keys: Sequence[bytes], pin: float = 0) -> None:
         """The first counts as the most recent, so that a prefix loses its tail before its head."""
@@ -52,9 +58,11 @@ class Index:
             entries.append((nbytes, *self._arena.take(needed)) if fits else None)
         return entries
 
-    def insert(self, key: bytes, entry: Entry) -> bool:
+    def insert(self, key: bytes, entry: Entry, origin: Origin = PLAIN) -> bool:
         """False, and its room is freed, if another writer was first."""
         if first := self._entries.setdefault(key, entry) is entry:
+            if origin != PLAIN:
+                self._origins[key] = origin
             return first
         self.free(entry)
         return False
@@ -64,6 +72,7 @@ class Index:
 
     def remove(self, key: bytes) -> bool:
         self._pins.pop(key, None)
+        self._origins.pop(key, None)
         self.labels.discard(key)
         if entry := self._entries.pop(key, None):
             self._removed.add(entry) if entry in self._readers else self.free(entry)

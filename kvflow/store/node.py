@@ -1,6 +1,7 @@
 """A member's share of the store. Clients move the bytes themselves, under grants that it can take back."""
 
 import asyncio
+import itertools
 import math
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from ..engine.queries import Query
 from ..errors import ExpiredError, ProtocolError
 from ..metrics import Reading
 from .index import Entry, Index
+from .origins import ORIGIN, PLAIN
 
 _MISSING = -1
 _NEW_KEYS = Shape("a batch of keys", list[Annotated[bytes, Meta(min_length=1)]])
@@ -105,7 +107,10 @@ class Node:
         for key in self.index.labels.every_key():
             self.index.remove(key)
 
-    def _read(self, query: Query, name: bytes, ttl: float, keys: list[bytes]) -> None:
+    def _read(self, query: Query, name: bytes, ttl: float, keys: list[bytes], into: object = PLAIN) -> None:
+        reader = ORIGIN.check(into)
+        for origin in self.index.origins(keys):
+            reader.check_load(origin)
         found = self.index.find(keys)
         entries = list(filter(None, found))
         loan = self._lend(query, name, ttl, Access.READ, entries)
@@ -139,15 +144,18 @@ class Node:
             ]
         )
 
-    def _commit(self, query: Query, name: bytes, labels: Sequence[bytes] = ()) -> None:
+    def _commit(
+        self, query: Query, name: bytes, labels: Sequence[bytes] = (), writer: object = PLAIN
+    ) -> None:
         def publish(loan: _Loan) -> None:
-            firsts = list(map(self.index.insert, loan.fresh, loan.entries))
+            firsts = list(map(self.index.insert, loan.fresh, loan.entries, itertools.repeat(origin)))
             for key, label, first in zip(loan.fresh, labels, firsts, strict=False):
                 if first:
                     self.index.labels.add(key, label)
             query.answer(firsts)
             self.index.touch(loan.keys or (), loan.pin)
 
+        origin = ORIGIN.check(writer)
         if not set(map(type, labels)) <= {bytes}:
             raise ProtocolError("a label is not bytes")
         if (query.link, name) not in self._loans:

@@ -8,11 +8,14 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import xxhash
+
 from ..engine.registrations import Registrations
 from ..errors import InvalidArgumentError
 from ..memory.handles import Cache
 from ..memory.layout import Layout
 from .keys import scope_of
+from .origins import Origin
 
 
 @dataclass(slots=True)
@@ -52,8 +55,7 @@ def check_named(namespace: str, layout: Layout) -> None:
 def admit(registrations: Registrations, namespace: str, caches: Sequence[Cache]) -> None:
     """Let caches that hold the same thing use their scope, unless it belongs to another."""
     cache = caches[0]
-    scopes, scope = _USERS.setdefault(registrations, {}), scope_of(namespace, cache.layout)
-    users = scopes.get(scope) or scopes.setdefault(scope, _Users())
+    users = _users(registrations, namespace, cache)
     known = any(each.name in users.names for each in caches)
     if users.names and not known and users.twins(registrations, cache):
         raise InvalidArgumentError(
@@ -63,6 +65,20 @@ def admit(registrations: Registrations, namespace: str, caches: Sequence[Cache])
         )
     for each in caches:
         users.add(each)
+
+
+def origin_of(registrations: Registrations, namespace: str, cache: Cache, loading: bool) -> Origin:
+    """Another engine cannot see this one's twins, so the values that they could be taken for say so."""
+    users, aliases = _users(registrations, namespace, cache), cache._geometry.aliases
+    return Origin(
+        tuple(sorted(users.names)) if loading or users.twins(registrations, cache) else (),
+        xxhash.xxh32_intdigest(repr(aliases).encode()) | 1 if aliases else 0,
+    )
+
+
+def _users(registrations: Registrations, namespace: str, cache: Cache) -> _Users:
+    scopes, scope = _USERS.setdefault(registrations, {}), scope_of(namespace, cache.layout)
+    return scopes.get(scope) or scopes.setdefault(scope, _Users())
 
 
 def _on_device(cache: Cache) -> bool:

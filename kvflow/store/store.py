@@ -27,7 +27,7 @@ from .contact import Put
 from .keys import Key, digests, encoded
 from .node import Node
 from .placement import Member, members_among
-from .scopes import admit, check_named
+from .scopes import admit, check_named, origin_of
 from .values import Blocks, Buffers, Values
 
 T = TypeVar("T")
@@ -370,6 +370,7 @@ class Store:
         if not parts.registrations.holds(_own(blocks.cache, parts)):
             raise NotFoundError(f"{blocks.cache} was unregistered")
         admit(parts.registrations, self._namespace, [blocks.cache])
+        blocks.origin = origin_of(parts.registrations, self._namespace, blocks.cache, blocks.writing)
 
 
 def _own(cache: Cache, parts: Parts) -> Cache:

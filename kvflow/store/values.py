@@ -14,6 +14,7 @@ from ..memory.places import ORDINARY, common_place
 from ..memory.planner import Piece, logical_pattern, walk
 from ..memory.tensors import tensor_of
 from ..memory.views import any_overlap, view_of
+from .origins import PLAIN
 
 MOST_PIECES = 1 << 18
 FIRST_BLOCK = block_ids([0], 1, False, "")
@@ -25,6 +26,7 @@ class Values:
     sizes: list[int]
     gates: Gates
     labels: Sequence[bytes] = ()  # What nodes keep beside the values, if anything.
+    origin = PLAIN
 
     def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
         raise NotImplementedError
@@ -65,7 +67,7 @@ class Blocks(Values):
     def __init__(self, cache: Cache, blocks: object, writing: bool, stream: object) -> None:
         if writing:
             cache._check_writable()
-        self.cache = cache
+        self.cache, self.writing = cache, writing
         self._ids = block_ids(blocks, cache.num_blocks, writing, "blocks").tolist()
         self._pattern = logical_pattern(cache._geometry)
         self.sizes = [cache.block_nbytes] * len(self._ids)

@@ -87,6 +87,21 @@ async def test_another_engine_may_name_its_cache_as_it_likes(lab, side, store):
     assert reader.received("pool") == moved(NEAR, [0], [1])
 
 
+async def test_another_engines_v_does_not_load_what_k_put(lab, side, store):
+    k, _ = side.add_cache("k"), side.add_cache("v")
+    await store.put_blocks(["key"], k, [0])
+    readers = {name: await lab.near(name) for name in "kv"}
+    for reader in readers.values():
+        for name in "kv":
+            reader.add_cache(name, seed=REUSED)
+    async with kvflow.Store(readers["v"].engine, namespace="model") as theirs:
+        with pytest.raises(InvalidArgumentError, match=r"put by cache 'k'.*different tags"):
+            await theirs.get_blocks(["key"], readers["v"].caches["v"], [1])
+    async with kvflow.Store(readers["k"].engine, namespace="model") as theirs:
+        assert await theirs.get_blocks(["key"], readers["k"].caches["k"], [1]) == [True]
+    assert (readers["k"].received("k"), readers["v"].received("v")) == (moved(NEAR, [0], [1]), {})
+
+
 async def test_a_cache_may_be_declared_the_same_as_one_that_was_unregistered(side, store):
     await store.put_blocks(["key"], old := side.add_cache("old"), [0])
     await side.engine.unregister(old)
