@@ -13,10 +13,6 @@
 namespace kvflow {
 namespace {
 
-// Older C libraries lack these names. Older kernels refuse them, which costs only speed.
-constexpr int kAdvisePopulateWrite = 23;
-constexpr int kAdviseCollapse = 25;
-
 std::map<uint64_t, const Segment*>& segments_by_address() {
   static auto* const segments = new std::map<uint64_t, const Segment*>;
   return *segments;
@@ -98,20 +94,6 @@ SegmentName Segment::containing(uint64_t begin, uint64_t end) {
   const SegmentName name = segment.name();
   const bool shareable = segment.generation_ == fork_generation();
   return shareable && end <= name.address + name.nbytes ? name : SegmentName{};
-}
-
-void Segment::populate() {
-  const size_t nbytes = mapping_.nbytes();
-  madvise(data(), nbytes, MADV_HUGEPAGE);
-  // One huge page at a time: each call holds the address space's lock, which the event loop needs too.
-  for (size_t offset = 0; offset < nbytes; offset += kHugePageNbytes) {
-    char* const page = data() + offset;
-    const size_t length = std::min(kHugePageNbytes, nbytes - offset);
-    *static_cast<volatile char*>(page) = 0;  // The kernel will not collapse an empty range.
-    if (length < kHugePageNbytes || madvise(page, length, kAdviseCollapse) < 0) {
-      madvise(page, length, kAdvisePopulateWrite);
-    }
-  }
 }
 
 }  // namespace kvflow

@@ -42,8 +42,6 @@ class Segment {
   char* data() const { return mapping_.data(); }
   SegmentName name() const;
 
-  // Commits the pages now, as huge ones where the kernel can.
-  void populate();
   // Gives back the descriptor. Existing mappings go on; no new one can be made.
   void withdraw() { file_.close(); }
 
