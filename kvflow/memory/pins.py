@@ -18,7 +18,7 @@ os.register_at_fork(after_in_child=forget_pins)
 
 def pin(owner: object, begin: int, end: int) -> Pin:
     """Until the result is dropped, `owner` lives, and nothing that it is a view of can move or close."""
-    if "torch" in sys.modules:  # Even a bare address may be a tensor's.
+    if sys.modules.get("torch"):  # Even a bare address may be a tensor's.
         guard_torch()
     held: list[object] = []
     base: Any = owner
