@@ -84,6 +84,8 @@ async def follow(registry: str | None, membership: Membership, fleet: "Fleet") -
 def _read(view: View, from_another_host: bool) -> list[tuple[Role, Url]]:
     workers = []
     for key, entry in view.items():
+        if "/" in key:  # It belongs to a fleet whose prefix in etcd lies under this one's.
+            continue
         try:
             role, url = check_role(entry["role"]), parse_url(entry["url"])
         except (InvalidArgumentError, KeyError, TypeError):

@@ -111,23 +111,6 @@ async def test_a_caller_on_another_host_is_not_lent_the_workers_key(hosts):
     assert keys == [None, None, "Bearer k", "Bearer k"]
 
 
-@any_transport
-async def test_with_no_secret_a_worker_is_announced_to_another_host_only_if_insecure(hosts):
-    async def listed(side, **options):
-        async with announce(f"{THERE}:26501", "decode", f"{HERE}:8100", **options):
-            return True
-
-    here, there = hosts
-    for host in hosts:
-        await host.run(lambda side: os.environ.pop("KVFLOW_SECRET"))
-    await there.do(
-        lambda side: side.stack.enter_async_context(kvflow.Registry("0.0.0.0:26501", insecure=True))
-    )
-    with pytest.raises(kvflow.AccessDeniedError):
-        await here.run(listed)
-    assert await here.run(listed, insecure=True)
-
-
 @only("layerwise")
 async def test_a_decode_worker_that_never_calls_back_is_reported(rig, monkeypatch, caplog):
     monkeypatch.setattr(layerwise, "_CALLBACK_DUE", 0)

@@ -9,6 +9,9 @@ from aiohttp import web
 from support import any_transport, require
 from yarl import URL
 
+import kvflow
+from kvflow.proxy import announce
+
 from .rig import COMPLETIONS, every_flow
 from .test_refusals import ADMIN_ROUTES, NOTHING, bearer
 
@@ -79,6 +82,25 @@ async def test_another_os_user_is_lent_the_key_for_the_proxys_own_but_is_no_admi
 async def test_another_os_user_needs_an_admin_token(stranger, rig, token, status):
     await rig.start(admin_token=token)
     assert [await stranger("POST", route, token) for route in ADMIN_ROUTES] == [status] * 3
+
+
+@pytest.mark.heavy
+@any_transport
+async def test_with_no_secret_a_worker_is_announced_to_another_user_only_if_insecure(lab):
+    async def start_registry(side):
+        side.registry = kvflow.Registry(insecure=True)
+        become_a_stranger(side)
+        await side.registry.start()
+        return side.registry.url
+
+    require(os.geteuid() == 0, "only root can become another user")
+    other = await lab.process()
+    url = await other.run(start_registry)
+    with pytest.raises(kvflow.AccessDeniedError):
+        await announce(url, "decode", "127.0.0.1:1").__aenter__()
+    async with announce(url, "decode", "127.0.0.1:1", insecure=True):
+        pass
+    await other.do(lambda side: side.registry.close())
 
 
 @pytest.mark.parametrize("header", FOR_ANOTHER)
