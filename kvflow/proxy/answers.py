@@ -17,6 +17,7 @@ _MOST_HELD_NBYTES = 4 << 20
 _MOST_EVENT_NBYTES = 64 << 20
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
+_UNFINISHED = re.compile(rb'"finish_reason"\s*:\s*null')
 # What is held has no whole end of an event, but its last bytes may begin one.
 _OVERLAP = 3
 
@@ -47,6 +48,7 @@ class _WholeEvents:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._held = b""
+        self._last = b""
 
     async def read(self) -> bytes:
         while True:
@@ -55,12 +57,21 @@ class _WholeEvents:
             data, self._held = self._held + chunk, b""
             if data and not (chunk or self._call.framed):
                 raise cut_short(self._call.server)
+            if not chunk and _ends_mid_answer(data or self._last):
+                raise cut_short(self._call.server)
             if not chunk or data.endswith(_EVENT_ENDS) or len(data) > _MOST_HELD_NBYTES:
+                self._last = data
                 return data
             cut = start_of_event(data, len(data), start)
             self._held = data[cut:]
             if cut:
-                return data[:cut]
+                self._last = data[:cut]
+                return self._last
+
+
+def _ends_mid_answer(data: bytes) -> bool:
+    """A gateway may end a stream in good order when its worker has died, and few clients miss the [DONE]."""
+    return bool(_UNFINISHED.search(data, start_of_event(data, len(data.rstrip()))))
 
 
 def start_of_event(data: bytes, position: int, search_from: int = 0) -> int:

@@ -271,3 +271,11 @@ async def test_the_word_in_a_text_or_as_a_stop_string_is_no_preemption(rig):
     decode.script += [streams(stopped), decode.work, streams(stopped)]
     assert (await rig.complete(stream=True)).status == 200
     assert (await rig.complete(stream=True, stop=["recomputed"])).error == (503, "preempted")
+
+
+async def test_a_stream_that_ends_in_good_order_but_mid_answer_is_an_error(rig):
+    _, decode = await rig.start()
+    begun, ended = text("Ni", finish_reason=None), text("le", finish_reason="stop")
+    decode.script += [streams(begun), streams(begun + ended)]
+    assert (await rig.complete(stream=True)).events[-1]["error"]["code"] == "worker_lost"
+    assert (await rig.complete(stream=True)).raw == begun + ended
