@@ -2,8 +2,8 @@
 
 import re
 
-import kvflow
 from kvflow._sizes import nbytes_of
+from kvflow.registry.table import MOST_NBYTES
 
 from .table import LIMITS, ROOT
 
@@ -62,6 +62,8 @@ CONSTANTS = {
     "The body of a worker's callback": "proxy/flows/layerwise.py:_MOST_CALLBACK_NBYTES",
     "An answer that is not a stream": "proxy/upstream.py:_MOST_WHOLE_NBYTES",
     "The headers of an answer": "proxy/upstream.py:_MOST_HEAD_NBYTES",
+    "Resumes of a preempted choice": "proxy/resuming/resumer.py:_MOST_RESUMES",
+    "What is kept of a stream, compressed": "proxy/resuming/transcript.py:_MOST_KEPT_NBYTES",
     "An event, in a stream that the proxy joins or edits": "proxy/answers.py:_MOST_EVENT_NBYTES",
     "Time that a client reads nothing": "proxy/completions.py:_LONGEST_PAUSE_IN_READING",
     "Connections to `--metrics-port`": "metrics/server.py:_MOST_CONNECTIONS",
@@ -71,7 +73,7 @@ CONSTANTS = {
 def constant(source, name):
     """Read from the source, since native constants are not exported."""
     written = re.search(rf"\b{name}(?:: [^=]+)? = ([^,;#\n]+)", (ROOT / "kvflow" / source).read_text())[1]
-    value = eval(written, {"MOST_NBYTES": kvflow.registry.table.MOST_NBYTES})
+    value = eval(written, {"MOST_NBYTES": MOST_NBYTES})
     return nbytes_of(value, name) if isinstance(value, str) else value
 
 
