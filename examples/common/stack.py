@@ -63,6 +63,7 @@ class Stack(contextlib.ExitStack):
             "kv_connector": "KVFlowConnector",
             "kv_connector_module_path": "kvflow.integrations.vllm",
             "kv_role": role,
+            "kv_load_failure_policy": "recompute",
             "kv_connector_extra_config": options,
         }
         port = self._free_port()

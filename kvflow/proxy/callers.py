@@ -7,6 +7,7 @@ import weakref
 
 from aiohttp import web
 
+from ..control.address import Address
 from ..control.users import is_own_user, is_same_user
 
 # A browser or a reverse proxy may run as this user, but it sends what a web page or its own client asks for.
@@ -32,6 +33,8 @@ def _holds_other_end(sock: socket.socket | None) -> bool:
         if sock.family == socket.AF_UNIX:
             _, uid, _ = _UCRED.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
             return is_own_user(uid)
-        return is_same_user(sock.getsockname(), sock.getpeername())
+        # What reaches an outward address from this host is often a port forwarder, with anyone behind it.
+        local = sock.getsockname()
+        return Address(*local[:2]).loopback and is_same_user(local, sock.getpeername())
     except OSError:  # The client has left.
         return False

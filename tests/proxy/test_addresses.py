@@ -102,13 +102,13 @@ async def test_loopback_is_not_announced_to_another_host_nor_taken_from_one(host
 
 
 @any_transport
-async def test_a_caller_on_another_host_is_not_lent_the_workers_key(hosts):
+async def test_a_caller_from_beyond_loopback_is_not_lent_the_workers_key(hosts):
     here, there = hosts
     await here.do(serve, "0.0.0.0:8000", prefill=f"{HERE}:8100", decode=f"{HERE}:8100", worker_api_key="k")
-    for caller in (there, here):
-        await caller.run(post, f"http://{HERE}:8000/v1/completions", prompt="a")
+    for caller, host in (there, HERE), (here, HERE), (here, "127.0.0.1"):
+        await caller.run(post, f"http://{host}:8000/v1/completions", prompt="a")
     keys = [key for path, key in await here.run(lambda side: side.asked) if path != "/health"]
-    assert keys == [None, None, "Bearer k", "Bearer k"]
+    assert keys == [None] * 4 + ["Bearer k"] * 2
 
 
 @only("layerwise")
