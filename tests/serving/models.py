@@ -57,7 +57,6 @@ def model(path="model", hf=None, **changes):
         "dtype": "torch.bfloat16",
         "max_model_len": 4096,
         "use_mla": False,
-        "is_hybrid": False,
         "get_total_num_kv_heads": lambda: hf["num_key_value_heads"],
     }
     return SimpleNamespace(**fields | changes)
@@ -73,8 +72,6 @@ def configuration(path="model", *, load_format="auto", cache=None, draft=None, *
             **{"cache_dtype": "auto", "enable_prefix_caching": True} | (cache or {})
         ),
         parallel_config=SimpleNamespace(decode_context_parallel_size=1, prefill_context_parallel_size=1),
-        device_config=SimpleNamespace(device_type="cpu"),
-        kv_transfer_config=SimpleNamespace(kv_load_failure_policy="fail"),
         weight_transfer_config=None,
         additional_config={},
     )

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import kvflow
-from kvflow.integrations.vllm.configuration import check_can_prefill, check_supported, recompute_failed_loads
+from kvflow.integrations.vllm.configuration import check_can_prefill, check_supported
 from kvflow.integrations.vllm.heads import total_heads
 from kvflow.integrations.vllm.options import Options
 
@@ -68,14 +68,3 @@ def test_a_worker_that_could_not_prefill_is_refused():
     check_can_prefill([object(), layer(weight=object())])
     with pytest.raises(kvflow.InvalidArgumentError, match="mlapo_keep_prefill_weights"):
         check_can_prefill([layer(weight=None)])
-
-
-@pytest.mark.parametrize(
-    ("device", "hybrid", "policy"),
-    [("cpu", True, "recompute"), ("npu", False, "recompute"), ("npu", True, "fail")],
-)
-def test_a_failed_load_is_recomputed_wherever_vllm_can(device, hybrid, policy):
-    config = configuration(is_hybrid=hybrid)
-    config.device_config.device_type = device
-    recompute_failed_loads(config)
-    assert config.kv_transfer_config.kv_load_failure_policy == policy

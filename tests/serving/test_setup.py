@@ -37,10 +37,8 @@ def test_a_bad_option_is_named(options, cause):
 
 
 def test_switches_are_read_as_people_write_them():
-    options = Options.parse(
-        {"store": "False", "insecure": 0, "recompute": "off", "immutable_adapters": "yes"}
-    )
-    assert options == Options(recompute=False, immutable_adapters=True)
+    options = Options.parse({"store": "False", "insecure": 0, "immutable_adapters": "yes"})
+    assert options == Options(immutable_adapters=True)
     assert Options.parse({}) == Options()
 
 

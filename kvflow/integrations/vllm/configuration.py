@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..._log import log
 from ..._switches import is_on
 from ...errors import InvalidArgumentError
 from .options import Options
@@ -32,14 +31,6 @@ def check_can_prefill(layers: Iterable[Any]) -> None:
                 "vllm-ascend has freed weights that a prefill needs, so the first prompt that is not handed "
                 'over would kill this worker; set "mlapo_keep_prefill_weights": true in --additional-config'
             )
-
-
-def recompute_failed_loads(config: Any) -> None:
-    """vLLM's default fails the request. Its scheduler reads the policy after it has made its connector."""
-    if config.model_config.is_hybrid and config.device_config.device_type == "npu":
-        log.info("A failed load will fail its request, since vllm-ascend cannot recompute a hybrid model's")
-    else:
-        config.kv_transfer_config.kv_load_failure_policy = "recompute"
 
 
 def started_at(config: Any) -> int:

@@ -13,7 +13,7 @@ from ...errors import InvalidArgumentError
 from ...memory.layout import Shard
 from .adapters import Adapters
 from .caches import Model
-from .configuration import check_can_prefill, check_supported, recompute_failed_loads, started_at
+from .configuration import check_can_prefill, check_supported, started_at
 from .groups import groups_of
 from .heads import total_heads
 from .identity import identity_of
@@ -49,8 +49,6 @@ class KVFlowConnector(base.KVConnectorBase_V1):
             raise InvalidArgumentError("with several KV cache groups, kvflow's connector needs vLLM 0.35")
         self._spoilt_blocks: set[int] = set()
         if role == base.KVConnectorRole.SCHEDULER:
-            if options.recompute:
-                recompute_failed_loads(vllm_config)
             adapters = Adapters(
                 vllm_config.lora_config,
                 _downloaded,

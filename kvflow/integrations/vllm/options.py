@@ -34,7 +34,6 @@ class Options:
     ttl: float = 30
     model_id: str | None = None
     immutable_adapters: bool = False
-    recompute: bool = True
     registry: str | None = None
     announce: str | None = None
     store: bool = False

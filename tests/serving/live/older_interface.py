@@ -61,7 +61,6 @@ def server(spec, dims, ranks):
         model_config=SimpleNamespace(
             hf_text_config=None,
             dtype=spec.dtype,
-            is_hybrid=False,
             use_mla=mla,
         ),
         compilation_config=SimpleNamespace(static_forward_context={"layer": layer}),

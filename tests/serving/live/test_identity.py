@@ -41,7 +41,7 @@ async def test_one_model_matches_at_two_paths_and_two_models_differ_at_one(tmp_p
             its_own = await tokens(tuned, PROMPT, salt)
         assert its_own != alone and not grown["external_kv_transfer"]
 
-        # Its hand-off is refused too, and vLLM recomputes with no policy given.
+        # Its hand-off is refused too, and vLLM recomputes.
         params = await receipt(first, PROMPT, salt := fresh())
         assert await tokens(tuned, PROMPT, salt, params=params) == its_own
         assert "the tags differ" in tuned.log.read_text()
