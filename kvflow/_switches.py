@@ -3,7 +3,8 @@
 from ._text import unquoted
 from .errors import InvalidArgumentError
 
-_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_ON, _OFF = ("1", "true", "yes", "on", "enable"), ("0", "false", "no", "off", "disable")  # As in Mooncake.
+_WORDS = dict.fromkeys(_ON, True) | dict.fromkeys(_OFF, False)
 
 
 def is_on(value: object, what: str, *, default: bool = False) -> bool:

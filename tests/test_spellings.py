@@ -76,14 +76,23 @@ def test_part_of_a_byte_is_not_taken_for_no_capacity(written):
 
 
 @any_transport
-@pytest.mark.parametrize("written", ["TCP", '"tcp, rdma"', ["Tcp", " rdma"]])
+@pytest.mark.parametrize("written", ["TCP", '"tcp, rdma"', "tcp;rdma", '["tcp", "rdma"]', ["Tcp", " rdma"]])
 async def test_a_list_of_transports_is_read(lab, written):
     near, other = await lab.near(transports=written), await lab.near("other")
     assert (await near.engine.link(other.engine.address)).transport == "tcp"
 
 
 @pytest.mark.parametrize(
-    ("written", "meant"), [("ON", True), ('"true"', True), ("1\n", True), ("False", False), ("0", False)]
+    ("written", "meant"),
+    [
+        ("ON", True),
+        ('"true"', True),
+        ("1\n", True),
+        ("enable", True),
+        ("False", False),
+        ("0", False),
+        ("Disable", False),
+    ],
 )
 def test_a_switch_is_read_from_an_argument_and_the_environment(monkeypatch, written, meant):
     monkeypatch.setenv("KVFLOW_INSECURE", "")
@@ -110,7 +119,7 @@ async def test_whitespace_is_not_part_of_a_secret(lab, monkeypatch):
 
 
 @pytest.mark.parametrize("make", TAKERS_OF_A_SECRET, ids=["engine", "registry", "group"])
-@pytest.mark.parametrize("blank", ["", "\n", " \t"])
+@pytest.mark.parametrize("blank", ["", "\n", " \t", '""'])
 def test_a_blank_secret_is_an_error(monkeypatch, make, blank):
     for secret in (blank, blank.encode()):
         with pytest.raises(kvflow.InvalidArgumentError, match="secret is blank"):

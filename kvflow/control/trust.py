@@ -3,6 +3,7 @@
 import os
 
 from .._switches import is_on
+from .._text import unquoted
 from ..errors import InvalidArgumentError
 
 
@@ -14,7 +15,8 @@ def read_secret(given: object, what: str) -> str:
     if not isinstance(given, str | bytes):
         raise InvalidArgumentError(f"{what} must be text or bytes, not {type(given).__name__}")
     text = given if isinstance(given, str) else given.decode(errors="surrogateescape")
-    if not (text := text.strip()):
+    # `KVFLOW_SECRET=""` in a file for `docker --env-file` gives the two quotes.
+    if not unquoted(text := text.strip()):
         raise InvalidArgumentError(f"{what} is blank; give it a long random value, or leave it unset")
     return text
 

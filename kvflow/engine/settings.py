@@ -10,7 +10,7 @@ from typing import Self
 
 from .._cores import usable_cores
 from .._sizes import at_most, nbytes_of
-from .._text import unquoted
+from .._text import unquoted, words_of
 from .._time import seconds
 from ..control.address import Address, parse_address
 from ..control.trust import is_insecure, secret_of
@@ -105,7 +105,7 @@ def _advertised(text: str) -> Address:
 def _transports(chosen: Iterable[str] | None) -> tuple[str, ...]:
     if chosen is None:
         return TRANSPORTS
-    given = unquoted(chosen).replace(",", " ").split() if isinstance(chosen, str) else chosen
+    given = words_of(chosen) if isinstance(chosen, str) else chosen
     listed = at_most(16, given, "transports") if isinstance(given, Iterable) else ()
     names = tuple(unquoted(str(name)).lower() for name in listed)
     if not names or any(name not in TRANSPORTS for name in names):

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from kvflow import InvalidArgumentError
+from kvflow._text import words_of
 from kvflow.cli.bench.choices import MOST_ROUNDS, TRANSPORTS, WORKLOADS
 from kvflow.control.address import Address, parse_address
 
@@ -78,7 +79,7 @@ def _device(text: str) -> str:
 
 def _some_of(known: Sequence[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
-        chosen = text.lower().replace(",", " ").split() or [text]
+        chosen = words_of(text.lower()) or [text]
         for name in chosen:
             if name not in known:
                 raise argparse.ArgumentTypeError(f"{name!r} is not among {', '.join(known)}")
