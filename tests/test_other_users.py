@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import FAR, LARGE, NEAR, any_transport, moved, require
+from support.confine import CLONE_NEWUSER, libc
 
 import kvflow
 from kvflow.control.address import parse_address
@@ -120,6 +121,26 @@ async def test_a_secret_or_consent_at_both_ends_lets_blocks_cross(users, options
     await client.run(lambda side: side.engine.push_blocks(side.cache, side.remote, [4], [5]))
     assert await client.received() == moved(FAR, [0, 1], [2, 3])
     assert await server.received() == moved(NEAR, [4], [5])
+
+
+async def test_nobody_in_a_container_is_told_from_the_users_that_it_does_not_map(lab):
+    def become_nobody(side):
+        libc("unshare", CLONE_NEWUSER)
+        Path("/proc/self/uid_map").write_text(f"{nobody} 0 1")
+
+    async def link(side, address, **options):
+        async with kvflow.Engine(**options) as engine:
+            return (await engine.link(address)).name
+
+    require(os.geteuid() == 0, "only root can become another user")
+    nobody = int(Path("/proc/sys/kernel/overflowuid").read_text())
+    contained, stranger = await lab.process(), await lab.process()
+    await contained.run(become_nobody)
+    await stranger.run(become, STRANGER)
+    await contained.start("server", listen="127.0.0.1:0")
+    assert await contained.run(link, contained.address) == "server"
+    with pytest.raises(kvflow.AccessDeniedError, match="not mapped here"):
+        await stranger.run(link, contained.address, insecure=True)
 
 
 async def test_shared_memory_cannot_be_opened(lab):

@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 from support import PATIENCE, any_transport
 from support.confine import HOSTS, ip, libc, two_hosts
+from support.ports import require_ipv6
 
 import kvflow
+from kvflow.control.interfaces import is_local
 
 pytestmark = any_transport
 
@@ -59,8 +61,8 @@ async def start_a_node(side, **options):
     return engine.address
 
 
-async def put_and_get(side):
-    async with kvflow.Engine(registry=REGISTRY) as engine, kvflow.Store(engine) as store:
+async def put_and_get(side, registry=REGISTRY):
+    async with kvflow.Engine(registry=registry) as engine, kvflow.Store(engine) as store:
         return await store.put("key", b"value"), await store.get("key")
 
 
@@ -174,18 +176,69 @@ async def test_listening_waits_for_a_route_to_the_registry(hosts):
     assert await here.run(lambda side: side.engine.address) == f"{HERE}:26000"
 
 
-async def test_a_host_whose_own_name_is_loopback_to_it_is_still_reached(lab, tmp_path):
+async def test_a_link_local_address_is_not_published_but_may_be_dialed(hosts):
+    async def link(side):
+        engine = await enter(side, kvflow.Engine, transports="tcp", timeout=5)
+        return (await engine.link("[fe80::1%wire]:26000")).transport
+
+    require_ipv6()
+    here, there = hosts
+    await here.run(ip, "address add fe80::1/64 dev wire nodad")
+    await there.run(ip, "address add fe80::2/64 dev wire nodad")
+    await here.run(ip, "-6 route add default via fe80::2 dev wire")  # As a router advertises it.
+    assert await here.run(address_of, listen="[::]:26000") == f"{HERE}:26000"
+    assert await there.run(link) == "tcp"
+
+
+@pytest.mark.parametrize(("own", "other"), [("192.0.2.7", THERE), ("2001:db8::7", "2001:db8::2")])
+async def test_a_host_that_may_bind_any_address_still_knows_its_own(hosts, own, other):
+    def ask(side):
+        for family in "ipv4", "ipv6":
+            Path(f"/proc/sys/net/{family}/ip_nonlocal_bind").write_text("1")
+        return is_local(own), is_local(other)
+
+    require_ipv6()
+    here, _ = hosts
+    await here.run(
+        ip, f"address add {own}/64 dev wire nodad" if ":" in own else f"address add {own}/24 dev wire"
+    )
+    assert await here.run(ask) == (True, False)
+
+
+@pytest.fixture
+async def named_hosts(hosts, tmp_path):
+    """The first is called "first", which is loopback to it. It has another network too."""
+
     def name_hosts(side, own_name, table):
         libc("unshare", CLONE_NEWNS | CLONE_NEWUTS)
         socket.sethostname(own_name)
         Path(tmp_path, own_name).write_text(table)
         libc("mount", os.fsencode(tmp_path / own_name), b"/etc/hosts", None, MS_BIND, None)
 
-    async def gather(side, rank):
-        async with kvflow.Group("first:26000", rank=rank, size=2, secret="shared") as group:
-            return await group.all_gather(rank)
-
-    here, there = await two_hosts(lab)
+    here, there = hosts
+    await add_a_network(here)
     await here.run(name_hosts, "first", "127.0.1.1 first\n")  # As Debian's installer writes it.
     await there.run(name_hosts, "second", f"{HERE} first\n")
+    return hosts
+
+
+async def test_a_group_on_a_host_whose_own_name_is_loopback_is_reached(named_hosts):
+    async def gather(side, rank):
+        async with kvflow.Group("first:26000", rank=rank, size=2) as group:
+            return await group.all_gather(rank)
+
+    here, there = named_hosts
     assert await asyncio.gather(here.run(gather, 0), there.run(gather, 1)) == [[0, 1], [0, 1]]
+
+
+async def test_an_engine_on_such_a_host_is_known_by_that_name(named_hosts):
+    here, _ = named_hosts
+    assert await here.run(address_of, listen="first:26000") == "first:26000"
+
+
+async def test_a_node_beside_a_registry_on_such_a_host_is_reached(named_hosts):
+    here, there = named_hosts
+    registry = "tcp://first:26501"
+    await here.do(enter, kvflow.Registry, registry)
+    assert "at first:" in await here.run(first_line, f"store --capacity 1MiB --registry {registry}")
+    assert await there.run(put_and_get, registry) == ("stored", b"value")

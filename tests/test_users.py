@@ -17,7 +17,8 @@ def way(request, monkeypatch):
 
 
 def user_across(sock):
-    return users.remote_user(sock.getsockname(), sock.getpeername())
+    owner = users.remote_owner(sock.getsockname(), sock.getpeername())
+    return owner and owner.uid
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 import socket
 
 from .._text import unquoted
-from ..control.address import Address, outward_hosts, parse_address
+from ..control.address import Address, parse_address
 from ..control.trust import is_insecure, secret_of
 from ..registry import host_facing
 
@@ -50,11 +50,6 @@ def dialable(url: str) -> str:
 
 def may_serve_other_hosts() -> bool:
     return bool(secret_of(None)) or is_insecure(False)
-
-
-def nominal_address(listen: Address | None) -> str | None:
-    """What to advertise where peers dial the address that they are given: any one of a wildcard's will do."""
-    return str(Address(outward_hosts(listen)[0], 0)) if listen and listen.wildcard else None
 
 
 def listening_address(named: Address, registry: str) -> Address:

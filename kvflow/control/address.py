@@ -29,6 +29,12 @@ class Address(NamedTuple):
     host: str
     port: int
 
+    @classmethod
+    def of(cls, name: tuple[Any, ...]) -> "Address":
+        """From a socket's name. A link-local address keeps its interface, without which it has no route."""
+        host, port, *rest = name
+        return cls(f"{host}%{socket.if_indextoname(rest[1])}" if rest and rest[1] else host, port)
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -43,6 +49,12 @@ class Address(NamedTuple):
         if ip := _ip(self.host):
             return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
         return self.host.removesuffix(".").rpartition(".")[2] == "localhost"
+
+    @property
+    def own_name(self) -> bool:
+        """Whether it is this host's name. Debian resolves that to 127.0.1.1, for this host alone."""
+        own = socket.gethostname().lower().partition(".")[0]
+        return self.host.partition(".")[0] == own and not self.loopback
 
 
 def _ip(host: str) -> _IP | None:
@@ -143,7 +155,7 @@ def route_to(address: Address) -> tuple[str, str]:
 def _ends_of_route(family: int, where: Any) -> tuple[str, str]:
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(where)  # It picks a route, and sends nothing.
-        return probe.getsockname()[0], where[0]
+        return Address.of(probe.getsockname()).host, Address.of(where).host
 
 
 def host_towards(address: Address) -> str:
@@ -154,7 +166,7 @@ def outward_hosts(bound: Address, preferred: str = "127.0.0.1") -> list[str]:
     """Where others may reach a listener. There are several only if nothing says which of them is best.
 
     For a wildcard that is `preferred`, the address on the default route or those of the interfaces: the
-    first of these that is not loopback. Loopback is left only on a host that has no network.
+    first of these that is neither loopback nor link-local. Loopback is left for a host with no network.
     """
     if not bound.wildcard:
         return [bound.host]
@@ -163,11 +175,22 @@ def outward_hosts(bound: Address, preferred: str = "127.0.0.1") -> list[str]:
     for far_away in _DOCUMENTATION_HOSTS:
         with contextlib.suppress(OSError):
             hosts.append(host_towards(Address(far_away, 9)))
-    usable = [host for host in hosts if not Address(host, 0).loopback and (ipv6 or ":" not in host)]
+    usable = [host for host in hosts if _names_this_host_to_others(host) and (ipv6 or ":" not in host)]
     return usable[:1] or interface_hosts(ipv6=ipv6) or ["::1" if ipv6 else "127.0.0.1"]
+
+
+def _names_this_host_to_others(host: str) -> bool:
+    # A link-local IPv6 address is of no use without the name of the other host's interface.
+    ip = _ip(host)
+    return not (Address(host, 0).loopback or (ip and ip.version == 6 and ip.is_link_local))
+
+
+def nominal_address(listen: Address) -> str | None:
+    """What to advertise where peers dial the address that they are given: any one of a wildcard's will do."""
+    return str(Address(outward_hosts(listen)[0], 0)) if listen.wildcard else None
 
 
 def reachable_address(listener: socket.socket) -> Address:
     """For a URL that people read: never a wildcard, and any one of several that the listener answers on."""
-    bound = Address(*listener.getsockname()[:2])
+    bound = Address.of(listener.getsockname())
     return Address(outward_hosts(bound)[0], bound.port)

@@ -12,7 +12,7 @@ from ..errors import AccessDeniedError, CapacityError, KVFlowError, PeerLostErro
 from . import handshake
 from .address import Address, resolve
 from .interfaces import is_local
-from .users import is_own_user, remote_user
+from .users import remote_owner
 
 OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 LOOPBACK_ADVICE = (
@@ -89,7 +89,7 @@ class Connection:
     def far_end(self) -> Address:
         """The numeric address that was reached."""
         try:
-            return Address(*self._socket.getpeername()[:2])
+            return Address.of(self._socket.getpeername())
         except OSError as error:
             raise _broken() from error
 
@@ -166,18 +166,19 @@ class Connection:
         try:
             if other_hosts and not (far.loopback or is_local(far.host)):
                 return
-            uid = remote_user(self._socket.getsockname(), self._socket.getpeername())
-            if uid is not None and is_own_user(uid):
+            owner = remote_owner(self._socket.getsockname(), self._socket.getpeername())
+            if owner and owner.is_this_user():
                 return
         except OSError as error:
             if error.errno in OUT_OF_RESOURCES:
                 raise out_of_resources(error) from error
-            uid = None
-        if uid is None:
+            owner = None
+        if owner is None:
             raise PeerLostError(
                 "the connection closed during the handshake, or the kernel does not say which OS user is at "
                 "its other end; with a secret, that is not asked"
             )
+        uid = owner.uid
         raise AccessDeniedError(
             f"with no secret, both ends must be one OS user, and these are uid {os.geteuid()} and uid {uid}"
             f"{' (any that is not mapped here)' if uid == os.geteuid() else ''}; "

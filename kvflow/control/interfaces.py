@@ -1,5 +1,6 @@
 """The IP addresses that this host has."""
 
+import errno
 import fcntl
 import ipaddress
 import os
@@ -11,18 +12,24 @@ _SIOCGIFFLAGS, _SIOCGIFADDR = 0x8913, 0x8915
 _IFF_UP, _IFF_LOOPBACK, _IFF_RUNNING = 0x1, 0x8, 0x40
 _IFREQ = struct.Struct("16sH2x4s16x")  # The name, then the flags or a sockaddr_in.
 _GLOBAL_SCOPE = "00"
+_CANNOT_ASK = errno.EADDRINUSE, errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM  # No port, or no memory, is left.
 
 
 def is_local(ip: str) -> bool:
-    """Whether the address is one of this host's."""
-    with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+    """Whether the address is one of this host's. Raises OSError if that cannot be asked."""
+    family, *_, where = socket.getaddrinfo(ip, 9, flags=socket.AI_NUMERICHOST)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
         try:
-            probe.bind((ip, 0))
-            # This sends nothing, and fails where only ip_nonlocal_bind allowed the bind.
-            probe.connect((ip, 9))
-        except OSError:
+            # IPv6 sends to an address of its own from that address. IPv4 must be told to, and then refuses
+            # any other address, even where ip_nonlocal_bind allows the bind.
+            if family == socket.AF_INET or ipaddress.IPv6Address(ip).ipv4_mapped:
+                probe.bind((ip, 0))
+            probe.connect(where)  # It picks a route, and sends nothing.
+        except OSError as error:
+            if error.errno in _CANNOT_ASK:
+                raise
             return False
-    return True
+        return bool(probe.getsockname()[0] == where[0])
 
 
 def interface_hosts(*, ipv6: bool) -> list[str]:

@@ -20,7 +20,7 @@ class Listener:
         self._accepted = accepted
         self._loop = asyncio.get_running_loop()
         self._pause: asyncio.TimerHandle | None = None
-        self.bound = Address(*sock.getsockname()[:2])
+        self.bound = Address.of(sock.getsockname())
         self._watch()
 
     @functools.cached_property
@@ -39,8 +39,8 @@ class Listener:
                     f"listening on {address} with no secret would open this process's memory to the network; "
                     "set secret= or KVFLOW_SECRET, or else insecure=True or KVFLOW_INSECURE=1"
                 )
-            if guarded and loopback and _is_own_name(address):
-                # Debian maps a host's name to 127.0.1.1, for that host alone. The others come from outside.
+            if guarded and loopback and address.own_name:
+                # The other hosts know that name by an outward address.
                 where = "0.0.0.0" if family == socket.AF_INET else "::", address.port
             both = family == socket.AF_INET6 and Address(*where[:2]).wildcard
             sock = socket.create_server(where, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
@@ -70,8 +70,3 @@ class Listener:
                 self._pause = self._loop.call_later(_PAUSE_WHEN_EXHAUSTED, self._watch)
             return
         self._accepted(Connection(sock))
-
-
-def _is_own_name(address: Address) -> bool:
-    own = socket.gethostname().lower().partition(".")[0]
-    return address.host.partition(".")[0] == own and not address.loopback

@@ -1,5 +1,6 @@
 """Which OS user is at the other end of a TCP connection within this host. TCP has no SO_PEERCRED."""
 
+import contextlib
 import errno
 import functools
 import ipaddress
@@ -15,6 +16,7 @@ _ANY_STATE, _NO_COOKIE = 0xFFFF_FFFF, b"\xff" * 8
 _REQUEST = struct.Struct("=IHH8x BB2xI 2s2s16s16sI8s")
 _REPLY = struct.Struct("=16x 4x 2x2s44x 12xII")
 _ALL_UIDS = 0xFFFF_FFFF
+_OUT_OF_SIGHT = PermissionError, FileNotFoundError, ProcessLookupError
 
 
 class _End(NamedTuple):
@@ -30,19 +32,30 @@ class _End(NamedTuple):
         return cls(ip.packed, name[1].to_bytes(2, "big"), name[3] if len(name) > 2 else 0)
 
 
+class Owner(NamedTuple):
+    """Of a socket."""
+
+    uid: int
+    inode: int
+
+    def is_this_user(self) -> bool:
+        # In a container, "nobody" is also the name of every user outside it. Only our own can be inspected.
+        return is_own_user(self.uid) or (self.uid == os.geteuid() and _is_held_in_sight(self.inode))
+
+
 def is_same_user(local: tuple[Any, ...], remote: tuple[Any, ...]) -> bool:
     """Whether this process's user holds the other end of a connection. In any doubt, it does not.
 
     The arguments are the socket's `getsockname()` and `getpeername()`.
     """
     try:
-        return (uid := remote_user(local, remote)) is not None and is_own_user(uid)
+        return (owner := remote_owner(local, remote)) is not None and owner.is_this_user()
     except OSError:
         return False
 
 
-def remote_user(local: tuple[Any, ...], remote: tuple[Any, ...]) -> int | None:
-    """The uid that holds the other end. Raises OSError if the kernel cannot be asked.
+def remote_owner(local: tuple[Any, ...], remote: tuple[Any, ...]) -> Owner | None:
+    """Who holds the other end. Raises OSError if the kernel cannot be asked.
 
     It is None if that end is on another host, has been closed or has not been accepted yet.
     """
@@ -54,9 +67,8 @@ def remote_user(local: tuple[Any, ...], remote: tuple[Any, ...]) -> int | None:
             raise OSError(errno.ENOSYS, "no tcp_diag")
     except OSError:
         found = _search_procfs(far, near)
-    uid, inode = found or (0, 0)
     # A socket that no process holds has no inode, and may be reported as root's.
-    return uid if inode else None
+    return found if found and found.inode else None
 
 
 def is_own_user(uid: int) -> bool:
@@ -68,6 +80,17 @@ def is_own_user(uid: int) -> bool:
     return not mapped.exists() or sum(map(int, mapped.read_text().split()[2::3])) == _ALL_UIDS
 
 
+def _is_held_in_sight(inode: int) -> bool:
+    """Whether a process that this one may inspect has the socket open."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(*_OUT_OF_SIGHT):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(*_OUT_OF_SIGHT):
+                    if os.readlink(f"/proc/{pid}/fd/{fd}") == f"socket:[{inode}]":
+                        return True
+    return False
+
+
 @functools.cache
 def _overflow_uid() -> int:
     """The one uid under which a user namespace reports every user that it does not map."""
@@ -77,8 +100,8 @@ def _overflow_uid() -> int:
         return 65534
 
 
-def _ask_netlink(own: _End, other: _End) -> tuple[int, int] | None:
-    """The uid and inode of the socket at `own` that is connected to `other`."""
+def _ask_netlink(own: _End, other: _End) -> Owner | None:
+    """The owner of the socket at `own` that is connected to `other`."""
     family = socket.AF_INET if len(own.ip) == 4 else socket.AF_INET6
     header = _REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, family, socket.IPPROTO_TCP, _ANY_STATE
     request = _REQUEST.pack(*header, own.port, other.port, own.ip, other.ip, own.interface, _NO_COOKIE)
@@ -89,19 +112,19 @@ def _ask_netlink(own: _End, other: _End) -> tuple[int, int] | None:
         return None
     port, uid, inode = _REPLY.unpack_from(reply)
     # With no such connection, the kernel describes a listener on that port, whose other port is 0.
-    return (uid, inode) if port == other.port else None
+    return Owner(uid, inode) if port == other.port else None
 
 
-def _search_procfs(own: _End, other: _End) -> tuple[int, int] | None:
-    """The same, for sandboxes that have no sock_diag. It reads every socket of the host."""
+def _search_procfs(own: _End, other: _End) -> Owner | None:
+    """The same, for sandboxes that have no sock_diag. It is slower, since it reads the others too."""
     tables = {"tcp": b"", "tcp6": bytes(10) + b"\xff\xff"} if len(own.ip) == 4 else {"tcp6": b""}
     for name, prefix in tables.items():
         if not (table := Path("/proc/net", name)).exists():
             continue
-        wanted = [_as_in_procfs(prefix + end.ip, end.port) for end in (own, other)]
-        for row in map(str.split, table.read_text().splitlines()):
-            if row[1:3] == wanted:
-                return int(row[7]), int(row[9])
+        wanted = " ".join(_as_in_procfs(prefix + end.ip, end.port) for end in (own, other))
+        with table.open() as rows:
+            if row := next((row.split() for row in rows if wanted in row), None):
+                return Owner(int(row[7]), int(row[9]))
     return None
 
 

@@ -43,7 +43,9 @@ class Doorway:
         )
         self._closed = False
 
-    async def listen(self, address: Address, timeout: float) -> None:
+    async def listen(self, address: Address, timeout: float, advertise: Address | None = None) -> None:
+        """`advertise` takes the place of the engine's own, for this listener."""
+        advertise = advertise or self._settings.advertise
         guarded = bool(self._settings.secret) or self._settings.insecure
         self._check_not_listening()
         route = await route_to_registry(self._settings.registry, timeout)
@@ -51,7 +53,7 @@ class Doorway:
             listener = await Listener.open(address, self._lobby.accept, guarded=guarded)
         try:
             self._check_not_listening()
-            self.address = str(published_address(listener.bound, self._settings.advertise, route))
+            self.address = str(published_address(address, listener.bound, advertise, route))
         except BaseException:
             listener.close()
             raise

@@ -5,7 +5,9 @@ from ..errors import InvalidArgumentError
 from ..registry.routes import RegistryRoute
 
 
-def published_address(bound: Address, advertised: Address | None, route: RegistryRoute) -> Address:
+def published_address(
+    asked: Address, bound: Address, advertised: Address | None, route: RegistryRoute
+) -> Address:
     """Refuses one that the engine's fleet could not reach, or that would be a guess."""
     if advertised:
         address = Address(advertised.host, advertised.port or bound.port)
@@ -16,7 +18,9 @@ def published_address(bound: Address, advertised: Address | None, route: Registr
             )
     else:
         host, *others = outward_hosts(bound, route.source)
-        if others:
+        if others and asked.own_name:
+            host = asked.host
+        elif others:
             raise InvalidArgumentError(
                 f"this host has several addresses ({', '.join([host, *others])}) and no default route, so "
                 "it cannot tell which one peers reach; listen on that one, or name it in advertise"

@@ -13,7 +13,7 @@ from .urls import EtcdUrl, parse_url
 
 
 class RegistryRoute(NamedTuple):
-    source: str = "127.0.0.1"  # This host's address on it.
+    source: str = "127.0.0.1"  # This host's address on it, or its name.
     leaves_host: bool = False
 
 
@@ -48,6 +48,8 @@ def _best_route(endpoints: tuple[Address, ...]) -> RegistryRoute:
     for endpoint in endpoints:
         try:
             source, destination = route_to(endpoint)
+            if endpoint.own_name and Address(source, 0).loopback:
+                source = endpoint.host  # The other hosts find the registry by it, and so can find this host.
             routes.append(RegistryRoute(source, not is_local(destination)))
         except OSError as error:
             if error.errno in OUT_OF_RESOURCES:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import socket
 
 import pytest
 from support import any_transport
@@ -11,10 +12,12 @@ from support.confine import HOSTS, ip, two_hosts
 
 import kvflow
 from kvflow.blocking.threaded import Threaded
+from kvflow.compat import llm_datadist as ld
 from kvflow.compat import memfabric_hybrid
 from kvflow.compat.memfabric_hybrid import shm
 from kvflow.compat.mooncake.engine import TransferEngine
 from kvflow.compat.mooncake.store import MooncakeDistributedStore
+from kvflow.control.address import parse_address
 
 from .datadist_rig import SUCCESS, Cluster, cluster_info
 from .stores import memcache
@@ -91,11 +94,13 @@ async def test_a_member_with_no_secret_does_not_face_the_network(hosts):
 
 
 @pytest.mark.parametrize(
-    "hcom_url", ["tcp://127.0.0.1:7000", "tcp://0.0.0.0/0:7000", "tcp://192.0.2.9/24:7000"]
+    "host",
+    # The last two name the network by an address that this host has no plain route to.
+    ["127.0.0.1", "0.0.0.0/0", "192.0.2.9/24", "192.0.2.255/24", "192.0.0.0/16"],
 )
-async def test_a_memcache_member_is_reached(hosts, hcom_url):
+async def test_a_memcache_member_is_reached(hosts, host):
     def join(side):
-        side.stack.callback(memcache(REGISTRY, hcom_url=hcom_url).close)
+        side.stack.callback(memcache(REGISTRY, hcom_url=f"tcp://{host}:7000").close)
 
     def put_and_get(side):
         with contextlib.closing(memcache(REGISTRY, 0)) as store:
@@ -148,6 +153,20 @@ async def test_a_wildcard_serves_peers_that_are_given_its_address(hosts):
     await there.run(start_cluster, 2, None)
     info = cluster_info(1, f"{HERE}:26000")
     assert await there.run(lambda side: side.cluster.datadist.link_clusters([info], 20_000)[0]) is SUCCESS
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [(None, "0.0.0.0:26000"), ("0.0.0.0:26001", "127.0.0.1:26000")], ids=["to", "from"]
+)
+async def test_a_cluster_switches_roles_to_and_from_a_wildcard(hosts, first, then):
+    def switch(side):
+        cluster = Cluster(1, "host", listen_ip_info=first)
+        side.stack.push_async_callback(cluster.close)
+        cluster.datadist.switch_role(ld.LLMRole.PROMPT, {"llm.listenIpInfo": then})
+        socket.create_connection(parse_address(cluster.address)).close()
+
+    here, _ = hosts
+    await here.run(switch)
 
 
 async def test_the_first_failure_names_a_peer_that_is_known_by_loopback(hosts):

@@ -24,7 +24,7 @@ from kvflow.cli.bench.errors import BenchError, explained
 from kvflow.cli.bench.method.sizes import FULL, RANKS, SMOKE, Shape
 from kvflow.cli.bench.workloads import PROBE, node_capacity, steps
 from kvflow.cli.serving import until_terminated
-from kvflow.control.address import Address, outward_hosts, parse_address
+from kvflow.control.address import Address, nominal_address, parse_address
 
 log = child_log("bench")
 
@@ -54,8 +54,7 @@ async def _listen(
 
     check_device(device)
     name = f"bench-{platform.node()}-{os.getpid()}"
-    # The peer dials the address that it is given, so any of this host's will do for printing.
-    shown = str(Address(outward_hosts(address)[0], 0)) if address.wildcard else None
+    shown = nominal_address(address)
     async with kvflow.Engine(name, listen=address, advertise=shown, timeout=PATIENCE, **trust) as engine:
         await until_terminated(serve())
 

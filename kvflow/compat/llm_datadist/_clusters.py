@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Iterable, Mapping
 
-from ...control.address import Address
+from ...control.address import Address, nominal_address, parse_address
 from ...engine.engine import Engine
 from ...engine.peer import Peer
 from ...engine.queries import Query
@@ -96,15 +96,20 @@ class Clusters:
                 status_code=LLMStatusCode.LLM_EXIST_LINK,
             )
         listener = self._engine._running().doorway._listener
-        before = listener and listener._socket.getsockname()[:2]
+        before = listener and listener.bound
         await self._engine.stop_listening()
         try:
             if address:
-                await self._engine.listen(address)
+                await self._listen(address)
         except KVFlowError:
             if before:
-                await self._engine.listen(before)
+                await self._listen(before)
             raise
+
+    async def _listen(self, address: Address) -> None:
+        parts, shown = self._engine._running(), nominal_address(address)
+        advertise = parse_address(shown) if shown else None
+        await parts.doorway.listen(address, parts.operations.timeout(None), advertise)
 
     async def _give_up(self, cluster_id: int, timeout: float, force: bool) -> None:
         if (peer := self._engine.peers.get(engine_name(cluster_id))) is None:

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from ... import blocking
 from ...errors import ClosedError
-from .._endpoints import nominal_address
 from ._catalog import Catalog
 from ._clusters import Clusters, engine_name
 from ._collective import Comms
@@ -21,9 +20,7 @@ class Node:
 
     def __init__(self, cluster_id: int, options: Options) -> None:
         self.options = options
-        self._threaded = blocking.Engine(
-            engine_name(cluster_id), advertise=nominal_address(options.listen), transports=options.transports
-        ).start()
+        self._threaded = blocking.Engine(engine_name(cluster_id), transports=options.transports).start()
         self.engine = self._threaded._inner
         try:
             self.run(self._open(cluster_id))
@@ -54,4 +51,4 @@ class Node:
         self.remotes = Remotes(engine, self.clusters, options.transfer_timeout)
         self.comms = Comms(engine, self.clusters, cluster_id, options.link_timeout)
         if options.listen:  # Last, so that no question arrives before its handler.
-            await engine.listen(options.listen)
+            await self.clusters.listen_at(options.listen)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ... import blocking
 from ...control.address import Address, host_towards
+from ...control.interfaces import interface_hosts
 from ...errors import InvalidArgumentError, KVFlowError
 from .._endpoints import dialable, endpoint_of, listening_address
 from .._failures import code_for, unsupported
@@ -329,7 +330,11 @@ def _hcom_address(url: str) -> Address:
     if named.wildcard:
         return named
     network = named.host + mask[0]
-    with contextlib.suppress(OSError, ValueError):
-        if ipaddress.ip_address(own := host_towards(named)) in ipaddress.ip_network(network, strict=False):
-            return Address(own, 0)
+    hosts = interface_hosts(ipv6=":" in named.host)
+    with contextlib.suppress(OSError):
+        hosts.insert(0, host_towards(named))  # It may be an interface's second address.
+    with contextlib.suppress(ValueError):
+        for host in hosts:
+            if ipaddress.ip_address(host) in ipaddress.ip_network(network, strict=False):
+                return Address(host, 0)
     raise InvalidArgumentError(f"hcom_url names the network {network}, in which this host has no address")

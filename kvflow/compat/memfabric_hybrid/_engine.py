@@ -4,11 +4,11 @@ import contextlib
 import enum
 from collections.abc import Callable, Sequence
 
-from ...control.address import Address, route_to
+from ...control.address import Address, nominal_address, route_to
 from ...control.interfaces import is_local
 from ...errors import ClosedError, InvalidArgumentError, KVFlowError
 from .._addresses import AddressSpace, scalar
-from .._endpoints import endpoint_of, nominal_address
+from .._endpoints import endpoint_of
 from .._failures import unsupported
 from ._reports import failed
 

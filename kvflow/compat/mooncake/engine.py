@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ...blocking import Call
+from ...control.address import nominal_address
 from ...errors import ClosedError, DeadlineError, InvalidArgumentError, KVFlowError, NotFoundError
 from .._addresses import AddressSpace, OverlapError, check_host, scalar
-from .._endpoints import endpoint_of, nominal_address, without_device
+from .._endpoints import endpoint_of, without_device
 from .._failures import code_for, unsupported
 from .._protocols import preferring_rdma, transports_for
 from ._settings import chosen_protocol, member_address, metadata_registry, rdma_devices_for, transfer_timeout
