@@ -39,10 +39,10 @@ def plans_overlap(src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan) -> boo
 def place_of(address: int) -> int:
     """An NPU's number, -1 for ordinary host memory, or -2 for pinned."""
 
-def host_buffer(value: object) -> tuple[object, int, int, bool] | None:
-    """What keeps a buffer in place, its address, its size and whether it is writable.
+def host_buffer(value: object) -> tuple[memoryview, object, object | None, int, int, bool] | None:
+    """Of a contiguous buffer: a view, its base, its keeper, its address, its size and whether it is writable.
 
-    None unless it is contiguous, and Python, NumPy or kvflow allocated it.
+    The keeper holds it in place. There is one only if Python, NumPy or kvflow allocated it.
     """
 
 def faulting_address(extents: Iterable[tuple[int, int, int]], writing: bool) -> int | None:

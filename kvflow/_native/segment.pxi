@@ -45,17 +45,23 @@ cdef class Segment:
         PyBuffer_FillInfo(view, self, self.segment.get().data(), self.nbytes, False, flags)
 
 
-cdef object keeper_of(view):
-    """What stops the memory from moving, if Python, NumPy or kvflow allocated it. Else None."""
-    base = view.obj
-    while isinstance(base, (numpy_array, memoryview)):
-        if type(base) is memoryview:
+cdef object base_of(view):
+    """What is left under all the arrays and memoryviews that `view` was made from."""
+    base = view
+    while True:
+        if type(base) is memoryview and base.obj is not None:
             base = base.obj
-        elif base.base is None:
-            # NumPy will not resize an array that has a weak reference, even with `refcheck=False`.
-            return (view, PyWeakref_NewRef(base, None)) if base.flags.owndata else None
-        else:
+        elif isinstance(base, numpy_array) and base.base is not None:
             base = base.base
+        else:
+            return base
+
+
+cdef object keeper_of(view, base):
+    """What stops the memory from moving, if Python, NumPy or kvflow allocated it. Else None."""
+    if isinstance(base, numpy_array):
+        # NumPy will not resize an array that has a weak reference, even with `refcheck=False`.
+        return (view, PyWeakref_NewRef(base, None)) if base.flags.owndata else None
     if type(base) is bytearray:
         return view, memoryview(base)
     return view if type(base) is bytes or type(base) is Segment else None
@@ -66,10 +72,10 @@ def host_buffer(value):
         return None
     try:
         view = memoryview(value)
-        keeper = keeper_of(view)
+        base = base_of(view)
     except (ValueError, TypeError, BufferError):
         return None
     cdef Py_buffer* buffer = PyMemoryView_GET_BUFFER(view)
-    if keeper is None or not PyBuffer_IsContiguous(buffer, b"C") or b"O" in <bytes>buffer.format:
+    if not PyBuffer_IsContiguous(buffer, b"C") or b"O" in <bytes>buffer.format:
         return None
-    return keeper, <size_t>buffer.buf, buffer.len, not buffer.readonly
+    return view, base, keeper_of(view, base), <size_t>buffer.buf, buffer.len, not buffer.readonly

@@ -6,10 +6,13 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from .._native import Access, Grant, Pattern, Plan, block_ids, host_buffer
+from .._native.binding import Pin
 from ..engine.ordering import Gates, gates_on
 from ..engine.parts import Parts
 from ..errors import InvalidArgumentError
+from ..memory.access import Extent, check_access
 from ..memory.handles import Cache
+from ..memory.pins import pin
 from ..memory.places import ORDINARY, common_place
 from ..memory.planner import Piece, logical_pattern, walk
 from ..memory.tensors import tensor_of
@@ -87,7 +90,10 @@ class Buffers(Values):
                 f"expected a list with a buffer for each key, not {type(values).__name__}"
             )
         self._owners: list[object] = []
-        self._extents: list[tuple[int, int, int]] = []
+        self._extents: list[Extent] = []
+        # Buffers that someone else has mapped are mostly slices of one pool: it is pinned and probed once.
+        self._pins: dict[int, Pin] = {}  # By the id of the pool.
+        self._foreign: list[Extent] = []
         self._places: set[int] = set()
         self._pieces: list[list[Piece]] = []
         self.sizes = []
@@ -103,6 +109,7 @@ class Buffers(Values):
             )
             if len(self._extents) > MOST_PIECES:
                 raise InvalidArgumentError(f"one call takes at most {MOST_PIECES:,} buffers")
+        check_access(self._foreign, writing=writing)
         if writing and self._overlap():
             raise InvalidArgumentError("the destinations overlap in memory; give each value its own buffer")
         self._place = common_place(self._places or {ORDINARY}, (address for address, _, _ in self._extents))
@@ -127,8 +134,13 @@ class Buffers(Values):
         owner: object
         dims: list[tuple[int, int]] = []
         if found := host_buffer(part):
-            owner, address, nbytes, writable = found
+            view, base, owner, address, nbytes, writable = found
             extent, run, place = (address, 0, nbytes), nbytes, ORDINARY
+            if owner is None and nbytes:
+                if id(base) not in self._pins:
+                    self._pins[id(base)] = pin(view, address, address + nbytes)
+                owner = view, self._pins[id(base)]
+                self._foreign.append(extent)
         else:
             owner = tensor = tensor_of(part)
             extent, nbytes, writable, place = tensor.extent(), tensor.nbytes, tensor.writable, tensor.place
