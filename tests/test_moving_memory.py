@@ -144,6 +144,49 @@ def test_compiled_code_needs_no_graph_break_for_the_guards(torch, engine):
     assert torch.compile(model, backend="eager", fullgraph=True)(torch.ones(2)).tolist() == [2, 2]
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("move", ["resize_", "resize_as_", "set_", "share_memory_"])
+def test_moves_are_refused_between_compiled_graphs(torch, engine, move):
+    tensor = sevens(torch)
+    engine.register_region("flat", ALIASES["pointer"](torch, tensor))
+    with pytest.raises(RuntimeError, match="memory that kvflow is using"):
+        torch.compile(MOVES[move], backend="eager")(torch, tensor)
+
+
+def test_a_lazy_module_still_makes_its_parameters(torch, engine):
+    engine.register_cache("kv", [sevens(torch)])
+    assert torch.nn.LazyLinear(3).double()(torch.ones(4, dtype=torch.float64)).shape == (3,)
+
+
+def test_a_subclass_sees_only_its_own_calls(torch, engine):
+    handled, assigned = {torch._C.TensorBase.resize_: "handled"}, []
+
+    class Mixin:
+        def __setattr__(self, name, value):
+            assigned.append(name)
+
+    class Strict(torch.Tensor, Mixin):
+        @classmethod
+        def __torch_function__(cls, function, *_):
+            return handled[function]
+
+    engine.register_cache("kv", [sevens(torch)])
+    tensor = torch.ones(2).as_subclass(Strict)
+    tensor.note = 1
+    assert (tensor.resize_(3), assigned) == ("handled", ["note"])
+    assert pickle.loads(pickle.dumps(torch.Tensor.resize_))(torch.ones(2), 3).shape == (3,)
+
+
+def test_an_array_that_was_taken_meanwhile_still_keeps_its_tensor_from_growing(torch, engine):
+    tensor = sevens(torch)
+    cache = engine.register_cache("kv", [tensor])
+    array = np.asarray(tensor)
+    engine.unregister(cache)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(1 << 20)
+    assert (array == 7).all()
+
+
 def test_a_forked_child_may_move_its_copy(torch, engine):
     tensor = sevens(torch)
     engine.register_cache("kv", [tensor])

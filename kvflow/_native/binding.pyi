@@ -63,7 +63,18 @@ class Pin:
     def cleared_flag(self) -> bool:
         """Whether the flag was true before any pin."""
 
-def any_pins() -> bool: ...
+@final
+class Guard:
+    """A method that, while there are pins, first calls `check` with its arguments, uncompiled."""
+
+    def __new__(
+        cls, method: Callable[..., object], check: Callable[..., None], set_eval_frame: Callable[..., object]
+    ) -> Self: ...
+    def __call__(self, /, *args: object, **kwargs: object) -> object: ...
+
+def keep_cleared(flag: int) -> None:
+    """Leave the flag false when its last pin is dropped."""
+
 def pinned_within(begin: int, end: int) -> bool:
     """Whether all of some pin's range lies in this one."""
 

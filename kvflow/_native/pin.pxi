@@ -1,8 +1,15 @@
 # The memory that this process's engines rely on. It is kept here, since no thread or signal can interrupt this code.
 
+cdef struct Flag:  # A torch storage's `resizable`, which pins have cleared.
+    size_t pins
+    bint stays_cleared
+
 cdef multiset[Range] pinned_ranges
-cdef unordered_map[size_t, size_t] pins_by_flag
+cdef unordered_map[size_t, Flag] flags  # By address.
 cdef uint64_t pin_generation = 1
+
+cdef extern from "Python.h":
+    object PyMethod_New(object function, object instance)
 
 
 @cython.final
@@ -16,8 +23,8 @@ cdef class Pin:
         self.owner, self.bounds = owner, Range(begin, end)
         pinned_ranges.insert(self.bounds)
         self.generation = pin_generation
-        if flag and ((<uint8_t*>flag)[0] or pins_by_flag.count(flag)):
-            pins_by_flag[flag] += 1
+        if flag and ((<uint8_t*>flag)[0] or flags.count(flag)):
+            flags[flag].pins += 1
             self.flag = flag
             (<uint8_t*>flag)[0] = False
 
@@ -31,14 +38,15 @@ cdef class Pin:
             return
         pinned_ranges.erase(pinned_ranges.find(self.bounds))
         if self.flag:
-            pins_by_flag[self.flag] -= 1
-            if not pins_by_flag[self.flag]:
-                pins_by_flag.erase(self.flag)
-                (<uint8_t*>self.flag)[0] = True
+            flags[self.flag].pins -= 1
+            if not flags[self.flag].pins:
+                (<uint8_t*>self.flag)[0] = not flags[self.flag].stays_cleared
+                flags.erase(self.flag)
 
 
-def any_pins():
-    return not pinned_ranges.empty()
+def keep_cleared(size_t flag):
+    if flags.count(flag):
+        flags[flag].stays_cleared = True
 
 
 def pinned_within(uint64_t begin, uint64_t end):
@@ -53,7 +61,40 @@ def pinned_within(uint64_t begin, uint64_t end):
 def forget_pins():
     global pin_generation
     pin_generation += 1
-    for entry in pins_by_flag:
-        (<uint8_t*>entry.first)[0] = True
-    pins_by_flag.clear()
+    for entry in flags:
+        (<uint8_t*>entry.first)[0] = not entry.second.stays_cleared
+    flags.clear()
     pinned_ranges.clear()
+
+
+@cython.final
+cdef class Guard:
+    """It is native because `torch.compile` rewrites every Python frame that starts under it."""
+
+    cdef object method, check, set_eval_frame
+    cdef dict __dict__
+
+    def __cinit__(self, method, check, set_eval_frame):
+        self.method, self.check, self.set_eval_frame = method, check, set_eval_frame
+
+    def __call__(self, /, *args, **kwargs):
+        if not pinned_ranges.empty():
+            compiler = self.set_eval_frame(None)
+            try:
+                self.check(*args, **kwargs)
+            finally:
+                self.set_eval_frame(compiler)
+        return self.method(*args, **kwargs)
+
+    def __get__(self, instance, owner):
+        return self if instance is None else PyMethod_New(self, instance)
+
+    # A subclass's `__torch_function__` may look this up in a table that was made of the bare methods.
+    def __eq__(self, other):
+        return self is other or self.method == other
+
+    def __hash__(self):
+        return hash(self.method)
+
+    def __reduce__(self):
+        return self.method.__reduce__()

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._native.binding import any_pins, pinned_within
+from .._native.binding import Guard, keep_cleared, pinned_within
 from ..errors import DeviceError
 
 _REFUSAL = (
@@ -33,7 +33,7 @@ def resizable_flag(storage: Any) -> int:
 def _flag_offset() -> int:
     """Python can clear the flag only with `numpy()`, on the CPU and for good. That shows where it lies."""
     torch = sys.modules["torch"]
-    sample = torch.empty(1, dtype=torch.uint8, device="cpu")
+    sample = torch.empty(0, dtype=torch.uint8, device="cpu")
     storage = sample.untyped_storage()
     before = ctypes.string_at(storage._cdata, _STORAGE_HEADER_NBYTES)
     sample.numpy()
@@ -48,39 +48,55 @@ def _flag_offset() -> int:
 def guard_torch() -> None:
     torch = sys.modules["torch"]
     tensor, storage = torch.Tensor, torch.UntypedStorage
-    _guard(storage, "_share_fd_cpu_", _SHARING, lambda self: _is_pinned(self) and not _has_file(self))
-    _guard(
-        storage,
-        "_share_filename_cpu_",
-        _SHARING,
-        lambda self: _is_pinned(self) and (_has_file(self) or not self.is_shared()),
-    )
-    _guard(storage, "resize_", "resize_", lambda self, *_: _is_pinned(self))
-    # The flag alone would not do for these two: torch changes the shape first, and keeps it when it fails.
-    _guard(tensor, "resize_", "resize_", functools.partial(_grows, "resize_"))
-    _guard(tensor, "resize_as_", "resize_as_", functools.partial(_grows, "resize_as_"))
-    _guard(tensor, "set_", "set_", _rebinds)
-    _guard(
-        tensor,
-        "__setattr__",
-        "assigning to data",
-        lambda self, name, to: name == "data" and _rebinds(self, to),
-    )
+    for kind, name, check in [
+        (storage, "_share_fd_cpu_", _refusing(_SHARING, _moves_to_descriptor)),
+        (storage, "_share_filename_cpu_", _refusing(_SHARING, _moves_to_name)),
+        (storage, "resize_", _refusing("resize_", lambda self, *_: _is_pinned(self))),
+        # The flag alone would not do for these two: torch changes the shape before it fails.
+        (tensor, "resize_", _refusing("resize_", functools.partial(_grows, "resize_"))),
+        (tensor, "resize_as_", _refusing("resize_as_", functools.partial(_grows, "resize_as_"))),
+        (tensor, "set_", _refusing("set_", _rebinds)),
+        (tensor, "numpy", _note_array),
+    ]:
+        setattr(kind, name, _guarded(getattr(kind, name), check))
+
+    # A property in place of `data` would break compiled graphs. torch compiles no frame of this name.
+    check_data = _guarded(lambda *_: None, _refusing("assigning to data", _rebinds))
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if name == "data":
+            check_data(self, value)
+        super(tensor, self).__setattr__(name, value)
+
+    tensor.__setattr__ = __setattr__
 
 
-def _guard(kind: type, name: str, doing: str, refused: Callable[..., bool]) -> None:
-    method = getattr(kind, name)
-    compiling = sys.modules["torch"].compiler.is_dynamo_compiling  # Tracing must not look into the check.
+def _guarded(method: Callable[..., Any], check: Callable[..., None]) -> Callable[..., Any]:
+    native = sys.modules["torch"]._C
 
-    @functools.wraps(method)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        if not compiling() and any_pins() and refused(*args, **kwargs):
+    def hidden_check(*args: Any, **kwargs: Any) -> None:
+        with native.DisableTorchFunction():  # A subclass must not see it: a lazy parameter would raise.
+            check(*args, **kwargs)
+
+    guard = Guard(method, hidden_check, native._dynamo.eval_frame.set_eval_frame)
+    guard.__module__ = __name__  # A compiled graph that calls it asks for this, which native methods lack.
+    return functools.update_wrapper(guard, method)
+
+
+def _refusing(doing: str, refused: Callable[..., bool]) -> Callable[..., None]:
+    def check(*args: Any, **kwargs: Any) -> None:
+        if refused(*args, **kwargs):
             gc.collect()  # The traceback of a call that failed may be all that still holds the pin.
             if refused(*args, **kwargs):
                 raise RuntimeError(_REFUSAL.format(doing))
-        return method(*args, **kwargs)
 
-    setattr(kind, name, guarded)
+    return check
+
+
+def _note_array(tensor: Any, /, *_: Any, **__: Any) -> None:
+    """`numpy()` clears the flag for good, so that the array cannot dangle. The last pin must leave it so."""
+    if _is_pinned(tensor) and tensor.device.type == "cpu":
+        keep_cleared(resizable_flag(tensor.untyped_storage()))
 
 
 def _bounds(value: Any) -> tuple[int, int]:
@@ -97,6 +113,14 @@ def _bounds(value: Any) -> tuple[int, int]:
 
 def _is_pinned(value: Any) -> bool:
     return pinned_within(*_bounds(value))
+
+
+def _moves_to_descriptor(storage: Any) -> bool:
+    return _is_pinned(storage) and not _has_file(storage)
+
+
+def _moves_to_name(storage: Any) -> bool:
+    return _is_pinned(storage) and (_has_file(storage) or not storage.is_shared())
 
 
 def _has_file(storage: Any) -> bool:
