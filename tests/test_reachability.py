@@ -155,7 +155,11 @@ async def test_a_failed_dial_names_what_to_change(hosts):
         await enter(side, kvflow.Group, address, rank=1, size=2, timeout=0.3)
 
     here, _ = hosts
+    await here.run(
+        ip, "neighbour add 192.0.2.9 lladdr 02:00:00:00:00:09 dev wire"
+    )  # Nobody takes its packets.
     for host, advice in (
+        ("192.0.2.9", "no answer.*an address that this host can reach"),
         ("127.0.0.1", "this address is loopback"),
         (THERE, "listens only on its loopback"),
         (ELSEWHERE, "an address that this host can reach"),

@@ -53,6 +53,15 @@ def test_a_wrong_address_is_refused_for_its_own_cause(written, cause):
 
 
 @pytest.mark.parametrize(
+    "written", ["user:hidden@host", "etcd://user:so'hidden@a:1", "etcd://u:so hidden@a:1"]
+)
+def test_a_password_in_an_address_is_not_quoted(written):
+    with pytest.raises(kvflow.InvalidArgumentError, match="password") as caught:
+        parse_address(written)
+    assert "hidden" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
     ("written", "meant"),
     [
         ("0.5GiB", 1 << 29),

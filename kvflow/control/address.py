@@ -97,6 +97,8 @@ def _spelled(host: str) -> str | None:
 
 
 def _split(text: str, default_port: int | None) -> tuple[str, str]:
+    if "@" in text:  # It is not quoted.
+        raise InvalidArgumentError("an address holds no user, password or ticket; write 'host:port'")
     if "," in text or ";" in text:
         raise InvalidArgumentError(f"address {text!r} is a list; give one address here")
     if "://" in text:

@@ -5,19 +5,22 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar, TypeVarTuple
 
 from ..errors import KVFlowError, PeerLostError, ProtocolError
+from .connection import REACH_ADVICE
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
+# Packets for an address on another network are often dropped with no error.
+_SILENCE = f"no answer; it is down, frozen or behind a firewall, or {REACH_ADVICE}"
 
 
 class Attempts:
     """Dials until there is an answer, and remembers why the last dial failed."""
 
-    def __init__(self, doing: str) -> None:
+    def __init__(self, doing: str, silence: str = _SILENCE) -> None:
         self._doing = doing
-        self._cause = "no answer"
+        self._cause = silence
 
     def describe(self) -> str:
         return f"{self._doing} ({self._cause})"

@@ -15,10 +15,8 @@ from .interfaces import is_local
 from .users import remote_owner
 
 OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-LOOPBACK_ADVICE = (
-    "this address is loopback, so if the other end runs on another host, it must listen on, and be "
-    "known by, an address that this host can reach"
-)
+REACH_ADVICE = "it must listen on, and be known by, an address that this host can reach"
+LOOPBACK_ADVICE = f"this address is loopback, so if the other end runs on another host, {REACH_ADVICE}"
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -222,7 +220,7 @@ def _advice(address: Address, error: OSError) -> str:
         here = address.loopback or address.wildcard
         return f" ({LOOPBACK_ADVICE if here else 'it is not running, or it listens only on its loopback'})"
     if error.errno in (errno.ENETUNREACH, errno.EHOSTUNREACH):
-        return " (it is down, or it must listen on, and be known by, an address that this host can reach)"
+        return f" (it is down, or {REACH_ADVICE})"
     return ""
 
 

@@ -30,7 +30,7 @@ async def route_to_registry(registry: str | None, timeout: float) -> RegistryRou
     endpoints = _endpoints(registry)
     if all(endpoint.loopback for endpoint in endpoints):
         return RegistryRoute()
-    attempts = Attempts("finding the address that faces the registry")
+    attempts = Attempts("finding the address that faces the registry", "its name has not resolved")
     async with deadline(timeout, attempts.describe):
         return await attempts.repeat(lambda: in_thread("kvflow-resolve", lambda: _best_route(endpoints)))
 
