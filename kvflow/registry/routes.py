@@ -22,7 +22,7 @@ def host_facing(registry: str | None) -> str:
 
     It is loopback with no registry, or one that is reached by loopback. A name blocks to be resolved.
     """
-    return _best_route(_endpoints(registry)).source
+    return best_route(_endpoints(registry)).source
 
 
 async def route_to_registry(registry: str | None, timeout: float) -> RegistryRoute:
@@ -32,7 +32,7 @@ async def route_to_registry(registry: str | None, timeout: float) -> RegistryRou
         return RegistryRoute()
     attempts = Attempts("finding the address that faces the registry", "its name has not resolved")
     async with deadline(timeout, attempts.describe):
-        return await attempts.repeat(lambda: in_thread("kvflow-resolve", lambda: _best_route(endpoints)))
+        return await attempts.repeat(lambda: in_thread("kvflow-resolve", lambda: best_route(endpoints)))
 
 
 def _endpoints(registry: str | None) -> tuple[Address, ...]:
@@ -42,8 +42,8 @@ def _endpoints(registry: str | None) -> tuple[Address, ...]:
     return where.endpoints if isinstance(where, EtcdUrl) else (where,)
 
 
-def _best_route(endpoints: tuple[Address, ...]) -> RegistryRoute:
-    """Of a cluster's endpoints, one on another host says the most about where the fleet is."""
+def best_route(endpoints: tuple[Address, ...]) -> RegistryRoute:
+    """Of a cluster's endpoints, one on another host says the most about where the fleet is. Names block."""
     routes, trouble = [], ""
     for endpoint in endpoints:
         try:

@@ -4,9 +4,9 @@ import contextlib
 import enum
 from collections.abc import Callable, Sequence
 
-from ...control.address import Address, nominal_address, route_to
-from ...control.interfaces import is_local
-from ...errors import ClosedError, InvalidArgumentError, KVFlowError
+from ...control.address import Address, nominal_address
+from ...errors import ClosedError, InvalidArgumentError, KVFlowError, PeerLostError
+from ...registry.routes import RegistryRoute, best_route
 from .._addresses import AddressSpace, scalar
 from .._endpoints import endpoint_of
 from .._failures import unsupported
@@ -193,17 +193,14 @@ class TransferEngine:
 def _session_address(session_id: str, store_url: str) -> Address:
     """In MemFabric a session id is only a label, so programs for several hosts leave it at loopback."""
     address = endpoint_of(session_id)
-    if address.loopback and (own := _host_facing_remote(store_url)):
+    route = RegistryRoute()
+    if address.loopback:
+        # The engine itself never dials the store, so its URL need not be usable.
+        with contextlib.suppress(InvalidArgumentError, PeerLostError):
+            route = best_route((endpoint_of(store_url),))
+    if route.leaves_host:
         raise InvalidArgumentError(
             f"the config store is on another host, and no other host can reach {address}, which is "
-            f"loopback; peers dial the session_id, so make it {address._replace(host=own)}"
+            f"loopback; peers dial the session_id, so make it {address._replace(host=route.source)}"
         )
     return address
-
-
-def _host_facing_remote(store_url: str) -> str | None:
-    """None unless the store is known to be on another host. The engine itself never dials it."""
-    with contextlib.suppress(InvalidArgumentError, OSError):
-        own, theirs = route_to(endpoint_of(store_url))
-        return None if is_local(theirs) else own
-    return None
