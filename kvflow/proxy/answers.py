@@ -18,6 +18,7 @@ _MOST_EVENT_NBYTES = 64 << 20
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _UNFINISHED = re.compile(rb'"finish_reason"\s*:\s*null')
+_ENDING = re.compile(rb'\ndata:\s*(\[DONE\]|\{\s*"error")')
 # What is held has no whole end of an event, but its last bytes may begin one.
 _OVERLAP = 3
 
@@ -48,7 +49,7 @@ class _WholeEvents:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._held = b""
-        self._last = b""
+        self._last = b""  # The last read that had more than comments.
 
     async def read(self) -> bytes:
         while True:
@@ -57,21 +58,21 @@ class _WholeEvents:
             data, self._held = self._held + chunk, b""
             if data and not (chunk or self._call.framed):
                 raise cut_short(self._call.server)
-            if not chunk and _ends_mid_answer(data or self._last):
+            if not chunk and _ends_mid_answer(self._last + data):
                 raise cut_short(self._call.server)
-            if not chunk or data.endswith(_EVENT_ENDS) or len(data) > _MOST_HELD_NBYTES:
+            if chunk and not data.endswith(_EVENT_ENDS) and len(data) <= _MOST_HELD_NBYTES:
+                cut = start_of_event(data, len(data), start)
+                data, self._held = data[:cut], data[cut:]
+            if b"data:" in data:
                 self._last = data
+            if data or not chunk:
                 return data
-            cut = start_of_event(data, len(data), start)
-            self._held = data[cut:]
-            if cut:
-                self._last = data[:cut]
-                return self._last
 
 
 def _ends_mid_answer(data: bytes) -> bool:
     """A gateway may end a stream in good order when its worker has died, and few clients miss the [DONE]."""
-    return bool(_UNFINISHED.search(data, start_of_event(data, len(data.rstrip()))))
+    last = data.rfind(b'"finish_reason"')
+    return last >= 0 and bool(_UNFINISHED.match(data, last)) and not _ENDING.search(data, last)
 
 
 def start_of_event(data: bytes, position: int, search_from: int = 0) -> int:
@@ -80,17 +81,23 @@ def start_of_event(data: bytes, position: int, search_from: int = 0) -> int:
     return max(ends, default=0)
 
 
+async def chunks_of(answer: Answer) -> AsyncGenerator[bytes, None]:
+    assert answer.rest
+    chunk = answer.body
+    while chunk:
+        yield chunk
+        chunk = await answer.rest()
+
+
 async def events_of(answer: Answer) -> AsyncGenerator[dict[str, Any], None]:
     """The JSON events of a stream, for the few cases in which the proxy has to edit them.
 
     The edited stream is given a [DONE] of its own, so one that ends without any is a Failure.
     """
-    assert answer.rest
-    chunk, parser = answer.body, _EventParser()
-    while chunk:
+    parser = _EventParser()
+    async for chunk in chunks_of(answer):
         for part in parser.feed(chunk):
             yield part
-        chunk = await answer.rest()
     if not parser.done:
         raise cut_short("a worker")
 

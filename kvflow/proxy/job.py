@@ -87,6 +87,7 @@ class Job:
         """The request cut to one token. `min_tokens` makes it end on length, as some connectors require."""
         fields: dict[str, object] = {**self.fields, "stream": False, "max_tokens": 1, "min_tokens": 1}
         fields.pop("stream_options", None)
+        fields.pop("return_token_ids", None)
         if "max_completion_tokens" in fields:
             fields["max_completion_tokens"] = 1
         fields["kv_transfer_params"] = handoff

@@ -141,7 +141,8 @@ class Proxy:
     def _make_app(self) -> web.Application:
         parts = (self._admission, self._guard, self._settings)
         dispatcher = Dispatcher(self._flow, self._fleet, self._settings, self._sheet)
-        completions = Completions(Resumer(dispatcher, self._settings, self._sheet), *parts, self._sheet)
+        resumer = Resumer(dispatcher, self._settings, self._sheet, has_token_ids=self._flow.has_token_ids)
+        completions = Completions(resumer, *parts, self._sheet)
         operations = Operations(self._fleet, *parts)
         gets: dict[str, _Handler] = {
             "/v1/models": operations.models,

@@ -25,6 +25,8 @@ class Model:
         self.cuts = collections.deque()  # After how many tokens each of the next requests is preempted.
         self.forced = {}  # Tokens, by their position in the first prompt's answer.
         self.takes_chats_as_ids = True
+        self.drops_early_cuts = False  # As vLLM 0.27 does with one that comes before the first token.
+        self.keeps_alive = False
         self.parser = lambda position, text, run: {"content": text}
         self.begun = asyncio.Event()  # The client has the answer's headers.
         self.runs = []  # The prompt and the answer of each, as tokens.
@@ -71,14 +73,19 @@ class Model:
         async def say(choice, **beside):
             await response.write(event(head | beside | {"choices": [{"index": 0} | choice]}))
             # A cut that came in one read with the first event would only start the request again.
-            if cut:
+            if cut is not None and (ids or self.drops_early_cuts):
                 await self.begun.wait()
 
+        if self.keeps_alive:
+            await response.write(b": keep-alive\n\n")
+            await self.begun.wait()
         if chat:
-            await say({"delta": {"role": "assistant", "content": ""}}, **opening)
+            await say({"delta": {"role": "assistant", "content": ""}, "finish_reason": None}, **opening)
         # Runs differ in how many tokens share an event, as they do under load.
         starts = [*range(0, len(ids), 1 + run % 3), len(ids)]
         for start, stop in itertools.pairwise([*starts, len(ids)]):
+            if not ids and self.drops_early_cuts:
+                break
             text = spell(ids[:stop])
             new = (text if start == stop else text[: max(len(text) - held, 0)])[len(shown) :]
             choice = {"delta": self.parser(len(shown), new, run)} if chat else {"text": new}
@@ -88,7 +95,8 @@ class Model:
                 choice["logprobs"] = {"content": entries}
             await say(choice if chat or start else choice | opening)
             shown += new
-        await response.write(event(head | {"choices": [], "usage": usage}))
+        if body.get("stream_options", {}).get("include_usage", True):
+            await response.write(event(head | {"choices": [], "usage": usage}))
         await response.write_eof(b"data: [DONE]\n\n")
         return response
 

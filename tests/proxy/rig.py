@@ -42,7 +42,7 @@ class Reply(NamedTuple):
     def events(self):
         *events, done, rest = self.raw.decode().split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
-        return [json.loads(event.removeprefix("data: ")) for event in events]
+        return [json.loads(event.removeprefix("data: ")) for event in events if not event.startswith(":")]
 
     @property
     def parts(self):

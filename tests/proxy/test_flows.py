@@ -47,7 +47,7 @@ async def test_prefill_gets_a_consistent_request_and_decode_the_original(rig, li
     [to_prefill], [to_decode] = prefill.seen, decode.seen
     assert (to_prefill.body["min_tokens"], to_prefill.body[limit]) == (1, 1)
     del to_decode.body["kv_transfer_params"]
-    assert to_decode.body == {"model": "m", "prompt": "hello", **fields}
+    assert to_decode.body == {"model": "m", "prompt": "hello", "return_token_ids": True, **fields}
     assert to_prefill.headers["X-Request-Id"] == to_decode.headers["X-Request-Id"]
 
 

@@ -28,11 +28,9 @@ class Said(NamedTuple):
     usage: dict
 
 
-async def start(rig, decodes=1, *, preempted_before=False):
+async def start(rig, decodes=1):
     await rig.start(1, decodes)
     rig.model = Model(rig)
-    if preempted_before:
-        await ask(rig, [1], stream=False)
     return rig.model
 
 
@@ -63,7 +61,7 @@ def said(reply):
             for name, value in (delta | {"ids": choice.get("token_ids")}).items():
                 fields.setdefault((choice["index"], name), []).extend(value or ())
             finishes += filter(None, [choice.get("finish_reason")])
-    return Said([texts[index] for index in sorted(texts)], fields, finishes, reply.parts[-1]["usage"])
+    return Said([texts[index] for index in sorted(texts)], fields, finishes, reply.parts[-1].get("usage"))
 
 
 async def resumes(rig):
@@ -82,20 +80,19 @@ async def check_refused(rig, reply):
 @every_flow
 @streaming_or_not
 @chat_or_not
-@pytest.mark.parametrize("before", [False, True], ids=["first-time", "known-to-preempt"])
-async def test_the_client_gets_what_it_would_have_got_with_no_preemption(rig, stream, chat, before):
-    await start(rig, preempted_before=before)
+async def test_the_client_gets_what_it_would_have_got_with_no_preemption(rig, stream, chat):
+    await start(rig)
     whole = said(await ask(rig, chat=chat, stream=stream))
     reply = await ask(rig, [4, 0, 2, 7], chat=chat, stream=stream)
     assert said(reply) == whole
     assert len({part["created"] for part in reply.parts}) == 1
-    assert await resumes(rig) == ({"continue" if before else "replay": 4} if stream else {})
+    assert await resumes(rig) == ({"replay" if rig.flow == "bootstrap" else "continue": 4} if stream else {})
     await rig.settled()
 
 
 @chat_or_not
 async def test_a_sampled_stream_goes_on_from_its_own_tokens_within_its_limits(rig, chat):
-    model = await start(rig, preempted_before=True)
+    model = await start(rig)
     limit = {"max_completion_tokens" if chat else "max_tokens": 12, "min_tokens": 11}
     got = said(await ask(rig, [5, 3], chat=chat, stop=["never"], presence_penalty=0.0, **SAMPLED, **limit))
     (prompt, first), (second_prompt, second), (third_prompt, third) = model.runs
@@ -128,7 +125,7 @@ STATEFUL = [
 
 @pytest.mark.parametrize("fields", STATEFUL, ids=lambda fields: next(iter(fields)))
 async def test_what_a_longer_prompt_would_change_is_replayed_or_refused(rig, fields):
-    model = await start(rig, preempted_before=True)
+    model = await start(rig)
     fields = fields | {"chat": True, "logprobs": True, "return_token_ids": True}
     assert said(await ask(rig, [5], **fields)) == said(await ask(rig, **fields))
     await check_refused(rig, await ask(rig, [5], **fields, **SAMPLED))
@@ -137,14 +134,14 @@ async def test_what_a_longer_prompt_would_change_is_replayed_or_refused(rig, fie
 
 
 async def test_a_seeded_stream_is_replayed(rig):
-    await start(rig, preempted_before=True)
+    await start(rig)
     assert said(await ask(rig, [5], seed=0, **SAMPLED)) == said(await ask(rig, seed=0, **SAMPLED))
     assert await resumes(rig) == {"replay": 1}
 
 
 @pytest.mark.parametrize("trouble", ["stop", "character", "reasoning", "tool", "older", "no-detokenize"])
 async def test_a_cut_that_a_new_prompt_cannot_bridge_is_replayed(rig, trouble):
-    model = await start(rig, preempted_before=True)
+    model = await start(rig)
     fields = {"chat": True, "stop": [".zz"]} if trouble == "stop" else {"chat": True}
     if trouble == "character":
         model.forced = dict(enumerate(HALVES, 4))
@@ -168,17 +165,48 @@ async def test_a_cut_that_a_new_prompt_cannot_bridge_is_replayed(rig, trouble):
     assert await resumes(rig) == {"replay": 1}
 
 
-async def test_a_sampled_stream_without_ids_is_an_error_and_later_ones_are_resumed(rig):
+@every_flow
+async def test_only_the_streams_of_a_vllm_decode_worker_are_asked_for_token_ids(rig):
     await start(rig)
-    await check_refused(rig, await ask(rig, [5], **SAMPLED))
-    assert "return_token_ids" not in rig.decodes[0].seen[0].body
-    assert said(await ask(rig, [5], **SAMPLED)).usage["completion_tokens"] == 16
+    for stream in (False, True):
+        await ask(rig, stream=stream)
+    asked = [["return_token_ids" in seen.body for seen in fake.seen] for fake in rig.prefills + rig.decodes]
+    assert asked == [[False, False], [False, rig.flow != "bootstrap"]]
+
+
+@pytest.mark.parametrize("deltas", [["{}", '{"content":"a"}'], ['{"content":"a"}', "{}", "{}"]], ids=str)
+async def test_a_client_sees_no_trace_of_token_ids_that_it_did_not_ask_for(rig, deltas):
+    _, decode = await rig.start()
+    form = 'data: {"choices":[{"delta":%s,"logprobs":null,"finish_reason":null,"token_ids":%s}]}\n\n'
+    decode.script.append(streams(*[(form % (delta, "[7]")).encode() for delta in deltas], DONE))
+    assert (await rig.complete(stream=True)).raw == (form % ('{"content":"a"}', "null")).encode() + DONE
+
+
+@chat_or_not
+@pytest.mark.parametrize("cuts", [[0], [4, 0], [0, 4, 0, 0, 2]], ids=str)
+@pytest.mark.parametrize("usage", [False, True], ids=["bare", "usage"])
+async def test_a_cut_before_the_first_token_is_resumed_though_vllm_drops_its_event(rig, chat, cuts, usage):
+    model = await start(rig)
+    model.drops_early_cuts = True
+    options = {"include_usage": usage}
+    got = said(await ask(rig, cuts, chat=chat, max_tokens=12, stream_options=options, **SAMPLED))
+    tokens = [token for _, answer in model.runs for token in answer]
+    assert (got.text, got.finishes, len(tokens)) == ([spell(tokens)], ["length"], 12)
+    await rig.settled()
+
+
+@chat_or_not
+async def test_a_stream_that_has_had_only_keep_alives_starts_again(rig, chat):
+    model = await start(rig)
+    model.keeps_alive = True
+    whole = await ask(rig, chat=chat, return_token_ids=True)
+    assert said(await ask(rig, [0, 3], chat=chat, return_token_ids=True)) == said(whole)
 
 
 @every_flow
 @streaming_or_not
 async def test_each_of_several_choices_is_resumed_by_itself(rig, stream):
-    await start(rig, preempted_before=True)
+    await start(rig)
     fields = {"stream": stream, "prompt": ["a", "b"], "n": 2}
     assert said(await ask(rig, [3, None, 6, None, 1], **fields)) == said(await ask(rig, **fields))
     await rig.settled()
@@ -273,9 +301,17 @@ async def test_the_word_in_a_text_or_as_a_stop_string_is_no_preemption(rig):
     assert (await rig.complete(stream=True, stop=["recomputed"])).error == (503, "preempted")
 
 
-async def test_a_stream_that_ends_in_good_order_but_mid_answer_is_an_error(rig):
+@pytest.mark.parametrize("tail", [b"", b": keep-alive\n\n", b'data: {"choices": [{"te'])
+async def test_a_stream_that_ends_in_good_order_but_mid_answer_is_an_error(rig, tail):
     _, decode = await rig.start()
-    begun, ended = text("Ni", finish_reason=None), text("le", finish_reason="stop")
-    decode.script += [streams(begun), streams(begun + ended)]
+    decode.script.append(streams(text("Ni", finish_reason=None), tail))
     assert (await rig.complete(stream=True)).events[-1]["error"]["code"] == "worker_lost"
-    assert (await rig.complete(stream=True)).raw == begun + ended
+
+
+@pytest.mark.parametrize(
+    "tail", [text("le", finish_reason="stop"), DONE, DONE.strip(), event({"error": {"code": "its own"}})]
+)
+async def test_a_stream_that_has_any_kind_of_end_passes_unchanged(rig, tail):
+    _, decode = await rig.start()
+    decode.script.append(streams(begun := text("Ni", finish_reason=None), tail))
+    assert (await rig.complete(stream=True)).raw == begun + tail

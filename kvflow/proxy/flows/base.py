@@ -27,6 +27,7 @@ LINGER = 5.0
 
 class Flow(abc.ABC):
     routes: tuple[str, ...] = ("/v1/completions", "/v1/chat/completions")
+    has_token_ids = True  # Its workers are vLLM's, whose streams take `return_token_ids`.
 
     def __init__(self, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
         self._fleet = fleet

@@ -16,7 +16,8 @@ BARE_CUT = event({"choices": [{"index": 0, "stop_reason": STOP_REASON}]})
 
 # Neither can match the model's text, in which JSON escapes every quote.
 _CUT = re.compile(rb'"stop_reason"\s*:\s*"recomputed"')
-_TOKEN_IDS = re.compile(rb'("(?:prompt_)?token_ids"\s*:)\s*\[[\d,\s]*\]')
+_TOKEN_IDS = re.compile(rb'token_ids": ?\[[^\]]*\]')
+_ONLY_TOKEN_IDS = re.compile(rb'(?m)^data:.*"delta":\{\},"logprobs":null,"finish_reason":null.*\n\n')
 
 
 class Piece(NamedTuple):
@@ -40,7 +41,10 @@ def split_at_cut(chunk: bytes) -> tuple[bytes, bytes]:
 
 
 def without_token_ids(chunk: bytes) -> bytes:
-    return _TOKEN_IDS.sub(rb"\1null", chunk)
+    """What vLLM would have sent if it had not been asked for them, which may be nothing."""
+    if b'"delta":{},' in chunk:  # A parser is holding its text back.
+        chunk = _ONLY_TOKEN_IDS.sub(b"", chunk)
+    return _TOKEN_IDS.sub(b'token_ids":null', chunk)
 
 
 def choice_of(part: Event) -> dict[str, Any]:

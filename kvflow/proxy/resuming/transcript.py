@@ -15,7 +15,8 @@ _MOST_KEPT_NBYTES = 2 << 20
 class Transcript:
     """Few streams are ever cut, so it stays unparsed. Events are much alike, and compress well."""
 
-    def __init__(self) -> None:
+    def __init__(self, first: bytes) -> None:
+        self._first = first  # It has the prompt's token ids, which are slow to compress.
         self._pages: list[bytes] = []
         self._last_page = bytearray()
         self._nbytes = 0
@@ -36,7 +37,7 @@ class Transcript:
 
     async def read(self) -> "Sent":
         sent, pages = Sent(), (zlib.decompress(page) for page in self._pages)
-        async for part in events_in(itertools.chain(pages, [bytes(self._last_page)])):
+        async for part in events_in(itertools.chain([self._first], pages, [bytes(self._last_page)])):
             sent.add(part)
         return sent
 
@@ -45,6 +46,7 @@ class Sent:
     """The answer so far, whichever way it was divided into events."""
 
     def __init__(self) -> None:
+        self.begun = False  # Keep-alive comments do not count.
         self.prompt_ids: list[Any] = []
         self.items: defaultdict[Path, list[Any]] = defaultdict(list)
         self._identity: Event = {}
@@ -54,6 +56,7 @@ class Sent:
         return self.items.get(("token_ids",), [])
 
     def add(self, part: Event) -> None:
+        self.begun = True
         self._identity = self._identity or {key: part[key] for key in ("id", "created") if key in part}
         self.prompt_ids = self.prompt_ids or prompt_ids_of(part)
         for path, holder, key in pieces_of(choice_of(part)):

@@ -1,0 +1,36 @@
+"""Streams that are preempted before their first token.
+
+vLLM 0.27 drops the event that says so, as it does any empty one at that point. The stream then ends
+in good order, with no text and no finish reason.
+"""
+
+import re
+
+from ..answers import Answer
+from .events import BARE_CUT
+
+# Keep-alive comments, and the event with which a chat begins.
+_OPENING = re.compile(
+    rb'(?:\s|:.*\n|data:.*?"delta": ?\{"role": ?"\w+", ?"content": ?""\}.*?"finish_reason": ?null.*\n)*'
+)
+_ENDING = re.compile(rb'data: ?(?:\[DONE\]|.*?"choices": ?\[\].*"completion_tokens": ?0\b)')
+
+
+def with_early_cut(answer: Answer) -> Answer:
+    """The same answer, with a cut in place of the end of a stream that has said nothing."""
+    if not (rest := answer.rest):
+        return answer
+    begun = False
+
+    def marked(chunk: bytes) -> bytes:
+        nonlocal begun
+        opening = _OPENING.match(chunk)
+        assert opening
+        begun = opening.end() < len(chunk)
+        return opening[0] + BARE_CUT if _ENDING.match(chunk, opening.end()) else chunk
+
+    async def read() -> bytes:
+        return await rest() if begun else marked(await rest())
+
+    body = marked(answer.body)
+    return answer._replace(body=body, rest=rest if begun else read)
