@@ -1,5 +1,8 @@
 """Real vLLM servers share KV by their weights, wherever those lie."""
 
+import contextlib
+import shutil
+
 import pytest
 
 from ..clients import counting, fresh, idle, new_stack, random_model, receipt, tokens
@@ -7,6 +10,7 @@ from ..clients import counting, fresh, idle, new_stack, random_model, receipt, t
 pytestmark = pytest.mark.timeout(1200)
 
 PROMPT = list(range(100, 200))
+WHOLE_BLOCKS = 96
 
 
 def fine_tune(folder):
@@ -20,28 +24,33 @@ def fine_tune(folder):
 
 
 async def test_one_model_matches_at_two_paths_and_two_models_differ_at_one(tmp_path):
-    here, there = (random_model(tmp_path / name, "llama") for name in ("here", "there"))
+    model = random_model(tmp_path / "first" / "model", "llama")
+    elsewhere = shutil.copytree(model, tmp_path / "elsewhere")
+    fine_tune(shutil.copytree(model, tmp_path / "tuned" / "model"))
     with new_stack(tmp_path) as stack:
         options = {"store": True, "registry": stack.store("64MiB")}
-        first = stack.vllm("first", "kv_both", here, **options)
-        moved = stack.vllm("moved", "kv_both", there, "--tensor-parallel-size", "2", **options)
-        stack.wait(first, "/health")
-        fine_tune(tmp_path / "here")
-        tuned = stack.vllm("tuned", "kv_both", here, **options)
+        # A relative path means other files in each server, as a mount does, so all can start at once.
+        with contextlib.chdir(tmp_path / "first"):
+            first = stack.vllm("first", "kv_both", "./model", **options)
+        with contextlib.chdir(tmp_path / "tuned"):
+            tuned = stack.vllm("tuned", "kv_both", "./model", **options)
+        moved = stack.vllm("moved", "kv_both", str(elsewhere), **options)
+        for server in (first, tuned, moved):
+            stack.wait(server, "/health")
 
-        stack.wait(moved, "/health")
-        alone, salt = await tokens(first, PROMPT), fresh()
-        async with counting(moved) as grown:
-            assert await tokens(moved, PROMPT, salt, params=await receipt(first, PROMPT, salt)) == alone
-        assert grown["external_kv_transfer"] == len(PROMPT) - 1
-
+        alone = await tokens(first, PROMPT, saved := fresh())
         await idle(first)  # So it has saved the prompt.
-        stack.wait(tuned, "/health")
         async with counting(tuned) as grown:
-            its_own = await tokens(tuned, PROMPT, salt)
+            its_own = await tokens(tuned, PROMPT, saved)
         assert its_own != alone and not grown["external_kv_transfer"]
+        async with counting(moved) as grown:
+            assert await tokens(moved, PROMPT, saved) == alone
+        assert grown["external_kv_transfer"] == WHOLE_BLOCKS
 
-        # Its hand-off is refused too, and vLLM recomputes.
+        params = await receipt(first, PROMPT, salt := fresh())
+        async with counting(moved) as grown:
+            assert await tokens(moved, PROMPT, salt, params=params) == alone
+        assert grown["external_kv_transfer"] == len(PROMPT) - 1
         params = await receipt(first, PROMPT, salt := fresh())
         assert await tokens(tuned, PROMPT, salt, params=params) == its_own
         assert "the tags differ" in tuned.log.read_text()

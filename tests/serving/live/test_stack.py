@@ -13,6 +13,10 @@ from types import SimpleNamespace
 import aiohttp
 import openai
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from kvflow.proxy import Proxy
 
 from ..clients import (
     EXAMPLES,
@@ -64,6 +68,53 @@ async def test_the_proxy_gives_the_tokens_of_one_server(served, route, stream):
         shelves(4) if route == "completions" else [{"role": "user", "content": shelves(2) + " how many?"}]
     )
     await check_handoff(*served.all, [prompt], stream=stream)
+
+
+@pytest.mark.parametrize("route", ["completions", "chat/completions"])
+async def test_a_preempted_stream_goes_on_from_its_tokens_and_shows_no_trace_of_it(served, route):
+    bodies, begun = [], asyncio.Event()
+
+    async def preempting(request):
+        """The real decode server, but its first stream is cut as vllm-ascend would cut it."""
+        body = await request.json() if request.can_read_body else None
+        async with session.request(request.method, served.decode.url + request.path, json=body) as real:
+            if not request.path.endswith(route):
+                return web.Response(body=await real.read(), status=real.status)
+            bodies.append(body)
+            response = web.StreamResponse(headers={"Content-Type": real.content_type})
+            await response.prepare(request)
+            if len(bodies) == 1:
+                for _ in range(3):
+                    await response.write(await real.content.readuntil(b"\n\n"))
+                await begun.wait()
+                await response.write(b'data: {"choices":[{"stop_reason":"recomputed"}]}\n\n')
+            else:
+                await response.write(await real.read())
+            return response
+
+    async def said(url):
+        prompt = {"messages": [{"role": "user", "content": "Name rivers."}]}
+        body = {"model": "model", "temperature": 0, "max_tokens": 8, "stream": True, "cache_salt": fresh()}
+        body |= {"stream_options": {"include_usage": True}} | (
+            prompt if "chat" in route else {"prompt": "1, 2,"}
+        )
+        async with session.post(f"{url}/v1/{route}", json=body) as reply:
+            begun.set()
+            *events, usage = map(json.loads, re.findall(r"data: (\{.*)", await reply.text()))
+        choices = [event["choices"][0] for event in events]
+        text = "".join(choice.get("text") or choice.get("delta", {}).get("content", "") for choice in choices)
+        ids = [value for each in events + choices for key, value in each.items() if "token_ids" in key]
+        return text, choices[-1]["finish_reason"], usage["usage"], any(ids)
+
+    app = web.Application()
+    app.router.add_route("*", "/{route:.*}", preempting)
+    async with (
+        aiohttp.ClientSession() as session,
+        TestServer(app) as decode,
+        Proxy(served.prefill.url, f"127.0.0.1:{decode.port}").serve("127.0.0.1:0") as url,
+    ):
+        assert await said(url) == await said(served.decode.url)
+    assert [body["max_tokens"] for body in bodies] in ([8, rest] for rest in range(1, 7))
 
 
 async def test_concurrent_requests_each_get_their_own_tokens(served):
