@@ -31,7 +31,7 @@ async def members_publish_entries(stage, data):
     directory, store = Directory(None, stage.engine._settings), kvflow.Store(stage.engine)
     directory._changed(view)
     directory.find("far")
-    discovery._read(view)
+    discovery._read(view, from_another_host=True)
     store._client = Client(stage.parts, PATIENCE)
     store._members_changed(view)
     assert await store.exists(["a", "b"]) == [False, False]
