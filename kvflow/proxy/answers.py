@@ -71,6 +71,8 @@ class _WholeEvents:
 
 def _ends_mid_answer(data: bytes) -> bool:
     """A gateway may end a stream in good order when its worker has died, and few clients miss the [DONE]."""
+    if not data:  # It had only keep-alive comments.
+        return True
     last = data.rfind(b'"finish_reason"')
     return last >= 0 and bool(_UNFINISHED.match(data, last)) and not _ENDING.search(data, last)
 

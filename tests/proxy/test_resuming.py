@@ -301,10 +301,13 @@ async def test_the_word_in_a_text_or_as_a_stop_string_is_no_preemption(rig):
     assert (await rig.complete(stream=True, stop=["recomputed"])).error == (503, "preempted")
 
 
-@pytest.mark.parametrize("tail", [b"", b": keep-alive\n\n", b'data: {"choices": [{"te'])
-async def test_a_stream_that_ends_in_good_order_but_mid_answer_is_an_error(rig, tail):
+BEGUN, COMMENT = text("Ni", finish_reason=None), b": keep-alive\n\n"
+
+
+@pytest.mark.parametrize("sent", [BEGUN, BEGUN + COMMENT, BEGUN + BEGUN[:20], COMMENT])
+async def test_a_stream_that_ends_in_good_order_but_mid_answer_is_an_error(rig, sent):
     _, decode = await rig.start()
-    decode.script.append(streams(text("Ni", finish_reason=None), tail))
+    decode.script.append(streams(sent))
     assert (await rig.complete(stream=True)).events[-1]["error"]["code"] == "worker_lost"
 
 
@@ -313,5 +316,5 @@ async def test_a_stream_that_ends_in_good_order_but_mid_answer_is_an_error(rig, 
 )
 async def test_a_stream_that_has_any_kind_of_end_passes_unchanged(rig, tail):
     _, decode = await rig.start()
-    decode.script.append(streams(begun := text("Ni", finish_reason=None), tail))
-    assert (await rig.complete(stream=True)).raw == begun + tail
+    decode.script.append(streams(BEGUN, tail))
+    assert (await rig.complete(stream=True)).raw == BEGUN + tail
