@@ -70,6 +70,16 @@ def test_an_adapter_that_is_rewritten_under_a_request_is_not_saved(start, tmp_pa
     assert not publish(server, lora)
 
 
+def test_a_folder_of_adapters_that_is_swapped_under_a_server_is_noticed(start, tmp_path):
+    lora = adapter(tmp_path / "current" / "sql")
+    adapter(tmp_path / "next" / "sql", seed=1)
+    server = start()
+    let_file_times_catch_up(tmp_path)
+    (tmp_path / "current").rename(tmp_path / "previous")
+    (tmp_path / "next").rename(tmp_path / "current")
+    assert not publish(server, lora)
+
+
 @pytest.mark.parametrize("path", ["/nowhere", "org/name"])
 def test_an_adapter_that_cannot_be_read_stays_on_its_server(rig, path):
     made, params = rig.server().prefill(PROMPT, lora_request=SimpleNamespace(lora_name="sql", lora_path=path))

@@ -61,10 +61,18 @@ def test_scales_that_each_server_works_out_are_refused():
         check_supported(configuration(cache={"calculate_kv_scales": True}), Options())
 
 
+@pytest.mark.parametrize("value", [True, "false", "0"])
+def test_the_nz_layout_is_refused_whenever_vllm_ascend_would_use_it(value):
+    config = configuration()
+    config.additional_config = {"enable_kv_nz": value}
+    with pytest.raises(kvflow.InvalidArgumentError, match="enable_kv_nz"):
+        check_supported(config, Options())
+
+
 def test_a_worker_that_could_not_prefill_is_refused():
     def layer(weight):
         return SimpleNamespace(impl=SimpleNamespace(fused_qkv_a_proj=SimpleNamespace(weight=weight)))
 
     check_can_prefill([object(), layer(weight=object())])
-    with pytest.raises(kvflow.InvalidArgumentError, match="mlapo_keep_prefill_weights"):
+    with pytest.raises(kvflow.InvalidArgumentError, match=r"mlapo_keep_prefill_weights.*enable_mlapo"):
         check_can_prefill([layer(weight=None)])

@@ -100,6 +100,13 @@ def test_every_setting_that_changes_the_kv_counts(folder, tmp_path):
     assert len(found | {identity(folder)}) == len(unlike) + 1
 
 
+def test_a_quantized_model_matches_its_snapshot_that_lacks_the_files_that_vllm_does_not_read(folder):
+    described = {"hf": {"quantization_config": {"quant_method": "gptq"}}}
+    snapshots = identity(folder, **described), identity(folder)
+    (folder / "quantize_config.json").write_text('{"bits": 4}')
+    assert identity(folder, **described) == snapshots[0] and identity(folder) != snapshots[1]
+
+
 def test_settings_that_leave_the_kv_alone_do_not_count(folder):
     alike = [{}, {"max_model_len": 8192}, {"hf": {"transformers_version": "9"}}, {"draft": model(folder)}]
     assert len({identity(folder, **changes) for changes in alike}) == 1

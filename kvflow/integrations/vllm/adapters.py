@@ -56,6 +56,6 @@ class Adapters:
             )
         if path not in self._known:
             self._known[path] = changed, fingerprint(files)
-        if self._known[path][0] != changed:
+        if changed > self._known[path][0]:
             raise ValueError(f"{folder} has been written again; load new weights from a new path")
         return self._known[path][1]

@@ -29,6 +29,8 @@ _SOURCES = {
     "sharded_state": (_SAFETENSORS,),
 }
 _TRAINING_STATE = {"training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt"}
+# GPTQ's and AWQ's. vLLM does not download them if config.json describes the quantization.
+_REPEATS_OF_CONFIG = ("quantize_config.json", "quant_config.json")
 
 
 class _Index(msgspec.Struct):
@@ -45,7 +47,9 @@ def weights_of(model: Any, load: Any, hub: Hub, started: int, subfolder: str | N
     place = Path(
         model.model if local else hub(model.model, model.revision, load.download_dir), subfolder or ""
     )
-    files = [*_weight_files(place, _SOURCES[load.load_format]), *place.glob("*quant*.json")]
+    unread = _REPEATS_OF_CONFIG if getattr(model.hf_config, "quantization_config", None) else ()
+    files = _weight_files(place, _SOURCES[load.load_format])
+    files += (file for file in place.glob("*quant*.json") if file.name not in unread)
     if model.multimodal_config:  # The hash of an image leaves out how it is scaled and normalised.
         files += place.glob("*processor_config.json")
     found = fingerprint(files)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..._switches import is_on
 from ...errors import InvalidArgumentError
 from .options import Options
 
@@ -12,8 +11,11 @@ def check_supported(config: Any, options: Options) -> None:
     parallel, additional = config.parallel_config, config.additional_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise InvalidArgumentError("kvflow's connector does not support context parallelism")
-    if isinstance(additional, dict) and is_on(additional.get("enable_kv_nz"), "enable_kv_nz"):
-        raise InvalidArgumentError("kvflow's connector cannot reorder blocks for enable_kv_nz; turn it off")
+    # vllm-ascend takes any text for on, even "false".
+    if isinstance(additional, dict) and additional.get("enable_kv_nz"):
+        raise InvalidArgumentError(
+            "kvflow's connector cannot reorder blocks for enable_kv_nz; set it to false, without quotes"
+        )
     if getattr(config.cache_config, "calculate_kv_scales", False):
         raise InvalidArgumentError(
             "with calculate_kv_scales, KV is scaled in a way that no other server knows; turn it off"
@@ -29,7 +31,8 @@ def check_can_prefill(layers: Iterable[Any]) -> None:
         if getattr(projection, "weight", True) is None:
             raise InvalidArgumentError(
                 "vllm-ascend has freed weights that a prefill needs, so the first prompt that is not handed "
-                'over would kill this worker; set "mlapo_keep_prefill_weights": true in --additional-config'
+                'over would kill this worker; in --additional-config, set "mlapo_keep_prefill_weights": true, '
+                'or "enable_mlapo": false on a release that lacks that option'
             )
 
 

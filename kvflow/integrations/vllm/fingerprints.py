@@ -48,9 +48,9 @@ def last_change(files: Iterable[Path]) -> int:
 
 def _change_times(file: Path) -> Iterator[int]:
     yield file.stat().st_ctime_ns  # Unlike its mtime, no copy preserves it.
-    folder = file.resolve().parent.stat()
-    if folder.st_ctime_ns != folder.st_mtime_ns:  # It was renamed. A new entry would have set both.
-        yield folder.st_ctime_ns
+    for folder in map(Path.stat, file.resolve().parents):
+        if folder.st_ctime_ns != folder.st_mtime_ns:  # It was renamed. A new entry would have set both.
+            yield folder.st_ctime_ns
     yield from _link_times(file)
 
 
