@@ -109,7 +109,7 @@ async def _serve(args: argparse.Namespace, announce: Callable[[str], None]) -> N
     if not (all(workers) or args.registry):
         log.warning("it needs workers of both roles, and answers 503 until /instances/add has given it them")
     proxy = Proxy(*workers, flow=args.flow, **given)
-    _make_room()
+    _tune_process()
     stopped, started = asyncio.Event(), False
 
     async def serve() -> None:
@@ -174,7 +174,7 @@ def _with_port(host: str, port: str) -> str:
     return f"{scheme}{separator}{parse_address((host.removesuffix('/'), port))}"
 
 
-def _make_room() -> None:
+def _tune_process() -> None:
     """A stream takes two descriptors, and many small objects that the collector need not visit often."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):

@@ -11,7 +11,7 @@ from ..control.address import Address
 from ..control.users import is_own_user, is_same_user
 
 # A browser or a reverse proxy may run as this user, but it sends what a web page or its own client asks for.
-_FOR_ANOTHER = ("Origin", "Sec-Fetch-Site", "Forwarded", "Via", "X-Forwarded-For", "X-Real-IP")
+_RELAY_HEADERS = ("Origin", "Sec-Fetch-Site", "Forwarded", "Via", "X-Forwarded-For", "X-Real-IP")
 _UCRED = struct.Struct("iII")
 
 # By the task that serves the connection, so that the kernel is asked once for each.
@@ -19,14 +19,14 @@ _known: weakref.WeakKeyDictionary[asyncio.Task[None], bool] = weakref.WeakKeyDic
 
 
 def is_from_own_user(request: web.Request) -> bool:
-    if any(name in request.headers for name in _FOR_ANOTHER):
+    if any(name in request.headers for name in _RELAY_HEADERS):
         return False
     if request.task not in _known:
-        _known[request.task] = _holds_other_end(request.get_extra_info("socket"))
+        _known[request.task] = _peer_is_own_user(request.get_extra_info("socket"))
     return _known[request.task]
 
 
-def _holds_other_end(sock: socket.socket | None) -> bool:
+def _peer_is_own_user(sock: socket.socket | None) -> bool:
     if sock is None:
         return False
     try:

@@ -11,7 +11,9 @@ from .tasks import Tasks
 from .urls import Role, Url
 
 _CHECKS_TO_EJECT = 3
-_IF_IT_IS_UP = "once it has started, it must listen on, and be known by, an address that this host can reach"
+_ADDRESS_ADVICE = (
+    "once it has started, it must listen on, and be known by, an address that this host can reach"
+)
 
 
 class Fleet:
@@ -19,21 +21,21 @@ class Fleet:
         self.prefill, self.decode = Pool("prefill"), Pool("decode")
         self.pools: dict[Role, Pool] = {"prefill": self.prefill, "decode": self.decode}
         self._settings = settings
-        self._keepers = Tasks()
+        self._monitors = Tasks()
 
     @property
     def workers(self) -> list[Worker]:
         return [*self.decode.workers.values(), *self.prefill.workers.values()]
 
-    def add(self, role: Role, url: Url, *, patience: int | None = None, trusted: bool = False) -> Worker:
-        """Unless `trusted`, it gets requests once it passes a check, or goes after `patience` failed ones."""
+    def add(self, role: Role, url: Url, *, max_checks: int | None = None, trusted: bool = False) -> Worker:
+        """Unless `trusted`, it is used once it passes a check, or dropped after `max_checks` failures."""
         workers = self.pools[role].workers
         if worker := workers.get(url.name):
             worker.draining = False
             worker.url = url if url.bootstrap_port else worker.url
         else:
             worker = workers[url.name] = Worker(role, url, healthy=trusted)
-            self._keepers.start(self._keep(worker, patience))
+            self._monitors.start(self._monitor(worker, max_checks))
         return worker
 
     def remove(self, role: Role, url: Url) -> Worker | None:
@@ -47,7 +49,7 @@ class Fleet:
             worker.cut_calls(ProxyError(503, "shutting_down", "the proxy is shutting down"))
 
     async def close(self) -> None:
-        await self._keepers.cancel()
+        await self._monitors.cancel()
         self.cut_calls()
         for worker in self.workers:
             self._forget(worker)
@@ -76,7 +78,7 @@ class Fleet:
                 raise
             await worker.ask("GET", "/v1/models", self._settings.worker_authorization)
 
-    async def _keep(self, worker: Worker, patience: int | None) -> None:
+    async def _monitor(self, worker: Worker, max_checks: int | None) -> None:
         in_a_row, new = 0, not worker.healthy
         while worker.calls or not worker.draining:
             if trouble := await self.check(worker):
@@ -84,13 +86,13 @@ class Fleet:
                 worker.strikes += 1
                 worker.failed_checks += 1
             else:
-                in_a_row, patience, new = 0, None, False
+                in_a_row, max_checks, new = 0, None, False
             if new and in_a_row == 1:
-                log.warning("%s gets no requests yet: %s; %s", worker, trouble, _IF_IT_IS_UP)
+                log.warning("%s gets no requests yet: %s; %s", worker, trouble, _ADDRESS_ADVICE)
             if worker.healthy and in_a_row >= _CHECKS_TO_EJECT:
                 log.warning("%s gets no requests until it is healthy: %s", worker, trouble)
                 worker.healthy = False
-            if in_a_row == patience and not worker.healthy:
+            if in_a_row == max_checks and not worker.healthy:
                 log.warning("%s never became healthy, and is given up: %s", worker, trouble)
                 break
             self._cut_silent_calls(worker, self._settings.worker_timeout)

@@ -55,7 +55,7 @@ class Operations:
 
     async def add(self, request: web.Request) -> web.Response:
         role, urls = await self._instances(request)
-        workers = [self._fleet.add(role, url, patience=self._settings.max_waiting_checks) for url in urls]
+        workers = [self._fleet.add(role, url, max_checks=self._settings.max_waiting_checks) for url in urls]
         await asyncio.gather(*(self._fleet.check(worker) for worker in workers if not worker.healthy))
         return self._report(
             {worker.url.name: "added" if worker.healthy else "waiting to be healthy" for worker in workers}

@@ -30,7 +30,7 @@ _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _BACKLOG = 4096
 # For the requests that a drain has cut off to tell their clients.
-_LAST_WORDS_TIMEOUT = 1.0
+_SHUTDOWN_TIMEOUT = 1.0
 
 
 class Proxy:
@@ -108,7 +108,7 @@ class Proxy:
         """Listen, and give the URL. Port 0 picks a free one. Leaving the block drains the proxy."""
         address = parse_address(listen)
         await self._flow.check_addresses(address, self._given)
-        async with running(self._app, _LAST_WORDS_TIMEOUT) as runner:
+        async with running(self._app, _SHUTDOWN_TIMEOUT) as runner:
             try:
                 yield f"http://{await self._listen(runner, address)}"
                 # The port stays open meanwhile, because requests in flight may await a callback.

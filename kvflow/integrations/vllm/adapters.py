@@ -24,19 +24,19 @@ class Adapters:
         self._hub = hub
         self._started = math.inf if immutable else started
         self._known: dict[str, tuple[int, str]] = {}  # By path: its last change, and its fingerprint.
-        # vLLM's prefix cache keeps the KV of a path's earlier weights, so such a path stays in doubt.
-        self._in_doubt: set[str] = set()
+        # vLLM's prefix cache keeps the KV of a path's earlier weights, so such a path is never shared again.
+        self._unshared_paths: set[str] = set()
 
     def identity(self, adapter: Any) -> str | None:
         """It is empty for no adapter, and None for one whose KV must stay on this server."""
         if adapter is None:
             return ""
-        if (path := adapter.lora_path) in self._in_doubt:
+        if (path := adapter.lora_path) in self._unshared_paths:
             return None
         try:
             weights = self._weights(path)
         except (OSError, ValueError) as error:
-            self._in_doubt.add(path)
+            self._unshared_paths.add(path)
             log.warning("Requests for adapter %r are computed here: %s", adapter.lora_name, error)
             return None
         return ascii(

@@ -31,8 +31,8 @@ def check_can_prefill(layers: Iterable[Any]) -> None:
         if getattr(projection, "weight", True) is None:
             raise InvalidArgumentError(
                 "vllm-ascend has freed weights that a prefill needs, so the first prompt that is not handed "
-                'over would kill this worker; in --additional-config, set "mlapo_keep_prefill_weights": true, '
-                'or "enable_mlapo": false on a release that lacks that option'
+                'over would kill this worker; in --additional-config, set "mlapo_keep_prefill_weights": '
+                'true, or "enable_mlapo": false on a release that lacks that option'
             )
 
 

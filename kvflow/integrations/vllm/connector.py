@@ -47,7 +47,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         check_supported(vllm_config, options)
         if len(groups) > 1 and not _FAILS_BY_REQUEST:
             raise InvalidArgumentError("with several KV cache groups, kvflow's connector needs vLLM 0.35")
-        self._spoilt_blocks: set[int] = set()
+        self._failed_blocks: set[int] = set()
         if role == base.KVConnectorRole.SCHEDULER:
             adapters = Adapters(
                 vllm_config.lora_config,
@@ -142,11 +142,11 @@ class KVFlowConnector(base.KVConnectorBase_V1):
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         report = self._worker.poll(finished_req_ids)
-        self._spoilt_blocks.update(*report.failed.values())
+        self._failed_blocks.update(*report.failed.values())
         return report.released, report.loaded
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        blocks, self._spoilt_blocks = self._spoilt_blocks, set()
+        blocks, self._failed_blocks = self._failed_blocks, set()
         return blocks
 
     # No transfer touches a running request's blocks, so the forward pass waits for none.

@@ -20,7 +20,7 @@ _CHAT = "/v1/chat/completions"
 _DEFAULT_MAX_TOKENS = 16  # Of a completion. A chat runs to the end of the context.
 
 # Moving tokens from the answer to the prompt changes nothing for these, or is made up for below.
-_HARMLESS = frozenset(
+_CONTINUABLE_FIELDS = frozenset(
     {"model", "prompt", "messages", "n", "stream", "stream_options", "user", "priority", "cache_salt"}
     | {"max_tokens", "max_completion_tokens", "min_tokens", "return_token_ids", "top_logprobs"}
     | {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logit_bias", "allowed_token_ids"}
@@ -28,7 +28,7 @@ _HARMLESS = frozenset(
     | {"add_special_tokens", "add_generation_prompt", "chat_template", "chat_template_kwargs", "documents"}
 )
 # The others must be null, or have this value. That covers fields that the proxy has never heard of.
-_OFF = {
+_NEUTRAL_VALUES = {
     "best_of": 1,
     "echo": False,
     "frequency_penalty": 0,
@@ -58,8 +58,8 @@ class _Limits(msgspec.Struct):
 def can_continue(job: Job) -> bool:
     chat = job.route == _CHAT
     # A completion's log-probabilities have offsets into its text, which would start again.
-    others = job.fields.keys() - _HARMLESS - ({"logprobs"} if chat else set())
-    if any(job.value(name) not in (None, _OFF.get(name)) for name in others):
+    others = job.fields.keys() - _CONTINUABLE_FIELDS - ({"logprobs"} if chat else set())
+    if any(job.value(name) not in (None, _NEUTRAL_VALUES.get(name)) for name in others):
         return False
     try:
         _limits_of(job)
@@ -82,7 +82,7 @@ async def continuing_job(job: Job, sent: Sent, worker: Server) -> Job | None:
     most = most or (None if chat else _DEFAULT_MAX_TOKENS)
     if (most and most <= len(ids)) or _may_begin_a_stop(text, limits.stop):
         return None
-    if not await _spells(worker, job, ids, text):
+    if not await _detokenizes_to(worker, job, ids, text):
         return None
     changes: dict[str, object] = {"min_tokens": max((limits.min_tokens or 0) - len(ids), 0)}
     if most:
@@ -126,12 +126,12 @@ def _may_begin_a_stop(text: str, stop: str | list[str] | None) -> bool:
     return any(text.endswith(each[:end]) for each in stops for end in range(1, min(len(each), len(text) + 1)))
 
 
-async def _spells(worker: Server, job: Job, ids: list[Any], text: str) -> bool:
+async def _detokenizes_to(worker: Server, job: Job, ids: list[Any], text: str) -> bool:
     """Whether the tokens are just that text. If not, a parser has taken some, or they end mid-character."""
     body = encode({"model": job.value("model"), "tokens": ids})
-    spelled = object_of((await worker.ask("POST", "/detokenize", job.headers, body)).body).get("prompt")
+    decoded = object_of((await worker.ask("POST", "/detokenize", job.headers, body)).body).get("prompt")
     # Some tokenizers drop the space that a text begins with.
-    return text in (spelled, f" {spelled}") and not text.endswith("\N{REPLACEMENT CHARACTER}")
+    return text in (decoded, f" {decoded}") and not text.endswith("\N{REPLACEMENT CHARACTER}")
 
 
 def _limits_of(job: Job) -> _Limits:
