@@ -5,23 +5,11 @@ import math
 from collections.abc import Callable
 
 from ..errors import CapacityError, DeadlineError
-from .messages import (
-    CANCELLED,
-    EVERY_ROUND,
-    NOTHING,
-    TIMED_OUT,
-    Failure,
-    Message,
-    error_from,
-    failure,
-    refusal,
-)
+from .messages import CANCELLED, EVERY_ROUND, NOTHING, TIMED_OUT, Failure, Message, error_from, failure
 
 _MOST_WAITING = 4096
 # Only rank 0 knows who is late, so a call that has timed out waits this much longer to be told.
 _VERDICT_WAIT = 0.5
-
-Arguments = tuple[int, bytes, float]  # A call's root, packed value and timeout.
 
 
 class Calls:
@@ -34,29 +22,21 @@ class Calls:
         self._ending: Failure | None = None
 
     async def make(
-        self, post: Callable[[Message], None], collective: str, checked: Callable[[], Arguments]
+        self, post: Callable[[Message], None], collective: str, root: int, value: bytes, timeout: float
     ) -> bytes:
-        """Take part in the next round, and give its packed result.
-
-        If `checked` raises, the round fails on every rank, so that this rank's next call cannot join it.
-        """
+        """Take part in the next round, and give its packed result."""
+        if len(self._waiting) >= _MOST_WAITING:
+            raise CapacityError(f"{collective}: {_MOST_WAITING:,} calls are already waiting on this rank")
         number = self._count
         self._count += 1
-        failed = self._missed.pop(number, self._ending)
+        if failed := self._missed.pop(number, self._ending):
+            raise error_from(failed, collective)
         waiter = self._waiting[number] = self.loop.create_future()
         try:
             try:
-                root, value, timeout = checked()
-                if len(self._waiting) > _MOST_WAITING:
-                    raise CapacityError(
-                        f"{collective}: {_MOST_WAITING:,} calls are already waiting on this rank"
-                    )
-                if failed:
-                    raise error_from(failed, collective)
                 post((number, collective, root, value))
-            except Exception as error:
-                if not failed:
-                    post(refusal(number, error))
+            except MemoryError:
+                self._count = number  # Nothing was sent, so the round is the next call's.
                 raise
             if not waiter.done() and timeout != math.inf:
                 self._timers[number] = self.loop.call_later(timeout, self._expire, post, number, timeout)

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Any, Self
 
 from .._sizes import whole_number
@@ -10,7 +10,7 @@ from .._time import timeout_or
 from ..control.address import AddressLike
 from ..engine.mailbox import pack_message
 from ..errors import ClosedError, InvalidArgumentError
-from .calls import Arguments, Calls
+from .calls import Calls
 from .guest import Guest
 from .host import Host
 from .messages import ALL_GATHER, BARRIER, BROADCAST, NOTHING, START, failure, pack_share, unpack_result
@@ -23,11 +23,9 @@ class Group:
     """One rank of `size` that meet at `address`, where rank 0 listens. Use it from the loop that started it.
 
     Every rank makes the same calls in the same order: the nth to begin on each belongs to round n. A call
-    that times out or is cancelled fails its round with DeadlineError on the other ranks, one that is refused
-    fails it with its own error, and the group goes on. A rank that dies or leaves (PeerLostError), or calls
-    that differ (InvalidArgumentError), end the group.
-
-    Every awaitable takes `timeout=` in seconds, which defaults to the group's.
+    that times out or is cancelled fails its round with DeadlineError on the other ranks, and the group
+    goes on. A rank that dies or leaves (PeerLostError), or calls that differ (InvalidArgumentError), end
+    the group. Every awaitable takes `timeout=` in seconds, which defaults to the group's.
     """
 
     def __init__(
@@ -66,7 +64,7 @@ class Group:
 
     async def start(self, *, timeout: float | None = None) -> Self:
         """Return once every rank has joined, in any order. A group runs once, and a failure closes it."""
-        limit = self._timeout(timeout)
+        limit = timeout_or(timeout, self._options.timeout)
         if self._closing or (self._joining and self._pid != os.getpid()):
             raise ClosedError("the group is closed, or belongs to the parent of a fork; make a new one")
         if self._joining is None:
@@ -87,7 +85,7 @@ class Group:
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Leave, which fails the calls that still need this rank. Rank 0 first sends the results it owes."""
-        limit = self._timeout(timeout)
+        limit = timeout_or(timeout, self._options.timeout)
         if self._joining and self._pid != os.getpid():
             return
         if self._closing:
@@ -108,35 +106,27 @@ class Group:
 
     async def barrier(self, *, timeout: float | None = None) -> None:
         """Return once every rank has called it."""
-        await self._call(BARRIER, lambda: (0, NOTHING, self._timeout(timeout)))
+        await self._call(BARRIER, 0, NOTHING, timeout)
 
     async def all_gather(self, value: object, *, timeout: float | None = None) -> list[Any]:
         """Give every rank's msgpack value, in order of rank."""
-        packed = await self._call(
-            ALL_GATHER, lambda: (0, pack_share(value, self.size), self._timeout(timeout))
-        )
-        values: list[Any] = unpack_result(packed)
+        share = pack_share(value, self._options.size)
+        values: list[Any] = unpack_result(await self._call(ALL_GATHER, 0, share, timeout))
         return values
 
     async def broadcast(self, value: object = None, root: int = 0, *, timeout: float | None = None) -> Any:
         """Give a copy of `root`'s msgpack value once every rank has called it. Other values are ignored."""
-
-        def checked() -> Arguments:
-            rank = whole_number(root, "root", 0, self.size - 1)
-            return rank, pack_message(value) if rank == self.rank else NOTHING, self._timeout(timeout)
-
-        return unpack_result(await self._call(BROADCAST, checked))
+        root = whole_number(root, "root", 0, self.size - 1)
+        packed = pack_message(value) if root == self.rank else NOTHING
+        return unpack_result(await self._call(BROADCAST, root, packed, timeout))
 
     async def _join(self, calls: Calls, role: Host | Guest, timeout: float) -> None:
         end = calls.loop.time() + timeout
         await role.open(timeout)
-        await calls.make(role.post, START, lambda: (0, NOTHING, max(end - calls.loop.time(), 0)))
+        await calls.make(role.post, START, 0, NOTHING, max(end - calls.loop.time(), 0))
         self._joined = True
 
-    def _timeout(self, given: float | None) -> float:
-        return timeout_or(given, self._options.timeout)
-
-    def _call(self, collective: str, checked: Callable[[], Arguments]) -> Awaitable[bytes]:
+    def _call(self, collective: str, root: int, value: bytes, timeout: float | None) -> Awaitable[bytes]:
         if not (self._joined and self._parts):
             raise ClosedError(_NOT_RUNNING)
         calls, role = self._parts
@@ -144,4 +134,4 @@ class Group:
             if self._pid != os.getpid():
                 raise ClosedError(_NOT_RUNNING)
             raise InvalidArgumentError("the group belongs to another event loop; use kvflow.blocking.Group")
-        return calls.make(role.post, collective, checked)
+        return calls.make(role.post, collective, root, value, timeout_or(timeout, self._options.timeout))

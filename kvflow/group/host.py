@@ -26,7 +26,6 @@ from .messages import (
     EVERY_ROUND,
     MOST_RANKS,
     PURPOSE,
-    REFUSED,
     TIMED_OUT,
     Message,
     Outcome,
@@ -137,9 +136,6 @@ class Host:
                     self._rounds.abandon(number)
                     # After this turn's other reads, so that no rank is blamed for a call that is here.
                     self._calls.loop.call_soon(self._fail, rank, number, how)
-                case (int(number), str(how), int(code), str(cause)) if how == REFUSED:
-                    if self._rounds.refuse(number):
-                        self._publish((number, (code, f"the call {how} on rank {rank}: {cause}", rank)))
                 case (int(number), str(collective), int(root), bytes(value)):
                     try:
                         self._rounds.arrive(rank, number, collective, root, value)

@@ -1,22 +1,20 @@
 """What ranks tell each other, and how large it may be.
 
 A rank sends rank 0 `[round, verb, root, packed value]`, where the verb is a collective or a way to give
-up. For a call that it has refused, it sends `[round, REFUSED, the error's code, its text]`. Rank 0 sends
-every rank one `Outcome` for each round. A rank's nth call belongs to round n.
+up. Rank 0 sends every rank one `Outcome` for each round. A rank's nth call belongs to round n.
 """
 
 from typing import Any
 
 import msgpack
 
-from .._log import safe_line
 from ..engine.mailbox import pack_message
 from ..errors import CapacityError, InvalidArgumentError, KVFlowError, ProtocolError, _code_of, _error_for
 
 PURPOSE = "group"  # Tells a rank from an engine in the handshake.
 
 START, BARRIER, ALL_GATHER, BROADCAST = "start", "barrier", "all_gather", "broadcast"
-TIMED_OUT, CANCELLED, REFUSED = "timed out", "was cancelled", "was refused"
+TIMED_OUT, CANCELLED = "timed out", "was cancelled"
 
 EVERY_ROUND = -1  # The round of a failure that ends the group.
 NOTHING: bytes = msgpack.packb(None)
@@ -25,7 +23,7 @@ MOST_RANKS = 1024
 MOST_MESSAGE_NBYTES = 40 << 20  # Above the largest gather: 32 ranks of 1 MiB.
 _MOST_FAN_OUT_NBYTES = 1 << 30
 
-Message = tuple[int, str, int, bytes | str]
+Message = tuple[int, str, int, bytes]
 Failure = tuple[int, str, int | None]  # An error's code and text, and the rank at fault.
 Outcome = tuple[int, bytes | Failure]  # A round, and its packed result or its failure.
 
@@ -36,13 +34,6 @@ def failure(kind: type[KVFlowError], text: str, rank: int | None) -> Failure:
 
 def no_memory_for(number: int) -> Outcome:
     return number, failure(CapacityError, "rank 0 has no memory for the result", 0)
-
-
-def refusal(number: int, error: Exception) -> Message:
-    """The other ranks get the same kind of error, so that one handler keeps all of them in step."""
-    if not isinstance(error, KVFlowError):
-        error = (CapacityError if isinstance(error, MemoryError) else InvalidArgumentError)(repr(error))
-    return number, REFUSED, _code_of(error), safe_line(str(error))
 
 
 def error_from(failed: Failure, doing: str) -> KVFlowError:

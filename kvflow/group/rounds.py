@@ -47,15 +47,6 @@ class Rounds:
         if len(current.values) == self._size:
             self._full.append(number)
 
-    def refuse(self, number: int) -> bool:
-        """End a round that a rank could not take part in. False if it has ended already."""
-        if number > self._count:
-            raise ProtocolError("a call is out of range")
-        if number < self._count:
-            return self._open.pop(number, None) is not None
-        self._count += 1
-        return True
-
     def completed(self) -> list[Outcome]:
         """End the rounds that every rank has reached and none has abandoned."""
         outcomes: list[Outcome] = []

@@ -4,7 +4,7 @@ import asyncio
 
 import msgpack
 import pytest
-from support import eventually, started
+from support import started
 
 import kvflow
 from kvflow import AccessDeniedError, ClosedError, InvalidArgumentError, PeerLostError
@@ -38,45 +38,19 @@ def test_bad_options_are_refused(kind, change, words):
         kind(**{"address": "127.0.0.1:29600", "rank": 0, "size": 2} | change)
 
 
-async def test_a_call_outside_the_groups_run_or_loop_is_refused(ranks):
+async def test_a_refused_call_takes_no_round(ranks):
     assert_all(await outcomes(ranks.new(0, 2).barrier()), ClosedError, "not started")
-    _, second = await ranks.near(2)
-    errors = await outcomes(asyncio.to_thread(asyncio.run, second.barrier()))
-    assert_all(errors, InvalidArgumentError, "another event loop")
-
-
-@pytest.mark.parametrize("culprit", [0, 1], ids=["host", "guest"])
-@pytest.mark.parametrize("early", [True, False], ids=["before the others", "after them"])
-@pytest.mark.parametrize(
-    ("call", "cause"),
-    [
-        (lambda group: group.all_gather(object()), "msgpack"),
-        (lambda group: group.all_gather({(1, 2): 3}), "msgpack"),
-        (lambda group: group.all_gather("\ud800"), "msgpack"),
-        (lambda group: group.all_gather(bytes(2 << 20)), "1 MiB"),
-        (lambda group: group.broadcast(root=3), "root must be"),
-        (lambda group: group.barrier(timeout=-1), "timeout"),
-    ],
-    ids=["object", "key", "surrogate", "size", "root", "timeout"],
-)
-async def test_a_refused_call_fails_its_round_on_every_rank(ranks, culprit, early, call, cause):
-    groups = await ranks.near(3)
-    others = [group.all_gather("stale") for group in groups if group.rank != culprit]
-    if early:
-        errors = await outcomes(call(groups[culprit])) + await outcomes(*others)
-    else:
-        waiting = asyncio.create_task(outcomes(*others))
-        await eventually(lambda: groups[0]._parts[1]._rounds._open)
-        errors = await outcomes(call(groups[culprit])) + await waiting
-    assert_all(errors, InvalidArgumentError, cause)
-    assert [error.peer for error in errors[1:]] == [f"rank {culprit}"] * 2
-    assert await asyncio.gather(*(group.all_gather(group.rank) for group in groups)) == [[0, 1, 2]] * 3
-
-
-async def test_ranks_that_all_refuse_a_call_stay_in_step(ranks):
-    groups = await ranks.near(3)
-    assert_all(await outcomes(*(group.all_gather(object()) for group in groups)), InvalidArgumentError)
-    assert await asyncio.gather(*(group.all_gather(group.rank) for group in groups)) == [[0, 1, 2]] * 3
+    first, second = await ranks.near(2)
+    errors = await outcomes(
+        second.all_gather(object()),
+        second.all_gather({(1, 2): 3}),
+        second.broadcast(root=2),
+        second.broadcast(root=None),
+        second.barrier(timeout=-1),
+        asyncio.to_thread(asyncio.run, second.barrier()),
+    )
+    assert_all(errors, InvalidArgumentError)
+    assert await asyncio.gather(first.all_gather(0), second.all_gather(1)) == [[0, 1]] * 2
 
 
 async def test_listening_beyond_loopback_needs_a_secret(ranks):

@@ -49,7 +49,6 @@ async def test_ranks_and_what_they_gather(ranks):
     allow_descriptors()
     far, *groups = await ranks.with_far(0, size, spare_memory=256 * MIB)
     await far.run(refuse)
-    assert_all(await outcomes(*(group.barrier() for group in groups)), InvalidArgumentError, "rank 0")
     assert await gather_with(far, groups, value) == [True] * size
 
 
@@ -66,7 +65,6 @@ async def test_a_value(ranks, rank):
     largest = len(LARGEST)
     far, near = await ranks.with_far(rank, 2)
     await far.run(refuse)
-    assert_all(await outcomes(*(near.barrier() for _ in range(4))), InvalidArgumentError, "1 MiB")
     await far.run(cap_memory, 32 * MIB)
     assert await gather_with(far, [near], LARGEST) == [True] * 2
 
@@ -83,7 +81,6 @@ async def test_waiting_calls(ranks, rank):
     far, near = await ranks.with_far(rank, 2, spare_memory=32 * MIB)
     await far.run(queue_up)
     await asyncio.gather(far.do(lambda side: side.waiting), *(near.barrier() for _ in range(count)))
-    assert_all(await outcomes(near.barrier()), CapacityError, f"refused on rank {rank}")
     assert await gather_with(far, [near], "room again") == [True] * 2
 
 
@@ -108,24 +105,17 @@ async def test_a_rank_with_no_memory_for_what_arrives_ends_the_group_and_says_wh
     assert_all(await outcomes(*(group.barrier() for group in groups)), PeerLostError, "rank 1")
 
 
-async def test_a_call_that_there_is_no_memory_to_send_fails_its_round(ranks):
+async def test_a_call_that_there_is_no_memory_to_send_uses_no_round(ranks):
     async def try_with_ever_more(side):
         value = bytes(largest)
-        for failures, spare in enumerate(range(0, 32 * MIB, MIB // 2)):
+        for spare in range(0, 32 * MIB, MIB // 2):
             cap_memory(side, spare)
             result = await outcome(side.group.broadcast(value, root=1))
             lift_caps()
             if not isinstance(result, MemoryError):
-                return failures
-
-    async def try_as_often():
-        errors = []
-        while isinstance(result := await outcome(near.broadcast(root=1)), CapacityError):
-            errors.append(result)
-        return errors, result
+                return spare
 
     largest = len(LARGEST)
     far, near = await ranks.with_far(1, 2)
-    failures, (errors, value) = await asyncio.gather(far.run(try_with_ever_more), try_as_often())
-    assert_all(errors, CapacityError, "rank 1", "MemoryError")
-    assert len(errors) == failures and value == LARGEST
+    spare, value = await asyncio.gather(far.run(try_with_ever_more), near.broadcast(root=1))
+    assert spare and value == LARGEST

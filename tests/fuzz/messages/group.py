@@ -19,12 +19,12 @@ def group_options(rank):
 
 def rank_calls(_):
     calls = [[0, "all_gather", 0, b"\1"], [1, "broadcast", 1, b"\2"], [1, "timed out", 0, NOTHING]]
-    return [packed(["group", [1, 2]], *calls, [2, "was refused", 1, "too large"])]
+    return [packed(["group", [1, 2]], *calls)]
 
 
 async def gather(calls, post, wire):
     try:
-        unpack_result(await calls.make(post, "all_gather", lambda: (0, NOTHING, PATIENCE)))
+        unpack_result(await calls.make(post, "all_gather", 0, NOTHING, PATIENCE))
     finally:
         await wire.closed.wait()
         await turns()
