@@ -77,3 +77,11 @@ def test_a_tensor_that_is_registered_by_address_cannot_move(engines, store, torc
             tensor.share_memory_()
         assert unregister(tensor.data_ptr()) == 0
         tensor.share_memory_()
+
+
+def test_a_batch_between_engines_of_one_process_writes_nothing_that_it_reads(engines):
+    near, peer, there, far = engines
+    here, spare = near.allocate_managed_buffer(NBYTES), far.allocate_managed_buffer(NBYTES)
+    assert near.register_memory(there, NBYTES) == near.write_bytes_to_buffer(here, SEVENS, NBYTES) == 0
+    assert near.batch_transfer_sync_write(peer, [here, there], [there, spare], [NBYTES] * 2) < 0
+    assert near.read_bytes_from_buffer(there, NBYTES) == bytes(NBYTES)

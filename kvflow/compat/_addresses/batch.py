@@ -45,6 +45,10 @@ def scalar(value: int) -> int:
     return int(column([value])[0])
 
 
+def pieces_overlap(starts: Column, lengths: Column) -> bool:
+    return bool((numpy.sort(starts)[1:] < numpy.sort(starts + lengths)[:-1]).any())
+
+
 class Batch(NamedTuple):
     """The pieces of one transfer. None is empty."""
 
@@ -73,5 +77,4 @@ class Batch(NamedTuple):
             raise InvalidArgumentError("the source and the destination overlap in memory")
 
     def _overlap(self, write: bool) -> bool:
-        starts = self.theirs if write else self.ours
-        return bool((numpy.sort(starts)[1:] < numpy.sort(starts + self.lengths)[:-1]).any())
+        return pieces_overlap(self.theirs if write else self.ours, self.lengths)

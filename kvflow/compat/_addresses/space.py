@@ -150,7 +150,7 @@ class AddressSpace:
                 f"peer {remote.peer.name!r} has no registered region that holds all the "
                 f"{batch.lengths[at]} bytes at {int(batch.theirs[at]) % 2**64:#x}"
             )
-        if remote.own:
+        if remote.own or remote.peer._home.in_process:
             batch.check_sides_apart()
         src, dst = (ours, theirs) if direction is PUSH else (theirs, ours)
         await move(self._parts, direction, src, dst, batch, timeout)

@@ -17,7 +17,7 @@ from ...memory.access import Extent, check_access, is_writable
 from ...memory.pins import pin
 from ...memory.places import ORDINARY, common_place, place_for
 from ...store.values import FIRST_BLOCK, MOST_PIECES, Values, private_grant
-from .batch import Batch, Column
+from .batch import Batch, Column, pieces_overlap
 from .ranges import NOWHERE, Ranges, joined
 
 _BEYOND_ANY_ADDRESS = 1 << 62
@@ -198,7 +198,7 @@ class Addresses(Values):
 
 def check_destinations(batches: list[tuple[list[bytes], Any]]) -> list[tuple[list[bytes], Any]]:
     """Take keys with their `Addresses`. Only a key named twice, with the same buffers, may land on itself."""
-    if sum(len(into._runs) for _, into in batches) > 1:
+    if len(batches) > 1 or any(pieces_overlap(into._starts, into._runs) for _, into in batches):
         numbers: dict[bytes, int] = {}
         pieces = []
         for names, into in batches:
