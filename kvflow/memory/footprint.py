@@ -42,7 +42,7 @@ class Footprint:
         blocks = self._blocks - first if count is None else count
         return view_of(address, plane.element_nbytes, [(blocks, plane.block_stride), *steps])
 
-    def strays(self, plane: Plane, other: "Footprint", others: Plane) -> bool:
+    def later_blocks_meet(self, plane: Plane, other: "Footprint", others: Plane) -> bool:
         """Whether a later block of `plane` meets the first block of the other's."""
         return self._blocks > 1 and meet(self.view(plane, 1), other.view(others, 0, 1))
 
@@ -61,8 +61,8 @@ def sharing(one: Footprint, other: Footprint) -> Sharing:
             # With one stride, whether two blocks meet depends only on the difference of their ids.
             if (
                 ours.block_stride != theirs.block_stride
-                or one.strays(ours, other, theirs)
-                or other.strays(theirs, one, ours)
+                or one.later_blocks_meet(ours, other, theirs)
+                or other.later_blocks_meet(theirs, one, ours)
             ):
                 return Sharing.ANY
             found = Sharing.SAME_IDS

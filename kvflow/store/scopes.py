@@ -5,6 +5,7 @@ such as one of K and one of V, would load each other's blocks.
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -52,10 +53,10 @@ def check_named(namespace: str, layout: Layout) -> None:
         )
 
 
-def admit(registrations: Registrations, namespace: str, caches: Sequence[Cache]) -> None:
+def admit(registrations: Registrations, namespace: str, caches: Sequence[Cache]) -> _Users:
     """Let caches that hold the same thing use their scope, unless it belongs to another."""
     cache = caches[0]
-    users = _users(registrations, namespace, cache)
+    users = _USERS.setdefault(registrations, defaultdict(_Users))[scope_of(namespace, cache.layout)]
     known = any(each.name in users.names for each in caches)
     if users.names and not known and users.twins(registrations, cache):
         raise InvalidArgumentError(
@@ -65,20 +66,16 @@ def admit(registrations: Registrations, namespace: str, caches: Sequence[Cache])
         )
     for each in caches:
         users.add(each)
+    return users
 
 
 def origin_of(registrations: Registrations, namespace: str, cache: Cache, loading: bool) -> Origin:
-    """Another engine cannot see this one's twins, so the values that they could be taken for say so."""
-    users, aliases = _users(registrations, namespace, cache), cache._geometry.aliases
+    """Admits the cache. Another engine cannot see its twins, so a value that it puts says if it has any."""
+    users, aliases = admit(registrations, namespace, [cache]), cache._geometry.aliases
     return Origin(
         tuple(sorted(users.names)) if loading or users.twins(registrations, cache) else (),
         xxhash.xxh32_intdigest(repr(aliases).encode()) | 1 if aliases else 0,
     )
-
-
-def _users(registrations: Registrations, namespace: str, cache: Cache) -> _Users:
-    scopes, scope = _USERS.setdefault(registrations, {}), scope_of(namespace, cache.layout)
-    return scopes.get(scope) or scopes.setdefault(scope, _Users())
 
 
 def _on_device(cache: Cache) -> bool:

@@ -369,7 +369,6 @@ class Store:
     def _admit(self, blocks: Blocks, parts: Parts) -> None:
         if not parts.registrations.holds(_own(blocks.cache, parts)):
             raise NotFoundError(f"{blocks.cache} was unregistered")
-        admit(parts.registrations, self._namespace, [blocks.cache])
         blocks.origin = origin_of(parts.registrations, self._namespace, blocks.cache, blocks.writing)
 
 
