@@ -204,7 +204,27 @@ def test_a_registration_that_failed_holds_nothing(torch, engine):
     tensor = sevens(torch)
     with contextlib.suppress(kvflow.InvalidArgumentError):
         engine.register_cache("kv", [tensor], access="all")
+    engine.stats()  # The loop has let go of the call before it runs the next.
+    assert tensor.untyped_storage().resizable()
+
+
+def test_a_failed_call_that_only_a_cycle_keeps_does_not_stop_a_move(torch, engine):
+    tensor = sevens(torch)
+    cycle = [engine.submit(engine.register_cache, "kv", [tensor], access="all")]
+    cycle.append(cycle)
+    engine.stats()
+    del cycle
     assert tensor.share_memory_().is_shared()
+
+
+def test_a_tensor_that_wraps_others_is_refused(torch, engine):
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    for offset in 0, 1 << 20:
+        tensor = torch.Tensor._make_wrapper_subclass(Wrapper, SHAPE, (1024, 1), offset)
+        with pytest.raises(kvflow.InvalidArgumentError, match="Wrapper has no memory of its own"):
+            engine.register_cache("kv", [tensor])
 
 
 def test_a_tensor_that_has_lost_its_storage_is_refused(torch, engine):

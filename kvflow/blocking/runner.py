@@ -90,12 +90,10 @@ class Call(Generic[T]):
                 raise
 
     def _stop(self) -> None:
-        if self._task is None:  # Its caller was interrupted before it could begin it.
+        if task := self._task:
+            self._loop.call_soon(task.cancel)  # After its first step, so that `unregister` takes effect.
+        else:  # Its caller was interrupted before it could begin it.
             self._end()
-        else:
-            self._loop.call_soon(
-                self._task.cancel
-            )  # After its first step, so that `unregister` takes effect.
 
     def _end(self, task: asyncio.Task[T] | None = None) -> None:
         if self._task is None:
@@ -188,7 +186,11 @@ class Runner:
         if not call.done():  # The loop never saw it.
             call._end()
         self._calls.discard(call)
-        if undo and (task := call._task) and task.done() and not (task.cancelled() or task.exception()):
+        if not ((task := call._task) and task.done()):
+            return
+        if task.cancelled() or task.exception():
+            call._task = None  # Or its traceback would form a cycle, and keep the call's memory pinned.
+        elif undo:
             with contextlib.suppress(KVFlowError):
                 undo(task.result())
 

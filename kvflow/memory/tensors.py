@@ -112,6 +112,10 @@ def _from_torch(tensor: Any) -> Tensor:
     if str(tensor.layout) != "torch.strided" or tensor.is_conj() or tensor.is_neg():
         raise InvalidArgumentError("a sparse, conjugated or negated tensor does not hold its values in place")
     address = tensor.data_ptr()
+    if tensor.numel() and address == tensor.storage_offset() * tensor.element_size():
+        raise InvalidArgumentError(
+            f"this {type(tensor).__name__} has no memory of its own: it was freed, or wraps other tensors"
+        )
     dtype, place = dtype_of(tensor.dtype), place_for(address, str(tensor.device))
     if place >= 0 and (tiled := opaque_blocks(tensor, dtype)):
         shape, dtype = tiled
