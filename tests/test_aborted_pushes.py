@@ -1,6 +1,8 @@
 """A push that has ended is over at both ends: nothing lands later, and its source is no longer read."""
 
 import asyncio
+import os
+import signal
 
 import numpy as np
 import pytest
@@ -31,6 +33,7 @@ from kvflow._cores import usable_cores
 LONG = {"layers": 2, "blocks": 32, "block_nbytes": 1 << 20}
 ALL = range(16)
 RETRIED = 4
+BEYOND_THE_GRACE = 1.3
 
 
 # Each starts to send every block to the same block at the far side.
@@ -85,6 +88,11 @@ async def give_stragglers_a_chance(lab, pair):
 
     shape = pair.shape
     await pair.far.run(copy)
+
+
+async def fill_the_connection(pair):
+    """An abort stays behind these messages, in this process or its kernel, until the peer reads."""
+    return [await started(pair.engine.send(pair.peer, bytes(900_000))) for _ in range(4)]
 
 
 def count_reused_words(side):
@@ -144,21 +152,42 @@ async def test_a_push_that_timed_out_never_lands_on_its_retry(lab):
 async def test_a_cancelled_push_waits_for_the_bytes_that_are_still_in_its_sockets(lab):
     """The kernel sends from the source's own pages."""
     pair = await lab.pair(relayed=True, options={"liveness": 600}, **LONG)
-    chatter = asyncio.create_task(keep_talking(pair))
     pair.relay.outbound.pause(after=LARGE, only=1)
     pushing = await push(pair)
     await pair.relay.outbound.holding()
     pushing.cancel()
-    assert await still_pending(pushing)
+    assert await still_pending(pushing, seconds=BEYOND_THE_GRACE)
     pair.relay.outbound.resume()
     assert isinstance(await outcome(pushing), asyncio.CancelledError)
-    chatter.cancel()
-    await outcome(chatter)
 
 
-async def keep_talking(pair):
-    while True:
-        await pair.engine.send(pair.peer, "still there?")
+@tcp_only
+async def test_a_link_is_not_cut_because_an_abort_is_slow_to_arrive(lab):
+    pair = await lab.pair(relayed=True, options={"liveness": 600}, **LONG)
+    pair.relay.outbound.pause(after=LARGE)
+    pushing = await push(pair)
+    await pair.relay.outbound.holding()
+    fillers = await fill_the_connection(pair)
+    pushing.cancel()
+    assert await still_pending(pushing, *fillers, seconds=BEYOND_THE_GRACE)
+    pair.relay.outbound.resume()
+    assert isinstance(await outcome(pushing), asyncio.CancelledError)
+    await asyncio.gather(*fillers)
+
+
+@tcp_only
+@pytest.mark.parametrize("end", [force_unlink, close])
+async def test_a_receiver_that_leaves_in_mid_push_says_why(lab, end):
+    async def leave(side):
+        await eventually(side.pool.touched, every=0)
+        await (side.engine.close() if end is close else side.engine.unlink(side.peer, force=True))
+
+    pair = await lab.pair(**LONG)
+    leaving = pair.far.run(leave)
+    with pytest.raises(kvflow.PeerLostError, match="closed its engine|unlinked by force"):
+        while True:
+            await pair.push(pair.pool.blocks, pair.pool.blocks)
+    await leaving
 
 
 @both_wires
@@ -171,7 +200,7 @@ async def test_a_peer_that_is_slow_to_stop_is_waited_for_beyond_the_grace(lab, e
     pushing = await push(pair)
     await pair.far.run(lambda _: eventually(lambda: standin.gauge("queued_copies") > 0))
     ending = asyncio.create_task(end(pair, pushing))
-    assert await still_pending(ending, pushing, seconds=1.3)
+    assert await still_pending(ending, pushing, seconds=BEYOND_THE_GRACE)
     await pair.far.do(lambda _: standin.resume())
     await ending
     await outcome(pushing)
@@ -226,8 +255,7 @@ async def test_a_frozen_peer_that_cannot_be_told_loses_its_link(lab):
     pair = await lab.pair(options={"liveness": 600}, block_nbytes=LARGE)
     await pair.far.freeze()
     pushing = await push(pair)
-    # These fill the connection, so the abort stays behind them in this process or its kernel.
-    fillers = [await started(pair.engine.send(pair.peer, bytes(900_000))) for _ in range(4)]
+    fillers = await fill_the_connection(pair)
     await cancel(pair, pushing)
     pair.pool.fill(REUSED)
     for filler in fillers:
@@ -237,6 +265,57 @@ async def test_a_frozen_peer_that_cannot_be_told_loses_its_link(lab):
     await pair.link()
     await pair.push([0], [1])
     assert await pair.far.received() == moved(REUSED, [0], [1])
+
+
+@local_only
+@pytest.mark.standin
+@pytest.mark.parametrize("memory", ["npu/host"])
+async def test_a_sender_that_is_slow_to_close_its_link_still_tells_of_its_aborts(lab):
+    """Its BYE has to wait for its device, which is busy with a push that came the other way."""
+
+    async def push_back(side):
+        remote = await side.peer.cache("kv")
+        side.pushing = await started(outcome(side.engine.push_blocks(side.cache, remote, [0], [0])))
+
+    pair = await lab.pair(block_nbytes=LARGE)
+    source = pair.near.add_cache("source", memory="host", **pair.shape)
+    standin.pause()
+    await pair.far.run(push_back)
+    await eventually(lambda: standin.gauge("queued_copies") > 0)
+    await pair.far.freeze()
+    pushing = await started(pair.engine.push_blocks(source, pair.remote, ALL, ALL))
+    unlinking = await started(force_unlink(pair, pushing))
+    await outcome(pushing)
+    pair.near.pools["source"].fill(REUSED)
+    pair.far.thaw()
+    await give_stragglers_a_chance(lab, pair)
+    standin.resume()
+    await unlinking
+    assert await pair.far.received() == {}
+
+
+@local_only
+async def test_a_senders_own_pause_does_not_use_up_the_grace(lab):
+    """Both are paused together if their host is."""
+
+    async def cancel_and_pause(side):
+        pushing = await started(side.engine.push_blocks(side.cache, side.remote, ALL, ALL))
+        pushing.cancel()
+        await asyncio.sleep(0)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        waited = await still_pending(pushing)
+        await outcome(pushing)
+        return waited
+
+    sender, receiver = await lab.far("sender"), await lab.far("receiver")
+    await asyncio.gather(sender.add_cache(), receiver.add_cache())
+    await sender.connect(receiver.address)
+    await receiver.freeze()
+    waited = sender.run(cancel_and_pause)
+    await sender.frozen()
+    assert await still_pending(waited, seconds=BEYOND_THE_GRACE)
+    sender.thaw()
+    assert await waited
 
 
 @local_only

@@ -3,12 +3,19 @@
 #include "core/link.h"
 
 namespace kvflow {
+namespace {
+
+constexpr uint64_t kTicksPerGrace = 20;
+
+}  // namespace
+
+Aborts::Aborts(Link& link) : link_(link), timer_(link.runtime().reactor) {}
 
 void Aborts::add(uint64_t id, std::function<void()> over) {
-  Abort& abort = aborts_.try_emplace(id, link_.runtime()).first->second;
-  abort.told_at = link_.queued_nbytes();
-  abort.over = std::move(over);
-  abort.grace.set(abort.since + link_.terms().grace, [this, id] { review(id); });
+  aborts_.emplace(id, Abort{link_.channel().queued_nbytes(), 0, tick_, tick_, std::move(over)});
+  if (awaited_++ > 0) return;
+  chore_.emplace(link_.runtime());
+  tick_soon();
 }
 
 bool Aborts::confirm(uint64_t id) {
@@ -21,29 +28,45 @@ void Aborts::clear() {
   while (!aborts_.empty()) confirm(aborts_.begin()->first);
 }
 
-bool Aborts::awaited() const {
-  return std::any_of(aborts_.begin(), aborts_.end(), [](const auto& each) { return bool(each.second.over); });
+void Aborts::tick_soon() {
+  timer_.set(now() + link_.terms().grace / kTicksPerGrace, [this] { tick(); });
 }
 
-void Aborts::review(uint64_t id) {
+void Aborts::tick() {
   const auto keep = link_.shared_from_this();
-  // If this process was paused, the peer's answer may be waiting unread.
   link_.pump();
-  const auto found = aborts_.find(id);
-  if (found == aborts_.end()) return;
-  Abort& abort = found->second;
+  ++tick_;
   const Link::Terms& terms = link_.terms();
-  const Seconds until = std::min(link_.heard_at() + terms.grace, abort.since + terms.liveness);
-  if (now() < until) return abort.grace.set(until, [this, id] { review(id); });
-  if (link_.delivered_nbytes() >= abort.told_at) return end(abort);
-  // A peer that wakes would act on what came before the news. It sees a reset at once, whatever is queued.
-  link_.sever({Code::kPeerLost, "the peer is silent, and could not be told that a push was aborted"});
+  const double most_ticks = std::max(terms.liveness / terms.grace, 1.0) * kTicksPerGrace;
+  const uint64_t delivered = link_.channel().delivered_nbytes();
+  std::vector<uint64_t> expired;
+  for (auto& [id, abort] : aborts_) {
+    if (!abort.over) continue;
+    // A peer that is still taking in what lies ahead of the news is not silent.
+    if (abort.delivered < std::min(delivered, abort.told_at)) {
+      abort.delivered = delivered;
+      abort.moved_tick = tick_;
+    }
+    const bool silent = tick_ - std::max(heard_tick_, abort.moved_tick) >= kTicksPerGrace;
+    if (!silent && tick_ - abort.first_tick <= most_ticks) continue;
+    // A peer that wakes would act on what came before the news. It sees a reset at once, whatever is queued.
+    if (delivered < abort.told_at) {
+      return link_.sever({Code::kPeerLost, "the peer could not be told in time that a push was aborted"});
+    }
+    expired.push_back(id);
+  }
+  if (awaited()) tick_soon();
+  // One push's end may abort others, so none is ended inside the loop above.
+  for (const uint64_t id : expired) end(aborts_.at(id));
 }
 
 void Aborts::end(Abort& abort) {
-  abort.grace.clear();
-  abort.chore.reset();
-  if (abort.over) std::exchange(abort.over, nullptr)();
+  if (!abort.over) return;
+  if (--awaited_ == 0) {
+    timer_.clear();
+    chore_.reset();
+  }
+  std::exchange(abort.over, nullptr)();
 }
 
 }  // namespace kvflow

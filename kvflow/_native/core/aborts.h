@@ -11,7 +11,7 @@ class Link;
 
 class Aborts {
  public:
-  explicit Aborts(Link& link) : link_(link) {}
+  explicit Aborts(Link& link);
 
   // The peer has just been told. `over` is called once: when it confirms, or has been silent for the grace.
   void add(uint64_t id, std::function<void()> over);
@@ -19,28 +19,33 @@ class Aborts {
   bool confirm(uint64_t id);
   // The connection has closed, so no confirmation can come.
   void clear();
+  // The peer has sent something.
+  void heard() { heard_tick_ = tick_ + 1; }
 
   // Whether the peer may still write for one of them, even one that is over here.
   bool unconfirmed() const { return !aborts_.empty(); }
   // Whether one of them is not over.
-  bool awaited() const;
+  bool awaited() const { return awaited_ > 0; }
 
  private:
   struct Abort {
-    explicit Abort(Runtime& runtime) : grace(runtime.reactor), chore(runtime) {}
-
-    Seconds since = now();
-    uint64_t told_at = 0;  // Where the news ends in the link's stream.
+    uint64_t told_at;    // Where the news ends in the link's stream.
+    uint64_t delivered;  // How far the stream had come towards that, when it last moved.
+    uint64_t first_tick, moved_tick;
     std::function<void()> over;
-    Timer grace;
-    std::optional<Chore> chore;  // Keeps the engine's threads running until it is over.
   };
 
-  void review(uint64_t id);
-  static void end(Abort& abort);
+  void tick_soon();
+  void tick();
+  void end(Abort& abort);
 
   Link& link_;
   std::unordered_map<uint64_t, Abort> aborts_;
+  size_t awaited_ = 0;
+  // Time is counted in ticks, so that a pause of this process is not blamed on the peer.
+  uint64_t tick_ = 0, heard_tick_ = 0;
+  Timer timer_;
+  std::optional<Chore> chore_;  // Keeps the engine's threads running while one is awaited.
 };
 
 }  // namespace kvflow

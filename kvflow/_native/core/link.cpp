@@ -15,8 +15,6 @@ constexpr size_t kLeastCost = 1 << 10;
 constexpr size_t kMostCalls = 1 << 18;
 constexpr size_t kMostUnreadNbytes = 128 << 20;
 
-Status withdrawn() { return {Code::kPeerLost, "the sender had given the push up"}; }
-
 void check_room_for_call(size_t calls) {
   if (calls >= kMostCalls) throw Failure(Code::kCapacity, "the link already carries 262,144 calls");
   reserve::check();
@@ -176,32 +174,15 @@ void Link::answer(uint64_t id, const Status& status, std::string_view payload) {
 }
 
 void Link::abort(uint64_t id, const Status& why, std::function<void()> over) {
-  answer(id, why);
+  // This is sent even on a link that has ended, since its BYE may be delayed.
+  channel_->send(Frame::kEnd, id, [&](Buffer& out) { put_status(out, why); });
+  advance_soon();
   aborts_.add(id, std::move(over));
 }
 
-// The peer lends its pages to its kernel, so a socket reads them until the last byte has come out here.
-void Link::confirm_abort(uint64_t id, const Status& why) {
+void Link::hold_until_discarded(const std::shared_ptr<void>& token) {
   if (!closed_.ok()) return;
-  const std::shared_ptr<void> token(nullptr,
-                                    [self = shared_from_this(), id, why](void*) { self->answer(id, why); });
   for (const auto& mover : movers_) mover->hold_until_discarded(token);
-}
-
-void Link::watch_for_aborts() {
-  if (std::exchange(watching_, true)) return;
-  runtime_.monitor.on_entry(now() + check_interval(), [this, weak = weak_from_this()] {
-    const auto keep = weak.lock();
-    if (!keep) return;
-    watching_ = false;
-    pump();
-    const auto landing = [this](const auto& each) { return receives_push(*each.second); };
-    if (std::any_of(exchanges_.begin(), exchanges_.end(), landing)) watch_for_aborts();
-  });
-}
-
-bool Link::receives_push(const Exchange& exchange) const {
-  return exchange.role == Meters::Role::kServedPush && !exchange.concluded();
 }
 
 void Link::spin_for(const Exchange& exchange) noexcept {
@@ -249,18 +230,14 @@ bool Link::listen(Seconds time) {
 bool Link::pump() {
   if (severed_) return advance_soon(), false;
   const auto keep = shared_from_this();
-  const Seconds time = now();
   bool heard = false;
   const Status status = attempt([&] {
-    const bool stale = time - emptied_at_ > check_interval();
-    const size_t nbytes = stale ? catch_up() : channel_->read();
-    if (stale || nbytes < Channel::kReadNbytes) emptied_at_ = time;
-    heard = nbytes > 0;
+    heard = incoming_pushes_.read() > 0;
     if (!heard) return;
-    heard_at_ = time;
     silent_beats_ = 0;
+    aborts_.heard();
     channel_->dispatch([&](Frame type, uint64_t id, Reader& body) {
-      if (closed_.ok() || type == Frame::kBye) handle(type, id, body);
+      if (closed_.ok() || type == Frame::kEnd || type == Frame::kBye) handle(type, id, body);
     });
   });
   if (!status.ok()) sever(status);
@@ -268,53 +245,27 @@ bool Link::pump() {
   return heard;
 }
 
-// The link has not been read for a while, so the peer may have given up waiting for us to stop a push, and
-// reused its source. Everything that has come is read, and those pushes are stopped before any frame is
-// handled.
-size_t Link::catch_up() {
-  size_t total = channel_->read();
-  for (size_t last = total; last == Channel::kReadNbytes && total < Channel::kMostFrameNbytes;
-       total += last) {
-    last = channel_->read();
-  }
-  std::unordered_set<uint64_t> pushes;
-  for (const auto& [id, exchange] : exchanges_) {
-    if (receives_push(*exchange)) pushes.insert(id);
-  }
-  bool leaving = channel_->stream().hung_up();
-  std::vector<uint64_t> aborted;
-  channel_->peek([&](Frame type, uint64_t id, Reader&) {
-    if (type == Frame::kPush) pushes.insert(id);
-    if (type == Frame::kEnd && pushes.count(id)) aborted.push_back(id);
-    leaving |= type == Frame::kBye;
-  });
-  if (leaving) aborted.assign(pushes.begin(), pushes.end());
-  for (const uint64_t id : aborted) {
-    const auto exchange = find(id);
-    exchange ? exchange->peer_ended(withdrawn(), {}) : void(withdrawn_.insert(id));
-  }
-  return total;
+void Link::peer_ended(uint64_t id, const Status& status, std::string_view payload) {
+  if (const auto exchange = find(id)) exchange->peer_ended(status, payload);
+  if (aborts_.confirm(id) && !held_back_.empty()) advance_soon();
 }
 
 void Link::handle(Frame type, uint64_t id, Reader& body) {
-  const auto exchange = find(id);
   switch (type) {
     case Frame::kPull:
     case Frame::kPush:
     case Frame::kCall:
-      if (ours(id) || exchange) throw malformed("a request whose id is taken");
+      if (ours(id) || exchanges_.count(id)) throw malformed("a request whose id is taken");
       return serve(type, id, body);
     case Frame::kWant:
       return supply(id, body);
     case Frame::kHave:
       // It is still here, so its grant was held until the receiver had the last byte.
-      if (!ours(id) && std::dynamic_pointer_cast<Send>(exchange)) exchange->conclude({});
+      if (const auto send = std::dynamic_pointer_cast<Send>(find(id)); send && !ours(id)) send->conclude({});
       return;
     case Frame::kEnd: {
       const Status status = get_status(body);
-      if (exchange) exchange->peer_ended(status, body.rest());
-      if (aborts_.confirm(id) && !held_back_.empty()) advance_soon();
-      return;
+      return peer_ended(id, status, body.rest());
     }
     case Frame::kBeat:
       return;
@@ -343,7 +294,6 @@ void Link::serve(Frame type, uint64_t id, Reader& body) {
   const Status status = attempt([&] {
     check_room_for_call(exchanges_.size() - calls_);
     if (type == Frame::kPull) return Send::serve(*this, id, body);
-    if (type == Frame::kPush && withdrawn_.erase(id)) throw Failure(withdrawn());
     if (type == Frame::kPush) return Receive::serve(*this, id, body);
     const auto kind = body.get<Call>();
     const auto takes_it = [&](auto& mover) { return mover->called(id, kind, body); };
@@ -384,7 +334,7 @@ void Link::beat() {
     snprintf(text, sizeof text, "the link was silent for %g s, the liveness limit", terms_.liveness);
     return sever({Code::kPeerLost, text});
   }
-  if (channel_->backlog() == 0) send(Frame::kBeat);
+  show_life();
   heartbeat_.set(now() + terms_.heartbeat, [this] { beat(); });
 }
 
@@ -407,7 +357,6 @@ void Link::close(const Status& why, const Status& farewell) {
   advance_soon();
   heartbeat_.clear();
   for (const auto& [id, exchange] : decltype(exchanges_)(exchanges_)) exchange->conclude(why);
-  // The reason goes first, or the peer might see its lanes break before it knows why.
   if (farewell_delays_ == 0) say_farewell();
   for (const auto& mover : movers_) mover->close();
 }
@@ -416,12 +365,12 @@ void Link::say_farewell() {
   if (farewell_) channel_->send(Frame::kBye, 0, [&](Buffer& out) { put_status(out, *farewell_); });
   farewell_.reset();
   channel_->flush();
+  // The reason goes first, or the peer might see its lanes break before it knows why.
+  if (supplier_) supplier_->disconnect();
 }
 
 void Link::show_life() {
-  if (!channel_) return;
-  channel_->send(Frame::kBeat, 0, [](Buffer&) {});
-  channel_->flush();
+  if (channel_->backlog() == 0) channel_->send(Frame::kBeat, 0, [](Buffer&) {});
   advance_soon();
 }
 
@@ -463,16 +412,17 @@ void Link::advance() {
 bool Link::close_channel() {
   Stream& stream = channel_->stream();
   const bool gone = stream.hung_up();
-  if (farewell_delays_ > 0 && !gone) return false;
-  say_farewell();
-  if (aborts_.awaited() && !gone && !severed_) {
-    if (stream.arm(true, channel_->backlog() > 0))
+  const bool delayed = farewell_delays_ > 0 && !gone;
+  delayed ? channel_->flush() : say_farewell();
+  if (delayed || (aborts_.awaited() && !gone && !severed_)) {
+    if (stream.arm(!severed_, channel_->backlog() > 0))
       runtime_.monitor.defer([self = shared_from_this()] { self->pump(); });
     return false;
   }
   if (aborts_.unconfirmed()) stream.reset_on_close();
   severed_ = true;
   channel_.reset();
+  incoming_pushes_.close();
   aborts_.clear();
   return true;
 }

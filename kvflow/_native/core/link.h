@@ -5,6 +5,7 @@
 
 #include "core/aborts.h"
 #include "core/grant.h"
+#include "core/incoming_pushes.h"
 #include "core/source.h"
 #include "core/spinning.h"
 
@@ -64,7 +65,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   void sever(const Status& why);
   // While the result lives, a peer that is still there does not hear that the link has ended.
   std::shared_ptr<void> delay_farewell();
-  // Sends a heartbeat now, even if the link has ended.
+  // Sends a heartbeat, even if the link has ended.
   void show_life();
   void after_closing(std::function<void()> callback) { closed_callbacks_.push_back(std::move(callback)); }
 
@@ -104,19 +105,16 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
 
   // Tells the peer to stop our push `id`, and calls back when it has, or is silent. No push begins meanwhile.
   void abort(uint64_t id, const Status& why, std::function<void()> over);
-  // Answers the peer's abort of its push `id`, for which nothing is written any more.
-  void confirm_abort(uint64_t id, const Status& why);
-  // For as long as the peer's pushes are landing, no thread starts a slice without having read the link
-  // lately.
-  void watch_for_aborts();
-  // Leaves most of the grace for the network.
-  Seconds check_interval() const { return std::min(terms_.grace / 4, terms_.heartbeat); }
+  IncomingPushes& incoming_pushes() { return incoming_pushes_; }
+  // Keeps `token` until the bytes that are still on their way for stopped moves have been dropped.
+  void hold_until_discarded(const std::shared_ptr<void>& token);
 
   // Reads and handles what the peer has sent, and gives whether any byte came.
   bool pump();
-  Seconds heard_at() const { return heard_at_; }
-  uint64_t queued_nbytes() const { return channel_->queued_nbytes(); }
-  uint64_t delivered_nbytes() const { return channel_->delivered_nbytes(); }
+  // Handles the peer's END.
+  void peer_ended(uint64_t id, const Status& status, std::string_view payload = {});
+  // It is gone once the connection has closed.
+  Channel& channel() { return *channel_; }
 
   template <class Fill>
   void send(Frame type, uint64_t id, Fill&& fill) {
@@ -140,8 +138,6 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
 
   // Pumps until a byte comes, for as long as a spinner may keep its core.
   bool listen(Seconds time);
-  size_t catch_up();
-  bool receives_push(const Exchange& exchange) const;
   void handle(Frame type, uint64_t id, Reader& body);
   void serve(Frame type, uint64_t id, Reader& body);
   void supply(uint64_t id, Reader& body);
@@ -173,9 +169,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   size_t calls_ = 0, charged_ = 0;
 
   Aborts aborts_{*this};
-  std::unordered_set<uint64_t> withdrawn_;  // The peer's pushes that were aborted before we had served them.
-  Seconds heard_at_ = 0, emptied_at_ = 0;   // When a byte last came, and when none was left unread.
-  bool watching_ = false;
+  IncomingPushes incoming_pushes_{*this};
 
   Timer heartbeat_;
   int silent_beats_ = 0;

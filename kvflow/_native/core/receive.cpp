@@ -23,6 +23,7 @@ Receive::Receive(std::shared_ptr<Link> link, End source, std::shared_ptr<Grant> 
 }
 
 void Receive::serve(Link& link, uint64_t id, Reader& body) {
+  link.incoming_pushes().check_not_withdrawn(id);
   auto grant = link.grants().find(body.get<uint64_t>());
   Plan plan = link.decode_plan(body);
   grant->check(plan, kWrite);
@@ -42,7 +43,7 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   link.adopt(receive, id);
   const Status status = attempt([&] { receive->start(link.attach(*receive)); });
   if (!status.ok()) receive->conclude(status);
-  if (!receive->concluded()) link.watch_for_aborts();
+  if (!receive->ended()) link.incoming_pushes().opened(id);
 }
 
 size_t Receive::cost() const { return src.plan.encoded_nbytes() + (brief() ? dst.plan.nbytes() : 0); }
@@ -95,22 +96,13 @@ void Receive::answered(std::string_view payload) {
 
 void Receive::halt() {
   stop();
-  if (!pushed_ || !moving()) return;
-  farewell_delay_ = link_->delay_farewell();
-  beat_until_still();
-}
-
-void Receive::beat_until_still() {
-  beat_.set(now() + link_->check_interval(), [this] {
-    link_->show_life();
-    beat_until_still();
-  });
+  if (pushed_ && moving()) farewell_delay_ = link_->delay_farewell();
 }
 
 void Receive::release() {
-  beat_.clear();
   farewell_delay_ = nullptr;
-  if (pushed_ && !peer_waits_) link_->confirm_abort(id_, outcome.status);
+  IncomingPushes& pushes = link_->incoming_pushes();
+  if (pushed_) peer_waits_ ? pushes.answered(id_) : pushes.confirm_abort(id_, outcome.status);
   hold_.release();
   Exchange::release();
 }

@@ -27,12 +27,10 @@ class Receive : public Exchange, private Move {
   void release() override;
 
   void start(Mover* mover);
-  void beat_until_still();
 
   Hold hold_;
   Mover* chosen_ = nullptr;
-  // Both are for a push that is slow to stop. Its sender takes silence, or the link's end, for a stop.
-  Timer beat_{runtime_.reactor};
+  // For a push that is slow to stop, since its sender takes the link's end for a stop.
   std::shared_ptr<void> farewell_delay_;
   bool pushed_ = false, have_all_ = false;
 };

@@ -39,6 +39,8 @@ class Supplier {
  public:
   // `source` is null if the transfer is over; the peer must still be told that nothing comes.
   virtual void supply(std::shared_ptr<Source> source, uint64_t offset, uint64_t nbytes, uint32_t lane) = 0;
+  // The link has ended, and the peer has been told why.
+  virtual void disconnect() = 0;
 
  protected:
   ~Supplier() = default;

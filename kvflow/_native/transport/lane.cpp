@@ -122,7 +122,7 @@ void Lane::work() {
   });
   if (!status.ok() && !closed_) reports_.broke(status);
   working_ = false;
-  closed_ ? close() : arm();
+  closed_ || !status.ok() ? close() : arm();
 }
 
 void Lane::receive_some() {

@@ -24,7 +24,7 @@ TcpMover::TcpMover(Link& link, std::vector<Socket> sockets)
       lanes_.emplace_back(std::make_shared<Lane>(runtime_, std::move(socket), pipes_, reports))->open();
     }
   } catch (...) {
-    close();
+    disconnect();
     throw;
   }
 }
@@ -60,7 +60,7 @@ int TcpMover::beat() {
   return longest;
 }
 
-void TcpMover::close() {
+void TcpMover::disconnect() {
   for (const auto& lane : lanes_) lane->close();
 }
 

@@ -9,13 +9,13 @@ namespace kvflow {
 class TcpMover : public Mover, public Supplier {
  public:
   TcpMover(Link& link, std::vector<Socket> sockets);
-  ~TcpMover() override { close(); }
+  ~TcpMover() override { disconnect(); }
 
   bool attach(Move&) override { return true; }
   void hold_until_discarded(const std::shared_ptr<void>& token) override;
   int beat() override;
-  void close() override;
   void supply(std::shared_ptr<Source> send, uint64_t offset, uint64_t nbytes, uint32_t lane) override;
+  void disconnect() override;
 
  private:
   void post(const Slice& slice) override;
