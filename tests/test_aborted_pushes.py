@@ -184,7 +184,7 @@ async def test_a_receiver_that_leaves_in_mid_push_says_why(lab, end):
 
     pair = await lab.pair(**LONG)
     leaving = pair.far.run(leave)
-    with pytest.raises(kvflow.PeerLostError, match="closed its engine|unlinked by force"):
+    with pytest.raises(kvflow.PeerLostError, match=r"closed its engine|unlinked by force"):
         while True:
             await pair.push(pair.pool.blocks, pair.pool.blocks)
     await leaving
