@@ -151,10 +151,11 @@ async def test_a_cancelled_delivery_never_completes_the_reservation(lab):
     delivering = await started(pair.deliver(ALL, ticket))
     await pair.relay.outbound.holding()
     await pair.far.run(lambda side: eventually(side.pool.touched))
+    pair.relay.inbound.pause()  # A peer that is still heard would be waited for.
     delivering.cancel()
     await outcome(delivering)
     pair.pool.fill(REUSED)
-    pair.relay.outbound.resume()
+    pair.relay.restore()
     assert await pair.ending() == "failed"
 
 
