@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import PATIENCE, any_transport
+from support import PATIENCE, Side, any_transport
 from support.confine import HOSTS, ip, libc, two_hosts
 from support.ports import require_ipv6
 
@@ -21,6 +21,7 @@ pytestmark = any_transport
 HERE, THERE = HOSTS
 ELSEWHERE = "198.51.100.1"  # On a network that the other host has no route to.
 REGISTRY = f"tcp://{THERE}:26500"
+ADD_A_SILENT_HOST = "neighbour add 192.0.2.9 lladdr 02:00:00:00:00:09 dev wire"  # Nobody takes its packets.
 CLONE_NEWNS, CLONE_NEWUTS, MS_BIND = 0x0002_0000, 0x0400_0000, 0x1000
 
 
@@ -155,9 +156,7 @@ async def test_a_failed_dial_names_what_to_change(hosts):
         await enter(side, kvflow.Group, address, rank=1, size=2, timeout=0.3)
 
     here, _ = hosts
-    await here.run(
-        ip, "neighbour add 192.0.2.9 lladdr 02:00:00:00:00:09 dev wire"
-    )  # Nobody takes its packets.
+    await here.run(ip, ADD_A_SILENT_HOST)
     for host, advice in (
         ("192.0.2.9", "no answer.*an address that this host can reach"),
         ("127.0.0.1", "this address is loopback"),
@@ -166,6 +165,18 @@ async def test_a_failed_dial_names_what_to_change(hosts):
     ):
         with pytest.raises(kvflow.DeadlineError, match=advice):
             await here.run(join, f"{host}:26000")
+
+
+async def test_a_ticket_for_a_silent_address_names_what_to_change(hosts):
+    here, there = hosts
+    await here.run(ip, ADD_A_SILENT_HOST)
+    await there.start("issuer", listen="0.0.0.0:0", advertise="192.0.2.9")
+    await here.start("reader")
+    for host in hosts:
+        await host.add_cache()
+    ticket = await there.run(Side.issue, "offer", [0], "job", {})
+    with pytest.raises(kvflow.DeadlineError, match="an address that this host can reach"):
+        await here.run(lambda side: side.engine.fetch(ticket, side.cache.select([0]), timeout=0.2))
 
 
 async def test_listening_waits_for_a_route_to_the_registry(hosts):

@@ -12,13 +12,13 @@ Ts = TypeVarTuple("Ts")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
 # Packets for an address on another network are often dropped with no error.
-_SILENCE = f"no answer; it is down, frozen or behind a firewall, or {REACH_ADVICE}"
+SILENCE = f"no answer; it is down, frozen or behind a firewall, or {REACH_ADVICE}"
 
 
 class Attempts:
     """Dials until there is an answer, and remembers why the last dial failed."""
 
-    def __init__(self, doing: str, silence: str = _SILENCE) -> None:
+    def __init__(self, doing: str, silence: str = SILENCE) -> None:
         self._doing = doing
         self._cause = silence
 

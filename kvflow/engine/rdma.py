@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from .._log import log
 from .._native import Nics
 from .._sizes import at_most
+from .._text import words_of
 from ..errors import InvalidArgumentError, KVFlowError
 from .operations import Operations
 
@@ -27,7 +28,7 @@ class RdmaOptions:
     service_level: int = 0
 
     def __post_init__(self) -> None:
-        given = self.devices.replace(",", " ").split() if isinstance(self.devices, str) else self.devices
+        given = words_of(self.devices) if isinstance(self.devices, str) else self.devices
         devices = at_most(_MOST_DEVICES, given, "devices") if isinstance(given, Iterable) else (None,)
         if not all(
             isinstance(device, str) and device.isascii() and device.isprintable() and device

@@ -12,6 +12,7 @@ import msgpack
 from .._native import Call, Grant, Plan
 from .._time import deadline
 from ..control.address import parse_address
+from ..control.attempts import SILENCE
 from ..engine.parts import Parts
 from ..engine.peer import Peer
 from ..errors import KVFlowError
@@ -47,7 +48,7 @@ class Contact:
         patience = min(self.left / 2, self._liveness)
         if not (peer := self._peer or self._parts.doorway.linked(self.member.incarnation)):
             address = parse_address(self.member.address) if self.member.address else None
-            async with deadline(patience, lambda: "linking"):
+            async with deadline(patience, lambda: f"linking ({SILENCE})"):
                 peer = await self._parts.doorway.reach(address, self.member.incarnation, "the node")
         self._peer = peer
         self.messages += 1

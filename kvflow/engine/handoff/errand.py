@@ -9,6 +9,7 @@ from functools import partial
 
 from ..._native import Call, Gate, Operation
 from ..._sizes import at_most
+from ...control.attempts import SILENCE
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from ..doorway import Doorway
 from ..operations import Operations
@@ -52,7 +53,7 @@ class Errand:
         self._tickets: dict[Ticket, int] = {}
         self._faults: list[KVFlowError] = []
         self.stops: list[Stop] = []
-        self.stage = "linking"
+        self.stage = f"linking to an issuer ({SILENCE})"
         given = (
             at_most(_MOST_TICKETS, tickets, "tickets in one call")
             if isinstance(tickets, Iterable) and not isinstance(tickets, str | bytes)
