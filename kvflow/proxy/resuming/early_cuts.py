@@ -9,11 +9,12 @@ import re
 from ..answers import Answer
 from .events import BARE_CUT
 
-# Keep-alive comments, and the event with which a chat begins.
-_OPENING = re.compile(
-    rb'(?:\s|:.*\n|data:.*?"delta": ?\{"role": ?"\w+", ?"content": ?""\}.*?"finish_reason": ?null.*\n)*'
-)
-_ENDING = re.compile(rb'data: ?(?:\[DONE\]|.*?"choices": ?\[\].*"completion_tokens": ?0\b)')
+# An event's id and model. The search stops there, since all of the prompt's token ids may follow.
+_HEAD = rb"data:.{0,1000}?"
+_ROLE_EVENT = _HEAD + rb'"delta": ?\{"role": ?"\w+", ?"content": ?""\}.*?"finish_reason": ?null.*\n'
+_EMPTY_USAGE_EVENT = _HEAD + rb'"choices": ?\[\].*"completion_tokens": ?0\b'
+_OPENING = re.compile(rb"(?:\s|:.*\n|%b)*" % _ROLE_EVENT)  # A line that begins with ":" is a keep-alive.
+_ENDING = re.compile(rb"data: ?\[DONE\]|%b" % _EMPTY_USAGE_EVENT)
 
 
 def with_early_cut(answer: Answer) -> Answer:
