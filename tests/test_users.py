@@ -36,11 +36,11 @@ def test_only_an_end_that_a_process_holds_has_a_user(way, listen, dial):
         assert user_across(dialer) is None
         with listener.accept()[0] as accepted:
             assert user_across(dialer) == user_across(accepted) == os.geteuid()
-            assert users.is_same_user(accepted.getsockname(), accepted.getpeername())
+            assert users.remote_owner(accepted.getsockname(), accepted.getpeername()).is_this_user()
         assert user_across(dialer) is None
-        assert not users.is_same_user(dialer.getsockname(), dialer.getpeername())
+        assert users.remote_owner(dialer.getsockname(), dialer.getpeername()) is None
 
 
 def test_a_listener_on_the_callers_port_is_not_taken_for_the_caller():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        assert not users.is_same_user(("127.0.0.1", 9), listener.getsockname())
+        assert users.remote_owner(("127.0.0.1", 9), listener.getsockname()) is None

@@ -16,12 +16,12 @@ from typing import Any
 
 from kvflow import InvalidArgumentError
 from kvflow._log import log
+from kvflow._text import words_of
 from kvflow.cli import serving
 from kvflow.control.address import parse_address
 from kvflow.proxy import Proxy
 from kvflow.proxy.flows import FLOWS, flow_name
 from kvflow.proxy.settings import check_token
-from kvflow.proxy.urls import words_of
 
 # Each is the `Proxy` argument of the same name, whose default applies. Second names are vllm-ascend's.
 _OPTIONS = [

@@ -43,20 +43,10 @@ class Owner(NamedTuple):
         return is_own_user(self.uid) or (self.uid == os.geteuid() and _is_held_in_sight(self.inode))
 
 
-def is_same_user(local: tuple[Any, ...], remote: tuple[Any, ...]) -> bool:
-    """Whether this process's user holds the other end of a connection. In any doubt, it does not.
-
-    The arguments are the socket's `getsockname()` and `getpeername()`.
-    """
-    try:
-        return (owner := remote_owner(local, remote)) is not None and owner.is_this_user()
-    except OSError:
-        return False
-
-
 def remote_owner(local: tuple[Any, ...], remote: tuple[Any, ...]) -> Owner | None:
     """Who holds the other end. Raises OSError if the kernel cannot be asked.
 
+    The arguments are the socket's `getsockname()` and `getpeername()`.
     It is None if that end is on another host, has been closed or has not been accepted yet.
     """
     near, far = _End.of(local), _End.of(remote)

@@ -8,7 +8,9 @@ import weakref
 from aiohttp import web
 
 from ..control.address import Address
-from ..control.users import is_own_user, is_same_user
+from ..control.connection import OUT_OF_RESOURCES
+from ..control.users import is_own_user, remote_owner
+from .failures import RETRY_SOON, ProxyError
 
 # A browser or a reverse proxy may run as this user, but it sends what a web page or its own client asks for.
 _RELAY_HEADERS = ("Origin", "Sec-Fetch-Site", "Forwarded", "Via", "X-Forwarded-For", "X-Real-IP")
@@ -35,6 +37,10 @@ def _peer_is_own_user(sock: socket.socket | None) -> bool:
             return is_own_user(uid)
         # What reaches an outward address from this host is often a port forwarder, with anyone behind it.
         local = sock.getsockname()
-        return Address(*local[:2]).loopback and is_same_user(local, sock.getpeername())
-    except OSError:  # The client has left.
-        return False
+        owner = remote_owner(local, sock.getpeername()) if Address(*local[:2]).loopback else None
+        return owner is not None and owner.is_this_user()
+    except OSError as error:
+        if error.errno in OUT_OF_RESOURCES:
+            message = f"the proxy cannot ask which OS user is calling: {error.strerror}"
+            raise ProxyError(503, "out_of_resources", message, headers=RETRY_SOON) from error
+        return False  # The client has left.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from .._text import unquoted
+from .._text import unquoted, words_of
 from ..control.address import Address, parse_address
 from ..errors import InvalidArgumentError
 
@@ -14,9 +14,6 @@ ROLES: tuple[Role, Role] = ("prefill", "decode")
 _URL = re.compile(
     r"(?:(https?)://)?([^/?#@\s]+)((?:/+[\w.~%-]+)*)/*(?:\?bootstrap_port=(\d{1,5}))?", re.I | re.A
 )
-_SEPARATOR = re.compile(r"[\s,;]+")
-# The brackets of a list in JSON or YAML. Those of an IPv6 address have nothing else inside.
-_LIST = re.compile(r"\[(?![\da-f:.]*:[\da-f.]*:[\da-f:.]*(?:%[\w.-]+)?\])(.*)\]", re.I | re.S)
 _ROUTE = re.compile(r"/v1(/(chat/)?completions|/models)?$")
 
 
@@ -45,13 +42,6 @@ def parse_urls(given: Any) -> list[Url]:
         # A blank item is passed on whole, to be refused: it is usually a variable that was never set.
         urls += map(parse_url, (isinstance(item, str) and words_of(item)) or [item])
     return urls
-
-
-def words_of(text: str) -> list[str]:
-    """The items of a list that has commas, semicolons or spaces between them."""
-    text = unquoted(text)
-    inner = found[1] if (found := _LIST.fullmatch(text)) else text
-    return [word for each in _SEPARATOR.split(inner) if (word := each.strip("'\""))]
 
 
 def parse_url(text: object, *, here: bool = True) -> Url:

@@ -1,5 +1,6 @@
 """Whom the proxy lends the workers' key to, and serves its admin routes with no token."""
 
+import errno
 import os
 import socket
 
@@ -112,6 +113,17 @@ async def test_a_browser_or_a_reverse_proxy_is_not_taken_for_its_user(rig, heade
         await rig.get("/v1/models", headers=headers)
         assert keys_seen(rig) == {f"Bearer {key}"}
         assert (await rig.post("/instances/add", NOTHING, headers=headers)).status == status
+
+
+async def test_a_caller_that_could_not_be_checked_is_checked_again(rig, monkeypatch):
+    def no_descriptor(*ends):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    await rig.start()
+    with monkeypatch.context() as patch:
+        patch.setattr("kvflow.proxy.callers.remote_owner", no_descriptor)
+        assert (await rig.post("/instances/add", NOTHING)).status == 503
+    assert (await rig.post("/instances/add", NOTHING)).status == 200
 
 
 async def test_its_own_user_is_known_on_a_unix_socket(rig, tmp_path_factory):
