@@ -4,12 +4,13 @@ SUITES = [
     *(f"test_{name}" for name in ("transfers", "regions", "failures", "offers", "reservations", "forgeries")),
     *(f"test_{name}" for name in ("fences", "fork", "links", "messages", "registrations", "resharding")),
     *(f"test_{name}" for name in ("blocking", "layouts", "strangers", "handoff_interleavings")),
-    *(f"test_{name}" for name in ("bad_handoffs", "malformed")),
+    *(f"test_{name}" for name in ("bad_handoffs", "malformed", "aborted_pushes")),
     *(f"npu/test_{name}" for name in ("faults", "imports", "ordering", "paths", "registration")),
     *(f"store/test_{name}" for name in ("store", "fleet")),
 ]
 # These move 128 MiB or make thousands of calls. The C++ tests cancel and revoke at full speed too.
 SLOW = ["full_speed", "midway", "cancelled_copy", "thousand", "paged_workload", "interleavings", "test_fleet"]
+SLOW += ["sender_has_ended", "on_its_retry"]
 _NOT_FOR_THREAD = [
     # ThreadSanitizer runs a thread of its own, and only a process with one may enter a user namespace.
     "test_strangers.py::test_listening_beyond_loopback_needs_a_secret_or_consent",
