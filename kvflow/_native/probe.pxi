@@ -39,6 +39,7 @@ cdef bint can_touch(uint64_t address, bint writing) noexcept nogil:
 
 
 @cython.final
+@cython.internal
 cdef class Mappings:
     """Says how far the rights of an address go on: to the end of its mapping, or at least of its page."""
 
