@@ -141,7 +141,7 @@ class Proxy:
     def _make_app(self) -> web.Application:
         parts = (self._admission, self._guard, self._settings)
         dispatcher = Dispatcher(self._flow, self._fleet, self._settings, self._sheet)
-        resumer = Resumer(dispatcher, self._settings, self._sheet, has_token_ids=self._flow.has_token_ids)
+        resumer = Resumer(dispatcher, self._settings, self._sheet, is_vllm=self._flow.is_vllm)
         completions = Completions(resumer, *parts, self._sheet)
         operations = Operations(self._fleet, *parts)
         gets: dict[str, _Handler] = {

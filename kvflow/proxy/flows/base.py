@@ -27,7 +27,7 @@ LINGER = 5.0
 
 class Flow(abc.ABC):
     routes: tuple[str, ...] = ("/v1/completions", "/v1/chat/completions")
-    has_token_ids = True  # Its workers are vLLM's, whose streams take `return_token_ids`.
+    is_vllm = True  # Its workers' streams take `return_token_ids`, and may drop an early cut.
 
     def __init__(self, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
         self._fleet = fleet

@@ -18,7 +18,7 @@ _MOST_IN_BATCH = 1 << 14
 
 class Bootstrap(BootstrappedFlow):
     routes = (*BootstrappedFlow.routes, "/generate")
-    has_token_ids = False
+    is_vllm = False
 
     async def begin(self, attempt: Attempt) -> Answer:
         job, prefiller = attempt.job, self._fleet.prefill.pick(attempt.job, attempt.failed)

@@ -22,13 +22,11 @@ _MOST_RESUMES = 8
 
 
 class Resumer:
-    def __init__(
-        self, dispatcher: Dispatcher, settings: Settings, sheet: Sheet, *, has_token_ids: bool
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, settings: Settings, sheet: Sheet, *, is_vllm: bool) -> None:
         self.dispatcher = dispatcher
         self.settings = settings
         self.sheet = sheet
-        self.has_token_ids = has_token_ids
+        self.is_vllm = is_vllm
         self.seen_preemption = False
 
     async def begin(self, attempt: Attempt) -> Answer:
@@ -39,7 +37,7 @@ class Resumer:
 class _Sequence:
     def __init__(self, resumer: Resumer, attempt: Attempt) -> None:
         self._resumer = resumer
-        self._hides_ids = resumer.has_token_ids and _lacks_ids(attempt.job)
+        self._hides_ids = resumer.is_vllm and _lacks_ids(attempt.job)
         self._job = attempt.job.changed(return_token_ids=True) if self._hides_ids else attempt.job
         self._attempt = Attempt(self._job)  # The caller's lasts through all of the hand-offs.
         attempt.at_end(self._attempt.end)
@@ -145,7 +143,8 @@ class _Sequence:
     async def _hand_off(self, job: Job) -> Answer:
         self._attempt.end()
         self._attempt.job = job
-        return with_early_cut(await self._resumer.dispatcher.begin(self._attempt))
+        answer = await self._resumer.dispatcher.begin(self._attempt)
+        return with_early_cut(answer) if self._resumer.is_vllm else answer
 
     def _count(self, method: str) -> None:
         log.info("request %s was preempted, and is resumed by %s", self._job.id, method)
