@@ -37,7 +37,7 @@ def _peer_is_own_user(sock: socket.socket | None) -> bool:
             return is_own_user(uid)
         # What reaches an outward address from this host is often a port forwarder, with anyone behind it.
         local = sock.getsockname()
-        owner = remote_owner(local, sock.getpeername()) if Address(*local[:2]).loopback else None
+        owner = remote_owner(local, sock.getpeername()) if Address.of(local).loopback else None
         return owner is not None and owner.is_this_user()
     except OSError as error:
         if error.errno in OUT_OF_RESOURCES:

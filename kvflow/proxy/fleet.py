@@ -4,6 +4,7 @@ import asyncio
 import errno
 
 from .._log import log
+from ..control.connection import REACH_ADVICE
 from .failures import Failure, ProxyError, out_of_memory
 from .routing import Pool, Worker
 from .settings import Settings
@@ -11,9 +12,7 @@ from .tasks import Tasks
 from .urls import Role, Url
 
 _CHECKS_TO_EJECT = 3
-_ADDRESS_ADVICE = (
-    "once it has started, it must listen on, and be known by, an address that this host can reach"
-)
+_ADDRESS_ADVICE = f"once it has started, {REACH_ADVICE}"
 
 
 class Fleet:
