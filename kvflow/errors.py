@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from ._redaction import redacted
+from ._util.redaction import redacted
 
 
 class KVFlowError(Exception):

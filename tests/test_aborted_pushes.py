@@ -27,7 +27,7 @@ from support import (
 )
 
 import kvflow
-from kvflow._cores import usable_cores
+from kvflow._util.cores import usable_cores
 
 # 64 MiB: long enough in flight to be caught there.
 LONG = {"layers": 2, "blocks": 32, "block_nbytes": 1 << 20}

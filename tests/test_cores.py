@@ -6,7 +6,7 @@ import pytest
 from support import eventually, tcp_only
 from support.leaks import descriptors, thread_names
 
-from kvflow._cores import usable_cores
+from kvflow._util.cores import usable_cores
 
 V1 = "30 24 0:26 {root} {folder} rw,relatime shared:9 - cgroup cgroup rw,cpu,cpuacct"
 V2 = "31 24 0:27 {root} {folder} rw,relatime - cgroup2 cgroup2 rw"

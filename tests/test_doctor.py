@@ -11,7 +11,7 @@ import pytest
 from support import any_transport, eventually, rdma_only, require, standin
 
 import kvflow
-from kvflow._cores import usable_cores
+from kvflow._util.cores import usable_cores
 from kvflow.cli.doctor import link, npu, transports
 from kvflow.control.address import parse_address
 

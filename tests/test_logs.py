@@ -15,7 +15,7 @@ from proxy.rig import Rig
 from support import PATIENCE, any_transport, eventually, outcome
 
 import kvflow
-from kvflow import _log
+from kvflow._util import log as _log
 from kvflow.proxy import Proxy
 
 SECRET, PASSWORD = "swordfish-7f3a", "hunter2-91c"

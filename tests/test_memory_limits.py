@@ -6,7 +6,7 @@ import pytest
 from support.leaks import descriptors
 
 import kvflow
-from kvflow._room import Room
+from kvflow._util.free_memory import Room
 from kvflow.memory import shared
 
 MiB = 1 << 20

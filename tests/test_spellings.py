@@ -7,7 +7,7 @@ import pytest
 from support import any_transport
 
 import kvflow
-from kvflow._sizes import nbytes_of
+from kvflow._util.sizes import nbytes_of
 from kvflow.control.address import parse_address
 from kvflow.control.trust import is_insecure
 

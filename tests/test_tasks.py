@@ -6,7 +6,7 @@ import pytest
 from support import outcome, started, still_pending, tcp_only
 
 import kvflow
-from kvflow._tasks import together
+from kvflow._util.tasks import together
 
 
 async def fail():

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from benchmarks.conditions.stage import Stage, UnavailableError
-from kvflow._cgroups import THIS_PROCESS, cgroups
+from kvflow._util.cgroups import THIS_PROCESS, cgroups
 
 _PERIOD_US = 100_000  # as container runtimes set it
 

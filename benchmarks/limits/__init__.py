@@ -15,7 +15,7 @@ from benchmarks.results import Cases, MeasurementError
 from benchmarks.rounds import repeat
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes, size_label, sweep_rounds
-from kvflow._cores import usable_cores
+from kvflow._util.cores import usable_cores
 from kvflow.engine.negotiation import _MOST_LANES
 from kvflow.engine.settings import _workers
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 from .._native.binding import fenced
-from .._threads import start_thread
-from .._time import timeout_or
+from .._util.threads import start_thread
+from .._util.time import timeout_or
 from ..errors import CapacityError, ClosedError, DeadlineError, InvalidArgumentError, KVFlowError
 from .loops import new_loop
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Generic, ParamSpec, Protocol, Self, TypeVar
 
 from .._native.binding import fenced
-from .._time import timeout_or
+from .._util.time import timeout_or
 from ..errors import ClosedError
 from .runner import Call, Runner, submit
 

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kvflow import InvalidArgumentError
-from kvflow._log import log
-from kvflow._text import words_of
+from kvflow._util.log import log
+from kvflow._util.text import words_of
 from kvflow.cli import serving
 from kvflow.control.address import parse_address
 from kvflow.proxy import Proxy

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from kvflow import Metrics
-from kvflow._log import make_safe
+from kvflow._util.log import make_safe
 from kvflow.control.address import AddressLike, parse_address
 
 _LEVELS = ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]

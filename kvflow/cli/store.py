@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Callable
 
 import kvflow
-from kvflow._sizes import nbytes_of
+from kvflow._util.sizes import nbytes_of
 from kvflow.cli import serving
 from kvflow.control.address import Address, parse_address
 from kvflow.registry.routes import route_to_registry

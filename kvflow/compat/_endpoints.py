@@ -4,7 +4,7 @@ import ipaddress
 import re
 import socket
 
-from .._text import unquoted
+from .._util.text import unquoted
 from ..control.address import Address, parse_address
 from ..control.trust import is_insecure, secret_of
 from ..registry import host_facing

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NoReturn, TypeVar
 
-from .._log import child_log
+from .._util.log import child_log
 from ..errors import KVFlowError
 
 T = TypeVar("T")

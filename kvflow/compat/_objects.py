@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from .. import blocking
-from .._sizes import nbytes_of
+from .._util.sizes import nbytes_of
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError
 from ..store.catalogue import MOST_NAME_NBYTES, MOST_NAMES, Catalogue, OutOfTouchError
 from ..store.values import MOST_PIECES, Buffers, Values

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from .._text import unquoted
+from .._util.text import unquoted
 from ..engine.rdma import RdmaOptions
 from ..errors import DeviceError
 from ._failures import log

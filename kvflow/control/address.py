@@ -7,8 +7,8 @@ import re
 import socket
 from typing import Any, NamedTuple
 
-from .._text import unquoted
-from .._threads import in_thread
+from .._util.text import unquoted
+from .._util.threads import in_thread
 from ..errors import InvalidArgumentError
 from .interfaces import interface_hosts
 

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .._log import Throttle, log
-from .._time import deadline
+from .._util.log import Throttle, log
+from .._util.time import deadline
 from ..errors import CapacityError, DeadlineError, KVFlowError, PeerLostError
 from .connection import Connection
 from .handshake import fields

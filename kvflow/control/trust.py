@@ -2,8 +2,8 @@
 
 import os
 
-from .._switches import is_on
-from .._text import unquoted
+from .._util.switches import is_on
+from .._util.text import unquoted
 from ..errors import InvalidArgumentError
 
 

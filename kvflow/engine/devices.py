@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from .._log import log
 from .._native import Npus
+from .._util.log import log
 from ..errors import KVFlowError
 from ..memory.places import common_place
 from ..memory.tensors import Tensor

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
-from .._time import deadline
+from .._util.time import deadline
 from ..control.address import Address, parse_address
 from ..errors import InvalidArgumentError
 from ..registry import Membership, View

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from .._time import deadline
+from .._util.time import deadline
 from ..control.address import Address
 from ..control.attempts import Attempts
 from ..control.connection import LOOPBACK_ADVICE, Connection

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from .._native import Call
-from .._switches import is_on
-from .._time import deadline, timeout_or
+from .._util.switches import is_on
+from .._util.time import deadline, timeout_or
 from ..control.address import AddressLike, parse_address
 from ..errors import ClosedError
 from ..memory.handles import Cache, Region

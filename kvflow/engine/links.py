@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import msgpack
 
-from .._log import log
 from .._native import Call
+from .._util.log import log
 from ..control.connection import Connection
 from ..errors import CapacityError, DeviceError, InvalidArgumentError, KVFlowError, PeerLostError
 from .keyed_locks import KeyedLocks

@@ -9,7 +9,7 @@ import msgpack
 import numpy
 
 from .._native import Core
-from .._time import deadline
+from .._util.time import deadline
 from ..errors import InvalidArgumentError, ProtocolError
 from .peer import Peer
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple, Self
 
 from .._native import Neighbour, Nics
-from .._tasks import together
+from .._util.tasks import together
 from ..control.connection import Connection, adopt, out_of_resources
 from ..control.handshake import fields
 from ..errors import InvalidArgumentError, ProtocolError

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from .._native import Core, Event, Gate, Operation
-from .._time import timeout_or
+from .._util.time import timeout_or
 from ..errors import CapacityError, ClosedError, KVFlowError
 
 Handler = Callable[[int, int, bytes, KVFlowError | None], None]

@@ -6,8 +6,8 @@ from typing import Any
 import msgpack
 
 from .._native import Call, Grant
-from .._shapes import Count, Shape
-from .._time import deadline, seconds, timeout_or
+from .._util.schema import Count, Shape
+from .._util.time import deadline, seconds, timeout_or
 from ..control.handshake import unpack
 from ..errors import KVFlowError
 from ..memory.geometry import peers_geometry

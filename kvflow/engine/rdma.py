@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .._log import log
 from .._native import Nics
-from .._sizes import at_most
-from .._text import words_of
+from .._util.log import log
+from .._util.sizes import at_most
+from .._util.text import words_of
 from ..errors import InvalidArgumentError, KVFlowError
 from .operations import Operations
 

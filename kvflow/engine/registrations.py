@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgpack
 
 from .._native import Access, Grant
-from .._time import seconds
+from .._util.time import seconds
 from ..errors import AccessDeniedError, CapacityError, InvalidArgumentError, KVFlowError, NotFoundError
 from ..memory.geometry import survey
 from ..memory.handles import Cache, Handle, Home, Region

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
-from .._cores import usable_cores
-from .._sizes import at_most, nbytes_of
-from .._text import unquoted, words_of
-from .._time import seconds
+from .._util.cores import usable_cores
+from .._util.sizes import at_most, nbytes_of
+from .._util.text import unquoted, words_of
+from .._util.time import seconds
 from ..control.address import Address, parse_address
 from ..control.trust import is_insecure, secret_of
 from ..errors import InvalidArgumentError

@@ -5,8 +5,8 @@ import os
 from collections.abc import Awaitable
 from typing import Any, Self
 
-from .._sizes import whole_number
-from .._time import timeout_or
+from .._util.sizes import whole_number
+from .._util.time import timeout_or
 from ..control.address import AddressLike
 from ..engine.mailbox import pack_message
 from ..errors import ClosedError, InvalidArgumentError

@@ -2,7 +2,7 @@
 
 import msgpack
 
-from .._time import deadline
+from .._util.time import deadline
 from ..control.attempts import Attempts
 from ..control.connection import Connection
 from ..errors import PeerLostError, ProtocolError

@@ -7,7 +7,7 @@ from functools import partial
 
 import msgpack
 
-from .._time import deadline
+from .._util.time import deadline
 from ..control.connection import Connection
 from ..control.handshake import fields
 from ..control.listener import Listener

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Self
 
-from .._sizes import whole_number
-from .._time import seconds
+from .._util.sizes import whole_number
+from .._util.time import seconds
 from ..control.address import Address, AddressLike, parse_address
 from ..control.trust import is_insecure, secret_of
 from ..errors import InvalidArgumentError

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from .._sizes import at_most
+from .._util.sizes import at_most
 from ..errors import InvalidArgumentError
 
 _MOST_DIMENSIONS = 64

@@ -9,8 +9,8 @@ from typing import Annotated, Any, NamedTuple
 import msgpack
 from msgspec import Meta, Struct
 
-from .._shapes import Count, Shape, Whole
-from .._sizes import at_most
+from .._util.schema import Count, Shape, Whole
+from .._util.sizes import at_most
 from ..errors import InvalidArgumentError
 from .layout import OPAQUE, LayerKey, LayerKeys, Layout, Part, Shard, name_dimensions, parse_axes
 from .tensors import Tensor, tensor_of

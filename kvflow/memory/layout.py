@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import msgpack
 
-from .._shapes import Count, Shape, Whole
+from .._util.schema import Count, Shape, Whole
 from ..errors import InvalidArgumentError, ProtocolError
 
 LayerKey = int | str

@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 
 from .._native import Segment
-from .._room import Room
+from .._util.free_memory import Room
 from ..errors import CapacityError, InvalidArgumentError
 from .dimensions import shape_of
 from .dtypes import dtype_of, is_torch

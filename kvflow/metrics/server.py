@@ -10,8 +10,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
-from .._log import log
-from .._threads import start_thread
+from .._util.log import log
+from .._util.threads import start_thread
 from ..control.address import Address, reachable_address
 from ..errors import InvalidArgumentError
 from .collector import Metrics

@@ -4,7 +4,7 @@ import asyncio
 
 from aiohttp import web
 
-from .._headroom import check_headroom
+from .._util.headroom import check_headroom
 from .failures import ProxyError, too_large, too_many
 
 _LONGEST_PAUSE_IN_BODY = 60.0

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from .._log import Throttle
+from .._util.log import Throttle
 from ..metrics import Sheet
 from . import fanout
 from .answers import DONE, Answer

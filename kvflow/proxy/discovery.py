@@ -6,9 +6,9 @@ import secrets
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
-from .._log import log
-from .._text import unquoted
-from .._time import deadline, timeout_or
+from .._util.log import log
+from .._util.text import unquoted
+from .._util.time import deadline, timeout_or
 from ..control.trust import secret_of
 from ..errors import InvalidArgumentError
 from ..registry import Membership, View, membership_of

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from .._log import log
+from .._util.log import log
 from ..metrics import Sheet
 from .answers import Answer
 from .attempt import Attempt

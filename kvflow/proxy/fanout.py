@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from .._tasks import together
+from .._util.tasks import together
 from .answers import DONE, Answer, event, events_of, object_of, rewritten
 from .attempt import Attempt
 from .encoding import encode

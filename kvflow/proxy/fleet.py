@@ -3,7 +3,7 @@
 import asyncio
 import errno
 
-from .._log import log
+from .._util.log import log
 from ..control.connection import REACH_ADVICE
 from .failures import Failure, ProxyError, out_of_memory
 from .routing import Pool, Worker

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 from aiohttp import web
 
-from .._sizes import nbytes_of, whole_number
-from .._time import seconds
+from .._util.sizes import nbytes_of, whole_number
+from .._util.time import seconds
 from ..control.address import Address, AddressLike, parse_address, resolve
 from ..control.trust import secret_of
 from ..errors import InvalidArgumentError

@@ -15,7 +15,7 @@ from typing import cast
 
 import httptools
 
-from .._headroom import check_headroom
+from .._util.headroom import check_headroom
 from ..control.address import Address
 from .failures import Failure, ProxyError, WorkerError, bad_answer, cut_short, out_of_memory
 from .urls import Url

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from .._text import unquoted, words_of
+from .._util.text import unquoted, words_of
 from ..control.address import Address, parse_address
 from ..errors import InvalidArgumentError
 

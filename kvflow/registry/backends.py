@@ -1,6 +1,6 @@
 """Chooses a back end by its URL."""
 
-from .._time import seconds
+from .._util.time import seconds
 from ..control.trust import is_insecure
 from .local import LocalBackend
 from .member import Member

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgpack
 
-from .._headroom import check_headroom
+from .._util.headroom import check_headroom
 from ..control.connection import Connection
 from ..errors import PeerLostError, ProtocolError
 from .table import MOST_NBYTES

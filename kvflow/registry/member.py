@@ -6,7 +6,7 @@ import random
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
-from .._log import log
+from .._util.log import log
 from ..errors import AccessDeniedError, CapacityError, ClosedError, KVFlowError, PeerLostError
 from .entries import check_key, pack_value
 from .membership import View

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from .._threads import in_thread
-from .._time import deadline
+from .._util.threads import in_thread
+from .._util.time import deadline
 from ..control.address import Address, route_to
 from ..control.attempts import Attempts
 from ..control.connection import OUT_OF_RESOURCES, out_of_resources

@@ -5,9 +5,9 @@ from typing import Self
 
 import msgpack
 
-from .._headroom import check_headroom
-from .._log import log
-from .._time import deadline, timeout_or
+from .._util.headroom import check_headroom
+from .._util.log import log
+from .._util.time import deadline, timeout_or
 from ..control.address import AddressLike, parse_address
 from ..control.connection import Connection
 from ..control.handshake import fields

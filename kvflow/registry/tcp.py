@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
-from .._shapes import Shape
+from .._util.schema import Shape
 from ..control.address import Address
 from ..control.connection import Connection
 from ..control.handshake import fields

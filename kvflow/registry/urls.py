@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
-from .._text import unquoted
+from .._util.text import unquoted
 from ..control.address import Address, parse_address
 from ..errors import InvalidArgumentError
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from .._shapes import Count, Shape
+from .._util.schema import Count, Shape
 
 _Entry = Annotated[list[Count], Meta(min_length=1)]
 _FORMS: dict[object, Any] = {

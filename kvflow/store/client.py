@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from .._log import log
 from .._native import Grant
-from .._tasks import together
+from .._util.log import log
+from .._util.tasks import together
 from ..engine.parts import Parts
 from ..errors import (
     AccessDeniedError,

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgpack
 
 from .._native import Call, Grant, Plan
-from .._time import deadline
+from .._util.time import deadline
 from ..control.address import parse_address
 from ..control.attempts import SILENCE
 from ..engine.parts import Parts

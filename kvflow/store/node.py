@@ -11,8 +11,8 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from .._native import Access, Grant
-from .._shapes import Shape
-from .._time import seconds
+from .._util.schema import Shape
+from .._util.time import seconds
 from ..engine.parts import Parts
 from ..engine.queries import Query
 from ..errors import ExpiredError, ProtocolError

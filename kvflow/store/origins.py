@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._shapes import Shape
+from .._util.schema import Shape
 from ..errors import InvalidArgumentError
 
 

@@ -8,7 +8,7 @@ import numpy
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from .._shapes import Count, Shape
+from .._util.schema import Count, Shape
 from ..control.address import parse_address
 from ..errors import KVFlowError
 

@@ -7,11 +7,11 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
-from .._log import log
 from .._native import Grant
-from .._sizes import nbytes_of
-from .._threads import in_thread
-from .._time import deadline, seconds, timeout_or
+from .._util.log import log
+from .._util.sizes import nbytes_of
+from .._util.threads import in_thread
+from .._util.time import deadline, seconds, timeout_or
 from ..engine.engine import Engine, Integers, Stream
 from ..engine.parts import Parts
 from ..engine.settings import check_name

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from kvflow._sizes import nbytes_of
+from kvflow._util.sizes import nbytes_of
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,7 +12,7 @@ from support.scarcity import MIB, cap_memory, lift_caps, spare_memory
 
 import kvflow
 from kvflow import CapacityError, InvalidArgumentError
-from kvflow._headroom import check_headroom
+from kvflow._util.headroom import check_headroom
 from kvflow.control.address import parse_address
 from kvflow.control.connection import Connection
 from kvflow.registry import membership_of

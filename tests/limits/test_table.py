@@ -2,7 +2,7 @@
 
 import re
 
-from kvflow._sizes import nbytes_of
+from kvflow._util.sizes import nbytes_of
 from kvflow.registry.table import MOST_NBYTES
 
 from .table import LIMITS, ROOT

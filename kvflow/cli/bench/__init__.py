@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from kvflow import InvalidArgumentError
-from kvflow._text import words_of
+from kvflow._util.text import words_of
 from kvflow.cli.bench.choices import MOST_ROUNDS, TRANSPORTS, WORKLOADS
 from kvflow.control.address import Address, parse_address
 

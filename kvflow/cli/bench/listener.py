@@ -13,8 +13,8 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import kvflow
-from kvflow._log import child_log
-from kvflow._sizes import whole_number
+from kvflow._util.log import child_log
+from kvflow._util.sizes import whole_number
 from kvflow.cli.bench import machine, ranks
 from kvflow.cli.bench.blocks import Blocks, check_device
 from kvflow.cli.bench.child import Channel

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import kvflow
-from kvflow._cgroups import THIS_PROCESS, cgroups
-from kvflow._cores import usable_cores
+from kvflow._util.cgroups import THIS_PROCESS, cgroups
+from kvflow._util.cores import usable_cores
 from kvflow.memory.shared import installed_nbytes
 
 

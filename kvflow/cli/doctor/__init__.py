@@ -7,7 +7,7 @@ engine there, with the secret in KVFLOW_SECRET, and the status is 0 only if that
 import argparse
 
 from kvflow import DeviceError
-from kvflow._time import seconds
+from kvflow._util.time import seconds
 from kvflow.control.address import parse_address
 
 from . import host, link, npu, transports

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from kvflow._log import safe_line
+from kvflow._util.log import safe_line
 
 
 class Finding(NamedTuple):

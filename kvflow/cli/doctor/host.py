@@ -5,7 +5,7 @@ import mmap
 import os
 
 import kvflow
-from kvflow._cores import allowed_cores, usable_cores
+from kvflow._util.cores import allowed_cores, usable_cores
 
 from .finding import Finding
 from .kernel import field, setting

@@ -4,9 +4,9 @@ import time
 from statistics import median
 
 import kvflow
-from kvflow._log import safe_line
 from kvflow._native import Call
-from kvflow._time import deadline
+from kvflow._util.log import safe_line
+from kvflow._util.time import deadline
 from kvflow.control.address import Address
 from kvflow.control.connection import Connection
 from kvflow.engine.handoff import wire

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import kvflow
-from kvflow._time import deadline
+from kvflow._util.time import deadline
 from kvflow.cli.bench.child import Channel, child
 
 from .finding import Finding

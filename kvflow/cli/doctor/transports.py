@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kvflow
-from kvflow._time import deadline
+from kvflow._util.time import deadline
 from kvflow.cli.bench.child import Channel, child
 from kvflow.engine.settings import TRANSPORTS
 

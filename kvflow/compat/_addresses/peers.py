@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..._time import deadline
+from ..._util.time import deadline
 from ...engine.engine import Engine
 from ...engine.peer import Peer
 from .._endpoints import endpoint_of, without_device

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..._sizes import whole_number
-from ..._text import unquoted
+from ..._util.sizes import whole_number
+from ..._util.text import unquoted
 
 _DEFAULT_MIB = 200
 _SPARE_MIB = 11

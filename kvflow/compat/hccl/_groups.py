@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._sizes import whole_number
+from ..._util.sizes import whole_number
 from ...errors import InvalidArgumentError
 from ._buffers import buffer_mib
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..._shapes import Count, Shape
+from ..._util.schema import Count, Shape
 from ...engine.engine import Engine
 from ...engine.keyed_locks import KeyedLocks
 from ...engine.queries import Query

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
-from ..._time import deadline
+from ..._util.time import deadline
 from ...control.address import Address
 from ...control.listener import Listener
 from ...engine.engine import Engine

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Self
 
-from ..._switches import is_on
-from ..._text import unquoted
+from ..._util.switches import is_on
+from ..._util.text import unquoted
 from ...control.address import Address, parse_address
 from ...errors import InvalidArgumentError
 from .._failures import log

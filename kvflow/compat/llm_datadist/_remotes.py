@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..._shapes import Count, Shape
+from ..._util.schema import Count, Shape
 from ...engine.engine import Engine
 from ...engine.ordering import Gates
 from ...engine.peer import Peer

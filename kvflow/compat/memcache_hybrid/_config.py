@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from ..._switches import is_on
-from ..._text import unquoted
+from ..._util.switches import is_on
+from ..._util.text import unquoted
 from ...errors import InvalidArgumentError
 from .._failures import log, unsupported
 

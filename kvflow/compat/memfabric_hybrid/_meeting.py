@@ -6,8 +6,8 @@ import socket
 from collections.abc import Iterator
 from typing import Self
 
-from ..._sizes import whole_number
-from ..._time import deadline, timeout_or
+from ..._util.sizes import whole_number
+from ..._util.time import deadline, timeout_or
 from ...control.address import Address, host_towards, parse_address, resolve
 from ...control.trust import secret_of
 from ...errors import PeerLostError

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from ..._log import log
+from ..._util.log import log
 from ...errors import CapacityError, DeadlineError, InvalidArgumentError, KVFlowError, NotFoundError
 from .._addresses import UnequalListsError
 from .._failures import code_for

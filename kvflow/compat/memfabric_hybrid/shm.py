@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass, field, replace
 
-from ..._sizes import whole_number
+from ..._util.sizes import whole_number
 from ...blocking.threaded import Threaded
 from ...control.address import Address
 from ...errors import ClosedError, InvalidArgumentError, KVFlowError

@@ -3,8 +3,8 @@
 import os
 import re
 
-from ..._switches import is_on
-from ..._text import unquoted
+from ..._util.switches import is_on
+from ..._util.text import unquoted
 from ...control.address import Address
 from ...errors import InvalidArgumentError
 from .._endpoints import dialable, endpoint_of, listening_address

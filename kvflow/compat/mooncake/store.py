@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 
 from ... import blocking
-from ..._switches import is_on
+from ..._util.switches import is_on
 from ...engine.rdma import RdmaOptions
 from ...errors import InvalidArgumentError, KVFlowError
 from .._endpoints import dialable

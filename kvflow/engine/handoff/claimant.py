@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..._native import Call, Operation, Plan
-from ..._time import deadline, seconds
+from ..._util.time import deadline, seconds
 from ...errors import ExpiredError, InvalidArgumentError, KVFlowError, ProtocolError
 from ...memory.coverage import check_handoff, cover, overlap, shared_heads
 from ...memory.resharding import Side, add_share

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..._native import Call, Gate, Operation
-from ..._sizes import at_most
+from ..._util.sizes import at_most
 from ...control.attempts import SILENCE
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from ..doorway import Doorway

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Generator, Sequence
 from typing import Any, ClassVar, Literal, cast
 
 from ..._native import Operation
-from ..._time import deadline, seconds, timeout_or
+from ..._util.time import deadline, seconds, timeout_or
 from ...errors import ExpiredError, InvalidArgumentError, KVFlowError
 from ...memory.geometry import layer_key
 from ...memory.layout import LayerKey

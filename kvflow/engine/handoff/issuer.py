@@ -3,9 +3,9 @@
 import asyncio
 import logging
 
-from ..._log import Throttle
 from ..._native import Operation
-from ..._time import seconds
+from ..._util.log import Throttle
+from ..._util.time import seconds
 from ...errors import KVFlowError
 from ...memory.selection import Selection
 from ..operations import Operations

@@ -11,7 +11,7 @@ import msgpack
 from msgspec import Meta
 
 from ..._native import Blocks, Grant
-from ..._shapes import Shape
+from ..._util.schema import Shape
 from ...memory.coverage import Holding
 from ...memory.geometry import Geometry, peers_geometry
 from ...memory.layout import LayerKey, LayerKeys

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ..._log import log
+from ..._util.log import log
 from .checkpoints import Hub
 from .fingerprints import fingerprint, last_change
 from .identity import digest_of

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from ... import blocking
-from ..._sizes import nbytes_of, whole_number
-from ..._switches import is_on
-from ..._time import seconds
+from ..._util.sizes import nbytes_of, whole_number
+from ..._util.switches import is_on
+from ..._util.time import seconds
 from ...control.address import Address, parse_address
 from ...control.trust import is_insecure, secret_of
 from ...engine.rdma import RdmaOptions

@@ -3,7 +3,7 @@
 import secrets
 from typing import Any, NamedTuple, Self
 
-from ..._log import log
+from ..._util.log import log
 
 
 def offer_key(prompt: str) -> str:

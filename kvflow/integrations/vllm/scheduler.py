@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ... import blocking
-from ..._log import log
+from ..._util.log import log
 from ...engine.handoff.tickets import ticket
 from ...errors import InvalidArgumentError, KVFlowError
 from . import prompts

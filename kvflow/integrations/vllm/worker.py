@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ... import blocking
-from ..._log import log
+from ..._util.log import log
 from ...control.address import parse_address
 from ...engine.handoff.tickets import parse_ticket
 from ...errors import KVFlowError, PeerLostError

@@ -1,6 +1,6 @@
 """The ways in which engines hand a request from prefill to decode."""
 
-from ..._text import unquoted
+from ..._util.text import unquoted
 from .base import Flow
 from .bootstrap import Bootstrap
 from .layerwise import Layerwise

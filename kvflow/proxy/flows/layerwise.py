@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from ..._log import Throttle
+from ..._util.log import Throttle
 from ...control.address import Address
 from ...errors import InvalidArgumentError
 from ...metrics import Sheet

@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from ..._log import log
+from ..._util.log import log
 from ...engine.engine import Engine
 from ...errors import KVFlowError
 from .. import encoding

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
-from ..._log import log
+from ..._util.log import log
 from ...metrics import Sheet
 from ..answers import Answer, chunks_of, event, events_in, events_of, rewritten
 from ..attempt import Attempt

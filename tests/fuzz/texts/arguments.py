@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import kvflow
 from kvflow import DeviceError
-from kvflow._sizes import nbytes_of
+from kvflow._util.sizes import nbytes_of
 from kvflow.control.address import parse_address
 from kvflow.engine.handoff.tickets import parse_ticket
 from kvflow.integrations.vllm.receipts import Receipt

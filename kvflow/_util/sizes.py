@@ -10,8 +10,8 @@ from itertools import islice
 from numbers import Integral
 from typing import SupportsIndex, TypeVar, cast
 
-from ._text import unquoted
-from .errors import InvalidArgumentError
+from ..errors import InvalidArgumentError
+from .text import unquoted
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._cgroups import THIS_PROCESS, cgroups
+from .cgroups import THIS_PROCESS, cgroups
 
 
 def allowed_cores() -> int:

@@ -1,7 +1,7 @@
 """Switches, as people write them."""
 
-from ._text import unquoted
-from .errors import InvalidArgumentError
+from ..errors import InvalidArgumentError
+from .text import unquoted
 
 _ON, _OFF = ("1", "true", "yes", "on", "enable"), ("0", "false", "no", "off", "disable")  # As in Mooncake.
 _WORDS = dict.fromkeys(_ON, True) | dict.fromkeys(_OFF, False)

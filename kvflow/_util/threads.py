@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from .errors import CapacityError
+from ..errors import CapacityError
 
 T = TypeVar("T")
 

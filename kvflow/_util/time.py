@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from numbers import Real
 
-from .errors import DeadlineError, InvalidArgumentError
+from ..errors import DeadlineError, InvalidArgumentError
 
 
 def seconds(value: object, what: str, *, positive: bool = False) -> float:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from .errors import ProtocolError
+from ..errors import ProtocolError
 
 # What the native code can take.
 Whole = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]

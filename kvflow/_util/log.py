@@ -6,7 +6,7 @@ import re
 import time
 import traceback
 
-from ._redaction import redacted
+from .redaction import redacted
 
 _MOST_LENGTH = 4000
 _QUIET_SECONDS = 10

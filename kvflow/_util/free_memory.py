@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._cgroups import THIS_PROCESS, cgroups
-from .errors import CapacityError
+from ..errors import CapacityError
+from .cgroups import THIS_PROCESS, cgroups
 
 # For the process to go on with, and for another that allocates at the same moment.
 _SPARE_NBYTES = 32 << 20

@@ -1,0 +1,1 @@
+"""Small helpers that know nothing of engines: sizes, times, limits, tasks, threads and logs."""
