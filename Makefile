@@ -7,9 +7,9 @@ CPP := $(filter-out %/binding.cpp,$(shell find benchmarks kvflow tests -name '*.
 # Tests spend much of their time waiting, so even two cores have room for three.
 SIDE_BY_SIDE := --numprocesses 3 --dist worksteal
 # The emulated guest needs the cores to itself.
-GUEST := tests/rdma/test_guest.py
-# What `test-python` runs: the files directly in tests/ and tests/limits/, less those that need more than the engine.
-TESTS ?= $(filter-out %benchmarks.py %docs.py %examples.py,$(wildcard tests/test_*.py tests/limits/test_*.py))
+GUEST := tests/backends/rdma/test_guest.py
+# What `test-python` runs: the tests that need no more than the engine.
+TESTS ?= $(addprefix tests/,blocking cli control engine limits memory metrics util)
 
 .PHONY: demo test test-all test-heavy test-wheel test-installs test-python test-oldest test-rdma test-chaos test-mutants test-vllm test-vllm-slow lint format bench
 .PHONY: test-sanitizers test-sanitizers-all fuzz
@@ -54,7 +54,7 @@ fuzz: .venv/ready
 	PYTHONPATH=tests .venv/bin/python -m fuzz --seconds $(FUZZ_SECONDS) $(TARGETS)
 
 test-rdma: .venv/ready
-	tests/rdma/vm --mem 6144 --timeout 0 .venv/bin/python -m pytest --rdma --timeout 900
+	tests/backends/rdma/vm --mem 6144 --timeout 0 .venv/bin/python -m pytest --rdma --timeout 900
 
 test-chaos: .venv/ready
 	.venv/bin/python -m tests.chaos --transfers 1000000 --faults 1000 --rounds 10
@@ -63,10 +63,10 @@ test-mutants: .venv/ready
 	.venv/bin/python -m tests.chaos.mutants
 
 test-vllm: .venv/ready
-	.venv/bin/python -m pytest tests/serving/live
+	.venv/bin/python -m pytest tests/integrations/vllm/live
 
 test-vllm-slow: .venv/ready
-	.venv/bin/python -m pytest tests/serving/slow
+	.venv/bin/python -m pytest tests/integrations/vllm/slow
 
 lint: .venv/ready
 	.venv/bin/ruff check

@@ -40,7 +40,9 @@ class Server(NamedTuple):
 
 
 def install_vllm() -> None:
-    subprocess.run([ROOT / "tests/serving/install"], env={**os.environ, "PYTHON": sys.executable}, check=True)
+    subprocess.run(
+        [ROOT / "tests/integrations/vllm/install"], env={**os.environ, "PYTHON": sys.executable}, check=True
+    )
 
 
 class Stack(contextlib.ExitStack):

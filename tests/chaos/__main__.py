@@ -30,7 +30,7 @@ def arguments():
     parser.add_argument("--loop", choices=["uvloop", "asyncio"], default="uvloop", help="(default: uvloop)")
     args = parser.parse_args()
     if args.path == "rdma" and "RDMA_VM" not in os.environ:
-        parser.error("--path rdma runs only in the guest; put tests/rdma/vm before this command")
+        parser.error("--path rdma runs only in the guest; put tests/backends/rdma/vm before this command")
     return args
 
 

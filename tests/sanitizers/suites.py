@@ -1,11 +1,17 @@
 """Which tests run under the sanitizers. Those that measure time or memory, or set a cap on it, cannot."""
 
 SUITES = [
-    *(f"test_{name}" for name in ("transfers", "regions", "failures", "offers", "reservations", "forgeries")),
-    *(f"test_{name}" for name in ("fences", "fork", "links", "messages", "registrations", "resharding")),
-    *(f"test_{name}" for name in ("blocking", "layouts", "strangers", "handoff_interleavings")),
-    *(f"test_{name}" for name in ("bad_handoffs", "malformed", "aborted_pushes")),
-    *(f"npu/test_{name}" for name in ("faults", "imports", "ordering", "paths", "registration")),
+    *(f"engine/test_{name}" for name in ("transfers", "regions", "failures", "forgeries", "fences", "fork")),
+    *(
+        f"engine/test_{name}"
+        for name in ("links", "messages", "registrations", "malformed", "aborted_pushes")
+    ),
+    *(f"engine/handoff/test_{name}" for name in ("offers", "reservations", "resharding", "bad_handoffs")),
+    "engine/handoff/test_handoff_interleavings",
+    "blocking/test_blocking",
+    "control/test_strangers",
+    "memory/test_layouts",
+    *(f"device/test_{name}" for name in ("faults", "imports", "ordering", "paths", "registration")),
     *(f"store/test_{name}" for name in ("store", "fleet")),
 ]
 # These move 128 MiB or make thousands of calls. The C++ tests cancel and revoke at full speed too.
@@ -13,7 +19,7 @@ SLOW = ["full_speed", "midway", "cancelled_copy", "thousand", "paged_workload", 
 SLOW += ["sender_has_ended", "on_its_retry"]
 _NOT_FOR_THREAD = [
     # ThreadSanitizer runs a thread of its own, and only a process with one may enter a user namespace.
-    "test_strangers.py::test_listening_beyond_loopback_needs_a_secret_or_consent",
+    "control/test_strangers.py::test_listening_beyond_loopback_needs_a_secret_or_consent",
     # Its shadow memory is several times what the test touches.
     "store/test_fleet.py::test_a_value_above_four_gibibytes",
 ]
@@ -21,7 +27,7 @@ _NOT_FOR_THREAD = [
 
 def arguments_for(name, *, brief):
     # ThreadSanitizer cannot follow a fork of a process that has threads.
-    files = [f"tests/{suite}.py" for suite in SUITES if (name, suite) != ("thread", "test_fork")]
+    files = [f"tests/{suite}.py" for suite in SUITES if (name, suite) != ("thread", "engine/test_fork")]
     if name == "thread":
         files += [f"--deselect=tests/{test}" for test in _NOT_FOR_THREAD]
     if not brief:

@@ -8,7 +8,7 @@ import sys
 from . import acl
 from .standin import ROOT
 
-SITE = ROOT / "tests" / "npu" / "site"
+SITE = ROOT / "tests" / "device" / "site"
 
 
 def import_torch_npu():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import standin
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 LIMIT = 1500
 # These take too long under emulation. `make test-rdma` runs them too.
 ON_DEMAND = [
@@ -35,9 +35,9 @@ ON_DEMAND = [
 ]
 # The other tests run in one case each.
 EVERY_CASE = [
-    "tests/rdma/",
-    "tests/test_fences.py",
-    "tests/test_transfers.py::test_the_named_blocks_move_and_no_others",
+    "tests/backends/rdma/",
+    "tests/engine/test_fences.py",
+    "tests/engine/test_transfers.py::test_the_named_blocks_move_and_no_others",
 ]
 
 
@@ -51,7 +51,7 @@ def test_the_suite_passes_over_rdma():
     )
     suite = [sys.executable, "-m", "pytest", "--rdma", "-q", "-k", f"not ({' or '.join(ON_DEMAND)})"]
     suite += ["--sample=guest", *(f"--spare={tests}" for tests in EVERY_CASE)]
-    command = [ROOT / "tests/rdma/vm", "--mem", "4096", "--timeout", str(LIMIT), *suite]
+    command = [ROOT / "tests/backends/rdma/vm", "--mem", "4096", "--timeout", str(LIMIT), *suite]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     summary = done.stdout.splitlines()[-1]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def run_example(name: str, timeout: float = 100) -> subprocess.CompletedProcess[str]:
@@ -61,7 +61,7 @@ def test_pipeline_loses_no_block_to_aborts_or_a_restart() -> None:
 
 
 def test_vllm_stack_explains_itself_before_it_installs_anything() -> None:
-    """`make test-vllm` runs it, as the stack of tests/serving/live."""
+    """`make test-vllm` runs it, as the stack of tests/integrations/vllm/live."""
     done = subprocess.run(
         [sys.executable, EXAMPLES / "vllm_stack.py", "--help"], capture_output=True, text=True
     )

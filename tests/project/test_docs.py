@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PROGRAMS = {
     f"{page.name}-{number}": code
@@ -25,7 +25,7 @@ def anchors(page):
 def test_code_runs(name, tmp_path):
     code = PROGRAMS[name]
     if "def test_" in code:
-        assert any(code in path.read_text() for path in ROOT.glob("tests/test_*.py")), "the suite lacks it"
+        assert any(code in path.read_text() for path in ROOT.glob("tests/**/test_*.py")), "the suite lacks it"
         return
     (tmp_path / "program.py").write_text(code)
     done = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True)

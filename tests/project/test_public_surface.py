@@ -16,7 +16,7 @@ from kvflow import blocking
 from kvflow.cli import main
 from kvflow.integrations.vllm.options import Options
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 PACKAGE = Path(kvflow.__file__).parent
 # Only kvflow makes these, so their constructors are private.
 GIVEN = {"Cache", "Call", "Layout", "Offer", "Peer", "Region", "Reservation", "Selection", "Transfer"}

@@ -30,7 +30,7 @@ class Report:
     def __init__(self, *arguments, confinement=None, **environment):
         start = ["-m", "kvflow"]
         if confinement:
-            start = ["-c", CONFINED.format(tests=str(Path(__file__).parent), confinement=confinement)]
+            start = ["-c", CONFINED.format(tests=str(Path(__file__).parents[1]), confinement=confinement)]
         command, environment = [sys.executable, *start, "doctor", *arguments], os.environ | environment
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         self.status, self.complaint = done.returncode, done.stderr

@@ -12,7 +12,7 @@ import aiohttp
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 sys.path.append(str(EXAMPLES))
 
 from common import stack  # noqa: E402

@@ -17,7 +17,7 @@ import kvflow.blocking
 from kvflow._native import Event
 from kvflow.control.address import parse_address
 
-LEAVER = Path(__file__).parent / "support" / "leaver.py"
+LEAVER = Path(__file__).parents[1] / "support" / "leaver.py"
 PIPE = asyncio.subprocess.PIPE
 
 # The signal to send, and the exit status.

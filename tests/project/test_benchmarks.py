@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-sys.path.insert(0, str(Path(__file__).parent.parent))  # the benchmarks are not installed
+sys.path.insert(0, str(Path(__file__).parents[2]))  # the benchmarks are not installed
 
 from benchmarks.method.pool import Pool
 from benchmarks.method.tickers import lateness, worst_gap
@@ -28,7 +28,7 @@ from benchmarks.rows import ROWS
 from benchmarks.sizes import SMOKE
 from benchmarks.tables import TABLES
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 LONGEST_RUN = 500  # seconds: one row's workloads start dozens of processes, one after another
 
 pytestmark = pytest.mark.timeout(LONGEST_RUN + 20)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 FACADE = "engine/engine.py"
 # A cache makes selections, and `Selection.cache` gives it back. Only that annotation points upwards.
 ANNOTATION_ONLY = "memory/selection.py", "memory/handles.py"
