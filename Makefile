@@ -1,7 +1,7 @@
 # Each target makes the environment that it needs, and rebuilds it when the native sources change.
 
 PYTHON ?= python3
-NATIVE := $(wildcard kvflow/_native/*.p[yx][xid] kvflow/_native/*/*.h kvflow/_native/*/*.cpp)
+NATIVE := $(wildcard kvflow/_native/*.p[yx][xid]) $(shell find kvflow/_native/*/ -name '*.h' -o -name '*.cpp')
 BUILD := pyproject.toml setup.cfg $(NATIVE)
 CPP := $(filter-out %/binding.cpp,$(shell find benchmarks kvflow tests -name '*.[ch]' -o -name '*.cpp'))
 # Tests spend much of their time waiting, so even two cores have room for three.

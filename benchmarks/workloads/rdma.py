@@ -16,7 +16,7 @@ from benchmarks.sizes import Sizes
 _NATIVE = PACKAGE.parent / "kvflow" / "_native"
 _SOURCES = [
     Path(__file__).with_name("requests.cpp"),
-    *(_NATIVE / name for name in ("rdma/chain.cpp", "core/cursor.cpp", "core/plan.cpp")),
+    *(_NATIVE / name for name in ("backends/rdma/chain.cpp", "core/cursor.cpp", "core/plan.cpp")),
 ]
 
 

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <random>
 
+#include "backends/rdma/chain.h"
 #include "core/clock.h"
-#include "rdma/chain.h"
 
 using namespace kvflow;
 
@@ -39,7 +39,7 @@ int main(int count, char** arguments) {
     for (uint64_t offset = 0; offset < plans[0].nbytes(); offset += 1 << 20) {
       Walk src{Cursor(plans[0], bases, offset), &keys, 0}, dst{Cursor(plans[1], bases, offset), &keys, 0};
       uint64_t left = std::min<uint64_t>(1 << 20, plans[0].nbytes() - offset);
-      while (left > 0) chain->build(&src, &dst, left, {Chain::kMostRequests, 30, 1 << 30});
+      while (left > 0) chain->build(&src, &dst, left, {Chain::kMaxRequests, 30, 1 << 30});
     }
     times.push_back((now() - start) * 1e9 / pieces.size() / moved);
   }

@@ -1,6 +1,6 @@
 # Block ids and spans, read and checked with no Python work for each one.
 
-cdef Py_ssize_t MOST_ITEMS = 1 << 20
+cdef Py_ssize_t MAX_ITEMS = 1 << 20
 
 
 cdef int64_t whole_number(value, str what) except? -1:
@@ -22,8 +22,8 @@ cdef Py_ssize_t check_count(values, str what) except -1:
         count = len(values)
     except (TypeError, OverflowError):
         raise InvalidArgumentError(f"{what} must be a sequence, not {type(values).__name__}") from None
-    if count > MOST_ITEMS:
-        raise InvalidArgumentError(f"{what} has {count:,} items; one call takes at most {MOST_ITEMS:,}")
+    if count > MAX_ITEMS:
+        raise InvalidArgumentError(f"{what} has {count:,} items; one call takes at most {MAX_ITEMS:,}")
     if type(values) is not list and isinstance(values, (str, bytes, set, frozenset, dict)):
         raise InvalidArgumentError(f"{what} must be a sequence of integers, not {type(values).__name__}")
     return count

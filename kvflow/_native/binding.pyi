@@ -155,7 +155,7 @@ class Operation:
     def transport(self) -> str: ...
 
 @final
-class Neighbour:
+class LocalPeer:
     """Finds out, during a handshake, whether the `local` transport works."""
 
     def __new__(cls, core: Core) -> Self: ...
@@ -191,7 +191,7 @@ class Gate:
     def __new__(cls, device: int, stream: int) -> Self: ...
 
 @final
-class Meters:
+class Counters:
     """What a core has done and holds. Any thread may read them, also after the core is closed."""
 
     def __new__(cls, core: Core) -> Self: ...
@@ -244,7 +244,7 @@ class Core:
         self,
         control: int,
         lanes: list[int],
-        neighbour: Neighbour | None,
+        neighbour: LocalPeer | None,
         nics: Nics | None,
         their_nics: bytes,
         dialed: bool,

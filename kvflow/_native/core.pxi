@@ -16,14 +16,14 @@ cdef cpp.Status status_of(error):
 
 cdef inline cpp.End far_end(Grant grant, Plan plan) noexcept:
     cdef cpp.End end
-    end.exposure = grant.exposure
+    end.descriptor = grant.descriptor
     end.plan = move(plan.plan)
     return move(end)
 
 
 cdef inline cpp.Own own_end(Grant grant, Plan plan) noexcept:
     cdef cpp.Own own
-    own.grant = grant.exposure.grant
+    own.grant = grant.descriptor.grant
     own.plan = move(plan.plan)
     return move(own)
 
@@ -58,11 +58,11 @@ cdef class Operation:
 
 
 @cython.final
-cdef class Neighbour:
-    cdef unique_ptr[cpp.Neighbour] neighbour
+cdef class LocalPeer:
+    cdef unique_ptr[cpp.LocalPeer] neighbour
 
     def __cinit__(self, Core core not None):
-        self.neighbour.reset(new cpp.Neighbour(core.open().witnesses()))
+        self.neighbour.reset(new cpp.LocalPeer(core.open().grant_table()))
 
     def card(self):
         return self.neighbour.get().card()
@@ -105,18 +105,7 @@ cdef class Core:
             raise ClosedError("this engine belongs to the parent of a fork; start a new one in the child")
         return self.core
 
-    # An operation that has begun must not be lost sight of, nor may an event be dropped. So `track` and
-    # `collect` draw on the reserve as native code does, and try again.
-
     cdef Operation track(self, cpp.Event event):
-        while True:
-            try:
-                return self.operation_of(event)
-            except MemoryError:
-                if not cpp.spend_reserve():
-                    raise
-
-    cdef Operation operation_of(self, cpp.Event& event):
         cdef Operation operation = Operation.__new__(Operation)
         if event.kind == cpp.Kind.kEnded:
             operation.end(event)
@@ -150,12 +139,8 @@ cdef class Core:
         cdef size_t i = 0
         try:
             while i < events.size():
-                try:
-                    self.hand_over(events[i])
-                    i += 1
-                except MemoryError:
-                    if not cpp.spend_reserve():
-                        raise
+                self.hand_over(events[i])
+                i += 1
         except BaseException:  # Such as Ctrl-C.
             events.erase(events.begin(), events.begin() + i)
             self.interrupted.swap(events)
@@ -180,20 +165,20 @@ cdef class Core:
             self.owners.clear()
 
     def grant(self, owner, uint64_t blocks, extents, uint8_t access, string description, int where):
-        cdef cpp.Place place
-        place.index = where
+        cdef cpp.Device device
+        device.index = where
         cdef vector[cpp.Tensor] tensors
         cdef cpp.Tensor tensor
         cdef Grant grant = Grant.__new__(Grant)
         for tensor.address, tensor.low, tensor.high in extents:
             tensors.push_back(tensor)
-        grant.exposure = self.open().grant(blocks, move(tensors), access, move(description), place)
+        grant.descriptor = self.open().grant(blocks, move(tensors), access, move(description), device)
         self.owners[grant.id] = owner
         return grant
 
     def lend(self, Grant whole not None, uint8_t access):
         cdef Grant grant = Grant.__new__(Grant)
-        grant.exposure = self.open().lend(whole.exposure.grant, access)
+        grant.descriptor = self.open().lend(whole.descriptor.grant, access)
         return grant
 
     def lease(self, string key, parts, string wanted, double ttl, gates):
@@ -202,7 +187,7 @@ cdef class Core:
         cdef Grant grant
         cdef Blocks blocks
         for grant, blocks, part.note in parts:
-            part.grant = grant.exposure.grant
+            part.grant = grant.descriptor.grant
             part.blocks.assign(blocks.ids.begin(), blocks.ids.end())  # A plain copy would throw past Cython.
             native.push_back(part)
         return self.track(self.open().lease(key, move(native), wanted, ttl, gates_of(gates)))
@@ -214,17 +199,17 @@ cdef class Core:
         self.open().renew(key, ttl)
 
     def revoke(self, Grant grant not None):
-        return self.track(self.open().revoke(grant.exposure.grant))
+        return self.track(self.open().revoke(grant.descriptor.grant))
 
     def release(self, Grant grant not None):
         self.owners.pop(grant.id, None)
 
-    def link(self, int control, vector[int] lanes, Neighbour neighbour, Nics nics, string their_nics,
+    def link(self, int control, vector[int] lanes, LocalPeer neighbour, Nics nics, string their_nics,
              bint dialed, bint peer_reads_us, double liveness, double heartbeat):
         cdef cpp.Terms terms
         terms.dialed, terms.liveness, terms.heartbeat = dialed, liveness, heartbeat
         terms.peer_reads_us = peer_reads_us
-        cdef cpp.Neighbour* probed = NULL
+        cdef cpp.LocalPeer* probed = NULL
         if neighbour is not None:
             probed = neighbour.neighbour.get()
         return cpp.wire_link(

@@ -26,19 +26,18 @@ cdef inline int raise_failure "kvflow_raise_failure"() except -1:
     raise _error_for(<int>status.code, status.text.decode("utf-8", "replace"))
 
 
-cdef extern from "core/reserve.h" nogil:
+cdef extern from * nogil:
     """
     // What a plain `except +` calls, so that the standard containers fail as our own code does.
     #define __Pyx_CppExn2PyErr kvflow_raise_failure
     """
-    flag spend_reserve "kvflow::reserve::spend"()
 
 
 cdef extern from "core/cursor.h":
     pass
 
 
-cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
+cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
     int fork_generation()
     int64_t alive "kvflow::Counted::alive"()
 
@@ -49,10 +48,10 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         Segment(size_t nbytes) except +raise_failure
         char* data()
 
-    cdef cppclass Place:
+    cdef cppclass Device:
         int index
 
-    Place place_of(uint64_t address) except +raise_failure
+    Device place_of(uint64_t address) except +raise_failure
 
     cdef cppclass Gate:
         pass
@@ -67,13 +66,13 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
     cdef cppclass Memory:
         vector[Tensor] tensors
 
-    cdef cppclass Exposure:
+    cdef cppclass MemoryDescriptor:
         uint64_t grant
         shared_ptr[const Memory] memory
         string encoded() except +raise_failure
 
         @staticmethod
-        Exposure parse(string) except +raise_failure
+        MemoryDescriptor parse(string) except +raise_failure
 
     cdef cppclass Dim:
         int64_t count, stride
@@ -94,10 +93,10 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         void add(shared_ptr[Pattern], vector[uint32_t]&, uint64_t first, uint64_t count) except +raise_failure
         void add(Span) except +raise_failure
 
-    flag overlap(Plan&, Exposure&, Plan&, Exposure&) except +raise_failure
+    flag overlap(Plan&, MemoryDescriptor&, Plan&, MemoryDescriptor&) except +raise_failure
 
     cdef cppclass End:
-        Exposure exposure
+        MemoryDescriptor descriptor
         Plan plan
 
     cdef cppclass Own "kvflow::Core::Own":
@@ -131,19 +130,19 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         int fd()
         vector[Event] take()
 
-    const double* latency_bounds "kvflow::Meters::kBounds"
-    size_t latency_bound_count "std::size(kvflow::Meters::kBounds)"
+    const double* latency_bounds "kvflow::Counters::kBounds"
+    size_t latency_bound_count "std::size(kvflow::Counters::kBounds)"
 
-    cdef cppclass Reading "kvflow::Meters::Reading":
+    cdef cppclass Reading "kvflow::Counters::Reading":
         string name
         vector[string] labels
         vector[double] values
 
-    cdef cppclass Meters:
+    cdef cppclass Counters:
         vector[Reading] read() except +raise_failure
 
-    cdef cppclass Neighbour:
-        Neighbour(SegmentName) except +raise_failure
+    cdef cppclass LocalPeer:
+        LocalPeer(SegmentName) except +raise_failure
         string card() except +raise_failure
         void probe(string) except +raise_failure
         flag mappable()
@@ -153,11 +152,11 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         Core(int workers) except +raise_failure
         void stop()
         Events& events()
-        SegmentName witnesses()
+        SegmentName grant_table()
         map[string, uint64_t] stats() except +raise_failure
-        shared_ptr[Meters] meters()
-        Exposure grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Place) except +raise_failure
-        Exposure lend(uint64_t grant, uint8_t access) except +raise_failure
+        shared_ptr[Counters] counters()
+        MemoryDescriptor grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Device) except +raise_failure
+        MemoryDescriptor lend(uint64_t grant, uint8_t access) except +raise_failure
         Event pull(uint64_t link, End, Own, string notification, double timeout) except +raise_failure
         Event push(uint64_t link, Own, End, string notification, double timeout) except +raise_failure
         Event copy(Own, Own, double timeout) except +raise_failure
@@ -187,4 +186,4 @@ cdef extern from "transport/wiring.h" namespace "kvflow" nogil:
         Event open(Core&, RdmaOptions) except +raise_failure
         string card() except +raise_failure
 
-    uint64_t wire_link(Core&, Terms, int control, vector[int] lanes, Neighbour*, Nics*, string their_nics) except +raise_failure
+    uint64_t wire_link(Core&, Terms, int control, vector[int] lanes, LocalPeer*, Nics*, string their_nics) except +raise_failure

@@ -44,26 +44,26 @@ cdef class Plan:
 
 @cython.final
 cdef class Grant:
-    cdef cpp.Exposure exposure
+    cdef cpp.MemoryDescriptor descriptor
 
     @property
     def id(self):
-        return self.exposure.grant
+        return self.descriptor.grant
 
     @property
     def addresses(self):
-        cdef const cpp.Memory* memory = self.exposure.memory.get()
+        cdef const cpp.Memory* memory = self.descriptor.memory.get()
         return tuple([memory.tensors[i].address for i in range(memory.tensors.size())])
 
     def encode(self):
-        return self.exposure.encoded()
+        return self.descriptor.encoded()
 
     @staticmethod
     def decode(bytes encoded not None):
         cdef Grant grant = Grant.__new__(Grant)
-        grant.exposure = cpp.Exposure.parse(encoded)
+        grant.descriptor = cpp.MemoryDescriptor.parse(encoded)
         return grant
 
 
 def plans_overlap(Grant src not None, Plan src_plan not None, Grant dst not None, Plan dst_plan not None):
-    return cpp.overlap(src_plan.plan, src.exposure, dst_plan.plan, dst.exposure)
+    return cpp.overlap(src_plan.plan, src.descriptor, dst_plan.plan, dst.descriptor)

@@ -8,7 +8,7 @@ import traceback
 
 from .redaction import redacted
 
-_MOST_LENGTH = 4000
+_MAX_LENGTH = 4000
 _QUIET_SECONDS = 10
 _BEARER = re.compile(r"\b(bearer) +\S+", re.IGNORECASE)
 
@@ -18,8 +18,8 @@ log = logging.getLogger("kvflow")
 def safe_line(text: str) -> str:
     """One line of bounded length, with no ticket, no password and nothing that a terminal obeys."""
     text = _BEARER.sub(r"\1 ***", redacted(text))
-    if len(text) > _MOST_LENGTH:
-        text = text[:_MOST_LENGTH] + "..."
+    if len(text) > _MAX_LENGTH:
+        text = text[:_MAX_LENGTH] + "..."
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

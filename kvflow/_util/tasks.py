@@ -1,8 +1,8 @@
-"""Work that runs side by side for one caller."""
+"""Work that runs side by side, for one caller or in the background."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -36,3 +36,26 @@ async def together(calls: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
         # Their tracebacks lead back here, and the cycle would keep all that the calls held.
         errors.clear()
         tasks.clear()
+
+
+class Tasks:
+    """Background tasks with one owner. The loop itself keeps only weak references to them."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work, name=self._name)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return task
+
+    def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+
+    async def wait(self) -> None:
+        """Wait until none is left, those that start meanwhile included."""
+        while self._running:
+            await asyncio.wait(self._running)

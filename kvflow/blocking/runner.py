@@ -23,7 +23,7 @@ Undo = Callable[[T], object]
 
 _CLOSED = "it is not started, is closed, or belongs to the parent of a fork"
 # A signal that comes just before a sleep, or to another thread, is handled only once the sleep ends.
-_LONGEST_SLEEP = 0.25
+_MAX_SLEEP = 0.25
 
 
 class _Latch:
@@ -41,9 +41,9 @@ class _Latch:
 
     def wait(self, timeout: float = math.inf) -> bool:
         while not self.opened:
-            if self._gate.acquire(timeout=min(timeout, _LONGEST_SLEEP)):
+            if self._gate.acquire(timeout=min(timeout, _MAX_SLEEP)):
                 self._gate.release()
-            elif (timeout := timeout - _LONGEST_SLEEP) <= 0:
+            elif (timeout := timeout - _MAX_SLEEP) <= 0:
                 break
         return self.opened
 
@@ -181,7 +181,7 @@ class Runner:
     def _abandon(self, call: Call[T], stopped: _Latch, undo: Undo[T] | None) -> None:
         if not call.done():
             call._post(call._stop)
-        while not (stopped.opened or call._ended.wait(_LONGEST_SLEEP)):
+        while not (stopped.opened or call._ended.wait(_MAX_SLEEP)):
             pass
         if not call.done():  # The loop never saw it.
             call._end()

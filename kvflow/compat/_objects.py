@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from .. import blocking
 from .._util.sizes import nbytes_of
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError
-from ..store.catalogue import MOST_NAME_NBYTES, MOST_NAMES, Catalogue, OutOfTouchError
-from ..store.values import MOST_PIECES, Buffers, Values
+from ..store.catalogue import MAX_NAME_NBYTES, MAX_NAMES, Catalogue, OutOfTouchError
+from ..store.values import MAX_PIECES, Buffers, Values
 from ._addresses.batch import OverlappingPiecesError
 from ._addresses.values import Addresses, Registered, check_destinations
 from ._failures import code_for, log
@@ -241,8 +241,8 @@ class Objects:
         results: list[T | int] = []
         try:
             names, member = names_of(keys), self._member()
-            for at in range(0, len(names), MOST_NAMES):
-                results += member.run(work(member.catalogue, names[at : at + MOST_NAMES]))
+            for at in range(0, len(names), MAX_NAMES):
+                results += member.run(work(member.catalogue, names[at : at + MAX_NAMES]))
         except KVFlowError as error:
             results += [self._codes.code(call, error)] * (len(keys) - len(results))
         return results
@@ -270,7 +270,7 @@ class Objects:
         if any(len(each) != len(names) for each in lists):
             raise InvalidArgumentError(f"the lists differ in length: {[len(names), *map(len, lists)]}")
         widest = max(map(len, lists[0]), default=0)
-        step = max(min(MOST_NAMES, MOST_PIECES // max(widest, 1)), 1)
+        step = max(min(MAX_NAMES, MAX_PIECES // max(widest, 1)), 1)
 
         def batch(rows: slice) -> Values:
             if not isinstance(values, Pieces):
@@ -292,8 +292,8 @@ def names_of(keys: Keys) -> list[bytes]:
     names = [key.encode("utf-8", "surrogatepass") if isinstance(key, str) else key for key in keys]
     if wrong := set(map(type, names)) - {bytes}:
         raise TypeError(f"a key is text or bytes, not {wrong.pop().__name__}")
-    if (longest := max(map(len, names), default=0)) > MOST_NAME_NBYTES:
-        raise InvalidArgumentError(f"a key has at most {MOST_NAME_NBYTES:,} bytes, not {longest:,}")
+    if (longest := max(map(len, names), default=0)) > MAX_NAME_NBYTES:
+        raise InvalidArgumentError(f"a key has at most {MAX_NAME_NBYTES:,} bytes, not {longest:,}")
     return names
 
 

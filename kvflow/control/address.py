@@ -15,9 +15,9 @@ from .interfaces import interface_hosts
 AddressLike = str | tuple[str, int]
 _IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
-_LONGEST_HOST = 253
+_MAX_HOST = 253
 _LABELS = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.A)
-_LONGEST_INTERFACE = 15
+_MAX_INTERFACE = 15
 # Looked up now, since that imports it, and a first dial may come when no descriptor is left.
 _IDNA = codecs.lookup("idna")
 _SCHEME = re.compile(r"\Atcp://", re.I)
@@ -85,15 +85,15 @@ def parse_address(value: object, *, default_port: int | None = None) -> Address:
 def _spelled(host: str) -> str | None:
     """The host as the resolver takes it, and as a ticket or a URL can carry it."""
     try:
-        host = _IDNA.encode(host)[0].decode() if len(host) <= _LONGEST_HOST else ""
+        host = _IDNA.encode(host)[0].decode() if len(host) <= _MAX_HOST else ""
     except UnicodeError:
         return None
     if ip := _ip(host):
         interface = host.partition("%")[2] or "none"
-        return str(ip) if _LABELS.fullmatch(interface) and len(interface) <= _LONGEST_INTERFACE else None
+        return str(ip) if _LABELS.fullmatch(interface) and len(interface) <= _MAX_INTERFACE else None
     labels = host.removesuffix(".").split(".")
     named = _LABELS.fullmatch(host) and all(label.strip("-_") for label in labels)
-    return host.lower() if named and not labels[-1].isdigit() and len(host) <= _LONGEST_HOST else None
+    return host.lower() if named and not labels[-1].isdigit() and len(host) <= _MAX_HOST else None
 
 
 def _split(text: str, default_port: int | None) -> tuple[str, str]:

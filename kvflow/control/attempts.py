@@ -10,7 +10,7 @@ from .connection import REACH_ADVICE
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
+_FIRST_PAUSE, _MAX_PAUSE = 0.01, 0.25
 # Packets for an address on another network are often dropped with no error.
 SILENCE = f"no answer; it is down, frozen or behind a firewall, or {REACH_ADVICE}"
 
@@ -35,4 +35,4 @@ class Attempts:
                     raise error._during(self._doing) from error.__cause__
                 self._cause = str(error)
             await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            pause = min(2 * pause, _MAX_PAUSE)

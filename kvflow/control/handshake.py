@@ -10,7 +10,7 @@ import msgpack
 from ..errors import AccessDeniedError, ProtocolError
 
 VERSION = 2
-MOST_FRAME_NBYTES = 64 << 10
+MAX_FRAME_NBYTES = 64 << 10
 PREAMBLE = struct.Struct("<6sH")
 FRAME_HEADER = struct.Struct("<I")
 
@@ -40,7 +40,7 @@ def frame(value: object) -> bytes:
 
 def frame_nbytes(header: bytes) -> int:
     nbytes: int = FRAME_HEADER.unpack(header)[0]
-    if nbytes > MOST_FRAME_NBYTES:
+    if nbytes > MAX_FRAME_NBYTES:
         raise ProtocolError(f"the other end sent a frame of {nbytes:,} bytes; the limit is 64 KiB")
     return nbytes
 

@@ -10,7 +10,7 @@ from ..memory.tensors import Tensor
 from .operations import Operations
 from .settings import Settings
 
-_LONGEST_RECALL = 3
+_MAX_RECALL = 3
 
 
 class Devices:
@@ -34,7 +34,7 @@ class Devices:
     async def recall(self) -> None:
         """Give peers a moment to close what they imported: ACL wants them to go first."""
         if self._in_use:
-            await self._operations.wait([self._npus.recall(_LONGEST_RECALL)])
+            await self._operations.wait([self._npus.recall(_MAX_RECALL)])
 
     def failed(self, _: int, __: int, ___: bytes, why: KVFlowError | None) -> None:
         log.error("engine %r has failed: %s", self._settings.name, why)

@@ -11,7 +11,7 @@ from ..control.address import AddressLike, parse_address
 from ..errors import ClosedError
 from ..memory.handles import Cache, Region
 from ..memory.layout import LayerKey, Shard
-from ..metrics import Sheet
+from ..metrics import MetricSet
 from ..registry import membership_of
 from .handoff.errand import Tickets
 from .handoff.groups import Selections
@@ -65,7 +65,7 @@ class Engine:
         )
         self._listed = registry is not None
         self._npus: set[int] = set()
-        self._sheet = Sheet(self.name)
+        self._metric_set = MetricSet(self.name)
         self._parts: Parts | None = None
         self._closing: asyncio.Event | None = None
 
@@ -79,12 +79,12 @@ class Engine:
     @property
     def address(self) -> str | None:
         """What peers link to, or None while the engine is not listening."""
-        return self._parts.doorway.address if self._parts else None
+        return self._parts.connections.address if self._parts else None
 
     @property
     def endpoint(self) -> str:
         """Names this run of the engine and its address, for `kvflow.ticket`."""
-        return endpoint_of(self._settings.incarnation, self._running().doorway.address)
+        return endpoint_of(self._settings.incarnation, self._running().connections.address)
 
     @property
     def peers(self) -> dict[str, Peer]:
@@ -104,7 +104,7 @@ class Engine:
         limit = timeout_or(timeout, self._settings.timeout)
         if self._parts is None:
             parts = self._parts = Parts(
-                self._settings, self._npus, self._membership, self._sheet, listed=self._listed
+                self._settings, self._npus, self._membership, self._metric_set, listed=self._listed
             )
             try:
                 await parts.links.negotiator.find_hardware()
@@ -136,19 +136,19 @@ class Engine:
         """Let peers link to `address`. Port 0 picks a free port. A registry has it when this returns."""
         parts = self._running()
         limit = parts.operations.timeout(timeout)
-        await parts.doorway.listen(parse_address(address), limit)
-        if parts.directory and parts.doorway.address:
+        await parts.connections.listen(parse_address(address), limit)
+        if parts.directory and parts.connections.address:
             try:
-                await parts.directory.publish(parts.doorway.address, limit)
+                await parts.directory.publish(parts.connections.address, limit)
             except BaseException:
-                parts.doorway.stop_listening()
+                parts.connections.stop_listening()
                 raise
 
     async def stop_listening(self, *, timeout: float | None = None) -> None:
         """Free the port, and take the engine's name out of its registry. Existing links go on."""
         timeout_or(timeout)
         parts = self._running()
-        parts.doorway.stop_listening()
+        parts.connections.stop_listening()
         if parts.directory:
             await parts.directory.withdraw()
 
@@ -161,8 +161,8 @@ class Engine:
         limit = parts.operations.timeout(timeout)
         if parts.directory and isinstance(address, str) and ":" not in address:
             name = check_name(address, "a peer's name")
-            return await parts.doorway.link_by_name(name, parts.directory, limit)
-        return await parts.doorway.link(parse_address(address), limit)
+            return await parts.connections.link_by_name(name, parts.directory, limit)
+        return await parts.connections.link(parse_address(address), limit)
 
     async def unlink(self, peer: Peer, *, force: bool = False, timeout: float | None = None) -> None:
         """End a link once both ends' calls have finished, or at once with `force`.

@@ -17,7 +17,7 @@ from .peer import Peer
 from .queries import Query
 from .settings import Settings
 
-_MOST_LINKS = 4096
+_MAX_LINKS = 4096
 # This process's engines, by incarnation. A forked child inherits its parent's, which are not usable.
 _IN_PROCESS = weakref.WeakValueDictionary[str, Operations]()
 
@@ -144,10 +144,8 @@ class Links:
         return self._operations.core.link_is_open(link.peer._home.link)
 
     async def _negotiate(self, control: Connection, theirs: Hello, dialed: bool) -> Agreement:
-        if len(self._links) + self._negotiations >= _MOST_LINKS:
-            raise CapacityError(
-                f"engine {self._settings.name!r} has {_MOST_LINKS:,} links, which is the most"
-            )
+        if len(self._links) + self._negotiations >= _MAX_LINKS:
+            raise CapacityError(f"engine {self._settings.name!r} has {_MAX_LINKS:,} links, which is the most")
         self._negotiations += 1
         try:
             return await self.negotiator.negotiate(control, theirs, dialed=dialed)

@@ -13,7 +13,7 @@ from .._util.time import deadline
 from ..errors import InvalidArgumentError, ProtocolError
 from .peer import Peer
 
-_MOST_MESSAGE_NBYTES = 1 << 20
+_MAX_MESSAGE_NBYTES = 1 << 20
 _SIZED = (bytes, bytearray, memoryview, str, list, tuple, dict)
 
 
@@ -29,13 +29,13 @@ def _plain(value: object) -> object:
 
 def pack_message(value: object) -> bytes:
     # Packing copies it, so what is plainly too large is refused first.
-    if isinstance(value, _SIZED) and len(value) > _MOST_MESSAGE_NBYTES:
+    if isinstance(value, _SIZED) and len(value) > _MAX_MESSAGE_NBYTES:
         raise InvalidArgumentError(
             f"a message takes at most 1 MiB, not {len(value):,} bytes or more; use a region"
         )
     try:
         packed: bytes = msgpack.packb(value, default=_plain)
-        if len(packed) <= _MOST_MESSAGE_NBYTES:
+        if len(packed) <= _MAX_MESSAGE_NBYTES:
             _unpack(packed)  # A tuple as a key packs, but cannot be read back.
             return packed
     except (TypeError, ValueError, OverflowError) as error:

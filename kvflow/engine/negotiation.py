@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple, Self
 
-from .._native import Neighbour, Nics
+from .._native import LocalPeer, Nics
 from .._util.tasks import together
 from ..control.connection import Connection, adopt, out_of_resources
 from ..control.handshake import fields
@@ -16,9 +16,9 @@ from .operations import Operations
 from .rdma import open_nics
 from .settings import Settings
 
-_MOST_LANES = 16  # Each is a descriptor, for every link.
+_MAX_LANES = 16  # Each is a descriptor, for every link.
 _BEATS_PER_LIVENESS = 4
-_SHORTEST_HEARTBEAT, _LONGEST_HEARTBEAT = 0.005, 60
+_MIN_HEARTBEAT, _MAX_HEARTBEAT = 0.005, 60
 
 
 class Hello(NamedTuple):
@@ -45,7 +45,7 @@ class Agreement(NamedTuple):
 class _Means(NamedTuple):
     """What a link may use besides its sockets."""
 
-    neighbour: Neighbour | None = None
+    neighbour: LocalPeer | None = None
     all_local: bool = False  # `local` works for all memory, both ways.
     their_nics: bytes | None = None
 
@@ -66,7 +66,7 @@ class Negotiator:
     def hello(self) -> Hello:
         own = self._settings
         transports = [name for name in own.transports if name != "rdma" or self._nics]
-        return Hello(own.name, own.incarnation, transports, own.liveness, min(own.workers, _MOST_LANES))
+        return Hello(own.name, own.incarnation, transports, own.liveness, min(own.workers, _MAX_LANES))
 
     async def find_hardware(self) -> None:
         own = self._settings
@@ -102,7 +102,7 @@ class Negotiator:
                 pairs = [[cleanup.enter_context(adopt(end)) for end in socket.socketpair()] for _ in range(2)]
             except OSError as error:
                 raise out_of_resources(error) from error
-            neighbours = [Neighbour(self._core), Neighbour(self._core)]
+            neighbours = [LocalPeer(self._core), LocalPeer(self._core)]
             for neighbour in neighbours:
                 cleanup.callback(neighbour.close)
             local = "local" in self._settings.transports and all(
@@ -118,7 +118,7 @@ class Negotiator:
     def _start(self, descriptors: list[int], means: _Means, their_liveness: float, *, dialed: bool) -> int:
         liveness = self._settings.liveness
         heartbeat = min(liveness, their_liveness) / _BEATS_PER_LIVENESS
-        heartbeat = min(max(heartbeat, _SHORTEST_HEARTBEAT), _LONGEST_HEARTBEAT)
+        heartbeat = min(max(heartbeat, _MIN_HEARTBEAT), _MAX_HEARTBEAT)
         return self._core.link(
             descriptors[0],
             descriptors[1:],
@@ -154,7 +154,7 @@ class Negotiator:
     async def _probe(self, control: Connection, theirs: Hello, cleanup: ExitStack) -> _Means:
         if not self._shared("local", theirs):
             return _Means()
-        neighbour = Neighbour(self._core)
+        neighbour = LocalPeer(self._core)
         cleanup.callback(neighbour.close)
         control.send([neighbour.card()])
         maps, reads = neighbour.probe(*fields(await control.receive(), bytes))

@@ -11,7 +11,7 @@ from ..errors import CapacityError, ClosedError, KVFlowError
 Handler = Callable[[int, int, bytes, KVFlowError | None], None]
 
 # Calls that end on the spot never suspend, so a loop of them must make way for other tasks now and then.
-_LONGEST_TURN = 500e-6
+_MAX_TURN = 500e-6
 _PYTHON_SECONDS_PER_CALL = 3e-6
 
 
@@ -71,7 +71,7 @@ class Operations:
         if not operation.ended or operation.error is not None:
             return False
         turn = self._turn + operation.seconds + _PYTHON_SECONDS_PER_CALL
-        if turn > _LONGEST_TURN:
+        if turn > _MAX_TURN:
             return False  # `finish` counts it, and makes way.
         self._turn = turn
         return True
@@ -137,7 +137,7 @@ class Operations:
     async def make_way(self, seconds: float) -> None:
         """Count a call that may well end without suspending."""
         self._turn += seconds
-        if self._turn > _LONGEST_TURN:
+        if self._turn > _MAX_TURN:
             self._turn = 0
             await asyncio.sleep(0)
 

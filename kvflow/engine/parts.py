@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from .._native import Event, Meters
+from .._native import Counters, Event
 from ..errors import KVFlowError
 from ..memory.handles import Cache, Region
-from ..metrics import Reading, Sheet
+from ..metrics import MetricSet, Reading
 from ..registry import Membership
+from .connections import ConnectionManager
 from .devices import Devices
 from .directory import Directory
-from .doorway import Doorway
 from .handoff.claimant import Claimant
 from .handoff.issuer import Issuer
 from .links import Links
@@ -24,11 +24,17 @@ from .transfers import Transfers
 
 class Parts:
     def __init__(
-        self, settings: Settings, npus: set[int], membership: Membership, sheet: Sheet, *, listed: bool
+        self,
+        settings: Settings,
+        npus: set[int],
+        membership: Membership,
+        metric_set: MetricSet,
+        *,
+        listed: bool,
     ) -> None:
         """`listed` says that the engine was given a registry, and so goes by its name there."""
         self.membership = membership
-        self.sheet = sheet
+        self.metric_set = metric_set
         self.directory = Directory(membership, settings) if listed else None
         self.operations = Operations(settings.workers, settings.timeout)
         self.core = self.operations.core
@@ -37,9 +43,9 @@ class Parts:
         self.transfers = Transfers(self.operations)
         self.mailbox = Mailbox(self.core)
         self.links = Links(self.operations, settings)
-        self.doorway = Doorway(self.links, settings, sheet)
+        self.connections = ConnectionManager(self.links, settings, metric_set)
         self.issuer = Issuer(self.operations)
-        self.claimant = Claimant(self.operations, self.doorway, self.registrations, sheet)
+        self.claimant = Claimant(self.operations, self.connections, self.registrations, metric_set)
 
         self.on_unlinked: set[Callable[[int], None]] = {self.registrations.drop_waiters}
         self.queries = Queries(self.core)
@@ -57,13 +63,13 @@ class Parts:
                 Event.EXPIRED: self.issuer.expired,
             }
         )
-        self._meters = Meters(self.core)
-        sheet.probes += [self._meters.read, self._readings]
-        sheet.open()
+        self._counters = Counters(self.core)
+        metric_set.probes += [self._counters.read, self._readings]
+        metric_set.open()
 
     def stats(self) -> dict[str, int]:
         totals: Counter[str] = Counter()
-        for name, _, values in self._meters.read():
+        for name, _, values in self._counters.read():
             totals[name] += int(sum(values[:-1] or values))  # A histogram ends with its sum.
         return self.core.stats() | {
             "transfers_done": totals["transfer_seconds"],
@@ -75,14 +81,14 @@ class Parts:
         }
 
     async def close(self) -> None:
-        self.sheet.close()
-        self.sheet.probes.remove(self._readings)
+        self.metric_set.close()
+        self.metric_set.probes.remove(self._readings)
         try:
-            self.doorway.stop_listening()
+            self.connections.stop_listening()
             # An exit hook may close the engine after its own loop has gone.
             if self.operations.at_home:
                 try:
-                    await self.doorway.close()
+                    await self.connections.close()
                     await self.devices.recall()
                     await self.links.cut_all()
                 finally:
@@ -107,4 +113,4 @@ class Parts:
         for tell in self.on_unlinked:
             tell(link)
         self.links.ended(link, why)
-        self.sheet.count("links_ended")
+        self.metric_set.count("links_ended")

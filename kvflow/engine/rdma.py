@@ -10,7 +10,7 @@ from .._util.text import words_of
 from ..errors import InvalidArgumentError, KVFlowError
 from .operations import Operations
 
-_MOST_DEVICES = 256
+_MAX_DEVICES = 256
 _MTUS = (256, 512, 1024, 2048, 4096)
 
 
@@ -29,7 +29,7 @@ class RdmaOptions:
 
     def __post_init__(self) -> None:
         given = words_of(self.devices) if isinstance(self.devices, str) else self.devices
-        devices = at_most(_MOST_DEVICES, given, "devices") if isinstance(given, Iterable) else (None,)
+        devices = at_most(_MAX_DEVICES, given, "devices") if isinstance(given, Iterable) else (None,)
         if not all(
             isinstance(device, str) and device.isascii() and device.isprintable() and device
             for device in devices

@@ -20,8 +20,8 @@ from .queries import Query
 from .settings import check_name
 
 _ACCESS = {"private": Access.PRIVATE, "r": Access.READ, "rw": Access.READ | Access.WRITE}
-_MOST_NAMES_LISTED = 20
-_MOST_WAITERS = 1 << 16
+_MAX_NAMES_LISTED = 20
+_MAX_WAITERS = 1 << 16
 
 
 @dataclass(eq=False)
@@ -99,8 +99,8 @@ class Registrations:
         waiter = _Waiter(query, kind, name)
         if name in self._handles or not seconds(wait, "wait"):
             return self._settle(waiter)
-        if len(self._waiters) >= _MOST_WAITERS:
-            raise CapacityError(f"{_MOST_WAITERS:,} look-ups already wait there for names to be registered")
+        if len(self._waiters) >= _MAX_WAITERS:
+            raise CapacityError(f"{_MAX_WAITERS:,} look-ups already wait there for names to be registered")
         self._waiters.add(waiter)
         if math.isfinite(wait):
             waiter.timer = asyncio.get_running_loop().call_later(wait, self._settle, waiter)
@@ -148,8 +148,8 @@ class Registrations:
         handle = self._handles.get(waiter.name)
         if handle is None or handle._kind != waiter.kind:
             names = self._open_names(waiter.kind)
-            known = ", ".join(map(repr, names[:_MOST_NAMES_LISTED])) or "none"
-            more = f" and {len(names) - _MOST_NAMES_LISTED} more" if len(names) > _MOST_NAMES_LISTED else ""
+            known = ", ".join(map(repr, names[:_MAX_NAMES_LISTED])) or "none"
+            more = f" and {len(names) - _MAX_NAMES_LISTED} more" if len(names) > _MAX_NAMES_LISTED else ""
             what = f"that is a {handle._kind}" if handle else f"there is no such {waiter.kind}"
             waiter.query.refuse(NotFoundError(f"{what}; its open {waiter.kind}s are: {known}{more}"))
         elif handle.access == "private":

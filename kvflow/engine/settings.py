@@ -18,13 +18,13 @@ from ..errors import InvalidArgumentError
 from .rdma import RdmaOptions
 
 TRANSPORTS = ("local", "rdma", "tcp")
-_MOST_NAME_LENGTH = 255
+_MAX_NAME_LENGTH = 255
 
 
 def check_name(name: object, what: str) -> str:
-    if not (isinstance(name, str) and 0 < len(name) <= _MOST_NAME_LENGTH and _encodable(name)):
+    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME_LENGTH and _encodable(name)):
         raise InvalidArgumentError(
-            f"{what} must be text of 1 to {_MOST_NAME_LENGTH} characters, not {name!r:.300}"
+            f"{what} must be text of 1 to {_MAX_NAME_LENGTH} characters, not {name!r:.300}"
         )
     return name
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ..errors import CapacityError, DeadlineError
 from .messages import CANCELLED, EVERY_ROUND, NOTHING, TIMED_OUT, Failure, Message, error_from, failure
 
-_MOST_WAITING = 4096
+_MAX_WAITING = 4096
 # Only rank 0 knows who is late, so a call that has timed out waits this much longer to be told.
 _VERDICT_WAIT = 0.5
 
@@ -25,8 +25,8 @@ class Calls:
         self, post: Callable[[Message], None], collective: str, root: int, value: bytes, timeout: float
     ) -> bytes:
         """Take part in the next round, and give its packed result."""
-        if len(self._waiting) >= _MOST_WAITING:
-            raise CapacityError(f"{collective}: {_MOST_WAITING:,} calls are already waiting on this rank")
+        if len(self._waiting) >= _MAX_WAITING:
+            raise CapacityError(f"{collective}: {_MAX_WAITING:,} calls are already waiting on this rank")
         number = self._count
         self._count += 1
         if failed := self._missed.pop(number, self._ending):

@@ -8,10 +8,10 @@ from functools import partial
 import msgpack
 
 from .._util.time import deadline
+from ..control.acceptor import Acceptor
 from ..control.connection import Connection
 from ..control.handshake import fields
 from ..control.listener import Listener
-from ..control.lobby import Lobby
 from ..errors import (
     AccessDeniedError,
     DeadlineError,
@@ -24,7 +24,7 @@ from .calls import Calls
 from .messages import (
     CANCELLED,
     EVERY_ROUND,
-    MOST_RANKS,
+    MAX_RANKS,
     PURPOSE,
     TIMED_OUT,
     Message,
@@ -47,7 +47,7 @@ class Host:
         self._options = options
         self._calls = calls
         self._rounds = Rounds(options.size)
-        self._lobby = Lobby(options.secret, self._seat, insecure=options.insecure, room=MOST_RANKS)
+        self._acceptor = Acceptor(options.secret, self._seat, insecure=options.insecure, room=MAX_RANKS)
         self._listener: Listener | None = None
         self._wires: dict[int, Wire] = {}
         self._packer = msgpack.Packer()
@@ -59,7 +59,7 @@ class Host:
         address, guarded = self._options.address, bool(self._options.secret) or self._options.insecure
         try:
             async with deadline(timeout, lambda: f"resolving {address}"):
-                self._listener = await Listener.open(address, self._lobby.accept, guarded=guarded)
+                self._listener = await Listener.open(address, self._acceptor.accept, guarded=guarded)
         except InvalidArgumentError as error:
             if isinstance(error.__cause__, OSError) and error.__cause__.errno in _NOT_OURS:
                 await self._check_for_twin(min(timeout, _TWIN_WAIT))
@@ -73,7 +73,7 @@ class Host:
         if self._listener:
             self._listener.close()
             self._listener = None
-        self._lobby.close()
+        self._acceptor.close()
         wires = self._wires.values()
         for wire in wires:
             wire.finish()
@@ -97,7 +97,7 @@ class Host:
                     await connection.introduce(options.secret, request, insecure=options.insecure)
 
     async def _all_closed(self) -> None:
-        await self._lobby.closed()
+        await self._acceptor.closed()
         for wire in self._wires.values():
             await wire.closed.wait()
 

@@ -19,9 +19,9 @@ TIMED_OUT, CANCELLED = "timed out", "was cancelled"
 EVERY_ROUND = -1  # The round of a failure that ends the group.
 NOTHING: bytes = msgpack.packb(None)
 
-MOST_RANKS = 1024
-MOST_MESSAGE_NBYTES = 40 << 20  # Above the largest gather: 32 ranks of 1 MiB.
-_MOST_FAN_OUT_NBYTES = 1 << 30
+MAX_RANKS = 1024
+MAX_MESSAGE_NBYTES = 40 << 20  # Above the largest gather: 32 ranks of 1 MiB.
+_MAX_FAN_OUT_NBYTES = 1 << 30
 
 Message = tuple[int, str, int, bytes]
 Failure = tuple[int, str, int | None]  # An error's code and text, and the rank at fault.
@@ -45,7 +45,7 @@ def error_from(failed: Failure, doing: str) -> KVFlowError:
 
 def pack_share(value: object, size: int) -> bytes:
     """Pack one rank's part of a gather, in which rank 0 sends every part to every rank."""
-    packed, most = pack_message(value), _MOST_FAN_OUT_NBYTES // (size * size)
+    packed, most = pack_message(value), _MAX_FAN_OUT_NBYTES // (size * size)
     if len(packed) > most:
         raise InvalidArgumentError(
             f"all_gather among {size} ranks takes at most {most:,} bytes from each, not {len(packed):,}"

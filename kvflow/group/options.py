@@ -9,7 +9,7 @@ from .._util.time import seconds
 from ..control.address import Address, AddressLike, parse_address
 from ..control.trust import is_insecure, secret_of
 from ..errors import InvalidArgumentError
-from .messages import MOST_RANKS
+from .messages import MAX_RANKS
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Options:
         timeout: float | None,
     ) -> Self:
         where = parse_address(address)
-        size = whole_number(size, "size", 1, MOST_RANKS)
+        size = whole_number(size, "size", 1, MAX_RANKS)
         if where.port == 0 and size > 1:
             raise InvalidArgumentError(f"the other ranks cannot find rank 0 at {where}; choose a port")
         return cls(

@@ -7,7 +7,7 @@ import msgpack
 from ..errors import DeadlineError, InvalidArgumentError, ProtocolError
 from .messages import ALL_GATHER, BROADCAST, START, Outcome, failure, no_memory_for
 
-_MOST_RANKS_NAMED = 16
+_MAX_RANKS_NAMED = 16
 
 
 @dataclass(slots=True)
@@ -86,5 +86,5 @@ def _spelled(collective: str, root: int) -> str:
 
 
 def _named(ranks: list[int]) -> str:
-    named = ", ".join(f"rank {rank}" for rank in ranks[:_MOST_RANKS_NAMED])
-    return f"{named} and {len(ranks) - _MOST_RANKS_NAMED} more" if len(ranks) > _MOST_RANKS_NAMED else named
+    named = ", ".join(f"rank {rank}" for rank in ranks[:_MAX_RANKS_NAMED])
+    return f"{named} and {len(ranks) - _MAX_RANKS_NAMED} more" if len(ranks) > _MAX_RANKS_NAMED else named

@@ -8,7 +8,7 @@ import msgpack
 
 from ..control.connection import Connection
 from ..errors import ProtocolError
-from .messages import MOST_MESSAGE_NBYTES
+from .messages import MAX_MESSAGE_NBYTES
 
 _READ_NBYTES = 32 << 10
 _NO_MEMORY = "was cut off by a rank that ran out of memory"
@@ -31,7 +31,7 @@ class Wire(asyncio.BufferedProtocol):
         self._fate = "has died or left the group"
         self._buffer = memoryview(bytearray(_READ_NBYTES))
         self._unpacker = msgpack.Unpacker(
-            use_list=False, read_size=_READ_NBYTES, max_buffer_size=MOST_MESSAGE_NBYTES
+            use_list=False, read_size=_READ_NBYTES, max_buffer_size=MAX_MESSAGE_NBYTES
         )
         self._transport: asyncio.Transport | None = None
         self._early: list[Callable[[], None]] = []  # What was asked for before the transport existed.

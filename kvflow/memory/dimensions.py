@@ -7,13 +7,13 @@ from typing import Any
 from .._util.sizes import at_most
 from ..errors import InvalidArgumentError
 
-_MOST_DIMENSIONS = 64
+_MAX_DIMENSIONS = 64
 
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
     try:
         given = values if hasattr(values, "__iter__") else [values]
-        return at_most(_MOST_DIMENSIONS, map(operator.index, given), f"dimensions in {what}")
+        return at_most(_MAX_DIMENSIONS, map(operator.index, given), f"dimensions in {what}")
     except TypeError:
         raise InvalidArgumentError(
             f"{what} must be an integer or a sequence of them, not {values!r}"

@@ -15,12 +15,12 @@ from ..errors import InvalidArgumentError
 from .layout import OPAQUE, LayerKey, LayerKeys, Layout, Part, Shard, name_dimensions, parse_axes
 from .tensors import Tensor, tensor_of
 
-_MOST_KV = 4096
-_MOST_TOKENS = 1 << 31
-_MOST_AXIS_SIZES = {"kv": _MOST_KV, "token": _MOST_TOKENS}
+_MAX_KV = 4096
+_MAX_TOKENS = 1 << 31
+_MAX_AXIS_SIZES = {"kv": _MAX_KV, "token": _MAX_TOKENS}
 _Blocks = Annotated[int, Meta(ge=0, lt=1 << 32)]
-_MOST_LAYERS = 1 << 16
-_MOST_BLOCKS = (1 << 32) - 1
+_MAX_LAYERS = 1 << 16
+_MAX_BLOCKS = (1 << 32) - 1
 
 
 class _Encoded(Struct, array_like=True):
@@ -137,7 +137,7 @@ def _planes(axes: list[str], part: Part, tensor: int, placement: tuple[int, list
 def _check_reach(axes: list[Axis], element_nbytes: int) -> None:
     """Whatever the planner derives from these must fit the native code's 64 bits."""
     for name, size, _ in axes:
-        if size > (most := _MOST_AXIS_SIZES.get(name, size)):
+        if size > (most := _MAX_AXIS_SIZES.get(name, size)):
             raise InvalidArgumentError(f"a cache's {name} axis has at most {most:,} entries, not {size:,}")
     nbytes = element_nbytes * math.prod(axis.size for axis in axes if axis.size)
     if max(nbytes, sum(axis.size * abs(axis.stride) for axis in axes)) >= 1 << 63:
@@ -155,7 +155,7 @@ def layer_key(key: object) -> LayerKey:
 def layer_keys(layers: Iterable[LayerKey]) -> LayerKeys:
     if isinstance(layers, str) or not isinstance(layers, Iterable):
         raise InvalidArgumentError(f"layers are chosen by a list of their names or numbers, not {layers!r}")
-    return tuple(map(layer_key, at_most(_MOST_LAYERS, layers, "layers")))
+    return tuple(map(layer_key, at_most(_MAX_LAYERS, layers, "layers")))
 
 
 def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geometry, list[Tensor]]:
@@ -171,7 +171,7 @@ def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geome
     described = []
     block_counts: dict[int, LayerKey] = {}
     keyed = layers.items() if isinstance(layers, Mapping) else enumerate(layers)
-    for key, layer in at_most(_MOST_LAYERS, keyed, "layers"):
+    for key, layer in at_most(_MAX_LAYERS, keyed, "layers"):
         members: Sequence[object] = layer if isinstance(layer, tuple | list) else [layer]
         parts = []
         try:
@@ -191,7 +191,7 @@ def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geome
         counts = ", ".join(f"{count} in layer {key!r}" for count, key in block_counts.items())
         raise InvalidArgumentError(f"all tensors must have the same number of blocks, but there are {counts}")
     (blocks,) = block_counts
-    if blocks > _MOST_BLOCKS:
+    if blocks > _MAX_BLOCKS:
         raise InvalidArgumentError(f"a cache has fewer than 2**32 blocks, not {blocks:,}")
     layout = Layout(" ".join(names), shard, tag, tuple(described))
     placements = [(tensor.dtype.nbytes, tensor.strides) for tensor in tensors]

@@ -13,7 +13,7 @@ from .planner import check_layers
 if TYPE_CHECKING:
     from .handles import Cache
 
-_MOST_POSITIONS = 1 << 31
+_MAX_POSITIONS = 1 << 31
 
 
 class Selection:
@@ -62,7 +62,7 @@ def _positions(tokens: object, blocks: int, block_size: int) -> range:
         tokens = range(blocks * block_size)
     if not isinstance(tokens, range) or tokens.step != 1 or not 0 <= tokens.start <= tokens.stop:
         raise InvalidArgumentError(f"tokens must be a range of positions, such as range(200), not {tokens!r}")
-    if tokens.stop > _MOST_POSITIONS:
+    if tokens.stop > _MAX_POSITIONS:
         raise InvalidArgumentError(f"token positions lie below 2**31, and {tokens} does not")
     if (needed := _blocks_for(tokens, block_size)) > blocks:
         raise InvalidArgumentError(

@@ -8,7 +8,7 @@ from .dtypes import DType
 
 _PLAIN = (0, 1, 2, 30)
 # The least rank at which the first dimension stays outermost. NZ tiles the last two.
-_LEAST_RANK = {3: 4, 32: 5, 29: 3, **dict.fromkeys(range(50, 55), 3)}
+_MIN_RANK = {3: 4, 32: 5, 29: 3, **dict.fromkeys(range(50, 55), 3)}
 
 
 def opaque_blocks(tensor: Any, dtype: DType) -> tuple[tuple[int, int], DType] | None:
@@ -20,7 +20,7 @@ def opaque_blocks(tensor: Any, dtype: DType) -> tuple[tuple[int, int], DType] | 
     whole = tensor.is_contiguous() and tensor.storage_offset() == 0 and blocks and nbytes % blocks == 0
     # Padding makes a storage larger too, so only a view that fills its storage is known to be all of it.
     whole = whole and (tensor._base is None or nbytes == tensor.numel() * dtype.nbytes)
-    if tensor.dim() < _LEAST_RANK.get(tiling, sys.maxsize) or not whole:
+    if tensor.dim() < _MIN_RANK.get(tiling, sys.maxsize) or not whole:
         raise InvalidArgumentError(
             f"a tensor in tiled NPU format {tiling} must be whole, not a view, with its blocks outermost; "
             "or cast it to format ND"

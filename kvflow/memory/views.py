@@ -10,7 +10,7 @@ import numpy
 Step = tuple[int, int]  # A count and a stride in bytes.
 
 # The exact question is NP-complete. Views that NumPy cannot settle in this many steps count as overlapping.
-_MOST_WORK: Any = 100_000  # NumPy's stubs allow only -1 and 0, though it takes any number.
+_MAX_WORK: Any = 100_000  # NumPy's stubs allow only -1 and 0, though it takes any number.
 
 
 class View(NamedTuple):
@@ -46,7 +46,7 @@ def any_overlap(views: Sequence[View]) -> bool:
 def meet(one: View, other: View) -> bool:
     origin = min(one.start, other.start) - 1  # NumPy takes no address of 0.
     try:
-        return numpy.shares_memory(_array(one, origin), _array(other, origin), max_work=_MOST_WORK)
+        return numpy.shares_memory(_array(one, origin), _array(other, origin), max_work=_MAX_WORK)
     except (numpy.exceptions.TooHardError, OverflowError, ValueError):
         return True
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import InvalidArgumentError
 from .families import FAMILIES
-from .sheet import Sheet, running_sheets
+from .metric_set import MetricSet, running_metric_sets
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -24,7 +24,7 @@ class Metrics:
     """
 
     def __init__(self, *sources: object) -> None:
-        self._sheets = list(dict.fromkeys(map(_sheet_of, sources)))
+        self._metric_sets = list(dict.fromkeys(map(_metric_set_of, sources)))
 
     def describe(self) -> list["Metric"]:
         """Every family, with no samples, so that a registry can refuse a clash of names."""
@@ -33,21 +33,21 @@ class Metrics:
     def collect(self) -> list["Metric"]:
         """The families that have something to show now."""
         found: dict[str, dict[tuple[str, ...], list[float]]] = defaultdict(dict)
-        for sheet in self._sheets or running_sheets():
-            for name, labels, values in sheet.read():
+        for metric_set in self._metric_sets or running_metric_sets():
+            for name, labels, values in metric_set.read():
                 # Two engines may have one name, and Prometheus refuses a series that comes twice.
                 earlier = found[name].get(labels, [])
                 found[name][labels] = list(map(sum, zip_longest(earlier, values, fillvalue=0)))
         return [_metric(name, found[name]) for name in FAMILIES if name in found]
 
 
-def _sheet_of(source: object) -> Sheet:
+def _metric_set_of(source: object) -> MetricSet:
     asynchronous = getattr(source, "_inner", source)  # A blocking twin wraps one.
-    if not isinstance(sheet := getattr(asynchronous, "_sheet", None), Sheet):
+    if not isinstance(metric_set := getattr(asynchronous, "_metric_set", None), MetricSet):
         raise InvalidArgumentError(
             f"expected an engine, a store, a registry or a proxy, not a {type(source).__name__}"
         )
-    return sheet
+    return metric_set
 
 
 def _metric(name: str, series: _Series) -> "Metric":

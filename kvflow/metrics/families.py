@@ -27,7 +27,7 @@ def _histogram(labels: str, text: str, bounds: tuple[float, ...] = LATENCY_BOUND
 
 
 FAMILIES = {
-    # These are kept in _native/core/meters.cpp.
+    # These are kept in _native/core/counters.cpp.
     "transferred_bytes": _counter("engine operation transport", "Bytes of this engine's own transfers"),
     "transfer_seconds": _histogram("engine operation transport", "Time of the transfers that succeeded"),
     "transfer_failures": _counter("engine operation cause", "This engine's transfers that failed"),

@@ -17,7 +17,7 @@ from ..errors import InvalidArgumentError
 from .collector import Metrics
 
 _PATIENCE = 10
-_MOST_CONNECTIONS = 16
+_MAX_CONNECTIONS = 16
 
 
 class _Handler(MetricsHandler):
@@ -41,7 +41,7 @@ class _Server(socketserver.ThreadingTCPServer):
     def process_request(self, request: Any, client_address: Any) -> None:
         """Each takes a thread and a descriptor from the server that is watched, so the oldest makes way."""
         with self._closed_one:
-            if len(self._connections) == _MOST_CONNECTIONS:
+            if len(self._connections) == _MAX_CONNECTIONS:
                 with contextlib.suppress(OSError):
                     self._connections[0].shutdown(socket.SHUT_RDWR)
                 self._closed_one.wait()

@@ -13,8 +13,8 @@ _T = TypeVar("_T")
 
 DONE = b"data: [DONE]\n\n"
 
-_MOST_HELD_NBYTES = 4 << 20
-_MOST_EVENT_NBYTES = 64 << 20
+_MAX_HELD_NBYTES = 4 << 20
+_MAX_EVENT_NBYTES = 64 << 20
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _UNFINISHED = re.compile(rb'"finish_reason"\s*:\s*null')
@@ -60,7 +60,7 @@ class _WholeEvents:
                 raise cut_short(self._call.server)
             if not chunk and _ends_mid_answer(self._last + data):
                 raise cut_short(self._call.server)
-            if chunk and not data.endswith(_EVENT_ENDS) and len(data) <= _MOST_HELD_NBYTES:
+            if chunk and not data.endswith(_EVENT_ENDS) and len(data) <= _MAX_HELD_NBYTES:
                 cut = start_of_event(data, len(data), start)
                 data, self._held = data[:cut], data[cut:]
             if b"data:" in data:
@@ -122,8 +122,8 @@ class _EventParser:
         pieces = _EVENT_END.split(self._held[-_OVERLAP:] + chunk)
         pieces[0] = self._held[:-_OVERLAP] + pieces[0]
         *events, self._held = pieces
-        if len(pieces[0]) > _MOST_EVENT_NBYTES + (0 if events else _OVERLAP):
-            raise bad_answer("a worker", f"an event of more than {_MOST_EVENT_NBYTES:,} bytes")
+        if len(pieces[0]) > _MAX_EVENT_NBYTES + (0 if events else _OVERLAP):
+            raise bad_answer("a worker", f"an event of more than {_MAX_EVENT_NBYTES:,} bytes")
         for lines in events:
             data = b"\n".join(line[5:] for line in lines.splitlines() if line.startswith(b"data:")).strip()
             if data == b"[DONE]":

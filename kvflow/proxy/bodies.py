@@ -7,9 +7,9 @@ from aiohttp import web
 from .._util.headroom import check_headroom
 from .failures import ProxyError, too_large, too_many
 
-_LONGEST_PAUSE_IN_BODY = 60.0
+_MAX_PAUSE_IN_BODY = 60.0
 # A budget is the greater of these.
-_LEAST_NBYTES = 2 << 30
+_MIN_NBYTES = 2 << 30
 _LARGEST_BODIES = 32
 
 
@@ -17,7 +17,7 @@ class Budget:
     """For all bodies at once. The limit on one, times the limit on requests, is more than a host has."""
 
     def __init__(self, max_body_nbytes: int) -> None:
-        self.most_nbytes = max(_LEAST_NBYTES, _LARGEST_BODIES * max_body_nbytes)
+        self.most_nbytes = max(_MIN_NBYTES, _LARGEST_BODIES * max_body_nbytes)
         self.held_nbytes = 0
 
 
@@ -50,7 +50,7 @@ async def read_body(request: web.Request, most_nbytes: int, share: Share | None 
                 share.grow_to(nbytes)
             if content.at_eof():
                 return b"".join(pieces)
-            async with asyncio.timeout(None if content.is_eof() else _LONGEST_PAUSE_IN_BODY):
+            async with asyncio.timeout(None if content.is_eof() else _MAX_PAUSE_IN_BODY):
                 pieces.append(await content.readany())
             nbytes += len(pieces[-1])
             check_headroom()

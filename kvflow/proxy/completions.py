@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from .._util.log import Throttle
-from ..metrics import Sheet
+from ..metrics import MetricSet
 from . import fanout
 from .answers import DONE, Answer
 from .attempt import Attempt
@@ -25,7 +25,7 @@ from .settings import Settings
 _Failed = Callable[[str, Failure], int]
 
 _CLIENT_LEFT = 499
-_LONGEST_PAUSE_IN_READING = 60.0
+_MAX_PAUSE_IN_READING = 60.0
 
 
 class Admission:
@@ -67,13 +67,13 @@ class Admission:
 
 class Completions:
     def __init__(
-        self, resumer: Resumer, admission: Admission, guard: Guard, settings: Settings, sheet: Sheet
+        self, resumer: Resumer, admission: Admission, guard: Guard, settings: Settings, metric_set: MetricSet
     ) -> None:
         self._resumer = resumer
         self._admission = admission
         self._guard = guard
         self._settings = settings
-        self._sheet = sheet
+        self._metric_set = metric_set
         self._budget = Budget(settings.max_body_nbytes)
         self._warnings = Throttle(logging.WARNING)
 
@@ -95,7 +95,7 @@ class Completions:
             else:
                 share.grow_to(sum(nbytes_in(part.fields) for part in parts))
                 answer = await fanout.join(attempts, n, self._resumer)
-            self._sheet.observe("proxy_first_byte_seconds", time.monotonic() - began)
+            self._metric_set.observe("proxy_first_byte_seconds", time.monotonic() - began)
             response, status = await _relay(request, answer, self._failed)
             return response
         except (Failure, MemoryError) as error:
@@ -107,18 +107,18 @@ class Completions:
                 attempt.end()
             self._admission.leave(seats)
             share.close()
-            self._sheet.count("proxy_requests", route, str(status))
-            self._sheet.count("proxy_bytes", "out", by=request.writer.output_size)
-            self._sheet.observe("proxy_request_seconds", time.monotonic() - began)
+            self._metric_set.count("proxy_requests", route, str(status))
+            self._metric_set.count("proxy_bytes", "out", by=request.writer.output_size)
+            self._metric_set.observe("proxy_request_seconds", time.monotonic() - began)
 
     async def _body(self, request: web.Request, share: Share) -> bytes:
         body = await read_body(request, self._settings.max_body_nbytes, share)
-        self._sheet.count("proxy_bytes", "in", by=len(body))
+        self._metric_set.count("proxy_bytes", "in", by=len(body))
         return body
 
     def _failed(self, what: str, failure: Failure) -> int:
         """Note the failure, and give its status."""
-        self._sheet.count("proxy_failures", failure.cause)
+        self._metric_set.count("proxy_failures", failure.cause)
         if failure.cause == "out_of_memory" or (failure.culprit and failure.status >= 500):
             self._warnings.log("%s: %s", what, failure)
         return failure.status
@@ -131,7 +131,7 @@ async def _relay(request: web.Request, answer: Answer, failed: _Failed) -> tuple
     # The kernel then drops a client that has stopped reading or vanished, which would keep its seat for good.
     if sock := request.get_extra_info("socket"):
         with contextlib.suppress(OSError):  # It is not TCP, or has just closed.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(_LONGEST_PAUSE_IN_READING * 1e3))
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(_MAX_PAUSE_IN_READING * 1e3))
     try:
         await response.prepare(request)
         status = answer.status

@@ -3,7 +3,7 @@
 import asyncio
 
 from .._util.log import log
-from ..metrics import Sheet
+from ..metrics import MetricSet
 from .answers import Answer
 from .attempt import Attempt
 from .failures import Failure, WorkerError
@@ -12,17 +12,17 @@ from .flows import Flow
 from .routing import Worker
 from .settings import Settings
 
-_LONGEST_RETRY_DELAY = 5.0
+_MAX_RETRY_DELAY = 5.0
 _CLIENTS_FAULTS = (400, 413, 422)
 
 
 class Dispatcher:
-    def __init__(self, flow: Flow, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
+    def __init__(self, flow: Flow, fleet: Fleet, settings: Settings, metric_set: MetricSet) -> None:
         self._flow = flow
         self._fleet = fleet
         self._settings = settings
-        self._sheet = sheet
-        sheet.count("proxy_retries", by=0)
+        self._metric_set = metric_set
+        metric_set.count("proxy_retries", by=0)
 
     async def begin(self, attempt: Attempt) -> Answer:
         """Every try starts from a new prefill. The caller ends the last one."""
@@ -40,9 +40,9 @@ class Dispatcher:
                 if not (retries and self._may_help(failure, attempt)):
                     raise
                 log.info("trying request %s again: %s", attempt.job.id, failure)
-            self._sheet.count("proxy_retries")
+            self._metric_set.count("proxy_retries")
             await asyncio.sleep(delay)
-            retries, delay = retries - 1, min(2 * delay, _LONGEST_RETRY_DELAY)
+            retries, delay = retries - 1, min(2 * delay, _MAX_RETRY_DELAY)
 
     def _may_help(self, failure: Failure, attempt: Attempt) -> bool:
         worker = failure.culprit

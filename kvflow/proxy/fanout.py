@@ -15,7 +15,7 @@ from .failures import bad_answer, bad_request, too_large
 from .job import Job, nbytes_in
 from .resuming import Resumer
 
-_MOST_PARTS = 256
+_MAX_PARTS = 256
 
 
 def split(job: Job, most_nbytes: int) -> tuple[list[Job], int]:
@@ -27,8 +27,8 @@ def split(job: Job, most_nbytes: int) -> tuple[list[Job], int]:
     count = (len(prompts) or 1) * n
     if count == 1:
         return [job], 1
-    if count > _MOST_PARTS:
-        raise bad_request(f"a request may ask for at most {_MOST_PARTS} choices (prompts times n)")
+    if count > _MAX_PARTS:
+        raise bad_request(f"a request may ask for at most {_MAX_PARTS} choices (prompts times n)")
     shared = {name: value for name, value in job.fields.items() if not (prompts and name == "prompt")}
     if count * nbytes_in(shared) + n * sum(map(len, prompts)) > most_nbytes:
         raise too_large(f"the body, repeated for each of {count} choices,", most_nbytes)
@@ -47,7 +47,7 @@ def _prompts(job: Job) -> list[msgspec.Raw]:
     embeds = job.value("prompt_embeds")
     if embeds and (job.value("prompt") or (isinstance(embeds, list) and len(embeds) > 1)):
         raise bad_request("send each of several prompt_embeds in a request of its own")
-    return job.prompts("prompt", _MOST_PARTS) if job.route == "/v1/completions" else []
+    return job.prompts("prompt", _MAX_PARTS) if job.route == "/v1/completions" else []
 
 
 def _choices(job: Job) -> int:

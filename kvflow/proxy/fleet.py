@@ -4,11 +4,11 @@ import asyncio
 import errno
 
 from .._util.log import log
+from .._util.tasks import Tasks
 from ..control.connection import REACH_ADVICE
 from .failures import Failure, ProxyError, out_of_memory
 from .routing import Pool, Worker
 from .settings import Settings
-from .tasks import Tasks
 from .urls import Role, Url
 
 _CHECKS_TO_EJECT = 3
@@ -20,7 +20,7 @@ class Fleet:
         self.prefill, self.decode = Pool("prefill"), Pool("decode")
         self.pools: dict[Role, Pool] = {"prefill": self.prefill, "decode": self.decode}
         self._settings = settings
-        self._monitors = Tasks()
+        self._monitors = Tasks("kvflow-proxy")
 
     @property
     def workers(self) -> list[Worker]:
@@ -48,7 +48,8 @@ class Fleet:
             worker.cut_calls(ProxyError(503, "shutting_down", "the proxy is shutting down"))
 
     async def close(self) -> None:
-        await self._monitors.cancel()
+        self._monitors.cancel()
+        await self._monitors.wait()
         self.cut_calls()
         for worker in self.workers:
             self._forget(worker)

@@ -33,7 +33,7 @@ _OWN_HEADERS = HOP_HEADERS | {
 _LIST_OF_PROMPTS = re.compile(rb'\s*\[\s*["\[]')
 _PLAIN_ID = re.compile(r"[!-~]{1,200}")
 # A parsed field takes far more memory than its text.
-_MOST_FIELDS = 1024
+_MAX_FIELDS = 1024
 # A call weighs 1, and 1 more for each of these in its body: about 4,000 tokens.
 _NBYTES_PER_WEIGHT = 16 << 10
 
@@ -141,8 +141,8 @@ def parse_object(body: bytes) -> Fields:
         fields: Fields = decode(body.removeprefix(b"\xef\xbb\xbf"), Fields)
     except ValueError as error:
         raise ProxyError(400, "invalid_json", f"the body is not a JSON object: {error}") from None
-    if len(fields) > _MOST_FIELDS:
-        raise bad_request(f"a body may have {_MOST_FIELDS:,} fields, not {len(fields):,}")
+    if len(fields) > _MAX_FIELDS:
+        raise bad_request(f"a body may have {_MAX_FIELDS:,} fields, not {len(fields):,}")
     return fields
 
 

@@ -17,7 +17,7 @@ from .settings import Settings
 from .upstream import Call
 from .urls import Role, Url, check_role, parse_urls
 
-_MOST_ADMIN_NBYTES = 64 << 10
+_MAX_ADMIN_NBYTES = 64 << 10
 
 
 class Operations:
@@ -89,7 +89,7 @@ class Operations:
 
     async def _instances(self, request: web.Request) -> tuple[Role, list[Url]]:
         self._guard.check_admin(request)
-        fields = parse_object(await read_body(request, _MOST_ADMIN_NBYTES))
+        fields = parse_object(await read_body(request, _MAX_ADMIN_NBYTES))
         try:
             urls = parse_urls(value_of(fields, "instances"))
             return check_role(value_of(fields, "type")), urls

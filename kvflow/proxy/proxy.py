@@ -12,7 +12,7 @@ from .._util.time import seconds
 from ..control.address import Address, AddressLike, parse_address, resolve
 from ..control.trust import secret_of
 from ..errors import InvalidArgumentError
-from ..metrics import Metrics, Sheet
+from ..metrics import Metrics, MetricSet
 from . import discovery, metrics
 from .completions import Admission, Completions
 from .dispatch import Dispatcher
@@ -93,9 +93,9 @@ class Proxy:
         )
         self._fleet = Fleet(settings)
         self._admission = Admission(settings.max_in_flight)
-        self._sheet = Sheet()
-        self._sheet.probes.append(functools.partial(metrics.readings, self._fleet, self._admission))
-        self._flow = FLOWS[flow_name(flow)](self._fleet, settings, self._sheet)
+        self._metric_set = MetricSet()
+        self._metric_set.probes.append(functools.partial(metrics.readings, self._fleet, self._admission))
+        self._flow = FLOWS[flow_name(flow)](self._fleet, settings, self._metric_set)
         self._app = self._make_app()
 
     @property
@@ -140,9 +140,9 @@ class Proxy:
 
     def _make_app(self) -> web.Application:
         parts = (self._admission, self._guard, self._settings)
-        dispatcher = Dispatcher(self._flow, self._fleet, self._settings, self._sheet)
-        resumer = Resumer(dispatcher, self._settings, self._sheet, is_vllm=self._flow.is_vllm)
-        completions = Completions(resumer, *parts, self._sheet)
+        dispatcher = Dispatcher(self._flow, self._fleet, self._settings, self._metric_set)
+        resumer = Resumer(dispatcher, self._settings, self._metric_set, is_vllm=self._flow.is_vllm)
+        completions = Completions(resumer, *parts, self._metric_set)
         operations = Operations(self._fleet, *parts)
         gets: dict[str, _Handler] = {
             "/v1/models": operations.models,
@@ -168,8 +168,8 @@ class Proxy:
 
     async def _running(self, _: web.Application) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
-            self._sheet.open()
-            stack.callback(self._sheet.close)
+            self._metric_set.open()
+            stack.callback(self._metric_set.close)
             stack.push_async_callback(self._fleet.close)
             await stack.enter_async_context(self._flow)
             for role, urls in self._given.items():

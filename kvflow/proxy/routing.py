@@ -11,8 +11,8 @@ from .job import Job
 from .upstream import Server
 from .urls import Role, Url
 
-_SHORTEST_PREFIX_NBYTES = 256
-_MOST_PREFIXES = 1 << 16
+_MIN_PREFIX_NBYTES = 256
+_MAX_PREFIXES = 1 << 16
 # A shared prefix holds a request to its worker up to this load, given the least in the pool.
 _AFFINITY_FACTOR, _AFFINITY_MARGIN = 1.25, 2.0
 
@@ -76,14 +76,14 @@ class Pool:
         for prefix in prefixes:
             self._homes[prefix] = worker.url.name
             self._homes.move_to_end(prefix)
-        while len(self._homes) > _MOST_PREFIXES:
+        while len(self._homes) > _MAX_PREFIXES:
             self._homes.popitem(last=False)
 
 
 def _prefixes(job: Job) -> list[int]:
     """Hashes of the prompt's JSON up to lengths that each grow by half, so a long prompt has few."""
     prompt, digest = job.prompt, xxhash.xxh3_64(memoryview(job.fields.get("model", b"")))
-    prefixes, start, end = [], 0, _SHORTEST_PREFIX_NBYTES
+    prefixes, start, end = [], 0, _MIN_PREFIX_NBYTES
     while end <= len(prompt):
         digest.update(prompt[start:end])
         prefixes.append(digest.intdigest())

@@ -22,10 +22,10 @@ from .urls import Url
 
 _CONNECT_TIMEOUT = 5.0
 # Below uvicorn's 5 s, so that a call does not meet the server's own close.
-_LONGEST_IDLE = 3.0
-_MOST_UNREAD_NBYTES = 64 << 10
-_MOST_WHOLE_NBYTES = 256 << 20
-_MOST_HEAD_NBYTES = 1 << 20
+_MAX_IDLE = 3.0
+_MAX_UNREAD_NBYTES = 64 << 10
+_MAX_WHOLE_NBYTES = 256 << 20
+_MAX_HEAD_NBYTES = 1 << 20
 
 # These describe one connection or one message's framing, so they do not cross the proxy.
 HOP_HEADERS = frozenset(
@@ -74,7 +74,7 @@ class Server:
             if not silent_for or (call._heard < since and not call._paused):
                 call.fail(error)
 
-    def close_idle(self, *, older_than: float = _LONGEST_IDLE) -> None:
+    def close_idle(self, *, older_than: float = _MAX_IDLE) -> None:
         since = time.monotonic() - older_than
         for connection in [connection for connection, used in self._idle.items() if used <= since]:
             del self._idle[connection]
@@ -83,7 +83,7 @@ class Server:
     def _reuse(self) -> "_Connection | None":
         while self._idle:
             connection, used = self._idle.popitem()
-            if time.monotonic() - used < _LONGEST_IDLE and not connection.transport.is_closing():
+            if time.monotonic() - used < _MAX_IDLE and not connection.transport.is_closing():
                 return connection
             connection.transport.abort()
         return None
@@ -235,7 +235,7 @@ class Call:
         self._unread.append(piece)
         self._unread_nbytes += len(piece)
         self._head_nbytes = 0
-        if self._unread_nbytes > _MOST_UNREAD_NBYTES:
+        if self._unread_nbytes > _MAX_UNREAD_NBYTES:
             check_headroom()
 
     def on_message_complete(self) -> None:
@@ -267,17 +267,17 @@ class Call:
             self._resume()
             self._end(reusable=self._keep_alive and not self._hung_up)
         elif self.streams and self._unread:
-            if self._unread_nbytes > _MOST_UNREAD_NBYTES:
+            if self._unread_nbytes > _MAX_UNREAD_NBYTES:
                 self._paused = True
                 self._connection.transport.pause_reading()
             self._wake()
 
     def _excess(self) -> str | None:
         declared = self._declared_nbytes if self.status and not self.streams else 0
-        if max(self._unread_nbytes, declared) > _MOST_WHOLE_NBYTES:
-            return f"more than {_MOST_WHOLE_NBYTES:,} bytes at once"
-        if self._head_nbytes > _MOST_HEAD_NBYTES:
-            return f"more than {_MOST_HEAD_NBYTES:,} bytes of headers"
+        if max(self._unread_nbytes, declared) > _MAX_WHOLE_NBYTES:
+            return f"more than {_MAX_WHOLE_NBYTES:,} bytes at once"
+        if self._head_nbytes > _MAX_HEAD_NBYTES:
+            return f"more than {_MAX_HEAD_NBYTES:,} bytes of headers"
         return None
 
     def _discard(self, error: Failure) -> None:

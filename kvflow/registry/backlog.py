@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from .channel import Channel
 
-_MOST_BACKLOG_NBYTES = 1 << 30
+_MAX_BACKLOG_NBYTES = 1 << 30
 # Adding it up visits every member.
 _NBYTES_BETWEEN_CHECKS = 16 << 20
 
@@ -42,5 +42,5 @@ class Backlog:
         total = 0
         for channel in sorted(self._channels, key=lambda channel: channel.unsent_nbytes):
             total += channel.unsent_nbytes
-            if total > _MOST_BACKLOG_NBYTES:
+            if total > _MAX_BACKLOG_NBYTES:
                 channel.cut()

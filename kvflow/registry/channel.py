@@ -15,13 +15,13 @@ import msgpack
 from .._util.headroom import check_headroom
 from ..control.connection import Connection
 from ..errors import PeerLostError, ProtocolError
-from .table import MOST_NBYTES
+from .table import MAX_NBYTES
 
 PURPOSE = "registry"
 _CHUNK_NBYTES = 64 << 10
-_MOST_BUFFERED_NBYTES = 2 * MOST_NBYTES
+_MAX_BUFFERED_NBYTES = 2 * MAX_NBYTES
 # A read, after the start of the longest request.
-MOST_UNPARSED_REQUEST_NBYTES = 2 * _CHUNK_NBYTES
+MAX_UNPARSED_REQUEST_NBYTES = 2 * _CHUNK_NBYTES
 
 
 class Channel:
@@ -48,7 +48,7 @@ class Channel:
             self.cut()
 
     def send_packed(self, packed: bytes) -> None:
-        if self.unsent_nbytes + len(packed) > _MOST_BUFFERED_NBYTES:
+        if self.unsent_nbytes + len(packed) > _MAX_BUFFERED_NBYTES:
             self.cut()
         if not self._transport.is_closing():
             try:
@@ -91,7 +91,7 @@ class Channel:
 
 @contextlib.asynccontextmanager
 async def channel_over(
-    connection: Connection, lease: float, most_unparsed: int = _MOST_BUFFERED_NBYTES
+    connection: Connection, lease: float, most_unparsed: int = _MAX_BUFFERED_NBYTES
 ) -> AsyncIterator[Channel]:
     """Take over the socket of a connection whose handshake is done."""
     sock = connection.duplicate_socket()

@@ -13,8 +13,8 @@ from .membership import View
 from .session import Backend, Session
 from .view import KeptView
 
-_FIRST_RETRY, _LONGEST_RETRY = 0.02, 1.0
-_LONGEST_FAREWELL = 1.0
+_FIRST_RETRY, _MAX_RETRY = 0.02, 1.0
+_MAX_FAREWELL = 1.0
 
 # Brings the registry in line with what the member wants now for one key or prefix.
 _Chore = tuple[Callable[[Session, str], Awaitable[None]], str]
@@ -137,7 +137,7 @@ class Member:
     async def _finish_if_up(self, chore: _Chore) -> None:
         if self._connected:
             with contextlib.suppress(KVFlowError, TimeoutError):
-                async with asyncio.timeout(_LONGEST_FAREWELL):
+                async with asyncio.timeout(_MAX_FAREWELL):
                     await self._finish(chore)
 
     def _fail_waiters(self, error: KVFlowError) -> None:
@@ -147,7 +147,7 @@ class Member:
     async def _stay_connected(self) -> None:
         loop, pause = asyncio.get_running_loop(), _FIRST_RETRY
         # Well within a lease, which is how long the others wait for this member after a restart.
-        longest = min(_LONGEST_RETRY, self._lease / 4)
+        longest = min(_MAX_RETRY, self._lease / 4)
         while self._held or self._views:
             began = loop.time()
             try:

@@ -8,22 +8,22 @@ import msgpack
 from .._util.headroom import check_headroom
 from .._util.log import log
 from .._util.time import deadline, timeout_or
+from ..control.acceptor import Acceptor
 from ..control.address import AddressLike, parse_address
 from ..control.connection import Connection
 from ..control.handshake import fields
 from ..control.listener import Listener
-from ..control.lobby import Lobby
 from ..control.trust import is_insecure, secret_of
 from ..errors import CapacityError, ClosedError, KVFlowError, ProtocolError, _code_of
-from ..metrics import Reading, Sheet, cause_of
+from ..metrics import MetricSet, Reading, cause_of
 from .backlog import Backlog
-from .channel import MOST_UNPARSED_REQUEST_NBYTES, PURPOSE, Channel, channel_over
-from .entries import MOST_KEY_NBYTES, MOST_VALUE_NBYTES
-from .session import LONGEST_LEASE
+from .channel import MAX_UNPARSED_REQUEST_NBYTES, PURPOSE, Channel, channel_over
+from .entries import MAX_KEY_NBYTES, MAX_VALUE_NBYTES
+from .session import MAX_LEASE
 from .table import Seat, Table
 
 _DEFAULT_TIMEOUT = 30
-_MOST_MEMBERS = 1 << 14
+_MAX_MEMBERS = 1 << 14
 
 
 class Registry:
@@ -45,12 +45,12 @@ class Registry:
         self._table = Table()
         self._backlog = Backlog()
         self._listener: Listener | None = None
-        self._sheet = sheet = Sheet()
-        self._lobby = Lobby(
+        self._metric_set = metric_set = MetricSet()
+        self._acceptor = Acceptor(
             secret,
             self._attend,
             insecure=insecure,
-            refused=lambda error: sheet.count("registry_connections_refused", cause_of(error)),
+            refused=lambda error: metric_set.count("registry_connections_refused", cause_of(error)),
         )
         self._members = 0
         self._closed = False
@@ -75,13 +75,13 @@ class Registry:
         """Listen. A registry runs once."""
         if not (self._listener or self._closed):
             async with deadline(timeout_or(timeout, _DEFAULT_TIMEOUT), lambda: f"resolving {self._listen}"):
-                listener = await Listener.open(self._listen, self._lobby.accept, guarded=self._guarded)
+                listener = await Listener.open(self._listen, self._acceptor.accept, guarded=self._guarded)
             if self._listener or self._closed:
                 listener.close()
             else:
                 self._listener = listener
-                self._sheet.probes.append(self._readings)
-                self._sheet.open()
+                self._metric_set.probes.append(self._readings)
+                self._metric_set.open()
         if self._closed:
             raise ClosedError("the registry is closed; make a new one")
         return self
@@ -93,10 +93,10 @@ class Registry:
         if self._listener:
             self._listener.close()
             self._listener = None
-            self._lobby.close()
-            self._sheet.close()
-            self._sheet.probes.clear()
-        await self._lobby.closed()
+            self._acceptor.close()
+            self._metric_set.close()
+            self._metric_set.probes.clear()
+        await self._acceptor.closed()
         self._table = Table()
 
     def _readings(self) -> Iterator[Reading]:
@@ -107,17 +107,17 @@ class Registry:
         if purpose != PURPOSE:
             raise ProtocolError("a registry listens there; give its URL as registry=")
         lease: float = fields(details, float)[0]
-        if not 0 < lease <= LONGEST_LEASE:
+        if not 0 < lease <= MAX_LEASE:
             raise ProtocolError(f"a lease of {lease} s is out of range")
-        if self._members >= _MOST_MEMBERS:
-            raise CapacityError(f"it has {_MOST_MEMBERS:,} members, which is the most")
+        if self._members >= _MAX_MEMBERS:
+            raise CapacityError(f"it has {_MAX_MEMBERS:,} members, which is the most")
         check_headroom()
         whom = connection.far_end
         connection.reply(None)
         log.info("the member at %s joined the registry", whom)
         self._members += 1
         try:
-            async with channel_over(connection, lease, MOST_UNPARSED_REQUEST_NBYTES) as channel:
+            async with channel_over(connection, lease, MAX_UNPARSED_REQUEST_NBYTES) as channel:
                 with self._backlog.counting(channel):
                     await self._serve(channel)
         except KVFlowError as error:
@@ -148,7 +148,7 @@ class Registry:
                 self._table.vacate(seat)
 
     def _obey(self, seat: Seat, channel: Channel, verb: str, key: str, packed: bytes) -> None:
-        if len(key.encode()) > MOST_KEY_NBYTES or len(packed) > MOST_VALUE_NBYTES:
+        if len(key.encode()) > MAX_KEY_NBYTES or len(packed) > MAX_VALUE_NBYTES:
             raise ProtocolError("the member sent a key or a value that is too long")
         match verb:
             case "put":

@@ -5,7 +5,7 @@ from typing import NoReturn, Protocol
 
 from .view import KeptView
 
-LONGEST_LEASE = 86400.0
+MAX_LEASE = 86400.0
 BEATS_PER_LEASE = 3
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from ..errors import CapacityError
 
-MOST_ENTRIES = 1 << 16
-MOST_NBYTES = 32 << 20
-MOST_WATCHES = 256
+MAX_ENTRIES = 1 << 16
+MAX_NBYTES = 32 << 20
+MAX_WATCHES = 256
 
 
 @dataclass(eq=False)
@@ -31,8 +31,8 @@ class Table:
     def put(self, seat: Seat, key: str, packed: bytes) -> None:
         holder, old = self._entries.get(key, (None, b""))
         growth = len(packed) - len(old) + (0 if holder else len(key.encode()))
-        if self._nbytes + growth > MOST_NBYTES or (not holder and len(self._entries) >= MOST_ENTRIES):
-            raise CapacityError(f"it is full: it holds {MOST_ENTRIES:,} entries or {MOST_NBYTES >> 20} MiB")
+        if self._nbytes + growth > MAX_NBYTES or (not holder and len(self._entries) >= MAX_ENTRIES):
+            raise CapacityError(f"it is full: it holds {MAX_ENTRIES:,} entries or {MAX_NBYTES >> 20} MiB")
         # Either may run out of memory. A seat may list a key that it does not hold, but never the reverse.
         seat.keys.add(key)
         self._entries[key] = seat, packed
@@ -52,8 +52,8 @@ class Table:
 
     def watch(self, seat: Seat, prefix: str) -> None:
         """Later changes under `prefix` go to the seat."""
-        if prefix not in seat.prefixes and len(seat.prefixes) >= MOST_WATCHES:
-            raise CapacityError(f"a member may watch at most {MOST_WATCHES} prefixes")
+        if prefix not in seat.prefixes and len(seat.prefixes) >= MAX_WATCHES:
+            raise CapacityError(f"a member may watch at most {MAX_WATCHES} prefixes")
         seat.prefixes.add(prefix)
         self._watchers.setdefault(prefix, set()).add(seat)
 

@@ -19,8 +19,8 @@ from .values import Buffers, Values
 Removal = Literal["removed", "missing", "leased"]
 
 # These keep a call's labels within one message.
-MOST_NAMES = 2048
-MOST_NAME_NBYTES = 8192
+MAX_NAMES = 2048
+MAX_NAME_NBYTES = 8192
 _ATTEMPTS = 8
 
 

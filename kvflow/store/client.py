@@ -185,7 +185,7 @@ class Client:
         await together(partial(visit_one, *item) for item in rows_by_member.items())
 
     def _note_failure(self, node: Contact, error: KVFlowError, timeout: float) -> None:
-        self.parts.sheet.count("store_visit_failures", cause_of(error))
+        self.parts.metric_set.count("store_visit_failures", cause_of(error))
         log.warning("store node at %s failed a call: %r", node.member.address, str(error))
         if isinstance(error, DeadlineError):
             # A frozen node would cost every call its patience again. One with more may still succeed.

@@ -46,10 +46,10 @@ class Contact:
     async def ask(self, *query: object) -> Any:
         # Half, so that there is time to ask a replica.
         patience = min(self.left / 2, self._liveness)
-        if not (peer := self._peer or self._parts.doorway.linked(self.member.incarnation)):
+        if not (peer := self._peer or self._parts.connections.linked(self.member.incarnation)):
             address = parse_address(self.member.address) if self.member.address else None
             async with deadline(patience, lambda: f"linking ({SILENCE})"):
-                peer = await self._parts.doorway.reach(address, self.member.incarnation, "the node")
+                peer = await self._parts.connections.reach(address, self.member.incarnation, "the node")
         self._peer = peer
         self.messages += 1
         answer = await peer._ask("asking", [self.member.name, *query], patience, shape=SHAPES[query[0]])

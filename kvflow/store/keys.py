@@ -15,9 +15,9 @@ from ..memory.layout import Layout
 
 Key = str | bytes
 
-MOST_KEYS = 65536
-_MOST_KEY_NBYTES = 1024
-_MOST_TOKENS = 1 << 26
+MAX_KEYS = 65536
+_MAX_KEY_NBYTES = 1024
+_MAX_TOKENS = 1 << 26
 
 
 def block_keys(tokens: Any, block_size: int, *, salt: str | bytes = "") -> list[bytes]:
@@ -25,8 +25,8 @@ def block_keys(tokens: Any, block_size: int, *, salt: str | bytes = "") -> list[
 
     They are the same in every process. `salt` sets apart whatever else changes the KV, such as an adapter.
     """
-    if operator.length_hint(tokens) > _MOST_TOKENS:
-        raise InvalidArgumentError(f"block_keys takes at most {_MOST_TOKENS:,} tokens")
+    if operator.length_hint(tokens) > _MAX_TOKENS:
+        raise InvalidArgumentError(f"block_keys takes at most {_MAX_TOKENS:,} tokens")
     try:
         ids, size = numpy.asarray(tokens), operator.index(block_size)
         valid = ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size) and size > 0
@@ -46,18 +46,16 @@ def block_keys(tokens: Any, block_size: int, *, salt: str | bytes = "") -> list[
 def encoded(keys: Sequence[Key]) -> list[bytes]:
     if isinstance(keys, str | bytes) or not isinstance(keys, Sequence):
         raise InvalidArgumentError(f"keys must be a list of text or bytes, not {type(keys).__name__}")
-    if len(keys) > MOST_KEYS:
-        raise InvalidArgumentError(f"one call takes at most {MOST_KEYS:,} keys, not {len(keys):,}")
+    if len(keys) > MAX_KEYS:
+        raise InvalidArgumentError(f"one call takes at most {MAX_KEYS:,} keys, not {len(keys):,}")
     found = [key.encode("utf-8", "surrogatepass") if isinstance(key, str) else key for key in keys]
     if not (
-        set(map(type, found)) <= {bytes}
-        and all(found)
-        and max(map(len, found), default=0) <= _MOST_KEY_NBYTES
+        set(map(type, found)) <= {bytes} and all(found) and max(map(len, found), default=0) <= _MAX_KEY_NBYTES
     ):
         for key in found:
-            if not (isinstance(key, bytes) and 0 < len(key) <= _MOST_KEY_NBYTES):
+            if not (isinstance(key, bytes) and 0 < len(key) <= _MAX_KEY_NBYTES):
                 raise InvalidArgumentError(
-                    f"a key is text or bytes, of 1 to {_MOST_KEY_NBYTES:,} bytes, not {key!r:.80}"
+                    f"a key is text or bytes, of 1 to {_MAX_KEY_NBYTES:,} bytes, not {key!r:.80}"
                 )
     return found
 

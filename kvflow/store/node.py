@@ -56,15 +56,15 @@ class Node:
         parts.queries.handlers[self.name] = lambda query, verb, *rest: self._verbs[verb](query, *rest)
         parts.on_unlinked.add(self._unlinked)
         parts.membership.on_gap.add(self._drop_labelled)
-        parts.sheet.probes.append(self._readings)
+        parts.metric_set.probes.append(self._readings)
 
     async def close(self) -> None:
         parts = self._parts
         del parts.queries.handlers[self.name]
         parts.on_unlinked.discard(self._unlinked)
         parts.membership.on_gap.discard(self._drop_labelled)
-        parts.sheet.probes.remove(self._readings)
-        parts.sheet.count("node_evictions", by=self.index.evictions)
+        parts.metric_set.probes.remove(self._readings)
+        parts.metric_set.count("node_evictions", by=self.index.evictions)
         for loan in self._loans.values():
             if loan.timer:
                 loan.timer.cancel()
@@ -79,8 +79,8 @@ class Node:
         yield "node_evictions", (), [self.index.evictions]
 
     def _count_lookups(self, call: str, hits: int, asked: int) -> None:
-        self._parts.sheet.count("node_lookups", call, "hit", by=hits)
-        self._parts.sheet.count("node_lookups", call, "miss", by=asked - hits)
+        self._parts.metric_set.count("node_lookups", call, "hit", by=hits)
+        self._parts.metric_set.count("node_lookups", call, "miss", by=asked - hits)
 
     def _has(self, query: Query, keys: list[bytes], touch: bool) -> None:
         query.answer(sizes := [entry[0] if entry else _MISSING for entry in self.index.find(keys)])

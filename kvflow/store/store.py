@@ -34,7 +34,7 @@ T = TypeVar("T")
 Pending = Coroutine[Any, Any, T]
 
 _PREFIX = "store/"
-_MOST_KEYS_TIMES_LAYOUTS = 1 << 20
+_MAX_KEYS_TIMES_LAYOUTS = 1 << 20
 
 
 class Store:
@@ -49,7 +49,7 @@ class Store:
         if not isinstance(engine, Engine):
             raise InvalidArgumentError(f"expected a kvflow.Engine, not {engine!r}")
         self._engine = engine
-        self._sheet = engine._sheet
+        self._metric_set = engine._metric_set
         self._namespace = check_name(namespace, "a namespace")
         self._capacity = nbytes_of(capacity, "capacity")
         if 0 < self._capacity < GRANULE:
@@ -85,7 +85,7 @@ class Store:
                 "a store with a capacity needs an engine that listens; give it listen="
             )
         client = self._client = Client(parts, engine._settings.liveness)
-        self._sheet.probes.append(self._readings)
+        self._metric_set.probes.append(self._readings)
         try:
             if self._capacity:
                 # Committing gigabytes takes seconds.
@@ -103,7 +103,7 @@ class Store:
         client, node, stop_watching = self._client, self._node, self._stop_watching
         self._client = self._node = self._stop_watching = None
         if client:
-            self._sheet.probes.remove(self._readings)
+            self._metric_set.probes.remove(self._readings)
         if client and client.parts.operations.orphaned:
             return  # Closing the engine lets go of the rest.
         if stop_watching:
@@ -198,7 +198,7 @@ class Store:
         """Give a copy of the value, or None after a miss."""
         client, keys = self._running(), self._digests([key], None)
         limit, started = client.parts.operations.timeout(timeout), asyncio.get_running_loop().time()
-        with self._sheet.timing("store_call", self._namespace, "get"):
+        with self._metric_set.timing("store_call", self._namespace, "get"):
             (nbytes,) = await client.sizes(keys, False, limit)
             if nbytes < 0:
                 self._count_lookups("get", 0, 1)
@@ -210,7 +210,7 @@ class Store:
         self, keys: Sequence[Key], layouts: Sequence[Layout] | None = None, *, timeout: float | None = None
     ) -> int:
         """Count the leading keys that are held in every one of `layouts`. This counts as using them."""
-        with self._sheet.timing("store_call", self._namespace, "match_prefix"):
+        with self._metric_set.timing("store_call", self._namespace, "match_prefix"):
             sizes, count = await self._sizes(keys, layouts, True, timeout)
         held = [*sizes, -1].index(-1) // count
         self._count_lookups("match_prefix", held, len(sizes) // count)
@@ -220,7 +220,7 @@ class Store:
         self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
     ) -> list[bool]:
         """Say which keys are held, in every one of `layouts`. This does not count as using them."""
-        with self._sheet.timing("store_call", self._namespace, "exists"):
+        with self._metric_set.timing("store_call", self._namespace, "exists"):
             sizes, count = await self._sizes(keys, layouts, False, timeout)
         held = [-1 not in row for row in zip(*[iter(sizes)] * count, strict=True)]
         self._count_lookups("exists", held.count(True), len(held))
@@ -231,7 +231,7 @@ class Store:
     ) -> list[bool]:
         """Remove the keys from the members that can be reached, and say which were there."""
         client, (every, count) = self._running(), self._in_layouts(keys, layouts)
-        with self._sheet.timing("store_call", self._namespace, "remove"):
+        with self._metric_set.timing("store_call", self._namespace, "remove"):
             removed = await client.remove(every, client.parts.operations.timeout(timeout))
         return [any(removed[at : at + count]) for at in range(0, len(every), count)]
 
@@ -255,8 +255,8 @@ class Store:
             yield "store_nodes", (self._namespace,), [len(client.members)]
 
     def _count_lookups(self, call: str, hits: int, asked: int) -> None:
-        self._sheet.count("store_lookups", self._namespace, call, "hit", by=hits)
-        self._sheet.count("store_lookups", self._namespace, call, "miss", by=asked - hits)
+        self._metric_set.count("store_lookups", self._namespace, call, "hit", by=hits)
+        self._metric_set.count("store_lookups", self._namespace, call, "miss", by=asked - hits)
 
     def _members_changed(self, view: View) -> None:
         if self._client:
@@ -308,9 +308,9 @@ class Store:
             else [each if isinstance(each, Layout) else Layout.parse(each) for each in layouts]
         )
         checked = encoded(keys)
-        if len(checked) * len(scopes) > _MOST_KEYS_TIMES_LAYOUTS:
+        if len(checked) * len(scopes) > _MAX_KEYS_TIMES_LAYOUTS:
             raise InvalidArgumentError(
-                f"one call takes at most {_MOST_KEYS_TIMES_LAYOUTS:,} keys times layouts"
+                f"one call takes at most {_MAX_KEYS_TIMES_LAYOUTS:,} keys times layouts"
             )
         every = [b""] * (len(checked) * len(scopes))
         for at, scope in enumerate(scopes):
@@ -329,20 +329,20 @@ class Store:
         if not hasattr(replicas, "__index__") or operator.index(replicas) < 1:
             raise InvalidArgumentError(f"replicas must be a whole number above 0, not {replicas!r}")
         pin = seconds(pin, "pin")
-        with self._sheet.timing("store_call", self._namespace, "put"):
+        with self._metric_set.timing("store_call", self._namespace, "put"):
             results = await self._with(
                 values,
                 timeout,
                 lambda client, grant, left: client.put(keys, values, grant, replicas, pin, left),
             )
         for result in set(results):
-            self._sheet.count("store_puts", self._namespace, result, by=results.count(result))
+            self._metric_set.count("store_puts", self._namespace, result, by=results.count(result))
         stored = itertools.compress(values.sizes, map("stored".__eq__, results))
-        self._sheet.count("store_bytes", self._namespace, "put", by=sum(stored))
+        self._metric_set.count("store_bytes", self._namespace, "put", by=sum(stored))
         return results
 
     async def _get(self, keys: list[bytes], into: Values, timeout: float | None) -> list[bool]:
-        with self._sheet.timing("store_call", self._namespace, "get"):
+        with self._metric_set.timing("store_call", self._namespace, "get"):
             return await self._load(keys, into, timeout)
 
     async def _load(self, keys: list[bytes], into: Values, timeout: float | None) -> list[bool]:
@@ -351,7 +351,7 @@ class Store:
         )
         misses = sizes.count(-1)
         self._count_lookups("get", len(sizes) - misses, len(sizes))
-        self._sheet.count("store_bytes", self._namespace, "get", by=sum(sizes) + misses)
+        self._metric_set.count("store_bytes", self._namespace, "get", by=sum(sizes) + misses)
         return [nbytes >= 0 for nbytes in sizes]
 
     async def _with(

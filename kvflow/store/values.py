@@ -19,7 +19,7 @@ from ..memory.tensors import tensor_of
 from ..memory.views import any_overlap, view_of
 from .origins import PLAIN
 
-MOST_PIECES = 1 << 18
+MAX_PIECES = 1 << 18
 FIRST_BLOCK = block_ids([0], 1, False, "")
 
 
@@ -107,8 +107,8 @@ class Buffers(Values):
                     ]
                 )
             )
-            if len(self._extents) > MOST_PIECES:
-                raise InvalidArgumentError(f"one call takes at most {MOST_PIECES:,} buffers")
+            if len(self._extents) > MAX_PIECES:
+                raise InvalidArgumentError(f"one call takes at most {MAX_PIECES:,} buffers")
         check_access(self._foreign, writing=writing)
         if writing and self._overlap():
             raise InvalidArgumentError("the destinations overlap in memory; give each value its own buffer")

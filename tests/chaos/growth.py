@@ -5,8 +5,8 @@ from .paths import PREFILLS, survives
 
 # Until then, allocators' arenas and threads' buffers are still being touched for the first time.
 WARM_AFTER_TRANSFERS = 100_000
-_MOST_NBYTES_COLD, _MOST_NBYTES_WARM = 32 << 20, 2 << 20
-_MOST_OBJECTS_WARM = 5_000
+_MAX_NBYTES_COLD, _MAX_NBYTES_WARM = 32 << 20, 2 << 20
+_MAX_OBJECTS_WARM = 5_000
 _ENDED_KEYS = 65_536
 
 
@@ -35,12 +35,9 @@ class Growth:
                 footprint.resident_nbytes - first.resident_nbytes,
                 footprint.allocated_nbytes - first.allocated_nbytes,
             )
-            if grown > (_MOST_NBYTES_WARM if self._warm else _MOST_NBYTES_COLD):
+            if grown > (_MAX_NBYTES_WARM if self._warm else _MAX_NBYTES_COLD):
                 raise Finding(f"growth: {name} has gained {grown / 2**20:.1f} MiB")
-            if (
-                self._warm
-                and (gained := footprint.python_objects - first.python_objects) > _MOST_OBJECTS_WARM
-            ):
+            if self._warm and (gained := footprint.python_objects - first.python_objects) > _MAX_OBJECTS_WARM:
                 raise Finding(f"growth: {name} has gained {gained:,} Python objects")
         if not self._warm and transfers >= WARM_AFTER_TRANSFERS:
             self._baselines, self._warm = dict(footprints), True

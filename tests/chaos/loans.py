@@ -11,7 +11,7 @@ from .calls import LIVENESS
 
 OUTWARD, INWARD = ["pull", "read"], ["push", "write"]
 _ON_CACHES = ["pull", "push"]
-_MOST_REPEATS = {"small": 80, "medium": 12, "large": 2}
+_MAX_REPEATS = {"small": 80, "medium": 12, "large": 2}
 # A push that ends in less than this has not outwaited a silent peer, so it has seen the peer stop.
 _WITHIN_GRACE = 0.5
 
@@ -69,7 +69,7 @@ async def give_back(member, peer, pool, count, label, given):
 async def _take(member, peer, pool, label, way, remote, theirs):
     """Calls that follow each other closely, as those that take the fast paths do."""
     failures = 0
-    for _ in range(member.rng.randint(1, _MOST_REPEATS[pool.size])):
+    for _ in range(member.rng.randint(1, _MAX_REPEATS[pool.size])):
         with pool.take(len(theirs), way) as ours:
             failures = 0 if await _move(member, peer, pool, way, remote, ours, theirs) else failures + 1
             if not failures:

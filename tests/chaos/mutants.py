@@ -46,7 +46,7 @@ MUTANTS = {
     ),
     # A reader on one host does not look whether the source still holds on.
     "local-confirmation": Mutant(
-        "_native/transport/local.cpp",
+        "_native/backends/local/local.cpp",
         r"LocalMover::confirm\([^{;]*\{",
         r"\g<0> return {};",
         "local",
@@ -62,7 +62,7 @@ MUTANTS = {
     ),
     # An offer or a reservation never expires.
     "expiry": Mutant(
-        "_native/core/core.cpp",
+        "_native/engine/core.cpp",
         r"(leases_\.open\([^;]*?)\bttl\b",
         r"\g<1>ttl + 1e6",
         "tcp",

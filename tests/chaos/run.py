@@ -11,8 +11,8 @@ from .member import Member
 from .paths import STORES, survives
 
 # Seconds, before the path's pace, for which a round may go on without getting nearer to its end.
-_LONGEST_STANDSTILL = 60
-_LEAST_TRANSFERS_PER_FAULT = 100
+_MAX_STANDSTILL = 60
+_MIN_TRANSFERS_PER_FAULT = 100
 
 
 class Run:
@@ -56,7 +56,7 @@ class Run:
                 print(f"  after {told:.0f} s, the round lacks {left}", flush=True)
             if left != before:
                 before, since = left, self._watch.now
-            elif self._watch.now - since > _LONGEST_STANDSTILL * self._path.pace:
+            elif self._watch.now - since > _MAX_STANDSTILL * self._path.pace:
                 raise Finding(f"standstill: the run still lacks {left}")
             await self._faults.next()
             await self._let_load_through()
@@ -65,7 +65,7 @@ class Run:
     async def _let_load_through(self):
         """On a slow machine the faults wait for the load, which they would otherwise drown."""
         enough, limit = (
-            self._checked_before + _LEAST_TRANSFERS_PER_FAULT // self._path.pace**2,
+            self._checked_before + _MIN_TRANSFERS_PER_FAULT // self._path.pace**2,
             self._watch.now + 2,
         )
         self._collect()

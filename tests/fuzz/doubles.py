@@ -52,7 +52,7 @@ def hearing(data):
 
 @contextlib.asynccontextmanager
 async def admitted(data, encode):
-    """What a lobby hands on, for a dialer whose request is the first value. `encode` sends the others."""
+    """What a acceptor hands on, for a dialer whose request is the first value. `encode` sends the others."""
     request, *rest = unpacked(data) or [None]
     with hearing(opening(request, dialing=True) + encode(*rest)) as connection:
         yield connection, *handshake.fields(await connection.admit(SECRET), str, list)

@@ -2,7 +2,7 @@
 //
 // An input is a byte that chooses the link, then steps. A mark divides them, so that an insertion spoils
 // none.
-#include "rdma/keys.h"
+#include "backends/rdma/keys.h"
 #include "seeds.h"
 #include "stage.h"
 
@@ -10,7 +10,7 @@ namespace kvflow::testing {
 namespace {
 
 constexpr std::string_view kMark = "\xf5\x7e\x9d";
-constexpr int kMostSteps = 24;
+constexpr int kMaxSteps = 24;
 
 enum Setup : char { kTcp = 0, kLocal = 1, kDialed = 2 };
 
@@ -55,7 +55,7 @@ std::string with_numbers(std::string bytes, const FarEnd& far) {
 
 // The card names this process whatever the input says, so that no other is looked into.
 void probe(Stage& stage, std::string_view segments) {
-  Neighbour neighbour(stage.core.witnesses());
+  LocalPeer neighbour(stage.core.grant_table());
   const std::string own = neighbour.card();
   neighbour.probe(own.substr(0, own.size() - 2 * sizeof(SegmentName)) + std::string(segments));
 }
@@ -83,7 +83,7 @@ void take(Stage& stage, Step step, Reader in) {
     case Step::kPush: {
       // The peer described its memory, and so shaped the plan for it.
       RecentPatterns recent;
-      const End theirs{Exposure::decode(in), Plan::decode(in, recent)};
+      const End theirs{MemoryDescriptor::decode(in), Plan::decode(in, recent)};
       const Core::Own ours{kRegion, first(theirs.plan.nbytes())};
       const std::string notification(in.rest());
       return stage.track(step == Step::kPull ? core.pull(stage.link, theirs, ours, notification, kNever)
@@ -119,7 +119,7 @@ void take(Stage& stage, Step step, Reader in) {
 
 Status perform(char setup, std::string_view steps) {
   Stage stage(setup & kLocal, setup & kDialed);
-  for (int count = 0; count < kMostSteps && !steps.empty(); ++count) {
+  for (int count = 0; count < kMaxSteps && !steps.empty(); ++count) {
     const std::string step = with_numbers(std::string(steps.substr(0, steps.find(kMark))), stage.far);
     steps.remove_prefix(std::min(steps.size(), step.size() + kMark.size()));
     if (step.empty()) continue;
@@ -134,7 +134,7 @@ Status perform(char setup, std::string_view steps) {
 void put(Buffer& out, const std::string& bytes) { out.put_raw(bytes); }
 void put(Buffer& out, const char* text) { out.put_text(text); }
 void put(Buffer& out, const Plan& plan) { plan.encode(out); }
-void put(Buffer& out, const Exposure& exposure) { exposure.encode(out); }
+void put(Buffer& out, const MemoryDescriptor& descriptor) { descriptor.encode(out); }
 void put(Buffer& out, const Status& status) { put_status(out, status); }
 template <class Value>
 void put(Buffer& out, const std::vector<Value>& values) {
@@ -172,10 +172,10 @@ Plan scattered(int64_t runs) {
   return plan;
 }
 
-Exposure exposure(bool shared, Place place = {}) {
+MemoryDescriptor descriptor(bool shared, Device device = {}) {
   const SegmentName segment{word(kSharedId), word(kShared), kRegionNbytes, int64_t(word(kSharedFd))};
   const Tensor tensor{word(shared ? kShared : kOrdinary), 0, kRegionNbytes, shared ? segment : SegmentName{}};
-  return {1, 1, std::make_shared<Memory>(1 + shared, kBlocks, std::vector{tensor, tensor}, place)};
+  return {1, 1, std::make_shared<Memory>(1 + shared, kBlocks, std::vector{tensor, tensor}, device)};
 }
 
 }  // namespace
@@ -212,36 +212,36 @@ Seeds seeds() {
   const std::string beat = std::string(Buffer().put(9u).put(Frame::kBeat).put(0ul).view());
   const std::string read = step(Step::kLaneRead);
   Seeds seeds{
-      {"enclosed", tcp + frame(Frame::kPull, 1, kReadable, blocks({0, 3}), Carriage::kEnclosed) +
-                       frame(Frame::kPush, 3, kWritable, blocks({2}), Carriage::kEnclosed, payload)},
+      {"enclosed", tcp + frame(Frame::kPull, 1, kReadable, blocks({0, 3}), Carriage::kInline) +
+                       frame(Frame::kPush, 3, kWritable, blocks({2}), Carriage::kInline, payload)},
       {"served", tcp + frame(Frame::kPull, 1, kRegion, first(kLarge), Carriage::kAsked) + want(1, kLarge) +
                      read + frame(Frame::kHave, 1) + step(Step::kRevoke, uint8_t{kRegion})},
       {"packed", tcp + frame(Frame::kPull, 1, kRegion, scattered(1100), Carriage::kAsked) +
                      call(3, Call::kPack, 1ul, 0ul, kLarge) + wait + want(3, kLarge) + read + end(3) +
                      want(1, 100) + frame(Frame::kHave, 1)},
       {"pushed", tcp + frame(Frame::kPush, 1, kRegion, scattered(1100), Carriage::kAsked) + slice(kLarge)},
-      {"pulling", tcp + step(Step::kPull, exposure(false), blocks({1}), "note") + end(2, payload) + end(2) +
-                      step(Step::kPull, exposure(false), first(kLarge)) + slice(kLarge) + end(4)},
-      {"pushing", tcp + step(Step::kPush, exposure(false), blocks({1})) + end(2, std::string("tcp")) +
-                      step(Step::kPush, exposure(false), first(kLarge)) + want(4, kLarge) + read + end(4)},
+      {"pulling", tcp + step(Step::kPull, descriptor(false), blocks({1}), "note") + end(2, payload) + end(2) +
+                      step(Step::kPull, descriptor(false), first(kLarge)) + slice(kLarge) + end(4)},
+      {"pushing", tcp + step(Step::kPush, descriptor(false), blocks({1})) + end(2, std::string("tcp")) +
+                      step(Step::kPush, descriptor(false), first(kLarge)) + want(4, kLarge) + read + end(4)},
       {"from-a-device", tcp +
                             frame(Frame::kPush, 1, kWritable, blocks({2}), Carriage::kExposed,
-                                  exposure(false, {0}), blocks({0})) +
-                            end(2, 5ul, exposure(false)) + slice(kBlock)},
-      {"pulling-a-device",
-       local + step(Step::kPull, exposure(false, {0}), blocks({0})) + end(4, 5ul, exposure(true)) + end(2)},
+                                  descriptor(false, {0}), blocks({0})) +
+                            end(2, 5ul, descriptor(false)) + slice(kBlock)},
+      {"pulling-a-device", local + step(Step::kPull, descriptor(false, {0}), blocks({0})) +
+                               end(4, 5ul, descriptor(true)) + end(2)},
       {"calls", std::string{kDialed} + call(2, Call::kMessage, "hello") + call(4, Call::kQuery, "what") +
                     step(Step::kCall, Call::kQuery) + end(3, "this") + step(Step::kBytes, beat.substr(0, 6)) +
                     step(Step::kBytes, beat.substr(6), beat)},
       {"offer", tcp + fetch(1, "offer", {0, 2}) + call(3, Call::kRenew, "offer", 5.0) +
-                    frame(Frame::kPull, 5, kOffer, blocks({1, 2}), Carriage::kEnclosed) + end(1) +
+                    frame(Frame::kPull, 5, kOffer, blocks({1, 2}), Carriage::kInline) + end(1) +
                     call(7, Call::kWaive, "offer", Seat{1, 2}, '\0')},
       {"early", tcp + fetch(1, "late", {0, 2}) + call(3, Call::kRenew, "late", 5.0) +
                     call(5, Call::kWaive, "late", Seat{1, 2}, '\0') + step(Step::kIssue, '\0') + end(1)},
       {"reservation", tcp + deliver(1, cargo({0, 1 << 20, 0, 8}, {1, 2}, 1)) +
                           deliver(3, cargo({0, 1 << 20, 0, 8}, {1}, 2)) +
                           deliver(5, cargo({1 << 20, kWhole.head_end, 0, 8}, {1, 2})) +
-                          frame(Frame::kPush, 7, kReservation, blocks({1}), Carriage::kEnclosed, payload) +
+                          frame(Frame::kPush, 7, kReservation, blocks({1}), Carriage::kInline, payload) +
                           call(9, Call::kArrived, 1ul) + end(3) + end(5) + deliver(11, cargo(kWhole, {1}))},
       {"drained", local + step(Step::kUnlink) + frame(Frame::kDrain, 0) + frame(Frame::kDrained, 0)},
       {"farewell", tcp + step(Step::kCancel, '\7') + frame(Frame::kBye, 0, Link::unlinked())},
@@ -251,10 +251,10 @@ Seeds seeds() {
   for (const bool shared : {false, true}) {
     seeds[shared ? "mapped" : "read"] =
         local +
-        frame(Frame::kPush, 1, kWritable, blocks({2}), Carriage::kExposed, exposure(shared), blocks({0})) +
-        step(Step::kPull, exposure(shared), scattered(1100)) + wait + frame(Frame::kForget, 1 + shared);
+        frame(Frame::kPush, 1, kWritable, blocks({2}), Carriage::kExposed, descriptor(shared), blocks({0})) +
+        step(Step::kPull, descriptor(shared), scattered(1100)) + wait + frame(Frame::kForget, 1 + shared);
   }
-  const SegmentName segment = exposure(true).memory->tensors[0].segment;
+  const SegmentName segment = descriptor(true).memory->tensors[0].segment;
   seeds["card"] = tcp + step(Step::kCard, segment, SegmentName{1, 0, RingStream::segment_nbytes(), 0});
   return seeds;
 }

@@ -1,8 +1,8 @@
 // Whatever plan passes the check stays within its tensors, and every way to walk it gives the same bytes.
 //
 // An input is where to start, the memory's blocks and extents, and an encoded plan.
-#include "device/wide_copy.h"
-#include "rdma/chain.h"
+#include "backends/rdma/chain.h"
+#include "host/wide_copy.h"
 #include "seeds.h"
 
 namespace kvflow::testing {

@@ -4,8 +4,8 @@
 #include <sanitizer/asan_interface.h>
 
 #include "../native/rig.h"
+#include "backends/local/ring.h"
 #include "handoff/reservation.h"
-#include "transport/ring.h"
 
 namespace kvflow::testing {
 
@@ -56,7 +56,7 @@ class Registration {
 struct FarEnd {
   Monitor monitor;
   Poller poller{monitor};
-  Witnesses witnesses;
+  GrantTable grant_table;
   Segment shared{kRegionNbytes};
   std::vector<char> ordinary = std::vector<char>(kRegionNbytes);
   SocketPair lane;
@@ -74,7 +74,7 @@ class Stage {
     add(kReserved, 2, kCacheNbytes, kPrivate, true);
     issue("offer", false);
     issue("slot", true);
-    far.witnesses.open(1);
+    far.grant_table.open(1);
     link = connect(local, {dialed, /*peer_reads_us=*/false, kNever, kNever, /*grace=*/1e-3});
   }
 
@@ -146,7 +146,7 @@ class Stage {
       far.channel.emplace(std::make_unique<SocketStream>(far.poller, std::move(socket)));
       return wire_link(core, terms, control.near.get(), {far.lane.near.get()}, nullptr);
     }
-    Neighbour ours(core.witnesses()), theirs(far.witnesses.name());
+    LocalPeer ours(core.grant_table()), theirs(far.grant_table.name());
     ours.probe(theirs.card());
     theirs.probe(ours.card());
     CHECK(ours.mappable() && theirs.mappable());

@@ -33,7 +33,7 @@ async def test_a_link_past_the_limit_is_refused_until_one_ends(lab, dialer):
 
     full, others = await lab.far("full"), [await lab.near(f"other-{number}") for number in range(4)]
     # Each link needs an engine of its own, and thousands of those would not fit.
-    await full.run(lambda side: setattr(kvflow.engine.links, "_MOST_LINKS", 3))
+    await full.run(lambda side: setattr(kvflow.engine.links, "_MAX_LINKS", 3))
     await full.run(cap_memory, 64 * MIB)
     results = await asyncio.gather(*map(link, others), return_exceptions=True)
     [(refused, error)] = [

@@ -134,7 +134,7 @@ async def test_a_full_registry_refuses_only_what_does_not_fit(registry, count, n
 
 async def test_members(lab, registry):
     count = 256  # The real figure takes a GiB, and more descriptors than many hosts allow.
-    await registry.child.run(lambda side: setattr(kvflow.registry.server, "_MOST_MEMBERS", count))
+    await registry.child.run(lambda side: setattr(kvflow.registry.server, "_MAX_MEMBERS", count))
     await registry.cap(24 * MIB)
     for _ in range(count - 1):
         await registry.dial()

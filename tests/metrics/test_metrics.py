@@ -276,7 +276,7 @@ def test_the_manual_lists_every_metric_with_its_labels():
 
 
 def test_native_code_and_python_name_causes_alike():
-    source = (Path(__file__).parents[2] / "kvflow/_native/core/meters.cpp").read_text()
+    source = (Path(__file__).parents[2] / "kvflow/_native/core/counters.cpp").read_text()
     native = re.findall(r'"(\w+)"', re.search(r"kCauseNames\[\] = \{(.*?)\}", source, re.S)[1])
     errors = [asyncio.CancelledError, *kvflow.errors._BY_CODE.values()]
     assert native == [kvflow.metrics.cause_of(error()) for error in errors]

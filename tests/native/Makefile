@@ -5,14 +5,14 @@ OUT := build/native/$(BUILD)
 # libFuzzer's counters are compiled in, so that the fuzzers need no build of their own.
 FLAGS_address := -O1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all \
 	-fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS
-# The sanitizer does not model the fences around the witness table, and says so.
+# The sanitizer does not model the fences around the grant table, and says so.
 FLAGS_thread := -fsanitize=thread -Wno-tsan
 FLAGS_aarch64 := -O2 -static
 
 COMPILER := $(CXX) -std=c++17 -g1 -fPIC -fvisibility=hidden -pthread -Wall -Wextra -Werror \
 	-Ikvflow/_native $(FLAGS_$(BUILD))
 PYTHON_HEADERS = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
-CORE := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard kvflow/_native/*/*.cpp))
+CORE := $(patsubst %.cpp,$(OUT)/%.o,$(shell find kvflow/_native/*/ -name '*.cpp'))
 TESTS := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard tests/native/*.cpp))
 FUZZERS := $(patsubst tests/fuzz/%.cpp,$(OUT)/fuzz-%,$(wildcard tests/fuzz/*.cpp))
 
@@ -44,4 +44,4 @@ $(OUT)/binding.cpp: $(wildcard kvflow/_native/*.p[xy][xid])
 	@mkdir -p $(@D)
 	$(PYTHON) -m cython --cplus kvflow/_native/binding.pyx -o $@
 
--include $(wildcard $(OUT)/*.d $(OUT)/*/*/*.d $(OUT)/*/*/*/*.d)
+-include $(shell find $(OUT) -name '*.d')

@@ -36,8 +36,8 @@ class AwkwardMover : public Mover {
     const Slice slice = slices_.back();
     slices_.pop_back();
     const End &src = slice.move->src, &dst = slice.move->dst;
-    const Run from = Cursor(src.plan, src.exposure.memory->bases, slice.offset).next(slice.nbytes);
-    Cursor(dst.plan, dst.exposure.memory->bases, slice.offset).scatter(from.at, from.nbytes);
+    const Run from = Cursor(src.plan, src.descriptor.memory->bases, slice.offset).next(slice.nbytes);
+    Cursor(dst.plan, dst.descriptor.memory->bases, slice.offset).scatter(from.at, from.nbytes);
     ++controls_.written;
     landed(slice, controls_.failing.exchange(false) ? Status{Code::kDevice, "a slice failed"} : Status{});
   }

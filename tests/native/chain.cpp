@@ -1,5 +1,5 @@
 // A chain of READs, played by hand, moves what its plans say and keeps within a NIC's limits.
-#include "rdma/chain.h"
+#include "backends/rdma/chain.h"
 
 #include <random>
 

@@ -1,7 +1,7 @@
 // A cursor and the wide copy agree with plain loops, from any offset.
 #include <random>
 
-#include "device/wide_copy.h"
+#include "host/wide_copy.h"
 #include "rig.h"
 
 namespace kvflow::testing {

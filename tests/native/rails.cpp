@@ -1,5 +1,5 @@
 // Which NIC is nearest to some memory, and which of a peer's it should talk to.
-#include "rdma/rails.h"
+#include "backends/rdma/rails.h"
 
 #include "rig.h"
 

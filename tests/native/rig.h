@@ -8,8 +8,8 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "transport/socket.h"
-#include "transport/wiring.h"
+#include "core/socket.h"
+#include "engine/wiring.h"
 
 #define CHECK(condition) ((condition) ? void() : kvflow::testing::fail(__FILE__, __LINE__, #condition))
 
@@ -27,10 +27,10 @@ struct SocketPair {
   SocketPair() {
     int ends[2];
     CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
-    near = Descriptor(ends[0], "pairing");
-    far = Descriptor(ends[1], "pairing");
+    near = Fd(ends[0], "pairing");
+    far = Fd(ends[1], "pairing");
   }
-  Descriptor near, far;
+  Fd near, far;
 };
 
 inline Plan first(uint64_t nbytes) {
@@ -73,7 +73,7 @@ struct Node {
 
   std::vector<uint8_t> bytes;
   Core core{2};
-  Exposure grant;
+  MemoryDescriptor grant;
   uint64_t link = 0;
   std::map<uint64_t, Status> ended;
 };

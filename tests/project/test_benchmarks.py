@@ -29,9 +29,9 @@ from benchmarks.sizes import SMOKE
 from benchmarks.tables import TABLES
 
 ROOT = Path(__file__).parents[2]
-LONGEST_RUN = 500  # seconds: one row's workloads start dozens of processes, one after another
+MAX_RUN = 500  # seconds: one row's workloads start dozens of processes, one after another
 
-pytestmark = pytest.mark.timeout(LONGEST_RUN + 20)
+pytestmark = pytest.mark.timeout(MAX_RUN + 20)
 
 
 def run_benchmarks(cache: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -41,7 +41,7 @@ def run_benchmarks(cache: Path, *arguments: str) -> subprocess.CompletedProcess[
         env=os.environ | {"XDG_CACHE_HOME": str(cache)},
         capture_output=True,
         text=True,
-        timeout=LONGEST_RUN,
+        timeout=MAX_RUN,
     )
 
 

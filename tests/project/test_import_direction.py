@@ -159,15 +159,15 @@ def test_a_wrong_import_is_found(path, text, fault):
 @pytest.mark.parametrize(
     ("path", "text", "fault"),
     [
-        ("transport/wiring.h", '#include "rdma/nic.h"', None),
-        ("transport/tcp.h", '#include "rdma/nic.h"', "reaches up to rdma/nic.h"),
-        ("core/a.cpp", '#include "../rdma/nic.h"', "reaches up to rdma/nic.h"),
-        ("npu/a.h", "#include <rdma/nic.h>", "reaches across to rdma/nic.h"),
-        ("rdma/verbs.h", '#include "nic.h"', "a cycle: rdma/nic.h, rdma/verbs.h"),
+        ("engine/a.h", '#include "staging/pool.h"', None),
+        ("host/a.h", '#include "staging/pool.h"', "reaches up to staging/pool.h"),
+        ("core/a.cpp", '#include "../staging/pool.h"', "reaches up to staging/pool.h"),
+        ("handoff/a.h", "#include <staging/pool.h>", "reaches across to staging/pool.h"),
+        ("staging/leg.h", '#include "pool.h"', "a cycle: staging/leg.h, staging/pool.h"),
         ("core/a.h", "#include <Python.h>", "includes Python.h"),
         ("gpu/a.h", "", "has no place in the table"),
     ],
 )
 def test_a_wrong_include_is_found(path, text, fault):
-    tree = {"rdma/nic.h": '#include "rdma/verbs.h"', "rdma/verbs.h": "", path: text}
+    tree = {"staging/pool.h": '#include "staging/leg.h"', "staging/leg.h": "", path: text}
     assert [found.removeprefix(f"{path} ") for found in native_faults(tree)] == ([fault] if fault else [])

@@ -10,7 +10,7 @@ from registry.servers import EtcdServer, TcpServer, encoded, etcd_cluster, make_
 from support import eventually
 
 import kvflow
-from kvflow.registry.entries import MOST_KEY_NBYTES, MOST_VALUE_NBYTES, pack_value
+from kvflow.registry.entries import MAX_KEY_NBYTES, MAX_VALUE_NBYTES, pack_value
 from kvflow.registry.gateway import Gateway, error_from
 
 PASSWORD = "hunter2/@:?#%"
@@ -74,8 +74,8 @@ async def test_a_watch_whose_start_was_compacted_lists_again(server, join, monke
 async def test_a_listing_of_the_largest_entries_comes_in_replies_that_any_gateway_passes_on(
     server, join, monkeypatch
 ):
-    value, call, sizes = bytes(MOST_VALUE_NBYTES - 3), Gateway.call, []
-    names = [str(number).ljust(MOST_KEY_NBYTES - len("nodes/"), "x") for number in range(450)]
+    value, call, sizes = bytes(MAX_VALUE_NBYTES - 3), Gateway.call, []
+    names = [str(number).ljust(MAX_KEY_NBYTES - len("nodes/"), "x") for number in range(450)]
     await server.put_all({f"/kvflow/nodes/{name}": pack_value(value) for name in names})
 
     async def measured(gateway, path, request):

@@ -45,7 +45,7 @@ class Aborts {
   // Time is counted in ticks, so that a pause of this process is not blamed on the peer.
   uint64_t tick_ = 0, heard_tick_ = 0;
   Timer timer_;
-  std::optional<Chore> chore_;  // Keeps the engine's threads running while one is awaited.
+  std::optional<PendingWork> pending_;  // Keeps the engine's threads running while one is awaited.
 };
 
 }  // namespace kvflow

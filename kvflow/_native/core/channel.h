@@ -1,7 +1,6 @@
 // Frames over a Stream. docs/protocol.md says what each one holds.
 #pragma once
 
-#include "core/reserve.h"
 #include "core/stream.h"
 #include "core/wire.h"
 
@@ -36,11 +35,11 @@ enum class Call : uint8_t {
 };
 
 // How the bytes of a transfer get to their receiver.
-enum class Carriage : uint8_t { kEnclosed, kAsked, kExposed };
+enum class Carriage : uint8_t { kInline, kAsked, kExposed };
 
 class Channel {
  public:
-  static constexpr size_t kMostFrameNbytes = 32 << 20;
+  static constexpr size_t kMaxFrameNbytes = 32 << 20;
   static constexpr size_t kReadNbytes = 128 << 10;
 
   explicit Channel(std::unique_ptr<Stream> stream) : stream_(std::move(stream)) {}
@@ -76,7 +75,6 @@ class Channel {
 
   // Reads once, and gives how many bytes came. Fewer than `kReadNbytes` means that the stream was emptied.
   size_t read() {
-    if (in_.size() > kReadNbytes) reserve::check();  // Or one long frame could use it all up.
     const size_t fresh = stream_->read(in_.reserve(kReadNbytes), kReadNbytes);
     in_.commit(fresh);
     return fresh;
@@ -88,7 +86,7 @@ class Channel {
     std::string_view rest = in_.view();
     while (rest.size() >= sizeof(uint32_t)) {
       const size_t nbytes = Reader(rest).get<uint32_t>();
-      if (nbytes > kMostFrameNbytes) throw malformed("a frame above 32 MiB");
+      if (nbytes > kMaxFrameNbytes) throw malformed("a frame above 32 MiB");
       if (rest.size() < sizeof(uint32_t) + nbytes) break;
       Reader body(rest.substr(sizeof(uint32_t), nbytes));
       const auto type = body.get<Frame>();

@@ -11,16 +11,16 @@ class Copy : public Operation, private Move {
  public:
   Copy(Runtime& runtime, std::shared_ptr<Grant> from, Plan from_plan, std::shared_ptr<Grant> to, Plan to_plan)
       : Operation(runtime) {
-    src = {from->exposure(), std::move(from_plan)};
-    dst = {to->exposure(), std::move(to_plan)};
+    src = {from->descriptor(), std::move(from_plan)};
+    dst = {to->descriptor(), std::move(to_plan)};
     outcome.nbytes = dst.plan.nbytes();
     const auto revoked = [this](const Status& why) { conclude(why); };
     src_hold_.take(std::move(from), revoked);
     dst_hold_.take(std::move(to), revoked);
   }
 
-  Place source() const { return src.place(); }
-  Place destination() const { return dst.place(); }
+  Device source() const { return src.device(); }
+  Device destination() const { return dst.device(); }
 
   void start(Mover& mover) {
     outcome.transport = mover.abilities().name;
@@ -34,7 +34,7 @@ class Copy : public Operation, private Move {
     end_if_still();
   }
   void halt() override { stop(); }
-  bool stirring() const override { return moving(); }
+  bool busy() const override { return moving(); }
   void release() override {
     src_hold_.release();
     dst_hold_.release();

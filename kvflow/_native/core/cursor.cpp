@@ -20,7 +20,8 @@ bool sides_meet(std::vector<Stretch> stretches) {
 
 }  // namespace
 
-bool overlap(const Plan& one, const Exposure& its, const Plan& other, const Exposure& others) {
+bool overlap(const Plan& one, const MemoryDescriptor& its, const Plan& other,
+             const MemoryDescriptor& others) {
   std::vector<Stretch> tensors, runs;
   for (const int side : {0, 1}) {
     for (const Tensor& tensor : (side ? others : its).memory->tensors) {

@@ -74,7 +74,7 @@ class Cursor {
   size_t section_ = 0;
   const Piece* piece_ = nullptr;  // Null among the spans.
   size_t unit_ = 0;
-  int64_t index_[Piece::kMostDims] = {};
+  int64_t index_[Piece::kMaxDims] = {};
   size_t span_ = 0;
   char* at_ = nullptr;
   size_t left_ = 0;
@@ -82,6 +82,6 @@ class Cursor {
 };
 
 // Whether two plans touch a common byte. It walks every run, unless their tensors lie apart.
-bool overlap(const Plan& one, const Exposure& its, const Plan& other, const Exposure& others);
+bool overlap(const Plan& one, const MemoryDescriptor& its, const Plan& other, const MemoryDescriptor& others);
 
 }  // namespace kvflow

@@ -36,7 +36,7 @@ struct Event {
 // Has its own lock, so that the loop never waits behind the protocol to collect.
 class Events {
  public:
-  int fd() const { return bell_.fd(); }
+  int fd() const { return wakeup_.fd(); }
 
   void post(Event event) {
     bool first;
@@ -45,14 +45,14 @@ class Events {
       first = queue_.empty();
       queue_.push_back(std::move(event));
     }
-    if (first) bell_.ring();
+    if (first) wakeup_.signal();
   }
 
   // Peers that time out and ask again would otherwise pile them up behind a blocked loop.
   void post_query(Event event) {
     {
       std::lock_guard lock(mutex_);
-      if (queries_ == kMostQueries || query_nbytes_ + event.payload.size() > kMostQueryNbytes) {
+      if (queries_ == kMaxQueries || query_nbytes_ + event.payload.size() > kMaxQueryNbytes) {
         throw Failure(Code::kCapacity,
                       "its event loop is blocked, and 65,536 look-ups or 128 MiB wait for it");
       }
@@ -63,16 +63,16 @@ class Events {
   }
 
   std::vector<Event> take() {
-    bell_.answer();
+    wakeup_.clear();
     std::lock_guard lock(mutex_);
     queries_ = query_nbytes_ = 0;
     return std::exchange(queue_, {});
   }
 
  private:
-  static constexpr size_t kMostQueries = 65536, kMostQueryNbytes = 128 << 20;
+  static constexpr size_t kMaxQueries = 65536, kMaxQueryNbytes = 128 << 20;
 
-  Bell bell_;
+  EventFd wakeup_;
   std::mutex mutex_;
   std::vector<Event> queue_;
   size_t queries_ = 0, query_nbytes_ = 0;

@@ -33,17 +33,17 @@ void Hold::release() {
 }
 
 std::shared_ptr<Grant> Grants::open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access,
-                                    Place place) {
+                                    Device device) {
   for (Tensor& tensor : tensors) {
     tensor.segment = Segment::containing(tensor.address + tensor.low, tensor.address + tensor.high);
   }
   const uint64_t id = ++last_id_;
-  return add(id, std::make_shared<Memory>(id, blocks, std::move(tensors), place), access);
+  return add(id, std::make_shared<Memory>(id, blocks, std::move(tensors), device), access);
 }
 
 std::shared_ptr<Grant> Grants::narrow(const Grant& whole, std::optional<std::vector<uint32_t>> blocks,
                                       uint8_t access) {
-  auto grant = add(++last_id_ | kNarrow, whole.exposure_.memory, access);
+  auto grant = add(++last_id_ | kNarrow, whole.descriptor_.memory, access);
   if (blocks) std::sort(blocks->begin(), blocks->end());
   grant->only_blocks_ = std::move(blocks);
   return grant;
@@ -51,15 +51,15 @@ std::shared_ptr<Grant> Grants::narrow(const Grant& whole, std::optional<std::vec
 
 std::shared_ptr<Grant> Grants::lend(std::shared_ptr<Grant> whole, uint8_t access) {
   const auto grant = narrow(*whole, std::nullopt, access);
-  grant->parent_.take(std::move(whole), [this, id = grant->exposure_.grant](const Status& why) {
+  grant->parent_.take(std::move(whole), [this, id = grant->descriptor_.grant](const Status& why) {
     if (held_.count(id)) revoke(id, why, nullptr);
   });
   return grant;
 }
 
 std::shared_ptr<Grant> Grants::add(uint64_t id, std::shared_ptr<const Memory> memory, uint8_t access) {
-  Exposure exposure{id, witnesses_.open(id), std::move(memory)};
-  return held_[id] = std::make_shared<Grant>(std::move(exposure), access);
+  MemoryDescriptor descriptor{id, grant_table_.open(id), std::move(memory)};
+  return held_[id] = std::make_shared<Grant>(std::move(descriptor), access);
 }
 
 std::shared_ptr<Grant> Grants::find(uint64_t id) const {
@@ -71,7 +71,7 @@ std::shared_ptr<Grant> Grants::find(uint64_t id) const {
 void Grants::revoke(uint64_t id, const Status& why, std::function<void()> drained) {
   const auto grant = find(id);
   held_.erase(id);
-  witnesses_.close(grant->exposure_.witness);
+  grant_table_.close(grant->descriptor_.slot);
   // One holder's end may take others with it.
   for (Hold* hold : std::vector<Hold*>(grant->holds_.begin(), grant->holds_.end())) {
     if (grant->holds_.count(hold)) Hold::Revoked(hold->revoked_)(why);

@@ -6,8 +6,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "core/grant_table.h"
 #include "core/plan.h"
-#include "core/witness.h"
 
 namespace kvflow {
 
@@ -37,10 +37,10 @@ class Hold {
 
 class Grant : Counted {
  public:
-  Grant(Exposure exposure, uint8_t access) : exposure_(std::move(exposure)), access_(access) {}
+  Grant(MemoryDescriptor descriptor, uint8_t access) : descriptor_(std::move(descriptor)), access_(access) {}
 
-  const Exposure& exposure() const { return exposure_; }
-  const Memory& memory() const { return *exposure_.memory; }
+  const MemoryDescriptor& descriptor() const { return descriptor_; }
+  const Memory& memory() const { return *descriptor_.memory; }
 
   // Throws unless the grant lets a peer do `wanted` to all of `plan`.
   void check(const Plan& plan, Access wanted) const;
@@ -54,7 +54,7 @@ class Grant : Counted {
 
   void finish_if_drained();
 
-  Exposure exposure_;
+  MemoryDescriptor descriptor_;
   uint8_t access_;
   std::optional<std::vector<uint32_t>> only_blocks_;  // Sorted.
   std::unordered_set<Hold*> holds_;
@@ -66,7 +66,7 @@ class Grant : Counted {
 // The grants that are held now. One that is revoked is gone for good: ids are never reused.
 class Grants {
  public:
-  std::shared_ptr<Grant> open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, Place place);
+  std::shared_ptr<Grant> open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, Device device);
   // A grant of its own on `whole`, or on some of its blocks. Its opener must revoke it when `whole` is
   // revoked.
   std::shared_ptr<Grant> narrow(const Grant& whole, std::optional<std::vector<uint32_t>> blocks,
@@ -81,7 +81,7 @@ class Grants {
 
   std::vector<uint64_t> memories() const;
   size_t size() const { return held_.size(); }
-  const Witnesses& witnesses() const { return witnesses_; }
+  const GrantTable& grant_table() const { return grant_table_; }
 
   // What using a grant that is gone gives.
   static Status lapse(uint64_t id);
@@ -91,7 +91,7 @@ class Grants {
 
   std::shared_ptr<Grant> add(uint64_t id, std::shared_ptr<const Memory> memory, uint8_t access);
 
-  Witnesses witnesses_;
+  GrantTable grant_table_;
   std::unordered_map<uint64_t, std::shared_ptr<Grant>> held_;
   uint64_t last_id_ = 0;
 };

@@ -65,7 +65,7 @@ size_t IncomingPushes::catch_up() {
   size_t total = 0, fresh;
   do {
     total += fresh = channel.read();
-  } while (fresh == Channel::kReadNbytes && total < Channel::kMostFrameNbytes);
+  } while (fresh == Channel::kReadNbytes && total < Channel::kMaxFrameNbytes);
   std::unordered_set<uint64_t> pushes = open_;
   bool leaving = false;
   channel.peek([&](Frame type, uint64_t id, Reader&) {

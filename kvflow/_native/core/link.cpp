@@ -10,14 +10,13 @@ namespace {
 
 // Frames of our calls in flight, and so what the peer holds for them. Later calls wait their turn.
 constexpr size_t kBudgetNbytes = 4 << 20;
-constexpr size_t kLeastCost = 1 << 10;
+constexpr size_t kMinCost = 1 << 10;
 // Each way, whether in flight or waiting.
-constexpr size_t kMostCalls = 1 << 18;
-constexpr size_t kMostUnreadNbytes = 128 << 20;
+constexpr size_t kMaxCalls = 1 << 18;
+constexpr size_t kMaxUnreadNbytes = 128 << 20;
 
 void check_room_for_call(size_t calls) {
-  if (calls >= kMostCalls) throw Failure(Code::kCapacity, "the link already carries 262,144 calls");
-  reserve::check();
+  if (calls >= kMaxCalls) throw Failure(Code::kCapacity, "the link already carries 262,144 calls");
 }
 
 }  // namespace
@@ -55,7 +54,7 @@ bool Link::reads_sources() const {
 }
 
 bool Link::encloses(const End& src, const End& dst) const {
-  return src.nbytes() <= kSmallNbytes && src.place().on_host() && dst.place().on_host() &&
+  return src.nbytes() <= kSmallNbytes && src.device().on_host() && dst.device().on_host() &&
          best_mover().abilities().reach != Mover::Reach::kHeld;
 }
 
@@ -69,9 +68,9 @@ void Link::notice(const std::string& text) {
 }
 
 Mover* Link::attach(Move& move) {
-  if (const End& src = move.src; src.exposure.memory) {
+  if (const End& src = move.src; src.descriptor.memory) {
     if (src.nbytes() != move.dst.nbytes()) throw malformed("two sides of different sizes");
-    src.plan.check(*src.exposure.memory);
+    src.plan.check(*src.descriptor.memory);
   }
   for (const auto& mover : movers_) {
     if (mover->attach(move)) return mover.get();
@@ -84,7 +83,7 @@ void Link::submit(const std::shared_ptr<Exchange>& exchange) {
   // A hand-off that has begun is one call, however many exchanges it takes.
   if ((draining_ || peer_draining_) && (claims_.empty() || exchange->claiming())) throw Failure(unlinked());
   const size_t cost = exchange->cost();
-  if (cost + kLeastCost > Channel::kMostFrameNbytes) {
+  if (cost + kMinCost > Channel::kMaxFrameNbytes) {
     throw Failure(Code::kInvalid, "the request alone takes more than 32 MiB; split the transfer");
   }
   check_room_for_call(calls_);
@@ -137,7 +136,7 @@ void Link::begin(Exchange& exchange) {
   if (aborts_.unconfirmed() && exchange.pushing()) return enqueue(held_back_, exchange);
   const auto keep = exchange.shared_from_this();
   if (!exchange.claiming())
-    exchange.charged_ = std::max(exchange.cost() + exchange.notification.size(), kLeastCost);
+    exchange.charged_ = std::max(exchange.cost() + exchange.notification.size(), kMinCost);
   charged_ += exchange.charged_;
   const Status status = attempt([&] { exchange.begin(); });
   if (!status.ok()) exchange.conclude(status);
@@ -163,7 +162,7 @@ std::shared_ptr<Exchange> Link::find(uint64_t id) const {
 }
 
 void Link::answer(uint64_t id, const Status& status, std::string_view payload) {
-  if (payload.size() + kLeastCost > Channel::kMostFrameNbytes) {
+  if (payload.size() + kMinCost > Channel::kMaxFrameNbytes) {
     return answer(id, {Code::kCapacity, "the answer takes more than 32 MiB"});
   }
   claims_.erase(id);
@@ -192,14 +191,14 @@ void Link::spin_for(const Exchange& exchange) noexcept {
   ++spinners_;
   advance_soon();
   Seconds time = started;
-  for (; !exchange.concluded() && time < started + Spinning::kLongest; time = now()) {
+  for (; !exchange.concluded() && time < started + Spinning::kMaxTime; time = now()) {
     if (listen(time) && exchange.concluded()) continue;
     Monitor::Unlock unlock(runtime_.monitor);
     sched_yield();
   }
   --spinners_;
   advance_soon();
-  if (time >= started + Spinning::kLongest) spinning_.wasted(time - started, time);
+  if (time >= started + Spinning::kMaxTime) spinning_.wasted(time - started, time);
 }
 
 void Link::linger() {
@@ -208,8 +207,8 @@ void Link::linger() {
   runtime_.reactor.poll([this, keep = shared_from_this()] {
     const Seconds time = now(), waited = time - lingering_since_;
     const bool heard = listen(time);
-    if (waited >= Spinning::kLongest) spinning_.wasted(heard ? waited : Spinning::kLongest, time);
-    const bool expired = time - lingering_since_ >= Spinning::kLongest;
+    if (waited >= Spinning::kMaxTime) spinning_.wasted(heard ? waited : Spinning::kMaxTime, time);
+    const bool expired = time - lingering_since_ >= Spinning::kMaxTime;
     if (closed_.ok() && runtime_.moves == 0 && !expired && spinning_.pays(time)) return true;
     lingering_since_ = 0;
     --spinners_;
@@ -288,7 +287,7 @@ void Link::handle(Frame type, uint64_t id, Reader& body) {
 }
 
 void Link::serve(Frame type, uint64_t id, Reader& body) {
-  if (channel_->backlog() > kMostUnreadNbytes) {
+  if (channel_->backlog() > kMaxUnreadNbytes) {
     throw Failure(Code::kPeerLost, "the peer goes on asking, with 128 MiB of answers unread");
   }
   const Status status = attempt([&] {
@@ -302,8 +301,8 @@ void Link::serve(Frame type, uint64_t id, Reader& body) {
   if (status.code == Code::kProtocol) throw Failure(status);
   if (!status.ok()) answer(id, status);
   if (!status.ok() && type != Frame::kCall) {
-    runtime_.meters->failed(type == Frame::kPull ? Meters::Role::kServedPull : Meters::Role::kServedPush,
-                            status.code);
+    runtime_.counters->failed(
+        type == Frame::kPull ? Counters::Role::kServedPull : Counters::Role::kServedPush, status.code);
   }
   // A request that was answered on the spot often has another right behind it.
   if (!exchanges_.count(id) && runtime_.moves == 0 && spinning_.pays(now())) linger();
@@ -315,7 +314,7 @@ void Link::supply(uint64_t id, Reader& body) {
   const auto lane = body.get<uint32_t>();
   auto source = std::dynamic_pointer_cast<Source>(find(id));
   if (source) source->check(offset, nbytes);
-  if (!supplier_ || nbytes == 0 || (source && !source->source().place().on_host())) {
+  if (!supplier_ || nbytes == 0 || (source && !source->source().device().on_host())) {
     throw malformed("a request for bytes that cannot be sent");
   }
   supplier_->supply(std::move(source), offset, nbytes, lane);

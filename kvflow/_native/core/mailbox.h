@@ -10,7 +10,7 @@ class Mailbox {
   explicit Mailbox(Events& events) : events_(events) {}
 
   void deliver(uint64_t link, std::string_view message) {
-    if (count_ == kMostMessages || nbytes_ + message.size() > kMostNbytes) {
+    if (count_ == kMaxMessages || nbytes_ + message.size() > kMaxNbytes) {
       throw Failure(Code::kCapacity,
                     "its mailbox is full (65,536 messages or 32 MiB); it must call receive()");
     }
@@ -29,7 +29,7 @@ class Mailbox {
   }
 
  private:
-  static constexpr size_t kMostMessages = 65536, kMostNbytes = 32 << 20;
+  static constexpr size_t kMaxMessages = 65536, kMaxNbytes = 32 << 20;
 
   Events& events_;
   size_t count_ = 0, nbytes_ = 0;

@@ -30,7 +30,7 @@ struct Tensor {
 };
 
 // Which kind of memory: an NPU's number, or one of the host's two kinds.
-struct Place {
+struct Device {
   static constexpr int32_t kOrdinary = -1, kPinned = -2;
 
   int32_t index = kOrdinary;
@@ -42,44 +42,44 @@ struct Place {
 using Bases = std::vector<char*>;
 
 struct Memory {
-  Memory(uint64_t id, uint64_t blocks, std::vector<Tensor> tensors, Place place = {})
-      : id(id), blocks(blocks), tensors(std::move(tensors)), place(place) {
+  Memory(uint64_t id, uint64_t blocks, std::vector<Tensor> tensors, Device device = {})
+      : id(id), blocks(blocks), tensors(std::move(tensors)), device(device) {
     for (const Tensor& tensor : this->tensors) bases.push_back(reinterpret_cast<char*>(tensor.address));
   }
 
   uint64_t id;
   uint64_t blocks;
   std::vector<Tensor> tensors;
-  Place place;
+  Device device;
   Bases bases;
 };
 
 // What a peer needs to read a grant's memory with no help from its owner.
-struct Exposure {
+struct MemoryDescriptor {
   uint64_t grant = 0;
-  uint32_t witness = 0;
+  uint32_t slot = 0;
   std::shared_ptr<const Memory> memory;
 
   void encode(Buffer& out) const {
     out.put(grant)
-        .put(witness)
+        .put(slot)
         .put(memory->id)
         .put(memory->blocks)
-        .put(memory->place)
+        .put(memory->device)
         .put_array(memory->tensors);
   }
 
-  static Exposure decode(Reader& in) {
-    Exposure exposure{in.get<uint64_t>(), in.get<uint32_t>(), nullptr};
+  static MemoryDescriptor decode(Reader& in) {
+    MemoryDescriptor descriptor{in.get<uint64_t>(), in.get<uint32_t>(), nullptr};
     const auto id = in.get<uint64_t>();
     const auto blocks = in.get<uint64_t>();
-    const auto place = in.get<Place>();
+    const auto device = in.get<Device>();
     auto tensors = in.get_array<Tensor>();
     for (const Tensor& tensor : tensors) {
       if (!tensor.addressable()) throw malformed("a tensor outside the address space");
     }
-    exposure.memory = std::make_shared<Memory>(id, blocks, std::move(tensors), place);
-    return exposure;
+    descriptor.memory = std::make_shared<Memory>(id, blocks, std::move(tensors), device);
+    return descriptor;
   }
 
   std::string encoded() const {
@@ -88,7 +88,7 @@ struct Exposure {
     return std::string(out.view());
   }
 
-  static Exposure parse(std::string_view bytes) {
+  static MemoryDescriptor parse(std::string_view bytes) {
     Reader in(bytes);
     return decode(in);
   }

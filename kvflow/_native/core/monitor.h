@@ -8,7 +8,6 @@
 #include <mutex>
 
 #include "core/clock.h"
-#include "core/reserve.h"
 
 namespace kvflow {
 
@@ -54,7 +53,6 @@ class Monitor {
 
  private:
   void enter() {
-    reserve::bookkeeping = true;
     if (!mutex_.try_lock()) contend();
     if (!on_entry_.empty()) run_due();
   }
@@ -77,7 +75,6 @@ class Monitor {
   void leave() {
     run_deferred();
     mutex_.unlock();
-    reserve::bookkeeping = false;
   }
 
   std::mutex mutex_;

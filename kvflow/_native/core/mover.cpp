@@ -18,10 +18,10 @@ void Mover::start(Move& move) {
 }
 
 void Mover::post_next(Move& move) {
-  constexpr uint64_t kLeastSliceNbytes = 256 << 10;
+  constexpr uint64_t kMinSliceNbytes = 256 << 10;
   const uint64_t total = move.dst.nbytes();
   const int hands = abilities_.on_workers ? runtime_.workers.count() : 1;
-  const uint64_t share = (total / std::max(hands, 1) / kLeastSliceNbytes + 1) * kLeastSliceNbytes;
+  const uint64_t share = (total / std::max(hands, 1) / kMinSliceNbytes + 1) * kMinSliceNbytes;
   const Slice slice{&move, move.posted_, std::min({share, abilities_.slice_nbytes, total - move.posted_})};
   move.posted_ += slice.nbytes;
   leave_turns(move);

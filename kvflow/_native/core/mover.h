@@ -16,15 +16,15 @@ constexpr uint64_t kSmallNbytes = 64 << 10;
 
 // One side of a transfer.
 struct End {
-  Exposure exposure;  // Its memory is null for a peer that has not shown it.
+  MemoryDescriptor descriptor;  // Its memory is null for a peer that has not shown it.
   Plan plan;
   // Set if only a part of the plan is meant.
   uint64_t skip = 0, length = 0;
 
   uint64_t nbytes() const { return length ? length : plan.nbytes(); }
-  Place place() const { return exposure.memory ? exposure.memory->place : Place{}; }
-  End part(uint64_t offset, uint64_t nbytes) const { return {exposure, plan, skip + offset, nbytes}; }
-  Cursor cursor(uint64_t offset) const { return cursor(offset, exposure.memory->bases); }
+  Device device() const { return descriptor.memory ? descriptor.memory->device : Device{}; }
+  End part(uint64_t offset, uint64_t nbytes) const { return {descriptor, plan, skip + offset, nbytes}; }
+  Cursor cursor(uint64_t offset) const { return cursor(offset, descriptor.memory->bases); }
   Cursor cursor(uint64_t offset, const Bases& bases) const { return {plan, bases, skip + offset}; }
 };
 

@@ -44,18 +44,18 @@ class Operation : public std::enable_shared_from_this<Operation>, Counted {
 
   Event outcome;
   std::function<void(Operation&)> on_end;
-  std::optional<Meters::Role> role;  // If it is a transfer.
+  std::optional<Counters::Role> role;  // If it is a transfer.
 
  protected:
   // Stops the work as soon as it can.
   virtual void halt() {}
   // Whether a thread or a device may still touch memory for it. Call `end_if_still` when that stops.
-  virtual bool stirring() const { return false; }
+  virtual bool busy() const { return false; }
   // Lets go of everything, just before the end is reported.
   virtual void release() {}
 
   void end_if_still() {
-    if (!concluded_ || ended() || stirring()) return;
+    if (!concluded_ || ended() || busy()) return;
     const auto keep = shared_from_this();
     outcome.kind = Event::Kind::kEnded;
     if (role) meter();
@@ -68,10 +68,10 @@ class Operation : public std::enable_shared_from_this<Operation>, Counted {
  private:
   // The core counts its own calls' successes, since it knows how long they took.
   void meter() {
-    Meters& meters = *runtime_.meters;
-    if (cancelled_) return meters.cancelled(*role);
-    if (!outcome.status.ok()) return meters.failed(*role, outcome.status.code);
-    if (*role >= Meters::Role::kServedPull) meters.served(*role, outcome.nbytes);
+    Counters& counters = *runtime_.counters;
+    if (cancelled_) return counters.cancelled(*role);
+    if (!outcome.status.ok()) return counters.failed(*role, outcome.status.code);
+    if (*role >= Counters::Role::kServedPull) counters.served(*role, outcome.nbytes);
   }
 
   Timer deadline_;
@@ -94,7 +94,7 @@ class Fence : public Operation {
   void halt() override {
     if (hurry_ && !passed_) hurry_();
   }
-  bool stirring() const override { return !passed_; }
+  bool busy() const override { return !passed_; }
 
   std::function<void()> hurry_;
   bool passed_ = false;

@@ -5,10 +5,10 @@
 
 namespace kvflow {
 
-Descriptor open_peer_file(pid_t pid, int64_t fd, const std::string& name, int flags, const char* doing) {
+Fd open_peer_file(pid_t pid, int64_t fd, const std::string& name, int flags, const char* doing) {
   // Pids and descriptors are reused, and opening a stranger's file can have effects: look first.
   const std::string theirs = "/proc/" + std::to_string(pid) + "/fd/" + std::to_string(fd);
-  const Descriptor handle(open(theirs.c_str(), O_PATH | O_CLOEXEC), doing);
+  const Fd handle(open(theirs.c_str(), O_PATH | O_CLOEXEC), doing);
   const std::string ours = "/proc/self/fd/" + std::to_string(handle.get());
   char target[64] = {};
   if (readlink(ours.c_str(), target, sizeof target - 1) < 0 || target != name) return {};

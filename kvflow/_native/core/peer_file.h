@@ -5,11 +5,11 @@
 
 #include <string>
 
-#include "core/descriptor.h"
+#include "core/fd.h"
 
 namespace kvflow {
 
 // Gives no descriptor unless /proc still calls the file `name`. Throws if the kernel refuses.
-Descriptor open_peer_file(pid_t pid, int64_t fd, const std::string& name, int flags, const char* doing);
+Fd open_peer_file(pid_t pid, int64_t fd, const std::string& name, int flags, const char* doing);
 
 }  // namespace kvflow

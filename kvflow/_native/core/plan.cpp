@@ -6,19 +6,19 @@ namespace {
 using Wide = __int128;
 
 // With every field below this, no product or sum of them overflows a Wide.
-constexpr int64_t kMostNbytes = int64_t{1} << 56;
+constexpr int64_t kMaxNbytes = int64_t{1} << 56;
 
 Failure invalid(std::string text) { return Failure(Code::kInvalid, std::move(text)); }
 
 Failure too_large() { return invalid("the transfer is larger than any memory"); }
 
 uint64_t unit_nbytes(const Piece& piece) {
-  if (piece.rank > Piece::kMostDims || piece.run < 1) throw invalid("a strided copy is malformed");
+  if (piece.rank > Piece::kMaxDims || piece.run < 1) throw invalid("a strided copy is malformed");
   Wide nbytes = piece.run;
   for (uint32_t i = 0; i < piece.rank; ++i) {
     if (piece.dims[i].count < 1) throw invalid("a strided copy is malformed");
     nbytes *= piece.dims[i].count;
-    if (nbytes > kMostNbytes) throw too_large();
+    if (nbytes > kMaxNbytes) throw too_large();
   }
   return static_cast<uint64_t>(nbytes);
 }
@@ -41,7 +41,7 @@ std::shared_ptr<const Pattern> decode_pattern(Reader& in) {
     Piece& piece = pieces.emplace_back();
     piece.tensor = in.get<uint32_t>();
     piece.rank = in.get<uint32_t>();
-    if (piece.rank > Piece::kMostDims) throw malformed("a copy with too many dimensions");
+    if (piece.rank > Piece::kMaxDims) throw malformed("a copy with too many dimensions");
     for (int64_t* field : {&piece.offset, &piece.run, &piece.block_stride, &piece.part_stride}) {
       *field = in.get<int64_t>();
     }
@@ -58,7 +58,7 @@ Pattern::Pattern(std::vector<Piece> pieces, uint32_t parts)
   encoded_.put(parts_).put(static_cast<uint32_t>(pieces_.size()));
   for (const Piece& piece : pieces_) {
     starts_.push_back(starts_.back() + unit_nbytes(piece));
-    if (starts_.back() > kMostNbytes) throw too_large();
+    if (starts_.back() > kMaxNbytes) throw too_large();
     encoded_.put(piece.tensor).put(piece.rank).put(piece.offset).put(piece.run);
     encoded_.put(piece.block_stride).put(piece.part_stride);
     for (uint32_t i = 0; i < piece.rank; ++i) encoded_.put(piece.dims[i]);
@@ -66,17 +66,17 @@ Pattern::Pattern(std::vector<Piece> pieces, uint32_t parts)
 }
 
 std::shared_ptr<const Pattern> RecentPatterns::decode(Reader& in) {
-  constexpr size_t kMostKeptNbytes = 16 << 10;
+  constexpr size_t kMaxKeptNbytes = 16 << 10;
   for (const auto& pattern : kept_) {
     if (pattern && in.skip_if(pattern->encoded())) return pattern;
   }
   auto pattern = decode_pattern(in);
-  if (pattern->encoded().size() <= kMostKeptNbytes) kept_[next_++ % std::size(kept_)] = pattern;
+  if (pattern->encoded().size() <= kMaxKeptNbytes) kept_[next_++ % std::size(kept_)] = pattern;
   return pattern;
 }
 
 void Plan::grow(unsigned __int128 nbytes) {
-  if (nbytes + nbytes_ > kMostNbytes) throw too_large();
+  if (nbytes + nbytes_ > kMaxNbytes) throw too_large();
   nbytes_ += static_cast<uint64_t>(nbytes);
 }
 

@@ -14,7 +14,7 @@ struct Dim {
 
 // One strided copy, made once for each unit. A unit is a block, or an equal part of one.
 struct Piece {
-  static constexpr int kMostDims = 6;
+  static constexpr int kMaxDims = 6;
 
   uint32_t tensor = 0;
   uint32_t rank = 0;
@@ -22,7 +22,7 @@ struct Piece {
   int64_t run = 0;
   int64_t block_stride = 0;
   int64_t part_stride = 0;
-  Dim dims[kMostDims];  // Outermost first.
+  Dim dims[kMaxDims];  // Outermost first.
 };
 
 // The part of a plan that depends on layouts alone, so that Python builds it once.

@@ -5,7 +5,6 @@
 #include <signal.h>
 #include <sys/eventfd.h>
 
-#include "core/reserve.h"
 #include "core/status.h"
 
 namespace kvflow {
@@ -37,12 +36,12 @@ void Poller::forget(int fd) {
 }
 
 void Poller::dispatch(int timeout_ms, int limit) {
-  constexpr int kMostEvents = 32;
-  epoll_event events[kMostEvents];
+  constexpr int kMaxEvents = 32;
+  epoll_event events[kMaxEvents];
   int count;
   {
     Monitor::Unlock unlock(monitor_);
-    count = epoll_wait(epoll_.get(), events, std::min(limit, kMostEvents), timeout_ms);
+    count = epoll_wait(epoll_.get(), events, std::min(limit, kMaxEvents), timeout_ms);
     if (count == 0 && timeout_ms == 0) sched_yield();
   }
   for (int i = 0; i < count; ++i) {
@@ -53,13 +52,13 @@ void Poller::dispatch(int timeout_ms, int limit) {
   }
 }
 
-Bell::Bell(int flags) : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK | flags), "creating an eventfd") {}
+EventFd::EventFd(int flags) : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK | flags), "creating an eventfd") {}
 
-void Bell::ring() { eventfd_write(fd(), 1); }
+void EventFd::signal() { eventfd_write(fd(), 1); }
 
-bool Bell::answer() {
-  eventfd_t rings;
-  return eventfd_read(fd(), &rings) == 0;
+bool EventFd::clear() {
+  eventfd_t count;
+  return eventfd_read(fd(), &count) == 0;
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {
@@ -73,13 +72,8 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     ~Masked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
     sigset_t before;
   } masked;
-  reserve::check();
-  reserve::prepare_thread();
   try {
-    std::thread thread([body = std::move(body)] {
-      reserve::prepare_thread();
-      body();
-    });
+    std::thread thread([body = std::move(body)] { body(); });
     pthread_setname_np(thread.native_handle(), name);
     return thread;
   } catch (const std::system_error& error) {

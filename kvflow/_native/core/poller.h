@@ -8,7 +8,7 @@
 #include <thread>
 #include <unordered_map>
 
-#include "core/descriptor.h"
+#include "core/fd.h"
 #include "core/monitor.h"
 
 namespace kvflow {
@@ -29,21 +29,21 @@ class Poller {
 
  private:
   Monitor& monitor_;
-  Descriptor epoll_;
+  Fd epoll_;
   std::unordered_map<int, std::shared_ptr<Handler>> handlers_;
 };
 
-// An eventfd: `ring` makes it readable until `answer`.
-class Bell {
+// An eventfd: `signal` makes it readable until `clear`.
+class EventFd {
  public:
-  explicit Bell(int flags = 0);
+  explicit EventFd(int flags = 0);
 
   int fd() const { return fd_.get(); }
-  void ring();
-  bool answer();
+  void signal();
+  bool clear();
 
  private:
-  Descriptor fd_;
+  Fd fd_;
 };
 
 // Signals stay with the program's own threads.

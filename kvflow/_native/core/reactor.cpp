@@ -6,7 +6,7 @@
 namespace kvflow {
 
 Reactor::Reactor(Monitor& monitor) : monitor_(monitor), poller_(monitor) {
-  poller_.watch(bell_.fd(), EPOLLIN, [this] { bell_.answer(); });
+  poller_.watch(wakeup_.fd(), EPOLLIN, [this] { wakeup_.clear(); });
   Monitor::Lock lock(monitor_);
   thread_ = start_thread("kvflow-reactor", [this] { run(); });
 }
@@ -21,7 +21,7 @@ void Reactor::stop() {
   {
     Monitor::Lock lock(monitor_);
     stopping_ = true;
-    bell_.ring();
+    wakeup_.signal();
   }
   thread_.join();
   polled_.clear();
@@ -30,17 +30,17 @@ void Reactor::stop() {
 void Reactor::wake_by(Seconds when) {
   if (when >= asleep_until_ || std::this_thread::get_id() == thread_.get_id()) return;
   asleep_until_ = 0;
-  bell_.ring();
+  wakeup_.signal();
 }
 
 void Reactor::run() {
-  constexpr Seconds kLongestSleep = 3600;
+  constexpr Seconds kMaxSleep = 3600;
   std::vector<std::function<bool()>> steps;
   Monitor::Lock lock(monitor_);
   while (!stopping_) {
     monitor_.run_deferred();
     asleep_until_ = !polled_.empty() ? 0 : alarms_.empty() ? kNever : alarms_.begin()->first;
-    const Seconds sleep = std::clamp(asleep_until_ - now(), 0.0, kLongestSleep);
+    const Seconds sleep = std::clamp(asleep_until_ - now(), 0.0, kMaxSleep);
     poller_.dispatch(static_cast<int>(std::ceil(sleep * 1000)), 32);
     asleep_until_ = 0;
     sound_alarms();

@@ -35,7 +35,7 @@ class Reactor {
 
   Monitor& monitor_;
   Poller poller_;
-  Bell bell_;
+  EventFd wakeup_;
   Alarms alarms_;
   std::vector<std::function<bool()>> polled_;
   Seconds asleep_until_ = 0;

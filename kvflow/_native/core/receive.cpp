@@ -7,7 +7,7 @@ namespace kvflow {
 namespace {
 
 void unpack(std::string_view payload, const Plan& plan, const Memory& memory) {
-  if (!memory.place.on_host()) throw malformed("enclosed bytes for device memory");
+  if (!memory.device.on_host()) throw malformed("enclosed bytes for device memory");
   if (payload.size() != plan.nbytes()) throw malformed("a payload of the wrong size");
   if (!payload.empty()) Cursor(plan, memory.bases, 0).scatter(payload.data(), payload.size());
 }
@@ -17,7 +17,7 @@ void unpack(std::string_view payload, const Plan& plan, const Memory& memory) {
 Receive::Receive(std::shared_ptr<Link> link, End source, std::shared_ptr<Grant> grant, Plan plan)
     : Exchange(std::move(link)) {
   src = std::move(source);
-  dst = {grant->exposure(), std::move(plan)};
+  dst = {grant->descriptor(), std::move(plan)};
   outcome.nbytes = dst.plan.nbytes();
   hold_.take(std::move(grant), [this](const Status& why) { conclude(why); });
 }
@@ -28,18 +28,18 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   Plan plan = link.decode_plan(body);
   grant->check(plan, kWrite);
   const auto carriage = body.get<Carriage>();
-  if (carriage == Carriage::kEnclosed) {
-    link.runtime().workers.turns().hurry();
+  if (carriage == Carriage::kInline) {
+    link.runtime().workers.yield_policy().hurry();
     unpack(body.rest(), plan, grant->memory());
-    link.runtime().meters->served(Meters::Role::kServedPush, plan.nbytes());
+    link.runtime().counters->served(Counters::Role::kServedPush, plan.nbytes());
     return link.answer(id, {}, link.transport());
   }
   End source;
-  if (carriage == Carriage::kExposed) source = {Exposure::decode(body), link.decode_plan(body)};
+  if (carriage == Carriage::kExposed) source = {MemoryDescriptor::decode(body), link.decode_plan(body)};
   const auto receive = std::make_shared<Receive>(link.shared_from_this(), std::move(source), std::move(grant),
                                                  std::move(plan));
   receive->pushed_ = true;
-  receive->role = Meters::Role::kServedPush;
+  receive->role = Counters::Role::kServedPush;
   link.adopt(receive, id);
   const Status status = attempt([&] { receive->start(link.attach(*receive)); });
   if (!status.ok()) receive->conclude(status);
@@ -52,12 +52,12 @@ void Receive::begin() {
   Mover* const mover = link_->attach(*this);
   if (mover && mover->abilities().reach == Mover::Reach::kAlone) return start(mover);
   const bool enclosed = link_->encloses(src, dst);
-  if (enclosed) runtime_.workers.turns().hurry();
+  if (enclosed) runtime_.workers.yield_policy().hurry();
   if (mover || enclosed) {
     peer_waits_ = true;
     link_->send(Frame::kPull, id_, [&](Buffer& out) {
-      src.plan.encode(out.put(src.exposure.grant));
-      out.put(enclosed ? Carriage::kEnclosed : Carriage::kAsked);
+      src.plan.encode(out.put(src.descriptor.grant));
+      out.put(enclosed ? Carriage::kInline : Carriage::kAsked);
     });
   }
   if (!enclosed) start(mover);
@@ -86,7 +86,7 @@ void Receive::moved(const Status& status) {
 
 void Receive::answered(std::string_view payload) {
   if (brief() && !chosen_) {
-    unpack(payload, dst.plan, *dst.exposure.memory);
+    unpack(payload, dst.plan, *dst.descriptor.memory);
     outcome.transport = link_->transport();
   } else if (!have_all_) {
     throw malformed("a confirmation before the last byte");

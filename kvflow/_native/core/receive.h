@@ -23,7 +23,7 @@ class Receive : public Exchange, private Move {
   void moved(const Status& status) override;
 
   void halt() override;
-  bool stirring() const override { return moving(); }
+  bool busy() const override { return moving(); }
   void release() override;
 
   void start(Mover* mover);

@@ -3,8 +3,8 @@
 
 #include <typeindex>
 
+#include "core/counters.h"
 #include "core/events.h"
-#include "core/meters.h"
 #include "core/reactor.h"
 #include "core/workers.h"
 
@@ -23,14 +23,14 @@ struct Runtime {
   }
 
   std::unordered_map<std::type_index, std::weak_ptr<void>> parts;
-  const std::shared_ptr<Meters> meters = std::make_shared<Meters>();
+  const std::shared_ptr<Counters> counters = std::make_shared<Counters>();
   Monitor monitor;
   Events events;
   Reactor reactor;
   Workers workers;
   // Moves that have slices to post or to land. Spinning would take a core from them.
   int moves = 0;
-  int chores = 0;
+  int pending_work = 0;
 };
 
 }  // namespace kvflow

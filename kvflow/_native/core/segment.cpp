@@ -24,8 +24,8 @@ size_t whole_pages(size_t nbytes) { return round_up(std::max<size_t>(nbytes, 1),
 
 std::string label(uint64_t id) { return "kvflow-" + std::to_string(id); }
 
-Descriptor sealed_file(uint64_t id, size_t nbytes) {
-  Descriptor file(memfd_create(label(id).c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING), "creating shared memory");
+Fd sealed_file(uint64_t id, size_t nbytes) {
+  Fd file(memfd_create(label(id).c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING), "creating shared memory");
   if (ftruncate(file.get(), nbytes) < 0 ||
       fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0) {
     throw system_failure(Code::kCapacity, "sizing shared memory");
@@ -59,8 +59,8 @@ Mapping::Mapping(int fd, size_t nbytes, bool writable) : nbytes_(whole_pages(nby
 Mapping::~Mapping() { munmap(data_, nbytes_); }
 
 std::unique_ptr<Mapping> Mapping::of_peer(pid_t pid, const SegmentName& name, bool writable) {
-  const Descriptor file = open_peer_file(pid, name.fd, "/memfd:" + label(name.id) + " (deleted)",
-                                         writable ? O_RDWR : O_RDONLY, "opening a peer's shared memory");
+  const Fd file = open_peer_file(pid, name.fd, "/memfd:" + label(name.id) + " (deleted)",
+                                 writable ? O_RDWR : O_RDONLY, "opening a peer's shared memory");
   struct stat facts;
   if (!file || fstat(file.get(), &facts) < 0 || static_cast<uint64_t>(facts.st_size) != name.nbytes) {
     throw Failure(Code::kNotFound, "the peer's shared memory is gone");

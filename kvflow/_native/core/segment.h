@@ -4,7 +4,7 @@
 #include <sys/types.h>
 
 #include "core/counted.h"
-#include "core/descriptor.h"
+#include "core/fd.h"
 #include "core/memory.h"
 
 namespace kvflow {
@@ -48,7 +48,7 @@ class Segment {
  private:
   uint64_t id_;
   int generation_;
-  Descriptor file_;
+  Fd file_;
   Mapping mapping_;
 };
 

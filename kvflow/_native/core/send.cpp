@@ -13,7 +13,7 @@ void pack(Buffer& out, const Plan& plan, const Memory& memory) {
 
 Send::Send(std::shared_ptr<Link> link, std::shared_ptr<Grant> grant, Plan plan, End destination)
     : Source(std::move(link)), dst_(std::move(destination)) {
-  src_ = {grant->exposure(), std::move(plan)};
+  src_ = {grant->descriptor(), std::move(plan)};
   outcome.nbytes = src_.plan.nbytes();
   hold_.take(std::move(grant), [this](const Status& why) { conclude(why); });
 }
@@ -22,50 +22,50 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
   auto grant = link.grants().find(body.get<uint64_t>());
   Plan plan = link.decode_plan(body);
   grant->check(plan, kRead);
-  if (body.get<Carriage>() != Carriage::kEnclosed || plan.nbytes() > kSmallNbytes) {
+  if (body.get<Carriage>() != Carriage::kInline || plan.nbytes() > kSmallNbytes) {
     const auto send =
         std::make_shared<Send>(link.shared_from_this(), std::move(grant), std::move(plan), End{});
-    send->role = Meters::Role::kServedPull;
+    send->role = Counters::Role::kServedPull;
     return link.adopt(send, id);
   }
-  if (!grant->memory().place.on_host()) throw malformed("a request to enclose device memory");
-  link.runtime().workers.turns().hurry();
+  if (!grant->memory().device.on_host()) throw malformed("a request to enclose device memory");
+  link.runtime().workers.yield_policy().hurry();
   // Copied under the lock, so the grant was held throughout: the bytes are their own confirmation.
   link.send(Frame::kEnd, id, [&](Buffer& out) {
     put_status(out, {});
     pack(out, plan, grant->memory());
   });
-  link.runtime().meters->served(Meters::Role::kServedPull, plan.nbytes());
+  link.runtime().counters->served(Counters::Role::kServedPull, plan.nbytes());
 }
 
 size_t Send::exposed_nbytes() const {
-  return src_.plan.encoded_nbytes() + src_.exposure.memory->tensors.size() * sizeof(Tensor);
+  return src_.plan.encoded_nbytes() + src_.descriptor.memory->tensors.size() * sizeof(Tensor);
 }
 
 size_t Send::cost() const {
   return dst_.plan.encoded_nbytes() +
-         (carriage() == Carriage::kEnclosed ? src_.plan.nbytes() : exposed_nbytes());
+         (carriage() == Carriage::kInline ? src_.plan.nbytes() : exposed_nbytes());
 }
 
 Carriage Send::carriage() const {
   // Being read in place saves three copies, at the cost of a system call and of describing the source.
   const bool read_in_place =
       link_->terms().peer_reads_us && src_.nbytes() > (16 << 10) + 4 * exposed_nbytes();
-  if (link_->encloses(src_, dst_) && !read_in_place) return Carriage::kEnclosed;
-  return link_->reads_sources() || !src_.place().on_host() ? Carriage::kExposed : Carriage::kAsked;
+  if (link_->encloses(src_, dst_) && !read_in_place) return Carriage::kInline;
+  return link_->reads_sources() || !src_.device().on_host() ? Carriage::kExposed : Carriage::kAsked;
 }
 
 void Send::begin() {
   link_->send(Frame::kPush, id_, [&](Buffer& out) {
-    dst_.plan.encode(out.put(dst_.exposure.grant));
+    dst_.plan.encode(out.put(dst_.descriptor.grant));
     const Carriage how = carriage();
     out.put(how);
-    if (how == Carriage::kEnclosed) {
-      runtime_.workers.turns().hurry();
-      pack(out, src_.plan, *src_.exposure.memory);
+    if (how == Carriage::kInline) {
+      runtime_.workers.yield_policy().hurry();
+      pack(out, src_.plan, *src_.descriptor.memory);
     }
     if (how != Carriage::kExposed) return;
-    src_.exposure.encode(out);
+    src_.descriptor.encode(out);
     src_.plan.encode(out);
   });
   peer_waits_ = true;

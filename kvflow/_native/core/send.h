@@ -24,7 +24,7 @@ class Send : public Source {
   void answered(std::string_view payload) override;
 
   void halt() override;
-  bool stirring() const override { return Source::stirring() || peer_may_read_; }
+  bool busy() const override { return Source::busy() || peer_may_read_; }
   void release() override;
 
   End dst_;

@@ -15,16 +15,16 @@ class Service : Counted {
   // Memory has been registered with the engine.
   virtual void granted(uint64_t /*memory*/) {}
   virtual void report(std::map<std::string, uint64_t>& /*stats*/) const {}
-  // Called without the lock, once no link, grant or chore is left and the engine's threads have ended.
+  // Called without the lock, once no link, grant or pending is left and the engine's threads have ended.
   virtual void stop() = 0;
 };
 
 // An engine does not stop while one exists. Make and drop them under the lock.
-class Chore {
+class PendingWork {
  public:
-  explicit Chore(Runtime& runtime) : runtime_(runtime) { ++runtime_.chores; }
-  Chore(const Chore& other) : Chore(other.runtime_) {}
-  ~Chore() { --runtime_.chores; }
+  explicit PendingWork(Runtime& runtime) : runtime_(runtime) { ++runtime_.pending_work; }
+  PendingWork(const PendingWork& other) : PendingWork(other.runtime_) {}
+  ~PendingWork() { --runtime_.pending_work; }
 
  private:
   Runtime& runtime_;

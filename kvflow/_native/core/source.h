@@ -26,7 +26,7 @@ class Source : public Exchange {
   }
 
  protected:
-  bool stirring() const override { return pins_ > 0; }
+  bool busy() const override { return pins_ > 0; }
 
   End src_;
 

@@ -13,7 +13,7 @@ class Spinning {
  public:
   // Long enough to wake a peer whose core is asleep. With less, two ends that have missed each other once go
   // on missing each other.
-  static constexpr Seconds kLongest = 150e-6;
+  static constexpr Seconds kMaxTime = 150e-6;
 
   bool pays(Seconds time) const { return time + kCredit > repaid_at_; }
 

@@ -5,8 +5,8 @@
 namespace kvflow {
 
 Workers::Workers(Monitor& monitor, int count, const char* name)
-    : monitor_(monitor), poller_(monitor), bell_(EFD_SEMAPHORE) {
-  poller_.watch(bell_.fd(), EPOLLIN, [this] { take_task(); });
+    : monitor_(monitor), poller_(monitor), wakeup_(EFD_SEMAPHORE) {
+  poller_.watch(wakeup_.fd(), EPOLLIN, [this] { take_task(); });
   try {
     while (count-- > 0) threads_.push_back(start_thread(name, [this] { work(); }));
   } catch (...) {
@@ -17,21 +17,21 @@ Workers::Workers(Monitor& monitor, int count, const char* name)
 
 void Workers::run(std::function<void()> task) {
   tasks_.push_back(std::move(task));
-  bell_.ring();
+  wakeup_.signal();
 }
 
 void Workers::stop() {
   {
     Monitor::Lock lock(monitor_);
     stopping_ = true;
-    bell_.ring();
+    wakeup_.signal();
   }
   for (auto& thread : threads_) thread.join();
   threads_.clear();
 }
 
 void Workers::work() {
-  Turns::stand_back();
+  YieldPolicy::stand_back();
   Monitor::Lock lock(monitor_);
   while (!stopping_ || !tasks_.empty()) poller_.dispatch(-1, 1);
 }
@@ -39,7 +39,7 @@ void Workers::work() {
 void Workers::take_task() {
   // The ring that `stop` adds is never answered, so that it wakes every worker.
   if (tasks_.empty()) return;
-  bell_.answer();
+  wakeup_.clear();
   const auto task = std::move(tasks_.front());
   tasks_.pop_front();
   task();

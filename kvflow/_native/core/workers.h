@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/poller.h"
-#include "core/turns.h"
+#include "core/yield_policy.h"
 
 namespace kvflow {
 
@@ -19,7 +19,7 @@ class Workers {
   // Watch with EPOLLONESHOT, so that one worker at a time gets a descriptor.
   Poller& poller() { return poller_; }
   void run(std::function<void()> task);
-  Turns& turns() { return turns_; }
+  YieldPolicy& yield_policy() { return yield_policy_; }
 
   // Called without the lock. Tasks that are queued still run.
   void stop();
@@ -30,8 +30,8 @@ class Workers {
 
   Monitor& monitor_;
   Poller poller_;
-  Bell bell_;
-  Turns turns_;
+  EventFd wakeup_;
+  YieldPolicy yield_policy_;
   std::deque<std::function<void()>> tasks_;
   bool stopping_ = false;
   std::vector<std::thread> threads_;

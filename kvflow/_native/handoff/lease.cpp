@@ -28,9 +28,9 @@ void Lease::open(std::vector<Part> parts) {
       const auto narrow = grants_.narrow(*whole, part.blocks, kind_ == Kind::kOffer ? kRead : kWrite);
       Opened& opened = opened_.emplace_back();
       opened.description = whole->description;
-      opened.exposure = narrow->exposure();
+      opened.descriptor = narrow->descriptor();
       opened.part = std::move(part);
-      meters().blocks += opened.part.blocks.size();
+      counters().blocks += opened.part.blocks.size();
       opened.hold.take(std::move(whole), [this](const Status& why) { conclude(why); });
     }
   });
@@ -42,7 +42,7 @@ void Lease::open(std::vector<Part> parts) {
 void Lease::start(Readers early, std::function<void(const Epitaph&)> on_concluded) {
   readers_ = std::move(early);
   on_concluded_ = std::move(on_concluded);
-  meters().open += 1;
+  counters().open += 1;
   review();
 }
 
@@ -73,7 +73,7 @@ void Lease::admit(Claim& claim) {
   auto granted = layers.begin();
   Buffer out;
   for (const Opened& opened : opened_) {
-    out.put_text(*opened.description).put_text(opened.part.note).put_text(opened.exposure.encoded());
+    out.put_text(*opened.description).put_text(opened.part.note).put_text(opened.descriptor.encoded());
     out.put_array(opened.part.blocks).put_text(*granted++);
   }
   claim.grant(out.view());
@@ -112,7 +112,7 @@ void Lease::halt() {
   const Epitaph last_words = epitaph();
   const Status why = last_words.why();
   if (on_concluded_) {
-    meters().ended(outcome.payload);
+    counters().ended(outcome.payload);
     on_concluded_(last_words);
   }
   for (Claim* claim : std::exchange(claims_, {})) {
@@ -121,7 +121,7 @@ void Lease::halt() {
   }
   undrained_ = opened_.size() + 1;
   for (const Opened& opened : opened_) {
-    grants_.revoke(opened.exposure.grant, why, [this, keep = shared_from_this()] {
+    grants_.revoke(opened.descriptor.grant, why, [this, keep = shared_from_this()] {
       --undrained_;
       end_if_still();
     });
@@ -138,7 +138,7 @@ void Lease::tell_of_expiry() {
 }
 
 void Lease::release() {
-  for (const Opened& opened : opened_) meters().blocks -= opened.part.blocks.size();
+  for (const Opened& opened : opened_) counters().blocks -= opened.part.blocks.size();
   opened_.clear();
 }
 

@@ -65,7 +65,7 @@ class Lease : public Operation {
  private:
   struct Opened {
     std::shared_ptr<const std::string> description;
-    Exposure exposure;
+    MemoryDescriptor descriptor;
     Part part;
     Hold hold;
   };
@@ -74,9 +74,9 @@ class Lease : public Operation {
   void tell_of_expiry();
   Epitaph epitaph() const;
   void halt() override;
-  bool stirring() const override { return undrained_ > 0; }
+  bool busy() const override { return undrained_ > 0; }
   void release() override;
-  Meters::Handoffs& meters() { return runtime_.meters->handoffs[static_cast<int>(kind_)]; }
+  Counters::Handoffs& counters() { return runtime_.counters->handoffs[static_cast<int>(kind_)]; }
 
   Grants& grants_;
   const Kind kind_;

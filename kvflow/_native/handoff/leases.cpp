@@ -6,7 +6,7 @@
 namespace kvflow {
 namespace {
 
-constexpr size_t kMostParked = 65536;
+constexpr size_t kMaxParked = 65536;
 
 enum class Waiver : uint8_t { kDeclined, kFetchFailed, kDeliveryFailed };
 
@@ -93,7 +93,7 @@ void Leases::called(Link& link, uint64_t id, Call kind, Reader& body) {
 void Leases::claim(Link& link, uint64_t id, const std::string& key, std::string_view terms) {
   if (terms.empty()) throw malformed("a claim with no terms");
   const bool early = awaited(key) || (live(key) && live(key)->gates > 0);
-  if (early && parked_.size() == kMostParked) {
+  if (early && parked_.size() == kMaxParked) {
     throw Failure(Code::kCapacity, "65,536 calls already wait there for tickets that have not been issued");
   }
   const auto claim = std::make_shared<Claim>(link.shared_from_this(), std::string(terms));

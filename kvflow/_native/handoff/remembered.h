@@ -13,8 +13,8 @@ namespace kvflow {
 template <class Value>
 class Remembered {
  public:
-  static constexpr Seconds kLongest = 600;
-  static constexpr size_t kMost = 65536;
+  static constexpr Seconds kMaxAge = 600;
+  static constexpr size_t kMaxEntries = 65536;
 
   // For what a value allocates. Among malloc's short-lived blocks, entries would pin ever more pages.
   std::pmr::memory_resource* memory() { return &pool_; }
@@ -51,7 +51,7 @@ class Remembered {
   };
 
   void forget_old() {
-    while (!entries_.empty() && (entries_.size() > kMost || entries_.front().time < now() - kLongest)) {
+    while (!entries_.empty() && (entries_.size() > kMaxEntries || entries_.front().time < now() - kMaxAge)) {
       forget(entries_.front().key);
     }
   }

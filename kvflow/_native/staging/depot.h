@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "core/operation.h"
-#include "device/host.h"
+#include "host/host.h"
 #include "staging/pool.h"
 
 namespace kvflow {
@@ -21,7 +21,7 @@ class Accelerator {
   static constexpr uint64_t kBufferNbytes = 16 << 20;
 
   // Null if the device cannot copy between the two by itself.
-  virtual Mover* mover(Place src, Place dst) = 0;
+  virtual Mover* mover(Device src, Device dst) = 0;
   // Two pools, or two processes that each filled theirs with incoming slices would wait for each other.
   virtual Pool& pool(bool incoming) = 0;
   // Calls back once the gate has been passed, unless `waiter` has its outcome by then.
@@ -40,10 +40,10 @@ class Depot {
       : host_(std::make_shared<HostMover>(runtime)),
         packing_(runtime, grants, {kPackedNbytes, 32, {}}, map_pages) {}
 
-  Mover* mover(Place src, Place dst) {
+  Mover* mover(Device src, Device dst) {
     return src.on_host() && dst.on_host() ? host_.get() : accelerator->mover(src, dst);
   }
-  Pool& outgoing(Place src) { return src.on_host() ? packing_ : accelerator->pool(false); }
+  Pool& outgoing(Device src) { return src.on_host() ? packing_ : accelerator->pool(false); }
   size_t buffers() {
     return packing_.size() +
            (accelerator ? accelerator->pool(true).size() + accelerator->pool(false).size() : 0);

@@ -18,7 +18,7 @@ class Packer::Loan : public Source {
     buffer_ = std::move(buffer);
     const End into = Pool::first_bytes(*buffer_, nbytes_);
     leg_ = std::make_shared<Leg>(runtime_, whole_->source().part(offset_, nbytes_), into);
-    leg_->start(*depot.mover(leg_->src.place(), into.place()),
+    leg_->start(*depot.mover(leg_->src.device(), into.device()),
                 [this, keep = shared_from_this()](const Status& status) {
                   if (!status.ok()) conclude(status);
                   if (!concluded()) {
@@ -64,7 +64,7 @@ void Packer::pack(Link& link, uint64_t id, Reader& body) {
   // The reader has already been told why.
   if (!whole) throw Failure(Loan::over());
   whole->check(offset, nbytes);
-  Pool& pool = depot_.outgoing(whole->source().place());
+  Pool& pool = depot_.outgoing(whole->source().device());
   if (nbytes > pool.shape.buffer_nbytes) throw malformed("a slice that is larger than a buffer");
   const auto loan = std::make_shared<Loan>(link, std::move(whole), offset, nbytes);
   link.adopt(loan, id);
@@ -75,7 +75,7 @@ void Packer::pack(Link& link, uint64_t id, Reader& body) {
 void Packer::admit(Pool& pool) {
   // So that a frozen peer cannot keep them all.
   const size_t share = std::clamp<size_t>(pool.shape.most / 2, 1, 8);
-  Turns& turns = turns_[&pool];
+  YieldPolicy& turns = turns_[&pool];
   for (; !turns.waiting.empty() && turns.out < share; turns.waiting.pop_front()) {
     const auto loan = turns.waiting.front();
     if (loan->concluded()) continue;

@@ -17,7 +17,7 @@ void Pool::add(std::shared_ptr<char> bytes, Status status) {
     const Tensor whole{
         reinterpret_cast<uint64_t>(bytes.get()), 0, static_cast<int64_t>(shape.buffer_nbytes), {}};
     status = attempt([&] {
-      idle_.push_back(grants_.open(0, {whole}, kPrivate, shape.place)->exposure());
+      idle_.push_back(grants_.open(0, {whole}, kPrivate, shape.device)->descriptor());
       bytes_.push_back(std::move(bytes));
     });
   }
@@ -29,8 +29,8 @@ void Pool::add(std::shared_ptr<char> bytes, Status status) {
 void Pool::lend_soon() {
   runtime_.monitor.defer([this] {
     while (!idle_.empty() && !waiting_.empty()) {
-      const Lent lent(new Exposure(std::move(idle_.back())), [this](const Exposure* buffer) {
-        idle_.push_back(*std::unique_ptr<const Exposure>(buffer));
+      const Lent lent(new MemoryDescriptor(std::move(idle_.back())), [this](const MemoryDescriptor* buffer) {
+        idle_.push_back(*std::unique_ptr<const MemoryDescriptor>(buffer));
         lend_soon();
       });
       const Borrower borrower = std::move(waiting_.front());

@@ -10,13 +10,13 @@ namespace kvflow {
 class Pool {
  public:
   // It is lent until the last copy of this goes, which must happen under the lock.
-  using Lent = std::shared_ptr<const Exposure>;
+  using Lent = std::shared_ptr<const MemoryDescriptor>;
   using Borrower = std::function<void(Lent, const Status&)>;
   using Allocated = std::function<void(std::shared_ptr<char>, const Status&)>;
   struct Shape {
     uint64_t buffer_nbytes;
     size_t most;
-    Place place;
+    Device device;
   };
 
   Pool(Runtime& runtime, Grants& grants, Shape shape, std::function<void(Allocated)> allocate)
@@ -26,7 +26,7 @@ class Pool {
   void borrow(Borrower borrower);
   size_t size() const { return bytes_.size(); }
 
-  static End first_bytes(const Exposure& buffer, uint64_t nbytes) {
+  static End first_bytes(const MemoryDescriptor& buffer, uint64_t nbytes) {
     End end{buffer, {}};
     end.plan.add(Span{0, nbytes});
     return end;
@@ -42,7 +42,7 @@ class Pool {
   Grants& grants_;
   std::function<void(Allocated)> allocate_;
   std::vector<std::shared_ptr<char>> bytes_;
-  std::vector<Exposure> idle_;
+  std::vector<MemoryDescriptor> idle_;
   std::deque<Borrower> waiting_;
   size_t coming_ = 0;
 };

@@ -1,6 +1,6 @@
 #include "staging/staged.h"
 
-#include "transport/scratch.h"
+#include "host/scratch.h"
 
 namespace kvflow {
 namespace {
@@ -26,8 +26,8 @@ StagedMover::StagedMover(Runtime& runtime, Depot& depot, Link* link, Purpose pur
       packer_(std::make_shared<Packer>(runtime, depot)) {}
 
 bool StagedMover::attach(Move& move) {
-  if (purpose_ == Purpose::kDevices) return !move.src.place().on_host() || !move.dst.place().on_host();
-  return move.src.exposure.memory && link_->best_mover().abilities().reach == Reach::kHeld &&
+  if (purpose_ == Purpose::kDevices) return !move.src.device().on_host() || !move.dst.device().on_host();
+  return move.src.descriptor.memory && link_->best_mover().abilities().reach == Reach::kHeld &&
          has_short_runs(move.src);
 }
 
@@ -41,7 +41,7 @@ void StagedMover::post(const Slice& slice) {
   const auto job = std::make_shared<Job>();
   job->slice = slice;
   job->place = jobs_.insert(jobs_.end(), job);
-  if (link_ && slice.move->dst.place().on_host()) return ask_to_pack(job);
+  if (link_ && slice.move->dst.device().on_host()) return ask_to_pack(job);
   unbuffered_.push_back(job);
   admit();
 }
@@ -72,7 +72,7 @@ void StagedMover::fence(Move& move) {
 
 void StagedMover::ask_to_pack(const JobPointer& job) {
   const auto& [move, offset, nbytes] = job->slice;
-  if (!link_ || (purpose_ == Purpose::kDevices && move->src.place().on_host())) return fetch(job);
+  if (!link_ || (purpose_ == Purpose::kDevices && move->src.device().on_host())) return fetch(job);
   Buffer request;
   request.put(move->exchange).put(move->src.skip + offset).put(nbytes);
   job->packing =
@@ -81,7 +81,7 @@ void StagedMover::ask_to_pack(const JobPointer& job) {
         if (!job->place) return status.ok() ? link->answer(reply.get<uint64_t>(), {}) : void();
         if (!status.ok()) return finish(job, status);
         job->loan = reply.get<uint64_t>();
-        job->lent = Exposure::decode(reply);
+        job->lent = MemoryDescriptor::decode(reply);
         fetch(job);
       });
 }
@@ -95,7 +95,7 @@ void StagedMover::fetch(const JobPointer& job) {
   leg->exchange = job->loan ? job->loan : move.exchange;
   Mover* mover = nullptr;
   const Status status = attempt(
-      [&] { mover = link_ ? link_->attach(*leg) : depot_.mover(leg->src.place(), leg->dst.place()); });
+      [&] { mover = link_ ? link_->attach(*leg) : depot_.mover(leg->src.device(), leg->dst.device()); });
   if (!mover) return finish(job, status.ok() ? Link::out_of_reach() : status);
   job->leg = leg;
   run(job, *mover, [this, job, leg] {
@@ -109,7 +109,7 @@ void StagedMover::store(const JobPointer& job) {
   const auto& [move, offset, nbytes] = job->slice;
   job->leg = std::make_shared<Leg>(runtime_, Pool::first_bytes(*job->buffer, nbytes),
                                    move->dst.part(offset, nbytes));
-  run(job, *depot_.mover(job->leg->src.place(), job->leg->dst.place()), [this, job] { finish(job, {}); });
+  run(job, *depot_.mover(job->leg->src.device(), job->leg->dst.device()), [this, job] { finish(job, {}); });
 }
 
 void StagedMover::run(const JobPointer& job, Mover& mover, std::function<void()> next) {

@@ -28,7 +28,7 @@ class StagedMover : public Mover {
     Pool::Lent buffer;
     std::shared_ptr<Exchange> packing;
     uint64_t loan = 0;
-    Exposure lent;
+    MemoryDescriptor lent;
     std::shared_ptr<Leg> leg;
   };
   using JobPointer = std::shared_ptr<Job>;

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from kvflow import InvalidArgumentError
 from kvflow._util.text import words_of
-from kvflow.cli.bench.choices import MOST_ROUNDS, TRANSPORTS, WORKLOADS
+from kvflow.cli.bench.choices import MAX_ROUNDS, TRANSPORTS, WORKLOADS
 from kvflow.control.address import Address, parse_address
 
 _PORT = 26600
@@ -89,8 +89,8 @@ def _some_of(known: Sequence[str]) -> Callable[[str], list[str]]:
 
 
 def _rounds(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= MOST_ROUNDS):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MOST_ROUNDS}")
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_ROUNDS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_ROUNDS}")
     return int(text)
 
 

@@ -2,4 +2,4 @@
 
 WORKLOADS = "paged", "small", "concurrent", "latency", "store", "sweep", "barrier"
 TRANSPORTS = "tcp", "local", "shared", "rdma"
-MOST_ROUNDS = 1000
+MAX_ROUNDS = 1000

@@ -18,7 +18,7 @@ from kvflow._util.sizes import whole_number
 from kvflow.cli.bench import machine, ranks
 from kvflow.cli.bench.blocks import Blocks, check_device
 from kvflow.cli.bench.child import Channel
-from kvflow.cli.bench.choices import MOST_ROUNDS
+from kvflow.cli.bench.choices import MAX_ROUNDS
 from kvflow.cli.bench.conversation import PATIENCE, Trust, next_message
 from kvflow.cli.bench.errors import BenchError, explained
 from kvflow.cli.bench.method.sizes import FULL, RANKS, SMOKE, Shape
@@ -156,7 +156,7 @@ class Session:
         await self.release()
         size, rounds = (
             whole_number(size, "size", 2, max(RANKS)),
-            whole_number(rounds, "rounds", 1, MOST_ROUNDS),
+            whole_number(rounds, "rounds", 1, MAX_ROUNDS),
         )
         self._ranks = await self._held.enter_async_context(
             ranks.spawned(range(size // 2), size, rounds, self._trust)

@@ -16,7 +16,7 @@ from kvflow.engine.settings import TRANSPORTS
 
 from .finding import Finding
 
-_MOST_ROUNDS, _LONGEST_MEASURING = 200, 0.5
+_MAX_ROUNDS, _MAX_MEASURING = 200, 0.5
 _APART = {
     "local": "the two are not on one host, as one user, in one pid namespace",
     "rdma": "both have it, but it found no path between them; check the subnets, GIDs and MTUs",
@@ -45,7 +45,7 @@ async def _greet(engine: kvflow.Engine, address: Address, timeout: float) -> Hel
         doing = "something listens there, but it is no kvflow engine, or its event loop is blocked"
         with connection:
             try:
-                return await engine._running().doorway.introduce(connection)
+                return await engine._running().connections.introduce(connection)
             except kvflow.ProtocolError:
                 raise
             except kvflow.PeerLostError as error:
@@ -56,7 +56,7 @@ async def _round_trip(peer: kvflow.Peer, timeout: float) -> float:
     # Declining a ticket that was never issued changes nothing, and the peer's event loop plays no part.
     request = wire.text(spelled_key(None).encode()) + wire.waiving((0, 1), wire.Waiver.DECLINED)
     rounds: list[float] = []
-    while len(rounds) < _MOST_ROUNDS and sum(rounds) < _LONGEST_MEASURING:
+    while len(rounds) < _MAX_ROUNDS and sum(rounds) < _MAX_MEASURING:
         began = time.perf_counter()
         await peer._call("timing", Call.WAIVE, request, timeout)
         rounds.append(time.perf_counter() - began)

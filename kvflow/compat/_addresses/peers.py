@@ -52,20 +52,20 @@ class Peers:
             return remote
         async with deadline(self._parts.operations.timeout(None), lambda: f"linking to {name!r}"):
             peer = await self._dial(without_device(name))
-        own = peer is self._parts.doorway.linked(self._engine._settings.incarnation)
+        own = peer is self._parts.connections.linked(self._engine._settings.incarnation)
         remote = self._remotes[name] = Remote(peer, own)
         return remote
 
     async def _dial(self, name: str) -> Peer:
         """Once, unlike `Engine.link`: whoever gave out its name was listening, and if not now, is gone."""
-        doorway, directory = self._parts.doorway, self._parts.directory
+        connections, directory = self._parts.connections, self._parts.directory
         if name in self._own_names:
-            return await doorway.reach(None, self._engine._settings.incarnation)
+            return await connections.reach(None, self._engine._settings.incarnation)
         if directory is None:
-            return await doorway._until_closed(doorway._dial_any(endpoint_of(name)))
+            return await connections._until_closed(connections._dial_any(endpoint_of(name)))
         if listing := directory.find(name):
-            return await doorway.reach(listing.address, listing.incarnation, repr(name))
-        return await doorway.link_by_name(name, directory, _LISTING_PATIENCE)
+            return await connections.reach(listing.address, listing.incarnation, repr(name))
+        return await connections.link_by_name(name, directory, _LISTING_PATIENCE)
 
     def _forget(self, link: int) -> None:
         self._remotes = {name: each for name, each in self._remotes.items() if each.peer._home.link != link}

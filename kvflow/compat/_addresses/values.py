@@ -16,7 +16,7 @@ from ...errors import InvalidArgumentError
 from ...memory.access import Extent, check_access, is_writable
 from ...memory.pins import pin
 from ...memory.places import ORDINARY, common_place, place_for
-from ...store.values import FIRST_BLOCK, MOST_PIECES, Values, private_grant
+from ...store.values import FIRST_BLOCK, MAX_PIECES, Values, private_grant
 from .batch import Batch, Column, pieces_overlap
 from .ranges import NOWHERE, Ranges, joined
 
@@ -148,8 +148,8 @@ class Addresses(Values):
         counts = list(map(len, addresses))
         if counts != list(map(len, sizes)):
             raise InvalidArgumentError("the lists of addresses and of sizes differ in length")
-        if sum(counts) > MOST_PIECES:
-            raise InvalidArgumentError(f"a value has at most {MOST_PIECES:,} pieces")
+        if sum(counts) > MAX_PIECES:
+            raise InvalidArgumentError(f"a value has at most {MAX_PIECES:,} pieces")
         starts, runs = _flat(addresses, _BEYOND_ANY_ADDRESS), _flat(sizes, _BEYOND_ANY_SIZE)
         filled = runs > 0
         self._registered, self._writing, self._roomy = registered, writing, roomy
@@ -204,7 +204,7 @@ def check_destinations(batches: list[tuple[list[bytes], Any]]) -> list[tuple[lis
         for names, into in batches:
             # A number for each piece's source: its key, and its place among that key's pieces.
             keys = numpy.array([numbers.setdefault(name, len(numbers)) for name in names])
-            firsts = (keys * MOST_PIECES - into._bounds[:-1]).repeat(numpy.diff(into._bounds))
+            firsts = (keys * MAX_PIECES - into._bounds[:-1]).repeat(numpy.diff(into._bounds))
             pieces.append((firsts + numpy.arange(len(firsts)), into._starts, into._runs))
         Batch(*map(numpy.concatenate, zip(*pieces, strict=True))).check_apart(write=True)
     return batches

@@ -95,7 +95,7 @@ class Clusters:
                 f"switch_role failed: unlink from {', '.join(linked)} first",
                 status_code=LLMStatusCode.LLM_EXIST_LINK,
             )
-        listener = self._engine._running().doorway._listener
+        listener = self._engine._running().connections._listener
         before = listener and listener.bound
         await self._engine.stop_listening()
         try:
@@ -109,7 +109,7 @@ class Clusters:
     async def _listen(self, address: Address) -> None:
         parts, shown = self._engine._running(), nominal_address(address)
         advertise = parse_address(shown) if shown else None
-        await parts.doorway.listen(address, parts.operations.timeout(None), advertise)
+        await parts.connections.listen(address, parts.operations.timeout(None), advertise)
 
     async def _give_up(self, cluster_id: int, timeout: float, force: bool) -> None:
         if (peer := self._engine.peers.get(engine_name(cluster_id))) is None:

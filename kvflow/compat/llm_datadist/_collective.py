@@ -93,7 +93,9 @@ class Comms:
         if address not in self._listeners and str(address) != self._engine.address:
             settings = self._engine._settings
             self._listeners[address] = await Listener.open(
-                address, self._parts.doorway._lobby.accept, guarded=bool(settings.secret) or settings.insecure
+                address,
+                self._parts.connections._acceptor.accept,
+                guarded=bool(settings.secret) or settings.insecure,
             )
 
     async def _join(

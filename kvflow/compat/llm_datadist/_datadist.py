@@ -17,7 +17,7 @@ from ._status import LLMException, reported
 
 OLD_INTERFACE = "it belongs to the older interface; use LLMDataDist.cache_manager"
 
-_LONGEST_COMM_NAME = 127
+_MAX_COMM_NAME = 127
 
 
 class LLMDataDist:
@@ -112,8 +112,8 @@ class LLMDataDist:
         """Begin to link to all the other clusters, which call this too. Poll `query_register_mem_status`."""
         node = self._node
         require(
-            0 < len(typed(comm_name, "comm_name", str)) <= _LONGEST_COMM_NAME,
-            f"comm_name must have 1 to {_LONGEST_COMM_NAME} characters",
+            0 < len(typed(comm_name, "comm_name", str)) <= _MAX_COMM_NAME,
+            f"comm_name must have 1 to {_MAX_COMM_NAME} characters",
         )
         ranks = {
             integer(cluster, "a cluster id", UINT64): integer(rank, "a rank", UINT32)

@@ -45,7 +45,7 @@ _CODES = Conventions(
     roomy=False,
     stores_empty=True,
 )
-_MOST_KEYS, _MOST_KEY_NBYTES, _MOST_PIECES, _MOST_REPLICAS = 16384, 256, 255, 8
+_MAX_KEYS, _MAX_KEY_NBYTES, _MAX_PIECES, _MAX_REPLICAS = 16384, 256, 255, 8
 _DRAM = 1
 _PROTOCOLS = (
     *("host_rdma", "host_tcp", "host_shm", "host_urma"),
@@ -252,11 +252,8 @@ class DistributedObjectStore:
     ) -> list[int]:
         config = config or ReplicateConfig()
         mistake = _mistake(keys, values, direct, _PUTS)
-        if (
-            not 0 < config.replicaNum <= _MOST_REPLICAS
-            or len(config.preferredLocalServiceIDs) > _MOST_REPLICAS
-        ):
-            mistake = f"a value has 1 to {_MOST_REPLICAS} replicas, which {config} does not fit"
+        if not 0 < config.replicaNum <= _MAX_REPLICAS or len(config.preferredLocalServiceIDs) > _MAX_REPLICAS:
+            mistake = f"a value has 1 to {_MAX_REPLICAS} replicas, which {config} does not fit"
         if mistake:
             return _refused("a put", mistake, refusal, len(keys))
         if config.preferredLocalServiceIDs:
@@ -274,13 +271,13 @@ class DistributedObjectStore:
 
 
 def _checked(call: str, keys: Keys, work: Callable[[list[bytes]], list[int]]) -> list[int]:
-    if len(keys) > _MOST_KEYS:
+    if len(keys) > _MAX_KEYS:
         # For each key: the original's one code would leave the rest unanswered in a `zip`.
-        return _refused(call, f"a call takes at most {_MOST_KEYS:,} keys", _INVALID, len(keys))
+        return _refused(call, f"a call takes at most {_MAX_KEYS:,} keys", _INVALID, len(keys))
     try:
         names = names_of(keys)
-        if not all(0 < len(name) <= _MOST_KEY_NBYTES for name in names):
-            raise InvalidArgumentError(f"a key has 1 to {_MOST_KEY_NBYTES} bytes")
+        if not all(0 < len(name) <= _MAX_KEY_NBYTES for name in names):
+            raise InvalidArgumentError(f"a key has 1 to {_MAX_KEY_NBYTES} bytes")
     except InvalidArgumentError as error:
         return [_CODES.code(call, error)] * len(keys)
     return work(names)
@@ -295,8 +292,8 @@ def _mistake(
         return None
     if not len(keys) == len(values.addresses) == len(values.sizes):
         return "the lists of keys, addresses and sizes differ in length"
-    if not all(0 < len(pieces) <= _MOST_PIECES for pieces in values.addresses):
-        return f"a value has 1 to {_MOST_PIECES} pieces"
+    if not all(0 < len(pieces) <= _MAX_PIECES for pieces in values.addresses):
+        return f"a value has 1 to {_MAX_PIECES} pieces"
     return None
 
 

@@ -12,7 +12,7 @@ from ...control.address import Address, host_towards, parse_address, resolve
 from ...control.trust import secret_of
 from ...errors import PeerLostError
 from ...group import Group
-from ...group.messages import MOST_RANKS
+from ...group.messages import MAX_RANKS
 from ...registry import View, membership_of
 from .._endpoints import dialable, may_serve_other_hosts
 
@@ -25,7 +25,7 @@ class Meeting:
     group: Group
 
     def __init__(self, store: Address, number: int, rank: int, size: int) -> None:
-        self._size = whole_number(size, "rank_size", 1, MOST_RANKS)
+        self._size = whole_number(size, "rank_size", 1, MAX_RANKS)
         self._rank = whole_number(rank, "rank_id", 0, size - 1)
         self._store = store
         self._prefix = f"memfabric/shm/{number}/"

@@ -7,7 +7,7 @@ from ..._util.sizes import whole_number
 from ...blocking.threaded import Threaded
 from ...control.address import Address
 from ...errors import ClosedError, InvalidArgumentError, KVFlowError
-from ...group.messages import MOST_RANKS
+from ...group.messages import MAX_RANKS
 from .._endpoints import endpoint_of
 from .._failures import unsupported
 from ._config_store import close_store, open_store
@@ -104,7 +104,7 @@ def initialize(
     global _world
     config = replace(config) if config else ShmConfig()
     try:
-        whole_number(rank_id, "rank_id", 0, whole_number(world_size, "world_size", 1, MOST_RANKS) - 1)
+        whole_number(rank_id, "rank_id", 0, whole_number(world_size, "world_size", 1, MAX_RANKS) - 1)
         store = endpoint_of(store_url, default_port=None)
         _world = _world or _World(store, config, rank_id == 0 and config.start_store and open_store(store))
     except KVFlowError as error:

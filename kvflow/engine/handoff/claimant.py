@@ -16,8 +16,8 @@ from ...errors import ExpiredError, InvalidArgumentError, KVFlowError, ProtocolE
 from ...memory.coverage import check_handoff, cover, overlap, shared_heads
 from ...memory.resharding import Side, add_share
 from ...memory.selection import Selection
-from ...metrics import Sheet
-from ..doorway import Doorway
+from ...metrics import MetricSet
+from ..connections import ConnectionManager
 from ..operations import Operations
 from ..ordering import gates_in
 from ..registrations import Registrations
@@ -28,7 +28,7 @@ from .groups import own_selections, paired
 from .overlaps import check_apart, check_destinations, side_of
 from .wire import Waiver
 
-_MOST_READERS = 65536
+_MAX_READERS = 65536
 _SECONDS_PER_CALL = 150e-6
 _CALLS = {"fetching": "fetch", "delivering": "deliver", "declining": "decline", "renewing": "renew"}
 
@@ -43,13 +43,17 @@ class _Leg(NamedTuple):
 
 class Claimant:
     def __init__(
-        self, operations: Operations, doorway: Doorway, registrations: Registrations, sheet: Sheet
+        self,
+        operations: Operations,
+        connections: ConnectionManager,
+        registrations: Registrations,
+        metric_set: MetricSet,
     ) -> None:
-        self._sheet = sheet
+        self._metric_set = metric_set
         self._registrations = registrations
         self._operations = operations
         self._core = operations.core
-        self._doorway = doorway
+        self._connections = connections
 
     async def fetch(
         self, tickets: object, into: object, reader: object, timeout: float | None, stream: object
@@ -130,9 +134,9 @@ class Claimant:
         refused_too: bool = False,
     ) -> AsyncIterator[Errand]:
         limit = self._operations.timeout(timeout)
-        errand = Errand(self._operations, self._doorway, tickets)
+        errand = Errand(self._operations, self._connections, tickets)
         try:
-            with self._sheet.timing("ticket_call", _CALLS[doing]):
+            with self._metric_set.timing("ticket_call", _CALLS[doing]):
                 async with deadline(limit, lambda: errand.stage):
                     await errand.reach()
                     await self._operations.make_way(_SECONDS_PER_CALL)
@@ -215,12 +219,12 @@ def _default_seat(selections: list[Selection]) -> wire.Seat:
 def _seat(reader: Any) -> wire.Seat:
     try:
         index, count = map(operator.index, reader)
-        if 0 <= index < count <= _MOST_READERS:
+        if 0 <= index < count <= _MAX_READERS:
             return index, count
     except (TypeError, ValueError):
         pass
     raise InvalidArgumentError(
-        f"reader must be (index, count), with 0 <= index < count <= {_MOST_READERS:,}, not {reader!r}"
+        f"reader must be (index, count), with 0 <= index < count <= {_MAX_READERS:,}, not {reader!r}"
     )
 
 

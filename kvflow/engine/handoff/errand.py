@@ -11,7 +11,7 @@ from ..._native import Call, Gate, Operation
 from ..._util.sizes import at_most
 from ...control.attempts import SILENCE
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
-from ..doorway import Doorway
+from ..connections import ConnectionManager
 from ..operations import Operations
 from ..peer import Peer
 from . import wire
@@ -20,7 +20,7 @@ from .tickets import Ticket, parse_ticket
 Tickets = str | Iterable[str]
 Submission = tuple["Stop", Callable[[], Operation]]
 
-_MOST_TICKETS = 4096
+_MAX_TICKETS = 4096
 
 
 @dataclass(slots=True)
@@ -47,20 +47,20 @@ class Stop:
 class Errand:
     """Reaches every issuer before it reports a bad ticket, so that the good ones can be released."""
 
-    def __init__(self, operations: Operations, doorway: Doorway, tickets: object) -> None:
+    def __init__(self, operations: Operations, connections: ConnectionManager, tickets: object) -> None:
         self._operations = operations
-        self._doorway = doorway
+        self._connections = connections
         self._tickets: dict[Ticket, int] = {}
         self._faults: list[KVFlowError] = []
         self.stops: list[Stop] = []
         self.stage = f"linking to an issuer ({SILENCE})"
         given = (
-            at_most(_MOST_TICKETS, tickets, "tickets in one call")
+            at_most(_MAX_TICKETS, tickets, "tickets in one call")
             if isinstance(tickets, Iterable) and not isinstance(tickets, str | bytes)
             else (tickets,)
         )
         if not given:
-            raise InvalidArgumentError(f"a call takes 1 to {_MOST_TICKETS:,} tickets, not 0")
+            raise InvalidArgumentError(f"a call takes 1 to {_MAX_TICKETS:,} tickets, not 0")
         self._count = len(given)
         for number, text in enumerate(given):
             try:
@@ -73,7 +73,7 @@ class Errand:
         """Link where needed. `check` raises what went wrong."""
         unlinked = []
         for ticket in self._tickets:
-            if peer := self._doorway.linked(ticket.incarnation):
+            if peer := self._connections.linked(ticket.incarnation):
                 self._add_stop(ticket, peer)
             else:
                 unlinked.append(ticket)
@@ -162,13 +162,13 @@ class Errand:
 
     async def _dial(self, ticket: Ticket) -> None:
         try:
-            peer = await self._doorway.reach(ticket.address, ticket.incarnation)
+            peer = await self._connections.reach(ticket.address, ticket.incarnation)
             self._add_stop(ticket, peer)
         except KVFlowError as error:
             self._faults.append(error._during(self._which(self._tickets[ticket])))
 
     def _add_stop(self, ticket: Ticket, peer: Peer) -> None:
-        in_process = self._doorway.is_own(ticket.incarnation) or peer._home.in_process
+        in_process = self._connections.is_own(ticket.incarnation) or peer._home.in_process
         self.stops.append(Stop(self._tickets[ticket], ticket.key, peer, in_process))
 
     def _which(self, number: int) -> str:

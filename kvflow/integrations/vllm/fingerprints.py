@@ -12,13 +12,13 @@ import xxhash
 _SAMPLES = 1 << 16
 _SAMPLE_NBYTES = 4096
 _CHUNK_NBYTES = 1 << 22
-_MOST_HEADER_NBYTES = 100_000_000  # As in safetensors itself.
+_MAX_HEADER_NBYTES = 100_000_000  # As in safetensors itself.
 _READERS = 16  # A network file system is slow to answer, but answers many at once.
 # Training new tokens changes only a few of its rows, which samples would miss.
 _TOKEN_EMBEDDING = re.compile(
     r"\b(embed|embed_tokens|embeddings?|tok_embeddings|word_embeddings|wte)\.weight$"
 )
-_MOST_EMBEDDING_NBYTES = 8 << 30
+_MAX_EMBEDDING_NBYTES = 8 << 30
 
 
 class _Tensor(msgspec.Struct):
@@ -78,7 +78,7 @@ def _digests(file: Path, stride: int) -> list[bytes]:
 
 def _tensors(fd: int, size: int) -> Iterator[tuple[str, _Tensor, range]]:
     header_nbytes = int.from_bytes(_read(fd, 0, 8), "little")
-    if header_nbytes > _MOST_HEADER_NBYTES:
+    if header_nbytes > _MAX_HEADER_NBYTES:
         raise ValueError("it has no safetensors header")
     for name, entry in msgspec.json.decode(_read(fd, 8, header_nbytes), type=dict[str, msgspec.Raw]).items():
         if name != "__metadata__":
@@ -91,7 +91,7 @@ def _tensors(fd: int, size: int) -> Iterator[tuple[str, _Tensor, range]]:
 
 def _sampled(fd: int, name: str, extent: range, stride: int) -> Iterable[bytes]:
     count = -(-len(extent) // stride)
-    embedding = _TOKEN_EMBEDDING.search(name) and len(extent) <= _MOST_EMBEDDING_NBYTES
+    embedding = _TOKEN_EMBEDDING.search(name) and len(extent) <= _MAX_EMBEDDING_NBYTES
     if embedding or len(extent) <= count * _SAMPLE_NBYTES:
         return _whole(fd, extent)
     step = len(extent) // count

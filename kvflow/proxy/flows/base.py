@@ -8,15 +8,15 @@ from typing import Any, Self
 
 from aiohttp import web
 
+from ..._util.tasks import Tasks
 from ...control.address import Address
-from ...metrics import Sheet
+from ...metrics import MetricSet
 from ..answers import Answer, answer_of
 from ..attempt import Attempt
 from ..failures import Failure, failure_of
 from ..fleet import Fleet
 from ..routing import Worker
 from ..settings import Settings
-from ..tasks import Tasks
 from ..upstream import Call
 from ..urls import Role, Url
 from .dialling import Destination
@@ -29,17 +29,17 @@ class Flow(abc.ABC):
     routes: tuple[str, ...] = ("/v1/completions", "/v1/chat/completions")
     is_vllm = True  # Its workers' streams take `return_token_ids`, and may drop an early cut.
 
-    def __init__(self, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
+    def __init__(self, fleet: Fleet, settings: Settings, metric_set: MetricSet) -> None:
         self._fleet = fleet
         self._settings = settings
-        self._sheet = sheet
-        self._tasks = Tasks()
+        self._metric_set = metric_set
+        self._tasks = Tasks("kvflow-proxy")
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._tasks.finish()
+        await self._tasks.wait()
 
     @abc.abstractmethod
     async def begin(self, attempt: Attempt) -> Answer:

@@ -13,7 +13,7 @@ from ..upstream import Call
 from .base import BootstrappedFlow, finish_and_close
 
 _LOGPROBS = "input_token_logprobs"
-_MOST_IN_BATCH = 1 << 14
+_MAX_IN_BATCH = 1 << 14
 
 
 class Bootstrap(BootstrappedFlow):
@@ -48,10 +48,10 @@ def _batch_size(job: Job) -> int:
     """0 unless the request is a batch."""
     if job.route != "/generate":
         return 0
-    if not (size := len(job.prompts("text", _MOST_IN_BATCH) or job.prompts("input_ids", _MOST_IN_BATCH))):
+    if not (size := len(job.prompts("text", _MAX_IN_BATCH) or job.prompts("input_ids", _MAX_IN_BATCH))):
         return 0
-    if size > _MOST_IN_BATCH:
-        raise bad_request(f"a batch may have at most {_MOST_IN_BATCH:,} prompts")
+    if size > _MAX_IN_BATCH:
+        raise bad_request(f"a batch may have at most {_MAX_IN_BATCH:,} prompts")
     sampling = job.value("sampling_params")
     for params in sampling if isinstance(sampling, list) else [sampling]:
         if isinstance(params, dict) and params.get("n") not in (None, 1):

@@ -12,7 +12,7 @@ from aiohttp import web
 from ..._util.log import Throttle
 from ...control.address import Address
 from ...errors import InvalidArgumentError
-from ...metrics import Sheet
+from ...metrics import MetricSet
 from ..answers import Answer
 from ..attempt import Attempt
 from ..bodies import Budget, Share, read_body
@@ -27,7 +27,7 @@ from .base import Flow, finish_and_close
 from .dialling import Destination
 
 _ROUTE = "/v1/metaserver"
-_MOST_CALLBACK_NBYTES = 16 << 20
+_MAX_CALLBACK_NBYTES = 16 << 20
 _CALLBACK_DUE = 5.0
 _REMEDY = "listen on one address that the decode workers can reach, or give one as advertise"
 
@@ -42,8 +42,8 @@ class _Meeting:
 
 
 class Layerwise(Flow):
-    def __init__(self, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
-        super().__init__(fleet, settings, sheet)
+    def __init__(self, fleet: Fleet, settings: Settings, metric_set: MetricSet) -> None:
+        super().__init__(fleet, settings, metric_set)
         self._meetings: dict[str, _Meeting] = {}
         self._have_called: weakref.WeakSet[Worker] = weakref.WeakSet()
         self._warnings = Throttle(logging.WARNING)
@@ -99,7 +99,7 @@ class Layerwise(Flow):
 
     async def _called_back(self, request: web.Request) -> web.Response:
         with contextlib.closing(Share(self._callbacks_budget)) as share:
-            return await self._meet(parse_object(await read_body(request, _MOST_CALLBACK_NBYTES, share)))
+            return await self._meet(parse_object(await read_body(request, _MAX_CALLBACK_NBYTES, share)))
 
     async def _meet(self, handoff: Fields) -> web.Response:
         name = value_of(handoff, "request_id")

@@ -83,7 +83,7 @@ class Pull(Flow):
             if tickets := encoding.decode(handoff, _Held).kvflow_tickets:
                 await self._engine.decline(tickets)
             elif told_decode:
-                self._sheet.count("proxy_releases", "left to decode")
+                self._metric_set.count("proxy_releases", "left to decode")
                 return  # Its connector does it. A second release could free blocks under a running read.
             else:
                 await asyncio.wait_for(self._have_refused(job, handoff), LINGER)
@@ -91,9 +91,9 @@ class Pull(Flow):
             log.warning(
                 "request %s holds its blocks until they expire: %s", job.id, str(error) or "timed out"
             )
-            self._sheet.count("proxy_releases", "failed")
+            self._metric_set.count("proxy_releases", "failed")
         else:
-            self._sheet.count("proxy_releases", "released")
+            self._metric_set.count("proxy_releases", "released")
 
     async def _have_refused(self, job: Job, handoff: msgspec.Raw) -> None:
         """Only a decode worker speaks another connector's protocol, and vLLM releases what it refuses."""

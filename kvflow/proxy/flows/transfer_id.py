@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...metrics import Sheet
+from ...metrics import MetricSet
 from .. import encoding
 from ..answers import Answer
 from ..attempt import Attempt
@@ -34,8 +34,8 @@ class _Ranks(NamedTuple):
 
 
 class TransferId(BootstrappedFlow):
-    def __init__(self, fleet: Fleet, settings: Settings, sheet: Sheet) -> None:
-        super().__init__(fleet, settings, sheet)
+    def __init__(self, fleet: Fleet, settings: Settings, metric_set: MetricSet) -> None:
+        super().__init__(fleet, settings, metric_set)
         self._ranks: weakref.WeakKeyDictionary[Worker, _Ranks] = weakref.WeakKeyDictionary()
 
     async def begin(self, attempt: Attempt) -> Answer:

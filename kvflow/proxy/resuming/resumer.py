@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from ..._util.log import log
-from ...metrics import Sheet
+from ...metrics import MetricSet
 from ..answers import Answer, chunks_of, event, events_in, events_of, rewritten
 from ..attempt import Attempt
 from ..dispatch import Dispatcher
@@ -18,14 +18,16 @@ from .events import BARE_CUT, STOP_REASON, Event, is_cut, prompt_ids_of, split_a
 from .replay import replayed
 from .transcript import Sent, Transcript
 
-_MOST_RESUMES = 8
+_MAX_RESUMES = 8
 
 
 class Resumer:
-    def __init__(self, dispatcher: Dispatcher, settings: Settings, sheet: Sheet, *, is_vllm: bool) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, settings: Settings, metric_set: MetricSet, *, is_vllm: bool
+    ) -> None:
         self.dispatcher = dispatcher
         self.settings = settings
-        self.sheet = sheet
+        self.metric_set = metric_set
         self.is_vllm = is_vllm
         self.seen_preemption = False
 
@@ -86,8 +88,8 @@ class _Sequence:
         return True
 
     def _use_a_resume(self) -> None:
-        if self._resumes == _MOST_RESUMES:
-            raise self._failure(f"it has been resumed {_MOST_RESUMES} times already")
+        if self._resumes == _MAX_RESUMES:
+            raise self._failure(f"it has been resumed {_MAX_RESUMES} times already")
         self._resumes += 1
 
     async def _resume(self) -> None:
@@ -148,7 +150,7 @@ class _Sequence:
 
     def _count(self, method: str) -> None:
         log.info("request %s was preempted, and is resumed by %s", self._job.id, method)
-        self._resumer.sheet.count("proxy_resumes", method)
+        self._resumer.metric_set.count("proxy_resumes", method)
 
     def _failure(self, why: str) -> ProxyError:
         worker = self._attempt.decoder

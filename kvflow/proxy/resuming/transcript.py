@@ -9,7 +9,7 @@ from ..answers import events_in
 from .events import Event, Path, choice_of, object_at, pieces_of, prompt_ids_of
 
 _PAGE_NBYTES = 16 << 10
-_MOST_KEPT_NBYTES = 2 << 20
+_MAX_KEPT_NBYTES = 2 << 20
 
 
 class Transcript:
@@ -23,7 +23,7 @@ class Transcript:
 
     @property
     def whole(self) -> bool:
-        return self._nbytes <= _MOST_KEPT_NBYTES
+        return self._nbytes <= _MAX_KEPT_NBYTES
 
     def add(self, chunk: bytes) -> None:
         self._last_page += chunk

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import declarations, require
 
-OURS = Path(__file__).parents[3] / "kvflow" / "_native" / "rdma" / "verbs.h"
+OURS = Path(__file__).parents[3] / "kvflow" / "_native" / "backends" / "rdma" / "verbs.h"
 
 
 def complaints(header):

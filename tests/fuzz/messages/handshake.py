@@ -42,14 +42,14 @@ def until_lanes():
 async def a_dialer_negotiates(stage, data):
     async with admitted(data, frames) as arrival:
         with until_lanes():
-            await stage.listener.doorway._admit(*arrival)
+            await stage.listener.connections._admit(*arrival)
 
 
 @TARGET.case(lambda _: [packed(HELLO, *PROBES, [0, [TOKEN]])], raises=[KVFlowError])
 async def a_listener_negotiates(stage, data):
     reply, *rest = unpacked(data) or [None]
     with hearing(opening(reply, dialing=False) + frames(*rest)) as connection, until_lanes():
-        theirs = await stage.listener.doorway.introduce(connection)
+        theirs = await stage.listener.connections.introduce(connection)
         await stage.listener.links.meet(connection, theirs, "far.invalid:1")
 
 
@@ -58,7 +58,7 @@ async def a_lane_joins(stage, data):
     lanes = {0: None, 1: None}
     with mock.patch.dict(stage.listener.links.negotiator._gathering, {TOKEN: lanes}):
         async with admitted(data, frames) as arrival:
-            await stage.listener.doorway._admit(*arrival)
+            await stage.listener.connections._admit(*arrival)
     (joined,) = filter(None, lanes.values())
     joined.close()
     assert lanes.keys() == {0, 1}

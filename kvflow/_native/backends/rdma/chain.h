@@ -1,0 +1,47 @@
+// YieldPolicy the runs of two plans into a chain of READ requests, to be posted with one doorbell.
+#pragma once
+
+#include "backends/rdma/keys.h"
+#include "backends/rdma/verbs.h"
+#include "core/cursor.h"
+
+namespace kvflow {
+
+// One side of a slice that is being read.
+struct Walk {
+  Cursor cursor;
+  const Keys* keys;
+  size_t nic;
+  size_t last_range = 0;
+  Run rest{nullptr, 0};  // What a full scatter list left of the last run.
+
+  Run next(size_t limit) { return rest.nbytes ? std::exchange(rest, {}) : cursor.next(limit); }
+
+  uint32_t key(const char* at) { return keys->find(reinterpret_cast<uint64_t>(at), nic, last_range); }
+};
+
+class Chain {
+ public:
+  static constexpr uint32_t kMaxRequests = 256;
+  // Marks the one request of a chain that is signalled.
+  static constexpr uint64_t kLast = 1;
+
+  struct Limits {
+    uint32_t requests, scatter;
+    uint64_t read_nbytes;
+  };
+
+  // Covers as much of `left` as the limits allow, and takes that off. With nothing left, it makes one empty
+  // READ, which needs no key. Gives the number of requests.
+  uint32_t build(Walk* src, Walk* dst, uint64_t& left, Limits limits);
+
+  verbs::Request* first() { return requests_; }
+
+ private:
+  static constexpr uint32_t kMaxScatter = 2048;
+
+  verbs::Request requests_[kMaxRequests] = {};
+  verbs::Scatter scatter_[kMaxScatter];
+};
+
+}  // namespace kvflow

@@ -1,0 +1,79 @@
+// One active port of an RDMA device. Opening, closing and locating it may block.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backends/rdma/verbs.h"
+#include "core/counted.h"
+#include "core/fd.h"
+#include "core/status.h"
+
+namespace kvflow {
+
+struct RdmaOptions {
+  std::vector<std::string> devices;  // "name" or "name:port". Empty stands for all.
+  int gid_index = -1;
+  int mtu = 0;
+  int traffic_class = 0, service_level = 0;
+};
+
+// What a peer needs to know about a port.
+struct Whereabouts {
+  verbs::Gid gid{};
+  int32_t numa_node = -1;
+  uint16_t lid = 0;
+  uint8_t gid_index = 0, mtu = 0;
+  uint8_t ethernet = 0, routed = 0;
+  uint8_t reads_in = 0;
+  uint8_t padding[5] = {};
+
+  // How likely two ports are to share a switch: more is better, and below 0 they cannot meet.
+  int affinity(const Whereabouts& other) const;
+};
+
+template <class T>
+using Owned = std::unique_ptr<T, int (*)(T*)>;
+
+// What errno says, and the memlock limit if that may be the cause.
+Failure verbs_failure(const std::string& doing);
+
+template <class T>
+Owned<T> owned(T* made, int (*destroy)(T*), const std::string& doing) {
+  if (!made) throw verbs_failure(doing);
+  return {made, destroy};
+}
+
+class Nic : Counted {
+ public:
+  // Throws what is missing, unless there is at least one and all that were named work.
+  static std::vector<std::unique_ptr<Nic>> find_all(const RdmaOptions& options);
+
+  Nic(Owned<verbs::Context> context, std::string device, uint8_t port, const RdmaOptions& options);
+
+  // Asks anew, since an address can change. Throws if the port is down.
+  Whereabouts locate() const;
+
+  const std::string device, name;
+  const uint8_t port;
+  const RdmaOptions options;
+  const Owned<verbs::Context> context;
+  const Owned<verbs::Domain> domain;
+  const Owned<verbs::Channel> channel;
+
+  std::atomic<bool> dead{false};  // The device has failed, or was removed.
+  Whereabouts at_start;
+  uint64_t most_registered_nbytes, most_read_nbytes;
+  uint32_t depth, scatter;
+  uint8_t reads_out, reads_in;
+
+ private:
+  const ClosedAtFork descriptors_{{context->cmd_fd, context->async_fd, channel->fd}};
+
+  verbs::PortFacts port_facts() const;
+  verbs::GidEntry choose_gid(const verbs::PortFacts& facts) const;
+};
+
+}  // namespace kvflow

@@ -1,0 +1,66 @@
+#include "backends/rdma/pinned.h"
+
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+namespace kvflow {
+namespace {
+
+// Layers are often views of one allocation, which then takes one registration.
+std::vector<Keys::Range> pages_of(const std::vector<Tensor>& tensors) {
+  const uint64_t page = getpagesize();
+  std::vector<Keys::Range> all, merged;
+  for (const Tensor& tensor : tensors) {
+    if (tensor.low == tensor.high) continue;
+    all.push_back({(tensor.address + tensor.low) / page * page,
+                   (tensor.address + tensor.high + page - 1) / page * page});
+  }
+  std::sort(all.begin(), all.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+  for (const Keys::Range& range : all) {
+    if (merged.empty() || merged.back().end < range.begin) merged.push_back(range);
+    merged.back().end = std::max(merged.back().end, range.end);
+  }
+  return merged;
+}
+
+int32_t numa_node_of(uint64_t address) {
+  int node = -1;
+  syscall(SYS_get_mempolicy, &node, nullptr, 0, address, MPOL_F_NODE | MPOL_F_ADDR);
+  return node;
+}
+
+}  // namespace
+
+void Pinned::open(const std::vector<Tensor>& tensors, const std::vector<std::unique_ptr<Nic>>& nics) {
+  local.ranges = remote.ranges = pages_of(tensors);
+  for (const auto& nic : nics) {
+    for (const Keys::Range& range : local.ranges) add(*nic, range);
+  }
+  if (!local.ranges.empty()) local.numa_node = remote.numa_node = numa_node_of(local.ranges[0].begin);
+}
+
+void Pinned::add(const Nic& nic, Keys::Range range) {
+  if (nic.dead) {
+    // Nothing connects through it any more, and the others must go on.
+    local.keys.push_back(0);
+    return remote.keys.push_back(0);
+  }
+  const auto& lib = verbs::library();
+  const uint64_t nbytes = range.end - range.begin;
+  const std::string doing = "registering " + std::to_string(nbytes) + " bytes with " + nic.name;
+  if (nbytes > nic.most_registered_nbytes)
+    throw Failure(Code::kCapacity,
+                  doing + ": it takes no more than " + std::to_string(nic.most_registered_nbytes));
+  const auto with = [&](unsigned access) {
+    return lib.ibv_reg_mr_iova2(nic.domain.get(), reinterpret_cast<void*>(range.begin), nbytes, range.begin,
+                                access | verbs::kRemoteRead | verbs::kRelaxedOrder);
+  };
+  verbs::Registration* made = with(verbs::kLocalWrite);
+  if (!made && errno == EFAULT) made = with(0);  // Read-only pages can still be a source.
+  registrations_.push_back(owned(made, lib.ibv_dereg_mr, doing));
+  local.keys.push_back(made->lkey);
+  remote.keys.push_back(made->rkey);
+}
+
+}  // namespace kvflow

@@ -1,0 +1,193 @@
+#include "backends/rdma/rdma.h"
+
+namespace kvflow {
+namespace {
+
+constexpr uint64_t kSliceNbytes = 1 << 20;
+constexpr int kSlicesPerNic = 8;
+constexpr int kMaxAttempts = 3;
+
+// Other failures say that the source has let go, which no transport can help.
+bool is_rdmas_own(const Status& status) {
+  return status.code == Code::kCapacity || status.code == Code::kDevice;
+}
+
+}  // namespace
+
+RdmaMover::RdmaMover(Fabric& fabric, Link& link, std::vector<Whereabouts> theirs,
+                     std::shared_ptr<Mover> fallback)
+    : Mover(link.runtime(),
+            {"rdma", kSliceNbytes, kSlicesPerNic * static_cast<int>(fabric.nics().size()), Reach::kHeld}),
+      fabric_(fabric),
+      link_(link),
+      fallback_(std::move(fallback)),
+      rails_(std::make_shared<Rails>(fabric, link, std::move(theirs), [this] { rails_changed(); })),
+      responder_(std::make_shared<Responder>(fabric, link)) {}
+
+void RdmaMover::open() {
+  rails_->open();
+  rails_changed();
+}
+
+void RdmaMover::when_ready(std::function<void(const Status&)> ready) {
+  ready_.push_back(std::move(ready));
+  rails_changed();
+}
+
+void RdmaMover::rails_changed() {
+  const auto keep = self();
+  const bool up = rails_->any(&Rails::Rail::up), expected = rails_->any(&Rails::Rail::expected);
+  if (up) fabric_.pin_ahead();
+  if (std::exchange(was_usable_, expected) != expected) {
+    link_.notice(expected ? "RDMA works again" : no_path().text + (fallback_ ? "; falling back to tcp" : ""));
+  }
+  if (up || !expected) {
+    for (const auto& ready : std::exchange(ready_, {})) ready(up || fallback_ ? Status{} : no_path());
+  }
+  if (!up && (fallback_ ? expected : rails_->any(&Rails::Rail::dialing))) return;
+  for (const auto& job : Jobs(jobs_)) {
+    if (job->place && std::exchange(job->wants_rail, false)) up ? advance(job) : give_up(job, no_path());
+  }
+}
+
+Status RdmaMover::no_path() const {
+  return {Code::kDevice, "no RDMA path works (" + rails_->last_fault() + ")"};
+}
+
+bool RdmaMover::attach(Move& move) { return move.src.descriptor.memory && usable(); }
+
+bool RdmaMover::called(uint64_t id, Call kind, Reader& body) {
+  if (kind == Call::kConnect)
+    responder_->connect(id, body);
+  else if (kind == Call::kKeys)
+    responder_->give_keys(id, body);
+  else
+    return false;
+  return true;
+}
+
+void RdmaMover::forget(uint64_t memory) {
+  const auto found = keys_.find(memory);
+  if (found != keys_.end() && found->second.keys) keys_.erase(found);
+}
+
+int RdmaMover::beat() {
+  rails_->retry(false);
+  return 0;  // A NIC times out by itself.
+}
+
+void RdmaMover::close() {
+  rails_->close();
+  responder_->close();
+  keys_.clear();
+  for (const auto& ready : std::exchange(ready_, {})) ready(Link::lost());
+}
+
+void RdmaMover::post(const Slice& slice) {
+  const auto job = std::make_shared<Job>();
+  job->slice = slice;
+  job->place = jobs_.insert(jobs_.end(), job);
+  advance(job);
+}
+
+void RdmaMover::fence(Move& move) {
+  for (const auto& job : Jobs(jobs_)) {
+    if (!job->place || job->slice.move != &move) continue;
+    job->read ? job->pipeline->stop(job->read) : landed(drop(*job));
+  }
+  if (fallback_) fence_in(*fallback_, move);
+}
+
+void RdmaMover::advance(const std::shared_ptr<Job>& job) {
+  if (!job->place) return;
+  if (!usable()) return give_up(job, no_path());
+  if (!job->destination) return pin_destination(job);
+  if (!job->source_keys) return learn_keys(job);
+  if (const auto* rail = rails_->best(job->destination->local.numa_node, job->source_keys->numa_node)) {
+    return start_read(job, *rail);
+  }
+  job->wants_rail = true;
+  if (!fallback_) rails_->retry(true);
+  rails_changed();
+}
+
+void RdmaMover::pin_destination(const std::shared_ptr<Job>& job) {
+  // A job that is not over keeps its move, and so this mover, alive.
+  fabric_.pin(job->slice.move->dst.descriptor.memory->id,
+              [this, job](std::shared_ptr<Pinned> pinned, const Status& status) {
+                if (!job->place) return;
+                job->destination = std::move(pinned);
+                status.ok() ? advance(job) : give_up(job, status);
+              });
+}
+
+void RdmaMover::learn_keys(const std::shared_ptr<Job>& job) {
+  const MemoryDescriptor& source = job->slice.move->src.descriptor;
+  const uint64_t memory = source.memory->id;
+  KnownKeys& known = keys_[memory];
+  if ((job->source_keys = known.keys)) return advance(job);
+  known.waiting.push_back(job);
+  if (known.waiting.size() > 1) return;
+  link_.ask(
+      Call::kKeys, Buffer().put(memory).view(), [self = self(), memory](const Status& status, Reader& reply) {
+        const auto keys = status.ok()
+                              ? std::make_shared<const Keys>(Keys::decode(reply, self->rails_->their_nics()))
+                              : nullptr;
+        const auto waiting = std::move(self->keys_.extract(memory).mapped().waiting);
+        if (keys) self->keys_[memory].keys = keys;
+        for (const auto& job : waiting) {
+          if (!job->place) continue;
+          job->source_keys = keys;
+          keys ? self->advance(job) : self->give_up(job, {status.code, "at the source, " + status.text});
+        }
+      });
+}
+
+void RdmaMover::start_read(const std::shared_ptr<Job>& job, const Rails::Rail& rail) {
+  const auto& [move, offset, nbytes] = job->slice;
+  const auto read = job->read = std::make_shared<Read>();
+  read->src = Walk{move->src.cursor(offset), job->source_keys.get(), rail.their_nic};
+  read->dst = Walk{move->dst.cursor(offset), &job->destination->local, rail.nic};
+  read->left = nbytes;
+  read->done = [self = self(), job, nic = rail.nic](Read::Result result) {
+    if (result == Read::Result::kLanded) {
+      self->fabric_.counters.nbytes_by_nic[nic] += job->slice.nbytes;
+      self->rails_->carried(nic);
+    }
+    self->read_ended(job, result);
+  };
+  job->pipeline = rail.pipeline;
+  job->pipeline->start(read);
+}
+
+void RdmaMover::read_ended(const std::shared_ptr<Job>& job, Read::Result result) {
+  job->read = nullptr;
+  job->pipeline = nullptr;
+  if (result == Read::Result::kLanded || stopped(job->slice)) return landed(drop(*job));
+  if (result != Read::Result::kInterrupted && ++job->attempts == kMaxAttempts) {
+    return give_up(job, {Code::kDevice, "an RDMA READ failed three times"});
+  }
+  if (result == Read::Result::kRefused) {
+    // The source's own answer says whether it has let go.
+    forget(job->slice.move->src.descriptor.memory->id);
+    job->source_keys = nullptr;
+  }
+  advance(job);
+}
+
+void RdmaMover::give_up(const std::shared_ptr<Job>& job, const Status& why) {
+  const Slice slice = drop(*job);
+  if (!fallback_ || !is_rdmas_own(why)) return landed(slice, why);
+  if (was_usable_ && std::exchange(last_notice_, why.text) != why.text)
+    link_.notice(why.text + "; that transfer falls back to tcp");
+  pass_to(*fallback_, slice);
+}
+
+Slice RdmaMover::drop(Job& job) {
+  job.destination = nullptr;
+  const Slice slice = job.slice;
+  jobs_.erase(*std::exchange(job.place, std::nullopt));
+  return slice;
+}
+
+}  // namespace kvflow

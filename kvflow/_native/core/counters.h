@@ -1,0 +1,90 @@
+// What an engine has done and holds, for its metrics. They outlive it, and are read without its lock.
+#pragma once
+
+#include <atomic>
+#include <iterator>
+#include <vector>
+
+#include "core/events.h"
+
+namespace kvflow {
+
+// Written under the engine's lock, so it needs no atomic addition.
+template <class Number>
+class Tally {
+ public:
+  void operator+=(Number more) { value_.store(get() + more, std::memory_order_relaxed); }
+  void operator-=(Number less) { value_.store(get() - less, std::memory_order_relaxed); }
+  Number get() const { return value_.load(std::memory_order_relaxed); }
+
+ private:
+  std::atomic<Number> value_{0};
+};
+
+class Counters {
+ public:
+  // The first three are this engine's calls. Peers start the others.
+  enum class Role : uint8_t { kPull, kPush, kCopy, kServedPull, kServedPush };
+  // The upper ends of the latency buckets. One more takes the rest.
+  static constexpr Seconds kBounds[] = {1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01,
+                                        0.03, 0.1,  0.3,  1,    3,    10,   30};
+
+  // One series. A histogram's values are its buckets' own counts, and then its sum.
+  struct Reading {
+    std::string name;
+    std::vector<std::string> labels;
+    std::vector<double> values;
+  };
+
+  // Of one kind of lease.
+  struct Handoffs {
+    void ended(std::string_view ending);
+
+    Tally<uint64_t> open, blocks, endings[5];
+  };
+
+  // A call of this engine's has succeeded.
+  void moved(Role role, const Event& outcome);
+  // A peer's has.
+  void served(Role role, uint64_t nbytes) {
+    Served& served = served_[role == Role::kServedPush];
+    served.count += 1;
+    served.nbytes += nbytes;
+  }
+  void failed(Role role, Code cause) { failures_[static_cast<int>(role)][static_cast<int>(cause)] += 1; }
+  void cancelled(Role role) { failed(role, Code::kOk); }
+
+  // For a transfer that may throw before it has become an operation. Bad arguments are not counted.
+  template <class Begin>
+  auto counting_refusal(Role role, Begin&& begin) {
+    try {
+      return begin();
+    } catch (...) {
+      const Status refusal = current_failure();
+      if (refusal.code != Code::kInvalid) failed(role, refusal.code);
+      throw Failure(refusal);
+    }
+  }
+
+  std::vector<Reading> read() const;
+
+  Tally<uint64_t> in_flight;
+  Handoffs handoffs[2];  // By `Lease::Kind`.
+
+ private:
+  static constexpr size_t kOwnRoles = 3, kRoles = 5, kTransports = 6;
+
+  struct Moved {
+    Tally<uint64_t> nbytes, buckets[std::size(kBounds) + 1];
+    Tally<Seconds> seconds;
+  };
+  struct Served {
+    Tally<uint64_t> count, nbytes;
+  };
+
+  Moved moved_[kOwnRoles][kTransports];
+  Served served_[kRoles - kOwnRoles];
+  Tally<uint64_t> failures_[kRoles][static_cast<int>(Code::kLast) + 1];
+};
+
+}  // namespace kvflow

@@ -1,0 +1,318 @@
+#include "engine/core.h"
+
+#include "core/copy.h"
+#include "core/cursor.h"
+#include "core/receive.h"
+#include "core/send.h"
+#include "staging/staged.h"
+
+namespace kvflow {
+
+Core::Core(int workers)
+    : runtime_(workers),
+      leases_(runtime_, grants_),
+      mailbox_(runtime_.events),
+      depot_(runtime_, grants_),
+      staged_(std::make_shared<StagedMover>(runtime_, depot_, nullptr, StagedMover::Purpose::kDevices)) {}
+
+void Core::stop() {
+  {
+    Monitor::Lock lock(runtime_.monitor);
+    const Status closed{Code::kPeerLost, "the engine was closed"};
+    leases_.close(closed);
+    for (const auto& [id, link] : decltype(links_)(links_)) link->close(closed);
+    grants_.revoke_all(closed);
+    for (const auto& [id, operation] : decltype(operations_)(operations_)) operation->conclude(closed);
+    for (runtime_.monitor.run_deferred(); runtime_.moves > 0 || runtime_.pending_work > 0;
+         runtime_.monitor.run_deferred()) {
+      Monitor::Unlock unlock(runtime_.monitor);
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+  }
+  runtime_.workers.stop();
+  runtime_.reactor.stop();
+  for (const auto& service : std::exchange(services_, {})) service->stop();
+}
+
+std::map<std::string, uint64_t> Core::stats() {
+  Monitor::Lock lock(runtime_.monitor);
+  std::map<std::string, uint64_t> stats{{"links", links_.size()},
+                                        {"grants", grants_.size() - depot_.buffers()},
+                                        {"packed_nbytes", depot_.packed_nbytes},
+                                        {"offers", leases_.count(Lease::Kind::kOffer)},
+                                        {"reservations", leases_.count(Lease::Kind::kReservation)},
+                                        {"operations", operations_.size()}};
+  for (const auto& service : services_) service->report(stats);
+  return stats;
+}
+
+MemoryDescriptor Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access,
+                             std::string description, Device device) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto grant = grants_.open(blocks, std::move(tensors), access, device);
+  grant->description = std::make_shared<std::string>(std::move(description));
+  for (const auto& service : services_) service->granted(grant->memory().id);
+  return grant->descriptor();
+}
+
+MemoryDescriptor Core::lend(uint64_t grant, uint8_t access) {
+  Monitor::Lock lock(runtime_.monitor);
+  return grants_.lend(grants_.find(grant), access)->descriptor();
+}
+
+uint64_t Core::link(Link::Terms terms, const Wiring& wiring) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto link = std::make_shared<Link>(runtime_, static_cast<Link::Owner&>(*this), ++last_id_, terms);
+  link->open(wiring(*link));
+  links_.emplace(link->id(), link);
+  return link->id();
+}
+
+std::shared_ptr<Link> Core::find_link(uint64_t id) const {
+  const auto found = links_.find(id);
+  if (found == links_.end()) throw Failure(Code::kPeerLost, "the link has ended");
+  return found->second;
+}
+
+std::shared_ptr<Grant> Core::checked(const Own& own, uint64_t nbytes) const {
+  auto grant = grants_.find(own.grant);
+  own.plan.check(grant->memory());
+  if (own.plan.nbytes() != nbytes) throw Failure(Code::kInvalid, "the two sides differ in size");
+  return grant;
+}
+
+Event Core::pull(uint64_t link_id, End src, Own dst, std::string notification, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  return runtime_.counters->counting_refusal(Counters::Role::kPull, [&] {
+    const auto link = find_link(link_id);
+    auto grant = checked(dst, src.plan.nbytes());
+    const auto pull = std::make_shared<Receive>(link, std::move(src), std::move(grant), std::move(dst.plan));
+    pull->role = Counters::Role::kPull;
+    pull->notification = std::move(notification);
+    return exchange(*link, pull, timeout);
+  });
+}
+
+Event Core::push(uint64_t link_id, Own src, End dst, std::string notification, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  return runtime_.counters->counting_refusal(Counters::Role::kPush, [&] {
+    const auto link = find_link(link_id);
+    auto grant = checked(src, dst.plan.nbytes());
+    const auto push = std::make_shared<Send>(link, std::move(grant), std::move(src.plan), std::move(dst));
+    push->role = Counters::Role::kPush;
+    push->notification = std::move(notification);
+    return exchange(*link, push, timeout);
+  });
+}
+
+Event Core::copy(Own src, Own dst, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  return runtime_.counters->counting_refusal(Counters::Role::kCopy, [&] {
+    const Seconds started = now();
+    auto from = checked(src, dst.plan.nbytes());
+    auto to = checked(dst, src.plan.nbytes());
+    // Within one cache, Python has compared the block ids, which is quicker.
+    if (from != to && overlap(src.plan, from->descriptor(), dst.plan, to->descriptor())) {
+      throw Failure(Code::kInvalid, "the source blocks and the destination blocks overlap in memory");
+    }
+    const auto copy = std::make_shared<Copy>(runtime_, std::move(from), std::move(src.plan), std::move(to),
+                                             std::move(dst.plan));
+    copy->role = Counters::Role::kCopy;
+    Mover* const direct = depot_.mover(copy->source(), copy->destination());
+    copy->start(direct ? *direct : *staged_);
+    return track(copy, started, timeout);
+  });
+}
+
+Event Core::call(uint64_t link_id, Call kind, std::string payload, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto link = find_link(link_id);
+  return exchange(*link, std::make_shared<Request>(link, kind, std::move(payload)), timeout);
+}
+
+Event Core::lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted,
+                  Seconds ttl, const Gates& gates) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto lease = leases_.open(key, std::move(parts), wanted, ttl, gates.size());
+  for (const auto& gate : gates) {
+    if (lease->concluded()) break;
+    depot_.opened().after(gate, lease,
+                          [this, key](const Status& status) { leases_.gate_passed(key, status); });
+  }
+  return track(lease, now(), kNever);
+}
+
+Event Core::pass(const Gates& gates, Seconds timeout) {
+  return start(
+      [&](std::shared_ptr<Operation> wait) {
+        const auto shut = std::make_shared<size_t>(gates.size());
+        for (const auto& gate : gates) {
+          depot_.opened().after(gate, wait, [wait, shut](const Status& status) {
+            if (!status.ok() || --*shut == 0) wait->conclude(status);
+          });
+        }
+      },
+      timeout);
+}
+
+Event Core::start(const std::function<void(std::shared_ptr<Operation>)>& begin, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto operation = std::make_shared<Operation>(runtime_);
+  begin(operation);
+  return track(operation, now(), timeout);
+}
+
+void Core::extend(const std::function<std::shared_ptr<Service>(Runtime&, Grants&)>& work) {
+  Monitor::Lock lock(runtime_.monitor);
+  if (auto service = work(runtime_, grants_)) services_.push_back(std::move(service));
+}
+
+void Core::renew(const std::string& key, Seconds ttl) {
+  Monitor::Lock lock(runtime_.monitor);
+  leases_.find(key).expire_at(now() + ttl);
+}
+
+Event Core::revoke(uint64_t grant) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto fence = std::make_shared<Fence>(runtime_);
+  const bool whole = grants_.find(grant)->memory().id == grant;
+  grants_.revoke(grant, Grants::lapse(grant), [fence] { fence->pass(); });
+  for (const auto& [id, link] : links_) {
+    if (whole && link->reads_sources()) link->send(Frame::kForget, grant);
+  }
+  return track(fence, now(), kNever);
+}
+
+Event Core::ready(uint64_t link) {
+  return start(
+      [&](auto wait) {
+        find_link(link)->when_ready([wait](const Status& status) { wait->conclude(status); });
+      },
+      kNever);
+}
+
+Event Core::add_service(std::function<std::shared_ptr<Service>(Runtime&, Grants&)> make) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto fence = std::make_shared<Fence>(runtime_);
+  runtime_.workers.run([this, pending = PendingWork(runtime_), fence, make = std::move(make)] {
+    std::shared_ptr<Service> service;
+    Status status;
+    {
+      Monitor::Unlock unlock(runtime_.monitor);
+      status = attempt([&] { service = make(runtime_, grants_); });
+    }
+    if (service) services_.push_back(std::move(service));
+    fence->conclude(status);
+    fence->pass();
+  });
+  return track(fence, now(), kNever);
+}
+
+Event Core::unlink(uint64_t link_id, Seconds timeout) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto found = links_.find(link_id);
+  const auto link = found == links_.end() ? nullptr : found->second;
+  const auto fence = std::make_shared<Fence>(runtime_, [link] { link->close(Link::unlinked()); });
+  if (link) {
+    link->after_closing([fence] { fence->pass(); });
+    link->drain();
+  } else {
+    fence->pass();
+  }
+  return track(fence, now(), timeout);
+}
+
+Event Core::exchange(Link& link, const std::shared_ptr<Exchange>& exchange, Seconds timeout) {
+  const Seconds started = now();
+  link.submit(exchange);
+  link.spin_for(*exchange);
+  return track(exchange, started, timeout);
+}
+
+Event Core::track(const std::shared_ptr<Operation>& operation, Seconds started, Seconds timeout) noexcept {
+  if (operation->ended()) return last_event(*operation, started);
+  Event pending;
+  pending.id = operation->outcome.id = ++last_id_;
+  operations_.emplace(pending.id, operation);
+  runtime_.counters->in_flight += operation->role.has_value();
+  if (timeout != kNever) operation->set_deadline(started + timeout, timeout);
+  operation->on_end = [this, started](Operation& ended) {
+    runtime_.counters->in_flight -= ended.role.has_value();
+    operations_.erase(ended.outcome.id);
+    runtime_.events.post(last_event(ended, started));
+  };
+  return pending;
+}
+
+Event Core::last_event(Operation& operation, Seconds started) {
+  Event event = std::move(operation.outcome);
+  event.seconds = now() - started;
+  if (operation.role && event.status.ok()) runtime_.counters->moved(*operation.role, event);
+  return event;
+}
+
+void Core::cancel(uint64_t operation) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto found = operations_.find(operation);
+  if (found != operations_.end()) found->second->cancel();
+}
+
+bool Core::running(uint64_t operation) {
+  Monitor::Lock lock(runtime_.monitor);
+  return operations_.count(operation) > 0;
+}
+
+bool Core::link_is_open(uint64_t link) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto found = links_.find(link);
+  return found != links_.end() && std::shared_ptr(found->second)->takes_calls();
+}
+
+void Core::close_link(uint64_t link, const Status& why, const Status& farewell) {
+  Monitor::Lock lock(runtime_.monitor);
+  attempt([&] { find_link(link)->close(why, farewell); });
+}
+
+void Core::answer(uint64_t link, uint64_t query, const Status& status, std::string_view payload) {
+  Monitor::Lock lock(runtime_.monitor);
+  attempt([&] { find_link(link)->answer(query, status, payload); });
+}
+
+void Core::collected(size_t message_nbytes) {
+  Monitor::Lock lock(runtime_.monitor);
+  mailbox_.collected(message_nbytes);
+}
+
+void Core::called(Link& link, uint64_t id, Call kind, Reader& body) {
+  switch (kind) {
+    case Call::kMessage:
+      mailbox_.deliver(link.id(), body.rest());
+      return link.answer(id, {});
+    case Call::kQuery: {
+      Event event;
+      event.kind = Event::Kind::kQuery;
+      event.id = id;
+      event.link = link.id();
+      event.payload = body.rest();
+      return runtime_.events.post_query(std::move(event));
+    }
+    case Call::kClaim:
+    case Call::kArrived:
+    case Call::kWaive:
+    case Call::kRenew:
+      return leases_.called(link, id, kind, body);
+    default:
+      throw malformed("an unknown call");
+  }
+}
+
+void Core::unlinked(Link& link, const Status& why) {
+  Event event;
+  event.kind = Event::Kind::kUnlinked;
+  event.link = link.id();
+  event.status = why;
+  links_.erase(event.link);
+  runtime_.events.post(std::move(event));
+}
+
+}  // namespace kvflow

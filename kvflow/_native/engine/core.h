@@ -1,0 +1,98 @@
+// One engine's native half: all that Cython calls. Each method takes the lock itself.
+#pragma once
+
+#include <map>
+
+#include "core/link.h"
+#include "core/mailbox.h"
+#include "core/service.h"
+#include "handoff/leases.h"
+#include "staging/depot.h"
+
+namespace kvflow {
+
+class Core final : Link::Owner, Counted {
+ public:
+  // Gives a new link its movers, and returns its stream.
+  using Wiring = std::function<std::unique_ptr<Stream>(Link&)>;
+
+  // A part of a registration here.
+  struct Own {
+    uint64_t grant = 0;
+    Plan plan;
+  };
+
+  using Gates = std::vector<std::shared_ptr<Gate>>;
+
+  explicit Core(int workers);
+  ~Core() { stop(); }
+
+  // Aborts everything, and returns once no thread touches memory. The last events stay to be taken.
+  void stop();
+
+  // For hardware that is set up on the spot. `work` runs under the lock, and may give a service to take on.
+  void extend(const std::function<std::shared_ptr<Service>(Runtime&, Grants&)>& work);
+  Depot& depot() { return depot_; }
+
+  Events& events() { return runtime_.events; }
+  SegmentName grant_table() const { return grants_.grant_table().name(); }
+  std::map<std::string, uint64_t> stats();
+  std::shared_ptr<Counters> counters() const { return runtime_.counters; }
+
+  MemoryDescriptor grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access,
+                         std::string description = {}, Device device = {});
+  // A grant on the same memory that can be revoked by itself, and is revoked with `grant`.
+  MemoryDescriptor lend(uint64_t grant, uint8_t access);
+  uint64_t link(Link::Terms terms, const Wiring& wiring);
+
+  // Each of these gives the operation's last event if it has ended already. Otherwise it gives a
+  // pending event with the id of the one that will follow.
+  Event pull(uint64_t link, End src, Own dst, std::string notification, Seconds timeout);
+  Event push(uint64_t link, Own src, End dst, std::string notification, Seconds timeout);
+  Event copy(Own src, Own dst, Seconds timeout);
+  Event call(uint64_t link, Call kind, std::string payload, Seconds timeout);
+  Event lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted, Seconds ttl,
+              const Gates& gates);
+  Event pass(const Gates& gates, Seconds timeout);
+  // `begin` is called under the lock, with an operation that it must conclude.
+  Event start(const std::function<void(std::shared_ptr<Operation>)>& begin, Seconds timeout);
+  Event revoke(uint64_t grant);
+  // Ends once it is known which of the link's transports work.
+  Event ready(uint64_t link);
+  // Runs `make` on a worker, without the lock, and takes on what it gives.
+  Event add_service(std::function<std::shared_ptr<Service>(Runtime&, Grants&)> make);
+  Event unlink(uint64_t link, Seconds timeout);
+
+  void renew(const std::string& key, Seconds ttl);
+  void cancel(uint64_t operation);
+  bool running(uint64_t operation);
+  bool link_is_open(uint64_t link);
+  void close_link(uint64_t link, const Status& why, const Status& farewell);
+  void answer(uint64_t link, uint64_t query, const Status& status, std::string_view payload);
+  void collected(size_t message_nbytes);
+
+ private:
+  Grants& grants() override { return grants_; }
+  void called(Link& link, uint64_t id, Call kind, Reader& body) override;
+  void unlinked(Link& link, const Status& why) override;
+
+  std::shared_ptr<Link> find_link(uint64_t id) const;
+  std::shared_ptr<Grant> checked(const Own& own, uint64_t nbytes) const;
+  Event exchange(Link& link, const std::shared_ptr<Exchange>& exchange, Seconds timeout);
+  // The operation has begun, so a throw would leave it writing behind its caller's back.
+  Event track(const std::shared_ptr<Operation>& operation, Seconds started, Seconds timeout) noexcept;
+  Event last_event(Operation& operation, Seconds started);
+
+  Runtime runtime_;
+  Grants grants_;
+  Leases leases_;
+  Mailbox mailbox_;
+  Depot depot_;
+  std::shared_ptr<Mover> staged_;
+  std::vector<std::shared_ptr<Service>> services_;
+  std::unordered_map<uint64_t, std::shared_ptr<Link>> links_;
+  std::unordered_map<uint64_t, std::shared_ptr<Operation>> operations_;
+  uint64_t last_id_ = 0;
+};
+
+}  // namespace kvflow
