@@ -16,7 +16,6 @@ from benchmarks.rounds import repeat
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes, size_label, sweep_rounds
 from kvflow._util.cores import usable_cores
-from kvflow.engine.negotiation import _MAX_LANES
 from kvflow.engine.settings import _workers
 
 # In the order of throughput.c, each with the path that it stands for.
@@ -31,7 +30,7 @@ METHODS = {
 }
 # As many as an engine has here.
 _THREADS = _workers(usable_cores())
-_LANES = min(_THREADS, _MAX_LANES)
+_LANES = min(_THREADS, 16)  # As backends/tcp/backend.cpp does.
 # A method, its threads, and whether they are pinned. `sweep` and the conditions try only the first lot.
 _LIKELY_WAYS = (
     *((method, _THREADS, True) for method in ("memcpy", "non-temporal", "vm_readv", "vm_writev")),

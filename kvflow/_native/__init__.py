@@ -3,14 +3,14 @@
 from enum import IntEnum, IntFlag
 
 from .binding import (
+    BACKENDS,
     LATENCY_BOUNDS,
     Blocks,
     Core,
     Counters,
+    Endpoint,
     Gate,
     Grant,
-    LocalPeer,
-    Nics,
     Npus,
     Operation,
     Pattern,
@@ -27,17 +27,18 @@ from .binding import (
 )
 
 __all__ = [
+    "BACKENDS",
     "LATENCY_BOUNDS",
     "Access",
     "Blocks",
     "Call",
     "Core",
     "Counters",
+    "Coverage",
+    "Endpoint",
     "Event",
     "Gate",
     "Grant",
-    "LocalPeer",
-    "Nics",
     "Npus",
     "Operation",
     "Pattern",
@@ -71,6 +72,14 @@ class Call(IntEnum):
     ARRIVED = 3
     WAIVE = 4
     RENEW = 5
+
+
+class Coverage(IntEnum):
+    """Mirrors `Endpoint::Coverage` in backends/backend.h."""
+
+    NONE = 0
+    SOME = 1
+    ALL = 2
 
 
 class Event(IntEnum):

@@ -11,6 +11,7 @@ _T = TypeVar("_T")
 _Event: TypeAlias = tuple[int, int, int, bytes, KVFlowError | None]
 
 # The upper ends of a latency histogram's buckets, in seconds. One more bucket takes the rest.
+BACKENDS: dict[str, str]  # Each back end's transport, best first.
 LATENCY_BOUNDS: tuple[float, ...]
 
 def live_objects() -> int:
@@ -155,25 +156,15 @@ class Operation:
     def transport(self) -> str: ...
 
 @final
-class LocalPeer:
-    """Finds out, during a handshake, whether the `local` transport works."""
+class Endpoint:
+    """One back end's side of one link, during the handshake. backends/backend.h documents it."""
 
-    def __new__(cls, core: Core) -> Self: ...
-    def card(self) -> bytes: ...
-    def probe(self, card: bytes) -> tuple[bool, bool]:
-        """Say whether the peer's shared memory can be mapped, and whether its other memory can be read."""
+    def __new__(cls, core: Core, backend: str) -> Self: ...
+    def conn_info(self) -> bytes: ...
+    def probe(self, conn_info: bytes) -> int: ...
+    @property
+    def lanes(self) -> int: ...
     def close(self) -> None: ...
-
-@final
-class Nics:
-    """An engine's RDMA devices. Their verbs objects are destroyed, in order, when its core is closed."""
-
-    def __new__(cls, core: Core) -> Self: ...
-    def open(
-        self, devices: list[bytes], gid_index: int, mtu: int, traffic_class: int, service_level: int
-    ) -> Operation: ...
-    def card(self) -> bytes:
-        """What a peer needs to link to them, once `open` has succeeded."""
 
 @final
 class Npus:
@@ -240,15 +231,14 @@ class Core:
     def renew(self, key: bytes, ttl: float) -> None: ...
     def revoke(self, grant: Grant) -> Operation: ...
     def release(self, grant: Grant) -> None: ...
+    def open_backend(self, name: str, options: dict[str, str]) -> Operation: ...
     def link(
         self,
         control: int,
         lanes: list[int],
-        neighbour: LocalPeer | None,
-        nics: Nics | None,
-        their_nics: bytes,
+        endpoints: Iterable[Endpoint],
         dialed: bool,
-        peer_reads_us: bool,
+        complete: bool,
         liveness: float,
         heartbeat: float,
     ) -> int: ...

@@ -58,24 +58,6 @@ cdef class Operation:
 
 
 @cython.final
-cdef class LocalPeer:
-    cdef unique_ptr[cpp.LocalPeer] neighbour
-
-    def __cinit__(self, Core core not None):
-        self.neighbour.reset(new cpp.LocalPeer(core.open().grant_table()))
-
-    def card(self):
-        return self.neighbour.get().card()
-
-    def probe(self, bytes card not None):
-        self.neighbour.get().probe(card)
-        return self.neighbour.get().mappable(), self.neighbour.get().readable
-
-    def close(self):
-        self.neighbour.reset()
-
-
-@cython.final
 cdef class Core:
     cdef cpp.Core* core
     cdef int generation
@@ -204,17 +186,18 @@ cdef class Core:
     def release(self, Grant grant not None):
         self.owners.pop(grant.id, None)
 
-    def link(self, int control, vector[int] lanes, LocalPeer neighbour, Nics nics, string their_nics,
-             bint dialed, bint peer_reads_us, double liveness, double heartbeat):
+    def open_backend(self, str name not None, dict options not None):
+        encoded = {key.encode(): value.encode() for key, value in options.items()}
+        return self.track(self.open().open_backend(name.encode(), encoded))
+
+    def link(self, int control, vector[int] lanes, endpoints, bint dialed, bint complete, double liveness,
+             double heartbeat):
         cdef cpp.Terms terms
-        terms.dialed, terms.liveness, terms.heartbeat = dialed, liveness, heartbeat
-        terms.peer_reads_us = peer_reads_us
-        cdef cpp.LocalPeer* probed = NULL
-        if neighbour is not None:
-            probed = neighbour.neighbour.get()
-        return cpp.wire_link(
-            self.open()[0], terms, control, lanes, probed, <cpp.Nics*>NULL if nics is None else &nics.nics, their_nics
-        )
+        terms.dialed, terms.complete, terms.liveness, terms.heartbeat = dialed, complete, liveness, heartbeat
+        cdef vector[cpp.Endpoint*] agreed
+        for endpoint in endpoints:
+            agreed.push_back((<Endpoint?>endpoint).open())
+        return self.open().link(terms, control, lanes, agreed)
 
     def ready(self, uint64_t link):
         return self.track(self.open().ready(link))

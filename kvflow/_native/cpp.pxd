@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libcpp cimport bool as flag
 from libcpp.map cimport map
-from libcpp.memory cimport shared_ptr
+from libcpp.memory cimport shared_ptr, unique_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
@@ -40,9 +40,6 @@ cdef extern from "core/cursor.h":
 cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
     int fork_generation()
     int64_t alive "kvflow::Counted::alive"()
-
-    cdef cppclass SegmentName:
-        pass
 
     cdef cppclass Segment:
         Segment(size_t nbytes) except +raise_failure
@@ -110,7 +107,7 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
 
     cdef cppclass Terms "kvflow::Link::Terms":
         flag dialed
-        flag peer_reads_us
+        flag complete
         double liveness, heartbeat
 
     cdef enum class Call(uint8_t):
@@ -141,18 +138,21 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
     cdef cppclass Counters:
         vector[Reading] read() except +raise_failure
 
-    cdef cppclass LocalPeer:
-        LocalPeer(SegmentName) except +raise_failure
-        string card() except +raise_failure
-        void probe(string) except +raise_failure
-        flag mappable()
-        flag readable
+    cdef cppclass Reader:
+        Reader(string&)
+
+    cdef enum class Coverage "kvflow::Endpoint::Coverage":
+        pass
+
+    cdef cppclass Endpoint:
+        string conn_info() except +raise_failure
+        Coverage probe(Reader) except +raise_failure
+        int lanes()
 
     cdef cppclass Core:
         Core(int workers) except +raise_failure
         void stop()
         Events& events()
-        SegmentName grant_table()
         map[string, uint64_t] stats() except +raise_failure
         shared_ptr[Counters] counters()
         MemoryDescriptor grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Device) except +raise_failure
@@ -165,6 +165,9 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         Event pass_gates "pass"(vector[shared_ptr[Gate]], double timeout) except +raise_failure
         void renew(string key, double ttl) except +raise_failure
         Event revoke(uint64_t grant) except +raise_failure
+        Event open_backend(string name, map[string, string] options) except +raise_failure
+        unique_ptr[Endpoint] endpoint(string backend) except +raise_failure
+        uint64_t link(Terms, int control, vector[int] lanes, vector[Endpoint*]) except +raise_failure
         Event ready(uint64_t link) except +raise_failure
         Event unlink(uint64_t link, double timeout) except +raise_failure
         void cancel(uint64_t operation)
@@ -174,16 +177,6 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         void answer(uint64_t link, uint64_t query, Status, string payload)
         void collected(size_t message_nbytes)
 
-    cdef cppclass RdmaOptions:
-        vector[string] devices
-        int gid_index, mtu, traffic_class, service_level
-
     cdef cppclass Devices:
         void use(Core&, int device, uint64_t staging_nbytes, double patience) except +raise_failure
         Event recall(Core&, double timeout) except +raise_failure
-
-    cdef cppclass Nics:
-        Event open(Core&, RdmaOptions) except +raise_failure
-        string card() except +raise_failure
-
-    uint64_t wire_link(Core&, Terms, int control, vector[int] lanes, LocalPeer*, Nics*, string their_nics) except +raise_failure

@@ -1,23 +1,4 @@
-# RDMA devices and NPUs.
-
-@cython.final
-cdef class Nics:
-    cdef cpp.Nics nics
-    cdef Core core
-
-    def __cinit__(self, Core core not None):
-        self.core = core
-
-    def open(self, vector[string] devices, int gid_index, int mtu, int traffic_class, int service_level):
-        cdef cpp.RdmaOptions options
-        options.devices, options.gid_index, options.mtu = devices, gid_index, mtu
-        options.traffic_class, options.service_level = traffic_class, service_level
-        return self.core.track(self.nics.open(self.core.open()[0], options))
-
-    def card(self):
-        self.core.open()
-        return self.nics.card()
-
+# NPUs.
 
 @cython.final
 cdef class Npus:

@@ -80,7 +80,7 @@ class Acceptor:
         try:
             async with deadline(self._timeout, lambda: "authenticating"):
                 request = await connection.admit(self._secret, insecure=self._insecure)
-            purpose, details = fields(request, str, list)
+            purpose, details = fields(request, str, object)
             self._strangers.pop(connection, None)
             await self._attend(connection, purpose, details)
         except KVFlowError as error:

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from .._util.tasks import Tasks
 from .._util.time import deadline
 from ..control.acceptor import MAX_INTRODUCTION, Acceptor
 from ..control.address import Address
 from ..control.attempts import Attempts
 from ..control.connection import LOOPBACK_ADVICE, Connection
-from ..control.handshake import fields
 from ..control.listener import Listener
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError, PeerLostError
 from ..metrics import MetricSet, cause_of
@@ -17,7 +17,7 @@ from ..registry.routes import route_to_registry
 from .directory import Directory
 from .keyed_locks import KeyedLocks
 from .links import Links
-from .negotiation import Hello
+from .negotiation import HELLO, LANE_REQUEST, Hello
 from .peer import Peer
 from .publishing import published_address
 from .settings import Settings
@@ -33,7 +33,7 @@ class ConnectionManager:
         self._listener: Listener | None = None
         self.address: str | None = None
         self._dials = KeyedLocks()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._handshakes = Tasks("kvflow-handshake")
         self._acceptor = Acceptor(
             settings.secret,
             self._admit,
@@ -99,16 +99,15 @@ class ConnectionManager:
     async def introduce(self, control: Connection) -> Hello:
         """Prove the secret to the engine that was dialed, and hear who it is."""
         own, request = self._settings, ["link", self._links.negotiator.hello]
-        return Hello.parse(await control.introduce(own.secret, request, insecure=own.insecure))
+        hello: Hello = HELLO.check(await control.introduce(own.secret, request, insecure=own.insecure))
+        return hello
 
     async def close(self) -> None:
         self._closed = True
         self._acceptor.close()
-        for task in self._tasks:
-            task.cancel()
+        self._handshakes.cancel()
         await self._acceptor.closed()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        await self._handshakes.wait()
 
     def _check_not_listening(self) -> None:
         if self._closed:
@@ -119,11 +118,8 @@ class ConnectionManager:
             )
 
     async def _until_closed(self, work: Coroutine[Any, Any, T]) -> T:
-        task = asyncio.create_task(work, name="kvflow-handshake")
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
         try:
-            return await task
+            return await self._handshakes.start(work)
         except KVFlowError as error:
             self._metric_set.count("link_failures", cause_of(error))
             raise
@@ -162,17 +158,17 @@ class ConnectionManager:
     async def _dial(self, address: Address, incarnation: str | None = None) -> Peer:
         with await Connection.dial(address) as control:
             theirs = await self.introduce(control)
-            if incarnation not in (None, theirs.incarnation):
+            if incarnation not in (None, theirs["incarnation"]):
                 raise PeerLostError(
-                    f"it has been replaced; another engine, {theirs.name!r}, listens there"
+                    f"it has been replaced; another engine, {theirs['name']!r}, listens there"
                     + (f" ({LOOPBACK_ADVICE})" if address.loopback else "")
                 )
             return await self._links.meet(control, theirs, str(address))
 
-    async def _admit(self, connection: Connection, purpose: str, details: list[Any]) -> None:
+    async def _admit(self, connection: Connection, purpose: str, details: object) -> None:
         if purpose == "lane":
-            return self._links.negotiator.join(connection, *fields(details, bytes, int))
-        theirs = Hello.parse(details)
+            return self._links.negotiator.join(connection, LANE_REQUEST.check(details))
+        theirs = HELLO.check(details)
         connection.reply(self._links.negotiator.hello)
         async with deadline(max(self._settings.liveness, MAX_INTRODUCTION), lambda: "negotiating"):
             await self._links.meet(connection, theirs, None)

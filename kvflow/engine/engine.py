@@ -107,7 +107,7 @@ class Engine:
                 self._settings, self._npus, self._membership, self._metric_set, listed=self._listed
             )
             try:
-                await parts.links.negotiator.find_hardware()
+                await parts.links.negotiator.open_backends()
                 if parts.directory:
                     await parts.directory.open(limit)
                 if self._listen:

@@ -3,11 +3,13 @@
 import contextlib
 import weakref
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 import msgpack
 
 from .._native import Call
 from .._util.log import log
+from .._util.schema import Shape
 from ..control.connection import Connection
 from ..errors import CapacityError, DeviceError, InvalidArgumentError, KVFlowError, PeerLostError
 from .keyed_locks import KeyedLocks
@@ -20,6 +22,13 @@ from .settings import Settings
 _MAX_LINKS = 4096
 # This process's engines, by incarnation. A forked child inherits its parent's, which are not usable.
 _IN_PROCESS = weakref.WeakValueDictionary[str, Operations]()
+
+
+class _Existing(TypedDict, total=False):
+    token: bytes  # Of the link that its sender already has with this engine.
+
+
+_EXISTING = Shape("what the other end says of its link", _Existing)
 
 
 @dataclass
@@ -38,7 +47,7 @@ class Links:
         self._settings = settings
         self._links: dict[int, _Link] = {}
         self._by_incarnation: dict[str, _Link] = {}
-        self._meetings = KeyedLocks()
+        self._linking = KeyedLocks()
         self._negotiations = 0
         _IN_PROCESS[settings.incarnation] = operations
 
@@ -74,22 +83,23 @@ class Links:
 
     async def meet(self, control: Connection, theirs: Hello, dialed: str | None) -> Peer:
         """Give the link to an engine that has just been authenticated, making it if there is none."""
-        if theirs.incarnation == self._settings.incarnation:
+        incarnation = theirs["incarnation"]
+        if incarnation == self._settings.incarnation:
             raise InvalidArgumentError("an engine cannot link to itself; use copy_blocks")
         # Both ends lock in one order, so that crossed calls queue up and do not deadlock.
-        first = self._settings.incarnation < theirs.incarnation
-        their_token = None if first else await control.receive()
-        async with self._meetings[theirs.incarnation]:
-            link = await self._settled_link(theirs.incarnation)
-            control.send(link and link.token)
+        first = self._settings.incarnation < incarnation
+        existing = {} if first else _EXISTING.check(await control.receive())
+        async with self._linking[incarnation]:
+            link = await self._settled_link(incarnation)
+            control.send({"token": link.token} if link else {})
             if first:
-                their_token = await control.receive()
-            if link and link.token != their_token:
+                existing = _EXISTING.check(await control.receive())
+            if link and link.token != existing.get("token"):
                 await self._cut(link.peer, PeerLostError("the other end had lost the link, and linked again"))
                 link = None
             if link is None:
                 agreement = await self._negotiate(control, theirs, bool(dialed))
-                link = self._add(agreement, theirs.name, theirs.incarnation)
+                link = self._add(agreement, theirs["name"], incarnation)
         if dialed:
             await self._until_ready(link.peer)
             link.addresses.add(dialed)

@@ -3,37 +3,48 @@
 import math
 import secrets
 import socket
-from contextlib import ExitStack
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple, TypedDict
 
-from .._native import LocalPeer, Nics
+from msgspec import Meta
+
+from .._native import BACKENDS, Coverage, Endpoint
+from .._util.log import log
+from .._util.schema import Shape
 from .._util.tasks import together
 from ..control.connection import Connection, adopt, out_of_resources
-from ..control.handshake import fields
-from ..errors import InvalidArgumentError, ProtocolError
+from ..errors import InvalidArgumentError, KVFlowError, ProtocolError
 from .operations import Operations
-from .rdma import open_nics
-from .settings import Settings
+from .settings import TRANSPORTS, Settings
 
-_MAX_LANES = 16  # Each is a descriptor, for every link.
 _BEATS_PER_LIVENESS = 4
 _MIN_HEARTBEAT, _MAX_HEARTBEAT = 0.005, 60
 
 
-class Hello(NamedTuple):
+# Every message is a map whose unknown names are ignored, so that a later release can add its own.
+class Hello(TypedDict):
     name: str
     incarnation: str
     transports: list[str]
-    liveness: float
-    lanes: int
+    liveness: Annotated[float, Meta(gt=0)]
 
-    @classmethod
-    def parse(cls, value: object) -> Self:
-        hello = cls(*fields(value, str, str, list, float, int))
-        if not (hello.liveness > 0 and hello.lanes > 0):
-            raise ProtocolError("the other end sent a malformed hello")
-        return hello
+
+class LaneRequest(TypedDict):
+    token: bytes
+    index: int
+
+
+class _Token(TypedDict):
+    token: bytes
+
+
+HELLO = Shape("the other end's hello", Hello)
+LANE_REQUEST = Shape("the request for a lane", LaneRequest)
+_CONN_INFO = Shape("what the back ends offer", dict[str, bytes])
+_COVERAGE = Shape("what the back ends found", dict[str, Annotated[int, Meta(ge=0)]])
+_TOKEN = Shape("the link's token", _Token)
 
 
 class Agreement(NamedTuple):
@@ -42,58 +53,70 @@ class Agreement(NamedTuple):
     transport: str
 
 
-class _Means(NamedTuple):
-    """What a link may use besides its sockets."""
+class _Choice(NamedTuple):
+    """The back ends that a link will have."""
 
-    neighbour: LocalPeer | None = None
-    all_local: bool = False  # `local` works for all memory, both ways.
-    their_nics: bytes | None = None
+    endpoints: list[Endpoint]  # Best first.
+    transport: str
+    complete: bool  # Whether that transport reaches all host memory, both ways.
 
     @property
-    def transport(self) -> str:
-        return "local" if self.neighbour else "rdma" if self.their_nics else "tcp"
+    def lanes(self) -> int:
+        return max(endpoint.lanes for endpoint in self.endpoints)
 
 
 class Negotiator:
     def __init__(self, operations: Operations, settings: Settings) -> None:
         self._operations = operations
         self._core = operations.core
-        self._nics: Nics | None = None
         self._settings = settings
-        self._gathering: dict[bytes, dict[int, Connection | None]] = {}
+        self._opened: list[str] = []
+        self._awaited_lanes: dict[bytes, dict[int, Connection | None]] = {}
 
     @property
     def hello(self) -> Hello:
         own = self._settings
-        transports = [name for name in own.transports if name != "rdma" or self._nics]
-        return Hello(own.name, own.incarnation, transports, own.liveness, min(own.workers, _MAX_LANES))
+        transports = [name for name in own.transports if name in self._opened]
+        return Hello(name=own.name, incarnation=own.incarnation, transports=transports, liveness=own.liveness)
 
-    async def find_hardware(self) -> None:
+    async def open_backends(self) -> None:
+        """A back end that cannot work here is left out, unless it is the only one or was given options."""
         own = self._settings
-        if "rdma" in own.transports:
-            self._nics = await open_nics(self._operations, own.rdma, required=own.transports == ("rdma",))
+        for name, transport in BACKENDS.items():
+            options = own.backend_options.get(name, {})
+            if transport not in (*own.transports, "tcp"):  # `loop_back` may need tcp.
+                continue
+            try:
+                await self._operations.finish(self._core.open_backend(name, options))
+                self._opened.append(name)
+            except KVFlowError as error:
+                if own.transports == (name,) or options:
+                    raise error._during(f"starting the {name} transport") from None
+                log.debug("no %s transport: %s", name, error)
 
     async def negotiate(self, control: Connection, theirs: Hello, *, dialed: bool) -> Agreement:
-        """Choose transports, open lanes and start the native link. Nothing is awaited after that."""
+        """Choose back ends, open lanes and start the native link. Nothing is awaited after that."""
         with ExitStack() as cleanup:
-            means = await self._probe(control, theirs, cleanup)
-            if not means.all_local:
-                means = means._replace(their_nics=await self._swap_nics(control, theirs))
-            tcp = self._shared("tcp", theirs)
-            if not (means.neighbour or means.their_nics or tcp):
+            ours = self.hello
+            endpoints = self._endpoints(set(ours["transports"]) & set(theirs["transports"]), cleanup)
+            control.send({name: endpoint.conn_info() for name, endpoint in endpoints.items()})
+            conn_info = _CONN_INFO.check(await control.receive())
+            coverage = {name: endpoints[name].probe(conn_info[name]) for name in endpoints.keys() & conn_info}
+            control.send(coverage)
+            choice = _choose(endpoints, coverage, _COVERAGE.check(await control.receive()))
+            if not choice:
                 # A peer that has died or given up cannot be probed either, and that is worth another dial.
-                control.send(None)
+                control.send({})
                 await control.receive()
                 raise InvalidArgumentError(
-                    f"no transport works between {self._settings.name!r}, which has "
-                    f"{self.hello.transports}, and {theirs.name!r}, which has {theirs.transports}"
+                    f"no transport works between {ours['name']!r}, which has {ours['transports']}, "
+                    f"and {theirs['name']!r}, which has {theirs['transports']}"
                 )
-            count = min(self.hello.lanes, theirs.lanes) if tcp and not means.all_local else 0
-            gather = self._dial_lanes if dialed else self._await_lanes
-            token, lanes = await gather(control, count, cleanup)
+            open_lanes = self._dial_lanes if dialed else self._await_lanes
+            token, lanes = await open_lanes(control, choice.lanes, cleanup)
             descriptors = [connection.fileno() for connection in (control, *lanes)]
-            link = self._start(descriptors, means, theirs.liveness, dialed=dialed)
-            return Agreement(link, token, means.transport)
+            link = self._start(descriptors, choice, theirs["liveness"], dialed=dialed)
+            return Agreement(link, token, choice.transport)
 
     def loop_back(self) -> list[Agreement]:
         """Both ends of a link from this engine to itself, which serves its own tickets like any others."""
@@ -102,79 +125,54 @@ class Negotiator:
                 pairs = [[cleanup.enter_context(adopt(end)) for end in socket.socketpair()] for _ in range(2)]
             except OSError as error:
                 raise out_of_resources(error) from error
-            neighbours = [LocalPeer(self._core), LocalPeer(self._core)]
-            for neighbour in neighbours:
-                cleanup.callback(neighbour.close)
-            local = "local" in self._settings.transports and all(
-                one.probe(other.card())[0] for one, other in (neighbours, neighbours[::-1])
-            )
+            ends = [self._endpoints(("local", "tcp"), cleanup) for _ in range(2)]
+            coverages = [
+                {name: endpoint.probe(far[name].conn_info()) for name, endpoint in near.items()}
+                for near, far in (ends, ends[::-1])
+            ]
             agreements = []
-            for end, neighbour in enumerate(neighbours):
-                means = _Means(neighbour if local else None)
-                link = self._start([pair[end].fileno() for pair in pairs], means, math.inf, dialed=bool(end))
-                agreements.append(Agreement(link, b"", means.transport))
+            for end, endpoints in enumerate(ends):
+                choice = _choose(endpoints, *coverages)
+                assert choice, "tcp always works"
+                link = self._start([pair[end].fileno() for pair in pairs], choice, math.inf, dialed=bool(end))
+                agreements.append(Agreement(link, b"", choice.transport))
             return agreements
 
-    def _start(self, descriptors: list[int], means: _Means, their_liveness: float, *, dialed: bool) -> int:
-        liveness = self._settings.liveness
-        heartbeat = min(liveness, their_liveness) / _BEATS_PER_LIVENESS
-        heartbeat = min(max(heartbeat, _MIN_HEARTBEAT), _MAX_HEARTBEAT)
-        return self._core.link(
-            descriptors[0],
-            descriptors[1:],
-            means.neighbour,
-            self._nics if means.their_nics else None,
-            means.their_nics or b"",
-            dialed,
-            means.all_local,
-            liveness,
-            heartbeat,
-        )
-
-    def join(self, lane: Connection, token: bytes, index: int) -> None:
+    def join(self, lane: Connection, request: LaneRequest) -> None:
         """Take over a connection that says it is a lane of a link being negotiated."""
-        lanes = self._gathering.get(token, {})
+        lanes, index = self._awaited_lanes.get(request["token"], {}), request["index"]
         if index not in lanes or lanes[index] is not None:
             raise ProtocolError(
                 "the lane belongs to no link; all of a link's connections must reach one engine"
             )
-        lane.reply(None)
+        lane.reply({})
         lanes[index] = lane.detach()
 
-    def _shared(self, transport: str, theirs: Hello) -> bool:
-        return transport in self.hello.transports and transport in theirs.transports
+    def _endpoints(self, transports: Collection[str], cleanup: ExitStack) -> dict[str, Endpoint]:
+        names = (name for name in self._opened if BACKENDS[name] in transports)
+        return {name: cleanup.enter_context(closing(Endpoint(self._core, name))) for name in names}
 
-    async def _swap_nics(self, control: Connection, theirs: Hello) -> bytes | None:
-        if not (self._nics and self._shared("rdma", theirs)):
-            return None
-        control.send([self._nics.card()])
-        card: bytes = fields(await control.receive(), bytes)[0]
-        return card
-
-    async def _probe(self, control: Connection, theirs: Hello, cleanup: ExitStack) -> _Means:
-        if not self._shared("local", theirs):
-            return _Means()
-        neighbour = LocalPeer(self._core)
-        cleanup.callback(neighbour.close)
-        control.send([neighbour.card()])
-        maps, reads = neighbour.probe(*fields(await control.receive(), bytes))
-        control.send([maps, reads])
-        they_map, they_read = fields(await control.receive(), bool, bool)
-        return _Means(neighbour, reads and they_read) if maps and they_map else _Means()
+    def _start(self, descriptors: list[int], choice: _Choice, their_liveness: float, *, dialed: bool) -> int:
+        liveness = self._settings.liveness
+        heartbeat = min(liveness, their_liveness) / _BEATS_PER_LIVENESS
+        heartbeat = min(max(heartbeat, _MIN_HEARTBEAT), _MAX_HEARTBEAT)
+        control, *lanes = descriptors
+        return self._core.link(control, lanes, choice.endpoints, dialed, choice.complete, liveness, heartbeat)
 
     async def _dial_lanes(
         self, control: Connection, count: int, cleanup: ExitStack
     ) -> tuple[bytes, list[Connection]]:
-        (token,) = fields(await control.receive(), bytes)
+        token = _TOKEN.check(await control.receive())["token"]
         own = self._settings
 
         async def dial(index: int) -> Connection:
             lane = cleanup.enter_context(await Connection.dial(control.far_end))
-            await lane.introduce(own.secret, ["lane", [token, index]], insecure=own.insecure)
+            request = LaneRequest(token=token, index=index)
+            await lane.introduce(own.secret, ["lane", request], insecure=own.insecure)
             return lane
 
         lanes = await together(partial(dial, index) for index in range(count))
-        control.send("ready")
+        control.send({})
         await control.receive()
         return token, lanes
 
@@ -182,14 +180,29 @@ class Negotiator:
         self, control: Connection, count: int, cleanup: ExitStack
     ) -> tuple[bytes, list[Connection]]:
         token = secrets.token_bytes(16)
-        self._gathering[token] = dict.fromkeys(range(count))
+        self._awaited_lanes[token] = dict.fromkeys(range(count))
         try:
-            control.send([token])
+            control.send(_Token(token=token))
             await control.receive()
         finally:
-            lanes = [cleanup.enter_context(lane) for lane in self._gathering.pop(token).values() if lane]
+            lanes = [cleanup.enter_context(lane) for lane in self._awaited_lanes.pop(token).values() if lane]
         if len(lanes) < count:
             raise ProtocolError("the other end left out some lanes")
         # The listener speaks last, so its end of the link exists by the time `link` returns.
-        control.send("ready")
+        control.send({})
         return token, lanes
+
+
+def _choose(endpoints: Mapping[str, Endpoint], *coverages: Mapping[str, int]) -> _Choice | None:
+    """Keep the back ends that work at both ends, down to the first that needs no other."""
+    chosen: dict[str, int] = {}
+    for name in endpoints:
+        if coverage := min(end.get(name, Coverage.NONE) for end in coverages):
+            chosen[name] = coverage
+        if coverage == Coverage.ALL:
+            break
+    best = next((name for name in chosen if name in TRANSPORTS), None)
+    if best is None:
+        return None
+    kept = [endpoints[name] for name in chosen if BACKENDS[name] in chosen]
+    return _Choice(kept, best, chosen[best] == Coverage.ALL)

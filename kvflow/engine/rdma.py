@@ -1,14 +1,11 @@
-"""The options of the `rdma` transport, and finding out whether it can be used."""
+"""The options of the `rdma` transport."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .._native import Nics
-from .._util.log import log
 from .._util.sizes import at_most
 from .._util.text import words_of
-from ..errors import InvalidArgumentError, KVFlowError
-from .operations import Operations
+from ..errors import InvalidArgumentError
 
 _MAX_DEVICES = 256
 _MTUS = (256, 512, 1024, 2048, 4096)
@@ -48,18 +45,11 @@ class RdmaOptions:
             if isinstance(value, bool | float) or value not in allowed:
                 raise InvalidArgumentError(f"{name} must be {wanted}, not {value!r}")
 
-
-async def open_nics(operations: Operations, options: RdmaOptions | None, *, required: bool) -> Nics | None:
-    nics, chosen = Nics(operations.core), options or RdmaOptions()
-    devices = [device.encode() for device in chosen.devices]
-    gid_index = -1 if chosen.gid_index is None else chosen.gid_index
-    try:
-        await operations.finish(
-            nics.open(devices, gid_index, chosen.mtu or 0, chosen.traffic_class, chosen.service_level)
-        )
-    except KVFlowError as error:
-        if required or options:
-            raise error._during("starting the rdma transport") from None
-        log.debug("no rdma transport: %s", error)
-        return None
-    return nics
+    def _as_text(self) -> dict[str, str]:
+        """For backends/rdma/backend.cpp."""
+        numbers = {
+            name: str(int(value))
+            for name, value in vars(self).items()
+            if name != "devices" and value is not None
+        }
+        return {**numbers, "devices": "\n".join(self.devices)}

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
+from .._native import BACKENDS
 from .._util.cores import usable_cores
 from .._util.sizes import at_most, nbytes_of
 from .._util.text import unquoted, words_of
@@ -17,7 +18,7 @@ from ..control.trust import is_insecure, secret_of
 from ..errors import InvalidArgumentError
 from .rdma import RdmaOptions
 
-TRANSPORTS = ("local", "rdma", "tcp")
+TRANSPORTS = tuple(dict.fromkeys(BACKENDS.values()))  # Best first.
 _MAX_NAME_LENGTH = 255
 
 
@@ -40,7 +41,7 @@ class Settings:
     secret: bytes = field(repr=False)
     insecure: bool
     transports: tuple[str, ...]
-    rdma: RdmaOptions | None
+    backend_options: dict[str, dict[str, str]]
     staging: int
     registry: str | None = field(repr=False)  # Its URL may hold a password.
     timeout: float
@@ -74,7 +75,7 @@ class Settings:
             secret=secret_of(secret),
             insecure=is_insecure(insecure),
             transports=_transports(transports),
-            rdma=rdma,
+            backend_options={"rdma": rdma._as_text()} if rdma else {},
             staging=_staging(staging),
             registry=registry,
             timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),

@@ -31,7 +31,7 @@ enum class Step : uint8_t {
   kUnlink,
   kWait,
   // Payloads that are read apart from a link, or only with a device.
-  kCard,
+  kConnInfo,
   kKeys,
 };
 
@@ -51,13 +51,6 @@ std::string with_numbers(std::string bytes, const FarEnd& far) {
       std::memcpy(&bytes[at], &number, sizeof number);
   }
   return bytes;
-}
-
-// The card names this process whatever the input says, so that no other is looked into.
-void probe(Stage& stage, std::string_view segments) {
-  LocalPeer neighbour(stage.core.grant_table());
-  const std::string own = neighbour.card();
-  neighbour.probe(own.substr(0, own.size() - 2 * sizeof(SegmentName)) + std::string(segments));
 }
 
 void take(Stage& stage, Step step, Reader in) {
@@ -103,8 +96,8 @@ void take(Stage& stage, Step step, Reader in) {
       return stage.track(core.unlink(stage.link, kNever));
     case Step::kWait:
       return stage.wait_for_worker();
-    case Step::kCard:
-      return probe(stage, in.rest());
+    case Step::kConnInfo:
+      return void(probe(*stage.open("local"), in.rest()));
     case Step::kKeys: {
       const size_t nics = 1 + in.get<uint8_t>();
       const Keys keys = Keys::decode(in, nics);
@@ -212,20 +205,21 @@ Seeds seeds() {
   const std::string beat = std::string(Buffer().put(9u).put(Frame::kBeat).put(0ul).view());
   const std::string read = step(Step::kLaneRead);
   Seeds seeds{
-      {"enclosed", tcp + frame(Frame::kPull, 1, kReadable, blocks({0, 3}), Carriage::kInline) +
-                       frame(Frame::kPush, 3, kWritable, blocks({2}), Carriage::kInline, payload)},
-      {"served", tcp + frame(Frame::kPull, 1, kRegion, first(kLarge), Carriage::kAsked) + want(1, kLarge) +
-                     read + frame(Frame::kHave, 1) + step(Step::kRevoke, uint8_t{kRegion})},
-      {"packed", tcp + frame(Frame::kPull, 1, kRegion, scattered(1100), Carriage::kAsked) +
-                     call(3, Call::kPack, 1ul, 0ul, kLarge) + wait + want(3, kLarge) + read + end(3) +
-                     want(1, 100) + frame(Frame::kHave, 1)},
-      {"pushed", tcp + frame(Frame::kPush, 1, kRegion, scattered(1100), Carriage::kAsked) + slice(kLarge)},
+      {"inline", tcp + frame(Frame::kPull, 1, kReadable, blocks({0, 3}), Protocol::kInline) +
+                     frame(Frame::kPush, 3, kWritable, blocks({2}), Protocol::kInline, payload)},
+      {"served", tcp + frame(Frame::kPull, 1, kRegion, first(kLarge), Protocol::kRequested) +
+                     want(1, kLarge) + read + frame(Frame::kHave, 1) + step(Step::kRevoke, uint8_t{kRegion})},
+      {"packed", tcp + frame(Frame::kPull, 1, kRegion, scattered(1100), Protocol::kRequested) +
+                     call(3, Call::kBackend, "staging", '\0', 1ul, 0ul, kLarge) + wait + want(3, kLarge) +
+                     read + end(3) + want(1, 100) + frame(Frame::kHave, 1)},
+      {"pushed",
+       tcp + frame(Frame::kPush, 1, kRegion, scattered(1100), Protocol::kRequested) + slice(kLarge)},
       {"pulling", tcp + step(Step::kPull, descriptor(false), blocks({1}), "note") + end(2, payload) + end(2) +
                       step(Step::kPull, descriptor(false), first(kLarge)) + slice(kLarge) + end(4)},
       {"pushing", tcp + step(Step::kPush, descriptor(false), blocks({1})) + end(2, std::string("tcp")) +
                       step(Step::kPush, descriptor(false), first(kLarge)) + want(4, kLarge) + read + end(4)},
       {"from-a-device", tcp +
-                            frame(Frame::kPush, 1, kWritable, blocks({2}), Carriage::kExposed,
+                            frame(Frame::kPush, 1, kWritable, blocks({2}), Protocol::kDescribed,
                                   descriptor(false, {0}), blocks({0})) +
                             end(2, 5ul, descriptor(false)) + slice(kBlock)},
       {"pulling-a-device", local + step(Step::kPull, descriptor(false, {0}), blocks({0})) +
@@ -234,14 +228,14 @@ Seeds seeds() {
                     step(Step::kCall, Call::kQuery) + end(3, "this") + step(Step::kBytes, beat.substr(0, 6)) +
                     step(Step::kBytes, beat.substr(6), beat)},
       {"offer", tcp + fetch(1, "offer", {0, 2}) + call(3, Call::kRenew, "offer", 5.0) +
-                    frame(Frame::kPull, 5, kOffer, blocks({1, 2}), Carriage::kInline) + end(1) +
+                    frame(Frame::kPull, 5, kOffer, blocks({1, 2}), Protocol::kInline) + end(1) +
                     call(7, Call::kWaive, "offer", Seat{1, 2}, '\0')},
       {"early", tcp + fetch(1, "late", {0, 2}) + call(3, Call::kRenew, "late", 5.0) +
                     call(5, Call::kWaive, "late", Seat{1, 2}, '\0') + step(Step::kIssue, '\0') + end(1)},
       {"reservation", tcp + deliver(1, cargo({0, 1 << 20, 0, 8}, {1, 2}, 1)) +
                           deliver(3, cargo({0, 1 << 20, 0, 8}, {1}, 2)) +
                           deliver(5, cargo({1 << 20, kWhole.head_end, 0, 8}, {1, 2})) +
-                          frame(Frame::kPush, 7, kReservation, blocks({1}), Carriage::kInline, payload) +
+                          frame(Frame::kPush, 7, kReservation, blocks({1}), Protocol::kInline, payload) +
                           call(9, Call::kArrived, 1ul) + end(3) + end(5) + deliver(11, cargo(kWhole, {1}))},
       {"drained", local + step(Step::kUnlink) + frame(Frame::kDrain, 0) + frame(Frame::kDrained, 0)},
       {"farewell", tcp + step(Step::kCancel, '\7') + frame(Frame::kBye, 0, Link::unlinked())},
@@ -249,13 +243,15 @@ Seeds seeds() {
                           0, std::vector{25ul, 3ul})},
   };
   for (const bool shared : {false, true}) {
-    seeds[shared ? "mapped" : "read"] =
-        local +
-        frame(Frame::kPush, 1, kWritable, blocks({2}), Carriage::kExposed, descriptor(shared), blocks({0})) +
-        step(Step::kPull, descriptor(shared), scattered(1100)) + wait + frame(Frame::kForget, 1 + shared);
+    seeds[shared ? "mapped" : "read"] = local +
+                                        frame(Frame::kPush, 1, kWritable, blocks({2}), Protocol::kDescribed,
+                                              descriptor(shared), blocks({0})) +
+                                        step(Step::kPull, descriptor(shared), scattered(1100)) + wait +
+                                        frame(Frame::kForget, 1 + shared);
   }
   const SegmentName segment = descriptor(true).memory->tensors[0].segment;
-  seeds["card"] = tcp + step(Step::kCard, segment, SegmentName{1, 0, RingStream::segment_nbytes(), 0});
+  seeds["conn-info"] =
+      tcp + step(Step::kConnInfo, segment, SegmentName{1, 0, RingStream::segment_nbytes(), 0});
   return seeds;
 }
 

@@ -63,6 +63,12 @@ struct FarEnd {
   std::optional<Channel> channel;
 };
 
+// Offers `local` two segments. The process that it names is always this one, so that no other is looked into.
+inline Endpoint::Coverage probe(Endpoint& local, std::string_view segments) {
+  const std::string own = local.conn_info();
+  return local.probe(Reader(own.substr(0, own.size() - 2 * sizeof(SegmentName)) + std::string(segments)));
+}
+
 class Stage {
  public:
   Stage(bool local, bool dialed) {
@@ -75,7 +81,7 @@ class Stage {
     issue("offer", false);
     issue("slot", true);
     far.grant_table.open(1);
-    link = connect(local, {dialed, /*peer_reads_us=*/false, kNever, kNever, /*grace=*/1e-3});
+    link = connect(local, {dialed, /*complete=*/false, kNever, kNever, /*grace=*/1e-3});
   }
 
   // Every operation must end, and only once.
@@ -116,11 +122,16 @@ class Stage {
 
   // Returns once the one worker has done what was ready for it.
   void wait_for_worker() {
-    const Event turn = core.add_service([](Runtime&, Grants&) { return nullptr; });
-    for (track(turn); pending.count(turn.id); collect()) {
+    open("tcp");  // That is done on the worker.
+  }
+
+  std::unique_ptr<Endpoint> open(const std::string& backend) {
+    const Event opening = core.open_backend(backend, {});
+    for (track(opening); pending.count(opening.id); collect()) {
       pollfd readable{core.events().fd(), POLLIN, 0};
       ::poll(&readable, 1, -1);
     }
+    return core.endpoint(backend);
   }
 
   FarEnd far;
@@ -142,17 +153,22 @@ class Stage {
   uint64_t connect(bool local, Link::Terms terms) {
     SocketPair control;
     Socket socket(std::move(control.far));
+    const auto tcp = open("tcp");
     if (!local) {
       far.channel.emplace(std::make_unique<SocketStream>(far.poller, std::move(socket)));
-      return wire_link(core, terms, control.near.get(), {far.lane.near.get()}, nullptr);
+      return core.link(terms, control.near.get(), {far.lane.near.get()}, {tcp.get()});
     }
-    LocalPeer ours(core.grant_table()), theirs(far.grant_table.name());
-    ours.probe(theirs.card());
-    theirs.probe(ours.card());
-    CHECK(ours.mappable() && theirs.mappable());
-    far.channel.emplace(std::make_unique<RingStream>(
-        far.poller, std::move(socket), std::move(theirs.own_ring), std::move(theirs.their_ring)));
-    return wire_link(core, terms, control.near.get(), {far.lane.near.get()}, &ours);
+    const auto ours = open("local"), ipc = open("ipc");
+    auto ring = std::make_unique<Segment>(RingStream::segment_nbytes());
+    const std::string info = ours->conn_info();
+    const auto our_ring =
+        Reader(std::string_view(info).substr(info.size() - sizeof(SegmentName))).get<SegmentName>();
+    CHECK(probe(*ours, Buffer().put(far.grant_table.name()).put(ring->name()).view()) !=
+          Endpoint::Coverage::kNone);
+    ipc->probe(Reader(ipc->conn_info()));
+    far.channel.emplace(std::make_unique<RingStream>(far.poller, std::move(socket), std::move(ring),
+                                                     Mapping::of_peer(getpid(), our_ring, true)));
+    return core.link(terms, control.near.get(), {far.lane.near.get()}, {ipc.get(), ours.get(), tcp.get()});
   }
 
   void collect() {

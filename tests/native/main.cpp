@@ -5,7 +5,7 @@ int main() {
   test_cursor();
   test_chain();
   test_rails();
-  test_awkward_mover();
+  test_awkward_backend();
   test_rotation();
   test_races();
   CHECK(kvflow::Counted::alive() == 0);

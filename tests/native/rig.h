@@ -8,8 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "core/socket.h"
-#include "engine/wiring.h"
+#include "engine/core.h"
 
 #define CHECK(condition) ((condition) ? void() : kvflow::testing::fail(__FILE__, __LINE__, #condition))
 
@@ -78,7 +77,33 @@ struct Node {
   std::map<uint64_t, Status> ended;
 };
 
-void test_awkward_mover();
+// Links two nodes over these back ends, best first, as the handshake would.
+inline void link(Node& dialer, Node& listener, const std::vector<std::string>& backends) {
+  std::vector<std::unique_ptr<Endpoint>> owned;
+  std::vector<Endpoint*> near, far;
+  int lane_count = 0;
+  for (const std::string& name : backends) {
+    for (Node* node : {&dialer, &listener}) CHECK(node->finish(node->core.open_backend(name, {})).ok());
+    Endpoint& one = *owned.emplace_back(dialer.core.endpoint(name));
+    Endpoint& other = *owned.emplace_back(listener.core.endpoint(name));
+    CHECK(one.probe(Reader(other.conn_info())) != Endpoint::Coverage::kNone);
+    CHECK(other.probe(Reader(one.conn_info())) != Endpoint::Coverage::kNone);
+    near.push_back(&one);
+    far.push_back(&other);
+    lane_count = std::max(lane_count, one.lanes());
+  }
+  SocketPair control;
+  std::vector<SocketPair> lanes(lane_count);
+  std::vector<int> near_lanes, far_lanes;
+  for (const SocketPair& lane : lanes) {
+    near_lanes.push_back(lane.near.get());
+    far_lanes.push_back(lane.far.get());
+  }
+  dialer.link = dialer.core.link(kDialer, control.near.get(), near_lanes, near);
+  listener.link = listener.core.link(kListener, control.far.get(), far_lanes, far);
+}
+
+void test_awkward_backend();
 void test_rotation();
 void test_races();
 void test_cursor();

@@ -8,9 +8,8 @@ constexpr uint64_t kSliceNbytes = 256 << 10;
 
 class SteppedMover : public Mover {
  public:
-  explicit SteppedMover(Runtime& runtime) : Mover(runtime, {"stepped", kSliceNbytes, 2, Reach::kAlone}) {}
-
-  bool attach(Move&) override { return true; }
+  explicit SteppedMover(Runtime& runtime, uint64_t slice_nbytes = kSliceNbytes)
+      : Mover(runtime, {"stepped", "stepped", Mode::kUnattended, slice_nbytes, 2}) {}
 
   // False if no slice is out.
   bool land_oldest() {
@@ -56,9 +55,22 @@ void check_beside_stream(int short_slices) {
   CHECK(runtime.moves == 0);
 }
 
+// Only a mover whose slices are copied by the workers has its moves cut finer for them.
+void check_slices_ignore_workers() {
+  Runtime runtime(48);
+  Monitor::Lock lock(runtime.monitor);
+  const auto mover = std::make_shared<SteppedMover>(runtime, 64 * kSliceNbytes);
+  SizedMove move(128);
+  mover->start(move);
+  int slices = 0;
+  while (mover->land_oldest()) ++slices;
+  CHECK(slices == 2);
+}
+
 }  // namespace
 
 void test_rotation() {
+  check_slices_ignore_workers();
   for (const int short_slices : {2, 1, 4, 8}) check_beside_stream(short_slices);
 }
 

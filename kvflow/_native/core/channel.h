@@ -21,21 +21,14 @@ enum class Frame : uint8_t {
 };
 
 // What a CALL frame asks for.
-enum class Call : uint8_t {
-  kMessage,
-  kQuery,
-  kClaim,
-  kArrived,
-  kWaive,
-  kRenew,
-  kConnect,
-  kKeys,
-  kPack,
-  kExport
-};
+enum class Call : uint8_t { kMessage, kQuery, kClaim, kArrived, kWaive, kRenew, kBackend };
 
-// How the bytes of a transfer get to their receiver.
-enum class Carriage : uint8_t { kInline, kAsked, kExposed };
+// A call from a back end to its own other end. Each back end numbers its own.
+struct BackendCall {
+  std::string_view backend;
+  uint8_t verb;
+  bool opens_claim = false;  // The peer lends something, until the caller's own END.
+};
 
 class Channel {
  public:

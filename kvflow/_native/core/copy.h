@@ -23,7 +23,7 @@ class Copy : public Operation, private Move {
   Device destination() const { return dst.device(); }
 
   void start(Mover& mover) {
-    outcome.transport = mover.abilities().name;
+    outcome.transport = mover.traits().transport;
     mover.start(*this);
   }
 

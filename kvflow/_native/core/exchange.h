@@ -53,16 +53,14 @@ class Exchange : public Operation {
 // One CALL and its answer.
 class Request : public Exchange {
  public:
-  Request(std::shared_ptr<Link> link, Call kind, std::string payload)
-      : Exchange(std::move(link)), kind_(kind), payload_(std::move(payload)) {}
+  Request(std::shared_ptr<Link> link, Call kind, std::string payload, bool opens_claim = false)
+      : Exchange(std::move(link)), kind_(kind), payload_(std::move(payload)), opens_claim_(opens_claim) {}
 
   bool brief() const override { return kind_ != Call::kQuery; }
 
  private:
   size_t cost() const override { return payload_.size(); }
-  bool claiming() const override {
-    return kind_ == Call::kClaim || kind_ == Call::kPack || kind_ == Call::kExport;
-  }
+  bool claiming() const override { return kind_ == Call::kClaim || opens_claim_; }
   void begin() override { call(kind_, payload_); }
   void answered(std::string_view payload) override {
     outcome.payload = payload;
@@ -71,6 +69,7 @@ class Request : public Exchange {
 
   Call kind_;
   std::string payload_;
+  bool opens_claim_;
 };
 
 }  // namespace kvflow

@@ -29,33 +29,14 @@ Link::Link(Runtime& runtime, Owner& owner, uint64_t id, Terms terms)
       last_exchange_(terms.dialed),
       heartbeat_(runtime.reactor) {}
 
-void Link::add(std::shared_ptr<Mover> mover, Supplier* supplier) {
-  movers_.push_back(std::move(mover));
-  if (supplier) supplier_ = supplier;
-}
-
 void Link::open(std::unique_ptr<Stream> stream) {
   stream->open([this] { pump(); });
   transport_ = stream->transport();
   channel_.emplace(std::move(stream));
+  supplier_ = dynamic_cast<Supplier*>(router_.two_sided().get());
   heartbeat_.set(now() + terms_.heartbeat, [this] { beat(); });
-  for (const auto& mover : movers_) mover->open();
+  for (const auto& mover : router_.movers()) mover->open();
   advance_soon();
-}
-
-const Mover& Link::best_mover() const {
-  return **std::find_if(movers_.begin() + adapters_, movers_.end() - 1,
-                        [](auto& mover) { return mover->usable(); });
-}
-
-bool Link::reads_sources() const {
-  return std::any_of(movers_.begin() + adapters_, movers_.end(),
-                     [](auto& mover) { return mover->abilities().reach != Mover::Reach::kAsks; });
-}
-
-bool Link::encloses(const End& src, const End& dst) const {
-  return src.nbytes() <= kSmallNbytes && src.device().on_host() && dst.device().on_host() &&
-         best_mover().abilities().reach != Mover::Reach::kHeld;
 }
 
 void Link::notice(const std::string& text) {
@@ -63,19 +44,8 @@ void Link::notice(const std::string& text) {
   event.kind = Event::Kind::kNotice;
   event.link = id_;
   event.status = {Code::kDevice, text};
-  event.payload = best_mover().abilities().name;
+  event.payload = router_.current().traits().transport;
   runtime_.events.post(std::move(event));
-}
-
-Mover* Link::attach(Move& move) {
-  if (const End& src = move.src; src.descriptor.memory) {
-    if (src.nbytes() != move.dst.nbytes()) throw malformed("two sides of different sizes");
-    src.plan.check(*src.descriptor.memory);
-  }
-  for (const auto& mover : movers_) {
-    if (mover->attach(move)) return mover.get();
-  }
-  return nullptr;
 }
 
 void Link::submit(const std::shared_ptr<Exchange>& exchange) {
@@ -92,10 +62,12 @@ void Link::submit(const std::shared_ptr<Exchange>& exchange) {
   enqueue(queue_, *exchange);
 }
 
-std::shared_ptr<Exchange> Link::ask(Call kind, std::string_view payload,
+std::shared_ptr<Exchange> Link::ask(const BackendCall& call, std::string_view payload,
                                     std::function<void(const Status&, Reader&)> answered) {
   if (!closed_.ok()) return nullptr;
-  const auto request = std::make_shared<Request>(shared_from_this(), kind, std::string(payload));
+  std::string body(Buffer().put_text(call.backend).put(call.verb).put_raw(payload).view());
+  const auto request =
+      std::make_shared<Request>(shared_from_this(), Call::kBackend, std::move(body), call.opens_claim);
   request->on_end = [this, answered = std::move(answered)](Operation& ended) mutable {
     runtime_.monitor.defer(
         [self = shared_from_this(), answered = std::move(answered), outcome = std::move(ended.outcome)] {
@@ -181,7 +153,7 @@ void Link::abort(uint64_t id, const Status& why, std::function<void()> over) {
 
 void Link::hold_until_discarded(const std::shared_ptr<void>& token) {
   if (!closed_.ok()) return;
-  for (const auto& mover : movers_) mover->hold_until_discarded(token);
+  for (const auto& mover : router_.movers()) mover->hold_until_discarded(token);
 }
 
 void Link::spin_for(const Exchange& exchange) noexcept {
@@ -270,13 +242,13 @@ void Link::handle(Frame type, uint64_t id, Reader& body) {
       return;
     case Frame::kDrain:
       peer_draining_ = true;
-      for (const auto& mover : movers_) mover->drain();
+      for (const auto& mover : router_.movers()) mover->drain();
       return advance_soon();
     case Frame::kDrained:
       peer_drained_ = true;
       return advance_soon();
     case Frame::kForget:
-      for (const auto& mover : movers_) mover->forget(id);
+      for (const auto& mover : router_.movers()) mover->forget(id);
       return;
     case Frame::kBye: {
       const Status why = get_status(body);
@@ -295,8 +267,9 @@ void Link::serve(Frame type, uint64_t id, Reader& body) {
     if (type == Frame::kPull) return Send::serve(*this, id, body);
     if (type == Frame::kPush) return Receive::serve(*this, id, body);
     const auto kind = body.get<Call>();
-    const auto takes_it = [&](auto& mover) { return mover->called(id, kind, body); };
-    if (std::none_of(movers_.begin(), movers_.end(), takes_it)) owner_.called(*this, id, kind, body);
+    if (kind != Call::kBackend) return owner_.called(*this, id, kind, body);
+    Mover& mover = router_.named(body.get_text());
+    mover.called(id, body.get<uint8_t>(), body);
   });
   if (status.code == Code::kProtocol) throw Failure(status);
   if (!status.ok()) answer(id, status);
@@ -327,7 +300,7 @@ void Link::beat() {
   pump();
   if (!closed_.ok()) return;
   int silence = silent_beats_;
-  for (const auto& mover : movers_) silence = std::max(silence, mover->beat());
+  for (const auto& mover : router_.movers()) silence = std::max(silence, mover->beat());
   if ((silence - 1) * terms_.heartbeat >= terms_.liveness) {
     char text[80];
     snprintf(text, sizeof text, "the link was silent for %g s, the liveness limit", terms_.liveness);
@@ -345,7 +318,7 @@ bool Link::takes_calls() {
 void Link::drain() {
   if (std::exchange(draining_, true)) return;
   send(Frame::kDrain);
-  for (const auto& mover : movers_) mover->drain();
+  for (const auto& mover : router_.movers()) mover->drain();
 }
 
 void Link::close(const Status& why, const Status& farewell) {
@@ -357,7 +330,7 @@ void Link::close(const Status& why, const Status& farewell) {
   heartbeat_.clear();
   for (const auto& [id, exchange] : decltype(exchanges_)(exchanges_)) exchange->conclude(why);
   if (farewell_delays_ == 0) say_farewell();
-  for (const auto& mover : movers_) mover->close();
+  for (const auto& mover : router_.movers()) mover->close();
 }
 
 void Link::say_farewell() {
@@ -429,7 +402,7 @@ bool Link::close_channel() {
 void Link::finish_closing() {
   if (channel_ && !close_channel()) return;
   if (!exchanges_.empty() || std::exchange(finished_, true)) return;
-  movers_.clear();
+  router_.clear();
   owner_.unlinked(*this, closed_);
   for (const auto& callback : std::exchange(closed_callbacks_, {})) callback();
 }

@@ -6,6 +6,7 @@
 #include "core/aborts.h"
 #include "core/grant.h"
 #include "core/incoming_pushes.h"
+#include "core/router.h"
 #include "core/source.h"
 #include "core/spinning.h"
 
@@ -27,7 +28,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
 
   struct Terms {
     bool dialed = false;
-    bool peer_reads_us = false;  // All of our host memory, with no help.
+    bool complete = false;  // The best back end reaches all host memory, both ways.
     Seconds liveness = 0;
     Seconds heartbeat = 0;
     // How long an aborted push waits for a silent peer. Both ends count on it, so it is part of the protocol.
@@ -36,21 +37,14 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
 
   Link(Runtime& runtime, Owner& owner, uint64_t id, Terms terms);
 
-  // Movers are added best first, before `open`. Adapters take what a transport cannot, and come before those.
-  void add_adapter(std::shared_ptr<Mover> mover) {
-    movers_.insert(movers_.begin() + adapters_++, std::move(mover));
-  }
-  void add(std::shared_ptr<Mover> mover, Supplier* supplier = nullptr);
+  // The router must have its movers by now.
   void open(std::unique_ptr<Stream> stream);
 
   void submit(const std::shared_ptr<Exchange>& exchange);
-  // A call that serves other exchanges, and so never waits for room. `answered` is not called once the link
+  // Such a call serves other exchanges, and so never waits for room. `answered` is not called once the link
   // has ended. If it throws, the link ends.
-  std::shared_ptr<Exchange> ask(Call kind, std::string_view payload,
+  std::shared_ptr<Exchange> ask(const BackendCall& call, std::string_view payload,
                                 std::function<void(const Status&, Reader&)> answered);
-  void when_ready(std::function<void(const Status&)> ready) {
-    movers_[adapters_]->when_ready(std::move(ready));
-  }
   // Looks for the answer on the caller's thread for a moment, if that is likely to pay.
   void spin_for(const Exchange& exchange) noexcept;
 
@@ -74,14 +68,10 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   Plan decode_plan(Reader& in) { return Plan::decode(in, patterns_); }
   Runtime& runtime() { return runtime_; }
   Grants& grants() { return owner_.grants(); }
+  Router& router() { return router_; }
+  // The stream's, which also carries inline transfers.
   const char* transport() const { return transport_; }
-  // The best that works now. `transport` is the stream's.
-  const Mover& best_mover() const;
-  // Whether a mover needs to know where the source's memory lies.
-  bool reads_sources() const;
-  // Whether a transfer travels inside its frames.
-  bool encloses(const End& src, const End& dst) const;
-  // Something for the log, which may have changed the best mover.
+  // Logs a warning, and updates the transport that users see for the peer.
   void notice(const std::string& text);
   bool hung_up() { return !closed_.ok() || channel_->stream().hung_up(); }
   bool left() { return !closed_.ok() || channel_->stream().left(); }
@@ -93,8 +83,6 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   }
   static Status unlinked() { return {Code::kPeerLost, "the peer was unlinked"}; }
 
-  // The best mover that reaches the move's source, if any.
-  Mover* attach(Move& move);
   bool ours(uint64_t exchange) const { return (exchange & 1) == terms_.dialed; }
   // Takes on the peer's exchange `id`.
   void adopt(std::shared_ptr<Exchange> exchange, uint64_t id);
@@ -157,8 +145,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   std::optional<Channel> channel_;
   RecentPatterns patterns_;
   const char* transport_ = "";
-  std::vector<std::shared_ptr<Mover>> movers_;
-  size_t adapters_ = 0;
+  Router router_;
   Supplier* supplier_ = nullptr;
 
   std::unordered_map<uint64_t, std::shared_ptr<Exchange>> exchanges_;

@@ -1,4 +1,4 @@
-// A way to bring bytes into this process's memory: a transport or a device.
+// Brings bytes into this process's memory, for a back end, for staging or for a device.
 #pragma once
 
 #include <list>
@@ -35,7 +35,7 @@ class Move {
  public:
   End src, dst;
   uint64_t exchange = 0;             // Names the transfer to the peer.
-  const char* carrier = nullptr;     // The last mover that was given any of it.
+  const char* transport = nullptr;   // Of the last mover that was given any of it.
   std::shared_ptr<const void> view;  // What the mover attached.
   bool proves_life = false;          // Its reads fail unless the source's process is alive.
 
@@ -51,13 +51,15 @@ class Move {
  private:
   friend class Mover;
 
-  struct Turn {
+  // Its places among the moves that wait for the window.
+  struct Queued {
     std::list<Move*>::iterator in_rotation;
     std::multimap<uint64_t, Move*>::iterator by_size;
   };
 
   std::shared_ptr<Mover> mover_;
-  std::optional<Turn> turn_;
+  Mover* fallback_ = nullptr;  // If `mover_` has passed it a slice.
+  std::optional<Queued> queued_;
   uint64_t posted_ = 0;
   int out_ = 0;
   bool stopped_ = false;
@@ -72,27 +74,30 @@ struct Slice {
 // Cuts moves into slices and shares a window among them. Subclasses carry the slices.
 class Mover : public std::enable_shared_from_this<Mover>, Counted {
  public:
-  enum class Reach {
-    kAsks,   // The source sends each slice, and confirms afterwards.
-    kHeld,   // It reads the source's memory by itself. The source holds the transfer open, and confirms.
-    kAlone,  // It reads with no help from the source's owner, and `confirm` says whether that held on.
+  enum class Mode {
+    kTwoSided,    // The source sends each slice when asked, and confirms afterwards.
+    kOneSided,    // The receiver reads. The source holds the transfer open, and confirms afterwards.
+    kUnattended,  // The receiver reads with no word to the source, and `confirm` says whether that held on.
   };
 
-  struct Abilities {
-    const char* name;
+  struct Traits {
+    const char* name;       // Its back end's.
+    const char* transport;  // What users are told.
+    Mode mode;
     uint64_t slice_nbytes;
     int window;  // Slices out at once. A fence waits for no more than these.
-    Reach reach;
-    // It has no descriptor to wait on, so `poll` is called while slices are out.
-    bool polled = false;
-    // Worker threads carry its slices, so even a move of a few megabytes is shared among them.
-    bool on_workers = true;
+    // How many threads copy its slices. A move is cut finer than `slice_nbytes` to keep them all busy.
+    int threads = 1;
+    // Each run of the source costs a request, so the source gathers short runs first.
+    bool request_per_run = false;
   };
 
-  Mover(Runtime& runtime, Abilities abilities) : runtime_(runtime), abilities_(abilities) {}
+  Mover(Runtime& runtime, Traits traits) : runtime_(runtime), traits_(traits) {}
   virtual ~Mover() = default;
 
-  const Abilities& abilities() const { return abilities_; }
+  const Traits& traits() const { return traits_; }
+  // Whether it can move between these two kinds of memory.
+  virtual bool supports(Device src, Device dst) const { return src.on_host() && dst.on_host(); }
 
   // The link is open.
   virtual void open() {}
@@ -100,11 +105,11 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   virtual bool usable() const { return true; }
   // Calls back once it is known whether the mover works.
   virtual void when_ready(std::function<void(const Status&)> ready) { ready({}); }
-  // Takes a call that is meant for it, which must lead to one answer, or throw.
-  virtual bool called(uint64_t /*id*/, Call, Reader&) { return false; }
+  // Serves a BackendCall from its other end. It must lead to one answer, or throw.
+  virtual void called(uint64_t /*id*/, uint8_t /*verb*/, Reader&) { throw malformed("an unknown call"); }
 
   // Prepares `move`, or returns false if its source is out of reach. Throws if the source has let go.
-  virtual bool attach(Move& move) = 0;
+  virtual bool attach(Move&) { return true; }
   void start(Move& move);
 
   // Keeps `token` until the bytes that are still on their way for stopped moves have come and been dropped.
@@ -119,21 +124,17 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   virtual void close() {}
 
  protected:
-  // Each slice must be reported to `landed` exactly once, after its last write, in any order.
+  // Each slice must be reported to `landed` exactly once, after its last write, in any order. This is called
+  // under the lock, so the copy itself and any vendor's call belong on another thread.
   virtual void post(const Slice& slice) = 0;
   // Reports the move's slices as soon as it safely can. Doing nothing is correct.
   virtual void fence(Move&) {}
-  virtual void poll() {}
   // Whether the source still holds on. It is asked after each move's last write.
   virtual Status confirm(const Move&) { return {}; }
 
   static void landed(const Slice& slice, const Status& status = {});
-  // Has another mover carry a slice of ours, and later hurry it.
-  static void pass_to(Mover& other, const Slice& slice) {
-    slice.move->carrier = other.abilities_.name;
-    other.post(slice);
-  }
-  static void fence_in(Mover& other, Move& move) { other.fence(move); }
+  // Has one of the router's fallbacks carry a slice, which still counts against this mover's window.
+  static void fall_back(const Slice& slice, Mover& fallback);
   static bool stopped(const Slice& slice) { return slice.move->stopped_; }
 
   Runtime& runtime_;
@@ -144,17 +145,17 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   void post_next(Move& move);
   void fill_soon();
   void stop(Move& move);
-  Move& whose_turn();
-  void join_turns(Move& move);
-  void leave_turns(Move& move);
+  Move& next_move();
+  void enqueue(Move& move);
+  void dequeue(Move& move);
   void report_if_done(Move& move);
 
-  Abilities abilities_;
-  std::list<Move*> turns_;
+  const Traits traits_;
+  std::list<Move*> rotation_;
   std::multimap<uint64_t, Move*> by_bytes_left_;
   unsigned picks_ = 0;
   int out_ = 0;
-  bool filling_ = false, polling_ = false;
+  bool filling_ = false;
 };
 
 }  // namespace kvflow

@@ -7,7 +7,7 @@ namespace kvflow {
 namespace {
 
 void unpack(std::string_view payload, const Plan& plan, const Memory& memory) {
-  if (!memory.device.on_host()) throw malformed("enclosed bytes for device memory");
+  if (!memory.device.on_host()) throw malformed("inline bytes for device memory");
   if (payload.size() != plan.nbytes()) throw malformed("a payload of the wrong size");
   if (!payload.empty()) Cursor(plan, memory.bases, 0).scatter(payload.data(), payload.size());
 }
@@ -27,21 +27,21 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   auto grant = link.grants().find(body.get<uint64_t>());
   Plan plan = link.decode_plan(body);
   grant->check(plan, kWrite);
-  const auto carriage = body.get<Carriage>();
-  if (carriage == Carriage::kInline) {
+  const auto protocol = body.get<Protocol>();
+  if (protocol == Protocol::kInline) {
     link.runtime().workers.yield_policy().hurry();
     unpack(body.rest(), plan, grant->memory());
     link.runtime().counters->served(Counters::Role::kServedPush, plan.nbytes());
     return link.answer(id, {}, link.transport());
   }
   End source;
-  if (carriage == Carriage::kExposed) source = {MemoryDescriptor::decode(body), link.decode_plan(body)};
+  if (protocol == Protocol::kDescribed) source = {MemoryDescriptor::decode(body), link.decode_plan(body)};
   const auto receive = std::make_shared<Receive>(link.shared_from_this(), std::move(source), std::move(grant),
                                                  std::move(plan));
   receive->pushed_ = true;
   receive->role = Counters::Role::kServedPush;
   link.adopt(receive, id);
-  const Status status = attempt([&] { receive->start(link.attach(*receive)); });
+  const Status status = attempt([&] { receive->start(link.router().route(*receive).mover); });
   if (!status.ok()) receive->conclude(status);
   if (!receive->ended()) link.incoming_pushes().opened(id);
 }
@@ -49,18 +49,16 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
 size_t Receive::cost() const { return src.plan.encoded_nbytes() + (brief() ? dst.plan.nbytes() : 0); }
 
 void Receive::begin() {
-  Mover* const mover = link_->attach(*this);
-  if (mover && mover->abilities().reach == Mover::Reach::kAlone) return start(mover);
-  const bool enclosed = link_->encloses(src, dst);
-  if (enclosed) runtime_.workers.yield_policy().hurry();
-  if (mover || enclosed) {
+  const auto [mover, is_inline] = link_->router().route(*this);
+  if (is_inline) runtime_.workers.yield_policy().hurry();
+  if (is_inline || (mover && mover->traits().mode != Mover::Mode::kUnattended)) {
     peer_waits_ = true;
     link_->send(Frame::kPull, id_, [&](Buffer& out) {
       src.plan.encode(out.put(src.descriptor.grant));
-      out.put(enclosed ? Carriage::kInline : Carriage::kAsked);
+      out.put(is_inline ? Protocol::kInline : Protocol::kRequested);
     });
   }
-  if (!enclosed) start(mover);
+  if (!is_inline) start(mover);
 }
 
 void Receive::start(Mover* mover) {
@@ -72,12 +70,12 @@ void Receive::start(Mover* mover) {
 
 void Receive::moved(const Status& status) {
   if (concluded()) return end_if_still();
-  outcome.transport = carrier;
+  outcome.transport = transport;
   // A pusher judges for itself whether it held on, when it hears that all has landed.
   if (pushed_ && status.ok()) return succeed();
-  // A source that is gone vouches for nothing, and explains any failure.
+  // If the source has died, that is the cause to report, and a read that seemed to work proves nothing.
   if (!status.ok()) return conclude(link_->hung_up() ? Link::lost() : status);
-  if (chosen_->abilities().reach == Mover::Reach::kAlone) {
+  if (chosen_->traits().mode == Mover::Mode::kUnattended) {
     return (proves_life ? link_->left() : link_->hung_up()) ? conclude(Link::lost()) : succeed();
   }
   have_all_ = true;

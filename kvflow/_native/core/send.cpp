@@ -22,13 +22,13 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
   auto grant = link.grants().find(body.get<uint64_t>());
   Plan plan = link.decode_plan(body);
   grant->check(plan, kRead);
-  if (body.get<Carriage>() != Carriage::kInline || plan.nbytes() > kSmallNbytes) {
+  if (body.get<Protocol>() != Protocol::kInline || plan.nbytes() > kSmallNbytes) {
     const auto send =
         std::make_shared<Send>(link.shared_from_this(), std::move(grant), std::move(plan), End{});
     send->role = Counters::Role::kServedPull;
     return link.adopt(send, id);
   }
-  if (!grant->memory().device.on_host()) throw malformed("a request to enclose device memory");
+  if (!grant->memory().device.on_host()) throw malformed("a request for device memory inline");
   link.runtime().workers.yield_policy().hurry();
   // Copied under the lock, so the grant was held throughout: the bytes are their own confirmation.
   link.send(Frame::kEnd, id, [&](Buffer& out) {
@@ -38,33 +38,23 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
   link.runtime().counters->served(Counters::Role::kServedPull, plan.nbytes());
 }
 
-size_t Send::exposed_nbytes() const {
-  return src_.plan.encoded_nbytes() + src_.descriptor.memory->tensors.size() * sizeof(Tensor);
-}
-
 size_t Send::cost() const {
   return dst_.plan.encoded_nbytes() +
-         (carriage() == Carriage::kInline ? src_.plan.nbytes() : exposed_nbytes());
+         (protocol() == Protocol::kInline ? src_.plan.nbytes() : description_nbytes(src_));
 }
 
-Carriage Send::carriage() const {
-  // Being read in place saves three copies, at the cost of a system call and of describing the source.
-  const bool read_in_place =
-      link_->terms().peer_reads_us && src_.nbytes() > (16 << 10) + 4 * exposed_nbytes();
-  if (link_->encloses(src_, dst_) && !read_in_place) return Carriage::kInline;
-  return link_->reads_sources() || !src_.device().on_host() ? Carriage::kExposed : Carriage::kAsked;
-}
+Protocol Send::protocol() const { return link_->router().push_protocol(src_, dst_, link_->terms().complete); }
 
 void Send::begin() {
   link_->send(Frame::kPush, id_, [&](Buffer& out) {
     dst_.plan.encode(out.put(dst_.descriptor.grant));
-    const Carriage how = carriage();
+    const Protocol how = protocol();
     out.put(how);
-    if (how == Carriage::kInline) {
+    if (how == Protocol::kInline) {
       runtime_.workers.yield_policy().hurry();
       pack(out, src_.plan, *src_.descriptor.memory);
     }
-    if (how != Carriage::kExposed) return;
+    if (how != Protocol::kDescribed) return;
     src_.descriptor.encode(out);
     src_.plan.encode(out);
   });

@@ -16,8 +16,7 @@ class Send : public Source {
   bool brief() const override { return src_.plan.nbytes() <= kSmallNbytes; }
 
  private:
-  size_t exposed_nbytes() const;
-  Carriage carriage() const;
+  Protocol protocol() const;
   size_t cost() const override;
   bool pushing() const override { return link_->ours(id_); }
   void begin() override;

@@ -12,8 +12,6 @@ class Service : Counted {
  public:
   virtual ~Service() = default;
 
-  // Memory has been registered with the engine.
-  virtual void granted(uint64_t /*memory*/) {}
   virtual void report(std::map<std::string, uint64_t>& /*stats*/) const {}
   // Called without the lock, once no link, grant or pending is left and the engine's threads have ended.
   virtual void stop() = 0;

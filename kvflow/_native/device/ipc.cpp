@@ -4,8 +4,9 @@
 
 namespace kvflow {
 
+constexpr BackendCall kExportCall{"ipc", 0, /*opens_claim=*/true};
+
 bool IpcMover::attach(Move& move) {
-  if (move.src.device().on_host() || move.dst.device().on_host()) return false;
   if (same_process_ && !npus()[move.dst.device().index].reaches(move.src.device().index)) return false;
   const auto known = views_.find({move.src.descriptor.memory->id, move.dst.device().index});
   if (known != views_.end() && !known->second->opening && !known->second->memory) return false;
@@ -13,11 +14,10 @@ bool IpcMover::attach(Move& move) {
   return true;
 }
 
-bool IpcMover::called(uint64_t id, Call kind, Reader& body) {
-  if (kind != Call::kExport) return false;
+void IpcMover::called(uint64_t id, uint8_t verb, Reader& body) {
+  if (verb != kExportCall.verb) return Mover::called(id, verb, body);
   if (!depot_.accelerator) throw malformed("a request to export host memory");
   npus().exports.serve(*link_, id, body);
-  return true;
 }
 
 void IpcMover::forget(uint64_t memory) {
@@ -59,7 +59,7 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
       [pid] { acl::check(acl::library().aclrtDeviceGetBareTgid(pid.get()), "finding this process's id"); },
       [self = self(), view, theirs, device, pid](const Status& status) {
         if (!status.ok() || !self->link_) return self->opened(*view);
-        self->link_->ask(Call::kExport, Buffer().put(theirs->id).put(*pid).put(view->lifeline->name()).view(),
+        self->link_->ask(kExportCall, Buffer().put(theirs->id).put(*pid).put(view->lifeline->name()).view(),
                          [self, view, theirs, device](const Status& status, Reader& reply) {
                            status.ok() ? self->import(view, theirs, device, reply) : self->opened(*view);
                          });
@@ -107,7 +107,7 @@ void IpcMover::start(std::list<Job>::iterator job) {
   const Slice slice = job->slice;
   if (!job->view->memory) {
     jobs_.erase(job);
-    return pass_to(*staged_, slice);
+    return fall_back(slice, *staged_);
   }
   End from = slice.move->src.part(slice.offset, slice.nbytes);
   from.descriptor.memory = job->view->memory;
@@ -130,7 +130,6 @@ void IpcMover::fence(Move& move) {
       jobs_.erase(job);
     }
   }
-  fence_in(*staged_, move);
 }
 
 }  // namespace kvflow

@@ -10,14 +10,15 @@ class IpcMover : public Mover {
  public:
   // `staged` takes the slices of memory that cannot be imported.
   IpcMover(Link& link, Depot& depot, std::shared_ptr<Mover> staged, bool same_process)
-      : Mover(link.runtime(), {"local", Accelerator::kBufferNbytes, 4, Reach::kHeld}),
+      : Mover(link.runtime(), {"ipc", "local", Mode::kOneSided, Accelerator::kBufferNbytes, 4}),
         link_(&link),
         depot_(depot),
         staged_(std::move(staged)),
         same_process_(same_process) {}
 
+  bool supports(Device src, Device dst) const override { return !src.on_host() && !dst.on_host(); }
   bool attach(Move& move) override;
-  bool called(uint64_t id, Call kind, Reader& body) override;
+  void called(uint64_t id, uint8_t verb, Reader& body) override;
   void forget(uint64_t memory) override;
   void drain() override;
   void close() override;

@@ -5,8 +5,7 @@
 namespace kvflow {
 
 Npu::Npu(Runtime& runtime, int device, Seconds patience)
-    : Mover(runtime,
-            {"npu", Accelerator::kBufferNbytes, 8, Reach::kAlone, /*polled=*/false, /*on_workers=*/false}),
+    : Mover(runtime, {"npu", "npu", Mode::kUnattended, Accelerator::kBufferNbytes, 8}),
       device_(device),
       patience_(patience),
       lanes_{{acl::kHostToDevice, {}}, {acl::kDeviceToHost, {}}, {acl::kDeviceToDevice, {}}},

@@ -1,5 +1,7 @@
 #include "engine/core.h"
 
+#include <fcntl.h>
+
 #include "core/copy.h"
 #include "core/cursor.h"
 #include "core/receive.h"
@@ -31,6 +33,7 @@ void Core::stop() {
   }
   runtime_.workers.stop();
   runtime_.reactor.stop();
+  backends_.clear();
   for (const auto& service : std::exchange(services_, {})) service->stop();
 }
 
@@ -51,7 +54,7 @@ MemoryDescriptor Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8
   Monitor::Lock lock(runtime_.monitor);
   const auto grant = grants_.open(blocks, std::move(tensors), access, device);
   grant->description = std::make_shared<std::string>(std::move(description));
-  for (const auto& service : services_) service->granted(grant->memory().id);
+  for (const auto& [name, backend] : backends_) backend->register_memory(*grant);
   return grant->descriptor();
 }
 
@@ -60,10 +63,32 @@ MemoryDescriptor Core::lend(uint64_t grant, uint8_t access) {
   return grants_.lend(grants_.find(grant), access)->descriptor();
 }
 
-uint64_t Core::link(Link::Terms terms, const Wiring& wiring) {
+std::unique_ptr<Endpoint> Core::endpoint(const std::string& name) {
   Monitor::Lock lock(runtime_.monitor);
+  Backend* const backend = backends_.at(name);
+  Monitor::Unlock unlock(runtime_.monitor);
+  return backend->endpoint();
+}
+
+uint64_t Core::link(Link::Terms terms, int control, const std::vector<int>& lanes,
+                    const std::vector<Endpoint*>& endpoints) {
+  const auto duplicate = [](int fd) {
+    return Socket(Fd(fcntl(fd, F_DUPFD_CLOEXEC, 0), "taking over a socket"));
+  };
+  Monitor::Lock lock(runtime_.monitor);
+  LinkSockets sockets{duplicate(control), {}, nullptr};
+  for (const int lane : lanes) sockets.lanes.push_back(duplicate(lane));
   const auto link = std::make_shared<Link>(runtime_, static_cast<Link::Owner&>(*this), ++last_id_, terms);
-  link->open(wiring(*link));
+  const auto staged = [&](StagedMover::Purpose purpose) {
+    return std::make_shared<StagedMover>(runtime_, depot_, link.get(), purpose);
+  };
+  link->router().set_staging(staged(StagedMover::Purpose::kDevices),
+                             staged(StagedMover::Purpose::kShortRuns));
+  for (auto worst = endpoints.rbegin(); worst != endpoints.rend(); ++worst)
+    link->router().prefer((*worst)->connect(*link, sockets));
+  if (!sockets.stream)
+    sockets.stream = std::make_unique<SocketStream>(runtime_.reactor.poller(), std::move(sockets.control));
+  link->open(std::move(sockets.stream));
   links_.emplace(link->id(), link);
   return link->id();
 }
@@ -178,7 +203,7 @@ Event Core::revoke(uint64_t grant) {
   const bool whole = grants_.find(grant)->memory().id == grant;
   grants_.revoke(grant, Grants::lapse(grant), [fence] { fence->pass(); });
   for (const auto& [id, link] : links_) {
-    if (whole && link->reads_sources()) link->send(Frame::kForget, grant);
+    if (whole && link->router().has_one_sided()) link->send(Frame::kForget, grant);
   }
   return track(fence, now(), kNever);
 }
@@ -186,22 +211,28 @@ Event Core::revoke(uint64_t grant) {
 Event Core::ready(uint64_t link) {
   return start(
       [&](auto wait) {
-        find_link(link)->when_ready([wait](const Status& status) { wait->conclude(status); });
+        find_link(link)->router().preferred().when_ready(
+            [wait](const Status& status) { wait->conclude(status); });
       },
       kNever);
 }
 
-Event Core::add_service(std::function<std::shared_ptr<Service>(Runtime&, Grants&)> make) {
+Event Core::open_backend(const std::string& name, std::map<std::string, std::string> options) {
+  const Backend::Context context{runtime_, grants_, depot_, std::move(options)};
+  const BackendType::Open open = BackendType::named(name).open;
   Monitor::Lock lock(runtime_.monitor);
   const auto fence = std::make_shared<Fence>(runtime_);
-  runtime_.workers.run([this, pending = PendingWork(runtime_), fence, make = std::move(make)] {
-    std::shared_ptr<Service> service;
+  runtime_.workers.run([this, pending = PendingWork(runtime_), fence, name, open, context] {
+    std::shared_ptr<Backend> backend;
     Status status;
     {
       Monitor::Unlock unlock(runtime_.monitor);
-      status = attempt([&] { service = make(runtime_, grants_); });
+      status = attempt([&] { backend = open(context); });
     }
-    if (service) services_.push_back(std::move(service));
+    if (backend) {
+      backends_[name] = backend.get();
+      services_.push_back(std::move(backend));
+    }
     fence->conclude(status);
     fence->pass();
   });

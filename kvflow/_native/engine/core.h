@@ -3,9 +3,8 @@
 
 #include <map>
 
-#include "core/link.h"
+#include "backends/backend.h"
 #include "core/mailbox.h"
-#include "core/service.h"
 #include "handoff/leases.h"
 #include "staging/depot.h"
 
@@ -13,9 +12,6 @@ namespace kvflow {
 
 class Core final : Link::Owner, Counted {
  public:
-  // Gives a new link its movers, and returns its stream.
-  using Wiring = std::function<std::unique_ptr<Stream>(Link&)>;
-
   // A part of a registration here.
   struct Own {
     uint64_t grant = 0;
@@ -35,7 +31,6 @@ class Core final : Link::Owner, Counted {
   Depot& depot() { return depot_; }
 
   Events& events() { return runtime_.events; }
-  SegmentName grant_table() const { return grants_.grant_table().name(); }
   std::map<std::string, uint64_t> stats();
   std::shared_ptr<Counters> counters() const { return runtime_.counters; }
 
@@ -43,7 +38,12 @@ class Core final : Link::Owner, Counted {
                          std::string description = {}, Device device = {});
   // A grant on the same memory that can be revoked by itself, and is revoked with `grant`.
   MemoryDescriptor lend(uint64_t grant, uint8_t access);
-  uint64_t link(Link::Terms terms, const Wiring& wiring);
+
+  // For a handshake. The back end must have been opened.
+  std::unique_ptr<Endpoint> endpoint(const std::string& backend);
+  // `endpoints` are those that both ends agreed on, best first. The descriptors are duplicated.
+  uint64_t link(Link::Terms terms, int control, const std::vector<int>& lanes,
+                const std::vector<Endpoint*>& endpoints);
 
   // Each of these gives the operation's last event if it has ended already. Otherwise it gives a
   // pending event with the id of the one that will follow.
@@ -59,8 +59,7 @@ class Core final : Link::Owner, Counted {
   Event revoke(uint64_t grant);
   // Ends once it is known which of the link's transports work.
   Event ready(uint64_t link);
-  // Runs `make` on a worker, without the lock, and takes on what it gives.
-  Event add_service(std::function<std::shared_ptr<Service>(Runtime&, Grants&)> make);
+  Event open_backend(const std::string& name, std::map<std::string, std::string> options);
   Event unlink(uint64_t link, Seconds timeout);
 
   void renew(const std::string& key, Seconds ttl);
@@ -90,6 +89,7 @@ class Core final : Link::Owner, Counted {
   Depot depot_;
   std::shared_ptr<Mover> staged_;
   std::vector<std::shared_ptr<Service>> services_;
+  std::map<std::string, Backend*> backends_;  // Among the services.
   std::unordered_map<uint64_t, std::shared_ptr<Link>> links_;
   std::unordered_map<uint64_t, std::shared_ptr<Operation>> operations_;
   uint64_t last_id_ = 0;

@@ -5,7 +5,8 @@
 namespace kvflow {
 
 HostMover::HostMover(Runtime& runtime, const char* name)
-    : Mover(runtime, {name, 1 << 20, 4 * runtime.workers.count(), Reach::kAlone}) {}
+    : Mover(runtime,
+            {name, name, Mode::kUnattended, 1 << 20, 4 * runtime.workers.count(), runtime.workers.count()}) {}
 
 void HostMover::post(const Slice& slice) {
   if (slice.move->dst.nbytes() <= kSmallNbytes) return landed(slice, attempt([&] { copy(slice); }));

@@ -10,8 +10,6 @@ class HostMover : public Mover {
  public:
   explicit HostMover(Runtime& runtime, const char* name = "host");
 
-  bool attach(Move&) override { return true; }
-
  protected:
   // Runs on a worker without the lock, unless the whole move is small. May throw.
   virtual void copy(const Slice& slice) const;

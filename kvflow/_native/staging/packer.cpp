@@ -68,20 +68,20 @@ void Packer::pack(Link& link, uint64_t id, Reader& body) {
   if (nbytes > pool.shape.buffer_nbytes) throw malformed("a slice that is larger than a buffer");
   const auto loan = std::make_shared<Loan>(link, std::move(whole), offset, nbytes);
   link.adopt(loan, id);
-  turns_[&pool].waiting.push_back(loan);
+  queues_[&pool].waiting.push_back(loan);
   admit(pool);
 }
 
 void Packer::admit(Pool& pool) {
   // So that a frozen peer cannot keep them all.
   const size_t share = std::clamp<size_t>(pool.shape.most / 2, 1, 8);
-  YieldPolicy& turns = turns_[&pool];
-  for (; !turns.waiting.empty() && turns.out < share; turns.waiting.pop_front()) {
-    const auto loan = turns.waiting.front();
+  Queue& queue = queues_[&pool];
+  for (; !queue.waiting.empty() && queue.out < share; queue.waiting.pop_front()) {
+    const auto loan = queue.waiting.front();
     if (loan->concluded()) continue;
-    ++turns.out;
+    ++queue.out;
     loan->on_release = [self = shared_from_this(), &pool] {
-      --self->turns_[&pool].out;
+      --self->queues_[&pool].out;
       self->runtime_.monitor.defer([self, &pool] { self->admit(pool); });
     };
     pool.borrow([&depot = depot_, loan](Pool::Lent buffer, const Status& status) {

@@ -15,7 +15,7 @@ class Packer : public std::enable_shared_from_this<Packer>, Counted {
 
  private:
   class Loan;
-  struct YieldPolicy {
+  struct Queue {
     std::deque<std::shared_ptr<Loan>> waiting;
     size_t out = 0;
   };
@@ -24,7 +24,7 @@ class Packer : public std::enable_shared_from_this<Packer>, Counted {
 
   Runtime& runtime_;
   Depot& depot_;
-  std::unordered_map<Pool*, YieldPolicy> turns_;
+  std::unordered_map<Pool*, Queue> queues_;
 };
 
 }  // namespace kvflow

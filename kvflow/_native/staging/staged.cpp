@@ -5,8 +5,9 @@
 namespace kvflow {
 namespace {
 
-constexpr Mover::Abilities kForDevices{"npu", Accelerator::kBufferNbytes, 3, Mover::Reach::kHeld};
-constexpr Mover::Abilities kForShortRuns{"rdma", Depot::kPackedNbytes, 8, Mover::Reach::kHeld};
+constexpr Mover::Traits kForDevices{"staging", "npu", Mover::Mode::kOneSided, Accelerator::kBufferNbytes, 3};
+constexpr Mover::Traits kForShortRuns{"staging", "host", Mover::Mode::kOneSided, Depot::kPackedNbytes, 8};
+constexpr BackendCall kPackCall{"staging", 0, /*opens_claim=*/true};
 
 bool has_short_runs(const End& end) {
   constexpr int kSample = 32;
@@ -27,13 +28,11 @@ StagedMover::StagedMover(Runtime& runtime, Depot& depot, Link* link, Purpose pur
 
 bool StagedMover::attach(Move& move) {
   if (purpose_ == Purpose::kDevices) return !move.src.device().on_host() || !move.dst.device().on_host();
-  return move.src.descriptor.memory && link_->best_mover().abilities().reach == Reach::kHeld &&
-         has_short_runs(move.src);
+  return move.src.descriptor.memory && move.src.device().on_host() && has_short_runs(move.src);
 }
 
-bool StagedMover::called(uint64_t id, Call kind, Reader& body) {
-  if (kind == Call::kPack) packer_->pack(*link_, id, body);
-  return kind == Call::kPack;
+void StagedMover::called(uint64_t id, uint8_t verb, Reader& body) {
+  verb == kPackCall.verb ? packer_->pack(*link_, id, body) : Mover::called(id, verb, body);
 }
 
 // A job that is not over keeps its move, and so this mover and its link, alive.
@@ -76,7 +75,7 @@ void StagedMover::ask_to_pack(const JobPointer& job) {
   Buffer request;
   request.put(move->exchange).put(move->src.skip + offset).put(nbytes);
   job->packing =
-      link_->ask(Call::kPack, request.view(), [this, link = link_, job](const Status& status, Reader& reply) {
+      link_->ask(kPackCall, request.view(), [this, link = link_, job](const Status& status, Reader& reply) {
         job->packing = nullptr;
         if (!job->place) return status.ok() ? link->answer(reply.get<uint64_t>(), {}) : void();
         if (!status.ok()) return finish(job, status);
@@ -94,12 +93,13 @@ void StagedMover::fetch(const JobPointer& job) {
       job->buffer ? Pool::first_bytes(*job->buffer, nbytes) : move.dst.part(offset, nbytes));
   leg->exchange = job->loan ? job->loan : move.exchange;
   Mover* mover = nullptr;
-  const Status status = attempt(
-      [&] { mover = link_ ? link_->attach(*leg) : depot_.mover(leg->src.device(), leg->dst.device()); });
+  const Status status = attempt([&] {
+    mover = link_ ? link_->router().route(*leg).mover : depot_.mover(leg->src.device(), leg->dst.device());
+  });
   if (!mover) return finish(job, status.ok() ? Link::out_of_reach() : status);
   job->leg = leg;
   run(job, *mover, [this, job, leg] {
-    if (link_) job->slice.move->carrier = leg->carrier;
+    if (link_) job->slice.move->transport = leg->transport;
     return_loan(*job);
     job->buffer ? store(job) : finish(job, {});
   });

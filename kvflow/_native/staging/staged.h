@@ -11,14 +11,14 @@ class StagedMover : public Mover {
  public:
   enum class Purpose {
     kDevices,    // One end or both are in device memory.
-    kShortRuns,  // The transport reads by itself, and would need a request for each run of the source.
+    kShortRuns,  // The back end would need a request for each run of the source.
   };
 
   // With no `link`, both ends are this process's own.
   StagedMover(Runtime& runtime, Depot& depot, Link* link, Purpose purpose);
 
   bool attach(Move& move) override;
-  bool called(uint64_t id, Call kind, Reader& body) override;
+  void called(uint64_t id, uint8_t verb, Reader& body) override;
 
  private:
   struct Job {

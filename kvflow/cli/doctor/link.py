@@ -64,8 +64,8 @@ async def _round_trip(peer: kvflow.Peer, timeout: float) -> float:
 
 
 def _why_not(transport: str, ours: Hello, theirs: Hello) -> str:
-    if transport not in ours.transports:
+    if transport not in ours["transports"]:
         return "it does not work here"
-    if transport not in theirs.transports:
+    if transport not in theirs["transports"]:
         return "that engine lacks it, or was started without it in transports="
-    return _APART[transport]
+    return _APART.get(transport, "both have it, but it does not work between them")

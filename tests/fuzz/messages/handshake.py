@@ -4,7 +4,6 @@ import contextlib
 from unittest import mock
 
 from kvflow import KVFlowError, PeerLostError
-from kvflow.engine.handoff import wire
 from kvflow.engine.negotiation import Hello
 
 from ..cases import NO_DIALS
@@ -12,11 +11,12 @@ from ..doubles import SECRET, admitted, frames, hearing, opening
 from ..variants import packed, unpacked
 from .stage import TARGET
 
-HELLO, TOKEN = Hello("far", "0" * 16, ["local", "tcp"], 10.0, 1), bytes(16)
-PROBES = [0, None], [0, [wire.text(b"another host")]], [0, [False, False]]
+HELLO, TOKEN = Hello(name="far", incarnation="0" * 16, transports=["local", "tcp"], liveness=10.0), bytes(16)
+CONN_INFO = {"local": b"\x0c\0\0\0another host", "ipc": bytes(4), "tcp": b"\1\0\0\0"}
+PROBES = [0, {}], [0, CONN_INFO], [0, {"local": 0, "ipc": 1, "tcp": 2}]
 
 
-@TARGET.case(lambda _: [opening(["link", []], dialing=True)], raises=[KVFlowError])
+@TARGET.case(lambda _: [opening(["link", {}], dialing=True)], raises=[KVFlowError])
 async def a_stranger_dials(_, data):
     with hearing(data) as connection:
         await connection.admit(SECRET)
@@ -38,14 +38,14 @@ def until_lanes():
             raise
 
 
-@TARGET.case(lambda _: [packed(["link", HELLO], *PROBES, [0, "ready"])], raises=[KVFlowError])
+@TARGET.case(lambda _: [packed(["link", HELLO], *PROBES, [0, {}])], raises=[KVFlowError])
 async def a_dialer_negotiates(stage, data):
     async with admitted(data, frames) as arrival:
         with until_lanes():
             await stage.listener.connections._admit(*arrival)
 
 
-@TARGET.case(lambda _: [packed(HELLO, *PROBES, [0, [TOKEN]])], raises=[KVFlowError])
+@TARGET.case(lambda _: [packed(HELLO, *PROBES, [0, {"token": TOKEN}])], raises=[KVFlowError])
 async def a_listener_negotiates(stage, data):
     reply, *rest = unpacked(data) or [None]
     with hearing(opening(reply, dialing=False) + frames(*rest)) as connection, until_lanes():
@@ -53,10 +53,10 @@ async def a_listener_negotiates(stage, data):
         await stage.listener.links.meet(connection, theirs, "far.invalid:1")
 
 
-@TARGET.case(lambda _: [packed(["lane", [TOKEN, 1]])], raises=[KVFlowError])
+@TARGET.case(lambda _: [packed(["lane", {"token": TOKEN, "index": 1}])], raises=[KVFlowError])
 async def a_lane_joins(stage, data):
     lanes = {0: None, 1: None}
-    with mock.patch.dict(stage.listener.links.negotiator._gathering, {TOKEN: lanes}):
+    with mock.patch.dict(stage.listener.links.negotiator._awaited_lanes, {TOKEN: lanes}):
         async with admitted(data, frames) as arrival:
             await stage.listener.connections._admit(*arrival)
     (joined,) = filter(None, lanes.values())

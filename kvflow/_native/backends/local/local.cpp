@@ -4,12 +4,6 @@
 
 namespace kvflow {
 
-LocalMover::LocalMover(Runtime& runtime, LocalPeer& neighbour)
-    : HostMover(runtime, "local"),
-      process_(neighbour.process),
-      readable_(neighbour.readable),
-      grant_table_(std::move(neighbour.their_grant_table)) {}
-
 bool LocalMover::attach(Move& move) {
   const End& src = move.src;
   if (!src.descriptor.memory) return false;
@@ -17,13 +11,13 @@ bool LocalMover::attach(Move& move) {
   const auto view = view_of(src.descriptor.memory);
   if (view && view->memory != src.descriptor.memory) src.plan.check(*view->memory);
   move.view = view;
-  move.proves_life = !view && readable_ && src.nbytes() > 0;
-  return view || readable_;
+  move.proves_life = !view && peer_.readable && src.nbytes() > 0;
+  return view || peer_.readable;
 }
 
 Status LocalMover::confirm(const Move& move) {
   const MemoryDescriptor& source = move.src.descriptor;
-  return GrantTable::still_held(*grant_table_, source) ? Status{} : Grants::lapse(source.grant);
+  return GrantTable::still_held(*peer_.grant_table, source) ? Status{} : Grants::lapse(source.grant);
 }
 
 std::shared_ptr<const LocalMover::View> LocalMover::view_of(const std::shared_ptr<const Memory>& memory) {
@@ -42,7 +36,7 @@ std::shared_ptr<const LocalMover::View> LocalMover::map(const std::shared_ptr<co
     if (tensor.segment.id == 0) return nullptr;
     Mapping*& mapping = mapped[tensor.segment.id];
     if (!mapping)
-      mapping = view->mappings.emplace_back(Mapping::of_peer(process_.pid, tensor.segment, false)).get();
+      mapping = view->mappings.emplace_back(Mapping::of_peer(peer_.process.pid, tensor.segment, false)).get();
     const __int128 start = __int128{tensor.address} - tensor.segment.address;
     if (start + tensor.low < 0 || start + tensor.high > mapping->nbytes()) {
       throw malformed("a tensor outside its segment");
@@ -56,7 +50,7 @@ void LocalMover::copy(const Slice& slice) const {
   const Move& move = *slice.move;
   if (move.view) return copy_from(static_cast<const View*>(move.view.get())->bases, slice);
   Cursor dst = move.dst.cursor(slice.offset), src = move.src.cursor(slice.offset);
-  process_.read(dst, src, slice.nbytes);
+  peer_.process.read(dst, src, slice.nbytes);
 }
 
 void LocalMover::forget(uint64_t memory) {

@@ -3,14 +3,21 @@
 
 #include <unordered_map>
 
-#include "backends/local/local_peer.h"
+#include "backends/local/process.h"
+#include "core/segment.h"
 #include "host/host.h"
 
 namespace kvflow {
 
+struct LocalPeer {
+  Process process;
+  bool readable = false;  // Whether the kernel lets us read its ordinary memory.
+  std::unique_ptr<Mapping> grant_table;
+};
+
 class LocalMover : public HostMover {
  public:
-  LocalMover(Runtime& runtime, LocalPeer& neighbour);
+  LocalMover(Runtime& runtime, LocalPeer peer) : HostMover(runtime, "local"), peer_(std::move(peer)) {}
 
   bool attach(Move& move) override;
   Status confirm(const Move& move) override;
@@ -29,9 +36,7 @@ class LocalMover : public HostMover {
   std::shared_ptr<const View> map(const std::shared_ptr<const Memory>& memory) const;
   void copy(const Slice& slice) const override;
 
-  Process process_;
-  bool readable_;
-  std::unique_ptr<Mapping> grant_table_;
+  const LocalPeer peer_;
   std::unordered_map<uint64_t, std::shared_ptr<const View>> views_;  // Null for ordinary memory.
 };
 

@@ -7,7 +7,7 @@
 
 namespace kvflow {
 
-class Fabric : public Service {
+class Fabric {
  public:
   using Pinning = std::function<void(std::shared_ptr<Pinned>, const Status&)>;
   using PortNews = std::function<void(size_t nic, bool up)>;
@@ -22,9 +22,9 @@ class Fabric : public Service {
 
   Fabric(Runtime& runtime, Grants& grants, std::vector<std::unique_ptr<Nic>> nics);
 
-  void granted(uint64_t memory) override;
-  void report(std::map<std::string, uint64_t>& stats) const override;
-  void stop() override;
+  void granted(uint64_t memory);
+  void report(std::map<std::string, uint64_t>& stats) const;
+  void stop();
 
   const std::vector<std::unique_ptr<Nic>>& nics() const { return nics_; }
 

@@ -1,5 +1,7 @@
 #include "backends/rdma/rails.h"
 
+#include "backends/rdma/responder.h"
+
 namespace kvflow {
 namespace {
 
@@ -95,7 +97,7 @@ void Rails::introduce(Rail& rail, std::shared_ptr<QueuePair> queue_pair) {
   request.put(static_cast<uint32_t>(rail.nic))
       .put(static_cast<uint32_t>(rail.their_nic))
       .put(queue_pair->card());
-  link_->ask(Call::kConnect, request.view(),
+  link_->ask(kConnectCall, request.view(),
              [self = shared_from_this(), &rail, queue_pair](const Status& status, Reader& reply) {
                if (!status.ok()) return self->missed(rail, "at the peer, " + status.text);
                self->fabric_.offload(

@@ -16,8 +16,9 @@ bool is_rdmas_own(const Status& status) {
 
 RdmaMover::RdmaMover(Fabric& fabric, Link& link, std::vector<Whereabouts> theirs,
                      std::shared_ptr<Mover> fallback)
-    : Mover(link.runtime(),
-            {"rdma", kSliceNbytes, kSlicesPerNic * static_cast<int>(fabric.nics().size()), Reach::kHeld}),
+    : Mover(link.runtime(), {"rdma", "rdma", Mode::kOneSided, kSliceNbytes,
+                             kSlicesPerNic * static_cast<int>(fabric.nics().size()), /*threads=*/1,
+                             /*request_per_run=*/true}),
       fabric_(fabric),
       link_(link),
       fallback_(std::move(fallback)),
@@ -54,16 +55,12 @@ Status RdmaMover::no_path() const {
   return {Code::kDevice, "no RDMA path works (" + rails_->last_fault() + ")"};
 }
 
-bool RdmaMover::attach(Move& move) { return move.src.descriptor.memory && usable(); }
+bool RdmaMover::attach(Move& move) { return move.src.descriptor.memory != nullptr; }
 
-bool RdmaMover::called(uint64_t id, Call kind, Reader& body) {
-  if (kind == Call::kConnect)
-    responder_->connect(id, body);
-  else if (kind == Call::kKeys)
-    responder_->give_keys(id, body);
-  else
-    return false;
-  return true;
+void RdmaMover::called(uint64_t id, uint8_t verb, Reader& body) {
+  if (verb == kConnectCall.verb) return responder_->connect(id, body);
+  if (verb == kKeysCall.verb) return responder_->give_keys(id, body);
+  Mover::called(id, verb, body);
 }
 
 void RdmaMover::forget(uint64_t memory) {
@@ -95,7 +92,6 @@ void RdmaMover::fence(Move& move) {
     if (!job->place || job->slice.move != &move) continue;
     job->read ? job->pipeline->stop(job->read) : landed(drop(*job));
   }
-  if (fallback_) fence_in(*fallback_, move);
 }
 
 void RdmaMover::advance(const std::shared_ptr<Job>& job) {
@@ -129,7 +125,7 @@ void RdmaMover::learn_keys(const std::shared_ptr<Job>& job) {
   known.waiting.push_back(job);
   if (known.waiting.size() > 1) return;
   link_.ask(
-      Call::kKeys, Buffer().put(memory).view(), [self = self(), memory](const Status& status, Reader& reply) {
+      kKeysCall, Buffer().put(memory).view(), [self = self(), memory](const Status& status, Reader& reply) {
         const auto keys = status.ok()
                               ? std::make_shared<const Keys>(Keys::decode(reply, self->rails_->their_nics()))
                               : nullptr;
@@ -180,7 +176,7 @@ void RdmaMover::give_up(const std::shared_ptr<Job>& job, const Status& why) {
   if (!fallback_ || !is_rdmas_own(why)) return landed(slice, why);
   if (was_usable_ && std::exchange(last_notice_, why.text) != why.text)
     link_.notice(why.text + "; that transfer falls back to tcp");
-  pass_to(*fallback_, slice);
+  fall_back(slice, *fallback_);
 }
 
 Slice RdmaMover::drop(Job& job) {

@@ -16,7 +16,7 @@ class RdmaMover : public Mover {
   bool usable() const override { return !fallback_ || rails_->any(&Rails::Rail::expected); }
   void when_ready(std::function<void(const Status&)> ready) override;
   bool attach(Move& move) override;
-  bool called(uint64_t id, Call kind, Reader& body) override;
+  void called(uint64_t id, uint8_t verb, Reader& body) override;
   void forget(uint64_t memory) override;
   int beat() override;
   void close() override;

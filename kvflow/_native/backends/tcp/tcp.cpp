@@ -10,7 +10,8 @@ constexpr int kSlicesPerLane = 4;
 
 TcpMover::TcpMover(Link& link, std::vector<Socket> sockets)
     : Mover(link.runtime(),
-            {"tcp", kSliceNbytes, kSlicesPerLane * static_cast<int>(sockets.size()), Reach::kAsks}),
+            {"tcp", "tcp", Mode::kTwoSided, kSliceNbytes, kSlicesPerLane * static_cast<int>(sockets.size()),
+             link.runtime().workers.count()}),
       link_(link),
       pipes_(runtime_.shared<Pipes>()) {
   const Lane::Reports reports{[](const Slice& slice) { landed(slice); },

@@ -11,7 +11,6 @@ class TcpMover : public Mover, public Supplier {
   TcpMover(Link& link, std::vector<Socket> sockets);
   ~TcpMover() override { disconnect(); }
 
-  bool attach(Move&) override { return true; }
   void hold_until_discarded(const std::shared_ptr<void>& token) override;
   int beat() override;
   void supply(std::shared_ptr<Source> send, uint64_t offset, uint64_t nbytes, uint32_t lane) override;
