@@ -108,7 +108,14 @@ def python_faults(tree):
 
 def native_faults(tree):
     bound = [path for path, text in tree.items() if re.search(r"#\s*include.*\bPython\.h", text)]
-    return [*misdirections(includes(tree), NATIVE), *(f"{path} includes Python.h" for path in bound)]
+    graph = includes(tree)
+    intrusions = [
+        f"{path} reaches into {folder[0]}"
+        for path, targets in graph.items()
+        for target in sorted(targets)
+        if (folder := re.match(r"backends/\w+/", target)) and not path.startswith(folder[0])
+    ]
+    return [*misdirections(graph, NATIVE), *intrusions, *(f"{path} includes Python.h" for path in bound)]
 
 
 def test_imports_point_down():
@@ -164,10 +171,18 @@ def test_a_wrong_import_is_found(path, text, fault):
         ("core/a.cpp", '#include "../staging/pool.h"', "reaches up to staging/pool.h"),
         ("handoff/a.h", "#include <staging/pool.h>", "reaches across to staging/pool.h"),
         ("staging/leg.h", '#include "pool.h"', "a cycle: staging/leg.h, staging/pool.h"),
+        ("backends/tcp/a.h", '#include "backends/tcp/lane.h"', None),
+        ("backends/rdma/a.h", '#include "backends/tcp/lane.h"', "reaches into backends/tcp/"),
+        ("engine/a.h", '#include "backends/tcp/lane.h"', "reaches into backends/tcp/"),
         ("core/a.h", "#include <Python.h>", "includes Python.h"),
         ("gpu/a.h", "", "has no place in the table"),
     ],
 )
 def test_a_wrong_include_is_found(path, text, fault):
-    tree = {"staging/pool.h": '#include "staging/leg.h"', "staging/leg.h": "", path: text}
+    tree = {
+        "staging/pool.h": '#include "staging/leg.h"',
+        "staging/leg.h": "",
+        "backends/tcp/lane.h": "",
+        path: text,
+    }
     assert [found.removeprefix(f"{path} ") for found in native_faults(tree)] == ([fault] if fault else [])

@@ -12,11 +12,18 @@ rdma_only = pytest.mark.parametrize("transport", ["rdma"])
 both_wires = pytest.mark.parametrize("transport", ["tcp", "local"])
 any_transport = pytest.mark.parametrize("transport", [None], ids=["any"])
 
-# A memory is one kind for both sides, or "near/far".
-HOST_PATHS = [("tcp", "ordinary"), ("local", "ordinary"), ("local", "shared"), ("rdma", "ordinary")]
-DEVICE_PATHS = [
+# A path is a transport and a memory, which is one kind for both sides, or "near/far".
+# These are the ones that each back end moves by itself, with no staging.
+BACKEND_PATHS = {
+    "tcp": [("tcp", "ordinary")],
+    "local": [("local", "ordinary"), ("local", "shared")],
+    "rdma": [("rdma", "ordinary")],
+    "ipc": [("local", "npu/npu")],
+}
+_DIRECT_PATHS = [path for paths in BACKEND_PATHS.values() for path in paths]
+HOST_PATHS = [path for path in _DIRECT_PATHS if "/" not in path[1]]
+STAGED_PATHS = [
     ("tcp", "npu/npu"),
-    ("local", "npu/npu"),
     pytest.param("tcp", "host/npu", marks=pytest.mark.heavy),
     pytest.param("local", "npu/host", marks=pytest.mark.heavy),
     pytest.param("tcp", "npu/host", marks=pytest.mark.heavy),
@@ -25,7 +32,8 @@ DEVICE_PATHS = [
     ("rdma", "npu/npu"),
 ]
 host_paths = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS)
-every_path = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS + DEVICE_PATHS)
+every_path = pytest.mark.parametrize(("transport", "memory"), _DIRECT_PATHS + STAGED_PATHS)
+every_backend = pytest.mark.parametrize(("transport", "memory"), _DIRECT_PATHS)
 
 on_npu = pytest.mark.parametrize("memory", ["npu"])
 both_sizes = pytest.mark.parametrize("block_nbytes", [SMALL, LARGE], ids=["small", "large"])

@@ -35,7 +35,7 @@ ON_DEMAND = [
 ]
 # The other tests run in one case each.
 EVERY_CASE = [
-    "tests/backends/rdma/",
+    "tests/backends/",
     "tests/engine/test_fences.py",
     "tests/engine/test_transfers.py::test_the_named_blocks_move_and_no_others",
 ]
