@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
-from .._util.schema import Shape
+from .._util.schema import Schema
 from ..control.address import Address
 from ..control.connection import Connection
 from ..control.handshake import fields
@@ -14,8 +14,8 @@ from .channel import PURPOSE, Channel, channel_over
 from .session import BEATS_PER_LEASE, Session
 from .view import KeptView
 
-_LISTING = Shape("the registry's listing", dict[str, bytes])
-_CHANGES = Shape("the registry's news", dict[str, bytes | None])
+_LISTING = Schema("the registry's listing", dict[str, bytes])
+_CHANGES = Schema("the registry's news", dict[str, bytes | None])
 
 
 class TcpBackend:
