@@ -6,7 +6,7 @@ from typing import Any
 import msgpack
 
 from .._native import Call, Grant
-from .._util.schema import Count, Shape
+from .._util.schema import Count, Schema
 from .._util.time import deadline, seconds, timeout_or
 from ..control.handshake import unpack
 from ..errors import KVFlowError
@@ -16,8 +16,8 @@ from .operations import Operations
 from .settings import check_name
 
 _Region = tuple[str, bytes, Count]
-_FOUND = {"cache": Shape("its answer", tuple[str, bytes, bytes]), "region": Shape("its answer", _Region)}
-_REGIONS = Shape("its answer", dict[str, _Region])
+_FOUND = {"cache": Schema("its answer", tuple[str, bytes, bytes]), "region": Schema("its answer", _Region)}
+_REGIONS = Schema("its answer", dict[str, _Region])
 
 
 class Peer:
@@ -80,7 +80,7 @@ class Peer:
         query: list[Any],
         timeout: float,
         name: str | None = None,
-        shape: Shape | None = None,
+        shape: Schema | None = None,
     ) -> Any:
         answer = await self._call(doing, Call.QUERY, msgpack.packb(query), timeout, name)
         try:

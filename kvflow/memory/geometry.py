@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import msgpack
 from msgspec import Meta, Struct
 
-from .._util.schema import Count, Shape, Whole
+from .._util.schema import Count, Schema, Whole
 from .._util.sizes import at_most
 from ..errors import InvalidArgumentError
 from .layout import OPAQUE, LayerKey, LayerKeys, Layout, Part, Shard, name_dimensions, parse_axes
@@ -31,7 +31,7 @@ class _Encoded(Struct, array_like=True):
     whole_model: bool = False
 
 
-_ENCODED = Shape("a cache's description", _Encoded)
+_ENCODED = Schema("a cache's description", _Encoded)
 
 
 class Axis(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import msgpack
 
-from .._util.schema import Count, Shape, Whole
+from .._util.schema import Count, Schema, Whole
 from ..errors import InvalidArgumentError, ProtocolError
 
 LayerKey = int | str
@@ -15,7 +15,7 @@ OPAQUE = "..."
 AXES = ("kv", "block", "token", "head", "dim")
 
 _Layer = tuple[Whole | str, list[tuple[str, list[Count]]]]
-_TRAVELLED = Shape("it", tuple[str, tuple[Count, Count, Count] | None, str, list[_Layer]])
+_TRAVELLED = Schema("it", tuple[str, tuple[Count, Count, Count] | None, str, list[_Layer]])
 
 
 class _ShardFields(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from .._util.schema import Count, Shape
+from .._util.schema import Count, Schema
 
 _Entry = Annotated[list[Count], Meta(min_length=1)]
 _FORMS: dict[object, Any] = {
@@ -17,7 +17,7 @@ _FORMS: dict[object, Any] = {
     "write": tuple[bytes | None, list[_Entry | Literal["exists", "full"]]],
     "commit": list[bool],
 }
-SHAPES = {verb: Shape(f"the node's answer to {verb!r}", form) for verb, form in _FORMS.items()}
+SHAPES = {verb: Schema(f"the node's answer to {verb!r}", form) for verb, form in _FORMS.items()}
 
 
 def counted(query: tuple[Any, ...], answer: Any) -> Any:

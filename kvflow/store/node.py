@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from .._native import Access, Grant
-from .._util.schema import Shape
+from .._util.schema import Schema
 from .._util.time import seconds
 from ..engine.parts import Parts
 from ..engine.queries import Query
@@ -21,7 +21,7 @@ from .index import Entry, Index
 from .origins import ORIGIN, PLAIN
 
 _MISSING = -1
-_NEW_KEYS = Shape("a batch of keys", list[Annotated[bytes, Meta(min_length=1)]])
+_NEW_KEYS = Schema("a batch of keys", list[Annotated[bytes, Meta(min_length=1)]])
 
 
 @dataclass(slots=True)

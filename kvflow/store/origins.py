@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._util.schema import Shape
+from .._util.schema import Schema
 from ..errors import InvalidArgumentError
 
 
@@ -24,4 +24,4 @@ class Origin(NamedTuple):
 
 
 PLAIN = Origin()
-ORIGIN = Shape("a cache's origin", Origin)
+ORIGIN = Schema("a cache's origin", Origin)

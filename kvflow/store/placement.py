@@ -8,7 +8,7 @@ import numpy
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from .._util.schema import Count, Shape
+from .._util.schema import Count, Schema
 from ..control.address import parse_address
 from ..errors import KVFlowError
 
@@ -23,7 +23,7 @@ class Member(NamedTuple):
     capacity: Count
 
 
-_MEMBER = Shape("a member's entry", Member)
+_MEMBER = Schema("a member's entry", Member)
 
 
 def members_among(entries: Iterable[object]) -> Iterator[Member]:

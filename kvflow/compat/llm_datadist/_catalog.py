@@ -6,7 +6,7 @@ import itertools
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..._util.schema import Count, Shape
+from ..._util.schema import Count, Schema
 from ...engine.engine import Engine
 from ...engine.keyed_locks import KeyedLocks
 from ...engine.queries import Query
@@ -20,7 +20,7 @@ from ._moves import row_nbytes
 from ._pools import Allocation
 
 FIND, LOCATE, PULLED = "datadist.find", "datadist.locate", "datadist.pulled"
-_PULL = Shape("the report of a pull", tuple[Count, Count, Count, Count])
+_PULL = Schema("the report of a pull", tuple[Count, Count, Count, Count])
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..._util.schema import Count, Shape
+from ..._util.schema import Count, Schema
 from ...engine.engine import Engine
 from ...engine.ordering import Gates
 from ...engine.peer import Peer
@@ -16,8 +16,8 @@ from ._clusters import Clusters
 from ._keys import BlocksCacheKey, Key, Name
 from ._moves import Move, Tensors
 
-_FOUND = Shape("its answer", tuple[str, Count, Count | None])
-_PLACES = Shape("its answer", list[tuple[str, Count, Count]])
+_FOUND = Schema("its answer", tuple[str, Count, Count | None])
+_PLACES = Schema("its answer", list[tuple[str, Count, Count]])
 
 
 class Found(NamedTuple):

@@ -11,7 +11,7 @@ import msgpack
 from msgspec import Meta
 
 from ..._native import Blocks, Grant
-from ..._util.schema import Shape
+from ..._util.schema import Schema
 from ...memory.coverage import Holding
 from ...memory.geometry import Geometry, peers_geometry
 from ...memory.layout import LayerKey, LayerKeys
@@ -27,8 +27,8 @@ _ALL_HEADS = 1 << 32
 _OFFER, _RESERVATION = b"\0", b"\1"
 
 _Position = Annotated[int, Meta(ge=0, le=1 << 31)]
-_NOTE = Shape("the issuer's answer", tuple[_Position, _Position, LayerKeys | None])
-_DESCRIPTION = Shape("the issuer's answer", tuple[str, bytes])
+_NOTE = Schema("the issuer's answer", tuple[_Position, _Position, LayerKeys | None])
+_DESCRIPTION = Schema("the issuer's answer", tuple[str, bytes])
 _FIELDS_PER_PART = 5
 
 
