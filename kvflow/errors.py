@@ -9,6 +9,8 @@ class KVFlowError(Exception):
     """The root of all kvflow's errors.
 
     `peer` and `name` are the peer and the cache or region that the failed call was about, if any.
+    `__cause__` is the underlying error, such as an OSError, if there is one. Tickets and passwords are taken
+    out of the message. Catch errors by their class, since the words may change.
     """
 
     peer: str | None = None
@@ -19,41 +21,52 @@ class KVFlowError(Exception):
         super().__init__(*(redacted(arg) if isinstance(arg, str) else arg for arg in args))
 
     def _during(self, doing: str, *, peer: str | None = None, name: str | None = None) -> Self:
+        """A copy that says what was being done. It takes this error's place, and keeps its cause.
+
+        In an `except` block, raise it `from error.__cause__`. `from None` would drop the cause, and
+        `from error` would print the same message twice.
+        """
         error = type(self)(f"{doing}: {self}")
-        error.peer, error.name = peer, name
+        error.peer, error.name, error.__cause__ = peer, name, self.__cause__
         return error
 
 
 class InvalidArgumentError(KVFlowError, ValueError):
-    """The call was wrong, and nothing moved."""
+    """The call was wrong, and nothing moved. Fix the call: the same one would fail again."""
 
 
 class NotFoundError(KVFlowError, LookupError):
-    """No such name is registered, or the handle's registration has ended."""
+    """No such name is registered, or the handle's registration has ended. Look the name up again."""
 
 
 class AccessDeniedError(KVFlowError, PermissionError):
-    """The secret is wrong, or the memory is not open to this use."""
+    """The secret or password is wrong, the OS users differ with no secret, or the memory forbids this use."""
 
 
 class ExpiredError(KVFlowError):
-    """The offer or the reservation has ended."""
+    """The offer or the reservation has ended, so its ticket will never work again."""
 
 
 class PeerLostError(KVFlowError, ConnectionError):
-    """The peer died, fell silent or was unlinked. The next `link` may work."""
+    """The peer died, fell silent, was unlinked or aborted the call. The next `link` may work.
+
+    A transfer's destination may be partly written.
+    """
 
 
 class ProtocolError(PeerLostError):
-    """The other end speaks another version of the protocol, or is not kvflow."""
+    """The other end speaks another version of the protocol, is not kvflow, or sent something malformed.
+
+    Unlike for a plain PeerLostError, `link` does not dial again.
+    """
 
 
 class DeadlineError(KVFlowError, TimeoutError):
-    """The call's time ran out."""
+    """The call's time ran out, and its work has stopped. A transfer's destination may be partly written."""
 
 
 class CapacityError(KVFlowError):
-    """Something bounded is full: a mailbox, memory, or the process's descriptors."""
+    """A limit was reached, such as a mailbox's, memory or descriptors. It may clear in time."""
 
 
 class DeviceError(KVFlowError):
@@ -61,7 +74,7 @@ class DeviceError(KVFlowError):
 
 
 class ClosedError(KVFlowError, RuntimeError):
-    """The engine, store or group is not started, is closed, or belongs to the parent of a fork."""
+    """The engine, store, group or registry is not started, is closed, or belongs to the parent of a fork."""
 
 
 # In the order of `Code` in _native/core/status.h. These numbers travel on the wire.
