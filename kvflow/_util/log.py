@@ -1,4 +1,4 @@
-"""What holds for every record of kvflow's loggers, whatever its caller put into it."""
+"""kvflow's loggers. Every record is redacted, bounded in length and safe to print."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ log = logging.getLogger("kvflow")
 
 
 def safe_line(text: str) -> str:
-    """One line of bounded length, with no ticket, no password and nothing that a terminal obeys."""
+    """One line of bounded length, with no ticket, no password and no control character."""
     text = _BEARER.sub(r"\1 ***", redacted(text))
     if len(text) > _MAX_LENGTH:
         text = text[:_MAX_LENGTH] + "..."
@@ -42,7 +42,7 @@ def child_log(name: str) -> logging.Logger:
 
 
 class Throttle:
-    """For what others can cause at any rate. After one record, the next few seconds' go to DEBUG."""
+    """For records that peers can cause at any rate. After one record, the next few seconds' go to DEBUG."""
 
     def __init__(self, level: int) -> None:
         self._level = level

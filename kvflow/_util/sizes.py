@@ -41,7 +41,7 @@ def nbytes_of(value: object, what: str) -> int:
 
 
 def at_most(most: int, values: Iterable[T], what: str) -> tuple[T, ...]:
-    """Take the values, but never all of an endless or enormous supply."""
+    """Give the values. More than `most` are refused without reading the rest, which may be endless."""
     taken = tuple(islice(values, most + 1))
     if len(taken) > most:
         raise InvalidArgumentError(f"there may be at most {most:,} {what}")

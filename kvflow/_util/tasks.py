@@ -52,6 +52,8 @@ class Tasks:
         return task
 
     def cancel(self) -> None:
+        # A task whose loop has closed can be neither cancelled nor awaited.
+        self._running -= {task for task in self._running if task.get_loop().is_closed()}
         for task in self._running:
             task.cancel()
 

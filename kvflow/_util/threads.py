@@ -1,4 +1,4 @@
-"""Threads, in a process that may have no room for one."""
+"""Starts threads. A process that cannot start one gets CapacityError."""
 
 import asyncio
 import concurrent.futures
@@ -22,7 +22,7 @@ def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
 
 
 async def in_thread(name: str, work: Callable[[], T]) -> T:
-    """Unlike a loop's own pool, this holds up no exit. libuv's also aborts if it cannot start its threads."""
+    """Not in the loop's own pool, which delays exit, and with libuv aborts if its threads cannot start."""
     result = concurrent.futures.Future[T]()
     result.set_running_or_notify_cancel()
 

@@ -27,7 +27,7 @@ def timeout_or(value: object, default: float = math.inf) -> float:
 
 @asynccontextmanager
 async def deadline(timeout: float, doing: Callable[[], str]) -> AsyncIterator[None]:
-    """Raise DeadlineError after `timeout` seconds. `doing` is asked only then, for the last cause."""
+    """Raise DeadlineError after `timeout` seconds. `doing` is called only then, for the error's text."""
     try:
         async with asyncio.timeout(timeout if math.isfinite(timeout) else None) as scope:
             yield

@@ -1,1 +1,1 @@
-"""Addresses, connections and the handshake. Nothing here is public."""
+"""Addresses, connections, the handshake and the message stream after it. Nothing here is public."""

@@ -1,4 +1,4 @@
-"""Where accepted connections wait until they have proved the secret."""
+"""Authenticates the connections that a listener accepts."""
 
 import asyncio
 import contextlib
@@ -7,64 +7,60 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .._util.log import Throttle, log
+from .._util.schema import Schema
+from .._util.tasks import Tasks
 from .._util.time import deadline
-from ..errors import CapacityError, DeadlineError, KVFlowError, PeerLostError
+from ..errors import DeadlineError, KVFlowError, PeerLostError
 from .connection import Connection
-from .handshake import fields
 
 MAX_INTRODUCTION = 10
 _MAX_STRANGERS = 512
+_REQUEST = Schema("the other end's request", tuple[str, Any])
 
 
 class Acceptor:
-    """`attend(connection, purpose, details)` takes each one on, or raises the error that it is to get.
+    """`serve(connection, purpose, details)` gets each one that proves the secret. It checks the details.
 
-    Strangers have `timeout` seconds. When there are more than `room` of them, the oldest is dropped.
+    An error that it raises is sent to the dialer, and the connection is closed when it returns. A dialer has
+    `timeout` seconds to authenticate. When more than `max_pending` are doing so, the oldest is dropped.
     """
 
     def __init__(
         self,
         secret: bytes,
-        attend: Callable[[Connection, str, list[Any]], Awaitable[None]],
+        serve: Callable[[Connection, str, Any], Awaitable[None]],
         *,
         insecure: bool,
         timeout: float = MAX_INTRODUCTION,
-        room: int = _MAX_STRANGERS,
+        max_pending: int = _MAX_STRANGERS,
         refused: Callable[[KVFlowError], None] = lambda _: None,
     ) -> None:
         self._secret = secret
         self._insecure = insecure
-        self._attend = attend
+        self._serve = serve
         self._timeout = timeout
-        self._room = room
+        self._max_pending = max_pending
         self._refused = refused
         self._warnings = Throttle(logging.WARNING)
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._strangers: dict[Connection, asyncio.Task[None]] = {}  # Oldest first.
+        self._tasks = Tasks("kvflow-acceptor")
+        self._pending: dict[Connection, asyncio.Task[None]] = {}  # Oldest first.
 
     def accept(self, connection: Connection) -> None:
-        if len(self._strangers) >= self._room:
-            self._strangers.pop(next(iter(self._strangers))).cancel()
-        task = self._strangers[connection] = asyncio.create_task(
-            self._admit(connection), name="kvflow-acceptor"
-        )
-        self._tasks.add(task)
+        if len(self._pending) >= self._max_pending:
+            self._pending.pop(next(iter(self._pending))).cancel()
+        task = self._pending[connection] = self._tasks.start(self._admit(connection))
         # Not in the task itself, which may be cancelled before it starts.
-        task.add_done_callback(lambda _: self._dismiss(connection, task))
+        task.add_done_callback(lambda _: self._drop(connection))
 
     def close(self) -> None:
-        """Drop every connection, attended or not."""
-        self._tasks -= {task for task in self._tasks if task.get_loop().is_closed()}  # They cannot be woken.
-        for task in self._tasks:
-            task.cancel()
+        """Drop every connection, including those that are being served."""
+        self._tasks.cancel()
 
     async def closed(self) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        await self._tasks.wait()
 
-    def _dismiss(self, connection: Connection, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        self._strangers.pop(connection, None)
+    def _drop(self, connection: Connection) -> None:
+        self._pending.pop(connection, None)
         connection.close()
 
     def _report(self, whom: str, error: KVFlowError) -> None:
@@ -80,13 +76,11 @@ class Acceptor:
         try:
             async with deadline(self._timeout, lambda: "authenticating"):
                 request = await connection.admit(self._secret, insecure=self._insecure)
-            purpose, details = fields(request, str, object)
-            self._strangers.pop(connection, None)
-            await self._attend(connection, purpose, details)
+            purpose, details = _REQUEST.check(request)
+            self._pending.pop(connection, None)
+            await self._serve(connection, purpose, details)
         except KVFlowError as error:
             self._report(whom, error)
             # The dialer has its own deadline, and tries again after a plain close.
             if not isinstance(error, TimeoutError):
                 connection.refuse(error)
-        except MemoryError:
-            connection.refuse(CapacityError("it ran out of memory"))

@@ -18,7 +18,7 @@ _IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 _MAX_HOST = 253
 _LABELS = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.A)
 _MAX_INTERFACE = 15
-# Looked up now, since that imports it, and a first dial may come when no descriptor is left.
+# The look-up imports the codec, which would fail if the first dial came when no descriptor is left.
 _IDNA = codecs.lookup("idna")
 _SCHEME = re.compile(r"\Atcp://", re.I)
 # No network has these, so the route to one is the default route.
@@ -45,7 +45,7 @@ class Address(NamedTuple):
 
     @property
     def loopback(self) -> bool:
-        """Whether it means a different place on each host. No other name than `localhost` is looked into."""
+        """Whether it is a loopback address or `localhost`. Other names are not resolved."""
         if ip := _ip(self.host):
             return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
         return self.host.removesuffix(".").rpartition(".")[2] == "localhost"
@@ -77,12 +77,12 @@ def parse_address(value: object, *, default_port: int | None = None) -> Address:
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):
         raise InvalidArgumentError(f"address {value!r} needs a port from 0 to 65535, as in 'host:26000'")
     host = "0.0.0.0" if host in ("", "*") else host
-    if not (spelled := _spelled(host)):
+    if not (normalized := _normalized(host)):
         raise InvalidArgumentError(f"address {value!r}: {host!r} is neither a host name nor an IP address")
-    return Address(spelled, int(port))
+    return Address(normalized, int(port))
 
 
-def _spelled(host: str) -> str | None:
+def _normalized(host: str) -> str | None:
     """The host as the resolver takes it, and as a ticket or a URL can carry it."""
     try:
         host = _IDNA.encode(host)[0].decode() if len(host) <= _MAX_HOST else ""
@@ -97,7 +97,7 @@ def _spelled(host: str) -> str | None:
 
 
 def _split(text: str, default_port: int | None) -> tuple[str, str]:
-    if "@" in text:  # It is not quoted.
+    if "@" in text:  # The message leaves the text out, since it may hold a password.
         raise InvalidArgumentError("an address holds no user, password or ticket; write 'host:port'")
     if "," in text or ";" in text:
         raise InvalidArgumentError(f"address {text!r} is a list; give one address here")
@@ -177,11 +177,11 @@ def outward_hosts(bound: Address, preferred: str = "127.0.0.1") -> list[str]:
     for far_away in _DOCUMENTATION_HOSTS:
         with contextlib.suppress(OSError):
             hosts.append(host_towards(Address(far_away, 9)))
-    usable = [host for host in hosts if _names_this_host_to_others(host) and (ipv6 or ":" not in host)]
+    usable = [host for host in hosts if _is_routable(host) and (ipv6 or ":" not in host)]
     return usable[:1] or interface_hosts(ipv6=ipv6) or ["::1" if ipv6 else "127.0.0.1"]
 
 
-def _names_this_host_to_others(host: str) -> bool:
+def _is_routable(host: str) -> bool:
     # A link-local IPv6 address is of no use without the name of the other host's interface.
     ip = _ip(host)
     return not (Address(host, 0).loopback or (ip and ip.version == 6 and ip.is_link_local))
@@ -193,6 +193,6 @@ def nominal_address(listen: Address) -> str | None:
 
 
 def reachable_address(listener: socket.socket) -> Address:
-    """For a URL that people read: never a wildcard, and any one of several that the listener answers on."""
+    """An address on which the listener answers, for a URL. It is never a wildcard."""
     bound = Address.of(listener.getsockname())
     return Address(outward_hosts(bound)[0], bound.port)

@@ -8,6 +8,7 @@ import socket
 import weakref
 from typing import Any, Self
 
+from .._util.schema import Schema
 from ..errors import AccessDeniedError, CapacityError, KVFlowError, PeerLostError, _code_of, _error_for
 from . import handshake
 from .address import Address, resolve
@@ -18,11 +19,12 @@ OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 REACH_ADVICE = "it must listen on, and be known by, an address that this host can reach"
 LOOPBACK_ADVICE = f"this address is loopback, so if the other end runs on another host, {REACH_ADVICE}"
 
+_FRAME = Schema("the other end's frame", tuple[int, Any])  # An error's code and text, or 0 and a value.
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _close_inherited() -> None:
-    # A child that kept them would hold its parent's port, and hide its death.
+    # A forked child that kept them would hold its parent's port, and keep peers from seeing the parent die.
     for sock in _sockets:
         if (fd := sock.detach()) >= 0:
             os.close(fd)
@@ -32,6 +34,7 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 def adopt(sock: socket.socket) -> socket.socket:
+    """Make a socket non-blocking, and have it closed in forked children."""
     sock.setblocking(False)
     _sockets.add(sock)
     return sock
@@ -72,7 +75,7 @@ class Connection:
             if (code := sock.connect_ex(where)) == errno.EINPROGRESS:
                 await connection._until_ready(writing=True)
                 code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-            # A free local port can be dialled from itself.
+            # When nothing listens on a local port, the kernel may connect a socket to itself there.
             if code or sock.getsockname() == sock.getpeername():
                 raise OSError(code or errno.ECONNREFUSED, "connecting")
         except BaseException:
@@ -98,12 +101,9 @@ class Connection:
         """Move the socket to a new owner. Closing this object then does nothing."""
         return type(self)(socket.socket(fileno=self._socket.detach()))
 
-    def duplicate_socket(self) -> socket.socket:
-        """For a new owner, such as a loop's transport. This object must still be closed."""
-        try:
-            return adopt(socket.socket(fileno=os.dup(self.fileno())))
-        except OSError as error:
-            raise out_of_resources(error) from error
+    def take_socket(self) -> socket.socket:
+        """The same, for an owner that needs the socket itself."""
+        return self.detach()._socket
 
     def __enter__(self) -> Self:
         return self
@@ -112,7 +112,11 @@ class Connection:
         self.close()
 
     async def introduce(self, secret: bytes, request: object, *, insecure: bool = False) -> Any:
-        """As the dialer, prove the secret first. Gives the reply of a listener that has proved it too."""
+        """As the dialer, prove the secret first. Gives the reply of a listener that has proved it too.
+
+        `request` is `[purpose, details]`. The details and the reply are maps with text keys. Each end ignores
+        the names that it does not know, so that a later release can add some.
+        """
         proofs = await self._greet(secret, dialing=True)
         # Only now has the listener accepted the connection, which gives its end an owner.
         if not (secret or insecure):
@@ -146,7 +150,7 @@ class Connection:
 
     async def receive(self) -> Any:
         nbytes = handshake.frame_nbytes(await self._read(handshake.FRAME_HEADER.size))
-        code, value = handshake.fields(handshake.unpack(await self._read(nbytes)), int, object)
+        code, value = _FRAME.check(handshake.unpack(await self._read(nbytes)))
         if code:
             raise _error_for(code, str(value)[:1000])
         return value

@@ -3,10 +3,12 @@
 import hmac
 import secrets
 import struct
-from typing import Any
+from typing import Annotated, Any
 
 import msgpack
+from msgspec import Meta
 
+from .._util.schema import Schema
 from ..errors import AccessDeniedError, ProtocolError
 
 VERSION = 2
@@ -16,6 +18,10 @@ FRAME_HEADER = struct.Struct("<I")
 
 _MAGIC = b"KVFLOW"
 _NONCE_NBYTES = 32
+_NONCE = Schema(
+    "the other end's challenge", Annotated[bytes, Meta(min_length=_NONCE_NBYTES, max_length=_NONCE_NBYTES)]
+)
+_SIGNED = Schema("the other end's statement", tuple[bytes, bytes])
 
 
 def preamble() -> bytes:
@@ -69,16 +75,15 @@ class Proofs:
         self._nonces = b""
 
     def challenge(self, their_nonce: object) -> None:
-        if not isinstance(their_nonce, bytes) or len(their_nonce) != _NONCE_NBYTES:
-            raise ProtocolError("the other end sent a malformed challenge")
-        self._nonces = self.nonce + their_nonce if self._dialing else their_nonce + self.nonce
+        theirs = _NONCE.check(their_nonce)
+        self._nonces = self.nonce + theirs if self._dialing else theirs + self.nonce
 
     def sign(self, statement: object) -> list[bytes]:
         body = msgpack.packb(statement)
         return [body, self._digest(body, self._dialing)]
 
     def verify(self, signed: object) -> Any:
-        body, proof = fields(signed, bytes, bytes)
+        body, proof = _SIGNED.check(signed)
         if not hmac.compare_digest(proof, self._digest(body, not self._dialing)):
             raise AccessDeniedError(
                 "the two ends' secrets differ; give both the same secret= or KVFLOW_SECRET"

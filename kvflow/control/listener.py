@@ -29,7 +29,7 @@ class Listener:
 
     @classmethod
     async def open(cls, address: Address, accepted: Callable[[Connection], None], *, guarded: bool) -> Self:
-        """`guarded` says that a secret, or the user's word, allows listening beyond loopback."""
+        """`guarded` allows listening beyond loopback: there is a secret, or `insecure` is set."""
         try:
             # IPv4 first: a name such as localhost often lists ::1 where IPv6 is switched off.
             family, where = min(await resolve(address), key=lambda found: found[0] != socket.AF_INET)
@@ -65,7 +65,7 @@ class Listener:
             sock, _ = self._socket.accept()
         except OSError as error:
             if error.errno in OUT_OF_RESOURCES:
-                # The dialer waits in the backlog, which would wake the loop without end.
+                # The connection stays in the backlog, so the socket stays readable and the loop would spin.
                 self._loop.remove_reader(self._socket.fileno())
                 self._pause = self._loop.call_later(_PAUSE_WHEN_EXHAUSTED, self._watch)
             return

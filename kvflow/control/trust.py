@@ -1,4 +1,4 @@
-"""The secret, and the user's word that none is needed, from arguments or the environment."""
+"""Reads the secret and the `insecure` switch, from arguments or the environment."""
 
 import os
 

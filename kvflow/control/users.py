@@ -16,7 +16,7 @@ _ANY_STATE, _NO_COOKIE = 0xFFFF_FFFF, b"\xff" * 8
 _REQUEST = struct.Struct("=IHH8x BB2xI 2s2s16s16sI8s")
 _REPLY = struct.Struct("=16x 4x 2x2s44x 12xII")
 _ALL_UIDS = 0xFFFF_FFFF
-_OUT_OF_SIGHT = PermissionError, FileNotFoundError, ProcessLookupError
+_CANNOT_INSPECT = PermissionError, FileNotFoundError, ProcessLookupError
 
 
 class _End(NamedTuple):
@@ -33,14 +33,15 @@ class _End(NamedTuple):
 
 
 class Owner(NamedTuple):
-    """Of a socket."""
+    """The OS user that holds a socket, and the socket's inode."""
 
     uid: int
     inode: int
 
     def is_this_user(self) -> bool:
-        # In a container, "nobody" is also the name of every user outside it. Only our own can be inspected.
-        return is_own_user(self.uid) or (self.uid == os.geteuid() and _is_held_in_sight(self.inode))
+        # In a container, every user outside it shows as "nobody". If this process is "nobody" too, the socket
+        # is ours only if a process that we may inspect holds it.
+        return is_own_user(self.uid) or (self.uid == os.geteuid() and _is_open_in_visible_process(self.inode))
 
 
 def remote_owner(local: tuple[Any, ...], remote: tuple[Any, ...]) -> Owner | None:
@@ -70,12 +71,12 @@ def is_own_user(uid: int) -> bool:
     return not mapped.exists() or sum(map(int, mapped.read_text().split()[2::3])) == _ALL_UIDS
 
 
-def _is_held_in_sight(inode: int) -> bool:
+def _is_open_in_visible_process(inode: int) -> bool:
     """Whether a process that this one may inspect has the socket open."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(*_OUT_OF_SIGHT):
+        with contextlib.suppress(*_CANNOT_INSPECT):
             for fd in os.listdir(f"/proc/{pid}/fd"):
-                with contextlib.suppress(*_OUT_OF_SIGHT):
+                with contextlib.suppress(*_CANNOT_INSPECT):
                     if os.readlink(f"/proc/{pid}/fd/{fd}") == f"socket:[{inode}]":
                         return True
     return False
@@ -106,7 +107,7 @@ def _ask_netlink(own: _End, other: _End) -> Owner | None:
 
 
 def _search_procfs(own: _End, other: _End) -> Owner | None:
-    """The same, for sandboxes that have no sock_diag. It is slower, since it reads the others too."""
+    """The same, for sandboxes that have no sock_diag. It is slower, since it reads every socket's row."""
     tables = {"tcp": b"", "tcp6": bytes(10) + b"\xff\xff"} if len(own.ip) == 4 else {"tcp6": b""}
     for name, prefix in tables.items():
         if not (table := Path("/proc/net", name)).exists():

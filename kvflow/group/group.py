@@ -10,11 +10,11 @@ from .._util.time import timeout_or
 from ..control.address import AddressLike
 from ..engine.mailbox import pack_message
 from ..errors import ClosedError, InvalidArgumentError
-from .calls import Calls
-from .guest import Guest
-from .host import Host
-from .messages import ALL_GATHER, BARRIER, BROADCAST, NOTHING, START, failure, pack_share, unpack_result
+from .coordinator import Coordinator
+from .messages import ALL_GATHER, BARRIER, BROADCAST, NOTHING, START, failure, pack_gathered, unpack_result
 from .options import Options
+from .participant import Participant
+from .pending import PendingCollectives
 
 _NOT_RUNNING = "the group is not started, is closed, or belongs to the parent of a fork"
 
@@ -22,10 +22,22 @@ _NOT_RUNNING = "the group is not started, is closed, or belongs to the parent of
 class Group:
     """One rank of `size` that meet at `address`, where rank 0 listens. Use it from the loop that started it.
 
-    Every rank makes the same calls in the same order: the nth to begin on each belongs to round n. A call
-    that times out or is cancelled fails its round with DeadlineError on the other ranks, and the group
-    goes on. A rank that dies or leaves (PeerLostError), or calls that differ (InvalidArgumentError), end
-    the group. Every awaitable takes `timeout=` in seconds, which defaults to the group's.
+    `secret` and `insecure` are as for `Engine`. Every awaitable takes `timeout=` in seconds, which defaults
+    to the group's. A bad option raises InvalidArgumentError.
+
+    Every rank makes the same collectives in the same order: the nth to begin on each belongs to round n.
+    They may overlap. One that times out or is cancelled uses up its round, which fails with DeadlineError on
+    the other ranks unless it had just completed, and the group goes on. A value is copied before its call
+    first waits, and each result is a new object.
+
+    Every collective raises these, with the rank at fault, if any, as the error's `peer`:
+        DeadlineError: the round timed out or was cancelled on some rank.
+        PeerLostError: a rank died or left. Every later call fails too.
+        InvalidArgumentError: the ranks made different calls, and every later call fails too. Or an
+            argument is wrong or the call came from another loop, and it uses no round.
+        CapacityError: 4,096 calls already wait on this rank, and this one uses no round. Or rank 0 has no
+            memory for the round's result.
+        ClosedError: the group is not started, is closed, or belongs to the parent of a fork.
     """
 
     def __init__(
@@ -40,7 +52,7 @@ class Group:
     ) -> None:
         self._options = Options.checked(address, rank, size, secret, insecure, timeout)
         self._pid = os.getpid()
-        self._parts: tuple[Calls, Host | Guest] | None = None
+        self._running: tuple[PendingCollectives, Coordinator | Participant] | None = None
         self._joining: asyncio.Task[None] | None = None
         self._joined = False
         self._closing: asyncio.Event | None = None
@@ -63,15 +75,27 @@ class Group:
         await self.close()
 
     async def start(self, *, timeout: float | None = None) -> Self:
-        """Return once every rank has joined, in any order. A group runs once, and a failure closes it."""
+        """Join, and give this group once every rank has. Ranks may start in any order.
+
+        A group runs once. Cancelling this call, or a failure to join, closes it.
+
+        Raises:
+            DeadlineError: rank 0 could not be reached, or some rank did not join, in time.
+            InvalidArgumentError: two members have one rank, sizes differ, or rank 0 cannot listen.
+            AccessDeniedError: the secrets differ, or with no secret the OS users do.
+            PeerLostError: a rank that had joined died or left.
+            ProtocolError: what listens at the address is not a group of this protocol version.
+            CapacityError: this process has no descriptor left.
+            ClosedError: the group is closed, or belongs to the parent of a fork.
+        """
         limit = timeout_or(timeout, self._options.timeout)
         if self._closing or (self._joining and self._pid != os.getpid()):
             raise ClosedError("the group is closed, or belongs to the parent of a fork; make a new one")
         if self._joining is None:
-            calls = Calls()
-            role = Guest(self._options, calls) if self.rank else Host(self._options, calls)
-            self._pid, self._parts = os.getpid(), (calls, role)
-            self._joining = asyncio.create_task(self._join(calls, role, limit), name="kvflow-group-join")
+            pending = PendingCollectives()
+            role = Participant(self._options, pending) if self.rank else Coordinator(self._options, pending)
+            self._pid, self._running = os.getpid(), (pending, role)
+            self._joining = asyncio.create_task(self._join(pending, role, limit), name="kvflow-group-join")
         try:
             await self._joining
         except BaseException as error:
@@ -84,7 +108,11 @@ class Group:
         return self
 
     async def close(self, *, timeout: float | None = None) -> None:
-        """Leave, which fails the calls that still need this rank. Rank 0 first sends the results it owes."""
+        """Leave. Waiting calls raise ClosedError on this rank, and PeerLostError on the others.
+
+        Rank 0 first sends the results of completed rounds. At the timeout, or if this call is cancelled, it
+        drops what is unsent; the timeout raises nothing. Closing again only waits for the first close.
+        """
         limit = timeout_or(timeout, self._options.timeout)
         if self._joining and self._pid != os.getpid():
             return
@@ -93,45 +121,59 @@ class Group:
             return
         self._closing, self._joined = asyncio.Event(), False
         try:
-            if self._parts and self._parts[0].loop.is_closed():
-                self._parts = self._joining = None  # Its sockets close as they are collected.
-            if self._parts and self._joining:
-                calls, role = self._parts
+            if self._running and self._running[0].loop.is_closed():
+                self._running = self._joining = None  # Its sockets close as they are collected.
+            if self._running and self._joining:
+                pending, role = self._running
                 self._joining.cancel()
-                calls.end(failure(ClosedError, "the group was closed", None))
+                pending.end(failure(ClosedError, "the group was closed", None))
                 await role.close(limit)
                 await asyncio.wait([self._joining])
         finally:
             self._closing.set()
 
     async def barrier(self, *, timeout: float | None = None) -> None:
-        """Return once every rank has called it."""
+        """Return once every rank has called it. The class gives the errors, and what cancelling does."""
         await self._call(BARRIER, 0, NOTHING, timeout)
 
     async def all_gather(self, value: object, *, timeout: float | None = None) -> list[Any]:
-        """Give every rank's msgpack value, in order of rank."""
-        share = pack_share(value, self._options.size)
-        values: list[Any] = unpack_result(await self._call(ALL_GATHER, 0, share, timeout))
+        """Give every rank's value, in order of rank. The class gives other errors, and what cancelling does.
+
+        Raises:
+            InvalidArgumentError: `value` is not a msgpack value, or packs to more than 1 MiB or more than
+                1 GiB / size².
+        """
+        packed = pack_gathered(value, self._options.size)
+        values: list[Any] = unpack_result(await self._call(ALL_GATHER, 0, packed, timeout))
         return values
 
     async def broadcast(self, value: object = None, root: int = 0, *, timeout: float | None = None) -> Any:
-        """Give a copy of `root`'s msgpack value once every rank has called it. Other values are ignored."""
+        """Give a copy of `root`'s value, once every rank has called it. The other ranks' values are ignored.
+
+        The class gives other errors, and what cancelling does.
+
+        Raises:
+            InvalidArgumentError: `root` is not a rank, or on the root `value` is not a msgpack value or
+                packs to more than 1 MiB.
+        """
         root = whole_number(root, "root", 0, self.size - 1)
         packed = pack_message(value) if root == self.rank else NOTHING
         return unpack_result(await self._call(BROADCAST, root, packed, timeout))
 
-    async def _join(self, calls: Calls, role: Host | Guest, timeout: float) -> None:
-        end = calls.loop.time() + timeout
+    async def _join(
+        self, pending: PendingCollectives, role: Coordinator | Participant, timeout: float
+    ) -> None:
+        end = pending.loop.time() + timeout
         await role.open(timeout)
-        await calls.make(role.post, START, 0, NOTHING, max(end - calls.loop.time(), 0))
+        await pending.run(role.post, START, 0, NOTHING, max(end - pending.loop.time(), 0))
         self._joined = True
 
     def _call(self, collective: str, root: int, value: bytes, timeout: float | None) -> Awaitable[bytes]:
-        if not (self._joined and self._parts):
+        if not (self._joined and self._running):
             raise ClosedError(_NOT_RUNNING)
-        calls, role = self._parts
-        if asyncio.get_running_loop() is not calls.loop:
+        pending, role = self._running
+        if asyncio.get_running_loop() is not pending.loop:
             if self._pid != os.getpid():
                 raise ClosedError(_NOT_RUNNING)
             raise InvalidArgumentError("the group belongs to another event loop; use kvflow.blocking.Group")
-        return calls.make(role.post, collective, root, value, timeout_or(timeout, self._options.timeout))
+        return pending.run(role.post, collective, root, value, timeout_or(timeout, self._options.timeout))

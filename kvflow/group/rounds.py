@@ -39,8 +39,8 @@ class Rounds:
             return
         if collective != current.collective or root != current.root:
             raise InvalidArgumentError(
-                f"rank {rank} called {_spelled(collective, root)} where rank {next(iter(current.values))} "
-                f"called {_spelled(current.collective, current.root)}; "
+                f"rank {rank} called {_as_called(collective, root)} where rank {next(iter(current.values))} "
+                f"called {_as_called(current.collective, current.root)}; "
                 "every rank must make the same calls in the same order"
             )
         current.values[rank] = value
@@ -54,26 +54,26 @@ class Rounds:
             if (current := self._open.get(number)) and not current.abandoned:
                 del self._open[number]
                 try:
-                    outcomes.append((number, self._result(current)))
+                    outcomes.append(Outcome(number, self._result(current)))
                 except MemoryError:
                     outcomes.append(no_memory_for(number))
         self._full.clear()
         return outcomes
 
     def abandon(self, number: int) -> None:
-        """Keep a round from succeeding. It takes arrivals until `fail`, so as to blame the right ranks."""
+        """Keep a round from succeeding. It records arrivals until `fail`, which names the late ranks."""
         if current := self._open.get(number):
             current.abandoned = True
 
-    def fail(self, number: int, quitter: int, how: str) -> Outcome | None:
+    def fail(self, number: int, gave_up: int, how: str) -> Outcome | None:
         if (current := self._open.pop(number, None)) is None:
             return None
         if late := [rank for rank in range(self._size) if rank not in current.values]:
-            deed = "joined" if current.collective == START else "arrived"
-            text = f"{_named(late)} had not {deed} when the call {how} on rank {quitter}"
+            verb = "joined" if current.collective == START else "arrived"
+            text = f"{_named(late)} had not {verb} when the call {how} on rank {gave_up}"
         else:
-            text = f"the call {how} on rank {quitter} before rank 0 had heard from every rank"
-        return number, failure(DeadlineError, text, late[0] if late else 0)
+            text = f"the call {how} on rank {gave_up} before rank 0 had heard from every rank"
+        return Outcome(number, failure(DeadlineError, text, late[0] if late else 0))
 
     def _result(self, current: _Round) -> bytes:
         if current.collective == ALL_GATHER:
@@ -81,7 +81,7 @@ class Rounds:
         return current.values[current.root]
 
 
-def _spelled(collective: str, root: int) -> str:
+def _as_called(collective: str, root: int) -> str:
     return f"{collective}(root={root})" if collective == BROADCAST else f"{collective}()"
 
 

@@ -1,6 +1,6 @@
 """Leased membership with watches: in this process, in kvflow's own registry, or in etcd."""
 
-from .backends import membership_of
+from .drivers import membership_of
 from .membership import Membership, View
 from .routes import host_facing
 from .server import Registry

@@ -1,46 +1,36 @@
-"""What a registry's members have not read, taken together."""
+"""Bounds what a registry's members have not read, for each and for all together."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection
 
-from .channel import Channel
+from ..control.stream import MessageStream
+from ..errors import CapacityError
+from .messages import MAX_UNREAD_NBYTES
 
 _MAX_BACKLOG_NBYTES = 1 << 30
-# Adding it up visits every member.
+# Adding it up visits every member, so it is not done for each message.
 _NBYTES_BETWEEN_CHECKS = 16 << 20
+_BEHIND = "it is too far behind in reading"
 
 
 class Backlog:
-    """The limit for one member, times the members, is more than a host has."""
+    """A member that is too far behind is dropped. It reconnects, and gets a new listing."""
 
-    def __init__(self) -> None:
-        self._channels: set[Channel] = set()
+    def __init__(self, members: Collection[MessageStream]) -> None:
+        self._members = members
         self._unchecked_nbytes = 0
 
-    @contextlib.contextmanager
-    def counting(self, channel: Channel) -> Iterator[None]:
-        channel.wrote = self._wrote
-        self._channels.add(channel)
-        try:
-            yield
-        finally:
-            self._channels.remove(channel)
-
-    def make_room(self) -> None:
-        """Drop the member that is furthest behind, if any is."""
-        furthest = max(self._channels, key=lambda channel: channel.unsent_nbytes, default=None)
-        if furthest and furthest.behind:
-            furthest.cut()
-
-    def _wrote(self, nbytes: int) -> None:
-        self._unchecked_nbytes += nbytes
+    def send(self, stream: MessageStream, packed: bytes) -> None:
+        if stream.unsent_nbytes + len(packed) > MAX_UNREAD_NBYTES:
+            return stream.abort(CapacityError(_BEHIND))
+        stream.send(packed)
+        self._unchecked_nbytes += len(packed)
         if self._unchecked_nbytes >= _NBYTES_BETWEEN_CHECKS:
             self._unchecked_nbytes = 0
-            self._keep_to_the_limit()
+            self._drop_furthest_behind()
 
-    def _keep_to_the_limit(self) -> None:
+    def _drop_furthest_behind(self) -> None:
         total = 0
-        for channel in sorted(self._channels, key=lambda channel: channel.unsent_nbytes):
-            total += channel.unsent_nbytes
+        for stream in sorted(self._members, key=lambda stream: stream.unsent_nbytes):
+            total += stream.unsent_nbytes
             if total > _MAX_BACKLOG_NBYTES:
-                channel.cut()
+                stream.abort(CapacityError(_BEHIND))

@@ -1,4 +1,4 @@
-"""What a key and a value may be, in every back end."""
+"""What a key and a value may be, in every kind of registry."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A member's side of etcd: its keys hang on one lease, and each view is a listing followed by a watch."""
+"""A member's side of etcd: its keys share one lease, and each view is a listing followed by a watch."""
 
 import asyncio
 import base64
@@ -9,13 +9,14 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import NoReturn
 
+from .._util.tasks import Tasks
 from ..control.address import Address
 from ..errors import AccessDeniedError, KVFlowError, NotFoundError, PeerLostError
 from .gateway import Gateway, Message, error_from, tls_context
 from .replies import Entry, Event
 from .session import BEATS_PER_LEASE, Session
 from .urls import EtcdUrl
-from .view import KeptView
+from .view import CachedView
 
 _MIN_TIMEOUT, _MAX_TIMEOUT = 1.0, 5.0
 # A page of the largest entries stays below 4 MiB, which is all that the gateway of etcd 3.4.16 passes on.
@@ -30,7 +31,7 @@ class _Lease:
     id: str | None = None
 
 
-class EtcdBackend:
+class EtcdDriver:
     def __init__(self, url: EtcdUrl, lease: float) -> None:
         self._url = url
         self._tls = tls_context(url) if url.tls else None
@@ -81,15 +82,14 @@ class _EtcdSession:
     def __init__(self, gateway: Gateway, root: str, lease: _Lease) -> None:
         self._gateway, self._root, self._lease = gateway, root, lease
         self._watches: dict[str, _Watch] = {}
+        self._tasks = Tasks("kvflow-registry")
         self._progress = asyncio.Event()
         self._failures: asyncio.Queue[BaseException] = asyncio.Queue()
 
     async def aclose(self) -> None:
-        tasks = [watch.task for watch in self._watches.values()]
-        for task in tasks:
-            task.cancel()
+        self._tasks.cancel()
         try:
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await self._tasks.wait()
         finally:
             await self._gateway.close()
 
@@ -105,7 +105,7 @@ class _EtcdSession:
                 raise failure
 
     async def renew(self) -> bool:
-        """Whether the lease stood. With none, this checks the endpoint: a quiet watch tells nothing."""
+        """False if the lease has ended. With no lease it checks the endpoint, which an idle watch cannot."""
         if (lease := self._lease.id) is None:
             # An empty transaction needs no permission. etcd 3.6.0 to 3.6.11 give their status only to root.
             await self._gateway.call("kv/txn", {})
@@ -135,9 +135,9 @@ class _EtcdSession:
                 if (reply := await self._gateway.call("kv/txn", request)).succeeded:
                     await self._until_seen(key, reply.header.revision)
 
-    async def watch(self, view: KeptView) -> None:
+    async def watch(self, view: CachedView) -> None:
         await self.unwatch(view.prefix)
-        task = asyncio.create_task(self._follow(view), name="kvflow-registry")
+        task = self._tasks.start(self._follow(view))
         task.add_done_callback(self._watch_ended)
         self._watches[view.prefix] = _Watch(task)
         await self._until_seen(view.prefix, 1)
@@ -164,7 +164,7 @@ class _EtcdSession:
         if not task.cancelled():
             self._failures.put_nowait(task.exception() or PeerLostError("etcd ended a watch"))
 
-    async def _follow(self, view: KeptView) -> None:
+    async def _follow(self, view: CachedView) -> None:
         start = (self._root + view.prefix).encode()
         # No byte of UTF-8 is 0xff, so the last one can always be raised.
         span = {"key": _base64(start), "range_end": _base64(start[:-1] + bytes([start[-1] + 1]))}
@@ -198,7 +198,7 @@ class _EtcdSession:
             entries.update(map(self._decode, page.kvs))
         return entries, revision
 
-    def _take(self, view: KeptView, events: tuple[Event, ...]) -> None:
+    def _take(self, view: CachedView, events: tuple[Event, ...]) -> None:
         changes: dict[str, bytes | None] = {}
         for event in events:
             key, packed = self._decode(event.kv)
@@ -207,7 +207,7 @@ class _EtcdSession:
             view.update(changes)
             self._advance(view, events[-1].kv.mod_revision)
 
-    def _advance(self, view: KeptView, revision: int) -> None:
+    def _advance(self, view: CachedView, revision: int) -> None:
         self._watches[view.prefix].revision = revision
         self._progress.set()
 

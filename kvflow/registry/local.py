@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import NoReturn
 
 from .session import Session
-from .table import Seat, Table
-from .view import KeptView
+from .table import MemberState, Table
+from .view import CachedView
 
 
 class _Shared:
@@ -31,7 +31,7 @@ def _start_afresh() -> None:
 os.register_at_fork(after_in_child=_start_afresh)
 
 
-class LocalBackend:
+class LocalDriver:
     def __str__(self) -> str:
         return "this process's registry"
 
@@ -48,8 +48,8 @@ class _LocalSession:
     def __init__(self) -> None:
         self._shared = _shared
         self._loop = asyncio.get_running_loop()
-        self._seat = Seat(self._tell)
-        self._views: dict[str, KeptView] = {}
+        self._member = MemberState(self._notify)
+        self._views: dict[str, CachedView] = {}
 
     async def run(self) -> NoReturn:
         while True:
@@ -57,32 +57,32 @@ class _LocalSession:
 
     async def put(self, key: str, packed: bytes) -> None:
         with self._shared.lock:
-            self._shared.table.put(self._seat, key, packed)
-        await self._catch_up()
+            self._shared.table.put(self._member, key, packed)
+        await self._flush()
 
     async def delete(self, key: str) -> None:
         with self._shared.lock:
-            self._shared.table.delete(self._seat, key)
-        await self._catch_up()
+            self._shared.table.delete(self._member, key)
+        await self._flush()
 
-    async def watch(self, view: KeptView) -> None:
+    async def watch(self, view: CachedView) -> None:
         with self._shared.lock:
-            self._shared.table.watch(self._seat, view.prefix)
+            self._shared.table.watch(self._member, view.prefix)
             entries = self._shared.table.listing(view.prefix)
             self._views[view.prefix] = view
             self._post(lambda: view.load(entries))
-        await self._catch_up()
+        await self._flush()
 
     async def unwatch(self, prefix: str) -> None:
         with self._shared.lock:
-            self._shared.table.unwatch(self._seat, prefix)
+            self._shared.table.unwatch(self._member, prefix)
             self._views.pop(prefix, None)
 
     async def leave(self) -> None:
         with self._shared.lock:
-            self._shared.table.vacate(self._seat)
+            self._shared.table.remove(self._member)
 
-    def _tell(self, prefix: str, changes: dict[str, bytes | None]) -> None:
+    def _notify(self, prefix: str, changes: dict[str, bytes | None]) -> None:
         if view := self._views.get(prefix):
             self._post(lambda: view.update(changes))
 
@@ -93,7 +93,8 @@ class _LocalSession:
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(work)
 
-    async def _catch_up(self) -> None:
+    async def _flush(self) -> None:
+        """Wait until the views have every change that was posted so far."""
         reached = asyncio.Event()
         self._post(reached.set)
         await reached.wait()

@@ -1,46 +1,48 @@
-"""What all back ends share: a member remembers what it holds and watches, and restores it in each session."""
+"""A member of any registry. It remembers what it holds and watches, and restores that in each session."""
 
 import asyncio
 import contextlib
 import random
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from .._util.log import log
+from .._util.tasks import together
 from ..errors import AccessDeniedError, CapacityError, ClosedError, KVFlowError, PeerLostError
 from .entries import check_key, pack_value
 from .membership import View
-from .session import Backend, Session
-from .view import KeptView
+from .session import Driver, Session
+from .view import CachedView
 
 _FIRST_RETRY, _MAX_RETRY = 0.02, 1.0
-_MAX_FAREWELL = 1.0
+_LEAVE_TIMEOUT = 1.0
 
 # Brings the registry in line with what the member wants now for one key or prefix.
-_Chore = tuple[Callable[[Session, str], Awaitable[None]], str]
-# Given the error, and not failed with it, since the caller may have gone.
+_Update = tuple[Callable[[Session, str], Awaitable[None]], str]
+# The error is its result: asyncio would log an exception that a cancelled caller never took.
 _Waiter = asyncio.Future[KVFlowError | None]
 
 
 class Member:
     """A `Membership`. One task makes all requests, so a cancelled caller cannot put them out of order."""
 
-    def __init__(self, backend: Backend, lease: float) -> None:
+    def __init__(self, driver: Driver, lease: float) -> None:
         self.in_touch = False
         self.on_gap: set[Callable[[], None]] = set()
-        self._backend = backend
+        self._driver = driver
         self._lease = lease
         self._held: dict[str, bytes] = {}
-        self._views: dict[str, KeptView] = {}
-        self._due: dict[_Chore, list[_Waiter]] = {}
+        self._views: dict[str, CachedView] = {}
+        self._pending: dict[_Update, list[_Waiter]] = {}
         self._wake = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._connected = False
-        self._trouble: str | None = None
+        self._last_error: str | None = None
         self._closed = False
 
     def __repr__(self) -> str:
-        return f"{self._backend} ({self._trouble})" if self._trouble else str(self._backend)
+        return f"{self._driver} ({self._last_error})" if self._last_error else str(self._driver)
 
     async def publish(self, key: str, value: Any) -> None:
         check_key(key)
@@ -48,7 +50,7 @@ class Member:
         self._check_open()
         self._held[key] = packed
         try:
-            await self._finish((self._sync_key, key))
+            await self._sync((self._sync_key, key))
         except BaseException:
             if self._held.get(key) is packed:
                 self._hold(key, before)
@@ -59,7 +61,7 @@ class Member:
         if key not in self._held:
             return
         self._hold(key, None)
-        await self._finish_if_up((self._sync_key, key))
+        await self._sync_if_connected((self._sync_key, key))
         for view in list(self._views.values()):
             if not self._connected and key not in self._held:
                 view.update({key: None})
@@ -67,20 +69,20 @@ class Member:
     async def watch(self, prefix: str, changed: Callable[[View], None]) -> Callable[[], None]:
         check_key(prefix, prefix=True)
         self._check_open()
-        view, token = self._views.setdefault(prefix, KeptView(prefix, self._lease)), object()
+        view, token = self._views.setdefault(prefix, CachedView(prefix, self._lease)), object()
         view.watchers[token] = changed
 
         def stop() -> None:
             if view.watchers.pop(token, None) is not None and not view.watchers:
-                view.hold()
+                view.pause_expiry()
                 del self._views[prefix]
                 self._schedule((self._sync_view, prefix))
 
         try:
             if view.loaded:
-                view.show(changed)
+                view.notify(changed)
             else:
-                await self._finish((self._sync_view, prefix))
+                await self._sync((self._sync_view, prefix))
         except BaseException:
             stop()
             raise
@@ -91,7 +93,7 @@ class Member:
         try:
             if first:
                 self._forget_everything()
-                await self._finish_if_up((self._leave, ""))
+                await self._sync_if_connected((self._leave, ""))
         finally:
             if self._task:
                 self._task.cancel()
@@ -99,16 +101,16 @@ class Member:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise ClosedError(f"this member has left {self._backend}")
+            raise ClosedError(f"this member has left {self._driver}")
 
     def _forget_everything(self) -> None:
-        self._fail_waiters(ClosedError(f"this member has left {self._backend}"))
+        self._fail_waiters(ClosedError(f"this member has left {self._driver}"))
         for view in self._views.values():
             view.watchers.clear()
-            view.hold()
+            view.pause_expiry()
         self._views.clear()
         self._held.clear()
-        self._due.clear()
+        self._pending.clear()
 
     def _hold(self, key: str, packed: bytes | None) -> None:
         if packed is None:
@@ -117,31 +119,31 @@ class Member:
             self._held[key] = packed
         self._schedule((self._sync_key, key))
 
-    def _schedule(self, chore: _Chore) -> list[_Waiter]:
+    def _schedule(self, update: _Update) -> list[_Waiter]:
         self._wake.set()
-        return self._due.setdefault(chore, [])
+        return self._pending.setdefault(update, [])
 
-    async def _finish(self, chore: _Chore) -> None:
+    async def _sync(self, update: _Update) -> None:
         waiter: _Waiter = asyncio.get_running_loop().create_future()
-        self._schedule(chore).append(waiter)
+        self._schedule(update).append(waiter)
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._stay_connected(), name="kvflow-registry")
         try:
             error = await waiter
         finally:
             with contextlib.suppress(KeyError, ValueError):
-                self._due[chore].remove(waiter)
+                self._pending[update].remove(waiter)
         if error:
-            raise error._during(f"using {self._backend}")
+            raise error._during(f"using {self._driver}")
 
-    async def _finish_if_up(self, chore: _Chore) -> None:
+    async def _sync_if_connected(self, update: _Update) -> None:
         if self._connected:
             with contextlib.suppress(KVFlowError, TimeoutError):
-                async with asyncio.timeout(_MAX_FAREWELL):
-                    await self._finish(chore)
+                async with asyncio.timeout(_LEAVE_TIMEOUT):
+                    await self._sync(update)
 
     def _fail_waiters(self, error: KVFlowError) -> None:
-        for waiters in self._due.values():
+        for waiters in self._pending.values():
             _answer(waiters, error)
 
     async def _stay_connected(self) -> None:
@@ -151,73 +153,66 @@ class Member:
         while self._held or self._views:
             began = loop.time()
             try:
-                async with self._backend.connect() as session:
+                async with self._driver.connect() as session:
                     await self._use(session)
             except KVFlowError as error:
-                self._note(error)
+                self._report(error)
             pause = _FIRST_RETRY if loop.time() - began > self._lease else min(2 * pause, longest)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
-        for waiters in self._due.values():
+        for waiters in self._pending.values():
             _answer(waiters, None)
 
-    def _note(self, error: KVFlowError) -> None:
+    def _report(self, error: KVFlowError) -> None:
         if final := type(error) is not PeerLostError or self._closed:
             self._fail_waiters(error)
-        if str(error) != self._trouble:
+        if str(error) != self._last_error:
             if any(view.loaded for view in self._views.values()):
-                log.warning("out of touch with %s, and keeping the last view: %s", self._backend, error)
+                log.warning("out of touch with %s, and keeping the last view: %s", self._driver, error)
             elif not final:
-                log.warning("waiting for %s: %s", self._backend, error)
-        self._trouble = str(error)
+                log.warning("waiting for %s: %s", self._driver, error)
+        self._last_error = str(error)
 
     async def _use(self, session: Session) -> None:
         self._mark_gap()
         # Views go first, so that a publish that was waiting shows in them when it returns.
-        first = [*((self._sync_view, prefix) for prefix in self._views), (self._catch_up, "")]
-        self._due = {chore: [] for chore in first} | self._due
+        first = [*((self._sync_view, prefix) for prefix in self._views), (self._mark_in_touch, "")]
+        self._pending = {update: [] for update in first} | self._pending
         for key in self._held:
             self._schedule((self._sync_key, key))
         self._connected = True
-        # Not a TaskGroup, which loses a cancellation that comes together with an error.
-        works = session.run(), self._do_chores(session)
-        tasks = [asyncio.create_task(work, name="kvflow-registry") for work in works]
         try:
-            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            ended.pop().result()
+            await together([session.run, partial(self._send_updates, session)])
         finally:
             self._connected = False
             self._mark_gap()
             for view in self._views.values():
-                view.hold()
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+                view.pause_expiry()
 
     def _mark_gap(self) -> None:
         self.in_touch = False
-        for tell in self.on_gap:
-            tell()
+        for callback in self.on_gap:
+            callback()
 
-    async def _catch_up(self, session: Session, _: str) -> None:
-        self.in_touch = self._connected
+    async def _mark_in_touch(self, session: Session, _: str) -> None:
+        self.in_touch = True
 
-    async def _do_chores(self, session: Session) -> NoReturn:
+    async def _send_updates(self, session: Session) -> NoReturn:
         while True:
-            while not self._due:
-                if self._trouble:
-                    log.info("in touch with %s again", self._backend)
-                self._trouble = None
+            while not self._pending:
+                if self._last_error:
+                    log.info("in touch with %s again", self._driver)
+                self._last_error = None
                 self._wake.clear()
                 await self._wake.wait()
-            step, name = chore = next(iter(self._due))
-            waiters = self._due.pop(chore)
+            step, name = update = next(iter(self._pending))
+            waiters = self._pending.pop(update)
             try:
                 await step(session, name)
             except BaseException as error:
                 if isinstance(error, AccessDeniedError | CapacityError) and waiters:
                     _answer(waiters, error)
                     continue
-                self._schedule(chore).extend(waiters)
+                self._schedule(update).extend(waiters)
                 if self._closed:
                     self._fail_waiters(ClosedError("this member has left"))
                 raise

@@ -1,4 +1,4 @@
-"""What a registry offers its members, whichever back end it has."""
+"""What a registry offers its members, whichever kind it is."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -10,9 +10,9 @@ View = Mapping[str, Any]
 class Membership(Protocol):
     """One member's use of a registry. It reconnects by itself. Callers bound the waits by cancelling."""
 
-    # Whether the views are being kept current. While they are not, the others may go on without this member.
+    # Whether the views are being kept current. While they are not, its lease may end unnoticed.
     in_touch: bool
-    # Called at both ends of such a gap: at its end, before anything is published again.
+    # Called when contact is lost, and again when it is regained, before anything is published again.
     on_gap: set[Callable[[], None]]
 
     async def publish(self, key: str, value: Any) -> None:

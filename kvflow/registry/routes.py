@@ -1,4 +1,4 @@
-"""Where a registry lies, seen from this host."""
+"""This host's route to a registry."""
 
 from typing import NamedTuple
 
@@ -43,8 +43,8 @@ def _endpoints(registry: str | None) -> tuple[Address, ...]:
 
 
 def best_route(endpoints: tuple[Address, ...]) -> RegistryRoute:
-    """Of a cluster's endpoints, one on another host says the most about where the fleet is. Names block."""
-    routes, trouble = [], ""
+    """Prefers an endpoint on another host, whose route faces the fleet. A name blocks to be resolved."""
+    routes, failure = [], ""
     for endpoint in endpoints:
         try:
             source, destination = route_to(endpoint)
@@ -54,9 +54,9 @@ def best_route(endpoints: tuple[Address, ...]) -> RegistryRoute:
         except OSError as error:
             if error.errno in OUT_OF_RESOURCES:
                 raise out_of_resources(error) from error
-            trouble = f"this host has no route to the registry at {endpoint}: {error.strerror}"
-    if trouble and not routes:
-        raise PeerLostError(trouble)
+            failure = f"this host has no route to the registry at {endpoint}: {error.strerror}"
+    if failure and not routes:
+        raise PeerLostError(failure)
     return max(
         routes,
         key=lambda route: (route.leaves_host, not Address(route.source, 0).loopback),

@@ -1,35 +1,37 @@
 """kvflow's own registry."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Self
 
 import msgpack
 
-from .._util.headroom import check_headroom
 from .._util.log import log
 from .._util.time import deadline, timeout_or
 from ..control.acceptor import Acceptor
 from ..control.address import AddressLike, parse_address
 from ..control.connection import Connection
-from ..control.handshake import fields
 from ..control.listener import Listener
+from ..control.stream import READ_NBYTES, MessageStream
 from ..control.trust import is_insecure, secret_of
 from ..errors import CapacityError, ClosedError, KVFlowError, ProtocolError, _code_of
 from ..metrics import MetricSet, Reading, cause_of
 from .backlog import Backlog
-from .channel import MAX_UNPARSED_REQUEST_NBYTES, PURPOSE, Channel, channel_over
 from .entries import MAX_KEY_NBYTES, MAX_VALUE_NBYTES
-from .session import MAX_LEASE
-from .table import Seat, Table
+from .messages import HELLO, PURPOSE, REQUEST, Request
+from .table import MemberState, Table
 
 _DEFAULT_TIMEOUT = 30
 _MAX_MEMBERS = 1 << 14
+_MAX_UNPARSED_NBYTES = 2 * READ_NBYTES  # The start of the longest request, and one more read.
 
 
 class Registry:
     """Where engines and stores find each other. It keeps nothing on disk: members restore it after a restart.
 
-    `secret` and `insecure` are as for `Engine`.
+    `secret` and `insecure` are as for `Engine`. A bad option raises InvalidArgumentError. It serves its
+    members from the event loop that started it, so they lose contact if that loop is blocked for a lease.
     """
 
     def __init__(
@@ -43,16 +45,16 @@ class Registry:
         secret, insecure = secret_of(secret), is_insecure(insecure)
         self._guarded = insecure or bool(secret)
         self._table = Table()
-        self._backlog = Backlog()
+        self._members: set[MessageStream] = set()
+        self._backlog = Backlog(self._members)
         self._listener: Listener | None = None
         self._metric_set = metric_set = MetricSet()
         self._acceptor = Acceptor(
             secret,
-            self._attend,
+            self._serve,
             insecure=insecure,
             refused=lambda error: metric_set.count("registry_connections_refused", cause_of(error)),
         )
-        self._members = 0
         self._closed = False
 
     def __repr__(self) -> str:
@@ -60,7 +62,11 @@ class Registry:
 
     @property
     def url(self) -> str:
-        """What engines take as `registry=`. Port 0 is resolved, and the host is never a wildcard."""
+        """What engines take as `registry=`. Port 0 is resolved, and the host is never a wildcard.
+
+        Raises:
+            ClosedError: the registry is not started, or is closed.
+        """
         if self._listener is None:
             raise ClosedError("the registry is not running; use `async with`")
         return f"tcp://{self._listener.address}"
@@ -72,7 +78,17 @@ class Registry:
         await self.close()
 
     async def start(self, *, timeout: float | None = None) -> Self:
-        """Listen. A registry runs once."""
+        """Listen, and give this registry. If it already listens, nothing changes.
+
+        After a failure or a cancellation it is not listening, and may be started again.
+
+        Raises:
+            InvalidArgumentError: it cannot listen at the address, or that is beyond loopback with neither
+                a secret nor `insecure`.
+            DeadlineError: the host's name did not resolve within `timeout` seconds, by default 30.
+            CapacityError: this process has no descriptor or thread left.
+            ClosedError: the registry is closed. It runs only once.
+        """
         if not (self._listener or self._closed):
             async with deadline(timeout_or(timeout, _DEFAULT_TIMEOUT), lambda: f"resolving {self._listen}"):
                 listener = await Listener.open(self._listen, self._acceptor.accept, guarded=self._guarded)
@@ -87,7 +103,10 @@ class Registry:
         return self
 
     async def close(self, *, timeout: float | None = None) -> None:
-        """Free the port and drop every connection. Members keep their views. It waits for none of them."""
+        """Free the port, and drop every connection and entry. Members keep their views, and keep retrying.
+
+        It waits for no member, so `timeout` is never reached. Cancelling it does not stop the closing.
+        """
         timeout_or(timeout)
         self._closed = True
         if self._listener:
@@ -100,70 +119,71 @@ class Registry:
         self._table = Table()
 
     def _readings(self) -> Iterator[Reading]:
-        yield "registry_members", (), [self._members]
+        yield "registry_members", (), [len(self._members)]
         yield "registry_entries", (), [len(self._table)]
 
-    async def _attend(self, connection: Connection, purpose: str, details: list[object]) -> None:
+    async def _serve(self, connection: Connection, purpose: str, details: object) -> None:
         if purpose != PURPOSE:
             raise ProtocolError("a registry listens there; give its URL as registry=")
-        lease: float = fields(details, float)[0]
-        if not 0 < lease <= MAX_LEASE:
-            raise ProtocolError(f"a lease of {lease} s is out of range")
-        if self._members >= _MAX_MEMBERS:
+        lease = HELLO.check(details).lease
+        if len(self._members) >= _MAX_MEMBERS:
             raise CapacityError(f"it has {_MAX_MEMBERS:,} members, which is the most")
-        check_headroom()
         whom = connection.far_end
-        connection.reply(None)
+        connection.reply({})
         log.info("the member at %s joined the registry", whom)
-        self._members += 1
-        try:
-            async with channel_over(connection, lease, MAX_UNPARSED_REQUEST_NBYTES) as channel:
-                with self._backlog.counting(channel):
-                    await self._serve(channel)
-        except KVFlowError as error:
-            log.info("the member at %s left the registry: %s", whom, error)
-        finally:
-            self._members -= 1
+        log.info("the member at %s left the registry: %s", whom, await self._serve_member(connection, lease))
 
-    async def _serve(self, channel: Channel) -> None:
-        seat = Seat(lambda prefix, changes: channel.send("changes", prefix, changes))
-        try:
-            while True:
-                verb, key, packed = fields(await channel.receive(), str, str, bytes)
-                if verb == "beat":
-                    channel.send("beat", "", None)
+    async def _serve_member(self, connection: Connection, lease: float) -> KVFlowError:
+        """Give the reason why the member left."""
+
+        def send(*message: object) -> None:
+            self._backlog.send(stream, msgpack.packb(message))
+
+        def received(requests: list[Request]) -> None:
+            for request in requests:
+                if request.verb == "beat":
+                    send("beat", "", None)
                     continue
                 try:
-                    self._obey(seat, channel, verb, key, packed)
+                    self._apply(member, request, send)
                 except CapacityError as error:
-                    channel.send("done", _code_of(error), str(error))
-                except MemoryError:
-                    self._backlog.make_room()
-                    channel.send("done", _code_of(CapacityError()), "it ran out of memory")
+                    send("done", _code_of(error), str(error))
                 else:
-                    channel.send("done", 0, "")
-        finally:
-            # When it is the registry that goes, members must not hear that the others have.
-            if not self._closed:
-                self._table.vacate(seat)
+                    send("done", 0, "")
 
-    def _obey(self, seat: Seat, channel: Channel, verb: str, key: str, packed: bytes) -> None:
+        member = MemberState(partial(send, "changes"))
+        stream = MessageStream(
+            connection, REQUEST, received, max_nbytes=_MAX_UNPARSED_NBYTES, max_silence=lease
+        )
+        self._members.add(stream)
+        try:
+            async with contextlib.aclosing(stream):
+                return await stream.wait_closed()
+        finally:
+            self._members.remove(stream)
+            # When the registry itself closes, members must not be told that the others have left.
+            if not self._closed:
+                self._table.remove(member)
+
+    def _apply(self, member: MemberState, request: Request, send: Callable[..., None]) -> None:
+        verb, key, packed = request
         if len(key.encode()) > MAX_KEY_NBYTES or len(packed) > MAX_VALUE_NBYTES:
             raise ProtocolError("the member sent a key or a value that is too long")
         match verb:
             case "put":
-                check_headroom()
-                self._table.put(seat, key, packed)
+                self._table.put(member, key, packed)
             case "delete":
-                self._table.delete(seat, key)
+                self._table.delete(member, key)
             case "watch":
-                listing = msgpack.packb(("listing", key, self._table.listing(key)))
-                check_headroom()
-                self._table.watch(seat, key)
-                channel.send_packed(listing)
+                self._table.watch(member, key)
+                try:
+                    send("listing", key, self._table.listing(key))
+                except MemoryError:  # A listing takes up to 32 MiB.
+                    self._table.unwatch(member, key)
+                    raise CapacityError("it ran out of memory") from None
             case "unwatch":
-                self._table.unwatch(seat, key)
+                self._table.unwatch(member, key)
             case "leave":
-                self._table.vacate(seat)
+                self._table.remove(member)
             case _:
                 raise ProtocolError(f"the member sent an unknown request, {verb!r:.40}")

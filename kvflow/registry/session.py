@@ -1,16 +1,16 @@
-"""What a back end implements. `Member` adds the retries, and remembers what to restore."""
+"""What each kind of registry implements. `Member` adds the retries, and remembers what to restore."""
 
 from contextlib import AbstractAsyncContextManager
 from typing import NoReturn, Protocol
 
-from .view import KeptView
+from .view import CachedView
 
 MAX_LEASE = 86400.0
 BEATS_PER_LEASE = 3
 
 
 class Session(Protocol):
-    """One unbroken contact with a registry. Its requests come one at a time, while `run` runs."""
+    """One connection to a registry. Its requests come one at a time, while `run` runs."""
 
     async def run(self) -> NoReturn:
         """Keep the lease and feed the views. Raises KVFlowError once contact is lost."""
@@ -21,7 +21,7 @@ class Session(Protocol):
     async def delete(self, key: str) -> None:
         """Leaves alone a key that another member has taken over."""
 
-    async def watch(self, view: KeptView) -> None:
+    async def watch(self, view: CachedView) -> None:
         """Load the view, and keep it up to date in place of any other with its prefix."""
 
     async def unwatch(self, prefix: str) -> None: ...
@@ -30,7 +30,7 @@ class Session(Protocol):
         """Drop all of this member's entries."""
 
 
-class Backend(Protocol):
+class Driver(Protocol):
     """Its `str` names the registry, and holds no password."""
 
     def connect(self) -> AbstractAsyncContextManager[Session]:

@@ -8,7 +8,7 @@ from .entries import unpack_value
 from .membership import View
 
 
-class KeptView:
+class CachedView:
     """Takes whole keys with packed values, and shows its watchers the rest of each key with its value."""
 
     def __init__(self, prefix: str, lease: float) -> None:
@@ -22,28 +22,28 @@ class KeptView:
         self._grace: asyncio.TimerHandle | None = None
 
     def load(self, entries: Mapping[str, bytes]) -> None:
-        """Take a full listing. What it lacks stays for a lease: its members may be on their way back."""
-        self.hold()
+        """Take a full listing. Entries that it lacks stay for a lease, while their members reconnect."""
+        self.pause_expiry()
         self._missing = self._packed.keys() - entries.keys()
         if self._missing:
             self._grace = asyncio.get_running_loop().call_later(self._lease, self._drop_missing)
         first, self.loaded = not self.loaded, True
         if self._apply(entries) or first:
-            self._announce()
+            self._notify_all()
 
     def update(self, changes: Mapping[str, bytes | None]) -> None:
         """None deletes. Changes that come before the first listing are in it too."""
         self._missing.difference_update(changes)
         if self.loaded and self._apply(changes):
-            self._announce()
+            self._notify_all()
 
-    def hold(self) -> None:
+    def pause_expiry(self) -> None:
         """Drop nothing until the next listing."""
         if self._grace:
             self._grace.cancel()
             self._grace = None
 
-    def show(self, changed: Callable[[View], None]) -> None:
+    def notify(self, changed: Callable[[View], None]) -> None:
         try:
             changed(dict(self._values))
         except Exception as error:
@@ -68,7 +68,7 @@ class KeptView:
                 self._values.pop(rest, None)
         return bool(news)
 
-    def _announce(self) -> None:
+    def _notify_all(self) -> None:
         for token, changed in list(self.watchers.items()):
             if token in self.watchers:
-                self.show(changed)
+                self.notify(changed)

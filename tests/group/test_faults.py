@@ -144,8 +144,8 @@ async def test_a_forked_child_neither_disturbs_the_group_nor_hides_its_parents_d
 async def test_a_misfit_fails_every_rank_that_is_joining(ranks, rank, size, words):
     first, second = ranks.new(0, 4), ranks.new(1, 4)
     joining = [await started(group.start()) for group in (first, second)]
-    _, host = first._parts
-    await eventually(lambda: 1 in host._wires)  # Nothing public says who has joined so far.
+    _, coordinator = first._running
+    await eventually(lambda: 1 in coordinator._streams)  # Nothing public says who has joined so far.
     assert_all(await outcomes(ranks.new(rank, size).start(), *joining), InvalidArgumentError, words)
 
 

@@ -1,4 +1,4 @@
-"""Bad arguments and strangers."""
+"""Bad arguments and connections that are not ranks."""
 
 import asyncio
 
@@ -69,7 +69,7 @@ async def test_a_port_that_an_engine_holds_is_refused(lab, ranks):
         await ranks.new(1, 2, address).start()
 
 
-async def test_strangers_are_turned_away_and_harm_nobody(lab, ranks, monkeypatch):
+async def test_other_connections_are_turned_away_and_harm_nobody(lab, ranks, monkeypatch):
     monkeypatch.setenv("KVFLOW_SECRET", "right")
     hosting = await started(ranks.new(0, 2).start())
     with pytest.raises(AccessDeniedError):
@@ -93,6 +93,32 @@ async def test_a_rank_that_sends_nonsense_is_named(ranks, sent):
     hosting = await started(ranks.new(0, 2).start())
     await asyncio.sleep(0)  # lets rank 0 open its port
     with await Connection.dial(parse_address(ranks.address)) as connection:
-        await connection.introduce(b"", ["group", [1, 2]])
+        await connection.introduce(b"", ["group", {"rank": 1, "size": 2}])
         connection._write(sent)
         assert_all(await outcomes(hosting), PeerLostError, "rank 1 sent a malformed message")
+
+
+async def test_rank_0_ignores_fields_of_a_hello_that_it_does_not_know(ranks):
+    hosting = await started(ranks.new(0, 2).start())
+    await asyncio.sleep(0)  # lets rank 0 open its port
+    with await Connection.dial(parse_address(ranks.address)) as connection:
+        hello = {"later": {"release": [3]}, "size": 2, "rank": 1}
+        assert await connection.introduce(b"", ["group", hello]) == {}
+        connection._write(msgpack.packb([0, "start", 0, b"\xc0"]))
+        await hosting
+
+
+async def test_a_rank_ignores_fields_of_a_reply_that_it_does_not_know(ranks, monkeypatch):
+    reply = Connection.reply
+    monkeypatch.setattr(Connection, "reply", lambda self, fields: reply(self, fields | {"later": 3}))
+    await asyncio.gather(*(group.barrier() for group in await ranks.near(2)))
+
+
+@pytest.mark.parametrize("hello", [[1, 2], None, {"rank": 1}, {"rank": "1", "size": 2}], ids=str)
+async def test_a_malformed_hello_is_refused_and_harms_nobody(ranks, hello):
+    hosting = await started(ranks.new(0, 2).start())
+    await asyncio.sleep(0)  # lets rank 0 open its port
+    connection = await Connection.dial(parse_address(ranks.address))
+    with connection, pytest.raises(kvflow.ProtocolError, match="hello is malformed"):
+        await connection.introduce(b"", ["group", hello])
+    await asyncio.gather(hosting, ranks.new(1, 2).start())

@@ -16,7 +16,7 @@ pytestmark = any_transport
 
 LARGEST = bytes(most("A value, packed") - 5)
 
-either_role = pytest.mark.parametrize("rank", [0, 1], ids=["host", "guest"])
+either_role = pytest.mark.parametrize("rank", [0, 1], ids=["coordinator", "participant"])
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ async def test_waiting_calls(ranks, rank):
 @pytest.mark.parametrize("spare", [8 * MIB, 28 * MIB], ids=["to join", "to pack"])
 async def test_a_result_that_rank_0_has_no_memory_for_fails_that_round_alone(ranks, spare):
     def arrivals(side):
-        return sum(len(each.values) for each in side.group._parts[1]._rounds._open.values())
+        return sum(len(each.values) for each in side.group._running[1]._rounds._open.values())
 
     far, last, *others = await ranks.with_far(0, 16)
     early = asyncio.create_task(gather_with(far, others, LARGEST))

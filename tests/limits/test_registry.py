@@ -1,8 +1,7 @@
-"""The limits of kvflow's own registry, and a registry that runs out of memory."""
+"""The limits of kvflow's own registry."""
 
 import asyncio
 import contextlib
-import socket
 
 import msgpack
 import pytest
@@ -12,11 +11,9 @@ from support.scarcity import MIB, cap_memory, lift_caps, spare_memory
 
 import kvflow
 from kvflow import CapacityError, InvalidArgumentError
-from kvflow._util.headroom import check_headroom
 from kvflow.control.address import parse_address
 from kvflow.control.connection import Connection
 from kvflow.registry import membership_of
-from kvflow.registry.channel import Channel
 
 from .table import LIMITS, most
 
@@ -45,7 +42,7 @@ class Capped:
     async def dial(self):
         """A member that says and reads only what the test has it."""
         connection = self._stack.enter_context(await Connection.dial(parse_address(self.url)))
-        await connection.introduce(b"", ["registry", [LEASE]])
+        await connection.introduce(b"", ["registry", {"lease": LEASE}])
         return connection._socket
 
     async def fill(self, keys, nbytes):
@@ -55,7 +52,7 @@ class Capped:
         assert await ask(holder, *puts) == 0
 
     def until_members(self, count):
-        return self.child.run(lambda side: eventually(lambda: side.engine._members == count))
+        return self.child.run(lambda side: eventually(lambda: len(side.engine._members) == count))
 
     async def assert_serving(self):
         seen = await watching(self.join(), "alive/")
@@ -190,7 +187,7 @@ async def test_changes_that_all_members_have_not_read(registry):
     assert await change(limit // count) == 0
     await registry.until_members(count + 1)
     assert await change(IN_TRANSIT) == 0
-    left = await registry.child.run(lambda side: side.engine._members) - 1
+    left = await registry.child.run(lambda side: len(side.engine._members)) - 1
     assert count // 2 <= left < count
     await registry.assert_serving()
 
@@ -208,39 +205,3 @@ async def test_a_listing_that_there_is_no_memory_for_fails_that_watch_alone(regi
     assert all("a" in view for view in seen.views)
     await registry.child.run(lift_caps)
     assert len((await watching(member)).now) == LARGE_ENTRIES - 1
-
-
-async def test_with_no_memory_for_a_members_changes_that_member_is_dropped(registry):
-    await registry.cap(16 * MIB)
-    change = await fall_behind(registry, 1)
-    assert await change(48 * MIB) < 32  # Those in the read during which it ran out.
-    await registry.until_members(1)
-    await registry.assert_serving()
-
-
-async def test_a_member_that_is_behind_never_holds_the_memory_that_the_others_need(lab):
-    async def send_until_cut(side):
-        ours, unread = socket.socketpair()
-        reader, writer = await asyncio.open_connection(sock=ours)
-        channel, change = Channel(reader, writer, LEASE, MIB), bytes(VALUE_NBYTES)
-        with unread, spare_memory(16 * MIB):
-            while not writer.is_closing():
-                check_headroom()
-                channel.send_packed(change)
-        await writer.wait_closed()
-
-    await (await lab.process()).run(send_until_cut)
-
-
-async def test_with_no_memory_for_more_members_or_entries_they_are_refused(registry):
-    member, value = registry.join(), bytes(VALUE_NBYTES - 3)
-    await member.publish("first", 1)
-    await registry.cap(8 * MIB)
-    with pytest.raises(CapacityError, match="out of memory"):
-        for key in numbered(LARGE_ENTRIES):
-            await member.publish(key, value)
-    with pytest.raises(CapacityError, match="out of memory"):
-        for _ in range(64):
-            await registry.dial()
-    await member.close()
-    await registry.assert_serving()

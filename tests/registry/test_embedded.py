@@ -9,6 +9,7 @@ import pytest
 from registry.members import watching
 
 import kvflow
+from kvflow.control.connection import Connection
 from kvflow.registry import Registry
 
 
@@ -34,6 +35,20 @@ async def test_a_registry_and_an_engine_are_not_taken_for_each_other(lab):
             await engine.link(registry.url)
     with pytest.raises(kvflow.ProtocolError, match="did not answer as a registry"):
         await lab.near("other", registry=engine.address)
+
+
+async def test_both_ends_ignore_fields_of_the_handshake_that_they_do_not_know(join, monkeypatch):
+    introduce, reply, later = Connection.introduce, Connection.reply, {"later": {"release": [3]}}
+
+    def introduce_with_more(self, secret, request, **options):
+        return introduce(self, secret, [request[0], later | request[1]], **options)
+
+    monkeypatch.setattr(Connection, "introduce", introduce_with_more)
+    monkeypatch.setattr(Connection, "reply", lambda self, fields: reply(self, later | fields))
+    async with Registry() as registry:
+        seen = await watching(join(registry.url))
+        await join(registry.url).publish("nodes/a", 1)
+        await seen.becomes({"a": 1})
 
 
 async def test_closing_the_registry_leaves_views_as_they_were(join):

@@ -1,12 +1,11 @@
-"""What a group's ranks say to its host, and hear from it."""
+"""What a group's ranks say to rank 0, and hear from it."""
 
 from kvflow import KVFlowError
-from kvflow.group.calls import Calls
-from kvflow.group.guest import Guest
-from kvflow.group.host import Host
+from kvflow.group.coordinator import Coordinator
 from kvflow.group.messages import NOTHING, unpack_result
 from kvflow.group.options import Options
-from kvflow.group.wire import Wire
+from kvflow.group.participant import Participant
+from kvflow.group.pending import PendingCollectives
 
 from ..doubles import SECRET, admitted, hearing, turns
 from ..variants import packed
@@ -19,30 +18,30 @@ def group_options(rank):
 
 def rank_calls(_):
     calls = [[0, "all_gather", 0, b"\1"], [1, "broadcast", 1, b"\2"], [1, "timed out", 0, NOTHING]]
-    return [packed(["group", [1, 2]], *calls)]
+    return [packed(["group", {"rank": 1, "size": 2}], *calls)]
 
 
-async def gather(calls, post, wire):
+async def gather(pending, post, stream):
     try:
-        unpack_result(await calls.make(post, "all_gather", 0, NOTHING, PATIENCE))
+        unpack_result(await pending.run(post, "all_gather", 0, NOTHING, PATIENCE))
     finally:
-        await wire.closed.wait()
+        await stream.wait_closed()
         await turns()
 
 
 @TARGET.case(rank_calls, raises=[KVFlowError])
-async def a_rank_calls_the_host(_, data):
-    host = Host(group_options(0), calls := Calls())
+async def a_rank_calls_rank_0(_, data):
+    coordinator = Coordinator(group_options(0), pending := PendingCollectives())
     async with admitted(data, packed) as arrival:
-        await host._seat(*arrival)
-        await gather(calls, host.post, host._wires[1])
+        await coordinator._admit(*arrival)
+        await gather(pending, coordinator.post, coordinator._streams[1])
 
 
 @TARGET.case(
     lambda _: [packed([0, packed([1, 2])], [1, [6, "late", 0]], [-1, [5, "gone", 1]])], raises=[KVFlowError]
 )
-async def the_host_answers_a_rank(_, data):
-    guest = Guest(group_options(1), calls := Calls())
+async def rank_0_answers_a_rank(_, data):
+    participant = Participant(group_options(1), pending := PendingCollectives())
     with hearing(data) as connection:
-        guest._wire = Wire(connection, guest._received, guest._lost)
-        await gather(calls, guest.post, guest._wire)
+        participant._start_stream(connection)
+        await gather(pending, participant.post, participant._stream)

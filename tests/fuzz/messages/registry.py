@@ -1,14 +1,12 @@
 """What the registry and its members say, and the entries that members publish."""
 
-import contextlib
-
 import kvflow
 from kvflow import KVFlowError, PeerLostError, ProtocolError
 from kvflow.engine.directory import Directory
 from kvflow.proxy import discovery
-from kvflow.registry.channel import PURPOSE, channel_over
+from kvflow.registry.messages import PURPOSE
 from kvflow.registry.tcp import _TcpSession
-from kvflow.registry.view import KeptView
+from kvflow.registry.view import CachedView
 from kvflow.store.client import Client
 
 from ..doubles import admitted, hearing
@@ -37,12 +35,12 @@ async def members_publish_entries(stage, data):
     assert await store.exists(["a", "b"]) == [False, False]
 
 
-@TARGET.case(lambda _: [packed([PURPOSE, [10.0]])], raises=[KVFlowError])
+@TARGET.case(lambda _: [packed([PURPOSE, {"lease": 10.0}])], raises=[KVFlowError])
 async def a_member_joins(_, data):
     registry = kvflow.Registry()
     try:
         async with admitted(data, packed) as arrival:
-            await registry._attend(*arrival)
+            await registry._serve(*arrival)
     finally:
         assert not registry._members
 
@@ -59,23 +57,17 @@ def requests(_):
     return [packed(*([verb, key, b"\1"] for verb, key in verbs))]
 
 
-@contextlib.asynccontextmanager
-async def channel_hearing(data):
-    with hearing(data) as connection:
-        async with channel_over(connection, PATIENCE) as channel:
-            try:
-                yield channel
-            except PeerLostError as error:
-                if isinstance(error, ProtocolError):
-                    raise
+def raise_unless_it_just_ended(reason):
+    if type(reason) is not PeerLostError:
+        raise reason
 
 
 @TARGET.case(requests, raises=[ProtocolError])
 async def a_member_asks_the_registry(_, data):
     registry = kvflow.Registry()
     try:
-        async with channel_hearing(data) as channel:
-            await registry._serve(channel)
+        with hearing(data) as connection:
+            raise_unless_it_just_ended(await registry._serve_member(connection, PATIENCE))
     finally:
         table = registry._table
         assert not (table._entries or table._watchers or table._nbytes)
@@ -88,11 +80,11 @@ def news(_):
 
 @TARGET.case(news, raises=[ProtocolError])
 async def the_registry_tells_a_member(_, data):
-    view = KeptView("a/", PATIENCE)
+    view = CachedView("a/", PATIENCE)
     try:
-        async with channel_hearing(data) as channel:
-            session = _TcpSession(channel, PATIENCE)
+        with hearing(data) as connection:
+            session = _TcpSession(connection, PATIENCE)
             session._views[view.prefix] = view
-            await session.run()
+            raise_unless_it_just_ended(await session.stream.wait_closed())
     finally:
-        view.hold()
+        view.pause_expiry()

@@ -9,7 +9,7 @@ from kvflow import KVFlowError
 from kvflow.registry import urls as registry_urls
 from kvflow.registry.etcd import _EtcdSession, _Lease
 from kvflow.registry.gateway import Gateway
-from kvflow.registry.view import KeptView
+from kvflow.registry.view import CachedView
 
 from .target import TARGET
 
@@ -43,7 +43,7 @@ async def etcds_replies(_, data):
     with mock.patch("aiohttp.ClientSession", dict), mock.patch("aiohttp.TCPConnector", dict):
         gateway = Gateway(url, url.endpoints[0], None, 600)
     gateway._post = post
-    session, view = _EtcdSession(gateway, url.prefix, _Lease(5)), KeptView("", 600)
+    session, view = _EtcdSession(gateway, url.prefix, _Lease(5)), CachedView("", 600)
     await gateway.log_in()
     assert isinstance(gateway._token, str | None)
     await session.put("a", b"\1")
@@ -53,4 +53,4 @@ async def etcds_replies(_, data):
     try:
         await session._follow(view)
     finally:
-        view.hold()
+        view.pause_expiry()

@@ -1,18 +1,18 @@
-"""One rank's calls, from their start to their outcome."""
+"""Numbers one rank's collectives, and holds each until its outcome arrives."""
 
 import asyncio
 import math
 from collections.abc import Callable
 
 from ..errors import CapacityError, DeadlineError
-from .messages import CANCELLED, EVERY_ROUND, NOTHING, TIMED_OUT, Failure, Message, error_from, failure
+from .messages import CANCELLED, EVERY_ROUND, TIMED_OUT, Failure, Request, error_from, failure
 
 _MAX_WAITING = 4096
 # Only rank 0 knows who is late, so a call that has timed out waits this much longer to be told.
-_VERDICT_WAIT = 0.5
+_OUTCOME_GRACE = 0.5
 
 
-class Calls:
+class PendingCollectives:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self._count = 0
@@ -21,28 +21,25 @@ class Calls:
         self._missed: dict[int, Failure] = {}  # Rounds that failed before this rank reached them.
         self._ending: Failure | None = None
 
-    async def make(
-        self, post: Callable[[Message], None], collective: str, root: int, value: bytes, timeout: float
+    async def run(
+        self, post: Callable[[Request], None], collective: str, root: int, value: bytes, timeout: float
     ) -> bytes:
         """Take part in the next round, and give its packed result."""
         if len(self._waiting) >= _MAX_WAITING:
             raise CapacityError(f"{collective}: {_MAX_WAITING:,} calls are already waiting on this rank")
         number = self._count
-        self._count += 1
         if failed := self._missed.pop(number, self._ending):
+            self._count += 1
             raise error_from(failed, collective)
         waiter = self._waiting[number] = self.loop.create_future()
         try:
-            try:
-                post((number, collective, root, value))
-            except MemoryError:
-                self._count = number  # Nothing was sent, so the round is the next call's.
-                raise
+            post(Request(number, collective, root, value))
+            self._count += 1  # Only now, so that a value that could not be sent uses no round.
             if not waiter.done() and timeout != math.inf:
                 self._timers[number] = self.loop.call_later(timeout, self._expire, post, number, timeout)
             result = await waiter
         except asyncio.CancelledError:
-            post((number, CANCELLED, 0, NOTHING))
+            post(Request(number, CANCELLED))
             raise
         finally:
             del self._waiting[number]
@@ -68,8 +65,8 @@ class Calls:
         for number in self._waiting:
             self.settle(number, self._ending)
 
-    def _expire(self, post: Callable[[Message], None], number: int, timeout: float) -> None:
+    def _expire(self, post: Callable[[Request], None], number: int, timeout: float) -> None:
         text = f"timed out after {timeout:g} s, and rank 0, which hosts the group, does not answer"
         silence = failure(DeadlineError, text, 0)
-        self._timers[number] = self.loop.call_later(_VERDICT_WAIT, self.settle, number, silence)
-        post((number, TIMED_OUT, 0, NOTHING))
+        self._timers[number] = self.loop.call_later(_OUTCOME_GRACE, self.settle, number, silence)
+        post(Request(number, TIMED_OUT))
