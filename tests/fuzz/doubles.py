@@ -7,7 +7,7 @@ from unittest import mock
 
 import msgpack
 
-from kvflow.control import handshake
+from kvflow.control import acceptor, handshake
 from kvflow.control.connection import Connection
 
 from .variants import unpacked
@@ -52,10 +52,10 @@ def hearing(data):
 
 @contextlib.asynccontextmanager
 async def admitted(data, encode):
-    """What a acceptor hands on, for a dialer whose request is the first value. `encode` sends the others."""
+    """What an acceptor hands on, for a dialer whose request is the first value. `encode` sends the others."""
     request, *rest = unpacked(data) or [None]
     with hearing(opening(request, dialing=True) + encode(*rest)) as connection:
-        yield connection, *handshake.fields(await connection.admit(SECRET), str, list)
+        yield connection, *acceptor._REQUEST.check(await connection.admit(SECRET))
 
 
 @contextlib.contextmanager
