@@ -12,7 +12,7 @@ _SPARE_NBYTES = 32 << 20
 _BYTES_PER_PAGE_TABLE_BYTE = 512
 
 
-class Room:
+class FreeMemory:
     def __init__(self, process: Path = THIS_PROCESS) -> None:
         self._meminfo = process.parent / "meminfo"
         self._cgroups = list(cgroups("memory", process))

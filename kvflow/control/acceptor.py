@@ -13,8 +13,8 @@ from .._util.time import deadline
 from ..errors import DeadlineError, KVFlowError, PeerLostError
 from .connection import Connection
 
-MAX_INTRODUCTION = 10
-_MAX_STRANGERS = 512
+AUTH_TIMEOUT = 10
+_MAX_PENDING = 512
 _REQUEST = Schema("the other end's request", tuple[str, Any])
 
 
@@ -31,8 +31,8 @@ class Acceptor:
         serve: Callable[[Connection, str, Any], Awaitable[None]],
         *,
         insecure: bool,
-        timeout: float = MAX_INTRODUCTION,
-        max_pending: int = _MAX_STRANGERS,
+        timeout: float = AUTH_TIMEOUT,
+        max_pending: int = _MAX_PENDING,
         refused: Callable[[KVFlowError], None] = lambda _: None,
     ) -> None:
         self._secret = secret

@@ -81,7 +81,7 @@ async def test_a_peers_words_can_neither_forge_a_line_nor_leak_a_ticket(lab, cap
     assert_clean(caplog, [], key_of(offer.ticket))
 
 
-async def test_strangers_are_reported_without_a_flood(lab, caplog, monkeypatch):
+async def test_refused_connections_are_reported_without_a_flood(lab, caplog, monkeypatch):
     now = [0]
     monkeypatch.setattr(_log, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     near, stranger = await lab.near(secret=SECRET), await lab.near("stranger", secret=PASSWORD)

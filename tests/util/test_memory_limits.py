@@ -6,7 +6,7 @@ import pytest
 from support.leaks import descriptors
 
 import kvflow
-from kvflow._util.free_memory import Room
+from kvflow._util.free_memory import FreeMemory
 from kvflow.memory import shared
 
 MiB = 1 << 20
@@ -37,9 +37,9 @@ def confine(tmp_path, monkeypatch):
         for name, text in (proc | files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        return Room(tmp_path / "proc/self")
+        return FreeMemory(tmp_path / "proc/self")
 
-    monkeypatch.setattr(shared, "Room", functools.partial(Room, tmp_path / "proc/self"))
+    monkeypatch.setattr(shared, "FreeMemory", functools.partial(FreeMemory, tmp_path / "proc/self"))
     return confine
 
 
@@ -75,13 +75,13 @@ async def test_a_capacity_above_the_limit_is_refused(confine):
 
 def test_memory_that_another_rank_takes_meanwhile_is_noticed(confine, monkeypatch):
     confine(V2, v2("pod/app", 200))
-    check = Room.check
+    check = FreeMemory.check
 
     def check_and_lose_room(*args):
         check(*args)
         confine(V2, v2("pod/app", 200, used=150))
 
-    monkeypatch.setattr(Room, "check", check_and_lose_room)
+    monkeypatch.setattr(FreeMemory, "check", check_and_lose_room)
     before = descriptors()
     with pytest.raises(kvflow.CapacityError, match="cannot allocate 104,857,600 bytes") as refusal:
         kvflow.empty(100 * MiB, "uint8")
