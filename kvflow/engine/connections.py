@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from .._util.tasks import Tasks
 from .._util.time import deadline
-from ..control.acceptor import MAX_INTRODUCTION, Acceptor
+from ..control.acceptor import AUTH_TIMEOUT, Acceptor
 from ..control.address import Address
 from ..control.attempts import Attempts
 from ..control.connection import LOOPBACK_ADVICE, Connection
@@ -38,7 +38,7 @@ class ConnectionManager:
             settings.secret,
             self._admit,
             insecure=settings.insecure,
-            timeout=min(settings.liveness, MAX_INTRODUCTION),
+            timeout=min(settings.liveness, AUTH_TIMEOUT),
             refused=lambda error: metric_set.count("connections_refused", cause_of(error)),
         )
         self._closed = False
@@ -170,5 +170,5 @@ class ConnectionManager:
             return self._links.negotiator.join(connection, LANE_REQUEST.check(details))
         theirs = HELLO.check(details)
         connection.reply(self._links.negotiator.hello)
-        async with deadline(max(self._settings.liveness, MAX_INTRODUCTION), lambda: "negotiating"):
+        async with deadline(max(self._settings.liveness, AUTH_TIMEOUT), lambda: "negotiating"):
             await self._links.meet(connection, theirs, None)

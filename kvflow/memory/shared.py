@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 
 from .._native import Segment
-from .._util.free_memory import Room
+from .._util.free_memory import FreeMemory
 from ..errors import CapacityError, InvalidArgumentError
 from .dimensions import shape_of
 from .dtypes import dtype_of, is_torch
@@ -45,6 +45,6 @@ def empty(shape: int | Sequence[int], dtype: Any) -> Any:
 
 def _segment(nbytes: int) -> Segment:
     # It is checked again as the pages are committed, since other ranks may be allocating too.
-    check_room = functools.partial(Room().check, nbytes)
+    check_room = functools.partial(FreeMemory().check, nbytes)
     check_room(0)
     return Segment(nbytes, check_room)

@@ -9,7 +9,7 @@ SUITES = [
     *(f"engine/handoff/test_{name}" for name in ("offers", "reservations", "resharding", "bad_handoffs")),
     "engine/handoff/test_handoff_interleavings",
     "blocking/test_blocking",
-    "control/test_strangers",
+    "control/test_authentication",
     "memory/test_layouts",
     *(f"device/test_{name}" for name in ("faults", "imports", "ordering", "paths", "registration")),
     *(f"store/test_{name}" for name in ("store", "fleet")),
@@ -19,7 +19,7 @@ SLOW = ["full_speed", "midway", "cancelled_copy", "thousand", "paged_workload", 
 SLOW += ["sender_has_ended", "on_its_retry"]
 _NOT_FOR_THREAD = [
     # ThreadSanitizer runs a thread of its own, and only a process with one may enter a user namespace.
-    "control/test_strangers.py::test_listening_beyond_loopback_needs_a_secret_or_consent",
+    "control/test_authentication.py::test_listening_beyond_loopback_needs_a_secret_or_consent",
     # Its shadow memory is several times what the test touches.
     "store/test_fleet.py::test_a_value_above_four_gibibytes",
 ]
