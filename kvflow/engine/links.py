@@ -113,7 +113,9 @@ class Links:
         try:
             await self._operations.finish(core.unlink(number, timeout))
         except KVFlowError as error:
-            raise error._during(f"draining the link to peer {peer.name!r}, now cut", peer=peer.name) from None
+            raise error._during(
+                f"draining the link to peer {peer.name!r}, now cut", peer=peer.name
+            ) from error.__cause__
         finally:
             self._operations.collect()
 

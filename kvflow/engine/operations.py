@@ -132,7 +132,7 @@ class Operations:
         try:
             return max(timeout - (await self.finish(self.core.pass_gates(gates, timeout))).seconds, 0)
         except KVFlowError as error:
-            raise error._during("waiting for the caller's stream") from None
+            raise error._during("waiting for the caller's stream") from error.__cause__
 
     async def make_way(self, seconds: float) -> None:
         """Count a call that may well end without suspending."""

@@ -86,7 +86,7 @@ class Peer:
         try:
             return shape.unpack(answer) if shape else unpack(answer)
         except KVFlowError as error:
-            raise error._during(f"{doing} peer {self.name!r}", peer=self.name, name=name) from None
+            raise error._during(f"{doing} peer {self.name!r}", peer=self.name, name=name) from error.__cause__
 
     async def _call(
         self, doing: str, kind: Call, payload: bytes, timeout: float, name: str | None = None
@@ -95,4 +95,4 @@ class Peer:
             operation = self._operations.core.call(self._home.link, kind, payload, timeout)
             return (await self._operations.finish(operation)).payload
         except KVFlowError as error:
-            raise error._during(f"{doing} peer {self.name!r}", peer=self.name, name=name) from None
+            raise error._during(f"{doing} peer {self.name!r}", peer=self.name, name=name) from error.__cause__

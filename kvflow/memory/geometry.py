@@ -185,7 +185,7 @@ def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geome
                 parts.append(Part(tensor.dtype.name, tuple(shape)))
                 tensors.append(tensor)
         except InvalidArgumentError as error:
-            raise error._during(f"layer {key!r}") from None
+            raise error._during(f"layer {key!r}") from error.__cause__
         described.append((layer_key(key), tuple(parts)))
     if len(block_counts) > 1:
         counts = ", ".join(f"{count} in layer {key!r}" for count, key in block_counts.items())

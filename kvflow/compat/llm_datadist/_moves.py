@@ -103,7 +103,7 @@ class Move:
                 parts.transfers._submit(direction, src, self._src_plan, dst, self._dst_plan, None, timeout)
             )
         except KVFlowError as error:
-            raise error._during(f"{direction.verb} from {src} to {dst}") from None
+            raise error._during(f"{direction.verb} from {src} to {dst}") from error.__cause__
 
     def _read(self, rows: Sequence[int], offset: int, nbytes: int) -> None:
         _add(self._src_plan, self._src, rows, offset, nbytes, written=False)

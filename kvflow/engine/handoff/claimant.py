@@ -144,7 +144,7 @@ class Claimant:
         except BaseException as error:
             errand.abandon(error, waiver, refused_too=refused_too)
             if isinstance(error, KVFlowError):
-                raise error._during(doing, peer=error.peer, name=error.name) from None
+                raise error._during(doing, peer=error.peer, name=error.name) from error.__cause__
             raise
 
     async def _move(self, errand: Errand, way: Callable[..., Operation], legs: list[_Leg]) -> list[Operation]:

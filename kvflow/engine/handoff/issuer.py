@@ -69,5 +69,5 @@ class Issuer:
         except KVFlowError as error:
             cache = selections[0].cache
             under = "" if key is None else f" under key {key!r}"
-            raise error._during(f"{doing} {cache}{under}", name=cache.name) from None
+            raise error._during(f"{doing} {cache}{under}", name=cache.name) from error.__cause__
         return operation, spelled_ticket(endpoint, spelled), spelled.encode()

@@ -58,4 +58,4 @@ def parse_ticket(text: object) -> Ticket:
     try:
         return Ticket(incarnation, parse_address(address) if address else None, key.encode())
     except InvalidArgumentError as error:
-        raise error._during("a ticket is malformed") from None
+        raise error._during("a ticket is malformed") from error.__cause__

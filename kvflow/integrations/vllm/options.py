@@ -54,7 +54,7 @@ class Options:
                     given[field.name] = is_on(given.get(field.name), field.name, default=field.default)
             return cls(**given)
         except InvalidArgumentError as error:
-            raise error._during("kv_connector_extra_config") from None
+            raise error._during("kv_connector_extra_config") from error.__cause__
 
     def __post_init__(self) -> None:
         for name in ("timeout", "ttl", "lookup_timeout"):
