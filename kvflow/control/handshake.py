@@ -58,13 +58,6 @@ def unpack(body: bytes) -> Any:
         raise ProtocolError("the other end sent a frame that is not msgpack") from error
 
 
-def fields(value: object, *types: Any) -> list[Any]:
-    """Check that a received value is a list with one item of each type."""
-    if not (isinstance(value, list) and len(value) == len(types) and all(map(isinstance, value, types))):
-        raise ProtocolError("the other end sent a malformed message")
-    return value
-
-
 class Proofs:
     """One end's half of a mutual challenge. The secret never travels, and no proof can be replayed."""
 
