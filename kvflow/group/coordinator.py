@@ -12,29 +12,9 @@ from ..control.acceptor import Acceptor
 from ..control.connection import Connection
 from ..control.listener import Listener
 from ..control.stream import MessageStream
-from ..errors import (
-    AccessDeniedError,
-    DeadlineError,
-    InvalidArgumentError,
-    PeerLostError,
-    ProtocolError,
-)
-from .messages import (
-    CANCELLED,
-    EVERY_ROUND,
-    HELLO,
-    MAX_MESSAGE_NBYTES,
-    MAX_RANKS,
-    PURPOSE,
-    REQUEST,
-    TIMED_OUT,
-    Failure,
-    Outcome,
-    Request,
-    failure,
-    loss_of,
-    no_memory_for,
-)
+from ..errors import AccessDeniedError, DeadlineError, InvalidArgumentError, PeerLostError, ProtocolError
+from . import messages
+from .messages import MAX_RANKS, Failure, Outcome, Request, failure, loss_of, no_memory_for
 from .options import Options
 from .participant import introduce
 from .pending import PendingCollectives
@@ -106,9 +86,9 @@ class Coordinator:
             await stream.wait_closed()
 
     async def _admit(self, connection: Connection, purpose: str, details: object) -> None:
-        if purpose != PURPOSE:
+        if purpose != messages.PURPOSE:
             raise ProtocolError("this address belongs to a kvflow group")
-        hello = HELLO.check(details)
+        hello = messages.HELLO.check(details)
         rank = hello.rank
         if self._ended:
             # The dialer tries again: it may belong to the next group at this address.
@@ -121,9 +101,9 @@ class Coordinator:
         connection.reply({})
         self._streams[rank] = MessageStream(
             connection,
-            REQUEST,
+            messages.REQUEST,
             partial(self._received, rank),
-            max_nbytes=MAX_MESSAGE_NBYTES,
+            max_nbytes=messages.MAX_MESSAGE_NBYTES,
             lost=lambda reason: self._end(loss_of(rank, reason)),
             drained=self._release_if_sent,
         )
@@ -141,7 +121,7 @@ class Coordinator:
         if self._ended:
             return
         for number, verb, root, packed in requests:
-            if verb in (TIMED_OUT, CANCELLED):
+            if verb in (messages.TIMED_OUT, messages.CANCELLED):
                 self._rounds.abandon(number)
                 # After this turn's other reads, so that a rank whose request has come is not named as late.
                 self._pending.loop.call_soon(self._fail, rank, number, verb)
@@ -162,7 +142,7 @@ class Coordinator:
     def _end(self, failed: Failure) -> None:
         if not self._ended:
             # Rounds that have completed still succeed.
-            for outcome in [*self._rounds.completed(), Outcome(EVERY_ROUND, failed)]:
+            for outcome in [*self._rounds.completed(), Outcome(messages.EVERY_ROUND, failed)]:
                 self._publish(outcome)
             self._ended = True
             self._release()

@@ -50,7 +50,7 @@ class Group:
         insecure: bool = False,
         timeout: float | None = 30,
     ) -> None:
-        self._options = Options.checked(address, rank, size, secret, insecure, timeout)
+        self._options = Options(address, rank, size, secret, insecure, timeout)
         self._pid = os.getpid()
         self._running: tuple[PendingCollectives, Coordinator | Participant] | None = None
         self._joining: asyncio.Task[None] | None = None

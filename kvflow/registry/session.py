@@ -1,4 +1,4 @@
-"""What each kind of registry implements. `Member` adds the retries, and remembers what to restore."""
+"""What each kind of registry implements. `Membership` adds the retries, and remembers what to restore."""
 
 from contextlib import AbstractAsyncContextManager
 from typing import NoReturn, Protocol

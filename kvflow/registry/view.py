@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .entries import unpack_value
-from .membership import View
+
+# Entries under one prefix, by the rest of their key.
+View = Mapping[str, Any]
 
 
 class CachedView:

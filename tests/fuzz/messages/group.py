@@ -13,7 +13,7 @@ from .stage import PATIENCE, TARGET
 
 
 def group_options(rank):
-    return Options.checked("127.0.0.1:1", rank, 2, SECRET, False, None)
+    return Options("127.0.0.1:1", rank, 2, SECRET, False, None)
 
 
 def rank_calls(_):
