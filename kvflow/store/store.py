@@ -20,7 +20,7 @@ from ..memory.handles import Cache
 from ..memory.layout import Layout
 from ..memory.shared import empty
 from ..metrics import Reading
-from ..registry.membership import View
+from ..registry import View
 from .arena import GRANULE
 from .client import Client
 from .contact import Put
