@@ -9,7 +9,7 @@ import msgpack
 
 from .._native import Call
 from .._util.log import log
-from .._util.schema import Shape
+from .._util.schema import Schema
 from ..control.connection import Connection
 from ..errors import CapacityError, DeviceError, InvalidArgumentError, KVFlowError, PeerLostError
 from .keyed_locks import KeyedLocks
@@ -28,7 +28,7 @@ class _Existing(TypedDict, total=False):
     token: bytes  # Of the link that its sender already has with this engine.
 
 
-_EXISTING = Shape("what the other end says of its link", _Existing)
+_EXISTING = Schema("what the other end says of its link", _Existing)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from .._native import BACKENDS, Coverage, Endpoint
 from .._util.log import log
-from .._util.schema import Shape
+from .._util.schema import Schema
 from .._util.tasks import together
 from ..control.connection import Connection, adopt, out_of_resources
 from ..errors import InvalidArgumentError, KVFlowError, ProtocolError
@@ -40,11 +40,11 @@ class _Token(TypedDict):
     token: bytes
 
 
-HELLO = Shape("the other end's hello", Hello)
-LANE_REQUEST = Shape("the request for a lane", LaneRequest)
-_CONN_INFO = Shape("what the back ends offer", dict[str, bytes])
-_COVERAGE = Shape("what the back ends found", dict[str, Annotated[int, Meta(ge=0)]])
-_TOKEN = Shape("the link's token", _Token)
+HELLO = Schema("the other end's hello", Hello)
+LANE_REQUEST = Schema("the request for a lane", LaneRequest)
+_CONN_INFO = Schema("what the back ends offer", dict[str, bytes])
+_COVERAGE = Schema("what the back ends found", dict[str, Annotated[int, Meta(ge=0)]])
+_TOKEN = Schema("the link's token", _Token)
 
 
 class Agreement(NamedTuple):
@@ -91,7 +91,7 @@ class Negotiator:
                 self._opened.append(name)
             except KVFlowError as error:
                 if own.transports == (name,) or options:
-                    raise error._during(f"starting the {name} transport") from None
+                    raise error._during(f"starting the {name} transport") from error.__cause__
                 log.debug("no %s transport: %s", name, error)
 
     async def negotiate(self, control: Connection, theirs: Hello, *, dialed: bool) -> Agreement:
