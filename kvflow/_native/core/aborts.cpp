@@ -37,20 +37,20 @@ void Aborts::tick() {
   link_.pump();
   ++tick_;
   const Link::Terms& terms = link_.terms();
-  const double most_ticks = std::max(terms.liveness / terms.grace, 1.0) * kTicksPerGrace;
+  const double max_ticks = std::max(terms.liveness / terms.grace, 1.0) * kTicksPerGrace;
   const uint64_t delivered = link_.channel().delivered_nbytes();
   std::vector<uint64_t> expired;
   for (auto& [id, abort] : aborts_) {
     if (!abort.over) continue;
-    // A peer that is still taking in what lies ahead of the news is not silent.
-    if (abort.delivered < std::min(delivered, abort.told_at)) {
+    // A peer whose host is still acknowledging the bytes ahead of the END frame does not count as silent.
+    if (abort.delivered < std::min(delivered, abort.frame_end)) {
       abort.delivered = delivered;
       abort.moved_tick = tick_;
     }
     const bool silent = tick_ - std::max(heard_tick_, abort.moved_tick) >= kTicksPerGrace;
-    if (!silent && tick_ - abort.first_tick <= most_ticks) continue;
-    // A peer that wakes would act on what came before the news. It sees a reset at once, whatever is queued.
-    if (delivered < abort.told_at) {
+    if (!silent && tick_ - abort.first_tick <= max_ticks) continue;
+    // A frozen peer could wake and act on the push before the END frame reaches it. A reset skips the queue.
+    if (delivered < abort.frame_end) {
       return link_.sever({Code::kPeerLost, "the peer could not be told in time that a push was aborted"});
     }
     expired.push_back(id);

@@ -22,15 +22,15 @@ class Aborts {
   // The peer has sent something.
   void heard() { heard_tick_ = tick_ + 1; }
 
-  // Whether the peer may still write for one of them, even one that is over here.
+  // Whether the peer may still write for one of them, even if its caller has stopped waiting.
   bool unconfirmed() const { return !aborts_.empty(); }
-  // Whether one of them is not over.
+  // Whether a caller still waits for one of them.
   bool awaited() const { return awaited_ > 0; }
 
  private:
   struct Abort {
-    uint64_t told_at;    // Where the news ends in the link's stream.
-    uint64_t delivered;  // How far the stream had come towards that, when it last moved.
+    uint64_t frame_end;  // Where the abort's END frame ends in the link's stream.
+    uint64_t delivered;  // How much of the stream had been delivered at `moved_tick`.
     uint64_t first_tick, moved_tick;
     std::function<void()> over;
   };
@@ -42,7 +42,7 @@ class Aborts {
   Link& link_;
   std::unordered_map<uint64_t, Abort> aborts_;
   size_t awaited_ = 0;
-  // Time is counted in ticks, so that a pause of this process is not blamed on the peer.
+  // Time is counted in ticks, so that a pause of this process does not count as the peer's silence.
   uint64_t tick_ = 0, heard_tick_ = 0;
   Timer timer_;
   std::optional<PendingWork> pending_;  // Keeps the engine's threads running while one is awaited.

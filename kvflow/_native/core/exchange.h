@@ -42,7 +42,7 @@ class Exchange : public Operation {
 
   std::shared_ptr<Link> link_;
   uint64_t id_ = 0;
-  bool peer_waits_ = false;  // It is owed an END.
+  bool peer_waits_ = false;  // For this end's END frame.
 
  private:
   std::optional<std::pair<std::list<Exchange*>*, std::list<Exchange*>::iterator>> place_in_queue_;

@@ -72,7 +72,7 @@ void Grants::revoke(uint64_t id, const Status& why, std::function<void()> draine
   const auto grant = find(id);
   held_.erase(id);
   grant_table_.close(grant->descriptor_.slot);
-  // One holder's end may take others with it.
+  // Stopping one holder may release others.
   for (Hold* hold : std::vector<Hold*>(grant->holds_.begin(), grant->holds_.end())) {
     if (grant->holds_.count(hold)) Hold::Revoked(hold->revoked_)(why);
   }

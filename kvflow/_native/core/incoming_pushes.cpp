@@ -19,8 +19,8 @@ Seconds IncomingPushes::interval() const {
 void IncomingPushes::opened(uint64_t id) {
   open_.insert(id);
   // The process may have been paused since it read the request.
-  if (!std::exchange(reading_, true)) read_by(emptied_at_ + interval());
-  if (!std::exchange(beating_, true)) beat_soon();
+  if (!std::exchange(read_scheduled_, true)) read_by(emptied_at_ + interval());
+  if (!std::exchange(beat_scheduled_, true)) beat_soon();
 }
 
 void IncomingPushes::read_by(Seconds when) {
@@ -29,19 +29,20 @@ void IncomingPushes::read_by(Seconds when) {
     if (!keep) return;
     const Seconds time = now();
     link_.pump();
-    if ((reading_ = !open_.empty())) read_by(time + interval());
+    if ((read_scheduled_ = !open_.empty())) read_by(time + interval());
   });
 }
 
 void IncomingPushes::beat_soon() {
   beat_.set(now() + interval(), [this] {
-    if (!(beating_ = !open_.empty())) return;
+    if (!(beat_scheduled_ = !open_.empty())) return;
     link_.show_life();
     beat_soon();
   });
 }
 
-// The peer lends its pages to its kernel, so a socket reads them until the last byte has come out here.
+// The sender's kernel reads the source's own pages (vmsplice) until the last requested byte has arrived here,
+// so the abort is confirmed only then.
 void IncomingPushes::confirm_abort(uint64_t id, const Status& why) {
   link_.hold_until_discarded({nullptr, [this, keep = link_.shared_from_this(), id, why](void*) {
                                 link_.answer(id, why);

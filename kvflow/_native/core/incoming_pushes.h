@@ -36,7 +36,7 @@ class IncomingPushes {
   Link& link_;
   std::unordered_set<uint64_t> open_, withdrawn_;
   Seconds emptied_at_ = 0;  // When no byte was left unread.
-  bool reading_ = false, beating_ = false;
+  bool read_scheduled_ = false, beat_scheduled_ = false;
   Timer beat_;
 };
 

@@ -104,7 +104,7 @@ bool Link::has_room(size_t cost) const {
 }
 
 void Link::begin(Exchange& exchange) {
-  // A slice of an aborted push could land on top of this one.
+  // Until the peer confirms an abort, a slice of that push could still overwrite this one.
   if (aborts_.unconfirmed() && exchange.pushing()) return enqueue(held_back_, exchange);
   const auto keep = exchange.shared_from_this();
   if (!exchange.claiming())
@@ -231,7 +231,7 @@ void Link::handle(Frame type, uint64_t id, Reader& body) {
     case Frame::kWant:
       return supply(id, body);
     case Frame::kHave:
-      // It is still here, so its grant was held until the receiver had the last byte.
+      // A Send that still exists has held its grant until the receiver had the last byte.
       if (const auto send = std::dynamic_pointer_cast<Send>(find(id)); send && !ours(id)) send->conclude({});
       return;
     case Frame::kEnd: {
@@ -295,7 +295,7 @@ void Link::supply(uint64_t id, Reader& body) {
 
 void Link::beat() {
   const auto keep = shared_from_this();
-  // Beats are counted, not timed, so that a pause of this process is not blamed on the peer.
+  // Beats are counted and not timed, so that a pause of this process does not count as the peer's silence.
   ++silent_beats_;
   pump();
   if (!closed_.ok()) return;

@@ -45,10 +45,10 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   // has ended. If it throws, the link ends.
   std::shared_ptr<Exchange> ask(const BackendCall& call, std::string_view payload,
                                 std::function<void(const Status&, Reader&)> answered);
-  // Looks for the answer on the caller's thread for a moment, if that is likely to pay.
+  // Busy-polls for the answer on the caller's thread for a moment, unless that has lately been wasted.
   void spin_for(const Exchange& exchange) noexcept;
 
-  // Hears what the peer has already said, and then tells whether a new call would be accepted.
+  // Handles the frames that have already come, and then tells whether a new call would be accepted.
   bool takes_calls();
   // Ends the link once both ends' calls have ended.
   void drain();
@@ -124,14 +124,16 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   void enlist(const std::shared_ptr<Exchange>& exchange);
   void begin(Exchange& exchange);
 
-  // Pumps until a byte comes, for as long as a spinner may keep its core.
+  // Pumps until a byte comes or it is time to yield, and gives whether one came.
   bool listen(Seconds time);
   void handle(Frame type, uint64_t id, Reader& body);
   void serve(Frame type, uint64_t id, Reader& body);
   void supply(uint64_t id, Reader& body);
+  // Has the reactor busy-poll for the peer's next request for a moment.
   void linger();
   void beat();
 
+  // `advance` flushes frames, begins queued calls and finishes closing, once the current handler has returned.
   void advance_soon();
   void advance();
   void say_farewell();

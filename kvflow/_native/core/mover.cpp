@@ -69,7 +69,7 @@ void Mover::stop(Move& move) {
 }
 
 Move& Mover::next_move() {
-  // Moves that share equally all end together, and late. One slice in four goes round, so that none starves.
+  // Shortest first gives the lowest mean latency. One slice in four is round-robin, so that no move starves.
   return ++picks_ % 4 == 0 ? *rotation_.front() : *by_bytes_left_.begin()->second;
 }
 

@@ -71,7 +71,7 @@ void Receive::start(Mover* mover) {
 void Receive::moved(const Status& status) {
   if (concluded()) return end_if_still();
   outcome.transport = transport;
-  // A pusher judges for itself whether it held on, when it hears that all has landed.
+  // For a push, the sender itself checks that its source was still held when this END reaches it.
   if (pushed_ && status.ok()) return succeed();
   // If the source has died, that is the cause to report, and a read that seemed to work proves nothing.
   if (!status.ok()) return conclude(link_->hung_up() ? Link::lost() : status);

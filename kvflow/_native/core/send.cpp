@@ -30,7 +30,7 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
   }
   if (!grant->memory().device.on_host()) throw malformed("a request for device memory inline");
   link.runtime().workers.yield_policy().hurry();
-  // Copied under the lock, so the grant was held throughout: the bytes are their own confirmation.
+  // The copy is made under the lock, so the grant is held throughout and needs no later confirmation.
   link.send(Frame::kEnd, id, [&](Buffer& out) {
     put_status(out, {});
     pack(out, plan, grant->memory());

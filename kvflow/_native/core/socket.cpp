@@ -27,8 +27,8 @@ msghdr message_of(iovec* vectors, int count) {
   return message;
 }
 
-// BBR paces by an estimate that bursts never let it learn, which costs a third of the rate. Any other
-// choice of the operator's stands.
+// Transfers are too short for BBR to estimate the bandwidth, and its pacing then costs a third of the rate.
+// Any other congestion control that the operator chose is kept.
 void avoid_pacing(int fd) {
   char current[16] = {};
   socklen_t nbytes = sizeof current - 1;
@@ -70,7 +70,7 @@ size_t Socket::splice(int pipe, size_t nbytes) {
 }
 
 void Socket::expect_bursts(int nbytes) {
-  // The kernel makes room for a low-water mark. SO_RCVBUF is often capped lower, and ends autotuning.
+  // Setting a low-water mark grows the buffer to fit it. SO_RCVBUF is often capped lower, and ends autotuning.
   for (const int mark : {nbytes, 1}) setsockopt(fd(), SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
 }
 

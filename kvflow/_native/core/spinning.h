@@ -1,4 +1,4 @@
-// Whether looking for a link's next frame in a busy loop pays, rather than sleeping until it comes.
+// Decides whether to busy-poll for a link's next frame, or to sleep until it comes.
 #pragma once
 
 #include <algorithm>
@@ -11,18 +11,19 @@ namespace kvflow {
 // woken at once, but a spinner that has yielded waits for the kernel's next tick.
 class Spinning {
  public:
-  // Long enough to wake a peer whose core is asleep. With less, two ends that have missed each other once go
-  // on missing each other.
+  // Long enough for a sleeping peer to wake and answer. With less, each end would be asleep again before the
+  // other's next frame came.
   static constexpr Seconds kMaxTime = 150e-6;
 
   bool pays(Seconds time) const { return time + kCredit > repaid_at_; }
 
-  // Rests in proportion, so that at most a twentieth of the time is wasted.
+  // Stops spinning for twenty times as long, so that at most a twentieth of the time is wasted.
   void wasted(Seconds seconds, Seconds time) {
     repaid_at_ = std::max(repaid_at_, time) + 20 * std::min(seconds, kCredit / 10);
   }
 
-  // A yield takes a microsecond or two, unless another thread wants the core. That may well be the peer.
+  // How long to spin before yielding again. A slow yield means that another thread, perhaps the peer, wants
+  // this core, so the spinner then yields after every look.
   Seconds between_yields(Seconds time) const { return time - yielded_at_ < 4e-6 ? 10e-6 : 0; }
   void yielding(Seconds time) { yielded_at_ = time; }
 

@@ -9,13 +9,13 @@ namespace {
 
 constexpr int kVectors = 256;
 
-// Reading a gap costs less than pinning another run, and one below a page lies in pages that are mapped.
+// Reading through a gap costs less than another I/O vector. A gap shorter than a page is always mapped.
 constexpr ptrdiff_t kMaxGap = 3 << 10;
 
 }  // namespace
 
 void Process::read(iovec* dst, int dst_count, iovec* src, int src_count, size_t nbytes) const {
-  // One call reads one address space, so the word vouches for every byte that came with it.
+  // A pid can be reused. One call reads one process, so the peer's random word shows whose bytes these are.
   uint64_t word = 0;
   dst[dst_count] = {&word, sizeof word};
   src[src_count] = {reinterpret_cast<void*>(grant_table.address), sizeof word};

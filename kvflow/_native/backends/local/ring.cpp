@@ -36,8 +36,8 @@ RingStream::~RingStream() {
 
 void RingStream::open(std::function<void()> ready) {
   poller_.watch(socket_.fd(), EPOLLIN, [this, ready = std::move(ready)] {
-    char knocks[64];
-    if (socket_status_.ok()) socket_status_ = attempt([&] { socket_.receive(knocks, sizeof knocks); });
+    char wakeups[64];
+    if (socket_status_.ok()) socket_status_ = attempt([&] { socket_.receive(wakeups, sizeof wakeups); });
     ready();
   });
 }

@@ -9,7 +9,7 @@ namespace {
 constexpr int kVectors = 256;
 constexpr size_t kMaxOutgoing = 65536;
 
-// Each of these moves what the socket allows of up to `limit` bytes. `end` is null if the bytes are void.
+// Each of these moves what the socket allows of up to `limit` bytes. `end` is null if the bytes are padding, or are to be discarded.
 
 size_t receive_into(Socket& socket, const End* end, uint64_t offset, size_t limit) {
   if (!end) return socket.receive(scratch(), std::min(limit, kScratchNbytes));
@@ -39,11 +39,11 @@ size_t send_from(Socket& socket, Pipe* pipe, const End* end, uint64_t offset, si
 }
 
 template <class Progress, class Step>
-void pour(const YieldPolicy& turns, Progress& progress, Step step) {
+void move_bytes(const YieldPolicy& policy, Progress& progress, Step step) {
   while (progress.announced && progress.left > 0) {
-    const size_t nbytes = step(progress.offset, std::min(progress.left, turns.step_nbytes()));
+    const size_t nbytes = step(progress.offset, std::min(progress.left, policy.step_nbytes()));
     if (nbytes == 0) return;
-    turns.make_way();
+    policy.make_way();
     progress.offset += nbytes;
     progress.left -= nbytes;
   }
@@ -106,7 +106,7 @@ void Lane::hold_until_discarded(const std::shared_ptr<void>& token) {
 int Lane::beat() { return incoming_.empty() ? 0 : ++silent_beats_; }
 
 void Lane::arm() {
-  // An idle lane is not watched: only the link's channel can say whether an end was orderly.
+  // An idle lane is not watched. If it closes, the link's channel says whether that was an orderly end.
   const uint32_t wanted =
       (incoming_.empty() ? 0 : uint32_t{EPOLLIN}) | (outgoing_.empty() ? 0 : uint32_t{EPOLLOUT});
   if (working_ || closed_ || std::exchange(armed_, wanted) == wanted) return;
@@ -120,7 +120,7 @@ void Lane::work() {
     if (!closed_ && !outgoing_.empty()) send_some();
     if (!closed_ && !incoming_.empty()) receive_some();
   });
-  if (!status.ok() && !closed_) reports_.broke(status);
+  if (!status.ok() && !closed_) reports_.failed(status);
   working_ = false;
   closed_ || !status.ok() ? close() : arm();
 }
@@ -141,7 +141,7 @@ void Lane::receive_some() {
         progress.withheld = !follows;
         if (!follows) progress.left = 0;
       }
-      pour(runtime_.workers.yield_policy(), progress,
+      move_bytes(runtime_.workers.yield_policy(), progress,
            [&](uint64_t offset, size_t left) { return receive_into(socket_, end, offset, left); });
     });
   }
@@ -170,7 +170,7 @@ void Lane::send_some() {
         progress.announced = true;
         if (!follows) progress.left = 0;
       }
-      pour(runtime_.workers.yield_policy(), progress, [&](uint64_t offset, size_t left) {
+      move_bytes(runtime_.workers.yield_policy(), progress, [&](uint64_t offset, size_t left) {
         return send_from(socket_, pipe_.get(), pinned ? &send->source() : nullptr, offset, left);
       });
       sent = (!pipe_ || pipe_->drain(socket_)) && progress.left == 0;

@@ -12,7 +12,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
  public:
   struct Reports {
     std::function<void(const Slice&)> landed;
-    std::function<void(const Status&)> broke;
+    std::function<void(const Status&)> failed;
   };
 
   Lane(Runtime& runtime, Socket socket, std::shared_ptr<Pipes> pipes, Reports reports);
@@ -57,7 +57,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
   Reports reports_;
   std::deque<Incoming> incoming_;
   std::deque<Outgoing> outgoing_;
-  // These never land. Their source fails the transfer, with the reason, and its fence lets go of them.
+  // Slices that the source refused to send. Its END then fails the transfer, whose fence reports them.
   std::vector<Slice> withheld_;
   uint32_t armed_ = 0;
   bool working_ = false, closed_ = false;

@@ -8,8 +8,8 @@
 
 namespace kvflow {
 
-// Lent pages are read whenever the kernel likes, even after the sender has let go of them. So only the
-// receiver's "I have it all" tells a source that it held on for long enough.
+// The kernel may read spliced pages at any time until they are received. So a source knows that its memory is
+// no longer needed only when the receiver says that it has the last byte.
 class Pipe {
  public:
   static constexpr size_t kNbytes = 1 << 20;
@@ -33,7 +33,7 @@ class Pipes {
   // Null if none can be had, and the bytes must be copied.
   std::unique_ptr<Pipe> borrow();
   void give_back(std::unique_ptr<Pipe> pipe);
-  // Closes those that are idle, since a user's pipes share one allowance, and forgets a refusal.
+  // Closes the idle ones, since all of a user's pipes count against one limit, and allows a new try at making one.
   void trim();
 
  private:
