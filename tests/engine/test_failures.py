@@ -201,15 +201,15 @@ async def test_a_frozen_peer_with_full_buffers_does_not_hold_up_the_living(lab):
 async def test_a_peer_that_dies_while_it_is_probed_is_dialled_again_and_no_transport_is_blamed(
     lab, monkeypatch
 ):
-    async def receive_and_kill_after_the_card(connection):
+    async def receive_and_kill_after_its_conn_info(connection):
         value = await receive(connection)
-        if isinstance(value, list) and list(map(type, value)) == [bytes]:
+        if isinstance(value, dict) and isinstance(value.get("local"), bytes):
             await connection._until_ready(writing=False)  # It has said that it can reach this process.
             await far.kill()
             killed.append(True)
         return value
 
     near, far, killed, receive = await lab.near(), await lab.far(), [], Connection.receive
-    monkeypatch.setattr(Connection, "receive", receive_and_kill_after_the_card)
+    monkeypatch.setattr(Connection, "receive", receive_and_kill_after_its_conn_info)
     assert isinstance(await outcome(near.engine.link(far.address, timeout=2)), kvflow.DeadlineError)
     assert killed
