@@ -4,7 +4,6 @@ import asyncio
 
 from aiohttp import web
 
-from .._util.headroom import check_headroom
 from .failures import ProxyError, too_large, too_many
 
 _MAX_PAUSE_IN_BODY = 60.0
@@ -53,7 +52,6 @@ async def read_body(request: web.Request, most_nbytes: int, share: Share | None 
             async with asyncio.timeout(None if content.is_eof() else _MAX_PAUSE_IN_BODY):
                 pieces.append(await content.readany())
             nbytes += len(pieces[-1])
-            check_headroom()
     except TimeoutError:
         raise ProxyError(408, "request_timeout", "the rest of the body did not arrive") from None
     except web.RequestPayloadError:

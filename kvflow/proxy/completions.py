@@ -16,7 +16,7 @@ from . import fanout
 from .answers import DONE, Answer
 from .attempt import Attempt
 from .bodies import Budget, Share, read_body
-from .failures import Failure, ProxyError, bad_request, failure_of, out_of_memory, too_many
+from .failures import Failure, ProxyError, bad_request, too_many
 from .guard import Guard
 from .job import job_of, nbytes_in
 from .resuming import Resumer
@@ -98,10 +98,12 @@ class Completions:
             self._metric_set.observe("proxy_first_byte_seconds", time.monotonic() - began)
             response, status = await _relay(request, answer, self._failed)
             return response
-        except (Failure, MemoryError) as error:
-            # Not kept in a variable, which would make a cycle of this frame and the error's traceback.
-            status = self._failed("a request failed", failure_of(error))
-            return failure_of(error).response()
+        except Failure as failure:
+            status = self._failed("a request failed", failure)
+            return failure.response()
+        except Exception:
+            status = 500  # What aiohttp answers.
+            raise
         finally:
             for attempt in attempts:
                 attempt.end()
@@ -119,7 +121,7 @@ class Completions:
     def _failed(self, what: str, failure: Failure) -> int:
         """Note the failure, and give its status."""
         self._metric_set.count("proxy_failures", failure.cause)
-        if failure.cause == "out_of_memory" or (failure.culprit and failure.status >= 500):
+        if failure.culprit and failure.status >= 500:
             self._warnings.log("%s: %s", what, failure)
         return failure.status
 
@@ -140,11 +142,6 @@ async def _relay(request: web.Request, answer: Answer, failed: _Failed) -> tuple
         await response.write_eof()  # Here, so that the request is in flight until its client has it all.
     except ConnectionError:
         status = _CLIENT_LEFT
-    except MemoryError:
-        # An unknown part of it has been sent, so no other answer can follow.
-        if request.transport:
-            request.transport.abort()
-        status = failed("an answer broke off", out_of_memory())
     return response, status
 
 
@@ -155,8 +152,8 @@ async def _write_events(
         await response.write(chunk)
         try:
             chunk = await rest()
-        except (Failure, MemoryError) as error:
-            status = failed("a stream broke off", failure_of(error))
-            await response.write(b"data: %b\n\n%b" % (failure_of(error).body, DONE))
+        except Failure as failure:
+            status = failed("a stream broke off", failure)
+            await response.write(b"data: %b\n\n%b" % (failure.body, DONE))
             return status
     return response.status

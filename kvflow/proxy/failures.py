@@ -66,14 +66,6 @@ def too_many(message: str) -> ProxyError:
     return ProxyError(429, "too_many_requests", message, headers=RETRY_SOON)
 
 
-def out_of_memory() -> ProxyError:
-    return ProxyError(503, "out_of_memory", "the proxy ran out of memory", headers=RETRY_SOON)
-
-
-def failure_of(error: Failure | MemoryError) -> Failure:
-    return error if isinstance(error, Failure) else out_of_memory()
-
-
 def bad_answer(worker: object, what: str) -> ProxyError:
     return ProxyError(502, "bad_worker_answer", f"{worker} answered with {what}", culprit=worker)
 

@@ -6,7 +6,7 @@ import errno
 from .._util.log import log
 from .._util.tasks import Tasks
 from ..control.connection import REACH_ADVICE
-from .failures import Failure, ProxyError, out_of_memory
+from .failures import Failure, ProxyError
 from .routing import Pool, Worker
 from .settings import Settings
 from .urls import Role, Url
@@ -63,8 +63,6 @@ class Fleet:
             if not worker.healthy and _is_silence(error):  # Frozen or cut off, so its calls would never end.
                 self._cut_silent_calls(worker, self._settings.health_timeout)
             return str(error) or "it did not answer in time"
-        except MemoryError:
-            return str(out_of_memory())
         if not worker.healthy:
             log.info("%s is healthy", worker)
         worker.healthy, worker.strikes = True, 0

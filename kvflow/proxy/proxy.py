@@ -16,7 +16,7 @@ from ..metrics import Metrics, MetricSet
 from . import discovery, metrics
 from .completions import Admission, Completions
 from .dispatch import Dispatcher
-from .failures import Failure, ProxyError, failure_of
+from .failures import Failure, ProxyError
 from .fleet import Fleet
 from .flows import FLOWS, flow_name
 from .guard import Guard
@@ -185,8 +185,8 @@ def _answering_failures(handler: _Handler) -> _Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
             return await handler(request)
-        except (Failure, MemoryError) as error:
-            return failure_of(error).response()
+        except Failure as failure:
+            return failure.response()
 
     return handle
 

@@ -15,9 +15,8 @@ from typing import cast
 
 import httptools
 
-from .._util.headroom import check_headroom
 from ..control.address import Address
-from .failures import Failure, ProxyError, WorkerError, bad_answer, cut_short, out_of_memory
+from .failures import Failure, ProxyError, WorkerError, bad_answer, cut_short
 from .urls import Url
 
 _CONNECT_TIMEOUT = 5.0
@@ -141,7 +140,7 @@ class Call:
         self._unread_nbytes = 0
         self._declared_nbytes = 0
         self._head_nbytes = 0  # All that has come since the last piece of the body, so trailers too.
-        self._error: Failure | None = None
+        self._error: Exception | None = None
         self._reader: asyncio.Future[None] | None = None
         self._heard = time.monotonic()
         self._paused = self._hung_up = self._keep_alive = False
@@ -161,10 +160,7 @@ class Call:
         if self._connection and not self._connection.transport.is_closing():
             line = f"{method} {self.server.url.path}{target} HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
             head = line.encode(errors="surrogateescape") + self.server._host + headers + b"\r\n"
-            try:
-                self._connection.transport.writelines((head, body))
-            except MemoryError:
-                self.fail(out_of_memory())
+            self._connection.transport.writelines((head, body))
 
     async def begin(self) -> None:
         """Wait for the first bytes of a stream, or for all of any other answer. Raises Failure."""
@@ -200,7 +196,7 @@ class Call:
         else:
             self.close()
 
-    def fail(self, error: Failure) -> None:
+    def fail(self, error: Exception) -> None:
         """End the call, unless it has ended. Its reader gets `error`."""
         if self._parser:
             # A traceback would tie this call to its callers' bodies, in a cycle that outlasts the request.
@@ -235,8 +231,6 @@ class Call:
         self._unread.append(piece)
         self._unread_nbytes += len(piece)
         self._head_nbytes = 0
-        if self._unread_nbytes > _MAX_UNREAD_NBYTES:
-            check_headroom()
 
     def on_message_complete(self) -> None:
         self.complete = self.status >= 200
@@ -255,14 +249,14 @@ class Call:
         self._head_nbytes += len(data)
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._keep_alive = False
-            if isinstance(error.__context__, MemoryError):  # The parser wraps what its callbacks raise.
-                return self._discard(out_of_memory())
             if not self.complete:
                 return self.fail(bad_answer(self.server, "something that is not HTTP"))
         if excess := self._excess():
-            self._discard(bad_answer(self.server, excess))
+            self._unread.clear()  # Freed now, since the client's request may go on to another try.
+            self.complete = False
+            self.fail(bad_answer(self.server, excess))
         elif self.complete:
             self._resume()
             self._end(reusable=self._keep_alive and not self._hung_up)
@@ -279,12 +273,6 @@ class Call:
         if self._head_nbytes > _MAX_HEAD_NBYTES:
             return f"more than {_MAX_HEAD_NBYTES:,} bytes of headers"
         return None
-
-    def _discard(self, error: Failure) -> None:
-        """Fail, and free what has arrived now: the request may go on to another try."""
-        self._unread.clear()
-        self.complete = False
-        self.fail(error)
 
     def _lose(self, *, cleanly: bool) -> None:
         self.complete = cleanly and self.status >= 200 and not self.framed

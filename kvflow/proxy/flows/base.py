@@ -13,7 +13,6 @@ from ...control.address import Address
 from ...metrics import MetricSet
 from ..answers import Answer, answer_of
 from ..attempt import Attempt
-from ..failures import Failure, failure_of
 from ..fleet import Fleet
 from ..routing import Worker
 from ..settings import Settings
@@ -59,9 +58,9 @@ class Flow(abc.ABC):
         async def run() -> None:
             try:
                 await prefilling
-            except (Failure, MemoryError) as error:
+            except Exception as error:  # Of any kind, or decode would wait for blocks that never come.
                 if not begun:
-                    decode.fail(failure_of(error))
+                    decode.fail(error)
 
         def end() -> None:
             loop = asyncio.get_running_loop()
