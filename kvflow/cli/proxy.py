@@ -147,7 +147,7 @@ def _workers(args: argparse.Namespace) -> tuple[list[str], list[str]]:
             )
         elif word.isdigit():  # SGLang's router takes "none" for the default.
             prefill[-1] += f"?bootstrap_port={word}"
-    # With no other word on workers, vllm-ascend's defaults apply.
+    # If no workers are given in any way, vllm-ascend's defaults apply.
     defaults = not (args.prefill or args.decode or args.registry)
     return (
         prefill + _paired("prefiller", args.prefiller_hosts, args.prefiller_ports, "8001", defaults),
@@ -175,7 +175,7 @@ def _with_port(host: str, port: str) -> str:
 
 
 def _tune_process() -> None:
-    """A stream takes two descriptors, and many small objects that the collector need not visit often."""
+    """Allow for many streams: each takes two descriptors, and makes many short-lived objects."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,4 +1,4 @@
-"""The public face of the metrics."""
+"""The Prometheus collector."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,9 @@ class Metrics:
     It shows every engine, store, registry and proxy that is running in this process. Given `sources`, it
     shows only those, also after they have closed. A store and its engine count as one. Any thread may
     collect, and it waits for no event loop.
+
+    Raises:
+        InvalidArgumentError: a source is not an engine, a store, a registry or a proxy.
     """
 
     def __init__(self, *sources: object) -> None:
@@ -31,7 +34,10 @@ class Metrics:
         return [_metric(name, {}) for name in FAMILIES]
 
     def collect(self) -> list["Metric"]:
-        """The families that have something to show now."""
+        """A snapshot of the families that have samples. Series with the same labels are added up.
+
+        It takes no lock, so two series may be read a moment apart.
+        """
         found: dict[str, dict[tuple[str, ...], list[float]]] = defaultdict(dict)
         for metric_set in self._metric_sets or running_metric_sets():
             for name, labels, values in metric_set.read():
@@ -42,7 +48,7 @@ class Metrics:
 
 
 def _metric_set_of(source: object) -> MetricSet:
-    asynchronous = getattr(source, "_inner", source)  # A blocking twin wraps one.
+    asynchronous = getattr(source, "_inner", source)  # A `kvflow.blocking` object wraps an asyncio one.
     if not isinstance(metric_set := getattr(asynchronous, "_metric_set", None), MetricSet):
         raise InvalidArgumentError(
             f"expected an engine, a store, a registry or a proxy, not a {type(source).__name__}"

@@ -35,7 +35,8 @@ def running_metric_sets() -> list["MetricSet"]:
 class MetricSet:
     """Its owner's loop writes it, and any thread may read it at any time, with no lock.
 
-    So a reader copies each container in one step, and so must the `probes`, which say what is held now.
+    So a reader copies each container in one step. So must the `probes`: callbacks that give readings
+    at each scrape, such as gauges.
     """
 
     def __init__(self, *labels: str) -> None:
@@ -62,7 +63,7 @@ class MetricSet:
         values[-1] += seconds
 
     def timing(self, stem: str, *labels: str) -> "_Timing":
-        """A block that ends in `{stem}_seconds`, or in `{stem}_failures` with its cause."""
+        """Time a block into `{stem}_seconds`, or if it raises, count its cause in `{stem}_failures`."""
         return _Timing(self, stem, labels)
 
     def read(self) -> Iterator[Reading]:

@@ -1,4 +1,8 @@
-"""A port for Prometheus to scrape, for processes that have no registry of their own."""
+"""A port for Prometheus to scrape, for processes that have no CollectorRegistry of their own.
+
+prometheus_client's handler answers the requests. Its `start_http_server` is not used, since that keeps a
+thread and a descriptor for every idle connection, with no limit and no timeout.
+"""
 
 import contextlib
 import socket
@@ -16,12 +20,12 @@ from ..control.address import Address, reachable_address
 from ..errors import InvalidArgumentError
 from .collector import Metrics
 
-_PATIENCE = 10
+_IDLE_TIMEOUT = 10
 _MAX_CONNECTIONS = 16
 
 
 class _Handler(MetricsHandler):
-    timeout = _PATIENCE
+    timeout = _IDLE_TIMEOUT
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
@@ -39,7 +43,7 @@ class _Server(socketserver.ThreadingTCPServer):
         self._closed_one = threading.Condition()
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        """Each takes a thread and a descriptor from the server that is watched, so the oldest makes way."""
+        """Each connection takes a thread and a descriptor, so at the limit the oldest is closed."""
         with self._closed_one:
             if len(self._connections) == _MAX_CONNECTIONS:
                 with contextlib.suppress(OSError):
@@ -60,7 +64,7 @@ class _Server(socketserver.ThreadingTCPServer):
 
 @contextlib.contextmanager
 def serving(metrics: Metrics, address: Address) -> Iterator[str]:
-    """Give the URL. A thread answers, so a busy event loop does not hide its own symptoms."""
+    """Give the URL. A thread answers, so scrapes work while the event loop is blocked."""
     registry = CollectorRegistry()
     registry.register(metrics)
     ProcessCollector(registry=registry)

@@ -13,15 +13,15 @@ _LARGEST_BODIES = 32
 
 
 class Budget:
-    """For all bodies at once. The limit on one, times the limit on requests, is more than a host has."""
+    """A limit on all bodies together, since `max_in_flight` times `max_body` is more than a host has."""
 
     def __init__(self, max_body_nbytes: int) -> None:
-        self.most_nbytes = max(_MIN_NBYTES, _LARGEST_BODIES * max_body_nbytes)
+        self.max_nbytes = max(_MIN_NBYTES, _LARGEST_BODIES * max_body_nbytes)
         self.held_nbytes = 0
 
 
-class Share:
-    """One request's part of a budget."""
+class Charge:
+    """The bytes that one request has taken from a budget."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
@@ -29,8 +29,8 @@ class Share:
 
     def grow_to(self, nbytes: int) -> None:
         budget, growth = self._budget, max(nbytes - self._nbytes, 0)
-        if budget.held_nbytes + growth > budget.most_nbytes:
-            raise too_many(f"the proxy holds {budget.most_nbytes:,} bytes of bodies at once")
+        if budget.held_nbytes + growth > budget.max_nbytes:
+            raise too_many(f"the proxy holds {budget.max_nbytes:,} bytes of bodies at once")
         budget.held_nbytes += growth
         self._nbytes += growth
 
@@ -39,14 +39,14 @@ class Share:
         self._nbytes = 0
 
 
-async def read_body(request: web.Request, most_nbytes: int, share: Share | None = None) -> bytes:
-    """Only what has arrived counts against the share, so a declared length keeps nobody out."""
+async def read_body(request: web.Request, max_nbytes: int, charge: Charge | None = None) -> bytes:
+    """Only bytes that have arrived are charged, so a Content-Length alone cannot use up the budget."""
     content, nbytes = request.content, 0
     pieces: list[bytes] = []
     try:
-        while max(nbytes, request.content_length or 0) <= most_nbytes:
-            if share:
-                share.grow_to(nbytes)
+        while max(nbytes, request.content_length or 0) <= max_nbytes:
+            if charge:
+                charge.grow_to(nbytes)
             if content.at_eof():
                 return b"".join(pieces)
             async with asyncio.timeout(None if content.is_eof() else _MAX_PAUSE_IN_BODY):
@@ -59,5 +59,5 @@ async def read_body(request: web.Request, most_nbytes: int, share: Share | None 
         message = "the body does not match its Content-Encoding or its framing"
         raise ProxyError(400, "invalid_request", message, headers=[("Connection", "close")]) from None
     finally:
-        pieces.clear()  # The stream may keep its error, and with it this frame.
-    raise too_large("the body", most_nbytes)
+        pieces.clear()  # aiohttp may keep the error, whose traceback would keep these.
+    raise too_large("the body", max_nbytes)

@@ -12,7 +12,7 @@ from ..control.connection import OUT_OF_RESOURCES
 from ..control.users import is_own_user, remote_owner
 from .failures import RETRY_SOON, ProxyError
 
-# A browser or a reverse proxy may run as this user, but it sends what a web page or its own client asks for.
+# These mark a browser or a reverse proxy, which may run as this user but acts for someone else.
 _RELAY_HEADERS = ("Origin", "Sec-Fetch-Site", "Forwarded", "Via", "X-Forwarded-For", "X-Real-IP")
 _UCRED = struct.Struct("iII")
 
@@ -35,7 +35,7 @@ def _peer_is_own_user(sock: socket.socket | None) -> bool:
         if sock.family == socket.AF_UNIX:
             _, uid, _ = _UCRED.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
             return is_own_user(uid)
-        # What reaches an outward address from this host is often a port forwarder, with anyone behind it.
+        # A local caller of a non-loopback address is often a port forwarder, with anyone behind it.
         local = sock.getsockname()
         owner = remote_owner(local, sock.getpeername()) if Address.of(local).loopback else None
         return owner is not None and owner.is_this_user()

@@ -15,10 +15,10 @@ from ..metrics import MetricSet
 from . import fanout
 from .answers import DONE, Answer
 from .attempt import Attempt
-from .bodies import Budget, Share, read_body
-from .failures import Failure, ProxyError, bad_request, too_many
-from .guard import Guard
-from .job import job_of, nbytes_in
+from .auth import Authorizer
+from .bodies import Budget, Charge, read_body
+from .failures import Failure, bad_request, shutting_down, too_many
+from .request import nbytes_in, parse_request
 from .resuming import Resumer
 from .settings import Settings
 
@@ -31,26 +31,26 @@ _MAX_PAUSE_IN_READING = 60.0
 class Admission:
     """Counts hand-offs in flight, and turns away those beyond the bound or during a drain."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, limit: int) -> None:
         self.in_flight = 0
         self.draining = False
-        self._most = most
+        self._limit = limit
         self._drained = asyncio.Event()
 
     def enter(self) -> None:
         if self.draining:
-            raise ProxyError(503, "shutting_down", "the proxy is shutting down")
+            raise shutting_down()
         self._take(1)
 
-    def widen(self, count: int) -> None:
-        """Give a request that has entered `count` more seats."""
-        if count >= self._most:
-            raise bad_request(f"a request may ask for {self._most:,} choices, not {count + 1:,}")
+    def add_choices(self, count: int) -> None:
+        """Count `count` more choices for a request that has entered."""
+        if count >= self._limit:
+            raise bad_request(f"a request may ask for {self._limit:,} choices, not {count + 1:,}")
         self._take(count)
 
     def _take(self, count: int) -> None:
-        if self.in_flight + count > self._most:
-            raise too_many(f"the proxy takes {self._most:,} requests at once, and counts each choice as one")
+        if self.in_flight + count > self._limit:
+            raise too_many(f"the proxy takes {self._limit:,} requests at once, and counts each choice as one")
         self.in_flight += count
 
     def leave(self, count: int) -> None:
@@ -67,33 +67,33 @@ class Admission:
 
 class Completions:
     def __init__(
-        self, resumer: Resumer, admission: Admission, guard: Guard, settings: Settings, metric_set: MetricSet
+        self, resumer: Resumer, admission: Admission, auth: Authorizer, settings: Settings, metrics: MetricSet
     ) -> None:
         self._resumer = resumer
         self._admission = admission
-        self._guard = guard
+        self._auth = auth
         self._settings = settings
-        self._metric_set = metric_set
+        self._metric_set = metrics
         self._budget = Budget(settings.max_body_nbytes)
         self._warnings = Throttle(logging.WARNING)
 
     async def handle(self, route: str, request: web.Request) -> web.StreamResponse:
-        began, status, seats = time.monotonic(), _CLIENT_LEFT, 0
+        began, status, admitted = time.monotonic(), _CLIENT_LEFT, 0
         attempts: list[Attempt] = []
-        share = Share(self._budget)
+        charge = Charge(self._budget)
         try:
-            authorization = self._guard.admit(request)
+            authorization = self._auth.authorize_client(request)
             self._admission.enter()
-            seats = 1
-            most = self._settings.max_body_nbytes
-            job = job_of(request, route, await self._body(request, share), authorization)
-            parts, n = fanout.split(job, most)
-            self._admission.widen(len(parts) - 1)
-            seats, attempts = len(parts), [Attempt(part) for part in parts]
-            if seats == 1:
+            admitted = 1
+            limit = self._settings.max_body_nbytes
+            completion = parse_request(request, route, await self._body(request, charge), authorization)
+            choices, n = fanout.split(completion, limit)
+            self._admission.add_choices(len(choices) - 1)
+            admitted, attempts = len(choices), [Attempt(choice) for choice in choices]
+            if admitted == 1:
                 answer = await self._resumer.begin(attempts[0])
             else:
-                share.grow_to(sum(nbytes_in(part.fields) for part in parts))
+                charge.grow_to(sum(nbytes_in(choice.fields) for choice in choices))
                 answer = await fanout.join(attempts, n, self._resumer)
             self._metric_set.observe("proxy_first_byte_seconds", time.monotonic() - began)
             response, status = await _relay(request, answer, self._failed)
@@ -107,19 +107,19 @@ class Completions:
         finally:
             for attempt in attempts:
                 attempt.end()
-            self._admission.leave(seats)
-            share.close()
+            self._admission.leave(admitted)
+            charge.close()
             self._metric_set.count("proxy_requests", route, str(status))
             self._metric_set.count("proxy_bytes", "out", by=request.writer.output_size)
             self._metric_set.observe("proxy_request_seconds", time.monotonic() - began)
 
-    async def _body(self, request: web.Request, share: Share) -> bytes:
-        body = await read_body(request, self._settings.max_body_nbytes, share)
+    async def _body(self, request: web.Request, charge: Charge) -> bytes:
+        body = await read_body(request, self._settings.max_body_nbytes, charge)
         self._metric_set.count("proxy_bytes", "in", by=len(body))
         return body
 
     def _failed(self, what: str, failure: Failure) -> int:
-        """Note the failure, and give its status."""
+        """Count and log the failure, and give its status."""
         self._metric_set.count("proxy_failures", failure.cause)
         if failure.culprit and failure.status >= 500:
             self._warnings.log("%s: %s", what, failure)
@@ -130,7 +130,7 @@ async def _relay(request: web.Request, answer: Answer, failed: _Failed) -> tuple
     """Give the response, and the status that says how it ended. A slow client holds up its worker."""
     make = web.StreamResponse if answer.rest else functools.partial(web.Response, body=answer.body)
     response = make(status=answer.status, headers=answer.headers)
-    # The kernel then drops a client that has stopped reading or vanished, which would keep its seat for good.
+    # The kernel then drops a client that has stopped reading or vanished, which frees its place in flight.
     if sock := request.get_extra_info("socket"):
         with contextlib.suppress(OSError):  # It is not TCP, or has just closed.
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(_MAX_PAUSE_IN_READING * 1e3))

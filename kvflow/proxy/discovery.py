@@ -37,6 +37,16 @@ async def announce(
     """List the server at `url` as a "prefill" or "decode" worker, for as long as the block runs.
 
     Proxies on that registry use it once it is healthy, and drain it when the block ends or this process dies.
+    The block is entered once the registry has the entry, which is put back after an outage. Leaving the
+    block in any way, or cancelling the wait to enter it, withdraws the entry. `timeout` bounds only that
+    wait, and None is no limit.
+
+    Raises:
+        InvalidArgumentError: an argument is not valid, or other hosts could not reach `url`: it is a
+            wildcard, or loopback while the registry is on another host.
+        AccessDeniedError: the registry refused this process's secret or user.
+        CapacityError: the registry is full.
+        DeadlineError: the registry was not reached within `timeout`.
     """
     address = parse_url(url, here=False).address
     entry = {"role": check_role(role), "url": unquoted(url)}
@@ -61,7 +71,7 @@ def member_of(registry: str, secret: str | bytes | None, *, insecure: bool = Fal
 
 
 async def follow(registry: str | None, membership: Membership, fleet: "Fleet") -> None:
-    """Keep the fleet in step with the registry. Workers that the fleet has by now do not depend on it."""
+    """Keep the fleet in step with the registry. Workers that the fleet already has are never removed."""
     fixed = {(worker.role, worker.url.name) for worker in fleet.workers}
     listed: set[tuple[Role, Url]] = set()
 

@@ -39,7 +39,7 @@ class Dispatcher:
                     failure.culprit.errors += 1
                 if not (retries and self._may_help(failure, attempt)):
                     raise
-                log.info("trying request %s again: %s", attempt.job.id, failure)
+                log.info("trying request %s again: %s", attempt.request.id, failure)
             self._metric_set.count("proxy_retries")
             await asyncio.sleep(delay)
             retries, delay = retries - 1, min(2 * delay, _MAX_RETRY_DELAY)
@@ -48,7 +48,7 @@ class Dispatcher:
         worker = failure.culprit
         if not isinstance(worker, Worker) or (failure.status < 500 and failure.status != 429):
             return False
-        ready = self._fleet.pools[worker.role].ready()
-        if isinstance(failure, WorkerError) or failure.status == 504:  # It would only say the same again.
+        ready = self._fleet.by_role[worker.role].ready()
+        if isinstance(failure, WorkerError) or failure.status == 504:  # That worker would fail again.
             return any(other not in attempt.failed for other in ready)
         return bool(ready)

@@ -42,7 +42,7 @@ class WorkerError(Failure):
 
 
 class ProxyError(Failure):
-    """An error of the proxy's, in OpenAI's shape."""
+    """An error of the proxy's, in OpenAI's format."""
 
     def __init__(
         self, status: int, code: str, message: str, *, culprit: object = None, headers: Headers = ()
@@ -58,12 +58,16 @@ def bad_request(message: str) -> ProxyError:
     return ProxyError(400, "invalid_request", message)
 
 
-def too_large(what: str, most_nbytes: int) -> ProxyError:
-    return ProxyError(413, "body_too_large", f"{what} is over the proxy's limit of {most_nbytes:,} bytes")
+def too_large(what: str, max_nbytes: int) -> ProxyError:
+    return ProxyError(413, "body_too_large", f"{what} is over the proxy's limit of {max_nbytes:,} bytes")
 
 
 def too_many(message: str) -> ProxyError:
     return ProxyError(429, "too_many_requests", message, headers=RETRY_SOON)
+
+
+def shutting_down() -> ProxyError:
+    return ProxyError(503, "shutting_down", "the proxy is shutting down")
 
 
 def bad_answer(worker: object, what: str) -> ProxyError:

@@ -8,58 +8,58 @@ from typing import Any
 import msgspec
 
 from .._util.tasks import together
-from .answers import DONE, Answer, event, events_of, object_of, rewritten
+from .answers import DONE, Answer, encode_event, events_of, object_of, objects_at, rewritten
 from .attempt import Attempt
 from .encoding import encode
 from .failures import bad_answer, bad_request, too_large
-from .job import Job, nbytes_in
+from .request import CompletionRequest, nbytes_in
 from .resuming import Resumer
 
-_MAX_PARTS = 256
+_MAX_CHOICES = 256
 
 
-def split(job: Job, most_nbytes: int) -> tuple[list[Job], int]:
-    """Give a job for each choice, in the order of their indices, and how many there are to a prompt."""
+def split(request: CompletionRequest, max_nbytes: int) -> tuple[list[CompletionRequest], int]:
+    """Give a request for each choice, in the order of their indices, and how many there are to a prompt."""
     # SGLang's own route numbers its batches itself, and beam search makes no hand-off.
-    if job.route == "/generate" or job.value("use_beam_search"):
-        return [job], 1
-    prompts, n = _prompts(job), _choices(job)
+    if request.route == "/generate" or request.value("use_beam_search"):
+        return [request], 1
+    prompts, n = _prompts(request), _choices(request)
     count = (len(prompts) or 1) * n
     if count == 1:
-        return [job], 1
-    if count > _MAX_PARTS:
-        raise bad_request(f"a request may ask for at most {_MAX_PARTS} choices (prompts times n)")
-    shared = {name: value for name, value in job.fields.items() if not (prompts and name == "prompt")}
-    if count * nbytes_in(shared) + n * sum(map(len, prompts)) > most_nbytes:
-        raise too_large(f"the body, repeated for each of {count} choices,", most_nbytes)
-    seed, parts = _seed(job), []
+        return [request], 1
+    if count > _MAX_CHOICES:
+        raise bad_request(f"a request may ask for at most {_MAX_CHOICES} choices (prompts times n)")
+    shared = {name: value for name, value in request.fields.items() if not (prompts and name == "prompt")}
+    if count * nbytes_in(shared) + n * sum(map(len, prompts)) > max_nbytes:
+        raise too_large(f"the body, repeated for each of {count} choices,", max_nbytes)
+    seed, choices = _seed(request), []
     for index in range(count):
         changes: dict[str, object] = {"n": 1, "prompt": prompts[index // n]} if prompts else {"n": 1}
         if seed is not None:  # As vLLM numbers them. With one seed, all choices would be the same.
             changes["seed"] = seed + index % n
         fields = shared | {name: msgspec.Raw(encode(value)) for name, value in changes.items()}
-        weight = 1 + (job.weight - 1) / (len(prompts) or 1)
-        parts.append(dataclasses.replace(job, id=f"{job.id}-{index}", fields=fields, weight=weight))
-    return parts, n
+        weight = 1 + (request.weight - 1) / (len(prompts) or 1)
+        choices.append(dataclasses.replace(request, id=f"{request.id}-{index}", fields=fields, weight=weight))
+    return choices, n
 
 
-def _prompts(job: Job) -> list[msgspec.Raw]:
-    embeds = job.value("prompt_embeds")
-    if embeds and (job.value("prompt") or (isinstance(embeds, list) and len(embeds) > 1)):
+def _prompts(request: CompletionRequest) -> list[msgspec.Raw]:
+    embeds = request.value("prompt_embeds")
+    if embeds and (request.value("prompt") or (isinstance(embeds, list) and len(embeds) > 1)):
         raise bad_request("send each of several prompt_embeds in a request of its own")
-    return job.prompts("prompt", _MAX_PARTS) if job.route == "/v1/completions" else []
+    return request.prompts("prompt", _MAX_CHOICES) if request.route == "/v1/completions" else []
 
 
-def _choices(job: Job) -> int:
-    if (n := job.value("n")) is None:
+def _choices(request: CompletionRequest) -> int:
+    if (n := request.value("n")) is None:
         return 1
     if (count := _integer(n) or 0) < 1:
         raise bad_request(f"n must be a whole number, 1 or more, not {n!r:.40}")
     return count
 
 
-def _seed(job: Job) -> int | None:
-    if (seed := _integer(job.value("seed"))) and seed.bit_length() > 64:
+def _seed(request: CompletionRequest) -> int | None:
+    if (seed := _integer(request.value("seed"))) and seed.bit_length() > 64:
         raise bad_request("a seed has at most 64 bits")
     return seed
 
@@ -73,7 +73,7 @@ def _integer(value: object) -> int | None:
 
 
 async def join(attempts: list[Attempt], n: int, resumer: Resumer) -> Answer:
-    """If one part fails, so does the whole."""
+    """Run the choices side by side, and merge their answers. If one fails, all do."""
     merger = _Merger(n)
     answers = await together(partial(resumer.begin, attempt) for attempt in attempts)
     first = answers[0]
@@ -82,7 +82,7 @@ async def join(attempts: list[Attempt], n: int, resumer: Resumer) -> Answer:
     if not first.rest:
         return first._replace(body=merger.whole([object_of(answer.body) for answer in answers]))
     for index, (attempt, answer) in enumerate(zip(attempts, answers, strict=True)):
-        attempt.at_end(merger.follow(index, answer).cancel)
+        attempt.add_cleanup(merger.follow(index, answer).cancel)
     return first._replace(body=await merger.read(), rest=merger.read)
 
 
@@ -95,10 +95,10 @@ class _Merger:
         self._events: asyncio.Queue[bytes | Exception | None] = asyncio.Queue(16)
         self._open_streams = 0
 
-    def whole(self, parts: list[dict[str, Any]]) -> bytes:
-        choices = [choice for index, part in enumerate(parts) for choice in self._renumber(index, part)]
+    def whole(self, bodies: list[dict[str, Any]]) -> bytes:
+        choices = [choice for index, body in enumerate(bodies) for choice in self._renumber(index, body)]
         usage = {"usage": self._usage()} if self._usages else {}
-        return rewritten(parts[0] | {"choices": choices} | usage)
+        return rewritten(bodies[0] | {"choices": choices} | usage)
 
     def follow(self, index: int, answer: Answer) -> asyncio.Task[None]:
         self._open_streams += 1
@@ -113,32 +113,30 @@ class _Merger:
                 return item
             self._open_streams -= 1
             if not self._open_streams:
-                usage = event(self._usage_event | {"usage": self._usage()}) if self._usage_event else b""
-                return usage + DONE
+                last = self._usage_event
+                return encode_event(last | {"usage": self._usage()}) + DONE if last else DONE
         return b""
 
     async def _pump(self, index: int, answer: Answer) -> None:
         try:
-            async for part in events_of(answer):
-                if not self._renumber(index, part) and part.get("usage"):
-                    self._usage_event = part
+            async for message in events_of(answer):
+                if not self._renumber(index, message) and message.get("usage"):
+                    self._usage_event = message
                 else:
-                    await self._events.put(event(part))
+                    await self._events.put(encode_event(message))
         except Exception as error:  # Of any kind, or the reader would wait for ever.
             await self._events.put(error)
         else:
             await self._events.put(None)
 
-    def _renumber(self, index: int, part: dict[str, Any]) -> list[dict[str, Any]]:
-        choices = part.get("choices") or []
-        if not (isinstance(choices, list) and all(isinstance(choice, dict) for choice in choices)):
-            raise bad_answer("a worker", "choices that are not a list of objects")
+    def _renumber(self, index: int, message: dict[str, Any]) -> list[dict[str, Any]]:
+        choices = objects_at(message, "choices")
         for choice in choices:
             choice["index"] = index
-        if "id" in part:
-            part["id"] = self._id = self._id or part["id"]
-        if isinstance(part.get("usage"), dict):
-            self._usages[index] = part["usage"]
+        if "id" in message:
+            message["id"] = self._id = self._id or message["id"]
+        if isinstance(message.get("usage"), dict):
+            self._usages[index] = message["usage"]
         return choices
 
     def _usage(self) -> dict[str, Any]:

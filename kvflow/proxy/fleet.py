@@ -6,8 +6,8 @@ import errno
 from .._util.log import log
 from .._util.tasks import Tasks
 from ..control.connection import REACH_ADVICE
-from .failures import Failure, ProxyError
-from .routing import Pool, Worker
+from .failures import Failure, ProxyError, shutting_down
+from .routing import Worker, WorkerSet
 from .settings import Settings
 from .urls import Role, Url
 
@@ -17,8 +17,8 @@ _ADDRESS_ADVICE = f"once it has started, {REACH_ADVICE}"
 
 class Fleet:
     def __init__(self, settings: Settings) -> None:
-        self.prefill, self.decode = Pool("prefill"), Pool("decode")
-        self.pools: dict[Role, Pool] = {"prefill": self.prefill, "decode": self.decode}
+        self.prefill, self.decode = WorkerSet("prefill"), WorkerSet("decode")
+        self.by_role: dict[Role, WorkerSet] = {"prefill": self.prefill, "decode": self.decode}
         self._settings = settings
         self._monitors = Tasks("kvflow-proxy")
 
@@ -28,7 +28,7 @@ class Fleet:
 
     def add(self, role: Role, url: Url, *, max_checks: int | None = None, trusted: bool = False) -> Worker:
         """Unless `trusted`, it is used once it passes a check, or dropped after `max_checks` failures."""
-        workers = self.pools[role].workers
+        workers = self.by_role[role].workers
         if worker := workers.get(url.name):
             worker.draining = False
             worker.url = url if url.bootstrap_port else worker.url
@@ -38,37 +38,37 @@ class Fleet:
         return worker
 
     def remove(self, role: Role, url: Url) -> Worker | None:
-        """It gets no new request, and goes when those that it has are over."""
-        if worker := self.pools[role].workers.get(url.name):
+        """It gets no new request, and is dropped once its current ones have ended."""
+        if worker := self.by_role[role].workers.get(url.name):
             worker.draining = True
         return worker
 
-    def cut_calls(self) -> None:
+    def abort_requests(self) -> None:
         for worker in self.workers:
-            worker.cut_calls(ProxyError(503, "shutting_down", "the proxy is shutting down"))
+            worker.abort_requests(shutting_down())
 
     async def close(self) -> None:
         self._monitors.cancel()
         await self._monitors.wait()
-        self.cut_calls()
+        self.abort_requests()
         for worker in self.workers:
             self._forget(worker)
 
     async def check(self, worker: Worker) -> str | None:
-        """Admit the worker if it is well. Otherwise give its trouble."""
+        """Mark the worker healthy if it passes a health check. Otherwise say why it failed."""
         try:
             async with asyncio.timeout(self._settings.health_timeout):
-                await self._probe(worker)
+                await self._get_health(worker)
         except (Failure, TimeoutError) as error:
-            if not worker.healthy and _is_silence(error):  # Frozen or cut off, so its calls would never end.
-                self._cut_silent_calls(worker, self._settings.health_timeout)
+            if not worker.healthy and _is_silence(error):  # Frozen or cut off: its requests would hang.
+                self._abort_silent_requests(worker, self._settings.health_timeout)
             return str(error) or "it did not answer in time"
         if not worker.healthy:
             log.info("%s is healthy", worker)
-        worker.healthy, worker.strikes = True, 0
+        worker.healthy, worker.consecutive_failures = True, 0
         return None
 
-    async def _probe(self, worker: Worker) -> None:
+    async def _get_health(self, worker: Worker) -> None:
         try:
             await worker.ask("GET", "/health", self._settings.worker_authorization)
         except Failure as failure:
@@ -78,38 +78,38 @@ class Fleet:
 
     async def _monitor(self, worker: Worker, max_checks: int | None) -> None:
         in_a_row, new = 0, not worker.healthy
-        while worker.calls or not worker.draining:
-            if trouble := await self.check(worker):
+        while worker.requests or not worker.draining:
+            if problem := await self.check(worker):
                 in_a_row += 1
-                worker.strikes += 1
+                worker.consecutive_failures += 1
                 worker.failed_checks += 1
             else:
                 in_a_row, max_checks, new = 0, None, False
             if new and in_a_row == 1:
-                log.warning("%s gets no requests yet: %s; %s", worker, trouble, _ADDRESS_ADVICE)
+                log.warning("%s gets no requests yet: %s; %s", worker, problem, _ADDRESS_ADVICE)
             if worker.healthy and in_a_row >= _CHECKS_TO_EJECT:
-                log.warning("%s gets no requests until it is healthy: %s", worker, trouble)
+                log.warning("%s gets no requests until it is healthy: %s", worker, problem)
                 worker.healthy = False
             if in_a_row == max_checks and not worker.healthy:
-                log.warning("%s never became healthy, and is given up: %s", worker, trouble)
+                log.warning("%s never became healthy, and is given up: %s", worker, problem)
                 break
-            self._cut_silent_calls(worker, self._settings.worker_timeout)
+            self._abort_silent_requests(worker, self._settings.worker_timeout)
             worker.close_idle()
             worker.errors = worker.errors * 3 // 4
             await asyncio.sleep(self._settings.health_interval)
         self._forget(worker)
 
-    def _cut_silent_calls(self, worker: Worker, limit: float) -> None:
+    def _abort_silent_requests(self, worker: Worker, limit: float) -> None:
         error = ProxyError(504, "worker_timeout", f"{worker} was silent for {limit:g} s", culprit=worker)
-        worker.cut_calls(error, silent_for=limit)
+        worker.abort_requests(error, silent_for=limit)
 
     def _forget(self, worker: Worker) -> None:
-        del self.pools[worker.role].workers[worker.url.name]
+        del self.by_role[worker.role].workers[worker.url.name]
         worker.close_idle(older_than=0)
 
 
 def _is_silence(error: Exception) -> bool:
-    """A refusal is not: a server that is stopping closes its port first, and then finishes its requests."""
+    """A timeout, or no route. A refused connection is not: a stopping server still finishes its requests."""
     cause = error.__cause__ if isinstance(error, Failure) else error
     no_route = isinstance(cause, OSError) and cause.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH)
     return no_route or isinstance(cause, TimeoutError)

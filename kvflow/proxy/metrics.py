@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from ..metrics import Metrics, Reading
+from .auth import Authorizer
 from .completions import Admission
 from .fleet import Fleet
-from .guard import Guard
 
 
 def readings(fleet: Fleet, admission: Admission) -> Iterator[Reading]:
@@ -20,8 +20,8 @@ def readings(fleet: Fleet, admission: Admission) -> Iterator[Reading]:
         yield "proxy_worker_load", labels, [worker.load]
 
 
-async def scrape(metrics: Metrics, guard: Guard, request: web.Request) -> web.Response:
-    guard.check_client(request)
+async def scrape(metrics: Metrics, auth: Authorizer, request: web.Request) -> web.Response:
+    auth.check_client(request)
     registry = CollectorRegistry()
     registry.register(metrics)
     encode, content_type = choose_encoder(request.headers.get("Accept", ""))

@@ -1,4 +1,4 @@
-"""The public face of the proxy."""
+"""`Proxy`: its options, its routes, and starting and stopping it."""
 
 import contextlib
 import errno
@@ -14,13 +14,13 @@ from ..control.trust import secret_of
 from ..errors import InvalidArgumentError
 from ..metrics import Metrics, MetricSet
 from . import discovery, metrics
+from .auth import Authorizer
 from .completions import Admission, Completions
 from .dispatch import Dispatcher
 from .failures import Failure, ProxyError
 from .fleet import Fleet
+from .fleet_routes import FleetRoutes
 from .flows import FLOWS, flow_name
-from .guard import Guard
-from .operations import Operations
 from .resuming import Resumer
 from .runner import running
 from .settings import Settings, check_token
@@ -29,7 +29,7 @@ from .urls import Role, Url, parse_url, parse_urls
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _BACKLOG = 4096
-# For the requests that a drain has cut off to tell their clients.
+# How long requests that a drain has aborted get to send their errors.
 _SHUTDOWN_TIMEOUT = 1.0
 
 
@@ -37,7 +37,14 @@ class Proxy:
     """Sends each completion to a prefill and a decode worker, and passes on the decode worker's answer.
 
     Either `serve` it, or run `app` yourself with `handler_cancellation=True`, without which aiohttp does
-    not tell of a client that has left. A proxy runs once.
+    not tell of a client that has left. A proxy runs once, on one event loop. Creating it opens nothing.
+
+    `prefill` and `decode` are workers as `host:port` or URLs, and count as healthy from the start. Times are
+    seconds. The other options are those of `kvflow proxy`. A request's failure is its client's HTTP error,
+    and is never raised to the program that runs the proxy.
+
+    Raises:
+        InvalidArgumentError: an option, a worker's URL or the registry's URL is not valid.
     """
 
     def __init__(
@@ -86,7 +93,7 @@ class Proxy:
         self._given: dict[Role, list[Url]] = {"prefill": parse_urls(prefill), "decode": parse_urls(decode)}
         self._registry = registry
         self._membership = None if registry is None else discovery.member_of(registry, secret)
-        self._guard = Guard(
+        self._auth = Authorizer(
             check_token(api_key, "api_key"),
             check_token(admin_token, "admin_token"),
             settings.worker_authorization,
@@ -100,12 +107,28 @@ class Proxy:
 
     @property
     def app(self) -> web.Application:
-        """The aiohttp application, to run or to mount in another."""
+        """The aiohttp application, to run or to mount in another.
+
+        Its startup begins the health checks and joins the registry, and raises as `serve` does for those.
+        It neither drains nor checks addresses at the start, which only `serve` does.
+        """
         return self._app
 
     @contextlib.asynccontextmanager
     async def serve(self, listen: AddressLike = "127.0.0.1:8000") -> AsyncIterator[str]:
-        """Listen, and give the URL. Port 0 picks a free one. Leaving the block drains the proxy."""
+        """Listen, and give the URL. Port 0 picks a free one.
+
+        Leaving the block normally drains the proxy: new requests get 503, and those in flight get
+        `drain_timeout` to finish. An error or a cancellation, also during the drain, aborts them at once.
+        Either way, it then waits for the blocks of abandoned hand-offs to be released.
+
+        Raises:
+            InvalidArgumentError: it cannot listen on `listen`, or a decode worker could not reach an
+                address that the flow would have it dial.
+            AccessDeniedError: the registry refused this process's secret or user.
+            DeadlineError: the registry was not reached in 30 s.
+            CapacityError: the process has no descriptor or thread left for the flow's engine.
+        """
         address = parse_address(listen)
         await self._flow.check_addresses(address, self._given)
         async with running(self._app, _SHUTDOWN_TIMEOUT) as runner:
@@ -114,13 +137,13 @@ class Proxy:
                 # The port stays open meanwhile, because requests in flight may await a callback.
                 await self._admission.drain(self._settings.drain_timeout)
             finally:
-                self._fleet.cut_calls()
+                self._fleet.abort_requests()
 
     async def _listen(self, runner: web.BaseRunner, address: Address) -> Address:
         try:
             hosts = list(dict.fromkeys(where[0] for _, where in await resolve(address)))
-            self._guard.exposed = not all(Address(host, 0).loopback for host in hosts)
-            if not (self._guard.exposed or address.loopback):
+            self._auth.exposed = not all(Address(host, 0).loopback for host in hosts)
+            if not (self._auth.exposed or address.loopback):
                 raise InvalidArgumentError(
                     f"{address.host} stands for loopback here, so no other host could reach the proxy; "
                     "listen on an address of its network, or on localhost"
@@ -139,21 +162,21 @@ class Proxy:
         return address
 
     def _make_app(self) -> web.Application:
-        parts = (self._admission, self._guard, self._settings)
+        shared = (self._admission, self._auth, self._settings)
         dispatcher = Dispatcher(self._flow, self._fleet, self._settings, self._metric_set)
         resumer = Resumer(dispatcher, self._settings, self._metric_set, is_vllm=self._flow.is_vllm)
-        completions = Completions(resumer, *parts, self._metric_set)
-        operations = Operations(self._fleet, *parts)
+        completions = Completions(resumer, *shared, self._metric_set)
+        routes = FleetRoutes(self._fleet, *shared)
         gets: dict[str, _Handler] = {
-            "/v1/models": operations.models,
-            "/health": operations.health,
-            "/healthcheck": operations.healthcheck,
-            "/metrics": functools.partial(metrics.scrape, Metrics(self), self._guard),
+            "/v1/models": routes.models,
+            "/health": routes.health,
+            "/healthcheck": routes.healthcheck,
+            "/metrics": functools.partial(metrics.scrape, Metrics(self), self._auth),
         }
         posts: dict[str, _Handler] = {
-            "/instances/add": operations.add,
-            "/instances/remove": operations.remove,
-            "/reset_prefix_cache": operations.reset_prefix_cache,
+            "/instances/add": routes.add,
+            "/instances/remove": routes.remove,
+            "/reset_prefix_cache": routes.reset_prefix_cache,
             **self._flow.callbacks(),
         }
         app = web.Application()

@@ -7,40 +7,40 @@ from collections.abc import Collection
 import xxhash
 
 from .failures import RETRY_SOON, ProxyError
-from .job import Job
-from .upstream import Server
+from .request import CompletionRequest
+from .upstream import UpstreamServer
 from .urls import Role, Url
 
 _MIN_PREFIX_NBYTES = 256
 _MAX_PREFIXES = 1 << 16
-# A shared prefix holds a request to its worker up to this load, given the least in the pool.
+# A shared prefix keeps a request on its worker while that one's load is within factor * least + margin.
 _AFFINITY_FACTOR, _AFFINITY_MARGIN = 1.25, 2.0
 
 
-class Worker(Server):
+class Worker(UpstreamServer):
     def __init__(self, role: Role, url: Url, *, healthy: bool) -> None:
         super().__init__(url, f"{role} worker")
         self.role = role
         self.healthy = healthy
         self.draining = False
-        self.turn = 0
-        self.failed_checks = 0  # In all, so that what was learned of an earlier run can be told apart.
+        self.last_picked = 0  # Breaks ties between equal loads, round robin.
+        self.failed_checks = 0  # Never reset. When it changes, the worker may have restarted.
         self.errors = 0  # Recent ones. They fade with each health check.
 
     @property
-    def burden(self) -> float:
-        """A worker that fails fast is never busy, so its errors count as calls that are still running."""
+    def effective_load(self) -> float:
+        """A worker that fails fast is never busy, so its errors count as requests that are still running."""
         return self.load + self.errors
 
 
-class Pool:
+class WorkerSet:
     """The workers of one role, by name."""
 
     def __init__(self, role: Role) -> None:
         self.role = role
         self.workers: dict[str, Worker] = {}
-        self._turns = itertools.count(1)
-        self._homes: OrderedDict[int, str] = OrderedDict()
+        self._picks = itertools.count(1)
+        self._affinity: OrderedDict[int, str] = OrderedDict()  # A prefix's hash to its last worker.
 
     def ready(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.healthy and not worker.draining]
@@ -54,35 +54,35 @@ class Pool:
         message = f"no {self.role} worker is healthy"
         return ProxyError(503, "no_healthy_worker", message, headers=RETRY_SOON)
 
-    def pick(self, job: Job, failed: Collection[object] = ()) -> Worker:
-        """Those that have `failed` this request come last, after those that are under suspicion."""
+    def pick(self, request: CompletionRequest, failed: Collection[object] = ()) -> Worker:
+        """Workers with consecutive failures come late, and those that have `failed` this request last."""
         ready = self.require()
         if len(ready) == 1:
             return ready[0]
         untried = [worker for worker in ready if worker not in failed] or ready
-        eligible = [worker for worker in untried if not worker.strikes] or untried
-        chosen = min(eligible, key=lambda worker: (worker.burden, worker.turn))
-        prefixes, bearable = _prefixes(job), chosen.burden * _AFFINITY_FACTOR + _AFFINITY_MARGIN
+        eligible = [worker for worker in untried if not worker.consecutive_failures] or untried
+        chosen = min(eligible, key=lambda worker: (worker.effective_load, worker.last_picked))
+        prefixes, max_load = _prefixes(request), chosen.effective_load * _AFFINITY_FACTOR + _AFFINITY_MARGIN
         for prefix in reversed(prefixes):
-            home = self.workers.get(self._homes.get(prefix, ""))
-            if home and home in eligible and home.burden <= bearable:
-                chosen = home
+            sticky = self.workers.get(self._affinity.get(prefix, ""))
+            if sticky and sticky in eligible and sticky.effective_load <= max_load:
+                chosen = sticky
                 break
         self._remember(prefixes, chosen)
-        chosen.turn = next(self._turns)
+        chosen.last_picked = next(self._picks)
         return chosen
 
     def _remember(self, prefixes: list[int], worker: Worker) -> None:
         for prefix in prefixes:
-            self._homes[prefix] = worker.url.name
-            self._homes.move_to_end(prefix)
-        while len(self._homes) > _MAX_PREFIXES:
-            self._homes.popitem(last=False)
+            self._affinity[prefix] = worker.url.name
+            self._affinity.move_to_end(prefix)
+        while len(self._affinity) > _MAX_PREFIXES:
+            self._affinity.popitem(last=False)
 
 
-def _prefixes(job: Job) -> list[int]:
+def _prefixes(request: CompletionRequest) -> list[int]:
     """Hashes of the prompt's JSON up to lengths that each grow by half, so a long prompt has few."""
-    prompt, digest = job.prompt, xxhash.xxh3_64(memoryview(job.fields.get("model", b"")))
+    prompt, digest = request.prompt, xxhash.xxh3_64(memoryview(request.fields.get("model", b"")))
     prefixes, start, end = [], 0, _MIN_PREFIX_NBYTES
     while end <= len(prompt):
         digest.update(prompt[start:end])

@@ -1,4 +1,4 @@
-"""aiohttp's server, which here also refuses in JSON what its parser cannot read."""
+"""aiohttp's server, changed to answer malformed HTTP with the proxy's JSON error."""
 
 import asyncio
 import contextlib

@@ -1,7 +1,7 @@
-"""HTTP/1.1 calls to one server, over connections that are kept.
+"""HTTP/1.1 requests to one server, over keep-alive connections.
 
-A general client does not offer what the flows need: a connection in hand before anything is sent, and a
-way to hang up that still hears an answer which was already on its way.
+A general client does not offer what the flows need: connecting before anything is sent, and a half-close
+after which an answer that was already on its way is still read.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from .failures import Failure, ProxyError, WorkerError, bad_answer, cut_short
 from .urls import Url
 
 _CONNECT_TIMEOUT = 5.0
-# Below uvicorn's 5 s, so that a call does not meet the server's own close.
+# Below uvicorn's 5 s, so that a connection is not reused just as the server closes it.
 _MAX_IDLE = 3.0
 _MAX_UNREAD_NBYTES = 64 << 10
 _MAX_WHOLE_NBYTES = 256 << 20
@@ -36,12 +36,12 @@ HOP_HEADERS = frozenset(
 _tls_context = functools.cache(ssl.create_default_context)
 
 
-class Server:
+class UpstreamServer:
     def __init__(self, url: Url, title: str) -> None:
         self.url = url
-        self.calls: set[Call] = set()
+        self.requests: set[UpstreamRequest] = set()
         self.load = 0.0
-        self.strikes = 0  # Failures to reach it, or to find it healthy, since it last was.
+        self.consecutive_failures = 0  # Failed connects and health checks since the last good check.
         self.on_another_host = False  # As of the last connection.
         self._title = title
         self._idle: dict[_Connection, float] = {}
@@ -50,28 +50,28 @@ class Server:
     def __str__(self) -> str:
         return f"{self._title} {self.url.name}"
 
-    async def open(self, weight: float = 0) -> "Call":
-        """A call with a connection. It adds `weight` to the load until it ends."""
-        call = Call(self, weight)
+    async def open(self, weight: float = 0) -> "UpstreamRequest":
+        """Connect for a request that is not sent yet. It adds `weight` to the load until it ends."""
+        request = UpstreamRequest(self, weight)
         try:
-            call._attach(self._reuse() or await self._connect())
+            request._attach(self._reuse() or await self._connect())
         except BaseException:
-            call.close()
+            request.close()
             raise
-        return call
+        return request
 
-    async def ask(self, method: str, target: str, headers: bytes, body: bytes = b"") -> "Call":
-        """Make a whole call. Raises Failure unless it succeeds."""
-        with contextlib.closing(await self.open()) as call:
-            call.send(method, target, headers, body)
-            await call.finish()
-            return call
+    async def ask(self, method: str, target: str, headers: bytes, body: bytes = b"") -> "UpstreamRequest":
+        """Send a request, and read all of its answer. Raises Failure unless it succeeds."""
+        with contextlib.closing(await self.open()) as request:
+            request.send(method, target, headers, body)
+            await request.finish()
+            return request
 
-    def cut_calls(self, error: Failure, *, silent_for: float = 0) -> None:
+    def abort_requests(self, error: Failure, *, silent_for: float = 0) -> None:
         since = time.monotonic() - silent_for
-        for call in list(self.calls):
-            if not silent_for or (call._heard < since and not call._paused):
-                call.fail(error)
+        for request in list(self.requests):
+            if not silent_for or (request._last_heard < since and not request._paused):
+                request.fail(error)
 
     def close_idle(self, *, older_than: float = _MAX_IDLE) -> None:
         since = time.monotonic() - older_than
@@ -95,7 +95,7 @@ class Server:
                 loop = asyncio.get_running_loop()
                 await loop.create_connection(lambda: connection, host, port, ssl=tls)
         except OSError as error:
-            self.strikes += 1
+            self.consecutive_failures += 1
             cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else error
             message = f"cannot reach {self}: {str(cause) or 'timed out'}"
             raise ProxyError(502, "worker_unreachable", message, culprit=self) from error
@@ -107,31 +107,31 @@ class Server:
 
 class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
-    call: "Call | None" = None
+    request: "UpstreamRequest | None" = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        if self.call:
-            self.call._feed(data)
+        if self.request:
+            self.request._feed(data)
         else:
             self.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
-        if self.call:
-            self.call._lose(cleanly=error is None)
+        if self.request:
+            self.request._connection_lost(cleanly=error is None)
 
 
-class Call:
+class UpstreamRequest:
     """One request and its answer. It has one reader at a time."""
 
-    def __init__(self, server: Server, weight: float) -> None:
+    def __init__(self, server: UpstreamServer, weight: float) -> None:
         self.server = server
         self.status = 0
         self.headers: list[tuple[str, str]] = []
         self.streams = False  # The answer is a successful event stream.
-        self.framed = False  # Otherwise the connection's end is the answer's, whatever caused it.
+        self.framed = False  # It has a length or chunks. Otherwise it ends when the connection does.
         self.complete = False
         self._weight = weight
         self._connection: _Connection | None = None
@@ -142,9 +142,9 @@ class Call:
         self._head_nbytes = 0  # All that has come since the last piece of the body, so trailers too.
         self._error: Exception | None = None
         self._reader: asyncio.Future[None] | None = None
-        self._heard = time.monotonic()
-        self._paused = self._hung_up = self._keep_alive = False
-        server.calls.add(self)
+        self._last_heard = time.monotonic()
+        self._paused = self._half_closed = self._keep_alive = False
+        server.requests.add(self)
         server.load += weight
 
     @property
@@ -156,7 +156,7 @@ class Call:
         return body
 
     def send(self, method: str, target: str, headers: bytes, body: bytes) -> None:
-        """If the connection has broken meanwhile, the reader is the one to learn of it."""
+        """If the connection has broken meanwhile, the error is raised by the next read."""
         if self._connection and not self._connection.transport.is_closing():
             line = f"{method} {self.server.url.path}{target} HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
             head = line.encode(errors="surrogateescape") + self.server._host + headers + b"\r\n"
@@ -165,7 +165,7 @@ class Call:
     async def begin(self) -> None:
         """Wait for the first bytes of a stream, or for all of any other answer. Raises Failure."""
         while not (self.complete or (self.streams and self._unread)):
-            await self._news()
+            await self._wait_for_data()
         if self.status >= 300:
             message = f"{self.server} answered {self.status}"
             raise WorkerError(message, self.status, self.headers, self.body, self.server)
@@ -174,32 +174,32 @@ class Call:
         """Wait for all of the answer, which stays in `body`. Raises Failure."""
         await self.begin()
         while not self.complete:
-            self._resume()
-            await self._news()
+            self._resume_reading()
+            await self._wait_for_data()
 
     async def chunk(self) -> bytes:
         """Take what has arrived, waiting if there is nothing. Empty at the end. Raises Failure."""
         while not (self._unread or self.complete):
-            await self._news()
+            await self._wait_for_data()
         chunk = b"".join(self._unread)
         self._unread.clear()
         self._unread_nbytes = 0
-        self._resume()
+        self._resume_reading()
         return chunk
 
-    def hang_up(self) -> None:
-        """Let the server see its client leave, but go on listening until it closes."""
+    def half_close(self) -> None:
+        """Shut down the sending side, so the server sees its client leave, but go on reading."""
         if self._connection and self._connection.transport.can_write_eof():
-            self._hung_up = True
+            self._half_closed = True
             with contextlib.suppress(OSError, RuntimeError):  # It is closing already.
                 self._connection.transport.write_eof()
         else:
             self.close()
 
     def fail(self, error: Exception) -> None:
-        """End the call, unless it has ended. Its reader gets `error`."""
+        """End the request, unless it has ended. Its reader gets `error`."""
         if self._parser:
-            # A traceback would tie this call to its callers' bodies, in a cycle that outlasts the request.
+            # A traceback would put the callers' frames, with their bodies, in a reference cycle.
             self._error = copy.copy(error)
             self._end(reusable=False)
 
@@ -236,16 +236,16 @@ class Call:
         self.complete = self.status >= 200
 
     def _attach(self, connection: _Connection) -> None:
-        self._connection, connection.call = connection, self
+        self._connection, connection.request = connection, self
         if self._error or connection.transport.is_closing():
-            self._lose(cleanly=False)
+            self._connection_lost(cleanly=False)
             connection.transport.abort()
             assert self._error
             raise copy.copy(self._error)
 
     def _feed(self, data: bytes) -> None:
         assert self._parser and self._connection
-        self._heard = time.monotonic()
+        self._last_heard = time.monotonic()
         self._head_nbytes += len(data)
         try:
             self._parser.feed_data(data)
@@ -258,8 +258,8 @@ class Call:
             self.complete = False
             self.fail(bad_answer(self.server, excess))
         elif self.complete:
-            self._resume()
-            self._end(reusable=self._keep_alive and not self._hung_up)
+            self._resume_reading()
+            self._end(reusable=self._keep_alive and not self._half_closed)
         elif self.streams and self._unread:
             if self._unread_nbytes > _MAX_UNREAD_NBYTES:
                 self._paused = True
@@ -274,30 +274,30 @@ class Call:
             return f"more than {_MAX_HEAD_NBYTES:,} bytes of headers"
         return None
 
-    def _lose(self, *, cleanly: bool) -> None:
+    def _connection_lost(self, *, cleanly: bool) -> None:
         self.complete = cleanly and self.status >= 200 and not self.framed
         self.fail(cut_short(self.server))
 
-    def _resume(self) -> None:
+    def _resume_reading(self) -> None:
         if self._paused and self._connection:
-            self._paused, self._heard = False, time.monotonic()
+            self._paused, self._last_heard = False, time.monotonic()
             self._connection.transport.resume_reading()
 
     def _end(self, *, reusable: bool) -> None:
         server, connection = self.server, self._connection
         self._parser = self._connection = None
-        server.calls.remove(self)
-        server.load = server.load - self._weight if server.calls else 0.0
+        server.requests.remove(self)
+        server.load = server.load - self._weight if server.requests else 0.0
         if connection:
-            connection.call = None
+            connection.request = None
             # A server may answer before it has read the whole request.
             if reusable and not connection.transport.get_write_buffer_size():
-                server._idle[connection] = self._heard
+                server._idle[connection] = self._last_heard
             else:
                 connection.transport.abort()
         self._wake()
 
-    def _news(self) -> asyncio.Future[None]:
+    def _wait_for_data(self) -> asyncio.Future[None]:
         if self._error:
             raise copy.copy(self._error)
         self._reader = asyncio.get_running_loop().create_future()

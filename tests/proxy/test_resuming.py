@@ -140,7 +140,7 @@ async def test_a_seeded_stream_is_replayed(rig):
 
 
 @pytest.mark.parametrize("trouble", ["stop", "character", "reasoning", "tool", "older", "no-detokenize"])
-async def test_a_cut_that_a_new_prompt_cannot_bridge_is_replayed(rig, trouble):
+async def test_a_preemption_that_a_new_prompt_cannot_bridge_is_replayed(rig, trouble):
     model = await start(rig)
     fields = {"chat": True, "stop": [".zz"]} if trouble == "stop" else {"chat": True}
     if trouble == "character":
@@ -185,7 +185,7 @@ async def test_a_client_sees_no_trace_of_token_ids_that_it_did_not_ask_for(rig, 
 @chat_or_not
 @pytest.mark.parametrize("cuts", [[0], [4, 0], [0, 4, 0, 0, 2]], ids=str)
 @pytest.mark.parametrize("usage", [False, True], ids=["bare", "usage"])
-async def test_a_cut_before_the_first_token_is_resumed_though_vllm_drops_its_event(rig, chat, cuts, usage):
+async def test_a_preemption_before_any_token_is_resumed_though_vllm_drops_its_event(rig, chat, cuts, usage):
     model = await start(rig)
     model.drops_early_cuts = True
     options = {"include_usage": usage}

@@ -16,17 +16,17 @@ from ..attempt import Attempt
 from ..fleet import Fleet
 from ..routing import Worker
 from ..settings import Settings
-from ..upstream import Call
+from ..upstream import UpstreamRequest
 from ..urls import Role, Url
-from .dialling import Destination
+from .dialling import DialTarget
 
-# How long a call may go on after its request has ended.
+# How long a request to a worker may go on after the client's request has ended.
 LINGER = 5.0
 
 
 class Flow(abc.ABC):
     routes: tuple[str, ...] = ("/v1/completions", "/v1/chat/completions")
-    is_vllm = True  # Its workers' streams take `return_token_ids`, and may drop an early cut.
+    is_vllm = True  # Its workers' streams take `return_token_ids`, and may omit a preemption.
 
     def __init__(self, fleet: Fleet, settings: Settings, metric_set: MetricSet) -> None:
         self._fleet = fleet
@@ -51,8 +51,10 @@ class Flow(abc.ABC):
     async def check_addresses(self, listen: Address, given: dict[Role, list[Url]]) -> None:  # noqa: B027
         """Raise if the flow cannot work on that address, with those workers."""
 
-    async def _beside(self, attempt: Attempt, decode: Call, prefilling: Coroutine[Any, Any, None]) -> Answer:
-        """Wait for decode's answer while prefill runs. Until it begins, prefill's failure is its failure."""
+    async def _answer_during(
+        self, attempt: Attempt, decode: UpstreamRequest, prefilling: Coroutine[Any, Any, None]
+    ) -> Answer:
+        """Wait for decode's answer while prefill runs. Until decode begins, prefill's error fails it too."""
         begun = False
 
         async def run() -> None:
@@ -65,13 +67,13 @@ class Flow(abc.ABC):
         def end() -> None:
             loop = asyncio.get_running_loop()
             if not task.done():
-                # After a success its answer is due any moment, and is worth a connection that is kept.
-                # Never at once: a task that is cancelled before it has started cleans nothing up.
+                # After a success, prefill's answer is about to arrive, and reading it keeps the connection.
+                # Always by a timer, since a task that is cancelled before it starts cleans nothing up.
                 timer = loop.call_later(LINGER if begun and decode.complete else 0, task.cancel)
                 task.add_done_callback(lambda _: timer.cancel())
 
         task = self._tasks.start(run())
-        attempt.at_end(end)
+        attempt.add_cleanup(end)
         answer = await answer_of(decode)
         begun = True
         return answer
@@ -84,16 +86,18 @@ class BootstrappedFlow(Flow):
         for url in given["prefill"]:
             await self._bootstrap_server(url).check_at_start(given["decode"])
 
-    def _bootstrap_server(self, prefill: Url) -> Destination:
+    def _bootstrap_server(self, prefill: Url) -> DialTarget:
         address = Address(prefill.address.host, prefill.bootstrap_port or self._settings.bootstrap_port)
         remedy = "give the prefill worker by an address that faces the decode workers"
-        return Destination(address, "the bootstrap server", remedy)
+        return DialTarget(address, "the bootstrap server", remedy)
 
-    async def _open_both(self, attempt: Attempt, prefiller: Worker) -> tuple[Call, Call]:
-        """With both reached before either is asked, neither is left waiting for one that is down."""
-        prefill = await prefiller.open(attempt.job.weight)
+    async def _open_both(
+        self, attempt: Attempt, prefiller: Worker
+    ) -> tuple[UpstreamRequest, UpstreamRequest]:
+        """Connect to both before sending to either, so that neither waits for one that is down."""
+        prefill = await prefiller.open(attempt.request.weight)
         try:
-            decoder = self._fleet.decode.pick(attempt.job, attempt.failed)
+            decoder = self._fleet.decode.pick(attempt.request, attempt.failed)
             decode = await attempt.open(decoder)
             self._bootstrap_server(prefiller.url).check(decoder)
         except BaseException:
@@ -102,6 +106,6 @@ class BootstrappedFlow(Flow):
         return prefill, decode
 
 
-async def finish_and_close(call: Call) -> None:
-    with contextlib.closing(call):
-        await call.finish()
+async def finish_and_close(upstream: UpstreamRequest) -> None:
+    with contextlib.closing(upstream):
+        await upstream.finish()

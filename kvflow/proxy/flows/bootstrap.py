@@ -5,11 +5,11 @@ import secrets
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from ..answers import DONE, Answer, answer_of, event, events_of, object_of, parsed, rewritten
+from ..answers import DONE, Answer, answer_of, encode_event, events_of, object_of, parsed, rewritten
 from ..attempt import Attempt
 from ..failures import bad_answer, bad_request
-from ..job import Job
-from ..upstream import Call
+from ..request import CompletionRequest
+from ..upstream import UpstreamRequest
 from .base import BootstrappedFlow, finish_and_close
 
 _LOGPROBS = "input_token_logprobs"
@@ -21,47 +21,48 @@ class Bootstrap(BootstrappedFlow):
     is_vllm = False
 
     async def begin(self, attempt: Attempt) -> Answer:
-        job, prefiller = attempt.job, self._fleet.prefill.pick(attempt.job, attempt.failed)
+        request, prefiller = attempt.request, self._fleet.prefill.pick(attempt.request, attempt.failed)
         host, _, port = str(self._bootstrap_server(prefiller.url).address).rpartition(":")
-        if size := _batch_size(job):
+        if size := _batch_size(request):
             rooms = [secrets.randbits(63) for _ in range(size)]
-            body = job.body(
+            body = request.body(
                 bootstrap_host=[host] * size, bootstrap_port=[int(port)] * size, bootstrap_room=rooms
             )
         else:
-            body = job.body(
+            body = request.body(
                 bootstrap_host=host, bootstrap_port=int(port), bootstrap_room=secrets.randbits(63)
             )
-        with_logprobs = job.route == "/generate" and job.value("return_logprob")
+        with_logprobs = request.route == "/generate" and request.value("return_logprob")
         prefill, decode = await self._open_both(attempt, prefiller)
-        prefill.send("POST", job.target, job.headers, body)
-        decode.send("POST", job.target, job.headers, body)
+        prefill.send("POST", request.target, request.headers, body)
+        decode.send("POST", request.target, request.headers, body)
         if not with_logprobs:
-            return await self._beside(attempt, decode, finish_and_close(prefill))
+            return await self._answer_during(attempt, decode, finish_and_close(prefill))
         prefilled = asyncio.Event()
-        answer = await self._beside(attempt, decode, _finish(prefill, prefilled))
+        answer = await self._answer_during(attempt, decode, _finish(prefill, prefilled))
         await prefilled.wait()
         return await _with_prompt_logprobs(answer, await answer_of(prefill))
 
 
-def _batch_size(job: Job) -> int:
+def _batch_size(request: CompletionRequest) -> int:
     """0 unless the request is a batch."""
-    if job.route != "/generate":
+    if request.route != "/generate":
         return 0
-    if not (size := len(job.prompts("text", _MAX_IN_BATCH) or job.prompts("input_ids", _MAX_IN_BATCH))):
+    size = len(request.prompts("text", _MAX_IN_BATCH) or request.prompts("input_ids", _MAX_IN_BATCH))
+    if not size:
         return 0
     if size > _MAX_IN_BATCH:
         raise bad_request(f"a batch may have at most {_MAX_IN_BATCH:,} prompts")
-    sampling = job.value("sampling_params")
+    sampling = request.value("sampling_params")
     for params in sampling if isinstance(sampling, list) else [sampling]:
         if isinstance(params, dict) and params.get("n") not in (None, 1):
             raise bad_request("a batch cannot have n above 1: SGLang would put an item's samples in one room")
     return size
 
 
-async def _finish(call: Call, ended: asyncio.Event) -> None:
+async def _finish(upstream: UpstreamRequest, ended: asyncio.Event) -> None:
     try:
-        await finish_and_close(call)
+        await finish_and_close(upstream)
     finally:
         ended.set()
 
@@ -84,7 +85,7 @@ async def _with_prompt_logprobs(answer: Answer, prefill: Answer) -> Answer:
 
     async def joined() -> AsyncGenerator[bytes, None]:
         async for item in events_of(answer):
-            yield event(join(*_indexed(item)))
+            yield encode_event(join(*_indexed(item)))
         yield DONE
 
     events = joined()

@@ -10,7 +10,7 @@ from ..routing import Worker
 from ..urls import Url
 
 
-class Destination(NamedTuple):
+class DialTarget(NamedTuple):
     address: Address
     what: str
     remedy: str
@@ -24,12 +24,12 @@ class Destination(NamedTuple):
             except OSError:  # Its first request will tell.
                 continue
             if not any(is_local(where[0]) for _, where in found):
-                raise InvalidArgumentError(self._complaint(f"decode worker {url.name}"))
+                raise InvalidArgumentError(self._error_message(f"decode worker {url.name}"))
 
     def check(self, decoder: Worker) -> None:
         """For a worker that has been reached, and may have come after the start."""
         if decoder.on_another_host and self.address.loopback:
-            raise ProxyError(502, "loopback_address", self._complaint(decoder), culprit=decoder)
+            raise ProxyError(502, "loopback_address", self._error_message(decoder), culprit=decoder)
 
-    def _complaint(self, worker: object) -> str:
+    def _error_message(self, worker: object) -> str:
         return f"{worker} is on another host, and cannot reach {self.what} at {self.address}; {self.remedy}"

@@ -14,23 +14,23 @@ from ..answers import Answer
 from ..attempt import Attempt
 from ..failures import Failure, ProxyError
 from ..fleet import Fleet
-from ..job import new_id
+from ..request import new_id
 from ..routing import Worker
 from ..settings import Settings
-from ..upstream import Server
+from ..upstream import UpstreamServer
 from ..urls import Url
 from .base import BootstrappedFlow, finish_and_close
 
 
-class _Engine(msgspec.Struct):
+class _RankInfo(msgspec.Struct):
     engine_id: str
 
 
 class _Ranks(NamedTuple):
-    """A prefill worker's data-parallel ranks, which take turns."""
+    """A prefill worker's data-parallel ranks, which are used round robin."""
 
-    turns: Iterator[tuple[int, _Engine]]
-    failed_checks: int  # The worker's count then. After another, it may be a new run with new ids.
+    round_robin: Iterator[tuple[int, _RankInfo]]
+    failed_checks: int  # The worker's count at the query. If it grows, a restart may have changed the ids.
 
 
 class TransferId(BootstrappedFlow):
@@ -39,34 +39,35 @@ class TransferId(BootstrappedFlow):
         self._ranks: weakref.WeakKeyDictionary[Worker, _Ranks] = weakref.WeakKeyDictionary()
 
     async def begin(self, attempt: Attempt) -> Answer:
-        job, prefiller = attempt.job, self._fleet.prefill.pick(attempt.job, attempt.failed)
+        request, prefiller = attempt.request, self._fleet.prefill.pick(attempt.request, attempt.failed)
         ranks = self._ranks.get(prefiller)
         if not ranks or ranks.failed_checks != prefiller.failed_checks:
             ranks = self._ranks[prefiller] = await self._query(prefiller)
-        rank, engine = next(ranks.turns)
+        rank, engine = next(ranks.round_robin)
         transfer = {"transfer_id": f"xfer-{new_id()}"}
         to_prefill = {"do_remote_decode": True, "do_remote_prefill": False, **transfer}
         to_decode = {"do_remote_decode": False, "do_remote_prefill": True, **transfer}
         to_decode["remote_engine_id"] = engine.engine_id
         to_decode["remote_bootstrap_addr"] = f"http://{self._bootstrap_server(prefiller.url).address}"
-        prefill_body, decode_body = job.prefill_body(to_prefill), job.body(kv_transfer_params=to_decode)
+        prefill_body = request.prefill_body(to_prefill)
+        decode_body = request.body(kv_transfer_params=to_decode)
         try:
             prefill, decode = await self._open_both(attempt, prefiller)
-            headers = b"%bX-data-parallel-rank: %d\r\n" % (job.headers, rank)
-            prefill.send("POST", job.target, headers, prefill_body)
-            decode.send("POST", job.target, job.headers, decode_body)
-            return await self._beside(attempt, decode, finish_and_close(prefill))
+            headers = b"%bX-data-parallel-rank: %d\r\n" % (request.headers, rank)
+            prefill.send("POST", request.target, headers, prefill_body)
+            decode.send("POST", request.target, request.headers, decode_body)
+            return await self._answer_during(attempt, decode, finish_and_close(prefill))
         except Failure as failure:
             if failure.status >= 500:
                 self._ranks.pop(prefiller, None)
             raise
 
     async def _query(self, worker: Worker) -> _Ranks:
-        server = Server(Url(self._bootstrap_server(worker.url).address), "bootstrap server")
+        server = UpstreamServer(Url(self._bootstrap_server(worker.url).address), "bootstrap server")
         try:
             async with asyncio.timeout(self._settings.health_timeout):
-                call = await server.ask("GET", "/query", b"")
-            if engines := encoding.decode(call.body, dict[int, _Engine]):
+                upstream = await server.ask("GET", "/query", b"")
+            if engines := encoding.decode(upstream.body, dict[int, _RankInfo]):
                 return _Ranks(itertools.cycle(sorted(engines.items())), worker.failed_checks)
             cause = f"{server} lists none"
         except (Failure, TimeoutError, ValueError) as error:

@@ -9,12 +9,12 @@ from typing import Any
 
 import msgspec
 
-from ..answers import DONE, event, object_of
+from ..answers import DONE, encode_event, object_of
 from ..encoding import decode, encode
-from ..job import Job
-from ..upstream import Server
-from .events import Event, choice_of, is_empty, object_at, pieces_of
-from .transcript import Sent
+from ..request import CompletionRequest
+from ..upstream import UpstreamServer
+from .events import Event, choice_of, fragments_of, is_empty, object_at
+from .transcript import SentAnswer
 
 _CHAT = "/v1/chat/completions"
 _DEFAULT_MAX_TOKENS = 16  # Of a completion. A chat runs to the end of the context.
@@ -55,60 +55,62 @@ class _Limits(msgspec.Struct):
     stop: str | list[str] | None = None
 
 
-def can_continue(job: Job) -> bool:
-    chat = job.route == _CHAT
+def can_continue(request: CompletionRequest) -> bool:
+    chat = request.route == _CHAT
     # A completion's log-probabilities have offsets into its text, which would start again.
-    others = job.fields.keys() - _CONTINUABLE_FIELDS - ({"logprobs"} if chat else set())
-    if any(job.value(name) not in (None, _NEUTRAL_VALUES.get(name)) for name in others):
+    others = request.fields.keys() - _CONTINUABLE_FIELDS - ({"logprobs"} if chat else set())
+    if any(request.value(name) not in (None, _NEUTRAL_VALUES.get(name)) for name in others):
         return False
     try:
-        _limits_of(job)
-        messages = decode(job.fields.get("messages", b"[]"), list[_Message])
+        _limits_of(request)
+        messages = decode(request.fields.get("messages", b"[]"), list[_Message])
     except ValueError:
         return False
     # Token ids do not carry images or sound.
     contents = (message.content for message in messages if isinstance(message.content, list))
-    return all(part.type == "text" for content in contents for part in content)
+    return all(item.type == "text" for content in contents for item in content)
 
 
-async def continuing_job(job: Job, sent: Sent, worker: Server) -> Job | None:
+async def continuing_request(
+    request: CompletionRequest, sent: SentAnswer, worker: UpstreamServer
+) -> CompletionRequest | None:
     """The request for the rest of the answer, unless that might differ. Raises Failure."""
     ids = sent.answer_ids
-    if not (ids and sent.prompt_ids and can_continue(job)):
+    if not (ids and sent.prompt_ids and can_continue(request)):
         return None
-    chat, limits = job.route == _CHAT, _limits_of(job)
+    chat, limits = request.route == _CHAT, _limits_of(request)
     text = "".join(map(str, sent.items.get(("delta", "content") if chat else ("text",), ())))
-    most = (limits.max_completion_tokens or limits.max_tokens) if chat else limits.max_tokens
-    most = most or (None if chat else _DEFAULT_MAX_TOKENS)
-    if (most and most <= len(ids)) or _may_begin_a_stop(text, limits.stop):
+    max_tokens = (limits.max_completion_tokens or limits.max_tokens) if chat else limits.max_tokens
+    max_tokens = max_tokens or (None if chat else _DEFAULT_MAX_TOKENS)
+    if (max_tokens and max_tokens <= len(ids)) or _may_begin_a_stop(text, limits.stop):
         return None
-    if not await _detokenizes_to(worker, job, ids, text):
+    if not await _detokenizes_to(worker, request, ids, text):
         return None
     changes: dict[str, object] = {"min_tokens": max((limits.min_tokens or 0) - len(ids), 0)}
-    if most:
-        changes["max_tokens"] = most - len(ids)
+    if max_tokens:
+        changes["max_tokens"] = max_tokens - len(ids)
         if limits.max_completion_tokens:
-            changes["max_completion_tokens"] = most - len(ids)
+            changes["max_completion_tokens"] = max_tokens - len(ids)
     if chat:
-        return dataclasses.replace(job.changed(**changes), prompt_ids=sent.prompt_ids + ids)
-    return job.changed(**changes, prompt=sent.prompt_ids + ids)
+        return dataclasses.replace(request.changed(**changes), prompt_ids=sent.prompt_ids + ids)
+    return request.changed(**changes, prompt=sent.prompt_ids + ids)
 
 
 async def continued(
-    parts: AsyncGenerator[Event, None], sent: Sent, cut: Event
+    events: AsyncGenerator[Event, None], sent: SentAnswer, preemption: Event
 ) -> AsyncGenerator[bytes, None]:
-    """`sent` includes `cut`, the last event before, which has the text that the worker was holding back."""
-    if any(pieces_of(choice := choice_of(cut))):
+    """`sent` already includes `preemption`, the event with the text that the worker was holding back."""
+    if any(fragments_of(choice := choice_of(preemption))):
         choice |= {"finish_reason": None, "stop_reason": None}
-        cut.pop("kv_transfer_params", None)
-        sent.adopt(cut)
-        yield event(cut)
-    async for part in parts:
-        choice = choice_of(part)
+        preemption.pop("kv_transfer_params", None)
+        sent.relabel(preemption)
+        yield encode_event(preemption)
+    async for event in events:
+        choice = choice_of(event)
         if not (choice and is_empty(choice)):
-            sent.adopt(part)
-            _recount(object_at(part, "usage"), len(sent.prompt_ids), len(sent.answer_ids))
-            yield event(part)
+            sent.relabel(event)
+            _recount(object_at(event, "usage"), len(sent.prompt_ids), len(sent.answer_ids))
+            yield encode_event(event)
     yield DONE
 
 
@@ -126,15 +128,17 @@ def _may_begin_a_stop(text: str, stop: str | list[str] | None) -> bool:
     return any(text.endswith(each[:end]) for each in stops for end in range(1, min(len(each), len(text) + 1)))
 
 
-async def _detokenizes_to(worker: Server, job: Job, ids: list[Any], text: str) -> bool:
+async def _detokenizes_to(
+    worker: UpstreamServer, request: CompletionRequest, ids: list[Any], text: str
+) -> bool:
     """Whether the tokens are just that text. If not, a parser has taken some, or they end mid-character."""
-    body = encode({"model": job.value("model"), "tokens": ids})
-    decoded = object_of((await worker.ask("POST", "/detokenize", job.headers, body)).body).get("prompt")
+    body = encode({"model": request.value("model"), "tokens": ids})
+    decoded = object_of((await worker.ask("POST", "/detokenize", request.headers, body)).body).get("prompt")
     # Some tokenizers drop the space that a text begins with.
     return text in (decoded, f" {decoded}") and not text.endswith("\N{REPLACEMENT CHARACTER}")
 
 
-def _limits_of(job: Job) -> _Limits:
+def _limits_of(request: CompletionRequest) -> _Limits:
     return msgspec.convert(
-        {name: job.value(name) for name in _Limits.__struct_fields__}, _Limits, strict=False
+        {name: request.value(name) for name in _Limits.__struct_fields__}, _Limits, strict=False
     )

@@ -1,40 +1,40 @@
-"""The parts of vLLM's stream events that resuming reads and edits."""
+"""The fields of vLLM's stream events that resuming reads and edits."""
 
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..answers import event, start_of_event
+from ..answers import encode_event, objects_at, start_of_event
 from ..failures import bad_answer
 
 Event = dict[str, Any]
-Path = tuple[object, ...]
+FieldPath = tuple[object, ...]
 
 STOP_REASON = "recomputed"
-# A cut that adds nothing to the answer.
-BARE_CUT = event({"choices": [{"index": 0, "stop_reason": STOP_REASON}]})
+# An event that reports a preemption, and adds nothing to the answer.
+PREEMPTED = encode_event({"choices": [{"index": 0, "stop_reason": STOP_REASON}]})
 
 # Neither can match the model's text, in which JSON escapes every quote.
-_CUT = re.compile(rb'"stop_reason"\s*:\s*"recomputed"')
+_PREEMPTION = re.compile(rb'"stop_reason"\s*:\s*"recomputed"')
 _TOKEN_IDS = re.compile(rb'token_ids": ?\[[^\]]*\]')
 _ONLY_TOKEN_IDS = re.compile(rb'(?m)^data:.*"delta":\{\},"logprobs":null,"finish_reason":null.*\n\n')
 
 
-class Piece(NamedTuple):
-    """Text or a list, at `holder[key]`, that follows on from the last piece with the same `path`."""
+class Fragment(NamedTuple):
+    """Text or a list, at `holder[key]`, that continues the last fragment with the same `path`."""
 
-    path: Path
+    path: FieldPath
     holder: dict[str, Any]
     key: str
 
 
-def is_cut(data: bytes) -> bool:
-    return b'"recomputed"' in data and bool(_CUT.search(data))
+def has_preemption(data: bytes) -> bool:
+    return b'"recomputed"' in data and bool(_PREEMPTION.search(data))
 
 
-def split_at_cut(chunk: bytes) -> tuple[bytes, bytes]:
-    """The events before the cut, and those from it on."""
-    found = _CUT.search(chunk)
+def split_at_preemption(chunk: bytes) -> tuple[bytes, bytes]:
+    """The events before the one that reports a preemption, and the rest."""
+    found = _PREEMPTION.search(chunk)
     assert found
     start = start_of_event(chunk, found.start())
     return chunk[:start], chunk[start:]
@@ -47,9 +47,9 @@ def without_token_ids(chunk: bytes) -> bytes:
     return _TOKEN_IDS.sub(b'token_ids":null', chunk)
 
 
-def choice_of(part: Event) -> dict[str, Any]:
+def choice_of(event: Event) -> dict[str, Any]:
     """A hand-off is for one sequence, so an event has one choice at most."""
-    choices = _objects(part, "choices")
+    choices = objects_at(event, "choices")
     if len(choices) > 1:
         raise bad_answer("a worker", "several choices for one sequence")
     return choices[0] if choices else {}
@@ -62,35 +62,28 @@ def object_at(holder: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def tool_calls_of(choice: dict[str, Any]) -> list[dict[str, Any]]:
-    return _objects(object_at(choice, "delta"), "tool_calls")
+    return objects_at(object_at(choice, "delta"), "tool_calls")
 
 
-def pieces_of(choice: dict[str, Any]) -> Iterator[Piece]:
+def fragments_of(choice: dict[str, Any]) -> Iterator[Fragment]:
     delta, logprobs = object_at(choice, "delta"), object_at(choice, "logprobs")
-    places = [Piece((key,), choice, key) for key in ("text", "token_ids")]
-    places += [Piece(("delta", key), delta, key) for key in delta if key not in ("role", "tool_calls")]
-    places += [Piece(("logprobs", key), logprobs, key) for key in logprobs]
+    found = [Fragment((key,), choice, key) for key in ("text", "token_ids")]
+    found += [Fragment(("delta", key), delta, key) for key in delta if key not in ("role", "tool_calls")]
+    found += [Fragment(("logprobs", key), logprobs, key) for key in logprobs]
     for call in tool_calls_of(choice):
         function = object_at(call, "function")
-        places += [Piece(("tool_calls", str(call.get("index")), key), function, key) for key in function]
-    for piece in places:
-        if (value := piece.holder.get(piece.key)) and isinstance(value, str | list):
-            yield piece
+        found += [Fragment(("tool_calls", str(call.get("index")), key), function, key) for key in function]
+    for fragment in found:
+        if (value := fragment.holder.get(fragment.key)) and isinstance(value, str | list):
+            yield fragment
 
 
 def is_empty(choice: dict[str, Any]) -> bool:
     """Whether it neither adds to the answer nor ends it."""
-    return not (any(pieces_of(choice)) or choice.get("finish_reason") or choice.get("stop_reason"))
+    return not (any(fragments_of(choice)) or choice.get("finish_reason") or choice.get("stop_reason"))
 
 
-def prompt_ids_of(part: Event) -> list[Any]:
+def prompt_ids_of(event: Event) -> list[Any]:
     """A chat has them beside its choices, and a completion in its choice."""
-    ids = part.get("prompt_token_ids") or choice_of(part).get("prompt_token_ids")
+    ids = event.get("prompt_token_ids") or choice_of(event).get("prompt_token_ids")
     return ids if isinstance(ids, list) else []
-
-
-def _objects(holder: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    values = holder.get(key) or []
-    if not (isinstance(values, list) and all(isinstance(value, dict) for value in values)):
-        raise bad_answer("a worker", f"{key} that are not a list of objects")
-    return values

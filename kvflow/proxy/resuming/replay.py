@@ -1,4 +1,4 @@
-"""Resuming a stream by running its request again, and checking that it says the same up to the cut.
+"""Resuming a stream by running its request again, and checking that it repeats what was already sent.
 
 The worker's sampler and parsers go through the whole answer, so this is exact for any request. But one
 that samples without a seed seldom repeats itself.
@@ -7,35 +7,35 @@ that samples without a seed seldom repeats itself.
 import copy
 from collections.abc import AsyncGenerator
 
-from ..answers import DONE, event
+from ..answers import DONE, encode_event
 from ..failures import Failure
-from .events import BARE_CUT, STOP_REASON, Event, Path, choice_of, is_empty, pieces_of, tool_calls_of
-from .transcript import Sent, comparable
+from .events import PREEMPTED, STOP_REASON, Event, FieldPath, choice_of, fragments_of, is_empty, tool_calls_of
+from .transcript import SentAnswer, comparable
 
 
 async def replayed(
-    parts: AsyncGenerator[Event, None], sent: Sent, diverged: Failure
+    events: AsyncGenerator[Event, None], sent: SentAnswer, diverged: Failure
 ) -> AsyncGenerator[bytes, None]:
     """Give what comes after `sent`. Raises `diverged` before anything that does not follow from it."""
-    repeated: dict[Path, int] = dict.fromkeys(sent.items, 0)
+    repeated: dict[FieldPath, int] = dict.fromkeys(sent.items, 0)
     calls_begun = {path[1] for path in sent.items if path[0] == "tool_calls"}
 
     def behind() -> bool:
         return any(count < len(sent.items[path]) for path, count in repeated.items())
 
-    async for part in parts:
-        choice = choice_of(part)
+    async for event in events:
+        choice = choice_of(event)
         if choice.get("stop_reason") == STOP_REASON and behind():
-            yield BARE_CUT
+            yield PREEMPTED
             return
-        for path, holder, key in pieces_of(choice):
+        for path, holder, key in fragments_of(choice):
             if path in repeated:
-                start, piece = repeated[path], holder[key]
-                expected = sent.items[path][start : start + len(piece)]
-                if comparable(piece[: len(expected)]) != expected:
+                start, fragment = repeated[path], holder[key]
+                expected = sent.items[path][start : start + len(fragment)]
+                if comparable(fragment[: len(expected)]) != expected:
                     raise copy.copy(diverged)
                 repeated[path] += len(expected)
-                holder[key] = piece[len(expected) :]
+                holder[key] = fragment[len(expected) :]
         if choice and is_empty(choice):
             continue
         if behind():
@@ -44,8 +44,8 @@ async def replayed(
             if str(call.get("index")) in calls_begun:  # Each run makes up its own id.
                 call.pop("id", None)
                 call.pop("type", None)
-        sent.adopt(part)
-        yield event(part)
+        sent.relabel(event)
+        yield encode_event(event)
     if behind():
         raise copy.copy(diverged)
     yield DONE

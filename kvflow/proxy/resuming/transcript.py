@@ -6,14 +6,14 @@ from collections import defaultdict
 from typing import Any
 
 from ..answers import events_in
-from .events import Event, Path, choice_of, object_at, pieces_of, prompt_ids_of
+from .events import Event, FieldPath, choice_of, fragments_of, object_at, prompt_ids_of
 
 _PAGE_NBYTES = 16 << 10
 _MAX_KEPT_NBYTES = 2 << 20
 
 
 class Transcript:
-    """Few streams are ever cut, so it stays unparsed. Events are much alike, and compress well."""
+    """The stream's bytes, compressed. They are parsed only after a preemption, which is rare."""
 
     def __init__(self, first: bytes) -> None:
         self._first = first  # It has the prompt's token ids, which are slow to compress.
@@ -35,46 +35,46 @@ class Transcript:
                 self._pages.clear()
             self._last_page.clear()
 
-    async def read(self) -> "Sent":
-        sent, pages = Sent(), (zlib.decompress(page) for page in self._pages)
-        async for part in events_in(itertools.chain([self._first], pages, [bytes(self._last_page)])):
-            sent.add(part)
+    async def read(self) -> "SentAnswer":
+        sent, pages = SentAnswer(), (zlib.decompress(page) for page in self._pages)
+        async for event in events_in(itertools.chain([self._first], pages, [bytes(self._last_page)])):
+            sent.add(event)
         return sent
 
 
-class Sent:
+class SentAnswer:
     """The answer so far, whichever way it was divided into events."""
 
     def __init__(self) -> None:
         self.begun = False  # Keep-alive comments do not count.
         self.prompt_ids: list[Any] = []
-        self.items: defaultdict[Path, list[Any]] = defaultdict(list)
+        self.items: defaultdict[FieldPath, list[Any]] = defaultdict(list)
         self._identity: Event = {}
 
     @property
     def answer_ids(self) -> list[Any]:
         return self.items.get(("token_ids",), [])
 
-    def add(self, part: Event) -> None:
+    def add(self, event: Event) -> None:
         self.begun = True
-        self._identity = self._identity or {key: part[key] for key in ("id", "created") if key in part}
-        self.prompt_ids = self.prompt_ids or prompt_ids_of(part)
-        for path, holder, key in pieces_of(choice_of(part)):
+        self._identity = self._identity or {key: event[key] for key in ("id", "created") if key in event}
+        self.prompt_ids = self.prompt_ids or prompt_ids_of(event)
+        for path, holder, key in fragments_of(choice_of(event)):
             self.items[path] += comparable(holder[key])
 
-    def adopt(self, part: Event) -> None:
-        """Make an event of a later hand-off one of this answer's, without what is said only once."""
-        choice = choice_of(part)
-        part |= self._identity
+    def relabel(self, event: Event) -> None:
+        """Give a later hand-off's event this answer's id, and drop the fields that are sent only once."""
+        choice = choice_of(event)
+        event |= self._identity
         object_at(choice, "delta").pop("role", None)
-        for holder in (part, choice):
+        for holder in (event, choice):
             holder.pop("prompt_token_ids", None)
             holder.pop("prompt_text", None)
 
 
-def comparable(piece: str | list[Any]) -> list[Any]:
+def comparable(fragment: str | list[Any]) -> list[Any]:
     """Its characters or tokens. Log-probabilities are left out, since they vary with the batch."""
-    if isinstance(piece, str):
-        return list(piece)
-    tokens = (item.get("token") if isinstance(item, dict) else item for item in piece)
+    if isinstance(fragment, str):
+        return list(fragment)
+    tokens = (item.get("token") if isinstance(item, dict) else item for item in fragment)
     return [token if isinstance(token, str | int) else None for token in tokens]

@@ -9,7 +9,7 @@ from .callers import is_from_own_user
 from .failures import ProxyError
 
 
-class Guard:
+class Authorizer:
     def __init__(self, api_key: str | None, admin_token: str | None, worker_authorization: bytes) -> None:
         self.exposed = False  # The proxy is known to listen beyond loopback.
         self._api_key = api_key
@@ -32,13 +32,13 @@ class Guard:
                 "reverse proxy; start the proxy with --admin-token"
             )
             raise ProxyError(403, "admin_token_needed", message)
-        else:  # A reverse proxy that runs as this user may not say what it is.
+        else:  # It may be a reverse proxy that runs as this user, and adds no header that says so.
             self.check_client(request)
 
-    def admit(self, request: web.Request) -> bytes:
-        """Admit a client, and give the header line that workers get on its behalf, or nothing.
+    def authorize_client(self, request: web.Request) -> bytes:
+        """Check the client's key, and give the Authorization line to send to workers, or nothing.
 
-        The workers' key is lent only to a client that the proxy knows. Any other shows them its own.
+        Only a client that the proxy has identified uses the workers' key. Any other's header is passed on.
         """
         self.check_client(request)
         if self._api_key or (self._worker_authorization and is_from_own_user(request)):

@@ -6,49 +6,49 @@ import json
 from aiohttp import web
 
 from ..errors import InvalidArgumentError
+from .auth import Authorizer
 from .bodies import read_body
 from .completions import Admission
 from .failures import Failure, ProxyError, bad_request
 from .fleet import Fleet
-from .guard import Guard
-from .job import parse_object, value_of, with_query
+from .request import parse_object, value_of, with_query
 from .routing import Worker
 from .settings import Settings
-from .upstream import Call
+from .upstream import UpstreamRequest
 from .urls import Role, Url, check_role, parse_urls
 
 _MAX_ADMIN_NBYTES = 64 << 10
 
 
-class Operations:
-    def __init__(self, fleet: Fleet, admission: Admission, guard: Guard, settings: Settings) -> None:
+class FleetRoutes:
+    def __init__(self, fleet: Fleet, admission: Admission, auth: Authorizer, settings: Settings) -> None:
         self._fleet = fleet
         self._admission = admission
-        self._guard = guard
+        self._auth = auth
         self._settings = settings
 
     async def healthcheck(self, _: web.Request) -> web.Response:
         """The proxy is alive."""
-        counts = {f"{role}_instances": len(pool.ready()) for role, pool in self._fleet.pools.items()}
+        counts = {f"{role}_instances": len(workers.ready()) for role, workers in self._fleet.by_role.items()}
         status, code = ("draining", 503) if self._admission.draining else ("ok", 200)
         report = {"status": status, **counts, "request_num": self._admission.in_flight}
         return web.json_response(report, status=code)
 
     async def health(self, request: web.Request) -> web.Response:
         """The proxy can serve a request."""
-        for pool in self._fleet.pools.values():
-            if all(worker.strikes for worker in pool.ready()):
-                raise pool.none_healthy()
+        for workers in self._fleet.by_role.values():
+            if all(worker.consecutive_failures for worker in workers.ready()):
+                raise workers.none_healthy()
         return await self.healthcheck(request)
 
     async def models(self, request: web.Request) -> web.Response:
-        authorization = self._guard.admit(request)
+        authorization = self._auth.authorize_client(request)
         failure: Failure = ProxyError(503, "no_healthy_worker", "no worker is healthy")
         ready = self._fleet.decode.ready() + self._fleet.prefill.ready()
-        for worker in sorted(ready, key=lambda worker: worker.strikes):
+        for worker in sorted(ready, key=lambda worker: worker.consecutive_failures):
             try:
-                call = await self._ask(worker, "GET", "/v1/models", authorization)
-                return web.Response(status=call.status, headers=call.headers, body=call.body)
+                upstream = await self._ask(worker, "GET", "/v1/models", authorization)
+                return web.Response(status=upstream.status, headers=upstream.headers, body=upstream.body)
             except Failure as error:
                 failure = error
         raise failure
@@ -70,7 +70,7 @@ class Operations:
         return self._report(states)
 
     async def reset_prefix_cache(self, request: web.Request) -> web.Response:
-        self._guard.check_admin(request)
+        self._auth.check_admin(request)
         target = with_query("/reset_prefix_cache", request)
         workers, authorization = self._fleet.workers, self._settings.worker_authorization
         asked = [self._ask(worker, "POST", target, authorization) for worker in workers]
@@ -80,7 +80,7 @@ class Operations:
             return web.json_response(json.loads(error.body) | {"failed": failed}, status=500)
         return web.json_response({"status": "ok"})
 
-    async def _ask(self, worker: Worker, method: str, target: str, authorization: bytes) -> Call:
+    async def _ask(self, worker: Worker, method: str, target: str, authorization: bytes) -> UpstreamRequest:
         try:
             async with asyncio.timeout(self._settings.health_timeout):
                 return await worker.ask(method, target, authorization)
@@ -88,7 +88,7 @@ class Operations:
             raise ProxyError(504, "worker_timeout", f"{worker} did not answer in time") from None
 
     async def _instances(self, request: web.Request) -> tuple[Role, list[Url]]:
-        self._guard.check_admin(request)
+        self._auth.check_admin(request)
         fields = parse_object(await read_body(request, _MAX_ADMIN_NBYTES))
         try:
             urls = parse_urls(value_of(fields, "instances"))
@@ -98,16 +98,16 @@ class Operations:
 
     def _report(self, states: dict[str, str]) -> web.Response:
         current = {
-            f"current_{role}_instances": [worker.url.name for worker in pool.ready()]
-            for role, pool in self._fleet.pools.items()
+            f"current_{role}_instances": [worker.url.name for worker in workers.ready()]
+            for role, workers in self._fleet.by_role.items()
         }
         message = "; ".join(f"{name}: {state}" for name, state in states.items())
         return web.json_response({"message": message, **current})
 
 
-def _was_reset(result: Call | BaseException) -> bool:
+def _was_reset(result: UpstreamRequest | BaseException) -> bool:
     """vLLM refuses with a 200 while it has blocks in use."""
-    if not isinstance(result, Call):
+    if not isinstance(result, UpstreamRequest):
         return False
     try:
         return value_of(parse_object(result.body), "success") is not False

@@ -34,13 +34,13 @@ _LIST_OF_PROMPTS = re.compile(rb'\s*\[\s*["\[]')
 _PLAIN_ID = re.compile(r"[!-~]{1,200}")
 # A parsed field takes far more memory than its text.
 _MAX_FIELDS = 1024
-# A call weighs 1, and 1 more for each of these in its body: about 4,000 tokens.
+# A request adds 1 to a worker's load, and 1 more for each of these in its body: about 4,000 tokens.
 _NBYTES_PER_WEIGHT = 16 << 10
 
 
 @dataclass(slots=True)
-class Job:
-    request: web.Request
+class CompletionRequest:
+    http: web.Request
     route: str  # Without the prefix that a host application may have put in front.
     id: str
     fields: Fields
@@ -50,7 +50,7 @@ class Job:
 
     @property
     def target(self) -> str:
-        return with_query(self.route, self.request)
+        return with_query(self.route, self.http)
 
     @property
     def headers(self) -> bytes:
@@ -66,17 +66,17 @@ class Job:
     def value(self, name: str) -> Any:
         return value_of(self.fields, name)
 
-    def prompts(self, name: str, most: int) -> list[msgspec.Raw]:
+    def prompts(self, name: str, limit: int) -> list[msgspec.Raw]:
         """The field's prompts, if it is a list of them. A flat list of tokens is one prompt, and no list.
 
-        Of more than `most`, only the first `most + 1` are read.
+        Of more than `limit`, only the first `limit + 1` are read.
         """
         if name in self.fields and _LIST_OF_PROMPTS.match(self.fields[name]):
-            first = value_of(self.fields, name, _first_items(most + 1))
+            first = value_of(self.fields, name, _first_items(limit + 1))
             return [prompt for prompt in msgspec.structs.astuple(first) if prompt is not None]
         return []
 
-    def changed(self, **changes: object) -> "Job":
+    def changed(self, **changes: object) -> "CompletionRequest":
         fields = self.fields | {name: msgspec.Raw(encode(value)) for name, value in changes.items()}
         return replace(self, fields=fields)
 
@@ -84,7 +84,7 @@ class Job:
         return self._encode({**self.fields, **changes})
 
     def prefill_body(self, handoff: object) -> bytes:
-        """The request cut to one token. `min_tokens` makes it end on length, as some connectors require."""
+        """Ask for one token. `min_tokens` makes it end on length, as some connectors require."""
         fields: dict[str, object] = {**self.fields, "stream": False, "max_tokens": 1, "min_tokens": 1}
         fields.pop("stream_options", None)
         fields.pop("return_token_ids", None)
@@ -111,7 +111,7 @@ def nbytes_in(fields: Fields) -> int:
     return sum(len(name.encode()) + len(value) for name, value in fields.items())
 
 
-def job_of(request: web.Request, route: str, body: bytes, authorization: bytes) -> Job:
+def parse_request(request: web.Request, route: str, body: bytes, authorization: bytes) -> CompletionRequest:
     fields = parse_object(body)
     _drop_handoff(fields)
     lines = [
@@ -122,7 +122,7 @@ def job_of(request: web.Request, route: str, body: bytes, authorization: bytes) 
     headers = b"".join(lines) + authorization + b"Content-Type: application/json\r\n"
     given = request.headers.get("X-Request-Id", "")
     request_id = given if _PLAIN_ID.fullmatch(given) else new_id()
-    return Job(request, route, request_id, fields, 1 + len(body) / _NBYTES_PER_WEIGHT, headers)
+    return CompletionRequest(request, route, request_id, fields, 1 + len(body) / _NBYTES_PER_WEIGHT, headers)
 
 
 def with_query(route: str, request: web.Request) -> str:
@@ -146,9 +146,9 @@ def parse_object(body: bytes) -> Fields:
     return fields
 
 
-def value_of(fields: Fields, name: str, shape: Any = Any) -> Any:
+def value_of(fields: Fields, name: str, schema: Any = Any) -> Any:
     try:
-        return decode(fields[name], shape) if name in fields else None
+        return decode(fields[name], schema) if name in fields else None
     except ValueError as error:
         raise bad_request(f"{name!r} is not valid JSON: {error}") from None
 
