@@ -8,7 +8,7 @@ from unittest import mock
 from kvflow.proxy import answers, fanout, upstream, urls
 from kvflow.proxy.failures import Failure
 from kvflow.proxy.flows import bootstrap, pull
-from kvflow.proxy.job import job_of
+from kvflow.proxy.request import parse_request
 
 from .target import TARGET
 
@@ -23,11 +23,11 @@ def requests(_):
 
 @TARGET.case(requests, raises=[Failure])
 async def a_clients_request(_, data):
-    job = job_of(SimpleNamespace(raw_headers=(), headers={}), "/v1/completions", data, b"")
-    for part in fanout.split(job, 1 << 20)[0]:
-        part.prefill_body(None)
-        part.body()
-        assert not {"kv_transfer_params", "bootstrap_host"} & part.fields.keys()
+    request = parse_request(SimpleNamespace(raw_headers=(), headers={}), "/v1/completions", data, b"")
+    for choice in fanout.split(request, 1 << 20)[0]:
+        choice.prefill_body(None)
+        choice.body()
+        assert not {"kv_transfer_params", "bootstrap_host"} & choice.fields.keys()
 
 
 def completions(_):
@@ -65,8 +65,8 @@ async def hear(reads):
     """What the proxy makes of a worker's answer that comes in these reads: its events, or else its body."""
     connection = upstream._Connection()
     connection.transport = mock.NonCallableMock(is_closing=bool, get_write_buffer_size=int)
-    call = upstream.Call(upstream.Server(urls.parse_url("worker:1"), "a worker"), 0)
-    call._attach(connection)
+    request = upstream.UpstreamRequest(upstream.UpstreamServer(urls.parse_url("worker:1"), "a worker"), 0)
+    request._attach(connection)
 
     async def feed():
         for read in filter(None, reads):
@@ -76,7 +76,7 @@ async def hear(reads):
 
     feeding = asyncio.create_task(feed())
     try:
-        answer = await answers.answer_of(call)
+        answer = await answers.answer_of(request)
         return repr([event async for event in answers.events_of(answer)]) if answer.rest else answer.body
     finally:
         await feeding
