@@ -88,7 +88,7 @@ void Link::enlist(const std::shared_ptr<Exchange>& exchange) {
   ++calls_;
 }
 
-void Link::enqueue(Queue& queue, Exchange& exchange) {
+void Link::enqueue(Queue& queue, Exchange& exchange) noexcept {
   exchange.place_in_queue_ = {&queue, queue.insert(queue.end(), &exchange)};
 }
 
@@ -321,7 +321,7 @@ void Link::drain() {
   for (const auto& mover : router_.movers()) mover->drain();
 }
 
-void Link::close(const Status& why, const Status& farewell) {
+void Link::close(const Status& why, const Status& farewell) noexcept {
   if (!closed_.ok()) return;
   const auto keep = shared_from_this();
   closed_ = why;
@@ -360,7 +360,7 @@ std::shared_ptr<void> Link::delay_farewell() {
           }};
 }
 
-void Link::advance_soon() {
+void Link::advance_soon() noexcept {
   if (std::exchange(advancing_, true)) return;
   runtime_.monitor.defer([self = shared_from_this()] {
     self->advancing_ = false;

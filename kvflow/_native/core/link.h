@@ -53,7 +53,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   // Ends the link once both ends' calls have ended.
   void drain();
   // `farewell` is what the peer's calls fail with.
-  void close(const Status& why, const Status& farewell);
+  void close(const Status& why, const Status& farewell) noexcept;
   void close(const Status& why) { close(why, why); }
   // Closes it without waiting for the peer to stop writing for our pushes.
   void sever(const Status& why);
@@ -118,7 +118,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
  private:
   using Queue = std::list<Exchange*>;
 
-  static void enqueue(Queue& queue, Exchange& exchange);
+  static void enqueue(Queue& queue, Exchange& exchange) noexcept;
   static Exchange& dequeue(Exchange& exchange);
   bool has_room(size_t cost) const;
   void enlist(const std::shared_ptr<Exchange>& exchange);
@@ -134,7 +134,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   void beat();
 
   // `advance` flushes frames, begins queued calls and finishes closing, once the current handler has returned.
-  void advance_soon();
+  void advance_soon() noexcept;
   void advance();
   void say_farewell();
   bool close_channel();

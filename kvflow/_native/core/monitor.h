@@ -1,4 +1,6 @@
 // The one lock over an engine's protocol state. Bulk bytes move outside it.
+//
+// A change to that state which cannot be left half done is `noexcept`, so running out of memory there aborts.
 #pragma once
 
 #include <atomic>
@@ -34,9 +36,9 @@ class Monitor {
   };
 
   // Runs `work` before the lock is next released, outside whatever is calling now.
-  void defer(std::function<void()> work) { deferred_.push_back(std::move(work)); }
+  void defer(std::function<void()> work) noexcept { deferred_.push_back(std::move(work)); }
 
-  void run_deferred() {
+  void run_deferred() noexcept {
     while (!deferred_.empty()) {
       const auto work = std::move(deferred_.front());
       deferred_.pop_front();

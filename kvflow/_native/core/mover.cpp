@@ -6,7 +6,7 @@ void Move::stop() {
   if (const auto mover = mover_) mover->stop(*this);
 }
 
-void Mover::start(Move& move) {
+void Mover::start(Move& move) noexcept {
   move.mover_ = shared_from_this();
   move.transport = traits_.transport;
   ++runtime_.moves;
@@ -39,7 +39,7 @@ void Mover::fill_soon() {
   });
 }
 
-void Mover::landed(const Slice& slice, const Status& status) {
+void Mover::landed(const Slice& slice, const Status& status) noexcept {
   Move& move = *slice.move;
   const auto mover = move.mover_;
   if (!status.ok() && !move.stopped_) {
@@ -58,7 +58,7 @@ void Mover::fall_back(const Slice& slice, Mover& fallback) {
   fallback.post(slice);
 }
 
-void Mover::stop(Move& move) {
+void Mover::stop(Move& move) noexcept {
   if (std::exchange(move.stopped_, true)) return;
   dequeue(move);
   ++move.out_;  // Keeps the move from ending, and being freed, inside the fence.

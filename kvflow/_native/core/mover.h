@@ -110,7 +110,7 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
 
   // Prepares `move`, or returns false if its source is out of reach. Throws if the source has let go.
   virtual bool attach(Move&) { return true; }
-  void start(Move& move);
+  void start(Move& move) noexcept;
 
   // Keeps `token` until the bytes that are still on their way for stopped moves have come and been dropped.
   virtual void hold_until_discarded(const std::shared_ptr<void>& /*token*/) {}
@@ -132,7 +132,7 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   // Whether the source still holds on. It is asked after each move's last write.
   virtual Status confirm(const Move&) { return {}; }
 
-  static void landed(const Slice& slice, const Status& status = {});
+  static void landed(const Slice& slice, const Status& status = {}) noexcept;
   // Has one of the router's fallbacks carry a slice, which still counts against this mover's window.
   static void fall_back(const Slice& slice, Mover& fallback);
   static bool stopped(const Slice& slice) { return slice.move->stopped_; }
@@ -144,7 +144,7 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
 
   void post_next(Move& move);
   void fill_soon();
-  void stop(Move& move);
+  void stop(Move& move) noexcept;
   Move& next_move();
   void enqueue(Move& move);
   void dequeue(Move& move);

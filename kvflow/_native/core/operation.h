@@ -15,7 +15,7 @@ class Operation : public std::enable_shared_from_this<Operation>, Counted {
   virtual ~Operation() = default;
 
   // Settles the outcome, unless that is done. The end follows once no memory is touched any more.
-  void conclude(const Status& status) {
+  void conclude(const Status& status) noexcept {
     if (concluded_) return;
     const auto keep = shared_from_this();
     concluded_ = true;
@@ -54,7 +54,7 @@ class Operation : public std::enable_shared_from_this<Operation>, Counted {
   // Lets go of everything, just before the end is reported.
   virtual void release() {}
 
-  void end_if_still() {
+  void end_if_still() noexcept {
     if (!concluded_ || ended() || busy()) return;
     const auto keep = shared_from_this();
     outcome.kind = Event::Kind::kEnded;

@@ -199,13 +199,16 @@ void Core::renew(const std::string& key, Seconds ttl) {
 
 Event Core::revoke(uint64_t grant) {
   Monitor::Lock lock(runtime_.monitor);
-  const auto fence = std::make_shared<Fence>(runtime_);
   const bool whole = grants_.find(grant)->memory().id == grant;
-  grants_.revoke(grant, Grants::lapse(grant), [fence] { fence->pass(); });
-  for (const auto& [id, link] : links_) {
-    if (whole && link->router().has_one_sided()) link->send(Frame::kForget, grant);
-  }
-  return track(fence, now(), kNever);
+  // An error from here on would tell the caller that it has its memory back, while that is still written.
+  return [&]() noexcept {
+    const auto fence = std::make_shared<Fence>(runtime_);
+    grants_.revoke(grant, Grants::lapse(grant), [fence] { fence->pass(); });
+    for (const auto& [id, link] : links_) {
+      if (whole && link->router().has_one_sided()) link->send(Frame::kForget, grant);
+    }
+    return track(fence, now(), kNever);
+  }();
 }
 
 Event Core::ready(uint64_t link) {
