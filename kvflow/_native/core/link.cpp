@@ -156,14 +156,13 @@ void Link::hold_until_discarded(const std::shared_ptr<void>& token) {
   for (const auto& mover : router_.movers()) mover->hold_until_discarded(token);
 }
 
-void Link::spin_for(const Exchange& exchange) noexcept {
-  if (exchange.concluded() || !exchange.brief() || calls_ > 1 || runtime_.moves > 0) return;
-  const Seconds started = now();
-  if (!spinning_.pays(started)) return;
+bool Link::spin_for(const Exchange& exchange, Seconds started, Seconds limit) noexcept {
+  if (exchange.concluded() || !exchange.brief() || calls_ > 1 || runtime_.moves > 0) return false;
+  if (!spinning_.pays(started)) return false;
   ++spinners_;
   advance_soon();
   Seconds time = started;
-  for (; !exchange.concluded() && time < started + Spinning::kMaxTime; time = now()) {
+  for (; !exchange.concluded() && time < started + limit; time = now()) {
     if (listen(time) && exchange.concluded()) continue;
     Monitor::Unlock unlock(runtime_.monitor);
     sched_yield();
@@ -171,6 +170,7 @@ void Link::spin_for(const Exchange& exchange) noexcept {
   --spinners_;
   advance_soon();
   if (time >= started + Spinning::kMaxTime) spinning_.wasted(time - started, time);
+  return !exchange.concluded() && time < started + Spinning::kMaxTime;
 }
 
 void Link::linger() {

@@ -45,8 +45,9 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   // has ended. If it throws, the link ends.
   std::shared_ptr<Exchange> ask(const BackendCall& call, std::string_view payload,
                                 std::function<void(const Status&, Reader&)> answered);
-  // Busy-polls for the answer on the caller's thread for a moment, unless that has lately been wasted.
-  void spin_for(const Exchange& exchange) noexcept;
+  // Looks for the answer on the caller's thread for a moment, if that is likely to pay.
+  // It stops `limit` after `started`, and says whether it is worth going on.
+  bool spin_for(const Exchange& exchange, Seconds started, Seconds limit) noexcept;
 
   // Handles the frames that have already come, and then tells whether a new call would be accepted.
   bool takes_calls();
