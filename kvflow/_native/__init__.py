@@ -18,12 +18,15 @@ from .binding import (
     Segment,
     block_ids,
     block_plans,
+    fence,
     host_buffer,
     live_objects,
     place_of,
     plans_overlap,
     read_dlpack,
+    run_all,
     span_plans,
+    submit_all,
 )
 
 __all__ = [
@@ -46,12 +49,15 @@ __all__ = [
     "Segment",
     "block_ids",
     "block_plans",
+    "fence",
     "host_buffer",
     "live_objects",
     "place_of",
     "plans_overlap",
     "read_dlpack",
+    "run_all",
     "span_plans",
+    "submit_all",
 ]
 
 

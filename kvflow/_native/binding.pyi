@@ -140,7 +140,7 @@ class Grant:
 class Operation:
     """The fields are set when it has ended."""
 
-    def wake(self, waiter: asyncio.Future[None]) -> None:
+    def wake(self, waiter: asyncio.Future[None], only_if_failed: bool = False) -> None:
         """Set this future's result at the end, unless it is done by then."""
     @property
     def ended(self) -> bool: ...
@@ -191,7 +191,7 @@ class Counters:
 
 @final
 class Core:
-    """One engine's threads, links and grants. It is used from one thread at a time."""
+    """One engine's threads, links and grants. Any thread may submit; only the loop's collects and closes."""
 
     def __new__(cls, workers: int) -> Self: ...
     def __del__(self) -> None: ...
@@ -275,4 +275,23 @@ class Core:
     def collected(self, nbytes: int) -> None:
         """Give a message's room back to the mailbox."""
     def cancel(self, operation: Operation) -> None: ...
-    def block_until_ended(self, operation: Operation) -> None: ...
+
+def submit_all(
+    core: Core, submissions: Sequence[Callable[[float], Operation]], timeout: float
+) -> list[Operation]:
+    """Call each with `timeout`. One that raises KVFlowError gives a failed operation, which ends the list.
+
+    Any other exception is raised once those already begun have been fenced.
+    """
+
+def run_all(
+    core: Core, submissions: Sequence[Callable[[float], Operation]], timeout: float
+) -> tuple[list[Operation], Operation | None]:
+    """Submit them, and sleep until all have ended. Also gives the one whose failure stopped the rest.
+
+    If a signal handler raises, they are fenced first. A submission that is Python code could be interrupted
+    after it has begun its operation, so give partials of the core's own methods.
+    """
+
+def fence(core: Core, operations: list[Operation]) -> None:
+    """Cancel them, and sleep through any signal until they touch no memory. `ended` waits for `collect`."""

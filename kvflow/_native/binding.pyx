@@ -3,6 +3,7 @@
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo, PyBuffer_IsContiguous, PyObject_CheckBuffer
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from cpython.number cimport PyNumber_Index
 from cpython.pycapsule cimport PyCapsule_GetPointer
@@ -12,6 +13,7 @@ from libc.errno cimport EFAULT, errno
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdio cimport FILE, fclose, fopen, fscanf
 from libcpp.algorithm cimport sort
+from libcpp.atomic cimport atomic
 from libcpp.memory cimport shared_ptr, unique_ptr
 from libcpp.set cimport multiset
 from libcpp.string cimport string
@@ -28,7 +30,7 @@ from collections import deque
 
 import numpy
 
-from kvflow.errors import ClosedError, InvalidArgumentError, _code_of, _error_for
+from kvflow.errors import ClosedError, InvalidArgumentError, KVFlowError, _code_of, _error_for
 
 
 def live_objects():
@@ -44,5 +46,6 @@ include "segment.pxi"
 include "plan.pxi"
 include "core.pxi"
 include "backend.pxi"
+include "operation.pxi"
 include "hardware.pxi"
 include "counters.pxi"

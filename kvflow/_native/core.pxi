@@ -29,38 +29,11 @@ cdef inline cpp.Own own_end(Grant grant, Plan plan) noexcept:
 
 
 @cython.final
-@cython.freelist(16)
-cdef class Operation:
-    cdef uint64_t id
-    cdef readonly bint ended
-    cdef readonly object error
-    cdef readonly bytes payload
-    cdef readonly uint64_t nbytes
-    cdef readonly double seconds
-    cdef readonly str transport
-    cdef list waiters
-
-    def wake(self, waiter):
-        self.waiters = [other for other in self.waiters or () if not other.done()]
-        self.waiters.append(waiter)
-
-    cdef end(self, cpp.Event& event):
-        self.error = error_of(event.status)
-        self.payload = event.payload
-        self.nbytes = event.nbytes
-        self.seconds = event.seconds
-        self.transport = text_of(event.transport)
-        self.ended = True
-        for waiter in self.waiters or ():
-            if not (waiter.done() or waiter.get_loop().is_closed()):
-                waiter.set_result(None)
-        self.waiters = None
-
-
-@cython.final
 cdef class Core:
     cdef cpp.Core* core
     cdef int generation
+    cdef bint stopped
+    cdef atomic[int] spinners  # Threads that are in `core` without the GIL.
     cdef dict operations
     cdef dict owners
     cdef vector[cpp.Event] interrupted
@@ -76,9 +49,8 @@ cdef class Core:
     def __del__(self):
         # Runs before `owners` can be cleared, so the threads stop while the memory is still there.
         if self.usable:
-            self.core.stop()
-            del self.core
-            self.core = NULL
+            core = self.stop()
+            del core
 
     cdef cpp.Core* open(self) except NULL:
         if self.core == NULL:
@@ -87,18 +59,53 @@ cdef class Core:
             raise ClosedError("this engine belongs to the parent of a fork; start a new one in the child")
         return self.core
 
+    cdef bint is_usable(self) noexcept:
+        return self.core != NULL and self.generation == cpp.fork_generation()
+
+    cdef bint has_threads(self) noexcept:
+        return not self.stopped and self.generation == cpp.fork_generation()
+
+    cdef cpp.Core* stop(self) noexcept:
+        cdef cpp.Core* core = self.core
+        self.core = NULL  # Other threads are refused from here on.
+        with nogil:
+            while self.spinners.load():
+                usleep(50)
+            core.stop()
+        self.stopped = True
+        return core
+
     cdef Operation track(self, cpp.Event event):
-        cdef Operation operation = Operation.__new__(Operation)
-        if event.kind == cpp.Kind.kEnded:
-            operation.end(event)
-        else:
-            operation.id = event.id
+        cdef cpp.Core* core = self.core
+        cdef Operation operation
+        try:
+            operation = Operation.__new__(Operation)
+            if event.kind == cpp.Kind.kEnded:
+                operation.end(event)
+                return operation
+            operation.id, operation.completion = event.id, event.completion
             self.operations[event.id] = operation
+        except BaseException:  # Such as MemoryError. The caller gets nothing to wait for.
+            fence_one(self, event.id, event.completion)
+            raise
+        if event.link and core == self.core:
+            self.spinners.fetch_add(1)
+            with nogil:
+                core.keep_spinning(event)
+                self.spinners.fetch_sub(1)
+            if event.completion.get().ended():
+                self.end(event.id)
         return operation
+
+    cdef end(self, uint64_t id):
+        cdef Operation operation = self.operations.get(id)
+        if operation is not None:
+            operation.end(operation.completion.get().result())
+            self.operations.pop(id, None)
 
     @property
     def usable(self):
-        return self.core != NULL and self.generation == cpp.fork_generation()
+        return self.is_usable()
 
     def check(self):
         self.open()
@@ -110,10 +117,13 @@ cdef class Core:
         return {name.decode(): value for name, value in dict(self.open().stats()).items()}
 
     def collect(self):
+        return self.collect_from(self.open())
+
+    cdef collect_from(self, cpp.Core* core):
         cdef vector[cpp.Event] events
         events.swap(self.interrupted)
         self.hand_over_all(events)
-        events = self.open().events().take()
+        events = core.events().take()
         self.hand_over_all(events)
         return self.unheard
 
@@ -131,18 +141,15 @@ cdef class Core:
     cdef hand_over(self, cpp.Event& event):
         if event.kind != cpp.Kind.kEnded:
             self.unheard.append((<int>event.kind, event.link, event.id, event.payload, error_of(event.status)))
-        elif operation := self.operations.get(event.id):
-            (<Operation>operation).end(event)
-            del self.operations[event.id]
+        else:
+            self.end(event.id)
 
     def close(self):
-        cdef cpp.Core* core = self.open()
-        with nogil:
-            core.stop()
+        self.open()
+        core = self.stop()
         try:
-            return self.collect()
+            return self.collect_from(core)
         finally:
-            self.core = NULL
             del core
             self.owners.clear()
 
@@ -175,7 +182,8 @@ cdef class Core:
         return self.track(self.open().lease(key, move(native), wanted, ttl, gates_of(gates)))
 
     def pass_gates(self, gates, double timeout):
-        return self.track(self.open().pass_gates(gates_of(gates), timeout))
+        native = gates_of(gates)  # First, since this may let another thread close the core.
+        return self.track(self.open().pass_gates(native, timeout))
 
     def renew(self, string key, double ttl):
         self.open().renew(key, ttl)
@@ -239,7 +247,3 @@ cdef class Core:
     def cancel(self, Operation operation not None):
         if self.usable:
             self.core.cancel(operation.id)
-
-    def block_until_ended(self, Operation operation not None):
-        while self.usable and self.core.running(operation.id):
-            usleep(50)

@@ -116,12 +116,21 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
     cdef enum class Kind "kvflow::Event::Kind"(uint8_t):
         kPending, kEnded
 
+    cdef cppclass Completion
+
     cdef cppclass Event:
         Kind kind
         uint64_t id, link, nbytes
         Status status
         string payload, transport
         double seconds
+        shared_ptr[Completion] completion
+
+    cdef cppclass Completion:
+        flag ended()
+        Event& result()
+        void detach()
+        flag wait()
 
     cdef cppclass Events:
         int fd()
@@ -171,7 +180,7 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         Event ready(uint64_t link) except +raise_failure
         Event unlink(uint64_t link, double timeout) except +raise_failure
         void cancel(uint64_t operation)
-        flag running(uint64_t operation)
+        void keep_spinning(Event& pending)
         flag link_is_open(uint64_t link)
         void close_link(uint64_t link, Status why, Status farewell)
         void answer(uint64_t link, uint64_t query, Status, string payload)

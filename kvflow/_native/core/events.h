@@ -1,6 +1,7 @@
 // What native code tells the event loop, behind one eventfd.
 #pragma once
 
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -9,6 +10,8 @@
 #include "core/status.h"
 
 namespace kvflow {
+
+class Completion;
 
 struct Event {
   enum class Kind : uint8_t {
@@ -31,6 +34,7 @@ struct Event {
   uint64_t nbytes = 0;
   Seconds seconds = 0;
   std::string transport;
+  std::shared_ptr<Completion> completion;  // Of a pending operation.
 };
 
 // Has its own lock, so that the loop never waits behind the protocol to collect.
@@ -48,7 +52,7 @@ class Events {
     if (first) wakeup_.signal();
   }
 
-  // Peers that time out and ask again would otherwise pile them up behind a blocked loop.
+  // Bounded, since peers that time out and ask again would pile queries up behind a blocked loop.
   void post_query(Event event) {
     {
       std::lock_guard lock(mutex_);

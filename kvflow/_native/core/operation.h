@@ -78,7 +78,7 @@ class Operation : public std::enable_shared_from_this<Operation>, Counted {
   bool concluded_ = false, cancelled_ = false;
 };
 
-// Ends when something that cannot be hurried has happened, whoever concludes it earlier.
+// An operation that ends only once `pass` has been called, even if it was cancelled or timed out before.
 class Fence : public Operation {
  public:
   explicit Fence(Runtime& runtime, std::function<void()> hurry = nullptr)

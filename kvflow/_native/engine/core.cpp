@@ -259,21 +259,40 @@ Event Core::unlink(uint64_t link_id, Seconds timeout) {
 Event Core::exchange(Link& link, const std::shared_ptr<Exchange>& exchange, Seconds timeout) {
   const Seconds started = now();
   link.submit(exchange);
-  link.spin_for(*exchange);
-  return track(exchange, started, timeout);
+  // The caller holds the GIL. Giving it up can cost 5 ms, so that is left to `keep_spinning`.
+  constexpr Seconds kFirstSpin = 50e-6;
+  const bool worth_spinning = link.spin_for(*exchange, started, kFirstSpin);
+  Event event = track(exchange, started, timeout);
+  if (worth_spinning) event.link = link.id(), event.seconds = started;
+  return event;
+}
+
+void Core::keep_spinning(const Event& pending) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto link = links_.find(pending.link);
+  const auto operation = operations_.find(pending.id);
+  if (link == links_.end() || operation == operations_.end()) return;
+  const auto exchange = std::static_pointer_cast<Exchange>(operation->second);
+  std::shared_ptr(link->second)->spin_for(*exchange, pending.seconds, Spinning::kMaxTime);
 }
 
 Event Core::track(const std::shared_ptr<Operation>& operation, Seconds started, Seconds timeout) noexcept {
   if (operation->ended()) return last_event(*operation, started);
   Event pending;
   pending.id = operation->outcome.id = ++last_id_;
+  pending.completion = std::make_shared<Completion>();
   operations_.emplace(pending.id, operation);
   runtime_.counters->in_flight += operation->role.has_value();
   if (timeout != kNever) operation->set_deadline(started + timeout, timeout);
-  operation->on_end = [this, started](Operation& ended) {
+  operation->on_end = [this, started, completion = pending.completion](Operation& ended) {
     runtime_.counters->in_flight -= ended.role.has_value();
     operations_.erase(ended.outcome.id);
-    runtime_.events.post(last_event(ended, started));
+    Event notice;
+    notice.kind = Event::Kind::kEnded;
+    notice.id = ended.outcome.id;
+    notice.status = ended.outcome.status;
+    completion->finish(last_event(ended, started));
+    if (!completion->detached()) runtime_.events.post(std::move(notice));
   };
   return pending;
 }

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "backends/backend.h"
+#include "core/completion.h"
 #include "core/mailbox.h"
 #include "handoff/leases.h"
 #include "staging/depot.h"
@@ -46,7 +47,7 @@ class Core final : Link::Owner, Counted {
                 const std::vector<Endpoint*>& endpoints);
 
   // Each of these gives the operation's last event if it has ended already. Otherwise it gives a
-  // pending event with the id of the one that will follow.
+  // pending event, with the operation's id and its `Completion`.
   Event pull(uint64_t link, End src, Own dst, std::string notification, Seconds timeout);
   Event push(uint64_t link, Own src, End dst, std::string notification, Seconds timeout);
   Event copy(Own src, Own dst, Seconds timeout);
@@ -63,6 +64,8 @@ class Core final : Link::Owner, Counted {
   Event unlink(uint64_t link, Seconds timeout);
 
   void renew(const std::string& key, Seconds ttl);
+  // A pending event that names a link may be answered soon. This spins for the rest of the time allowed.
+  void keep_spinning(const Event& pending);
   void cancel(uint64_t operation);
   bool running(uint64_t operation);
   bool link_is_open(uint64_t link);
