@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from .._util.keyed_locks import KeyedLocks
 from .._util.tasks import Tasks
 from .._util.time import deadline
 from ..control.acceptor import AUTH_TIMEOUT, Acceptor
@@ -15,7 +16,6 @@ from ..errors import ClosedError, InvalidArgumentError, KVFlowError, PeerLostErr
 from ..metrics import MetricSet, cause_of
 from ..registry.routes import route_to_registry
 from .directory import Directory
-from .keyed_locks import KeyedLocks
 from .links import Links
 from .negotiation import HELLO, LANE_REQUEST, Hello
 from .peer import Peer

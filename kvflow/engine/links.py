@@ -8,11 +8,11 @@ from typing import TypedDict
 import msgpack
 
 from .._native import Call
+from .._util.keyed_locks import KeyedLocks
 from .._util.log import log
 from .._util.schema import Schema
 from ..control.connection import Connection
 from ..errors import CapacityError, DeviceError, InvalidArgumentError, KVFlowError, PeerLostError
-from .keyed_locks import KeyedLocks
 from .negotiation import Agreement, Hello, Negotiator
 from .operations import Operations
 from .peer import Peer
@@ -106,7 +106,7 @@ class Links:
         return link.peer
 
     async def unlink(self, peer: Peer, force: bool, timeout: float) -> None:
-        core, number = self._operations.core, peer._home.link
+        core, number = self._operations.core, peer._owner.link
         if force:
             error = PeerLostError("the peer was unlinked by force")
             core.cut(number, error, error)
@@ -148,12 +148,12 @@ class Links:
         peers = [link.peer for link in self._links.values()]
         ours, theirs = PeerLostError("this engine was closed"), PeerLostError("the peer closed its engine")
         for peer in peers:
-            self._operations.core.cut(peer._home.link, ours, theirs)
+            self._operations.core.cut(peer._owner.link, ours, theirs)
         for peer in peers:
             await peer._ended.wait()
 
     def _open(self, link: _Link) -> bool:
-        return self._operations.core.link_is_open(link.peer._home.link)
+        return self._operations.core.link_is_open(link.peer._owner.link)
 
     async def _negotiate(self, control: Connection, theirs: Hello, dialed: bool) -> Agreement:
         if len(self._links) + self._negotiations >= _MAX_LINKS:
@@ -167,7 +167,7 @@ class Links:
     def _add(self, agreement: Agreement, name: str, incarnation: str) -> _Link:
         number, token, transport = agreement
         theirs = _IN_PROCESS.get(incarnation)
-        in_process = theirs is not None and theirs is not self._operations and theirs.core.usable
+        in_process = theirs is not None and theirs.core.usable
         link = _Link(Peer(self._operations, number, name, transport, in_process), incarnation, token)
         self._links[number] = self._by_incarnation[incarnation] = link
         log.info("%r linked to %r over %s", self._settings.name, name, transport)
@@ -176,13 +176,13 @@ class Links:
     async def _until_ready(self, peer: Peer) -> None:
         core = self._operations.core
         try:
-            await self._operations.finish(core.ready(peer._home.link))
+            await self._operations.finish(core.ready(peer._owner.link))
         except DeviceError as error:
             await self._cut(peer, PeerLostError(str(error)))
             raise
 
     async def _cut(self, peer: Peer, why: PeerLostError) -> None:
-        self._operations.core.cut(peer._home.link, why, why)
+        self._operations.core.cut(peer._owner.link, why, why)
         await peer._ended.wait()
 
     async def _settled_link(self, incarnation: str) -> _Link | None:

@@ -14,29 +14,29 @@ from .selection import Selection
 
 
 @dataclass(frozen=True, slots=True)
-class Home:
-    """Where a handle's memory is, as one engine sees it. `link` is 0 for the engine's own."""
+class Owner:
+    """Whose memory a handle names, as one engine sees it. `link` is 0 for the engine's own."""
 
     core: Core
     link: int = 0
     peer: str | None = None
-    in_process: bool = False  # The peer is another engine of this process, so its addresses are ours.
+    in_process: bool = False  # The peer is in this process, so its addresses are ours. It may be this engine.
 
 
 class Handle:
     _kind: ClassVar[str]
     _npu: int | None = None  # Set for this engine's own device memory.
 
-    def __init__(self, name: str, access: str, home: Home, grant: Grant, writable: bool) -> None:
+    def __init__(self, name: str, access: str, owner: Owner, grant: Grant, writable: bool) -> None:
         self.name = name
         self.access = access
-        self._home = home
-        self._remote = home.link != 0
+        self._owner = owner
+        self._remote = owner.link != 0
         self._grant = grant
         self._writable = writable
 
     def __str__(self) -> str:
-        owner = f" of peer {self._home.peer!r}" if self._remote else ""
+        owner = f" of peer {self._owner.peer!r}" if self._remote else ""
         return f"{self._kind} {self.name!r}{owner}"
 
     def __repr__(self) -> str:
@@ -52,8 +52,10 @@ class Region(Handle):
 
     _kind = "region"
 
-    def __init__(self, name: str, access: str, home: Home, grant: Grant, writable: bool, nbytes: int) -> None:
-        super().__init__(name, access, home, grant, writable)
+    def __init__(
+        self, name: str, access: str, owner: Owner, grant: Grant, writable: bool, nbytes: int
+    ) -> None:
+        super().__init__(name, access, owner, grant, writable)
         self.nbytes = nbytes
 
 
@@ -66,12 +68,12 @@ class Cache(Handle):
         self,
         name: str,
         access: str,
-        home: Home,
+        owner: Owner,
         grant: Grant,
         writable: bool,
         geometry: Geometry,
     ) -> None:
-        super().__init__(name, access, home, grant, writable)
+        super().__init__(name, access, owner, grant, writable)
         self._geometry = geometry
 
     def select(

@@ -36,7 +36,7 @@ class Stop:
 
     @property
     def link(self) -> int:
-        return self.peer._home.link
+        return self.peer._owner.link
 
     @property
     def reply(self) -> bytes | None:
@@ -168,8 +168,7 @@ class Errand:
             self._faults.append(error._during(self._which(self._tickets[ticket])))
 
     def _add_stop(self, ticket: Ticket, peer: Peer) -> None:
-        in_process = self._connections.is_own(ticket.incarnation) or peer._home.in_process
-        self.stops.append(Stop(self._tickets[ticket], ticket.key, peer, in_process))
+        self.stops.append(Stop(self._tickets[ticket], ticket.key, peer, peer._owner.in_process))
 
     def _which(self, number: int) -> str:
         return "the ticket" if self._count == 1 else f"ticket {number}"
