@@ -7,7 +7,7 @@ from ... import blocking
 from ...errors import InvalidArgumentError
 from ...memory.layout import Shard
 from ...memory.selection import Selection
-from .groups import Group, Span
+from .groups import KVCacheGroup, Span
 from .identity import Identity
 
 # Their kernels transpose or tile the tokens within each head, whatever the tensor's shape says.
@@ -24,7 +24,7 @@ class Model(NamedTuple):
     backends: Mapping[str, str]  # By layer: a name, and after a space whatever else orders its bytes.
 
 
-def split_by_heads(group: Group, model: Model) -> dict[int, Group]:
+def split_by_heads(group: KVCacheGroup, model: Model) -> dict[int, KVCacheGroup]:
     """A cache has one count of heads, and vLLM may put a draft's layers in the group of the model's."""
     layers: dict[int, list[str]] = {}
     for layer in group.layers:
@@ -36,7 +36,12 @@ class GroupCache:
     """Those layers of a group that have the same number of heads."""
 
     def __init__(
-        self, engine: blocking.Engine, name: str, group: Group, kv_caches: Mapping[str, Any], model: Model
+        self,
+        engine: blocking.Engine,
+        name: str,
+        group: KVCacheGroup,
+        kv_caches: Mapping[str, Any],
+        model: Model,
     ) -> None:
         layers = {layer: _by_block(kv_caches[layer], model.num_blocks) for layer in group.layers}
         [shard] = {model.shards[layer] for layer in layers}
@@ -74,7 +79,7 @@ def _by_block(layer: Any, num_blocks: int) -> tuple[Any, ...]:
     return tuple(views)
 
 
-def _axes(tensors: Sequence[Any], group: Group, heads: int, packed: bool) -> str:
+def _axes(tensors: Sequence[Any], group: KVCacheGroup, heads: int, packed: bool) -> str:
     # Quantised caches keep scales or tiles among their tokens.
     if group.kind == "state" or any(tensor.itemsize == 1 for tensor in tensors):
         return _OPAQUE

@@ -17,10 +17,10 @@ from .configuration import check_can_prefill, check_supported, started_at
 from .groups import groups_of
 from .heads import total_heads
 from .identity import identity_of
+from .metadata import Introduction, StepMetadata
 from .options import Options
-from .orders import Introduction, Orders
 from .scheduler import Scheduler
-from .worker import Seat, Worker
+from .worker import Worker, WorkerRank
 
 # 0.27 takes a failed load only as block ids, and its engine stops on those if there are several groups.
 _FAILS_BY_REQUEST = hasattr(base, "KVConnectorTransferResults")
@@ -28,7 +28,7 @@ _FAILS_BY_REQUEST = hasattr(base, "KVConnectorTransferResults")
 
 @dataclass
 class _Step(base.KVConnectorMetadata):
-    orders: Orders
+    metadata: StepMetadata
 
 
 @dataclass
@@ -60,7 +60,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
             )
             self._close = self._scheduler.close
         else:
-            self._worker = Worker(options, groups, _seat(vllm_config))
+            self._worker = Worker(options, groups, _worker_rank(vllm_config))
             self._close = self._worker.close
 
     @classmethod
@@ -93,7 +93,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         self._scheduler.allocated(request, ids, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
-        return _Step(self._scheduler.take_orders())
+        return _Step(self._scheduler.take_metadata())
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.loaded(connector_output.finished_recving or ())
@@ -134,7 +134,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
     def bind_connector_metadata(self, connector_metadata: _Step) -> None:
         # Before the forward pass, so that transfers run beside it and decode does not wait for it.
         super().bind_connector_metadata(connector_metadata)
-        self._worker.start(connector_metadata.orders)
+        self._worker.start(connector_metadata.metadata)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         report = self._worker.poll(finished_req_ids)
@@ -168,10 +168,10 @@ if _FAILS_BY_REQUEST:
     base.SupportsHMA.register(KVFlowConnector)
 
 
-def _seat(config: Any) -> Seat:
+def _worker_rank(config: Any) -> WorkerRank:
     ranks, stages = get_tp_group(), get_pp_group()
     rank = stages.rank_in_group * ranks.world_size + ranks.rank_in_group
-    return Seat(rank, stages.world_size * ranks.world_size, config.parallel_config.data_parallel_index)
+    return WorkerRank(rank, stages.world_size * ranks.world_size, config.parallel_config.data_parallel_index)
 
 
 def _downloaded(name: str, revision: str | None, directory: str | None) -> str:

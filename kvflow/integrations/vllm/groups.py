@@ -31,7 +31,7 @@ class Span(NamedTuple):
     tokens: range
 
 
-class Group(NamedTuple):
+class KVCacheGroup(NamedTuple):
     layers: tuple[str, ...]
     block_size: int
     kind: Kind
@@ -52,25 +52,25 @@ class Group(NamedTuple):
         return Span(list(blocks[first:end]), range(min(first * size, stop), stop))
 
 
-def groups_of(kv_cache_config: Any) -> list[Group]:
+def groups_of(kv_cache_config: Any) -> list[KVCacheGroup]:
     return [
         _from_manager(group) if hasattr(group, "manager_config") else _from_spec(group)
         for group in kv_cache_config.kv_cache_groups
     ]
 
 
-def _from_manager(group: Any) -> Group:
+def _from_manager(group: Any) -> KVCacheGroup:
     manager = group.manager_config
     scratch = getattr(manager.params, "num_speculative_blocks", 0)
-    return Group(tuple(group.layer_names), group.block_size, _kind(manager.manager_cls), scratch)
+    return KVCacheGroup(tuple(group.layer_names), group.block_size, _kind(manager.manager_cls), scratch)
 
 
-def _from_spec(group: Any) -> Group:
+def _from_spec(group: Any) -> KVCacheGroup:
     spec = group.kv_cache_spec
     kind, *others = {_kind(type(each)) for each in getattr(spec, "kv_cache_specs", {"": spec}).values()}
     if others:
         raise InvalidArgumentError(f"one KV cache group has both {kind} and {others[0]} layers")
-    return Group(tuple(group.layer_names), spec.block_size, kind)
+    return KVCacheGroup(tuple(group.layer_names), spec.block_size, kind)
 
 
 def _kind(policy: type) -> Kind:

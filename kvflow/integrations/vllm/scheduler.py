@@ -13,10 +13,10 @@ from ...errors import InvalidArgumentError, KVFlowError
 from . import prompts
 from .adapters import Adapters
 from .announcement import announced
-from .groups import Group
+from .groups import KVCacheGroup
+from .metadata import Fetch, Hold, Introduction, Offer, Prefix, StepMetadata
 from .options import STORE_NAMESPACE, Options
-from .orders import Fetch, Hold, Introduction, Offer, Orders, Prefix
-from .receipts import Receipt, offer_key
+from .transfer_params import TransferParams, offer_key
 
 _COMPLETED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
 
@@ -28,7 +28,7 @@ class _Plan:
     handed_tokens: int  # All of the prompt but the last, which decode computes to sample from.
     adapter: str = ""  # Its identity.
     offers: str | None = None  # The digest of those tokens, if another server waits for them.
-    receipt: Receipt | None = None  # Until its tickets have been used or declined.
+    params: TransferParams | None = None  # Until its tickets have been used or declined.
     fetches: str | None = None  # The first of those tickets, if they are this request's to use.
     may_load: bool = True  # A request loads once. After a failure or a preemption, it computes.
     local_tokens: int = 0
@@ -40,7 +40,13 @@ class Scheduler:
     """No call waits for a peer: vLLM's scheduling loop must not."""
 
     def __init__(
-        self, options: Options, groups: list[Group], adapters: Adapters, *, produces: bool, consumes: bool
+        self,
+        options: Options,
+        groups: list[KVCacheGroup],
+        adapters: Adapters,
+        *,
+        produces: bool,
+        consumes: bool,
     ) -> None:
         if options.store and [group.kind for group in groups] != ["full"]:
             raise InvalidArgumentError(
@@ -53,7 +59,7 @@ class Scheduler:
         self._plans: dict[str, _Plan] = {}
         self._taken: set[str | None] = set()  # Each plan's `fetches`.
         self._renewals: dict[str, tuple[float, list[str]]] = {}  # When, and which, by queued request.
-        self._orders = Orders()
+        self._metadata = StepMetadata()
         with contextlib.ExitStack() as stack:
             self._engine = stack.enter_context(options.engine())
             store = blocking.Store(self._engine, namespace=STORE_NAMESPACE)
@@ -83,14 +89,14 @@ class Scheduler:
 
     def add(self, request: Any) -> None:
         plan = self._plans[request.request_id] = _Plan(request.num_prompt_tokens - 1)
-        plan.receipt = Receipt.of(request)
+        plan.params = TransferParams.of(request)
         adapter = self._adapters.identity(request.lora_request)
         plan.adapter = adapter or ""
         shareable = adapter is not None and prompts.shareable(request)
         if plan.handed_tokens < 1 or not shareable or prompts.wants_every_position(request):
             plan.may_load = False
-        elif plan.receipt and self._consumes:
-            self._take_receipt(request, plan, plan.receipt)
+        elif plan.params and self._consumes:
+            self._take_params(request, plan, plan.params)
         elif self._produces and _for_remote_decode(request):
             self._prepare_offer(request, plan)
 
@@ -119,27 +125,27 @@ class Scheduler:
         if not tokens:
             if plan.fetches:
                 self._decline(plan)
-        elif plan.fetches and plan.receipt:
-            sides = zip(self._groups, blocks, plan.receipt.block_sizes, strict=True)
+        elif plan.fetches and plan.params:
+            sides = zip(self._groups, blocks, plan.params.block_sizes, strict=True)
             spans = [group.span(ids, wanted, their_size) for group, ids, their_size in sides]
-            self._orders.loads[name] = Fetch(plan.receipt.tickets, spans)
+            self._metadata.loads[name] = Fetch(plan.params.tickets, spans)
         else:
             into = self._groups[0].span(blocks[0], wanted).blocks
             first = wanted.start // self._groups[0].block_size
-            self._orders.loads[name] = Prefix(list(plan.keys[first : first + len(into)]), into)
+            self._metadata.loads[name] = Prefix(list(plan.keys[first : first + len(into)]), into)
 
     def loaded(self, names: Iterable[str]) -> None:
         for name in names:
             if (plan := self._plans.get(name)) and plan.fetches:
-                plan.receipt = None
+                plan.params = None
 
     def finish(self, request: Any, blocks: Sequence[Sequence[int]]) -> tuple[bool, dict[str, Any] | None]:
         """Whether its blocks stay held until the workers release them, and its `kv_transfer_params`."""
         name = request.request_id
-        plan = self._plans.pop(name, None) or _Plan(0, receipt=Receipt.of(request))
+        plan = self._plans.pop(name, None) or _Plan(0, params=TransferParams.of(request))
         self._renewals.pop(name, None)
         self._taken.discard(plan.fetches)
-        if plan.receipt and plan.receipt.tickets[0] not in self._taken:
+        if plan.params and plan.params.tickets[0] not in self._taken:
             self._decline(plan)
         # An aborted request may still be loading, and vLLM would free it twice if it were held as well.
         if request.status.name not in _COMPLETED or not prompts.shareable(request):
@@ -151,35 +157,35 @@ class Scheduler:
         offer, params = self._offer(plan, blocks) if computed >= plan.handed_tokens else (None, None)
         save = self._save(request, plan, blocks, computed)
         if offer or save:
-            self._orders.holds[name] = Hold(offer, save)
+            self._metadata.holds[name] = Hold(offer, save)
         return bool(offer or save), params
 
-    def take_orders(self) -> Orders:
+    def take_metadata(self) -> StepMetadata:
         """Called on every step, so this also keeps the blocks of queued requests held."""
         now, ttl = time.monotonic(), self._options.ttl
         for name, (due, tickets) in self._renewals.items():
             if due <= now:
                 self._renewals[name] = now + ttl / 3, tickets
                 self._engine.submit(self._engine.renew, tickets, ttl)
-        orders, self._orders = self._orders, Orders()
-        return orders
+        metadata, self._metadata = self._metadata, StepMetadata()
+        return metadata
 
-    def _take_receipt(self, request: Any, plan: _Plan, receipt: Receipt) -> None:
-        # vLLM gives one receipt to every prompt of a list, and to every sample of a prompt.
-        name, first = request.request_id, receipt.tickets[0]
-        if not receipt.is_for(prompts.digest(request, plan.adapter, plan.handed_tokens)):
+    def _take_params(self, request: Any, plan: _Plan, params: TransferParams) -> None:
+        # vLLM gives the same params to every prompt of a list, and to every sample of a prompt.
+        name, first = request.request_id, params.tickets[0]
+        if not params.is_for(prompts.digest(request, plan.adapter, plan.handed_tokens)):
             log.warning("Request %r has tickets for another prompt or adapter, so it is prefilled here", name)
-        elif len(receipt.block_sizes) != len(self._groups):
+        elif len(params.block_sizes) != len(self._groups):
             log.warning("Request %r has tickets for other KV cache groups, so it is prefilled here", name)
         elif first not in self._taken:
             plan.fetches = first
             self._taken.add(first)
-            self._renewals[name] = 0, receipt.tickets
+            self._renewals[name] = 0, params.tickets
 
     def _decline(self, plan: _Plan) -> None:
-        if plan.receipt:
-            self._engine.submit(self._engine.decline, plan.receipt.tickets)
-            plan.receipt = None
+        if plan.params:
+            self._engine.submit(self._engine.decline, plan.params.tickets)
+            plan.params = None
 
     def _prepare_offer(self, request: Any, plan: _Plan) -> None:
         if any(group.kind != "full" for group in self._groups):
@@ -197,8 +203,8 @@ class Scheduler:
         key, tokens = offer_key(plan.offers), range(plan.handed_tokens)
         spans = [group.span(ids, tokens) for group, ids in zip(self._groups, blocks, strict=True)]
         tickets = [ticket(worker.endpoint, key) for worker in self._workers]
-        receipt = Receipt(tickets, plan.offers, [group.block_size for group in self._groups])
-        return Offer(key, spans), receipt.params()
+        params = TransferParams(tickets, plan.offers, [group.block_size for group in self._groups])
+        return Offer(key, spans), params.encode()
 
     def _save(
         self, request: Any, plan: _Plan, blocks: Sequence[Sequence[int]], computed: int

@@ -1,4 +1,4 @@
-"""A worker's half: moves the bytes, and reports each order once, when its blocks are left alone."""
+"""A worker's half: moves the bytes, and reports each load and hold once, when its blocks are left alone."""
 
 import asyncio
 import contextlib
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from ... import blocking
 from ..._util.log import log
 from ...control.address import parse_address
-from ...engine.handoff.tickets import parse_ticket
+from ...engine.lowlevel import parse_ticket
 from ...errors import KVFlowError, PeerLostError
 from ...memory.selection import Selection
 from ...metrics import Metrics
 from ...metrics.server import serving
 from .caches import GroupCache, Model, split_by_heads
-from .groups import Group, Span
+from .groups import KVCacheGroup, Span
+from .metadata import Fetch, Hold, Introduction, Prefix, Report, StepMetadata
 from .options import STORE_NAMESPACE, Options
-from .orders import Fetch, Hold, Introduction, Orders, Prefix, Report
 
 _LOOPBACK_ADVICE = (
     "; prefill listens on loopback, so if decode is on another host, give both one KVFLOW_SECRET, and set "
@@ -24,7 +24,7 @@ _LOOPBACK_ADVICE = (
 )
 
 
-class Seat(NamedTuple):
+class WorkerRank(NamedTuple):
     """A worker's place among the `size` that serve one scheduler, in one of a server's replicas."""
 
     rank: int
@@ -33,7 +33,7 @@ class Seat(NamedTuple):
 
 
 class _Loading(NamedTuple):
-    order: Fetch | Prefix
+    load: Fetch | Prefix
     calls: list[blocking.Call[Any]]
     refused: bool
 
@@ -49,14 +49,14 @@ class _Holding(NamedTuple):
 
 
 class Worker:
-    def __init__(self, options: Options, groups: list[Group], seat: Seat) -> None:
-        self._ttl, self._groups, self._reader = options.ttl, groups, (seat.rank, seat.size)
+    def __init__(self, options: Options, groups: list[KVCacheGroup], worker: WorkerRank) -> None:
+        self._ttl, self._groups, self._reader = options.ttl, groups, (worker.rank, worker.size)
         self._caches: list[tuple[int, GroupCache]] = []  # Each with the number of its group.
         self._weights = ""
         self._loads: dict[str, _Loading] = {}
         self._holds: dict[str, _Holding] = {}
         with contextlib.ExitStack() as stack:
-            number = seat.replica * seat.size + seat.rank
+            number = worker.replica * worker.size + worker.rank
             self._engine = stack.enter_context(options.engine(number))
             if options.metrics_port is not None:
                 url = stack.enter_context(serving(Metrics(self._engine), options.metrics_address(number)))
@@ -80,11 +80,11 @@ class Worker:
         layouts = [each.cache.layout for _, each in self._caches]
         return Introduction(self._engine.endpoint, self._weights, layouts)
 
-    def start(self, orders: Orders) -> None:
+    def start(self, metadata: StepMetadata) -> None:
         """Call this on the model's thread: work on a device is ordered after that thread's stream."""
-        for name, hold in orders.holds.items():
+        for name, hold in metadata.holds.items():
             self._holds[name] = self._hold(name, hold)
-        for name, load in orders.loads.items():
+        for name, load in metadata.loads.items():
             self._loads[name] = self._load(name, load)
 
     def poll(self, finished: Iterable[str]) -> Report:
@@ -93,12 +93,12 @@ class Worker:
             for call in self._loads[name].calls if name in self._loads else ():
                 call.cancel()
         report = Report()
-        for name, (order, calls, refused) in list(self._loads.items()):
+        for name, (load, calls, refused) in list(self._loads.items()):
             if _done(calls):
                 del self._loads[name]
                 report.loaded.add(name)
-                if refused or not all(_arrived(name, order, call) for call in calls):
-                    report.failed[name] = order.blocks
+                if refused or not all(_arrived(name, load, call) for call in calls):
+                    report.failed[name] = load.blocks
         for name, holding in list(self._holds.items()):
             if holding.ended:
                 del self._holds[name]
@@ -157,13 +157,13 @@ def _done(calls: list[blocking.Call[Any]]) -> bool:
     return all(call.done() for call in calls)
 
 
-def _arrived(name: str, order: Fetch | Prefix, call: blocking.Call[Any]) -> bool:
+def _arrived(name: str, load: Fetch | Prefix, call: blocking.Call[Any]) -> bool:
     try:
         result = call.result()
     except asyncio.CancelledError:
         return False
     except KVFlowError as error:
-        unseen = isinstance(error, PeerLostError) and isinstance(order, Fetch) and _on_loopback(order.tickets)
+        unseen = isinstance(error, PeerLostError) and isinstance(load, Fetch) and _on_loopback(load.tickets)
         log.warning("The KV of request %r could not be loaded: %s%s", name, error, _LOOPBACK_ADVICE * unseen)
         return False
     if isinstance(result, list) and not all(result):

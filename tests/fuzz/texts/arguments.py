@@ -9,7 +9,7 @@ from kvflow import DeviceError
 from kvflow._util.sizes import nbytes_of
 from kvflow.control.address import parse_address
 from kvflow.engine.handoff.tickets import parse_ticket
-from kvflow.integrations.vllm.receipts import Receipt
+from kvflow.integrations.vllm.transfer_params import TransferParams
 from kvflow.memory.dtypes import dtype_of
 from kvflow.memory.layout import Layout, name_dimensions, parse_axes
 from kvflow.memory.places import place_for
@@ -104,10 +104,10 @@ def layout(value):
         scope_of("namespace", parsed)
 
 
-@json_case(Receipt([f"kvflow:{ENDPOINT}/a"], "digest", [16]).params(), raises=())
+@json_case(TransferParams([f"kvflow:{ENDPOINT}/a"], "digest", [16]).params(), raises=())
 def vllm_receipt(params):
     def read(params):
-        return Receipt.of(SimpleNamespace(kv_transfer_params=params, request_id="a"))
+        return TransferParams.of(SimpleNamespace(kv_transfer_params=params, request_id="a"))
 
     if receipt := read(params):
         assert read(receipt.params()) == receipt

@@ -13,11 +13,11 @@ import kvflow
 from kvflow.blocking.runner import Runner
 from kvflow.integrations.vllm.adapters import Adapters
 from kvflow.integrations.vllm.caches import Model
-from kvflow.integrations.vllm.groups import Group
+from kvflow.integrations.vllm.groups import KVCacheGroup
 from kvflow.integrations.vllm.identity import Identity
 from kvflow.integrations.vllm.options import Options
 from kvflow.integrations.vllm.scheduler import Scheduler
-from kvflow.integrations.vllm.worker import Seat, Worker
+from kvflow.integrations.vllm.worker import Worker, WorkerRank
 
 BLOCKS, DIM, WINDOW = 64, 4, 20
 NUMBERS = itertools.count()
@@ -82,7 +82,7 @@ class Server:
         # No hold ends by expiry within a test's patience, unless the test asks for it.
         self.options, self.style = Options.parse({"ttl": 600} | options), style
         self.groups = [
-            Group((f"layer {number}.0", f"layer {number}.1"), block_size, kind)
+            KVCacheGroup((f"layer {number}.0", f"layer {number}.1"), block_size, kind)
             for number, kind in enumerate(kinds)
         ]
         adapters = Adapters(None, no_hub, time.time_ns(), immutable=self.options.immutable_adapters)
@@ -102,7 +102,7 @@ class Server:
                 for group in groups
                 for layer in group.layers
             }
-            worker = Worker(self.options, groups, Seat(stage * tp + rank, stages * tp))
+            worker = Worker(self.options, groups, WorkerRank(stage * tp + rank, stages * tp))
             worker.register(
                 tensors,
                 Model(Identity(identity, "settings"), shards, BLOCKS, dict.fromkeys(tensors, backend)),
@@ -116,9 +116,9 @@ class Server:
             half.close()
 
     def step(self):
-        orders, finished, self.finished = self.scheduler.take_orders(), self.finished, []
+        metadata, finished, self.finished = self.scheduler.take_metadata(), self.finished, []
         for worker in self.workers:
-            worker.start(orders)
+            worker.start(metadata)
             report = worker.poll(finished)
             self.loaded.update(report.loaded)
             self.released.update(report.released)

@@ -11,7 +11,7 @@ from support.ports import holding_a_port
 
 import kvflow
 from kvflow.integrations.vllm.caches import GroupCache, Model
-from kvflow.integrations.vllm.groups import Group, groups_of
+from kvflow.integrations.vllm.groups import KVCacheGroup, groups_of
 from kvflow.integrations.vllm.identity import Identity
 from kvflow.integrations.vllm.options import Options
 from kvflow.proxy.discovery import member_of
@@ -86,12 +86,12 @@ def test_an_unknown_kind_of_cache_is_refused():
 
 
 def test_a_state_lies_before_its_scratch_blocks():
-    assert Group(("layer",), 16, "state", scratch_blocks=2).span([0, 5, 6, 7], range(20)).blocks == [5]
+    assert KVCacheGroup(("layer",), 16, "state", scratch_blocks=2).span([0, 5, 6, 7], range(20)).blocks == [5]
 
 
 def registered(engine, layer, heads, backend="ANY"):
     model = Model(Identity("model", ""), {"layer": kvflow.Shard(1, 2, heads)}, 8, {"layer": backend})
-    return GroupCache(engine, "kv", Group(("layer",), 16, "full"), {"layer": layer}, model).cache
+    return GroupCache(engine, "kv", KVCacheGroup(("layer",), 16, "full"), {"layer": layer}, model).cache
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ from ..._util.log import log
 
 
 def offer_key(prompt: str) -> str:
-    """It begins with the prompt's digest, so that no edit of a receipt gives its blocks to another prompt."""
+    """It begins with the prompt's digest, so that edited params cannot give its blocks to another prompt."""
     return prompt + secrets.token_hex(12)
 
 
-class Receipt(NamedTuple):
+class TransferParams(NamedTuple):
     tickets: list[str]  # One for each of prefill's workers.
     prompt: str  # A digest of the tokens that the blocks hold.
     block_sizes: list[int]  # One for each group.
@@ -20,7 +20,7 @@ class Receipt(NamedTuple):
         keys = (ticket.partition("/")[2] for ticket in self.tickets)
         return self.prompt == prompt and all(key.startswith(prompt) for key in keys)
 
-    def params(self) -> dict[str, Any]:
+    def encode(self) -> dict[str, Any]:
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,

@@ -44,8 +44,8 @@ class Hold(NamedTuple):
 
 
 @dataclass
-class Orders:
-    """One step's, by request. Each worker reports each of them exactly once."""
+class StepMetadata:
+    """What one step asks of the workers, by request. Each worker reports each of them exactly once."""
 
     loads: dict[str, Fetch | Prefix] = field(default_factory=dict)
     holds: dict[str, Hold] = field(default_factory=dict)
