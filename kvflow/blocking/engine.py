@@ -6,17 +6,19 @@ from typing import Any
 
 from ..control.address import AddressLike
 from ..engine.engine import Engine as AsyncEngine
-from ..engine.engine import Stream
-from ..engine.handoff.groups import Selections
-from ..engine.ordering import ordered
+from ..engine.lowlevel import COPY, PULL, PUSH, Integers, LowLevel, Selections, Stream, ordered
 from ..engine.peer import Peer as AsyncPeer
 from ..engine.rdma import RdmaOptions
+from ..engine.transfers import Transfer
 from ..errors import InvalidArgumentError
+from ..memory.handles import Cache, Region
+from ..memory.layout import LayerKey
 from .handoff import Offer, Reservation
-from .runner import Runner, blocking, ordered_twin, twin, undone_by
+from .runner import Runner, blocking, documented_as, ordered_twin, submitted_as, twin, undone_by
 from .threaded import Threaded
 
 
+@documented_as(AsyncPeer)
 class Peer:
     """`kvflow.Peer`, whose calls block."""
 
@@ -38,8 +40,16 @@ class Peer:
     closed = twin(AsyncPeer.closed)
 
 
+@documented_as(AsyncEngine)
 class Engine(Threaded[AsyncEngine]):
-    """`kvflow.Engine`, whose calls block. It runs its own event loop on a thread."""
+    """`kvflow.Engine`, whose calls block. Any thread may call.
+
+    `pull_blocks`, `push_blocks`, `copy_blocks`, `read` and `write` run on the caller's thread. The other
+    calls, and all that are submitted, run on an event loop that has a thread of its own.
+
+    Each call keeps the contract of `kvflow.Engine`'s. An exception from a signal handler, such as Ctrl-C's,
+    cancels the call that it interrupts, and is raised once that call has ended.
+    """
 
     def __init__(
         self,
@@ -70,7 +80,8 @@ class Engine(Threaded[AsyncEngine]):
             liveness=liveness,
         )
         super().__init__(inner)
-        self._npus = self._inner._npus
+        self._lowlevel = LowLevel(inner)
+        self._npus = self._lowlevel.devices  # For `ordered`.
         self._peers: weakref.WeakValueDictionary[AsyncPeer, Peer] = weakref.WeakValueDictionary()
 
     @property
@@ -94,16 +105,97 @@ class Engine(Threaded[AsyncEngine]):
     unregister = twin(AsyncEngine.unregister)
     register_cache = undone_by(unregister)(twin(AsyncEngine.register_cache))
     register_region = undone_by(unregister)(twin(AsyncEngine.register_region))
-    pull_blocks = ordered_twin(AsyncEngine.pull_blocks)
-    push_blocks = ordered_twin(AsyncEngine.push_blocks)
-    copy_blocks = ordered_twin(AsyncEngine.copy_blocks)
-    read = ordered_twin(AsyncEngine.read)
-    write = ordered_twin(AsyncEngine.write)
     fetch = ordered_twin(AsyncEngine.fetch)
     decline = twin(AsyncEngine.decline)
     renew = twin(AsyncEngine.renew)
     deliver = ordered_twin(AsyncEngine.deliver)
     stats = twin(AsyncEngine.stats)
+
+    @submitted_as(AsyncEngine.pull_blocks)
+    @ordered
+    def pull_blocks(
+        self,
+        src: Cache,
+        dst: Cache,
+        src_blocks: Integers,
+        dst_blocks: Integers,
+        *,
+        src_layers: Iterable[LayerKey] | None = None,
+        dst_layers: Iterable[LayerKey] | None = None,
+        notify: object = None,
+        timeout: float | None = None,
+        stream: Stream = None,
+    ) -> Transfer:
+        transfers = self._lowlevel.transfers
+        prepared = transfers.blocks(PULL, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify)
+        return transfers.run_blocking(prepared, timeout, stream)
+
+    @submitted_as(AsyncEngine.push_blocks)
+    @ordered
+    def push_blocks(
+        self,
+        src: Cache,
+        dst: Cache,
+        src_blocks: Integers,
+        dst_blocks: Integers,
+        *,
+        src_layers: Iterable[LayerKey] | None = None,
+        dst_layers: Iterable[LayerKey] | None = None,
+        notify: object = None,
+        timeout: float | None = None,
+        stream: Stream = None,
+    ) -> Transfer:
+        transfers = self._lowlevel.transfers
+        prepared = transfers.blocks(PUSH, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify)
+        return transfers.run_blocking(prepared, timeout, stream)
+
+    @submitted_as(AsyncEngine.copy_blocks)
+    @ordered
+    def copy_blocks(
+        self,
+        src: Cache,
+        dst: Cache,
+        src_blocks: Integers,
+        dst_blocks: Integers,
+        *,
+        src_layers: Iterable[LayerKey] | None = None,
+        dst_layers: Iterable[LayerKey] | None = None,
+        timeout: float | None = None,
+        stream: Stream = None,
+    ) -> Transfer:
+        transfers = self._lowlevel.transfers
+        prepared = transfers.blocks(COPY, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, None)
+        return transfers.run_blocking(prepared, timeout, stream)
+
+    @submitted_as(AsyncEngine.read)
+    @ordered
+    def read(
+        self,
+        src: Region,
+        dst: Region,
+        spans: Integers,
+        *,
+        notify: object = None,
+        timeout: float | None = None,
+        stream: Stream = None,
+    ) -> Transfer:
+        transfers = self._lowlevel.transfers
+        return transfers.run_blocking(transfers.spans(PULL, src, dst, spans, notify), timeout, stream)
+
+    @submitted_as(AsyncEngine.write)
+    @ordered
+    def write(
+        self,
+        src: Region,
+        dst: Region,
+        spans: Integers,
+        *,
+        notify: object = None,
+        timeout: float | None = None,
+        stream: Stream = None,
+    ) -> Transfer:
+        transfers = self._lowlevel.transfers
+        return transfers.run_blocking(transfers.spans(PUSH, src, dst, spans, notify), timeout, stream)
 
     @undone_by(lambda _, offer: offer.revoke())
     @blocking

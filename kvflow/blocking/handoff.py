@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec
 
-from ..engine.handoff import handles
+from ..engine.handoff.handles import Offer as AsyncOffer
+from ..engine.handoff.handles import Reservation as AsyncReservation
+from ..engine.lowlevel import Lease, Outcome
 from ..errors import ClosedError
 from .runner import Runner, twin
 
@@ -12,13 +14,13 @@ P = ParamSpec("P")
 
 
 def _ending(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, handles.Outcome]],
-) -> Callable[Concatenate[Any, P], handles.Outcome]:
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, Outcome]],
+) -> Callable[Concatenate[Any, P], Outcome]:
     """A twin that still answers once the engine has closed, since that has ended the lease."""
     on_the_loop = twin(method)
 
     @functools.wraps(on_the_loop)
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> handles.Outcome:
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Outcome:
         try:
             return on_the_loop(self, *args, **kwargs)
         except ClosedError:
@@ -27,14 +29,14 @@ def _ending(
         try:
             method(self._inner, *args, **kwargs).send(None)
         except StopIteration as returned:
-            outcome: handles.Outcome = returned.value
+            outcome: Outcome = returned.value
         return outcome
 
     return call
 
 
 class _Lease:
-    def __init__(self, runner: Runner, inner: handles.Lease) -> None:
+    def __init__(self, runner: Runner, inner: Lease) -> None:
         self.ticket = inner.ticket
         self._runner = runner
         self._inner = inner
@@ -43,22 +45,22 @@ class _Lease:
         return repr(self._inner)
 
     @property
-    def outcome(self) -> handles.Outcome | None:
+    def outcome(self) -> Outcome | None:
         """None until the end, and then fixed. Reading it never waits, so a scheduler can poll it."""
         return self._inner.outcome
 
-    renew = twin(handles.Lease.renew)
-    revoke = _ending(handles.Lease.revoke)
+    renew = twin(Lease.renew)
+    revoke = _ending(Lease.revoke)
 
 
 class Offer(_Lease):
     """`kvflow.Offer`, with `wait()` in the place of `await`."""
 
-    wait = _ending(handles.Offer.wait)
+    wait = _ending(AsyncOffer.wait)
 
 
 class Reservation(_Lease):
     """`kvflow.Reservation`, with `wait()` in the place of `await`."""
 
-    wait = _ending(handles.Reservation.wait)
-    layer = twin(handles.Reservation.layer)
+    wait = _ending(AsyncReservation.wait)
+    layer = twin(AsyncReservation.layer)

@@ -10,9 +10,9 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
-from .._native.binding import fenced
 from .._util.threads import start_thread
 from .._util.time import timeout_or
+from ..engine.lowlevel import fenced
 from ..errors import CapacityError, ClosedError, DeadlineError, InvalidArgumentError, KVFlowError
 from .loops import new_loop
 
@@ -31,48 +31,51 @@ class _Latch:
 
     def __init__(self) -> None:
         self.opened = False
-        self._gate = threading.Lock()
-        self._gate.acquire()
+        self._lock = threading.Lock()
+        self._lock.acquire()
 
     def open(self) -> None:
         if not self.opened:
             self.opened = True
-            self._gate.release()
+            self._lock.release()
 
     def wait(self, timeout: float = math.inf) -> bool:
         while not self.opened:
-            if self._gate.acquire(timeout=min(timeout, _MAX_SLEEP)):
-                self._gate.release()
+            if self._lock.acquire(timeout=min(timeout, _MAX_SLEEP)):
+                self._lock.release()
             elif (timeout := timeout - _MAX_SLEEP) <= 0:
                 break
         return self.opened
 
 
 class Call(Generic[T]):
-    """A call in progress, from `submit`."""
+    """A call in progress, from `submit`. Any thread may use it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> None:
         self._loop = loop
         self._work = work
         self._task: asyncio.Task[T] | None = None
         self._begun = _Latch()
-        self._ended = _Latch()
+        self._finished = _Latch()
 
     def done(self) -> bool:
         """Whether the call has ended. From then on nothing is written on its behalf."""
-        return self._ended.opened
+        return self._finished.opened
 
     def cancel(self) -> None:
         """Ask the call to stop, and return at once. Its memory is in use until `done()`."""
         self._post(self._stop)
 
     def result(self, timeout: float | None = None) -> T:
-        """Wait for the end, and return or raise what the call did. A cancelled call raises CancelledError.
+        """Wait for the end, and return or raise what the call did. Ctrl-C ends only the wait.
 
-        If `timeout` passes first, this raises DeadlineError and the call goes on, as it does after Ctrl-C.
+        Raises:
+            DeadlineError: `timeout` passed first. The call goes on, and its memory is still in use.
+            asyncio.CancelledError: the call was cancelled.
+            ClosedError: its engine closed before the call began.
         """
         limit = timeout_or(timeout)
-        if not self._ended.wait(limit):
+        if not self._finished.wait(limit):
             raise DeadlineError(f"the call is still running after {limit:g} s")
         if self._task is None or not self._task.done():
             raise ClosedError(_CLOSED)
@@ -101,11 +104,11 @@ class Call(Generic[T]):
         elif task and not task.cancelled():
             task.exception()  # Nobody has to ask for the result.
         self._begun.open()
-        self._ended.open()
+        self._finished.open()
 
 
 class Runner:
-    """Calls take no lock, so that a signal handler may make one, or close the engine, at any moment."""
+    """A loop on a thread. Calls take no lock, so that a signal handler may make one or stop the loop."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -163,7 +166,7 @@ class Runner:
         call, stopped = Call(running[0], work), self._stopped
 
         def begin() -> R:
-            # Listed before the second look, so that either this or the loop's end sees the other.
+            # Listed before the check: either a stopping loop ends the call, or the check sees the stop.
             self._calls.add(call)
             if self._running is not running:
                 raise ClosedError(_CLOSED)
@@ -181,7 +184,7 @@ class Runner:
     def _abandon(self, call: Call[T], stopped: _Latch, undo: Undo[T] | None) -> None:
         if not call.done():
             call._post(call._stop)
-        while not (stopped.opened or call._ended.wait(_MAX_SLEEP)):
+        while not (stopped.opened or call._finished.wait(_MAX_SLEEP)):
             pass
         if not call.done():  # The loop never saw it.
             call._end()
@@ -221,7 +224,7 @@ def _serve(
     try:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.get_loop().run_until_complete(asked_to_stop)
-            # Calls that the close has just failed get to say so, before the rest are cancelled.
+            # Let calls that the close has just failed raise their errors, before the rest are cancelled.
             if tasks := asyncio.all_tasks(loop):
                 loop.run_until_complete(asyncio.wait(tasks, timeout=1))
     finally:
@@ -248,6 +251,28 @@ def blocking(method: Callable[Concatenate[B, P], Coroutine[Any, Any, T]]) -> Cal
 
     call.__dict__["_coroutine_function"] = method
     return call
+
+
+def submitted_as(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[[F], F]:
+    """For a blocking method that needs no loop: `submit` runs `method` of the wrapped object in its place."""
+
+    def mark(direct: F) -> F:
+        direct.__dict__["_coroutine_function"] = _of_inner(method)
+        return direct
+
+    return mark
+
+
+def documented_as(original: type) -> Callable[[type[T]], type[T]]:
+    """Give each public member that has no docstring the one of its namesake in `original`."""
+
+    def document(cls: type[T]) -> type[T]:
+        for name, member in vars(cls).items():
+            if not name.startswith("_") and not member.__doc__ and hasattr(original, name):
+                member.__doc__ = getattr(original, name).__doc__
+        return cls
+
+    return document
 
 
 def undone_by(undo: Callable[[Any, Any], object]) -> Callable[[F], F]:
@@ -286,12 +311,17 @@ def ordered_twin(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Any, P], T]:
     """A twin that is called on the caller's thread, whose current stream counts, and run on the loop's."""
+    return blocking(_of_inner(method))
 
+
+def _of_inner(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         return method(self._inner, *args, **kwargs)
 
-    return blocking(call)
+    return call
 
 
 def submit(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:

@@ -6,12 +6,13 @@ from typing import ParamSpec, Self, TypeVar
 from ..errors import InvalidArgumentError
 from ..store import Store as AsyncStore
 from .engine import Engine
-from .runner import Call, ordered_twin, submit, twin
+from .runner import Call, Runner, documented_as, ordered_twin, submit, twin
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
+@documented_as(AsyncStore)
 class Store:
     """`kvflow.Store`, whose calls block. It runs on its engine's thread."""
 
@@ -36,7 +37,7 @@ class Store:
             self._runner.run(self._inner.close(timeout=timeout))
 
     def submit(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
-        """Start a blocking method, such as `store.get_blocks`, without waiting for its end."""
+        """Start a blocking method, such as `store.get_blocks`, as `Engine.submit` does."""
         return submit(method, *args, **kwargs)
 
     declare_same = twin(AsyncStore.declare_same)
@@ -50,3 +51,8 @@ class Store:
     exists = twin(AsyncStore.exists)
     remove = twin(AsyncStore.remove)
     stats = twin(AsyncStore.stats)
+
+
+def unwrap_store(twin: Store) -> tuple[AsyncStore, Runner]:
+    """As `unwrap` does for an engine."""
+    return twin._inner, twin._runner

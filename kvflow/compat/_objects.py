@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 
 from .. import blocking
 from .._util.sizes import nbytes_of
+from ..blocking.store import unwrap_store
+from ..blocking.threaded import unwrap
+from ..engine.lowlevel import LowLevel
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError
 from ..store.catalogue import MAX_NAME_NBYTES, MAX_NAMES, Catalogue, OutOfTouchError
 from ..store.values import MAX_PIECES, Buffers, Values
@@ -73,7 +76,9 @@ class _Member:
     def __init__(self, engine: blocking.Engine, namespace: str, capacity: int) -> None:
         store = blocking.Store(engine, namespace=namespace, capacity=capacity)
         self.leave = close_with(self, engine)
-        self.engine, self.catalogue, self.registered = engine, Catalogue(store._inner), Registered()
+        inner, self.runner = unwrap_store(store)
+        self.engine, self.catalogue, self.registered = engine, Catalogue(inner), Registered()
+        self.incarnation = LowLevel(unwrap(engine)[0]).incarnation
         self._store = store
         try:
             engine.start()
@@ -83,7 +88,7 @@ class _Member:
             raise
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self.engine._runner.run(work)
+        return self.runner.run(work)
 
     def close(self) -> None:
         try:
@@ -103,7 +108,7 @@ class Objects:
     @property
     def joined(self) -> bool:
         """False in the child of a fork, which may join for itself."""
-        return (member := self._joined) is not None and member.engine._runner.running
+        return (member := self._joined) is not None and member.runner.running
 
     @property
     def address(self) -> str | None:
@@ -120,9 +125,7 @@ class Objects:
 
     def number(self) -> int:
         """This member, as `holders` names it."""
-        return self._status(
-            "asking who this is", lambda: _number(self._member().engine._inner._settings.incarnation)
-        )
+        return self._status("asking who this is", lambda: _number(self._member().incarnation))
 
     def register(self, address: int, nbytes: int) -> int:
         buffer = operator.index(address), operator.index(nbytes)

@@ -1,17 +1,20 @@
-"""Awaits native operations. This is the one place where cancelling waits for the fence."""
+"""Awaits native operations. On the loop, this is the one place where cancelling waits for the fence."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from .._native import Core, Event, Gate, Operation
+from .._native import Core, Event, Gate, Operation, fence, run_all, submit_all
 from .._util.time import timeout_or
 from ..errors import CapacityError, ClosedError, KVFlowError
 
 Handler = Callable[[int, int, bytes, KVFlowError | None], None]
+# Begins an operation, given its timeout.
+Submission = Callable[[float], Operation]
 
-# Calls that end on the spot never suspend, so a loop of them must make way for other tasks now and then.
-_MAX_TURN = 500e-6
+# Calls that end on the spot never suspend, so a run of them yields to other tasks after this many seconds.
+_MAX_BUSY_SECONDS = 500e-6
 _PYTHON_SECONDS_PER_CALL = 3e-6
 
 
@@ -22,12 +25,12 @@ class Operations:
         self.core = Core(workers)
         self.handlers: dict[Event, Handler] = {}
         self._default_timeout = default_timeout
-        self._turn = 0.0
+        self._busy_seconds = 0.0
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self.core.fileno(), self.collect)
 
     @property
-    def at_home(self) -> bool:
+    def on_own_loop(self) -> bool:
         return asyncio.get_running_loop() is self._loop
 
     @property
@@ -43,7 +46,7 @@ class Operations:
             try:
                 self._dispatch(self.core.collect())
             except BaseException:
-                self._loop.call_soon(self.collect)  # Ctrl-C can come at any point, and the rest are kept.
+                self._loop.call_soon(self.collect)  # After Ctrl-C, the other events are still due.
                 raise
 
     def close(self) -> None:
@@ -62,7 +65,7 @@ class Operations:
             try:
                 self.handlers[Event(kind)](link, number, payload, error)
             except MemoryError:
-                # Its peer must not wait for what was dropped, and the other events must still be heard.
+                # A message or a query is lost, so its link must end. Other links' events go on.
                 if self.core.usable:
                     self.core.cut(link, CapacityError("out of memory"), CapacityError("it ran out of memory"))
 
@@ -70,10 +73,10 @@ class Operations:
         """Whether a call has succeeded on the spot, and its caller may go on with no `finish`."""
         if not operation.ended or operation.error is not None:
             return False
-        turn = self._turn + operation.seconds + _PYTHON_SECONDS_PER_CALL
-        if turn > _MAX_TURN:
-            return False  # `finish` counts it, and makes way.
-        self._turn = turn
+        busy = self._busy_seconds + operation.seconds + _PYTHON_SECONDS_PER_CALL
+        if busy > _MAX_BUSY_SECONDS:
+            return False  # `finish` counts it, and yields.
+        self._busy_seconds = busy
         return True
 
     async def finish(self, operation: Operation) -> Operation:
@@ -86,6 +89,20 @@ class Operations:
             raise operation.error
         return operation
 
+    async def run_all(
+        self, submissions: Sequence[Submission], timeout: float
+    ) -> tuple[list[Operation], Operation | None]:
+        """Submit all, and `wait`. One that is refused gives a failed operation, and the rest never begin.
+
+        `_native.run_all` is the same for a thread that blocks.
+        """
+        operations = submit_all(self.core, submissions, timeout)
+        try:
+            return operations, await self.wait(operations)
+        except MemoryError:
+            fence(self.core, operations)
+            raise
+
     async def wait(self, operations: Sequence[Operation], *, stop_at_error: bool = True) -> Operation | None:
         """Wait until all have ended, however this exits. Gives the one whose failure stopped the rest."""
         try:
@@ -94,7 +111,11 @@ class Operations:
                 operations = [each for each in operations if not each.ended]
                 if failed or not operations:
                     break
-                await self._any_ended(operations)
+                # They end roughly in order, so waiting for the last one saves waking for each.
+                waiter = self._waiter_for(operations[-1])
+                for each in operations[:-1] if stop_at_error else ():
+                    each.wake(waiter, only_if_failed=True)
+                await waiter
         except BaseException as interruption:
             await self.fence(operations, interruption)
             raise
@@ -112,39 +133,44 @@ class Operations:
                 # A coroutine that is being closed may not suspend again.
                 while not operation.ended and not isinstance(interruption, GeneratorExit):
                     try:
-                        await self._any_ended((operation,))
+                        await self._waiter_for(operation)
                     except asyncio.CancelledError as error:
                         cancelled = error
         finally:
-            for operation in operations:
-                self.core.block_until_ended(operation)
+            fence(self.core, list(operations))
         if cancelled and not isinstance(interruption, asyncio.CancelledError):
             raise cancelled
 
     def fence_now(self, operation: Operation) -> None:
         """The same, for a caller that cannot suspend."""
-        self.core.cancel(operation)
-        self.core.block_until_ended(operation)
+        fence(self.core, [operation])
         self.collect()
 
     async def pass_gates(self, gates: Sequence[Gate], timeout: float) -> float:
         """Wait for the caller's streams, and give the time that is left."""
-        try:
-            return max(timeout - (await self.finish(self.core.pass_gates(gates, timeout))).seconds, 0)
-        except KVFlowError as error:
-            raise error._during("waiting for the caller's stream") from error.__cause__
+        (operation,), _ = await self.run_all([partial(self.core.pass_gates, gates)], timeout)
+        return _time_left(operation, timeout)
+
+    def pass_gates_blocking(self, gates: Sequence[Gate], timeout: float) -> float:
+        (operation,), _ = run_all(self.core, [partial(self.core.pass_gates, gates)], timeout)
+        return _time_left(operation, timeout)
 
     async def make_way(self, seconds: float) -> None:
-        """Count a call that may well end without suspending."""
-        self._turn += seconds
-        if self._turn > _MAX_TURN:
-            self._turn = 0
+        """Count the time of a call that may end without suspending, and yield once such calls add up."""
+        self._busy_seconds += seconds
+        if self._busy_seconds > _MAX_BUSY_SECONDS:
+            self._busy_seconds = 0
             await asyncio.sleep(0)
 
-    def _any_ended(self, operations: Sequence[Operation]) -> asyncio.Future[None]:
-        if not self.at_home:
+    def _waiter_for(self, operation: Operation) -> asyncio.Future[None]:
+        if not self.on_own_loop:
             raise ClosedError("the engine belongs to the event loop that started it; start one on this loop")
         waiter = self._loop.create_future()
-        for operation in operations:
-            operation.wake(waiter)
+        operation.wake(waiter)
         return waiter
+
+
+def _time_left(wait: Operation, timeout: float) -> float:
+    if wait.error:
+        raise wait.error._during("waiting for the caller's stream")
+    return max(timeout - wait.seconds, 0)

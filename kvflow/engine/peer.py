@@ -1,6 +1,7 @@
 """The other end of a link."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 import msgpack
@@ -11,7 +12,7 @@ from .._util.time import deadline, seconds, timeout_or
 from ..control.handshake import unpack
 from ..errors import KVFlowError
 from ..memory.geometry import peers_geometry
-from ..memory.handles import Cache, Home, Region
+from ..memory.handles import Cache, Owner, Region
 from .operations import Operations
 from .settings import check_name
 
@@ -24,6 +25,9 @@ class Peer:
     """One link to one run of another engine. Once the link ends, so do this object and its handles.
 
     `transport` is the best that the link has now; `Transfer.transport` says which one moved the bytes.
+
+    Look-ups are answered by the peer's event loop, and cancelling one changes nothing. Each raises
+    PeerLostError if the link ends, DeadlineError after `timeout`, and ClosedError once this engine is closed.
     """
 
     def __init__(
@@ -32,7 +36,7 @@ class Peer:
         self.name = name
         self.transport = transport
         self._operations = operations
-        self._home = Home(operations.core, link, name, in_process)
+        self._owner = Owner(operations.core, link, name, in_process)
         self._ended = asyncio.Event()
 
     def __repr__(self) -> str:
@@ -43,30 +47,40 @@ class Peer:
     async def cache(self, name: str, *, wait: float = 0, timeout: float | None = None) -> Cache:
         """Look up one of the peer's caches, giving it up to `wait` seconds to register it.
 
-        Raises NotFoundError if there is none, and AccessDeniedError if it is private.
+        The handle works until the peer unregisters the cache or the link ends. The default `timeout` is the
+        engine's plus `wait`.
+
+        Raises:
+            NotFoundError: the peer has no cache of that name, after `wait`.
+            AccessDeniedError: it is private.
+            CapacityError: too many look-ups already wait there.
         """
         access, grant, geometry = await self._look_up("cache", name, wait, timeout)
-        return Cache(name, access, self._home, Grant.decode(grant), access == "rw", peers_geometry(geometry))
+        return Cache(name, access, self._owner, Grant.decode(grant), access == "rw", peers_geometry(geometry))
 
     async def region(self, name: str, *, wait: float = 0, timeout: float | None = None) -> Region:
         """Look up one of the peer's regions, as `cache` does."""
         return self._region(name, *await self._look_up("region", name, wait, timeout))
 
     async def regions(self, *, timeout: float | None = None) -> dict[str, Region]:
-        """Give all the regions that the peer has opened, by name."""
+        """Give the regions that the peer has open now, by name. Private ones are left out."""
         limit = self._operations.timeout(timeout)
         found = await self._ask("listing the regions of", ["regions"], limit, shape=_REGIONS)
         return {name: self._region(name, *description) for name, description in found.items()}
 
     async def closed(self, *, timeout: float | None = None) -> None:
-        """Wait until the link has ended, for any reason."""
+        """Wait until the link has ended, for any reason. Cancelling this leaves the link alone.
+
+        Raises:
+            DeadlineError: `timeout` passed first. There is no default.
+        """
         if not self._ended.is_set():
             self._operations.core.check()
         async with deadline(timeout_or(timeout), lambda: f"waiting for peer {self.name!r} to close"):
             await self._ended.wait()
 
     def _region(self, name: str, access: str, grant: bytes, nbytes: int) -> Region:
-        return Region(name, access, self._home, Grant.decode(grant), access == "rw", nbytes)
+        return Region(name, access, self._owner, Grant.decode(grant), access == "rw", nbytes)
 
     async def _look_up(self, kind: str, name: str, wait: float, timeout: float | None) -> Any:
         wait = seconds(wait, "wait")
@@ -77,7 +91,7 @@ class Peer:
     async def _ask(
         self,
         doing: str,
-        query: list[Any],
+        query: Sequence[object],
         timeout: float,
         name: str | None = None,
         shape: Schema | None = None,
@@ -92,7 +106,7 @@ class Peer:
         self, doing: str, kind: Call, payload: bytes, timeout: float, name: str | None = None
     ) -> bytes:
         try:
-            operation = self._operations.core.call(self._home.link, kind, payload, timeout)
+            operation = self._operations.core.call(self._owner.link, kind, payload, timeout)
             return (await self._operations.finish(operation)).payload
         except KVFlowError as error:
             raise error._during(f"{doing} peer {self.name!r}", peer=self.name, name=name) from error.__cause__

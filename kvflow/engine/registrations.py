@@ -11,11 +11,12 @@ from .._native import Access, Grant
 from .._util.time import seconds
 from ..errors import AccessDeniedError, CapacityError, InvalidArgumentError, KVFlowError, NotFoundError
 from ..memory.geometry import survey
-from ..memory.handles import Cache, Handle, Home, Region
+from ..memory.handles import Cache, Handle, Owner, Region
 from ..memory.layout import Shard
 from ..memory.tensors import Tensor, tensor_of
 from .devices import Devices
 from .operations import Operations
+from .peer import Peer
 from .queries import Query
 from .settings import check_name
 
@@ -36,7 +37,7 @@ class Registrations:
     def __init__(self, operations: Operations, devices: Devices) -> None:
         self._devices = devices
         self._operations = operations
-        self._home = Home(operations.core)
+        self._owner = Owner(operations.core)
         self._handles: dict[str, Cache | Region] = {}
         self._waiters: set[_Waiter] = set()
 
@@ -62,8 +63,8 @@ class Registrations:
                 tensors, geometry.blocks, access, msgpack.packb([name, geometry.encoded])
             )
         except KVFlowError as error:
-            raise error._during(f"registering cache {name!r}", name=name) from error.__cause__
-        cache = Cache(name, access, self._home, grant, writable, geometry)
+            raise error._during(f"registering cache {name!r}", name=name) from None
+        cache = Cache(name, access, self._owner, grant, writable, geometry)
         self._publish(cache, npu)
         return cache
 
@@ -75,13 +76,13 @@ class Registrations:
                 raise InvalidArgumentError("a region must be contiguous; register a strided view as a cache")
             grant, writable, npu = self._grant([tensor], 0, access)
         except KVFlowError as error:
-            raise error._during(f"registering region {name!r}", name=name) from error.__cause__
-        region = Region(name, access, self._home, grant, writable, tensor.nbytes)
+            raise error._during(f"registering region {name!r}", name=name) from None
+        region = Region(name, access, self._owner, grant, writable, tensor.nbytes)
         self._publish(region, npu)
         return region
 
     async def remove(self, handle: object) -> None:
-        if not isinstance(handle, Handle) or handle._home is not self._home:
+        if not isinstance(handle, Handle) or handle._owner is not self._owner:
             raise InvalidArgumentError(
                 f"unregister takes one of this engine's own caches or regions, not {handle!r}"
             )
@@ -108,8 +109,8 @@ class Registrations:
     def list_regions(self, query: Query) -> None:
         query.answer({name: _describe(self._handles[name]) for name in self._open_names("region")})
 
-    def drop_waiters(self, link: int) -> None:
-        for waiter in [waiter for waiter in self._waiters if waiter.query.link == link]:
+    def drop_waiters(self, peer: Peer) -> None:
+        for waiter in [waiter for waiter in self._waiters if waiter.query.peer is peer]:
             self._drop(waiter)
 
     def close(self) -> None:

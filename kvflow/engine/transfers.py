@@ -1,16 +1,18 @@
-"""Turns a caller's blocks or spans into native plans, and awaits the transfer."""
+"""Transfers, in two steps: check and plan one, then run it from the loop or from any other thread."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
-from .._native import Operation, Plan, block_plans, plans_overlap, span_plans
+from .._native import Operation, Plan, block_plans, plans_overlap, run_all, span_plans
 from ..errors import AccessDeniedError, InvalidArgumentError, KVFlowError
 from ..memory.geometry import layer_keys
 from ..memory.handles import Cache, Handle, Region
 from ..memory.layout import LayerKey
 from ..memory.planner import block_route, share_a_tensor
 from .mailbox import pack_message
-from .operations import Operations
+from .operations import Operations, Submission
 from .ordering import gates_in
 
 
@@ -34,13 +36,22 @@ PULL = Direction("pulling", True, False)
 PUSH = Direction("pushing", False, True)
 COPY = Direction("copying", False, False)
 
+# A transfer that can be run once, with the source and the destination that its errors name.
+# It is a plain tuple because a class would add a tenth to the time of a small pull.
+Prepared: TypeAlias = tuple[Submission, Direction, Handle, Handle]
+
 
 class Transfers:
+    """`blocks`, `spans` and `planned` prepare a transfer. They move nothing, and any thread may call them.
+
+    The `run` methods submit it and wait. However they exit, nothing touches its memory afterwards.
+    """
+
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
         self._core = operations.core
 
-    async def blocks(
+    def blocks(
         self,
         direction: Direction,
         src: Cache,
@@ -50,9 +61,7 @@ class Transfers:
         src_layers: Iterable[LayerKey] | None,
         dst_layers: Iterable[LayerKey] | None,
         notify: object,
-        timeout: float | None,
-        stream: object,
-    ) -> Transfer:
+    ) -> Prepared:
         self._check_ends(direction, Cache, src, dst)
         try:
             src_keys = None if src_layers is None else layer_keys(src_layers)
@@ -70,48 +79,82 @@ class Transfers:
                 dst._geometry.blocks,
                 apart,
             )
-            if stream and (gates := gates_in(stream)):
-                timeout = await self._operations.pass_gates(gates, self._operations.timeout(timeout))
-            operation = self._submit(direction, src, src_plan, dst, dst_plan, notify, timeout)
-            if not self._operations.succeeded(operation):
-                await self._operations.finish(operation)
+            return self._prepare(direction, src, src_plan, dst, dst_plan, notify, False)
         except KVFlowError as error:
             raise _failed(error, direction, src, dst) from None
-        return Transfer(operation.nbytes, operation.seconds, operation.transport)
 
-    async def spans(
-        self,
-        direction: Direction,
-        src: Region,
-        dst: Region,
-        spans: object,
-        notify: object,
-        timeout: float | None,
-        stream: object,
-    ) -> Transfer:
+    def spans(
+        self, direction: Direction, src: Region, dst: Region, spans: object, notify: object
+    ) -> Prepared:
         self._check_ends(direction, Region, src, dst)
         try:
             src_plan, dst_plan = span_plans(spans, src.nbytes, dst.nbytes)
-            if stream and (gates := gates_in(stream)):
-                timeout = await self._operations.pass_gates(gates, self._operations.timeout(timeout))
-            operation = self._submit(direction, src, src_plan, dst, dst_plan, notify, timeout)
-            if not self._operations.succeeded(operation):
-                await self._operations.finish(operation)
+            return self._prepare(direction, src, src_plan, dst, dst_plan, notify, False)
         except KVFlowError as error:
             raise _failed(error, direction, src, dst) from None
+
+    def planned(
+        self, src: Handle, src_plan: Plan, dst: Handle, dst_plan: Plan, *, known_apart: bool = False
+    ) -> Prepared:
+        """From the caller's own plans. `known_apart` says that it has ruled out an overlap of the two."""
+        direction = PULL if src._remote else PUSH if dst._remote else COPY
+        try:
+            if src is dst and not known_apart and plans_overlap(src._grant, src_plan, dst._grant, dst_plan):
+                raise InvalidArgumentError("a block or row is both a source and a destination")
+            return self._prepare(direction, src, src_plan, dst, dst_plan, None, known_apart)
+        except KVFlowError as error:
+            raise _failed(error, direction, src, dst) from None
+
+    async def run(self, prepared: Prepared, timeout: float | None, stream: object = None) -> Transfer:
+        """`stream` is what `ordered` makes of a call's `stream=`. Waiting for it counts towards `timeout`."""
+        operations = self._operations
+        try:
+            limit = operations.timeout(timeout)
+            if stream and (gates := gates_in(stream)):
+                limit = await operations.pass_gates(gates, limit)
+            operation = prepared[0](limit)
+            try:
+                if not operations.succeeded(operation):
+                    await operations.finish(operation)
+            except MemoryError:
+                operations.fence_now(operation)
+                raise
+        except KVFlowError as error:
+            raise _failed(error, *prepared[1:]) from None
         return Transfer(operation.nbytes, operation.seconds, operation.transport)
+
+    def run_blocking(self, prepared: Prepared, timeout: float | None, stream: object = None) -> Transfer:
+        """As `run`, on the calling thread. It sleeps without the GIL, and needs nothing of the loop."""
+        try:
+            limit = self._operations.timeout(timeout)
+            if stream and (gates := gates_in(stream)):
+                limit = self._operations.pass_gates_blocking(gates, limit)
+        except KVFlowError as error:
+            raise _failed(error, *prepared[1:]) from None
+        (operation,), _ = run_all(self._core, prepared[:1], limit)
+        if operation.error:
+            raise _failed(operation.error, *prepared[1:])
+        return Transfer(operation.nbytes, operation.seconds, operation.transport)
+
+    async def run_all(self, batch: Sequence[Prepared], timeout: float) -> None:
+        """Run them side by side. The first failure stops the rest, and is raised once all have ended."""
+        _check_batch(batch, *await self._operations.run_all([each[0] for each in batch], timeout))
+
+    def run_all_blocking(self, batch: Sequence[Prepared], timeout: float) -> None:
+        """As `run_all`, on the calling thread. It may see a failure only once later transfers have ended."""
+        _check_batch(batch, *run_all(self._core, [each[0] for each in batch], timeout))
 
     def _check_ends(self, direction: Direction, kind: type[Handle], src: object, dst: object) -> None:
         if not (
-            isinstance(src, kind) and src._remote is direction.remote_src and src._home.core is self._core
+            isinstance(src, kind) and src._remote is direction.remote_src and src._owner.core is self._core
         ):
             raise _wrong_end(direction, kind, "source", src, direction.remote_src)
         if not (
-            isinstance(dst, kind) and dst._remote is direction.remote_dst and dst._home.core is self._core
+            isinstance(dst, kind) and dst._remote is direction.remote_dst and dst._owner.core is self._core
         ):
             raise _wrong_end(direction, kind, "destination", dst, direction.remote_dst)
 
-    def _submit(
+    def _prepare(
         self,
         direction: Direction,
         src: Handle,
@@ -119,24 +162,31 @@ class Transfers:
         dst: Handle,
         dst_plan: Plan,
         notify: object,
-        timeout: float | None,
-    ) -> Operation:
+        known_apart: bool,
+    ) -> Prepared:
         if direction is PUSH and not dst._writable:
             raise AccessDeniedError(
                 'the destination is read-only; its owner must register it with access="rw"'
             )
         dst._check_writable()
-        if (src._home.in_process or dst._home.in_process) and plans_overlap(
-            src._grant, src_plan, dst._grant, dst_plan
-        ):
+        far = dst._owner if direction is PUSH else src._owner
+        if far.in_process and not known_apart and plans_overlap(src._grant, src_plan, dst._grant, dst_plan):
             raise InvalidArgumentError("the source and the destination overlap in memory")
+        if direction is COPY:
+            return partial(self._core.copy, src._grant, src_plan, dst._grant, dst_plan), direction, src, dst
+        way = self._core.pull if direction is PULL else self._core.push
         message = b"" if notify is None else pack_message(notify)
-        limit = self._operations.timeout(timeout)
-        if direction is PULL:
-            return self._core.pull(src._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit)
-        if direction is PUSH:
-            return self._core.push(dst._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit)
-        return self._core.copy(src._grant, src_plan, dst._grant, dst_plan, limit)
+        return (
+            partial(way, far.link, src._grant, src_plan, dst._grant, dst_plan, message),
+            direction,
+            src,
+            dst,
+        )
+
+
+def _check_batch(batch: Sequence[Prepared], operations: list[Operation], failed: Operation | None) -> None:
+    if failed and failed.error:
+        raise _failed(failed.error, *batch[operations.index(failed)][1:])
 
 
 def _wrong_end(
@@ -150,4 +200,4 @@ def _wrong_end(
 
 def _failed(error: KVFlowError, direction: Direction, src: Handle, dst: Handle) -> KVFlowError:
     far = dst if direction is PUSH else src
-    return error._during(f"{direction.verb} from {src} to {dst}", peer=far._home.peer, name=far.name)
+    return error._during(f"{direction.verb} from {src} to {dst}", peer=far._owner.peer, name=far.name)

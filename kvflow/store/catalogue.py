@@ -7,7 +7,7 @@ passed over, or pass others over: it drops these values, and its calls fail.
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from .._native import Grant, Plan
+from ..engine.lowlevel import Grant, Plan
 from ..errors import PeerLostError
 from .client import Client
 from .contact import Put
@@ -143,10 +143,10 @@ class Catalogue:
         return digests(self._store._namespace, None, names)
 
     def _running(self) -> tuple[Client, float]:
-        client = self._store._running()
-        if not client.parts.membership.in_touch:
+        client = self._store._joined_client()
+        if not client.lowlevel.membership.in_touch:
             raise OutOfTouchError("this member is out of touch with the registry, and is reconnecting")
-        return client, client.parts.operations.timeout(None)
+        return client, client.lowlevel.timeout()
 
 
 class _Rows(Values):

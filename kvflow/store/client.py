@@ -6,10 +6,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from .._native import Grant
 from .._util.log import log
 from .._util.tasks import together
-from ..engine.parts import Parts
+from ..engine.lowlevel import PULL, Grant, LowLevel
 from ..errors import (
     AccessDeniedError,
     ClosedError,
@@ -39,11 +38,10 @@ class _Limit:
 
 
 class Client:
-    def __init__(self, parts: Parts, liveness: float) -> None:
+    def __init__(self, lowlevel: LowLevel) -> None:
         self.members: list[Member] = []
         self.messages = 0
-        self.parts = parts
-        self.liveness = liveness
+        self.lowlevel = lowlevel
         self._resting: dict[str, tuple[float, float]] = {}  # Until when, and for timeouts up to what.
 
     async def sizes(self, keys: list[bytes], touch: bool, timeout: float) -> list[int]:
@@ -74,9 +72,7 @@ class Client:
             }
             if taken:
                 ours = into.fronts(list(taken), [entry[0] for entry in taken.values()])
-                await node.move(
-                    self.parts.core.pull, Grant.decode(theirs), plan_of(taken.values()), grant, ours
-                )
+                await node.move(PULL, (Grant.decode(theirs), plan_of(taken.values()), grant, ours))
             for row, entry in hits:
                 sizes[row] = entry[0]
 
@@ -157,7 +153,7 @@ class Client:
     def _ranking(self, keys: list[bytes], timeout: float) -> Ranking | None:
         now = time.monotonic()
         self._resting = {name: rest for name, rest in self._resting.items() if rest[0] > now}
-        resting = {name for name, (_, patience) in self._resting.items() if timeout <= patience}
+        resting = {name for name, (_, longest) in self._resting.items() if timeout <= longest}
         members = [member for member in self.members if member.name not in resting]
         return ranking_of(members, keys) if members and keys else None
 
@@ -166,14 +162,14 @@ class Client:
     ) -> None:
         async def visit_one(number: int, rows: list[int]) -> None:
             alone = len(ranking.members) == 1
-            node = Contact(self.parts, ranking.members[number], limit.ends, self.liveness, alone)
+            node = Contact(self.lowlevel, ranking.members[number], limit.ends, alone)
             try:
                 if node.left:
                     await visit(node, rows)
             except _RAISED:
                 raise
             except KVFlowError as error:
-                self.parts.core.check()
+                self.lowlevel.check()
                 ranking.exclude(number)
                 self._note_failure(node, error, limit.timeout)
             finally:
@@ -185,10 +181,11 @@ class Client:
         await together(partial(visit_one, *item) for item in rows_by_member.items())
 
     def _note_failure(self, node: Contact, error: KVFlowError, timeout: float) -> None:
-        self.parts.metric_set.count("store_visit_failures", cause_of(error))
+        self.lowlevel.metric_set.count("store_visit_failures", cause_of(error))
         log.warning("store node at %s failed a call: %r", node.member.address, str(error))
         if isinstance(error, DeadlineError):
-            # A frozen node would cost every call its patience again. One with more may still succeed.
-            self._resting[node.member.name] = time.monotonic() + min(node.waited * 4, self.liveness), timeout
+            # A frozen node would cost every call its timeout again. One with a longer one may still succeed.
+            rest = min(node.waited * 4, self.lowlevel.liveness)
+            self._resting[node.member.name] = time.monotonic() + rest, timeout
         elif not isinstance(error, ExpiredError):
             self._resting[node.member.name] = time.monotonic() + _SHORT_REST, math.inf

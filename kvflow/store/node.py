@@ -1,6 +1,7 @@
 """A member's share of the store. Clients move the bytes themselves, under grants that it can take back."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 import secrets
@@ -10,12 +11,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from .._native import Access, Grant
-from .._util.schema import Schema
+from .._util.schema import Shape
 from .._util.time import seconds
-from ..engine.parts import Parts
-from ..engine.queries import Query
-from ..errors import ExpiredError, ProtocolError
+from ..engine.lowlevel import Access, Grant, LowLevel, Query
+from ..engine.peer import Peer
+from ..errors import ClosedError, ExpiredError, ProtocolError
 from ..metrics import Reading
 from .index import Entry, Index
 from .origins import ORIGIN, PLAIN
@@ -37,12 +37,12 @@ class _Loan:
 
 
 class Node:
-    def __init__(self, parts: Parts, memory: Any) -> None:
+    def __init__(self, lowlevel: LowLevel, memory: Any) -> None:
         self.name = secrets.token_hex(8)
         self.index = Index(len(memory))
-        self._parts = parts
-        self._region = parts.registrations.add_region(f"store-{self.name}", memory, "private")
-        self._loans: dict[tuple[int, bytes], _Loan] = {}
+        self._lowlevel = lowlevel
+        self._region = lowlevel.engine.register_region(f"store-{self.name}", memory)
+        self._loans: dict[tuple[Peer, bytes], _Loan] = {}
         self._verbs: dict[str, Callable[..., None]] = {
             "has": self._has,
             "leased": self._leased,
@@ -53,24 +53,24 @@ class Node:
             "commit": self._commit,
             "return": self._return,
         }
-        parts.queries.handlers[self.name] = lambda query, verb, *rest: self._verbs[verb](query, *rest)
-        parts.on_unlinked.add(self._unlinked)
-        parts.membership.on_gap.add(self._drop_labelled)
-        parts.metric_set.probes.append(self._readings)
+        lowlevel.serve(self.name, lambda query, verb, *rest: self._verbs[verb](query, *rest))
+        lowlevel.on_unlinked.add(self._unlinked)
+        lowlevel.membership.on_gap.add(self._drop_labelled)
+        lowlevel.metric_set.probes.append(self._readings)
 
     async def close(self) -> None:
-        parts = self._parts
-        del parts.queries.handlers[self.name]
-        parts.on_unlinked.discard(self._unlinked)
-        parts.membership.on_gap.discard(self._drop_labelled)
-        parts.metric_set.probes.remove(self._readings)
-        parts.metric_set.count("node_evictions", by=self.index.evictions)
+        lowlevel = self._lowlevel
+        lowlevel.stop_serving(self.name)
+        lowlevel.on_unlinked.discard(self._unlinked)
+        lowlevel.membership.on_gap.discard(self._drop_labelled)
+        lowlevel.metric_set.probes.remove(self._readings)
+        lowlevel.metric_set.count("node_evictions", by=self.index.evictions)
         for loan in self._loans.values():
             if loan.timer:
                 loan.timer.cancel()
         self._loans.clear()
-        if parts.core.usable:
-            await parts.registrations.remove(self._region)  # This revokes the loans, and waits for them.
+        with contextlib.suppress(ClosedError):  # Closing the engine does the same.
+            await lowlevel.engine.unregister(self._region)  # This revokes the loans, and waits for them.
 
     def _readings(self) -> Iterator[Reading]:
         yield "node_keys", (), [len(self.index)]
@@ -79,8 +79,8 @@ class Node:
         yield "node_evictions", (), [self.index.evictions]
 
     def _count_lookups(self, call: str, hits: int, asked: int) -> None:
-        self._parts.metric_set.count("node_lookups", call, "hit", by=hits)
-        self._parts.metric_set.count("node_lookups", call, "miss", by=asked - hits)
+        self._lowlevel.metric_set.count("node_lookups", call, "hit", by=hits)
+        self._lowlevel.metric_set.count("node_lookups", call, "miss", by=asked - hits)
 
     def _has(self, query: Query, keys: list[bytes], touch: bool) -> None:
         query.answer(sizes := [entry[0] if entry else _MISSING for entry in self.index.find(keys)])
@@ -158,16 +158,16 @@ class Node:
         origin = ORIGIN.check(writer)
         if not set(map(type, labels)) <= {bytes}:
             raise ProtocolError("a label is not bytes")
-        if (query.link, name) not in self._loans:
+        if (query.peer, name) not in self._loans:
             raise ExpiredError("the put took too long")
-        self._take_back((query.link, name), publish)
+        self._take_back((query.peer, name), publish)
 
     def _return(self, query: Query, name: bytes) -> None:
         query.answer(None)
-        self._take_back((query.link, name))
+        self._take_back((query.peer, name))
 
-    def _unlinked(self, link: int) -> None:
-        for name in [name for name in self._loans if name[0] == link]:
+    def _unlinked(self, peer: Peer) -> None:
+        for name in [name for name in self._loans if name[0] is peer]:
             self._take_back(name)
 
     def _lend(
@@ -175,34 +175,24 @@ class Node:
     ) -> _Loan | None:
         if not entries:
             return None
-        if (query.link, name) in self._loans:
+        if (query.peer, name) in self._loans:
             raise ProtocolError("the name of the loan is taken")
         ttl = seconds(ttl, "ttl")
-        loan = self._loans[query.link, name] = _Loan(
-            self._parts.core.lend(self._region._grant, access), entries, None, []
+        loan = self._loans[query.peer, name] = _Loan(
+            self._lowlevel.lend(self._region, access), entries, None, []
         )
         if math.isfinite(ttl):
-            loan.timer = asyncio.get_running_loop().call_later(ttl, self._take_back, (query.link, name))
+            loan.timer = asyncio.get_running_loop().call_later(ttl, self._take_back, (query.peer, name))
         return loan
 
-    def _take_back(self, name: tuple[int, bytes], then: Callable[[_Loan], None] | None = None) -> None:
+    def _take_back(self, name: tuple[Peer, bytes], then: Callable[[_Loan], None] | None = None) -> None:
         """Its room changes hands only once nothing touches it on the client's behalf."""
-
-        def fenced(_: object = None) -> None:
-            if self._parts.core.usable:
-                (then or self._abandon)(loan)
-
         if name not in self._loans:
             return
         loan = self._loans.pop(name)
         if loan.timer:
             loan.timer.cancel()
-        if self._parts.core.usable:
-            revocation = self._parts.core.revoke(loan.grant)
-            if revocation.ended:
-                return fenced()
-            revocation.wake(ended := asyncio.get_running_loop().create_future())
-            ended.add_done_callback(fenced)
+        self._lowlevel.take_back(loan.grant, lambda: (then or self._abandon)(loan))
 
     def _abandon(self, loan: _Loan) -> None:
         self.index.let_go(loan.entries) if loan.keys is None else self._free(loan.entries)

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 import xxhash
 
-from ..engine.registrations import Registrations
+from ..engine.engine import Engine
+from ..engine.lowlevel import LowLevel, device_of, geometry_of
 from ..errors import InvalidArgumentError
 from ..memory.handles import Cache
 from ..memory.layout import Layout
@@ -30,11 +31,11 @@ class _Users:
         self.names.add(cache.name)
         self.on_device.add(_on_device(cache))
 
-    def twins(self, registrations: Registrations, cache: Cache) -> bool:
+    def twins(self, lowlevel: LowLevel, cache: Cache) -> bool:
         """Whether the engine has a cache of that layout which may hold something else."""
         others = [
             other
-            for other in {cache, *registrations.caches()}
+            for other in {cache, *lowlevel.caches()}
             if other.name not in self.names and other.layout == cache.layout
         ]
         # A host cache pairs with a device cache only if there is none other to choose.
@@ -42,7 +43,7 @@ class _Users:
 
 
 # All stores of an engine share one record, which outlasts them as the values do.
-_USERS = weakref.WeakKeyDictionary[Registrations, dict[bytes, _Users]]()
+_USERS = weakref.WeakKeyDictionary[Engine, dict[bytes, _Users]]()
 
 
 def check_named(namespace: str, layout: Layout) -> None:
@@ -53,12 +54,12 @@ def check_named(namespace: str, layout: Layout) -> None:
         )
 
 
-def admit(registrations: Registrations, namespace: str, caches: Sequence[Cache]) -> _Users:
+def admit(lowlevel: LowLevel, namespace: str, caches: Sequence[Cache]) -> _Users:
     """Let caches that hold the same thing use their scope, unless it belongs to another."""
     cache = caches[0]
-    users = _USERS.setdefault(registrations, defaultdict(_Users))[scope_of(namespace, cache.layout)]
+    users = _USERS.setdefault(lowlevel.engine, defaultdict(_Users))[scope_of(namespace, cache.layout)]
     known = any(each.name in users.names for each in caches)
-    if users.names and not known and users.twins(registrations, cache):
+    if users.names and not known and users.twins(lowlevel, cache):
         raise InvalidArgumentError(
             f"the store cannot tell {cache} from cache {min(users.names)!r}, which has the same layout and "
             "has used this namespace; register them with different tags, or if they hold the same thing, "
@@ -69,14 +70,14 @@ def admit(registrations: Registrations, namespace: str, caches: Sequence[Cache])
     return users
 
 
-def origin_of(registrations: Registrations, namespace: str, cache: Cache, loading: bool) -> Origin:
+def origin_of(lowlevel: LowLevel, namespace: str, cache: Cache, loading: bool) -> Origin:
     """Admits the cache. Another engine cannot see its twins, so a value that it puts says if it has any."""
-    users, aliases = admit(registrations, namespace, [cache]), cache._geometry.aliases
+    users, aliases = admit(lowlevel, namespace, [cache]), geometry_of(cache).aliases
     return Origin(
-        tuple(sorted(users.names)) if loading or users.twins(registrations, cache) else (),
+        tuple(sorted(users.names)) if loading or users.twins(lowlevel, cache) else (),
         xxhash.xxh32_intdigest(repr(aliases).encode()) | 1 if aliases else 0,
     )
 
 
 def _on_device(cache: Cache) -> bool:
-    return cache._npu is not None
+    return device_of(cache) is not None

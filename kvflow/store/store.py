@@ -7,14 +7,12 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
-from .._native import Grant
 from .._util.log import log
 from .._util.sizes import nbytes_of
 from .._util.threads import in_thread
 from .._util.time import deadline, seconds, timeout_or
-from ..engine.engine import Engine, Integers, Stream
-from ..engine.parts import Parts
-from ..engine.settings import check_name
+from ..engine.engine import Engine
+from ..engine.lowlevel import Grant, Integers, LowLevel, Stream, check_name
 from ..errors import ClosedError, InvalidArgumentError, NotFoundError
 from ..memory.handles import Cache
 from ..memory.layout import Layout
@@ -48,8 +46,8 @@ class Store:
     def __init__(self, engine: Engine, *, namespace: str = "default", capacity: int | str = 0) -> None:
         if not isinstance(engine, Engine):
             raise InvalidArgumentError(f"expected a kvflow.Engine, not {engine!r}")
-        self._engine = engine
-        self._metric_set = engine._metric_set
+        self._lowlevel = LowLevel(engine)
+        self._metric_set = self._lowlevel.metric_set
         self._namespace = check_name(namespace, "a namespace")
         self._capacity = nbytes_of(capacity, "capacity")
         if 0 < self._capacity < GRANULE:
@@ -78,21 +76,22 @@ class Store:
             await self._leave()
 
     async def _enter(self, timeout: float | None) -> None:
-        engine, parts = self._engine, self._engine._running()
-        limit = parts.operations.timeout(timeout)
-        if self._capacity and engine._listed and not engine.address:
+        lowlevel = self._lowlevel
+        lowlevel.check()
+        limit = lowlevel.timeout(timeout)
+        if self._capacity and lowlevel.has_registry and not lowlevel.engine.address:
             raise InvalidArgumentError(
                 "a store with a capacity needs an engine that listens; give it listen="
             )
-        client = self._client = Client(parts, engine._settings.liveness)
+        client = self._client = Client(lowlevel)
         self._metric_set.probes.append(self._readings)
         try:
             if self._capacity:
                 # Committing gigabytes takes seconds.
                 memory = await in_thread("kvflow-allocate", lambda: empty(self._capacity, "uint8"))
-                self._node = Node(parts, memory)
+                self._node = Node(lowlevel, memory)
             async with deadline(limit, lambda: "joining the store"):
-                self._stop_watching = await parts.membership.watch(_PREFIX, self._members_changed)
+                self._stop_watching = await lowlevel.membership.watch(_PREFIX, self._members_changed)
                 if self._node:
                     await self._join(client, self._node)
         except BaseException:
@@ -104,27 +103,27 @@ class Store:
         self._client = self._node = self._stop_watching = None
         if client:
             self._metric_set.probes.remove(self._readings)
-        if client and client.parts.operations.orphaned:
+        if client and self._lowlevel.orphaned:
             return  # Closing the engine lets go of the rest.
         if stop_watching:
             stop_watching()
         if client and node:
             try:
-                if client.parts.core.usable:
-                    await client.parts.membership.withdraw(_PREFIX + node.name)
+                if self._lowlevel.usable:
+                    await self._lowlevel.membership.withdraw(_PREFIX + node.name)
             finally:
                 await node.close()
 
     def declare_same(self, *caches: Cache) -> None:
         """Say that caches of one layout hold the same thing, so that each may load what another put."""
-        parts = self._engine._running()
-        layouts = {_own(_cache(cache), parts).layout for cache in caches}
+        self._lowlevel.check()
+        layouts = {self._own(_cache(cache)).layout for cache in caches}
         if len(layouts) != 1:
             raise InvalidArgumentError(
                 f"declare_same takes caches of one layout, not of {sorted(map(str, layouts))}"
             )
         check_named(self._namespace, layouts.pop())
-        admit(parts.registrations, self._namespace, caches)
+        admit(self._lowlevel, self._namespace, caches)
 
     def put_blocks(
         self,
@@ -196,8 +195,8 @@ class Store:
 
     async def get(self, key: Key, *, timeout: float | None = None) -> bytes | None:
         """Give a copy of the value, or None after a miss."""
-        client, keys = self._running(), self._digests([key], None)
-        limit, started = client.parts.operations.timeout(timeout), asyncio.get_running_loop().time()
+        client, keys = self._joined_client(), self._digests([key], None)
+        limit, started = self._lowlevel.timeout(timeout), asyncio.get_running_loop().time()
         with self._metric_set.timing("store_call", self._namespace, "get"):
             (nbytes,) = await client.sizes(keys, False, limit)
             if nbytes < 0:
@@ -230,24 +229,24 @@ class Store:
         self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
     ) -> list[bool]:
         """Remove the keys from the members that can be reached, and say which were there."""
-        client, (every, count) = self._running(), self._in_layouts(keys, layouts)
+        client, (every, count) = self._joined_client(), self._in_layouts(keys, layouts)
         with self._metric_set.timing("store_call", self._namespace, "remove"):
-            removed = await client.remove(every, client.parts.operations.timeout(timeout))
+            removed = await client.remove(every, self._lowlevel.timeout(timeout))
         return [any(removed[at : at + count]) for at in range(0, len(every), count)]
 
     def stats(self) -> dict[str, int]:
         """What this member sees and holds. The keys may change between releases."""
-        client = self._running()
+        client = self._joined_client()
         stats = {"nodes": len(client.members), "messages": client.messages}
         if self._node:
             index = self._node.index
             stats |= {"keys": len(index), "used_nbytes": index.used_nbytes, "evictions": index.evictions}
         return stats
 
-    def _running(self) -> Client:
+    def _joined_client(self) -> Client:
         if self._client is None:
             raise ClosedError("the store is not started, or is closed; use `async with`")
-        self._client.parts.core.check()
+        self._lowlevel.check()
         return self._client
 
     def _readings(self) -> Iterator[Reading]:
@@ -261,7 +260,7 @@ class Store:
     def _members_changed(self, view: View) -> None:
         if self._client:
             before = len(self._client.members)
-            own = self._engine._settings.incarnation
+            own = self._lowlevel.incarnation
             # A deeper key belongs to a fleet whose prefix in etcd lies under this one's.
             members = members_among(entry for key, entry in view.items() if "/" not in key)
             self._client.members = sorted(
@@ -277,9 +276,9 @@ class Store:
             # The clock orders it after members that have yet to come back to a restarted registry.
             joined = max(latest + 1, time.time_ns())
             member = Member(
-                joined, node.name, self._engine._settings.incarnation, self._engine.address, self._capacity
+                joined, node.name, self._lowlevel.incarnation, self._lowlevel.engine.address, self._capacity
             )
-            await client.parts.membership.publish(_PREFIX + node.name, list(member))
+            await self._lowlevel.membership.publish(_PREFIX + node.name, list(member))
 
     def _digests(
         self, keys: Sequence[Key], layout: Layout | None, values: Values | None = None
@@ -320,8 +319,8 @@ class Store:
     async def _sizes(
         self, keys: Sequence[Key], layouts: Sequence[Layout] | None, touch: bool, timeout: float | None
     ) -> tuple[list[int], int]:
-        client, (every, count) = self._running(), self._in_layouts(keys, layouts)
-        return await client.sizes(every, touch, client.parts.operations.timeout(timeout)), count
+        client, (every, count) = self._joined_client(), self._in_layouts(keys, layouts)
+        return await client.sizes(every, touch, self._lowlevel.timeout(timeout)), count
 
     async def _put(
         self, keys: list[bytes], values: Values, replicas: int, pin: float, timeout: float | None
@@ -357,25 +356,24 @@ class Store:
     async def _with(
         self, values: Values, timeout: float | None, work: Callable[[Client, Grant, float], Awaitable[T]]
     ) -> T:
-        client = self._running()
-        left = client.parts.operations.timeout(timeout)
+        client = self._joined_client()
+        left = self._lowlevel.timeout(timeout)
         if isinstance(values, Blocks):
-            self._admit(values, client.parts)
-        async with values.granted(client.parts) as grant:
+            self._admit(values)
+        async with values.granted(self._lowlevel) as grant:
             if values.gates:
-                left = await client.parts.operations.pass_gates(values.gates, left)
+                left = await self._lowlevel.wait_for_streams(values.gates, left)
             return await work(client, grant, left)
 
-    def _admit(self, blocks: Blocks, parts: Parts) -> None:
-        if not parts.registrations.holds(_own(blocks.cache, parts)):
+    def _admit(self, blocks: Blocks) -> None:
+        if not self._lowlevel.is_registered(self._own(blocks.cache)):
             raise NotFoundError(f"{blocks.cache} was unregistered")
-        blocks.origin = origin_of(parts.registrations, self._namespace, blocks.cache, blocks.writing)
+        blocks.origin = origin_of(self._lowlevel, self._namespace, blocks.cache, blocks.writing)
 
-
-def _own(cache: Cache, parts: Parts) -> Cache:
-    if cache._remote or cache._home.core is not parts.core:
-        raise InvalidArgumentError(f"{cache} is not the store's engine's own")
-    return cache
+    def _own(self, cache: Cache) -> Cache:
+        if not self._lowlevel.is_own(cache):
+            raise InvalidArgumentError(f"{cache} is not the store's engine's own")
+        return cache
 
 
 def _cache(cache: object) -> Cache:

@@ -2,13 +2,24 @@
 
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from .._native import Access, Grant, Pattern, Plan, block_ids, host_buffer
-from .._native.binding import Pin
-from ..engine.ordering import Gates, gates_on
-from ..engine.parts import Parts
+from ..engine.lowlevel import (
+    Gates,
+    Grant,
+    LowLevel,
+    Pattern,
+    Pin,
+    Plan,
+    block_ids,
+    check_writable,
+    device_of,
+    gates_on,
+    geometry_of,
+    grant_of,
+    host_buffer,
+)
 from ..errors import InvalidArgumentError
 from ..memory.access import Extent, check_access
 from ..memory.handles import Cache
@@ -31,7 +42,7 @@ class Values:
     labels: Sequence[bytes] = ()  # What nodes keep beside the values, if anything.
     origin = PLAIN
 
-    def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
+    def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
         raise NotImplementedError
 
     def plan(self, rows: Sequence[int]) -> Plan:
@@ -49,35 +60,18 @@ class Values:
         return self.plan(rows)
 
 
-@contextlib.asynccontextmanager
-async def private_grant(
-    parts: Parts, owner: object, extents: Iterable[tuple[int, int, int]], place: int
-) -> AsyncIterator[Grant]:
-    """Nothing touches the memory on its behalf once this has ended."""
-    parts.devices.use(place)
-    grant = parts.core.grant(owner, 1, extents, Access.PRIVATE, b"", place)
-    try:
-        yield grant
-    finally:
-        if parts.core.usable:
-            try:
-                await parts.operations.wait([parts.core.revoke(grant)])
-            finally:
-                parts.core.release(grant)
-
-
 class Blocks(Values):
     def __init__(self, cache: Cache, blocks: object, writing: bool, stream: object) -> None:
         if writing:
-            cache._check_writable()
+            check_writable(cache)
         self.cache, self.writing = cache, writing
         self._ids = block_ids(blocks, cache.num_blocks, writing, "blocks").tolist()
-        self._pattern = logical_pattern(cache._geometry)
+        self._pattern = logical_pattern(geometry_of(cache))
         self.sizes = [cache.block_nbytes] * len(self._ids)
-        self.gates = gates_on([] if cache._npu is None else [cache._npu], stream)
+        self.gates = gates_on([] if (device := device_of(cache)) is None else [device], stream)
 
-    def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
-        return contextlib.nullcontext(self.cache._grant)
+    def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
+        return contextlib.nullcontext(grant_of(self.cache))
 
     def plan(self, rows: Sequence[int]) -> Plan:
         return Plan().add_each(self._pattern, [self._ids[row] for row in rows])
@@ -115,8 +109,8 @@ class Buffers(Values):
         self._place = common_place(self._places or {ORDINARY}, (address for address, _, _ in self._extents))
         self.gates = gates_on([] if self._place < 0 else [self._place], stream)
 
-    def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
-        return private_grant(parts, self._owners, self._extents, self._place)
+    def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
+        return lowlevel.private_grant(self._owners, self._extents, self._place)
 
     def plan(self, rows: Sequence[int]) -> Plan:
         return Plan().add(Pattern([piece for row in rows for piece in self._pieces[row]], 1), FIRST_BLOCK)

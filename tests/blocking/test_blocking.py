@@ -2,15 +2,31 @@
 
 import asyncio
 import concurrent.futures
+import os
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
-from support import FAR, LARGE, NEAR, PATIENCE, REUSED, Pool, Side, any_transport, both_sizes, moved, tcp_only
+from support import (
+    FAR,
+    LARGE,
+    NEAR,
+    PATIENCE,
+    REUSED,
+    Pool,
+    Side,
+    any_transport,
+    both_sizes,
+    eventually,
+    moved,
+    tcp_only,
+)
 
 import kvflow
 import kvflow.blocking
+from kvflow.engine.lowlevel import PULL
 
 ALL = range(16)
 
@@ -123,6 +139,88 @@ def test_many_threads_share_one_engine(new_engine, far, pool):
     assert pool.received() == moved(FAR, ALL[::-1], ALL)
 
 
+@both_sizes
+def test_transfers_need_nothing_of_the_engines_loop(new_engine, far, pool, run):
+    with new_engine() as engine:
+        cache, remote = engine.register_cache("kv", pool.layers), engine.link(far.address).cache("kv")
+        engine._runner._running[0].call_soon_threadsafe((stalled := threading.Event()).wait)
+        try:
+            engine.pull_blocks(remote, cache, [0, 1], [2, 3])
+            engine.push_blocks(cache, remote, [4], [5])
+            engine.copy_blocks(cache, cache, [6], [7])
+        finally:
+            stalled.set()
+    assert pool.received() == moved(FAR, [0, 1], [2, 3]) | moved(NEAR, [6], [7])
+    assert run(far.received) == moved(NEAR, [4], [5])
+
+
+@tcp_only
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_and_a_close_are_safe_while_threads_wait(new_engine, far, pool, run):
+    with concurrent.futures.ThreadPoolExecutor(4) as threads, new_engine() as engine:
+        cache, remote = engine.register_cache("kv", pool.layers), engine.link(far.address).cache("kv")
+        run(far.freeze)
+        pulls = [threads.submit(engine.pull_blocks, remote, cache, [0], [block]) for block in range(4)]
+        run(eventually, lambda: engine.stats()["operations"] == 4)
+        if (child := os.fork()) == 0:
+            try:
+                engine.pull_blocks(remote, cache, [0], [0])
+            except kvflow.ClosedError:
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+    far.thaw()
+    assert [type(pull.exception()) for pull in pulls] == [kvflow.PeerLostError] * 4
+    assert not pool.received()
+
+
+@both_sizes
+def test_closing_fails_threads_that_keep_submitting(new_engine, far, pool):
+    def work(block):
+        while True:
+            engine.pull_blocks(remote, cache, [0], [block])
+            engine.copy_blocks(cache, cache, [8], [block])
+            pulled.release()
+
+    for _ in range(5):
+        pulled = threading.Semaphore(0)
+        with concurrent.futures.ThreadPoolExecutor(4) as threads, new_engine() as engine:
+            cache, remote = engine.register_cache("kv", pool.layers), engine.link(far.address).cache("kv")
+            workers = [threads.submit(work, block) for block in range(4)]
+            assert all(pulled.acquire(timeout=PATIENCE) for _ in range(20))
+        assert {type(each.exception()) for each in workers} <= {kvflow.ClosedError, kvflow.PeerLostError}
+
+
+@tcp_only
+@pytest.mark.parametrize("blocks", [False, True], ids=["awaited", "blocking"])
+@pytest.mark.parametrize("error", [kvflow.CapacityError, MemoryError])
+def test_a_batch_that_cannot_all_begin_stops_those_that_have(new_engine, far, pool, run, blocks, error):
+    def refuse(_):
+        raise error("no room")
+
+    with new_engine() as engine:
+        cache, remote = engine.register_cache("kv", pool.layers), engine.link(far.address).cache("kv")
+        transfers = engine._lowlevel.transfers
+        batch = [transfers.blocks(PULL, remote, cache, [0], [block], None, None, None) for block in range(2)]
+        batch.append((refuse, PULL, remote, cache))
+        run(far.freeze)
+        with pytest.raises(error, match="no room"):
+            if blocks:
+                transfers.run_all_blocking(batch, PATIENCE)
+            else:
+                engine._runner.run(transfers.run_all(batch, PATIENCE))
+        assert engine.stats()["operations"] == 0
+        far.thaw()
+        engine.pull_blocks(remote, cache, [3], [4])
+    assert pool.received() == moved(FAR, [3], [4])
+
+
+def test_the_twins_share_their_originals_docstrings():
+    for name in "pull_blocks", "link", "offer", "unregister", "peers":
+        assert getattr(kvflow.blocking.Engine, name).__doc__ == getattr(kvflow.Engine, name).__doc__
+
+
 def test_a_submitted_call_runs_in_the_background(new_engine, far, pool, run):
     with new_engine() as engine:
         cache, remote = engine.register_cache("kv", pool.layers), engine.link(far.address).cache("kv")
@@ -233,4 +331,7 @@ def test_a_call_from_the_engines_own_thread_raises_rather_than_hangs(new_engine)
 
     with new_engine() as engine:
         cache = engine.register_cache("kv", [bytearray(8)])
-        assert engine.copy_blocks(cache, cache, [0], [1], src_layers=layers()).nbytes == 1
+        assert (
+            engine.submit(engine.copy_blocks, cache, cache, [0], [1], src_layers=layers()).result().nbytes
+            == 1
+        )

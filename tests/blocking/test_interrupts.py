@@ -13,19 +13,20 @@ from support import PATIENCE
 
 import kvflow
 from kvflow.blocking import runner
+from kvflow.engine import transfers
 
 
 @contextlib.contextmanager
-def interrupted(first, second):
-    """Raises before that many lines of the runner have run, and again that many calls later."""
+def interrupted(first, second, module=runner):
+    """Raises before that many lines of the module have run, and again that many calls later."""
     lines, calls, raised = itertools.count(), itertools.count(), []
 
     def again(frame, event, _):
-        if event == "call" and frame.f_code.co_filename == runner.__file__ and next(calls) == second:
+        if event == "call" and frame.f_code.co_filename == module.__file__ and next(calls) == second:
             raise KeyboardInterrupt
 
     def trace(frame, event, _):
-        if event == "line" and frame.f_code.co_filename == runner.__file__ and next(lines) == first:
+        if event == "line" and frame.f_code.co_filename == module.__file__ and next(lines) == first:
             raised.append(True)
             sys.setprofile(again)
             raise KeyboardInterrupt
@@ -97,6 +98,61 @@ def test_an_interrupted_close_still_lets_go_of_the_memory(second):
             break
 
 
+@contextlib.contextmanager
+def slow_copy():
+    """An engine and a copy of single bytes, which takes long enough to be caught under way."""
+    blocks = np.zeros((2, 1 << 23), np.uint8)[:, ::2]
+    blocks[0] = 7
+    with kvflow.blocking.Engine() as engine:
+        cache = engine.register_cache("kv", [blocks])
+        yield engine, blocks, lambda: engine.copy_blocks(cache, cache, [0], [1])
+
+
+def test_a_transfer_on_the_callers_thread_may_be_interrupted_at_any_line():
+    with slow_copy() as (engine, _, copy):
+        for first in itertools.count():
+            with interrupted(first, None, transfers) as raised:
+                copy()
+            assert engine.stats()["operations"] == 0, first
+            if not raised:
+                break
+        assert first > 10
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, TimeoutError])
+def test_signals_cancel_a_transfer_that_waits_on_the_callers_thread(error):
+    def handle(_, frame):
+        if frame.f_code.co_name == "run_blocking":
+            raise error
+
+    previous = signal.signal(signal.SIGUSR1, handle)
+    done = threading.Event()
+
+    def keep_signalling():
+        while not done.wait(0.0002):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    signaller = threading.Thread(target=keep_signalling)
+    try:
+        with slow_copy() as (engine, blocks, copy):
+            signaller.start()
+            cut_short = False
+            for _ in range(200):
+                blocks[1] = 0
+                with contextlib.suppress(error):
+                    copy()
+                landed = np.count_nonzero(blocks[1])
+                assert engine.stats()["operations"] == 0
+                assert np.count_nonzero(blocks[1]) == landed
+                if cut_short := landed < blocks[1].size and engine.stats()["transfers_failed"]:
+                    break
+            assert cut_short
+    finally:
+        done.set()
+        signaller.join()
+        signal.signal(signal.SIGUSR1, previous)
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, TimeoutError])
 @pytest.mark.parametrize("submitted", [False, True])
 def test_no_byte_lands_after_real_signals(error, submitted):
@@ -122,15 +178,16 @@ def test_no_byte_lands_after_real_signals(error, submitted):
 
     previous = signal.signal(signal.SIGUSR1, handle)
     try:
-        with kvflow.blocking.Engine() as engine:
+        with kvflow.blocking.Engine() as engine, kvflow.blocking.Store(engine, capacity="1MiB") as store:
             cache = engine.register_cache("kv", [blocks])
+            store.put("key", blocks[0])
             engine._runner._running[0].call_soon_threadsafe(signal_twice)
             assert busy.wait(PATIENCE)
             with pytest.raises(error):
                 if submitted:
                     engine.submit(engine.copy_blocks, cache, cache, [0], [1])
                 else:
-                    engine.copy_blocks(cache, cache, [0], [1])
+                    store.batch_get(["key"], [blocks[1]])
             blocks[1] = 9
             engine.unregister(cache)
     finally:

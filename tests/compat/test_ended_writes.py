@@ -40,7 +40,7 @@ async def submit_and_poll(engine, *piece):
 )
 async def test_a_write_to_a_frozen_engine_never_lands(lab, library, call, code):
     near, far = await two(lab, library)
-    engine, operations = near.engine, near.engine._opened._parts.operations
+    engine, operations = near.engine, near.engine._opened._lowlevel._context.operations
     spare = far.name, near.base + NBYTES - 8, far.base + NBYTES - 8, 8
     assert write(engine, *spare) == 0
     # Shortened only now, so that a slow machine has time to link.

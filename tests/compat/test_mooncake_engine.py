@@ -95,13 +95,13 @@ async def test_a_read_that_timed_out_writes_no_more(lab):
     engine = near.engine
     assert engine.get_first_buffer_address(far.name) == far.base
     # Shortened only now, so that a slow machine has time to link.
-    engine._opened._parts.operations._default_timeout = 0.05
+    engine._opened._lowlevel._context.operations._default_timeout = 0.05
     await far.child.freeze()
     assert engine.transfer_sync_read(far.name, near.base, far.base, NBYTES) == -1
     batch = engine.batch_transfer_async_read(far.name, [near.base], [far.base], [NBYTES])
     await eventually(lambda: engine._batches[batch].done())
     assert engine.transfer_check_status(batch) == -2
-    engine._opened._parts.operations._default_timeout = 30
+    engine._opened._lowlevel._context.operations._default_timeout = 30
     far.child.thaw()
     assert engine.transfer_sync_read(far.name, near.base, far.base, 8) == 0
     assert np.array_equal(near.bytes()[8:], pattern(1)[8:])
@@ -124,7 +124,7 @@ def test_the_timeout_comes_from_mooncakes_variable(monkeypatch, setting, seconds
     monkeypatch.setenv("MC_TRANSFER_TIMEOUT", setting)
     engine = mooncake.TransferEngine()
     assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == (0 if seconds else -1)
-    assert (engine._opened and engine._opened._parts.operations.timeout(None)) == seconds
+    assert (engine._opened and engine._opened._lowlevel._context.operations.timeout(None)) == seconds
 
 
 @any_transport

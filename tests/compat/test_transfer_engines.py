@@ -252,14 +252,13 @@ async def test_registering_a_new_tensor_waits_until_it_is_zeroed(lab, memory):
 async def test_unregistering_fails_a_read_in_flight_for_good(lab, count):
     near, far = await two(lab, "tcp")
     assert near.engine.get_first_buffer_address(far.name) == far.base
-    calls = near.engine._opened._engine._runner._calls
-    await eventually(lambda: not calls)
+    engine = near.engine._opened._engine
     await far.child.freeze()
     offsets = [0, HALF][:count]
     reading = asyncio.ensure_future(
         asyncio.to_thread(batch, near, far, "pull", offsets, offsets, [HALF] * count)
     )
-    await eventually(lambda: calls)
+    await eventually(lambda: engine.stats()["operations"])
     assert near.unregister() == 0
     far.child.thaw()
     assert await reading == -1

@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 FACADE = "engine/engine.py"
+LOWLEVEL = "engine/lowlevel.py"  # It stands beside the facade, for the layers above.
 # A cache makes selections, and `Selection.cache` gives it back. Only that annotation points upwards.
 ANNOTATION_ONLY = "memory/selection.py", "memory/handles.py"
 
@@ -102,7 +103,9 @@ def misdirections(graph, layers):
 def python_faults(tree):
     graph = imports(tree)
     graph.get(ANNOTATION_ONLY[0], set()).discard(ANNOTATION_ONLY[1])
-    below = [path for path in graph if path.startswith("engine/") and FACADE in graph[path]]
+    below = [
+        path for path in graph if path.startswith("engine/") and FACADE in graph[path] and path != LOWLEVEL
+    ]
     return [*misdirections(graph, PYTHON), *(f"{path} imports Engine from below" for path in below)]
 
 

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 import numpy
 
-from ..._native.binding import fenced
 from ...blocking import Engine
+from ...blocking.threaded import unwrap
+from ...engine.lowlevel import LowLevel, fenced
 from ...errors import CapacityError, InvalidArgumentError, KVFlowError, NotFoundError
 from ...memory.access import check_access, is_writable
 from ...memory.handles import Region
@@ -82,8 +83,9 @@ class Memory:
         buffers = [(pointer.address, pointer, _access_to(pointer)) for pointer in pointers]
         # Or the kernel that zeroes a new tensor could land on top of a peer's first write.
         if marks := Marks(map(place_of, pointers)):
-            parts = self._engine._inner._running()
-            self._engine._runner.run(marks.passed(parts, parts.operations.timeout(None)))
+            inner, runner = unwrap(self._engine)
+            lowlevel = LowLevel(inner)
+            runner.run(marks.passed(lowlevel, lowlevel.timeout()))
         with self._lock:
             if not self._may_overlap:
                 _check_apart(self.ranges() + ranges)

@@ -1,45 +1,30 @@
 """One batch as native transfers: one for each pair of regions that it touches."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy
 
-from ..._native import Operation, Plan, span_plans
-from ...engine.parts import Parts
-from ...engine.transfers import PUSH, Direction, _failed
+from ...engine.lowlevel import PUSH, Direction, LowLevel, Plan, span_plans
 from ...errors import InvalidArgumentError
 from ...memory.handles import Region
 from .batch import Batch, Column
 from .table import Located
 
 
-class _Move(NamedTuple):
-    src: Region
-    src_plan: Plan
-    dst: Region
-    dst_plan: Plan
-
-
 async def move(
-    parts: Parts, direction: Direction, src: Located, dst: Located, batch: Batch, timeout: float
+    lowlevel: LowLevel, direction: Direction, src: Located, dst: Located, batch: Batch, timeout: float
 ) -> None:
-    """Nothing moves unless every plan is valid. However this exits, all the transfers have ended."""
-    moves = [_planned(*group) for group in _groups(src, dst, batch.lengths)]
+    """Nothing moves unless every plan is valid. However this exits, all the transfers have ended.
+
+    The caller has compared the two sides' addresses, if they lie in one process.
+    """
+    transfers = lowlevel.transfers
+    moves = [
+        transfers.planned(*_planned(*group), known_apart=True) for group in _groups(src, dst, batch.lengths)
+    ]
     if len(moves) > 1:  # Each plan has been checked only against itself.
         batch.check_apart(write=direction is PUSH)
-    running: list[Operation] = []
-    try:
-        for each in moves:
-            running.append(parts.transfers._submit(direction, *each, None, timeout))
-        # The last first: they end roughly in order, so this wakes once and not for each.
-        for each, operation in zip(reversed(moves), reversed(running), strict=True):
-            await parts.operations.wait((operation,))
-            if operation.error:
-                raise _failed(operation.error, direction, each.src, each.dst)
-    except BaseException as error:
-        await parts.operations.fence([operation for operation in running if not operation.ended], error)
-        raise
+    await transfers.run_all(moves, timeout)
 
 
 def _groups(src: Located, dst: Located, lengths: Column) -> Iterator[tuple[Region, Region, Column]]:
@@ -56,10 +41,10 @@ def _groups(src: Located, dst: Located, lengths: Column) -> Iterator[tuple[Regio
         yield src.regions[from_index], dst.regions[to_index], spans[first:last]
 
 
-def _planned(src: Region, dst: Region, spans: Column) -> _Move:
+def _planned(src: Region, dst: Region, spans: Column) -> tuple[Region, Plan, Region, Plan]:
     try:
         src_plan, dst_plan = span_plans(spans, src.nbytes, dst.nbytes)
     except InvalidArgumentError:
         # The originals take a piece that is named twice, as a padding block is. It moves once.
         src_plan, dst_plan = span_plans(numpy.unique(spans, axis=0), src.nbytes, dst.nbytes)
-    return _Move(src, src_plan, dst, dst_plan)
+    return src, src_plan, dst, dst_plan

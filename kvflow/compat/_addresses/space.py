@@ -9,8 +9,9 @@ from typing import Any
 import numpy
 
 from ...blocking import Call, Engine
+from ...blocking.threaded import unwrap
 from ...control.address import Address, parse_address
-from ...engine.transfers import PULL, PUSH, Direction
+from ...engine.lowlevel import PULL, PUSH, Direction, LowLevel, device_of, in_this_process
 from ...errors import InvalidArgumentError, NotFoundError
 from ...memory.handles import Region
 from ...memory.pointer import Pointer
@@ -36,9 +37,10 @@ class AddressSpace:
         self.close = close_with(self, engine)
         self.port = parse_address(engine.address).port
         self.memory = Memory(engine, may_overlap=may_overlap)
-        self._parts = engine._inner._running()
+        inner, self._runner = unwrap(engine)
+        self._lowlevel = LowLevel(inner)
         self._peers = Peers(
-            engine._inner, {engine.name, str(engine.address), str(listen._replace(port=self.port))}
+            self._lowlevel, {engine.name, str(engine.address), str(listen._replace(port=self.port))}
         )
         self._device = device
         self._loans = itertools.count()
@@ -53,14 +55,14 @@ class AddressSpace:
             case [int(ours)], [int(theirs)], [int(nbytes)] if nbytes > 0 and not stream and message is None:
                 if self._transfer_known(peer, table, ours, theirs, nbytes, write):
                     return
-        self._engine._runner.run(self._prepare(peer, table, Batch.of(*lists), write, stream, message))
+        self._runner.run(self._prepare(peer, table, Batch.of(*lists), write, stream, message))
 
     def submit(self, peer: str, lists: Lists, *, write: bool) -> Call[None]:
         """Waits only to link, so that a peer that cannot be reached is an error now."""
         table, batch = self.memory.table(), Batch.of(*lists)
         if not self._peers.known(peer):
-            self._engine._runner.run(self._peers.reach(peer))
-        return self._engine._runner.submit(self._prepare(peer, table, batch, write, None, None))
+            self._runner.run(self._peers.reach(peer))
+        return self._runner.submit(self._prepare(peer, table, batch, write, None, None))
 
     def registered_at(self, peer: str) -> list[int]:
         """Where the peer's regions begin, in the order in which it registered them."""
@@ -68,14 +70,14 @@ class AddressSpace:
         async def ask() -> list[int]:
             return [each.address for each in await (await self._peers.reach(peer)).refresh()]
 
-        return self._engine._runner.run(ask())
+        return self._runner.run(ask())
 
     def take_messages(self) -> list[Any]:
         async def drain() -> list[Any]:
-            self._parts.operations.collect()
-            return [(await self._engine._inner.receive())[1] for _ in range(len(self._parts.mailbox))]
+            unread = self._lowlevel.unread_messages()
+            return [(await self._lowlevel.engine.receive())[1] for _ in range(unread)]
 
-        return self._engine._runner.run(drain())
+        return self._runner.run(drain())
 
     def _transfer_known(
         self, peer: str, table: Table, ours: int, theirs: int, nbytes: int, write: bool
@@ -83,24 +85,18 @@ class AddressSpace:
         """A shortcut for one piece between known regions, which skips NumPy. False if it did not apply."""
         remote = self._peers.known(peer)
         near, far = table.find(ours, nbytes), remote and remote.table.find(theirs, nbytes)
-        if not (remote and near and far) or (remote.own and abs(ours - theirs) < nbytes):
+        if not (remote and near and far) or (in_this_process(remote.peer) and abs(ours - theirs) < nbytes):
             return False
         (src, src_offset), (dst, dst_offset) = (near, far) if write else (far, near)
-        call = self._engine._inner.write if write else self._engine._inner.read
-        work = call(src, dst, [(src_offset, dst_offset, nbytes)], timeout=self._timeout(nbytes))
-
-        async def attempt() -> bool:
-            with contextlib.suppress(NotFoundError):
-                if self._peers.is_linked(remote):
-                    await work
-                    return True
-            return False
-
-        with contextlib.closing(work):
-            return self._engine._runner.run(attempt())
+        call = self._engine.write if write else self._engine.read
+        with contextlib.suppress(NotFoundError):
+            if self._lowlevel.is_open(remote.peer):
+                call(src, dst, [(src_offset, dst_offset, nbytes)], timeout=self._timeout(nbytes))
+                return True
+        return False
 
     def _timeout(self, nbytes: float) -> float:
-        return self._parts.operations.timeout(None) + nbytes * _SECONDS_PER_BYTE
+        return self._lowlevel.timeout() + nbytes * _SECONDS_PER_BYTE
 
     def _prepare(
         self, peer: str, table: Table, batch: Batch, write: bool, stream: int | None, message: object
@@ -108,9 +104,9 @@ class AddressSpace:
         """The part for the caller's thread, whose current stream counts."""
         ours, loose = locate_own(table, batch.ours, batch.lengths)
         places = list(map(place_of, loose))
-        if self._engine._npus:
+        if self._lowlevel.devices:
             used = numpy.flatnonzero(numpy.bincount(ours.which)[: len(ours.regions)])
-            places += [npu for index in used.tolist() if (npu := ours.regions[index]._npu) is not None]
+            places += [npu for index in used.tolist() if (npu := device_of(ours.regions[index])) is not None]
         marks = Marks(places, stream, self._device)
         return self._transfer(peer, batch, PUSH if write else PULL, ours, loose, marks, message)
 
@@ -128,7 +124,7 @@ class AddressSpace:
         if len(batch.lengths):
             timeout = self._timeout(batch.lengths.sum(dtype=float).item())
             if marks:
-                timeout = await marks.passed(self._parts, timeout)
+                timeout = await marks.passed(self._lowlevel, timeout)
             async with self._borrowed(loose) as loans:
                 ours = ours._replace(regions=ours.regions + loans) if loans else ours
                 try:
@@ -139,7 +135,7 @@ class AddressSpace:
                     await remote.refresh()
                     await self._move(remote, batch, direction, ours, timeout)
         if message is not None:
-            await self._engine._inner.send(remote.peer, message)
+            await self._lowlevel.engine.send(remote.peer, message)
 
     async def _move(
         self, remote: Remote, batch: Batch, direction: Direction, ours: Located, timeout: float
@@ -150,15 +146,15 @@ class AddressSpace:
                 f"peer {remote.peer.name!r} has no registered region that holds all the "
                 f"{batch.lengths[at]} bytes at {int(batch.theirs[at]) % 2**64:#x}"
             )
-        if remote.own or remote.peer._home.in_process:
+        if in_this_process(remote.peer):
             batch.check_sides_apart()
         src, dst = (ours, theirs) if direction is PUSH else (theirs, ours)
-        await move(self._parts, direction, src, dst, batch, timeout)
+        await move(self._lowlevel, direction, src, dst, batch, timeout)
 
     @contextlib.asynccontextmanager
     async def _borrowed(self, loose: Sequence[Pointer]) -> AsyncIterator[list[Region]]:
         """The originals take local memory that was never registered. Peers cannot name it."""
-        engine = self._engine._inner
+        engine = self._lowlevel.engine
         loans: list[Region] = []
         try:
             for pointer in loose:

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from ...engine.ordering import gates_on
-from ...engine.parts import Parts
+from ...engine.lowlevel import Gates, LowLevel, gates_on
 from ...memory.places import acl_is_loaded
 
 
@@ -15,13 +14,11 @@ class Marks:
         self._devices = sorted({place for place in places if place >= 0}, key=lambda npu: npu != device)
         if stream and not self._devices and acl_is_loaded():
             self._devices = [device]  # The stream may be copying to or from this host memory.
-        self._gates = gates_on(self._devices, stream) if self._devices else ()
+        self._gates = gates_on(self._devices, stream) if self._devices else Gates()
 
     def __bool__(self) -> bool:
         return bool(self._gates)
 
-    async def passed(self, parts: Parts, timeout: float) -> float:
+    async def passed(self, lowlevel: LowLevel, timeout: float) -> float:
         """Gives the time that is left."""
-        for device in self._devices:  # Only an open device can be waited for, and it may hold no region.
-            parts.devices.use(device)
-        return await parts.operations.pass_gates(self._gates, timeout)
+        return await lowlevel.wait_for_streams(self._gates, timeout, self._devices)

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy
 
-from ..._native import Grant, Pattern, Plan
-from ...engine.ordering import gates_on
-from ...engine.parts import Parts
+from ...engine.lowlevel import Grant, LowLevel, Pattern, Plan, gates_on
 from ...errors import InvalidArgumentError
 from ...memory.access import Extent, check_access, is_writable
 from ...memory.pins import pin
 from ...memory.places import ORDINARY, common_place, place_for
-from ...store.values import FIRST_BLOCK, MAX_PIECES, Values, private_grant
+from ...store.values import FIRST_BLOCK, MAX_PIECES, Values
 from .batch import Batch, Column, pieces_overlap
 from .ranges import NOWHERE, Ranges, joined
 
@@ -52,12 +50,12 @@ class _Areas:
         return None if which.min(initial=0) == NOWHERE else (which, offsets)
 
     @contextlib.asynccontextmanager
-    async def granted(self, parts: Parts) -> AsyncIterator[Grant]:
+    async def granted(self, lowlevel: LowLevel) -> AsyncIterator[Grant]:
         if self._grant is None:
             extents = self._extents()
             pins = [pin(None, address, address + nbytes) for address, _, nbytes in extents]
             self._grant = await self._opened.enter_async_context(
-                private_grant(parts, pins, extents, self._place)
+                lowlevel.private_grant(pins, extents, self._place)
             )
         self._users += 1
         self._idle.clear()
@@ -163,7 +161,7 @@ class Addresses(Values):
         self.gates = gates_on([] if self._place < 0 else [self._place], None)
 
     @contextlib.asynccontextmanager
-    async def granted(self, parts: Parts) -> AsyncIterator[Grant]:
+    async def granted(self, lowlevel: LowLevel) -> AsyncIterator[Grant]:
         starts, runs = self._starts, self._runs
         async with contextlib.AsyncExitStack() as stack:
             areas = self._registered.areas_in(self._place)
@@ -175,7 +173,7 @@ class Addresses(Values):
                 check_access(list(zip(starts.tolist(), itertools.repeat(0), runs.tolist())), writing=True)
             assert found
             self._tensors, self._offsets = found
-            yield await stack.enter_async_context(areas.granted(parts))
+            yield await stack.enter_async_context(areas.granted(lowlevel))
 
     def takes(self, row: int, nbytes: int) -> bool:
         return self._roomy and nbytes < self.sizes[row]

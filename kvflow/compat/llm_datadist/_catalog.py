@@ -1,15 +1,14 @@
 """This cluster's caches and their keys, and the answers to other clusters' questions about them."""
 
-import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..._util.schema import Count, Schema
-from ...engine.engine import Engine
-from ...engine.keyed_locks import KeyedLocks
-from ...engine.queries import Query
+from ..._util.keyed_locks import KeyedLocks
+from ..._util.schema import Count, Shape
+from ..._util.tasks import Tasks
+from ...engine.lowlevel import LowLevel, Query
 from ...errors import ClosedError, InvalidArgumentError, NotFoundError
 from ...memory.handles import Cache as Handle
 from ...memory.pointer import Pointer
@@ -38,21 +37,24 @@ class _Entry:
 class Catalog:
     """Lives on the engine's loop. Only `handle_of` may be called from another thread."""
 
-    def __init__(self, engine: Engine, *, pulls_use_up_keys: bool) -> None:
-        self._engine = engine
+    def __init__(self, lowlevel: LowLevel, *, pulls_use_up_keys: bool) -> None:
+        self._lowlevel = lowlevel
+        self._engine = lowlevel.engine
         self._pulls_use_up_keys = pulls_use_up_keys
         self._ids = itertools.count(1)
         self._loans = itertools.count()
         self._entries: dict[int, _Entry] = {}
         self._by_name: dict[Name, _Entry] = {}
         self._unregistering = KeyedLocks()
-        self._tasks: set[asyncio.Task[None]] = set()
-        engine._running().queries.handlers |= {FIND: self._find, LOCATE: self._locate, PULLED: self._pulled}
+        self._tasks = Tasks("kvflow-datadist")
+        lowlevel.serve(FIND, self._find)
+        lowlevel.serve(LOCATE, self._locate)
+        lowlevel.serve(PULLED, self._pulled)
 
     def handle_of(self, cache: Cache) -> Handle:
         entry = self._entries.get(cache.cache_id)
         if entry is None or entry.cache is not cache or entry.deallocated:
-            self._engine._running()
+            self._lowlevel.check()
             raise NotFoundError(f"cache {cache.cache_id} is not registered here, or no longer")
         return entry.handle
 
@@ -154,9 +156,7 @@ class Catalog:
 
     def _pulled(self, query: Query, *pull: object) -> None:
         cache_id, row, first, stop = _PULL.check(pull)
-        task = asyncio.create_task(self._use_up(query, cache_id, row, range(first, stop)))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(self._use_up(query, cache_id, row, range(first, stop)))
 
     async def _use_up(self, query: Query, cache_id: int, row: int, tensors: range) -> None:
         with contextlib.suppress(ClosedError):

@@ -7,9 +7,8 @@ import weakref
 from collections.abc import Awaitable, Iterable, Mapping
 
 from ...control.address import Address, nominal_address, parse_address
-from ...engine.engine import Engine
+from ...engine.lowlevel import LowLevel, Query
 from ...engine.peer import Peer
-from ...engine.queries import Query
 from ...errors import DeadlineError, InvalidArgumentError, KVFlowError, PeerLostError
 from .._failures import code_for, log
 from ._status import LLMException, LLMStatusCode
@@ -28,21 +27,21 @@ def engine_name(cluster_id: int) -> str:
 class Clusters:
     """Lives on the engine's loop. Its links are the engine's own, so both ends know of one."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._core = engine._running().core
+    def __init__(self, lowlevel: LowLevel) -> None:
+        self._lowlevel = lowlevel
+        self._engine = lowlevel.engine
         # The links that this end has asked for. The other end may have asked for the same link.
         self._wanted: weakref.WeakSet[Peer] = weakref.WeakSet()
-        engine._running().queries.handlers[_WANTED] = self._is_wanted
+        lowlevel.serve(_WANTED, self._is_wanted)
 
     def linked(self, cluster_id: int) -> Peer | None:
         peer = self._engine.peers.get(engine_name(cluster_id))
-        return peer if peer and self._is_open(peer) else None
+        return peer if peer and self._lowlevel.is_open(peer) else None
 
     def peer(self, cluster_id: int) -> Peer:
         if peer := self.linked(cluster_id):
             return peer
-        self._engine._running()
+        self._lowlevel.check()
         raise PeerLostError(f"cluster {cluster_id} is not linked, or no longer")
 
     async def check(self, cluster_id: int) -> None:
@@ -60,7 +59,7 @@ class Clusters:
     async def unlink(self, peer: Peer, timeout: float | None = None, *, force: bool = False) -> None:
         """Either end ends the link for both, so the other end's call finds nothing to do."""
         try:
-            if force and self._engine._npus:
+            if force and self._lowlevel.devices:
                 # ACL wants the peer to close what it imported before that memory is unregistered, and
                 # only an orderly end waits for that. The link is cut all the same if time runs out.
                 with contextlib.suppress(DeadlineError):
@@ -90,13 +89,12 @@ class Clusters:
 
     async def listen_at(self, address: Address | None) -> None:
         """Move the listener, or stop it. If the new address cannot be had, the old one stays."""
-        if linked := [name for name, peer in self._engine.peers.items() if self._is_open(peer)]:
+        if linked := [name for name, peer in self._engine.peers.items() if self._lowlevel.is_open(peer)]:
             raise LLMException(
                 f"switch_role failed: unlink from {', '.join(linked)} first",
                 status_code=LLMStatusCode.LLM_EXIST_LINK,
             )
-        listener = self._engine._running().connections._listener
-        before = listener and listener.bound
+        before = self._lowlevel.bound_address
         await self._engine.stop_listening()
         try:
             if address:
@@ -107,9 +105,8 @@ class Clusters:
             raise
 
     async def _listen(self, address: Address) -> None:
-        parts, shown = self._engine._running(), nominal_address(address)
-        advertise = parse_address(shown) if shown else None
-        await parts.connections.listen(address, parts.operations.timeout(None), advertise)
+        shown = nominal_address(address)
+        await self._lowlevel.listen(address, parse_address(shown) if shown else None)
 
     async def _give_up(self, cluster_id: int, timeout: float, force: bool) -> None:
         if (peer := self._engine.peers.get(engine_name(cluster_id))) is None:
@@ -119,15 +116,12 @@ class Clusters:
             # Before asking, so that two ends that unlink at once cannot each leave it to the other.
             self._wanted.remove(peer)
             with contextlib.suppress(DeadlineError, PeerLostError):
-                if await peer._ask("unlinking from", [_WANTED], timeout / 2):
+                if await self._lowlevel.ask(peer, "unlinking from", [_WANTED], timeout / 2):
                     return
         await self.unlink(peer, max(timeout - (time.monotonic() - began), timeout / 2), force=force)
 
     def _is_wanted(self, query: Query) -> None:
-        query.answer(any(peer._home.link == query.link for peer in self._wanted))
-
-    def _is_open(self, peer: Peer) -> bool:
-        return self._core.link_is_open(peer._home.link)
+        query.answer(query.peer in self._wanted)
 
 
 async def _code(call: str, work: Awaitable[object], failure: LLMStatusCode) -> LLMStatusCode:

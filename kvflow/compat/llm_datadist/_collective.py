@@ -10,9 +10,8 @@ from enum import Enum
 from ..._util.time import deadline
 from ...control.address import Address
 from ...control.listener import Listener
-from ...engine.engine import Engine
+from ...engine.lowlevel import LowLevel, Query
 from ...engine.peer import Peer
-from ...engine.queries import Query
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from .._failures import log
 from ._clusters import Clusters
@@ -37,9 +36,8 @@ class _Comm:
 class Comms:
     """Lives on the engine's loop."""
 
-    def __init__(self, engine: Engine, clusters: Clusters, cluster_id: int, timeout: float) -> None:
-        self._engine = engine
-        self._parts = engine._running()
+    def __init__(self, lowlevel: LowLevel, clusters: Clusters, cluster_id: int, timeout: float) -> None:
+        self._lowlevel = lowlevel
         self._clusters = clusters
         self._cluster_id = cluster_id
         self._timeout = timeout
@@ -47,7 +45,7 @@ class Comms:
         self._comms: dict[int, _Comm] = {}
         self._listeners: dict[Address, Listener] = {}
         self._arrivals: defaultdict[int, asyncio.Queue[Query]] = defaultdict(asyncio.Queue)
-        self._parts.queries.handlers[_JOIN] = self._arrived
+        lowlevel.serve(_JOIN, self._arrived)
 
     async def link(self, name: str, ranks: Mapping[int, int], rank_table: str) -> int:
         places = meeting_places(rank_table)
@@ -89,14 +87,9 @@ class Comms:
         return self._comms[comm_id]
 
     async def _listen(self, address: Address) -> None:
-        """A second door to the engine, whose own listener belongs to `listen_ip_info` and `switch_role`."""
-        if address not in self._listeners and str(address) != self._engine.address:
-            settings = self._engine._settings
-            self._listeners[address] = await Listener.open(
-                address,
-                self._parts.connections._acceptor.accept,
-                guarded=bool(settings.secret) or settings.insecure,
-            )
+        """A second listener, since the engine's own belongs to `listen_ip_info` and `switch_role`."""
+        if address not in self._listeners and str(address) != self._lowlevel.engine.address:
+            self._listeners[address] = await self._lowlevel.listen_also(address)
 
     async def _join(
         self, name: str, lower: Mapping[int, Address], higher: list[int], joined: dict[int, Peer]
@@ -105,7 +98,7 @@ class Comms:
             for cluster, address in lower.items():
                 peer = self._clusters.linked(cluster)
                 peer = joined[cluster] = peer or await self._clusters.link(cluster, address, self._timeout)
-                await peer._ask("joining", [_JOIN, self._cluster_id], self._timeout)
+                await self._lowlevel.ask(peer, "joining", [_JOIN, self._cluster_id], self._timeout)
             for cluster in higher:
                 joined[cluster] = await self._admit(cluster)
         except KVFlowError as error:
@@ -119,7 +112,7 @@ class Comms:
     async def _admit(self, cluster_id: int) -> Peer:
         async with deadline(self._timeout, lambda: f"waiting for cluster {cluster_id} to call link"):
             query = await self._arrivals[cluster_id].get()
-            while not self._parts.core.link_is_open(query.link):  # That attempt was given up.
+            while not self._lowlevel.is_open(query.peer):  # That attempt was given up.
                 query = await self._arrivals[cluster_id].get()
         query.answer(None)
-        return self._parts.links.peer(query.link)
+        return query.peer

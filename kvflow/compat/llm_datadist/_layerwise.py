@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy
 
-from ..._native.binding import fenced
+from ...engine.lowlevel import fenced, grant_of
 from ...errors import InvalidArgumentError, KVFlowError
 from ...memory.handles import Cache as Handle
 from .._addresses.batch import Batch
@@ -57,7 +57,7 @@ class Destination:
         if layer == self.layers.start:
             await self._plan()
         for move in self._moves.pop(layer):
-            await move.run(self._node.engine, self._node.remotes.timeout)
+            await move.run(self._node.lowlevel, self._node.remotes.timeout)
 
     async def _plan(self) -> None:
         found = await self._places()
@@ -77,9 +77,11 @@ class Destination:
 
     def _check_apart(self, places: list[tuple[Handle, int, int]]) -> None:
         """Each layer moves by itself, so no move sees where the others land."""
-        bases = {cache: cache._grant.addresses for cache in {place[0] for place in places}}
+        bases = {cache: grant_of(cache).addresses for cache in {place[0] for place in places}}
         starts = numpy.array([bases[cache][tensor] + offset for cache, tensor, offset in places])
-        sources = self._src._grant.addresses[_PER_LAYER * self.layers.start : _PER_LAYER * self.layers.stop]
+        sources = grant_of(self._src).addresses[
+            _PER_LAYER * self.layers.start : _PER_LAYER * self.layers.stop
+        ]
         blocks = numpy.array(self._blocks.dst or [0])
         sizes = numpy.array([row_nbytes(cache if self._blocks.dst else self._src) for cache, _, _ in places])
         landings = (starts[:, None] + sizes[:, None] * blocks).ravel()

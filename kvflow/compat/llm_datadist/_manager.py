@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ...engine.ordering import Gates, gates_on
+from ...engine.lowlevel import Gates, device_of, gates_on
 from ...errors import KVFlowError
 from ...memory.handles import Cache as Handle
 from .._failures import unsupported
@@ -228,7 +228,7 @@ class CacheManager:
             offset,
             offset,
         )
-        self._node.run(move.run(self._node.engine, gates=_gates(source, destination)))
+        self._node.run(move.run(self._node.lowlevel, gates=_gates(source, destination)))
 
     @reported("copy_blocks")
     def copy_blocks(self, cache: Cache, copy_block_info: Mapping[int, Sequence[int]]) -> None:
@@ -239,7 +239,7 @@ class CacheManager:
             destinations += integers(copies, "each value of copy_block_info")
             sources += [source] * (len(destinations) - len(sources))
         move = Move(tensors, tensors).blocks(integers(sources, "copy_block_info's keys"), destinations)
-        self._node.run(move.run(self._node.engine, gates=_gates(tensors.cache)))
+        self._node.run(move.run(self._node.lowlevel, gates=_gates(tensors.cache)))
 
     @reported("swap_blocks")
     def swap_blocks(self, src_cache: Cache, dst_cache: Cache, src_to_dst: Mapping[int, int]) -> None:
@@ -257,7 +257,7 @@ class CacheManager:
         async def swap() -> None:
             async with catalog.borrowed(src_cache) as src, catalog.borrowed(dst_cache) as dst:
                 move = Move(Tensors.of(src), Tensors.of(dst)).blocks(src_ids, dst_ids)
-                await move.run(self._node.engine, gates=gates)
+                await move.run(self._node.lowlevel, gates=gates)
 
         self._node.run(swap())
 
@@ -331,4 +331,4 @@ def _tensors(src: range | None, dst: range | None, per_layer: int) -> tuple[rang
 
 def _gates(*caches: Handle) -> Gates:
     """Marks the current streams, so it is called on the caller's thread."""
-    return gates_on(sorted({cache._npu for cache in caches if cache._npu is not None}), None)
+    return gates_on(sorted({device for device in map(device_of, caches) if device is not None}), None)

@@ -9,11 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ..._native import Pattern, Plan, block_ids, plans_overlap
-from ...engine.engine import Engine
-from ...engine.ordering import Gates
-from ...engine.transfers import COPY, PULL, PUSH
-from ...errors import InvalidArgumentError, KVFlowError
+from ...engine.lowlevel import Gates, LowLevel, Pattern, Plan, block_ids, geometry_of
+from ...errors import InvalidArgumentError
 from ...memory.handles import Cache as Handle
 from ...memory.planner import check_aliases
 
@@ -55,7 +52,9 @@ class Move:
             raise InvalidArgumentError(
                 f"{len(src.numbers)} tensors of {src.cache} cannot fill {len(dst.numbers)} of {dst.cache}"
             )
-        check_aliases(src.cache._geometry, dst.cache._geometry, zip(src.numbers, dst.numbers, strict=True))
+        check_aliases(
+            geometry_of(src.cache), geometry_of(dst.cache), zip(src.numbers, dst.numbers, strict=True)
+        )
         self._src, self._dst = src, dst
         self._src_plan, self._dst_plan = Plan(), Plan()
 
@@ -90,20 +89,13 @@ class Move:
             self._write(dst_blocks[:whole], 0, size)
         return self.row(src_row, dst_blocks[-1], rest, whole * size) if rest else self
 
-    async def run(self, engine: Engine, timeout: float | None = None, gates: Gates | None = None) -> None:
+    async def run(self, lowlevel: LowLevel, timeout: float | None = None, gates: Gates | None = None) -> None:
         """`timeout` begins once the caller's streams have reached `gates`."""
-        parts, src, dst = engine._running(), self._src.cache, self._dst.cache
-        direction = PULL if src._remote else PUSH if dst._remote else COPY
-        try:
-            if src is dst and plans_overlap(src._grant, self._src_plan, dst._grant, self._dst_plan):
-                raise InvalidArgumentError("a block or row is both a source and a destination")
-            if gates:
-                await parts.operations.pass_gates(gates, parts.operations.timeout(None))
-            await parts.operations.finish(
-                parts.transfers._submit(direction, src, self._src_plan, dst, self._dst_plan, None, timeout)
-            )
-        except KVFlowError as error:
-            raise error._during(f"{direction.verb} from {src} to {dst}") from error.__cause__
+        transfers = lowlevel.transfers
+        prepared = transfers.planned(self._src.cache, self._src_plan, self._dst.cache, self._dst_plan)
+        if gates:
+            await lowlevel.wait_for_streams(gates, lowlevel.timeout())
+        await transfers.run(prepared, timeout)
 
     def _read(self, rows: Sequence[int], offset: int, nbytes: int) -> None:
         _add(self._src_plan, self._src, rows, offset, nbytes, written=False)

@@ -5,6 +5,8 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from ... import blocking
+from ...blocking.threaded import unwrap
+from ...engine.lowlevel import LowLevel
 from ...errors import ClosedError
 from ._catalog import Catalog
 from ._clusters import Clusters, engine_name
@@ -21,7 +23,8 @@ class Node:
     def __init__(self, cluster_id: int, options: Options) -> None:
         self.options = options
         self._threaded = blocking.Engine(engine_name(cluster_id), transports=options.transports).start()
-        self.engine = self._threaded._inner
+        engine, self._runner = unwrap(self._threaded)
+        self.lowlevel = LowLevel(engine)
         try:
             self.run(self._open(cluster_id))
         except BaseException:
@@ -31,10 +34,10 @@ class Node:
     @property
     def running(self) -> bool:
         """False also in a forked child."""
-        return self._threaded._runner.running
+        return self._runner.running
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self._threaded._runner.run(work)
+        return self._runner.run(work)
 
     def close(self) -> None:
         try:
@@ -45,10 +48,10 @@ class Node:
         self.catalog.clear()
 
     async def _open(self, cluster_id: int) -> None:
-        engine, options = self.engine, self.options
-        self.catalog = Catalog(engine, pulls_use_up_keys=not options.remote_access)
-        self.clusters = Clusters(engine)
-        self.remotes = Remotes(engine, self.clusters, options.transfer_timeout)
-        self.comms = Comms(engine, self.clusters, cluster_id, options.link_timeout)
+        lowlevel, options = self.lowlevel, self.options
+        self.catalog = Catalog(lowlevel, pulls_use_up_keys=not options.remote_access)
+        self.clusters = Clusters(lowlevel)
+        self.remotes = Remotes(lowlevel, self.clusters, options.transfer_timeout)
+        self.comms = Comms(lowlevel, self.clusters, cluster_id, options.link_timeout)
         if options.listen:  # Last, so that no question arrives before its handler.
             await self.clusters.listen_at(options.listen)

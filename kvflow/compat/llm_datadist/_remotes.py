@@ -4,9 +4,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..._util.schema import Count, Schema
-from ...engine.engine import Engine
-from ...engine.ordering import Gates
+from ..._util.schema import Count, Shape
+from ...engine.lowlevel import Gates, LowLevel
 from ...engine.peer import Peer
 from ...errors import InvalidArgumentError, KVFlowError, NotFoundError
 from ...memory.handles import Cache as Handle
@@ -34,9 +33,9 @@ Planner = Callable[[Tensors, int], Move]
 class Remotes:
     """Lives on the engine's loop."""
 
-    def __init__(self, engine: Engine, clusters: Clusters, timeout: float) -> None:
+    def __init__(self, lowlevel: LowLevel, clusters: Clusters, timeout: float) -> None:
         self.timeout = timeout
-        self._engine = engine
+        self._lowlevel = lowlevel
         self._clusters = clusters
         # Only a blocks key is remembered: it lasts exactly as long as its handle works.
         self._paged: weakref.WeakKeyDictionary[Peer, dict[Name, Found]] = weakref.WeakKeyDictionary()
@@ -47,7 +46,7 @@ class Remotes:
         if found.awaited is not None:
             query = [PULLED, found.awaited, found.row, pulled.start, pulled.stop]
             try:
-                await peer._ask(f"giving back {key} to", query, self.timeout)
+                await self._lowlevel.ask(peer, f"giving back {key} to", query, self.timeout)
             except KVFlowError as error:
                 log.warning("the pull succeeded, but its key may not be used up: %s", error)
 
@@ -63,7 +62,9 @@ class Remotes:
     async def locate(self, cluster_id: int, addresses: Sequence[int]) -> list[tuple[Handle, int, int]]:
         """The cache, tensor and offset of each address."""
         peer = self._clusters.peer(cluster_id)
-        places = await peer._ask("looking up addresses of", [LOCATE, addresses], self.timeout, shape=_PLACES)
+        places = await self._lowlevel.ask(
+            peer, "looking up addresses of", [LOCATE, addresses], self.timeout, _PLACES
+        )
         if len(places) != len(addresses):
             raise _PLACES.malformed(f"it has {len(places)} places for {len(addresses)} addresses")
         caches = {name: await peer.cache(name, timeout=self.timeout) for name in {at[0] for at in places}}
@@ -74,7 +75,7 @@ class Remotes:
     ) -> tuple[Found, range]:
         async def attempt(found: Found) -> tuple[Found, range]:
             theirs = Tensors.of(found.cache, tensors)
-            await plan(theirs, found.row).run(self._engine, timeout, gates)
+            await plan(theirs, found.row).run(self._lowlevel, timeout, gates)
             return found, theirs.numbers
 
         if known := self._paged.get(peer, {}).get(key._name):
@@ -86,7 +87,9 @@ class Remotes:
 
     async def _find(self, peer: Peer, key: Key) -> Found:
         query = [FIND, *key._name]
-        name, row, awaited = await peer._ask(f"looking up {key} at", query, self.timeout, shape=_FOUND)
+        name, row, awaited = await self._lowlevel.ask(
+            peer, f"looking up {key} at", query, self.timeout, _FOUND
+        )
         found = Found(await peer.cache(name, timeout=self.timeout), row, awaited)
         if isinstance(key, BlocksCacheKey):
             self._paged.setdefault(peer, {})[key._name] = found

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field, replace
 
 from ..._util.sizes import whole_number
-from ...blocking.threaded import Threaded
+from ...blocking.threaded import Threaded, unwrap
 from ...control.address import Address
 from ...errors import ClosedError, InvalidArgumentError, KVFlowError
 from ...group.messages import MAX_RANKS
@@ -54,7 +54,8 @@ class ShareMemory:
         self._world = world
         self._number = number
         self._meeting = meeting
-        self._group = meeting._inner.group
+        inner, self._runner = unwrap(meeting)
+        self._group = inner.group
         self._timeout = world.config.operation_timeout
 
     @property
@@ -67,7 +68,7 @@ class ShareMemory:
 
     def barrier(self) -> int:
         try:
-            self._meeting._runner.run(self._group.barrier(timeout=self._timeout))
+            self._runner.run(self._group.barrier(timeout=self._timeout))
         except KVFlowError as error:
             return failed("barrier", error)
         return 0
@@ -77,7 +78,7 @@ class ShareMemory:
         if not isinstance(local_data, bytes):
             raise TypeError(f"all_gather takes bytes, not {type(local_data).__name__}")
         try:
-            parts = self._meeting._runner.run(self._group.all_gather(local_data, timeout=self._timeout))
+            parts = self._runner.run(self._group.all_gather(local_data, timeout=self._timeout))
             if len(sizes := set(map(len, parts))) > 1:
                 raise InvalidArgumentError(f"the ranks gave different numbers of bytes: {sorted(sizes)}")
         except KVFlowError as error:

@@ -1,4 +1,4 @@
-"""The parts of a running engine, wired together."""
+"""The objects that make up a running engine, wired together."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,13 +16,14 @@ from .handoff.issuer import Issuer
 from .links import Links
 from .mailbox import Mailbox
 from .operations import Operations
+from .peer import Peer
 from .queries import Queries
 from .registrations import Registrations
 from .settings import TRANSPORTS, Settings
 from .transfers import Transfers
 
 
-class Parts:
+class EngineContext:
     def __init__(
         self,
         settings: Settings,
@@ -30,12 +31,11 @@ class Parts:
         membership: Membership,
         metric_set: MetricSet,
         *,
-        listed: bool,
+        has_registry: bool,
     ) -> None:
-        """`listed` says that the engine was given a registry, and so goes by its name there."""
         self.membership = membership
         self.metric_set = metric_set
-        self.directory = Directory(membership, settings) if listed else None
+        self.directory = Directory(membership, settings) if has_registry else None
         self.operations = Operations(settings.workers, settings.timeout)
         self.core = self.operations.core
         self.devices = Devices(self.operations, settings, npus)
@@ -47,8 +47,8 @@ class Parts:
         self.issuer = Issuer(self.operations)
         self.claimant = Claimant(self.operations, self.connections, self.registrations, metric_set)
 
-        self.on_unlinked: set[Callable[[int], None]] = {self.registrations.drop_waiters}
-        self.queries = Queries(self.core)
+        self.on_unlinked: set[Callable[[Peer], None]] = {self.registrations.drop_waiters}
+        self.queries = Queries(self.core, self.links.peer)
         self.queries.handlers.update(
             find=self.registrations.find, regions=self.registrations.list_regions, moved=self.links.moved
         )
@@ -86,7 +86,7 @@ class Parts:
         try:
             self.connections.stop_listening()
             # An exit hook may close the engine after its own loop has gone.
-            if self.operations.at_home:
+            if self.operations.on_own_loop:
                 try:
                     await self.connections.close()
                     await self.devices.recall()
@@ -94,7 +94,7 @@ class Parts:
                 finally:
                     await self.membership.close()
         finally:
-            # Waiting above only spares the loop: this fences whatever is left, even when cancelled.
+            # This stops whatever is left, even after a cancellation, but blocks the loop while it does.
             self.operations.close()
             self.registrations.close()
             self.mailbox.close()
@@ -110,7 +110,12 @@ class Parts:
         self.mailbox.put(self.links.peer(link), payload)
 
     def _unlinked(self, link: int, _: int, __: bytes, why: KVFlowError | None) -> None:
-        for tell in self.on_unlinked:
-            tell(link)
+        try:
+            peer = self.links.peer(link)
+        except KeyError:  # One end of a link to itself, whose other end could not be made.
+            pass
+        else:
+            for tell in self.on_unlinked:
+                tell(peer)
         self.links.ended(link, why)
         self.metric_set.count("links_ended")

@@ -1,0 +1,275 @@
+"""What kvflow's own layers may use of an engine beyond its public API. None of it is public.
+
+`blocking`, `store`, `compat` and `integrations` take whatever they need of `engine` and `_native` from here.
+"""
+
+import asyncio
+import contextlib
+import functools
+import math
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from typing import Any
+
+import msgpack
+
+from .._native import Access, Call, Grant, Pattern, Plan, block_ids, host_buffer, span_plans
+from .._native.binding import Pin, fenced
+from .._util.schema import Shape
+from ..control.address import Address
+from ..control.listener import Listener
+from ..errors import InvalidArgumentError, KVFlowError
+from ..memory.geometry import Geometry
+from ..memory.handles import Cache, Handle, Region
+from ..registry import Membership
+from .context import EngineContext
+from .engine import Engine, Integers, Stream
+from .handoff.groups import Selections
+from .handoff.handles import Lease, Outcome
+from .handoff.tickets import parse_ticket
+from .ordering import Gates, gates_on, ordered
+from .peer import Peer
+from .queries import Query
+from .settings import check_name
+from .transfers import COPY, PULL, PUSH, Direction, Prepared, Transfers
+
+__all__ = [
+    "COPY",
+    "PULL",
+    "PUSH",
+    "Access",
+    "Direction",
+    "Gates",
+    "Grant",
+    "Integers",
+    "Lease",
+    "LowLevel",
+    "Outcome",
+    "Pattern",
+    "Pin",
+    "Plan",
+    "Prepared",
+    "Query",
+    "Selections",
+    "Stream",
+    "block_ids",
+    "check_name",
+    "check_writable",
+    "device_of",
+    "fenced",
+    "gates_on",
+    "geometry_of",
+    "grant_of",
+    "host_buffer",
+    "in_this_process",
+    "ordered",
+    "parse_ticket",
+    "span_plans",
+]
+
+# A name that has just been published may take this long to show in our view of the registry.
+_LISTING_TIMEOUT = 2
+
+
+class LowLevel:
+    """One engine, as a layer sees it. Use it on the engine's loop, except where a member says otherwise.
+
+    It can be made at any time, and its attributes read from any thread. The rest needs a started engine.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.incarnation = engine._settings.incarnation  # Names this run of the engine.
+        self.liveness = engine._settings.liveness
+        self.has_registry = engine._has_registry
+        self.devices = engine._npus  # Those that it has opened so far.
+        self.metric_set = engine._metric_set
+
+    @functools.cached_property
+    def _context(self) -> EngineContext:
+        """Kept, so that a layer can still tidy up while the engine closes, and afterwards."""
+        return self.engine._running()
+
+    # State
+
+    @property
+    def usable(self) -> bool:
+        """False once the engine has closed, and in a forked child. Nothing is then left to take back."""
+        return self._context.core.usable
+
+    @property
+    def orphaned(self) -> bool:
+        """Whether the engine's loop was closed before the engine, so that nothing can be awaited."""
+        return self._context.operations.orphaned
+
+    @property
+    def membership(self) -> Membership:
+        return self._context.membership
+
+    def check(self) -> None:
+        """Raise ClosedError unless the engine is usable. Any thread may call."""
+        self._context.core.check()
+
+    def timeout(self, given: float | None = None) -> float:
+        """Check a call's `timeout=`, or give the engine's. Any thread may call."""
+        return self._context.operations.timeout(given)
+
+    # Transfers
+
+    @property
+    def transfers(self) -> Transfers:
+        """Prepares transfers between handles, and runs them on the loop or on any other thread."""
+        return self.engine._running().transfers
+
+    async def move(
+        self, direction: Direction, peer: Peer, ends: tuple[Grant, Plan, Grant, Plan], timeout: float
+    ) -> None:
+        """Pull or push between grants that have no handles. `ends` has the source first."""
+        operations = self._context.operations
+        way = operations.core.pull if direction is PULL else operations.core.push
+        await operations.finish(way(peer._owner.link, *ends, b"", timeout))
+
+    async def wait_for_streams(self, gates: Gates, timeout: float, devices: Iterable[int] = ()) -> float:
+        """Give the time that is left. `devices` are opened first, for gates where nothing is registered."""
+        for device in devices:
+            self._context.devices.use(device)
+        return await self._context.operations.pass_gates(gates, timeout)
+
+    # Memory
+
+    def caches(self) -> list[Cache]:
+        """Those that are registered now."""
+        return self._context.registrations.caches()
+
+    def is_own(self, handle: Handle) -> bool:
+        """Whether this engine registered it, even if it has unregistered it since."""
+        return not handle._remote and handle._owner.core is self._context.core
+
+    def is_registered(self, handle: Handle) -> bool:
+        return self._context.registrations.holds(handle)
+
+    @contextlib.asynccontextmanager
+    async def private_grant(
+        self, owner: object, extents: Iterable[tuple[int, int, int]], place: int
+    ) -> AsyncIterator[Grant]:
+        """Open memory to this engine's own transfers, with no name. None touches it after the block."""
+        core = self._context.core
+        self._context.devices.use(place)
+        grant = core.grant(owner, 1, extents, Access.PRIVATE, b"", place)
+        try:
+            yield grant
+        finally:
+            if core.usable:
+                try:
+                    await self._context.operations.wait([core.revoke(grant)])
+                finally:
+                    core.release(grant)
+
+    def lend(self, region: Region, access: Access) -> Grant:
+        """Open a region to whoever is told the grant, until `take_back` or until it is unregistered."""
+        return self._context.core.lend(region._grant, access)
+
+    def take_back(self, grant: Grant, then: Callable[[], None]) -> None:
+        """Revoke a lent grant, and call `then` once nothing uses it, unless the engine closes first."""
+
+        def revoked(_: object = None) -> None:
+            if self.usable:
+                then()
+
+        if self.usable:
+            revocation = self._context.core.revoke(grant)
+            if revocation.ended:
+                return then()
+            revocation.wake(ended := asyncio.get_running_loop().create_future())
+            ended.add_done_callback(revoked)
+
+    # Queries and messages
+
+    def serve(self, verb: str, handler: Callable[..., None]) -> None:
+        """Call `handler(query, *arguments)` for each query `[verb, *arguments]`. It answers now or later."""
+        self._context.queries.handlers[verb] = handler
+
+    def stop_serving(self, verb: str) -> None:
+        del self._context.queries.handlers[verb]
+
+    async def ask(
+        self, peer: Peer, doing: str, query: Sequence[object], timeout: float, shape: Shape | None = None
+    ) -> Any:
+        """Give the answer, checked against `shape`. Errors begin with `doing` and the peer's name."""
+        return await peer._ask(doing, query, timeout, shape=shape)
+
+    def tell(self, peer: Peer, query: Sequence[object]) -> None:
+        """Send a query, and ignore its answer and any failure. This cannot be cancelled."""
+        with contextlib.suppress(KVFlowError):
+            self._context.core.call(peer._owner.link, Call.QUERY, msgpack.packb(query), math.inf)
+
+    def unread_messages(self) -> int:
+        """How many times `Engine.receive` would return without waiting."""
+        self._context.operations.collect()
+        return len(self._context.mailbox)
+
+    # Peers
+
+    @property
+    def on_unlinked(self) -> set[Callable[[Peer], None]]:
+        """Each is called with the peer of every link that ends."""
+        return self._context.on_unlinked
+
+    def is_open(self, peer: Peer) -> bool:
+        """Whether the link takes new calls, by all that has arrived on it. Any thread may call."""
+        return self._context.core.link_is_open(peer._owner.link)
+
+    def linked(self, incarnation: str) -> Peer | None:
+        return self._context.connections.linked(incarnation)
+
+    async def reach(self, address: Address | None, incarnation: str, whom: str) -> Peer:
+        """Link to one run of an engine, which may be this one. It dials once. `whom` names it in errors."""
+        return await self._context.connections.reach(address, incarnation, whom)
+
+    async def link_once(self, target: Address | str) -> Peer:
+        """As `Engine.link`, to an address or a name in the registry, but with no second attempt."""
+        connections, directory = self._context.connections, self._context.directory
+        if isinstance(target, Address):
+            return await connections._until_closed(connections._dial_any(target))
+        if directory is None:
+            raise InvalidArgumentError(f"with no registry, {target!r} names no engine")
+        if listing := directory.find(target):
+            return await connections.reach(listing.address, listing.incarnation, repr(target))
+        return await connections.link_by_name(target, directory, _LISTING_TIMEOUT)
+
+    @property
+    def bound_address(self) -> Address | None:
+        """Where the engine listens, whatever it advertises."""
+        listener = self._context.connections._listener
+        return listener.bound if listener else None
+
+    async def listen(self, address: Address, advertise: Address | None) -> None:
+        """As `Engine.listen` with no registry. `advertise` takes the place of the engine's own."""
+        await self._context.connections.listen(address, self.timeout(), advertise)
+
+    async def listen_also(self, address: Address) -> Listener:
+        """Accept links at a second address, which is not published, until the caller closes the listener."""
+        settings, accept = self.engine._settings, self._context.connections._acceptor.accept
+        return await Listener.open(address, accept, guarded=bool(settings.secret) or settings.insecure)
+
+
+def in_this_process(peer: Peer) -> bool:
+    """Whether the peer's addresses are ours too. It may be the engine itself."""
+    return peer._owner.in_process
+
+
+def grant_of(handle: Handle) -> Grant:
+    return handle._grant
+
+
+def geometry_of(cache: Cache) -> Geometry:
+    return cache._geometry
+
+
+def device_of(handle: Handle) -> int | None:
+    """None for host memory, and for a peer's."""
+    return handle._npu
+
+
+def check_writable(handle: Handle) -> None:
+    """Raise InvalidArgumentError if it cannot be a destination."""
+    handle._check_writable()
