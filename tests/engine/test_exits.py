@@ -161,7 +161,7 @@ def test_a_program_that_goes_on_after_ctrl_c_misses_no_other_event(new_loop, tra
         runner.run(engine.start())
         linking = sender.submit(sender.link, engine.address)
         runner.run(eventually(linking.done))
-        handlers = engine._parts.operations.handlers
+        handlers = engine._context.operations.handlers
         deliver, handlers[Event.MESSAGE] = handlers[Event.MESSAGE], interrupt_once
         for number in range(3):
             sender.send(linking.result(), number)

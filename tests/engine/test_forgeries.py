@@ -29,7 +29,7 @@ async def submit(pair, way, grant, theirs):
     operations, nbytes = pair.peer._operations, pair.pool.layers[0].shape[1]
     near = pair.cache._grant, plan([8, 9], run=nbytes, block_stride=nbytes)
     ends = (grant, theirs, *near) if way == "pull" else (*near, grant, theirs)
-    await operations.finish(getattr(operations.core, way)(pair.peer._home.link, *ends, b"", 20))
+    await operations.finish(getattr(operations.core, way)(pair.peer._owner.link, *ends, b"", 20))
 
 
 @every_path

@@ -63,7 +63,7 @@ async def test_another_programs_entries_in_the_registry_do_not_stop_the_store():
     ]
     async with kvflow.Engine() as engine:
         for number, stray in enumerate(strays):
-            await engine._parts.membership.publish(f"{_PREFIX}{number}", stray)
+            await engine._context.membership.publish(f"{_PREFIX}{number}", stray)
         async with kvflow.Store(engine, capacity="1MiB") as store:
             assert await store.put("key", numpy.ones(3, "uint8")) == "stored"
             assert await store.get("key") == b"\1\1\1"

@@ -80,7 +80,7 @@ async def test_one_stranger_too_many_costs_the_oldest_its_place(lab):
 
 
 def post(peer, kind, payload):
-    return peer._operations.core.call(peer._home.link, kind, payload, math.inf)
+    return peer._operations.core.call(peer._owner.link, kind, payload, math.inf)
 
 
 async def endings(operations):
@@ -197,7 +197,7 @@ async def test_remembered_tickets(pair):
 @tcp_only
 async def test_registrations_and_selections(lab):
     async def fill(side, count):
-        lend = side.engine._parts.core.lend
+        lend = side.engine._context.core.lend
         for _ in range(count - 2):
             lend(side.cache._grant, 1)
         offer = side.engine.offer(side.cache.select([0]))
@@ -215,7 +215,7 @@ async def test_registrations_and_selections(lab):
 @tcp_only
 async def test_frames_each_way(pair):
     def answer_with(side):
-        side.engine._parts.queries.handlers["bytes"] = lambda query, nbytes, _: query.answer(bytes(nbytes))
+        side.engine._context.queries.handlers["bytes"] = lambda query, nbytes, _: query.answer(bytes(nbytes))
 
     def ask(answer_nbytes, request_nbytes):
         return pair.peer._ask("asking", ["bytes", answer_nbytes, bytes(request_nbytes)], PATIENCE)

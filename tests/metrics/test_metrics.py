@@ -113,7 +113,7 @@ async def test_a_copy_that_is_refused_counts_unless_its_arguments_were_bad(lab):
         await engine.copy_blocks(one, twin, [0], [0])
     assert Scraper(engine)("transfer_failures_total") == 0
     # Of the core's refusals, a grant that has gone is the simplest to bring about.
-    engine._parts.core.revoke(twin._grant)
+    engine._context.core.revoke(twin._grant)
     with pytest.raises(kvflow.NotFoundError):
         await engine.copy_blocks(one, twin, [0], [1])
     assert Scraper(engine)("transfer_failures_total", operation="copy", cause="not_found") == 1

@@ -50,9 +50,9 @@ async def test_the_newer_of_two_wins_even_with_a_slow_clock(lab, server):
     await newer.start("twin", **lab.options(registry=server.url))
     engine = (await lab.near(registry=server.url)).engine
     assert await address_of(engine, await engine.link("twin"), newer) == newer.address
-    before = engine._parts.directory.find("twin")
+    before = engine._context.directory.find("twin")
     await newer.run(lambda side: side.engine.stop_listening())
-    await eventually(lambda: engine._parts.directory.find("twin") != before)
+    await eventually(lambda: engine._context.directory.find("twin") != before)
     assert await address_of(engine, await engine.link("twin"), older) == older.address
 
 

@@ -10,6 +10,7 @@ from kvflow.compat._addresses.peers import Remote
 from kvflow.compat.llm_datadist import BlocksCacheKey, CacheDesc, DataType
 from kvflow.compat.llm_datadist._catalog import FIND, LOCATE, PULLED, Catalog
 from kvflow.compat.llm_datadist._remotes import Remotes
+from kvflow.engine.lowlevel import LowLevel
 from kvflow.engine.registrations import _describe
 
 from ..doubles import answering
@@ -32,8 +33,8 @@ def queries(_):
 @TARGET.case(queries, raises=[KVFlowError])
 async def a_cluster_asks(stage, data):
     memory = numpy.zeros((2, 8), "uint8")
-    with mock.patch.dict(stage.parts.queries.handlers):
-        catalog = Catalog(stage.engine, pulls_use_up_keys=True)
+    with mock.patch.dict(stage.context.queries.handlers):
+        catalog = Catalog(LowLevel(stage.engine), pulls_use_up_keys=True)
         desc, rows = CacheDesc(1, memory.shape, DataType.DT_UINT8), {("request", 7, 0): 0}
         cache = await catalog.add(
             desc, [memory.ctypes.data], rows, paged=False, access="rw", allocation=mock.Mock()
@@ -51,7 +52,7 @@ def answers(stage):
 
 @TARGET.case(answers, raises=[KVFlowError])
 async def a_cluster_answers(stage, data):
-    remotes = Remotes(stage.engine, SimpleNamespace(peer=lambda _: stage.peer), PATIENCE)
+    remotes = Remotes(LowLevel(stage.engine), SimpleNamespace(peer=lambda _: stage.peer), PATIENCE)
     with answering(stage.peer, unpacked(data)):
         found = await remotes.find(BlocksCacheKey(1, 0))
         ((_, tensor, offset),) = await remotes.locate(1, [4096])

@@ -3,6 +3,7 @@
 import kvflow
 from kvflow import KVFlowError, PeerLostError, ProtocolError
 from kvflow.engine.directory import Directory
+from kvflow.engine.lowlevel import LowLevel
 from kvflow.proxy import discovery
 from kvflow.registry.messages import PURPOSE
 from kvflow.registry.tcp import _TcpSession
@@ -30,7 +31,7 @@ async def members_publish_entries(stage, data):
     directory._changed(view)
     directory.find("far")
     discovery._read(view, from_another_host=True)
-    store._client = Client(stage.parts, PATIENCE)
+    store._client = Client(LowLevel(stage.engine))
     store._members_changed(view)
     assert await store.exists(["a", "b"]) == [False, False]
 

@@ -29,13 +29,13 @@ async def stage():
         kvflow.Engine(transports=["tcp"], timeout=PATIENCE, liveness=PATIENCE) as engine,
         kvflow.Engine(secret=SECRET, transports=["local", "tcp"]) as listener,
     ):
-        parts, axes = engine._parts, "kv block token head dim"
+        context, axes = engine._context, "kv block token head dim"
         with fixed_nonces():
             yield SimpleNamespace(
                 engine=engine,
-                parts=parts,
-                listener=listener._parts,
-                peer=parts.links.to_self(),
+                context=context,
+                listener=listener._context,
+                peer=context.links.to_self(),
                 own=register(engine, "own", (2, 4, 4, 1, 2), axes, kvflow.Shard(0, 4, 2)),
                 alike=register(engine, "alike", (2, 4, 4, 1, 2), axes, kvflow.Shard(1, 4, 2)),
                 other=register(engine, "other", (8, 2, 2, 2, 2), "block head kv token dim"),
@@ -48,15 +48,15 @@ TARGET = Target(stage)
 
 async def ask(stage, data):
     """Put each value to the engine as a query, then seem to unlink. Raises the first refusal."""
-    link, refusals = stage.peer._home.link, []
+    link, refusals = stage.peer._owner.link, []
     with mock.patch("kvflow.engine.queries.Query.refuse", refusals.append):
         for query in [*map(msgpack.packb, unpacked(data))] or [data]:
             try:
-                stage.parts.queries.arrived(link, 0, query, None)
+                stage.context.queries.arrived(link, 0, query, None)
             except KVFlowError as error:
                 raise AssertionError("it would reach the loop, and lose the events after it") from error
-    for tell in stage.parts.on_unlinked:
-        tell(link)
+    for tell in stage.context.on_unlinked:
+        tell(stage.peer)
     await turns()
     if refusals:
         raise refusals[0]

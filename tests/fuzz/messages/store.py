@@ -3,6 +3,7 @@
 from unittest import mock
 
 from kvflow import KVFlowError, PeerLostError
+from kvflow.engine.lowlevel import LowLevel
 from kvflow.store.arena import rounded
 from kvflow.store.client import Client
 from kvflow.store.node import Node
@@ -30,7 +31,7 @@ def queries(_):
 
 @TARGET.case(queries, raises=[KVFlowError])
 async def a_client_asks_a_node(stage, data):
-    node, handlers = Node(stage.parts, bytearray(1024)), stage.parts.queries.handlers
+    node, handlers = Node(LowLevel(stage.engine), bytearray(1024)), stage.context.queries.handlers
     try:
         with mock.patch.dict(handlers, node=handlers[node.name]):
             await ask(stage, data)
@@ -47,7 +48,7 @@ def node_answers(stage):
 
 @TARGET.case(node_answers, raises=[KVFlowError])
 async def a_store_node_answers(stage, data):
-    client, keys = Client(stage.parts, PATIENCE), KEYS[:2]
+    client, keys = Client(LowLevel(stage.engine)), KEYS[:2]
     client.members = [Member(1, "ab", stage.engine._settings.incarnation, None, 1024)]
     values = Buffers([bytearray(10), bytearray(10)], True, None)
 
@@ -56,7 +57,7 @@ async def a_store_node_answers(stage, data):
         return client
 
     with answering(stage.peer, unpacked(data)):
-        async with values.granted(stage.parts) as grant:
+        async with values.granted(LowLevel(stage.engine)) as grant:
             sizes = await client.sizes(keys, True, PATIENCE) + await afresh().get(
                 keys, values, grant, PATIENCE
             )
