@@ -156,7 +156,7 @@ async def test_remove_all_spares_other_libraries_tenants_and_native_values(fleet
 
     assert await (await process(fleet.lab)).run(clear, fleet.url) == [b"", b"1", b"2"]
     assert await native.get("a") == b"native"
-    async with kvflow.Store(native._engine, namespace="memcache") as migrated:
+    async with kvflow.Store(native._lowlevel.engine, namespace="memcache") as migrated:
         assert await migrated.get("a") == b"2"
 
 

@@ -104,10 +104,10 @@ def layout(value):
         scope_of("namespace", parsed)
 
 
-@json_case(TransferParams([f"kvflow:{ENDPOINT}/a"], "digest", [16]).params(), raises=())
+@json_case(TransferParams([f"kvflow:{ENDPOINT}/a"], "digest", [16]).encode(), raises=())
 def vllm_receipt(params):
     def read(params):
         return TransferParams.of(SimpleNamespace(kv_transfer_params=params, request_id="a"))
 
     if receipt := read(params):
-        assert read(receipt.params()) == receipt
+        assert read(receipt.encode()) == receipt
