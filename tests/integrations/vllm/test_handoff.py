@@ -132,7 +132,7 @@ def test_renewal_is_repeated_until_the_request_is_admitted(rig, monkeypatch):
     for second in range(50):
         with monkeypatch.context() as patch:
             patch.setattr(time, "monotonic", lambda second=second: int(now) + second)
-            decode.scheduler.take_orders()
+            decode.scheduler.take_metadata()
         if second == 25:
             decode.admit(waiting)
     assert calls == [0, 10, 20]
