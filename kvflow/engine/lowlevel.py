@@ -14,7 +14,7 @@ import msgpack
 
 from .._native import Access, Call, Grant, Pattern, Plan, block_ids, host_buffer, span_plans
 from .._native.binding import Pin, fenced
-from .._util.schema import Shape
+from .._util.schema import Schema
 from ..control.address import Address
 from ..control.listener import Listener
 from ..errors import InvalidArgumentError, KVFlowError
@@ -192,10 +192,10 @@ class LowLevel:
         del self._context.queries.handlers[verb]
 
     async def ask(
-        self, peer: Peer, doing: str, query: Sequence[object], timeout: float, shape: Shape | None = None
+        self, peer: Peer, doing: str, query: Sequence[object], timeout: float, schema: Schema | None = None
     ) -> Any:
-        """Give the answer, checked against `shape`. Errors begin with `doing` and the peer's name."""
-        return await peer._ask(doing, query, timeout, shape=shape)
+        """Give the answer, checked against `schema`. Errors begin with `doing` and the peer's name."""
+        return await peer._ask(doing, query, timeout, shape=schema)
 
     def tell(self, peer: Peer, query: Sequence[object]) -> None:
         """Send a query, and ignore its answer and any failure. This cannot be cancelled."""

@@ -63,7 +63,7 @@ class Registrations:
                 tensors, geometry.blocks, access, msgpack.packb([name, geometry.encoded])
             )
         except KVFlowError as error:
-            raise error._during(f"registering cache {name!r}", name=name) from None
+            raise error._during(f"registering cache {name!r}", name=name) from error.__cause__
         cache = Cache(name, access, self._owner, grant, writable, geometry)
         self._publish(cache, npu)
         return cache
@@ -76,7 +76,7 @@ class Registrations:
                 raise InvalidArgumentError("a region must be contiguous; register a strided view as a cache")
             grant, writable, npu = self._grant([tensor], 0, access)
         except KVFlowError as error:
-            raise error._during(f"registering region {name!r}", name=name) from None
+            raise error._during(f"registering region {name!r}", name=name) from error.__cause__
         region = Region(name, access, self._owner, grant, writable, tensor.nbytes)
         self._publish(region, npu)
         return region

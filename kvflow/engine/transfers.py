@@ -81,7 +81,7 @@ class Transfers:
             )
             return self._prepare(direction, src, src_plan, dst, dst_plan, notify, False)
         except KVFlowError as error:
-            raise _failed(error, direction, src, dst) from None
+            raise _failed(error, direction, src, dst) from error.__cause__
 
     def spans(
         self, direction: Direction, src: Region, dst: Region, spans: object, notify: object
@@ -91,7 +91,7 @@ class Transfers:
             src_plan, dst_plan = span_plans(spans, src.nbytes, dst.nbytes)
             return self._prepare(direction, src, src_plan, dst, dst_plan, notify, False)
         except KVFlowError as error:
-            raise _failed(error, direction, src, dst) from None
+            raise _failed(error, direction, src, dst) from error.__cause__
 
     def planned(
         self, src: Handle, src_plan: Plan, dst: Handle, dst_plan: Plan, *, known_apart: bool = False
@@ -103,7 +103,7 @@ class Transfers:
                 raise InvalidArgumentError("a block or row is both a source and a destination")
             return self._prepare(direction, src, src_plan, dst, dst_plan, None, known_apart)
         except KVFlowError as error:
-            raise _failed(error, direction, src, dst) from None
+            raise _failed(error, direction, src, dst) from error.__cause__
 
     async def run(self, prepared: Prepared, timeout: float | None, stream: object = None) -> Transfer:
         """`stream` is what `ordered` makes of a call's `stream=`. Waiting for it counts towards `timeout`."""
@@ -120,7 +120,7 @@ class Transfers:
                 operations.fence_now(operation)
                 raise
         except KVFlowError as error:
-            raise _failed(error, *prepared[1:]) from None
+            raise _failed(error, *prepared[1:]) from error.__cause__
         return Transfer(operation.nbytes, operation.seconds, operation.transport)
 
     def run_blocking(self, prepared: Prepared, timeout: float | None, stream: object = None) -> Transfer:
@@ -130,7 +130,7 @@ class Transfers:
             if stream and (gates := gates_in(stream)):
                 limit = self._operations.pass_gates_blocking(gates, limit)
         except KVFlowError as error:
-            raise _failed(error, *prepared[1:]) from None
+            raise _failed(error, *prepared[1:]) from error.__cause__
         (operation,), _ = run_all(self._core, prepared[:1], limit)
         if operation.error:
             raise _failed(operation.error, *prepared[1:])

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from .._util.schema import Shape
+from .._util.schema import Schema
 from .._util.time import seconds
 from ..engine.lowlevel import Access, Grant, LowLevel, Query
 from ..engine.peer import Peer

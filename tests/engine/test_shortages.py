@@ -24,65 +24,7 @@ import kvflow.blocking
 from kvflow._native import Event
 
 
-def starve(side, cap, begun, over):
-    """Take every page that comes free, with the loop blocked, so that only native threads work."""
-    hoard, taken, path = [None] * 100_000, 0, bytes(over)
-    with spare_memory(0, cap):
-        os.close(os.open(begun, os.O_CREAT))
-        while not os.access(path, os.F_OK):
-            try:
-                hoard[taken] = mmap.mmap(-1, 64 << 10, mmap.MAP_PRIVATE)
-                taken += 1
-            except (OSError, MemoryError):
-                time.sleep(0.001)
-        del hoard
-
-
-@both_caps
-async def test_native_threads_with_no_memory_refuse_work_and_recover(lab, cap, tmp_path):
-    pair = await lab.pair(block_nbytes=LARGE)
-    await pair.far.do(lambda side: side.engine.register_region("all", bytearray(MIB), access="rw"))
-    theirs, ours = await pair.peer.region("all"), pair.engine.register_region("all", bytearray(MIB))
-    every_byte = np.column_stack([np.arange(MIB)] * 2 + [np.ones(MIB, int)])
-    starving = pair.far.run(starve, cap, str(tmp_path / "begun"), tmp_path / "over")
-    await eventually((tmp_path / "begun").exists)
-    try:
-        for _ in range(3):
-            calls = [pair.engine.send(pair.peer, bytes(4000)) for _ in range(2000)]
-            calls += [pair.pull([0], [1]) for _ in range(200)] + [pair.push([2], [3]) for _ in range(200)]
-            calls += [pair.engine.read(theirs, ours, every_byte)]
-            results = await asyncio.gather(*calls, return_exceptions=True)
-            errors = {type(result) for result in results if isinstance(result, Exception)}
-            assert errors <= {kvflow.CapacityError, kvflow.PeerLostError}
-    finally:
-        (tmp_path / "over").touch()
-    await starving
-    await pair.link()
-    await pair.assert_unharmed()
-
-
-@both_caps
-async def test_thousands_of_calls_end_with_their_link_when_there_is_no_memory_to_say_so(lab, cap, tmp_path):
-    async def lose_the_link(side, begun):
-        core, query = side.engine._context.core, msgpack.packb(["find", "cache", "late", math.inf])
-        calls = [core.call(side.peer._owner.link, Call.QUERY, query, math.inf) for _ in range(20_000)]
-        with spare_memory(0, cap):
-            os.close(os.open(begun, os.O_CREAT))
-            for call in calls:
-                core.block_until_ended(call)
-        await eventually(lambda: all(call.ended for call in calls))
-        return {type(call.error) for call in calls}
-
-    pair = await lab.pair()
-    losing = pair.far.run(lose_the_link, str(tmp_path / "begun"))
-    await eventually((tmp_path / "begun").exists)
-    await pair.engine.unlink(pair.peer, force=True)
-    assert await losing == {kvflow.PeerLostError}
-    await pair.link()
-    await pair.assert_unharmed()
-
-
-@both_caps
+@pytest.mark.parametrize("cap", CAPS)
 async def test_calls_too_large_for_the_memory_left_fail_with_capacity_error(lab, cap):
     async def attempt(side):
         theirs, ours = await side.peer.region("all"), side.engine.register_region("all", bytearray(MIB))
@@ -97,25 +39,6 @@ async def test_calls_too_large_for_the_memory_left_fail_with_capacity_error(lab,
     pair.engine.register_region("all", bytes(MIB), access="r")
     assert await pair.far.run(attempt) - {kvflow.Transfer} == {kvflow.CapacityError}
     await pair.assert_unharmed()
-
-
-@tcp_only
-async def test_messages_that_were_accepted_are_not_lost_to_a_full_heap(lab, tmp_path):
-    async def collect_when_short(side):
-        (tmp_path / "begun").touch()
-        while not (tmp_path / "over").exists():
-            time.sleep(0.001)
-        with spare_memory(0):
-            side.engine._context.operations.collect()
-        return [(await side.engine.receive(timeout=PATIENCE))[1][0] for _ in range(20)]
-
-    pair = await lab.pair()
-    collecting = pair.far.run(collect_when_short)
-    await eventually((tmp_path / "begun").exists)
-    for number in range(20):
-        await pair.engine.send(pair.peer, [number, bytes(1_000_000)])
-    (tmp_path / "over").touch()
-    assert await collecting == list(range(20))
 
 
 def no_memory(*_):

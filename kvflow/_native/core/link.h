@@ -45,7 +45,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   // has ended. If it throws, the link ends.
   std::shared_ptr<Exchange> ask(const BackendCall& call, std::string_view payload,
                                 std::function<void(const Status&, Reader&)> answered);
-  // Looks for the answer on the caller's thread for a moment, if that is likely to pay.
+  // Busy-polls for the answer on the caller's thread for a moment, unless that has lately been wasted.
   // It stops `limit` after `started`, and says whether it is worth going on.
   bool spin_for(const Exchange& exchange, Seconds started, Seconds limit) noexcept;
 

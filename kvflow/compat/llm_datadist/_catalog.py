@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..._util.keyed_locks import KeyedLocks
-from ..._util.schema import Count, Shape
+from ..._util.schema import Count, Schema
 from ..._util.tasks import Tasks
 from ...engine.lowlevel import LowLevel, Query
 from ...errors import ClosedError, InvalidArgumentError, NotFoundError

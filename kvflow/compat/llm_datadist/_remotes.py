@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..._util.schema import Count, Shape
+from ..._util.schema import Count, Schema
 from ...engine.lowlevel import Gates, LowLevel
 from ...engine.peer import Peer
 from ...errors import InvalidArgumentError, KVFlowError, NotFoundError
