@@ -37,7 +37,8 @@ int main(int count, char** arguments) {
     }
     const Seconds start = now();
     for (uint64_t offset = 0; offset < plans[0].nbytes(); offset += 1 << 20) {
-      Walk src{Cursor(plans[0], bases, offset), &keys, 0}, dst{Cursor(plans[1], bases, offset), &keys, 0};
+      KeyedCursor src{Cursor(plans[0], bases, offset), &keys, 0},
+          dst{Cursor(plans[1], bases, offset), &keys, 0};
       uint64_t left = std::min<uint64_t>(1 << 20, plans[0].nbytes() - offset);
       while (left > 0) chain->build(&src, &dst, left, {Chain::kMaxRequests, 30, 1 << 30});
     }

@@ -45,16 +45,16 @@ void play(Chain& chain) {
   Side src(left), dst(left);
   for (char& byte : src.bytes) byte = static_cast<char>(random());
   const Chain::Limits limits{1 + uint32_t(random() % 400), 1 + uint32_t(random() % 30), 1 + random() % 400};
-  Walk from{Cursor(src.plan, src.bases, 0), &src.keys, 1}, to{Cursor(dst.plan, dst.bases, 0), &dst.keys, 0};
+  KeyedCursor from{Cursor(src.plan, src.bases, 0), &src.keys, 1},
+      to{Cursor(dst.plan, dst.bases, 0), &dst.keys, 0};
   while (left > 0) {
     uint32_t count = chain.build(&from, &to, left, limits);
     CHECK(count <= limits.requests);
-    for (const verbs::Request* request = chain.first(); request; request = request->next, --count) {
+    for (const verbs::SendWr* request = chain.first(); request; request = request->next, --count) {
       CHECK((request->send_flags == verbs::kSignalled) == (count == 1) && request->wr_id == (count == 1));
       CHECK(request->num_sge <= static_cast<int>(limits.scatter));
       uint64_t at = request->remote_addr;
-      for (const verbs::Scatter* entry = request->sg_list; entry < request->sg_list + request->num_sge;
-           ++entry) {
+      for (const verbs::Sge* entry = request->sg_list; entry < request->sg_list + request->num_sge; ++entry) {
         dst.check(entry->addr, entry->length, entry->lkey, 0);
         std::memcpy(reinterpret_cast<void*>(entry->addr), reinterpret_cast<void*>(at), entry->length);
         at += entry->length;

@@ -9,7 +9,7 @@ OURS = Path(__file__).parents[3] / "kvflow" / "_native" / "backends" / "rdma" / 
 
 
 def complaints(header):
-    room = "static_assert(sizeof(ours::PortFacts) >= sizeof(ibv_port_attr));"
+    room = "static_assert(sizeof(ours::PortAttr) >= sizeof(ibv_port_attr));"
     return declarations.complaints(header, "infiniband/verbs.h", extra=room)
 
 

@@ -2,11 +2,11 @@
 
 namespace kvflow {
 
-uint32_t Chain::build(Walk* src, Walk* dst, uint64_t& left, Limits limits) {
+uint32_t Chain::build(KeyedCursor* src, KeyedCursor* dst, uint64_t& left, Limits limits) {
   uint32_t count = 0;
-  verbs::Scatter* entry = scatter_;
+  verbs::Sge* entry = scatter_;
   const auto open_request = [&](const char* from, uint32_t key) {
-    verbs::Request& request = requests_[count++];
+    verbs::SendWr& request = requests_[count++];
     request.wr_id = 0;
     request.next = &request + 1;
     request.sg_list = entry;
@@ -22,7 +22,7 @@ uint32_t Chain::build(Walk* src, Walk* dst, uint64_t& left, Limits limits) {
   while (left > 0 && count < most && entry + limits.scatter <= scatter_ + kMaxScatter) {
     // A READ has one source run, which a scatter list spreads over the destination's.
     const Run from = src->next(std::min(left, limits.read_nbytes));
-    verbs::Request* const request = open_request(from.at, src->key(from.at));
+    verbs::SendWr* const request = open_request(from.at, src->key(from.at));
     size_t wanted = from.nbytes;
     while (wanted > 0 && request->num_sge < static_cast<int>(limits.scatter)) {
       const Run to = dst->cursor.next(wanted);
@@ -33,7 +33,7 @@ uint32_t Chain::build(Walk* src, Walk* dst, uint64_t& left, Limits limits) {
     src->rest = {from.at + from.nbytes - wanted, wanted};
     left -= from.nbytes - wanted;
   }
-  verbs::Request& last = requests_[count - 1];
+  verbs::SendWr& last = requests_[count - 1];
   last.wr_id = kLast;
   last.next = nullptr;
   last.send_flags = verbs::kSignalled;

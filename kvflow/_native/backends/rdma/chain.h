@@ -8,7 +8,7 @@
 namespace kvflow {
 
 // One side of a slice that is being read.
-struct Walk {
+struct KeyedCursor {
   Cursor cursor;
   const Keys* keys;
   size_t nic;
@@ -33,15 +33,15 @@ class Chain {
 
   // Covers as much of `left` as the limits allow, and takes that off. With nothing left, it makes one empty
   // READ, which needs no key. Gives the number of requests.
-  uint32_t build(Walk* src, Walk* dst, uint64_t& left, Limits limits);
+  uint32_t build(KeyedCursor* src, KeyedCursor* dst, uint64_t& left, Limits limits);
 
-  verbs::Request* first() { return requests_; }
+  verbs::SendWr* first() { return requests_; }
 
  private:
   static constexpr uint32_t kMaxScatter = 2048;
 
-  verbs::Request requests_[kMaxRequests] = {};
-  verbs::Scatter scatter_[kMaxScatter];
+  verbs::SendWr requests_[kMaxRequests] = {};
+  verbs::Sge scatter_[kMaxScatter];
 };
 
 }  // namespace kvflow

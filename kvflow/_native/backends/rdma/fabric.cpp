@@ -5,7 +5,7 @@ namespace kvflow {
 Fabric::Fabric(Runtime& runtime, Grants& grants, std::vector<std::unique_ptr<Nic>> nics)
     : runtime(runtime), grants(grants), nics_(std::move(nics)) {
   counters.nbytes_by_nic.resize(nics_.size());
-  for (const Chores kind : {kRegistering, kConnecting, kStopping}) {
+  for (const TaskKind kind : {kRegistering, kConnecting, kStopping}) {
     threads_[kind] = std::make_unique<Workers>(runtime.monitor, kind == kConnecting ? 2 : 1, "kvflow-verbs");
   }
   Monitor::Lock lock(runtime.monitor);
@@ -34,7 +34,7 @@ void Fabric::report(std::map<std::string, uint64_t>& stats) const {
   }
 }
 
-void Fabric::offload(Chores kind, std::function<void()> work, std::function<void(const Status&)> done) {
+void Fabric::offload(TaskKind kind, std::function<void()> work, std::function<void(const Status&)> done) {
   threads_[kind]->run([&monitor = runtime.monitor, pending = PendingWork(runtime), work = std::move(work),
                        done = std::move(done)] {
     Status status;
@@ -47,42 +47,42 @@ void Fabric::offload(Chores kind, std::function<void()> work, std::function<void
 }
 
 void Fabric::granted(uint64_t memory) {
-  if (ahead_ && grants.find(memory)->memory().device.on_host()) pin(memory, [](auto, auto&) {});
+  if (ahead_ && grants.find(memory)->memory().device.on_host()) register_memory(memory, [](auto, auto&) {});
 }
 
-void Fabric::pin_ahead() {
+void Fabric::register_ahead() {
   if (std::exchange(ahead_, true)) return;
   for (const uint64_t memory : grants.memories()) granted(memory);
 }
 
-void Fabric::pin(uint64_t memory, Pinning pinned) {
+void Fabric::register_memory(uint64_t memory, OnRegistered region) {
   std::shared_ptr<Grant> grant;
   if (const Status gone = attempt([&] { grant = grants.find(memory); }); !gone.ok())
-    return pinned(nullptr, gone);
-  Entry& entry = pins_[memory];
-  if (entry.ready) return pinned(entry.pinned, {});
-  entry.waiting.push_back(std::move(pinned));
-  if (entry.pinned) return;
+    return region(nullptr, gone);
+  Entry& entry = regions_[memory];
+  if (entry.ready) return region(entry.region, {});
+  entry.waiting.push_back(std::move(region));
+  if (entry.region) return;
   ++counters.registrations;
-  entry.pinned = make<Pinned>();
-  entry.pinned->hold.take(grant, [this, memory](const Status& why) { settle(memory, why); });
+  entry.region = make<MemoryRegion>();
+  entry.region->hold.take(grant, [this, memory](const Status& why) { finish_registering(memory, why); });
   offload(
       kRegistering,
-      [this, pinned = entry.pinned, whole = grant->descriptor().memory] {
-        pinned->open(whole->tensors, nics_);
+      [this, region = entry.region, whole = grant->descriptor().memory] {
+        region->open(whole->tensors, nics_);
       },
-      [this, memory](const Status& status) { settle(memory, status); });
+      [this, memory](const Status& status) { finish_registering(memory, status); });
 }
 
-void Fabric::settle(uint64_t memory, const Status& status) {
-  const auto found = pins_.find(memory);
-  if (found == pins_.end()) return;
+void Fabric::finish_registering(uint64_t memory, const Status& status) {
+  const auto found = regions_.find(memory);
+  if (found == regions_.end()) return;
   const auto waiting = std::exchange(found->second.waiting, {});
-  const auto pinned = status.ok() ? found->second.pinned : nullptr;
+  const auto region = status.ok() ? found->second.region : nullptr;
   found->second.ready = true;
   // A failure is not remembered, since other memory may be let go before the next try.
-  if (!status.ok()) pins_.erase(found);
-  for (const Pinning& callback : waiting) callback(pinned, status);
+  if (!status.ok()) regions_.erase(found);
+  for (const OnRegistered& callback : waiting) callback(region, status);
 }
 
 void Fabric::take_wake_ups(const Nic& nic) {

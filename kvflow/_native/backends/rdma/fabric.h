@@ -1,7 +1,7 @@
 // What an engine's RDMA links share: its NICs, its registered memory, and threads for the calls that block.
 #pragma once
 
-#include "backends/rdma/pinned.h"
+#include "backends/rdma/memory_region.h"
 #include "backends/rdma/queue_pair.h"
 #include "core/service.h"
 
@@ -9,7 +9,7 @@ namespace kvflow {
 
 class Fabric {
  public:
-  using Pinning = std::function<void(std::shared_ptr<Pinned>, const Status&)>;
+  using OnRegistered = std::function<void(std::shared_ptr<MemoryRegion>, const Status&)>;
   using PortNews = std::function<void(size_t nic, bool up)>;
 
   struct Counters {
@@ -30,25 +30,25 @@ class Fabric {
 
   // Each has threads of its own, so that none waits behind gigabytes being registered, or a host that is
   // gone.
-  enum Chores { kRegistering, kConnecting, kStopping };
+  enum TaskKind { kRegistering, kConnecting, kStopping };
 
   // Runs `work` without the lock, and then `done` with it.
-  void offload(Chores kind, std::function<void()> work, std::function<void(const Status&)> done = nullptr);
+  void offload(TaskKind kind, std::function<void()> work, std::function<void(const Status&)> done = nullptr);
 
   // Its last owner must let go under the lock. It is then closed on a thread of ours, and destroyed.
   template <class T, class... Arguments>
   std::shared_ptr<T> make(Arguments&&... arguments) {
     return {new T(std::forward<Arguments>(arguments)...), [this](T* made) {
               offload(
-                  std::is_same_v<T, Pinned> ? kRegistering : kStopping, [made] { made->close(); },
+                  std::is_same_v<T, MemoryRegion> ? kRegistering : kStopping, [made] { made->close(); },
                   [made](const Status&) { delete made; });
             }};
   }
 
   // Calls back once the memory is registered, which happens once.
-  void pin(uint64_t memory, Pinning pinned);
+  void register_memory(uint64_t memory, OnRegistered region);
   // Registers all that the engine has, or is given from now on, so that no transfer waits for that.
-  void pin_ahead();
+  void register_ahead();
 
   uint64_t new_tag() { return ++last_tag_; }
   std::unordered_map<uint64_t, std::function<void()>> on_completion;  // By a queue pair's tag.
@@ -60,18 +60,18 @@ class Fabric {
 
  private:
   struct Entry {
-    std::shared_ptr<Pinned> pinned;
-    std::vector<Pinning> waiting;
+    std::shared_ptr<MemoryRegion> region;
+    std::vector<OnRegistered> waiting;
     bool ready = false;
   };
 
-  void settle(uint64_t memory, const Status& status);
+  void finish_registering(uint64_t memory, const Status& status);
   void take_wake_ups(const Nic& nic);
   void take_news(size_t nic);
 
   std::vector<std::unique_ptr<Nic>> nics_;
   std::unique_ptr<Workers> threads_[3];
-  std::unordered_map<uint64_t, Entry> pins_;
+  std::unordered_map<uint64_t, Entry> regions_;
   uint64_t last_tag_ = 0;
   bool ahead_ = false;
 };

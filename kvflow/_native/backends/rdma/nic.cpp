@@ -21,7 +21,7 @@ bool is_ipv4(const verbs::Gid& gid) {
   return std::memcmp(gid.raw, kPrefix, sizeof kPrefix) == 0;
 }
 
-int merit(const verbs::GidEntry& entry) {
+int gid_rank(const verbs::GidEntry& entry) {
   const bool link_local = entry.gid.raw[0] == 0xfe && entry.gid.raw[1] == 0x80;
   return 4 * (entry.gid_type == verbs::kRoceV2) + 2 * is_ipv4(entry.gid) + !link_local;
 }
@@ -31,17 +31,17 @@ Owned<verbs::Context> open(verbs::Device* device, const std::string& name) {
   return owned(lib.ibv_open_device(device), lib.ibv_close_device, "opening " + name);
 }
 
-verbs::DeviceFacts facts_of(verbs::Context* context) {
-  verbs::DeviceFacts facts{};
-  if ((errno = verbs::library().ibv_query_device(context, &facts))) {
+verbs::DeviceAttr query_device(verbs::Context* context) {
+  verbs::DeviceAttr attr{};
+  if ((errno = verbs::library().ibv_query_device(context, &attr))) {
     throw verbs_failure("querying an RDMA device");
   }
-  return facts;
+  return attr;
 }
 
 }  // namespace
 
-int Whereabouts::affinity(const Whereabouts& other) const {
+int PortAddress::affinity(const PortAddress& other) const {
   if (ethernet != other.ethernet || is_ipv4(gid) != is_ipv4(other.gid)) return -1;
   const uint8_t* const subnet_end = gid.raw + (is_ipv4(gid) ? 15 : 8);
   return static_cast<int>(std::mismatch(gid.raw, subnet_end, other.gid.raw).first - gid.raw);
@@ -81,12 +81,12 @@ std::vector<std::unique_ptr<Nic>> Nic::find_all(const RdmaOptions& options) {
         std::none_of(chosen.begin(), chosen.end(), [&](auto& c) { return names(c, name); }))
       continue;
     int ports = 0;
-    note(attempt([&] { ports = facts_of(open(device, name).get()).phys_port_cnt; }));
+    note(attempt([&] { ports = query_device(open(device, name).get()).phys_port_cnt; }));
     for (int port = 1; port <= ports; ++port) {
-      const auto means_it = [&](auto& choice) {
+      const auto names_port = [&](auto& choice) {
         return choice == name || choice == name + ":" + std::to_string(port);
       };
-      if (!chosen.empty() && std::none_of(chosen.begin(), chosen.end(), means_it)) continue;
+      if (!chosen.empty() && std::none_of(chosen.begin(), chosen.end(), names_port)) continue;
       note(attempt([&] { nics.push_back(std::make_unique<Nic>(open(device, name), name, port, options)); }));
     }
   }
@@ -110,57 +110,56 @@ Nic::Nic(Owned<verbs::Context> opened, std::string device_name, uint8_t port, co
                    "opening " + name)),
       channel(owned(verbs::library().ibv_create_comp_channel(context.get()),
                     verbs::library().ibv_destroy_comp_channel, "opening " + name)) {
-  const verbs::DeviceFacts facts = facts_of(context.get());
-  if (facts.max_qp_rd_atom < 1 || facts.max_qp_init_rd_atom < 1) throw unusable(name + " has no RDMA READ");
-  most_registered_nbytes = facts.max_mr_size;
-  most_read_nbytes = port_facts().max_msg_sz;
-  depth = std::min({kMaxDepth, facts.max_qp_wr, facts.max_cqe});
-  scatter = std::clamp(std::min(facts.max_sge, facts.max_sge_rd), 1, kMaxScatter);
-  reads_out = std::min(facts.max_qp_init_rd_atom, 128);
-  reads_in = std::min(facts.max_qp_rd_atom, 128);
-  std::ifstream("/sys/class/infiniband/" + device + "/device/numa_node") >> at_start.numa_node;
-  at_start = locate();
+  const verbs::DeviceAttr attr = query_device(context.get());
+  if (attr.max_qp_rd_atom < 1 || attr.max_qp_init_rd_atom < 1) throw unusable(name + " has no RDMA READ");
+  max_region_nbytes = attr.max_mr_size;
+  max_read_nbytes = query_port().max_msg_sz;
+  depth = std::min({kMaxDepth, attr.max_qp_wr, attr.max_cqe});
+  scatter = std::clamp(std::min(attr.max_sge, attr.max_sge_rd), 1, kMaxScatter);
+  reads_out = std::min(attr.max_qp_init_rd_atom, 128);
+  reads_in = std::min(attr.max_qp_rd_atom, 128);
+  std::ifstream("/sys/class/infiniband/" + device + "/device/numa_node") >> initial_address.numa_node;
+  initial_address = query_address();
   for (const int fd : {channel->fd, context->async_fd}) fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK);
 }
 
-verbs::PortFacts Nic::port_facts() const {
-  verbs::PortFacts facts{};
-  if (dead || verbs::library().ibv_query_port(context.get(), port, &facts) ||
-      facts.state != verbs::kPortActive) {
+verbs::PortAttr Nic::query_port() const {
+  verbs::PortAttr attr{};
+  if (dead || verbs::library().ibv_query_port(context.get(), port, &attr) ||
+      attr.state != verbs::kPortActive) {
     throw unusable("port " + name + " is down");
   }
-  return facts;
+  return attr;
 }
 
-verbs::GidEntry Nic::choose_gid(const verbs::PortFacts& facts) const {
-  const bool fixed = options.gid_index >= 0 || facts.link_layer != verbs::kEthernet;
-  const int first = std::max(options.gid_index, 0),
-            end = fixed ? first + 1 : std::min(facts.gid_tbl_len, 256);
+verbs::GidEntry Nic::choose_gid(const verbs::PortAttr& attr) const {
+  const bool fixed = options.gid_index >= 0 || attr.link_layer != verbs::kEthernet;
+  const int first = std::max(options.gid_index, 0), end = fixed ? first + 1 : std::min(attr.gid_tbl_len, 256);
   verbs::GidEntry best{}, entry;
-  int best_merit = -1;
+  int best_rank = -1;
   for (int index = first; index < end; ++index) {
     if (verbs::library()._ibv_query_gid_ex(context.get(), port, index, &entry, 0, sizeof entry)) continue;
-    if (merit(entry) > best_merit) best_merit = merit(best = entry);
+    if (gid_rank(entry) > best_rank) best_rank = gid_rank(best = entry);
   }
-  if (best_merit < 0)
+  if (best_rank < 0)
     throw unusable("port " + name + " has no GID" + (fixed ? " " + std::to_string(first) : ""));
   return best;
 }
 
-Whereabouts Nic::locate() const {
-  const verbs::PortFacts facts = port_facts();
-  const verbs::GidEntry gid = choose_gid(facts);
-  Whereabouts here;
+PortAddress Nic::query_address() const {
+  const verbs::PortAttr attr = query_port();
+  const verbs::GidEntry gid = choose_gid(attr);
+  PortAddress here;
   here.gid = gid.gid;
   here.gid_index = static_cast<uint8_t>(gid.gid_index);
-  here.numa_node = at_start.numa_node;
-  here.lid = facts.lid;
-  here.ethernet = facts.link_layer == verbs::kEthernet;
-  here.routed = here.ethernet || (facts.flags & verbs::kGrhRequired);
+  here.numa_node = initial_address.numa_node;
+  here.lid = attr.lid;
+  here.ethernet = attr.link_layer == verbs::kEthernet;
+  here.routed = here.ethernet || (attr.flags & verbs::kGrhRequired);
   here.reads_in = reads_in;
-  const int wanted = options.mtu ? verbs::kMtu256 + __builtin_ctz(options.mtu / 256) : facts.active_mtu;
-  if (wanted > facts.active_mtu)
-    throw unusable("port " + name + " has an MTU of only " + std::to_string(128 << facts.active_mtu));
+  const int wanted = options.mtu ? verbs::kMtu256 + __builtin_ctz(options.mtu / 256) : attr.active_mtu;
+  if (wanted > attr.active_mtu)
+    throw unusable("port " + name + " has an MTU of only " + std::to_string(128 << attr.active_mtu));
   here.mtu = static_cast<uint8_t>(wanted);
   return here;
 }

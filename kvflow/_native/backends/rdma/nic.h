@@ -21,7 +21,7 @@ struct RdmaOptions {
 };
 
 // What a peer needs to know about a port.
-struct Whereabouts {
+struct PortAddress {
   verbs::Gid gid{};
   int32_t numa_node = -1;
   uint16_t lid = 0;
@@ -31,7 +31,7 @@ struct Whereabouts {
   uint8_t padding[5] = {};
 
   // How likely two ports are to share a switch: more is better, and below 0 they cannot meet.
-  int affinity(const Whereabouts& other) const;
+  int affinity(const PortAddress& other) const;
 };
 
 template <class T>
@@ -54,26 +54,26 @@ class Nic : Counted {
   Nic(Owned<verbs::Context> context, std::string device, uint8_t port, const RdmaOptions& options);
 
   // Asks anew, since an address can change. Throws if the port is down.
-  Whereabouts locate() const;
+  PortAddress query_address() const;
 
   const std::string device, name;
   const uint8_t port;
   const RdmaOptions options;
   const Owned<verbs::Context> context;
-  const Owned<verbs::Domain> domain;
-  const Owned<verbs::Channel> channel;
+  const Owned<verbs::Pd> domain;
+  const Owned<verbs::CompChannel> channel;
 
   std::atomic<bool> dead{false};  // The device has failed, or was removed.
-  Whereabouts at_start;
-  uint64_t most_registered_nbytes, most_read_nbytes;
+  PortAddress initial_address;
+  uint64_t max_region_nbytes, max_read_nbytes;
   uint32_t depth, scatter;
   uint8_t reads_out, reads_in;
 
  private:
   const ClosedAtFork descriptors_{{context->cmd_fd, context->async_fd, channel->fd}};
 
-  verbs::PortFacts port_facts() const;
-  verbs::GidEntry choose_gid(const verbs::PortFacts& facts) const;
+  verbs::PortAttr query_port() const;
+  verbs::GidEntry choose_gid(const verbs::PortAttr& attr) const;
 };
 
 }  // namespace kvflow

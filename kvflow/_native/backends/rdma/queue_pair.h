@@ -12,8 +12,8 @@ class QueuePair : Counted {
   enum class Role { kReader, kSource };
 
   // What the other end connects to.
-  struct Card {
-    Whereabouts port;
+  struct ConnInfo {
+    PortAddress port;
     uint32_t number = 0, psn = 0;
   };
 
@@ -24,12 +24,12 @@ class QueuePair : Counted {
 
   // These four may block.
   void open();
-  void connect(const Card& theirs);
+  void connect(const ConnInfo& theirs);
   void fail();
   void close();
 
-  const Card& card() const { return card_; }
-  bool post(verbs::Request* chain);
+  const ConnInfo& conn_info() const { return conn_info_; }
+  bool post(verbs::SendWr* chain);
   // Call before `poll`: a completion that comes before this wakes nobody.
   void arm() { nic.context->req_notify_cq(completions_.get(), 0); }
   int poll(verbs::Completion* into, int count) {
@@ -41,10 +41,10 @@ class QueuePair : Counted {
   std::function<void()> after_closing;
 
  private:
-  void change(verbs::QpChange change, int mask, const char* doing);
+  void change(verbs::QpAttr change, int mask, const char* doing);
 
   const Role role_;
-  Card card_;
+  ConnInfo conn_info_;
   Owned<verbs::Cq> completions_{nullptr, nullptr};
   Owned<verbs::Qp> queues_{nullptr, nullptr};
 };

@@ -6,16 +6,18 @@ namespace kvflow {
 namespace {
 
 // Each miss can take a second, and linking waits for the first round.
-constexpr size_t kMissesPerRound = 2;
-constexpr int kBreaksBeforeRest = 2;
-constexpr Seconds kFirstPause = 1, kMaxPause = 60;
+constexpr size_t kDialsPerRound = 2;
+constexpr int kBreaksBeforeBackoff = 2;
+constexpr Seconds kFirstBackoff = 1, kMaxBackoff = 60;
 
 }  // namespace
 
-Rails::Rails(Fabric& fabric, Link& link, std::vector<Whereabouts> theirs, std::function<void()> changed)
+Rails::Rails(Fabric& fabric, Link& link, std::vector<PortAddress> theirs, std::function<void()> changed)
     : fabric_(fabric), link_(&link), theirs_(std::move(theirs)), changed_(std::move(changed)) {
   for (size_t nic = 0; nic < fabric.nics().size(); ++nic) {
-    const auto affinity = [&](size_t other) { return fabric.nics()[nic]->at_start.affinity(theirs_[other]); };
+    const auto affinity = [&](size_t other) {
+      return fabric.nics()[nic]->initial_address.affinity(theirs_[other]);
+    };
     Rail rail;
     rail.nic = nic;
     // Among equals, each NIC starts with the peer's of the same number.
@@ -38,7 +40,7 @@ void Rails::close() {
   link_ = nullptr;
   fabric_.on_port_news.erase(this);
   for (Rail& rail : rails_) {
-    if (const auto pipeline = std::move(rail.pipeline)) pipeline->abandon({}, false);
+    if (const auto send_queue = std::move(rail.send_queue)) send_queue->abandon({}, false);
     rail.up = rail.dialing = rail.expected = false;
   }
 }
@@ -51,9 +53,9 @@ void Rails::retry(bool all) {
 
 const Rails::Rail* Rails::best(int dst_node, int src_node) const {
   const auto cost = [&](const Rail& rail) {
-    const int node = fabric_.nics()[rail.nic]->at_start.numa_node;
-    return std::pair(remoteness(node, dst_node, theirs_[rail.their_nic].numa_node, src_node),
-                     rail.pipeline->load());
+    const int node = fabric_.nics()[rail.nic]->initial_address.numa_node;
+    return std::pair(numa_distance(node, dst_node, theirs_[rail.their_nic].numa_node, src_node),
+                     rail.send_queue->load());
   };
   const Rail* best = nullptr;
   for (const Rail& rail : rails_) {
@@ -62,9 +64,9 @@ const Rails::Rail* Rails::best(int dst_node, int src_node) const {
   return best;
 }
 
-void Rails::carried(size_t nic) {
+void Rails::slice_landed(size_t nic) {
   for (Rail& rail : rails_) {
-    if (rail.nic == nic) rail.pause = rail.breaks = 0;
+    if (rail.nic == nic) rail.backoff = rail.breaks = 0;
   }
 }
 
@@ -74,7 +76,7 @@ bool Rails::any(bool Rail::* state) const {
 
 std::function<void(const Status&)> Rails::then(Rail& rail, std::function<void()> next) {
   return [self = shared_from_this(), &rail, next = std::move(next)](const Status& status) {
-    if (self->link_) status.ok() ? next() : self->missed(rail, status.text);
+    if (self->link_) status.ok() ? next() : self->dial_failed(rail, status.text);
   };
 }
 
@@ -82,75 +84,75 @@ void Rails::dial(Rail& rail) {
   rail.dialing = true;
   // The likeliest is tried in every round, and the others take turns.
   const size_t others = rail.candidates.size() - 1;
-  rail.their_nic =
-      rail.candidates[rail.misses % kMissesPerRound && others ? 1 + rail.misses / kMissesPerRound % others
-                                                              : 0];
+  rail.their_nic = rail.candidates[rail.failed_dials % kDialsPerRound && others
+                                       ? 1 + rail.failed_dials / kDialsPerRound % others
+                                       : 0];
   const auto queue_pair =
       fabric_.make<QueuePair>(*fabric_.nics()[rail.nic], QueuePair::Role::kReader, fabric_.new_tag());
   fabric_.offload(
       Fabric::kConnecting, [queue_pair] { queue_pair->open(); },
-      then(rail, [this, &rail, queue_pair] { introduce(rail, queue_pair); }));
+      then(rail, [this, &rail, queue_pair] { send_conn_info(rail, queue_pair); }));
 }
 
-void Rails::introduce(Rail& rail, std::shared_ptr<QueuePair> queue_pair) {
+void Rails::send_conn_info(Rail& rail, std::shared_ptr<QueuePair> queue_pair) {
   Buffer request;
   request.put(static_cast<uint32_t>(rail.nic))
       .put(static_cast<uint32_t>(rail.their_nic))
-      .put(queue_pair->card());
+      .put(queue_pair->conn_info());
   link_->ask(kConnectCall, request.view(),
              [self = shared_from_this(), &rail, queue_pair](const Status& status, Reader& reply) {
-               if (!status.ok()) return self->missed(rail, "at the peer, " + status.text);
+               if (!status.ok()) return self->dial_failed(rail, "at the peer, " + status.text);
                self->fabric_.offload(
                    Fabric::kConnecting,
-                   [queue_pair, theirs = reply.get<QueuePair::Card>()] { queue_pair->connect(theirs); },
+                   [queue_pair, theirs = reply.get<QueuePair::ConnInfo>()] { queue_pair->connect(theirs); },
                    self->then(rail, [self, &rail, queue_pair] { self->probe(rail, queue_pair); }));
              });
 }
 
 void Rails::probe(Rail& rail, std::shared_ptr<QueuePair> queue_pair) {
   // A route is no proof that packets get through.
-  const auto pipeline = rail.pipeline = std::make_shared<Pipeline>(
+  const auto send_queue = rail.send_queue = std::make_shared<SendQueue>(
       fabric_, std::move(queue_pair),
-      [this, &rail](const std::string& why, bool path_failed) { broke(rail, why, path_failed); });
-  pipeline->open();
+      [this, &rail](const std::string& why, bool path_failed) { connection_broke(rail, why, path_failed); });
+  send_queue->open();
   const auto read = std::make_shared<Read>();
-  read->done = [self = shared_from_this(), &rail, probed = std::weak_ptr(pipeline)](Read::Result) {
-    if (!rail.pipeline || rail.pipeline != probed.lock()) return;
+  read->done = [self = shared_from_this(), &rail, probed = std::weak_ptr(send_queue)](Read::Result) {
+    if (!rail.send_queue || rail.send_queue != probed.lock()) return;
     ++self->fabric_.counters.connections;
     rail.up = rail.expected = true;
     rail.dialing = false;
-    rail.misses = 0;
-    if (rail.breaks == 0) rail.pause = 0;
+    rail.failed_dials = 0;
+    if (rail.breaks == 0) rail.backoff = 0;
     self->changed_();
   };
-  pipeline->start(read);
+  send_queue->start(read);
 }
 
-void Rails::missed(Rail& rail, const std::string& why) {
-  rail.misses += rail.candidates.size() == 1 ? kMissesPerRound : 1;
-  rail.misses % kMissesPerRound ? dial(rail) : rest(rail, why);
+void Rails::dial_failed(Rail& rail, const std::string& why) {
+  rail.failed_dials += rail.candidates.size() == 1 ? kDialsPerRound : 1;
+  rail.failed_dials % kDialsPerRound ? dial(rail) : back_off(rail, why);
 }
 
-void Rails::rest(Rail& rail, const std::string& why) {
+void Rails::back_off(Rail& rail, const std::string& why) {
   last_fault_ = why;
   rail.dialing = rail.expected = false;
-  rail.pause = std::clamp(2 * rail.pause, kFirstPause, kMaxPause);
-  rail.retry_at = now() + rail.pause;
+  rail.backoff = std::clamp(2 * rail.backoff, kFirstBackoff, kMaxBackoff);
+  rail.retry_at = now() + rail.backoff;
   changed_();
 }
 
-void Rails::broke(Rail& rail, const std::string& why, bool path_failed) {
+void Rails::connection_broke(Rail& rail, const std::string& why, bool path_failed) {
   if (!link_) return;
-  rail.pipeline = nullptr;
+  rail.send_queue = nullptr;
   const std::string fault = fabric_.nics()[rail.nic]->name + ": " + why;
   if (!std::exchange(rail.up, false)) {
-    // Not from inside the pipeline, which has reads to give back first.
+    // Not from inside the send_queue, which has reads to give back first.
     return fabric_.runtime.monitor.defer(
         [fail = then(rail, nullptr), fault] { fail({Code::kDevice, fault}); });
   }
   // The probe is one small packet, so a path that loses only large ones would pass it for ever.
-  if (path_failed && ++rail.breaks >= kBreaksBeforeRest)
-    return rest(rail, fault + ", again; compare the MTUs on the path");
+  if (path_failed && ++rail.breaks >= kBreaksBeforeBackoff)
+    return back_off(rail, fault + ", again; compare the MTUs on the path");
   if (path_failed) link_->notice("an RDMA connection broke (" + fault + "), and is being made again");
   dial(rail);
 }
@@ -159,7 +161,7 @@ void Rails::port_changed(size_t nic, bool up) {
   for (Rail& rail : rails_) {
     if (rail.nic != nic) continue;
     if (up && !rail.up && !rail.dialing) dial(rail);
-    if (!up && rail.pipeline) std::shared_ptr(rail.pipeline)->abandon("the port went down", true);
+    if (!up && rail.send_queue) std::shared_ptr(rail.send_queue)->abandon("the port went down", true);
   }
 }
 

@@ -1,7 +1,7 @@
 // A reader's connections to one peer: one from each NIC, made again whenever it breaks.
 #pragma once
 
-#include "backends/rdma/pipeline.h"
+#include "backends/rdma/send_queue.h"
 #include "core/link.h"
 
 namespace kvflow {
@@ -10,30 +10,30 @@ class Rails : public std::enable_shared_from_this<Rails>, Counted {
  public:
   struct Rail {
     size_t nic = 0, their_nic = 0;
-    std::shared_ptr<Pipeline> pipeline;
+    std::shared_ptr<SendQueue> send_queue;
     bool up = false, dialing = false;
     // It was up, or has never been tried, so reads do well to wait for it.
     bool expected = true;
     std::vector<size_t> candidates;  // The peer's NICs, likeliest first.
-    size_t misses = 0;
+    size_t failed_dials = 0;
     int breaks = 0;  // Since it last carried a slice.
-    Seconds retry_at = 0, pause = 0;
+    Seconds retry_at = 0, backoff = 0;
   };
 
   // Lower is better: rails on the memory's own NUMA nodes first, the destination's before the source's.
-  static int remoteness(int nic_node, int dst_node, int their_nic_node, int src_node) {
+  static int numa_distance(int nic_node, int dst_node, int their_nic_node, int src_node) {
     const auto apart = [](int one, int other) { return one >= 0 && other >= 0 && one != other; };
     return 2 * apart(nic_node, dst_node) + apart(their_nic_node, src_node);
   }
 
-  Rails(Fabric& fabric, Link& link, std::vector<Whereabouts> theirs, std::function<void()> changed);
+  Rails(Fabric& fabric, Link& link, std::vector<PortAddress> theirs, std::function<void()> changed);
 
   void open();
   void close();
   // Dials the rails that are down: those whose pause is over, or all.
   void retry(bool all);
 
-  void carried(size_t nic);
+  void slice_landed(size_t nic);
 
   // Null if none is up.
   const Rail* best(int dst_node, int src_node) const;
@@ -43,18 +43,18 @@ class Rails : public std::enable_shared_from_this<Rails>, Counted {
 
  private:
   void dial(Rail& rail);
-  void introduce(Rail& rail, std::shared_ptr<QueuePair> queue_pair);
+  void send_conn_info(Rail& rail, std::shared_ptr<QueuePair> queue_pair);
   void probe(Rail& rail, std::shared_ptr<QueuePair> queue_pair);
-  void missed(Rail& rail, const std::string& why);
-  void rest(Rail& rail, const std::string& why);
-  void broke(Rail& rail, const std::string& why, bool path_failed);
+  void dial_failed(Rail& rail, const std::string& why);
+  void back_off(Rail& rail, const std::string& why);
+  void connection_broke(Rail& rail, const std::string& why, bool path_failed);
   void port_changed(size_t nic, bool up);
   // Calls `next` after a step that went well, unless the link has ended meanwhile.
   std::function<void(const Status&)> then(Rail& rail, std::function<void()> next);
 
   Fabric& fabric_;
   Link* link_;  // Null once it has ended.
-  const std::vector<Whereabouts> theirs_;
+  const std::vector<PortAddress> theirs_;
   std::function<void()> changed_;
   std::vector<Rail> rails_;
   std::string last_fault_ = "the two hosts' ports are of different kinds";

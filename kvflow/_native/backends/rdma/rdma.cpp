@@ -8,13 +8,13 @@ constexpr int kSlicesPerNic = 8;
 constexpr int kMaxAttempts = 3;
 
 // Other failures say that the source has let go, which no transport can help.
-bool is_rdmas_own(const Status& status) {
+bool is_rdma_fault(const Status& status) {
   return status.code == Code::kCapacity || status.code == Code::kDevice;
 }
 
 }  // namespace
 
-RdmaMover::RdmaMover(Fabric& fabric, Link& link, std::vector<Whereabouts> theirs,
+RdmaMover::RdmaMover(Fabric& fabric, Link& link, std::vector<PortAddress> theirs,
                      std::shared_ptr<Mover> fallback)
     : Mover(link.runtime(), {"rdma", "rdma", Mode::kOneSided, kSliceNbytes,
                              kSlicesPerNic * static_cast<int>(fabric.nics().size()), /*threads=*/1,
@@ -38,7 +38,7 @@ void RdmaMover::when_ready(std::function<void(const Status&)> ready) {
 void RdmaMover::rails_changed() {
   const auto keep = self();
   const bool up = rails_->any(&Rails::Rail::up), expected = rails_->any(&Rails::Rail::expected);
-  if (up) fabric_.pin_ahead();
+  if (up) fabric_.register_ahead();
   if (std::exchange(was_usable_, expected) != expected) {
     link_.notice(expected ? "RDMA works again" : no_path().text + (fallback_ ? "; falling back to tcp" : ""));
   }
@@ -59,7 +59,7 @@ bool RdmaMover::attach(Move& move) { return move.src.descriptor.memory != nullpt
 
 void RdmaMover::called(uint64_t id, uint8_t verb, Reader& body) {
   if (verb == kConnectCall.verb) return responder_->connect(id, body);
-  if (verb == kKeysCall.verb) return responder_->give_keys(id, body);
+  if (verb == kKeysCall.verb) return responder_->send_keys(id, body);
   Mover::called(id, verb, body);
 }
 
@@ -90,15 +90,15 @@ void RdmaMover::post(const Slice& slice) {
 void RdmaMover::fence(Move& move) {
   for (const auto& job : Jobs(jobs_)) {
     if (!job->place || job->slice.move != &move) continue;
-    job->read ? job->pipeline->stop(job->read) : landed(drop(*job));
+    job->read ? job->send_queue->stop(job->read) : landed(drop(*job));
   }
 }
 
 void RdmaMover::advance(const std::shared_ptr<Job>& job) {
   if (!job->place) return;
   if (!usable()) return give_up(job, no_path());
-  if (!job->destination) return pin_destination(job);
-  if (!job->source_keys) return learn_keys(job);
+  if (!job->destination) return register_destination(job);
+  if (!job->source_keys) return fetch_keys(job);
   if (const auto* rail = rails_->best(job->destination->local.numa_node, job->source_keys->numa_node)) {
     return start_read(job, *rail);
   }
@@ -107,17 +107,17 @@ void RdmaMover::advance(const std::shared_ptr<Job>& job) {
   rails_changed();
 }
 
-void RdmaMover::pin_destination(const std::shared_ptr<Job>& job) {
+void RdmaMover::register_destination(const std::shared_ptr<Job>& job) {
   // A job that is not over keeps its move, and so this mover, alive.
-  fabric_.pin(job->slice.move->dst.descriptor.memory->id,
-              [this, job](std::shared_ptr<Pinned> pinned, const Status& status) {
-                if (!job->place) return;
-                job->destination = std::move(pinned);
-                status.ok() ? advance(job) : give_up(job, status);
-              });
+  fabric_.register_memory(job->slice.move->dst.descriptor.memory->id,
+                          [this, job](std::shared_ptr<MemoryRegion> region, const Status& status) {
+                            if (!job->place) return;
+                            job->destination = std::move(region);
+                            status.ok() ? advance(job) : give_up(job, status);
+                          });
 }
 
-void RdmaMover::learn_keys(const std::shared_ptr<Job>& job) {
+void RdmaMover::fetch_keys(const std::shared_ptr<Job>& job) {
   const MemoryDescriptor& source = job->slice.move->src.descriptor;
   const uint64_t memory = source.memory->id;
   KnownKeys& known = keys_[memory];
@@ -142,23 +142,23 @@ void RdmaMover::learn_keys(const std::shared_ptr<Job>& job) {
 void RdmaMover::start_read(const std::shared_ptr<Job>& job, const Rails::Rail& rail) {
   const auto& [move, offset, nbytes] = job->slice;
   const auto read = job->read = std::make_shared<Read>();
-  read->src = Walk{move->src.cursor(offset), job->source_keys.get(), rail.their_nic};
-  read->dst = Walk{move->dst.cursor(offset), &job->destination->local, rail.nic};
+  read->src = KeyedCursor{move->src.cursor(offset), job->source_keys.get(), rail.their_nic};
+  read->dst = KeyedCursor{move->dst.cursor(offset), &job->destination->local, rail.nic};
   read->left = nbytes;
   read->done = [self = self(), job, nic = rail.nic](Read::Result result) {
     if (result == Read::Result::kLanded) {
       self->fabric_.counters.nbytes_by_nic[nic] += job->slice.nbytes;
-      self->rails_->carried(nic);
+      self->rails_->slice_landed(nic);
     }
     self->read_ended(job, result);
   };
-  job->pipeline = rail.pipeline;
-  job->pipeline->start(read);
+  job->send_queue = rail.send_queue;
+  job->send_queue->start(read);
 }
 
 void RdmaMover::read_ended(const std::shared_ptr<Job>& job, Read::Result result) {
   job->read = nullptr;
-  job->pipeline = nullptr;
+  job->send_queue = nullptr;
   if (result == Read::Result::kLanded || stopped(job->slice)) return landed(drop(*job));
   if (result != Read::Result::kInterrupted && ++job->attempts == kMaxAttempts) {
     return give_up(job, {Code::kDevice, "an RDMA READ failed three times"});
@@ -173,7 +173,7 @@ void RdmaMover::read_ended(const std::shared_ptr<Job>& job, Read::Result result)
 
 void RdmaMover::give_up(const std::shared_ptr<Job>& job, const Status& why) {
   const Slice slice = drop(*job);
-  if (!fallback_ || !is_rdmas_own(why)) return landed(slice, why);
+  if (!fallback_ || !is_rdma_fault(why)) return landed(slice, why);
   if (was_usable_ && std::exchange(last_notice_, why.text) != why.text)
     link_.notice(why.text + "; that transfer falls back to tcp");
   fall_back(slice, *fallback_);

@@ -10,7 +10,7 @@ namespace kvflow {
 class RdmaMover : public Mover {
  public:
   // `fallback` takes the slices that RDMA cannot move. It may be null.
-  RdmaMover(Fabric& fabric, Link& link, std::vector<Whereabouts> theirs, std::shared_ptr<Mover> fallback);
+  RdmaMover(Fabric& fabric, Link& link, std::vector<PortAddress> theirs, std::shared_ptr<Mover> fallback);
 
   void open() override;
   bool usable() const override { return !fallback_ || rails_->any(&Rails::Rail::expected); }
@@ -31,11 +31,11 @@ class RdmaMover : public Mover {
     std::optional<Jobs::iterator> place;  // Empty once it is over.
     int attempts = 0;
 
-    std::shared_ptr<Pinned> destination;
+    std::shared_ptr<MemoryRegion> destination;
     std::shared_ptr<const Keys> source_keys;
 
     bool wants_rail = false;
-    std::shared_ptr<Pipeline> pipeline;
+    std::shared_ptr<SendQueue> send_queue;
     std::shared_ptr<Read> read;
   };
 
@@ -48,8 +48,8 @@ class RdmaMover : public Mover {
   void fence(Move& move) override;
 
   void advance(const std::shared_ptr<Job>& job);
-  void pin_destination(const std::shared_ptr<Job>& job);
-  void learn_keys(const std::shared_ptr<Job>& job);
+  void register_destination(const std::shared_ptr<Job>& job);
+  void fetch_keys(const std::shared_ptr<Job>& job);
   void start_read(const std::shared_ptr<Job>& job, const Rails::Rail& rail);
   void read_ended(const std::shared_ptr<Job>& job, Read::Result result);
   void give_up(const std::shared_ptr<Job>& job, const Status& why);

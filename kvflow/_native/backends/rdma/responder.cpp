@@ -9,7 +9,7 @@ constexpr uint32_t kMaxNics = 256;
 
 void Responder::connect(uint64_t id, Reader& body) {
   const auto their_nic = body.get<uint32_t>(), nic = body.get<uint32_t>();
-  const auto theirs = body.get<QueuePair::Card>();
+  const auto theirs = body.get<QueuePair::ConnInfo>();
   if (their_nic >= kMaxNics || nic >= fabric_.nics().size()) throw malformed("a NIC that is not there");
   const auto queue_pair = queue_pairs_[their_nic] =
       fabric_.make<QueuePair>(*fabric_.nics()[nic], QueuePair::Role::kSource, 0);
@@ -21,19 +21,20 @@ void Responder::connect(uint64_t id, Reader& body) {
       },
       [self = shared_from_this(), id, queue_pair](const Status& status) {
         Buffer reply;
-        self->answer(id, status, reply.put(queue_pair->card()));
+        self->answer(id, status, reply.put(queue_pair->conn_info()));
       });
 }
 
-void Responder::give_keys(uint64_t id, Reader& body) {
+void Responder::send_keys(uint64_t id, Reader& body) {
   const auto grant = fabric_.grants.find(body.get<uint64_t>());
   if (!grant->memory().device.on_host()) throw malformed("a request for the keys of device memory");
-  fabric_.pin(grant->memory().id,
-              [self = shared_from_this(), id](std::shared_ptr<Pinned> pinned, const Status& status) {
-                Buffer reply;
-                if (pinned) pinned->remote.encode(reply);
-                self->answer(id, status, reply);
-              });
+  fabric_.register_memory(
+      grant->memory().id,
+      [self = shared_from_this(), id](std::shared_ptr<MemoryRegion> region, const Status& status) {
+        Buffer reply;
+        if (region) region->remote.encode(reply);
+        self->answer(id, status, reply);
+      });
 }
 
 void Responder::answer(uint64_t id, const Status& status, const Buffer& payload) {

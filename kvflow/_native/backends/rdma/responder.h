@@ -13,7 +13,7 @@ class Responder : public std::enable_shared_from_this<Responder>, Counted {
   Responder(Fabric& fabric, Link& link) : fabric_(fabric), link_(&link) {}
 
   void connect(uint64_t id, Reader& body);
-  void give_keys(uint64_t id, Reader& body);
+  void send_keys(uint64_t id, Reader& body);
   void close();
 
  private:

@@ -48,7 +48,7 @@ constexpr int kPortUp = 9;               // IBV_EVENT_PORT_ACTIVE
 constexpr int kPortDown = 10;            // IBV_EVENT_PORT_ERR
 
 struct Device;
-struct Domain;
+struct Pd;
 struct Cq;
 
 struct Gid {  // ibv_gid
@@ -60,7 +60,7 @@ struct GidEntry {  // ibv_gid_entry
   uint32_t gid_index, port_num, gid_type, ndev_ifindex;
 };
 
-struct DeviceFacts {  // ibv_device_attr
+struct DeviceAttr {  // ibv_device_attr
   char unused1[80];
   uint64_t max_mr_size;
   char unused2[24];
@@ -72,7 +72,7 @@ struct DeviceFacts {  // ibv_device_attr
   uint8_t phys_port_cnt;
 };
 
-struct PortFacts {  // start of ibv_port_attr
+struct PortAttr {  // start of ibv_port_attr
   int state, max_mtu, active_mtu, gid_tbl_len;
   uint32_t port_cap_flags, max_msg_sz;
   char unused1[10];
@@ -82,35 +82,35 @@ struct PortFacts {  // start of ibv_port_attr
   char unused_room_to_grow[80];
 };
 
-struct Route {  // ibv_global_route
+struct GlobalRoute {  // ibv_global_route
   Gid dgid;
   uint32_t flow_label;
   uint8_t sgid_index, hop_limit, traffic_class;
 };
 
-struct Path {  // ibv_ah_attr
-  Route grh;
+struct AhAttr {  // ibv_ah_attr
+  GlobalRoute grh;
   uint16_t dlid;
   uint8_t sl, src_path_bits, static_rate, is_global, port_num;
 };
 
-struct Capacity {  // ibv_qp_cap
+struct QpCap {  // ibv_qp_cap
   uint32_t max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data;
 };
 
-struct QpShape {  // ibv_qp_init_attr
+struct QpInitAttr {  // ibv_qp_init_attr
   void* qp_context;
   Cq *send_cq, *recv_cq;
   void* srq;
-  Capacity cap;
+  QpCap cap;
   int qp_type, sq_sig_all;
 };
 
-struct QpChange {  // ibv_qp_attr
+struct QpAttr {  // ibv_qp_attr
   int qp_state, cur_qp_state, path_mtu, path_mig_state;
   uint32_t qkey, rq_psn, sq_psn, dest_qp_num, qp_access_flags;
-  Capacity cap;
-  Path ah_attr, alt_ah_attr;
+  QpCap cap;
+  AhAttr ah_attr, alt_ah_attr;
   uint16_t pkey_index, alt_pkey_index;
   uint8_t en_sqd_async_notify, sq_draining, max_rd_atomic, max_dest_rd_atomic, min_rnr_timer, port_num;
   uint8_t timeout, retry_cnt, rnr_retry, alt_port_num, alt_timeout;
@@ -122,20 +122,20 @@ struct Qp {  // start of ibv_qp
   uint32_t handle, qp_num;
 };
 
-struct Registration {  // start of ibv_mr
+struct Mr {  // start of ibv_mr
   void* unused1[4];
   uint32_t handle, lkey, rkey;
 };
 
-struct Scatter {  // ibv_sge
+struct Sge {  // ibv_sge
   uint64_t addr;
   uint32_t length, lkey;
 };
 
-struct Request {  // ibv_send_wr
+struct SendWr {  // ibv_send_wr
   uint64_t wr_id;
-  Request* next;
-  Scatter* sg_list;
+  SendWr* next;
+  Sge* sg_list;
   int num_sge, opcode;
   unsigned send_flags;
   uint32_t imm_data;
@@ -150,7 +150,7 @@ struct Completion {  // ibv_wc
   char unused1[36];
 };
 
-struct Channel {  // start of ibv_comp_channel
+struct CompChannel {  // start of ibv_comp_channel
   void* context;
   int fd;
 };
@@ -168,7 +168,7 @@ struct Context {  // start of ibv_context
   int (*poll_cq)(Cq*, int, Completion*);  // ops.poll_cq
   int (*req_notify_cq)(Cq*, int);         // ops.req_notify_cq
   void* unused2[12];
-  int (*post_send)(Qp*, Request*, Request**);  // ops.post_send
+  int (*post_send)(Qp*, SendWr*, SendWr**);  // ops.post_send
   void* unused3[6];
   int cmd_fd, async_fd;
 };
@@ -179,23 +179,23 @@ struct Context {  // start of ibv_context
   X(ibv_get_device_name, const char*(Device*))                                         \
   X(ibv_open_device, Context*(Device*))                                                \
   X(ibv_close_device, int(Context*))                                                   \
-  X(ibv_query_device, int(Context*, DeviceFacts*))                                     \
-  X(ibv_query_port, int(Context*, uint8_t, PortFacts*))                                \
+  X(ibv_query_device, int(Context*, DeviceAttr*))                                      \
+  X(ibv_query_port, int(Context*, uint8_t, PortAttr*))                                 \
   X(_ibv_query_gid_ex, int(Context*, uint32_t, uint32_t, GidEntry*, uint32_t, size_t)) \
   X(ibv_get_async_event, int(Context*, AsyncEvent*))                                   \
   X(ibv_ack_async_event, void(AsyncEvent*))                                            \
-  X(ibv_alloc_pd, Domain*(Context*))                                                   \
-  X(ibv_dealloc_pd, int(Domain*))                                                      \
-  X(ibv_reg_mr_iova2, Registration*(Domain*, void*, size_t, uint64_t, unsigned))       \
-  X(ibv_dereg_mr, int(Registration*))                                                  \
-  X(ibv_create_comp_channel, Channel*(Context*))                                       \
-  X(ibv_destroy_comp_channel, int(Channel*))                                           \
-  X(ibv_create_cq, Cq*(Context*, int, void*, Channel*, int))                           \
+  X(ibv_alloc_pd, Pd*(Context*))                                                       \
+  X(ibv_dealloc_pd, int(Pd*))                                                          \
+  X(ibv_reg_mr_iova2, Mr*(Pd*, void*, size_t, uint64_t, unsigned))                     \
+  X(ibv_dereg_mr, int(Mr*))                                                            \
+  X(ibv_create_comp_channel, CompChannel*(Context*))                                   \
+  X(ibv_destroy_comp_channel, int(CompChannel*))                                       \
+  X(ibv_create_cq, Cq*(Context*, int, void*, CompChannel*, int))                       \
   X(ibv_destroy_cq, int(Cq*))                                                          \
-  X(ibv_get_cq_event, int(Channel*, Cq**, void**))                                     \
+  X(ibv_get_cq_event, int(CompChannel*, Cq**, void**))                                 \
   X(ibv_ack_cq_events, void(Cq*, unsigned))                                            \
-  X(ibv_create_qp, Qp*(Domain*, QpShape*))                                             \
-  X(ibv_modify_qp, int(Qp*, QpChange*, int))                                           \
+  X(ibv_create_qp, Qp*(Pd*, QpInitAttr*))                                              \
+  X(ibv_modify_qp, int(Qp*, QpAttr*, int))                                             \
   X(ibv_destroy_qp, int(Qp*))                                                          \
   X(ibv_wc_status_str, const char*(int))                                               \
   X(ibv_fork_init, int())                                                              \

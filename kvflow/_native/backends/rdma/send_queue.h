@@ -17,7 +17,7 @@ struct Read {
     kLost,
   };
 
-  std::optional<Walk> src, dst;
+  std::optional<KeyedCursor> src, dst;
   uint64_t left = 0;
   // Called once, after the last write.
   std::function<void(Result)> done;
@@ -26,12 +26,12 @@ struct Read {
   int chains_out = 0;
 };
 
-class Pipeline : public std::enable_shared_from_this<Pipeline>, Counted {
+class SendQueue : public std::enable_shared_from_this<SendQueue>, Counted {
  public:
   // Is told once, and whether the path itself is at fault.
   using Broke = std::function<void(const std::string& why, bool path_failed)>;
 
-  Pipeline(Fabric& fabric, std::shared_ptr<QueuePair> queue_pair, Broke broke);
+  SendQueue(Fabric& fabric, std::shared_ptr<QueuePair> queue_pair, Broke broke);
 
   void open();
   void start(std::shared_ptr<Read> read);
@@ -61,7 +61,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline>, Counted {
   uint32_t slots_ = 0;  // A real NIC frees a request's slot only when a later completion is polled.
   size_t load_ = 0;
   bool broken_ = false;
-  Timer patience_;
+  Timer flush_timeout_;
   std::optional<PendingWork> pending_;
 };
 

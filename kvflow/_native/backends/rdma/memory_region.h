@@ -7,7 +7,7 @@
 
 namespace kvflow {
 
-class Pinned : Counted {
+class MemoryRegion : Counted {
  public:
   // These two may block.
   void open(const std::vector<Tensor>& tensors, const std::vector<std::unique_ptr<Nic>>& nics);
@@ -19,7 +19,7 @@ class Pinned : Counted {
  private:
   void add(const Nic& nic, Keys::Range range);
 
-  std::vector<Owned<verbs::Registration>> registrations_;
+  std::vector<Owned<verbs::Mr>> registrations_;
 };
 
 }  // namespace kvflow

@@ -1,4 +1,4 @@
-#include "backends/rdma/pinned.h"
+#include "backends/rdma/memory_region.h"
 
 #include <linux/mempolicy.h>
 #include <sys/syscall.h>
@@ -32,7 +32,7 @@ int32_t numa_node_of(uint64_t address) {
 
 }  // namespace
 
-void Pinned::open(const std::vector<Tensor>& tensors, const std::vector<std::unique_ptr<Nic>>& nics) {
+void MemoryRegion::open(const std::vector<Tensor>& tensors, const std::vector<std::unique_ptr<Nic>>& nics) {
   local.ranges = remote.ranges = pages_of(tensors);
   for (const auto& nic : nics) {
     for (const Keys::Range& range : local.ranges) add(*nic, range);
@@ -40,7 +40,7 @@ void Pinned::open(const std::vector<Tensor>& tensors, const std::vector<std::uni
   if (!local.ranges.empty()) local.numa_node = remote.numa_node = numa_node_of(local.ranges[0].begin);
 }
 
-void Pinned::add(const Nic& nic, Keys::Range range) {
+void MemoryRegion::add(const Nic& nic, Keys::Range range) {
   if (nic.dead) {
     // Nothing connects through it any more, and the others must go on.
     local.keys.push_back(0);
@@ -49,14 +49,14 @@ void Pinned::add(const Nic& nic, Keys::Range range) {
   const auto& lib = verbs::library();
   const uint64_t nbytes = range.end - range.begin;
   const std::string doing = "registering " + std::to_string(nbytes) + " bytes with " + nic.name;
-  if (nbytes > nic.most_registered_nbytes)
+  if (nbytes > nic.max_region_nbytes)
     throw Failure(Code::kCapacity,
-                  doing + ": it takes no more than " + std::to_string(nic.most_registered_nbytes));
+                  doing + ": it takes no more than " + std::to_string(nic.max_region_nbytes));
   const auto with = [&](unsigned access) {
     return lib.ibv_reg_mr_iova2(nic.domain.get(), reinterpret_cast<void*>(range.begin), nbytes, range.begin,
                                 access | verbs::kRemoteRead | verbs::kRelaxedOrder);
   };
-  verbs::Registration* made = with(verbs::kLocalWrite);
+  verbs::Mr* made = with(verbs::kLocalWrite);
   if (!made && errno == EFAULT) made = with(0);  // Read-only pages can still be a source.
   registrations_.push_back(owned(made, lib.ibv_dereg_mr, doing));
   local.keys.push_back(made->lkey);

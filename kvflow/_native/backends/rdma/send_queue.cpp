@@ -1,25 +1,25 @@
-#include "backends/rdma/pipeline.h"
+#include "backends/rdma/send_queue.h"
 
 namespace kvflow {
 
-Pipeline::Pipeline(Fabric& fabric, std::shared_ptr<QueuePair> queue_pair, Broke broke)
+SendQueue::SendQueue(Fabric& fabric, std::shared_ptr<QueuePair> queue_pair, Broke broke)
     : fabric_(fabric),
       queue_pair_(std::move(queue_pair)),
       broke_(std::move(broke)),
-      patience_(fabric.runtime.reactor) {}
+      flush_timeout_(fabric.runtime.reactor) {}
 
-void Pipeline::open() {
+void SendQueue::open() {
   fabric_.on_completion[queue_pair_->tag] = [self = shared_from_this()] { self->complete(); };
   queue_pair_->arm();
 }
 
-void Pipeline::start(std::shared_ptr<Read> read) {
+void SendQueue::start(std::shared_ptr<Read> read) {
   ++load_;
   waiting_.push_back(std::move(read));
   fill();
 }
 
-void Pipeline::stop(const std::shared_ptr<Read>& read) {
+void SendQueue::stop(const std::shared_ptr<Read>& read) {
   const auto place = std::find(waiting_.begin(), waiting_.end(), read);
   if (place == waiting_.end()) return;
   waiting_.erase(place);
@@ -27,7 +27,7 @@ void Pipeline::stop(const std::shared_ptr<Read>& read) {
   report_if_still(read);
 }
 
-void Pipeline::fill() {
+void SendQueue::fill() {
   thread_local const auto chain = std::make_unique<Chain>();
   Fabric::Counters& counters = fabric_.counters;
   while (!waiting_.empty()) {
@@ -36,7 +36,7 @@ void Pipeline::fill() {
     if (nic.depth - slots_ <= nic.depth / 4) return;
     const auto read = waiting_.front();
     const Chain::Limits limits{std::min(nic.depth - slots_, nic.depth / 4 + 1), nic.scatter,
-                               nic.most_read_nbytes};
+                               nic.max_read_nbytes};
     const uint32_t count = chain->build(read->src ? &*read->src : nullptr, read->dst ? &*read->dst : nullptr,
                                         read->left, limits);
     if (read->left == 0) waiting_.pop_front();
@@ -53,7 +53,7 @@ void Pipeline::fill() {
   }
 }
 
-void Pipeline::complete() {
+void SendQueue::complete() {
   constexpr int kBatch = 32;
   verbs::Completion completions[kBatch];
   queue_pair_->arm();
@@ -66,7 +66,7 @@ void Pipeline::complete() {
   fill();
 }
 
-void Pipeline::completed(const verbs::Completion& completion) {
+void SendQueue::completed(const verbs::Completion& completion) {
   ++fabric_.counters.completions;
   // Requests complete in order, so even an unsignalled one that fails belongs to the oldest chain.
   const auto [read, slots] = posted_.front();
@@ -87,13 +87,13 @@ void Pipeline::completed(const verbs::Completion& completion) {
   if (broken_ && posted_.empty()) retire();
 }
 
-void Pipeline::report_if_still(const std::shared_ptr<Read>& read) {
+void SendQueue::report_if_still(const std::shared_ptr<Read>& read) {
   if (read->chains_out > 0) return;
   --load_;
   fabric_.runtime.monitor.defer([read] { std::exchange(read->done, nullptr)(read->result); });
 }
 
-void Pipeline::abandon(const std::string& why, bool path_failed) {
+void SendQueue::abandon(const std::string& why, bool path_failed) {
   // A dead device flushes nothing.
   constexpr Seconds kMaxFlush = 2;
   if (std::exchange(broken_, true)) return;
@@ -105,12 +105,12 @@ void Pipeline::abandon(const std::string& why, bool path_failed) {
   // Bytes may land between the error state and a request's flush, but never after that.
   pending_.emplace(fabric_.runtime);
   fabric_.offload(Fabric::kStopping, [queue_pair = queue_pair_] { queue_pair->fail(); });
-  patience_.set(now() + kMaxFlush, [this] { retire(); });
+  flush_timeout_.set(now() + kMaxFlush, [this] { retire(); });
 }
 
-void Pipeline::retire() {
+void SendQueue::retire() {
   const auto keep = shared_from_this();
-  patience_.clear();
+  flush_timeout_.clear();
   fabric_.on_completion.erase(queue_pair_->tag);
   queue_pair_->after_closing = [keep, unflushed = std::exchange(posted_, {})] {
     for (const auto& [read, slots] : unflushed) {
