@@ -56,7 +56,7 @@ std::vector<Span> spans_of(const Plan& plan, std::string_view encoded) {
 void check_reads(const Plan& plan, const Memory& memory, uint64_t start, const std::vector<char*>& expected) {
   static Chain chain;
   const Keys keys{{{0, UINT64_MAX}}, {0}};
-  Walk from{Cursor(plan, memory.bases, start), &keys, 0}, to = from;
+  KeyedCursor from{Cursor(plan, memory.bases, start), &keys, 0}, to = from;
   uint64_t left = expected.size();
   size_t read = 0, written = 0;
   const auto follows = [&](size_t& at, uint64_t address, uint64_t nbytes) {
@@ -64,7 +64,7 @@ void check_reads(const Plan& plan, const Memory& memory, uint64_t start, const s
   };
   while (left > 0) {
     chain.build(&from, &to, left, {7, 3, 100});
-    for (const verbs::Request* request = chain.first(); request; request = request->next) {
+    for (const verbs::SendWr* request = chain.first(); request; request = request->next) {
       for (int i = 0; i < request->num_sge; ++i)
         follows(written, request->sg_list[i].addr, request->sg_list[i].length);
       follows(read, request->remote_addr, written - read);

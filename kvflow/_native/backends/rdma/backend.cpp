@@ -28,14 +28,14 @@ class RdmaEndpoint : public Endpoint {
   explicit RdmaEndpoint(Fabric& fabric) : fabric_(fabric) {}
 
   std::string conn_info() const override {
-    std::vector<Whereabouts> ports;
-    for (const auto& nic : fabric_.nics()) ports.push_back(nic->at_start);
+    std::vector<PortAddress> ports;
+    for (const auto& nic : fabric_.nics()) ports.push_back(nic->initial_address);
     return std::string(Buffer().put_array(ports).view());
   }
 
   // Whether a path works is known only once the link is up and has dialed it.
   Coverage probe(Reader theirs) override {
-    their_ports_ = theirs.get_array<Whereabouts>();
+    their_ports_ = theirs.get_array<PortAddress>();
     return Coverage::kSome;
   }
 
@@ -45,7 +45,7 @@ class RdmaEndpoint : public Endpoint {
 
  private:
   Fabric& fabric_;
-  std::vector<Whereabouts> their_ports_;
+  std::vector<PortAddress> their_ports_;
 };
 
 class RdmaBackend : public Backend {
