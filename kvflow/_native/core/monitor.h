@@ -48,7 +48,15 @@ class Monitor {
 
   // Runs `work` on the first thread that takes the lock after `when`, before that does anything else. A timer
   // would not do after a pause of the process, since the reactor may be the last thread to wake.
-  void on_entry(Seconds when, std::function<void()> work) { on_entry_.emplace(when, std::move(work)); }
+  void on_entry(Seconds when, std::function<void()> work) {
+    on_entry_.emplace(when, std::move(work));
+    if (when < due_) due_ = when;
+  }
+
+  // For a thread that works without the lock: returns once the `on_entry` work that is due has run.
+  void enter_if_due() {
+    if (due_ < now()) Lock lock(*this);
+  }
 
   // Whether another thread waits for the lock.
   bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
@@ -76,6 +84,7 @@ class Monitor {
 
   void leave() {
     run_deferred();
+    if (const Seconds next = on_entry_.empty() ? kNever : on_entry_.begin()->first; next != due_) due_ = next;
     mutex_.unlock();
   }
 
@@ -83,6 +92,7 @@ class Monitor {
   std::atomic<int> waiting_{0};
   std::deque<std::function<void()>> deferred_;
   std::multimap<Seconds, std::function<void()>> on_entry_;
+  std::atomic<Seconds> due_{kNever};  // The earliest of them. It moves on only once that work has finished.
 };
 
 }  // namespace kvflow
