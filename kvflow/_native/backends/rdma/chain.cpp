@@ -18,8 +18,8 @@ uint32_t Chain::build(KeyedCursor* src, KeyedCursor* dst, uint64_t& left, Limits
     return &request;
   };
   if (left == 0) open_request(nullptr, 0);
-  const uint32_t most = std::min(limits.requests, kMaxRequests);
-  while (left > 0 && count < most && entry + limits.scatter <= scatter_ + kMaxScatter) {
+  const uint32_t max_requests = std::min(limits.requests, kMaxRequests);
+  while (left > 0 && count < max_requests && entry + limits.scatter <= scatter_ + kMaxScatter) {
     // A READ has one source run, which a scatter list spreads over the destination's.
     const Run from = src->next(std::min(left, limits.read_nbytes));
     verbs::SendWr* const request = open_request(from.at, src->key(from.at));

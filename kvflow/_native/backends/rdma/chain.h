@@ -1,4 +1,4 @@
-// YieldPolicy the runs of two plans into a chain of READ requests, to be posted with one doorbell.
+// Converts the runs of two plans into a chain of READ requests, to be posted with one doorbell.
 #pragma once
 
 #include "backends/rdma/keys.h"
@@ -7,13 +7,13 @@
 
 namespace kvflow {
 
-// One side of a slice that is being read.
+// One side of a slice that is being read: its runs, and the key of each on one NIC.
 struct KeyedCursor {
   Cursor cursor;
   const Keys* keys;
   size_t nic;
   size_t last_range = 0;
-  Run rest{nullptr, 0};  // What a full scatter list left of the last run.
+  Run rest{nullptr, 0};  // The end of the last run, if it did not fit in its READ's scatter list.
 
   Run next(size_t limit) { return rest.nbytes ? std::exchange(rest, {}) : cursor.next(limit); }
 
@@ -31,8 +31,8 @@ class Chain {
     uint64_t read_nbytes;
   };
 
-  // Covers as much of `left` as the limits allow, and takes that off. With nothing left, it makes one empty
-  // READ, which needs no key. Gives the number of requests.
+  // Builds requests for as many of the `left` bytes as the limits allow, subtracts those, and returns the
+  // number of requests. If `left` is 0 it builds one empty READ, which needs no cursor or key.
   uint32_t build(KeyedCursor* src, KeyedCursor* dst, uint64_t& left, Limits limits);
 
   verbs::SendWr* first() { return requests_; }

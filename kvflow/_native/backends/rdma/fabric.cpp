@@ -8,27 +8,28 @@ Fabric::Fabric(Runtime& runtime, Grants& grants, std::vector<std::unique_ptr<Nic
   for (const TaskKind kind : {kRegistering, kConnecting, kStopping}) {
     threads_[kind] = std::make_unique<Workers>(runtime.monitor, kind == kConnecting ? 2 : 1, "kvflow-verbs");
   }
-  Monitor::Lock lock(runtime.monitor);
   for (size_t i = 0; i < nics_.size(); ++i) {
-    runtime.reactor.poller().watch(nics_[i]->channel->fd, EPOLLIN, [this, i] { take_wake_ups(*nics_[i]); });
-    runtime.reactor.poller().watch(nics_[i]->context->async_fd, EPOLLIN, [this, i] { take_news(i); });
+    progress_threads_.push_back(
+        std::make_unique<ProgressThread>(runtime.monitor, *nics_[i], [this, i] { port_came_up(i); }));
   }
 }
 
 void Fabric::stop() {
+  progress_threads_.clear();
   for (auto& threads : threads_) threads.reset();
   nics_.clear();
 }
 
 void Fabric::report(std::map<std::string, uint64_t>& stats) const {
-  stats["rdma_requests"] = counters.requests;
-  stats["rdma_doorbells"] = counters.doorbells;
-  stats["rdma_completions"] = counters.completions;
-  stats["rdma_cold_starts"] = counters.cold_starts;
-  stats["rdma_most_slots"] = counters.most_slots;
   stats["rdma_connections"] = counters.connections;
   stats["rdma_registrations"] = counters.registrations;
   for (size_t i = 0; i < nics_.size(); ++i) {
+    const ProgressThread::Counters& counted = progress_threads_[i]->counters;
+    stats["rdma_requests"] += counted.requests;
+    stats["rdma_doorbells"] += counted.doorbells;
+    stats["rdma_completions"] += counted.completions;
+    stats["rdma_cold_starts"] += counted.cold_starts;
+    stats["rdma_most_slots"] = std::max<uint64_t>(stats["rdma_most_slots"], counted.max_slots);
     stats["rdma_depth " + nics_[i]->name] = nics_[i]->depth;
     stats["rdma_nbytes " + nics_[i]->name] = counters.nbytes_by_nic[i];
   }
@@ -55,13 +56,13 @@ void Fabric::register_ahead() {
   for (const uint64_t memory : grants.memories()) granted(memory);
 }
 
-void Fabric::register_memory(uint64_t memory, OnRegistered region) {
+void Fabric::register_memory(uint64_t memory, OnRegistered done) {
   std::shared_ptr<Grant> grant;
   if (const Status gone = attempt([&] { grant = grants.find(memory); }); !gone.ok())
-    return region(nullptr, gone);
+    return done(nullptr, gone);
   Entry& entry = regions_[memory];
-  if (entry.ready) return region(entry.region, {});
-  entry.waiting.push_back(std::move(region));
+  if (entry.ready) return done(entry.region, {});
+  entry.waiting.push_back(std::move(done));
   if (entry.region) return;
   ++counters.registrations;
   entry.region = make<MemoryRegion>();
@@ -80,40 +81,14 @@ void Fabric::finish_registering(uint64_t memory, const Status& status) {
   const auto waiting = std::exchange(found->second.waiting, {});
   const auto region = status.ok() ? found->second.region : nullptr;
   found->second.ready = true;
-  // A failure is not remembered, since other memory may be let go before the next try.
+  // A failure is not remembered, since the next try may succeed once other memory has been deregistered.
   if (!status.ok()) regions_.erase(found);
   for (const OnRegistered& callback : waiting) callback(region, status);
 }
 
-void Fabric::take_wake_ups(const Nic& nic) {
-  const auto& lib = verbs::library();
-  verbs::Cq* queue;
-  // One for each turn: the descriptor stays readable, and other links get theirs.
-  if (void* tag; lib.ibv_get_cq_event(nic.channel.get(), &queue, &tag) == 0) {
-    lib.ibv_ack_cq_events(queue, 1);
-    const auto found = on_completion.find(reinterpret_cast<uint64_t>(tag));
-    if (found != on_completion.end()) std::function(found->second)();
-  } else if (errno != EAGAIN) {
-    runtime.reactor.poller().forget(nic.channel->fd);
-  }
-}
-
-void Fabric::take_news(size_t nic) {
-  const auto& lib = verbs::library();
-  verbs::Context* const context = nics_[nic]->context.get();
-  verbs::AsyncEvent event;
-  if (lib.ibv_get_async_event(context, &event)) {
-    // A device that was removed leaves its descriptors readable for ever.
-    if (errno != EAGAIN) runtime.reactor.poller().forget(context->async_fd);
-    return;
-  }
-  lib.ibv_ack_async_event(&event);
-  const bool up = event.event_type == verbs::kPortUp;
-  const bool of_port = (up || event.event_type == verbs::kPortDown) && event.port_num == nics_[nic]->port;
-  if (event.event_type == verbs::kDeviceFatal) nics_[nic]->dead = true;
-  if (!of_port && event.event_type != verbs::kDeviceFatal) return;
-  for (const auto& [listener, tell] : decltype(on_port_news)(on_port_news)) {
-    if (on_port_news.count(listener)) tell(nic, up);
+void Fabric::port_came_up(size_t nic) {
+  for (const auto& [listener, callback] : decltype(on_port_up)(on_port_up)) {
+    if (on_port_up.count(listener)) callback(nic);
   }
 }
 

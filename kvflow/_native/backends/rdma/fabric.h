@@ -1,21 +1,19 @@
-// What an engine's RDMA links share: its NICs, its registered memory, and threads for the calls that block.
+// What an engine's RDMA links share: its NICs and their progress threads, its registered memory, and
+// threads for the verbs calls that block.
 #pragma once
 
 #include "backends/rdma/memory_region.h"
-#include "backends/rdma/queue_pair.h"
+#include "backends/rdma/progress_thread.h"
 #include "core/service.h"
 
 namespace kvflow {
 
+// The engine's lock guards all of it. The constructor and `stop` are called without that.
 class Fabric {
  public:
   using OnRegistered = std::function<void(std::shared_ptr<MemoryRegion>, const Status&)>;
-  using PortNews = std::function<void(size_t nic, bool up)>;
 
   struct Counters {
-    uint64_t requests = 0, doorbells = 0, completions = 0;
-    uint64_t most_slots = 0;   // In use at once, on any queue.
-    uint64_t cold_starts = 0;  // Doorbells that found their queue empty.
     uint64_t connections = 0, registrations = 0;
     std::vector<uint64_t> nbytes_by_nic;
   };
@@ -27,15 +25,16 @@ class Fabric {
   void stop();
 
   const std::vector<std::unique_ptr<Nic>>& nics() const { return nics_; }
+  ProgressThread& progress_thread(size_t nic) { return *progress_threads_[nic]; }
 
-  // Each has threads of its own, so that none waits behind gigabytes being registered, or a host that is
-  // gone.
+  // Each kind has threads of its own, so that none waits behind a large registration or an unreachable host.
   enum TaskKind { kRegistering, kConnecting, kStopping };
 
   // Runs `work` without the lock, and then `done` with it.
   void offload(TaskKind kind, std::function<void()> work, std::function<void(const Status&)> done = nullptr);
 
-  // Its last owner must let go under the lock. It is then closed on a thread of ours, and destroyed.
+  // Makes a `QueuePair` or a `MemoryRegion`. Drop the last pointer under the lock: the object is then closed
+  // on another thread, and destroyed under the lock.
   template <class T, class... Arguments>
   std::shared_ptr<T> make(Arguments&&... arguments) {
     return {new T(std::forward<Arguments>(arguments)...), [this](T* made) {
@@ -45,14 +44,14 @@ class Fabric {
             }};
   }
 
-  // Calls back once the memory is registered, which happens once.
-  void register_memory(uint64_t memory, OnRegistered region);
-  // Registers all that the engine has, or is given from now on, so that no transfer waits for that.
+  // Calls back when the memory is registered with every NIC. The first call registers it, until it is
+  // revoked.
+  void register_memory(uint64_t memory, OnRegistered done);
+  // Registers all that the engine has, and all that is `granted` from now on, so that no transfer waits for
+  // that.
   void register_ahead();
 
-  uint64_t new_tag() { return ++last_tag_; }
-  std::unordered_map<uint64_t, std::function<void()>> on_completion;  // By a queue pair's tag.
-  std::unordered_map<void*, PortNews> on_port_news;
+  std::unordered_map<void*, std::function<void(size_t nic)>> on_port_up;  // By listener.
 
   Runtime& runtime;
   Grants& grants;
@@ -66,14 +65,13 @@ class Fabric {
   };
 
   void finish_registering(uint64_t memory, const Status& status);
-  void take_wake_ups(const Nic& nic);
-  void take_news(size_t nic);
+  void port_came_up(size_t nic);
 
   std::vector<std::unique_ptr<Nic>> nics_;
   std::unique_ptr<Workers> threads_[3];
   std::unordered_map<uint64_t, Entry> regions_;
-  uint64_t last_tag_ = 0;
   bool ahead_ = false;
+  std::vector<std::unique_ptr<ProgressThread>> progress_threads_;
 };
 
 }  // namespace kvflow

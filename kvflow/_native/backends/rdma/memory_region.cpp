@@ -42,11 +42,11 @@ void MemoryRegion::open(const std::vector<Tensor>& tensors, const std::vector<st
 
 void MemoryRegion::add(const Nic& nic, Keys::Range range) {
   if (nic.dead) {
-    // Nothing connects through it any more, and the others must go on.
+    // No connection uses a dead NIC, and it must not fail the registration for the others.
     local.keys.push_back(0);
     return remote.keys.push_back(0);
   }
-  const auto& lib = verbs::library();
+  const auto& lib = nic.lib;
   const uint64_t nbytes = range.end - range.begin;
   const std::string doing = "registering " + std::to_string(nbytes) + " bytes with " + nic.name;
   if (nbytes > nic.max_region_nbytes)

@@ -7,9 +7,10 @@
 
 namespace kvflow {
 
+// It does not change between `open` and `close`, so any thread may read its keys.
 class MemoryRegion : Counted {
  public:
-  // These two may block.
+  // These two may block, and are called without the engine's lock.
   void open(const std::vector<Tensor>& tensors, const std::vector<std::unique_ptr<Nic>>& nics);
   void close() { registrations_.clear(); }
 

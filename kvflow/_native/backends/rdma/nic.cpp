@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -10,7 +11,8 @@
 namespace kvflow {
 namespace {
 
-// Enough to keep a 400 Gbit/s card busy with 4 KiB reads. More only lengthens a fence.
+// Enough that the NIC has requests left while its thread refills the queue. More only lengthens a fence. How
+// many READs are on the wire at once is a separate and lower limit, `reads_out`.
 constexpr int kMaxDepth = 1024;
 constexpr int kMaxScatter = 30;
 
@@ -26,14 +28,13 @@ int gid_rank(const verbs::GidEntry& entry) {
   return 4 * (entry.gid_type == verbs::kRoceV2) + 2 * is_ipv4(entry.gid) + !link_local;
 }
 
-Owned<verbs::Context> open(verbs::Device* device, const std::string& name) {
-  const auto& lib = verbs::library();
+Owned<verbs::Context> open(const verbs::Library& lib, verbs::Device* device, const std::string& name) {
   return owned(lib.ibv_open_device(device), lib.ibv_close_device, "opening " + name);
 }
 
-verbs::DeviceAttr query_device(verbs::Context* context) {
+verbs::DeviceAttr query_device(const verbs::Library& lib, verbs::Context* context) {
   verbs::DeviceAttr attr{};
-  if ((errno = verbs::library().ibv_query_device(context, &attr))) {
+  if ((errno = lib.ibv_query_device(context, &attr))) {
     throw verbs_failure("querying an RDMA device");
   }
   return attr;
@@ -59,8 +60,7 @@ Failure verbs_failure(const std::string& doing) {
   return failure;
 }
 
-std::vector<std::unique_ptr<Nic>> Nic::find_all(const RdmaOptions& options) {
-  const auto& lib = verbs::library();
+std::vector<std::unique_ptr<Nic>> Nic::find_all(const RdmaOptions& options, const verbs::Library& lib) {
   int count = 0;
   const std::unique_ptr<verbs::Device*, void (*)(verbs::Device**)> devices(lib.ibv_get_device_list(&count),
                                                                            lib.ibv_free_device_list);
@@ -81,13 +81,14 @@ std::vector<std::unique_ptr<Nic>> Nic::find_all(const RdmaOptions& options) {
         std::none_of(chosen.begin(), chosen.end(), [&](auto& c) { return names(c, name); }))
       continue;
     int ports = 0;
-    note(attempt([&] { ports = query_device(open(device, name).get()).phys_port_cnt; }));
+    note(attempt([&] { ports = query_device(lib, open(lib, device, name).get()).phys_port_cnt; }));
     for (int port = 1; port <= ports; ++port) {
       const auto names_port = [&](auto& choice) {
         return choice == name || choice == name + ":" + std::to_string(port);
       };
       if (!chosen.empty() && std::none_of(chosen.begin(), chosen.end(), names_port)) continue;
-      note(attempt([&] { nics.push_back(std::make_unique<Nic>(open(device, name), name, port, options)); }));
+      note(attempt(
+          [&] { nics.push_back(std::make_unique<Nic>(lib, open(lib, device, name), name, port, options)); }));
     }
   }
   for (const std::string& choice : chosen) {
@@ -100,17 +101,20 @@ std::vector<std::unique_ptr<Nic>> Nic::find_all(const RdmaOptions& options) {
   return nics;
 }
 
-Nic::Nic(Owned<verbs::Context> opened, std::string device_name, uint8_t port, const RdmaOptions& options)
-    : device(std::move(device_name)),
+Nic::Nic(const verbs::Library& lib, Owned<verbs::Context> opened, std::string device_name, uint8_t port,
+         const RdmaOptions& options)
+    : lib(lib),
+      device(std::move(device_name)),
       name(device + ":" + std::to_string(port)),
       port(port),
       options(options),
       context(std::move(opened)),
-      domain(owned(verbs::library().ibv_alloc_pd(context.get()), verbs::library().ibv_dealloc_pd,
-                   "opening " + name)),
-      channel(owned(verbs::library().ibv_create_comp_channel(context.get()),
-                    verbs::library().ibv_destroy_comp_channel, "opening " + name)) {
-  const verbs::DeviceAttr attr = query_device(context.get());
+      domain(owned(lib.ibv_alloc_pd(context.get()), lib.ibv_dealloc_pd, "opening " + name)),
+      channel(
+          owned(lib.ibv_create_comp_channel(context.get()), lib.ibv_destroy_comp_channel, "opening " + name)),
+      // Engines in other processes then start at other vectors.
+      vectors_given_(getpid()) {
+  const verbs::DeviceAttr attr = query_device(lib, context.get());
   if (attr.max_qp_rd_atom < 1 || attr.max_qp_init_rd_atom < 1) throw unusable(name + " has no RDMA READ");
   max_region_nbytes = attr.max_mr_size;
   max_read_nbytes = query_port().max_msg_sz;
@@ -125,8 +129,7 @@ Nic::Nic(Owned<verbs::Context> opened, std::string device_name, uint8_t port, co
 
 verbs::PortAttr Nic::query_port() const {
   verbs::PortAttr attr{};
-  if (dead || verbs::library().ibv_query_port(context.get(), port, &attr) ||
-      attr.state != verbs::kPortActive) {
+  if (dead || lib.ibv_query_port(context.get(), port, &attr) || attr.state != verbs::kPortActive) {
     throw unusable("port " + name + " is down");
   }
   return attr;
@@ -138,7 +141,7 @@ verbs::GidEntry Nic::choose_gid(const verbs::PortAttr& attr) const {
   verbs::GidEntry best{}, entry;
   int best_rank = -1;
   for (int index = first; index < end; ++index) {
-    if (verbs::library()._ibv_query_gid_ex(context.get(), port, index, &entry, 0, sizeof entry)) continue;
+    if (lib._ibv_query_gid_ex(context.get(), port, index, &entry, 0, sizeof entry)) continue;
     if (gid_rank(entry) > best_rank) best_rank = gid_rank(best = entry);
   }
   if (best_rank < 0)

@@ -1,6 +1,7 @@
-// One active port of an RDMA device. Opening, closing and locating it may block.
+// One active port of an RDMA device. Opening, closing and querying it may block.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <string>
@@ -30,14 +31,14 @@ struct PortAddress {
   uint8_t reads_in = 0;
   uint8_t padding[5] = {};
 
-  // How likely two ports are to share a switch: more is better, and below 0 they cannot meet.
+  // How likely two ports are to share a switch: more is better, and below 0 they cannot connect.
   int affinity(const PortAddress& other) const;
 };
 
 template <class T>
 using Owned = std::unique_ptr<T, int (*)(T*)>;
 
-// What errno says, and the memlock limit if that may be the cause.
+// The failure that errno describes. It names the memlock limit if that may be the cause.
 Failure verbs_failure(const std::string& doing);
 
 template <class T>
@@ -46,16 +47,22 @@ Owned<T> owned(T* made, int (*destroy)(T*), const std::string& doing) {
   return {made, destroy};
 }
 
+// Only its atomics change after the constructor, so any thread may use it.
 class Nic : Counted {
  public:
-  // Throws what is missing, unless there is at least one and all that were named work.
-  static std::vector<std::unique_ptr<Nic>> find_all(const RdmaOptions& options);
+  // Throws if no port is usable, or if one that `options` names is not.
+  static std::vector<std::unique_ptr<Nic>> find_all(const RdmaOptions& options,
+                                                    const verbs::Library& lib = verbs::library());
 
-  Nic(Owned<verbs::Context> context, std::string device, uint8_t port, const RdmaOptions& options);
+  Nic(const verbs::Library& lib, Owned<verbs::Context> context, std::string device, uint8_t port,
+      const RdmaOptions& options);
 
-  // Asks anew, since an address can change. Throws if the port is down.
+  // The address now, which may differ from `initial_address`. Throws if the port is down.
   PortAddress query_address() const;
+  // The completion vector for a new queue. They are used in rotation, to spread interrupts over cores.
+  int next_vector() const { return vectors_given_++ % std::max(context->num_comp_vectors, 1); }
 
+  const verbs::Library& lib;
   const std::string device, name;
   const uint8_t port;
   const RdmaOptions options;
@@ -70,6 +77,7 @@ class Nic : Counted {
   uint8_t reads_out, reads_in;
 
  private:
+  mutable std::atomic<unsigned> vectors_given_;
   const ClosedAtFork descriptors_{{context->cmd_fd, context->async_fd, channel->fd}};
 
   verbs::PortAttr query_port() const;

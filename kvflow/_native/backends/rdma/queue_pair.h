@@ -7,6 +7,8 @@
 
 namespace kvflow {
 
+// No call may be made under the engine's lock. Fabric's threads make those that block, and the NIC's progress
+// thread posts and polls, from after `connect` until before `close`.
 class QueuePair : Counted {
  public:
   enum class Role { kReader, kSource };
@@ -17,7 +19,7 @@ class QueuePair : Counted {
     uint32_t number = 0, psn = 0;
   };
 
-  QueuePair(const Nic& nic, Role role, uint64_t tag) : nic(nic), tag(tag), role_(role) {}
+  QueuePair(const Nic& nic, Role role) : nic(nic), role_(role) {}
   ~QueuePair() {
     if (after_closing) after_closing();
   }
@@ -31,22 +33,19 @@ class QueuePair : Counted {
   const ConnInfo& conn_info() const { return conn_info_; }
   bool post(verbs::SendWr* chain);
   // Call before `poll`: a completion that comes before this wakes nobody.
-  void arm() { nic.context->req_notify_cq(completions_.get(), 0); }
-  int poll(verbs::Completion* into, int count) {
-    return nic.context->poll_cq(completions_.get(), count, into);
-  }
+  void arm() { nic.context->req_notify_cq(cq_.get(), 0); }
+  int poll(verbs::Completion* into, int count) { return nic.context->poll_cq(cq_.get(), count, into); }
 
   const Nic& nic;
-  const uint64_t tag;  // Comes back with each wake-up.
-  std::function<void()> after_closing;
+  std::function<void()> after_closing;  // Set and called under the lock.
 
  private:
-  void change(verbs::QpAttr change, int mask, const char* doing);
+  void modify(verbs::QpAttr attr, int mask, const char* doing);
 
   const Role role_;
   ConnInfo conn_info_;
-  Owned<verbs::Cq> completions_{nullptr, nullptr};
-  Owned<verbs::Qp> queues_{nullptr, nullptr};
+  Owned<verbs::Cq> cq_{nullptr, nullptr};
+  Owned<verbs::Qp> qp_{nullptr, nullptr};
 };
 
 }  // namespace kvflow

@@ -5,7 +5,7 @@
 namespace kvflow {
 namespace {
 
-// Each miss can take a second, and linking waits for the first round.
+// A dial that fails can take a second, and linking waits for the first round.
 constexpr size_t kDialsPerRound = 2;
 constexpr int kBreaksBeforeBackoff = 2;
 constexpr Seconds kFirstBackoff = 1, kMaxBackoff = 60;
@@ -32,15 +32,15 @@ Rails::Rails(Fabric& fabric, Link& link, std::vector<PortAddress> theirs, std::f
 }
 
 void Rails::open() {
-  fabric_.on_port_news[this] = [this](size_t nic, bool up) { port_changed(nic, up); };
+  fabric_.on_port_up[this] = [this](size_t nic) { port_came_up(nic); };
   retry(true);
 }
 
 void Rails::close() {
   link_ = nullptr;
-  fabric_.on_port_news.erase(this);
+  fabric_.on_port_up.erase(this);
   for (Rail& rail : rails_) {
-    if (const auto send_queue = std::move(rail.send_queue)) send_queue->abandon({}, false);
+    if (const auto send_queue = std::move(rail.send_queue)) send_queue->close();
     rail.up = rail.dialing = rail.expected = false;
   }
 }
@@ -82,13 +82,12 @@ std::function<void(const Status&)> Rails::then(Rail& rail, std::function<void()>
 
 void Rails::dial(Rail& rail) {
   rail.dialing = true;
-  // The likeliest is tried in every round, and the others take turns.
+  // Each round tries the likeliest of the peer's NICs, and then one of the others in rotation.
   const size_t others = rail.candidates.size() - 1;
   rail.their_nic = rail.candidates[rail.failed_dials % kDialsPerRound && others
                                        ? 1 + rail.failed_dials / kDialsPerRound % others
                                        : 0];
-  const auto queue_pair =
-      fabric_.make<QueuePair>(*fabric_.nics()[rail.nic], QueuePair::Role::kReader, fabric_.new_tag());
+  const auto queue_pair = fabric_.make<QueuePair>(*fabric_.nics()[rail.nic], QueuePair::Role::kReader);
   fabric_.offload(
       Fabric::kConnecting, [queue_pair] { queue_pair->open(); },
       then(rail, [this, &rail, queue_pair] { send_conn_info(rail, queue_pair); }));
@@ -110,9 +109,9 @@ void Rails::send_conn_info(Rail& rail, std::shared_ptr<QueuePair> queue_pair) {
 }
 
 void Rails::probe(Rail& rail, std::shared_ptr<QueuePair> queue_pair) {
-  // A route is no proof that packets get through.
+  // Connecting sends no packet, so an empty READ checks that the path works.
   const auto send_queue = rail.send_queue = std::make_shared<SendQueue>(
-      fabric_, std::move(queue_pair),
+      fabric_, fabric_.progress_thread(rail.nic), std::move(queue_pair),
       [this, &rail](const std::string& why, bool path_failed) { connection_broke(rail, why, path_failed); });
   send_queue->open();
   const auto read = std::make_shared<Read>();
@@ -142,14 +141,9 @@ void Rails::back_off(Rail& rail, const std::string& why) {
 }
 
 void Rails::connection_broke(Rail& rail, const std::string& why, bool path_failed) {
-  if (!link_) return;
   rail.send_queue = nullptr;
   const std::string fault = fabric_.nics()[rail.nic]->name + ": " + why;
-  if (!std::exchange(rail.up, false)) {
-    // Not from inside the send_queue, which has reads to give back first.
-    return fabric_.runtime.monitor.defer(
-        [fail = then(rail, nullptr), fault] { fail({Code::kDevice, fault}); });
-  }
+  if (!std::exchange(rail.up, false)) return dial_failed(rail, fault);
   // The probe is one small packet, so a path that loses only large ones would pass it for ever.
   if (path_failed && ++rail.breaks >= kBreaksBeforeBackoff)
     return back_off(rail, fault + ", again; compare the MTUs on the path");
@@ -157,11 +151,9 @@ void Rails::connection_broke(Rail& rail, const std::string& why, bool path_faile
   dial(rail);
 }
 
-void Rails::port_changed(size_t nic, bool up) {
+void Rails::port_came_up(size_t nic) {
   for (Rail& rail : rails_) {
-    if (rail.nic != nic) continue;
-    if (up && !rail.up && !rail.dialing) dial(rail);
-    if (!up && rail.send_queue) std::shared_ptr(rail.send_queue)->abandon("the port went down", true);
+    if (rail.nic == nic && !rail.up && !rail.dialing) dial(rail);
   }
 }
 

@@ -6,17 +6,19 @@
 
 namespace kvflow {
 
+// The engine's lock guards all of it.
 class Rails : public std::enable_shared_from_this<Rails>, Counted {
  public:
   struct Rail {
     size_t nic = 0, their_nic = 0;
     std::shared_ptr<SendQueue> send_queue;
     bool up = false, dialing = false;
-    // It was up, or has never been tried, so reads do well to wait for it.
+    // It is up, or likely to be soon: it has just broken, or has never been tried. Reads wait for such a
+    // rail.
     bool expected = true;
     std::vector<size_t> candidates;  // The peer's NICs, likeliest first.
     size_t failed_dials = 0;
-    int breaks = 0;  // Since it last carried a slice.
+    int breaks = 0;  // Since a slice last landed through it.
     Seconds retry_at = 0, backoff = 0;
   };
 
@@ -30,12 +32,13 @@ class Rails : public std::enable_shared_from_this<Rails>, Counted {
 
   void open();
   void close();
-  // Dials the rails that are down: those whose pause is over, or all.
+  // Dials the rails that are down: those whose backoff is over, or all.
   void retry(bool all);
 
+  // Forgives that NIC's rail its past failures.
   void slice_landed(size_t nic);
 
-  // Null if none is up.
+  // The least busy of the nearest rails that are up, or null.
   const Rail* best(int dst_node, int src_node) const;
   bool any(bool Rail::* state) const;
   size_t their_nics() const { return theirs_.size(); }
@@ -48,8 +51,8 @@ class Rails : public std::enable_shared_from_this<Rails>, Counted {
   void dial_failed(Rail& rail, const std::string& why);
   void back_off(Rail& rail, const std::string& why);
   void connection_broke(Rail& rail, const std::string& why, bool path_failed);
-  void port_changed(size_t nic, bool up);
-  // Calls `next` after a step that went well, unless the link has ended meanwhile.
+  void port_came_up(size_t nic);
+  // The callback for one step of a dial: it calls `next` or fails the dial, unless the link has ended.
   std::function<void(const Status&)> then(Rail& rail, std::function<void()> next);
 
   Fabric& fabric_;

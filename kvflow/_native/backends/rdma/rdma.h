@@ -7,6 +7,7 @@
 
 namespace kvflow {
 
+// The engine's lock guards all of it. Each slice goes to a NIC's progress thread as a `Read`.
 class RdmaMover : public Mover {
  public:
   // `fallback` takes the slices that RDMA cannot move. It may be null.

@@ -12,7 +12,7 @@ void Responder::connect(uint64_t id, Reader& body) {
   const auto theirs = body.get<QueuePair::ConnInfo>();
   if (their_nic >= kMaxNics || nic >= fabric_.nics().size()) throw malformed("a NIC that is not there");
   const auto queue_pair = queue_pairs_[their_nic] =
-      fabric_.make<QueuePair>(*fabric_.nics()[nic], QueuePair::Role::kSource, 0);
+      fabric_.make<QueuePair>(*fabric_.nics()[nic], QueuePair::Role::kSource);
   fabric_.offload(
       Fabric::kConnecting,
       [queue_pair, theirs] {

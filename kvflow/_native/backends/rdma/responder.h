@@ -8,6 +8,7 @@ namespace kvflow {
 
 constexpr BackendCall kConnectCall{"rdma", 0}, kKeysCall{"rdma", 1};
 
+// The engine's lock guards all of it.
 class Responder : public std::enable_shared_from_this<Responder>, Counted {
  public:
   Responder(Fabric& fabric, Link& link) : fabric_(fabric), link_(&link) {}

@@ -170,7 +170,7 @@ struct Context {  // start of ibv_context
   void* unused2[12];
   int (*post_send)(Qp*, SendWr*, SendWr**);  // ops.post_send
   void* unused3[6];
-  int cmd_fd, async_fd;
+  int cmd_fd, async_fd, num_comp_vectors;
 };
 
 #define KVFLOW_VERBS(X)                                                                \
