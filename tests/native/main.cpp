@@ -6,6 +6,7 @@ int main() {
   test_chain();
   test_rails();
   test_awkward_backend();
+  test_send_queue();
   test_rotation();
   test_races();
   CHECK(kvflow::Counted::alive() == 0);
