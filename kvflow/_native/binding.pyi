@@ -214,6 +214,7 @@ class Core:
         access: int,
         description: bytes,
         where: int,
+        transient: bool = False,
     ) -> Grant:
         """Open tensors `(address, low, high)`, and keep `owner` alive until `release`."""
     def lend(self, whole: Grant, access: int) -> Grant:

@@ -146,7 +146,8 @@ cdef class Core:
             del core
             self.owners.clear()
 
-    def grant(self, owner, uint64_t blocks, extents, uint8_t access, string description, int where):
+    def grant(self, owner, uint64_t blocks, extents, uint8_t access, string description, int where,
+              bint transient=False):
         cdef cpp.Device device
         device.index = where
         cdef vector[cpp.Tensor] tensors
@@ -154,7 +155,7 @@ cdef class Core:
         cdef Grant grant = Grant.__new__(Grant)
         for tensor.address, tensor.low, tensor.high in extents:
             tensors.push_back(tensor)
-        grant.descriptor = self.open().grant(blocks, move(tensors), access, move(description), device)
+        grant.descriptor = self.open().grant(blocks, move(tensors), access, move(description), device, transient)
         self.owners[grant.id] = owner
         return grant
 

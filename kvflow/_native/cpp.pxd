@@ -155,7 +155,7 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         Events& events()
         map[string, uint64_t] stats() except +raise_failure
         shared_ptr[Counters] counters()
-        MemoryDescriptor grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Device) except +raise_failure
+        MemoryDescriptor grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Device, bint transient) except +raise_failure
         MemoryDescriptor lend(uint64_t grant, uint8_t access) except +raise_failure
         Event pull(uint64_t link, End, Own, string notification, double timeout) except +raise_failure
         Event push(uint64_t link, Own, End, string notification, double timeout) except +raise_failure

@@ -55,7 +55,7 @@ async def private_grant(
 ) -> AsyncIterator[Grant]:
     """Nothing touches the memory on its behalf once this has ended."""
     parts.devices.use(place)
-    grant = parts.core.grant(owner, 1, extents, Access.PRIVATE, b"", place)
+    grant = parts.core.grant(owner, 1, extents, Access.PRIVATE, b"", place, transient=True)
     try:
         yield grant
     finally:

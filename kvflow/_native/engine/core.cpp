@@ -50,11 +50,13 @@ std::map<std::string, uint64_t> Core::stats() {
 }
 
 MemoryDescriptor Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access,
-                             std::string description, Device device) {
+                             std::string description, Device device, bool transient) {
   Monitor::Lock lock(runtime_.monitor);
   const auto grant = grants_.open(blocks, std::move(tensors), access, device);
   grant->description = std::make_shared<std::string>(std::move(description));
-  for (const auto& [name, backend] : backends_) backend->register_memory(*grant);
+  if (!transient) {
+    for (const auto& [name, backend] : backends_) backend->register_memory(*grant);
+  }
   return grant->descriptor();
 }
 

@@ -34,8 +34,9 @@ class Core final : Link::Owner, Counted {
   std::map<std::string, uint64_t> stats();
   std::shared_ptr<Counters> counters() const { return runtime_.counters; }
 
+  // A `transient` grant lasts for one call, so back ends register it only if they come to move its bytes.
   MemoryDescriptor grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access,
-                         std::string description = {}, Device device = {});
+                         std::string description = {}, Device device = {}, bool transient = false);
   // A grant on the same memory that can be revoked by itself, and is revoked with `grant`.
   MemoryDescriptor lend(uint64_t grant, uint8_t access);
 
