@@ -147,6 +147,16 @@ async def test_memory_is_registered_once_and_let_go_by_unregister(lab):
     assert before - pinned_kib() >= 2 * 16 * LARGE / 1024
 
 
+async def test_a_store_call_registers_its_buffers_only_if_they_move_over_rdma(lab):
+    pair = await lab.pair()
+    async with kvflow.Store(pair.engine, capacity="1MiB") as store:
+        # The cache and the node's memory are private too, but they last, so they are registered ahead.
+        assert counted(pair.engine, "registrations") == 2
+        assert await store.put("key", b"value") == "stored"
+        assert await store.get("key") == b"value"
+        assert counted(pair.engine, "registrations") == 2
+
+
 @both_ways
 @pytest.mark.parametrize("transports", [["rdma"], ["rdma", "tcp"]], ids=" ".join)
 async def test_a_low_memlock_limit_is_named(lab, way, transports, caplog):
@@ -178,7 +188,7 @@ async def test_a_key_that_goes_bad_fails_its_own_transfer_alone(lab):
     await pair.engine.pull_blocks(doomed, spare, [0], [0])
     await pair.pull([0], [0])
     connections = counted(pair.engine, "connections")
-    pair.relay.inbound.pause()  # so that the READs meet the bad key before the news of it comes
+    pair.relay.inbound.pause()  # so that the READs meet the bad key before FORGET arrives
     await pair.far.run(lambda side: side.engine.unregister(side.caches["doomed"]))
     completions = counted(pair.engine, "completions")
     bad, good = (
