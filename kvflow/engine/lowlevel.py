@@ -154,7 +154,7 @@ class LowLevel:
         """Open memory to this engine's own transfers, with no name. None touches it after the block."""
         core = self._context.core
         self._context.devices.use(place)
-        grant = core.grant(owner, 1, extents, Access.PRIVATE, b"", place)
+        grant = core.grant(owner, 1, extents, Access.PRIVATE, b"", place, transient=True)
         try:
             yield grant
         finally:

@@ -7,9 +7,10 @@
 
 namespace kvflow {
 
-class Pinned : Counted {
+// It does not change between `open` and `close`, so any thread may read its keys.
+class MemoryRegion : Counted {
  public:
-  // These two may block.
+  // These two may block, and are called without the engine's lock.
   void open(const std::vector<Tensor>& tensors, const std::vector<std::unique_ptr<Nic>>& nics);
   void close() { registrations_.clear(); }
 
@@ -19,7 +20,7 @@ class Pinned : Counted {
  private:
   void add(const Nic& nic, Keys::Range range);
 
-  std::vector<Owned<verbs::Registration>> registrations_;
+  std::vector<Owned<verbs::Mr>> registrations_;
 };
 
 }  // namespace kvflow
