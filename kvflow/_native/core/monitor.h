@@ -55,11 +55,16 @@ class Monitor {
   // Whether another thread waits for the lock.
   bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
 
+  // Whether any `PendingWork` exists.
+  bool work_pending() const { return pending_work_ > 0; }
+
   // For benchmarks: from now on, add up the time for which the lock is held. Neither needs the lock.
   void start_timing() { timing_.store(true, std::memory_order_relaxed); }
   Seconds held_seconds() const { return held_seconds_.load(std::memory_order_relaxed); }
 
  private:
+  friend class PendingWork;
+
   void enter() {
     const bool timing = timing_.load(std::memory_order_relaxed);
     const Seconds cpu_time = timing ? thread_cpu_time() : 0;
@@ -105,9 +110,21 @@ class Monitor {
   std::atomic<int> waiting_{0};
   std::deque<std::function<void()>> deferred_;
   std::multimap<Seconds, std::function<void()>> on_entry_;
+  int pending_work_ = 0;
   std::atomic<bool> timing_{false};
   std::optional<Entry> entered_;
   std::atomic<Seconds> held_seconds_{0};
+};
+
+// An engine does not stop while one exists. Make and drop them under the lock.
+class PendingWork {
+ public:
+  explicit PendingWork(Monitor& monitor) : monitor_(monitor) { ++monitor_.pending_work_; }
+  PendingWork(const PendingWork& other) : PendingWork(other.monitor_) {}
+  ~PendingWork() { --monitor_.pending_work_; }
+
+ private:
+  Monitor& monitor_;
 };
 
 }  // namespace kvflow

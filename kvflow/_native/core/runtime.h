@@ -30,7 +30,6 @@ struct Runtime {
   Workers workers;
   // Moves that have slices to post or to land. Spinning would take a core from them.
   int moves = 0;
-  int pending_work = 0;
 };
 
 }  // namespace kvflow

@@ -17,15 +17,4 @@ class Service : Counted {
   virtual void stop() = 0;
 };
 
-// An engine does not stop while one exists. Make and drop them under the lock.
-class PendingWork {
- public:
-  explicit PendingWork(Runtime& runtime) : runtime_(runtime) { ++runtime_.pending_work; }
-  PendingWork(const PendingWork& other) : PendingWork(other.runtime_) {}
-  ~PendingWork() { --runtime_.pending_work; }
-
- private:
-  Runtime& runtime_;
-};
-
 }  // namespace kvflow

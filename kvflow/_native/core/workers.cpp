@@ -20,6 +20,17 @@ void Workers::run(std::function<void()> task) {
   wakeup_.signal();
 }
 
+void Workers::offload(std::function<void()> work, std::function<void(const Status&)> done) {
+  run([this, pending = PendingWork(monitor_), work = std::move(work), done = std::move(done)] {
+    Status status;
+    {
+      Monitor::Unlock unlock(monitor_);
+      status = attempt(work);
+    }
+    if (done) done(status);
+  });
+}
+
 void Workers::stop() {
   {
     Monitor::Lock lock(monitor_);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/poller.h"
+#include "core/status.h"
 #include "core/yield_policy.h"
 
 namespace kvflow {
@@ -19,6 +20,9 @@ class Workers {
   // Watch with EPOLLONESHOT, so that one worker at a time gets a descriptor.
   Poller& poller() { return poller_; }
   void run(std::function<void()> task);
+  // Runs `work` without the lock, then `done` with it and with what `work` threw. The engine does not stop
+  // meanwhile. What the two capture is dropped under the lock.
+  void offload(std::function<void()> work, std::function<void(const Status&)> done = nullptr);
   YieldPolicy& yield_policy() { return yield_policy_; }
 
   // Called without the lock. Tasks that are queued still run.
