@@ -14,7 +14,7 @@ Aborts::Aborts(Link& link) : link_(link), timer_(link.runtime().reactor) {}
 void Aborts::add(uint64_t id, std::function<void()> over) {
   aborts_.emplace(id, Abort{link_.channel().queued_nbytes(), 0, tick_, tick_, std::move(over)});
   if (awaited_++ > 0) return;
-  pending_.emplace(link_.runtime());
+  pending_.emplace(link_.runtime().monitor);
   tick_soon();
 }
 

@@ -13,17 +13,18 @@ Npu::Npu(Runtime& runtime, int device, Seconds patience)
       thread_(std::make_unique<Workers>(runtime.monitor, 1, "kvflow-npu")) {}
 
 void Npu::offload(std::function<void()> work, std::function<void(const Status&)> done) {
-  thread_->run([this, pending = PendingWork(runtime_), work = std::move(work), done = std::move(done)] {
-    Status status;
-    {
-      Monitor::Unlock unlock(runtime_.monitor);
-      status = attempt([&] {
-        enter(false);
-        work();
+  thread_->run(
+      [this, pending = PendingWork(runtime_.monitor), work = std::move(work), done = std::move(done)] {
+        Status status;
+        {
+          Monitor::Unlock unlock(runtime_.monitor);
+          status = attempt([&] {
+            enter(false);
+            work();
+          });
+        }
+        if (done) done(status);
       });
-    }
-    if (done) done(status);
-  });
 }
 
 // torch_npu makes its context stop at the first failure, so our streams need one of their own. Events, keys
@@ -96,7 +97,7 @@ void Npu::after(std::shared_ptr<StreamGate> gate, std::shared_ptr<Operation> wai
 
 void Npu::schedule() {
   if (std::exchange(scheduled_, true)) return;
-  thread_->run([this, pending = PendingWork(runtime_)] {
+  thread_->run([this, pending = PendingWork(runtime_.monitor)] {
     const auto busy = [this] {
       return std::any_of(lanes_, lanes_ + 3, [](const Lane& lane) { return !lane.waiting.empty(); });
     };

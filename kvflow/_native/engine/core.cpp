@@ -25,7 +25,7 @@ void Core::stop() {
     for (const auto& [id, link] : decltype(links_)(links_)) link->close(closed);
     grants_.revoke_all(closed);
     for (const auto& [id, operation] : decltype(operations_)(operations_)) operation->conclude(closed);
-    for (runtime_.monitor.run_deferred(); runtime_.moves > 0 || runtime_.pending_work > 0;
+    for (runtime_.monitor.run_deferred(); runtime_.moves > 0 || runtime_.monitor.work_pending();
          runtime_.monitor.run_deferred()) {
       Monitor::Unlock unlock(runtime_.monitor);
       std::this_thread::sleep_for(std::chrono::microseconds(50));
@@ -225,7 +225,7 @@ Event Core::open_backend(const std::string& name, std::map<std::string, std::str
   const BackendType::Open open = BackendType::named(name).open;
   Monitor::Lock lock(runtime_.monitor);
   const auto fence = std::make_shared<Fence>(runtime_);
-  runtime_.workers.run([this, pending = PendingWork(runtime_), fence, name, open, context] {
+  runtime_.workers.run([this, pending = PendingWork(runtime_.monitor), fence, name, open, context] {
     std::shared_ptr<Backend> backend;
     Status status;
     {

@@ -35,8 +35,8 @@ void Fabric::report(std::map<std::string, uint64_t>& stats) const {
 }
 
 void Fabric::offload(Chores kind, std::function<void()> work, std::function<void(const Status&)> done) {
-  threads_[kind]->run([&monitor = runtime.monitor, pending = PendingWork(runtime), work = std::move(work),
-                       done = std::move(done)] {
+  threads_[kind]->run([&monitor = runtime.monitor, pending = PendingWork(runtime.monitor),
+                       work = std::move(work), done = std::move(done)] {
     Status status;
     {
       Monitor::Unlock unlock(monitor);

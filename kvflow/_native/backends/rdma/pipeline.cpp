@@ -103,7 +103,7 @@ void Pipeline::abandon(const std::string& why, bool path_failed) {
   while (!waiting_.empty()) stop(std::shared_ptr(waiting_.front()));
   if (posted_.empty()) return retire();
   // Bytes may land between the error state and a request's flush, but never after that.
-  pending_.emplace(fabric_.runtime);
+  pending_.emplace(fabric_.runtime.monitor);
   fabric_.offload(Fabric::kStopping, [queue_pair = queue_pair_] { queue_pair->fail(); });
   patience_.set(now() + kMaxFlush, [this] { retire(); });
 }
