@@ -85,7 +85,11 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
     cdef cppclass Span:
         uint64_t offset, nbytes
 
+    cdef enum class Order(uint8_t):
+        kByUnit
+
     cdef cppclass Plan:
+        void add(shared_ptr[Pattern], vector[uint32_t], Order) except +raise_failure
         void add(shared_ptr[Pattern], vector[uint32_t]) except +raise_failure
         void add(shared_ptr[Pattern], vector[uint32_t]&, uint64_t first, uint64_t count) except +raise_failure
         void add(Span) except +raise_failure
