@@ -25,8 +25,7 @@ cdef class Plan:
         return self
 
     def add_each(self, Pattern pattern not None, vector[uint32_t] blocks):
-        for block in blocks:
-            self.plan.add(pattern.pattern, vector[uint32_t](1, block))
+        self.plan.add(pattern.pattern, move(blocks), cpp.Order.kByUnit)
         return self
 
     def add_extents(self, vector[uint64_t] entry):

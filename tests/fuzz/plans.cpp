@@ -25,7 +25,15 @@ struct Byte {
 
 // What the plan means, by its definition and with no cursor.
 Byte locate(const Plan& plan, const std::vector<Span>& spans, uint64_t at) {
-  for (const auto& [pattern, units] : plan.sections()) {
+  for (const Section& section : plan.sections()) {
+    const auto& pattern = section.pattern;
+    std::vector<uint32_t> units = section.units;
+    if (section.order == Order::kByUnit) {
+      const uint64_t unit_nbytes = pattern->starts().back();
+      const uint64_t skipped = std::min<uint64_t>(at / unit_nbytes, units.size() - 1);
+      at -= skipped * unit_nbytes;
+      units = {units[skipped]};
+    }
     for (const Piece& piece : pattern->pieces()) {
       Wide nbytes = Wide{piece.run} * units.size();
       for (uint32_t i = 0; i < piece.rank; ++i) nbytes *= piece.dims[i].count;
@@ -49,7 +57,7 @@ Byte locate(const Plan& plan, const std::vector<Span>& spans, uint64_t at) {
 // A plan keeps its spans to itself, but they end its encoding.
 std::vector<Span> spans_of(const Plan& plan, std::string_view encoded) {
   Plan sections;
-  for (const auto& [pattern, units] : plan.sections()) sections.add(pattern, units);
+  for (const Section& section : plan.sections()) sections.add(section.pattern, section.units);
   return Reader(encoded.substr(sections.encoded_nbytes() - sizeof(uint32_t))).get_array<Span>();
 }
 
@@ -154,9 +162,11 @@ Seeds seeds() {
   };
   Plan blocks, heads, backwards, spans, vast;
   blocks.add(pattern({{0, 0, 0, 64, 64, 0, {}}, {1, 0, 0, 64, 64, 0, {}}}, 1), {3, 0, 1});
+  blocks.add(blocks.sections()[0].pattern, {2, 1}, Order::kByUnit);
   const auto strided = pattern({{0, 2, 8, 4, 256, 64, {{2, 32}, {3, 8}}}}, 4);
   heads.add(strided, {0, 5, 15});
   heads.add(strided, {2});
+  heads.add(strided, {7, 1}, Order::kByUnit);
   heads.add(Span{100, 20});
   backwards.add(pattern({{0, 1, 0, 2, -16, 0, {{4, -2}}}}, 1), {0, 3});
   spans.add(Span{0, 10});

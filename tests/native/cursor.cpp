@@ -28,19 +28,34 @@ void add_section(Plan& plan, std::vector<int64_t>& offsets) {
   }
   std::vector<uint32_t> units(up_to(5));
   for (uint32_t& unit : units) unit = random() % (4 * parts);
-  for (const Piece& piece : pieces) {
-    for (uint32_t unit : units) {
-      list_bytes(piece, 0,
-                 piece.offset + unit / parts * piece.block_stride + unit % parts * piece.part_stride,
-                 offsets);
-    }
+  const Order order = random() % 2 ? Order::kByPiece : Order::kByUnit;
+  for (size_t i = 0; i < pieces.size() * units.size(); ++i) {
+    const Piece& piece = pieces[order == Order::kByPiece ? i / units.size() : i % pieces.size()];
+    const uint32_t unit = units[order == Order::kByPiece ? i % units.size() : i / pieces.size()];
+    list_bytes(piece, 0, piece.offset + unit / parts * piece.block_stride + unit % parts * piece.part_stride,
+               offsets);
   }
-  plan.add(std::make_shared<Pattern>(pieces, parts), units);
+  plan.add(std::make_shared<Pattern>(pieces, parts), units, order);
+}
+
+// Checked section by section, this plan would take 10**11 steps.
+void check_a_repeated_pattern() {
+  constexpr uint32_t kCount = 320'000;
+  const auto pattern = std::make_shared<Pattern>(std::vector(kCount, Piece{0, 0, 0, 1, 1, 0, {}}), 1);
+  Plan plan;
+  for (uint32_t i = 0; i < kCount; ++i) plan.add(pattern, {i == kCount / 2 ? 9u : 0u});
+  const auto fits = [&](uint64_t blocks, int64_t nbytes) {
+    return attempt([&] { plan.check(Memory(1, blocks, {{4096, 0, nbytes, {}}})); }).ok();
+  };
+  CHECK(fits(10, 10) && !fits(9, 10) && !fits(10, 9));
+  for (const Span span : {Span{0, 1}, Span{5, 15}, Span{6, 1}}) plan.add(span);
+  CHECK(fits(10, 20) && !fits(10, 19));
 }
 
 }  // namespace
 
 void test_cursor() {
+  check_a_repeated_pattern();
   std::vector<char> source(40000);
   for (char& byte : source) byte = static_cast<char>(random());
   for (int round = 0; round < 500; ++round) {

@@ -3,15 +3,15 @@
 namespace kvflow {
 namespace {
 
-struct Stretch {
+struct Interval {
   uint64_t begin, end;
   int side;
 };
 
-bool sides_meet(std::vector<Stretch> stretches) {
-  std::sort(stretches.begin(), stretches.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+bool sides_overlap(std::vector<Interval> intervals) {
+  std::sort(intervals.begin(), intervals.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
   uint64_t reached[2] = {};
-  for (const auto& [begin, end, side] : stretches) {
+  for (const auto& [begin, end, side] : intervals) {
     if (begin < end && begin < reached[1 - side]) return true;
     reached[side] = std::max(reached[side], end);
   }
@@ -22,13 +22,13 @@ bool sides_meet(std::vector<Stretch> stretches) {
 
 bool overlap(const Plan& one, const MemoryDescriptor& its, const Plan& other,
              const MemoryDescriptor& others) {
-  std::vector<Stretch> tensors, runs;
+  std::vector<Interval> tensors, runs;
   for (const int side : {0, 1}) {
     for (const Tensor& tensor : (side ? others : its).memory->tensors) {
       tensors.push_back({tensor.address + tensor.low, tensor.address + tensor.high, side});
     }
   }
-  if (one.nbytes() == 0 || !sides_meet(std::move(tensors))) return false;
+  if (one.nbytes() == 0 || !sides_overlap(std::move(tensors))) return false;
   for (const int side : {0, 1}) {
     const Plan& plan = side ? other : one;
     Cursor cursor(plan, (side ? others : its).memory->bases, 0);
@@ -39,28 +39,34 @@ bool overlap(const Plan& one, const MemoryDescriptor& its, const Plan& other,
       left -= run.nbytes;
     }
   }
-  return sides_meet(std::move(runs));
+  return sides_overlap(std::move(runs));
 }
 
 Cursor::Cursor(const Plan& plan, const Bases& bases, uint64_t offset) : plan_(&plan), bases_(&bases) {
   const auto& sections = plan.sections_;
-  while (section_ < sections.size() && offset >= sections[section_].nbytes()) {
-    offset -= sections[section_++].nbytes();
-  }
+  const auto before = [&](const Section& section) { return section.end() <= offset; };
+  section_ = std::partition_point(sections.begin(), sections.end(), before) - sections.begin();
   if (section_ < sections.size()) {
-    const auto& [pattern, units] = sections[section_];
-    const auto& starts = pattern->starts();
-    const auto start = std::upper_bound(starts.begin(), starts.end(), offset / units.size()) - 1;
-    piece_ = &pattern->pieces()[start - starts.begin()];
-    offset -= *start * units.size();
+    const Section& section = sections[section_];
+    const auto& starts = section.pattern->starts();
+    offset -= section.start;
+    // By unit, skip whole units, and what is left is a section of one unit.
+    const bool by_unit = section.order == Order::kByUnit;
+    const uint64_t units = by_unit ? 1 : section.units.size();
+    if (by_unit) unit_ = offset / starts.back();
+    offset -= unit_ * starts.back();
+    const auto start = std::upper_bound(starts.begin(), starts.end(), offset / units) - 1;
+    piece_ = &section.pattern->pieces()[start - starts.begin()];
+    offset -= *start * units;
     uint64_t runs = offset / piece_->run;
     offset %= piece_->run;
     for (int i = static_cast<int>(piece_->rank) - 1; i >= 0; --i) {
       index_[i] = runs % piece_->dims[i].count;
       runs /= piece_->dims[i].count;
     }
-    unit_ = runs;
+    unit_ += runs;
   } else {
+    if (!sections.empty()) offset -= sections.back().end();
     const auto& ends = plan.span_ends_;
     span_ = std::upper_bound(ends.begin(), ends.end(), offset) - ends.begin();
     if (span_ > 0) offset -= ends[span_ - 1];
@@ -80,13 +86,14 @@ void Cursor::carry() {
     index_[i] = 0;
     if (i > 0 && ++index_[i - 1] < piece_->dims[i - 1].count) return locate();
   }
-  const auto& [pattern, units] = plan_->sections_[section_];
-  if (++unit_ == units.size()) {
-    unit_ = 0;
-    if (piece_++ == &pattern->pieces().back()) {
-      const bool more = ++section_ < plan_->sections_.size();
-      piece_ = more ? plan_->sections_[section_].pattern->pieces().data() : nullptr;
-    }
+  const Section& section = plan_->sections_[section_];
+  const auto& pieces = section.pattern->pieces();
+  // Each steps on, or goes back to the first and returns false.
+  const auto next_unit = [&] { return ++unit_ < section.units.size() || (unit_ = 0, false); };
+  const auto next_piece = [&] { return piece_++ < &pieces.back() || (piece_ = pieces.data(), false); };
+  if (!(section.order == Order::kByUnit ? next_piece() || next_unit() : next_unit() || next_piece())) {
+    const bool more = ++section_ < plan_->sections_.size();
+    piece_ = more ? plan_->sections_[section_].pattern->pieces().data() : nullptr;
   }
   locate();
 }
@@ -97,8 +104,8 @@ void Cursor::locate() {
     left_ = plan_->spans_[span_].nbytes;
     return;
   }
-  const auto& [pattern, units] = plan_->sections_[section_];
-  const uint32_t unit = units[unit_], parts = pattern->parts();
+  const Section& section = plan_->sections_[section_];
+  const uint32_t unit = section.units[unit_], parts = section.pattern->parts();
   int64_t offset = piece_->offset + unit / parts * piece_->block_stride + unit % parts * piece_->part_stride;
   for (uint32_t i = 0; i < piece_->rank; ++i) offset += index_[i] * piece_->dims[i].stride;
   at_ = (*bases_)[piece_->tensor] + offset;

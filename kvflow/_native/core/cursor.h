@@ -81,7 +81,8 @@ class Cursor {
   size_t last_tensor_ = 0;
 };
 
-// Whether two plans touch a common byte. It walks every run, unless their tensors lie apart.
+// Whether two plans touch a common byte. It walks every run, unless their tensors lie apart, so call it
+// without the lock.
 bool overlap(const Plan& one, const MemoryDescriptor& its, const Plan& other, const MemoryDescriptor& others);
 
 }  // namespace kvflow

@@ -1,5 +1,7 @@
 #include "core/plan.h"
 
+#include <optional>
+
 namespace kvflow {
 namespace {
 
@@ -8,9 +10,14 @@ using Wide = __int128;
 // With every field below this, no product or sum of them overflows a Wide.
 constexpr int64_t kMaxNbytes = int64_t{1} << 56;
 
+// The flags that begin an encoded section.
+constexpr uint8_t kNewPattern = 1, kByUnit = 2;
+
 Failure invalid(std::string text) { return Failure(Code::kInvalid, std::move(text)); }
 
 Failure too_large() { return invalid("the transfer is larger than any memory"); }
+
+Wide end_of(Span span) { return Wide{span.offset} + span.nbytes; }
 
 uint64_t unit_nbytes(const Piece& piece) {
   if (piece.rank > Piece::kMaxDims || piece.run < 1) throw invalid("a strided copy is malformed");
@@ -26,10 +33,10 @@ uint64_t unit_nbytes(const Piece& piece) {
 void check_piece(const Piece& piece, int64_t blocks, int64_t parts, const Memory& memory) {
   if (piece.tensor >= memory.tensors.size()) throw invalid("the request names a tensor that is not there");
   Wide low = piece.offset, high = low + piece.run;
-  const auto stretch = [&](Dim dim) { (dim.stride < 0 ? low : high) += Wide{dim.count - 1} * dim.stride; };
-  stretch({blocks, piece.block_stride});
-  stretch({parts, piece.part_stride});
-  std::for_each(piece.dims, piece.dims + piece.rank, stretch);
+  const auto extend = [&](Dim dim) { (dim.stride < 0 ? low : high) += Wide{dim.count - 1} * dim.stride; };
+  extend({blocks, piece.block_stride});
+  extend({parts, piece.part_stride});
+  std::for_each(piece.dims, piece.dims + piece.rank, extend);
   const Tensor& tensor = memory.tensors[piece.tensor];
   if (low < tensor.low || high > tensor.high) throw invalid("the request reaches outside a tensor");
 }
@@ -80,10 +87,12 @@ void Plan::grow(unsigned __int128 nbytes) {
   nbytes_ += static_cast<uint64_t>(nbytes);
 }
 
-void Plan::add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> units) {
+void Plan::add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> units, Order order) {
   if (pattern->pieces().empty() || units.empty()) return;
   grow(Wide{pattern->starts().back()} * units.size());
-  sections_.push_back({std::move(pattern), std::move(units)});
+  const uint32_t max_unit = *std::max_element(units.begin(), units.end());
+  const uint64_t start = sections_.empty() ? 0 : sections_.back().end();
+  sections_.push_back({std::move(pattern), std::move(units), order, max_unit, start});
 }
 
 void Plan::add(std::shared_ptr<const Pattern> pattern, const std::vector<uint32_t>& blocks, uint64_t first,
@@ -104,29 +113,37 @@ void Plan::add(Span span) {
   grow(span.nbytes);
   span_ends_.push_back((span_ends_.empty() ? 0 : span_ends_.back()) + span.nbytes);
   spans_.push_back(span);
+  if (end_of(span) > end_of(furthest_span_)) furthest_span_ = span;
 }
 
 void Plan::check(const Memory& memory) const {
-  for (const auto& [pattern, units] : sections_) {
-    const uint64_t last = *std::max_element(units.begin(), units.end()) / pattern->parts();
+  // Neighbouring sections send their common pattern once, so it is checked once too, for their highest block.
+  // Otherwise a small frame could cost its sections times its pieces.
+  uint64_t last = 0;
+  for (size_t i = 0; i < sections_.size(); ++i) {
+    const auto& pattern = sections_[i].pattern;
+    last = std::max<uint64_t>(last, sections_[i].max_unit / pattern->parts());
+    if (i + 1 < sections_.size() && sections_[i + 1].pattern == pattern) continue;
     if (last >= memory.blocks) {
       throw invalid("block " + std::to_string(last) + " is out of range: the cache has " +
                     std::to_string(memory.blocks) + " blocks");
     }
     for (const Piece& piece : pattern->pieces()) check_piece(piece, last + 1, pattern->parts(), memory);
+    last = 0;
   }
-  for (const Span& span : spans_) {
-    if (memory.tensors.empty() || Wide{span.offset} + span.nbytes > memory.tensors[0].high) {
-      throw invalid(std::to_string(span.nbytes) + " bytes at offset " + std::to_string(span.offset) +
-                    " are out of range");
-    }
+  if (!spans_.empty() && (memory.tensors.empty() || end_of(furthest_span_) > memory.tensors[0].high)) {
+    throw invalid(std::to_string(furthest_span_.nbytes) + " bytes at offset " +
+                  std::to_string(furthest_span_.offset) + " are out of range");
   }
 }
 
 bool Plan::within(const std::vector<uint32_t>& blocks) const {
-  for (const auto& [pattern, units] : sections_) {
-    for (const uint32_t unit : units) {
-      if (!std::binary_search(blocks.begin(), blocks.end(), unit / pattern->parts())) return false;
+  std::optional<uint32_t> found;  // A block's units mostly come together.
+  for (const Section& section : sections_) {
+    for (const uint32_t unit : section.units) {
+      const uint32_t block = unit / section.pattern->parts();
+      if (block != found && !std::binary_search(blocks.begin(), blocks.end(), block)) return false;
+      found = block;
     }
   }
   return spans_.empty();
@@ -135,9 +152,10 @@ bool Plan::within(const std::vector<uint32_t>& blocks) const {
 size_t Plan::encoded_nbytes() const {
   size_t total = 2 * sizeof(uint32_t) + spans_.size() * sizeof(Span);
   const Pattern* last = nullptr;
-  for (const auto& [pattern, units] : sections_) {
-    if (std::exchange(last, pattern.get()) != pattern.get()) total += pattern->encoded().size();
-    total += 1 + (1 + units.size()) * sizeof(uint32_t);
+  for (const Section& section : sections_) {
+    const Pattern* const pattern = section.pattern.get();
+    if (std::exchange(last, pattern) != pattern) total += pattern->encoded().size();
+    total += 1 + (1 + section.units.size()) * sizeof(uint32_t);
   }
   return total;
 }
@@ -145,9 +163,11 @@ size_t Plan::encoded_nbytes() const {
 void Plan::encode(Buffer& out) const {
   out.put(static_cast<uint32_t>(sections_.size()));
   const Pattern* last = nullptr;
-  for (const auto& [pattern, units] : sections_) {
-    const bool fresh = std::exchange(last, pattern.get()) != pattern.get();
-    out.put<uint8_t>(fresh).put_raw(fresh ? pattern->encoded() : "").put_array(units);
+  for (const Section& section : sections_) {
+    const Pattern* const pattern = section.pattern.get();
+    const bool is_new = std::exchange(last, pattern) != pattern;
+    out.put<uint8_t>((is_new ? kNewPattern : 0) | (section.order == Order::kByUnit ? kByUnit : 0));
+    out.put_raw(is_new ? pattern->encoded() : "").put_array(section.units);
   }
   out.put_array(spans_);
 }
@@ -156,8 +176,9 @@ Plan Plan::decode(Reader& in, RecentPatterns& recent) {
   Plan plan;
   std::shared_ptr<const Pattern> pattern;
   for (auto count = in.get<uint32_t>(); count > 0; --count) {
-    if (in.get<uint8_t>() || !pattern) pattern = recent.decode(in);
-    plan.add(pattern, in.get_array<uint32_t>());
+    const auto flags = in.get<uint8_t>();
+    if (flags & kNewPattern || !pattern) pattern = recent.decode(in);
+    plan.add(pattern, in.get_array<uint32_t>(), flags & kByUnit ? Order::kByUnit : Order::kByPiece);
   }
   for (const Span& span : in.get_array<Span>()) plan.add(span);
   return plan;

@@ -33,7 +33,7 @@ class Pattern {
   const std::vector<Piece>& pieces() const { return pieces_; }
   // Units in one block.
   uint32_t parts() const { return parts_; }
-  // Bytes of one unit that lie in earlier pieces, then those in all.
+  // Where each piece starts among one unit's bytes. A last entry gives their total.
   const std::vector<uint64_t>& starts() const { return starts_; }
 
   std::string_view encoded() const { return encoded_.view(); }
@@ -55,21 +55,29 @@ class RecentPatterns {
   size_t next_ = 0;
 };
 
+// Which of a section's two loops is the outer one. A store's values lie unit by unit.
+enum class Order : uint8_t { kByPiece, kByUnit };
+
+// A pattern, applied to some units.
 struct Section {
   std::shared_ptr<const Pattern> pattern;
   std::vector<uint32_t> units;
+  Order order;
+  uint32_t max_unit;
+  uint64_t start;  // The plan's bytes before this section.
 
-  uint64_t nbytes() const { return pattern->starts().back() * units.size(); }
+  uint64_t end() const { return start + pattern->starts().back() * units.size(); }
 };
 
 struct Span {
   uint64_t offset, nbytes;
 };
 
-// A stream of bytes: each section piece by piece and unit by unit, then spans of the first tensor.
+// A stream of bytes: the sections, then spans of the first tensor.
 class Plan {
  public:
-  void add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> units);
+  void add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> units,
+           Order order = Order::kByPiece);
   // Adds `count` units from the `first`, counting through `blocks` in order.
   void add(std::shared_ptr<const Pattern> pattern, const std::vector<uint32_t>& blocks, uint64_t first,
            uint64_t count);
@@ -78,7 +86,7 @@ class Plan {
   uint64_t nbytes() const { return nbytes_; }
   const std::vector<Section>& sections() const { return sections_; }
 
-  // Throws unless every byte lies inside `memory`.
+  // Throws unless every byte lies inside `memory`. Its cost grows with the pieces, not the units or spans.
   void check(const Memory& memory) const;
 
   // Whether it names only these blocks, which are sorted.
@@ -96,6 +104,7 @@ class Plan {
   std::vector<Section> sections_;
   std::vector<Span> spans_;
   std::vector<uint64_t> span_ends_;
+  Span furthest_span_{0, 0};
   uint64_t nbytes_ = 0;
 };
 
