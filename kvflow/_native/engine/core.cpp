@@ -134,14 +134,18 @@ Event Core::copy(Own src, Own dst, Seconds timeout) {
   Monitor::Lock lock(runtime_.monitor);
   return runtime_.counters->counting_refusal(Counters::Role::kCopy, [&] {
     const Seconds started = now();
-    auto from = checked(src, dst.plan.nbytes());
-    auto to = checked(dst, src.plan.nbytes());
+    const auto from = checked(src, dst.plan.nbytes());
+    const auto to = checked(dst, src.plan.nbytes());
     // Within one cache, Python has compared the block ids, which is quicker.
-    if (from != to && overlap(src.plan, from->descriptor(), dst.plan, to->descriptor())) {
-      throw Failure(Code::kInvalid, "the source blocks and the destination blocks overlap in memory");
+    if (from != to) {
+      Monitor::Unlock unlock(runtime_.monitor);
+      if (overlap(src.plan, from->descriptor(), dst.plan, to->descriptor())) {
+        throw Failure(Code::kInvalid, "the source blocks and the destination blocks overlap in memory");
+      }
     }
-    const auto copy = std::make_shared<Copy>(runtime_, std::move(from), std::move(src.plan), std::move(to),
-                                             std::move(dst.plan));
+    // Either grant may have been revoked while the lock was released.
+    const auto copy = std::make_shared<Copy>(runtime_, grants_.find(src.grant), std::move(src.plan),
+                                             grants_.find(dst.grant), std::move(dst.plan));
     copy->role = Counters::Role::kCopy;
     Mover* const direct = depot_.mover(copy->source(), copy->destination());
     copy->start(direct ? *direct : *staged_);
