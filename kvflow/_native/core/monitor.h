@@ -1,6 +1,11 @@
 // The one lock over an engine's protocol state. Bulk bytes move outside it.
 //
-// A change to that state which cannot be left half done is `noexcept`, so running out of memory there aborts.
+// The rule for all native code: a method of anything that belongs to an engine needs the lock, and so does
+// its destructor, unless its comment or its file's says otherwise. Callbacks, tasks and handlers are called
+// with the lock held. `Core`'s public methods take it themselves. Plans, cursors and `Memory` belong to no
+// engine, and need none. The lock is not recursive.
+//
+// A change to the state which cannot be left half done is `noexcept`, so running out of memory there aborts.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +15,8 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "core/clock.h"
 
@@ -37,7 +44,7 @@ class Monitor {
     Monitor& monitor_;
   };
 
-  // Runs `work` before the lock is next released, outside whatever is calling now.
+  // Runs `work` just before the lock is next released, when the current call stack has unwound.
   void defer(std::function<void()> work) noexcept { deferred_.push_back(std::move(work)); }
 
   void run_deferred() noexcept {
@@ -47,6 +54,9 @@ class Monitor {
       work();
     }
   }
+
+  // Runs `work` on this thread, just after it next releases the lock. For system calls that wake a thread.
+  void after_unlock(std::function<void()> work) noexcept { after_unlock_.push_back(std::move(work)); }
 
   // Runs `work` on the first thread that takes the lock after `when`, before that does anything else. A timer
   // would not do after a pause of the process, since the reactor may be the last thread to wake.
@@ -81,7 +91,7 @@ class Monitor {
 
   void contend() {
     ++waiting_;
-    // Most holders leave sooner than a sleeping thread wakes.
+    // Spin first: most holds are shorter than the time it takes to sleep and wake.
     bool locked = false;
     for (int tries = 0; tries < 200 && !locked; ++tries) locked = mutex_.try_lock();
     if (!locked) mutex_.lock();
@@ -90,8 +100,10 @@ class Monitor {
 
   void leave() {
     run_deferred();
+    const auto afterwards = std::exchange(after_unlock_, {});
     if (entered_) count_hold();
     mutex_.unlock();
+    for (const auto& work : afterwards) work();
   }
 
   // A long hold may have been preempted, so it counts for no more than the CPU time that its thread used.
@@ -109,6 +121,7 @@ class Monitor {
   std::mutex mutex_;
   std::atomic<int> waiting_{0};
   std::deque<std::function<void()>> deferred_;
+  std::vector<std::function<void()>> after_unlock_;
   std::multimap<Seconds, std::function<void()>> on_entry_;
   int pending_work_ = 0;
   std::atomic<bool> timing_{false};

@@ -20,7 +20,11 @@ int control(int epoll, int action, int fd, uint32_t events) {
 }  // namespace
 
 Poller::Poller(Monitor& monitor)
-    : monitor_(monitor), epoll_(epoll_create1(EPOLL_CLOEXEC), "creating an epoll descriptor") {}
+    : monitor_(monitor),
+      epoll_(epoll_create1(EPOLL_CLOEXEC), "creating an epoll descriptor"),
+      wakeups_(EFD_SEMAPHORE) {
+  watch(wakeups_.fd(), EPOLLIN, [] {});
+}
 
 void Poller::watch(int fd, uint32_t events, Handler handler) {
   if (control(epoll_.get(), EPOLL_CTL_ADD, fd, events) < 0) {
@@ -35,21 +39,28 @@ void Poller::forget(int fd) {
   if (handlers_.erase(fd)) control(epoll_.get(), EPOLL_CTL_DEL, fd, 0);
 }
 
-void Poller::dispatch(int timeout_ms, int limit) {
+void Poller::wake() {
+  monitor_.after_unlock([this] { wakeups_.signal(); });
+}
+
+bool Poller::dispatch(int timeout_ms, int limit) {
   constexpr int kMaxEvents = 32;
   epoll_event events[kMaxEvents];
   int count;
+  bool woken = false;
   {
     Monitor::Unlock unlock(monitor_);
     count = epoll_wait(epoll_.get(), events, std::min(limit, kMaxEvents), timeout_ms);
     if (count == 0 && timeout_ms == 0) sched_yield();
+    for (int i = 0; i < count; ++i) woken |= events[i].data.fd == wakeups_.fd() && wakeups_.clear();
   }
   for (int i = 0; i < count; ++i) {
     const auto found = handlers_.find(events[i].data.fd);
     if (found == handlers_.end()) continue;
-    const auto handler = found->second;  // It may forget itself.
+    const auto handler = found->second;  // A copy, since the handler may call `forget`.
     (*handler)();
   }
+  return woken;
 }
 
 EventFd::EventFd(int flags) : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK | flags), "creating an eventfd") {}

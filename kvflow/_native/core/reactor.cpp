@@ -6,7 +6,6 @@
 namespace kvflow {
 
 Reactor::Reactor(Monitor& monitor) : monitor_(monitor), poller_(monitor) {
-  poller_.watch(wakeup_.fd(), EPOLLIN, [this] { wakeup_.clear(); });
   Monitor::Lock lock(monitor_);
   thread_ = start_thread("kvflow-reactor", [this] { run(); });
 }
@@ -21,7 +20,7 @@ void Reactor::stop() {
   {
     Monitor::Lock lock(monitor_);
     stopping_ = true;
-    wakeup_.signal();
+    poller_.wake();
   }
   thread_.join();
   polled_.clear();
@@ -30,7 +29,7 @@ void Reactor::stop() {
 void Reactor::wake_by(Seconds when) {
   if (when >= asleep_until_ || std::this_thread::get_id() == thread_.get_id()) return;
   asleep_until_ = 0;
-  wakeup_.signal();
+  poller_.wake();
 }
 
 void Reactor::run() {
@@ -39,11 +38,11 @@ void Reactor::run() {
   Monitor::Lock lock(monitor_);
   while (!stopping_) {
     monitor_.run_deferred();
-    asleep_until_ = !polled_.empty() ? 0 : alarms_.empty() ? kNever : alarms_.begin()->first;
+    asleep_until_ = !polled_.empty() ? 0 : timers_.empty() ? kNever : timers_.begin()->first;
     const Seconds sleep = std::clamp(asleep_until_ - now(), 0.0, kMaxSleep);
     poller_.dispatch(static_cast<int>(std::ceil(sleep * 1000)), 32);
     asleep_until_ = 0;
-    sound_alarms();
+    fire_timers();
     steps.swap(polled_);
     for (auto& step : steps) {
       if (step()) polled_.push_back(std::move(step));
@@ -52,10 +51,10 @@ void Reactor::run() {
   }
 }
 
-void Reactor::sound_alarms() {
+void Reactor::fire_timers() {
   const Seconds time = now();
-  while (!alarms_.empty() && alarms_.begin()->first <= time) {
-    Timer& timer = *alarms_.begin()->second;
+  while (!timers_.empty() && timers_.begin()->first <= time) {
+    Timer& timer = *timers_.begin()->second;
     const auto callback = std::move(timer.callback_);
     timer.clear();
     callback();
@@ -66,13 +65,13 @@ void Timer::set(Seconds when, std::function<void()> callback) {
   clear();
   if (when == kNever) return;
   callback_ = std::move(callback);
-  alarm_ = reactor_.alarms_.emplace(when, this);
+  entry_ = reactor_.timers_.emplace(when, this);
   reactor_.wake_by(when);
 }
 
 void Timer::clear() {
-  if (alarm_) reactor_.alarms_.erase(*alarm_);
-  alarm_.reset();
+  if (entry_) reactor_.timers_.erase(*entry_);
+  entry_.reset();
 }
 
 }  // namespace kvflow

@@ -1,4 +1,4 @@
-// The thread that serves links' frames and keeps time. It never moves bulk bytes.
+// The thread that serves links' frames and runs timers. It never moves bulk bytes.
 #pragma once
 
 #include <map>
@@ -27,16 +27,15 @@ class Reactor {
 
  private:
   friend class Timer;
-  using Alarms = std::multimap<Seconds, Timer*>;
+  using Timers = std::multimap<Seconds, Timer*>;
 
   void run();
   void wake_by(Seconds when);
-  void sound_alarms();
+  void fire_timers();
 
   Monitor& monitor_;
   Poller poller_;
-  EventFd wakeup_;
-  Alarms alarms_;
+  Timers timers_;
   std::vector<std::function<bool()>> polled_;
   Seconds asleep_until_ = 0;
   bool stopping_ = false;
@@ -57,7 +56,7 @@ class Timer {
   friend class Reactor;
 
   Reactor& reactor_;
-  std::optional<Reactor::Alarms::iterator> alarm_;
+  std::optional<Reactor::Timers::iterator> entry_;
   std::function<void()> callback_;
 };
 
