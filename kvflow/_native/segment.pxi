@@ -2,6 +2,9 @@ cdef extern from "<sys/mman.h>" nogil:
     enum: MADV_HUGEPAGE
     int madvise(void* address, size_t nbytes, int advice)
 
+cdef extern from "core/numa.h" nogil:
+    void place_on_home_node "kvflow::Numa::host().place"(void* address, size_t nbytes) except +
+
 # Older C libraries lack these names. Older kernels refuse them, which costs only speed.
 cdef int MADV_POPULATE_WRITE_ = 23, MADV_COLLAPSE_ = 25
 
@@ -32,6 +35,7 @@ cdef class Segment:
         self.nbytes = nbytes
         self.segment.reset(new cpp.Segment(nbytes))
         cdef char* data = <char*>self.segment.get().data()
+        place_on_home_node(data, nbytes)
         madvise(data, nbytes, MADV_HUGEPAGE)
         while done < nbytes:
             if done:

@@ -1,12 +1,29 @@
 #include "core/workers.h"
 
-#include <sys/eventfd.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 namespace kvflow {
+namespace {
+
+// Lets the program's own threads go first. A batch thread preempts nobody when it wakes, and from Linux 6.12
+// a thread with a shorter time slice preempts it.
+void use_batch_scheduling() {
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t slice_ns, deadline, period;
+  } wanted{sizeof wanted, SCHED_BATCH, 0, getpriority(PRIO_PROCESS, 0), 0, 3'000'000, 0, 0};
+  syscall(SYS_sched_setattr, 0, &wanted, 0);
+}
+
+}  // namespace
 
 Workers::Workers(Monitor& monitor, int count, const char* name)
-    : monitor_(monitor), poller_(monitor), wakeup_(EFD_SEMAPHORE) {
-  poller_.watch(wakeup_.fd(), EPOLLIN, [this] { take_task(); });
+    : monitor_(monitor), poller_(monitor), yield_policy_(count), min_node_cores_(std::min(count, 8)) {
   try {
     while (count-- > 0) threads_.push_back(start_thread(name, [this] { work(); }));
   } catch (...) {
@@ -17,7 +34,7 @@ Workers::Workers(Monitor& monitor, int count, const char* name)
 
 void Workers::run(std::function<void()> task) {
   tasks_.push_back(std::move(task));
-  wakeup_.signal();
+  poller_.wake();
 }
 
 void Workers::offload(std::function<void()> work, std::function<void(const Status&)> done) {
@@ -34,26 +51,23 @@ void Workers::offload(std::function<void()> work, std::function<void(const Statu
 void Workers::stop() {
   {
     Monitor::Lock lock(monitor_);
-    stopping_ = true;
-    wakeup_.signal();
+    for (int i = 0; i < count(); ++i) poller_.wake();
   }
   for (auto& thread : threads_) thread.join();
   threads_.clear();
 }
 
 void Workers::work() {
-  YieldPolicy::stand_back();
+  use_batch_scheduling();
   Monitor::Lock lock(monitor_);
-  while (!stopping_ || !tasks_.empty()) poller_.dispatch(-1, 1);
-}
-
-void Workers::take_task() {
-  // The ring that `stop` adds is never answered, so that it wakes every worker.
-  if (tasks_.empty()) return;
-  wakeup_.clear();
-  const auto task = std::move(tasks_.front());
-  tasks_.pop_front();
-  task();
+  while (true) {
+    if (!poller_.dispatch(-1, 1)) continue;
+    // There is one wake-up for each task, and `stop` adds one for each worker.
+    if (tasks_.empty()) return;
+    const auto task = std::move(tasks_.front());
+    tasks_.pop_front();
+    task();
+  }
 }
 
 }  // namespace kvflow

@@ -4,6 +4,7 @@
 #include <deque>
 #include <vector>
 
+#include "core/numa.h"
 #include "core/poller.h"
 #include "core/status.h"
 #include "core/yield_policy.h"
@@ -25,19 +26,23 @@ class Workers {
   void offload(std::function<void()> work, std::function<void(const Status&)> done = nullptr);
   YieldPolicy& yield_policy() { return yield_policy_; }
 
+  // Moves the calling worker to the NUMA node of the memory that it is about to write. Called without the
+  // lock.
+  void move_near(const void* address) const { numa_.move_thread_near(address, min_node_cores_); }
+
   // Called without the lock. Tasks that are queued still run.
   void stop();
 
  private:
   void work();
-  void take_task();
 
   Monitor& monitor_;
   Poller poller_;
-  EventFd wakeup_;
   YieldPolicy yield_policy_;
+  const Numa& numa_ = Numa::host();
+  // Crowding the workers on to fewer cores than this would cost more than writing to another node does.
+  const int min_node_cores_;
   std::deque<std::function<void()>> tasks_;
-  bool stopping_ = false;
   std::vector<std::thread> threads_;
 };
 

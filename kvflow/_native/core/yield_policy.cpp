@@ -1,34 +1,32 @@
 #include "core/yield_policy.h"
 
-#include <sched.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <algorithm>
 
-namespace kvflow {
+#include "core/numa.h"
 
-void YieldPolicy::stand_back() {
-  // A batch thread preempts nobody when it wakes. From Linux 6.12, one with a shorter slice preempts it.
-  struct {
-    uint32_t size, policy;
-    uint64_t flags;
-    int32_t nice;
-    uint32_t priority;
-    uint64_t slice_ns, deadline, period;
-  } wanted{sizeof wanted, SCHED_BATCH, 0, getpriority(PRIO_PROCESS, 0), 0, 3'000'000, 0, 0};
-  syscall(SYS_sched_setattr, 0, &wanted, 0);
+namespace kvflow {
+namespace {
+
+// Of the calling worker.
+thread_local bool cores_are_scarce = true;
+thread_local Seconds resumed_at = 0, min_run = 0;
+
+}  // namespace
+
+bool YieldPolicy::frequent(Seconds time) const {
+  return cores_are_scarce && time < frequent_until_.load(std::memory_order_relaxed);
 }
 
-void YieldPolicy::make_way() const {
-  thread_local Seconds began = 0, owed = 0;
-  const Seconds left = now();
-  if (left - began < std::max(owed, hurried(left) ? 100e-6 : 600e-6)) return;
-  sched_yield();
-  began = now();
-  // A thread that keeps the core for long is no sleeper to be polite to, and would starve this one.
-  owed = std::min(began - left - 1e-3, 0.02);
+void YieldPolicy::yield_if_due() const {
+  const Seconds time = now();
+  if (time - resumed_at < std::max(min_run, frequent(time) ? 100e-6 : 600e-6)) return;
+  // Asked each time, since servers often narrow their threads' affinity after they have started.
+  const cpu_set_t cores = allowed_cores();
+  cores_are_scarce = workers_ >= CPU_COUNT(&cores);
+  if (cores_are_scarce) sched_yield();
+  resumed_at = now();
+  // If the other thread kept the core for long, keep it for as long, or that thread would starve this one.
+  min_run = std::min(resumed_at - time - 1e-3, 0.02);
 }
 
 }  // namespace kvflow

@@ -1,4 +1,4 @@
-// How workers share a core with an event loop or a reactor that wakes on it.
+// When workers give up their core, so that an event loop or a reactor that has woken on it can run.
 #pragma once
 
 #include <atomic>
@@ -8,25 +8,25 @@
 
 namespace kvflow {
 
-// A thread that wakes on a busy core may wait for the kernel's next tick, up to 10 ms, so workers yield.
-// Any thread may call these without the lock.
+// A thread that wakes on a busy core may wait for the kernel's next tick, up to 10 ms. So workers yield, if
+// they are enough to fill the cores. Nothing here needs the lock.
 class YieldPolicy {
  public:
-  // Lets the program's own threads go before the calling one.
-  static void stand_back();
+  explicit YieldPolicy(int workers) : workers_(workers) {}
 
-  // A small transfer is under way, and more may follow. Short turns cost bulk transfers about a quarter of
-  // their rate where cores are scarce, so they last only while there is someone to gain by them.
-  void hurry() { hurried_until_.store(now() + 0.02, std::memory_order_relaxed); }
+  // Workers yield more often for the next 20 ms, since more small transfers may follow. That costs bulk
+  // transfers about a quarter of their rate, so it is not done all the time.
+  void note_small_transfer() { frequent_until_.store(now() + 0.02, std::memory_order_relaxed); }
 
-  // The most to move before the next `make_way`.
-  uint64_t step_nbytes() const { return hurried(now()) ? 512 << 10 : UINT64_MAX; }
-  void make_way() const;
+  // The most to move before the next `yield_if_due`.
+  uint64_t step_nbytes() const { return frequent(now()) ? 512 << 10 : UINT64_MAX; }
+  void yield_if_due() const;
 
  private:
-  bool hurried(Seconds time) const { return time < hurried_until_.load(std::memory_order_relaxed); }
+  bool frequent(Seconds time) const;
 
-  std::atomic<Seconds> hurried_until_{0};
+  const int workers_;
+  std::atomic<Seconds> frequent_until_{0};
 };
 
 }  // namespace kvflow

@@ -14,7 +14,8 @@ void HostMover::post(const Slice& slice) {
     Status status;
     if (!stopped(slice)) {
       Monitor::Unlock unlock(runtime_.monitor);
-      runtime_.workers.yield_policy().make_way();
+      runtime_.workers.move_near(slice.move->dst.cursor(slice.offset).next(1).at);
+      runtime_.workers.yield_policy().yield_if_due();
       status = attempt([&] { copy(slice); });
     }
     landed(slice, status);
