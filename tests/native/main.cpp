@@ -3,6 +3,7 @@
 int main() {
   using namespace kvflow::testing;
   test_cursor();
+  test_numa();
   test_chain();
   test_rails();
   test_awkward_backend();

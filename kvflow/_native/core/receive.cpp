@@ -29,7 +29,7 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   grant->check(plan, kWrite);
   const auto protocol = body.get<Protocol>();
   if (protocol == Protocol::kInline) {
-    link.runtime().workers.yield_policy().hurry();
+    link.runtime().workers.yield_policy().note_small_transfer();
     unpack(body.rest(), plan, grant->memory());
     link.runtime().counters->served(Counters::Role::kServedPush, plan.nbytes());
     return link.answer(id, {}, link.transport());
@@ -50,7 +50,7 @@ size_t Receive::cost() const { return src.plan.encoded_nbytes() + (brief() ? dst
 
 void Receive::begin() {
   const auto [mover, is_inline] = link_->router().route(*this);
-  if (is_inline) runtime_.workers.yield_policy().hurry();
+  if (is_inline) runtime_.workers.yield_policy().note_small_transfer();
   if (is_inline || (mover && mover->traits().mode != Mover::Mode::kUnattended)) {
     peer_waits_ = true;
     link_->send(Frame::kPull, id_, [&](Buffer& out) {

@@ -29,7 +29,7 @@ void Send::serve(Link& link, uint64_t id, Reader& body) {
     return link.adopt(send, id);
   }
   if (!grant->memory().device.on_host()) throw malformed("a request for device memory inline");
-  link.runtime().workers.yield_policy().hurry();
+  link.runtime().workers.yield_policy().note_small_transfer();
   // The copy is made under the lock, so the grant is held throughout and needs no later confirmation.
   link.send(Frame::kEnd, id, [&](Buffer& out) {
     put_status(out, {});
@@ -51,7 +51,7 @@ void Send::begin() {
     const Protocol how = protocol();
     out.put(how);
     if (how == Protocol::kInline) {
-      runtime_.workers.yield_policy().hurry();
+      runtime_.workers.yield_policy().note_small_transfer();
       pack(out, src_.plan, *src_.descriptor.memory);
     }
     if (how != Protocol::kDescribed) return;

@@ -43,7 +43,7 @@ void move_bytes(const YieldPolicy& policy, Progress& progress, Step step) {
   while (progress.announced && progress.left > 0) {
     const size_t nbytes = step(progress.offset, std::min(progress.left, policy.step_nbytes()));
     if (nbytes == 0) return;
-    policy.make_way();
+    policy.yield_if_due();
     progress.offset += nbytes;
     progress.left -= nbytes;
   }
@@ -137,6 +137,7 @@ void Lane::receive_some() {
     status = attempt([&] {
       uint8_t follows;
       if (!progress.announced && socket_.receive(&follows, 1)) {
+        if (end) runtime_.workers.move_near(end->cursor(progress.offset).next(1).at);
         progress.announced = true;
         progress.withheld = !follows;
         if (!follows) progress.left = 0;
