@@ -72,7 +72,7 @@ cdef class Blocks:
     cpdef check_distinct(self, str what):
         cdef vector[uint32_t] ids
         cdef size_t i
-        ids.assign(self.ids.begin(), self.ids.end())  # A plain copy would throw past Cython.
+        ids.assign(self.ids.begin(), self.ids.end())  # Cython would not catch a failure in `=`.
         sort(ids.begin(), ids.end())
         for i in range(1, ids.size()):
             if ids[i] == ids[i - 1]:

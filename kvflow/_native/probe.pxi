@@ -41,7 +41,7 @@ cdef bint can_touch(uint64_t address, bint writing) noexcept nogil:
 @cython.final
 @cython.internal
 cdef class Mappings:
-    """Says how far the rights of an address go on: to the end of its mapping, or at least of its page."""
+    """Finds where the mapping that holds an address ends. Failing that, it gives the end of the page."""
 
     cdef FILE* file
     cdef bint may_list, listing
@@ -95,7 +95,7 @@ def faulting_address(extents, bint writing):
             ranges.push_back(Range(address + low, address + high))
             pages += min((high - low) // PAGE_NBYTES + 1, MIN_PAGES_TO_LIST)
     cdef Mappings mappings = Mappings(pages)
-    if pages < MIN_PAGES_TO_QUERY:  # Too brief to be worth waiting for the GIL again.
+    if pages < MIN_PAGES_TO_QUERY:  # Too short to be worth releasing the GIL.
         beyond = find_fault(ranges, mappings, writing)
     else:
         with nogil:

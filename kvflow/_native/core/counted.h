@@ -1,4 +1,4 @@
-// A census of native objects, so that a leak shows.
+// Counts live native objects, so that tests can find leaks.
 #pragma once
 
 #include <atomic>

@@ -7,7 +7,7 @@ namespace {
 
 constexpr const char* kRoleNames[] = {"pull", "push", "copy", "pull", "push"};
 constexpr const char* kKindNames[] = {"offer", "reservation"};
-// A push's transport is the peer's word, so the last of these stands for any that is unknown.
+// The peer reports a push's transport, so the name may be unknown here. Those count as the last.
 constexpr std::string_view kTransportNames[] = {"local", "tcp", "rdma", "npu", "host", "other"};
 constexpr std::string_view kEndingNames[] = {"done", "declined", "expired", "revoked", "failed"};
 // In the order of `Code`, and named after the classes in errors.py.
@@ -38,8 +38,8 @@ void Counters::moved(Role role, const Event& outcome) {
 
 std::vector<Counters::Reading> Counters::read() const {
   std::vector<Reading> readings;
-  const auto add = [&](const char* name, std::vector<std::string> labels, const Tally<uint64_t>& tally) {
-    readings.push_back({name, std::move(labels), {static_cast<double>(tally.get())}});
+  const auto add = [&](const char* name, std::vector<std::string> labels, const Counter<uint64_t>& counter) {
+    readings.push_back({name, std::move(labels), {static_cast<double>(counter.get())}});
   };
   add("transfers_in_flight", {}, in_flight);
   for (size_t role = 0; role < kOwnRoles; ++role) {

@@ -11,7 +11,7 @@ namespace kvflow {
 
 // Written under the engine's lock, so it needs no atomic addition.
 template <class Number>
-class Tally {
+class Counter {
  public:
   void operator+=(Number more) { value_.store(get() + more, std::memory_order_relaxed); }
   void operator-=(Number less) { value_.store(get() - less, std::memory_order_relaxed); }
@@ -25,7 +25,7 @@ class Counters {
  public:
   // The first three are this engine's calls. Peers start the others.
   enum class Role : uint8_t { kPull, kPush, kCopy, kServedPull, kServedPush };
-  // The upper ends of the latency buckets. One more takes the rest.
+  // The upper ends of the latency buckets. One more bucket takes the rest.
   static constexpr Seconds kBounds[] = {1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01,
                                         0.03, 0.1,  0.3,  1,    3,    10,   30};
 
@@ -36,16 +36,16 @@ class Counters {
     std::vector<double> values;
   };
 
-  // Of one kind of lease.
+  // The counts for one kind of lease.
   struct Handoffs {
     void ended(std::string_view ending);
 
-    Tally<uint64_t> open, blocks, endings[5];
+    Counter<uint64_t> open, blocks, endings[5];
   };
 
   // A call of this engine's has succeeded.
   void moved(Role role, const Event& outcome);
-  // A peer's has.
+  // A peer's call has succeeded.
   void served(Role role, uint64_t nbytes) {
     Served& served = served_[role == Role::kServedPush];
     served.count += 1;
@@ -68,23 +68,23 @@ class Counters {
 
   std::vector<Reading> read() const;
 
-  Tally<uint64_t> in_flight;
+  Counter<uint64_t> in_flight;
   Handoffs handoffs[2];  // By `Lease::Kind`.
 
  private:
   static constexpr size_t kOwnRoles = 3, kRoles = 5, kTransports = 6;
 
   struct Moved {
-    Tally<uint64_t> nbytes, buckets[std::size(kBounds) + 1];
-    Tally<Seconds> seconds;
+    Counter<uint64_t> nbytes, buckets[std::size(kBounds) + 1];
+    Counter<Seconds> seconds;
   };
   struct Served {
-    Tally<uint64_t> count, nbytes;
+    Counter<uint64_t> count, nbytes;
   };
 
   Moved moved_[kOwnRoles][kTransports];
   Served served_[kRoles - kOwnRoles];
-  Tally<uint64_t> failures_[kRoles][static_cast<int>(Code::kLast) + 1];
+  Counter<uint64_t> failures_[kRoles][static_cast<int>(Code::kLast) + 1];
 };
 
 }  // namespace kvflow

@@ -1,4 +1,4 @@
-// File descriptors that a forked child does not keep: it would hide its parent's death from peers.
+// File descriptors that a forked child closes. If it kept them, peers would not see its parent die.
 #pragma once
 
 #include <mutex>
@@ -7,7 +7,7 @@
 
 namespace kvflow {
 
-// Grows by one in each forked child. What an earlier generation made must be left alone.
+// Grows by one in each forked child. A child must not use or close what its parent made.
 int fork_generation();
 
 // Guards process-wide tables, and is never held across a fork.
@@ -31,7 +31,7 @@ class Fd {
   int generation_ = 0;
 };
 
-// The same, for descriptors that a library owns.
+// Has a forked child close descriptors that a library owns.
 class ClosedAtFork {
  public:
   explicit ClosedAtFork(std::vector<int> fds);

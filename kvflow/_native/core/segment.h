@@ -11,6 +11,7 @@ namespace kvflow {
 
 constexpr size_t kHugePageNbytes = 2 << 20;
 
+// Never 0.
 uint64_t random_word();
 
 // A shared mapping of a whole file, aligned so that huge pages can back it.
@@ -42,7 +43,7 @@ class Segment {
   char* data() const { return mapping_.data(); }
   SegmentName name() const;
 
-  // Gives back the descriptor. Existing mappings go on; no new one can be made.
+  // Closes the descriptor. Existing mappings stay valid, but no new one can be made.
   void withdraw() { file_.close(); }
 
  private:

@@ -72,7 +72,7 @@ void copy_runs(Cursor& dst, Cursor& src, size_t nbytes, uint64_t total) {
     const Run from = next;
     nbytes -= from.nbytes;
     next = nbytes > 0 ? src.next(nbytes) : Run{};
-    // The processor foresees the rest of a run, but not where the next one begins.
+    // The hardware prefetches within a run, but cannot know where the next one begins.
     for (size_t at = 0; at < std::min(next.nbytes, 4 * kLine); at += kLine) __builtin_prefetch(next.at + at);
     spread(lines, dst, from);
   }
