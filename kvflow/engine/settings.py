@@ -10,7 +10,7 @@ from typing import Self
 
 from .._native import BACKENDS
 from .._util.cores import usable_cores
-from .._util.sizes import at_most, nbytes_of
+from .._util.sizes import at_most, nbytes_of, whole_number
 from .._util.text import unquoted, words_of
 from .._util.time import seconds
 from ..control.address import Address, parse_address
@@ -20,6 +20,7 @@ from .rdma import RdmaOptions
 
 TRANSPORTS = tuple(dict.fromkeys(BACKENDS.values()))  # Best first.
 _MAX_NAME_LENGTH = 255
+_MAX_WORKERS = 256
 
 
 def check_name(name: object, what: str) -> str:
@@ -63,12 +64,15 @@ class Settings:
         registry: str | None,
         timeout: float | None,
         liveness: float,
+        workers: int | None,
     ) -> Self:
         if not isinstance(rdma, RdmaOptions | None):
             raise InvalidArgumentError(f"rdma must be a kvflow.RdmaOptions, not {rdma!r}")
         incarnation = secrets.token_hex(8)
         if name is None:
             name = f"{socket.gethostname()}-{os.getpid()}-{incarnation[:6]}"
+        if workers is None:
+            workers = _workers(usable_cores())
         return cls(
             name=check_name(name, "an engine's name"),
             advertise=None if advertise is None else _advertised(advertise),
@@ -80,7 +84,7 @@ class Settings:
             registry=registry,
             timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),
             liveness=seconds(liveness, "liveness", positive=True),
-            workers=_workers(usable_cores()),
+            workers=whole_number(workers, "workers", 1, _MAX_WORKERS),
             incarnation=incarnation,
         )
 

@@ -6,6 +6,7 @@ import pytest
 from support import eventually, tcp_only
 from support.leaks import descriptors, thread_names
 
+import kvflow
 from kvflow._util.cores import usable_cores
 
 V1 = "30 24 0:26 {root} {folder} rw,relatime shared:9 - cgroup cgroup rw,cpu,cpuacct"
@@ -55,3 +56,15 @@ async def test_workers_and_lanes_follow_the_cores(lab, monkeypatch, cores, worke
     before = len(descriptors())
     await other.engine.link(one.engine.address)
     await eventually(lambda: len(descriptors()) - before == 2 * (1 + lanes))
+
+
+@pytest.mark.parametrize("workers", [1, 5, 256])
+def test_an_engine_starts_the_workers_that_it_is_told_to(workers):
+    with kvflow.blocking.Engine(workers=workers):
+        assert thread_names().count("kvflow-worker") == workers
+
+
+@pytest.mark.parametrize("workers", [0, -1, 257, 2.0, "2", True])
+def test_a_bad_number_of_workers_is_refused(workers):
+    with pytest.raises(kvflow.InvalidArgumentError, match="workers must be an integer from 1 to 256"):
+        kvflow.Engine(workers=workers)
