@@ -55,6 +55,7 @@ class Engine(Threaded[AsyncEngine]):
         registry: str | None = None,
         timeout: float | None = 30,
         liveness: float = 10,
+        workers: int | None = None,
     ) -> None:
         inner = AsyncEngine(
             name,
@@ -68,6 +69,7 @@ class Engine(Threaded[AsyncEngine]):
             registry=registry,
             timeout=timeout,
             liveness=liveness,
+            workers=workers,
         )
         super().__init__(inner)
         self._npus = self._inner._npus

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--advertise", metavar="HOST[:PORT]", help="the address that members link to")
     parser.add_argument("--insecure", action="store_true", help=serving.INSECURE_HELP)
+    parser.add_argument("--workers", type=int, metavar="N", help="threads that copy; default: by the cores")
     serving.add_arguments(parser)
 
 
@@ -41,7 +42,9 @@ async def run(args: argparse.Namespace) -> int:
 async def _serve(args: argparse.Namespace, listen: Address | None, announce: Callable[[str], None]) -> None:
     if not nbytes_of(args.capacity, "--capacity"):
         raise kvflow.InvalidArgumentError("a node needs a capacity above 0")
-    engine = kvflow.Engine(advertise=args.advertise, insecure=args.insecure, registry=args.registry)
+    engine = kvflow.Engine(
+        advertise=args.advertise, insecure=args.insecure, registry=args.registry, workers=args.workers
+    )
     store = kvflow.Store(engine, capacity=args.capacity)
     async with engine:
         await engine.listen(listen or ((await route_to_registry(args.registry, _ROUTE_TIMEOUT)).source, 0))

@@ -55,9 +55,10 @@ class Engine:
         registry: str | None = None,
         timeout: float | None = 30,
         liveness: float = 10,
+        workers: int | None = None,
     ) -> None:
         settings = self._settings = Settings.checked(
-            name, advertise, secret, insecure, transports, rdma, staging, registry, timeout, liveness
+            name, advertise, secret, insecure, transports, rdma, staging, registry, timeout, liveness, workers
         )
         self._listen = None if listen is None else parse_address(listen)
         self._membership = membership_of(

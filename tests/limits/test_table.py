@@ -20,6 +20,7 @@ CONSTANTS = {
     "A message, packed": "engine/mailbox.py:_MAX_MESSAGE_NBYTES",
     "Unread messages": "_native/core/mailbox.h:kMaxMessages,kMaxNbytes",
     "Registrations, and selections that are offered or reserved": "_native/core/grant_table.h:kSlots",
+    "Worker threads": "engine/settings.py:_MAX_WORKERS",
     "Look-ups waiting for a name": "engine/registrations.py:_MAX_WAITERS",
     "Look-ups or store calls behind a blocked loop": "_native/core/events.h:kMaxQueries,kMaxQueryNbytes",
     "Links of an engine, with those being negotiated": "engine/links.py:_MAX_LINKS",

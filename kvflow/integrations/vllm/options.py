@@ -30,6 +30,7 @@ class Options:
     transports: Sequence[str] | None = None
     rdma: RdmaOptions | None = None
     staging: int | str = "256MiB"
+    workers: int | None = None
     timeout: float = 30
     ttl: float = 30
     model_id: str | None = None
@@ -83,6 +84,7 @@ class Options:
             transports=self.transports,
             rdma=self.rdma,
             staging=self.staging,
+            workers=self.workers,
             registry=self.registry,
             timeout=self.timeout,
         ) as engine:
