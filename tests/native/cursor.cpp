@@ -39,7 +39,7 @@ void add_section(Plan& plan, std::vector<int64_t>& offsets) {
 }
 
 // Checked section by section, this plan would take 10**11 steps.
-void check_a_repeated_pattern() {
+void check_a_large_plan() {
   constexpr uint32_t kCount = 320'000;
   const auto pattern = std::make_shared<Pattern>(std::vector(kCount, Piece{0, 0, 0, 1, 1, 0, {}}), 1);
   Plan plan;
@@ -50,12 +50,17 @@ void check_a_repeated_pattern() {
   CHECK(fits(10, 10) && !fits(9, 10) && !fits(10, 9));
   for (const Span span : {Span{0, 1}, Span{5, 15}, Span{6, 1}}) plan.add(span);
   CHECK(fits(10, 20) && !fits(10, 19));
+
+  Plan copy = plan;
+  CHECK(&copy.sections() == &plan.sections());
+  copy.add(Span{0, 21});
+  CHECK(copy.nbytes() == plan.nbytes() + 21 && fits(10, 20));
 }
 
 }  // namespace
 
 void test_cursor() {
-  check_a_repeated_pattern();
+  check_a_large_plan();
   std::vector<char> source(40000);
   for (char& byte : source) byte = static_cast<char>(random());
   for (int round = 0; round < 500; ++round) {

@@ -42,8 +42,9 @@ bool overlap(const Plan& one, const MemoryDescriptor& its, const Plan& other,
   return sides_overlap(std::move(runs));
 }
 
-Cursor::Cursor(const Plan& plan, const Bases& bases, uint64_t offset) : plan_(&plan), bases_(&bases) {
-  const auto& sections = plan.sections_;
+Cursor::Cursor(const Plan& plan, const Bases& bases, uint64_t offset)
+    : plan_(&plan.contents()), bases_(&bases) {
+  const auto& sections = plan_->sections;
   const auto before = [&](const Section& section) { return section.end() <= offset; };
   section_ = std::partition_point(sections.begin(), sections.end(), before) - sections.begin();
   if (section_ < sections.size()) {
@@ -67,7 +68,7 @@ Cursor::Cursor(const Plan& plan, const Bases& bases, uint64_t offset) : plan_(&p
     unit_ += runs;
   } else {
     if (!sections.empty()) offset -= sections.back().end();
-    const auto& ends = plan.span_ends_;
+    const auto& ends = plan_->span_ends;
     span_ = std::upper_bound(ends.begin(), ends.end(), offset) - ends.begin();
     if (span_ > 0) offset -= ends[span_ - 1];
   }
@@ -86,25 +87,25 @@ void Cursor::carry() {
     index_[i] = 0;
     if (i > 0 && ++index_[i - 1] < piece_->dims[i - 1].count) return locate();
   }
-  const Section& section = plan_->sections_[section_];
+  const Section& section = plan_->sections[section_];
   const auto& pieces = section.pattern->pieces();
   // Each steps on, or goes back to the first and returns false.
   const auto next_unit = [&] { return ++unit_ < section.units.size() || (unit_ = 0, false); };
   const auto next_piece = [&] { return piece_++ < &pieces.back() || (piece_ = pieces.data(), false); };
   if (!(section.order == Order::kByUnit ? next_piece() || next_unit() : next_unit() || next_piece())) {
-    const bool more = ++section_ < plan_->sections_.size();
-    piece_ = more ? plan_->sections_[section_].pattern->pieces().data() : nullptr;
+    const bool more = ++section_ < plan_->sections.size();
+    piece_ = more ? plan_->sections[section_].pattern->pieces().data() : nullptr;
   }
   locate();
 }
 
 void Cursor::locate() {
   if (!piece_) {
-    at_ = (*bases_)[0] + plan_->spans_[span_].offset;
-    left_ = plan_->spans_[span_].nbytes;
+    at_ = (*bases_)[0] + plan_->spans[span_].offset;
+    left_ = plan_->spans[span_].nbytes;
     return;
   }
-  const Section& section = plan_->sections_[section_];
+  const Section& section = plan_->sections[section_];
   const uint32_t unit = section.units[unit_], parts = section.pattern->parts();
   int64_t offset = piece_->offset + unit / parts * piece_->block_stride + unit % parts * piece_->part_stride;
   for (uint32_t i = 0; i < piece_->rank; ++i) offset += index_[i] * piece_->dims[i].stride;

@@ -69,7 +69,7 @@ class Cursor {
   void carry();
   void locate();
 
-  const Plan* plan_;
+  const Plan::Contents* plan_;
   const Bases* bases_;
   size_t section_ = 0;
   const Piece* piece_ = nullptr;  // Null among the spans.

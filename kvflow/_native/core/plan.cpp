@@ -82,17 +82,19 @@ std::shared_ptr<const Pattern> RecentPatterns::decode(Reader& in) {
   return pattern;
 }
 
-void Plan::grow(unsigned __int128 nbytes) {
-  if (nbytes + nbytes_ > kMaxNbytes) throw too_large();
-  nbytes_ += static_cast<uint64_t>(nbytes);
+Plan::Contents& Plan::grow(unsigned __int128 nbytes) {
+  if (nbytes + contents().nbytes > kMaxNbytes) throw too_large();
+  if (contents_.use_count() != 1) contents_ = std::make_shared<Contents>(contents());
+  contents_->nbytes += static_cast<uint64_t>(nbytes);
+  return *contents_;
 }
 
 void Plan::add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> units, Order order) {
   if (pattern->pieces().empty() || units.empty()) return;
-  grow(Wide{pattern->starts().back()} * units.size());
+  auto& sections = grow(Wide{pattern->starts().back()} * units.size()).sections;
   const uint32_t max_unit = *std::max_element(units.begin(), units.end());
-  const uint64_t start = sections_.empty() ? 0 : sections_.back().end();
-  sections_.push_back({std::move(pattern), std::move(units), order, max_unit, start});
+  const uint64_t start = sections.empty() ? 0 : sections.back().end();
+  sections.push_back({std::move(pattern), std::move(units), order, max_unit, start});
 }
 
 void Plan::add(std::shared_ptr<const Pattern> pattern, const std::vector<uint32_t>& blocks, uint64_t first,
@@ -110,20 +112,21 @@ void Plan::add(std::shared_ptr<const Pattern> pattern, const std::vector<uint32_
 
 void Plan::add(Span span) {
   if (span.nbytes == 0) return;
-  grow(span.nbytes);
-  span_ends_.push_back((span_ends_.empty() ? 0 : span_ends_.back()) + span.nbytes);
-  spans_.push_back(span);
-  if (end_of(span) > end_of(furthest_span_)) furthest_span_ = span;
+  Contents& own = grow(span.nbytes);
+  own.span_ends.push_back((own.span_ends.empty() ? 0 : own.span_ends.back()) + span.nbytes);
+  own.spans.push_back(span);
+  if (end_of(span) > end_of(own.furthest_span)) own.furthest_span = span;
 }
 
 void Plan::check(const Memory& memory) const {
   // Neighbouring sections send their common pattern once, so it is checked once too, for their highest block.
   // Otherwise a small frame could cost its sections times its pieces.
+  const auto& sections = contents().sections;
   uint64_t last = 0;
-  for (size_t i = 0; i < sections_.size(); ++i) {
-    const auto& pattern = sections_[i].pattern;
-    last = std::max<uint64_t>(last, sections_[i].max_unit / pattern->parts());
-    if (i + 1 < sections_.size() && sections_[i + 1].pattern == pattern) continue;
+  for (size_t i = 0; i < sections.size(); ++i) {
+    const auto& pattern = sections[i].pattern;
+    last = std::max<uint64_t>(last, sections[i].max_unit / pattern->parts());
+    if (i + 1 < sections.size() && sections[i + 1].pattern == pattern) continue;
     if (last >= memory.blocks) {
       throw invalid("block " + std::to_string(last) + " is out of range: the cache has " +
                     std::to_string(memory.blocks) + " blocks");
@@ -131,28 +134,29 @@ void Plan::check(const Memory& memory) const {
     for (const Piece& piece : pattern->pieces()) check_piece(piece, last + 1, pattern->parts(), memory);
     last = 0;
   }
-  if (!spans_.empty() && (memory.tensors.empty() || end_of(furthest_span_) > memory.tensors[0].high)) {
-    throw invalid(std::to_string(furthest_span_.nbytes) + " bytes at offset " +
-                  std::to_string(furthest_span_.offset) + " are out of range");
+  const Span furthest = contents().furthest_span;
+  if (furthest.nbytes > 0 && (memory.tensors.empty() || end_of(furthest) > memory.tensors[0].high)) {
+    throw invalid(std::to_string(furthest.nbytes) + " bytes at offset " + std::to_string(furthest.offset) +
+                  " are out of range");
   }
 }
 
 bool Plan::within(const std::vector<uint32_t>& blocks) const {
   std::optional<uint32_t> found;  // A block's units mostly come together.
-  for (const Section& section : sections_) {
+  for (const Section& section : sections()) {
     for (const uint32_t unit : section.units) {
       const uint32_t block = unit / section.pattern->parts();
       if (block != found && !std::binary_search(blocks.begin(), blocks.end(), block)) return false;
       found = block;
     }
   }
-  return spans_.empty();
+  return contents().spans.empty();
 }
 
 size_t Plan::encoded_nbytes() const {
-  size_t total = 2 * sizeof(uint32_t) + spans_.size() * sizeof(Span);
+  size_t total = 2 * sizeof(uint32_t) + contents().spans.size() * sizeof(Span);
   const Pattern* last = nullptr;
-  for (const Section& section : sections_) {
+  for (const Section& section : sections()) {
     const Pattern* const pattern = section.pattern.get();
     if (std::exchange(last, pattern) != pattern) total += pattern->encoded().size();
     total += 1 + (1 + section.units.size()) * sizeof(uint32_t);
@@ -161,15 +165,15 @@ size_t Plan::encoded_nbytes() const {
 }
 
 void Plan::encode(Buffer& out) const {
-  out.put(static_cast<uint32_t>(sections_.size()));
+  out.put(static_cast<uint32_t>(sections().size()));
   const Pattern* last = nullptr;
-  for (const Section& section : sections_) {
+  for (const Section& section : sections()) {
     const Pattern* const pattern = section.pattern.get();
     const bool is_new = std::exchange(last, pattern) != pattern;
     out.put<uint8_t>((is_new ? kNewPattern : 0) | (section.order == Order::kByUnit ? kByUnit : 0));
     out.put_raw(is_new ? pattern->encoded() : "").put_array(section.units);
   }
-  out.put_array(spans_);
+  out.put_array(contents().spans);
 }
 
 Plan Plan::decode(Reader& in, RecentPatterns& recent) {

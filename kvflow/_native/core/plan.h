@@ -73,7 +73,8 @@ struct Span {
   uint64_t offset, nbytes;
 };
 
-// A stream of bytes: the sections, then spans of the first tensor.
+// A stream of bytes: the sections, then spans of the first tensor. A copy is cheap, since a staged move makes
+// one for each slice.
 class Plan {
  public:
   void add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> units,
@@ -83,8 +84,8 @@ class Plan {
            uint64_t count);
   void add(Span span);
 
-  uint64_t nbytes() const { return nbytes_; }
-  const std::vector<Section>& sections() const { return sections_; }
+  uint64_t nbytes() const { return contents().nbytes; }
+  const std::vector<Section>& sections() const { return contents().sections; }
 
   // Throws unless every byte lies inside `memory`. Its cost grows with the pieces, not the units or spans.
   void check(const Memory& memory) const;
@@ -99,13 +100,20 @@ class Plan {
  private:
   friend class Cursor;
 
-  void grow(unsigned __int128 nbytes);
+  struct Contents {
+    std::vector<Section> sections;
+    std::vector<Span> spans;
+    std::vector<uint64_t> span_ends;
+    Span furthest_span;
+    uint64_t nbytes;
+  };
 
-  std::vector<Section> sections_;
-  std::vector<Span> spans_;
-  std::vector<uint64_t> span_ends_;
-  Span furthest_span_{0, 0};
-  uint64_t nbytes_ = 0;
+  const Contents& contents() const { return contents_ ? *contents_ : kEmpty; }
+  // Counts `nbytes` more, and gives contents that no other plan shares.
+  Contents& grow(unsigned __int128 nbytes);
+
+  static inline const Contents kEmpty{};
+  std::shared_ptr<Contents> contents_;
 };
 
 }  // namespace kvflow
