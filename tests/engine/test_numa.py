@@ -90,7 +90,7 @@ async def test_a_worker_goes_to_the_node_that_it_writes(transport, path):
             for node in (0, 1):
                 with on(node):
                     cache = reader.register_cache(f"on {node}", [allocate().reshape(16, -1)])
-                # The scheduler may move it again before it is looked at, so it has several tries.
+                arrivals = 0
                 for _ in range(20):
                     os.sched_setaffinity(int(worker.name), CORES[1 - node])
                     await reader.pull_blocks(remote, cache, [0], [0])
@@ -98,7 +98,6 @@ async def test_a_worker_goes_to_the_node_that_it_writes(transport, path):
                     os.sched_setaffinity(int(worker.name), ALLOWED)
                     await reader.pull_blocks(remote, cache, [0], [0])
                     assert os.sched_getaffinity(int(worker.name)) == ALLOWED
-                    if last_core(worker) in CORES[node]:
-                        break
-                else:
-                    pytest.fail(f"the worker never went to node {node}")
+                    arrivals += last_core(worker) in CORES[node]
+                # The scheduler often moves it again before it is looked at.
+                assert arrivals >= 5
