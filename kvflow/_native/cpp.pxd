@@ -85,7 +85,11 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
     cdef cppclass Span:
         uint64_t offset, nbytes
 
+    cdef enum class Order(uint8_t):
+        kByUnit
+
     cdef cppclass Plan:
+        void add(shared_ptr[Pattern], vector[uint32_t], Order) except +raise_failure
         void add(shared_ptr[Pattern], vector[uint32_t]) except +raise_failure
         void add(shared_ptr[Pattern], vector[uint32_t]&, uint64_t first, uint64_t count) except +raise_failure
         void add(Span) except +raise_failure
@@ -132,6 +136,10 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         void detach()
         flag wait()
 
+    cdef cppclass Monitor:
+        void start_timing()
+        double held_seconds()
+
     cdef cppclass Events:
         int fd()
         vector[Event] take()
@@ -161,6 +169,7 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
     cdef cppclass Core:
         Core(int workers) except +raise_failure
         void stop()
+        Monitor& monitor()
         Events& events()
         map[string, uint64_t] stats() except +raise_failure
         shared_ptr[Counters] counters()

@@ -65,6 +65,7 @@ class Engine(Threaded[AsyncEngine]):
         registry: str | None = None,
         timeout: float | None = 30,
         liveness: float = 10,
+        workers: int | None = None,
     ) -> None:
         inner = AsyncEngine(
             name,
@@ -78,6 +79,7 @@ class Engine(Threaded[AsyncEngine]):
             registry=registry,
             timeout=timeout,
             liveness=liveness,
+            workers=workers,
         )
         super().__init__(inner)
         self._lowlevel = LowLevel(inner)

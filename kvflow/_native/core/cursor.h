@@ -69,7 +69,7 @@ class Cursor {
   void carry();
   void locate();
 
-  const Plan* plan_;
+  const Plan::Contents* plan_;
   const Bases* bases_;
   size_t section_ = 0;
   const Piece* piece_ = nullptr;  // Null among the spans.
@@ -81,7 +81,8 @@ class Cursor {
   size_t last_tensor_ = 0;
 };
 
-// Whether two plans touch a common byte. It walks every run, unless their tensors lie apart.
+// Whether two plans touch a common byte. It walks every run, unless their tensors lie apart, so call it
+// without the lock.
 bool overlap(const Plan& one, const MemoryDescriptor& its, const Plan& other, const MemoryDescriptor& others);
 
 }  // namespace kvflow

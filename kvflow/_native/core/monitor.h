@@ -1,13 +1,22 @@
 // The one lock over an engine's protocol state. Bulk bytes move outside it.
 //
-// A change to that state which cannot be left half done is `noexcept`, so running out of memory there aborts.
+// The rule for all native code: a method of anything that belongs to an engine needs the lock, and so does
+// its destructor, unless its comment or its file's says otherwise. Callbacks, tasks and handlers are called
+// with the lock held. `Core`'s public methods take it themselves. Plans, cursors and `Memory` belong to no
+// engine, and need none. The lock is not recursive.
+//
+// A change to the state which cannot be left half done is `noexcept`, so running out of memory there aborts.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
+#include <utility>
+#include <vector>
 
 #include "core/clock.h"
 
@@ -35,7 +44,7 @@ class Monitor {
     Monitor& monitor_;
   };
 
-  // Runs `work` before the lock is next released, outside whatever is calling now.
+  // Runs `work` just before the lock is next released, when the current call stack has unwound.
   void defer(std::function<void()> work) noexcept { deferred_.push_back(std::move(work)); }
 
   void run_deferred() noexcept {
@@ -45,6 +54,9 @@ class Monitor {
       work();
     }
   }
+
+  // Runs `work` on this thread, just after it next releases the lock. For system calls that wake a thread.
+  void after_unlock(std::function<void()> work) noexcept { after_unlock_.push_back(std::move(work)); }
 
   // Runs `work` on the first thread that takes the lock after `when`, before that does anything else. A timer
   // would not do after a pause of the process, since the reactor may be the last thread to wake.
@@ -61,9 +73,21 @@ class Monitor {
   // Whether another thread waits for the lock.
   bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
 
+  // Whether any `PendingWork` exists.
+  bool work_pending() const { return pending_work_ > 0; }
+
+  // For benchmarks: from now on, add up the time for which the lock is held. Neither needs the lock.
+  void start_timing() { timing_.store(true, std::memory_order_relaxed); }
+  Seconds held_seconds() const { return held_seconds_.load(std::memory_order_relaxed); }
+
  private:
+  friend class PendingWork;
+
   void enter() {
+    const bool timing = timing_.load(std::memory_order_relaxed);
+    const Seconds cpu_time = timing ? thread_cpu_time() : 0;
     if (!mutex_.try_lock()) contend();
+    if (timing) entered_ = {now(), cpu_time};
     if (!on_entry_.empty()) run_due();
   }
 
@@ -75,7 +99,7 @@ class Monitor {
 
   void contend() {
     ++waiting_;
-    // Most holders leave sooner than a sleeping thread wakes.
+    // Spin first: most holds are shorter than the time it takes to sleep and wake.
     bool locked = false;
     for (int tries = 0; tries < 200 && !locked; ++tries) locked = mutex_.try_lock();
     if (!locked) mutex_.lock();
@@ -85,14 +109,45 @@ class Monitor {
   void leave() {
     run_deferred();
     if (const Seconds next = on_entry_.empty() ? kNever : on_entry_.begin()->first; next != due_) due_ = next;
+    const auto afterwards = std::exchange(after_unlock_, {});
+    if (entered_) count_hold();
     mutex_.unlock();
+    for (const auto& work : afterwards) work();
   }
+
+  // A long hold may have been preempted, so it counts for no more than the CPU time that its thread used.
+  void count_hold() {
+    Seconds held = now() - entered_->time;
+    if (held > 20e-6) held = std::min(held, thread_cpu_time() - entered_->cpu_time);
+    held_seconds_.store(held_seconds() + held, std::memory_order_relaxed);
+    entered_.reset();
+  }
+
+  struct Entry {
+    Seconds time, cpu_time;
+  };
 
   std::mutex mutex_;
   std::atomic<int> waiting_{0};
   std::deque<std::function<void()>> deferred_;
+  std::vector<std::function<void()>> after_unlock_;
   std::multimap<Seconds, std::function<void()>> on_entry_;
   std::atomic<Seconds> due_{kNever};  // The earliest of them. It moves on only once that work has finished.
+  int pending_work_ = 0;
+  std::atomic<bool> timing_{false};
+  std::optional<Entry> entered_;
+  std::atomic<Seconds> held_seconds_{0};
+};
+
+// An engine does not stop while one exists. Make and drop them under the lock.
+class PendingWork {
+ public:
+  explicit PendingWork(Monitor& monitor) : monitor_(monitor) { ++monitor_.pending_work_; }
+  PendingWork(const PendingWork& other) : PendingWork(other.monitor_) {}
+  ~PendingWork() { --monitor_.pending_work_; }
+
+ private:
+  Monitor& monitor_;
 };
 
 }  // namespace kvflow

@@ -1,5 +1,7 @@
 #include "core/plan.h"
 
+#include <optional>
+
 namespace kvflow {
 namespace {
 
@@ -8,9 +10,14 @@ using Wide = __int128;
 // With every field below this, no product or sum of them overflows a Wide.
 constexpr int64_t kMaxNbytes = int64_t{1} << 56;
 
+// The flags that begin an encoded section.
+constexpr uint8_t kNewPattern = 1, kByUnit = 2;
+
 Failure invalid(std::string text) { return Failure(Code::kInvalid, std::move(text)); }
 
 Failure too_large() { return invalid("the transfer is larger than any memory"); }
+
+Wide end_of(Span span) { return Wide{span.offset} + span.nbytes; }
 
 uint64_t unit_nbytes(const Piece& piece) {
   if (piece.rank > Piece::kMaxDims || piece.run < 1) throw invalid("a strided copy is malformed");
@@ -26,10 +33,10 @@ uint64_t unit_nbytes(const Piece& piece) {
 void check_piece(const Piece& piece, int64_t blocks, int64_t parts, const Memory& memory) {
   if (piece.tensor >= memory.tensors.size()) throw invalid("the request names a tensor that is not there");
   Wide low = piece.offset, high = low + piece.run;
-  const auto stretch = [&](Dim dim) { (dim.stride < 0 ? low : high) += Wide{dim.count - 1} * dim.stride; };
-  stretch({blocks, piece.block_stride});
-  stretch({parts, piece.part_stride});
-  std::for_each(piece.dims, piece.dims + piece.rank, stretch);
+  const auto extend = [&](Dim dim) { (dim.stride < 0 ? low : high) += Wide{dim.count - 1} * dim.stride; };
+  extend({blocks, piece.block_stride});
+  extend({parts, piece.part_stride});
+  std::for_each(piece.dims, piece.dims + piece.rank, extend);
   const Tensor& tensor = memory.tensors[piece.tensor];
   if (low < tensor.low || high > tensor.high) throw invalid("the request reaches outside a tensor");
 }
@@ -75,15 +82,19 @@ std::shared_ptr<const Pattern> RecentPatterns::decode(Reader& in) {
   return pattern;
 }
 
-void Plan::grow(unsigned __int128 nbytes) {
-  if (nbytes + nbytes_ > kMaxNbytes) throw too_large();
-  nbytes_ += static_cast<uint64_t>(nbytes);
+Plan::Contents& Plan::grow(unsigned __int128 nbytes) {
+  if (nbytes + contents().nbytes > kMaxNbytes) throw too_large();
+  if (contents_.use_count() != 1) contents_ = std::make_shared<Contents>(contents());
+  contents_->nbytes += static_cast<uint64_t>(nbytes);
+  return *contents_;
 }
 
-void Plan::add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> units) {
+void Plan::add(std::shared_ptr<const Pattern> pattern, std::vector<uint32_t> units, Order order) {
   if (pattern->pieces().empty() || units.empty()) return;
-  grow(Wide{pattern->starts().back()} * units.size());
-  sections_.push_back({std::move(pattern), std::move(units)});
+  auto& sections = grow(Wide{pattern->starts().back()} * units.size()).sections;
+  const uint32_t max_unit = *std::max_element(units.begin(), units.end());
+  const uint64_t start = sections.empty() ? 0 : sections.back().end();
+  sections.push_back({std::move(pattern), std::move(units), order, max_unit, start});
 }
 
 void Plan::add(std::shared_ptr<const Pattern> pattern, const std::vector<uint32_t>& blocks, uint64_t first,
@@ -101,63 +112,77 @@ void Plan::add(std::shared_ptr<const Pattern> pattern, const std::vector<uint32_
 
 void Plan::add(Span span) {
   if (span.nbytes == 0) return;
-  grow(span.nbytes);
-  span_ends_.push_back((span_ends_.empty() ? 0 : span_ends_.back()) + span.nbytes);
-  spans_.push_back(span);
+  Contents& own = grow(span.nbytes);
+  own.span_ends.push_back((own.span_ends.empty() ? 0 : own.span_ends.back()) + span.nbytes);
+  own.spans.push_back(span);
+  if (end_of(span) > end_of(own.furthest_span)) own.furthest_span = span;
 }
 
 void Plan::check(const Memory& memory) const {
-  for (const auto& [pattern, units] : sections_) {
-    const uint64_t last = *std::max_element(units.begin(), units.end()) / pattern->parts();
+  // Neighbouring sections send their common pattern once, so it is checked once too, for their highest block.
+  // Otherwise a small frame could cost its sections times its pieces.
+  const auto& sections = contents().sections;
+  uint64_t last = 0;
+  for (size_t i = 0; i < sections.size(); ++i) {
+    const auto& pattern = sections[i].pattern;
+    last = std::max<uint64_t>(last, sections[i].max_unit / pattern->parts());
+    if (i + 1 < sections.size() && sections[i + 1].pattern == pattern) continue;
     if (last >= memory.blocks) {
       throw invalid("block " + std::to_string(last) + " is out of range: the cache has " +
                     std::to_string(memory.blocks) + " blocks");
     }
     for (const Piece& piece : pattern->pieces()) check_piece(piece, last + 1, pattern->parts(), memory);
+    last = 0;
   }
-  for (const Span& span : spans_) {
-    if (memory.tensors.empty() || Wide{span.offset} + span.nbytes > memory.tensors[0].high) {
-      throw invalid(std::to_string(span.nbytes) + " bytes at offset " + std::to_string(span.offset) +
-                    " are out of range");
-    }
+  const Span furthest = contents().furthest_span;
+  if (furthest.nbytes > 0 && (memory.tensors.empty() || end_of(furthest) > memory.tensors[0].high)) {
+    throw invalid(std::to_string(furthest.nbytes) + " bytes at offset " + std::to_string(furthest.offset) +
+                  " are out of range");
   }
 }
 
 bool Plan::within(const std::vector<uint32_t>& blocks) const {
-  for (const auto& [pattern, units] : sections_) {
-    for (const uint32_t unit : units) {
-      if (!std::binary_search(blocks.begin(), blocks.end(), unit / pattern->parts())) return false;
+  std::optional<uint32_t> found;  // A block's units mostly come together.
+  for (const Section& section : sections()) {
+    for (const uint32_t unit : section.units) {
+      const uint32_t block = unit / section.pattern->parts();
+      if (block != found && !std::binary_search(blocks.begin(), blocks.end(), block)) return false;
+      found = block;
     }
   }
-  return spans_.empty();
+  return contents().spans.empty();
 }
 
 size_t Plan::encoded_nbytes() const {
-  size_t total = 2 * sizeof(uint32_t) + spans_.size() * sizeof(Span);
+  size_t total = 2 * sizeof(uint32_t) + contents().spans.size() * sizeof(Span);
   const Pattern* last = nullptr;
-  for (const auto& [pattern, units] : sections_) {
-    if (std::exchange(last, pattern.get()) != pattern.get()) total += pattern->encoded().size();
-    total += 1 + (1 + units.size()) * sizeof(uint32_t);
+  for (const Section& section : sections()) {
+    const Pattern* const pattern = section.pattern.get();
+    if (std::exchange(last, pattern) != pattern) total += pattern->encoded().size();
+    total += 1 + (1 + section.units.size()) * sizeof(uint32_t);
   }
   return total;
 }
 
 void Plan::encode(Buffer& out) const {
-  out.put(static_cast<uint32_t>(sections_.size()));
+  out.put(static_cast<uint32_t>(sections().size()));
   const Pattern* last = nullptr;
-  for (const auto& [pattern, units] : sections_) {
-    const bool fresh = std::exchange(last, pattern.get()) != pattern.get();
-    out.put<uint8_t>(fresh).put_raw(fresh ? pattern->encoded() : "").put_array(units);
+  for (const Section& section : sections()) {
+    const Pattern* const pattern = section.pattern.get();
+    const bool is_new = std::exchange(last, pattern) != pattern;
+    out.put<uint8_t>((is_new ? kNewPattern : 0) | (section.order == Order::kByUnit ? kByUnit : 0));
+    out.put_raw(is_new ? pattern->encoded() : "").put_array(section.units);
   }
-  out.put_array(spans_);
+  out.put_array(contents().spans);
 }
 
 Plan Plan::decode(Reader& in, RecentPatterns& recent) {
   Plan plan;
   std::shared_ptr<const Pattern> pattern;
   for (auto count = in.get<uint32_t>(); count > 0; --count) {
-    if (in.get<uint8_t>() || !pattern) pattern = recent.decode(in);
-    plan.add(pattern, in.get_array<uint32_t>());
+    const auto flags = in.get<uint8_t>();
+    if (flags & kNewPattern || !pattern) pattern = recent.decode(in);
+    plan.add(pattern, in.get_array<uint32_t>(), flags & kByUnit ? Order::kByUnit : Order::kByPiece);
   }
   for (const Span& span : in.get_array<Span>()) plan.add(span);
   return plan;

@@ -4,7 +4,9 @@
 #include <deque>
 #include <vector>
 
+#include "core/numa.h"
 #include "core/poller.h"
+#include "core/status.h"
 #include "core/yield_policy.h"
 
 namespace kvflow {
@@ -19,21 +21,28 @@ class Workers {
   // Watch with EPOLLONESHOT, so that one worker at a time gets a descriptor.
   Poller& poller() { return poller_; }
   void run(std::function<void()> task);
+  // Runs `work` without the lock, then `done` with it and with what `work` threw. The engine does not stop
+  // meanwhile. What the two capture is dropped under the lock.
+  void offload(std::function<void()> work, std::function<void(const Status&)> done = nullptr);
   YieldPolicy& yield_policy() { return yield_policy_; }
+
+  // Moves the calling worker to the NUMA node of the memory that it is about to write. Called without the
+  // lock.
+  void move_near(const void* address) const { numa_.move_thread_near(address, min_node_cores_); }
 
   // Called without the lock. Tasks that are queued still run.
   void stop();
 
  private:
   void work();
-  void take_task();
 
   Monitor& monitor_;
   Poller poller_;
-  EventFd wakeup_;
   YieldPolicy yield_policy_;
+  const Numa& numa_ = Numa::host();
+  // Crowding the workers on to fewer cores than this would cost more than writing to another node does.
+  const int min_node_cores_;
   std::deque<std::function<void()>> tasks_;
-  bool stopping_ = false;
   std::vector<std::thread> threads_;
 };
 

@@ -25,7 +25,7 @@ void Core::stop() {
     for (const auto& [id, link] : decltype(links_)(links_)) link->close(closed);
     grants_.revoke_all(closed);
     for (const auto& [id, operation] : decltype(operations_)(operations_)) operation->conclude(closed);
-    for (runtime_.monitor.run_deferred(); runtime_.moves > 0 || runtime_.pending_work > 0;
+    for (runtime_.monitor.run_deferred(); runtime_.moves > 0 || runtime_.monitor.work_pending();
          runtime_.monitor.run_deferred()) {
       Monitor::Unlock unlock(runtime_.monitor);
       std::this_thread::sleep_for(std::chrono::microseconds(50));
@@ -136,14 +136,18 @@ Event Core::copy(Own src, Own dst, Seconds timeout) {
   Monitor::Lock lock(runtime_.monitor);
   return runtime_.counters->counting_refusal(Counters::Role::kCopy, [&] {
     const Seconds started = now();
-    auto from = checked(src, dst.plan.nbytes());
-    auto to = checked(dst, src.plan.nbytes());
+    const auto from = checked(src, dst.plan.nbytes());
+    const auto to = checked(dst, src.plan.nbytes());
     // Within one cache, Python has compared the block ids, which is quicker.
-    if (from != to && overlap(src.plan, from->descriptor(), dst.plan, to->descriptor())) {
-      throw Failure(Code::kInvalid, "the source blocks and the destination blocks overlap in memory");
+    if (from != to) {
+      Monitor::Unlock unlock(runtime_.monitor);
+      if (overlap(src.plan, from->descriptor(), dst.plan, to->descriptor())) {
+        throw Failure(Code::kInvalid, "the source blocks and the destination blocks overlap in memory");
+      }
     }
-    const auto copy = std::make_shared<Copy>(runtime_, std::move(from), std::move(src.plan), std::move(to),
-                                             std::move(dst.plan));
+    // Either grant may have been revoked while the lock was released.
+    const auto copy = std::make_shared<Copy>(runtime_, grants_.find(src.grant), std::move(src.plan),
+                                             grants_.find(dst.grant), std::move(dst.plan));
     copy->role = Counters::Role::kCopy;
     Mover* const direct = depot_.mover(copy->source(), copy->destination());
     copy->start(direct ? *direct : *staged_);
@@ -227,7 +231,7 @@ Event Core::open_backend(const std::string& name, std::map<std::string, std::str
   const BackendType::Open open = BackendType::named(name).open;
   Monitor::Lock lock(runtime_.monitor);
   const auto fence = std::make_shared<Fence>(runtime_);
-  runtime_.workers.run([this, pending = PendingWork(runtime_), fence, name, open, context] {
+  runtime_.workers.run([this, pending = PendingWork(runtime_.monitor), fence, name, open, context] {
     std::shared_ptr<Backend> backend;
     Status status;
     {

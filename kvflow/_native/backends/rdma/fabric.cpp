@@ -35,18 +35,6 @@ void Fabric::report(std::map<std::string, uint64_t>& stats) const {
   }
 }
 
-void Fabric::offload(TaskKind kind, std::function<void()> work, std::function<void(const Status&)> done) {
-  threads_[kind]->run([&monitor = runtime.monitor, pending = PendingWork(runtime), work = std::move(work),
-                       done = std::move(done)] {
-    Status status;
-    {
-      Monitor::Unlock unlock(monitor);
-      status = attempt(work);
-    }
-    if (done) done(status);
-  });
-}
-
 void Fabric::granted(uint64_t memory) {
   if (ahead_ && grants.find(memory)->memory().device.on_host()) register_memory(memory, [](auto, auto&) {});
 }

@@ -31,7 +31,9 @@ class Fabric {
   enum TaskKind { kRegistering, kConnecting, kStopping };
 
   // Runs `work` without the lock, and then `done` with it.
-  void offload(TaskKind kind, std::function<void()> work, std::function<void(const Status&)> done = nullptr);
+  void offload(TaskKind kind, std::function<void()> work, std::function<void(const Status&)> done = nullptr) {
+ threads_[kind]->offload(std::move(work), std::move(done));
+}
 
   // Makes a `QueuePair` or a `MemoryRegion`. Drop the last pointer under the lock: the object is then closed
   // on another thread, and destroyed under the lock.

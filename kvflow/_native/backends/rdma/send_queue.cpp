@@ -9,7 +9,7 @@ SendQueue::SendQueue(Fabric& fabric, ProgressThread& thread, std::shared_ptr<Que
       queue_pair_(std::move(queue_pair)),
       on_broken_(std::move(on_broken)),
       flush_timeout_(fabric.runtime.reactor),
-      pending_(fabric.runtime) {}
+      pending_(fabric.runtime.monitor) {}
 
 void SendQueue::open() {
   thread_.submit([this, self = shared_from_this()] {
