@@ -202,6 +202,13 @@ class Core:
     def fileno(self) -> int:
         """The descriptor that turns readable when there is something to collect."""
     def stats(self) -> dict[str, int]: ...
+    def time_lock(self) -> None:
+        """Start adding up `lock_seconds`, for benchmarks. Each take of the lock then costs a system call."""
+
+    @property
+    def lock_seconds(self) -> float:
+        """How long the lock has been held since `time_lock`, less the time that holders were off a core."""
+
     def collect(self) -> deque[_Event]:
         """End the operations that are over, and give the other events. Those left in it come again."""
     def close(self) -> deque[_Event]:

@@ -109,6 +109,13 @@ cdef class Core:
     def stats(self):
         return {name.decode(): value for name, value in dict(self.open().stats()).items()}
 
+    def time_lock(self):
+        self.open().monitor().start_timing()
+
+    @property
+    def lock_seconds(self):
+        return self.open().monitor().held_seconds()
+
     def collect(self):
         cdef vector[cpp.Event] events
         events.swap(self.interrupted)

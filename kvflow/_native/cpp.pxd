@@ -123,6 +123,10 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         string payload, transport
         double seconds
 
+    cdef cppclass Monitor:
+        void start_timing()
+        double held_seconds()
+
     cdef cppclass Events:
         int fd()
         vector[Event] take()
@@ -152,6 +156,7 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
     cdef cppclass Core:
         Core(int workers) except +raise_failure
         void stop()
+        Monitor& monitor()
         Events& events()
         map[string, uint64_t] stats() except +raise_failure
         shared_ptr[Counters] counters()

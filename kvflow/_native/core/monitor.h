@@ -3,11 +3,13 @@
 // A change to that state which cannot be left half done is `noexcept`, so running out of memory there aborts.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "core/clock.h"
 
@@ -53,9 +55,16 @@ class Monitor {
   // Whether another thread waits for the lock.
   bool wanted() const { return waiting_.load(std::memory_order_relaxed) > 0; }
 
+  // For benchmarks: from now on, add up the time for which the lock is held. Neither needs the lock.
+  void start_timing() { timing_.store(true, std::memory_order_relaxed); }
+  Seconds held_seconds() const { return held_seconds_.load(std::memory_order_relaxed); }
+
  private:
   void enter() {
+    const bool timing = timing_.load(std::memory_order_relaxed);
+    const Seconds cpu_time = timing ? thread_cpu_time() : 0;
     if (!mutex_.try_lock()) contend();
+    if (timing) entered_ = {now(), cpu_time};
     if (!on_entry_.empty()) run_due();
   }
 
@@ -76,13 +85,29 @@ class Monitor {
 
   void leave() {
     run_deferred();
+    if (entered_) count_hold();
     mutex_.unlock();
   }
+
+  // A long hold may have been preempted, so it counts for no more than the CPU time that its thread used.
+  void count_hold() {
+    Seconds held = now() - entered_->time;
+    if (held > 20e-6) held = std::min(held, thread_cpu_time() - entered_->cpu_time);
+    held_seconds_.store(held_seconds() + held, std::memory_order_relaxed);
+    entered_.reset();
+  }
+
+  struct Entry {
+    Seconds time, cpu_time;
+  };
 
   std::mutex mutex_;
   std::atomic<int> waiting_{0};
   std::deque<std::function<void()>> deferred_;
   std::multimap<Seconds, std::function<void()>> on_entry_;
+  std::atomic<bool> timing_{false};
+  std::optional<Entry> entered_;
+  std::atomic<Seconds> held_seconds_{0};
 };
 
 }  // namespace kvflow

@@ -30,6 +30,7 @@ class Core final : Link::Owner, Counted {
   void extend(const std::function<std::shared_ptr<Service>(Runtime&, Grants&)>& work);
   Depot& depot() { return depot_; }
 
+  Monitor& monitor() { return runtime_.monitor; }
   Events& events() { return runtime_.events; }
   std::map<std::string, uint64_t> stats();
   std::shared_ptr<Counters> counters() const { return runtime_.counters; }
