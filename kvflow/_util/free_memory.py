@@ -1,6 +1,7 @@
 """How much memory this process may still commit before the kernel would kill it."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +28,9 @@ class FreeMemory:
                     f"cannot allocate {nbytes:,} bytes: {limit}, of which {max(free + committed, 0):,} are "
                     "free; ask for less, or give the process more memory"
                 )
+
+    def free_nbytes(self) -> int:
+        return min((free for free, _ in self._limits()), default=sys.maxsize)
 
     def _limits(self) -> Iterator[tuple[int, str]]:
         """What is free under each limit, and what that limit is."""
