@@ -8,6 +8,7 @@ from benchmarks import environment, report, targets
 from benchmarks.measure import measure
 from benchmarks.results import Result, medians
 from benchmarks.settings import parse_settings
+from kvflow.cli.machine import describe
 
 
 def main() -> int:
@@ -18,7 +19,7 @@ def main() -> int:
         environment.restart_on_loopback()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding ends the workers
 
-    machine = environment.describe_machine()
+    machine = describe(settings.options.get("device", "cpu"))
     out = sys.stderr if settings.json else sys.stdout
     runs: list[list[Result]] = []
     for run in range(1, settings.runs + 1):

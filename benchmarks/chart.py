@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.limits import path_of
 from benchmarks.record import Record
 from benchmarks.rows import LIMITS
-from benchmarks.sizes import size_label
+from kvflow.cli.harness.sizes import size_label
 
 
 @dataclass(frozen=True)

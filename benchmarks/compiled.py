@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.results import MeasurementError
+from kvflow.cli.harness.errors import MeasurementError
 
 _FLAGS = ["-O3", "-march=native", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-pthread"]
 

@@ -1,7 +1,6 @@
 """Where the benchmark runs: the peers' virtual environment, logs and the network."""
 
 import os
-import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -49,13 +48,3 @@ def restart_on_loopback() -> NoReturn:
         os.execvp(command[0], [*command, sys.executable, "-m", "benchmarks", *sys.argv[1:], "--isolated"])
     except FileNotFoundError:
         sys.exit("The peers need unshare (util-linux); --rows kvflow runs without it.")
-
-
-def describe_machine() -> dict[str, object]:
-    return {
-        "cpus": len(os.sched_getaffinity(0)),
-        "architecture": platform.machine(),
-        "kernel": platform.release(),
-        "python": platform.python_version(),
-        "load": os.getloadavg()[0],
-    }

@@ -8,11 +8,12 @@ from benchmarks import limits
 from benchmarks.conditions.stage import UnavailableError
 from benchmarks.environment import log_path
 from benchmarks.pair import Pairs
-from benchmarks.results import NOT_RUN, Cases, MeasurementError, Result
+from benchmarks.results import NOT_RUN, Cases, Result
 from benchmarks.rows import LIMITS, Row
 from benchmarks.settings import Settings
 from benchmarks.sizes import Sizes
 from benchmarks.workloads import ALONE, SHARING
+from kvflow import KVFlowError
 
 Kept = TypeVar("Kept", Pairs, limits.Programs)
 
@@ -53,5 +54,5 @@ def _results(row: Row, workload: str, cases: Callable[[], Cases]) -> Iterator[Re
             yield Result(row.name, workload, case, figures)
     except UnavailableError as error:
         yield Result(row.name, workload, NOT_RUN, {"reason": str(error)})
-    except MeasurementError as error:
+    except KVFlowError as error:
         yield Result(row.name, workload, "FAILED", {"error": f"{error}; see {log_path(row)}"})

@@ -17,9 +17,9 @@ _CHART = PACKAGE.parent / "docs" / "bandwidth.svg"
 
 def rewrite(text: str, record: Record) -> str:
     def table(match: re.Match[str]) -> str:
-        start, name, standing, end = match.groups()
+        start, name, previous, end = match.groups()
         try:
-            made = tables.missed(record, standing) if name == "missed" else tables.TABLES[name](record=record)
+            made = tables.missed(record, previous) if name == "missed" else tables.TABLES[name](record=record)
         except KeyError as missing:
             print(f"The table {name} stays as it is: the results lack {missing}.")
             return match[0]

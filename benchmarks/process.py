@@ -1,67 +1,35 @@
-"""Starts a worker process and exchanges commands with it."""
+"""Starts a row's driver in a process, with the row's interpreter, loop and log."""
 
-import os
-import signal
-import subprocess
 from collections.abc import Sequence
-from contextlib import suppress
-from multiprocessing import Pipe
-from typing import Any, Self
+from typing import Any
 
+from benchmarks.drivers import load
 from benchmarks.environment import PACKAGE, caching_bytecode, interpreter, log_path
-from benchmarks.results import MeasurementError
 from benchmarks.rows import Row
+from kvflow.cli.harness.errors import MeasurementError
+from kvflow.cli.harness.process import Process
 
 
-class Process:
-    """A worker in its own process group, so that whatever it starts ends with it.
+class RowProcess(Process):
+    """Holds the class `name` of the row's driver module, made from `args`."""
 
-    The commands are the methods of `benchmarks.worker.commands.Commands`.
-    """
-
-    def __init__(self, row: Row, wrapper: Sequence[str] = ()) -> None:
-        self._control, theirs = Pipe()
-        arguments = [row.driver, row.options.get("loop", "asyncio"), str(theirs.fileno())]
-        arguments += ["--compat"] if row.compat else []
-        with theirs, log_path(row).open("a") as log:
-            self._child = subprocess.Popen(
-                [*wrapper, interpreter(row), "-m", "benchmarks.worker", *arguments],
-                cwd=PACKAGE.parent,
+    def __init__(self, row: Row, name: str, *args: object, wrapper: Sequence[str] = ()) -> None:
+        with log_path(row).open("a") as log:
+            super().__init__(
+                load,
+                row.driver,
+                row.compat,
+                name,
+                *args,
+                python=[*wrapper, interpreter(row)],
+                loop=row.options.get("loop", "asyncio"),
+                cwd=PACKAGE.parent,  # from which the peers' interpreter imports the drivers and the harness
                 env=caching_bytecode(),
-                pass_fds=[theirs.fileno()],
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
             )
-        self.pid = self._child.pid
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
-        self._child.wait()
-        self._control.close()
-
-    def send(self, command: str, *args: object) -> None:
-        with suppress(ConnectionError):  # reply() reports it
-            self._control.send((command, args))
-
-    def has_replied(self, timeout: float = 0) -> bool:
-        return self._control.poll(timeout)
 
     def reply(self, timeout: float = 300) -> Any:
-        if not self.has_replied(timeout):
+        if not self.connection.poll(timeout):
             raise MeasurementError(f"no answer in {timeout:.0f} s")
-        try:
-            ok, value = self._control.recv()
-        except (EOFError, ConnectionError):
-            raise MeasurementError("the process died") from None
-        if not ok:
-            raise MeasurementError(value)
-        return value
-
-    def call(self, command: str, *args: object) -> Any:
-        self.send(command, *args)
-        return self.reply()
+        return super().reply()

@@ -1,18 +1,14 @@
 """Measured figures, and their medians over runs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import median
 
 Figures = Mapping[str, float | str]
-Cases = Iterator[tuple[str, Figures]]
+Cases = Iterable[tuple[str, Figures]]
 
 NOT_RUN = "not run"  # the case of a result whose condition could not be set up
-
-
-class MeasurementError(Exception):
-    """A process under test raised, died, hung or delivered wrong bytes."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from benchmarks.method.timing import Timing
+from kvflow.cli.harness.timing import Timing
 
 _ENOUGH_SECONDS = 0.4
 _FEWEST = 2

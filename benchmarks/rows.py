@@ -24,11 +24,15 @@ class Row:
     def condition(self) -> str:
         return self.name.partition("@")[2]
 
+    @property
+    def is_store(self) -> bool:
+        return "store" in self.driver
+
     def with_options(self, **options: str) -> Self:
         return replace(self, options=self.options | options)
 
 
-_TRANSFERS = ("paged", "small", "latency", "sweep", "paused", "idle", "faults")
+_TRANSFERS = ("paged", "small", "latency", "sweep", "paused", "pushes", "idle", "faults")
 _FROM_ASYNCIO = (*_TRANSFERS, "concurrent", "threaded")
 
 
@@ -37,6 +41,9 @@ def _kvflow(name: str, **options: str) -> Row:
         *_TRANSFERS,
         "concurrent",
         "regions",
+        "blocking",
+        "tickets",
+        "lock",
         "memory",
         "stalls",
         "fetch",
@@ -61,7 +68,13 @@ _RDMA = _kvflow("kvflow-rdma", path="rdma")
 _ROWS = (
     Row("gloo", "gloo", (*_TRANSFERS, "barrier")),
     Row("mooncake-tcp", "mooncake_engine", _FROM_ASYNCIO),
-    Row("kvflow-mooncake", "mooncake_engine", ("paged", "small", "latency"), third_party=False, compat=True),
+    Row(
+        "kvflow-mooncake",
+        "mooncake_engine",
+        ("paged", "small", "latency", "registering"),
+        third_party=False,
+        compat=True,
+    ),
     Row("nixl-tcp", "nixl_ucx", _FROM_ASYNCIO, {"path": "tcp"}),
     Row("kvflow-datadist-tcp", "kvflow_datadist", ("paged",), {"path": "tcp"}, third_party=False),
     _kvflow("kvflow-tcp", path="tcp"),

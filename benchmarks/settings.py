@@ -36,7 +36,7 @@ def parse_settings() -> Settings:
     return Settings(
         rows=[row.with_options(**options) for row in rows],
         options=options,
-        sizes=replace(sizes, rounds=rounds, patience=args.patience),
+        sizes=replace(sizes, rounds=rounds, fault_timeout=args.patience),
         runs=args.runs,
         smoke=args.smoke,
         json=args.json,
@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--patience",
         type=float,
-        default=FULL.patience,
+        default=FULL.fault_timeout,
         help="faults: seconds until a call is cancelled (default: %(default)s)",
     )
     add("--device", default="cpu", help="where kvflow's pools lie: cpu, or npu:N, which needs torch_npu")

@@ -20,6 +20,14 @@ _LAYERS = ["kvflow-mooncake", "kvflow-mooncake-store", "kvflow-datadist-tcp", "k
 _BESIDE_LAYERS = ["kvflow-tcp", "kvflow-local", "kvflow-store-tcp", "mooncake-tcp", "mooncake-store"]
 _NATIVE = [name for name in PLAIN if name not in _LAYERS]
 _FEATURES = "threaded regions idle memory stalls fetch reshard overlap offers requests keys spread proxy"
+_OURS, _ONE_HOST = ["kvflow-tcp", "kvflow-local", "kvflow-shared"], ["kvflow-local", "kvflow-shared"]
+_OVERHEADS = (
+    _each(_OURS, "paged concurrent lock")
+    | _each(_ONE_HOST, "blocking")
+    | _each([*_ONE_HOST, "nixl-shm"], "pushes")
+    | _each(["kvflow-tcp"], "tickets")
+    | _each(["kvflow-mooncake", "mooncake-tcp"], "latency registering")
+)
 
 SUITES = {
     "speed": Suite(_each([*_NATIVE, LIMITS], "paged small concurrent latency sweep store lookups barrier")),
@@ -27,4 +35,5 @@ SUITES = {
     "conditions": Suite(_each(CONDITIONED, "paged small latency"), rounds=3),
     "layers": Suite(_each(_LAYERS + _BESIDE_LAYERS, "paged small latency store")),
     "features": Suite(_each(_NATIVE, _FEATURES) | _each(["nixl-tcp", "nixl-shm"], "latency")),
+    "overheads": Suite(_OVERHEADS),
 }

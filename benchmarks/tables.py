@@ -5,12 +5,12 @@ from functools import partial
 
 from benchmarks import targets
 from benchmarks.limits import path_of
-from benchmarks.method.sizes import PINGS
 from benchmarks.record import Record
 from benchmarks.rows import CONDITIONED, LIMITS
 from benchmarks.targets import GOALS, Check, Goal, Target
 from benchmarks.workloads.handoff import ORDERS, SPLITS
 from benchmarks.workloads.scale import AMOUNTS, KINDS
+from kvflow.cli.harness.sizes import PINGS
 
 # A title, a workload, its cases, and the figure that each gives.
 Column = tuple[str, str, Sequence[str], str]
@@ -185,8 +185,28 @@ def _layers(record: Record) -> str:
     return _table(["Row", "Work", "Against the original", "Against native"], lines)
 
 
-def missed(record: Record, standing: str) -> str:
-    """The misses in `record`, and the lines of the `standing` table whose targets it does not judge anew."""
+def _overheads(record: Record) -> str:
+    def line(target: Target) -> list[str]:
+        baseline = _numbers(check.baseline for check in record.judge([target]))
+        work = target.work[0].upper() + target.work[1:].replace(" us", " µs")
+        return [f"`{target.figure[0]}`", work, *_verdicts(record, [target], baseline)]
+
+    header = ["Row", "Work", "Time", "Against", "Ratio", "Over the runs", "Target"]
+    return _table(header, map(line, targets.of_overheads()))
+
+
+def _lock(record: Record) -> str:
+    rdma = ["kvflow-rdma"] if any(key[:2] == ("kvflow-rdma", "lock") for key in record.figures) else []
+    columns = (
+        (f"{title}, at the {end}, ms/GB", "lock", [f"{work} {op}" for op in BOTH], f"{end}_ms_per_gb")
+        for work, title in (("paged", "Paged"), ("small", "Small blocks"))
+        for end in ("receiver", "source")
+    )
+    return _by_row([*OURS, *rdma], *columns, record=record)
+
+
+def missed(record: Record, previous: str) -> str:
+    """The misses in `record`, and the lines of the `previous` table whose targets it does not judge anew."""
     checks = record.checks()
     unjudged = {(f"`{each.figure[0]}`", each.work) for each in targets.every_target([])}
     unjudged -= {(f"`{each.row}`", each.work) for each in checks}
@@ -200,7 +220,7 @@ def missed(record: Record, standing: str) -> str:
         for each in checks
         if each.verdict == "missed"
     ]
-    old = (line.strip("| ").split(" | ") for line in standing.splitlines()[2:])
+    old = (line.strip("| ").split(" | ") for line in previous.splitlines()[2:])
     lines += [cells for cells in old if tuple(cells[:2]) in unjudged]
     return _table(["Row", "Work", "Result", "Target"], lines)
 
@@ -239,6 +259,8 @@ TABLES: dict[str, Callable[..., str]] = {
     "conditions": _conditions,
     "scale": _scale,
     "layers": _layers,
+    "overheads": _overheads,
+    "lock": _lock,
     "headline": partial(_by_row, [row for row in EVERYONE if row != "gloo"], PAGED, SMALL, READ, IDLE),
     "transfers": partial(
         _by_row, EVERYONE, PAGED, ("CPU s/GB", "paged", BOTH, "cpu_s_per_gb"), SMALL, READ, WRITE

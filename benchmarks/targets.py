@@ -2,15 +2,16 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal
 
 from benchmarks.limits import path_of
-from benchmarks.method.sizes import PINGS, RANKS
-from benchmarks.pair import OPS
 from benchmarks.results import Result
 from benchmarks.rows import LIMITS
 from benchmarks.workloads.handoff import SPLITS, UNSHARDED
 from benchmarks.workloads.scale import AMOUNTS, KINDS
+from kvflow.cli.harness.pair import OPS
+from kvflow.cli.harness.sizes import PINGS, RANKS
 
 Key = tuple[str, str, str, str]  # row, workload, case, figure
 Relation = Literal[">=", "<=", "<"]
@@ -198,9 +199,26 @@ def _of_mooncake_engine() -> Iterator[Target]:
         yield Target(f"{workload} {op}, GB/s", ours, ">=", 3.0, baselines=(original,))
         share = 0.9 if workload == "paged" else None
         yield Target(f"{workload} {op} against native, GB/s", ours, ">=", share, baselines=(native,))
+
+
+def of_overheads() -> Iterator[Target]:
+    def ratio(work: str, ours: Key, bound: float, baseline: Key) -> Target:
+        return Target(work, ours, "<=", bound, baselines=(baseline,))
+
+    one_host = "kvflow-local", "kvflow-shared"
+    for row in one_host:
+        blocking, awaited = ((row, "blocking", case, "p50_us") for case in ("blocking", "awaited"))
+        yield ratio("blocking 4 KiB pull against awaited, p50 us", blocking, 1.5, awaited)
     for case in PINGS:
         ours, original = ((row, "latency", case, "p50_us") for row in ("kvflow-mooncake", "mooncake-tcp"))
-        yield Target(f"{case}, p50 us", ours, "<=", None, baselines=(original,))
+        yield ratio(f"{case} against Mooncake, p50 us", ours, 0.5, original)
+    fetch, pull = (("kvflow-tcp", "tickets", case, "p50_us") for case in ("fetch", "pull"))
+    yield ratio("4 KiB fetch against pull, p50 us", fetch, 4.0, pull)
+    for row, case in product(one_host, ("warm", "cold")):
+        ours, nixl = ((each, "pushes", case, "p50_us") for each in (row, "nixl-shm"))
+        yield ratio(f"{case} 32 KiB push against NIXL, p50 us", ours, 0.5, nixl)
+    usual, tenfold = (("kvflow-mooncake", "registering", amount, "ms") for amount in AMOUNTS)
+    yield ratio("registering ten times the regions, ms", tenfold, 10.0, usual)
 
 
 def _of_proxy(row: str) -> Iterator[Target]:
@@ -229,7 +247,7 @@ def every_target(measured: Collection[Key]) -> list[Target]:
     )
     targets += [*_of_store(), *_of_proxy("kvflow-proxy"), *_of_proxy("kvflow-bootstrap")]
     targets += [*_of_datadist("tcp"), *_of_datadist("local")]
-    targets += _of_mooncake_engine()
+    targets += [*_of_mooncake_engine(), *of_overheads()]
     for case in "paged", "small":
         figure = ("kvflow-chain", "requests", case, "ns_per_piece")
         targets.append(Target(f"building requests, {case}", figure, "<", 100.0, " ns"))

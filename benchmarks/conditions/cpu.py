@@ -48,7 +48,7 @@ def _limited_cgroup() -> Iterator[Path]:
 
 
 def cpu_cgroup(process: Path) -> Path:
-    """The process's own. Where both versions are mounted, `cpu` belongs to the first, if that has it."""
+    """The process's own cgroup. Where both versions are mounted, the controller may be in either."""
     if not (folders := list(cgroups("cpu", process))):
         raise UnavailableError("no cgroup with the cpu controller is mounted")
     return next((folder for folder in folders if (folder / "cpu.cfs_quota_us").exists()), folders[0])

@@ -42,7 +42,7 @@ def delay() -> Iterator[Stage]:
 
 @contextmanager
 def _namespaces() -> Iterator[tuple[int, int]]:
-    """Each is known by a process that holds it, so that none has a name or outlives the benchmark."""
+    """The pids of two processes that each hold a namespace, which thus ends with the benchmark."""
     holder = "unshare", "--net", "sh", "-c", "echo; exec cat"
     with _running(*holder) as near, _running(*holder) as far:
         yield near, far

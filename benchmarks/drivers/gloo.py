@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.drivers.base import BaseDriver
-from benchmarks.ports import free_port
+from kvflow.cli.harness.pair import free_port
+from kvflow.cli.harness.sizes import Geometry
+from kvflow.cli.harness.worker import Request, time_collectives
 
 _TIMEOUT = timedelta(seconds=30)  # gloo's default is 30 minutes
 
@@ -24,7 +26,7 @@ def _join(rank: int, size: int, port: int) -> Any:
 class Driver(BaseDriver):
     async def open(self) -> int:
         self.rank = int(self.role == "target")
-        await self.recut()
+        self._split()
         self.ack = [torch.zeros(1, dtype=torch.uint8)]
         self.port = free_port()
         return self.port
@@ -32,7 +34,11 @@ class Driver(BaseDriver):
     async def connect(self, remote: int) -> None:
         self.group = _join(self.rank, 2, remote if self.rank else self.port)
 
-    async def recut(self) -> None:
+    async def reshape(self, geometry: Geometry) -> None:
+        await super().reshape(geometry)
+        self._split()
+
+    def _split(self) -> None:
         self.pieces = [[[row] for row in torch.from_numpy(tensor).unbind()] for tensor in self.pool.tensors]
 
     def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
@@ -40,25 +46,29 @@ class Driver(BaseDriver):
         if op == "push":  # a finished send only means that the socket took the bytes
             self.group.recv(self.ack, 1, 1).wait()
 
-    def serve(self, op: str, local: list[int]) -> None:
-        self._move(self.group.recv if op == "push" else self.group.send, local)
-        if op == "push":
-            self.group.send(self.ack, 0, 1).wait()
+    def serve(self, op: str, requests: list[Request]) -> None:
+        for _, blocks in requests:
+            self._move(self.group.recv if op == "push" else self.group.send, blocks)
+            if op == "push":
+                self.group.send(self.ack, 0, 1).wait()
 
     def _move(self, post: Callable[..., Any], blocks: list[int]) -> None:
         for work in [post(pieces[block], 1 - self.rank, 0) for pieces in self.pieces for block in blocks]:
             work.wait()
 
 
-class Group:
-    def __init__(self, rank: int, size: int, port: int) -> None:
-        self.place = rank, size, port
+class Rank:
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
         self.mine = torch.zeros(64, dtype=torch.uint8)
         self.everyone = [torch.zeros(64, dtype=torch.uint8) for _ in range(size)]
         self.views = [tensor.numpy().data for tensor in (self.mine, *self.everyone)]
 
-    def connect(self) -> None:
-        _join(*self.place)
+    def join(self, _: str, port: int) -> None:
+        _join(self.rank, self.size, port)
+
+    async def collectives(self, rounds: int) -> dict[str, list[float]]:
+        return await time_collectives(self, self.rank, self.size, rounds)
 
     def barrier(self) -> None:
         dist.barrier()

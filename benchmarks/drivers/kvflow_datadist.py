@@ -1,7 +1,8 @@
 """kvflow through its LLM-DataDist layer. A cache there has one block size, so each size is a model."""
 
 from benchmarks.drivers.base import BaseDriver
-from benchmarks.ports import free_port
+from kvflow.cli.harness.engine import check_transport
+from kvflow.cli.harness.pair import free_port
 from kvflow.compat import llm_datadist as ld
 
 INITIATOR, TARGET = 0, 1
@@ -38,8 +39,7 @@ class Driver(BaseDriver):
         if status != ld.LLMStatusCode.LLM_SUCCESS:
             raise RuntimeError(f"link_clusters gave {status}")
         (peer,) = self.datadist._node.engine.peers.values()
-        if peer.transport != self.options["path"]:  # a fallback must not pass for the row's transport
-            raise RuntimeError(f"the link is over {peer.transport}, not {self.options['path']}")
+        check_transport(peer.transport, self.options["path"])
 
     def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
         for key, cache in self.caches.items():

@@ -4,20 +4,20 @@ import asyncio
 import random
 import time
 from statistics import median
-from types import ModuleType
 
 import numpy as np
 
 import kvflow
 from benchmarks.drivers.base import Options
-from benchmarks.drivers.kvflow_engine import Driver, transports
+from benchmarks.drivers.kvflow_engine import Driver
 from benchmarks.sizes import Model, Split
-from kvflow.cli.bench.mirror import Mirror
+from kvflow.cli.harness.engine import check_transport, transports_for
+from kvflow.cli.harness.mirror import Mirror
 
 _CANONICAL = ("kv", "block", "token", "head", "dim")
 
 
-class Rank:
+class _Rank:
     """A pool with room for the prompt twice. Its elements are words of four bfloat16 values."""
 
     def __init__(
@@ -57,14 +57,16 @@ class Rank:
         )
 
 
-class Commands:
-    def __init__(self, _: ModuleType) -> None:
+class Side:
+    def __init__(self) -> None:
         self._rng = random.Random()  # the two sides must not pick the same blocks
 
     async def open(self, options: Options, model: Model, split: Split) -> None:
-        self._engine = await kvflow.Engine(listen="127.0.0.1:0", transports=transports(options)).start()
+        self._engine = await kvflow.Engine(
+            listen="127.0.0.1:0", transports=transports_for(options["path"])
+        ).start()
         self._path, self._model = options["path"], model
-        self._ranks = [Rank(self._engine, options, model, split, rank) for rank in range(split.tp)]
+        self._ranks = [_Rank(self._engine, options, model, split, rank) for rank in range(split.tp)]
 
     def pick(self) -> None:
         for rank in self._ranks:
@@ -97,8 +99,8 @@ class Commands:
             *(self._engine.fetch(tickets, rank.cache.select(rank.blocks)) for rank in self._ranks)
         )
         seconds = time.perf_counter() - start
-        if (used := {transfer.transport for transfer in done}) != {self._path}:
-            raise RuntimeError(f"the bytes moved over {used}, not {self._path}")
+        for transfer in done:
+            check_transport(transfer.transport, self._path)
         return sum(transfer.nbytes for transfer in done) / seconds / 1e9
 
     def reserve(self) -> str:

@@ -21,18 +21,18 @@ class Driver(BaseDriver):
         from mooncake.engine import TransferEngine
 
         engine = self.engine = TransferEngine()
-        _check(engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
-        _check(engine.register_memory(self.pool.address, self.pool.nbytes))
+        check(engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
+        check(engine.register_memory(self.address, self.nbytes))
         self.blocking = {"pull": engine.batch_transfer_sync_read, "push": engine.batch_transfer_sync_write}
         self.submit = {"pull": engine.batch_transfer_async_read, "push": engine.batch_transfer_async_write}
         self.waiter = ThreadPoolExecutor(1)
-        return f"127.0.0.1:{engine.get_rpc_port()}", self.pool.address
+        return f"127.0.0.1:{engine.get_rpc_port()}", self.address
 
     async def connect(self, remote: tuple[str, int]) -> None:
         self.partner, self.base = remote
 
     def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
-        _check(self.blocking[op](*self._batch(local, remote)))
+        check(self.blocking[op](*self._batch(local, remote)))
 
     def styles(self) -> Styles:
         return {"on the loop": self._transfer_on_loop, **super().styles()}
@@ -43,14 +43,14 @@ class Driver(BaseDriver):
             raise RuntimeError("Mooncake refused the batch")
         # A batch cannot be polled, only waited for, and that call spins: one thread makes it.
         loop = asyncio.get_running_loop()
-        _check(await loop.run_in_executor(self.waiter, self.engine.get_batch_transfer_status, [batch]))
+        check(await loop.run_in_executor(self.waiter, self.engine.get_batch_transfer_status, [batch]))
 
     def _batch(self, local: list[int], remote: list[int]) -> tuple[str, list[int], list[int], list[int]]:
-        ours = self.pool.addresses(local).ravel().tolist()
-        theirs = self.pool.addresses(remote, self.base).ravel().tolist()
+        ours = self.addresses(local).ravel().tolist()
+        theirs = self.addresses(remote, self.base).ravel().tolist()
         return self.partner, ours, theirs, np.repeat(self.pool.block_nbytes, len(local)).tolist()
 
 
-def _check(status: int) -> None:
+def check(status: int) -> None:
     if status != 0:
         raise RuntimeError(f"Mooncake returned {status}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.drivers.base import BaseDriver
 from benchmarks.drivers.mooncake_engine import tune
-from benchmarks.ports import free_port
+from kvflow.cli.harness.pair import free_port
 
 _SEGMENT_NBYTES = 512 << 20
 _BUFFER_NBYTES = 16 << 20
@@ -35,7 +35,7 @@ class Driver(BaseDriver):
         if op == "match":
             return _check([found - 1 for found in store.batch_is_exist([str(key) for key in remote])])
         call = store.batch_put_from_multi_buffers if op == "push" else store.batch_get_into_multi_buffers
-        addresses = self.pool.addresses(local).T.tolist()
+        addresses = self.addresses(local).T.tolist()
         _check(call([str(key) for key in remote], addresses, [self.pool.block_nbytes.tolist()] * len(local)))
 
     def clear(self) -> None:
@@ -48,7 +48,7 @@ class Driver(BaseDriver):
         if not program.exists():  # on kvflow's layer
             command = [sys.executable, "-m", "kvflow", "registry", "--listen", f"127.0.0.1:{port}"]
         master = subprocess.Popen(command)
-        self.extra_pids = [master.pid]
+        self.add_pids([master.pid])
         while master.poll() is None:
             with socket.socket() as probe:
                 if probe.connect_ex(("127.0.0.1", port)) == 0:
@@ -60,7 +60,7 @@ class Driver(BaseDriver):
         master = f"127.0.0.1:{port}"
         setup = self.store.setup
         _check([setup("127.0.0.1", "P2PHANDSHAKE", segment_nbytes, _BUFFER_NBYTES, "tcp", "", master)])
-        _check([self.store.register_buffer(self.pool.address, self.pool.nbytes)])
+        _check([self.store.register_buffer(self.address, self.nbytes)])
 
 
 def _check(statuses: list[int]) -> None:

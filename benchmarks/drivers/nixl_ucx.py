@@ -27,8 +27,8 @@ class Driver(BaseDriver):
         config = nixl_agent_config(enable_prog_thread=both or self.role == "target")
         self.agent = nixl_agent(self.role, config)
         self.poll_seconds = 0.001 if both else 0
-        self.registered = self.agent.register_memory([(self.pool.address, self.pool.nbytes, 0, "")], "DRAM")
-        return self.agent.get_agent_metadata(), self.pool.address
+        self.registered = self.agent.register_memory([(self.address, self.nbytes, 0, "")], "DRAM")
+        return self.agent.get_agent_metadata(), self.address
 
     async def connect(self, remote: tuple[bytes, int]) -> None:
         metadata, self.base = remote
@@ -38,7 +38,7 @@ class Driver(BaseDriver):
 
     async def look_up(self) -> None:
         self.first_index = np.arange(len(self.pool.tensors), dtype=np.int32)[:, None] * self.pool.blocks
-        self.ours = self._prepare("NIXL_INIT_AGENT", self.pool.address)
+        self.ours = self._prepare("NIXL_INIT_AGENT", self.address)
         self.theirs = self._prepare(self.partner, self.base)
 
     def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
@@ -64,7 +64,7 @@ class Driver(BaseDriver):
         _check(state)
 
     def _prepare(self, agent: str, base: int) -> Any:
-        addresses = self.pool.addresses(range(self.pool.blocks), base).ravel()
+        addresses = self.addresses(range(self.pool.blocks), base).ravel()
         columns = [addresses, np.repeat(self.pool.block_nbytes, self.pool.blocks), np.zeros_like(addresses)]
         return self.agent.prep_xfer_dlist(agent, np.column_stack(columns).astype(np.uint64), "DRAM")
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from benchmarks.compiled import compiled
 from benchmarks.conditions import CONDITIONS
-from benchmarks.method.sizes import Shape
-from benchmarks.method.timing import Timing, rate
-from benchmarks.results import Cases, MeasurementError
+from benchmarks.results import Cases
 from benchmarks.rounds import repeat
 from benchmarks.rows import Row
-from benchmarks.sizes import Sizes, size_label, sweep_rounds
+from benchmarks.sizes import Sizes, sweep_rounds
 from kvflow._util.cores import usable_cores
+from kvflow.cli.harness.errors import MeasurementError
+from kvflow.cli.harness.sizes import Geometry, size_label
+from kvflow.cli.harness.timing import Timing, rate
 from kvflow.engine.settings import _workers
 
 # In the order of throughput.c, each with the path that it stands for.
@@ -71,11 +72,11 @@ class Programs(ExitStack):
             self._network = [self._options["host"], *stage.namespaces] if stage.namespaces else []
         return self._network
 
-    def rates(self, shape: Shape, sizes: Sizes, rounds: int, *, every_way: bool) -> Cases:
+    def rates(self, geometry: Geometry, sizes: Sizes, rounds: int, *, every_way: bool) -> Cases:
         self._start(max(each.pool_nbytes for each in (sizes.paged, sizes.small, *sizes.sweep)))
         for method, threads, pinned in self._ways(every_way and not self._row.condition):
             case = f"{method} x{threads}{' pinned' if pinned else ''}"
-            figures = rate(repeat(rounds, partial(self._round, shape, method, threads, pinned)))
+            figures = rate(repeat(rounds, partial(self._round, geometry, method, threads, pinned)))
             yield case, {**figures, "link": self._options["link"]} if self.network() else figures
 
     def _ways(self, every_way: bool) -> Iterator[tuple[str, int, bool]]:
@@ -91,16 +92,16 @@ class Programs(ExitStack):
             self.enter_context(suppress(BrokenPipeError))
             self.enter_context(self._child)
 
-    def _round(self, shape: Shape, method: str, threads: int, pinned: bool) -> Timing:
+    def _round(self, geometry: Geometry, method: str, threads: int, pinned: bool) -> Timing:
         assert self._child and self._child.stdin and self._child.stdout
         way = list(METHODS).index(method), threads, int(pinned)
-        work = shape.blocks, shape.moved, len(shape.block_nbytes), *shape.block_nbytes
+        work = geometry.blocks, geometry.moved, len(geometry.block_nbytes), *geometry.block_nbytes
         with suppress(BrokenPipeError):
             print(*way, *work, file=self._child.stdin, flush=True)
         if not (line := self._child.stdout.readline()):
             raise MeasurementError(f"the C program failed at {method}")
         seconds, cpu_seconds = map(float, line.split())
-        return Timing(shape.moved * sum(shape.block_nbytes), seconds, cpu_seconds, [])
+        return Timing(geometry.moved * sum(geometry.block_nbytes), seconds, cpu_seconds, [])
 
 
 def _paged(programs: Programs, sizes: Sizes) -> Cases:
@@ -112,11 +113,11 @@ def _small(programs: Programs, sizes: Sizes) -> Cases:
 
 
 def _sweep(programs: Programs, sizes: Sizes) -> Cases:
-    for shape in sizes.sweep:
-        for case, figures in programs.rates(shape, sizes, sweep_rounds(sizes), every_way=False):
+    for geometry in sizes.sweep:
+        for case, figures in programs.rates(geometry, sizes, sweep_rounds(sizes), every_way=False):
             yield (
-                f"{size_label(shape.block_nbytes[0])} {case}",
-                {**figures, "block_nbytes": shape.block_nbytes[0]},
+                f"{size_label(geometry.block_nbytes[0])} {case}",
+                {**figures, "block_nbytes": geometry.block_nbytes[0]},
             )
 
 

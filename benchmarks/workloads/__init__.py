@@ -14,6 +14,7 @@ from benchmarks.workloads import (
     idle,
     latency,
     memory,
+    overheads,
     proxy,
     rdma,
     scale,
@@ -32,10 +33,15 @@ SHARING: dict[str, Callable[[Pairs, Sizes], Cases]] = {
     "sweep": throughput.sweep,
     "latency": latency.back_to_back,
     "paused": latency.paused,
+    "pushes": latency.pushes,
 }
 # These start their own.
 ALONE: dict[str, Callable[[Row, Sizes], Cases]] = {
     "regions": latency.regions,
+    "blocking": overheads.blocking,
+    "tickets": overheads.tickets,
+    "registering": overheads.registering,
+    "lock": overheads.lock,
     "beside": latency.beside,
     "scale": scale.measure,
     "link": startup.link,

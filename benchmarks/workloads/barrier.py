@@ -2,22 +2,22 @@
 
 from contextlib import ExitStack
 
-from benchmarks.method.sizes import RANKS
-from benchmarks.method.timing import percentiles
-from benchmarks.ports import free_port
-from benchmarks.process import Process
+from benchmarks.process import RowProcess
 from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
+from kvflow.cli.harness.pair import free_port
+from kvflow.cli.harness.sizes import RANKS
+from kvflow.cli.harness.workloads import barrier
 
 
 def measure(row: Row, sizes: Sizes) -> Cases:
     for size in RANKS:
-        port = free_port()
         with ExitStack() as stack:
-            ranks = [stack.enter_context(Process(row)) for _ in range(size)]
-            for rank, process in enumerate(ranks):
-                process.send("collectives", rank, size, port, 100 * sizes.rounds)
-            replies = [process.reply() for process in ranks]
-        for name in "barrier", "all_gather":
-            yield f"{name} x{size}", percentiles(reply[name] for reply in replies)
+            port = free_port()
+            ranks = [stack.enter_context(RowProcess(row, "Rank", n, size)) for n in range(size)]
+            for rank in ranks:
+                rank.send("join", "127.0.0.1", port)
+            for rank in ranks:
+                rank.reply()
+            yield from barrier(ranks, size, sizes.rounds)

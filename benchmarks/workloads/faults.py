@@ -8,17 +8,19 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, Signals
 
 import numpy as np
 
-from benchmarks.pair import OPS, Pair, linked
-from benchmarks.results import Cases, Figures, MeasurementError
+from benchmarks.pair import RowPair, linked
+from benchmarks.results import Cases, Figures
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
+from kvflow import KVFlowError
+from kvflow.cli.harness.pair import OPS
 
 _AFTERMATH_SECONDS = 3
 _CHUNK_NBYTES = 1 << 20
 
 
 def measure(row: Row, sizes: Sizes) -> Cases:
-    ops = ["pull"] if "store" in row.driver else OPS
+    ops = ["pull"] if row.is_store else OPS
     with ThreadPoolExecutor() as threads:  # the cases mostly wait
         cases = {
             f"{signal.name} {op}": threads.submit(_case, row, sizes, op, signal)
@@ -35,31 +37,29 @@ def _case(row: Row, sizes: Sizes, op: str, signal: Signals) -> Figures:
         with linked(row, replace(sizes.paged, blocks=moved + 1)) as pair:
             blocks = pair.rng.sample(range(moved), moved)
             (pair.initiator if op == "push" else pair.target).call("fill", blocks, 1)
-            if "store" in row.driver:
+            if row.is_store:
                 pair.target.call("one_by_one", "push", [(blocks, blocks)])
             else:  # opens the connections with the spare block, which holds zeros
                 spare = [([moved], [moved])]
-                pair.target.send("serve", op, spare)
-                pair.initiator.call("one_by_one", op, spare)
-                pair.target.reply()
-            return _interrupt(pair, op, blocks, signal, sizes.patience)
-    except MeasurementError as error:  # a library that crashes or hangs here is a finding
+                pair.timed(op, spare)
+            return _interrupt(pair, op, blocks, signal, sizes.fault_timeout)
+    except KVFlowError as error:  # a library that crashes or hangs here is a finding
         return {"outcome": str(error)}
 
 
-def _interrupt(pair: Pair, op: str, blocks: list[int], signal: Signals, patience: float) -> Figures:
+def _interrupt(pair: RowPair, op: str, blocks: list[int], signal: Signals, timeout: float) -> Figures:
     sink = pair.target if op == "push" else pair.initiator
     address, nbytes = sink.call("extent")
-    first_tensor_nbytes = len(blocks) * pair.shape.block_nbytes[0]
+    first_tensor_nbytes = len(blocks) * pair.geometry.block_nbytes[0]
     with open(f"/proc/{sink.pid}/mem", "rb", buffering=0) as memory:
         fd = memory.fileno()
         pair.target.send("serve", op, [(blocks, blocks)])
-        pair.initiator.send("attempt", op, (blocks, blocks), patience)
-        while not _landed(fd, address, first_tensor_nbytes) and not pair.initiator.has_replied():
+        pair.initiator.send("attempt", op, (blocks, blocks), timeout)
+        while not _landed(fd, address, first_tensor_nbytes) and not pair.initiator.connection.poll():
             pass
         os.kill(pair.target.pid, signal)
         signalled = time.monotonic()
-        outcome, returned = pair.initiator.reply(patience + 30)
+        outcome, returned = pair.initiator.reply(timeout + 30)
 
         figures = {"after_s": returned - signalled}
         if signal == SIGSTOP or sink is pair.initiator:  # else the destination is gone

@@ -12,9 +12,10 @@ from statistics import mean, median
 import uvloop
 
 import kvflow
-from benchmarks.results import Cases, Figures, MeasurementError
+from benchmarks.results import Cases, Figures
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
+from kvflow.cli.harness.errors import MeasurementError
 
 _BATCH = 2000
 _NODES = 32

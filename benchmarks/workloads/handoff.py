@@ -5,12 +5,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from statistics import median
 
-from benchmarks.method.timing import rate
 from benchmarks.pair import linked
-from benchmarks.process import Process
+from benchmarks.process import RowProcess
 from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Model, Sizes, Split
+from kvflow.cli.harness.timing import rate
 
 ORDERS = {"head-major": "kv block head token dim", "token-major": "kv block token head dim"}
 UNSHARDED = "unsharded"
@@ -26,10 +26,10 @@ _LAYER_SECONDS = 0.002
 
 
 def fetch(row: Row, sizes: Sizes) -> Cases:
-    with linked(row, sizes.paged) as pair:
-        turns = [(pair.round("pull"), pair.round("fetch")) for _ in range(3 * sizes.rounds + 1)][1:]
-    for op, rounds in zip(("pull", "fetch"), zip(*turns, strict=True), strict=True):
-        yield op, rate(rounds)
+    with linked(replace(row, driver="kvflow_tickets"), sizes.paged) as pair:
+        rounds = [(pair.round("pull"), pair.round("fetch")) for _ in range(3 * sizes.rounds + 1)][1:]
+    for op, timings in zip(("pull", "fetch"), zip(*rounds, strict=True), strict=True):
+        yield op, rate(timings)
 
 
 def reshard(row: Row, sizes: Sizes) -> Cases:
@@ -39,11 +39,11 @@ def reshard(row: Row, sizes: Sizes) -> Cases:
                 case: stack.enter_context(_sides(row, sizes.model, Split(*src, axes), Split(*dst, axes)))
                 for case, (src, dst) in SPLITS.items()
             }
-            # The cases take turns, so that a slow minute does not fall on one of them.
-            turns = [
+            # The cases alternate, so that a busy spell on the machine slows them all alike.
+            rounds = [
                 [_fetch_once(*pair, seed) for pair in sides.values()] for seed in range(sizes.rounds + 1)
             ]
-        for case, speeds in zip(SPLITS, zip(*turns[1:], strict=True), strict=True):
+        for case, speeds in zip(SPLITS, zip(*rounds[1:], strict=True), strict=True):
             yield f"{order} {case}", {"gb_s": median(speeds), "min": min(speeds), "max": max(speeds)}
 
 
@@ -69,29 +69,29 @@ def offers(row: Row, sizes: Sizes) -> Cases:
         cases = {"few": (few, 100), "many": (many, sizes.live_offers)}
         for (prefill, _), live in cases.values():
             prefill.call("hold", live)
-        turns = [[_time_calls(*pair) for pair, _ in cases.values()] for _ in range(4 * sizes.rounds + 1)]
-    for case, figures in zip(cases, zip(*turns[1:], strict=True), strict=True):
+        rounds = [[_time_calls(*pair) for pair, _ in cases.values()] for _ in range(4 * sizes.rounds + 1)]
+    for case, figures in zip(cases, zip(*rounds[1:], strict=True), strict=True):
         offer_us, fetch_us = map(median, zip(*figures, strict=True))
         yield case, {"offer_us": offer_us, "fetch_us": fetch_us}
 
 
 @contextmanager
-def _sides(row: Row, model: Model, src: Split, dst: Split) -> Iterator[tuple[Process, Process]]:
+def _sides(row: Row, model: Model, src: Split, dst: Split) -> Iterator[tuple[RowProcess, RowProcess]]:
     row = replace(row, driver="kvflow_ranks")
-    with Process(row) as prefill, Process(row) as decode:
+    with RowProcess(row, "Side") as prefill, RowProcess(row, "Side") as decode:
         prefill.send("open", row.options, model, src)
         decode.call("open", row.options, model, dst)
         prefill.reply()
         yield prefill, decode
 
 
-def _fetch_once(prefill: Process, decode: Process, seed: int) -> float:
+def _fetch_once(prefill: RowProcess, decode: RowProcess, seed: int) -> float:
     prefill.call("fill", seed)
     speed: float = decode.call("fetch", prefill.call("offer"))
     decode.call("verify", seed)
     return speed
 
 
-def _time_calls(prefill: Process, decode: Process) -> tuple[float, float]:
+def _time_calls(prefill: RowProcess, decode: RowProcess) -> tuple[float, float]:
     offer_us, tickets = prefill.call("time_offers", 50)
     return offer_us, decode.call("time_fetches", tickets)

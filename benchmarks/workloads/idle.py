@@ -3,12 +3,13 @@
 import time
 from dataclasses import replace
 
-from benchmarks.method.timing import cpu_seconds
-from benchmarks.pair import OPS, linked
+from benchmarks.pair import linked
 from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
-from benchmarks.workloads.store import put_and_get
+from kvflow.cli.harness.pair import OPS
+from kvflow.cli.harness.timing import cpu_seconds
+from kvflow.cli.harness.workloads import put_and_get
 
 _SETTLE_SECONDS = 0.2
 
@@ -16,7 +17,7 @@ _SETTLE_SECONDS = 0.2
 def measure(row: Row, sizes: Sizes) -> Cases:
     with linked(row, replace(sizes.paged, blocks=4, moved=4)) as pair:
         # Libraries start threads and connections on first use.
-        if "store" in row.driver:
+        if row.is_store:
             put_and_get(pair)
         else:
             for op in OPS:

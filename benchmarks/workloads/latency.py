@@ -2,27 +2,43 @@
 
 from dataclasses import replace
 
-from benchmarks.method.sizes import PINGS
-from benchmarks.method.timing import percentiles, rate
-from benchmarks.pair import OPS, Pairs, linked
+from benchmarks.pair import Pairs, linked
 from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
+from kvflow.cli.harness.pair import OPS
+from kvflow.cli.harness.sizes import KIB, PINGS, Geometry
+from kvflow.cli.harness.timing import Timing, percentiles, rate
+from kvflow.cli.harness.workloads import latency
 
 _PAUSE_SECONDS = 0.003
 
 
 def back_to_back(pairs: Pairs, sizes: Sizes) -> Cases:
     for case, (op, nbytes) in PINGS.items():
-        rounds = pairs.of(sizes.ping(nbytes)).rounds(sizes.rounds, op, block_by_block=True)
-        figures = percentiles(timing.samples for timing in rounds)
-        yield case, figures | {"cpu_s_per_gb": rate(rounds)["cpu_s_per_gb"]}
+        yield case, latency(pairs.of(sizes.ping(nbytes)), sizes.rounds, op)
 
 
 def regions(row: Row, sizes: Sizes) -> Cases:
-    """The driver sees the workload's name, and calls read and write."""
-    with Pairs(row) as pairs:
-        yield from back_to_back(pairs, sizes)
+    for case, (op, nbytes) in PINGS.items():
+        with linked(replace(row, driver="kvflow_regions"), sizes.ping(nbytes)) as pair:
+            yield case, latency(pair, sizes.rounds, op)
+
+
+def pushes(pairs: Pairs, sizes: Sizes) -> Cases:
+    """Warm is one block, again and again. Cold is each block of a large pool once, in random order."""
+    # A round pushes the blocks in the order in which it filled them, so the rest have evicted each one.
+    pair = pairs.of(Geometry((32 * KIB,), blocks=sizes.cold_blocks, moved=sizes.cold_blocks))
+    yield "cold", latency(pair, sizes.rounds, "push")
+    pair = pairs.of(Geometry((32 * KIB,), blocks=1, moved=1))
+
+    def one_round() -> Timing:
+        with pair.checked("push") as requests:
+            return pair.timed("push", requests * sizes.pings)
+
+    rounds = pair.repeat(sizes.rounds, one_round)
+    pair.finish_check()
+    yield "warm", percentiles(timing.samples for timing in rounds)
 
 
 def paused(pairs: Pairs, sizes: Sizes) -> Cases:

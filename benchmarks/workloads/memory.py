@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.pair import OPS, Pair, allocated
-from benchmarks.process import Process
-from benchmarks.results import Cases, MeasurementError
+from benchmarks.pair import RowPair, allocated
+from benchmarks.process import RowProcess
+from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
+from kvflow.cli.harness.errors import MeasurementError
+from kvflow.cli.harness.pair import OPS
 
 File = tuple[str, str]  # device and inode
 _ANONYMOUS = ("00:00", "0")
@@ -23,14 +25,14 @@ def measure(row: Row, sizes: Sizes) -> Cases:
         pair.connect()
         for op in OPS:
             pair.round(op, watch=gauge.sampling())
-            pair.round(op, ("all_at_once", "on the loop"), block_by_block=True, watch=gauge.sampling())
+            pair.round(op, ("in_style", "on the loop"), block_by_block=True, watch=gauge.sampling())
         yield "peak", {"own_mib": gauge.peak_kib / 1024}
 
 
 class Gauge:
     """The most that any of the `watched` processes has grown by since this was made."""
 
-    def __init__(self, pair: Pair, watched: Sequence[Process]) -> None:
+    def __init__(self, pair: RowPair, watched: Sequence[RowProcess]) -> None:
         # A shared pool turns resident in the other process as that reads it, without costing a page.
         self._pools: set[File] = set()
         for process in pair.initiator, pair.target:

@@ -15,13 +15,14 @@ from statistics import median
 import uvloop
 
 from benchmarks.environment import PACKAGE, interpreter, log_path
-from benchmarks.method.timing import cpu_seconds, percentiles
-from benchmarks.ports import free_port
-from benchmarks.results import Cases, Figures, MeasurementError
+from benchmarks.results import Cases, Figures
 from benchmarks.rows import Row
 from benchmarks.serving.client import Client
 from benchmarks.serving.workers import streamed_answer, whole_answer
 from benchmarks.sizes import Sizes
+from kvflow.cli.harness.errors import MeasurementError
+from kvflow.cli.harness.pair import free_port
+from kvflow.cli.harness.timing import cpu_seconds, percentiles
 
 _PATIENCE = 120
 _WORDS = " word" * 400

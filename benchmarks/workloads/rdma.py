@@ -9,9 +9,10 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.environment import PACKAGE
 from benchmarks.pair import linked
-from benchmarks.results import Cases, MeasurementError
+from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
+from kvflow.cli.harness.errors import MeasurementError
 
 _NATIVE = PACKAGE.parent / "kvflow" / "_native"
 _SOURCES = [
@@ -27,17 +28,17 @@ def requests(_: Row, sizes: Sizes) -> Cases:
             subprocess.run(
                 [*compiler, "-std=c++17", "-O2", f"-I{_NATIVE}", "-o", program, *_SOURCES], check=True
             )
-            for case, shape in ("paged", sizes.paged), ("small", sizes.small):
-                arguments = map(str, (shape.blocks, shape.moved, *shape.block_nbytes))
+            for case, geometry in ("paged", sizes.paged), ("small", sizes.small):
+                arguments = map(str, (geometry.blocks, geometry.moved, *geometry.block_nbytes))
                 yield case, {"ns_per_piece": float(subprocess.check_output([program, *arguments]))}
         except (OSError, subprocess.CalledProcessError) as error:
             raise MeasurementError(str(error)) from error
 
 
 def doorbells(row: Row, sizes: Sizes) -> Cases:
-    for case, shape in ("paged", sizes.paged), ("small", sizes.small):
+    for case, geometry in ("paged", sizes.paged), ("small", sizes.small):
         # Soft-RoCE does not register the whole of the usual pool.
-        with linked(row, replace(shape, blocks=3 * shape.moved)) as pair:
+        with linked(row, replace(geometry, blocks=3 * geometry.moved)) as pair:
             before = pair.initiator.call("stats")
             pair.round("pull")
             after = pair.initiator.call("stats")
@@ -48,7 +49,7 @@ def doorbells(row: Row, sizes: Sizes) -> Cases:
         yield (
             case,
             {
-                "pieces": len(shape.block_nbytes) * shape.moved,
+                "pieces": len(geometry.block_nbytes) * geometry.moved,
                 **counts,
                 "most_slots": after["rdma_most_slots"],
             },

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from benchmarks.pair import OPS, Pair, allocated
+from benchmarks.pair import RowPair, allocated
 from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
+from kvflow.cli.harness.pair import OPS
 
 Gaps = dict[str, float]
 
@@ -23,7 +24,7 @@ def measure(row: Row, sizes: Sizes) -> Cases:
 
 
 @contextmanager
-def _ticking(pair: Pair, gaps: Gaps) -> Iterator[None]:
+def _ticking(pair: RowPair, gaps: Gaps) -> Iterator[None]:
     """Tick in both processes, and put the worse one's figures in `gaps`."""
     pair.both("start_tickers")
     yield

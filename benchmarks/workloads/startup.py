@@ -6,11 +6,12 @@ from dataclasses import replace
 from statistics import median
 
 from benchmarks.environment import PACKAGE, caching_bytecode
-from benchmarks.method.sizes import KIB
 from benchmarks.pair import linked
-from benchmarks.results import Cases, MeasurementError
+from benchmarks.results import Cases
 from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
+from kvflow.cli.harness.errors import MeasurementError
+from kvflow.cli.harness.sizes import KIB
 
 # `import kvflow` puts nearly everything off until it is named, so the engine is timed too.
 _IMPORT = """

@@ -1,7 +1,8 @@
 """The `kvflow` command.
 
 A subcommand is one module, listed in `_COMMANDS` and imported only when it is chosen. Its docstring is its
-description, and it defines `add_arguments(parser)` and `async run(args)`, which gives the exit status.
+description, and it defines `add_arguments(parser)` and `run(args)`, which gives the exit status. An
+async `run` is run on uvloop.
 """
 
 import argparse
@@ -9,9 +10,7 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
-
-import uvloop
+from collections.abc import Coroutine, Sequence
 
 from kvflow import KVFlowError, __version__
 
@@ -28,12 +27,16 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a subcommand on uvloop and return its exit status."""
+    """Run a subcommand and return its exit status."""
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        status: int = uvloop.run(args.run(args))
+        status: int | Coroutine[None, None, int] = args.run(args)
+        if not isinstance(status, int):
+            import uvloop  # Only now, since `harness/` must import where there is only NumPy.
+
+            status = uvloop.run(status)
         sys.stdout.flush()
-    except BrokenPipeError:  # Its reader has seen enough, as `head` does.
+    except BrokenPipeError:  # The reader closed the pipe, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Exiting flushes it again.
         return 128 + signal.SIGPIPE
     except KVFlowError as error:

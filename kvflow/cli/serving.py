@@ -1,4 +1,4 @@
-"""What the servers have in common: their log, their port for metrics, and their end."""
+"""What the servers have in common: logging, the metrics port, and stopping on SIGTERM."""
 
 import argparse
 import asyncio

@@ -2,17 +2,13 @@
 
 import asyncio
 import contextlib
-import fcntl
 import json
 import os
-import pty
 import re
 import signal
 import socket
-import struct
 import subprocess
 import sys
-import termios
 from pathlib import Path
 
 import pytest
@@ -20,7 +16,6 @@ from support import PATIENCE, Relay, acl, eventually, on_npu, tcp_only, torch_de
 from support.confine import HOSTS, forbid, two_hosts
 
 import kvflow
-from kvflow.cli.bench import machine
 
 SIZES = "4 KiB", "16 KiB", "64 KiB", "256 KiB", "1 MiB", "4 MiB"
 CASES = {
@@ -35,17 +30,6 @@ COLLECTIVES = {("barrier", f"{name} x{size}") for name in ("barrier", "all_gathe
 BRIEF = "--quick", "--workloads", "paged", "--transports", "tcp"
 ENDLESS = "--quick", "--workloads", "sweep", "--rounds", "1000"
 SECRET = {"KVFLOW_SECRET": "open sesame"}
-
-FLAW = """
-from kvflow.cli.bench.method.pool import Pool
-
-def fill(pool, blocks, seed, fill=Pool.fill):
-    fill(pool, blocks, seed)
-    if len(pool.tensors) > 1:  # spares the probe
-        pool.tensors[-1][blocks[-1], -1] ^= 1
-
-Pool.fill = fill
-"""
 
 
 def command(*arguments, prelude=""):
@@ -157,16 +141,10 @@ def test_alone_it_measures_every_case_on_every_path_with_only_the_base_install(t
     assert all(re.fullmatch(r"\[\d+/\d+\] [\w ]+", line) for line in done.stderr.splitlines())
 
 
-def test_a_terminal_gets_a_bar_and_stdout_the_table():
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
-    arguments = "--quick", "--workloads", "latency,paged", "--transports", "tcp,shared"
-    with open(ours, "rb", 0) as terminal, open(theirs, "wb") as stderr:
-        done = subprocess.run(
-            command(*arguments), stdout=subprocess.PIPE, stderr=stderr, text=True, timeout=100
-        )
-        assert done.returncode == 0
-        assert re.search(rb"\r.*tcp paged +0%\|", terminal.read(65536))
+def test_stderr_gets_the_progress_and_stdout_the_table():
+    done = bench("--quick", "--workloads", "latency,paged", "--transports", "tcp,shared")
+    assert done.returncode == 0
+    assert done.stderr.startswith("[1/6] tcp paged\n")
     assert re.search(r"^Workload +Case +Unit +tcp +shared$", done.stdout, re.M)
     assert re.search(r"^paged +push +GB/s +[\d.]+ +[\d.]+$", done.stdout, re.M)
     assert re.search(r"^latency +read 4 KiB +p50 / p99, us( +[\d.]+ / [\d.]+){2}$", done.stdout, re.M)
@@ -234,13 +212,15 @@ async def test_with_one_port_open_the_transfers_run_and_the_rest_is_skipped():
 
 
 @pytest.mark.parametrize("workload", ["paged", "concurrent", "store"])
-def test_one_wrong_bit_from_this_end_fails_it(workload):
-    done = bench("--quick", "--workloads", workload, "--transports", "tcp", prelude=FLAW)
+def test_one_wrong_bit_from_this_end_fails_it(workload, one_wrong_bit):
+    with listening() as listener:
+        arguments = "--peer", listener.address, "--quick", "--workloads", workload, "--transports", "tcp"
+        done = bench(*arguments, env=one_wrong_bit)
     assert_fails(done, r"wrong bytes arrived in block \d+ of tensor 3")
 
 
-def test_one_wrong_bit_from_the_listener_fails_it():
-    with listening(prelude=FLAW) as listener:
+def test_one_wrong_bit_from_the_listener_fails_it(one_wrong_bit):
+    with listening(env=one_wrong_bit) as listener:
         assert_fails(
             bench("--peer", listener.address, *BRIEF), r"wrong bytes arrived in block \d+ of tensor 3"
         )
@@ -299,7 +279,7 @@ async def test_the_listener_refuses_what_no_workload_asks_for():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
 async def test_no_child_is_left_behind(number):
     with running("--workloads", "barrier", "--rounds", "1000") as process:
-        await eventually(lambda: len(descendants(process.pid)) == 3, every=0.05)  # a listener and two ranks
+        await eventually(lambda: len(descendants(process.pid)) == 4, every=0.05)  # two ends and two ranks
         family = descendants(process.pid)
         os.killpg(process.pid, number)
         status = process.wait(PATIENCE)
@@ -310,23 +290,8 @@ async def test_no_child_is_left_behind(number):
 
 
 def test_too_little_memory_is_refused():
-    prelude = "from kvflow.cli.bench import machine; machine.available_memory = lambda: 10**9"
+    prelude = "from kvflow.cli import machine; machine.Room.free_nbytes = lambda _: 10**9"
     assert_fails(bench(prelude=prelude), r"needs 2\.\d+ GB of memory.*1\.00 GB available; use --quick")
-
-
-@pytest.mark.parametrize(
-    ("groups", "limit"),
-    [("0::/pod/box", "v2/pod/memory.max"), ("5:cpu:/\n4:memory:/box", "v1/box/memory.limit_in_bytes")],
-)
-def test_a_cgroups_limit_counts(groups, limit, tmp_path):
-    mounts = (
-        f"1 0 0:1 / {tmp_path}/v2 rw - cgroup2 cgroup2 rw\n"
-        f"2 0 0:2 / {tmp_path}/v1 rw - cgroup cgroup rw,memory"
-    )
-    for name, text in {"cgroup": groups, "mountinfo": mounts, limit: "1000", "v2/memory.max": "max"}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert machine.available_memory(tmp_path) == 1000
 
 
 @pytest.mark.parametrize(
@@ -344,14 +309,15 @@ def test_a_cgroups_limit_counts(groups, limit, tmp_path):
         ("--quick --device npu:0", 1, "needs torch and torch_npu"),
     ],
 )
-def test_bad_arguments_are_explained(arguments, status, complaint):
-    done = bench(*arguments.split(), prelude="sys.modules['torch'] = None")
+def test_bad_arguments_are_explained(arguments, status, complaint, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('not in the base install')")
+    done = bench(*arguments.split(), cwd=tmp_path)
     assert (done.returncode, done.stdout) == (status, "")
     assert complaint in done.stderr and "Traceback" not in done.stderr
 
 
 def test_the_other_commands_do_not_import_it():
-    program = "import sys, kvflow.cli; assert not {'tqdm', 'kvflow.cli.bench.runner'} & set(sys.modules)"
+    program = "import sys, kvflow.cli; assert 'kvflow.cli.bench' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

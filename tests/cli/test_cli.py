@@ -109,22 +109,8 @@ def test_demo_needs_only_the_base_install(tmp_path: Path) -> None:
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_demo_fails_on_one_wrong_bit() -> None:
-    program = """
-import sys
-from kvflow.cli import main
-from kvflow.cli.bench.method.pool import Pool
-
-fill = Pool.fill
-
-def fill_with_a_flaw(pool, blocks, seed):
-    fill(pool, blocks, seed)
-    pool.tensors[-1][blocks[-1], -1] ^= 1
-
-Pool.fill = fill_with_a_flaw
-sys.exit(main(["demo", "--blocks", "2"]))
-"""
-    done = run(sys.executable, "-c", program)
+def test_demo_fails_on_one_wrong_bit(one_wrong_bit: dict[str, str]) -> None:
+    done = run(*MODULE, "demo", "--blocks", "2", env=one_wrong_bit)
     assert done.returncode == 1
     assert re.search(r"wrong bytes arrived in block \d of tensor 121", done.stderr)
     assert "checked" not in done.stdout

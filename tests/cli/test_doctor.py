@@ -110,7 +110,7 @@ def test_each_npu_is_tried():
 
 async def examine_npus(_, control, *arguments):
     getattr(standin, control)(*arguments)
-    return await npu._examine(None)
+    return await npu._examine()
 
 
 @pytest.mark.standin

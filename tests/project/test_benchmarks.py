@@ -14,19 +14,19 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # the benchmarks are not installed
 
-from benchmarks.method.pool import Pool
-from benchmarks.method.tickers import lateness, worst_gap
-from benchmarks.method.timing import Timing
-
 from benchmarks import page, report, targets
 from benchmarks.conditions.cpu import cpu_cgroup
-from benchmarks.method import clocks
 from benchmarks.record import Record
 from benchmarks.results import Result, medians
 from benchmarks.rounds import repeat
 from benchmarks.rows import ROWS
 from benchmarks.sizes import SMOKE
 from benchmarks.tables import TABLES
+from benchmarks.tickers import worst_gap
+from kvflow.cli.harness import worker
+from kvflow.cli.harness.errors import MeasurementError
+from kvflow.cli.harness.pool import BlockPool
+from kvflow.cli.harness.timing import Timing, lateness
 
 ROOT = Path(__file__).parents[2]
 MAX_RUN = 500  # seconds: one row's workloads start dozens of processes, one after another
@@ -75,6 +75,34 @@ def test_mooncakes_engine_driver_runs_on_the_compatible_layer(tmp_path: Path) ->
     assert not (tmp_path / "kvflow-peers" / "venv").exists()
 
 
+def test_the_overheads_suite_fills_its_tables(tmp_path: Path) -> None:
+    done = run_benchmarks(tmp_path, "--suite", "overheads", "--rows", "kvflow", "--json")
+    assert done.returncode == 0, done.stderr
+    document = json.loads(done.stdout)
+    judged = {(check["row"], check["work"]) for check in document["targets"]}
+    assert judged >= {(target.figure[0], target.work) for target in targets.of_overheads()}
+    held = [result["figures"] for result in document["results"] if result["workload"] == "lock"]
+    assert all(ms >= 0 for figures in held for ms in figures.values())
+    assert all(figures["receiver_ms_per_gb"] > 0 for figures in held)
+
+    # The peers are not installed here, so kvflow's figures stand in for theirs.
+    peers = {"kvflow-mooncake": "mooncake-tcp", "kvflow-local": "nixl-shm"}
+    document["results"] += [
+        each | {"row": peers[each["row"]]} for each in document["results"] if each["row"] in peers
+    ]
+    record = Record([document])
+    assert len(TABLES["overheads"](record=record).splitlines()) == 2 + len(list(targets.of_overheads()))
+    assert len(TABLES["lock"](record=record).splitlines()) == 2 + 3
+
+
+def test_the_drivers_base_imports_with_only_numpy() -> None:
+    """As it must in the peers' environment."""
+    absent = ["kvflow._native", "aiohttp", "httptools", "msgpack", "msgspec", "uvloop", "xxhash"]
+    modules = "kvflow.cli.harness.process, benchmarks.drivers.nixl_ucx, benchmarks.drivers.mooncake_store"
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
 def test_mooncakes_store_driver_runs_on_the_compatible_layer(tmp_path: Path) -> None:
     done = run_benchmarks(tmp_path, "--rows", "kvflow-mooncake-store", "--workloads", "store", "--json")
     assert done.returncode == 0, done.stderr
@@ -100,7 +128,7 @@ def test_a_failed_measurement_fails_the_command(tmp_path: Path) -> None:
     done = run_benchmarks(tmp_path, "--rows", "kvflow-tcp", "--workloads", "small", "--option", "path=pigeon")
     assert done.returncode == 1
     assert "FAILED" in done.stdout
-    assert "not pigeon" in done.stdout
+    assert "pigeon" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -120,16 +148,16 @@ def test_bad_arguments_are_explained(arguments: list[str], complaint: str, tmp_p
 
 
 def test_the_byte_check_notices_stale_swapped_and_flipped_blocks() -> None:
-    shape = SMOKE.paged
-    pool = Pool(np.empty(sum(shape.block_nbytes) * shape.blocks, np.uint8), shape)
+    geometry = SMOKE.paged
+    pool = BlockPool(np.empty(sum(geometry.block_nbytes) * geometry.blocks, np.uint8), geometry)
     pool.fill([3, 1, 7], seed=5)
     pool.verify([3, 1, 7], seed=5)
-    with pytest.raises(AssertionError, match="tensor 0"):
+    with pytest.raises(MeasurementError, match="tensor 0"):
         pool.verify([3, 1, 7], seed=6)
-    with pytest.raises(AssertionError, match="tensor 0"):
+    with pytest.raises(MeasurementError, match="tensor 0"):
         pool.verify([7, 1, 3], seed=5)
     pool.tensors[3][7, -1] ^= 1
-    with pytest.raises(AssertionError, match="tensor 3"):
+    with pytest.raises(MeasurementError, match="tensor 3"):
         pool.verify([3, 1, 7], seed=5)
 
 
@@ -141,13 +169,13 @@ def test_a_stall_counts_for_every_step_that_it_delays() -> None:
 
 def test_a_request_finishes_by_the_clock_that_all_started_on(monkeypatch: pytest.MonkeyPatch) -> None:
     clock = SimpleNamespace(now=100.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(clocks, "time", clock)
+    monkeypatch.setattr(worker, "time", clock)
 
     async def block_the_loop(*_: object) -> None:
         clock.now += 1
 
-    pool = Pool(np.empty(SMOKE.small.pool_nbytes, np.uint8), SMOKE.small)
-    timing = asyncio.run(clocks.all_at_once(block_the_loop, "pull", [([0], [0])] * 3, pool, []))
+    pool = BlockPool(np.empty(SMOKE.small.pool_nbytes, np.uint8), SMOKE.small)
+    timing = asyncio.run(worker.Worker(pool).all_at_once("pull", [([0], [0])] * 3, block_the_loop))
     assert (timing.seconds, timing.mean_finish) == (3, 2)
 
 

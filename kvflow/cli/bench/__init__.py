@@ -1,17 +1,19 @@
 """Measure kvflow on this host, or between two.
 
-Alone, it starts a second process. Between hosts, run it with --listen on one and --peer on the other, with
+Alone, it starts both ends. Between hosts, run it with --listen on one and --peer on the other, with
 the same KVFLOW_SECRET. Every byte that moves is checked.
 """
 
 import argparse
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 
 from kvflow import InvalidArgumentError
 from kvflow._util.text import words_of
-from kvflow.cli.bench.choices import MAX_ROUNDS, TRANSPORTS, WORKLOADS
+from kvflow.cli.bench import listener, runner
+from kvflow.cli.bench.runner import TRANSPORTS
+from kvflow.cli.bench.workloads import MAX_ROUNDS, WORKLOADS
 from kvflow.control.address import Address, parse_address
 
 _PORT = 26600
@@ -48,20 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of the table")
 
 
-async def run(args: argparse.Namespace) -> int:
-    # Imported here, so that the other commands do not pay for them.
-    from kvflow.cli.bench import listener, runner
-    from kvflow.cli.bench.errors import explained
-
-    with explained():
-        if not args.listen:
-            await runner.run(args)
-            return 0
-        for flag in "workloads", "transports", "rounds", "quick", "wait", "json":
-            if getattr(args, flag):
-                raise InvalidArgumentError(f"--{flag} is for the end that has --peer, not for --listen")
-        await listener.run(args)
-    return 0
+def run(args: argparse.Namespace) -> int | Coroutine[None, None, int]:
+    if not args.listen:
+        return runner.run(args)
+    for flag in "workloads", "transports", "rounds", "quick", "wait", "json":
+        if getattr(args, flag):
+            raise InvalidArgumentError(f"--{flag} is for the end that has --peer, not for --listen")
+    return listener.run(args)
 
 
 def _address(text: str) -> Address:

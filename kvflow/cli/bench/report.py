@@ -1,7 +1,6 @@
-"""The results, as a table and as JSON."""
+"""The results, and their table. `--json` prints the fields of `Report`."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 # The table's lines: a unit, and the figures in its cell. The JSON has a few more.
@@ -31,9 +30,6 @@ class Report:
     results: list[Result] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # why, by transport or workload
 
-    def json(self) -> str:
-        return json.dumps(asdict(self), indent=2)
-
     def table(self) -> str:
         lines = [f"Host: {_summary(self.machine)}"]
         lines += [f"Peer: {_summary(self.peer)}"] if self.peer else []
@@ -50,7 +46,7 @@ class Report:
         rows = [[*_HEADINGS, *transports]]
         for workload in dict.fromkeys(result.workload for result in self.results):
             for unit, names in _UNITS.items():
-                if unit == "CPU s/GB" and workload in ("concurrent", "sweep"):
+                if unit == "CPU s/GB" and workload in ("concurrent", "latency", "sweep"):
                     continue
                 cells: dict[str, dict[str, str]] = {}
                 for result in self.results:

@@ -1,132 +1,108 @@
-"""The workloads, which docs/benchmarks.md defines, as steps that each need one allocation."""
+"""The steps of a run. Each allocates once, and gives the cases of one workload on one path."""
 
-import os
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import astuple, dataclass
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import astuple, replace
+from typing import Any, NamedTuple
 
 import kvflow
-from kvflow.cli.bench import ranks
-from kvflow.cli.bench.errors import BenchError, UnavailableError
-from kvflow.cli.bench.method.clocks import one_by_one
-from kvflow.cli.bench.method.sizes import KIB, MIB, PINGS, RANKS, Shape, Sizes
-from kvflow.cli.bench.method.timing import Timing, percentiles, rate
-from kvflow.cli.bench.pair import Path, linked, new_seed, pick, with_listeners_cpu
+from kvflow.cli.harness import workloads
+from kvflow.cli.harness.engine import Rank
+from kvflow.cli.harness.errors import NoPathError
+from kvflow.cli.harness.pair import ONE_BY_ONE, OPS, Command, Pair, free_port
+from kvflow.cli.harness.process import Process
+from kvflow.cli.harness.sizes import KIB, PINGS, RANKS, Geometry, Sizes, size_label
+from kvflow.cli.harness.timing import Timing, rate
+from kvflow.cli.harness.worker import Request
+from kvflow.cli.harness.workloads import Cases
 from kvflow.control.address import Address
 
-Cases = dict[str, dict[str, float]]  # each case's figures
+WORKLOADS = "paged", "small", "concurrent", "latency", "store", "sweep", "barrier"
+MAX_ROUNDS = 1000
+PROBE = Geometry((256 * KIB,), blocks=2, moved=1)  # too large to be sent inline with its request
 
-PROBE = Shape((256 * KIB,), blocks=2, moved=1)  # too large to travel with its request
-_OPS = "pull", "push"
+
+class Path(NamedTuple):
+    """One of --transports, and all that a step needs to use it. The ends hold the classes of `ends.py`."""
+
+    name: str
+    initiator: Process
+    target: Process
+    address: Address  # the target's
+    remote: bool  # whether the target is a listener
+    trust: dict[str, Any]  # `secret` and `insecure`
+    rounds: int
+    wait: float
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     workload: str
     detail: str
-    shape: Shape | None  # None if it moves no blocks, and so is the same on every path
-    measure: Callable[[Path], Awaitable[Cases]]
+    geometry: Geometry | None  # None if it moves no blocks, and so is the same on every path
 
 
-def steps(sizes: Sizes) -> Iterator[Step]:
-    for name, shape in ("paged", sizes.paged), ("small", sizes.small):
-        yield Step(name, "", shape, partial(_throughput, shape, ""))
-    yield Step("concurrent", "", sizes.concurrent, partial(_concurrent, sizes.concurrent))
-    for case, (op, nbytes) in PINGS.items():
-        yield Step("latency", case, sizes.ping(nbytes), partial(_latency, sizes.ping(nbytes), case, op))
-    yield Step("store", "", sizes.paged, partial(_store, sizes.paged))
-    for shape in sizes.sweep:
-        nbytes = shape.block_nbytes[0]
-        size = f"{nbytes // MIB} MiB" if nbytes >= MIB else f"{nbytes // KIB} KiB"
-        yield Step("sweep", size, shape, partial(_throughput, shape, f" {size}"))
-    for count in RANKS:
-        yield Step("barrier", f"x{count}", None, partial(_barrier, count))
+class _Pair(Pair):
+    def timed(self, op: str, requests: list[Request], command: Command = ONE_BY_ONE) -> Timing:
+        """Adds the target's CPU time, which the initiator cannot read from another host."""
+        before = self.target.call("cpu")
+        timing = super().timed(op, requests, command)
+        return replace(timing, cpu_seconds=timing.cpu_seconds + self.target.call("cpu") - before)
 
 
-def node_capacity(shape: Shape) -> int:
-    return 2 * sum(shape.block_nbytes) * shape.moved
+def steps(sizes: Sizes) -> list[Step]:
+    return [
+        Step("paged", "", sizes.paged),
+        Step("small", "", sizes.small),
+        Step("concurrent", "", sizes.concurrent),
+        *(Step("latency", case, sizes.ping(nbytes)) for case, (_, nbytes) in PINGS.items()),
+        Step("store", "", sizes.paged),
+        *(Step("sweep", size_label(geometry.block_nbytes[0]), geometry) for geometry in sizes.sweep),
+        *(Step("barrier", f"x{size}", None) for size in RANKS),
+    ]
 
 
-async def probe(path: Path) -> None:
-    """Raise `UnavailableError` unless blocks cross both ways on this path."""
-    try:
-        await _throughput(PROBE, "", path)
-    except (kvflow.DeviceError, kvflow.InvalidArgumentError, kvflow.CapacityError) as error:
-        raise UnavailableError(str(error)) from error
+def measure(path: Path, step: Step) -> Cases:
+    if not step.geometry:
+        return _barrier(path, int(step.detail.removeprefix("x")))
+    pair, fields = _Pair(step.geometry, path.initiator, path.target), astuple(step.geometry)
+    transport, shared = ("local", True) if path.name == "shared" else (path.name, False)
+    if step.workload == "store":
+        port, node = path.target.call("node", fields, path.address.host)
+        path.initiator.call("allocate", fields, shared)
+        with _another_port():
+            path.initiator.call(
+                "join", f"tcp://{Address(path.address.host, port)}", node, transport, path.wait
+            )
+        return workloads.store(pair, path.rounds)
+    pair.both("allocate", fields, shared)
+    path.initiator.call("link", path.address, transport, path.wait)
+    if step.workload == "latency":
+        return [(step.detail, workloads.latency(pair, path.rounds, PINGS[step.detail][0]))]
+    if step.workload == "concurrent":
+        return [(op, workloads.concurrent(pair, path.rounds, op)) for op in OPS]
+    return [(f"{op} {step.detail}".strip(), rate(pair.rounds(path.rounds, op))) for op in OPS]
 
 
-async def _throughput(shape: Shape, suffix: str, path: Path) -> Cases:
-    async with linked(path, shape) as pair:
-        return {op + suffix: rate(await pair.rounds(op)) for op in _OPS}
-
-
-async def _concurrent(shape: Shape, path: Path) -> Cases:
-    cases = {}
-    async with linked(path, shape) as pair:
-        for op in _OPS:
-            rounds = await pair.rounds(op, block_by_block=True, at_once=True)
-            late = percentiles(timing.samples for timing in rounds)
-            cases[op] = rate(rounds) | {"late_p99_ms": late["p99_us"] / 1e3}
-    return cases
-
-
-async def _latency(shape: Shape, case: str, op: str, path: Path) -> Cases:
-    async with linked(path, shape) as pair:
-        return {case: percentiles(timing.samples for timing in await pair.rounds(op, block_by_block=True))}
-
-
-async def _store(shape: Shape, path: Path) -> Cases:
-    """This end puts blocks into the listener's node, then gets them into other blocks."""
-    port, node = await path.remote.call("node", astuple(shape), path.address.host)
-    engine = path.engine(registry=f"tcp://{Address(path.address.host, port)}")
-    with _further_port():
-        await engine.start(timeout=path.wait)
-    async with engine, kvflow.Store(engine, namespace="bench") as store:
-        with _further_port():
-            path.expect((await engine.link(node, timeout=path.wait)).transport)
-        ours = path.blocks(engine, shape)
-
-        async def transfer(op: str, blocks: list[int], _: list[int]) -> None:
-            if op == "put":
-                right = set(await store.put_blocks(keys, ours.cache, blocks)) == {"stored"}
-            else:
-                right = all(await store.get_blocks(keys, ours.cache, blocks))
-            if not right:
-                raise BenchError(f"the store's {op} failed for some keys")
-
-        async def timed(op: str, blocks: list[int]) -> Timing:
-            clock = partial(one_by_one, transfer, op, [(blocks, [])], ours.pool, [os.getpid()])
-            return await with_listeners_cpu(path.remote, clock)
-
-        puts, gets = [], []
-        for _ in range(path.rounds + 1):
-            source, sink, seed = pick(shape), pick(shape), new_seed()
-            keys = [f"{seed}/{index}" for index in range(shape.moved)]
-            ours.fill(source, seed)
-            puts.append(await timed("put", source))
-            ours.fill(sink, new_seed())  # the two lists may overlap
-            gets.append(await timed("get", sink))
-            ours.verify(sink, seed)
-            await store.remove(keys, layouts=[ours.cache.layout])
-    return {"put": rate(puts[1:]), "get": rate(gets[1:])}
-
-
-async def _barrier(size: int, path: Path) -> Cases:
-    """Half of the ranks are at each end. The times are those of this end's."""
-    async with ranks.spawned(range(size // 2, size), size, path.rounds, path.trust) as ours:
-        port = await path.remote.call("group", size, path.rounds)
-        await ours.start(str(Address(path.address.host, port)), path.wait)
-        with _further_port():
-            await ours.joined()
-        times = await ours.times()
-        await path.remote.call("finish")
-    return {f"{name} x{size}": percentiles(rank[name] for rank in times) for name in times[0]}
+def _barrier(path: Path, size: int) -> Cases:
+    """A listener holds the first half of the ranks. The times are those of this host's."""
+    with ExitStack() as stack:
+        ours = range(size // 2 if path.remote else 0, size)
+        ranks = [stack.enter_context(Process(Rank, rank, size, path.trust)) for rank in ours]
+        for rank in ranks:
+            rank.call("ready")
+        port = path.target.call("group", size, path.rounds) if path.remote else free_port()
+        for rank in ranks:
+            rank.send("join", path.address.host, port, path.wait)
+        with _another_port():
+            for rank in ranks:
+                rank.reply()
+        yield from workloads.barrier(ranks, size, path.rounds)
+        path.target.call("finish")
 
 
 @contextmanager
-def _further_port() -> Iterator[None]:
+def _another_port() -> Iterator[None]:
     try:
         yield
     except (kvflow.DeadlineError, kvflow.PeerLostError) as error:
-        raise UnavailableError(f"it needs another of the listener's ports to be open ({error})") from error
+        raise NoPathError(f"it needs another of the listener's ports to be open ({error})") from error

@@ -16,8 +16,8 @@ from kvflow.engine.settings import TRANSPORTS
 
 from .finding import Finding
 
-_MAX_ROUNDS, _MAX_MEASURING = 200, 0.5
-_APART = {
+_MAX_ROUNDS, _MAX_SECONDS = 200, 0.5
+_WHY_UNUSED = {
     "local": "the two are not on one host, as one user, in one pid namespace",
     "rdma": "both have it, but it found no path between them; check the subnets, GIDs and MTUs",
 }
@@ -56,7 +56,7 @@ async def _round_trip(peer: kvflow.Peer, timeout: float) -> float:
     # Declining a ticket that was never issued changes nothing, and the peer's event loop plays no part.
     request = wire.text(spelled_key(None).encode()) + wire.waiving((0, 1), wire.Waiver.DECLINED)
     rounds: list[float] = []
-    while len(rounds) < _MAX_ROUNDS and sum(rounds) < _MAX_MEASURING:
+    while len(rounds) < _MAX_ROUNDS and sum(rounds) < _MAX_SECONDS:
         began = time.perf_counter()
         await peer._call("timing", Call.WAIVE, request, timeout)
         rounds.append(time.perf_counter() - began)
@@ -68,4 +68,4 @@ def _why_not(transport: str, ours: Hello, theirs: Hello) -> str:
         return "it does not work here"
     if transport not in theirs["transports"]:
         return "that engine lacks it, or was started without it in transports="
-    return _APART.get(transport, "both have it, but it does not work between them")
+    return _WHY_UNUSED.get(transport, "both have it, but it does not work between them")

@@ -10,15 +10,15 @@ import numpy as np
 
 import kvflow
 from kvflow._util.time import deadline
-from kvflow.cli.bench.child import Channel, child
+from kvflow.cli.harness.process import Process
 from kvflow.engine.settings import TRANSPORTS
 
 from .finding import Finding
 from .kernel import refusal_of, setting
 
-# Too large to travel inside a frame, where it would pass the transport by.
+# Too large to be sent inline on the control connection, which would leave the transport untried.
 _NBYTES = 256 << 10
-_PATIENCE = 60
+_TIMEOUT = 60
 _YAMA = "/proc/sys/kernel/yama/ptrace_scope"
 
 
@@ -89,16 +89,16 @@ async def _try(transport: str) -> _Trial:
     secret = secrets.token_hex(16)
     try:
         async with (
-            deadline(_PATIENCE, lambda: "trying it"),
+            deadline(_TIMEOUT, lambda: "trying it"),
             kvflow.Engine("doctor", transports=[transport], secret=secret) as engine,
-            child(_partner, transport, secret) as partner,
         ):
+            with Process(_Peer) as other:
+                other.send("listen", transport, secret)
+                peer = await engine.link(await other.async_reply())
+                kinds = _kinds(transport)
+                failures = {kind: await _round_trip(engine, peer, kind, kinds[kind]) for kind in kinds}
             ports = [key.split()[1] for key in engine.stats() if key.startswith("rdma_nbytes ")]
-            peer = await engine.link(await partner.hear())
-            kinds = _kinds(transport)
-            return _Trial(
-                ports, **{kind: await _round_trip(engine, peer, kind, kinds[kind]) for kind in kinds}
-            )
+            return _Trial(ports, **failures)
     except kvflow.KVFlowError as error:
         return _Trial([], unlinked=str(error).removeprefix("starting the rdma transport: "))
 
@@ -107,14 +107,13 @@ def _kinds(transport: str) -> dict[str, Callable[[int, str], Any]]:
     return {"ordinary": np.zeros} | ({"shared": kvflow.empty} if transport == "local" else {})
 
 
-async def _partner(doctor: Channel, transport: str, secret: str) -> None:
-    async with kvflow.Engine(
-        "partner", listen="127.0.0.1:0", transports=[transport], secret=secret
-    ) as engine:
+class _Peer:
+    async def listen(self, transport: str, secret: str) -> str | None:
+        self._engine = kvflow.Engine("partner", listen="127.0.0.1:0", transports=[transport], secret=secret)
+        await self._engine.start()
         for kind, allocate in _kinds(transport).items():
-            engine.register_region(kind, allocate(_NBYTES, "uint8"), access="rw")
-        await doctor.tell(engine.address)
-        await doctor.hear()
+            self._engine.register_region(kind, allocate(_NBYTES, "uint8"), access="rw")
+        return self._engine.address
 
 
 async def _round_trip(

@@ -1,21 +1,18 @@
 """The memory that is moved, and the patterns that prove it arrived."""
 
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .sizes import KIB, Shape
+from kvflow.cli.harness.errors import MeasurementError
+from kvflow.cli.harness.sizes import KIB, Geometry
 
 Words = NDArray[np.uint64]
 
 _CHUNK_NBYTES = 256 * KIB  # keeps the patterns' temporaries out of the memory workload's figure
-
-
-class WrongBytesError(AssertionError):
-    """What arrived is not what was sent."""
 
 
 def ordinary_memory(nbytes: int, *, huge_pages: bool = True) -> NDArray[np.uint8]:
@@ -25,24 +22,15 @@ def ordinary_memory(nbytes: int, *, huge_pages: bool = True) -> NDArray[np.uint8
     return np.frombuffer(buffer, np.uint8)
 
 
-class Pool:
+class BlockPool:
     """One pre-faulted buffer cut into `tensors`, each a uint8 array of [blocks, bytes in a block]."""
 
-    def __init__(self, memory: NDArray[np.uint8], shape: Shape) -> None:
+    def __init__(self, memory: NDArray[np.uint8], geometry: Geometry) -> None:
         memory.fill(0)
-        self.memory, self.address, self.nbytes = memory, memory.ctypes.data, memory.nbytes
-        self.blocks = shape.blocks
-        self.block_nbytes = np.array(shape.block_nbytes, np.int64)
+        self.memory, self.blocks = memory, geometry.blocks
+        self.block_nbytes = np.array(geometry.block_nbytes, np.int64)
         self.offsets = (np.cumsum(self.block_nbytes) - self.block_nbytes) * self.blocks
         self.tensors = [part.reshape(self.blocks, -1) for part in np.split(memory, self.offsets[1:])]
-
-    def addresses(self, blocks: Sequence[int], base: int | None = None) -> NDArray[np.int64]:
-        """Where `blocks` start, as [tensors, blocks], in this pool or in a like one at `base`."""
-        starts = self.offsets + (self.address if base is None else base)
-        addresses: NDArray[np.int64] = starts[:, None] + self.block_nbytes[:, None] * np.array(
-            blocks, np.int64
-        )
-        return addresses
 
     def fill(self, blocks: list[int], seed: int) -> None:
         for _, words, chunk, expected in self._pattern(blocks, seed):
@@ -52,7 +40,7 @@ class Pool:
         for index, words, chunk, expected in self._pattern(blocks, seed):
             if not np.array_equal(words[chunk], expected):
                 block = chunk[(words[chunk] != expected).any(axis=1).argmax()]
-                raise WrongBytesError(f"wrong bytes arrived in block {block} of tensor {index}")
+                raise MeasurementError(f"wrong bytes arrived in block {block} of tensor {index}")
 
     def _pattern(self, blocks: list[int], seed: int) -> Iterator[tuple[int, Words, list[int], Words]]:
         """Words that depend on the seed, the tensor, the place in `blocks` and the offset."""

@@ -15,7 +15,7 @@ RANKS = 2, 4
 
 
 @dataclass(frozen=True)
-class Shape:
+class Geometry:
     """A pool of `blocks` blocks, of which a round moves `moved`."""
 
     block_nbytes: tuple[int, ...]  # in each tensor
@@ -29,30 +29,34 @@ class Shape:
 
 @dataclass(frozen=True)
 class Sizes:
-    paged: Shape
-    small: Shape
-    sweep: tuple[Shape, ...]  # by rising block size, which is the same in all of a shape's tensors
+    paged: Geometry
+    small: Geometry
+    sweep: tuple[Geometry, ...]  # by rising block size, which is the same in all of a pool's tensors
     in_flight: int
     pings: int
     rounds: int
 
     @property
-    def concurrent(self) -> Shape:
+    def concurrent(self) -> Geometry:
         return replace(self.paged, moved=self.in_flight)
 
-    def ping(self, nbytes: int) -> Shape:
-        return Shape((nbytes,), blocks=self.pings, moved=self.pings)
+    def ping(self, nbytes: int) -> Geometry:
+        return Geometry((nbytes,), blocks=self.pings, moved=self.pings)
 
 
-def _sweep(tensors: int, round_nbytes: int) -> tuple[Shape, ...]:
+def size_label(nbytes: int) -> str:
+    return f"{nbytes // MIB} MiB" if nbytes >= MIB else f"{nbytes // KIB} KiB"
+
+
+def _sweep(tensors: int, round_nbytes: int) -> tuple[Geometry, ...]:
     """Blocks of 4 KiB to 4 MiB. A round moves a quarter of the pool, so that few of them are neighbours."""
     moved = {nbytes: round_nbytes // tensors // nbytes for nbytes in (4 * KIB * 4**n for n in range(6))}
-    return tuple(Shape((nbytes,) * tensors, 4 * count, count) for nbytes, count in moved.items())
+    return tuple(Geometry((nbytes,) * tensors, 4 * count, count) for nbytes, count in moved.items())
 
 
 FULL = Sizes(
-    paged=Shape(MLA_LAYER * MLA_LAYERS, blocks=128, moved=32),
-    small=Shape((4 * KIB,) * 64, blocks=4096, moved=256),
+    paged=Geometry(MLA_LAYER * MLA_LAYERS, blocks=128, moved=32),
+    small=Geometry((4 * KIB,) * 64, blocks=4096, moved=256),
     sweep=_sweep(tensors=8, round_nbytes=128 * MIB),
     in_flight=64,
     pings=256,
@@ -60,8 +64,8 @@ FULL = Sizes(
 )
 
 SMOKE = Sizes(
-    paged=Shape(MLA_LAYER * 2, blocks=16, moved=4),
-    small=Shape((4 * KIB,) * 4, blocks=64, moved=16),
+    paged=Geometry(MLA_LAYER * 2, blocks=16, moved=4),
+    small=Geometry((4 * KIB,) * 4, blocks=64, moved=16),
     sweep=_sweep(tensors=1, round_nbytes=4 * MIB),
     in_flight=8,
     pings=8,

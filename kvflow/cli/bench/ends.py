@@ -1,0 +1,155 @@
+"""What each end can be told to do. An end holds one step's things at a time, until `release`."""
+
+import gc
+import os
+import platform
+import time
+from contextlib import AsyncExitStack
+from typing import Any
+
+import numpy as np
+
+import kvflow
+from kvflow._util.sizes import whole_number
+from kvflow.cli import machine
+from kvflow.cli.bench.workloads import MAX_ROUNDS, PROBE, steps
+from kvflow.cli.harness.engine import EngineWorker, Rank, StoreWorker, check_transport, transports_for
+from kvflow.cli.harness.errors import MeasurementError
+from kvflow.cli.harness.mirror import Mirror
+from kvflow.cli.harness.pair import free_port
+from kvflow.cli.harness.pool import BlockPool, ordinary_memory
+from kvflow.cli.harness.process import Process
+from kvflow.cli.harness.sizes import FULL, RANKS, SMOKE, Geometry
+from kvflow.control.address import Address, nominal_address, parse_address
+
+# Seconds for one call. It is long, for slow networks: an end that is gone is noticed by its link.
+TIMEOUT = 600
+# All that a peer can make a listener allocate.
+_GEOMETRIES = {PROBE, *(step.geometry for sizes in (FULL, SMOKE) for step in steps(sizes))}
+
+
+class _End:
+    def __init__(self, device: str, trust: dict[str, Any]) -> None:
+        Mirror(np.zeros(8, np.uint8), device)  # so that an unusable device is reported before any work
+        self._device, self._trust, self._held = device, trust, AsyncExitStack()
+        self._worker: EngineWorker | None = None
+
+    @property
+    def worker(self) -> EngineWorker:
+        if not self._worker:
+            raise MeasurementError("those blocks are not allocated")
+        return self._worker
+
+    def hello(self, version: str) -> dict[str, Any]:
+        if version != kvflow.__version__:
+            raise MeasurementError(
+                f"it runs kvflow {kvflow.__version__}, and its peer {version!s:.40}; use one version on both"
+            )
+        return machine.describe(self._device)
+
+    async def allocate(self, fields: list[Any], shared: bool) -> None:
+        await self.release()
+        geometry = _known(fields)
+        machine.require_memory(nbytes := geometry.pool_nbytes)
+        memory = kvflow.empty(nbytes, np.uint8) if shared else ordinary_memory(nbytes)
+        self._worker = EngineWorker(BlockPool(memory, geometry))
+
+    async def release(self) -> None:
+        try:
+            await self._held.aclose()
+        finally:
+            self._worker = None
+            gc.collect()
+
+
+class Initiator(_End):
+    """It starts a new engine for each step. Commands that are not defined here go to its worker."""
+
+    def __getattr__(self, command: str) -> Any:
+        return getattr(self.worker, command)
+
+    async def link(self, address: Address, transport: str, wait: float) -> None:
+        engine = await self._engine(transport, None, wait)
+        self.worker.register(engine, self._device)
+        await self.worker.use_peer(await engine.link(address, timeout=wait), transport)
+
+    async def join(self, registry: str, node: str, transport: str, wait: float) -> None:
+        engine = await self._engine(transport, registry, wait)
+        worker = self._worker = StoreWorker(self.worker.pool)
+        worker.store = await self._held.enter_async_context(kvflow.Store(engine, namespace="bench"))
+        check_transport((await engine.link(node, timeout=wait)).transport, transport)
+        worker.register(engine, self._device)
+
+    async def _engine(self, transport: str, registry: str | None, wait: float) -> kvflow.Engine:
+        transports = transports_for(transport)
+        engine = kvflow.Engine(transports=transports, registry=registry, timeout=TIMEOUT, **self._trust)
+        return await self._held.enter_async_context(await engine.start(timeout=wait))
+
+
+class Target(_End):
+    """It keeps one listening engine. Its arguments may come from another host, so it checks them."""
+
+    async def listen(self, address: Address) -> Address:
+        name, shown = f"bench-{platform.node()}-{os.getpid()}", nominal_address(address)
+        self.engine = kvflow.Engine(name, listen=address, advertise=shown, timeout=TIMEOUT, **self._trust)
+        self._host, self._ranks = address.host, list[Process]()
+        await self.engine.start()
+        return parse_address(str(self.engine.address))
+
+    def require(self, nbytes: int) -> None:
+        machine.require_memory(nbytes)
+
+    def cpu(self) -> float:
+        return time.process_time()
+
+    async def allocate(self, fields: list[Any], shared: bool) -> None:
+        await super().allocate(fields, shared)
+        self.worker.register(self.engine, self._device)
+        self._held.push_async_callback(self.engine.unregister, self.worker.cache)
+
+    def fill(self, blocks: list[int], seed: int) -> None:
+        self.worker.fill(blocks[: self.worker.pool.blocks], seed)
+
+    def verify(self, blocks: list[int], seed: int) -> None:
+        self.worker.verify(blocks[: self.worker.pool.blocks], seed)
+
+    async def node(self, fields: list[Any], dialed_host: str) -> tuple[int, str | None]:
+        """Start a registry and a store node. Gives the registry's port and the node's address."""
+        await self.release()
+        geometry, anywhere, enter = _known(fields), Address(self._host, 0), self._held.enter_async_context
+        machine.require_memory(capacity := 2 * sum(geometry.block_nbytes) * geometry.moved)
+        registry = await enter(kvflow.Registry(anywhere, **self._trust))
+        advertise = str(Address(dialed_host, 0))
+        engine = await enter(
+            kvflow.Engine(listen=anywhere, advertise=advertise, registry=registry.url, **self._trust)
+        )
+        await enter(kvflow.Store(engine, capacity=capacity))
+        return parse_address(registry.url).port, engine.address
+
+    async def group(self, size: int, rounds: int) -> int:
+        """Start the first half of a group's ranks, and give rank 0's port."""
+        await self.release()
+        size = whole_number(size, "size", 2, max(RANKS))
+        rounds = whole_number(rounds, "rounds", 1, MAX_ROUNDS)
+        self._held.callback(self._ranks.clear)
+        for number in range(size // 2):
+            self._ranks.append(self._held.enter_context(Process(Rank, number, size, self._trust)))
+        port = free_port(self._host)
+        for rank in self._ranks:
+            rank.send("ready")
+            await rank.async_reply()
+            rank.send("join", self._host, port, TIMEOUT)
+            rank.send("collectives", rounds)
+        return port
+
+    async def finish(self) -> None:
+        """Raise what the ranks raised, if anything: they too check the bytes."""
+        for rank in 2 * self._ranks:  # `join`'s replies, then `collectives`'s
+            await rank.async_reply()
+
+
+def _known(fields: list[Any]) -> Geometry:
+    block_nbytes, blocks, moved = fields
+    if (geometry := Geometry(tuple(block_nbytes), blocks, moved)) not in _GEOMETRIES:
+        raise MeasurementError("no workload has that shape")
+    return geometry
