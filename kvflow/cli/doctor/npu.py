@@ -2,13 +2,14 @@
 
 import ctypes
 import secrets
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
 import kvflow
 from kvflow._util.time import deadline
-from kvflow.cli.bench.child import Channel, child
+from kvflow.cli.harness.process import Process
 
 from .finding import Finding
 
@@ -19,14 +20,16 @@ _DRIVER = "check the driver with `npu-smi info`, and that this user may open /de
 
 async def examine() -> list[Finding]:
     try:
-        async with deadline(_PATIENCE, lambda: "trying it"), child(_examine) as examiner:
-            findings: list[Finding] = await examiner.hear()
+        async with deadline(_PATIENCE, lambda: "trying it"):
+            with Process(import_module, __name__) as this_module:
+                this_module.send("_examine")
+                findings: list[Finding] = await this_module.async_reply()
     except kvflow.KVFlowError as error:
         return [Finding("npu", "no", str(error), [_DRIVER])]
     return findings
 
 
-async def _examine(_: Channel) -> list[Finding]:
+async def _examine() -> list[Finding]:
     try:
         acl = ctypes.CDLL("libascendcl.so")
     except OSError as error:
