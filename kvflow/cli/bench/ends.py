@@ -4,6 +4,7 @@ import gc
 import os
 import platform
 import time
+from collections.abc import Sized
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -34,9 +35,8 @@ class _End:
         self._device, self._trust, self._held = device, trust, AsyncExitStack()
         self._worker: EngineWorker | None = None
 
-    @property
-    def worker(self) -> EngineWorker:
-        if not self._worker:
+    def _holding(self, blocks: Sized = ()) -> EngineWorker:
+        if not self._worker or len(blocks) > self._worker.pool.blocks:
             raise MeasurementError("those blocks are not allocated")
         return self._worker
 
@@ -66,16 +66,16 @@ class Initiator(_End):
     """It starts a new engine for each step. Commands that are not defined here go to its worker."""
 
     def __getattr__(self, command: str) -> Any:
-        return getattr(self.worker, command)
+        return getattr(self._holding(), command)
 
     async def link(self, address: Address, transport: str, wait: float) -> None:
         engine = await self._engine(transport, None, wait)
-        self.worker.register(engine, self._device)
-        await self.worker.use_peer(await engine.link(address, timeout=wait), transport)
+        self._holding().register(engine, self._device)
+        await self._holding().use_peer(await engine.link(address, timeout=wait), transport)
 
     async def join(self, registry: str, node: str, transport: str, wait: float) -> None:
         engine = await self._engine(transport, registry, wait)
-        worker = self._worker = StoreWorker(self.worker.pool)
+        worker = self._worker = StoreWorker(self._holding().pool)
         worker.store = await self._held.enter_async_context(kvflow.Store(engine, namespace="bench"))
         check_transport((await engine.link(node, timeout=wait)).transport, transport)
         worker.register(engine, self._device)
@@ -104,14 +104,14 @@ class Target(_End):
 
     async def allocate(self, fields: list[Any], shared: bool) -> None:
         await super().allocate(fields, shared)
-        self.worker.register(self.engine, self._device)
-        self._held.push_async_callback(self.engine.unregister, self.worker.cache)
+        self._holding().register(self.engine, self._device)
+        self._held.push_async_callback(self.engine.unregister, self._holding().cache)
 
     def fill(self, blocks: list[int], seed: int) -> None:
-        self.worker.fill(blocks[: self.worker.pool.blocks], seed)
+        self._holding(blocks).fill(blocks, seed)
 
     def verify(self, blocks: list[int], seed: int) -> None:
-        self.worker.verify(blocks[: self.worker.pool.blocks], seed)
+        self._holding(blocks).verify(blocks, seed)
 
     async def node(self, fields: list[Any], dialed_host: str) -> tuple[int, str | None]:
         """Start a registry and a store node. Gives the registry's port and the node's address."""
