@@ -57,7 +57,7 @@ static void deliver(void) {
 
 int main(int argc, char** argv) {
   CHECK(argc == 5 && !prctl(PR_SET_TIMERSLACK, 1));
-  // A wire does not wait for a process that spins. Without the right to this, it does.
+  // So that a process that spins cannot hold up packets. It needs rights, and is skipped without them.
   sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){.sched_priority = 1});
   double delay = atoi(argv[2]) / 1e6;
   struct pollfd watched[] = {{open_device(argv[1], argv[3]), POLLIN, 0},

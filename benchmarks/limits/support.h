@@ -50,7 +50,7 @@ static inline void enter(const char* namespace) {
   CHECK(fd >= 0 && !setns(fd, CLONE_NEWNET) && !close(fd));
 }
 
-// Leaves BBR, whose pacing slows bursts down, as kvflow does.
+// Switches away from BBR, whose pacing slows bursts down, as kvflow does.
 static inline int tcp_socket(void) {
   int fd = socket(AF_INET, SOCK_STREAM, 0), on = 1;
   char current[16] = "";

@@ -1,1 +1,1 @@
-"""Fake workers and clients for the proxies. Both sit on bare sockets, so that the proxy is what is slow."""
+"""Fake workers and clients for the proxies. Both use bare sockets, so that the proxy is the bottleneck."""

@@ -41,7 +41,7 @@ def measure(row: Row, sizes: Sizes) -> Cases:
             load = _Load(port, pid, sizes)
             for case, work in (
                 ("one at a time", lambda: load.latency(prefill, decode, row.options["flow"] == "pull")),
-                ("many streams", load.streams),  # Before the floods, since memory is the peak so far.
+                ("many streams", load.streams),  # Before heavier loads: memory is the peak so far.
                 ("requests", load.requests),
                 ("chunks", load.chunks),
             ):
