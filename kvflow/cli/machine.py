@@ -8,7 +8,7 @@ from typing import Any
 
 import kvflow
 from kvflow._util.cores import usable_cores
-from kvflow._util.free_memory import Room
+from kvflow._util.free_memory import FreeMemory
 from kvflow.memory.shared import installed_nbytes
 
 
@@ -29,7 +29,7 @@ def describe(device: str) -> dict[str, Any]:
 
 
 def require_memory(nbytes: int, advice: str = "use --quick, or fewer --workloads") -> None:
-    if nbytes > (available := Room().free_nbytes()):
+    if nbytes > (available := FreeMemory().free_nbytes()):
         raise kvflow.CapacityError(
             f"this needs {nbytes / 1e9:.2f} GB of memory, and {platform.node()} has {available / 1e9:.2f} GB "
             f"available; {advice}"

@@ -290,7 +290,7 @@ async def test_no_child_is_left_behind(number):
 
 
 def test_too_little_memory_is_refused():
-    prelude = "from kvflow.cli import machine; machine.Room.free_nbytes = lambda _: 10**9"
+    prelude = "from kvflow.cli import machine; machine.FreeMemory.free_nbytes = lambda _: 10**9"
     assert_fails(bench(prelude=prelude), r"needs 2\.\d+ GB of memory.*1\.00 GB available; use --quick")
 
 
