@@ -140,6 +140,10 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         void start_timing()
         double held_seconds()
 
+    cdef cppclass Monitor:
+        void start_timing()
+        double held_seconds()
+
     cdef cppclass Events:
         int fd()
         vector[Event] take()

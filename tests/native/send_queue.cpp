@@ -58,7 +58,7 @@ struct Rig {
     locked([&] {
       for (const auto& queue : queues) queue->close();
     });
-    run_until([&] { return locked([&] { return runtime.pending_work == 0; }); });
+    run_until([&] { return locked([&] { return !runtime.monitor.work_pending(); }); });
     runtime.reactor.stop();
     fabric.stop();
     CHECK(!nic.step());

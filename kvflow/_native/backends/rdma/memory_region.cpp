@@ -1,8 +1,8 @@
 #include "backends/rdma/memory_region.h"
 
-#include <linux/mempolicy.h>
-#include <sys/syscall.h>
 #include <unistd.h>
+
+#include "core/numa.h"
 
 namespace kvflow {
 namespace {
@@ -24,12 +24,6 @@ std::vector<Keys::Range> pages_of(const std::vector<Tensor>& tensors) {
   return merged;
 }
 
-int32_t numa_node_of(uint64_t address) {
-  int node = -1;
-  syscall(SYS_get_mempolicy, &node, nullptr, 0, address, MPOL_F_NODE | MPOL_F_ADDR);
-  return node;
-}
-
 }  // namespace
 
 void MemoryRegion::open(const std::vector<Tensor>& tensors, const std::vector<std::unique_ptr<Nic>>& nics) {
@@ -37,7 +31,7 @@ void MemoryRegion::open(const std::vector<Tensor>& tensors, const std::vector<st
   for (const auto& nic : nics) {
     for (const Keys::Range& range : local.ranges) add(*nic, range);
   }
-  if (!local.ranges.empty()) local.numa_node = remote.numa_node = numa_node_of(local.ranges[0].begin);
+  if (!local.ranges.empty()) local.numa_node = remote.numa_node = Numa::node_of(reinterpret_cast<void*>(local.ranges[0].begin));
 }
 
 void MemoryRegion::add(const Nic& nic, Keys::Range range) {
