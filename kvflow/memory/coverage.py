@@ -58,7 +58,6 @@ def check_handoff(src: Geometry, dst: Geometry, wanted: LayerKeys) -> None:
     check_aliases(src, dst, zip(wanted, wanted, strict=True))
 
 
-@functools.lru_cache(maxsize=1024)
 def cover(wanted: Holding, sources: tuple[Holding, ...], spread: int) -> tuple[Share, ...]:
     """Give every head and token of every layer exactly one source, or raise.
 

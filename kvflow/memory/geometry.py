@@ -147,13 +147,13 @@ def _check_reach(axes: list[Axis], element_nbytes: int) -> None:
 def layer_key(key: object) -> LayerKey:
     if isinstance(key, str):
         return key
-    if isinstance(key, numbers.Integral) and not isinstance(key, bool):
+    if isinstance(key, (int, numbers.Integral)) and not isinstance(key, bool):
         return int(key)
     raise InvalidArgumentError(f"a layer is named by text or a number, not {key!r}")
 
 
 def layer_keys(layers: Iterable[LayerKey]) -> LayerKeys:
-    if isinstance(layers, str) or not isinstance(layers, Iterable):
+    if isinstance(layers, str) or not isinstance(layers, (list, Iterable)):
         raise InvalidArgumentError(f"layers are chosen by a list of their names or numbers, not {layers!r}")
     return tuple(map(layer_key, at_most(_MAX_LAYERS, layers, "layers")))
 

@@ -1,13 +1,13 @@
 """Turns a share of a request into the two plans that move it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .._native import Blocks, Grant, Plan
 from .coverage import Holding
 from .layout import LayerKey, LayerKeys
-from .planner import route, unit_size
+from .planner import Route, route, unit_size
 
 
 class Side(NamedTuple):
@@ -19,15 +19,36 @@ class Side(NamedTuple):
     plan: Plan
 
 
-def add_share(src: Side, dst: Side, layers: LayerKeys, heads: range | None, tokens: range) -> None:
-    geometries = src.holding.geometry, dst.holding.geometry
-    unit = unit_size(*geometries)
+class Step(NamedTuple):
+    """Some units of a share, and where the first lies in each side's blocks."""
+
+    route: Route
+    src_first: int
+    dst_first: int
+    units: int
+
+
+def steps_of(
+    src: Holding, dst: Holding, layers: LayerKeys, heads: range | None, tokens: range
+) -> Iterator[Step]:
+    """All of a share's plans but the block ids."""
+    unit = unit_size(src.geometry, dst.geometry)
     for units, within in _unit_runs(tokens, unit):
-        patterns = route(*geometries, _paired(layers), heads, within)
-        for side, pattern in zip((src, dst), patterns, strict=True):
-            block_size = side.holding.geometry.block_size
-            skipped = side.holding.tokens.start // block_size * (block_size // unit)
-            side.plan.add_units(pattern, side.blocks, units.start - skipped, len(units))
+        patterns = route(src.geometry, dst.geometry, _paired(layers), heads, within)
+        yield Step(
+            patterns, units.start - _first_unit(src, unit), units.start - _first_unit(dst, unit), len(units)
+        )
+
+
+def add_steps(src: Side, dst: Side, steps: Iterable[Step]) -> None:
+    for patterns, src_first, dst_first, units in steps:
+        src.plan.add_units(patterns.src, src.blocks, src_first, units)
+        dst.plan.add_units(patterns.dst, dst.blocks, dst_first, units)
+
+
+def _first_unit(holding: Holding, unit: int) -> int:
+    block_size = holding.geometry.block_size
+    return holding.tokens.start // block_size * (block_size // unit)
 
 
 def _unit_runs(tokens: range, unit: int) -> Iterator[tuple[range, range]]:
