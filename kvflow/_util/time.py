@@ -26,10 +26,10 @@ def timeout_or(value: object, default: float = math.inf) -> float:
 
 
 @asynccontextmanager
-async def deadline(timeout: float, doing: Callable[[], str]) -> AsyncIterator[None]:
-    """Raise DeadlineError after `timeout` seconds. `doing` is called only then, for the error's text."""
+async def deadline(timeout: float, doing: Callable[[], str], *, spent: float = 0) -> AsyncIterator[None]:
+    """Raise DeadlineError after `timeout` seconds less those `spent`. Only then is `doing` called."""
     try:
-        async with asyncio.timeout(timeout if math.isfinite(timeout) else None) as scope:
+        async with asyncio.timeout(timeout - spent if math.isfinite(timeout) else None) as scope:
             yield
     except TimeoutError:
         if not scope.expired():
