@@ -163,22 +163,8 @@ cdef class Core:
         grant.descriptor = self.open().lend(whole.descriptor.grant, access)
         return grant
 
-    def lease(self, string key, parts, string wanted, double ttl, gates):
-        cdef vector[cpp.Part] native
-        cdef cpp.Part part
-        cdef Grant grant
-        cdef Blocks blocks
-        for grant, blocks, part.note in parts:
-            part.grant = grant.descriptor.grant
-            part.blocks.assign(blocks.ids.begin(), blocks.ids.end())  # A plain copy would throw past Cython.
-            native.push_back(part)
-        return self.track(self.open().lease(key, move(native), wanted, ttl, gates_of(gates)))
-
     def pass_gates(self, gates, double timeout):
         return self.track(self.open().pass_gates(gates_of(gates), timeout))
-
-    def renew(self, string key, double ttl):
-        self.open().renew(key, ttl)
 
     def revoke(self, Grant grant not None):
         return self.track(self.open().revoke(grant.descriptor.grant))

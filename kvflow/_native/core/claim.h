@@ -8,15 +8,17 @@ namespace kvflow {
 // It is an exchange, so a peer that cancels, dies or falls silent settles it like any other.
 class Claim : public Exchange {
  public:
-  Claim(std::shared_ptr<Link> link, std::string terms)
-      : Exchange(std::move(link)), terms_(std::move(terms)) {}
+  using Exchange::Exchange;
 
-  std::string_view terms() const { return terms_; }
-
-  // Tells the peer what it may use. The claim stays open.
-  void grant(std::string_view parts) {
+  // Tells the peer what it may use, after the id by which it is to settle. The claim stays open.
+  void grant(std::string_view answer) {
     peer_waits_ = false;
-    link_->answer(id_, {}, Buffer().put(id_).put_raw(parts).view());
+    link_->answer(id_, {}, Buffer().put(id_).put_raw(answer).view());
+  }
+
+  // The id in what `grant` sent. A reply that is too short gives 0, which is no exchange's id.
+  static uint64_t id_in(std::string_view reply) {
+    return reply.size() < sizeof id_ ? 0 : Reader(reply).get<uint64_t>();
   }
 
   std::function<void(Claim&)> on_settled;
@@ -31,8 +33,6 @@ class Claim : public Exchange {
     if (on_settled) std::exchange(on_settled, nullptr)(*this);
     Exchange::release();
   }
-
-  std::string terms_;
 };
 
 }  // namespace kvflow

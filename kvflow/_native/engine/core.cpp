@@ -42,8 +42,8 @@ std::map<std::string, uint64_t> Core::stats() {
   std::map<std::string, uint64_t> stats{{"links", links_.size()},
                                         {"grants", grants_.size() - depot_.buffers()},
                                         {"packed_nbytes", depot_.packed_nbytes},
-                                        {"offers", leases_.count(Lease::Kind::kOffer)},
-                                        {"reservations", leases_.count(Lease::Kind::kReservation)},
+                                        {"offers", leases_.count(LeaseKind::kOffer)},
+                                        {"reservations", leases_.count(LeaseKind::kReservation)},
                                         {"operations", operations_.size()}};
   for (const auto& service : services_) service->report(stats);
   return stats;
@@ -155,10 +155,10 @@ Event Core::call(uint64_t link_id, Call kind, std::string payload, Seconds timeo
   return exchange(*link, std::make_shared<Request>(link, kind, std::move(payload)), timeout);
 }
 
-Event Core::lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted,
-                  Seconds ttl, const Gates& gates) {
+Event Core::lease(const std::string& key, std::vector<Lease::Selection> selections,
+                  const std::vector<Manifest>& wanted, Seconds ttl, const Gates& gates) {
   Monitor::Lock lock(runtime_.monitor);
-  const auto lease = leases_.open(key, std::move(parts), wanted, ttl, gates.size());
+  const auto lease = leases_.open(key, std::move(selections), wanted, ttl, gates.size());
   for (const auto& gate : gates) {
     if (lease->concluded()) break;
     depot_.opened().after(gate, lease,

@@ -51,8 +51,8 @@ class Core final : Link::Owner, Counted {
   Event push(uint64_t link, Own src, End dst, std::string notification, Seconds timeout);
   Event copy(Own src, Own dst, Seconds timeout);
   Event call(uint64_t link, Call kind, std::string payload, Seconds timeout);
-  Event lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted, Seconds ttl,
-              const Gates& gates);
+  Event lease(const std::string& key, std::vector<Lease::Selection> selections,
+              const std::vector<Manifest>& wanted, Seconds ttl, const Gates& gates);
   Event pass(const Gates& gates, Seconds timeout);
   // `begin` is called under the lock, with an operation that it must conclude.
   Event start(const std::function<void(std::shared_ptr<Operation>)>& begin, Seconds timeout);

@@ -3,35 +3,37 @@
 namespace kvflow {
 namespace {
 
-std::string noun_of(Lease::Kind kind) { return kind == Lease::Kind::kOffer ? "offer" : "reservation"; }
+std::string noun_of(LeaseKind kind) { return kind == LeaseKind::kOffer ? "offer" : "reservation"; }
 
 }  // namespace
 
-Status Lease::Epitaph::why() const {
-  return {Code::kExpired, "the " + noun_of(kind) + " has ended (" + ending + ")"};
+Status Lease::Tombstone::why() const {
+  return {Code::kExpired, "the " + noun_of(kind) + " has ended (" + outcome + ")"};
 }
 
-void Lease::Epitaph::show(Claim& claim) const {
-  if (parts.empty() || Reader(claim.terms()).get<Kind>() != kind) return claim.conclude(why());
-  Buffer out;
-  for (const auto& [description, note] : parts) {
-    out.put_text(*description).put_text(note).put_text({}).put_text({}).put_text(ending);
+void Lease::Tombstone::answer(TicketClaim& claim) const {
+  if (selections.empty() || claim.request.kind() != kind) return claim.conclude(why());
+  ClaimAnswer answer{outcome, {}};
+  for (const auto& [geometry, info] : selections) {
+    Reader in(info);
+    answer.selections.push_back({*geometry, SelectionInfo::decode(in), {}, {}, {}});
   }
-  claim.grant(out.view());
+  claim.grant(answer.encode());
   claim.conclude({});
 }
 
-void Lease::open(std::vector<Part> parts) {
+void Lease::open(std::vector<Selection> selections) {
   const Status status = attempt([&] {
-    for (Part& part : parts) {
-      auto whole = grants_.find(part.grant);
-      const auto narrow = grants_.narrow(*whole, part.blocks, kind_ == Kind::kOffer ? kRead : kWrite);
-      Opened& opened = opened_.emplace_back();
-      opened.description = whole->description;
-      opened.descriptor = narrow->descriptor();
-      opened.part = std::move(part);
-      counters().blocks += opened.part.blocks.size();
-      opened.hold.take(std::move(whole), [this](const Status& why) { conclude(why); });
+    for (Selection& selection : selections) {
+      auto whole = grants_.find(selection.grant);
+      const auto narrow =
+          grants_.narrow(*whole, selection.blocks, kind_ == LeaseKind::kOffer ? kRead : kWrite);
+      Held& held = held_.emplace_back();
+      held.geometry = whole->description;
+      held.descriptor = narrow->descriptor();
+      held.selection = std::move(selection);
+      counters().blocks += held.selection.blocks.size();
+      held.hold.take(std::move(whole), [this](const Status& why) { conclude(why); });
     }
   });
   if (status.ok()) return;
@@ -39,11 +41,11 @@ void Lease::open(std::vector<Part> parts) {
   throw Failure(status);
 }
 
-void Lease::start(Readers early, std::function<void(const Epitaph&)> on_concluded) {
+void Lease::start(Readers early, std::function<void(const Tombstone&)> on_concluded) {
   readers_ = std::move(early);
   on_concluded_ = std::move(on_concluded);
   counters().open += 1;
-  review();
+  end_if_complete();
 }
 
 void Lease::expire_at(Seconds when) {
@@ -51,77 +53,74 @@ void Lease::expire_at(Seconds when) {
   set_deadline(when, 0);
 }
 
-void Lease::admit(Claim& claim) {
-  std::vector<std::string> layers;
+void Lease::admit(TicketClaim& claim) {
+  ClaimAnswer answer;
   const Status refusal = attempt([&] {
-    Reader terms(claim.terms());
-    if (terms.get<Kind>() != kind_) {
-      throw Failure(Code::kInvalid, kind_ == Kind::kOffer ? "the ticket is an offer's; use fetch"
-                                                          : "the ticket is a reservation's; use deliver");
+    if (claim.request.kind() != kind_) {
+      throw Failure(Code::kInvalid, kind_ == LeaseKind::kOffer
+                                        ? "the ticket is an offer's; use fetch"
+                                        : "the ticket is a reservation's; use deliver");
     }
-    layers = accept(claim, terms);
+    for (const auto& [geometry, descriptor, selection, hold] : held_) {
+      answer.selections.push_back({*geometry, selection.info, descriptor, selection.blocks, {}});
+    }
+    accept(claim, answer);
   });
   if (!refusal.ok()) return claim.conclude(refusal);
   claims_.insert(&claim);
-  claim.on_settled = [this](Claim& claim) {
+  claim.on_settled = [this, &claim](Claim&) {
     const auto keep = shared_from_this();
     claims_.erase(&claim);
     settled(claim);
-    review_if_idle();
+    end_if_idle_and_complete();
   };
-  layers.resize(opened_.size());
-  auto granted = layers.begin();
-  Buffer out;
-  for (const Opened& opened : opened_) {
-    out.put_text(*opened.description).put_text(opened.part.note).put_text(opened.descriptor.encoded());
-    out.put_array(opened.part.blocks).put_text(*granted++);
-  }
-  claim.grant(out.view());
+  claim.grant(answer.encode());
 }
 
-void Lease::waive(Seat seat, Verdict verdict) {
-  readers_.waive(seat, verdict);
-  review_if_idle();
+void Lease::waive(ReaderId reader, Verdict verdict) {
+  readers_.waive(reader, verdict);
+  end_if_idle_and_complete();
 }
 
-void Lease::review_if_idle() {
-  if (claims_.empty() && !concluded()) review();
+void Lease::end_if_idle_and_complete() {
+  if (claims_.empty() && !concluded()) end_if_complete();
 }
 
-void Lease::end(const char* ending, const Status& why) {
+void Lease::end(const char* how, const Status& why) {
   if (concluded()) return;
-  outcome.payload = ending;
+  outcome.payload = how;
   conclude(why);
 }
 
-Lease::Epitaph Lease::epitaph() const {
-  Epitaph epitaph{kind_, outcome.payload, {}};
-  // A sender that had nothing for it, or is a replica, may come after the end and must succeed.
-  if (kind_ == Kind::kReservation) {
-    for (const Opened& opened : opened_) epitaph.parts.emplace_back(opened.description, opened.part.note);
+Lease::Tombstone Lease::tombstone() const {
+  Tombstone tombstone{kind_, outcome.payload, {}};
+  if (kind_ == LeaseKind::kOffer) return tombstone;
+  for (const Held& held : held_) {
+    Buffer info;
+    tombstone.selections.emplace_back(held.geometry, held.selection.info.encode(info).view());
   }
-  return epitaph;
+  return tombstone;
 }
 
 void Lease::halt() {
   if (outcome.payload.empty()) {
     outcome.payload = outcome.status.code == Code::kDeadline ? "expired" : "revoked";
     outcome.status = {};
-    if (outcome.payload == "expired") tell_of_expiry();
+    if (outcome.payload == "expired") report_expiry();
   }
-  const Epitaph last_words = epitaph();
-  const Status why = last_words.why();
+  const Tombstone ended = tombstone();
+  const Status why = ended.why();
   if (on_concluded_) {
     counters().ended(outcome.payload);
-    on_concluded_(last_words);
+    on_concluded_(ended);
   }
-  for (Claim* claim : std::exchange(claims_, {})) {
+  for (TicketClaim* claim : std::exchange(claims_, {})) {
     claim->on_settled = nullptr;
     claim->conclude(why);
   }
-  undrained_ = opened_.size() + 1;
-  for (const Opened& opened : opened_) {
-    grants_.revoke(opened.descriptor.grant, why, [this, keep = shared_from_this()] {
+  undrained_ = held_.size() + 1;
+  for (const Held& held : held_) {
+    grants_.revoke(held.descriptor.grant, why, [this, keep = shared_from_this()] {
       --undrained_;
       end_if_still();
     });
@@ -129,17 +128,17 @@ void Lease::halt() {
   --undrained_;
 }
 
-void Lease::tell_of_expiry() {
+void Lease::report_expiry() {
   Event event;
   event.kind = Event::Kind::kExpired;
   event.payload = noun_of(kind_);
-  for (const Opened& opened : opened_) event.id += opened.part.blocks.size();
+  for (const Held& held : held_) event.id += held.selection.blocks.size();
   runtime_.events.post(std::move(event));
 }
 
 void Lease::release() {
-  for (const Opened& opened : opened_) counters().blocks -= opened.part.blocks.size();
-  opened_.clear();
+  for (const Held& held : held_) counters().blocks -= held.selection.blocks.size();
+  held_.clear();
 }
 
 }  // namespace kvflow

@@ -9,37 +9,46 @@
 
 namespace kvflow {
 
+// A peer's claim on a lease, which may not exist yet.
+struct TicketClaim : Claim {
+  TicketClaim(std::shared_ptr<Link> link, ClaimRequest request)
+      : Claim(std::move(link)), request(std::move(request)) {}
+
+  const ClaimRequest request;
+};
+
 class Lease : public Operation {
  public:
-  enum class Kind : uint8_t { kOffer, kReservation };
-
   // Some blocks of one cache.
-  struct Part {
+  struct Selection {
     uint64_t grant = 0;
     std::vector<uint32_t> blocks;
-    std::string note;  // For the claimant's Python side.
+    SelectionInfo info;
   };
 
-  // What outlives the end.
-  struct Epitaph {
-    Kind kind;
-    std::string ending;
-    std::pmr::vector<std::pair<std::shared_ptr<const std::string>, std::pmr::string>> parts;
+  // What is kept of a lease that has ended, to answer late calls.
+  struct Tombstone {
+    LeaseKind kind;
+    std::string outcome;
+    // Only for a reservation: each cache's geometry, and its encoded `SelectionInfo`.
+    std::pmr::vector<std::pair<std::shared_ptr<const std::string>, std::pmr::string>> selections;
 
-    Epitaph copy_in(std::pmr::memory_resource* memory) const { return {kind, ending, {parts, memory}}; }
+    Tombstone copy_in(std::pmr::memory_resource* memory) const {
+      return {kind, outcome, {selections, memory}};
+    }
     Status why() const;
-    // Answers a late claim.
-    void show(Claim& claim) const;
+    void answer(TicketClaim& claim) const;
   };
 
-  Lease(Runtime& runtime, Grants& grants, Kind kind) : Operation(runtime), grants_(grants), kind_(kind) {}
+  Lease(Runtime& runtime, Grants& grants, LeaseKind kind)
+      : Operation(runtime), grants_(grants), kind_(kind) {}
 
   // Throws, and holds nothing, if a cache is gone.
-  void open(std::vector<Part> parts);
-  // Takes over from what happened before the lease existed.
-  void start(Readers early, std::function<void(const Epitaph&)> on_concluded);
+  void open(std::vector<Selection> selections);
+  // `early` are the readers that declined before the lease existed.
+  void start(Readers early, std::function<void(const Tombstone&)> on_concluded);
 
-  Kind kind() const { return kind_; }
+  LeaseKind kind() const { return kind_; }
   Seconds expiry() const { return expiry_; }
   void expire_at(Seconds when);
 
@@ -48,41 +57,41 @@ class Lease : public Operation {
   void fail(const Status& why) { end("failed", why); }
 
   // Grants the claim or refuses it.
-  void admit(Claim& claim);
-  void waive(Seat seat, Verdict verdict);
+  void admit(TicketClaim& claim);
+  void waive(ReaderId reader, Verdict verdict);
 
  protected:
-  // Throws to refuse. Gives, for each part, which of the claimant's layers it is to move.
-  virtual std::vector<std::string> accept(Claim& claim, Reader& terms) = 0;
-  virtual void settled(Claim& claim) = 0;
-  // Ends the lease if nothing more is awaited. Called only while no claim is open.
-  virtual void review() = 0;
+  // Throws to refuse. May assign layers in the answer.
+  virtual void accept(const TicketClaim& claim, ClaimAnswer& answer) = 0;
+  virtual void settled(const TicketClaim& claim) = 0;
+  // Called only while no claim is open.
+  virtual void end_if_complete() = 0;
 
-  void end(const char* ending, const Status& why = {});
+  void end(const char* how, const Status& why = {});
 
   Readers readers_;
 
  private:
-  struct Opened {
-    std::shared_ptr<const std::string> description;
-    MemoryDescriptor descriptor;
-    Part part;
-    Hold hold;
+  struct Held {
+    std::shared_ptr<const std::string> geometry;
+    MemoryDescriptor descriptor;  // Of the narrow grant.
+    Selection selection;
+    Hold hold;  // On the whole cache.
   };
 
-  void review_if_idle();
-  void tell_of_expiry();
-  Epitaph epitaph() const;
+  void end_if_idle_and_complete();
+  void report_expiry();
+  Tombstone tombstone() const;
   void halt() override;
   bool busy() const override { return undrained_ > 0; }
   void release() override;
   Counters::Handoffs& counters() { return runtime_.counters->handoffs[static_cast<int>(kind_)]; }
 
   Grants& grants_;
-  const Kind kind_;
-  std::list<Opened> opened_;
-  std::unordered_set<Claim*> claims_;
-  std::function<void(const Epitaph&)> on_concluded_;
+  const LeaseKind kind_;
+  std::list<Held> held_;
+  std::unordered_set<TicketClaim*> claims_;
+  std::function<void(const Tombstone&)> on_concluded_;
   Seconds expiry_ = 0;
   size_t undrained_ = 0;
 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "handoff/lease.h"
-#include "handoff/remembered.h"
+#include "handoff/ttl_cache.h"
 
 namespace kvflow {
 
@@ -10,39 +10,42 @@ class Leases {
  public:
   Leases(Runtime& runtime, Grants& grants) : runtime_(runtime), grants_(grants) {}
 
-  // `wanted` is a reservation's cargo, and empty for an offer.
-  std::shared_ptr<Lease> open(const std::string& key, std::vector<Lease::Part> parts, std::string_view wanted,
-                              Seconds ttl, size_t gates);
+  // A reservation has a manifest in `wanted` for each selection, and an offer has none.
+  std::shared_ptr<Lease> open(const std::string& key, std::vector<Lease::Selection> selections,
+                              const std::vector<Manifest>& wanted, Seconds ttl, size_t gates);
   void gate_passed(const std::string& key, const Status& status);
   // Throws if it has ended.
   Lease& find(const std::string& key);
   void called(Link& link, uint64_t id, Call kind, Reader& body);
   void close(const Status& why);
 
-  size_t count(Lease::Kind kind) const { return counts_[static_cast<int>(kind)]; }
+  size_t count(LeaseKind kind) const { return counts_[static_cast<int>(kind)]; }
 
  private:
+  // What peers said about a key before its lease was opened.
   struct Early {
     Readers readers;
     Seconds renewed_until = 0;
   };
 
-  void claim(Link& link, uint64_t id, const std::string& key, std::string_view terms);
-  void waive(const std::string& key, Reader& body);
-  void renew(const std::string& key, Seconds ttl);
-  void park(const std::string& key, Claim& claim);
+  void claim(Link& link, uint64_t id, ClaimRequest request);
+  void arrived(Link& link, uint64_t claim_id);
+  void waive(Reader& body);
+  void renew(Reader& body);
+  void park(TicketClaim& claim);
   void serve_parked(const std::string& key);
-  void serve(const std::string& key, Claim& claim);
+  void serve(TicketClaim& claim);
   Lease* live(const std::string& key);
+  // Whether a lease may yet be opened under this key.
   bool awaited(const std::string& key);
-  Status lapse(const std::string& key);
+  Status why_gone(const std::string& key);
 
   Runtime& runtime_;
   Grants& grants_;
   std::unordered_map<std::string, std::shared_ptr<Lease>> live_;
-  std::multimap<std::string, Claim*> parked_;
-  Remembered<Early> early_;
-  Remembered<Lease::Epitaph> ended_;
+  std::multimap<std::string, TicketClaim*> parked_;  // Claims that wait for their lease, or its streams.
+  TtlCache<Early> early_;
+  TtlCache<Lease::Tombstone> ended_;
   size_t counts_[2] = {};
 };
 

@@ -4,51 +4,38 @@
 #include <map>
 #include <set>
 
-#include "core/wire.h"
+#include "handoff/messages.h"
 
 namespace kvflow {
-
-struct Seat {
-  uint32_t index = 0, count = 1;
-
-  static Seat decode(Reader& in) {
-    const auto seat = in.get<Seat>();
-    if (seat.index >= seat.count) throw malformed("an impossible reader");
-    return seat;
-  }
-  bool operator<(const Seat& other) const {
-    return std::pair(count, index) < std::pair(other.count, other.index);
-  }
-};
 
 // The worst verdict is the offer's outcome.
 enum class Verdict : uint8_t { kDeclined, kFetched, kFailed };
 
-// Readers need not agree on their count: a scheduler's (0, 1) speaks for all of its workers.
+// Readers need not agree on their count: a scheduler's (0, 1) stands for all of its workers.
 class Readers {
  public:
-  // False if this seat has been taken, or everyone has been heard.
-  bool seat(Seat seat) { return !all_heard_ && taken_.insert(seat).second; }
+  // False if this reader has come before, or every reader has finished.
+  bool admit(ReaderId reader) { return !all_finished_ && admitted_.insert(reader).second; }
 
-  void hear(Seat seat, Verdict verdict) {
+  void finish(ReaderId reader, Verdict verdict) {
     worst_ = std::max(worst_, verdict);
-    all_heard_ |= ++heard_[seat.count] == seat.count;
+    all_finished_ |= ++finished_[reader.count] == reader.count;
   }
 
-  // Changes nothing for a reader that is reading, or has been heard.
-  void waive(Seat waived, Verdict verdict) {
-    if (seat(waived)) hear(waived, verdict);
+  // Changes nothing for a reader that is reading, or has finished.
+  void waive(ReaderId reader, Verdict verdict) {
+    if (admit(reader)) finish(reader, verdict);
   }
 
-  bool any_heard() const { return !heard_.empty(); }
-  bool all_heard() const { return all_heard_; }
+  bool any_finished() const { return !finished_.empty(); }
+  bool all_finished() const { return all_finished_; }
   Verdict worst() const { return worst_; }
 
  private:
-  std::set<Seat> taken_;
-  std::map<uint32_t, uint32_t> heard_;
+  std::set<ReaderId> admitted_;
+  std::map<uint32_t, uint32_t> finished_;  // How many, by the count that they gave.
   Verdict worst_ = Verdict::kDeclined;
-  bool all_heard_ = false;
+  bool all_finished_ = false;
 };
 
 }  // namespace kvflow

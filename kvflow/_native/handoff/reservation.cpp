@@ -2,78 +2,63 @@
 
 namespace kvflow {
 
-Box Box::operator&(const Box& other) const {
-  const uint64_t head = std::max(head_begin, other.head_begin),
-                 token = std::max(token_begin, other.token_begin);
-  return {head, std::max(head, std::min(head_end, other.head_end)), token,
-          std::max(token, std::min(token_end, other.token_end))};
-}
-
-std::vector<Cargo> Cargo::decode(Reader& in) {
-  std::vector<Cargo> all;
-  for (auto count = in.get<uint32_t>(); count > 0; --count) {
-    all.push_back({in.get<uint64_t>(), in.get<uint32_t>(), in.get<Box>(), in.get_array<uint64_t>()});
-  }
-  return all;
-}
-
-Reservation::Reservation(Runtime& runtime, Grants& grants, std::string key, const std::vector<Cargo>& wanted)
-    : Lease(runtime, grants, Kind::kReservation), key_(std::move(key)) {
-  for (const Cargo& cargo : wanted) {
-    Group& group = groups_.emplace_back(Group{cargo.cache, cargo.box, {}});
-    if (cargo.box.area() == 0) continue;
-    for (const uint64_t name : std::set(cargo.layers.begin(), cargo.layers.end())) {
-      group.layers.push_back({name, cargo.box.area(), {}});
+Reservation::Reservation(Runtime& runtime, Grants& grants, std::string key,
+                         const std::vector<Manifest>& wanted)
+    : Lease(runtime, grants, LeaseKind::kReservation), key_(std::move(key)) {
+  for (const Manifest& manifest : wanted) {
+    Cache& cache = caches_.emplace_back(Cache{manifest.cache, manifest.box, {}});
+    if (manifest.box.area() == 0) continue;
+    for (const uint64_t name : std::set(manifest.layers.begin(), manifest.layers.end())) {
+      cache.layers.push_back({name, manifest.box.area(), {}});
     }
-    missing_layers_ += group.layers.size();
+    missing_layers_ += cache.layers.size();
   }
 }
 
-bool Reservation::is_open(const Promise& promise) {
+bool Reservation::is_unassigned(const Assignment& wanted) {
   uint64_t taken = 0;
-  bool by_twins = promise.replica != 0;
-  for (const auto& [box, replica] : promise.layer->promised) {
-    const uint64_t shared = (box & promise.box).area();
+  bool by_replicas = wanted.replica != 0;
+  for (const auto& [box, replica] : wanted.layer->assigned) {
+    const uint64_t shared = (box & wanted.box).area();
     taken += shared;
-    if (shared > 0) by_twins &= replica != 0 && replica != promise.replica;
+    if (shared > 0) by_replicas &= replica != 0 && replica != wanted.replica;
   }
-  if (taken == 0 || (by_twins && taken == promise.box.area())) return taken == 0;
+  if (taken == 0 || (by_replicas && taken == wanted.box.area())) return taken == 0;
   throw Failure(Code::kInvalid, "it overlaps heads and tokens of a layer that have already been delivered");
 }
 
-std::vector<std::string> Reservation::accept(Claim& claim, Reader& terms) {
-  if (readers_.any_heard()) throw Failure(Code::kExpired, "the reservation was given up by a sender");
-  const auto brought = Cargo::decode(terms);
-  std::vector<Promise> promises;
-  std::vector<std::string> granted;
-  for (Group& group : groups_) {
-    std::string& flags = granted.emplace_back();
-    const auto cargo = std::find_if(brought.begin(), brought.end(), [&](const Cargo& cargo) {
-      return cargo.cache == group.cache || (brought.size() == 1 && groups_.size() == 1);
+void Reservation::accept(const TicketClaim& claim, ClaimAnswer& answer) {
+  if (readers_.any_finished()) throw Failure(Code::kExpired, "the reservation was given up by a sender");
+  const std::vector<Manifest>& brought = claim.request.manifests;
+  std::vector<Assignment> assignments;
+  for (size_t i = 0; i < caches_.size(); ++i) {
+    Cache& cache = caches_[i];
+    const auto manifest = std::find_if(brought.begin(), brought.end(), [&](const Manifest& manifest) {
+      return manifest.cache == cache.name || (brought.size() == 1 && caches_.size() == 1);
     });
-    if (cargo == brought.end()) continue;
-    const Box box = cargo->box & group.box;
-    for (const uint64_t name : cargo->layers) {
-      const auto layer = std::partition_point(group.layers.begin(), group.layers.end(),
+    if (manifest == brought.end()) continue;
+    const Box box = manifest->box & cache.box;
+    std::string& flags = answer.selections.at(i).assigned;
+    for (const uint64_t name : manifest->layers) {
+      const auto layer = std::partition_point(cache.layers.begin(), cache.layers.end(),
                                               [&](const Layer& layer) { return layer.name < name; });
-      const bool wanted = box.area() > 0 && layer != group.layers.end() && layer->name == name;
-      flags += wanted && is_open({&*layer, box, cargo->replica});
-      if (flags.back()) promises.push_back({&*layer, box, cargo->replica});
+      const bool wanted = box.area() > 0 && layer != cache.layers.end() && layer->name == name;
+      flags += wanted && is_unassigned({&*layer, box, manifest->replica});
+      if (flags.back()) assignments.push_back({&*layer, box, manifest->replica});
     }
   }
-  for (const auto& [layer, box, replica] : promises) layer->promised.emplace_back(box, replica);
-  promises_[&claim] = std::move(promises);
-  return granted;
+  for (const auto& [layer, box, replica] : assignments) layer->assigned.emplace_back(box, replica);
+  assignments_[&claim] = std::move(assignments);
 }
 
-void Reservation::settled(Claim& claim) {
-  const auto promises = std::move(promises_.extract(&claim).mapped());
+void Reservation::settled(const TicketClaim& claim) {
+  const auto assignments = std::move(assignments_.extract(&claim).mapped());
   if (const Status& status = claim.outcome.status; !status.ok()) {
-    // A sender that promised nothing is missed only if it found that the two sides cannot be reconciled.
-    if (promises.empty() && status.code != Code::kInvalid) return;
+    // The failure of a sender with nothing to deliver matters only if it found the two layouts incompatible.
+    if (assignments.empty() && status.code != Code::kInvalid) return;
     return end("failed", {Code::kPeerLost, "a sender failed: " + status.text});
   }
-  for (const auto& [layer, box, replica] : promises) {
+  for (const auto& [layer, box, replica] : assignments) {
     if (layer->missing -= box.area()) continue;
     --missing_layers_;
     Event event;
@@ -86,9 +71,9 @@ void Reservation::settled(Claim& claim) {
   if (missing_layers_ == 0) end("done");
 }
 
-void Reservation::review() {
+void Reservation::end_if_complete() {
   if (missing_layers_ == 0) return end("done");
-  if (!readers_.any_heard()) return;
+  if (!readers_.any_finished()) return;
   readers_.worst() == Verdict::kFailed ? end("failed", {Code::kPeerLost, "a sender failed on another ticket"})
                                        : end("declined");
 }

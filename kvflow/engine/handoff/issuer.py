@@ -4,17 +4,17 @@ import asyncio
 import logging
 
 from ..._native import Operation
+from ..._native.binding import Manifest, open_lease
 from ..._util.log import Throttle
 from ..._util.time import seconds
 from ...errors import KVFlowError
 from ...memory.selection import Selection
 from ..operations import Operations
 from ..ordering import gates_in
-from . import wire
-from .groups import own_selections
 from .handles import Offer, Reservation
 from .overlaps import check_destinations
-from .tickets import spelled_key, spelled_ticket
+from .selections import layer_positions, manifest_of, own_selections
+from .tickets import format_ticket, quoted_key
 
 
 class Issuer:
@@ -25,18 +25,19 @@ class Issuer:
 
     def offer(self, endpoint: str, given: object, ttl: float, key: str | None, stream: object) -> Offer:
         selections = own_selections(given, self._operations.core)
-        return Offer(self._operations, *self._open("offering", endpoint, selections, b"", ttl, key, stream))
+        return Offer(self._operations, *self._open("offering", endpoint, selections, [], ttl, key, stream))
 
     def reserve(
         self, endpoint: str, given: object, ttl: float, key: str | None, stream: object
     ) -> Reservation:
         selections = own_selections(given, self._operations.core)
         check_destinations(selections)
-        opened = self._open("reserving", endpoint, selections, wire.cargo(selections), ttl, key, stream)
+        wanted = list(map(manifest_of, selections))
+        opened = self._open("reserving", endpoint, selections, wanted, ttl, key, stream)
         slot = Reservation(self._operations, *opened, selections)
         if slot.outcome is None:
             self._reservations[slot._key] = slot
-            # A future's callback comes a turn later, and so after the last layer's news.
+            # A future's callback runs a turn later, and so after `layer_arrived` for the last layer.
             ended = asyncio.get_running_loop().create_future()
             ended.add_done_callback(lambda _: self._reservations.pop(slot._key, None))
             slot._operation.wake(ended)
@@ -53,21 +54,24 @@ class Issuer:
         doing: str,
         endpoint: str,
         selections: list[Selection],
-        wanted: bytes,
+        wanted: list[Manifest],
         ttl: float,
         key: str | None,
         stream: object,
     ) -> tuple[Operation, str, bytes]:
-        spelled, ttl = spelled_key(key), seconds(ttl, "ttl", positive=True)
-        parts = [
-            (selection._cache._grant, selection._blocks, wire.note(selection)) for selection in selections
-        ]
+        quoted, ttl = quoted_key(key), seconds(ttl, "ttl", positive=True)
+        held = []
+        for selection in selections:
+            cache, (geometry, layers, tokens) = selection.cache, selection._holding
+            held.append(
+                (cache._grant, selection._blocks, cache.name, tokens, layer_positions(geometry, layers))
+            )
         try:
-            operation = self._operations.core.lease(
-                spelled.encode(), parts, wanted, ttl, gates_in(stream) or ()
+            operation = open_lease(
+                self._operations.core, quoted.encode(), held, wanted, ttl, gates_in(stream) or ()
             )
         except KVFlowError as error:
             cache = selections[0].cache
             under = "" if key is None else f" under key {key!r}"
             raise error._during(f"{doing} {cache}{under}", name=cache.name) from error.__cause__
-        return operation, spelled_ticket(endpoint, spelled), spelled.encode()
+        return operation, format_ticket(endpoint, quoted), quoted.encode()

@@ -1,17 +1,25 @@
 """Tickets: text that names one engine's run, and one of its offers or reservations."""
 
+import functools
 import re
 import secrets
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import quote
 
+from ..._util.sizes import at_most
 from ...control.address import Address, parse_address
-from ...errors import InvalidArgumentError
+from ...errors import InvalidArgumentError, KVFlowError
 from ..settings import check_name
 
+Tickets = str | Iterable[str]
+
+_MAX_TICKETS = 4096
 _ENDPOINT = r"([0-9a-f]{16})@([^/\s]{0,300})"
-# A key that the engine drew starts with "!", which quoting keeps out of callers' keys.
+# A key that the engine generated starts with "!", which quoting keeps out of callers' keys.
 _TICKET = re.compile(rf"kvflow:{_ENDPOINT}/(![0-9a-f]{{24}}|[A-Za-z0-9_.~%-]{{1,3060}})")
+# A few issuers' addresses come again and again, and parsing one costs as much as a round trip.
+_address_of = functools.lru_cache(maxsize=1024)(parse_address)
 
 
 class Ticket(NamedTuple):
@@ -24,19 +32,27 @@ def endpoint_of(incarnation: str, address: str | None) -> str:
     return f"{incarnation}@{address or ''}"
 
 
-def spelled_key(key: str | None) -> str:
+def quoted_key(key: str | None) -> str:
+    """A key as tickets and the wire have it. None gives a new, random one."""
     return f"!{secrets.token_hex(12)}" if key is None else quote(check_name(key, "a key"), safe="")
 
 
-def spelled_ticket(endpoint: str, spelled: str) -> str:
-    return f"kvflow:{endpoint}/{spelled}"
+def format_ticket(endpoint: str, quoted: str) -> str:
+    return f"kvflow:{endpoint}/{quoted}"
 
 
 def ticket(endpoint: str, key: str) -> str:
-    """The ticket of the offer or reservation that `endpoint` makes, now or later, under `key`."""
+    """Give the ticket of the offer or reservation that `endpoint` makes, now or later, under `key`.
+
+    `endpoint` is the issuing engine's `endpoint`. This is a pure function: it contacts nobody, and holds no
+    blocks. A `fetch` or `deliver` with a ticket that has not been issued yet waits for it, until its timeout.
+
+    Raises:
+        InvalidArgumentError: `endpoint` is no engine's endpoint, or `key` is not text of 1 to 255 characters.
+    """
     if not _is_endpoint(endpoint):
         raise InvalidArgumentError(f"expected an engine's `endpoint`, not {endpoint!r:.300}")
-    return spelled_ticket(endpoint, spelled_key(check_name(key, "a key")))
+    return format_ticket(endpoint, quoted_key(check_name(key, "a key")))
 
 
 def _is_endpoint(text: object) -> bool:
@@ -56,6 +72,27 @@ def parse_ticket(text: object) -> Ticket:
         )
     incarnation, address, key = found.groups()
     try:
-        return Ticket(incarnation, parse_address(address) if address else None, key.encode())
+        return Ticket(incarnation, _address_of(address) if address else None, key.encode())
     except InvalidArgumentError as error:
         raise error._during("a ticket is malformed") from error.__cause__
+
+
+def parse_tickets(tickets: object) -> tuple[dict[Ticket, str], list[KVFlowError]]:
+    """Give a call's good tickets in order, each with what errors call it, and the errors of the bad ones."""
+    given = (
+        (tickets,)
+        if isinstance(tickets, (str, bytes)) or not isinstance(tickets, Iterable)
+        else at_most(_MAX_TICKETS, tickets, "tickets in one call")
+    )
+    if not given:
+        raise InvalidArgumentError(f"a call takes 1 to {_MAX_TICKETS:,} tickets, not 0")
+    good: dict[Ticket, str] = {}
+    errors: list[KVFlowError] = []
+    for number, text in enumerate(given):
+        label = "the ticket" if len(given) == 1 else f"ticket {number}"
+        try:
+            if good.setdefault(parse_ticket(text), label) != label:
+                raise InvalidArgumentError("there is an overlap: a ticket is named twice")
+        except InvalidArgumentError as error:
+            errors.append(error)
+    return good, errors

@@ -1,4 +1,4 @@
-// Values by key, forgotten when they are old or many.
+// Values by key, dropped when they are too old or too many.
 #pragma once
 
 #include <list>
@@ -11,12 +11,12 @@
 namespace kvflow {
 
 template <class Value>
-class Remembered {
+class TtlCache {
  public:
   static constexpr Seconds kMaxAge = 600;
   static constexpr size_t kMaxEntries = 65536;
 
-  // For what a value allocates. Among malloc's short-lived blocks, entries would pin ever more pages.
+  // For what a value allocates. Scattered among malloc's short-lived blocks, entries would fragment the heap.
   std::pmr::memory_resource* memory() { return &pool_; }
 
   Value* find(const std::string& key) {
@@ -25,7 +25,7 @@ class Remembered {
     return found == index_.end() ? nullptr : &found->second->value;
   }
 
-  // Starts the key's time anew. `first` is the value of a new key.
+  // Resets the key's age. `first` is the value of a new key.
   Value& touch(const std::string& key, Value first = {}) {
     forget_old();
     auto found = index_.find(key);
@@ -56,7 +56,7 @@ class Remembered {
     }
   }
 
-  // Chunks of at most 4,096 blocks, which the reserve can cover.
+  // Chunks of at most 4,096 blocks, so that no allocation is large.
   std::pmr::unsynchronized_pool_resource pool_{{4096, 256}};
   std::pmr::list<Entry> entries_{&pool_};  // Oldest first.
   std::pmr::unordered_map<std::string_view, typename std::pmr::list<Entry>::iterator> index_{&pool_};

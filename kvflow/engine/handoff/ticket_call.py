@@ -1,0 +1,216 @@
+"""All the state of one call on tickets, from linking to their issuers to settling its claims."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from ..._native import Call, Gate, Operation, ReleaseReason
+from ..._native.binding import ClaimAnswer, Manifest, claim_id, encode_arrived, encode_claim, encode_waive
+from ..._util.time import deadline
+from ...control.attempts import SILENCE
+from ...errors import KVFlowError, PeerLostError
+from ...memory.resharding import Side
+from ..connections import ConnectionManager
+from ..operations import Operations
+from ..peer import Peer
+from ..transfers import Transfer
+from .tickets import Ticket, parse_tickets
+
+ReaderId = tuple[int, int]  # An index and a count.
+
+_SECONDS_PER_CALL = 150e-6
+
+
+@dataclass(slots=True, eq=False)
+class Target:
+    """A ticket whose issuer has been reached."""
+
+    label: str  # What errors call the ticket.
+    key: bytes
+    peer: Peer
+    link: int
+    in_process: bool  # This engine issued it, or another of this process.
+    claim: Operation | None = None
+    settled: bool = False
+
+    @property
+    def reply(self) -> bytes | None:
+        """The issuer's answer, if it granted the claim."""
+        return self.claim.payload if self.claim and self.claim.ended and not self.claim.error else None
+
+    def blame(self, error: KVFlowError) -> KVFlowError:
+        return error._during(f"{self.label} of peer {self.peer.name!r}", peer=self.peer.name)
+
+
+class Leg(NamedTuple):
+    """One transfer of a call: one cache, to or from one ticket's issuer."""
+
+    target: Target
+    src: Side
+    dst: Side
+
+
+class TicketCall:
+    """A fetch or a delivery goes through `link`, `claim`, `move`, and then `settle` or `abandon`.
+
+    A decline or a renewal goes through `link` and `tell_all`. One timeout covers all the steps. Its timer is
+    set only by a step that has to suspend, which few steps of a small call do.
+    """
+
+    def __init__(
+        self, operations: Operations, connections: ConnectionManager, tickets: object, timeout: float | None
+    ) -> None:
+        self._operations, self._connections = operations, connections
+        self._started, self._timeout = time.perf_counter(), operations.timeout(timeout)
+        self._tickets, self._errors = parse_tickets(tickets)
+        self._moved: list[Operation] = []
+        self.targets: list[Target] = []
+
+    async def link(self) -> None:
+        """Reach every issuer. A later step raises a bad ticket's error, so the good ones can be released."""
+        unlinked = []
+        for ticket in self._tickets:
+            if peer := self._connections.linked(ticket.incarnation):
+                self._add_target(ticket, peer)
+            else:
+                unlinked.append(ticket)
+        if unlinked:
+            async with self._deadline(f"linking to an issuer ({SILENCE})"), asyncio.TaskGroup() as group:
+                for ticket in unlinked:
+                    group.create_task(self._dial(ticket))
+            order = {label: place for place, label in enumerate(self._tickets.values())}
+            self.targets.sort(key=lambda target: order[target.label])
+        await self._operations.make_way(_SECONDS_PER_CALL)
+
+    async def claim(
+        self, reader: ReaderId, manifests: Sequence[Manifest], gates: Sequence[Gate] | None
+    ) -> list[ClaimAnswer]:
+        """Wait for the caller's streams, claim every ticket, and give the answer of each of `targets`."""
+
+        def submit(target: Target) -> Operation:
+            target.claim = self._send(target, Call.CLAIM, encode_claim(target.key, reader, manifests))
+            return target.claim
+
+        if self._errors:
+            raise self._errors[0]
+        if gates:
+            async with self._deadline("waiting for the caller's stream"):
+                await self._operations.pass_gates(gates, math.inf)
+        claims = await self._run_all(
+            "waiting for the ticket to be issued, or its issuer to answer",
+            [(target, partial(submit, target)) for target in self.targets],
+        )
+        return [ClaimAnswer(claim.payload) for claim in claims]
+
+    async def move(self, transfer: Callable[..., Operation], legs: list[Leg]) -> None:
+        """Release the tickets that no leg needs, and then pull or push every leg."""
+        needed = {leg.target for leg in legs}
+        for target in self.targets:
+            if target not in needed:
+                self._settle(target, None)
+        self._moved = await self._run_all(
+            "moving the bytes",
+            [
+                (to, partial(transfer, to.link, src.grant, src.plan, dst.grant, dst.plan, b"", math.inf))
+                for to, src, dst in legs
+            ],
+        )
+
+    async def confirm_arrival(self) -> None:
+        """Tell each reservation that was pushed to that all has landed. This fails if one has ended."""
+        await self._run_all(
+            "moving the bytes",
+            [
+                (target, partial(self._send, target, Call.ARRIVED, encode_arrived(claim_id(reply))))
+                for target in self.targets
+                if (reply := target.reply) and not target.settled
+            ],
+        )
+
+    def settle(self) -> Transfer:
+        """Close every claim as a success. This waits for nothing, so it cannot be cancelled."""
+        for target in self.targets:
+            self._settle(target, None)
+        nbytes = sum([operation.nbytes for operation in self._moved])
+        transport = self._moved[0].transport if self._moved else self.targets[0].peer.transport
+        return Transfer(nbytes, time.perf_counter() - self._started, transport)
+
+    def abandon(self, cause: BaseException) -> None:
+        """Close every claim that is open as a failure."""
+        error = cause if isinstance(cause, KVFlowError) else PeerLostError("the call was cancelled")
+        if not all(target.reply for target in self.targets):
+            # An InvalidArgumentError from one issuer would also fail reservations that need nothing of us.
+            error = PeerLostError(str(error))
+        if self._operations.core.usable:
+            for target in self.targets:
+                self._settle(target, error)
+
+    def waive(self, targets: Iterable[Target], reader: ReaderId, reason: ReleaseReason) -> None:
+        """Release tickets on which no claim is open. This waits for no answer."""
+        for target in targets:
+            with contextlib.suppress(KVFlowError):
+                self._send(target, Call.WAIVE, encode_waive(target.key, reader, reason))
+
+    async def tell_all(self, kind: Call, encode: Callable[[bytes], bytes]) -> None:
+        """Send `encode(key)` to every issuer that can be reached, and only then raise the first error."""
+        sent = {}
+        for target in self.targets:
+            try:
+                sent[target] = self._send(target, kind, encode(target.key))
+            except KVFlowError as error:
+                self._errors.append(target.blame(error))
+        async with self._deadline("waiting for an answer"):
+            await self._operations.wait(list(sent.values()), stop_at_error=False)
+        self._errors += [target.blame(each.error) for target, each in sent.items() if each.error]
+        if self._errors:
+            raise self._errors[0]
+
+    async def _run_all(
+        self, doing: str, jobs: list[tuple[Target, Callable[[], Operation]]]
+    ) -> list[Operation]:
+        """Submit all, and wait for all. The first failure stops the rest, and is raised once they end."""
+        operations: list[Operation] = []
+        succeeded = True
+        try:
+            for target, submit in jobs:
+                try:
+                    operations.append(operation := submit())
+                except KVFlowError as error:
+                    raise target.blame(error) from error.__cause__
+                succeeded = succeeded and operation.ended and not operation.error
+            if not succeeded:
+                async with self._deadline(doing):
+                    failed = await self._operations.wait(operations)
+                if failed and failed.error:
+                    raise jobs[operations.index(failed)][0].blame(failed.error)
+        except BaseException as interruption:
+            await self._operations.fence(operations, interruption)
+            raise
+        return operations
+
+    def _deadline(self, doing: str) -> AbstractAsyncContextManager[None]:
+        return deadline(self._timeout, lambda: doing, spent=time.perf_counter() - self._started)
+
+    def _send(self, target: Target, kind: Call, payload: bytes) -> Operation:
+        return self._operations.core.call(target.link, kind, payload, math.inf)
+
+    def _settle(self, target: Target, error: KVFlowError | None) -> None:
+        if not target.settled and (reply := target.reply):
+            target.settled = True
+            self._operations.core.answer(target.link, claim_id(reply), error, b"")
+
+    async def _dial(self, ticket: Ticket) -> None:
+        try:
+            self._add_target(ticket, await self._connections.reach(ticket.address, ticket.incarnation))
+        except KVFlowError as error:
+            self._errors.append(error._during(self._tickets[ticket]))
+
+    def _add_target(self, ticket: Ticket, peer: Peer) -> None:
+        in_process = self._connections.is_own(ticket.incarnation) or peer._home.in_process
+        self.targets.append(Target(self._tickets[ticket], ticket.key, peer, peer._home.link, in_process))
