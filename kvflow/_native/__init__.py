@@ -43,6 +43,7 @@ __all__ = [
     "Operation",
     "Pattern",
     "Plan",
+    "ReleaseReason",
     "Segment",
     "block_ids",
     "block_plans",
@@ -80,6 +81,14 @@ class Coverage(IntEnum):
     NONE = 0
     SOME = 1
     ALL = 2
+
+
+class ReleaseReason(IntEnum):
+    """Mirrors `ReleaseReason` in handoff/messages.h."""
+
+    DECLINED = 0
+    FETCH_FAILED = 1
+    DELIVERY_FAILED = 2
 
 
 class Event(IntEnum):

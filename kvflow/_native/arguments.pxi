@@ -78,13 +78,6 @@ cdef class Blocks:
             if ids[i] == ids[i - 1]:
                 raise InvalidArgumentError(f"{what}: block {ids[i]} is named twice")
 
-    @staticmethod
-    def decode(bytes encoded not None):
-        cdef Blocks blocks = Blocks.__new__(Blocks)
-        cdef const uint32_t* first = <const uint32_t*><const char*>encoded
-        blocks.ids.assign(first, first + len(encoded) // sizeof(uint32_t))
-        return blocks
-
 
 cpdef Blocks block_ids(values, int64_t count, bint distinct, str what):
     cdef vector[int64_t] ids

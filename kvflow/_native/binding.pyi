@@ -91,8 +91,6 @@ class Blocks:
     def tolist(self) -> list[int]: ...
     def keep_first(self, count: int) -> None: ...
     def check_distinct(self, what: str) -> None: ...
-    @staticmethod
-    def decode(encoded: bytes) -> Blocks: ...
 
 @final
 class Segment:
@@ -218,17 +216,7 @@ class Core:
         """Open tensors `(address, low, high)`, and keep `owner` alive until `release`."""
     def lend(self, whole: Grant, access: int) -> Grant:
         """A grant on the same memory that can be revoked by itself. It must be, before `whole` is."""
-    def lease(
-        self,
-        key: bytes,
-        parts: Iterable[tuple[Grant, Blocks, bytes]],
-        wanted: bytes,
-        ttl: float,
-        gates: Iterable[Gate],
-    ) -> Operation:
-        """Open an offer, or a reservation if cargo is `wanted`. The operation's payload is its outcome."""
     def pass_gates(self, gates: Iterable[Gate], timeout: float) -> Operation: ...
-    def renew(self, key: bytes, ttl: float) -> None: ...
     def revoke(self, grant: Grant) -> Operation: ...
     def release(self, grant: Grant) -> None: ...
     def open_backend(self, name: str, options: dict[str, str]) -> Operation: ...
@@ -276,3 +264,57 @@ class Core:
         """Give a message's room back to the mailbox."""
     def cancel(self, operation: Operation) -> None: ...
     def block_until_ended(self, operation: Operation) -> None: ...
+
+# Hand-off. handoff/messages.h describes the fields.
+
+@final
+class Manifest:
+    def __new__(
+        cls, cache: int, replica: int, heads: tuple[int, int], tokens: range, layers: Iterable[int]
+    ) -> Self: ...
+
+@final
+class ClaimedSelection:
+    @property
+    def cache(self) -> str: ...
+    @property
+    def description(self) -> tuple[bytes, range, tuple[int, ...] | None]:
+        """The cache's geometry, the tokens, and the layers' unchecked positions in it, or None for all."""
+    @property
+    def grant(self) -> Grant | None:
+        """None if the lease has ended."""
+    @property
+    def blocks(self) -> Blocks: ...
+    @property
+    def assigned(self) -> bytes: ...
+
+@final
+class ClaimAnswer:
+    def __new__(cls, reply: bytes) -> Self:
+        """Raises ProtocolError if it is malformed."""
+    @property
+    def outcome(self) -> str | None: ...
+    @property
+    def selections(self) -> list[ClaimedSelection]: ...
+
+def claim_id(reply: bytes) -> int:
+    """The id by which to settle a granted claim, even if the rest of its reply is malformed."""
+
+def encode_claim(key: bytes, reader: tuple[int, int], manifests: Iterable[Manifest]) -> bytes: ...
+def encode_arrived(claim: int) -> bytes: ...
+def encode_waive(key: bytes, reader: tuple[int, int], reason: int) -> bytes: ...
+def encode_renew(key: bytes, ttl: float) -> bytes: ...
+def open_lease(
+    core: Core,
+    key: bytes,
+    selections: Iterable[tuple[Grant, Blocks, str, range, Iterable[int] | None]],
+    wanted: Iterable[Manifest],
+    ttl: float,
+    gates: Iterable[Gate],
+) -> Operation:
+    """Open an offer, or a reservation if anything is `wanted`. The operation's payload is its outcome.
+
+    A selection ends with its cache's name, its tokens and its layers, as in `ClaimedSelection`.
+    """
+
+def renew_lease(core: Core, key: bytes, ttl: float) -> None: ...

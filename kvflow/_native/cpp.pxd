@@ -100,10 +100,55 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         uint64_t grant
         Plan plan
 
-    cdef cppclass Part "kvflow::Lease::Part":
+    cdef cppclass ReaderId:
+        uint32_t index, count
+
+    cdef cppclass Box:
+        uint64_t head_begin, head_end, token_begin, token_end
+
+    cdef cppclass Manifest:
+        uint64_t cache
+        uint32_t replica
+        Box box
+        vector[uint64_t] layers
+
+    cdef cppclass SelectionInfo:
+        string cache
+        uint32_t token_begin, token_end
+        flag every_layer
+        vector[uint32_t] layers
+
+    cdef cppclass LeaseSelection "kvflow::Lease::Selection":
         uint64_t grant
         vector[uint32_t] blocks
-        string note
+        SelectionInfo info
+
+    cdef cppclass ClaimRequest:
+        string key
+        ReaderId reader
+        vector[Manifest] manifests
+        string encode() except +raise_failure
+
+    cdef cppclass ClaimedSelection:
+        string geometry, assigned
+        SelectionInfo info
+        MemoryDescriptor descriptor
+        vector[uint32_t] blocks
+
+    cdef cppclass ClaimAnswer:
+        string outcome
+        vector[ClaimedSelection] selections
+
+        @staticmethod
+        ClaimAnswer decode(string) except +raise_failure
+
+    cdef enum class ReleaseReason(uint8_t):
+        pass
+
+    uint64_t claim_id_in "kvflow::Claim::id_in"(string)
+    string encode_arrived(uint64_t claim) except +raise_failure
+    string encode_waive(string key, ReaderId, ReleaseReason) except +raise_failure
+    string encode_renew(string key, double ttl) except +raise_failure
 
     cdef cppclass Terms "kvflow::Link::Terms":
         flag dialed
@@ -161,7 +206,7 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         Event push(uint64_t link, Own, End, string notification, double timeout) except +raise_failure
         Event copy(Own, Own, double timeout) except +raise_failure
         Event call(uint64_t link, Call, string payload, double timeout) except +raise_failure
-        Event lease(string key, vector[Part], string wanted, double ttl, vector[shared_ptr[Gate]]) except +raise_failure
+        Event lease(string key, vector[LeaseSelection], vector[Manifest] wanted, double ttl, vector[shared_ptr[Gate]]) except +raise_failure
         Event pass_gates "pass"(vector[shared_ptr[Gate]], double timeout) except +raise_failure
         void renew(string key, double ttl) except +raise_failure
         Event revoke(uint64_t grant) except +raise_failure
