@@ -277,8 +277,9 @@ void Link::serve(Frame type, uint64_t id, Reader& body) {
     runtime_.counters->failed(
         type == Frame::kPull ? Counters::Role::kServedPull : Counters::Role::kServedPush, status.code);
   }
-  // A request that was answered on the spot often has another right behind it.
-  if (!exchanges_.count(id) && runtime_.moves == 0 && spinning_.pays(now())) linger();
+  // A request that was answered on the spot, such as a granted claim, often has another right behind it.
+  const auto open = find(id);
+  if (!(open && open->peer_waits_) && runtime_.moves == 0 && spinning_.pays(now())) linger();
 }
 
 void Link::supply(uint64_t id, Reader& body) {
