@@ -7,7 +7,7 @@ from typing import Any
 from ..control.address import AddressLike
 from ..engine.engine import Engine as AsyncEngine
 from ..engine.engine import Stream
-from ..engine.handoff.groups import Selections
+from ..engine.handoff.selections import Selections
 from ..engine.ordering import ordered
 from ..engine.peer import Peer as AsyncPeer
 from ..engine.rdma import RdmaOptions

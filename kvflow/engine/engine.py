@@ -13,10 +13,9 @@ from ..memory.handles import Cache, Region
 from ..memory.layout import LayerKey, Shard
 from ..metrics import MetricSet
 from ..registry import membership_of
-from .handoff.errand import Tickets
-from .handoff.groups import Selections
 from .handoff.handles import Offer, Reservation
-from .handoff.tickets import endpoint_of
+from .handoff.selections import Selections
+from .handoff.tickets import Tickets, endpoint_of
 from .mailbox import pack_message
 from .ordering import ordered
 from .parts import Parts

@@ -5,8 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import msgpack
-
 from .._native import Access, Grant
 from .._util.time import seconds
 from ..errors import AccessDeniedError, CapacityError, InvalidArgumentError, KVFlowError, NotFoundError
@@ -58,9 +56,7 @@ class Registrations:
         self._check_free(name)
         try:
             geometry, tensors = survey(layers, axes, shard, tag)
-            grant, writable, npu = self._grant(
-                tensors, geometry.blocks, access, msgpack.packb([name, geometry.encoded])
-            )
+            grant, writable, npu = self._grant(tensors, geometry.blocks, access, geometry.encoded)
         except KVFlowError as error:
             raise error._during(f"registering cache {name!r}", name=name) from error.__cause__
         cache = Cache(name, access, self._home, grant, writable, geometry)

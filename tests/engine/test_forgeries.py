@@ -11,7 +11,8 @@ from support import FAR, NEAR, both_sizes, both_ways, every_path, moved, tcp_onl
 
 import kvflow
 from kvflow._native import Call, Grant, Pattern, Plan, block_ids, span_plans
-from kvflow.engine.handoff import wire
+from kvflow._native.binding import ClaimAnswer, encode_claim
+from kvflow.engine.handoff.selections import manifest_of
 from kvflow.engine.handoff.tickets import parse_ticket
 
 
@@ -156,14 +157,14 @@ async def test_malformed_queries_are_refused(pair):
 @both_ways
 async def test_a_ticket_opens_its_own_blocks_only(pair, way, block_nbytes, transport):
     ticket = await (pair.offer if way == "pull" else pair.reserve)([3, 4])
-    terms = wire.fetching((0, 1)) if way == "pull" else wire.delivering([pair.cache.select([0, 1])])
-    reply = await pair.peer._call("claiming", Call.CLAIM, wire.text(parse_ticket(ticket).key) + terms, 20)
-    [part] = wire.parts(reply)
+    manifests = [] if way == "pull" else [manifest_of(pair.cache.select([0, 1]))]
+    request = encode_claim(parse_ticket(ticket).key, (0, 1), manifests)
+    [claimed] = ClaimAnswer(await pair.peer._call("claiming", Call.CLAIM, request, 20)).selections
     honest = {"run": block_nbytes, "block_stride": block_nbytes}
     other_way = "push" if way == "pull" else "pull"
     for direction, blocks in [(way, [3, 5]), (other_way, [3, 4])]:
         if (direction, transport) != ("pull", "local"):  # There the reader copies by itself.
             with pytest.raises(kvflow.AccessDeniedError):
-                await submit(pair, direction, part.grant, plan(blocks, **honest))
+                await submit(pair, direction, claimed.grant, plan(blocks, **honest))
     await pair.assert_unharmed()
-    await submit(pair, way, part.grant, plan([3, 4], **honest))
+    await submit(pair, way, claimed.grant, plan([3, 4], **honest))

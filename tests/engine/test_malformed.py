@@ -3,11 +3,9 @@
 import msgpack
 import numpy
 import pytest
-from support import tcp_only
 
 import kvflow
 from kvflow.control.address import parse_address
-from kvflow.engine.handoff import wire
 from kvflow.memory.geometry import peers_geometry
 from kvflow.store.store import _PREFIX
 
@@ -43,15 +41,6 @@ def test_a_cache_that_cannot_exist_is_refused_at_once(shape, strides):
     layout = ["kv block", None, "", [[0, [["uint8", shape]]]]]
     with pytest.raises(kvflow.ProtocolError, match="description is malformed"):
         peers_geometry(msgpack.packb([layout, 1, [[1, strides]], []]))
-
-
-@tcp_only
-async def test_a_fetch_that_is_granted_no_blocks_does_not_succeed(pair, monkeypatch):
-    honest = wire.parts
-    monkeypatch.setattr(wire, "parts", lambda reply: [part._replace(grant=None) for part in honest(reply)])
-    with pytest.raises(kvflow.ProtocolError, match="opened no blocks"):
-        await pair.fetch(await pair.offer([0]), [1])
-    assert await pair.ending() == "failed"
 
 
 async def test_another_programs_entries_in_the_registry_do_not_stop_the_store():

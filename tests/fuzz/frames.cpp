@@ -182,7 +182,6 @@ Status play(std::string_view input) {
 }
 
 Seeds seeds() {
-  using Kind = Lease::Kind;
   constexpr uint64_t kBlock = 2 * kBlockNbytes, kLarge = 1100 * 64;
   const std::string tcp{kTcp}, local{kLocal}, payload(kBlock, 'x');
   const auto end = [](uint64_t id, auto... rest) { return frame(Frame::kEnd, id, Status{}, rest...); };
@@ -196,11 +195,11 @@ Seeds seeds() {
   const auto slice = [&](uint32_t nbytes) {
     return step(Step::kLaneBytes, '\1') + step(Step::kLaneFlood, nbytes) + wait;
   };
-  const auto fetch = [&](uint64_t id, const char* key, Seat seat) {
-    return call(id, Call::kClaim, key, Kind::kOffer, seat);
+  const auto fetch = [&](uint64_t id, const char* key, ReaderId reader) {
+    return call(id, Call::kClaim, ClaimRequest{key, reader, {}}.encode());
   };
-  const auto deliver = [&](uint64_t id, const std::string& cargo) {
-    return call(id, Call::kClaim, "slot", Kind::kReservation, cargo);
+  const auto deliver = [&](uint64_t id, const std::vector<Manifest>& brought) {
+    return call(id, Call::kClaim, ClaimRequest{"slot", {}, brought}.encode());
   };
   const std::string beat = std::string(Buffer().put(9u).put(Frame::kBeat).put(0ul).view());
   const std::string read = step(Step::kLaneRead);
@@ -229,14 +228,15 @@ Seeds seeds() {
                     step(Step::kBytes, beat.substr(6), beat)},
       {"offer", tcp + fetch(1, "offer", {0, 2}) + call(3, Call::kRenew, "offer", 5.0) +
                     frame(Frame::kPull, 5, kOffer, blocks({1, 2}), Protocol::kInline) + end(1) +
-                    call(7, Call::kWaive, "offer", Seat{1, 2}, '\0')},
+                    call(7, Call::kWaive, "offer", ReaderId{1, 2}, '\0')},
       {"early", tcp + fetch(1, "late", {0, 2}) + call(3, Call::kRenew, "late", 5.0) +
-                    call(5, Call::kWaive, "late", Seat{1, 2}, '\0') + step(Step::kIssue, '\0') + end(1)},
-      {"reservation", tcp + deliver(1, cargo({0, 1 << 20, 0, 8}, {1, 2}, 1)) +
-                          deliver(3, cargo({0, 1 << 20, 0, 8}, {1}, 2)) +
-                          deliver(5, cargo({1 << 20, kWhole.head_end, 0, 8}, {1, 2})) +
+                    call(5, Call::kWaive, "late", ReaderId{1, 2}, '\0') + step(Step::kIssue, '\0') + end(1)},
+      {"reservation", tcp + deliver(1, manifests({0, 1 << 20, 0, 8}, {1, 2}, 1)) +
+                          deliver(3, manifests({0, 1 << 20, 0, 8}, {1}, 2)) +
+                          deliver(5, manifests({1 << 20, kWhole.head_end, 0, 8}, {1, 2})) +
                           frame(Frame::kPush, 7, kReservation, blocks({1}), Protocol::kInline, payload) +
-                          call(9, Call::kArrived, 1ul) + end(3) + end(5) + deliver(11, cargo(kWhole, {1}))},
+                          call(9, Call::kArrived, 1ul) + end(3) + end(5) +
+                          deliver(11, manifests(kWhole, {1}))},
       {"drained", local + step(Step::kUnlink) + frame(Frame::kDrain, 0) + frame(Frame::kDrained, 0)},
       {"farewell", tcp + step(Step::kCancel, '\7') + frame(Frame::kBye, 0, Link::unlinked())},
       {"keys", tcp + step(Step::kKeys, '\0', std::vector<Keys::Range>{{0, 9}, {20, 30}}, std::vector{1u, 2u},

@@ -18,9 +18,8 @@ constexpr Box kWhole{0, uint64_t{1} << 32, 0, 8};
 enum GrantId : uint64_t { kRegion = 1, kWritable, kReadable, kPrivateOne, kOffered, kReserved };
 constexpr uint64_t kOffer = 7 | uint64_t{1} << 62, kReservation = kOffer + 1;
 
-inline std::string cargo(Box box, const std::vector<uint64_t>& layers, uint32_t replica = 0) {
-  return std::string(
-      Buffer().put(uint32_t{1}).put(uint64_t{1}).put(replica).put(box).put_array(layers).view());
+inline std::vector<Manifest> manifests(Box box, const std::vector<uint64_t>& layers, uint32_t replica = 0) {
+  return {{1, replica, box, layers}};
 }
 
 // Each tensor is an allocation of its own, so that the sanitizer sees a byte beside it being touched.
@@ -92,8 +91,9 @@ class Stage {
   }
 
   void issue(const std::string& key, bool reservation) {
-    const Lease::Part part{reservation ? kReserved : kOffered, {1, 2}, "a note"};
-    track(core.lease(key, {part}, reservation ? cargo(kWhole, {1, 2}) : "", kNever, {}));
+    const Lease::Selection selection{reservation ? kReserved : kOffered, {1, 2}, {"a cache", 0, 8, true, {}}};
+    const auto wanted = reservation ? manifests(kWhole, {1, 2}) : std::vector<Manifest>();
+    track(core.lease(key, {selection}, wanted, kNever, {}));
   }
 
   // From its end, any touch of the memory is a fault.

@@ -16,8 +16,8 @@ from support.scarcity import MIB, cap_memory
 import kvflow
 from kvflow import CapacityError, InvalidArgumentError, PeerLostError
 from kvflow._native import Call
+from kvflow._native.binding import encode_claim, encode_renew
 from kvflow.control.address import parse_address
-from kvflow.engine.handoff import wire
 
 from .table import LIMITS, most
 
@@ -101,7 +101,7 @@ async def test_unread_messages(pair):
 @tcp_only
 async def test_calls_waiting_their_turn(lab):
     async def queue_up(side, count):
-        side.waiting = [post(side.peer, Call.RENEW, wire.text(b"key") + bytes(8)) for _ in range(count)]
+        side.waiting = [post(side.peer, Call.RENEW, encode_renew(b"key", 0)) for _ in range(count)]
         with pytest.raises(CapacityError, match=f"{count:,} calls"):
             await side.engine.send(side.peer, "one too many")
 
@@ -118,7 +118,7 @@ async def test_calls_waiting_their_turn(lab):
 @tcp_only
 async def test_calls_waiting_for_tickets(pair):
     await pair.far.run(cap_memory, 192 * MIB)
-    claim = wire.text(b"late") + wire.fetching((0, 1))
+    claim = encode_claim(b"late", (0, 1), [])
     claims = [
         post(pair.peer, Call.CLAIM, claim) for _ in range(most("Calls waiting for tickets not yet issued"))
     ]

@@ -30,7 +30,7 @@ void Exports::serve(Link& link, uint64_t id, Reader& body) {
   importers_.try_emplace(link.id(), reactor_, body.get<Lifeline::Name>());
   Npu* npu = nullptr;
   const auto exported = export_of(memory, npu);
-  const auto claim = std::make_shared<Claim>(link.shared_from_this(), "");
+  const auto claim = std::make_shared<Claim>(link.shared_from_this());
   link.adopt(claim, id);
   recalls_[claim.get()] = [&link, memory] { link.send(Frame::kForget, memory); };
   claim->on_settled = [this, &link, exported](Claim& settled) {

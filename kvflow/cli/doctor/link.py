@@ -4,13 +4,13 @@ import time
 from statistics import median
 
 import kvflow
-from kvflow._native import Call
+from kvflow._native import Call, ReleaseReason
+from kvflow._native.binding import encode_waive
 from kvflow._util.log import safe_line
 from kvflow._util.time import deadline
 from kvflow.control.address import Address
 from kvflow.control.connection import Connection
-from kvflow.engine.handoff import wire
-from kvflow.engine.handoff.tickets import spelled_key
+from kvflow.engine.handoff.tickets import quoted_key
 from kvflow.engine.negotiation import Hello
 from kvflow.engine.settings import TRANSPORTS
 
@@ -54,7 +54,7 @@ async def _greet(engine: kvflow.Engine, address: Address, timeout: float) -> Hel
 
 async def _round_trip(peer: kvflow.Peer, timeout: float) -> float:
     # Declining a ticket that was never issued changes nothing, and the peer's event loop plays no part.
-    request = wire.text(spelled_key(None).encode()) + wire.waiving((0, 1), wire.Waiver.DECLINED)
+    request = encode_waive(quoted_key(None).encode(), (0, 1), ReleaseReason.DECLINED)
     rounds: list[float] = []
     while len(rounds) < _MAX_ROUNDS and sum(rounds) < _MAX_MEASURING:
         began = time.perf_counter()
