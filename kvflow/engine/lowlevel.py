@@ -23,7 +23,7 @@ from ..memory.handles import Cache, Handle, Region
 from ..registry import Membership
 from .context import EngineContext
 from .engine import Engine, Integers, Stream
-from .handoff.groups import Selections
+from .handoff.selections import Selections
 from .handoff.handles import Lease, Outcome
 from .handoff.tickets import parse_ticket
 from .ordering import Gates, gates_on, ordered
