@@ -1,7 +1,7 @@
 // An engine's NPUs, and the pinned buffers through which their memory reaches the host.
 #pragma once
 
-#include "device/exports.h"
+#include "backends/ipc/exports.h"
 #include "device/npu.h"
 
 namespace kvflow {

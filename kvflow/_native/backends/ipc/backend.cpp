@@ -4,7 +4,7 @@
 
 #include <unistd.h>
 
-#include "device/ipc.h"
+#include "backends/ipc/ipc.h"
 
 namespace kvflow {
 namespace {

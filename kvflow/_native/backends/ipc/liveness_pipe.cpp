@@ -1,4 +1,4 @@
-#include "device/lifeline.h"
+#include "backends/ipc/liveness_pipe.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -9,7 +9,7 @@
 
 namespace kvflow {
 
-Lifeline::Lifeline() {
+LivenessPipe::LivenessPipe() {
   const char* const doing = "creating a pipe";
   int ends[2] = {-1, -1};
   if (pipe2(ends, O_CLOEXEC) < 0) throw system_failure(Code::kCapacity, doing);
@@ -20,7 +20,7 @@ Lifeline::Lifeline() {
   name_ = {getpid(), end_.get(), facts.st_ino};
 }
 
-Fd Lifeline::follow(const Name& name) {
+Fd LivenessPipe::follow(const Name& name) {
   Fd end = open_peer_file(name.pid, name.fd, "pipe:[" + std::to_string(name.inode) + "]",
                           O_RDONLY | O_NONBLOCK, "opening an importer's pipe");
   if (!end) throw Failure(Code::kNotFound, "the importer is gone");

@@ -1,4 +1,4 @@
-#include "device/ipc.h"
+#include "backends/ipc/ipc.h"
 
 #include "device/acl.h"
 
@@ -41,7 +41,7 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
   const int device = move.dst.device().index;
   if (const auto known = views_.find({theirs->id, device}); known != views_.end()) return known->second;
   Npu& npu = npus()[device];
-  if (!lifeline_) lifeline_ = std::make_shared<Lifeline>();
+  if (!lifeline_) lifeline_ = std::make_shared<LivenessPipe>();
   const std::shared_ptr<View> view(new View, [&npu, mover = std::weak_ptr(self())](View* last) {
     npu.offload([last] { last->keys.close(); },
                 [last, mover](const Status&) {

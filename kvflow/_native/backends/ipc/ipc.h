@@ -29,7 +29,7 @@ class IpcMover : public Mover {
     IpcKeys keys;
     // The owner closes its export when the link ends, and ACL wants the import closed before that.
     std::shared_ptr<void> farewell_delay;
-    std::shared_ptr<Lifeline> lifeline;
+    std::shared_ptr<LivenessPipe> lifeline;
     uint64_t claim = 0;
     bool opening = true;
     std::shared_ptr<const Memory> memory;  // Null if it cannot be imported.
@@ -55,7 +55,7 @@ class IpcMover : public Mover {
   Depot& depot_;
   std::shared_ptr<Mover> staged_;
   const bool same_process_;
-  std::shared_ptr<Lifeline> lifeline_;  // From the first import until the link ends.
+  std::shared_ptr<LivenessPipe> lifeline_;  // From the first import until the link ends.
   std::map<Key, std::shared_ptr<View>> views_;
   std::list<Job> jobs_;
   bool draining_ = false;

@@ -4,7 +4,7 @@
 
 #include "core/claim.h"
 #include "device/ipc_keys.h"
-#include "device/lifeline.h"
+#include "backends/ipc/liveness_pipe.h"
 #include "device/npu.h"
 
 namespace kvflow {
@@ -32,8 +32,8 @@ class Exports {
 
   // The peer on one link.
   struct Importer {
-    Importer(Reactor& reactor, const Lifeline::Name& name)
-        : lifeline(Lifeline::follow(name)), patience(reactor) {}
+    Importer(Reactor& reactor, const LivenessPipe::Name& name)
+        : lifeline(LivenessPipe::follow(name)), patience(reactor) {}
 
     Fd lifeline;
     Timer patience;

@@ -8,14 +8,14 @@
 namespace kvflow {
 
 // The writing end of a pipe, which the importer holds. Nothing is written to it.
-class Lifeline {
+class LivenessPipe {
  public:
   struct Name {
     int32_t pid, fd;
     uint64_t inode;
   };
 
-  Lifeline();
+  LivenessPipe();
 
   const Name& name() const { return name_; }
   // In the exporter's process: a descriptor that hangs up once that lifeline is gone.

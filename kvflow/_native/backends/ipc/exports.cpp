@@ -1,4 +1,4 @@
-#include "device/exports.h"
+#include "backends/ipc/exports.h"
 
 #include <poll.h>
 
@@ -27,7 +27,7 @@ void Exports::serve(Link& link, uint64_t id, Reader& body) {
   if (recalled_) throw Failure(Code::kDevice, "the engine is closing");
   const auto memory = body.get<uint64_t>();
   const auto pid = body.get<int32_t>();
-  importers_.try_emplace(link.id(), reactor_, body.get<Lifeline::Name>());
+  importers_.try_emplace(link.id(), reactor_, body.get<LivenessPipe::Name>());
   Npu* npu = nullptr;
   const auto exported = export_of(memory, npu);
   const auto claim = std::make_shared<Claim>(link.shared_from_this(), "");
