@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import declarations, wheels
 
-OURS = Path(__file__).parents[2] / "kvflow" / "_native" / "device" / "acl.h"
+OURS = Path(__file__).parents[2] / "kvflow" / "_native" / "device" / "acl" / "acl.h"
 VERSION = "2.13.0"
 
 

@@ -29,13 +29,29 @@ struct Tensor {
   }
 };
 
-// Which kind of memory: an NPU's number, or one of the host's two kinds.
-struct Device {
-  static constexpr int32_t kOrdinary = -1, kPinned = -2;
+// Where memory lies. The default is ordinary host memory. Host memory that has a kind is pinned (page-locked)
+// by that kind's runtime. The kind travels as its name, so no list of vendors has to agree between peers.
+class Device {
+ public:
+  static constexpr int32_t kHost = -1;
 
-  int32_t index = kOrdinary;
+  Device() = default;
+  // `kind` is torch's name for the type of device, of at most eight bytes.
+  Device(std::string_view kind, int32_t index) : index_(index) { kind.copy(kind_, sizeof kind_); }
 
-  bool on_host() const { return index < 0; }
+  std::string_view kind() const { return {kind_, strnlen(kind_, sizeof kind_)}; }
+  int32_t index() const { return index_; }
+  bool on_host() const { return index_ < 0; }
+  std::string name() const { return on_host() ? "cpu" : std::string(kind()) + ":" + std::to_string(index_); }
+
+  bool operator==(const Device& other) const { return index_ == other.index_ && kind() == other.kind(); }
+  bool operator<(const Device& other) const {
+    return std::pair(kind(), index_) < std::pair(other.kind(), other.index_);
+  }
+
+ private:
+  char kind_[8] = {};
+  int32_t index_ = kHost;
 };
 
 // The address of each tensor, as one process sees it.

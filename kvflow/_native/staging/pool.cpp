@@ -4,25 +4,25 @@ namespace kvflow {
 
 void Pool::borrow(Borrower borrower) {
   waiting_.push_back(std::move(borrower));
-  if (waiting_.size() > idle_.size() + coming_ && bytes_.size() + coming_ < shape.most) {
-    ++coming_;
+  if (waiting_.size() > idle_.size() + allocating_ && bytes_.size() + allocating_ < options.max_buffers) {
+    ++allocating_;
     allocate_([this](std::shared_ptr<char> bytes, const Status& status) { add(std::move(bytes), status); });
   }
   lend_soon();
 }
 
 void Pool::add(std::shared_ptr<char> bytes, Status status) {
-  --coming_;
+  --allocating_;
   if (bytes) {
     const Tensor whole{
-        reinterpret_cast<uint64_t>(bytes.get()), 0, static_cast<int64_t>(shape.buffer_nbytes), {}};
+        reinterpret_cast<uint64_t>(bytes.get()), 0, static_cast<int64_t>(options.buffer_nbytes), {}};
     status = attempt([&] {
-      idle_.push_back(grants_.open(0, {whole}, kPrivate, shape.device)->descriptor());
+      idle_.push_back(grants_.open(0, {whole}, kPrivate, options.device)->descriptor());
       bytes_.push_back(std::move(bytes));
     });
   }
-  // Fewer buffers only slow things down.
-  if (!bytes_.empty() || coming_ > 0) return lend_soon();
+  // A failed allocation fails borrowers only if no other buffer can serve them.
+  if (!bytes_.empty() || allocating_ > 0) return lend_soon();
   for (const Borrower& refused : std::exchange(waiting_, {})) refused(nullptr, status);
 }
 

@@ -9,20 +9,21 @@ namespace kvflow {
 
 class Pool {
  public:
-  // It is lent until the last copy of this goes, which must happen under the lock.
+  // The buffer returns to the pool when the last copy of this is dropped, which must happen under the lock.
   using Lent = std::shared_ptr<const MemoryDescriptor>;
   using Borrower = std::function<void(Lent, const Status&)>;
   using Allocated = std::function<void(std::shared_ptr<char>, const Status&)>;
-  struct Shape {
+  using Allocate = std::function<void(const Allocated&)>;
+  struct Options {
     uint64_t buffer_nbytes;
-    size_t most;
+    size_t max_buffers;
     Device device;
   };
 
-  Pool(Runtime& runtime, Grants& grants, Shape shape, std::function<void(Allocated)> allocate)
-      : shape(shape), runtime_(runtime), grants_(grants), allocate_(std::move(allocate)) {}
+  Pool(Runtime& runtime, Grants& grants, Options options, Allocate allocate)
+      : options(options), runtime_(runtime), grants_(grants), allocate_(std::move(allocate)) {}
 
-  // Calls back, in turn, when one is free.
+  // Calls back when a buffer is free. Borrowers are served in order.
   void borrow(Borrower borrower);
   size_t size() const { return bytes_.size(); }
 
@@ -32,7 +33,7 @@ class Pool {
     return end;
   }
 
-  const Shape shape;
+  const Options options;
 
  private:
   void add(std::shared_ptr<char> bytes, Status status);
@@ -40,11 +41,11 @@ class Pool {
 
   Runtime& runtime_;
   Grants& grants_;
-  std::function<void(Allocated)> allocate_;
+  Allocate allocate_;
   std::vector<std::shared_ptr<char>> bytes_;
   std::vector<MemoryDescriptor> idle_;
   std::deque<Borrower> waiting_;
-  size_t coming_ = 0;
+  size_t allocating_ = 0;
 };
 
 }  // namespace kvflow

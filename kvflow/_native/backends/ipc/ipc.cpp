@@ -1,14 +1,11 @@
 #include "backends/ipc/ipc.h"
 
-#include "device/acl.h"
-
 namespace kvflow {
 
 constexpr BackendCall kExportCall{"ipc", 0, /*opens_claim=*/true};
 
 bool IpcMover::attach(Move& move) {
-  if (same_process_ && !npus()[move.dst.device().index].reaches(move.src.device().index)) return false;
-  const auto known = views_.find({move.src.descriptor.memory->id, move.dst.device().index});
+  const auto known = views_.find({move.src.descriptor.memory->id, move.dst.device().index()});
   if (known != views_.end() && !known->second->opening && !known->second->memory) return false;
   move.view = view_for(move);
   return true;
@@ -16,8 +13,7 @@ bool IpcMover::attach(Move& move) {
 
 void IpcMover::called(uint64_t id, uint8_t verb, Reader& body) {
   if (verb != kExportCall.verb) return Mover::called(id, verb, body);
-  if (!depot_.accelerator) throw malformed("a request to export host memory");
-  npus().exports.serve(*link_, id, body);
+  exports_.serve(*link_, id, body);
 }
 
 void IpcMover::forget(uint64_t memory) {
@@ -30,36 +26,42 @@ void IpcMover::drain() {
 }
 
 void IpcMover::close() {
-  if (depot_.accelerator) npus().exports.outlast(link_->id());
+  exports_.link_ended(link_->id());
   link_ = nullptr;
-  lifeline_.reset();
+  pipe_.reset();
   views_.clear();
 }
 
 std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
   const auto theirs = move.src.descriptor.memory;
-  const int device = move.dst.device().index;
-  if (const auto known = views_.find({theirs->id, device}); known != views_.end()) return known->second;
-  Npu& npu = npus()[device];
-  if (!lifeline_) lifeline_ = std::make_shared<LivenessPipe>();
-  const std::shared_ptr<View> view(new View, [&npu, mover = std::weak_ptr(self())](View* last) {
-    npu.offload([last] { last->keys.close(); },
-                [last, mover](const Status&) {
-                  const std::unique_ptr<View> closed(last);
-                  if (const auto self = mover.lock(); self && self->link_ && closed->claim)
-                    self->link_->answer(closed->claim, {});
-                });
-  });
+  const Device device = move.dst.device();
+  const Key key{theirs->id, device.index()};
+  if (const auto known = views_.find(key); known != views_.end()) return known->second;
+  DeviceMover& ours = devices_[device];
+  if (!pipe_) pipe_ = std::make_shared<LivenessPipe>();
+  const auto close = [&ours, mover = std::weak_ptr(self())](View* last) {
+    ours.offload([last] { last->handles.close(); },
+                 [last, mover](const Status&) {
+                   const std::unique_ptr<View> closed(last);
+                   if (const auto self = mover.lock(); self && self->link_ && closed->claim)
+                     self->link_->answer(closed->claim, {});
+                 });
+  };
+  const std::shared_ptr<View> view(new View(ours.context()), close);
   view->farewell_delay = link_->delay_farewell();
-  view->lifeline = lifeline_;
-  if (!draining_) views_[{theirs->id, device}] = view;
-  // The pid that the driver knows, which in a container is not this process's own.
-  const auto pid = std::make_shared<int32_t>();
-  npu.offload(
-      [pid] { acl::check(acl::library().aclrtDeviceGetBareTgid(pid.get()), "finding this process's id"); },
-      [self = self(), view, theirs, device, pid](const Status& status) {
+  view->pipe = pipe_;
+  if (!draining_) views_[key] = view;
+  const auto request = std::make_shared<Buffer>();
+  ours.offload(
+      [&ours, request, theirs, device, same_process = same_process_, pipe = pipe_->name()] {
+        // This process's own memory is not imported, and it is the import that would enable peer access.
+        if (same_process && !enable_peer_access(device, theirs->device))
+          throw Failure(Code::kDevice, "no peer access");
+        request->put(theirs->id).put_text(ours.context().importer_id()).put(pipe);
+      },
+      [self = self(), view, theirs, device, request](const Status& status) {
         if (!status.ok() || !self->link_) return self->opened(*view);
-        self->link_->ask(kExportCall, Buffer().put(theirs->id).put(*pid).put(view->lifeline->name()).view(),
+        self->link_->ask(kExportCall, request->view(),
                          [self, view, theirs, device](const Status& status, Reader& reply) {
                            status.ok() ? self->import(view, theirs, device, reply) : self->opened(*view);
                          });
@@ -67,25 +69,15 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
   return view;
 }
 
-void IpcMover::import(std::shared_ptr<View> view, std::shared_ptr<const Memory> theirs, int device,
+void IpcMover::import(std::shared_ptr<View> view, std::shared_ptr<const Memory> theirs, Device device,
                       Reader& reply) {
   view->claim = reply.get<uint64_t>();
   const auto tensors = std::make_shared<std::vector<Tensor>>(theirs->tensors);
-  npus()[device].offload(
-      [view, tensors, device, keys = reply.get_array<IpcKey>()] {
-        const auto addresses = view->keys.import_all(keys, device);
-        for (Tensor& tensor : *tensors) {
-          const auto key =
-              std::find_if(keys.begin(), keys.end(), [&](const IpcKey& key) { return key.holds(tensor); });
-          if (key != keys.end())
-            tensor.address += addresses[key - keys.begin()] - key->address;
-          else if (tensor.low != tensor.high)
-            throw malformed("a tensor outside its allocations");
-        }
-      },
+  devices_[device].offload(
+      [view, tensors, handles = IpcHandles::decode(reply)] { view->handles.import(handles, *tensors); },
       [self = self(), view, theirs, tensors, device](const Status& status) {
         if (status.ok())
-          view->memory = std::make_shared<Memory>(theirs->id, theirs->blocks, *tensors, Device{device});
+          view->memory = std::make_shared<Memory>(theirs->id, theirs->blocks, *tensors, device);
         self->opened(*view);
       });
 }
@@ -113,7 +105,7 @@ void IpcMover::start(std::list<Job>::iterator job) {
   from.descriptor.memory = job->view->memory;
   job->leg =
       std::make_shared<Leg>(runtime_, std::move(from), slice.move->dst.part(slice.offset, slice.nbytes));
-  job->leg->start(npus()[job->leg->dst.device().index], [this, job, slice](const Status& status) {
+  job->leg->start(devices_[job->leg->dst.device()], [this, job, slice](const Status& status) {
     jobs_.erase(job);
     landed(slice, status);
   });

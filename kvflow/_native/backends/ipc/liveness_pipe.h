@@ -18,7 +18,7 @@ class LivenessPipe {
   LivenessPipe();
 
   const Name& name() const { return name_; }
-  // In the exporter's process: a descriptor that hangs up once that lifeline is gone.
+  // In the exporter's process: a descriptor that hangs up once the importer has closed that pipe.
   static Fd follow(const Name& name);
 
  private:

@@ -1,4 +1,4 @@
-#include "device/acl.h"
+#include "device/acl/acl.h"
 
 #include <dlfcn.h>
 #include <link.h>

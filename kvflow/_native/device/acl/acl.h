@@ -29,12 +29,12 @@ struct Location {  // aclrtMemLocation
   int type;
 };
 
-struct BatchRoute {  // aclrtMemcpyBatchAttr
+struct BatchAttributes {  // aclrtMemcpyBatchAttr
   Location dstLoc, srcLoc;
   uint8_t unused[16];
 };
 
-struct PointerFacts {  // aclrtPtrAttributes
+struct PointerAttributes {  // aclrtPtrAttributes
   Location location;
   uint32_t unused[5];
 };
@@ -57,7 +57,7 @@ struct PointerFacts {  // aclrtPtrAttributes
   X(aclrtQueryEventStatus, int(void*, int*))                               \
   X(aclrtMallocHost, int(void**, size_t))                                  \
   X(aclrtFreeHost, int(void*))                                             \
-  X(aclrtPointerGetAttributes, int(const void*, PointerFacts*))            \
+  X(aclrtPointerGetAttributes, int(const void*, PointerAttributes*))       \
   X(aclrtMemcpyAsync, int(void*, size_t, const void*, size_t, int, void*)) \
   X(aclrtIpcMemGetExportKey, int(void*, size_t, char*, size_t, uint64_t))  \
   X(aclrtIpcMemSetImportPid, int(const char*, int32_t*, size_t))           \
@@ -72,7 +72,7 @@ struct PointerFacts {  // aclrtPtrAttributes
   X(aclrtMemGetAddressRange, int(void*, void**, size_t*))                                    \
   X(aclrtMemcpy2dAsync, int(void*, size_t, const void*, size_t, size_t, size_t, int, void*)) \
   X(aclrtMemcpyBatchAsync,                                                                   \
-    int(void**, size_t*, void**, size_t*, size_t, BatchRoute*, size_t*, size_t, size_t*, void*))
+    int(void**, size_t*, void**, size_t*, size_t, BatchAttributes*, size_t*, size_t, size_t*, void*))
 
 template <class Signature>
 using Function = Signature*;
