@@ -37,8 +37,8 @@ def span_plans(spans: object, src_nbytes: int, dst_nbytes: int) -> tuple[Plan, P
 def plans_overlap(src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan) -> bool:
     """Whether two plans on one process's memory touch a common byte."""
 
-def place_of(address: int) -> int:
-    """An NPU's number, -1 for ordinary host memory, or -2 for pinned."""
+def locate(address: int) -> tuple[str, int] | None:
+    """A device's kind and index, which is -1 for host memory that it has pinned. None for any other."""
 
 def host_buffer(value: object) -> tuple[memoryview, object, object | None, int, int, bool] | None:
     """Of a contiguous buffer: a view, its base, its keeper, its address, its size and whether it is writable.
@@ -56,17 +56,17 @@ def fenced(work: Callable[[], _T], fence: Callable[[], object]) -> _T:
     """
 
 @final
-class Pin:
+class KeepAlive:
     """Keeps `owner` alive, the range listed, and the boolean at the address `flag` false, until dropped."""
 
     def __new__(cls, owner: object, begin: int, end: int, flag: int = 0) -> Self: ...
     @property
     def cleared_flag(self) -> bool:
-        """Whether the flag was true before any pin."""
+        """Whether the flag was true before any of these cleared it."""
 
 @final
 class Guard:
-    """A method that, while there are pins, first calls `check` with its arguments, uncompiled."""
+    """A method that, while any KeepAlive exists, first calls `check` with its arguments, uncompiled."""
 
     def __new__(
         cls, method: Callable[..., object], check: Callable[..., None], set_eval_frame: Callable[..., object]
@@ -74,12 +74,12 @@ class Guard:
     def __call__(self, /, *args: object, **kwargs: object) -> object: ...
 
 def keep_cleared(flag: int) -> None:
-    """Leave the flag false when its last pin is dropped."""
+    """Leave the flag false when its last KeepAlive is dropped."""
 
-def pinned_within(begin: int, end: int) -> bool:
-    """Whether all of some pin's range lies in this one."""
+def kept_within(begin: int, end: int) -> bool:
+    """Whether all of some KeepAlive's range lies in this one."""
 
-def forget_pins() -> None: ...
+def forget_kept() -> None: ...
 def read_dlpack(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, int, int, bool]:
     """Give address, shape, strides in elements, type code, bits and writability. Keep the capsule."""
 
@@ -166,20 +166,14 @@ class Endpoint:
     def lanes(self) -> int: ...
     def close(self) -> None: ...
 
-@final
-class Npus:
-    """An engine's NPUs. Their threads, streams and pinned buffers go when its core is closed."""
-
-    def __new__(cls, core: Core) -> Self: ...
-    def use(self, device: int, staging_nbytes: int, patience: float) -> None: ...
-    def recall(self, timeout: float) -> Operation:
-        """Ends once peers have closed what they imported. Nothing is exported afterwards."""
+def open_device(core: Core, device: tuple[str, int], staging_nbytes: int, copy_timeout: float) -> None:
+    """Its thread, streams and pinned buffers go when the core is closed."""
 
 @final
-class Gate:
+class StreamEvent:
     """An event recorded on a stream, now. Any thread may make one, and the event goes with its last use."""
 
-    def __new__(cls, device: int, stream: int) -> Self: ...
+    def __new__(cls, device: tuple[str, int], stream: int) -> Self: ...
 
 @final
 class Counters:
@@ -213,7 +207,7 @@ class Core:
         extents: Iterable[tuple[int, int, int]],
         access: int,
         description: bytes,
-        where: int,
+        where: tuple[str, int],
     ) -> Grant:
         """Open tensors `(address, low, high)`, and keep `owner` alive until `release`."""
     def lend(self, whole: Grant, access: int) -> Grant:
@@ -224,10 +218,12 @@ class Core:
         parts: Iterable[tuple[Grant, Blocks, bytes]],
         wanted: bytes,
         ttl: float,
-        gates: Iterable[Gate],
+        events: Iterable[StreamEvent],
     ) -> Operation:
         """Open an offer, or a reservation if cargo is `wanted`. The operation's payload is its outcome."""
-    def pass_gates(self, gates: Iterable[Gate], timeout: float) -> Operation: ...
+    def wait_for_streams(self, events: Iterable[StreamEvent], timeout: float) -> Operation: ...
+    def recall(self, timeout: float) -> Operation:
+        """Ends once peers have closed what they imported. Nothing is exported afterwards."""
     def renew(self, key: bytes, ttl: float) -> None: ...
     def revoke(self, grant: Grant) -> Operation: ...
     def release(self, grant: Grant) -> None: ...

@@ -146,9 +146,8 @@ cdef class Core:
             del core
             self.owners.clear()
 
-    def grant(self, owner, uint64_t blocks, extents, uint8_t access, string description, int where):
-        cdef cpp.Device device
-        device.index = where
+    def grant(self, owner, uint64_t blocks, extents, uint8_t access, string description, where):
+        cdef cpp.Device device = native_device(where)
         cdef vector[cpp.Tensor] tensors
         cdef cpp.Tensor tensor
         cdef Grant grant = Grant.__new__(Grant)
@@ -163,7 +162,7 @@ cdef class Core:
         grant.descriptor = self.open().lend(whole.descriptor.grant, access)
         return grant
 
-    def lease(self, string key, parts, string wanted, double ttl, gates):
+    def lease(self, string key, parts, string wanted, double ttl, events):
         cdef vector[cpp.Part] native
         cdef cpp.Part part
         cdef Grant grant
@@ -172,10 +171,13 @@ cdef class Core:
             part.grant = grant.descriptor.grant
             part.blocks.assign(blocks.ids.begin(), blocks.ids.end())  # A plain copy would throw past Cython.
             native.push_back(part)
-        return self.track(self.open().lease(key, move(native), wanted, ttl, gates_of(gates)))
+        return self.track(self.open().lease(key, move(native), wanted, ttl, native_events(events)))
 
-    def pass_gates(self, gates, double timeout):
-        return self.track(self.open().pass_gates(gates_of(gates), timeout))
+    def wait_for_streams(self, events, double timeout):
+        return self.track(self.open().wait_for_streams(native_events(events), timeout))
+
+    def recall(self, double timeout):
+        return self.track(self.open().recall(timeout))
 
     def renew(self, string key, double ttl):
         self.open().renew(key, ttl)

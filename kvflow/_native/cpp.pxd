@@ -5,6 +5,7 @@ from libcpp cimport bool as flag
 from libcpp.map cimport map
 from libcpp.memory cimport shared_ptr, unique_ptr
 from libcpp.string cimport string
+from libcpp.string_view cimport string_view
 from libcpp.vector cimport vector
 
 
@@ -37,7 +38,7 @@ cdef extern from "core/cursor.h":
     pass
 
 
-cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
+cdef extern from "engine/core.h" namespace "kvflow" nogil:
     int fork_generation()
     int64_t alive "kvflow::Counted::alive"()
 
@@ -46,15 +47,16 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         char* data()
 
     cdef cppclass Device:
-        int index
+        Device()
+        Device(string kind, int index)
+        string_view kind()
+        int index()
 
-    Device place_of(uint64_t address) except +raise_failure
+    cdef cppclass Devices:
+        void open(Device, uint64_t staging_nbytes, double copy_timeout) except +raise_failure
 
-    cdef cppclass Gate:
-        pass
-
-    cdef cppclass StreamGate(Gate):
-        StreamGate(int device, uint64_t stream) except +raise_failure
+    cdef cppclass StreamEvent:
+        StreamEvent(Device, uint64_t stream) except +raise_failure
 
     cdef cppclass Tensor:
         uint64_t address
@@ -153,6 +155,7 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         Core(int workers) except +raise_failure
         void stop()
         Events& events()
+        Devices& devices()
         map[string, uint64_t] stats() except +raise_failure
         shared_ptr[Counters] counters()
         MemoryDescriptor grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Device) except +raise_failure
@@ -161,13 +164,14 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         Event push(uint64_t link, Own, End, string notification, double timeout) except +raise_failure
         Event copy(Own, Own, double timeout) except +raise_failure
         Event call(uint64_t link, Call, string payload, double timeout) except +raise_failure
-        Event lease(string key, vector[Part], string wanted, double ttl, vector[shared_ptr[Gate]]) except +raise_failure
-        Event pass_gates "pass"(vector[shared_ptr[Gate]], double timeout) except +raise_failure
+        Event lease(string key, vector[Part], string wanted, double ttl, vector[shared_ptr[StreamEvent]]) except +raise_failure
+        Event wait_for_streams(vector[shared_ptr[StreamEvent]], double timeout) except +raise_failure
         void renew(string key, double ttl) except +raise_failure
         Event revoke(uint64_t grant) except +raise_failure
         Event open_backend(string name, map[string, string] options) except +raise_failure
         unique_ptr[Endpoint] endpoint(string backend) except +raise_failure
         uint64_t link(Terms, int control, vector[int] lanes, vector[Endpoint*]) except +raise_failure
+        Event recall(double timeout) except +raise_failure
         Event ready(uint64_t link) except +raise_failure
         Event unlink(uint64_t link, double timeout) except +raise_failure
         void cancel(uint64_t operation)
@@ -176,7 +180,3 @@ cdef extern from "engine/wiring.h" namespace "kvflow" nogil:
         void close_link(uint64_t link, Status why, Status farewell)
         void answer(uint64_t link, uint64_t query, Status, string payload)
         void collected(size_t message_nbytes)
-
-    cdef cppclass Devices:
-        void use(Core&, int device, uint64_t staging_nbytes, double patience) except +raise_failure
-        Event recall(Core&, double timeout) except +raise_failure

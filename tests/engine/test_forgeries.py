@@ -29,7 +29,7 @@ async def submit(pair, way, grant, theirs):
     operations, nbytes = pair.peer._operations, pair.pool.layers[0].shape[1]
     near = pair.cache._grant, plan([8, 9], run=nbytes, block_stride=nbytes)
     ends = (grant, theirs, *near) if way == "pull" else (*near, grant, theirs)
-    await operations.finish(getattr(operations.core, way)(pair.peer._home.link, *ends, b"", 20))
+    await operations.finish(getattr(operations.core, way)(pair.peer._owner.link, *ends, b"", 20))
 
 
 @every_path
@@ -98,7 +98,7 @@ def test_a_length_that_wraps_64_bits_makes_no_plan():
 def test_a_peers_tensor_that_meets_null_or_wraps_makes_no_grant(address, low, high):
     def grant(*extent):
         tensor = struct.pack("<Qqq32x", *extent)
-        return Grant.decode(struct.pack("<QIQQiI", 1, 1, 1, 1, -1, len(tensor)) + tensor)
+        return Grant.decode(struct.pack("<QIQQ8siI", 1, 1, 1, 1, b"", -1, len(tensor)) + tensor)
 
     grant(64, -8, 8)
     with pytest.raises(kvflow.ProtocolError, match="outside the address space"):

@@ -220,9 +220,9 @@ Seeds seeds() {
                       step(Step::kPush, descriptor(false), first(kLarge)) + want(4, kLarge) + read + end(4)},
       {"from-a-device", tcp +
                             frame(Frame::kPush, 1, kWritable, blocks({2}), Protocol::kDescribed,
-                                  descriptor(false, {0}), blocks({0})) +
+                                  descriptor(false, {"npu", 0}), blocks({0})) +
                             end(2, 5ul, descriptor(false)) + slice(kBlock)},
-      {"pulling-a-device", local + step(Step::kPull, descriptor(false, {0}), blocks({0})) +
+      {"pulling-a-device", local + step(Step::kPull, descriptor(false, {"npu", 0}), blocks({0})) +
                                end(4, 5ul, descriptor(true)) + end(2)},
       {"calls", std::string{kDialed} + call(2, Call::kMessage, "hello") + call(4, Call::kQuery, "what") +
                     step(Step::kCall, Call::kQuery) + end(3, "this") + step(Step::kBytes, beat.substr(0, 6)) +

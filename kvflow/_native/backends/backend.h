@@ -4,7 +4,7 @@
 #include "core/link.h"
 #include "core/service.h"
 #include "core/socket.h"
-#include "staging/depot.h"
+#include "device/devices.h"
 
 namespace kvflow {
 
@@ -47,7 +47,7 @@ class Backend : public Service {
   struct Context {
     Runtime& runtime;
     Grants& grants;
-    Depot& depot;
+    Devices& devices;
     std::map<std::string, std::string> options;
   };
 
@@ -55,6 +55,8 @@ class Backend : public Service {
   virtual std::unique_ptr<Endpoint> endpoint() = 0;
   // The engine has a new registration.
   virtual void register_memory(const Grant&) {}
+  // The engine is about to close. Calls back once no peer has its memory open.
+  virtual void recall(std::function<void()> done) { done(); }
   void stop() override {}
 };
 

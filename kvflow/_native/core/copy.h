@@ -23,7 +23,8 @@ class Copy : public Operation, private Move {
   Device destination() const { return dst.device(); }
 
   void start(Mover& mover) {
-    outcome.transport = mover.traits().transport;
+    const Device device = destination().on_host() ? source() : destination();
+    outcome.transport = device.on_host() ? mover.traits().transport : device.kind();
     mover.start(*this);
   }
 

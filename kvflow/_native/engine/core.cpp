@@ -14,8 +14,9 @@ Core::Core(int workers)
     : runtime_(workers),
       leases_(runtime_, grants_),
       mailbox_(runtime_.events),
-      depot_(runtime_, grants_),
-      staged_(std::make_shared<StagedMover>(runtime_, depot_, nullptr, StagedMover::Purpose::kDevices)) {}
+      pools_(runtime_, grants_),
+      devices_(runtime_, pools_),
+      staged_(std::make_shared<StagedMover>(runtime_, pools_, nullptr, StagedMover::Purpose::kDevices)) {}
 
 void Core::stop() {
   {
@@ -35,17 +36,19 @@ void Core::stop() {
   runtime_.reactor.stop();
   backends_.clear();
   for (const auto& service : std::exchange(services_, {})) service->stop();
+  devices_.stop();
 }
 
 std::map<std::string, uint64_t> Core::stats() {
   Monitor::Lock lock(runtime_.monitor);
   std::map<std::string, uint64_t> stats{{"links", links_.size()},
-                                        {"grants", grants_.size() - depot_.buffers()},
-                                        {"packed_nbytes", depot_.packed_nbytes},
+                                        {"grants", grants_.size() - pools_.buffers()},
+                                        {"packed_nbytes", pools_.packed_nbytes},
                                         {"offers", leases_.count(Lease::Kind::kOffer)},
                                         {"reservations", leases_.count(Lease::Kind::kReservation)},
                                         {"operations", operations_.size()}};
   for (const auto& service : services_) service->report(stats);
+  devices_.report(stats);
   return stats;
 }
 
@@ -80,7 +83,7 @@ uint64_t Core::link(Link::Terms terms, int control, const std::vector<int>& lane
   for (const int lane : lanes) sockets.lanes.push_back(duplicate(lane));
   const auto link = std::make_shared<Link>(runtime_, static_cast<Link::Owner&>(*this), ++last_id_, terms);
   const auto staged = [&](StagedMover::Purpose purpose) {
-    return std::make_shared<StagedMover>(runtime_, depot_, link.get(), purpose);
+    return std::make_shared<StagedMover>(runtime_, pools_, link.get(), purpose);
   };
   link->router().set_staging(staged(StagedMover::Purpose::kDevices),
                              staged(StagedMover::Purpose::kShortRuns));
@@ -143,7 +146,7 @@ Event Core::copy(Own src, Own dst, Seconds timeout) {
     const auto copy = std::make_shared<Copy>(runtime_, std::move(from), std::move(src.plan), std::move(to),
                                              std::move(dst.plan));
     copy->role = Counters::Role::kCopy;
-    Mover* const direct = depot_.mover(copy->source(), copy->destination());
+    Mover* const direct = pools_.mover(copy->source(), copy->destination());
     copy->start(direct ? *direct : *staged_);
     return track(copy, started, timeout);
   });
@@ -156,24 +159,24 @@ Event Core::call(uint64_t link_id, Call kind, std::string payload, Seconds timeo
 }
 
 Event Core::lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted,
-                  Seconds ttl, const Gates& gates) {
+                  Seconds ttl, const StreamEvents& events) {
   Monitor::Lock lock(runtime_.monitor);
-  const auto lease = leases_.open(key, std::move(parts), wanted, ttl, gates.size());
-  for (const auto& gate : gates) {
+  const auto lease = leases_.open(key, std::move(parts), wanted, ttl, events.size());
+  for (const auto& event : events) {
     if (lease->concluded()) break;
-    depot_.opened().after(gate, lease,
-                          [this, key](const Status& status) { leases_.gate_passed(key, status); });
+    devices_[event->device].after(event, lease,
+                                  [this, key](const Status& status) { leases_.gate_passed(key, status); });
   }
   return track(lease, now(), kNever);
 }
 
-Event Core::pass(const Gates& gates, Seconds timeout) {
+Event Core::wait_for_streams(const StreamEvents& events, Seconds timeout) {
   return start(
       [&](std::shared_ptr<Operation> wait) {
-        const auto shut = std::make_shared<size_t>(gates.size());
-        for (const auto& gate : gates) {
-          depot_.opened().after(gate, wait, [wait, shut](const Status& status) {
-            if (!status.ok() || --*shut == 0) wait->conclude(status);
+        const auto left = std::make_shared<size_t>(events.size());
+        for (const auto& event : events) {
+          devices_[event->device].after(event, wait, [wait, left](const Status& status) {
+            if (!status.ok() || --*left == 0) wait->conclude(status);
           });
         }
       },
@@ -187,9 +190,17 @@ Event Core::start(const std::function<void(std::shared_ptr<Operation>)>& begin, 
   return track(operation, now(), timeout);
 }
 
-void Core::extend(const std::function<std::shared_ptr<Service>(Runtime&, Grants&)>& work) {
-  Monitor::Lock lock(runtime_.monitor);
-  if (auto service = work(runtime_, grants_)) services_.push_back(std::move(service));
+Event Core::recall(Seconds timeout) {
+  return start(
+      [&](std::shared_ptr<Operation> wait) {
+        const auto left = std::make_shared<size_t>(backends_.size());
+        for (const auto& [name, backend] : backends_) {
+          backend->recall([wait, left] {
+            if (--*left == 0) wait->conclude({});
+          });
+        }
+      },
+      timeout);
 }
 
 void Core::renew(const std::string& key, Seconds ttl) {
@@ -221,7 +232,7 @@ Event Core::ready(uint64_t link) {
 }
 
 Event Core::open_backend(const std::string& name, std::map<std::string, std::string> options) {
-  const Backend::Context context{runtime_, grants_, depot_, std::move(options)};
+  const Backend::Context context{runtime_, grants_, devices_, std::move(options)};
   const BackendType::Open open = BackendType::named(name).open;
   Monitor::Lock lock(runtime_.monitor);
   const auto fence = std::make_shared<Fence>(runtime_);

@@ -6,7 +6,6 @@
 #include "backends/backend.h"
 #include "core/mailbox.h"
 #include "handoff/leases.h"
-#include "staging/depot.h"
 
 namespace kvflow {
 
@@ -18,7 +17,7 @@ class Core final : Link::Owner, Counted {
     Plan plan;
   };
 
-  using Gates = std::vector<std::shared_ptr<Gate>>;
+  using StreamEvents = std::vector<std::shared_ptr<StreamEvent>>;
 
   explicit Core(int workers);
   ~Core() { stop(); }
@@ -26,10 +25,7 @@ class Core final : Link::Owner, Counted {
   // Aborts everything, and returns once no thread touches memory. The last events stay to be taken.
   void stop();
 
-  // For hardware that is set up on the spot. `work` runs under the lock, and may give a service to take on.
-  void extend(const std::function<std::shared_ptr<Service>(Runtime&, Grants&)>& work);
-  Depot& depot() { return depot_; }
-
+  Devices& devices() { return devices_; }
   Events& events() { return runtime_.events; }
   std::map<std::string, uint64_t> stats();
   std::shared_ptr<Counters> counters() const { return runtime_.counters; }
@@ -52,11 +48,13 @@ class Core final : Link::Owner, Counted {
   Event copy(Own src, Own dst, Seconds timeout);
   Event call(uint64_t link, Call kind, std::string payload, Seconds timeout);
   Event lease(const std::string& key, std::vector<Lease::Part> parts, const std::string& wanted, Seconds ttl,
-              const Gates& gates);
-  Event pass(const Gates& gates, Seconds timeout);
+              const StreamEvents& events);
+  Event wait_for_streams(const StreamEvents& events, Seconds timeout);
   // `begin` is called under the lock, with an operation that it must conclude.
   Event start(const std::function<void(std::shared_ptr<Operation>)>& begin, Seconds timeout);
   Event revoke(uint64_t grant);
+  // Ends once no peer has any of this engine's device memory open.
+  Event recall(Seconds timeout);
   // Ends once it is known which of the link's transports work.
   Event ready(uint64_t link);
   Event open_backend(const std::string& name, std::map<std::string, std::string> options);
@@ -86,7 +84,8 @@ class Core final : Link::Owner, Counted {
   Grants grants_;
   Leases leases_;
   Mailbox mailbox_;
-  Depot depot_;
+  StagingPools pools_;
+  Devices devices_;
   std::shared_ptr<Mover> staged_;
   std::vector<std::shared_ptr<Service>> services_;
   std::map<std::string, Backend*> backends_;  // Among the services.

@@ -10,15 +10,15 @@ class Packer::Loan : public Source {
   Loan(Link& link, std::shared_ptr<Source> whole, uint64_t offset, uint64_t nbytes)
       : Source(link.shared_from_this()), whole_(std::move(whole)), offset_(offset), nbytes_(nbytes) {}
 
-  void fill(Depot& depot, Pool::Lent buffer) {
+  void fill(StagingPools& pools, Pool::Lent buffer) {
     if (concluded()) return;
     if (!whole_->pin()) return conclude(whole_->outcome.status.ok() ? over() : whole_->outcome.status);
     pin();
-    depot.packed_nbytes += nbytes_;
+    pools.packed_nbytes += nbytes_;
     buffer_ = std::move(buffer);
     const End into = Pool::first_bytes(*buffer_, nbytes_);
     leg_ = std::make_shared<Leg>(runtime_, whole_->source().part(offset_, nbytes_), into);
-    leg_->start(*depot.mover(leg_->src.device(), into.device()),
+    leg_->start(*pools.mover(leg_->src.device(), into.device()),
                 [this, keep = shared_from_this()](const Status& status) {
                   if (!status.ok()) conclude(status);
                   if (!concluded()) {
@@ -64,8 +64,8 @@ void Packer::pack(Link& link, uint64_t id, Reader& body) {
   // The reader has already been told why.
   if (!whole) throw Failure(Loan::over());
   whole->check(offset, nbytes);
-  Pool& pool = depot_.outgoing(whole->source().device());
-  if (nbytes > pool.shape.buffer_nbytes) throw malformed("a slice that is larger than a buffer");
+  Pool& pool = pools_.outgoing(whole->source().device());
+  if (nbytes > pool.options.buffer_nbytes) throw malformed("a slice that is larger than a buffer");
   const auto loan = std::make_shared<Loan>(link, std::move(whole), offset, nbytes);
   link.adopt(loan, id);
   queues_[&pool].waiting.push_back(loan);
@@ -74,7 +74,7 @@ void Packer::pack(Link& link, uint64_t id, Reader& body) {
 
 void Packer::admit(Pool& pool) {
   // So that a frozen peer cannot keep them all.
-  const size_t share = std::clamp<size_t>(pool.shape.most / 2, 1, 8);
+  const size_t share = std::clamp<size_t>(pool.options.max_buffers / 2, 1, 8);
   Queue& queue = queues_[&pool];
   for (; !queue.waiting.empty() && queue.out < share; queue.waiting.pop_front()) {
     const auto loan = queue.waiting.front();
@@ -84,8 +84,8 @@ void Packer::admit(Pool& pool) {
       --self->queues_[&pool].out;
       self->runtime_.monitor.defer([self, &pool] { self->admit(pool); });
     };
-    pool.borrow([&depot = depot_, loan](Pool::Lent buffer, const Status& status) {
-      buffer ? loan->fill(depot, std::move(buffer)) : loan->conclude(status);
+    pool.borrow([&pools = pools_, loan](Pool::Lent buffer, const Status& status) {
+      buffer ? loan->fill(pools, std::move(buffer)) : loan->conclude(status);
     });
   }
 }

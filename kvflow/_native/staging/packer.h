@@ -2,13 +2,13 @@
 #pragma once
 
 #include "core/link.h"
-#include "staging/depot.h"
+#include "staging/staging_pools.h"
 
 namespace kvflow {
 
 class Packer : public std::enable_shared_from_this<Packer>, Counted {
  public:
-  Packer(Runtime& runtime, Depot& depot) : runtime_(runtime), depot_(depot) {}
+  Packer(Runtime& runtime, StagingPools& pools) : runtime_(runtime), pools_(pools) {}
 
   // Serves a PACK call.
   void pack(Link& link, uint64_t id, Reader& body);
@@ -23,7 +23,7 @@ class Packer : public std::enable_shared_from_this<Packer>, Counted {
   void admit(Pool& pool);
 
   Runtime& runtime_;
-  Depot& depot_;
+  StagingPools& pools_;
   std::unordered_map<Pool*, Queue> queues_;
 };
 

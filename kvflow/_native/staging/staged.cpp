@@ -5,8 +5,10 @@
 namespace kvflow {
 namespace {
 
-constexpr Mover::Traits kForDevices{"staging", "npu", Mover::Mode::kOneSided, Accelerator::kBufferNbytes, 3};
-constexpr Mover::Traits kForShortRuns{"staging", "host", Mover::Mode::kOneSided, Depot::kPackedNbytes, 8};
+constexpr Mover::Traits kForDevices{"staging", "host", Mover::Mode::kOneSided, StagingPools::kPinnedNbytes,
+                                    3};
+constexpr Mover::Traits kForShortRuns{"staging", "host", Mover::Mode::kOneSided, StagingPools::kPackedNbytes,
+                                      8};
 constexpr BackendCall kPackCall{"staging", 0, /*opens_claim=*/true};
 
 bool has_short_runs(const End& end) {
@@ -19,12 +21,12 @@ bool has_short_runs(const End& end) {
 
 }  // namespace
 
-StagedMover::StagedMover(Runtime& runtime, Depot& depot, Link* link, Purpose purpose)
+StagedMover::StagedMover(Runtime& runtime, StagingPools& pools, Link* link, Purpose purpose)
     : Mover(runtime, purpose == Purpose::kDevices ? kForDevices : kForShortRuns),
-      depot_(depot),
+      pools_(pools),
       link_(link),
       purpose_(purpose),
-      packer_(std::make_shared<Packer>(runtime, depot)) {}
+      packer_(std::make_shared<Packer>(runtime, pools)) {}
 
 bool StagedMover::attach(Move& move) {
   if (purpose_ == Purpose::kDevices) return !move.src.device().on_host() || !move.dst.device().on_host();
@@ -46,12 +48,12 @@ void StagedMover::post(const Slice& slice) {
 }
 
 void StagedMover::admit() {
-  Pool& pool = depot_.accelerator->pool(true);
-  // Small moves pass the window, and a frozen peer must not keep every buffer.
-  const size_t share = std::clamp<size_t>(pool.shape.most / 2, 1, kForDevices.window);
-  for (; !unbuffered_.empty() && buffered_ < share; unbuffered_.pop_front()) {
+  for (; !unbuffered_.empty(); unbuffered_.pop_front()) {
     const JobPointer job = unbuffered_.front();
     if (!job->place) continue;
+    Pool& pool = pools_.incoming(job->slice.move->src.device(), job->slice.move->dst.device());
+    // Small moves pass the window, and a frozen peer must not keep every buffer.
+    if (buffered_ >= std::clamp<size_t>(pool.options.max_buffers / 2, 1, kForDevices.window)) return;
     job->admitted = ++buffered_;
     runtime_.monitor.defer([this, &pool, job] {
       pool.borrow([this, job](Pool::Lent buffer, const Status& status) {
@@ -94,7 +96,7 @@ void StagedMover::fetch(const JobPointer& job) {
   leg->exchange = job->loan ? job->loan : move.exchange;
   Mover* mover = nullptr;
   const Status status = attempt([&] {
-    mover = link_ ? link_->router().route(*leg).mover : depot_.mover(leg->src.device(), leg->dst.device());
+    mover = link_ ? link_->router().route(*leg).mover : pools_.mover(leg->src.device(), leg->dst.device());
   });
   if (!mover) return finish(job, status.ok() ? Link::out_of_reach() : status);
   job->leg = leg;
@@ -109,7 +111,7 @@ void StagedMover::store(const JobPointer& job) {
   const auto& [move, offset, nbytes] = job->slice;
   job->leg = std::make_shared<Leg>(runtime_, Pool::first_bytes(*job->buffer, nbytes),
                                    move->dst.part(offset, nbytes));
-  run(job, *depot_.mover(job->leg->src.device(), job->leg->dst.device()), [this, job] { finish(job, {}); });
+  run(job, *pools_.mover(job->leg->src.device(), job->leg->dst.device()), [this, job] { finish(job, {}); });
 }
 
 void StagedMover::run(const JobPointer& job, Mover& mover, std::function<void()> next) {

@@ -15,7 +15,7 @@ class StagedMover : public Mover {
   };
 
   // With no `link`, both ends are this process's own.
-  StagedMover(Runtime& runtime, Depot& depot, Link* link, Purpose purpose);
+  StagedMover(Runtime& runtime, StagingPools& pools, Link* link, Purpose purpose);
 
   bool attach(Move& move) override;
   void called(uint64_t id, uint8_t verb, Reader& body) override;
@@ -44,7 +44,7 @@ class StagedMover : public Mover {
   void return_loan(Job& job);
   void finish(JobPointer job, const Status& status);
 
-  Depot& depot_;
+  StagingPools& pools_;
   Link* const link_;
   const Purpose purpose_;
   std::shared_ptr<Packer> packer_;

@@ -11,7 +11,7 @@ namespace {
 
 class IpcEndpoint : public Endpoint {
  public:
-  explicit IpcEndpoint(Depot& depot) : depot_(depot) {}
+  IpcEndpoint(Devices& devices, Exports& exports) : devices_(devices), exports_(exports) {}
 
   std::string conn_info() const override { return std::string(Buffer().put(getpid()).view()); }
 
@@ -21,22 +21,34 @@ class IpcEndpoint : public Endpoint {
   }
 
   std::shared_ptr<Mover> connect(Link& link, LinkSockets&) override {
-    return std::make_shared<IpcMover>(link, depot_, link.router().staging(), same_process_);
+    return std::make_shared<IpcMover>(link, devices_, exports_, link.router().staging(), same_process_);
   }
 
  private:
-  Depot& depot_;
+  Devices& devices_;
+  Exports& exports_;
   bool same_process_ = false;
 };
 
 class IpcBackend : public Backend {
  public:
-  explicit IpcBackend(const Context& context) : depot_(context.depot) {}
+  explicit IpcBackend(const Context& context)
+      : devices_(context.devices),
+        exports_(context.runtime, context.grants, context.devices),
+        monitor_(context.runtime.monitor) {}
 
-  std::unique_ptr<Endpoint> endpoint() override { return std::make_unique<IpcEndpoint>(depot_); }
+  std::unique_ptr<Endpoint> endpoint() override { return std::make_unique<IpcEndpoint>(devices_, exports_); }
+  void recall(std::function<void()> done) override { exports_.recall(std::move(done)); }
+
+  void stop() override {
+    Monitor::Lock lock(monitor_);
+    exports_.abandon();
+  }
 
  private:
-  Depot& depot_;
+  Devices& devices_;
+  Exports exports_;
+  Monitor& monitor_;
 };
 
 const BackendType kIpc{"ipc", "local", 10, BackendType::make<IpcBackend>};

@@ -1,19 +1,19 @@
 # The memory that this process's engines rely on. It is kept here, since no thread or signal can interrupt this code.
 
-cdef struct Flag:  # A torch storage's `resizable`, which pins have cleared.
-    size_t pins
+cdef struct Flag:  # A torch storage's `resizable`, which a KeepAlive has cleared.
+    size_t users
     bint stays_cleared
 
-cdef multiset[Range] pinned_ranges
+cdef multiset[Range] kept_ranges
 cdef unordered_map[size_t, Flag] flags  # By address.
-cdef uint64_t pin_generation = 1
+cdef uint64_t kept_generation = 1
 
 cdef extern from "Python.h":
     object PyMethod_New(object function, object instance)
 
 
 @cython.final
-cdef class Pin:
+cdef class KeepAlive:
     cdef object owner
     cdef Range bounds
     cdef size_t flag
@@ -21,10 +21,10 @@ cdef class Pin:
 
     def __cinit__(self, owner, uint64_t begin, uint64_t end, size_t flag=0):
         self.owner, self.bounds = owner, Range(begin, end)
-        pinned_ranges.insert(self.bounds)
-        self.generation = pin_generation
+        kept_ranges.insert(self.bounds)
+        self.generation = kept_generation
         if flag and ((<uint8_t*>flag)[0] or flags.count(flag)):
-            flags[flag].pins += 1
+            flags[flag].users += 1
             self.flag = flag
             (<uint8_t*>flag)[0] = False
 
@@ -34,12 +34,12 @@ cdef class Pin:
 
     def __del__(self):
         # Runs before `owner` can be cleared, so the flag is still there.
-        if self.generation != pin_generation:
+        if self.generation != kept_generation:
             return
-        pinned_ranges.erase(pinned_ranges.find(self.bounds))
+        kept_ranges.erase(kept_ranges.find(self.bounds))
         if self.flag:
-            flags[self.flag].pins -= 1
-            if not flags[self.flag].pins:
+            flags[self.flag].users -= 1
+            if not flags[self.flag].users:
                 (<uint8_t*>self.flag)[0] = not flags[self.flag].stays_cleared
                 flags.erase(self.flag)
 
@@ -49,22 +49,22 @@ def keep_cleared(size_t flag):
         flags[flag].stays_cleared = True
 
 
-def pinned_within(uint64_t begin, uint64_t end):
-    cdef multiset[Range].iterator pin = pinned_ranges.lower_bound(Range(begin, 0))
-    while pin != pinned_ranges.end() and deref(pin).first < end:
-        if deref(pin).first < deref(pin).second <= end:
+def kept_within(uint64_t begin, uint64_t end):
+    cdef multiset[Range].iterator kept = kept_ranges.lower_bound(Range(begin, 0))
+    while kept != kept_ranges.end() and deref(kept).first < end:
+        if deref(kept).first < deref(kept).second <= end:
             return True
-        preincrement(pin)
+        preincrement(kept)
     return False
 
 
-def forget_pins():
-    global pin_generation
-    pin_generation += 1
+def forget_kept():
+    global kept_generation
+    kept_generation += 1
     for entry in flags:
         (<uint8_t*>entry.first)[0] = not entry.second.stays_cleared
     flags.clear()
-    pinned_ranges.clear()
+    kept_ranges.clear()
 
 
 @cython.final
@@ -78,7 +78,7 @@ cdef class Guard:
         self.method, self.check, self.set_eval_frame = method, check, set_eval_frame
 
     def __call__(self, /, *args, **kwargs):
-        if not pinned_ranges.empty():
+        if not kept_ranges.empty():
             compiler = self.set_eval_frame(None)
             try:
                 self.check(*args, **kwargs)
