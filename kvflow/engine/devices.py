@@ -1,11 +1,11 @@
-"""The NPUs whose memory an engine has registered."""
+"""The devices whose memory an engine has registered."""
 
 from collections.abc import Sequence
 
-from .._native import Npus
+from .._native import open_device
 from .._util.log import log
 from ..errors import KVFlowError
-from ..memory.places import common_place
+from ..memory.devices import Device, common_device
 from ..memory.tensors import Tensor
 from .operations import Operations
 from .settings import Settings
@@ -14,27 +14,26 @@ _MAX_RECALL = 3
 
 
 class Devices:
-    def __init__(self, operations: Operations, settings: Settings, in_use: set[int]) -> None:
+    def __init__(self, operations: Operations, settings: Settings, opened: set[Device]) -> None:
         self._operations = operations
         self._settings = settings
-        self._npus = Npus(operations.core)
-        self._in_use = in_use
+        self._opened = opened
 
-    def place_of(self, tensors: Sequence[Tensor]) -> int:
-        """Where a registration lies. Its device is opened if need be."""
-        place = common_place({tensor.place for tensor in tensors}, (tensor.address for tensor in tensors))
-        self.use(place)
-        return place
+    def open_for(self, tensors: Sequence[Tensor]) -> Device:
+        """Open the device that a registration's tensors lie on, and give it."""
+        device = common_device({tensor.device for tensor in tensors}, (tensor.address for tensor in tensors))
+        self.open(device)
+        return device
 
-    def use(self, place: int) -> None:
-        if place >= 0 and place not in self._in_use:
-            self._npus.use(place, self._settings.staging, self._settings.liveness)
-            self._in_use.add(place)
+    def open(self, device: Device) -> None:
+        if not device.on_host and device not in self._opened:
+            open_device(self._operations.core, device, self._settings.staging, self._settings.liveness)
+            self._opened.add(device)
 
     async def recall(self) -> None:
-        """Give peers a moment to close what they imported: ACL wants them to go first."""
-        if self._in_use:
-            await self._operations.wait([self._npus.recall(_MAX_RECALL)])
+        """Give peers a moment to close what they imported, since importers must close before exporters."""
+        if self._opened:
+            await self._operations.wait([self._operations.core.recall(_MAX_RECALL)])
 
     def failed(self, _: int, __: int, ___: bytes, why: KVFlowError | None) -> None:
         log.error("engine %r has failed: %s", self._settings.name, why)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from ..errors import InvalidArgumentError
 from .geometry import Geometry
 from .layout import LayerKeys
-from .planner import check_aliases, check_compatible, heads_of, irreconcilable
+from .planner import check_aliases, check_compatible, heads_of, mismatch
 
 
 class Holding(NamedTuple):
-    """What a selection stands for, apart from its blocks."""
+    """The layers and tokens of a selection, without its block ids, so that it can be a cache key."""
 
     geometry: Geometry
     layers: LayerKeys
@@ -49,7 +49,7 @@ def check_handoff(src: Geometry, dst: Geometry, wanted: LayerKeys) -> None:
     check_compatible(src, dst)
     for side, whole, other in (("source", src, dst), ("destination", dst, src)):
         if whole.whole_model and (odd := [key for key in other.layers if key not in whole.planes]):
-            raise irreconcilable(
+            raise mismatch(
                 src,
                 dst,
                 f"the {side} was registered as a list, so its model has {len(whole.layers)} layers, but the "
@@ -79,8 +79,8 @@ def cover(wanted: Holding, sources: tuple[Holding, ...], spread: int) -> tuple[S
     ]
     shares = []
     for holders, layers in _by_holders(wanted.layers, tuple(source.layers for source in sources)):
-        chosen = _without_twins([i for i in holders if all(boxes[i])], boxes, sources, spread)
-        if fault := _fault(whole, [boxes[i] for i in chosen], bool(holders), bool(shards)):
+        chosen = _choose_replicas([i for i in holders if all(boxes[i])], boxes, sources, spread)
+        if fault := _gap_or_overlap(whole, [boxes[i] for i in chosen], bool(holders), bool(shards)):
             raise _refusal(f"{fault} layer {layers[0]!r}", wanted, sources)
         for i in chosen:
             shares.append(
@@ -99,26 +99,26 @@ def _by_holders(wanted: LayerKeys, held: tuple[LayerKeys, ...]) -> list[tuple[tu
     return [(holders, tuple(layers)) for holders, layers in groups.items()]
 
 
-def _without_twins(
+def _choose_replicas(
     useful: list[int], boxes: list[_Box], sources: Sequence[Holding], spread: int
 ) -> list[int]:
-    """Keep one of the ranks that replicate a head. The same rank twice is no replica, and stays."""
+    """Keep one of the ranks that replicate a head. A rank that is given twice is kept, as an overlap."""
     chosen: list[int] = []
-    twins: dict[tuple[_Box, int], dict[int, int]] = {}
+    replicas: dict[tuple[_Box, int], dict[int, int]] = {}
     for i in useful:
         shard = sources[i].geometry.layout.shard
         if (
             shard is None
             or shard.copies == 1
-            or shard.rank in (ranks := twins.setdefault((boxes[i], shard.size), {}))
+            or shard.rank in (ranks := replicas.setdefault((boxes[i], shard.size), {}))
         ):
             chosen.append(i)
         else:
             ranks[shard.rank] = i
-    return chosen + [ranks[sorted(ranks)[spread % len(ranks)]] for ranks in twins.values()]
+    return chosen + [ranks[sorted(ranks)[spread % len(ranks)]] for ranks in replicas.values()]
 
 
-def _fault(whole: _Box, boxes: list[_Box], anyone_has_it: bool, sharded: bool) -> str | None:
+def _gap_or_overlap(whole: _Box, boxes: list[_Box], anyone_has_it: bool, sharded: bool) -> str | None:
     if not anyone_has_it:
         return "no source has"
     head_cuts = sorted({edge for box in (whole, *boxes) for edge in (box.heads.start, box.heads.stop)})

@@ -20,7 +20,7 @@ class Footprint:
     """Made by `footprint_of`. A tensor that several layers share counts once."""
 
     def __init__(self, geometry: Geometry, addresses: tuple[int, ...]) -> None:
-        if len(addresses) != sum(len(parts) for _, parts in geometry.layout.layers):
+        if len(addresses) != sum(len(specs) for _, specs in geometry.layout.layers):
             raise ProtocolError("a cache's description and its grant differ in their number of tensors")
         self._addresses, self._blocks = addresses, geometry.blocks
         self.planes = [

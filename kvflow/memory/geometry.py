@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from .._util.schema import Count, Schema, Whole
 from .._util.sizes import at_most
 from ..errors import InvalidArgumentError
-from .layout import OPAQUE, LayerKey, LayerKeys, Layout, Part, Shard, name_dimensions, parse_axes
+from .layout import OPAQUE, LayerKey, LayerKeys, Layout, Shard, TensorSpec, name_dimensions, parse_axes
 from .tensors import Tensor, tensor_of
 
 _MAX_KV = 4096
@@ -66,16 +66,16 @@ class Geometry:
         placements = fields.placements
         self.blocks = fields.blocks
         self.encoded = encoded
-        self.aliases = dict(fields.aliases)  # Tensors that are an earlier one again.
+        self.aliases = dict(fields.aliases)  # From a tensor to the earlier one that is the same memory.
         self.whole_model = fields.whole_model  # It was registered as a list, so it is no pipeline stage.
         self.layout = Layout.parse(fields.layout)
-        ranks = [len(part.shape) + 1 for _, parts in self.layout.layers for part in parts]
+        ranks = [len(spec.shape) + 1 for _, specs in self.layout.layers for spec in specs]
         if ranks != [len(strides) for _, strides in placements]:
             raise _ENCODED.malformed("its strides do not match its shapes")
         self.planes: dict[LayerKey, list[Plane]] = {}
         axes, tensors = parse_axes(self.layout.axes), iter(enumerate(placements))
-        for key, parts in self.layout.layers:
-            self.planes[key] = [plane for part in parts for plane in _planes(axes, part, *next(tensors))]
+        for key, specs in self.layout.layers:
+            self.planes[key] = [plane for spec in specs for plane in _planes(axes, spec, *next(tensors))]
         self.layers: LayerKeys = tuple(self.planes)
         every = (plane for planes in self.planes.values() for plane in planes)
         self.block_nbytes = sum(
@@ -84,7 +84,7 @@ class Geometry:
         self.block_size = self._common_size("token") or 1
         shard = self.layout.shard
         if shard is None:
-            # A cache with no shard is a whole model's, whatever its layers' heads are.
+            # A cache with no shard holds all of the model's heads, however many each layer has.
             self.heads = None
             return
         self.heads = shard.held
@@ -120,22 +120,22 @@ def peers_geometry(encoded: bytes) -> Geometry:
         raise _ENCODED.malformed(error) from None
 
 
-def _planes(axes: list[str], part: Part, tensor: int, placement: tuple[int, list[int]]) -> list[Plane]:
+def _planes(axes: list[str], spec: TensorSpec, tensor: int, placement: tuple[int, list[int]]) -> list[Plane]:
     element_nbytes, strides = placement
-    names, sizes = name_dimensions(axes, len(strides)), list(part.shape)
+    names, sizes = name_dimensions(axes, len(strides)), list(spec.shape)
     sizes.insert(names.index("block"), 0)
     every = [Axis(*axis) for axis in zip(names, sizes, strides, strict=True)]
-    _check_reach(every, element_nbytes)
+    _check_size(every, element_nbytes)
     inner = tuple(axis for axis in every if axis.name not in ("block", "kv"))
     kv = every[names.index("kv")] if "kv" in names else Axis("kv", 1, 0)
     block_stride = strides[names.index("block")]
     return [
-        Plane(tensor, i * kv.stride, block_stride, part.dtype, element_nbytes, inner) for i in range(kv.size)
+        Plane(tensor, i * kv.stride, block_stride, spec.dtype, element_nbytes, inner) for i in range(kv.size)
     ]
 
 
-def _check_reach(axes: list[Axis], element_nbytes: int) -> None:
-    """Whatever the planner derives from these must fit the native code's 64 bits."""
+def _check_size(axes: list[Axis], element_nbytes: int) -> None:
+    """Every offset that the planner derives from these must fit the native code's 64 bits."""
     for name, size, _ in axes:
         if size > (most := _MAX_AXIS_SIZES.get(name, size)):
             raise InvalidArgumentError(f"a cache's {name} axis has at most {most:,} entries, not {size:,}")
@@ -158,7 +158,7 @@ def layer_keys(layers: Iterable[LayerKey]) -> LayerKeys:
     return tuple(map(layer_key, at_most(_MAX_LAYERS, layers, "layers")))
 
 
-def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geometry, list[Tensor]]:
+def describe_cache(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geometry, list[Tensor]]:
     """Check the arguments of `register_cache`, and find its tensors."""
     if not isinstance(layers, Mapping | list | tuple) or not layers:
         raise InvalidArgumentError(
@@ -173,7 +173,7 @@ def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geome
     keyed = layers.items() if isinstance(layers, Mapping) else enumerate(layers)
     for key, layer in at_most(_MAX_LAYERS, keyed, "layers"):
         members: Sequence[object] = layer if isinstance(layer, tuple | list) else [layer]
-        parts = []
+        specs = []
         try:
             if not members:
                 raise InvalidArgumentError("it has no tensor")
@@ -182,11 +182,11 @@ def survey(layers: Any, axes: str, shard: Shard | None, tag: str) -> tuple[Geome
                     raise InvalidArgumentError("a tiled format, such as NZ, moves only with axes='block ...'")
                 shape = list(tensor.shape)
                 block_counts.setdefault(shape.pop(name_dimensions(names, len(shape)).index("block")), key)
-                parts.append(Part(tensor.dtype.name, tuple(shape)))
+                specs.append(TensorSpec(tensor.dtype.name, tuple(shape)))
                 tensors.append(tensor)
         except InvalidArgumentError as error:
             raise error._during(f"layer {key!r}") from error.__cause__
-        described.append((layer_key(key), tuple(parts)))
+        described.append((layer_key(key), tuple(specs)))
     if len(block_counts) > 1:
         counts = ", ".join(f"{count} in layer {key!r}" for count, key in block_counts.items())
         raise InvalidArgumentError(f"all tensors must have the same number of blocks, but there are {counts}")

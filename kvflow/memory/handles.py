@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from .._native import Core, Grant
 from ..errors import InvalidArgumentError
+from .devices import HOST
 from .footprint import footprint_of
 from .geometry import Geometry
 from .layout import LayerKey, Layout
@@ -14,8 +15,8 @@ from .selection import Selection
 
 
 @dataclass(frozen=True, slots=True)
-class Home:
-    """Where a handle's memory is, as one engine sees it. `link` is 0 for the engine's own."""
+class Owner:
+    """The engine that has a handle's memory, as this one reaches it. `link` is 0 for the engine's own."""
 
     core: Core
     link: int = 0
@@ -25,18 +26,18 @@ class Home:
 
 class Handle:
     _kind: ClassVar[str]
-    _npu: int | None = None  # Set for this engine's own device memory.
+    _device = HOST  # Known only for this engine's own memory.
 
-    def __init__(self, name: str, access: str, home: Home, grant: Grant, writable: bool) -> None:
+    def __init__(self, name: str, access: str, owner: Owner, grant: Grant, writable: bool) -> None:
         self.name = name
         self.access = access
-        self._home = home
-        self._remote = home.link != 0
+        self._owner = owner
+        self._remote = owner.link != 0
         self._grant = grant
         self._writable = writable
 
     def __str__(self) -> str:
-        owner = f" of peer {self._home.peer!r}" if self._remote else ""
+        owner = f" of peer {self._owner.peer!r}" if self._remote else ""
         return f"{self._kind} {self.name!r}{owner}"
 
     def __repr__(self) -> str:
@@ -48,17 +49,26 @@ class Handle:
 
 
 class Region(Handle):
-    """`nbytes` flat bytes, from `Engine.register_region` or `Peer.region`."""
+    """`nbytes` flat bytes, from `Engine.register_region` or `Peer.region`.
+
+    A handle only names the memory. Dropping it unregisters nothing.
+    """
 
     _kind = "region"
 
-    def __init__(self, name: str, access: str, home: Home, grant: Grant, writable: bool, nbytes: int) -> None:
-        super().__init__(name, access, home, grant, writable)
+    def __init__(
+        self, name: str, access: str, owner: Owner, grant: Grant, writable: bool, nbytes: int
+    ) -> None:
+        super().__init__(name, access, owner, grant, writable)
         self.nbytes = nbytes
 
 
 class Cache(Handle):
-    """A paged KV cache, from `Engine.register_cache` or `Peer.cache`."""
+    """A paged KV cache, from `Engine.register_cache` or `Peer.cache`.
+
+    A handle only names the memory. Dropping it unregisters nothing, and none of its own calls blocks or
+    touches the memory.
+    """
 
     _kind = "cache"
 
@@ -66,12 +76,12 @@ class Cache(Handle):
         self,
         name: str,
         access: str,
-        home: Home,
+        owner: Owner,
         grant: Grant,
         writable: bool,
         geometry: Geometry,
     ) -> None:
-        super().__init__(name, access, home, grant, writable)
+        super().__init__(name, access, owner, grant, writable)
         self._geometry = geometry
 
     def select(
@@ -80,12 +90,18 @@ class Cache(Handle):
         """Name some of a request's KV, for `offer`, `fetch`, `reserve` or `deliver`.
 
         `tokens` are positions in the request: `blocks[0]` holds `tokens.start`, and position `p` lies at
-        offset `p % block_size`. The default is all that the blocks hold, from 0.
+        offset `p % block_size`. The default is all that the blocks hold, from 0. Blocks after the last token
+        are left out. `layers` defaults to all of them. The ids are copied, and no block is reserved.
+
+        Raises:
+            InvalidArgumentError: if a block id is not in the cache, `tokens` is not a range of step 1 that
+                the blocks can hold, or a layer is unknown or named twice.
         """
         return Selection(self, blocks, tokens, layers)
 
     @property
     def layout(self) -> Layout:
+        """What its blocks hold, in a form that can be compared and sent."""
         return self._geometry.layout
 
     @property

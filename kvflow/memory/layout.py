@@ -15,7 +15,7 @@ OPAQUE = "..."
 AXES = ("kv", "block", "token", "head", "dim")
 
 _Layer = tuple[Whole | str, list[tuple[str, list[Count]]]]
-_TRAVELLED = Schema("it", tuple[str, tuple[Count, Count, Count] | None, str, list[_Layer]])
+_SERIALIZED = Schema("it", tuple[str, tuple[Count, Count, Count] | None, str, list[_Layer]])
 
 
 class _ShardFields(NamedTuple):
@@ -28,6 +28,10 @@ class Shard(_ShardFields):
     """Rank `rank` of `size` tensor-parallel ranks, in a model with `heads` KV heads in all.
 
     With more ranks than heads, neighbouring ranks hold the same head.
+
+    Raises:
+        InvalidArgumentError: unless all three are integers, `0 <= rank < size`, `heads` is positive, and one
+            of `size` and `heads` divides the other.
     """
 
     __slots__ = ()
@@ -55,7 +59,7 @@ class Shard(_ShardFields):
         return max(1, self.size // self.heads)
 
 
-class Part(NamedTuple):
+class TensorSpec(NamedTuple):
     """One tensor of a layer. Its shape leaves out the block axis."""
 
     dtype: str
@@ -71,23 +75,28 @@ class Layout(NamedTuple):
     axes: str
     shard: Shard | None
     tag: str
-    layers: tuple[tuple[LayerKey, tuple[Part, ...]], ...]
+    layers: tuple[tuple[LayerKey, tuple[TensorSpec, ...]], ...]
 
     @classmethod
     def parse(cls, value: Any) -> Self:
-        """Rebuild a layout that has travelled, and whose tuples have become lists."""
+        """Rebuild a layout from JSON or msgpack, which turn its tuples into lists.
+
+        Raises:
+            InvalidArgumentError: if `value` does not have a layout's structure.
+        """
         try:
-            axes, shard, tag, layers = _TRAVELLED.unpack(msgpack.packb(value))
+            axes, shard, tag, layers = _SERIALIZED.unpack(msgpack.packb(value))
             layers = tuple(
-                (key, tuple(Part(dtype, tuple(shape)) for dtype, shape in parts)) for key, parts in layers
+                (key, tuple(TensorSpec(dtype, tuple(shape)) for dtype, shape in specs))
+                for key, specs in layers
             )
             return cls(axes, None if shard is None else Shard(*shard), tag, layers)
         except (TypeError, ValueError, OverflowError, ProtocolError) as error:
             raise InvalidArgumentError(f"not a cache's layout: {error}") from error
 
     def __str__(self) -> str:
-        kinds = dict.fromkeys(parts for _, parts in self.layers)
-        shapes = " or ".join(" + ".join(f"{p.dtype}{list(p.shape)}" for p in parts) for parts in kinds)
+        kinds = dict.fromkeys(specs for _, specs in self.layers)
+        shapes = " or ".join(" + ".join(f"{p.dtype}{list(p.shape)}" for p in specs) for specs in kinds)
         shard = f", {self.shard}" if self.shard else ""
         return f"{len(self.layers)} layers of {shapes} per block, axes {self.axes!r}{shard}, tag {self.tag!r}"
 

@@ -22,7 +22,7 @@ class Route(NamedTuple):
     dst: Pattern
 
 
-def irreconcilable(src: Geometry, dst: Geometry, reason: str) -> InvalidArgumentError:
+def mismatch(src: Geometry, dst: Geometry, reason: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{reason}; the source has {src.layout}, and the destination {dst.layout}")
 
 
@@ -35,7 +35,7 @@ def block_route(
         if odd := [
             key for key in (*src.planes, *dst.planes) if key not in src.planes or key not in dst.planes
         ]:
-            raise irreconcilable(src, dst, f"layer {odd[0]!r} is on one side only; choose with src_layers=")
+            raise mismatch(src, dst, f"layer {odd[0]!r} is on one side only; choose with src_layers=")
         src_layers = tuple(dst.planes)
     src_layers = check_layers(src, dst_layers if src_layers is None else src_layers, "source", distinct=False)
     dst_layers = check_layers(dst, src_layers if dst_layers is None else dst_layers, "destination")
@@ -44,12 +44,10 @@ def block_route(
             f"src_layers has {len(src_layers)} layers, but dst_layers {len(dst_layers)}"
         )
     if src.block_size != dst.block_size and "token" in src.layout.axes and "token" in dst.layout.axes:
-        raise irreconcilable(
-            src, dst, f"the block sizes differ: {src.block_size} and {dst.block_size} tokens"
-        )
+        raise mismatch(src, dst, f"the block sizes differ: {src.block_size} and {dst.block_size} tokens")
     held, wanted = heads_of(src, dst), heads_of(dst, src)
     if held and wanted and not (held.start <= wanted.start and wanted.stop <= held.stop):
-        raise irreconcilable(src, dst, "the source does not hold all of the destination's heads")
+        raise mismatch(src, dst, "the source does not hold all of the destination's heads")
     return route(src, dst, tuple(zip(src_layers, dst_layers, strict=True)), wanted, None)
 
 
@@ -80,7 +78,7 @@ def heads_of(geometry: Geometry, other: Geometry) -> range | None:
 
 def check_compatible(src: Geometry, dst: Geometry) -> None:
     if src.layout.tag != dst.layout.tag:
-        raise irreconcilable(src, dst, f"the tags differ: {src.layout.tag!r} and {dst.layout.tag!r}")
+        raise mismatch(src, dst, f"the tags differ: {src.layout.tag!r} and {dst.layout.tag!r}")
     heads_of(src, dst)
 
 
@@ -93,7 +91,7 @@ def check_aliases(src: Geometry, dst: Geometry, layers: Iterable[tuple[LayerKey,
         for plane, source in zip(dst.planes.get(dst_key, ()), sources, strict=False):
             first_key, first_source = filled_from.setdefault(dst.location(plane), (dst_key, source))
             if first_source != source and not plane.empty:
-                raise irreconcilable(
+                raise mismatch(
                     src,
                     dst,
                     f"the destination overlaps itself: layers {first_key!r} and {dst_key!r} have the same "
@@ -133,7 +131,7 @@ def route(
     known: dict[object, tuple[_Copy, _Copy] | None] = {}
     for src_key, dst_key in layers:
         if src_key not in src.planes or dst_key not in dst.planes:
-            raise irreconcilable(src, dst, f"layer {dst_key!r} is on one side only")
+            raise mismatch(src, dst, f"layer {dst_key!r} is on one side only")
         sources, destinations = src.planes[src_key], dst.planes[dst_key]
         try:
             if len(sources) != len(destinations):
@@ -147,7 +145,7 @@ def route(
                     src_pieces.append((source.tensor, *copies[0]))
                     dst_pieces.append((destination.tensor, *copies[1]))
         except InvalidArgumentError as error:
-            raise irreconcilable(src, dst, f"layer {dst_key!r} does not match: {error}") from None
+            raise mismatch(src, dst, f"layer {dst_key!r} does not match: {error}") from None
     check_aliases(src, dst, layers)
     src_parts, dst_parts = (1, 1) if tokens is None else (src.block_size // unit, dst.block_size // unit)
     return Route(Pattern(src_pieces, src_parts), Pattern(dst_pieces, dst_parts))

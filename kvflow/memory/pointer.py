@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 
 from ..errors import InvalidArgumentError
+from .devices import device_at
 from .dimensions import dense_strides, integers, shape_of
 from .dtypes import dtype_of
-from .places import named, place_for
 
 
 class Pointer:
-    """Stands for a tensor at `address`. The caller keeps it alive for as long as it is registered.
+    """Stands for a tensor at `address`, wherever kvflow takes a tensor.
 
-    `strides` are in elements, as in torch; the default is row-major. `device` is detected if not given.
+    It does not own the memory. Keep that allocated, and where it is, for as long as it is registered or a
+    call uses it. `strides` are in elements, as in torch; the default is row-major. `device` is "cpu" or a
+    name such as "npu:0", and is detected if not given. The address and the device are checked on use.
+
+    Raises:
+        InvalidArgumentError: if `address` is not a positive 64-bit integer, `dtype` is unknown, or `shape`
+            or `strides` is malformed.
     """
 
     def __init__(
@@ -36,7 +42,8 @@ class Pointer:
 
     @property
     def device(self) -> str:
-        return self._device or named(place_for(self.address, None))
+        """The device as given, or else as detected now. Raises DeviceError if a runtime will not say."""
+        return self._device or str(device_at(self.address))
 
     def __repr__(self) -> str:
         return f"Pointer({self.address:#x}, {self.shape}, {self.dtype!r}, device={self.device!r})"

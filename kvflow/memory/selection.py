@@ -17,7 +17,10 @@ _MAX_POSITIONS = 1 << 31
 
 
 class Selection:
-    """From `Cache.select`. It holds nothing by itself, and can be used again."""
+    """Some tokens and layers of a request, from `Cache.select`.
+
+    It is immutable and reserves no block, so it can be used in any number of calls.
+    """
 
     __slots__ = ("_blocks", "_cache", "_holding")
 
@@ -46,6 +49,7 @@ class Selection:
 
     @property
     def tokens(self) -> range:
+        """Positions in the request."""
         return self._holding.tokens
 
     @property

@@ -25,7 +25,11 @@ def empty(shape: int | Sequence[int], dtype: Any) -> Any:
 
     Gives a torch tensor for a torch dtype, else a NumPy array. The pages are committed now, which
     takes time, so allocate at start-up. Each allocation holds one file descriptor, and a forked
-    child shares its pages with the parent. More than the host or the cgroup has free is a CapacityError.
+    child shares its pages with the parent. They are freed with the last array or tensor that views them.
+
+    Raises:
+        CapacityError: if the host or the cgroup has too little memory free, or descriptors have run out.
+        InvalidArgumentError: if `shape` is malformed, or `dtype` is unknown or is one that NumPy lacks.
     """
     shape, element = shape_of(shape), dtype_of(dtype)
     nbytes = math.prod(shape) * element.nbytes

@@ -10,12 +10,11 @@ import numpy
 from .._native import read_dlpack
 from ..errors import InvalidArgumentError
 from .access import check_readable, is_writable
+from .devices import ACCELERATORS, HOST, Device, device_at, unsupported
 from .dimensions import dense_strides
 from .dtypes import DType, dlpack_dtype, dtype_of, is_torch
-from .pins import pin
-from .places import ORDINARY, place_for, unsupported
+from .keepalive import keep_alive
 from .pointer import Pointer
-from .tiled import opaque_blocks
 
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned.
 
@@ -28,7 +27,7 @@ class Tensor:
     strides: tuple[int, ...]  # In bytes.
     dtype: DType
     read_only: bool = False
-    place: int = ORDINARY
+    device: Device = HOST
     tiled: bool = False
     nbytes: int = field(init=False)
     _bounds: tuple[int, int] = field(init=False)
@@ -67,9 +66,9 @@ def tensor_of(value: Any) -> Tensor:
     extent = address, low, high = tensor.extent()
     if low < high and not 0 < address + low < address + high < 1 << 63:
         raise InvalidArgumentError(f"the memory at {address:#x} reaches outside the address space")
-    tensor.owner = pinned = pin(tensor.owner, address + low, address + high)
-    # Only what torch has allocated itself is resizable, and known to be sound.
-    if tensor.place < 0 and not pinned.cleared_flag:
+    tensor.owner = kept = keep_alive(tensor.owner, address + low, address + high)
+    # Only what torch has allocated itself is resizable, and known to be readable and writable.
+    if tensor.device.on_host and not kept.cleared_flag:
         if tensor.read_only:
             check_readable([extent])
         else:
@@ -100,14 +99,15 @@ def _in_bytes(strides: Sequence[int], dtype: DType) -> tuple[int, ...]:
 
 
 def _from_pointer(pointer: Pointer) -> Tensor:
-    dtype, place = pointer._dtype, place_for(pointer.address, pointer._device)
+    dtype, device = pointer._dtype, device_at(pointer.address, pointer._device)
     return Tensor(
-        pointer, pointer.address, pointer.shape, _in_bytes(pointer.strides, dtype), dtype, place=place
+        pointer, pointer.address, pointer.shape, _in_bytes(pointer.strides, dtype), dtype, device=device
     )
 
 
 def _from_torch(tensor: Any) -> Tensor:
-    if tensor.device.type not in ("cpu", "npu"):
+    accelerator = ACCELERATORS.get(tensor.device.type)
+    if not accelerator and tensor.device.type != "cpu":
         raise unsupported(tensor.device)
     if str(tensor.layout) != "torch.strided" or tensor.is_conj() or tensor.is_neg():
         raise InvalidArgumentError("a sparse, conjugated or negated tensor does not hold its values in place")
@@ -116,12 +116,12 @@ def _from_torch(tensor: Any) -> Tensor:
         raise InvalidArgumentError(
             f"this {type(tensor).__name__} has no memory of its own: it was freed, or wraps other tensors"
         )
-    dtype, place = dtype_of(tensor.dtype), place_for(address, str(tensor.device))
-    if place >= 0 and (tiled := opaque_blocks(tensor, dtype)):
+    dtype, device = dtype_of(tensor.dtype), device_at(address, str(tensor.device))
+    if accelerator and (tiled := accelerator.opaque_blocks(tensor, dtype)):
         shape, dtype = tiled
-        return Tensor(tensor, address, shape, dense_strides(shape), dtype, place=place, tiled=True)
+        return Tensor(tensor, address, shape, dense_strides(shape), dtype, device=device, tiled=True)
     found = Tensor(
-        tensor, address, tuple(tensor.shape), _in_bytes(tensor.stride(), dtype), dtype, place=place
+        tensor, address, tuple(tensor.shape), _in_bytes(tensor.stride(), dtype), dtype, device=device
     )
     needed, held = (
         found.extent()[2],

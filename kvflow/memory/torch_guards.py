@@ -1,7 +1,7 @@
-"""Makes torch refuse to move pinned memory, or to point a tensor away from it.
+"""Makes torch refuse to move memory that kvflow is using, or to point a tensor away from it.
 
 torch has no hook for either, so this wraps the methods that do it. They go by address, and so also know
-a tensor that was registered through a view, an alias or a bare pointer. Other tensors behave as ever.
+a tensor that was registered through a view, an alias or a bare pointer. Other tensors are not affected.
 """
 
 import ctypes
@@ -11,8 +11,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._native.binding import Guard, keep_cleared, pinned_within
+from .._native.binding import Guard, keep_cleared, kept_within
 from ..errors import DeviceError
+from .devices import ACCELERATORS
 
 _REFUSAL = (
     "{} would part this tensor from memory that kvflow is using; "
@@ -51,7 +52,7 @@ def guard_torch() -> None:
     for kind, name, check in [
         (storage, "_share_fd_cpu_", _refusing(_SHARING, _moves_to_descriptor)),
         (storage, "_share_filename_cpu_", _refusing(_SHARING, _moves_to_name)),
-        (storage, "resize_", _refusing("resize_", lambda self, *_: _is_pinned(self))),
+        (storage, "resize_", _refusing("resize_", lambda self, *_: _in_use(self))),
         # The flag alone would not do for these two: torch changes the shape before it fails.
         (tensor, "resize_", _refusing("resize_", functools.partial(_grows, "resize_"))),
         (tensor, "resize_as_", _refusing("resize_as_", functools.partial(_grows, "resize_as_"))),
@@ -86,7 +87,7 @@ def _guarded(method: Callable[..., Any], check: Callable[..., None]) -> Callable
 def _refusing(doing: str, refused: Callable[..., bool]) -> Callable[..., None]:
     def check(*args: Any, **kwargs: Any) -> None:
         if refused(*args, **kwargs):
-            gc.collect()  # The traceback of a call that failed may be all that still holds the pin.
+            gc.collect()  # The traceback of a call that failed may be all that still keeps it in use.
             if refused(*args, **kwargs):
                 raise RuntimeError(_REFUSAL.format(doing))
 
@@ -94,8 +95,8 @@ def _refusing(doing: str, refused: Callable[..., bool]) -> Callable[..., None]:
 
 
 def _note_array(tensor: Any, /, *_: Any, **__: Any) -> None:
-    """`numpy()` clears the flag for good, so that the array cannot dangle. The last pin must leave it so."""
-    if _is_pinned(tensor) and tensor.device.type == "cpu":
+    """`numpy()` clears the flag for good, so that the array cannot dangle. kvflow must not set it again."""
+    if _in_use(tensor) and tensor.device.type == "cpu":
         keep_cleared(resizable_flag(tensor.untyped_storage()))
 
 
@@ -104,23 +105,23 @@ def _bounds(value: Any) -> tuple[int, int]:
     torch = sys.modules["torch"]
     try:
         storage = value.untyped_storage() if isinstance(value, torch.Tensor) else value.untyped()
-        if storage.device.type in ("cpu", "npu"):
+        if storage.device.type in ("cpu", *ACCELERATORS):
             return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
     except (AttributeError, RuntimeError):  # No tensor, or a sparse, batched or wrapping one.
         pass
     return 0, 0
 
 
-def _is_pinned(value: Any) -> bool:
-    return pinned_within(*_bounds(value))
+def _in_use(value: Any) -> bool:
+    return kept_within(*_bounds(value))
 
 
 def _moves_to_descriptor(storage: Any) -> bool:
-    return _is_pinned(storage) and not _has_file(storage)
+    return _in_use(storage) and not _has_file(storage)
 
 
 def _moves_to_name(storage: Any) -> bool:
-    return _is_pinned(storage) and (_has_file(storage) or not storage.is_shared())
+    return _in_use(storage) and (_has_file(storage) or not storage.is_shared())
 
 
 def _has_file(storage: Any) -> bool:
@@ -133,7 +134,7 @@ def _has_file(storage: Any) -> bool:
 
 
 def _grows(method: str, tensor: Any, /, *args: Any, **kwargs: Any) -> bool:
-    if not _is_pinned(tensor):
+    if not _in_use(tensor):
         return False
     resized = getattr(sys.modules["torch"].empty(0, device="meta"), method)(*args, **kwargs)
     nbytes = (tensor.storage_offset() + resized.numel()) * tensor.element_size()
@@ -142,4 +143,4 @@ def _grows(method: str, tensor: Any, /, *args: Any, **kwargs: Any) -> bool:
 
 def _rebinds(tensor: Any, /, source: Any = None, *_: Any, **__: Any) -> bool:
     """`Module.to` assigns a parameter its own data when there is nothing to convert."""
-    return _is_pinned(tensor) and _bounds(source) != _bounds(tensor)
+    return _in_use(tensor) and _bounds(source) != _bounds(tensor)

@@ -68,7 +68,7 @@ def _groups(ordered: list[tuple[View, int]]) -> Iterator[list[int]]:
 
 
 def _folded(group: list[tuple[View, int]]) -> list[tuple[View, int]] | None:
-    """The views modulo their longest stride, if each fits. Columns that are apart in one row are in all."""
+    """The views modulo their longest stride, if each fits. Columns apart in one row are apart in all."""
     period = max((view.steps[0][1] for view, _ in group if view.steps), default=0)
     if not period:
         return None
@@ -80,7 +80,11 @@ def _folded(group: list[tuple[View, int]]) -> list[tuple[View, int]] | None:
 
 
 def _repeats(run: int, steps: tuple[Step, ...]) -> bool:
-    """Two places with one byte differ first along some axis, and by symmetry one is at its start."""
+    """Whether a view has a byte twice.
+
+    Two such elements first differ along some axis. Shifting both along it puts one at index 0, so it is
+    enough to compare that index with the later ones.
+    """
     for at, (count, stride) in enumerate(steps):
         inner = steps[at + 1 :]
         first = view_of(0, run, inner)

@@ -13,13 +13,13 @@ from kvflow.cli.bench.child import Channel, child
 from .finding import Finding
 
 _NBYTES = 1 << 20
-_PATIENCE = 120
+_TIMEOUT = 120
 _DRIVER = "check the driver with `npu-smi info`, and that this user may open /dev/davinci*"
 
 
 async def examine() -> list[Finding]:
     try:
-        async with deadline(_PATIENCE, lambda: "trying it"), child(_examine) as examiner:
+        async with deadline(_TIMEOUT, lambda: "trying it"), child(_examine) as examiner:
             findings: list[Finding] = await examiner.hear()
     except kvflow.KVFlowError as error:
         return [Finding("npu", "no", str(error), [_DRIVER])]
