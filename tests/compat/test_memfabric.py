@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import acl, any_transport, both_ways, still_pending
+from support import acl, any_transport, both_ways, standin, still_pending
 from support.memory import new_memory
 from support.streams import Stream
 
@@ -237,3 +237,13 @@ def test_names_signatures_and_values_are_the_wheels():
     }
     for path in theirs.keys() - unsupported:
         assert ours[path] == theirs[path], path
+
+
+@any_transport
+@pytest.mark.standin
+@pytest.mark.parametrize("memory", ["pinned/ordinary"])
+async def test_a_null_stream_is_no_stream(lab, memory):
+    near, far = await two(lab, "memfabric", memory)
+    standin.refuse("aclrtRecordEvent")
+    submit = near.engine.transfer_async_write_submit
+    assert await asyncio.to_thread(submit, far.name, near.base, far.base, NBYTES, 0) == 0

@@ -12,6 +12,7 @@ from support import (
     both_ways,
     both_wires,
     eventually,
+    local_only,
     moved,
     on_npu,
     outcome,
@@ -198,3 +199,23 @@ async def test_a_frozen_peer_cannot_keep_every_buffer(lab, pair):
     await pair.assert_unharmed()
     frozen.thaw()
     await asyncio.gather(*stuck)
+
+
+@local_only
+@pytest.mark.parametrize("function", ["aclrtDestroyEvent", "aclrtDeviceCanAccessPeer"])
+async def test_a_call_of_acls_that_blocks_holds_up_no_other_transfer(lab, stream, function):
+    near, source = await lab.near(), await lab.near("source")
+    near.add_cache(), source.add_cache(seed=FAR, memory="npu_other")
+    hosts = source.add_cache("host", seed=FAR, memory="ordinary"), near.add_cache("host", memory="ordinary")
+    await near.connect(source.engine.address)
+    theirs = await near.peer.cache(hosts[0].name)
+    standin.block(function)
+    stream.hold()
+    offer = near.engine.offer(near.cache.select([0]), stream=stream)  # only the engine keeps its event
+    stream.release()
+    pulling = await started(near.engine.pull_blocks(near.remote, near.cache, [1], [1]))
+    await eventually(lambda: standin.gauge("blocked_calls"))
+    await near.engine.pull_blocks(theirs, hosts[1], [2], [3])
+    assert (near.received("host"), standin.gauge("blocked_calls")) == (moved(FAR, [2], [3]), 1)
+    standin.block(function, False)
+    await asyncio.gather(pulling, offer.revoke())

@@ -12,6 +12,7 @@ from support import (
     PATIENCE,
     REUSED,
     Pool,
+    acl,
     any_transport,
     both_wires,
     moved,
@@ -25,6 +26,8 @@ from support import (
 
 import kvflow
 import kvflow.blocking
+from kvflow.compat._addresses.streams import QueuedWork
+from kvflow.memory.devices import HOST
 
 pytestmark = on_npu
 ALL = range(16)
@@ -89,7 +92,7 @@ async def test_a_call_comes_after_the_callers_stream(lab, call, stream):
 @both_wires
 @every_call
 async def test_without_the_wait_the_bytes_are_wrong(lab, call, stream, monkeypatch):
-    monkeypatch.setattr("kvflow.engine.ordering.raw_stream", lambda device, stream: None)
+    monkeypatch.setattr("kvflow.memory.ascend.stream_handle", lambda device, stream: None)
     assert not await comes_after_the_stream(lab, call, stream, head_start=PATIENCE)
 
 
@@ -238,3 +241,32 @@ async def test_a_stream_counts_for_the_source_of_a_copy_between_devices(lab, str
     stream.release()
     await copying
     assert near.received() == moved(FAR, [0], [1])
+
+
+@pytest.fixture
+def busy_default_stream(lab):
+    """ACL's default stream, whose handle is 0, has a copy on it until `standin.resume`."""
+    src, dst = (Pool(NEAR, memory="npu") for _ in range(2))
+    standin.hang_next_copy()
+    with acl.on(0):
+        acl.call("aclrtMemcpyAsync", dst.layers[0].address, 8, src.layers[0].address, 8, acl.ON_DEVICE, None)
+    yield
+    standin.resume()
+    with acl.on(0):
+        acl.call("aclrtSynchronizeStream", None)
+
+
+@pytest.mark.standin
+@tcp_only
+async def test_stream_0_is_waited_for(pair, busy_default_stream):
+    await pair.pull([8], [8])
+    pulling = await started(pair.pull([9], [9], stream=0))
+    assert await still_pending(pulling)
+    standin.resume()
+    await pulling
+
+
+@pytest.mark.standin
+@any_transport
+async def test_a_drop_in_layer_waits_for_stream_0_even_for_host_memory(lab, busy_default_stream):
+    assert QueuedWork([HOST], 0) and not QueuedWork([HOST], None)

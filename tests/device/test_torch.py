@@ -77,10 +77,10 @@ async def test_a_call_follows_the_stream_that_was_current_when_it_was_made(lab):
         found = []
         with pytest.MonkeyPatch.context() as patch:
             if fault == "no wait":
-                patch.setattr("kvflow.engine.ordering.raw_stream", lambda device, stream: None)
+                patch.setattr("kvflow.memory.ascend.stream_handle", lambda device, stream: None)
             elif fault == "no drain":
                 patch.setattr(
-                    "kvflow.engine.ordering.raw_stream",
+                    "kvflow.memory.ascend.stream_handle",
                     lambda device, _: torch.npu.current_stream(device).undrained,
                 )
             async with kvflow.Engine() as engine:

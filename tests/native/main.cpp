@@ -8,6 +8,7 @@ int main() {
   test_awkward_backend();
   test_rotation();
   test_races();
+  test_second_runtime();
   CHECK(kvflow::Counted::alive() == 0);
   std::puts("passed");
 }

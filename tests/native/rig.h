@@ -109,5 +109,6 @@ void test_races();
 void test_cursor();
 void test_chain();
 void test_rails();
+void test_second_runtime();
 
 }  // namespace kvflow::testing

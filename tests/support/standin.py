@@ -88,13 +88,18 @@ def refuse(function, times=1 << 60):
     _set(**{function: times})
 
 
+def block(function, blocked=True):
+    """Keep calls of an ACL function from returning, for up to 20 s."""
+    _set(**{f"block_{function}": blocked})
+
+
 def switch_off(*features):
     """Any of "batch", "2d" and "peer_access"."""
     _set(**{f"no_{feature}": 1 for feature in features})
 
 
 def gauge(name):
-    """One of RESOURCES, "peak_pinned_nbytes", "queued_copies" or "finished_copies"."""
+    """One of RESOURCES, "peak_pinned_nbytes", "blocked_calls", "queued_copies" or "finished_copies"."""
     return load().standin_gauge(name.encode())
 
 

@@ -7,6 +7,15 @@ namespace {
 thread_local const char* calling;
 thread_local std::string recent_error, reply;
 
+// It gives up in the end, so that a test whose own thread is stuck behind the call fails and does not hang.
+void block_if_asked(const char* name, Lock& lock) {
+  const auto free = [setting = std::string("block_") + name] { return !state().settings[setting]; };
+  if (free()) return;
+  ++state().gauges["blocked_calls"];
+  if (!state().changed.wait_for(lock, std::chrono::seconds(20), free)) violate("blocked for too long");
+  --state().gauges["blocked_calls"];
+}
+
 }  // namespace
 
 State& state() {
@@ -17,6 +26,7 @@ State& state() {
 int call(const char* name, const std::function<void(Lock&)>& body) {
   Lock lock(state().mutex);
   ++state().calls[calling = name];
+  block_if_asked(name, lock);
   try {
     if (spend(name)) throw Failure{kDriverFault, "injected refusal"};
     body(lock);

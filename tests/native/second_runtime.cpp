@@ -1,0 +1,224 @@
+// The device layer needs nothing of a vendor but the runtime's table, and never calls that under the lock.
+#include <future>
+#include <set>
+
+#include "device/ipc_handles.h"
+#include "device/rows.h"
+#include "rig.h"
+
+namespace kvflow::testing {
+namespace {
+
+constexpr size_t kNbytes = 1 << 20;
+constexpr uint64_t kStagingNbytes = 64 << 20;
+
+// What the fake runtimes share with the test.
+struct {
+  std::mutex mutex;
+  Core* core = nullptr;
+  std::set<std::string> called;
+  std::atomic<bool> stream_ready{true}, fail_copy{false};
+} fake;
+
+// Every call of the table waits until another thread has been in and out of the engine's lock.
+void vendor_call(const char* name) {
+  if (Core* const core = fake.core) {
+    auto entered = std::async(std::launch::async, [core] { core->running(0); });
+    if (entered.wait_for(std::chrono::seconds(20)) != std::future_status::ready)
+      fail(name, 0, "called under the lock");
+  }
+  std::lock_guard lock(fake.mutex);
+  fake.called.insert(name);
+}
+
+// It copies only when it is waited for, which is as late as a real one may.
+class FakeStream : public DeviceStream {
+ public:
+  ~FakeStream() override { vendor_call("~stream"); }
+
+  void copy(const Slice& slice, const std::function<void()>&) override {
+    vendor_call("copy");
+    for_each_rows(slice, 4096, 8, [this](const Rows& rows) { queued_.push_back(rows); });
+  }
+
+  Status wait(Seconds) override {
+    vendor_call("wait");
+    if (fake.fail_copy.exchange(false)) return {Code::kDevice, "a fault"};
+    for (const Rows& rows : std::exchange(queued_, {})) {
+      for (size_t row = 0; row < rows.height; ++row)
+        std::memcpy(rows.dst + row * rows.dst_pitch, rows.src + row * rows.src_pitch, rows.width);
+    }
+    return {};
+  }
+
+  bool abort() override {
+    vendor_call("abort");
+    queued_.clear();
+    return true;
+  }
+
+ private:
+  std::vector<Rows> queued_;
+};
+
+// Its handles begin with a zero byte and are longer than ACL's, so they survive only as opaque bytes.
+class FakeContext : public DeviceContext {
+ public:
+  using DeviceContext::DeviceContext;
+  ~FakeContext() override { vendor_call("~context"); }
+
+  std::unique_ptr<DeviceStream> create_stream(Direction) override {
+    vendor_call("create_stream");
+    return std::make_unique<FakeStream>();
+  }
+
+  bool is_complete(void*) override {
+    vendor_call("is_complete");
+    return fake.stream_ready;
+  }
+
+  std::shared_ptr<char> allocate_pinned(size_t nbytes) override {
+    vendor_call("allocate_pinned");
+    return {new char[nbytes], [](char* bytes) { vendor_call("~pinned"), delete[] bytes; }};
+  }
+
+  IpcHandle export_memory(const Tensor& tensor) override {
+    vendor_call("export_memory");
+    return {tensor.address, uint64_t(tensor.high),
+            std::string(Buffer().put_raw(padding_).put(tensor.address).view())};
+  }
+
+  std::string importer_id() override { return vendor_call("importer_id"), padding_; }
+
+  void allow_import(const IpcHandle&, std::string_view importer_id) override {
+    vendor_call("allow_import");
+    CHECK(importer_id == padding_);
+  }
+
+  uint64_t import_memory(const IpcHandle& handle) override {
+    vendor_call("import_memory");
+    Reader in(handle.bytes);
+    CHECK(in.skip_if(padding_));
+    return in.get<uint64_t>();
+  }
+
+  void close_handle(const IpcHandle&, bool) override { vendor_call("close_handle"); }
+
+ private:
+  const std::string padding_ = std::string(100, '\0');
+};
+
+// Its devices' memory is the host's. Devices 0 and 1 reach each other, and no other does.
+class FakeRuntime final : public DeviceRuntime {
+ public:
+  explicit FakeRuntime(const char* kind) : kind_(kind) {}
+
+  const char* kind() const override { return kind_; }
+  Device locate(uint64_t) override { return {}; }
+
+  std::unique_ptr<DeviceContext> open(int index) override {
+    vendor_call("open");
+    return std::make_unique<FakeContext>(Device(kind_, index));
+  }
+
+  bool enable_peer_access(int index, int peer) override {
+    return vendor_call("enable_peer_access"), index + peer == 1;
+  }
+
+  std::shared_ptr<void> record_event(int, uint64_t) override {
+    vendor_call("record_event");
+    return {nullptr, [](void*) { vendor_call("~event"); }};
+  }
+
+ private:
+  const char* const kind_;
+};
+
+FakeRuntime first_runtime("fake"), second_runtime("another");
+const DeviceRuntime::Registration registrations[] = {DeviceRuntime::Registration(first_runtime),
+                                                     DeviceRuntime::Registration(second_runtime)};
+const Device kFake0("fake", 0), kFake1("fake", 1), kFake2("fake", 2), kAnother0("another", 0);
+
+// A node whose lock is watched.
+struct Watched : Node {
+  Watched() : Node(2 * kNbytes) { fake.core = &core; }
+  ~Watched() {
+    core.stop();
+    fake.core = nullptr;
+  }
+
+  MemoryDescriptor half(int which, Device device) {
+    if (!device.on_host()) core.devices().open(device, kStagingNbytes, kPatience);
+    return core.grant(0, {{uint64_t(&bytes[which * kNbytes]), 0, kNbytes, {}}}, kRead, {}, device);
+  }
+
+  // From the first half of its bytes to the second.
+  Status copy(Device from, Device to) {
+    fill(1);
+    const Status status = finish(
+        core.copy({half(0, from).grant, first(kNbytes)}, {half(1, to).grant, first(kNbytes)}, kPatience));
+    CHECK(status.ok() == std::equal(&bytes[0], &bytes[kNbytes], &bytes[kNbytes]));
+    return status;
+  }
+};
+
+void check_copy(Device from, Device to, bool staged) {
+  Watched node;
+  CHECK(node.copy(from, to).ok());
+  CHECK((node.core.stats().at("fake_pinned_nbytes") > 0) == staged);
+}
+
+void check_copies() {
+  check_copy(kFake0, kFake0, false);
+  check_copy(kFake0, kFake1, false);
+  check_copy(kFake1, kFake0, false);
+  check_copy(kFake0, kFake2, true);
+  check_copy(kFake0, {}, true);
+  check_copy({}, kFake0, true);
+  check_copy({"fake", Device::kHost}, kFake0, false);
+  check_copy({"another", Device::kHost}, kFake0, true);
+
+  Watched node;
+  CHECK(node.copy(kAnother0, kAnother0).ok());
+  // Neither vendor can copy the other's memory, pinned or not.
+  CHECK(!node.copy(kAnother0, kFake0).ok());
+  fake.fail_copy = true;
+  CHECK(node.copy(kFake0, kFake0).text == "on fake:0, a fault");
+  CHECK(node.copy(kFake0, kFake0).ok());
+}
+
+void check_events() {
+  Watched node;
+  node.half(0, kFake0);
+  fake.stream_ready = false;
+  // The engine is left with the last reference to the event.
+  const Event wait = node.core.wait_for_streams({std::make_shared<StreamEvent>(kFake0, 0)}, kPatience);
+  CHECK(node.core.running(wait.id));
+  fake.stream_ready = true;
+  CHECK(node.finish(wait).ok());
+}
+
+void check_ipc_handles() {
+  FakeContext context(kFake0);
+  const Memory memory(1, 0, {{4096, 0, 64, {}}, {8192, 0, 64, {}}}, kFake0);
+  IpcHandles exported(context), imported(context);
+  Buffer reply;
+  exported.export_to(context.importer_id(), memory, reply);
+  exported.close();  // Or this process's own handles would be reused, and not imported.
+  Reader in(reply.view());
+  auto tensors = memory.tensors;
+  imported.import(IpcHandles::decode(in), tensors);
+  CHECK(tensors[0].address == 4096 && tensors[1].address == 8192);
+  imported.close();
+}
+
+}  // namespace
+
+void test_second_runtime() {
+  check_copies();
+  check_events();
+  check_ipc_handles();
+  CHECK(fake.called.size() == 18);  // All but `kind` and `locate`, and four destructors.
+}
+
+}  // namespace kvflow::testing
