@@ -70,7 +70,7 @@ class Engine(Threaded[AsyncEngine]):
             liveness=liveness,
         )
         super().__init__(inner)
-        self._npus = self._inner._npus
+        self._open_devices = self._inner._open_devices
         self._peers: weakref.WeakValueDictionary[AsyncPeer, Peer] = weakref.WeakValueDictionary()
 
     @property

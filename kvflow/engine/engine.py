@@ -9,6 +9,7 @@ from .._util.switches import is_on
 from .._util.time import deadline, timeout_or
 from ..control.address import AddressLike, parse_address
 from ..errors import ClosedError
+from ..memory.devices import Device
 from ..memory.handles import Cache, Region
 from ..memory.layout import LayerKey, Shard
 from ..metrics import MetricSet
@@ -64,7 +65,7 @@ class Engine:
             registry, settings.secret, settings.liveness, insecure=settings.insecure
         )
         self._listed = registry is not None
-        self._npus: set[int] = set()
+        self._open_devices: set[Device] = set()
         self._metric_set = MetricSet(self.name)
         self._parts: Parts | None = None
         self._closing: asyncio.Event | None = None
@@ -104,7 +105,7 @@ class Engine:
         limit = timeout_or(timeout, self._settings.timeout)
         if self._parts is None:
             parts = self._parts = Parts(
-                self._settings, self._npus, self._membership, self._metric_set, listed=self._listed
+                self._settings, self._open_devices, self._membership, self._metric_set, listed=self._listed
             )
             try:
                 await parts.links.negotiator.open_backends()

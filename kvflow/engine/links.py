@@ -106,7 +106,7 @@ class Links:
         return link.peer
 
     async def unlink(self, peer: Peer, force: bool, timeout: float) -> None:
-        core, number = self._operations.core, peer._home.link
+        core, number = self._operations.core, peer._owner.link
         if force:
             error = PeerLostError("the peer was unlinked by force")
             core.cut(number, error, error)
@@ -148,12 +148,12 @@ class Links:
         peers = [link.peer for link in self._links.values()]
         ours, theirs = PeerLostError("this engine was closed"), PeerLostError("the peer closed its engine")
         for peer in peers:
-            self._operations.core.cut(peer._home.link, ours, theirs)
+            self._operations.core.cut(peer._owner.link, ours, theirs)
         for peer in peers:
             await peer._ended.wait()
 
     def _open(self, link: _Link) -> bool:
-        return self._operations.core.link_is_open(link.peer._home.link)
+        return self._operations.core.link_is_open(link.peer._owner.link)
 
     async def _negotiate(self, control: Connection, theirs: Hello, dialed: bool) -> Agreement:
         if len(self._links) + self._negotiations >= _MAX_LINKS:
@@ -176,13 +176,13 @@ class Links:
     async def _until_ready(self, peer: Peer) -> None:
         core = self._operations.core
         try:
-            await self._operations.finish(core.ready(peer._home.link))
+            await self._operations.finish(core.ready(peer._owner.link))
         except DeviceError as error:
             await self._cut(peer, PeerLostError(str(error)))
             raise
 
     async def _cut(self, peer: Peer, why: PeerLostError) -> None:
-        self._operations.core.cut(peer._home.link, why, why)
+        self._operations.core.cut(peer._owner.link, why, why)
         await peer._ended.wait()
 
     async def _settled_link(self, incarnation: str) -> _Link | None:

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from .._native import Core, Event, Gate, Operation
+from .._native import Core, Event, Operation, StreamEvent
 from .._util.time import timeout_or
 from ..errors import CapacityError, ClosedError, KVFlowError
 
@@ -127,10 +127,10 @@ class Operations:
         self.core.block_until_ended(operation)
         self.collect()
 
-    async def pass_gates(self, gates: Sequence[Gate], timeout: float) -> float:
+    async def wait_for_streams(self, events: Sequence[StreamEvent], timeout: float) -> float:
         """Wait for the caller's streams, and give the time that is left."""
         try:
-            return max(timeout - (await self.finish(self.core.pass_gates(gates, timeout))).seconds, 0)
+            return max(timeout - (await self.finish(self.core.wait_for_streams(events, timeout))).seconds, 0)
         except KVFlowError as error:
             raise error._during("waiting for the caller's stream") from error.__cause__
 

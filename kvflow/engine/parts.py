@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from .._native import Counters, Event
 from ..errors import KVFlowError
+from ..memory.devices import Device
 from ..memory.handles import Cache, Region
 from ..metrics import MetricSet, Reading
 from ..registry import Membership
@@ -26,7 +27,7 @@ class Parts:
     def __init__(
         self,
         settings: Settings,
-        npus: set[int],
+        open_devices: set[Device],
         membership: Membership,
         metric_set: MetricSet,
         *,
@@ -38,7 +39,7 @@ class Parts:
         self.directory = Directory(membership, settings) if listed else None
         self.operations = Operations(settings.workers, settings.timeout)
         self.core = self.operations.core
-        self.devices = Devices(self.operations, settings, npus)
+        self.devices = Devices(self.operations, settings, open_devices)
         self.registrations = Registrations(self.operations, self.devices)
         self.transfers = Transfers(self.operations)
         self.mailbox = Mailbox(self.core)

@@ -11,7 +11,7 @@ from .._util.time import deadline, seconds, timeout_or
 from ..control.handshake import unpack
 from ..errors import KVFlowError
 from ..memory.geometry import peers_geometry
-from ..memory.handles import Cache, Home, Region
+from ..memory.handles import Cache, Owner, Region
 from .operations import Operations
 from .settings import check_name
 
@@ -32,7 +32,7 @@ class Peer:
         self.name = name
         self.transport = transport
         self._operations = operations
-        self._home = Home(operations.core, link, name, in_process)
+        self._owner = Owner(operations.core, link, name, in_process)
         self._ended = asyncio.Event()
 
     def __repr__(self) -> str:
@@ -46,7 +46,7 @@ class Peer:
         Raises NotFoundError if there is none, and AccessDeniedError if it is private.
         """
         access, grant, geometry = await self._look_up("cache", name, wait, timeout)
-        return Cache(name, access, self._home, Grant.decode(grant), access == "rw", peers_geometry(geometry))
+        return Cache(name, access, self._owner, Grant.decode(grant), access == "rw", peers_geometry(geometry))
 
     async def region(self, name: str, *, wait: float = 0, timeout: float | None = None) -> Region:
         """Look up one of the peer's regions, as `cache` does."""
@@ -66,7 +66,7 @@ class Peer:
             await self._ended.wait()
 
     def _region(self, name: str, access: str, grant: bytes, nbytes: int) -> Region:
-        return Region(name, access, self._home, Grant.decode(grant), access == "rw", nbytes)
+        return Region(name, access, self._owner, Grant.decode(grant), access == "rw", nbytes)
 
     async def _look_up(self, kind: str, name: str, wait: float, timeout: float | None) -> Any:
         wait = seconds(wait, "wait")
@@ -92,7 +92,7 @@ class Peer:
         self, doing: str, kind: Call, payload: bytes, timeout: float, name: str | None = None
     ) -> bytes:
         try:
-            operation = self._operations.core.call(self._home.link, kind, payload, timeout)
+            operation = self._operations.core.call(self._owner.link, kind, payload, timeout)
             return (await self._operations.finish(operation)).payload
         except KVFlowError as error:
             raise error._during(f"{doing} peer {self.name!r}", peer=self.name, name=name) from error.__cause__

@@ -10,8 +10,9 @@ import msgpack
 from .._native import Access, Grant
 from .._util.time import seconds
 from ..errors import AccessDeniedError, CapacityError, InvalidArgumentError, KVFlowError, NotFoundError
-from ..memory.geometry import survey
-from ..memory.handles import Cache, Handle, Home, Region
+from ..memory.devices import Device
+from ..memory.geometry import describe_cache
+from ..memory.handles import Cache, Handle, Owner, Region
 from ..memory.layout import Shard
 from ..memory.tensors import Tensor, tensor_of
 from .devices import Devices
@@ -36,7 +37,7 @@ class Registrations:
     def __init__(self, operations: Operations, devices: Devices) -> None:
         self._devices = devices
         self._operations = operations
-        self._home = Home(operations.core)
+        self._owner = Owner(operations.core)
         self._handles: dict[str, Cache | Region] = {}
         self._waiters: set[_Waiter] = set()
 
@@ -57,14 +58,14 @@ class Registrations:
     ) -> Cache:
         self._check_free(name)
         try:
-            geometry, tensors = survey(layers, axes, shard, tag)
-            grant, writable, npu = self._grant(
+            geometry, tensors = describe_cache(layers, axes, shard, tag)
+            grant, writable, device = self._grant(
                 tensors, geometry.blocks, access, msgpack.packb([name, geometry.encoded])
             )
         except KVFlowError as error:
             raise error._during(f"registering cache {name!r}", name=name) from error.__cause__
-        cache = Cache(name, access, self._home, grant, writable, geometry)
-        self._publish(cache, npu)
+        cache = Cache(name, access, self._owner, grant, writable, geometry)
+        self._publish(cache, device)
         return cache
 
     def add_region(self, name: str, buffer: object, access: str) -> Region:
@@ -73,15 +74,15 @@ class Registrations:
             tensor = tensor_of(buffer)
             if not tensor.dense:
                 raise InvalidArgumentError("a region must be contiguous; register a strided view as a cache")
-            grant, writable, npu = self._grant([tensor], 0, access)
+            grant, writable, device = self._grant([tensor], 0, access)
         except KVFlowError as error:
             raise error._during(f"registering region {name!r}", name=name) from error.__cause__
-        region = Region(name, access, self._home, grant, writable, tensor.nbytes)
-        self._publish(region, npu)
+        region = Region(name, access, self._owner, grant, writable, tensor.nbytes)
+        self._publish(region, device)
         return region
 
     async def remove(self, handle: object) -> None:
-        if not isinstance(handle, Handle) or handle._home is not self._home:
+        if not isinstance(handle, Handle) or handle._owner is not self._owner:
             raise InvalidArgumentError(
                 f"unregister takes one of this engine's own caches or regions, not {handle!r}"
             )
@@ -121,19 +122,19 @@ class Registrations:
 
     def _grant(
         self, tensors: Sequence[Tensor], blocks: int, access: str, description: bytes = b""
-    ) -> tuple[Grant, bool, int | None]:
+    ) -> tuple[Grant, bool, Device]:
         if not isinstance(access, str) or access not in _ACCESS:
             raise InvalidArgumentError(f"access must be one of {list(_ACCESS)}, not {access!r}")
         writable = all(tensor.writable for tensor in tensors)
         if access == "rw" and not writable:
             raise InvalidArgumentError("read-only or broadcast memory cannot have access='rw'")
         extents = [tensor.extent() for tensor in tensors]
-        place = self._devices.place_of(tensors)
-        grant = self._operations.core.grant(tensors, blocks, extents, _ACCESS[access], description, place)
-        return grant, writable, None if place < 0 else place
+        device = self._devices.open_for(tensors)
+        grant = self._operations.core.grant(tensors, blocks, extents, _ACCESS[access], description, device)
+        return grant, writable, device
 
-    def _publish(self, handle: Cache | Region, npu: int | None) -> None:
-        handle._npu = npu
+    def _publish(self, handle: Cache | Region, device: Device) -> None:
+        handle._device = device
         self._handles[handle.name] = handle
         for waiter in [waiter for waiter in self._waiters if waiter.name == handle.name]:
             self._settle(waiter)

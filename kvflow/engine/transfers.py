@@ -11,7 +11,7 @@ from ..memory.layout import LayerKey
 from ..memory.planner import block_route, share_a_tensor
 from .mailbox import pack_message
 from .operations import Operations
-from .ordering import gates_in
+from .ordering import events_in
 
 
 @dataclass(slots=True)
@@ -70,8 +70,8 @@ class Transfers:
                 dst._geometry.blocks,
                 apart,
             )
-            if stream and (gates := gates_in(stream)):
-                timeout = await self._operations.pass_gates(gates, self._operations.timeout(timeout))
+            if stream and (events := events_in(stream)):
+                timeout = await self._operations.wait_for_streams(events, self._operations.timeout(timeout))
             operation = self._submit(direction, src, src_plan, dst, dst_plan, notify, timeout)
             if not self._operations.succeeded(operation):
                 await self._operations.finish(operation)
@@ -92,8 +92,8 @@ class Transfers:
         self._check_ends(direction, Region, src, dst)
         try:
             src_plan, dst_plan = span_plans(spans, src.nbytes, dst.nbytes)
-            if stream and (gates := gates_in(stream)):
-                timeout = await self._operations.pass_gates(gates, self._operations.timeout(timeout))
+            if stream and (events := events_in(stream)):
+                timeout = await self._operations.wait_for_streams(events, self._operations.timeout(timeout))
             operation = self._submit(direction, src, src_plan, dst, dst_plan, notify, timeout)
             if not self._operations.succeeded(operation):
                 await self._operations.finish(operation)
@@ -103,11 +103,11 @@ class Transfers:
 
     def _check_ends(self, direction: Direction, kind: type[Handle], src: object, dst: object) -> None:
         if not (
-            isinstance(src, kind) and src._remote is direction.remote_src and src._home.core is self._core
+            isinstance(src, kind) and src._remote is direction.remote_src and src._owner.core is self._core
         ):
             raise _wrong_end(direction, kind, "source", src, direction.remote_src)
         if not (
-            isinstance(dst, kind) and dst._remote is direction.remote_dst and dst._home.core is self._core
+            isinstance(dst, kind) and dst._remote is direction.remote_dst and dst._owner.core is self._core
         ):
             raise _wrong_end(direction, kind, "destination", dst, direction.remote_dst)
 
@@ -126,16 +126,20 @@ class Transfers:
                 'the destination is read-only; its owner must register it with access="rw"'
             )
         dst._check_writable()
-        if (src._home.in_process or dst._home.in_process) and plans_overlap(
+        if (src._owner.in_process or dst._owner.in_process) and plans_overlap(
             src._grant, src_plan, dst._grant, dst_plan
         ):
             raise InvalidArgumentError("the source and the destination overlap in memory")
         message = b"" if notify is None else pack_message(notify)
         limit = self._operations.timeout(timeout)
         if direction is PULL:
-            return self._core.pull(src._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit)
+            return self._core.pull(
+                src._owner.link, src._grant, src_plan, dst._grant, dst_plan, message, limit
+            )
         if direction is PUSH:
-            return self._core.push(dst._home.link, src._grant, src_plan, dst._grant, dst_plan, message, limit)
+            return self._core.push(
+                dst._owner.link, src._grant, src_plan, dst._grant, dst_plan, message, limit
+            )
         return self._core.copy(src._grant, src_plan, dst._grant, dst_plan, limit)
 
 
@@ -150,4 +154,4 @@ def _wrong_end(
 
 def _failed(error: KVFlowError, direction: Direction, src: Handle, dst: Handle) -> KVFlowError:
     far = dst if direction is PUSH else src
-    return error._during(f"{direction.verb} from {src} to {dst}", peer=far._home.peer, name=far.name)
+    return error._during(f"{direction.verb} from {src} to {dst}", peer=far._owner.peer, name=far.name)

@@ -58,7 +58,7 @@ class Contact:
     async def move(self, way: Callable[..., Any], *ends: Grant | Plan) -> None:
         assert self._peer
         patience = self.left if self._alone else self.left / 2
-        await self._parts.operations.finish(way(self._peer._home.link, *ends, b"", patience))
+        await self._parts.operations.finish(way(self._peer._owner.link, *ends, b"", patience))
 
     async def write(
         self, keys: list[bytes], values: Values, rows: list[int], grant: Grant, pin: float
@@ -87,7 +87,7 @@ class Contact:
         if self._loan and self._peer:
             with contextlib.suppress(KVFlowError):
                 message = msgpack.packb([self.member.name, "return", self._loan])
-                self._parts.core.call(self._peer._home.link, Call.QUERY, message, math.inf)
+                self._parts.core.call(self._peer._owner.link, Call.QUERY, message, math.inf)
 
 
 def plan_of(entries: Iterable[Sequence[int]]) -> Plan:

@@ -79,4 +79,4 @@ def origin_of(registrations: Registrations, namespace: str, cache: Cache, loadin
 
 
 def _on_device(cache: Cache) -> bool:
-    return cache._npu is not None
+    return not cache._device.on_host

@@ -362,8 +362,8 @@ class Store:
         if isinstance(values, Blocks):
             self._admit(values, client.parts)
         async with values.granted(client.parts) as grant:
-            if values.gates:
-                left = await client.parts.operations.pass_gates(values.gates, left)
+            if values.events:
+                left = await client.parts.operations.wait_for_streams(values.events, left)
             return await work(client, grant, left)
 
     def _admit(self, blocks: Blocks, parts: Parts) -> None:
@@ -373,7 +373,7 @@ class Store:
 
 
 def _own(cache: Cache, parts: Parts) -> Cache:
-    if cache._remote or cache._home.core is not parts.core:
+    if cache._remote or cache._owner.core is not parts.core:
         raise InvalidArgumentError(f"{cache} is not the store's engine's own")
     return cache
 

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from .._native import Access, Grant, Pattern, Plan, block_ids, host_buffer
-from .._native.binding import Pin
-from ..engine.ordering import Gates, gates_on
+from .._native.binding import KeepAlive
+from ..engine.ordering import StreamEvents, record_events
 from ..engine.parts import Parts
 from ..errors import InvalidArgumentError
 from ..memory.access import Extent, check_access
+from ..memory.devices import HOST, Device, common_device
 from ..memory.handles import Cache
-from ..memory.pins import pin
-from ..memory.places import ORDINARY, common_place
+from ..memory.keepalive import keep_alive
 from ..memory.planner import Piece, logical_pattern, walk
 from ..memory.tensors import tensor_of
 from ..memory.views import any_overlap, view_of
@@ -27,7 +27,7 @@ class Values:
     """Made when the call is made, on the caller's thread, so that it marks the caller's stream."""
 
     sizes: list[int]
-    gates: Gates
+    events: StreamEvents
     labels: Sequence[bytes] = ()  # What nodes keep beside the values, if anything.
     origin = PLAIN
 
@@ -51,11 +51,11 @@ class Values:
 
 @contextlib.asynccontextmanager
 async def private_grant(
-    parts: Parts, owner: object, extents: Iterable[tuple[int, int, int]], place: int
+    parts: Parts, owner: object, extents: Iterable[tuple[int, int, int]], device: Device
 ) -> AsyncIterator[Grant]:
     """Nothing touches the memory on its behalf once this has ended."""
-    parts.devices.use(place)
-    grant = parts.core.grant(owner, 1, extents, Access.PRIVATE, b"", place)
+    parts.devices.open(device)
+    grant = parts.core.grant(owner, 1, extents, Access.PRIVATE, b"", device)
     try:
         yield grant
     finally:
@@ -74,7 +74,7 @@ class Blocks(Values):
         self._ids = block_ids(blocks, cache.num_blocks, writing, "blocks").tolist()
         self._pattern = logical_pattern(cache._geometry)
         self.sizes = [cache.block_nbytes] * len(self._ids)
-        self.gates = gates_on([] if cache._npu is None else [cache._npu], stream)
+        self.events = record_events([cache._device], stream)
 
     def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
         return contextlib.nullcontext(self.cache._grant)
@@ -91,10 +91,10 @@ class Buffers(Values):
             )
         self._owners: list[object] = []
         self._extents: list[Extent] = []
-        # Buffers that someone else has mapped are mostly slices of one pool: it is pinned and probed once.
-        self._pins: dict[int, Pin] = {}  # By the id of the pool.
+        # Buffers that someone else has mapped are mostly slices of one pool: it is held and probed once.
+        self._kept: dict[int, KeepAlive] = {}  # By the id of the pool.
         self._foreign: list[Extent] = []
-        self._places: set[int] = set()
+        self._devices: set[Device] = set()
         self._pieces: list[list[Piece]] = []
         self.sizes = []
         for value in values:
@@ -112,11 +112,11 @@ class Buffers(Values):
         check_access(self._foreign, writing=writing)
         if writing and self._overlap():
             raise InvalidArgumentError("the destinations overlap in memory; give each value its own buffer")
-        self._place = common_place(self._places or {ORDINARY}, (address for address, _, _ in self._extents))
-        self.gates = gates_on([] if self._place < 0 else [self._place], stream)
+        self._device = common_device(self._devices or {HOST}, (address for address, _, _ in self._extents))
+        self.events = record_events([self._device], stream)
 
     def granted(self, parts: Parts) -> contextlib.AbstractAsyncContextManager[Grant]:
-        return private_grant(parts, self._owners, self._extents, self._place)
+        return private_grant(parts, self._owners, self._extents, self._device)
 
     def plan(self, rows: Sequence[int]) -> Plan:
         return Plan().add(Pattern([piece for row in rows for piece in self._pieces[row]], 1), FIRST_BLOCK)
@@ -135,15 +135,15 @@ class Buffers(Values):
         dims: list[tuple[int, int]] = []
         if found := host_buffer(part):
             view, base, owner, address, nbytes, writable = found
-            extent, run, place = (address, 0, nbytes), nbytes, ORDINARY
+            extent, run, device = (address, 0, nbytes), nbytes, HOST
             if owner is None and nbytes:
-                if id(base) not in self._pins:
-                    self._pins[id(base)] = pin(view, address, address + nbytes)
-                owner = view, self._pins[id(base)]
+                if id(base) not in self._kept:
+                    self._kept[id(base)] = keep_alive(view, address, address + nbytes)
+                owner = view, self._kept[id(base)]
                 self._foreign.append(extent)
         else:
             owner = tensor = tensor_of(part)
-            extent, nbytes, writable, place = tensor.extent(), tensor.nbytes, tensor.writable, tensor.place
+            extent, nbytes, writable, device = tensor.extent(), tensor.nbytes, tensor.writable, tensor.device
             steps = zip(reversed(tensor.shape), reversed(tensor.strides), strict=True)
             run, dims = walk(tensor.dtype.nbytes, steps)
         if writing and not writable:
@@ -152,5 +152,5 @@ class Buffers(Values):
             self._pieces[-1].append((len(self._extents), 0, run, 0, 0, dims))
             self._owners.append(owner)
             self._extents.append(extent)
-            self._places.add(place)
+            self._devices.add(device)
         return nbytes

@@ -80,7 +80,7 @@ async def test_one_stranger_too_many_costs_the_oldest_its_place(lab):
 
 
 def post(peer, kind, payload):
-    return peer._operations.core.call(peer._home.link, kind, payload, math.inf)
+    return peer._operations.core.call(peer._owner.link, kind, payload, math.inf)
 
 
 async def endings(operations):

@@ -74,7 +74,7 @@ async def test_a_peers_words_can_neither_forge_a_line_nor_leak_a_ticket(lab, cap
     peer = await other.engine.link(near.engine.address)
     words = kvflow.PeerLostError()
     words.args = (f"{FORGERY} {offer.ticket} {'y' * 100_000}",)
-    other.engine._running().core.cut(peer._home.link, kvflow.PeerLostError("cut"), words)
+    other.engine._running().core.cut(peer._owner.link, kvflow.PeerLostError("cut"), words)
     await eventually(lambda: said(caplog, "from 'near' to 'other' ended"))
     [line] = said(caplog, "forged")
     assert r"x\n2026-01-01 ERROR forged\r\x1b[2K\u2028%s <ticket> yyy" in line and len(line) < 5000

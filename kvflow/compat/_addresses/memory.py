@@ -13,12 +13,12 @@ from ..._native.binding import fenced
 from ...blocking import Engine
 from ...errors import CapacityError, InvalidArgumentError, KVFlowError, NotFoundError
 from ...memory.access import check_access, is_writable
+from ...memory.devices import Device, device_at
 from ...memory.handles import Region
-from ...memory.places import place_for
 from ...memory.pointer import Pointer
 from .batch import Column, column, columns
 from .ranges import NOWHERE, Ranges, joined
-from .streams import Marks
+from .streams import QueuedWork
 from .table import Located, Placed, Table
 
 _NAME = re.compile(r"(0x[0-9a-f]+) #\d+")
@@ -42,8 +42,8 @@ def pointer_to(address: int, nbytes: int) -> Pointer:
     return Pointer(address, nbytes, device=Pointer(address, nbytes).device)
 
 
-def place_of(pointer: Pointer) -> int:
-    return place_for(pointer.address, pointer.device)
+def device_of(pointer: Pointer) -> Device:
+    return device_at(pointer.address, pointer.device)
 
 
 def check_host(address: int, nbytes: int, *, writing: bool = True) -> None:
@@ -81,9 +81,9 @@ class Memory:
         pointers = list(itertools.starmap(pointer_to, ranges))
         buffers = [(pointer.address, pointer, _access_to(pointer)) for pointer in pointers]
         # Or the kernel that zeroes a new tensor could land on top of a peer's first write.
-        if marks := Marks(map(place_of, pointers)):
+        if queued := QueuedWork(map(device_of, pointers)):
             parts = self._engine._inner._running()
-            self._engine._runner.run(marks.passed(parts, parts.operations.timeout(None)))
+            self._engine._runner.run(queued.wait(parts, parts.operations.timeout(None)))
         with self._lock:
             if not self._may_overlap:
                 _check_apart(self.ranges() + ranges)

@@ -42,7 +42,7 @@ class Peers:
         return self._remotes.get(name)
 
     def is_linked(self, remote: Remote) -> bool:
-        return self._parts.core.link_is_open(remote.peer._home.link)
+        return self._parts.core.link_is_open(remote.peer._owner.link)
 
     async def reach(self, name: str) -> Remote:
         if not isinstance(name, str):
@@ -68,4 +68,4 @@ class Peers:
         return await connections.link_by_name(name, directory, _LISTING_PATIENCE)
 
     def _forget(self, link: int) -> None:
-        self._remotes = {name: each for name, each in self._remotes.items() if each.peer._home.link != link}
+        self._remotes = {name: each for name, each in self._remotes.items() if each.peer._owner.link != link}

@@ -16,11 +16,11 @@ from ...memory.handles import Region
 from ...memory.pointer import Pointer
 from .._lifetime import close_with
 from .batch import Batch, Lists
-from .memory import Memory, locate_own, place_of
+from .memory import Memory, device_of, locate_own
 from .moves import move
 from .peers import Peers, Remote
 from .ranges import NOWHERE
-from .streams import Marks
+from .streams import QueuedWork
 from .table import Located, Table
 
 # A batch has this long for each byte, on top of the engine's timeout.
@@ -31,7 +31,7 @@ class AddressSpace:
     """Any thread may call. It is closed with its last reference, or when the process exits."""
 
     def __init__(self, listen: Address, *, may_overlap: bool, device: int = 0, **options: Any) -> None:
-        """`device` is the NPU of a stream that is given for host memory. `options` are the engine's."""
+        """A stream that is given for host memory is on `device`. `options` are the engine's."""
         engine = self._engine = Engine(listen=listen, **options).start()
         self.close = close_with(self, engine)
         self.port = parse_address(engine.address).port
@@ -50,7 +50,9 @@ class AddressSpace:
         # Taken once: memory that is unregistered under this call must fail it, and not be borrowed.
         table = self.memory.table()
         match lists:
-            case [int(ours)], [int(theirs)], [int(nbytes)] if nbytes > 0 and not stream and message is None:
+            case [int(ours)], [int(theirs)], [int(nbytes)] if (
+                nbytes > 0 and stream is None and message is None
+            ):
                 if self._transfer_known(peer, table, ours, theirs, nbytes, write):
                     return
         self._engine._runner.run(self._prepare(peer, table, Batch.of(*lists), write, stream, message))
@@ -107,12 +109,12 @@ class AddressSpace:
     ) -> Coroutine[Any, Any, None]:
         """The part for the caller's thread, whose current stream counts."""
         ours, loose = locate_own(table, batch.ours, batch.lengths)
-        places = list(map(place_of, loose))
-        if self._engine._npus:
+        devices = list(map(device_of, loose))
+        if self._engine._open_devices:
             used = numpy.flatnonzero(numpy.bincount(ours.which)[: len(ours.regions)])
-            places += [npu for index in used.tolist() if (npu := ours.regions[index]._npu) is not None]
-        marks = Marks(places, stream, self._device)
-        return self._transfer(peer, batch, PUSH if write else PULL, ours, loose, marks, message)
+            devices += [ours.regions[index]._device for index in used.tolist()]
+        queued = QueuedWork(devices, stream, self._device)
+        return self._transfer(peer, batch, PUSH if write else PULL, ours, loose, queued, message)
 
     async def _transfer(
         self,
@@ -121,14 +123,14 @@ class AddressSpace:
         direction: Direction,
         ours: Located,
         loose: Sequence[Pointer],
-        marks: Marks,
+        queued: QueuedWork,
         message: object,
     ) -> None:
         remote = await self._peers.reach(peer)
         if len(batch.lengths):
             timeout = self._timeout(batch.lengths.sum(dtype=float).item())
-            if marks:
-                timeout = await marks.passed(self._parts, timeout)
+            if queued:
+                timeout = await queued.wait(self._parts, timeout)
             async with self._borrowed(loose) as loans:
                 ours = ours._replace(regions=ours.regions + loans) if loans else ours
                 try:
@@ -150,7 +152,7 @@ class AddressSpace:
                 f"peer {remote.peer.name!r} has no registered region that holds all the "
                 f"{batch.lengths[at]} bytes at {int(batch.theirs[at]) % 2**64:#x}"
             )
-        if remote.own or remote.peer._home.in_process:
+        if remote.own or remote.peer._owner.in_process:
             batch.check_sides_apart()
         src, dst = (ours, theirs) if direction is PUSH else (theirs, ours)
         await move(self._parts, direction, src, dst, batch, timeout)

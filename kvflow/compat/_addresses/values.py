@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Self
 import numpy
 
 from ..._native import Grant, Pattern, Plan
-from ...engine.ordering import gates_on
+from ...engine.ordering import record_events
 from ...engine.parts import Parts
 from ...errors import InvalidArgumentError
 from ...memory.access import Extent, check_access, is_writable
-from ...memory.pins import pin
-from ...memory.places import ORDINARY, common_place, place_for
+from ...memory.devices import HOST, Device, common_device, device_at
+from ...memory.keepalive import keep_alive
 from ...store.values import FIRST_BLOCK, MAX_PIECES, Values, private_grant
 from .batch import Batch, Column, pieces_overlap
 from .ranges import NOWHERE, Ranges, joined
@@ -27,8 +27,8 @@ _BEYOND_ANY_SIZE = 1 << 44
 class _Areas:
     """Stretches of memory in one place, in order and apart, as the tensors of one grant."""
 
-    def __init__(self, starts: Column, ends: Column, place: int) -> None:
-        self._starts, self._ends, self._place = starts, ends, place
+    def __init__(self, starts: Column, ends: Column, device: Device) -> None:
+        self._starts, self._ends, self._device = starts, ends, device
         self._ranges = Ranges(starts, ends)
         self._grant: Grant | None = None
         self._opened = contextlib.AsyncExitStack()
@@ -40,9 +40,9 @@ class _Areas:
         """For memory that was never registered."""
         starts, ends = joined(starts, ends, 1)
         addresses = starts.tolist()
-        place = common_place({place_for(address, None) for address in addresses} or {ORDINARY}, addresses)
-        areas = cls(starts, ends, place)
-        if place < 0:
+        device = common_device({device_at(address) for address in addresses} or {HOST}, addresses)
+        areas = cls(starts, ends, device)
+        if device.on_host:
             check_access(areas._extents(), writing=writing)
         return areas
 
@@ -55,9 +55,9 @@ class _Areas:
     async def granted(self, parts: Parts) -> AsyncIterator[Grant]:
         if self._grant is None:
             extents = self._extents()
-            pins = [pin(None, address, address + nbytes) for address, _, nbytes in extents]
+            kept = [keep_alive(None, address, address + nbytes) for address, _, nbytes in extents]
             self._grant = await self._opened.enter_async_context(
-                private_grant(parts, pins, extents, self._place)
+                private_grant(parts, kept, extents, self._device)
             )
         self._users += 1
         self._idle.clear()
@@ -81,9 +81,9 @@ class _Areas:
 
 class _Buffer(NamedTuple):
     end: int
-    place: int
+    device: Device
     writable: bool
-    pin: object
+    kept: object
 
 
 class Registered:
@@ -92,7 +92,7 @@ class Registered:
     def __init__(self) -> None:
         self._buffers: dict[int, _Buffer] = {}  # By start.
         self.read_only = 0  # How many of them are.
-        self._areas: dict[int, _Areas] = {}
+        self._areas: dict[Device, _Areas] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
     async def add(self, address: int, nbytes: int) -> None:
@@ -101,34 +101,36 @@ class Registered:
         for start, buffer in self._buffers.items():
             if start < address + nbytes and address < buffer.end:
                 raise InvalidArgumentError(f"the buffer at {address:#x} overlaps the one at {start:#x}")
-        place = place_for(address, None)
-        writable = place >= 0 or is_writable([(address, 0, nbytes)])
+        device = device_at(address)
+        writable = not device.on_host or is_writable([(address, 0, nbytes)])
         self._buffers[address] = _Buffer(
-            address + nbytes, place, writable, pin(None, address, address + nbytes)
+            address + nbytes, device, writable, keep_alive(None, address, address + nbytes)
         )
         self.read_only += not writable
-        self._retire(place)
+        self._retire(device)
 
     async def remove(self, address: int) -> None:
         """It returns once the calls that began while the buffer was registered have ended."""
         if address not in self._buffers:
             raise InvalidArgumentError(f"no registered buffer starts at {address:#x}")
         self.read_only -= not self._buffers[address].writable
-        self._retire(self._buffers.pop(address).place)
+        self._retire(self._buffers.pop(address).device)
         if self._closing:
             await asyncio.wait(self._closing)
 
-    def areas_in(self, place: int) -> _Areas | None:
-        if place not in self._areas:
-            bounds = sorted((start, each.end) for start, each in self._buffers.items() if each.place == place)
+    def areas_in(self, device: Device) -> _Areas | None:
+        if device not in self._areas:
+            bounds = sorted(
+                (start, each.end) for start, each in self._buffers.items() if each.device == device
+            )
             if not bounds:
                 return None
             starts, ends = numpy.array(bounds, numpy.int64).T.copy()
-            self._areas[place] = _Areas(starts, ends, place)
-        return self._areas[place]
+            self._areas[device] = _Areas(starts, ends, device)
+        return self._areas[device]
 
-    def _retire(self, place: int) -> None:
-        if areas := self._areas.pop(place, None):
+    def _retire(self, device: Device) -> None:
+        if areas := self._areas.pop(device, None):
             self._closing.add(task := asyncio.create_task(areas.close()))
             task.add_done_callback(self._closing.discard)
 
@@ -159,19 +161,19 @@ class Addresses(Values):
         self._bounds = _totals(filled)[_totals(counts)]  # Of each value's pieces.
         self._before = _totals(self._runs)  # The bytes of all earlier pieces.
         self.sizes = numpy.diff(self._before[self._bounds]).tolist()
-        self._place = place_for(int(self._starts[0]), None) if len(self._starts) else ORDINARY
-        self.gates = gates_on([] if self._place < 0 else [self._place], None)
+        self._device = device_at(int(self._starts[0])) if len(self._starts) else HOST
+        self.events = record_events([self._device], None)
 
     @contextlib.asynccontextmanager
     async def granted(self, parts: Parts) -> AsyncIterator[Grant]:
         starts, runs = self._starts, self._runs
         async with contextlib.AsyncExitStack() as stack:
-            areas = self._registered.areas_in(self._place)
+            areas = self._registered.areas_in(self._device)
             if not (areas and (found := areas.find(starts, runs))):
                 areas = _Areas.covering(starts, starts + runs, writing=self._writing)
                 stack.push_async_callback(areas.close)
                 found = areas.find(starts, runs)
-            elif self._writing and self._place < 0 and self._registered.read_only:
+            elif self._writing and self._device.on_host and self._registered.read_only:
                 check_access(list(zip(starts.tolist(), itertools.repeat(0), runs.tolist())), writing=True)
             assert found
             self._tensors, self._offsets = found

@@ -60,7 +60,7 @@ class Clusters:
     async def unlink(self, peer: Peer, timeout: float | None = None, *, force: bool = False) -> None:
         """Either end ends the link for both, so the other end's call finds nothing to do."""
         try:
-            if force and self._engine._npus:
+            if force and self._engine._open_devices:
                 # ACL wants the peer to close what it imported before that memory is unregistered, and
                 # only an orderly end waits for that. The link is cut all the same if time runs out.
                 with contextlib.suppress(DeadlineError):
@@ -124,10 +124,10 @@ class Clusters:
         await self.unlink(peer, max(timeout - (time.monotonic() - began), timeout / 2), force=force)
 
     def _is_wanted(self, query: Query) -> None:
-        query.answer(any(peer._home.link == query.link for peer in self._wanted))
+        query.answer(any(peer._owner.link == query.link for peer in self._wanted))
 
     def _is_open(self, peer: Peer) -> bool:
-        return self._core.link_is_open(peer._home.link)
+        return self._core.link_is_open(peer._owner.link)
 
 
 async def _code(call: str, work: Awaitable[object], failure: LLMStatusCode) -> LLMStatusCode:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ...engine.ordering import Gates, gates_on
+from ...engine.ordering import StreamEvents, record_events
 from ...errors import KVFlowError
 from ...memory.handles import Cache as Handle
 from .._failures import unsupported
@@ -113,7 +113,7 @@ class CacheManager:
             move = Move(src, dst)
             return move.blocks(src_ids, dst_ids) if src_ids else move.row_into_blocks(row, dst_ids)
 
-        self._node.run(self._node.remotes.pull(key, theirs, plan, _gates(dst.cache)))
+        self._node.run(self._node.remotes.pull(key, theirs, plan, _stream_events(dst.cache)))
 
     @reported("pull_cache")
     def pull_cache(
@@ -136,7 +136,7 @@ class CacheManager:
         def plan(src: Tensors, row: int) -> Move:
             return Move(src, dst).row(row, dst_row, nbytes)
 
-        self._node.run(self._node.remotes.pull(key, theirs, plan, _gates(dst.cache)))
+        self._node.run(self._node.remotes.pull(key, theirs, plan, _stream_events(dst.cache)))
 
     @reported("push_blocks")
     def push_blocks(
@@ -228,7 +228,7 @@ class CacheManager:
             offset,
             offset,
         )
-        self._node.run(move.run(self._node.engine, gates=_gates(source, destination)))
+        self._node.run(move.run(self._node.engine, events=_stream_events(source, destination)))
 
     @reported("copy_blocks")
     def copy_blocks(self, cache: Cache, copy_block_info: Mapping[int, Sequence[int]]) -> None:
@@ -239,7 +239,7 @@ class CacheManager:
             destinations += integers(copies, "each value of copy_block_info")
             sources += [source] * (len(destinations) - len(sources))
         move = Move(tensors, tensors).blocks(integers(sources, "copy_block_info's keys"), destinations)
-        self._node.run(move.run(self._node.engine, gates=_gates(tensors.cache)))
+        self._node.run(move.run(self._node.engine, events=_stream_events(tensors.cache)))
 
     @reported("swap_blocks")
     def swap_blocks(self, src_cache: Cache, dst_cache: Cache, src_to_dst: Mapping[int, int]) -> None:
@@ -252,12 +252,14 @@ class CacheManager:
         src_ids = integers(list(typed(src_to_dst, "src_to_dst", dict)), "src_to_dst's keys")
         dst_ids = integers(list(src_to_dst.values()), "src_to_dst's values")
         catalog = self._node.catalog
-        gates = _gates(*(catalog.handle_of(cache) for cache in caches if cache.cache_id != UNREGISTERED))
+        events = _stream_events(
+            *(catalog.handle_of(cache) for cache in caches if cache.cache_id != UNREGISTERED)
+        )
 
         async def swap() -> None:
             async with catalog.borrowed(src_cache) as src, catalog.borrowed(dst_cache) as dst:
                 move = Move(Tensors.of(src), Tensors.of(dst)).blocks(src_ids, dst_ids)
-                await move.run(self._node.engine, gates=gates)
+                await move.run(self._node.engine, events=events)
 
         self._node.run(swap())
 
@@ -298,7 +300,7 @@ class CacheManager:
     def _push(self, key: Key, src: Tensors, theirs: range | None, per_layer: int, plan: Planner) -> None:
         layers = -(-len(src.numbers) // per_layer)
         theirs = theirs or range(len(src.cache.layers))
-        self._node.run(self._node.remotes.push(key, theirs, plan, layers, _gates(src.cache)))
+        self._node.run(self._node.remotes.push(key, theirs, plan, layers, _stream_events(src.cache)))
 
 
 def _of_kind(cache: Cache, what: str, *, paged: bool) -> Cache:
@@ -329,6 +331,6 @@ def _tensors(src: range | None, dst: range | None, per_layer: int) -> tuple[rang
     return tensors_in(src, "src_layer_range", per_layer), tensors_in(dst, "dst_layer_range", per_layer)
 
 
-def _gates(*caches: Handle) -> Gates:
+def _stream_events(*caches: Handle) -> StreamEvents:
     """Marks the current streams, so it is called on the caller's thread."""
-    return gates_on(sorted({cache._npu for cache in caches if cache._npu is not None}), None)
+    return record_events(sorted({cache._device for cache in caches}), None)

@@ -11,7 +11,7 @@ from typing import Self
 
 from ..._native import Pattern, Plan, block_ids, plans_overlap
 from ...engine.engine import Engine
-from ...engine.ordering import Gates
+from ...engine.ordering import StreamEvents
 from ...engine.transfers import COPY, PULL, PUSH
 from ...errors import InvalidArgumentError, KVFlowError
 from ...memory.handles import Cache as Handle
@@ -90,15 +90,17 @@ class Move:
             self._write(dst_blocks[:whole], 0, size)
         return self.row(src_row, dst_blocks[-1], rest, whole * size) if rest else self
 
-    async def run(self, engine: Engine, timeout: float | None = None, gates: Gates | None = None) -> None:
-        """`timeout` begins once the caller's streams have reached `gates`."""
+    async def run(
+        self, engine: Engine, timeout: float | None = None, events: StreamEvents | None = None
+    ) -> None:
+        """`timeout` begins once the caller's streams have reached `events`."""
         parts, src, dst = engine._running(), self._src.cache, self._dst.cache
         direction = PULL if src._remote else PUSH if dst._remote else COPY
         try:
             if src is dst and plans_overlap(src._grant, self._src_plan, dst._grant, self._dst_plan):
                 raise InvalidArgumentError("a block or row is both a source and a destination")
-            if gates:
-                await parts.operations.pass_gates(gates, parts.operations.timeout(None))
+            if events:
+                await parts.operations.wait_for_streams(events, parts.operations.timeout(None))
             await parts.operations.finish(
                 parts.transfers._submit(direction, src, self._src_plan, dst, self._dst_plan, None, timeout)
             )

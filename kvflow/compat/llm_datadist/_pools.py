@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy
 
 from ...errors import CapacityError, DeviceError
-from ...memory.places import acl_is_loaded
+from ...memory import ascend
 from ._caches import CacheDesc, Placement
 
 _ALIGNMENT = 512  # What the NPU's operators expect of a tensor.
@@ -51,7 +51,7 @@ class Pool:
         if self._placement is Placement.DEVICE:
             if "torch_npu" in sys.modules and sys.modules["torch"].npu.is_available():
                 return self._take_from_npu(nbytes)
-            if "torch_npu" not in sys.modules and acl_is_loaded():
+            if "torch_npu" not in sys.modules and ascend.is_loaded():
                 raise DeviceError("kvflow allocates NPU memory through torch_npu; import it first")
         try:
             array = numpy.zeros(nbytes, numpy.uint8)

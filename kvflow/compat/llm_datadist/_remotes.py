@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..._util.schema import Count, Schema
 from ...engine.engine import Engine
-from ...engine.ordering import Gates
+from ...engine.ordering import StreamEvents
 from ...engine.peer import Peer
 from ...errors import InvalidArgumentError, KVFlowError, NotFoundError
 from ...memory.handles import Cache as Handle
@@ -41,9 +41,9 @@ class Remotes:
         # Only a blocks key is remembered: it lasts exactly as long as its handle works.
         self._paged: weakref.WeakKeyDictionary[Peer, dict[Name, Found]] = weakref.WeakKeyDictionary()
 
-    async def pull(self, key: Key, tensors: range | None, plan: Planner, gates: Gates) -> None:
+    async def pull(self, key: Key, tensors: range | None, plan: Planner, events: StreamEvents) -> None:
         peer = self._clusters.peer(key.cluster_id)
-        found, pulled = await self._move(peer, key, tensors, plan, self.timeout, gates)
+        found, pulled = await self._move(peer, key, tensors, plan, self.timeout, events)
         if found.awaited is not None:
             query = [PULLED, found.awaited, found.row, pulled.start, pulled.stop]
             try:
@@ -51,10 +51,10 @@ class Remotes:
             except KVFlowError as error:
                 log.warning("the pull succeeded, but its key may not be used up: %s", error)
 
-    async def push(self, key: Key, tensors: range, plan: Planner, layers: int, gates: Gates) -> None:
+    async def push(self, key: Key, tensors: range, plan: Planner, layers: int, events: StreamEvents) -> None:
         # The original sends one layer at a time, and gives each the whole timeout.
         await self._move(
-            self._clusters.peer(key.cluster_id), key, tensors, plan, layers * self.timeout, gates
+            self._clusters.peer(key.cluster_id), key, tensors, plan, layers * self.timeout, events
         )
 
     async def find(self, key: Key) -> Found:
@@ -70,11 +70,11 @@ class Remotes:
         return [(caches[name], tensor, offset) for name, tensor, offset in places]
 
     async def _move(
-        self, peer: Peer, key: Key, tensors: range | None, plan: Planner, timeout: float, gates: Gates
+        self, peer: Peer, key: Key, tensors: range | None, plan: Planner, timeout: float, events: StreamEvents
     ) -> tuple[Found, range]:
         async def attempt(found: Found) -> tuple[Found, range]:
             theirs = Tensors.of(found.cache, tensors)
-            await plan(theirs, found.row).run(self._engine, timeout, gates)
+            await plan(theirs, found.row).run(self._engine, timeout, events)
             return found, theirs.numbers
 
         if known := self._paged.get(peer, {}).get(key._name):

@@ -176,6 +176,7 @@ class TransferEngine:
         stream: int = 0,
     ) -> int:
         def transfer(space: AddressSpace) -> None:
+            # To memfabric a null stream is no stream, while to kvflow it is the default one.
             space.transfer(peer, (ours, theirs, lengths), write=write, stream=scalar(stream) or None)
 
         return self._try("writing" if write else "reading", transfer)

@@ -19,7 +19,7 @@ from ...memory.selection import Selection
 from ...metrics import MetricSet
 from ..connections import ConnectionManager
 from ..operations import Operations
-from ..ordering import gates_in
+from ..ordering import events_in
 from ..registrations import Registrations
 from ..transfers import Transfer
 from . import wire
@@ -64,7 +64,7 @@ class Claimant:
             "fetching", tickets, timeout, wire.waiving(seat, Waiver.FETCH_FAILED), refused_too=True
         ) as errand:
             check_destinations(selections)
-            await errand.pass_gates(gates_in(stream))
+            await errand.wait_for_streams(events_in(stream))
             # A pipeline stage may have no layer of some cache.
             whole_model = any(selection.cache._geometry.whole_model for selection in selections)
             needed = bool if whole_model else self._registrations.has
@@ -89,7 +89,7 @@ class Claimant:
         async with self._errand(
             "delivering", tickets, timeout, wire.waiving((0, 1), Waiver.DELIVERY_FAILED)
         ) as errand:
-            await errand.pass_gates(gates_in(stream))
+            await errand.wait_for_streams(events_in(stream))
             # A pipeline stage may have no layer of some cache. The reservation waits for whoever does.
             groups = paired(
                 selections, await errand.claim(wire.delivering(selections)), self._registrations.has

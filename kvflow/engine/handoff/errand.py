@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ..._native import Call, Gate, Operation
+from ..._native import Call, Operation, StreamEvent
 from ..._util.sizes import at_most
 from ...control.attempts import SILENCE
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
@@ -36,7 +36,7 @@ class Stop:
 
     @property
     def link(self) -> int:
-        return self.peer._home.link
+        return self.peer._owner.link
 
     @property
     def reply(self) -> bytes | None:
@@ -87,11 +87,11 @@ class Errand:
         if self._faults:
             raise self._faults[0]
 
-    async def pass_gates(self, gates: Sequence[Gate] | None) -> None:
+    async def wait_for_streams(self, events: Sequence[StreamEvent] | None) -> None:
         self.check()
-        if gates:
+        if events:
             self.stage = "waiting for the caller's stream"
-            await self._operations.pass_gates(gates, math.inf)
+            await self._operations.wait_for_streams(events, math.inf)
 
     async def claim(self, terms: bytes) -> list[list[wire.Part]]:
         self.check()
@@ -168,7 +168,7 @@ class Errand:
             self._faults.append(error._during(self._which(self._tickets[ticket])))
 
     def _add_stop(self, ticket: Ticket, peer: Peer) -> None:
-        in_process = self._connections.is_own(ticket.incarnation) or peer._home.in_process
+        in_process = self._connections.is_own(ticket.incarnation) or peer._owner.in_process
         self.stops.append(Stop(self._tickets[ticket], ticket.key, peer, in_process))
 
     def _which(self, number: int) -> str:

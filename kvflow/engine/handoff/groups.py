@@ -22,7 +22,7 @@ def own_selections(given: object, core: Core) -> list[Selection]:
                 f"expected cache.select(...) or a list of them, not {selection!r:.200}"
             )
         cache = selection.cache
-        if cache._remote or cache._home.core is not core:
+        if cache._remote or cache._owner.core is not core:
             raise InvalidArgumentError(f"{cache} is not this engine's own")
         if cache.name in names:
             raise InvalidArgumentError(f"{cache} is selected twice")

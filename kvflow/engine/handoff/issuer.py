@@ -9,7 +9,7 @@ from ..._util.time import seconds
 from ...errors import KVFlowError
 from ...memory.selection import Selection
 from ..operations import Operations
-from ..ordering import gates_in
+from ..ordering import events_in
 from . import wire
 from .groups import own_selections
 from .handles import Offer, Reservation
@@ -64,7 +64,7 @@ class Issuer:
         ]
         try:
             operation = self._operations.core.lease(
-                spelled.encode(), parts, wanted, ttl, gates_in(stream) or ()
+                spelled.encode(), parts, wanted, ttl, events_in(stream) or ()
             )
         except KVFlowError as error:
             cache = selections[0].cache

@@ -48,7 +48,7 @@ TARGET = Target(stage)
 
 async def ask(stage, data):
     """Put each value to the engine as a query, then seem to unlink. Raises the first refusal."""
-    link, refusals = stage.peer._home.link, []
+    link, refusals = stage.peer._owner.link, []
     with mock.patch("kvflow.engine.queries.Query.refuse", refusals.append):
         for query in [*map(msgpack.packb, unpacked(data))] or [data]:
             try:

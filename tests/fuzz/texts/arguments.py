@@ -10,9 +10,9 @@ from kvflow._util.sizes import nbytes_of
 from kvflow.control.address import parse_address
 from kvflow.engine.handoff.tickets import parse_ticket
 from kvflow.integrations.vllm.receipts import Receipt
+from kvflow.memory.devices import device_at
 from kvflow.memory.dtypes import dtype_of
 from kvflow.memory.layout import Layout, name_dimensions, parse_axes
-from kvflow.memory.places import place_for
 from kvflow.proxy import urls
 from kvflow.registry import urls as registry_urls
 from kvflow.store.keys import scope_of
@@ -85,7 +85,7 @@ def dtype(text):
 
 @text_case("cpu", "npu:3", raises=(DeviceError,))
 def device(text):
-    assert place_for(0, text) >= -1
+    assert device_at(0, text).index >= -1
 
 
 @text_case("mlx5_0, mlx5_1:2")
