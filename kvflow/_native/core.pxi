@@ -160,10 +160,9 @@ cdef class Core:
             del core
             self.owners.clear()
 
-    def grant(self, owner, uint64_t blocks, extents, uint8_t access, string description, int where,
+    def grant(self, owner, uint64_t blocks, extents, uint8_t access, string description, where,
               bint transient=False):
-        cdef cpp.Device device
-        device.index = where
+        cdef cpp.Device device = native_device(where)
         cdef vector[cpp.Tensor] tensors
         cdef cpp.Tensor tensor
         cdef Grant grant = Grant.__new__(Grant)
@@ -178,9 +177,12 @@ cdef class Core:
         grant.descriptor = self.open().lend(whole.descriptor.grant, access)
         return grant
 
-    def pass_gates(self, gates, double timeout):
-        native = gates_of(gates)  # First, since this may let another thread close the core.
-        return self.track(self.open().pass_gates(native, timeout))
+    def wait_for_streams(self, events, double timeout):
+        native = native_events(events)  # First, since this may let another thread close the core.
+        return self.track(self.open().wait_for_streams(native, timeout))
+
+    def recall(self, double timeout):
+        return self.track(self.open().recall(timeout))
 
     def revoke(self, Grant grant not None):
         return self.track(self.open().revoke(grant.descriptor.grant))

@@ -80,7 +80,7 @@ def encode_renew(string key, double ttl):
     return cpp.encode_renew(key, ttl)
 
 
-def open_lease(Core core not None, string key, selections, wanted, double ttl, gates):
+def open_lease(Core core not None, string key, selections, wanted, double ttl, events):
     cdef vector[cpp.LeaseSelection] native
     cdef vector[cpp.Manifest] manifests
     cdef cpp.LeaseSelection each
@@ -95,7 +95,7 @@ def open_lease(Core core not None, string key, selections, wanted, double ttl, g
         each.info.layers = layers or ()
         native.push_back(each)
     add_manifests(manifests, wanted)
-    return core.track(core.open().lease(key, move(native), manifests, ttl, gates_of(gates)))
+    return core.track(core.open().lease(key, move(native), manifests, ttl, native_events(events)))
 
 
 def renew_lease(Core core not None, string key, double ttl):

@@ -83,7 +83,7 @@ class Engine(Threaded[AsyncEngine]):
         )
         super().__init__(inner)
         self._lowlevel = LowLevel(inner)
-        self._npus = self._lowlevel.devices  # For `ordered`.
+        self._open_devices = self._lowlevel.devices  # For `ordered`.
         self._peers: weakref.WeakValueDictionary[AsyncPeer, Peer] = weakref.WeakValueDictionary()
 
     @property

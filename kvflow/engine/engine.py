@@ -9,6 +9,7 @@ from .._util.switches import is_on
 from .._util.time import deadline, timeout_or
 from ..control.address import AddressLike, parse_address
 from ..errors import ClosedError
+from ..memory.devices import Device
 from ..memory.handles import Cache, Region
 from ..memory.layout import LayerKey, Shard
 from ..metrics import MetricSet
@@ -73,7 +74,7 @@ class Engine:
             registry, settings.secret, settings.liveness, insecure=settings.insecure
         )
         self._has_registry = registry is not None
-        self._npus: set[int] = set()
+        self._open_devices: set[Device] = set()
         self._metric_set = MetricSet(self.name)
         self._context: EngineContext | None = None
         self._closing: asyncio.Event | None = None
@@ -122,7 +123,7 @@ class Engine:
         if self._context is None:
             context = self._context = EngineContext(
                 self._settings,
-                self._npus,
+                self._open_devices,
                 self._membership,
                 self._metric_set,
                 has_registry=self._has_registry,

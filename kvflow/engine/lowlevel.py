@@ -13,20 +13,21 @@ from typing import Any
 import msgpack
 
 from .._native import Access, Call, Grant, Pattern, Plan, block_ids, host_buffer, span_plans
-from .._native.binding import Pin, fenced
+from .._native.binding import KeepAlive, fenced
 from .._util.schema import Schema
 from ..control.address import Address
 from ..control.listener import Listener
 from ..errors import InvalidArgumentError, KVFlowError
+from ..memory.devices import Device
 from ..memory.geometry import Geometry
 from ..memory.handles import Cache, Handle, Region
 from ..registry import Membership
 from .context import EngineContext
 from .engine import Engine, Integers, Stream
-from .handoff.selections import Selections
 from .handoff.handles import Lease, Outcome
+from .handoff.selections import Selections
 from .handoff.tickets import parse_ticket
-from .ordering import Gates, gates_on, ordered
+from .ordering import StreamEvents, ordered, record_events
 from .peer import Peer
 from .queries import Query
 from .settings import check_name
@@ -38,31 +39,31 @@ __all__ = [
     "PUSH",
     "Access",
     "Direction",
-    "Gates",
     "Grant",
     "Integers",
+    "KeepAlive",
     "Lease",
     "LowLevel",
     "Outcome",
     "Pattern",
-    "Pin",
     "Plan",
     "Prepared",
     "Query",
     "Selections",
     "Stream",
+    "StreamEvents",
     "block_ids",
     "check_name",
     "check_writable",
     "device_of",
     "fenced",
-    "gates_on",
     "geometry_of",
     "grant_of",
     "host_buffer",
     "in_this_process",
     "ordered",
     "parse_ticket",
+    "record_events",
     "span_plans",
 ]
 
@@ -81,7 +82,7 @@ class LowLevel:
         self.incarnation = engine._settings.incarnation  # Names this run of the engine.
         self.liveness = engine._settings.liveness
         self.has_registry = engine._has_registry
-        self.devices = engine._npus  # Those that it has opened so far.
+        self.devices = engine._open_devices  # Those that it has opened so far.
         self.metric_set = engine._metric_set
 
     @functools.cached_property
@@ -128,11 +129,13 @@ class LowLevel:
         way = operations.core.pull if direction is PULL else operations.core.push
         await operations.finish(way(peer._owner.link, *ends, b"", timeout))
 
-    async def wait_for_streams(self, gates: Gates, timeout: float, devices: Iterable[int] = ()) -> float:
-        """Give the time that is left. `devices` are opened first, for gates where nothing is registered."""
+    async def wait_for_streams(
+        self, events: StreamEvents, timeout: float, devices: Iterable[Device] = ()
+    ) -> float:
+        """Give the time that is left. `devices` are opened first, for events where nothing is registered."""
         for device in devices:
-            self._context.devices.use(device)
-        return await self._context.operations.pass_gates(gates, timeout)
+            self._context.devices.open(device)
+        return await self._context.operations.wait_for_streams(events, timeout)
 
     # Memory
 
@@ -149,12 +152,12 @@ class LowLevel:
 
     @contextlib.asynccontextmanager
     async def private_grant(
-        self, owner: object, extents: Iterable[tuple[int, int, int]], place: int
+        self, owner: object, extents: Iterable[tuple[int, int, int]], device: Device
     ) -> AsyncIterator[Grant]:
         """Open memory to this engine's own transfers, with no name. None touches it after the block."""
         core = self._context.core
-        self._context.devices.use(place)
-        grant = core.grant(owner, 1, extents, Access.PRIVATE, b"", place, transient=True)
+        self._context.devices.open(device)
+        grant = core.grant(owner, 1, extents, Access.PRIVATE, b"", device, transient=True)
         try:
             yield grant
         finally:
@@ -265,9 +268,8 @@ def geometry_of(cache: Cache) -> Geometry:
     return cache._geometry
 
 
-def device_of(handle: Handle) -> int | None:
-    """None for host memory, and for a peer's."""
-    return handle._npu
+def device_of(handle: Handle) -> Device:
+    return handle._device
 
 
 def check_writable(handle: Handle) -> None:

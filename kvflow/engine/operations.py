@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from .._native import Core, Event, Gate, Operation, fence, run_all, submit_all
+from .._native import Core, Event, Operation, StreamEvent, fence, run_all, submit_all
 from .._util.time import timeout_or
 from ..errors import CapacityError, ClosedError, KVFlowError
 
@@ -146,13 +146,13 @@ class Operations:
         fence(self.core, [operation])
         self.collect()
 
-    async def pass_gates(self, gates: Sequence[Gate], timeout: float) -> float:
+    async def wait_for_streams(self, events: Sequence[StreamEvent], timeout: float) -> float:
         """Wait for the caller's streams, and give the time that is left."""
-        (operation,), _ = await self.run_all([partial(self.core.pass_gates, gates)], timeout)
+        (operation,), _ = await self.run_all([partial(self.core.wait_for_streams, events)], timeout)
         return _time_left(operation, timeout)
 
-    def pass_gates_blocking(self, gates: Sequence[Gate], timeout: float) -> float:
-        (operation,), _ = run_all(self.core, [partial(self.core.pass_gates, gates)], timeout)
+    def wait_for_streams_blocking(self, events: Sequence[StreamEvent], timeout: float) -> float:
+        (operation,), _ = run_all(self.core, [partial(self.core.wait_for_streams, events)], timeout)
         return _time_left(operation, timeout)
 
     async def make_way(self, seconds: float) -> None:

@@ -13,7 +13,7 @@ from ..memory.layout import LayerKey
 from ..memory.planner import block_route, share_a_tensor
 from .mailbox import pack_message
 from .operations import Operations, Submission
-from .ordering import gates_in
+from .ordering import events_in
 
 
 @dataclass(slots=True)
@@ -110,8 +110,8 @@ class Transfers:
         operations = self._operations
         try:
             limit = operations.timeout(timeout)
-            if stream and (gates := gates_in(stream)):
-                limit = await operations.pass_gates(gates, limit)
+            if stream and (events := events_in(stream)):
+                limit = await operations.wait_for_streams(events, limit)
             operation = prepared[0](limit)
             try:
                 if not operations.succeeded(operation):
@@ -127,8 +127,8 @@ class Transfers:
         """As `run`, on the calling thread. It sleeps without the GIL, and needs nothing of the loop."""
         try:
             limit = self._operations.timeout(timeout)
-            if stream and (gates := gates_in(stream)):
-                limit = self._operations.pass_gates_blocking(gates, limit)
+            if stream and (events := events_in(stream)):
+                limit = self._operations.wait_for_streams_blocking(events, limit)
         except KVFlowError as error:
             raise _failed(error, *prepared[1:]) from error.__cause__
         (operation,), _ = run_all(self._core, prepared[:1], limit)

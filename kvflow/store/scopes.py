@@ -80,4 +80,4 @@ def origin_of(lowlevel: LowLevel, namespace: str, cache: Cache, loading: bool) -
 
 
 def _on_device(cache: Cache) -> bool:
-    return device_of(cache) is not None
+    return not device_of(cache).on_host

@@ -361,8 +361,8 @@ class Store:
         if isinstance(values, Blocks):
             self._admit(values)
         async with values.granted(self._lowlevel) as grant:
-            if values.gates:
-                left = await self._lowlevel.wait_for_streams(values.gates, left)
+            if values.events:
+                left = await self._lowlevel.wait_for_streams(values.events, left)
             return await work(client, grant, left)
 
     def _admit(self, blocks: Blocks) -> None:

@@ -6,25 +6,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..engine.lowlevel import (
-    Gates,
     Grant,
+    KeepAlive,
     LowLevel,
     Pattern,
-    Pin,
     Plan,
+    StreamEvents,
     block_ids,
     check_writable,
     device_of,
-    gates_on,
     geometry_of,
     grant_of,
     host_buffer,
+    record_events,
 )
 from ..errors import InvalidArgumentError
 from ..memory.access import Extent, check_access
+from ..memory.devices import HOST, Device, common_device
 from ..memory.handles import Cache
-from ..memory.pins import pin
-from ..memory.places import ORDINARY, common_place
+from ..memory.keepalive import keep_alive
 from ..memory.planner import Piece, logical_pattern, walk
 from ..memory.tensors import tensor_of
 from ..memory.views import any_overlap, view_of
@@ -38,7 +38,7 @@ class Values:
     """Made when the call is made, on the caller's thread, so that it marks the caller's stream."""
 
     sizes: list[int]
-    gates: Gates
+    events: StreamEvents
     labels: Sequence[bytes] = ()  # What nodes keep beside the values, if anything.
     origin = PLAIN
 
@@ -68,7 +68,7 @@ class Blocks(Values):
         self._ids = block_ids(blocks, cache.num_blocks, writing, "blocks").tolist()
         self._pattern = logical_pattern(geometry_of(cache))
         self.sizes = [cache.block_nbytes] * len(self._ids)
-        self.gates = gates_on([] if (device := device_of(cache)) is None else [device], stream)
+        self.events = record_events([device_of(cache)], stream)
 
     def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
         return contextlib.nullcontext(grant_of(self.cache))
@@ -85,10 +85,10 @@ class Buffers(Values):
             )
         self._owners: list[object] = []
         self._extents: list[Extent] = []
-        # Buffers that someone else has mapped are mostly slices of one pool: it is pinned and probed once.
-        self._pins: dict[int, Pin] = {}  # By the id of the pool.
+        # Buffers that someone else has mapped are mostly slices of one pool: it is held and probed once.
+        self._kept: dict[int, KeepAlive] = {}  # By the id of the pool.
         self._foreign: list[Extent] = []
-        self._places: set[int] = set()
+        self._devices: set[Device] = set()
         self._pieces: list[list[Piece]] = []
         self.sizes = []
         for value in values:
@@ -106,11 +106,11 @@ class Buffers(Values):
         check_access(self._foreign, writing=writing)
         if writing and self._overlap():
             raise InvalidArgumentError("the destinations overlap in memory; give each value its own buffer")
-        self._place = common_place(self._places or {ORDINARY}, (address for address, _, _ in self._extents))
-        self.gates = gates_on([] if self._place < 0 else [self._place], stream)
+        self._device = common_device(self._devices or {HOST}, (address for address, _, _ in self._extents))
+        self.events = record_events([self._device], stream)
 
     def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
-        return lowlevel.private_grant(self._owners, self._extents, self._place)
+        return lowlevel.private_grant(self._owners, self._extents, self._device)
 
     def plan(self, rows: Sequence[int]) -> Plan:
         return Plan().add(Pattern([piece for row in rows for piece in self._pieces[row]], 1), FIRST_BLOCK)
@@ -129,15 +129,15 @@ class Buffers(Values):
         dims: list[tuple[int, int]] = []
         if found := host_buffer(part):
             view, base, owner, address, nbytes, writable = found
-            extent, run, place = (address, 0, nbytes), nbytes, ORDINARY
+            extent, run, device = (address, 0, nbytes), nbytes, HOST
             if owner is None and nbytes:
-                if id(base) not in self._pins:
-                    self._pins[id(base)] = pin(view, address, address + nbytes)
-                owner = view, self._pins[id(base)]
+                if id(base) not in self._kept:
+                    self._kept[id(base)] = keep_alive(view, address, address + nbytes)
+                owner = view, self._kept[id(base)]
                 self._foreign.append(extent)
         else:
             owner = tensor = tensor_of(part)
-            extent, nbytes, writable, place = tensor.extent(), tensor.nbytes, tensor.writable, tensor.place
+            extent, nbytes, writable, device = tensor.extent(), tensor.nbytes, tensor.writable, tensor.device
             steps = zip(reversed(tensor.shape), reversed(tensor.strides), strict=True)
             run, dims = walk(tensor.dtype.nbytes, steps)
         if writing and not writable:
@@ -146,5 +146,5 @@ class Buffers(Values):
             self._pieces[-1].append((len(self._extents), 0, run, 0, 0, dims))
             self._owners.append(owner)
             self._extents.append(extent)
-            self._places.add(place)
+            self._devices.add(device)
         return nbytes

@@ -10,6 +10,7 @@ int main() {
   test_send_queue();
   test_rotation();
   test_races();
+  test_second_runtime();
   CHECK(kvflow::Counted::alive() == 0);
   std::puts("passed");
 }

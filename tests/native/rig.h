@@ -111,5 +111,6 @@ void test_numa();
 void test_chain();
 void test_rails();
 void test_send_queue();
+void test_second_runtime();
 
 }  // namespace kvflow::testing

@@ -134,7 +134,8 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   void linger();
   void beat();
 
-  // `advance` flushes frames, begins queued calls and finishes closing, once the current handler has returned.
+  // `advance` flushes frames, begins queued calls and finishes closing, once the current handler has
+  // returned.
   void advance_soon() noexcept;
   void advance();
   void say_farewell();

@@ -70,7 +70,8 @@ size_t Socket::splice(int pipe, size_t nbytes) {
 }
 
 void Socket::expect_bursts(int nbytes) {
-  // Setting a low-water mark grows the buffer to fit it. SO_RCVBUF is often capped lower, and ends autotuning.
+  // Setting a low-water mark grows the buffer to fit it. SO_RCVBUF is often capped lower, and ends
+  // autotuning.
   for (const int mark : {nbytes, 1}) setsockopt(fd(), SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
 }
 

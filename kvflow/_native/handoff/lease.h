@@ -53,7 +53,7 @@ class Lease : public Operation {
   void expire_at(Seconds when);
 
   // Claims wait until this is 0: the caller's streams have yet to write the blocks, or to finish with them.
-  size_t gates = 0;
+  size_t events = 0;
   void fail(const Status& why) { end("failed", why); }
 
   // Grants the claim or refuses it.

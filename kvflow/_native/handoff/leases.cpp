@@ -14,7 +14,7 @@ bool is_generated(const std::string& key) { return key[0] == '!'; }
 }  // namespace
 
 std::shared_ptr<Lease> Leases::open(const std::string& key, std::vector<Lease::Selection> selections,
-                                    const std::vector<Manifest>& wanted, Seconds ttl, size_t gates) {
+                                    const std::vector<Manifest>& wanted, Seconds ttl, size_t events) {
   if (live(key) || ended_.find(key)) {
     throw Failure(Code::kInvalid, "the key has been used; an old ticket would open the new blocks");
   }
@@ -25,7 +25,7 @@ std::shared_ptr<Lease> Leases::open(const std::string& key, std::vector<Lease::S
     lease = std::make_shared<Reservation>(runtime_, grants_, key, wanted);
   }
   lease->open(std::move(selections));
-  lease->gates = gates;
+  lease->events = events;
   live_.emplace(key, lease);
   ++counts_[static_cast<int>(lease->kind())];
 
@@ -39,13 +39,13 @@ std::shared_ptr<Lease> Leases::open(const std::string& key, std::vector<Lease::S
     live_.erase(key);
     serve_parked(key);
   });
-  if (gates == 0) serve_parked(key);
+  if (events == 0) serve_parked(key);
   return lease;
 }
 
-void Leases::gate_passed(const std::string& key, const Status& status) {
+void Leases::event_reached(const std::string& key, const Status& status) {
   if (!status.ok()) return find(key).fail(status);
-  if (--find(key).gates == 0) serve_parked(key);
+  if (--find(key).events == 0) serve_parked(key);
 }
 
 void Leases::serve_parked(const std::string& key) {
@@ -85,7 +85,7 @@ void Leases::called(Link& link, uint64_t id, Call kind, Reader& body) {
 
 void Leases::claim(Link& link, uint64_t id, ClaimRequest request) {
   const Lease* lease = live(request.key);
-  const bool early = lease ? lease->gates > 0 : awaited(request.key);
+  const bool early = lease ? lease->events > 0 : awaited(request.key);
   if (early && parked_.size() == kMaxParked) {
     throw Failure(Code::kCapacity, "65,536 calls already wait there for tickets that have not been issued");
   }

@@ -12,8 +12,8 @@ class Leases {
 
   // A reservation has a manifest in `wanted` for each selection, and an offer has none.
   std::shared_ptr<Lease> open(const std::string& key, std::vector<Lease::Selection> selections,
-                              const std::vector<Manifest>& wanted, Seconds ttl, size_t gates);
-  void gate_passed(const std::string& key, const Status& status);
+                              const std::vector<Manifest>& wanted, Seconds ttl, size_t events);
+  void event_reached(const std::string& key, const Status& status);
   // Throws if it has ended.
   Lease& find(const std::string& key);
   void called(Link& link, uint64_t id, Call kind, Reader& body);

@@ -14,13 +14,13 @@ from kvflow.cli.harness.process import Process
 from .finding import Finding
 
 _NBYTES = 1 << 20
-_PATIENCE = 120
+_TIMEOUT = 120
 _DRIVER = "check the driver with `npu-smi info`, and that this user may open /dev/davinci*"
 
 
 async def examine() -> list[Finding]:
     try:
-        async with deadline(_PATIENCE, lambda: "trying it"):
+        async with deadline(_TIMEOUT, lambda: "trying it"):
             with Process(import_module, __name__) as this_module:
                 this_module.send("_examine")
                 findings: list[Finding] = await this_module.async_reply()

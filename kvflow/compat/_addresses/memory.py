@@ -14,12 +14,12 @@ from ...blocking.threaded import unwrap
 from ...engine.lowlevel import LowLevel, fenced
 from ...errors import CapacityError, InvalidArgumentError, KVFlowError, NotFoundError
 from ...memory.access import check_access, is_writable
+from ...memory.devices import Device, device_at
 from ...memory.handles import Region
-from ...memory.places import place_for
 from ...memory.pointer import Pointer
 from .batch import Column, column, columns
 from .ranges import NOWHERE, Ranges, joined
-from .streams import Marks
+from .streams import QueuedWork
 from .table import Located, Placed, Table
 
 _NAME = re.compile(r"(0x[0-9a-f]+) #\d+")
@@ -43,8 +43,8 @@ def pointer_to(address: int, nbytes: int) -> Pointer:
     return Pointer(address, nbytes, device=Pointer(address, nbytes).device)
 
 
-def place_of(pointer: Pointer) -> int:
-    return place_for(pointer.address, pointer.device)
+def pointer_device(pointer: Pointer) -> Device:
+    return device_at(pointer.address, pointer.device)
 
 
 def check_host(address: int, nbytes: int, *, writing: bool = True) -> None:
@@ -82,10 +82,10 @@ class Memory:
         pointers = list(itertools.starmap(pointer_to, ranges))
         buffers = [(pointer.address, pointer, _access_to(pointer)) for pointer in pointers]
         # Or the kernel that zeroes a new tensor could land on top of a peer's first write.
-        if marks := Marks(map(place_of, pointers)):
+        if queued := QueuedWork(map(pointer_device, pointers)):
             inner, runner = unwrap(self._engine)
             lowlevel = LowLevel(inner)
-            runner.run(marks.passed(lowlevel, lowlevel.timeout()))
+            runner.run(queued.wait(lowlevel, lowlevel.timeout()))
         with self._lock:
             if not self._may_overlap:
                 _check_apart(self.ranges() + ranges)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ...engine.lowlevel import Gates, LowLevel, Pattern, Plan, block_ids, geometry_of
+from ...engine.lowlevel import LowLevel, Pattern, Plan, StreamEvents, block_ids, geometry_of
 from ...errors import InvalidArgumentError
 from ...memory.handles import Cache as Handle
 from ...memory.planner import check_aliases
@@ -89,12 +89,14 @@ class Move:
             self._write(dst_blocks[:whole], 0, size)
         return self.row(src_row, dst_blocks[-1], rest, whole * size) if rest else self
 
-    async def run(self, lowlevel: LowLevel, timeout: float | None = None, gates: Gates | None = None) -> None:
-        """`timeout` begins once the caller's streams have reached `gates`."""
+    async def run(
+        self, lowlevel: LowLevel, timeout: float | None = None, events: StreamEvents | None = None
+    ) -> None:
+        """`timeout` begins once the caller's streams have reached `events`."""
         transfers = lowlevel.transfers
         prepared = transfers.planned(self._src.cache, self._src_plan, self._dst.cache, self._dst_plan)
-        if gates:
-            await lowlevel.wait_for_streams(gates, lowlevel.timeout())
+        if events:
+            await lowlevel.wait_for_streams(events, lowlevel.timeout())
         await transfers.run(prepared, timeout)
 
     def _read(self, rows: Sequence[int], offset: int, nbytes: int) -> None:

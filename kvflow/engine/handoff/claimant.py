@@ -13,7 +13,7 @@ from ...memory.selection import Selection
 from ...metrics import MetricSet
 from ..connections import ConnectionManager
 from ..operations import Operations
-from ..ordering import gates_in
+from ..ordering import events_in
 from ..registrations import Registrations
 from ..transfers import Transfer
 from .overlaps import check_destinations
@@ -49,7 +49,7 @@ class Claimant:
             with self._metric_set.timing("ticket_call", "fetch"):
                 await call.link()
                 check_destinations(selections)
-                answers = await call.claim(reader_id, (), gates_in(stream))
+                answers = await call.claim(reader_id, (), events_in(stream))
                 pulls = plan_fetch(selections, call.targets, answers, reader_id[0], self._is_registered)
                 await call.move(self._core.pull, pulls)
                 return call.settle()
@@ -68,7 +68,9 @@ class Claimant:
         try:
             with self._metric_set.timing("ticket_call", "deliver"):
                 await call.link()
-                answers = await call.claim(_ONLY_READER, list(map(manifest_of, selections)), gates_in(stream))
+                answers = await call.claim(
+                    _ONLY_READER, list(map(manifest_of, selections)), events_in(stream)
+                )
                 pushes = plan_delivery(selections, call.targets, answers, self._is_registered)
                 await call.move(self._core.push, pushes)
                 await call.confirm_arrival()

@@ -10,7 +10,7 @@ from ..._util.time import seconds
 from ...errors import KVFlowError
 from ...memory.selection import Selection
 from ..operations import Operations
-from ..ordering import gates_in
+from ..ordering import events_in
 from .handles import Offer, Reservation
 from .overlaps import check_destinations
 from .selections import layer_positions, manifest_of, own_selections
@@ -68,7 +68,7 @@ class Issuer:
             )
         try:
             operation = open_lease(
-                self._operations.core, quoted.encode(), held, wanted, ttl, gates_in(stream) or ()
+                self._operations.core, quoted.encode(), held, wanted, ttl, events_in(stream) or ()
             )
         except KVFlowError as error:
             cache = selections[0].cache

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from ..._native import Call, Gate, Operation, ReleaseReason
+from ..._native import Call, Operation, ReleaseReason, StreamEvent
 from ..._native.binding import ClaimAnswer, Manifest, claim_id, encode_arrived, encode_claim, encode_waive
 from ..._util.time import deadline
 from ...control.attempts import SILENCE
@@ -89,7 +89,7 @@ class TicketCall:
         await self._operations.make_way(_SECONDS_PER_CALL)
 
     async def claim(
-        self, reader: ReaderId, manifests: Sequence[Manifest], gates: Sequence[Gate] | None
+        self, reader: ReaderId, manifests: Sequence[Manifest], events: Sequence[StreamEvent] | None
     ) -> list[ClaimAnswer]:
         """Wait for the caller's streams, claim every ticket, and give the answer of each of `targets`."""
 
@@ -99,9 +99,9 @@ class TicketCall:
 
         if self._errors:
             raise self._errors[0]
-        if gates:
+        if events:
             async with self._deadline("waiting for the caller's stream"):
-                await self._operations.pass_gates(gates, math.inf)
+                await self._operations.wait_for_streams(events, math.inf)
         claims = await self._run_all(
             "waiting for the ticket to be issued, or its issuer to answer",
             [(target, partial(submit, target)) for target in self.targets],

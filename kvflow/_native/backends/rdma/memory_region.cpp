@@ -31,7 +31,8 @@ void MemoryRegion::open(const std::vector<Tensor>& tensors, const std::vector<st
   for (const auto& nic : nics) {
     for (const Keys::Range& range : local.ranges) add(*nic, range);
   }
-  if (!local.ranges.empty()) local.numa_node = remote.numa_node = Numa::node_of(reinterpret_cast<void*>(local.ranges[0].begin));
+  if (!local.ranges.empty())
+    local.numa_node = remote.numa_node = Numa::node_of(reinterpret_cast<void*>(local.ranges[0].begin));
 }
 
 void MemoryRegion::add(const Nic& nic, Keys::Range range) {

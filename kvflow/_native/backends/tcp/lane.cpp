@@ -9,7 +9,8 @@ namespace {
 constexpr int kVectors = 256;
 constexpr size_t kMaxOutgoing = 65536;
 
-// Each of these moves what the socket allows of up to `limit` bytes. `end` is null if the bytes are padding, or are to be discarded.
+// Each of these moves what the socket allows of up to `limit` bytes. `end` is null if the bytes are padding,
+// or are to be discarded.
 
 size_t receive_into(Socket& socket, const End* end, uint64_t offset, size_t limit) {
   if (!end) return socket.receive(scratch(), std::min(limit, kScratchNbytes));
@@ -143,7 +144,7 @@ void Lane::receive_some() {
         if (!follows) progress.left = 0;
       }
       move_bytes(runtime_.workers.yield_policy(), progress,
-           [&](uint64_t offset, size_t left) { return receive_into(socket_, end, offset, left); });
+                 [&](uint64_t offset, size_t left) { return receive_into(socket_, end, offset, left); });
     });
   }
   writing_memory_ = false;

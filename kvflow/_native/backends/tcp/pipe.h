@@ -33,7 +33,8 @@ class Pipes {
   // Null if none can be had, and the bytes must be copied.
   std::unique_ptr<Pipe> borrow();
   void give_back(std::unique_ptr<Pipe> pipe);
-  // Closes the idle ones, since all of a user's pipes count against one limit, and allows a new try at making one.
+  // Closes the idle ones, since all of a user's pipes count against one limit, and allows a new try at making
+  // one.
   void trim();
 
  private:
