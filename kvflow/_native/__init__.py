@@ -2,64 +2,7 @@
 
 from enum import IntEnum, IntFlag
 
-from .binding import (
-    BACKENDS,
-    LATENCY_BOUNDS,
-    Blocks,
-    Core,
-    Counters,
-    Endpoint,
-    Grant,
-    Operation,
-    Pattern,
-    Plan,
-    Segment,
-    StreamEvent,
-    block_ids,
-    block_plans,
-    fence,
-    host_buffer,
-    live_objects,
-    locate,
-    open_device,
-    plans_overlap,
-    read_dlpack,
-    run_all,
-    span_plans,
-    submit_all,
-)
-
-__all__ = [
-    "BACKENDS",
-    "LATENCY_BOUNDS",
-    "Access",
-    "Blocks",
-    "Call",
-    "Core",
-    "Counters",
-    "Coverage",
-    "Endpoint",
-    "Event",
-    "Grant",
-    "Operation",
-    "Pattern",
-    "Plan",
-    "ReleaseReason",
-    "Segment",
-    "StreamEvent",
-    "block_ids",
-    "block_plans",
-    "fence",
-    "host_buffer",
-    "live_objects",
-    "locate",
-    "open_device",
-    "plans_overlap",
-    "read_dlpack",
-    "run_all",
-    "span_plans",
-    "submit_all",
-]
+from .binding import *  # noqa: F403
 
 
 class Access(IntFlag):

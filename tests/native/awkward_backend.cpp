@@ -11,7 +11,8 @@ constexpr int kWindow = 4;
 
 struct {
   std::atomic<bool> held, failing, source_held;
-  std::atomic<int> posted, written, polls;
+  std::atomic<int> posted, written, polls, forgotten;
+  std::atomic<uint64_t> last_forgotten;
 } controls;
 
 class AwkwardMover : public Mover {
@@ -19,6 +20,10 @@ class AwkwardMover : public Mover {
   AwkwardMover(Runtime& runtime, Workers& thread)
       : Mover(runtime, {"awkward", "awkward", Mode::kUnattended, 256 << 10, kWindow}), thread_(thread) {}
 
+  void forget(uint64_t memory) override {
+    ++controls.forgotten;
+    controls.last_forgotten = memory;
+  }
   Status confirm(const Move&) override {
     return controls.source_held ? Status{} : Status{Code::kExpired, "let go"};
   }
@@ -105,9 +110,27 @@ void check_fence(Code expected, Seconds timeout, Interrupt interrupt) {
   CHECK(controls.posted == kWindow && controls.written == kWindow);
 }
 
+// Of three registrations that end, the peer hears only of the two that it could know.
+void check_forgetting() {
+  Rig rig;
+  controls.forgotten = controls.last_forgotten = 0;
+  Node& owner = rig.source;
+  CHECK(owner.finish(owner.core.revoke(owner.grant.grant)).ok());
+  owner.register_bytes();
+  CHECK(owner.finish(owner.push(rig.receiver, kNbytes)).ok());
+  CHECK(owner.finish(owner.core.revoke(owner.grant.grant)).ok());
+  owner.register_bytes();
+  owner.grant.encoded();
+  CHECK(owner.finish(owner.core.revoke(owner.grant.grant)).ok());
+  for (const Seconds began = now(); controls.last_forgotten != owner.grant.grant;)
+    CHECK(now() - began < kPatience);
+  CHECK(controls.forgotten == 2);
+}
+
 }  // namespace
 
 void test_awkward_backend() {
+  check_forgetting();
   {
     Rig rig;
     CHECK(rig.receiver.finish(rig.receiver.pull(rig.source, kNbytes)).ok());

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/link.h"
-#include "core/service.h"
 #include "core/socket.h"
 #include "device/devices.h"
 
@@ -42,7 +41,7 @@ class Endpoint : Counted {
 };
 
 // What one engine's links share of a back end.
-class Backend : public Service {
+class Backend : Counted {
  public:
   struct Context {
     Runtime& runtime;
@@ -51,13 +50,17 @@ class Backend : public Service {
     std::map<std::string, std::string> options;
   };
 
+  virtual ~Backend() = default;
+
   // Called without the lock.
   virtual std::unique_ptr<Endpoint> endpoint() = 0;
   // The engine has a new registration.
   virtual void register_memory(const Grant&) {}
   // The engine is about to close. Calls back once no peer has its memory open.
   virtual void recall(std::function<void()> done) { done(); }
-  void stop() override {}
+  virtual void report(std::map<std::string, uint64_t>& /*stats*/) const {}
+  // Called without the lock, once no link, grant or pending work is left and the engine's threads have ended.
+  virtual void stop() {}
 };
 
 // A back end's row in the registry, which defining one at namespace scope adds.
@@ -76,6 +79,7 @@ class BackendType {
   BackendType(const char* name, const char* transport, int rank, Open open)
       : name(name), transport(transport), open(open) {
     registry().emplace(rank, this);
+    Counters::add_transport(transport);
   }
 
   // Best first.

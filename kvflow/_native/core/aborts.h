@@ -3,7 +3,7 @@
 
 #include <unordered_map>
 
-#include "core/service.h"
+#include "core/runtime.h"
 
 namespace kvflow {
 

@@ -7,8 +7,6 @@ namespace {
 
 constexpr const char* kRoleNames[] = {"pull", "push", "copy", "pull", "push"};
 constexpr const char* kKindNames[] = {"offer", "reservation"};
-// The peer reports a push's transport, so the name may be unknown here. Those count as the last.
-constexpr std::string_view kTransportNames[] = {"local", "tcp", "rdma", "npu", "host", "other"};
 constexpr std::string_view kEndingNames[] = {"done", "declined", "expired", "revoked", "failed"};
 // In the order of `Code`, and named after the classes in errors.py.
 constexpr const char* kCauseNames[] = {"cancelled", "invalid_argument", "not_found", "access_denied",
@@ -16,12 +14,23 @@ constexpr const char* kCauseNames[] = {"cancelled", "invalid_argument", "not_fou
                                        "device",    "protocol",         "closed"};
 static_assert(std::size(kCauseNames) == static_cast<size_t>(Code::kLast) + 1);
 
-template <size_t N>
-size_t index_or_last(const std::string_view (&names)[N], std::string_view name) {
-  return std::find(names, names + N - 1, name) - names;
+std::vector<std::string_view>& transport_names() {
+  static std::vector<std::string_view> names{"host", "other"};
+  return names;
+}
+
+template <class Names>
+size_t index_or_last(const Names& names, std::string_view name) {
+  return std::find(std::begin(names), std::end(names) - 1, name) - std::begin(names);
 }
 
 }  // namespace
+
+void Counters::add_transport(std::string_view name) {
+  auto& names = transport_names();
+  if (names.size() < kMaxTransports && !std::count(names.begin(), names.end(), name))
+    names.insert(names.begin(), name);
+}
 
 void Counters::Handoffs::ended(std::string_view ending) {
   open -= 1;
@@ -29,8 +38,7 @@ void Counters::Handoffs::ended(std::string_view ending) {
 }
 
 void Counters::moved(Role role, const Event& outcome) {
-  static_assert(std::size(kTransportNames) == kTransports);
-  Moved& moved = moved_[static_cast<int>(role)][index_or_last(kTransportNames, outcome.transport)];
+  Moved& moved = moved_[static_cast<int>(role)][index_or_last(transport_names(), outcome.transport)];
   moved.nbytes += outcome.nbytes;
   moved.seconds += outcome.seconds;
   moved.buckets[std::lower_bound(kBounds, std::end(kBounds), outcome.seconds) - kBounds] += 1;
@@ -43,9 +51,9 @@ std::vector<Counters::Reading> Counters::read() const {
   };
   add("transfers_in_flight", {}, in_flight);
   for (size_t role = 0; role < kOwnRoles; ++role) {
-    for (size_t transport = 0; transport < kTransports; ++transport) {
+    for (size_t transport = 0; transport < transport_names().size(); ++transport) {
       const Moved& moved = moved_[role][transport];
-      Reading latency{"transfer_seconds", {kRoleNames[role], std::string(kTransportNames[transport])}, {}};
+      Reading latency{"transfer_seconds", {kRoleNames[role], std::string(transport_names()[transport])}, {}};
       for (const auto& bucket : moved.buckets) latency.values.push_back(bucket.get());
       if (*std::max_element(latency.values.begin(), latency.values.end()) == 0) continue;
       latency.values.push_back(moved.seconds.get());

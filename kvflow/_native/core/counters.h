@@ -43,6 +43,9 @@ class Counters {
     Counter<uint64_t> open, blocks, endings[5];
   };
 
+  // Each back end and kind of device adds its label while the program loads. Unknown ones count as "other".
+  static void add_transport(std::string_view name);
+
   // A call of this engine's has succeeded.
   void moved(Role role, const Event& outcome);
   // A peer's call has succeeded.
@@ -72,7 +75,7 @@ class Counters {
   Handoffs handoffs[2];  // By `Lease::Kind`.
 
  private:
-  static constexpr size_t kOwnRoles = 3, kRoles = 5, kTransports = 6;
+  static constexpr size_t kOwnRoles = 3, kRoles = 5, kMaxTransports = 16;
 
   struct Moved {
     Counter<uint64_t> nbytes, buckets[std::size(kBounds) + 1];
@@ -82,7 +85,7 @@ class Counters {
     Counter<uint64_t> count, nbytes;
   };
 
-  Moved moved_[kOwnRoles][kTransports];
+  Moved moved_[kOwnRoles][kMaxTransports];
   Served served_[kRoles - kOwnRoles];
   Counter<uint64_t> failures_[kRoles][static_cast<int>(Code::kLast) + 1];
 };

@@ -39,6 +39,16 @@ void Link::open(std::unique_ptr<Stream> stream) {
   advance_soon();
 }
 
+void Link::describe(const MemoryDescriptor& source, Buffer& out) {
+  described_.insert(source.memory->id);
+  source.encode(out);
+}
+
+void Link::unregistered(const Memory& memory) {
+  const bool known = described_.erase(memory.id) || memory.published;
+  if (known && router_.has_one_sided()) send(Frame::kForget, memory.id);
+}
+
 void Link::notice(const std::string& text) {
   Event event;
   event.kind = Event::Kind::kNotice;

@@ -72,6 +72,10 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   Router& router() { return router_; }
   // The stream's, which also carries inline transfers.
   const char* transport() const { return transport_; }
+  // Writes the descriptor of a push's source.
+  void describe(const MemoryDescriptor& source, Buffer& out);
+  // Tells the peer to forget the memory, if it may know of it.
+  void unregistered(const Memory& memory);
   // Logs a warning, and updates the transport that users see for the peer.
   void notice(const std::string& text);
   bool hung_up() { return !closed_.ok() || channel_->stream().hung_up(); }
@@ -150,6 +154,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   RecentPatterns patterns_;
   const char* transport_ = "";
   Router router_;
+  std::unordered_set<uint64_t> described_;  // Memory that the peer was shown with a push.
   Supplier* supplier_ = nullptr;
 
   std::unordered_map<uint64_t, std::shared_ptr<Exchange>> exchanges_;

@@ -1,6 +1,7 @@
 // Where a registration's tensors lie.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -68,6 +69,8 @@ struct Memory {
   std::vector<Tensor> tensors;
   Device device;
   Bases bases;
+  // Whether any peer may have been given its descriptor, other than with a push.
+  mutable std::atomic<bool> published{false};
 };
 
 // What a peer needs to read a grant's memory with no help from its owner.
@@ -98,7 +101,9 @@ struct MemoryDescriptor {
     return descriptor;
   }
 
+  // For an answer to a look-up or a claim.
   std::string encoded() const {
+    memory->published = true;
     Buffer out;
     encode(out);
     return std::string(out.view());

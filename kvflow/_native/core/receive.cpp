@@ -70,7 +70,8 @@ void Receive::start(Mover* mover) {
 
 void Receive::moved(const Status& status) {
   if (concluded()) return end_if_still();
-  outcome.transport = transport;
+  // Staging names a wire only once a slice has crossed it.
+  outcome.transport = dst.nbytes() ? transport : link_->router().current().traits().transport;
   // For a push, the sender itself checks that its source was still held when this END reaches it.
   if (pushed_ && status.ok()) return succeed();
   // If the source has died, that is the cause to report, and a read that seemed to work proves nothing.

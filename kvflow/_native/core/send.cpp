@@ -55,7 +55,7 @@ void Send::begin() {
       pack(out, src_.plan, *src_.descriptor.memory);
     }
     if (how != Protocol::kDescribed) return;
-    src_.descriptor.encode(out);
+    link_->describe(src_.descriptor, out);
     src_.plan.encode(out);
   });
   peer_waits_ = true;

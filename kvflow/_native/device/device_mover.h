@@ -5,7 +5,6 @@
 #include <array>
 
 #include "core/operation.h"
-#include "core/service.h"
 #include "device/runtime.h"
 
 namespace kvflow {

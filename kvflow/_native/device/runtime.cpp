@@ -13,7 +13,10 @@ std::atomic<uint64_t> events_recorded;
 
 }  // namespace
 
-DeviceRuntime::Registration::Registration(DeviceRuntime& runtime) { runtimes().push_back(&runtime); }
+DeviceRuntime::Registration::Registration(DeviceRuntime& runtime) {
+  runtimes().push_back(&runtime);
+  Counters::add_transport(runtime.kind());
+}
 
 DeviceRuntime& runtime_of(Device device) {
   for (DeviceRuntime* runtime : runtimes()) {

@@ -34,8 +34,7 @@ void Core::stop() {
   }
   runtime_.workers.stop();
   runtime_.reactor.stop();
-  backends_.clear();
-  for (const auto& service : std::exchange(services_, {})) service->stop();
+  for (const auto& [name, backend] : std::exchange(backends_, {})) backend->stop();
   devices_.stop();
 }
 
@@ -47,7 +46,7 @@ std::map<std::string, uint64_t> Core::stats() {
                                         {"offers", leases_.count(LeaseKind::kOffer)},
                                         {"reservations", leases_.count(LeaseKind::kReservation)},
                                         {"operations", operations_.size()}};
-  for (const auto& service : services_) service->report(stats);
+  for (const auto& [name, backend] : backends_) backend->report(stats);
   devices_.report(stats);
   return stats;
 }
@@ -70,7 +69,7 @@ MemoryDescriptor Core::lend(uint64_t grant, uint8_t access) {
 
 std::unique_ptr<Endpoint> Core::endpoint(const std::string& name) {
   Monitor::Lock lock(runtime_.monitor);
-  Backend* const backend = backends_.at(name);
+  const auto backend = backends_.at(name);
   Monitor::Unlock unlock(runtime_.monitor);
   return backend->endpoint();
 }
@@ -216,13 +215,13 @@ void Core::renew(const std::string& key, Seconds ttl) {
 
 Event Core::revoke(uint64_t grant) {
   Monitor::Lock lock(runtime_.monitor);
-  const bool whole = grants_.find(grant)->memory().id == grant;
+  const auto memory = grants_.find(grant)->descriptor().memory;
   // An error from here on would tell the caller that it has its memory back, while that is still written.
   return [&]() noexcept {
     const auto fence = std::make_shared<Fence>(runtime_);
     grants_.revoke(grant, Grants::lapse(grant), [fence] { fence->pass(); });
     for (const auto& [id, link] : links_) {
-      if (whole && link->router().has_one_sided()) link->send(Frame::kForget, grant);
+      if (memory->id == grant) link->unregistered(*memory);
     }
     return track(fence, now(), kNever);
   }();
@@ -242,20 +241,13 @@ Event Core::open_backend(const std::string& name, std::map<std::string, std::str
   const BackendType::Open open = BackendType::named(name).open;
   Monitor::Lock lock(runtime_.monitor);
   const auto fence = std::make_shared<Fence>(runtime_);
-  runtime_.workers.run([this, pending = PendingWork(runtime_.monitor), fence, name, open, context] {
-    std::shared_ptr<Backend> backend;
-    Status status;
-    {
-      Monitor::Unlock unlock(runtime_.monitor);
-      status = attempt([&] { backend = open(context); });
-    }
-    if (backend) {
-      backends_[name] = backend.get();
-      services_.push_back(std::move(backend));
-    }
-    fence->conclude(status);
-    fence->pass();
-  });
+  const auto opened = std::make_shared<std::shared_ptr<Backend>>();
+  runtime_.workers.offload([opened, open, context] { *opened = open(context); },
+                           [this, opened, name, fence](const Status& status) {
+                             if (*opened) backends_.emplace(name, *opened);
+                             fence->conclude(status);
+                             fence->pass();
+                           });
   return track(fence, now(), kNever);
 }
 

@@ -92,8 +92,7 @@ class Core final : Link::Owner, Counted {
   StagingPools pools_;
   Devices devices_;
   std::shared_ptr<Mover> staged_;
-  std::vector<std::shared_ptr<Service>> services_;
-  std::map<std::string, Backend*> backends_;  // Among the services.
+  std::map<std::string, std::shared_ptr<Backend>> backends_;
   std::unordered_map<uint64_t, std::shared_ptr<Link>> links_;
   std::unordered_map<uint64_t, std::shared_ptr<Operation>> operations_;
   uint64_t last_id_ = 0;

@@ -5,10 +5,9 @@
 namespace kvflow {
 namespace {
 
-constexpr Mover::Traits kForDevices{"staging", "host", Mover::Mode::kOneSided, StagingPools::kPinnedNbytes,
-                                    3};
-constexpr Mover::Traits kForShortRuns{"staging", "host", Mover::Mode::kOneSided, StagingPools::kPackedNbytes,
-                                      8};
+constexpr auto kMode = Mover::Mode::kOneSided;
+constexpr Mover::Traits kForDevices{"staging", "host", kMode, StagingPools::kPinnedNbytes, 3};
+constexpr Mover::Traits kForShortRuns{"staging", "host", kMode, StagingPools::kPackedNbytes, 8};
 constexpr BackendCall kPackCall{"staging", 0, /*opens_claim=*/true};
 
 bool has_short_runs(const End& end) {
@@ -22,7 +21,7 @@ bool has_short_runs(const End& end) {
 }  // namespace
 
 StagedMover::StagedMover(Runtime& runtime, StagingPools& pools, Link* link, Purpose purpose)
-    : Mover(runtime, purpose == Purpose::kDevices ? kForDevices : kForShortRuns),
+    : JobMover(runtime, purpose == Purpose::kDevices ? kForDevices : kForShortRuns),
       pools_(pools),
       link_(link),
       purpose_(purpose),
@@ -37,12 +36,8 @@ void StagedMover::called(uint64_t id, uint8_t verb, Reader& body) {
   verb == kPackCall.verb ? packer_->pack(*link_, id, body) : Mover::called(id, verb, body);
 }
 
-// A job that is not over keeps its move, and so this mover and its link, alive.
-void StagedMover::post(const Slice& slice) {
-  const auto job = std::make_shared<Job>();
-  job->slice = slice;
-  job->place = jobs_.insert(jobs_.end(), job);
-  if (link_ && slice.move->dst.device().on_host()) return ask_to_pack(job);
+void StagedMover::begin(const JobPointer& job) {
+  if (link_ && job->slice.move->dst.device().on_host()) return ask_to_pack(job);
   unbuffered_.push_back(job);
   admit();
 }
@@ -50,24 +45,18 @@ void StagedMover::post(const Slice& slice) {
 void StagedMover::admit() {
   for (; !unbuffered_.empty(); unbuffered_.pop_front()) {
     const JobPointer job = unbuffered_.front();
-    if (!job->place) continue;
+    if (job->over()) continue;
     Pool& pool = pools_.incoming(job->slice.move->src.device(), job->slice.move->dst.device());
     // Small moves pass the window, and a frozen peer must not keep every buffer.
     if (buffered_ >= std::clamp<size_t>(pool.options.max_buffers / 2, 1, kForDevices.window)) return;
     job->admitted = ++buffered_;
     runtime_.monitor.defer([this, &pool, job] {
       pool.borrow([this, job](Pool::Lent buffer, const Status& status) {
-        if (!job->place) return;
+        if (job->over()) return;
         job->buffer = std::move(buffer);
         job->buffer ? ask_to_pack(job) : finish(job, status);
       });
     });
-  }
-}
-
-void StagedMover::fence(Move& move) {
-  for (const JobPointer& job : decltype(jobs_)(jobs_)) {
-    if (job->place && job->slice.move == &move) job->leg ? job->leg->stop() : finish(job, {});
   }
 }
 
@@ -79,10 +68,10 @@ void StagedMover::ask_to_pack(const JobPointer& job) {
   job->packing =
       link_->ask(kPackCall, request.view(), [this, link = link_, job](const Status& status, Reader& reply) {
         job->packing = nullptr;
-        if (!job->place) return status.ok() ? link->answer(reply.get<uint64_t>(), {}) : void();
+        if (job->over()) return status.ok() ? link->answer(reply.get<uint64_t>(), {}) : void();
         if (!status.ok()) return finish(job, status);
-        job->loan = reply.get<uint64_t>();
-        job->lent = MemoryDescriptor::decode(reply);
+        job->claim = reply.get<uint64_t>();
+        job->packed = MemoryDescriptor::decode(reply);
         fetch(job);
       });
 }
@@ -91,9 +80,9 @@ void StagedMover::fetch(const JobPointer& job) {
   Move& move = *job->slice.move;
   const uint64_t offset = job->slice.offset, nbytes = job->slice.nbytes;
   const auto leg = std::make_shared<Leg>(
-      runtime_, job->loan ? Pool::first_bytes(job->lent, nbytes) : move.src.part(offset, nbytes),
+      runtime_, job->claim ? Pool::first_bytes(job->packed, nbytes) : move.src.part(offset, nbytes),
       job->buffer ? Pool::first_bytes(*job->buffer, nbytes) : move.dst.part(offset, nbytes));
-  leg->exchange = job->loan ? job->loan : move.exchange;
+  leg->exchange = job->claim ? job->claim : move.exchange;
   Mover* mover = nullptr;
   const Status status = attempt([&] {
     mover = link_ ? link_->router().route(*leg).mover : pools_.mover(leg->src.device(), leg->dst.device());
@@ -102,7 +91,7 @@ void StagedMover::fetch(const JobPointer& job) {
   job->leg = leg;
   run(job, *mover, [this, job, leg] {
     if (link_) job->slice.move->transport = leg->transport;
-    return_loan(*job);
+    release_packed(*job);
     job->buffer ? store(job) : finish(job, {});
   });
 }
@@ -121,21 +110,21 @@ void StagedMover::run(const JobPointer& job, Mover& mover, std::function<void()>
   });
 }
 
-void StagedMover::return_loan(Job& job) {
-  if (job.loan) link_->answer(std::exchange(job.loan, 0), {});
+void StagedMover::release_packed(Job& job) {
+  if (job.claim) link_->answer(std::exchange(job.claim, 0), {});
 }
 
 void StagedMover::finish(JobPointer job, const Status& status) {
-  return_loan(*job);
+  release_packed(*job);
   if (const auto packing = std::move(job->packing))
     packing->conclude({Code::kPeerLost, "the transfer is over"});
   job->buffer = nullptr;
-  jobs_.erase(*std::exchange(job->place, std::nullopt));
+  const Slice slice = remove(*job);
   if (job->admitted) {
     --buffered_;
     admit();
   }
-  landed(job->slice, status);
+  landed(slice, status);
 }
 
 }  // namespace kvflow

@@ -2,12 +2,22 @@
 // wire, and out of a buffer here. Several slices are out at once, so the legs overlap.
 #pragma once
 
+#include "core/job_mover.h"
 #include "staging/leg.h"
 #include "staging/packer.h"
 
 namespace kvflow {
 
-class StagedMover : public Mover {
+struct StagedSlice {
+  bool admitted = false;
+  Pool::Lent buffer;                  // Ours, unless the destination can take the bytes from the wire.
+  std::shared_ptr<Exchange> packing;  // The PACK call, until it is answered.
+  uint64_t claim = 0;                 // On the source's buffer, which is `packed`.
+  MemoryDescriptor packed;
+  std::shared_ptr<Leg> leg;
+};
+
+class StagedMover : public JobMover<StagedSlice> {
  public:
   enum class Purpose {
     kDevices,    // One end or both are in device memory.
@@ -21,34 +31,21 @@ class StagedMover : public Mover {
   void called(uint64_t id, uint8_t verb, Reader& body) override;
 
  private:
-  struct Job {
-    Slice slice;
-    std::optional<std::list<std::shared_ptr<Job>>::iterator> place;  // Empty once it is over.
-    bool admitted = false;
-    Pool::Lent buffer;
-    std::shared_ptr<Exchange> packing;
-    uint64_t loan = 0;
-    MemoryDescriptor lent;
-    std::shared_ptr<Leg> leg;
-  };
-  using JobPointer = std::shared_ptr<Job>;
-
-  void post(const Slice& slice) override;
-  void fence(Move& move) override;
+  void begin(const JobPointer& job) override;
+  void interrupt(const JobPointer& job) override { job->leg ? job->leg->stop() : finish(job, {}); }
 
   void admit();
   void ask_to_pack(const JobPointer& job);
   void fetch(const JobPointer& job);
   void store(const JobPointer& job);
   void run(const JobPointer& job, Mover& mover, std::function<void()> next);
-  void return_loan(Job& job);
+  void release_packed(Job& job);
   void finish(JobPointer job, const Status& status);
 
   StagingPools& pools_;
   Link* const link_;
   const Purpose purpose_;
   std::shared_ptr<Packer> packer_;
-  std::list<JobPointer> jobs_;
   std::deque<JobPointer> unbuffered_;
   size_t buffered_ = 0;
 };

@@ -84,44 +84,21 @@ void IpcMover::import(std::shared_ptr<View> view, std::shared_ptr<const Memory> 
 
 void IpcMover::opened(View& view) {
   view.opening = false;
-  const auto waits = [&](const Job& job) { return job.view.get() == &view && !job.leg; };
-  for (auto job = jobs_.begin(); (job = std::find_if(jobs_.begin(), jobs_.end(), waits)) != jobs_.end();)
-    start(job);
-}
-
-void IpcMover::post(const Slice& slice) {
-  const auto view = std::static_pointer_cast<View>(std::const_pointer_cast<void>(slice.move->view));
-  const auto job = jobs_.insert(jobs_.end(), {slice, view, nullptr});
-  if (!view->opening) start(job);
-}
-
-void IpcMover::start(std::list<Job>::iterator job) {
-  const Slice slice = job->slice;
-  if (!job->view->memory) {
-    jobs_.erase(job);
-    return fall_back(slice, *staged_);
-  }
-  End from = slice.move->src.part(slice.offset, slice.nbytes);
-  from.descriptor.memory = job->view->memory;
-  job->leg =
-      std::make_shared<Leg>(runtime_, std::move(from), slice.move->dst.part(slice.offset, slice.nbytes));
-  job->leg->start(devices_[job->leg->dst.device()], [this, job, slice](const Status& status) {
-    jobs_.erase(job);
-    landed(slice, status);
+  for_each_job([&](const JobPointer& job) {
+    if (job->slice.move->view.get() == &view) begin(job);
   });
 }
 
-void IpcMover::fence(Move& move) {
-  for (auto next = jobs_.begin(); next != jobs_.end();) {
-    const auto job = next++;
-    if (job->slice.move != &move) continue;
-    if (job->leg) {
-      job->leg->stop();
-    } else {
-      landed(job->slice);
-      jobs_.erase(job);
-    }
-  }
+void IpcMover::begin(const JobPointer& job) {
+  const auto& [move, offset, nbytes] = job->slice;
+  const View& view = *static_cast<const View*>(move->view.get());
+  if (view.opening || job->leg) return;
+  if (!view.memory) return fall_back(remove(*job), *staged_);
+  End from = move->src.part(offset, nbytes);
+  from.descriptor.memory = view.memory;
+  job->leg = std::make_shared<Leg>(runtime_, std::move(from), move->dst.part(offset, nbytes));
+  job->leg->start(devices_[move->dst.device()],
+                  [this, job](const Status& status) { landed(remove(*job), status); });
 }
 
 }  // namespace kvflow

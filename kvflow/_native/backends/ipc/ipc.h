@@ -2,15 +2,20 @@
 #pragma once
 
 #include "backends/ipc/exports.h"
+#include "core/job_mover.h"
 #include "staging/leg.h"
 
 namespace kvflow {
 
-class IpcMover : public Mover {
+struct IpcSlice {
+  std::shared_ptr<Leg> leg;  // Null while the import is being opened.
+};
+
+class IpcMover : public JobMover<IpcSlice> {
  public:
   // `staged` takes the slices of memory that cannot be imported.
   IpcMover(Link& link, Devices& devices, Exports& exports, std::shared_ptr<Mover> staged, bool same_process)
-      : Mover(link.runtime(), {"ipc", "local", Mode::kOneSided, StagingPools::kPinnedNbytes, 4}),
+      : JobMover(link.runtime(), {"ipc", "local", Mode::kOneSided, StagingPools::kPinnedNbytes, 4}),
         link_(&link),
         devices_(devices),
         exports_(exports),
@@ -39,20 +44,14 @@ class IpcMover : public Mover {
     bool opening = true;
     std::shared_ptr<const Memory> memory;  // Null if it cannot be imported.
   };
-  struct Job {
-    Slice slice;
-    std::shared_ptr<View> view;
-    std::shared_ptr<Leg> leg;
-  };
   using Key = std::pair<uint64_t, int>;  // The peer's memory, and the index of our device.
 
-  void post(const Slice& slice) override;
-  void fence(Move& move) override;
+  void begin(const JobPointer& job) override;
+  void interrupt(const JobPointer& job) override { job->leg ? job->leg->stop() : landed(remove(*job)); }
 
   std::shared_ptr<View> view_for(const Move& move);
   void import(std::shared_ptr<View> view, std::shared_ptr<const Memory> theirs, Device device, Reader& reply);
   void opened(View& view);
-  void start(std::list<Job>::iterator job);
   std::shared_ptr<IpcMover> self() { return std::static_pointer_cast<IpcMover>(shared_from_this()); }
 
   Link* link_;  // Null once it has ended.
@@ -62,7 +61,6 @@ class IpcMover : public Mover {
   const bool same_process_;
   std::shared_ptr<LivenessPipe> pipe_;  // From the first import until the link ends.
   std::map<Key, std::shared_ptr<View>> views_;
-  std::list<Job> jobs_;
   bool draining_ = false;
 };
 

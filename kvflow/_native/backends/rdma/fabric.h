@@ -4,7 +4,7 @@
 
 #include "backends/rdma/memory_region.h"
 #include "backends/rdma/progress_thread.h"
-#include "core/service.h"
+#include "core/runtime.h"
 
 namespace kvflow {
 

@@ -16,9 +16,9 @@ bool is_rdma_fault(const Status& status) {
 
 RdmaMover::RdmaMover(Fabric& fabric, Link& link, std::vector<PortAddress> theirs,
                      std::shared_ptr<Mover> fallback)
-    : Mover(link.runtime(), {"rdma", "rdma", Mode::kOneSided, kSliceNbytes,
-                             kSlicesPerNic * static_cast<int>(fabric.nics().size()), /*threads=*/1,
-                             /*request_per_run=*/true}),
+    : JobMover(link.runtime(), {"rdma", "rdma", Mode::kOneSided, kSliceNbytes,
+                                kSlicesPerNic * static_cast<int>(fabric.nics().size()), /*threads=*/1,
+                                /*request_per_run=*/true}),
       fabric_(fabric),
       link_(link),
       fallback_(std::move(fallback)),
@@ -46,16 +46,14 @@ void RdmaMover::rails_changed() {
     for (const auto& ready : std::exchange(ready_, {})) ready(up || fallback_ ? Status{} : no_path());
   }
   if (!up && (fallback_ ? expected : rails_->any(&Rails::Rail::dialing))) return;
-  for (const auto& job : Jobs(jobs_)) {
-    if (job->place && std::exchange(job->wants_rail, false)) up ? advance(job) : give_up(job, no_path());
-  }
+  for_each_job([&](const JobPointer& job) {
+    if (std::exchange(job->wants_rail, false)) up ? advance(job) : give_up(job, no_path());
+  });
 }
 
 Status RdmaMover::no_path() const {
   return {Code::kDevice, "no RDMA path works (" + rails_->last_fault() + ")"};
 }
-
-bool RdmaMover::attach(Move& move) { return move.src.descriptor.memory != nullptr; }
 
 void RdmaMover::called(uint64_t id, uint8_t verb, Reader& body) {
   if (verb == kConnectCall.verb) return responder_->connect(id, body);
@@ -80,22 +78,8 @@ void RdmaMover::close() {
   for (const auto& ready : std::exchange(ready_, {})) ready(Link::lost());
 }
 
-void RdmaMover::post(const Slice& slice) {
-  const auto job = std::make_shared<Job>();
-  job->slice = slice;
-  job->place = jobs_.insert(jobs_.end(), job);
-  advance(job);
-}
-
-void RdmaMover::fence(Move& move) {
-  for (const auto& job : Jobs(jobs_)) {
-    if (!job->place || job->slice.move != &move) continue;
-    job->read ? job->send_queue->stop(job->read) : landed(drop(*job));
-  }
-}
-
-void RdmaMover::advance(const std::shared_ptr<Job>& job) {
-  if (!job->place) return;
+void RdmaMover::advance(const JobPointer& job) {
+  if (job->over()) return;
   if (!usable()) return give_up(job, no_path());
   if (!job->destination) return register_destination(job);
   if (!job->source_keys) return fetch_keys(job);
@@ -107,17 +91,16 @@ void RdmaMover::advance(const std::shared_ptr<Job>& job) {
   rails_changed();
 }
 
-void RdmaMover::register_destination(const std::shared_ptr<Job>& job) {
-  // A job that is not over keeps its move, and so this mover, alive.
+void RdmaMover::register_destination(const JobPointer& job) {
   fabric_.register_memory(job->slice.move->dst.descriptor.memory->id,
                           [this, job](std::shared_ptr<MemoryRegion> region, const Status& status) {
-                            if (!job->place) return;
+                            if (job->over()) return;
                             job->destination = std::move(region);
                             status.ok() ? advance(job) : give_up(job, status);
                           });
 }
 
-void RdmaMover::fetch_keys(const std::shared_ptr<Job>& job) {
+void RdmaMover::fetch_keys(const JobPointer& job) {
   const MemoryDescriptor& source = job->slice.move->src.descriptor;
   const uint64_t memory = source.memory->id;
   KnownKeys& known = keys_[memory];
@@ -132,14 +115,14 @@ void RdmaMover::fetch_keys(const std::shared_ptr<Job>& job) {
         const auto waiting = std::move(self->keys_.extract(memory).mapped().waiting);
         if (keys) self->keys_[memory].keys = keys;
         for (const auto& job : waiting) {
-          if (!job->place) continue;
+          if (job->over()) continue;
           job->source_keys = keys;
           keys ? self->advance(job) : self->give_up(job, {status.code, "at the source, " + status.text});
         }
       });
 }
 
-void RdmaMover::start_read(const std::shared_ptr<Job>& job, const Rails::Rail& rail) {
+void RdmaMover::start_read(const JobPointer& job, const Rails::Rail& rail) {
   const auto& [move, offset, nbytes] = job->slice;
   const auto read = job->read = std::make_shared<Read>();
   read->src = KeyedCursor{move->src.cursor(offset), job->source_keys.get(), rail.their_nic};
@@ -156,7 +139,7 @@ void RdmaMover::start_read(const std::shared_ptr<Job>& job, const Rails::Rail& r
   job->send_queue->start(read);
 }
 
-void RdmaMover::read_ended(const std::shared_ptr<Job>& job, Read::Result result) {
+void RdmaMover::read_ended(const JobPointer& job, Read::Result result) {
   job->read = nullptr;
   job->send_queue = nullptr;
   if (result == Read::Result::kLanded || stopped(job->slice)) return landed(drop(*job));
@@ -171,7 +154,7 @@ void RdmaMover::read_ended(const std::shared_ptr<Job>& job, Read::Result result)
   advance(job);
 }
 
-void RdmaMover::give_up(const std::shared_ptr<Job>& job, const Status& why) {
+void RdmaMover::give_up(const JobPointer& job, const Status& why) {
   const Slice slice = drop(*job);
   if (!fallback_ || !is_rdma_fault(why)) return landed(slice, why);
   if (was_usable_ && std::exchange(last_notice_, why.text) != why.text)
@@ -181,9 +164,7 @@ void RdmaMover::give_up(const std::shared_ptr<Job>& job, const Status& why) {
 
 Slice RdmaMover::drop(Job& job) {
   job.destination = nullptr;
-  const Slice slice = job.slice;
-  jobs_.erase(*std::exchange(job.place, std::nullopt));
-  return slice;
+  return remove(job);
 }
 
 }  // namespace kvflow
