@@ -2,7 +2,7 @@
 
 import pytest
 
-# Block sizes that put a transfer of a few blocks on either side of the 64 KiB eager limit.
+# Block sizes that put a transfer of a few blocks on either side of the 64 KiB inline limit.
 SMALL = 1024
 LARGE = 128 * 1024
 
