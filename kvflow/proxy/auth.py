@@ -7,22 +7,21 @@ from aiohttp import web
 from ..control.address import Address
 from .callers import is_from_own_user
 from .failures import ProxyError
+from .settings import Settings
 
 
 class Authorizer:
-    def __init__(self, api_key: str | None, admin_token: str | None, worker_authorization: bytes) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.exposed = False  # The proxy is known to listen beyond loopback.
-        self._api_key = api_key
-        self._admin_token = admin_token
-        self._worker_authorization = worker_authorization
+        self._settings = settings
 
     def check_client(self, request: web.Request) -> None:
-        if self._api_key:
-            _check_bearer(request, self._api_key, "the API key")
+        if self._settings.api_key:
+            _check_bearer(request, self._settings.api_key, "the API key")
 
     def check_admin(self, request: web.Request) -> None:
-        if self._admin_token:
-            _check_bearer(request, self._admin_token, "the admin token")
+        if self._settings.admin_token:
+            _check_bearer(request, self._settings.admin_token, "the admin token")
         elif self.exposed or not local_address(request).loopback:
             message = "beyond loopback this route needs a token; start the proxy with --admin-token"
             raise ProxyError(403, "admin_token_needed", message)
@@ -41,8 +40,8 @@ class Authorizer:
         Only a client that the proxy has identified uses the workers' key. Any other's header is passed on.
         """
         self.check_client(request)
-        if self._api_key or (self._worker_authorization and is_from_own_user(request)):
-            return self._worker_authorization
+        if self._settings.api_key or (self._settings.worker_authorization and is_from_own_user(request)):
+            return self._settings.worker_authorization
         given = request.headers.get("Authorization")
         return f"Authorization: {given}\r\n".encode(errors="surrogateescape") if given else b""
 

@@ -4,7 +4,6 @@ import contextlib
 import math
 import secrets
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 from .._util.log import log
 from .._util.text import unquoted
@@ -13,11 +12,8 @@ from ..control.trust import secret_of
 from ..errors import InvalidArgumentError
 from ..registry import Membership, View, membership_of
 from ..registry.routes import route_to_registry
+from .fleet import Fleet
 from .urls import Role, Url, check_role, parse_url
-
-if TYPE_CHECKING:
-    from .fleet import Fleet
-
 
 _PREFIX = "workers/"
 _LEASE = 10.0
@@ -70,7 +66,7 @@ def member_of(registry: str, secret: str | bytes | None, *, insecure: bool = Fal
     return membership_of(registry, secret_of(secret), _LEASE, insecure=insecure)
 
 
-async def follow(registry: str | None, membership: Membership, fleet: "Fleet") -> None:
+async def follow(registry: str | None, membership: Membership, fleet: Fleet) -> None:
     """Keep the fleet in step with the registry. Workers that the fleet already has are never removed."""
     fixed = {(worker.role, worker.url.name) for worker in fleet.workers}
     listed: set[tuple[Role, Url]] = set()

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,10 +9,10 @@ import msgspec
 from .._util.tasks import together
 from .answers import DONE, Answer, encode_event, events_of, object_of, objects_at, rewritten
 from .attempt import Attempt
-from .encoding import encode
 from .failures import bad_answer, bad_request, too_large
+from .flows import Flow
 from .request import CompletionRequest, nbytes_in
-from .resuming import Resumer
+from .resuming import ResumableAnswer
 
 _MAX_CHOICES = 256
 
@@ -32,14 +31,13 @@ def split(request: CompletionRequest, max_nbytes: int) -> tuple[list[CompletionR
     shared = {name: value for name, value in request.fields.items() if not (prompts and name == "prompt")}
     if count * nbytes_in(shared) + n * sum(map(len, prompts)) > max_nbytes:
         raise too_large(f"the body, repeated for each of {count} choices,", max_nbytes)
+    bare = dataclasses.replace(request, fields=shared, weight=1 + (request.weight - 1) / (len(prompts) or 1))
     seed, choices = _seed(request), []
     for index in range(count):
         changes: dict[str, object] = {"n": 1, "prompt": prompts[index // n]} if prompts else {"n": 1}
         if seed is not None:  # As vLLM numbers them. With one seed, all choices would be the same.
             changes["seed"] = seed + index % n
-        fields = shared | {name: msgspec.Raw(encode(value)) for name, value in changes.items()}
-        weight = 1 + (request.weight - 1) / (len(prompts) or 1)
-        choices.append(dataclasses.replace(request, id=f"{request.id}-{index}", fields=fields, weight=weight))
+        choices.append(dataclasses.replace(bare, id=f"{request.id}-{index}").changed(**changes))
     return choices, n
 
 
@@ -72,10 +70,10 @@ def _integer(value: object) -> int | None:
         return None
 
 
-async def join(attempts: list[Attempt], n: int, resumer: Resumer) -> Answer:
+async def join(attempts: list[Attempt], n: int, flow: Flow) -> Answer:
     """Run the choices side by side, and merge their answers. If one fails, all do."""
     merger = _Merger(n)
-    answers = await together(partial(resumer.begin, attempt) for attempt in attempts)
+    answers = await together(ResumableAnswer(flow, attempt).begin for attempt in attempts)
     first = answers[0]
     if any(bool(answer.rest) != bool(first.rest) for answer in answers):
         raise bad_answer("the workers", "a stream for some choices and none for others")

@@ -4,16 +4,16 @@ import asyncio
 import json
 
 from aiohttp import web
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
 
 from ..errors import InvalidArgumentError
-from .auth import Authorizer
+from ..metrics import Metrics
 from .bodies import read_body
-from .completions import Admission
+from .context import Context
 from .failures import Failure, ProxyError, bad_request
-from .fleet import Fleet
 from .request import parse_object, value_of, with_query
 from .routing import Worker
-from .settings import Settings
 from .upstream import UpstreamRequest
 from .urls import Role, Url, check_role, parse_urls
 
@@ -21,11 +21,11 @@ _MAX_ADMIN_NBYTES = 64 << 10
 
 
 class FleetRoutes:
-    def __init__(self, fleet: Fleet, admission: Admission, auth: Authorizer, settings: Settings) -> None:
-        self._fleet = fleet
-        self._admission = admission
-        self._auth = auth
-        self._settings = settings
+    def __init__(self, context: Context, metrics: Metrics) -> None:
+        self._fleet, self._settings = context.fleet, context.settings
+        self._admission, self._auth = context.admission, context.auth
+        self._collectors = CollectorRegistry()
+        self._collectors.register(metrics)
 
     async def healthcheck(self, _: web.Request) -> web.Response:
         """The proxy is alive."""
@@ -40,6 +40,11 @@ class FleetRoutes:
             if all(worker.consecutive_failures for worker in workers.ready()):
                 raise workers.none_healthy()
         return await self.healthcheck(request)
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        self._auth.check_client(request)
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(body=encode(self._collectors), headers={"Content-Type": content_type})
 
     async def models(self, request: web.Request) -> web.Response:
         authorization = self._auth.authorize_client(request)

@@ -3,30 +3,26 @@
 import contextlib
 import errno
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from .._util.sizes import nbytes_of, whole_number
 from .._util.time import seconds
 from ..control.address import Address, AddressLike, parse_address, resolve
 from ..control.trust import secret_of
 from ..errors import InvalidArgumentError
-from ..metrics import Metrics, MetricSet
-from . import discovery, metrics
-from .auth import Authorizer
-from .completions import Admission, Completions
-from .dispatch import Dispatcher
+from ..metrics import Metrics
+from . import discovery
+from .completions import Completions
+from .context import Context
 from .failures import Failure, ProxyError
-from .fleet import Fleet
 from .fleet_routes import FleetRoutes
 from .flows import FLOWS, flow_name
-from .resuming import Resumer
 from .runner import running
 from .settings import Settings, check_token
 from .urls import Role, Url, parse_url, parse_urls
-
-_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _BACKLOG = 4096
 # How long requests that a drain has aborted get to send their errors.
@@ -75,7 +71,7 @@ class Proxy:
         worker_key = check_token(worker_api_key, "worker_api_key")
         if max_waiting_checks is not None:
             whole_number(max_waiting_checks, "max_waiting_checks", 1)
-        self._settings = settings = Settings(
+        settings = Settings(
             advertise=None if advertise is None else parse_url(advertise, here=False),
             bootstrap_port=whole_number(bootstrap_port, "bootstrap_port", 1, 65535),
             max_in_flight=whole_number(max_in_flight, "max_in_flight", 1),
@@ -89,20 +85,15 @@ class Proxy:
             drain_timeout=seconds(drain_timeout, "drain_timeout"),
             worker_authorization=f"Authorization: Bearer {worker_key}\r\n".encode() if worker_key else b"",
             secret=secret_of(secret),
+            api_key=check_token(api_key, "api_key"),
+            admin_token=check_token(admin_token, "admin_token"),
         )
         self._given: dict[Role, list[Url]] = {"prefill": parse_urls(prefill), "decode": parse_urls(decode)}
         self._registry = registry
         self._membership = None if registry is None else discovery.member_of(registry, secret)
-        self._auth = Authorizer(
-            check_token(api_key, "api_key"),
-            check_token(admin_token, "admin_token"),
-            settings.worker_authorization,
-        )
-        self._fleet = Fleet(settings)
-        self._admission = Admission(settings.max_in_flight)
-        self._metric_set = MetricSet()
-        self._metric_set.probes.append(functools.partial(metrics.readings, self._fleet, self._admission))
-        self._flow = FLOWS[flow_name(flow)](self._fleet, settings, self._metric_set)
+        self._context = Context(settings)
+        self._metric_set = self._context.metric_set  # Where `Metrics` looks for it.
+        self._flow = FLOWS[flow_name(flow)](self._context)
         self._app = self._make_app()
 
     @property
@@ -135,15 +126,15 @@ class Proxy:
             try:
                 yield f"http://{await self._listen(runner, address)}"
                 # The port stays open meanwhile, because requests in flight may await a callback.
-                await self._admission.drain(self._settings.drain_timeout)
+                await self._context.admission.drain(self._context.settings.drain_timeout)
             finally:
-                self._fleet.abort_requests()
+                self._context.fleet.abort_requests()
 
     async def _listen(self, runner: web.BaseRunner, address: Address) -> Address:
         try:
             hosts = list(dict.fromkeys(where[0] for _, where in await resolve(address)))
-            self._auth.exposed = not all(Address(host, 0).loopback for host in hosts)
-            if not (self._auth.exposed or address.loopback):
+            self._context.auth.exposed = not all(Address(host, 0).loopback for host in hosts)
+            if not (self._context.auth.exposed or address.loopback):
                 raise InvalidArgumentError(
                     f"{address.host} stands for loopback here, so no other host could reach the proxy; "
                     "listen on an address of its network, or on localhost"
@@ -162,60 +153,49 @@ class Proxy:
         return address
 
     def _make_app(self) -> web.Application:
-        shared = (self._admission, self._auth, self._settings)
-        dispatcher = Dispatcher(self._flow, self._fleet, self._settings, self._metric_set)
-        resumer = Resumer(dispatcher, self._settings, self._metric_set, is_vllm=self._flow.is_vllm)
-        completions = Completions(resumer, *shared, self._metric_set)
-        routes = FleetRoutes(self._fleet, *shared)
-        gets: dict[str, _Handler] = {
-            "/v1/models": routes.models,
-            "/health": routes.health,
-            "/healthcheck": routes.healthcheck,
-            "/metrics": functools.partial(metrics.scrape, Metrics(self), self._auth),
-        }
-        posts: dict[str, _Handler] = {
-            "/instances/add": routes.add,
-            "/instances/remove": routes.remove,
-            "/reset_prefix_cache": routes.reset_prefix_cache,
-            **self._flow.callbacks(),
-        }
+        completions, fleet = Completions(self._flow), FleetRoutes(self._context, Metrics(self))
+        routes = [
+            *(web.post(path, functools.partial(completions.handle, path)) for path in self._flow.routes),
+            *self._flow.callbacks(),
+            web.get("/v1/models", fleet.models),
+            web.get("/health", fleet.health),
+            web.get("/healthcheck", fleet.healthcheck),
+            web.get("/metrics", fleet.metrics),
+            web.post("/instances/add", fleet.add),
+            web.post("/instances/remove", fleet.remove),
+            web.post("/reset_prefix_cache", fleet.reset_prefix_cache),
+        ]
+        methods = {route.path: route.method for route in routes}
+        routes.append(web.route("*", "/{route:.*}", functools.partial(_no_such_route, methods)))
         app = web.Application()
         app.cleanup_ctx.append(self._running)
-        for route in self._flow.routes:
-            app.router.add_post(route, functools.partial(completions.handle, route))
-        app.add_routes(web.get(route, _answering_failures(handler)) for route, handler in gets.items())
-        app.add_routes(web.post(route, _answering_failures(handler)) for route, handler in posts.items())
-        methods = dict.fromkeys(gets, "GET") | dict.fromkeys([*self._flow.routes, *posts], "POST")
-        app.router.add_route("*", "/{route:.*}", functools.partial(_no_such_route, methods))
+        app.add_routes(web.route(r.method, r.path, functools.partial(_answer, r.handler)) for r in routes)
         return app
 
     async def _running(self, _: web.Application) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             self._metric_set.open()
             stack.callback(self._metric_set.close)
-            stack.push_async_callback(self._fleet.close)
-            await stack.enter_async_context(self._flow)
+            stack.push_async_callback(self._context.fleet.close)
+            await self._flow.start(stack)
             for role, urls in self._given.items():
                 for url in urls:
-                    self._fleet.add(role, url, trusted=True)
+                    self._context.fleet.add(role, url, trusted=True)
             if self._membership:
                 stack.push_async_callback(self._membership.close)
-                await discovery.follow(self._registry, self._membership, self._fleet)
+                await discovery.follow(self._registry, self._membership, self._context.fleet)
             yield
 
 
-def _answering_failures(handler: _Handler) -> _Handler:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        try:
-            return await handler(request)
-        except Failure as failure:
-            return failure.response()
-
-    return handle
+async def _answer(handler: Handler, request: web.Request) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Failure as failure:
+        return failure.response()
 
 
 async def _no_such_route(methods: dict[str, str], request: web.Request) -> web.Response:
     if method := methods.get(f"/{request.match_info['route']}"):
         message = f"{request.path} takes {method}"
-        return ProxyError(405, "method_not_allowed", message, headers=[("Allow", method)]).response()
-    return ProxyError(404, "not_found", f"the proxy has no route {request.path!r:.200}").response()
+        raise ProxyError(405, "method_not_allowed", message, headers=[("Allow", method)])
+    raise ProxyError(404, "not_found", f"the proxy has no route {request.path!r:.200}")

@@ -21,8 +21,9 @@ class Settings:
     worker_timeout: float
     drain_timeout: float
     secret: bytes = field(repr=False)
-    # A header line, or nothing.
-    worker_authorization: bytes = field(repr=False)
+    api_key: str | None = field(repr=False)
+    admin_token: str | None = field(repr=False)
+    worker_authorization: bytes = field(repr=False)  # A header line, or nothing.
 
 
 def check_token(token: object, what: str) -> str | None:

@@ -33,9 +33,7 @@ class Bootstrap(BootstrappedFlow):
                 bootstrap_host=host, bootstrap_port=int(port), bootstrap_room=secrets.randbits(63)
             )
         with_logprobs = request.route == "/generate" and request.value("return_logprob")
-        prefill, decode = await self._open_both(attempt, prefiller)
-        prefill.send("POST", request.target, request.headers, body)
-        decode.send("POST", request.target, request.headers, body)
+        prefill, decode = await self._send_to_both(attempt, prefiller, body, body)
         if not with_logprobs:
             return await self._answer_during(attempt, decode, finish_and_close(prefill))
         prefilled = asyncio.Event()

@@ -5,23 +5,20 @@ import contextlib
 import dataclasses
 import logging
 import weakref
-from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
 from ..._util.log import Throttle
 from ...control.address import Address
 from ...errors import InvalidArgumentError
-from ...metrics import MetricSet
 from ..answers import Answer
 from ..attempt import Attempt
 from ..auth import local_address
 from ..bodies import Budget, Charge, read_body
+from ..context import Context
 from ..failures import ProxyError
-from ..fleet import Fleet
 from ..request import CompletionRequest, Fields, new_id, parse_object, value_of
 from ..routing import Worker
-from ..settings import Settings
 from ..urls import Role, Url
 from .base import Flow, finish_and_close
 from .dialling import DialTarget
@@ -42,16 +39,16 @@ class _PendingCallback:
 
 
 class Layerwise(Flow):
-    def __init__(self, fleet: Fleet, settings: Settings, metric_set: MetricSet) -> None:
-        super().__init__(fleet, settings, metric_set)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._pending: dict[str, _PendingCallback] = {}
         self._have_called: weakref.WeakSet[Worker] = weakref.WeakSet()
         self._warnings = Throttle(logging.WARNING)
         # Separate, since requests that have filled the main budget need their callbacks in order to end.
-        self._callbacks_budget = Budget(settings.max_body_nbytes)
+        self._callbacks_budget = Budget(context.settings.max_body_nbytes)
 
-    def callbacks(self) -> dict[str, Callable[[web.Request], Awaitable[web.StreamResponse]]]:
-        return {_ROUTE: self._called_back}
+    def callbacks(self) -> list[web.RouteDef]:
+        return [web.post(_ROUTE, self._called_back)]
 
     async def check_addresses(self, listen: Address, given: dict[Role, list[Url]]) -> None:
         address = self._settings.advertise.address if self._settings.advertise else listen

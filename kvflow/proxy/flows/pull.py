@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from typing import Self
 
 import msgspec
 
@@ -30,15 +29,10 @@ class _Tickets(msgspec.Struct):
 
 
 class Pull(Flow):
-    async def __aenter__(self) -> Self:
-        self._engine = await Engine(secret=self._settings.secret or None, timeout=LINGER).start()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        try:
-            await super().__aexit__()
-        finally:
-            await self._engine.close()
+    async def start(self, stack: contextlib.AsyncExitStack) -> None:
+        self._engine = Engine(secret=self._settings.secret or None, timeout=LINGER)
+        await stack.enter_async_context(self._engine)
+        await super().start(stack)
 
     async def begin(self, attempt: Attempt) -> Answer:
         request, handoff = attempt.request, await self._prefill(attempt)
@@ -83,7 +77,7 @@ class Pull(Flow):
             if tickets := encoding.decode(handoff, _Tickets).kvflow_tickets:
                 await self._engine.decline(tickets)
             elif told_decode:
-                self._metric_set.count("proxy_releases", "left to decode")
+                self.context.metric_set.count("proxy_releases", "left to decode")
                 return  # Its connector does it. A second release could free blocks under a running read.
             else:
                 await asyncio.wait_for(self._release_by_refusal(request, handoff), LINGER)
@@ -91,9 +85,9 @@ class Pull(Flow):
             log.warning(
                 "request %s holds its blocks until they expire: %s", request.id, str(error) or "timed out"
             )
-            self._metric_set.count("proxy_releases", "failed")
+            self.context.metric_set.count("proxy_releases", "failed")
         else:
-            self._metric_set.count("proxy_releases", "released")
+            self.context.metric_set.count("proxy_releases", "released")
 
     async def _release_by_refusal(self, request: CompletionRequest, handoff: msgspec.Raw) -> None:
         """Send another connector's hand-off to decode in a bad request: vLLM releases what it refuses."""

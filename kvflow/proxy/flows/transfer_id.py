@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...metrics import MetricSet
 from .. import encoding
 from ..answers import Answer
 from ..attempt import Attempt
+from ..context import Context
 from ..failures import Failure, ProxyError
-from ..fleet import Fleet
 from ..request import new_id
 from ..routing import Worker
-from ..settings import Settings
 from ..upstream import UpstreamServer
 from ..urls import Url
 from .base import BootstrappedFlow, finish_and_close
@@ -34,8 +32,8 @@ class _Ranks(NamedTuple):
 
 
 class TransferId(BootstrappedFlow):
-    def __init__(self, fleet: Fleet, settings: Settings, metric_set: MetricSet) -> None:
-        super().__init__(fleet, settings, metric_set)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._ranks: weakref.WeakKeyDictionary[Worker, _Ranks] = weakref.WeakKeyDictionary()
 
     async def begin(self, attempt: Attempt) -> Answer:
@@ -49,13 +47,10 @@ class TransferId(BootstrappedFlow):
         to_decode = {"do_remote_decode": False, "do_remote_prefill": True, **transfer}
         to_decode["remote_engine_id"] = engine.engine_id
         to_decode["remote_bootstrap_addr"] = f"http://{self._bootstrap_server(prefiller.url).address}"
-        prefill_body = request.prefill_body(to_prefill)
-        decode_body = request.body(kv_transfer_params=to_decode)
+        bodies = request.prefill_body(to_prefill), request.body(kv_transfer_params=to_decode)
+        header = b"X-data-parallel-rank: %d\r\n" % rank
         try:
-            prefill, decode = await self._open_both(attempt, prefiller)
-            headers = b"%bX-data-parallel-rank: %d\r\n" % (request.headers, rank)
-            prefill.send("POST", request.target, headers, prefill_body)
-            decode.send("POST", request.target, request.headers, decode_body)
+            prefill, decode = await self._send_to_both(attempt, prefiller, *bodies, header)
             return await self._answer_during(attempt, decode, finish_and_close(prefill))
         except Failure as failure:
             if failure.status >= 500:

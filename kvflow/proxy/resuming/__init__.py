@@ -1,5 +1,5 @@
 """Requests that a decode worker gives back unfinished, as vllm-ascend does when it runs out of blocks."""
 
-from .resumer import Resumer
+from .resumer import ResumableAnswer
 
-__all__ = ["Resumer"]
+__all__ = ["ResumableAnswer"]

@@ -5,13 +5,11 @@ import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from ..._util.log import log
-from ...metrics import MetricSet
 from ..answers import Answer, chunks_of, encode_event, events_in, events_of, rewritten
 from ..attempt import Attempt
-from ..dispatch import Dispatcher
 from ..failures import JSON, RETRY_SOON, Failure, ProxyError, WorkerError, cut_short
+from ..flows import Flow
 from ..request import CompletionRequest
-from ..settings import Settings
 from .continuation import can_continue, continued, continuing_request
 from .empty_streams import with_dropped_preemption
 from .events import (
@@ -29,25 +27,10 @@ from .transcript import SentAnswer, Transcript
 _MAX_RESUMES = 8
 
 
-class Resumer:
-    def __init__(
-        self, dispatcher: Dispatcher, settings: Settings, metric_set: MetricSet, *, is_vllm: bool
-    ) -> None:
-        self.dispatcher = dispatcher
-        self.settings = settings
-        self.metric_set = metric_set
-        self.is_vllm = is_vllm
-        self.seen_preemption = False
-
-    async def begin(self, attempt: Attempt) -> Answer:
-        """Like `Dispatcher.begin`, but a preempted answer is resumed."""
-        return await _ResumableAnswer(self, attempt).begin()
-
-
-class _ResumableAnswer:
-    def __init__(self, resumer: Resumer, attempt: Attempt) -> None:
-        self._resumer = resumer
-        self._hides_ids = resumer.is_vllm and _lacks_ids(attempt.request)
+class ResumableAnswer:
+    def __init__(self, flow: Flow, attempt: Attempt) -> None:
+        self._flow, self._context = flow, flow.context
+        self._hides_ids = flow.is_vllm and _lacks_ids(attempt.request)
         self._request = attempt.request.changed(return_token_ids=True) if self._hides_ids else attempt.request
         self._attempt = Attempt(self._request)  # Ended at each hand-off, unlike the caller's.
         attempt.add_cleanup(self._attempt.end)
@@ -57,8 +40,9 @@ class _ResumableAnswer:
         self._preemption = b""  # The events from a preemption on, until the stream is resumed.
 
     async def begin(self) -> Answer:
-        """While the client has been sent nothing, starting again is exact for any request."""
+        """Like `Flow.dispatch`, but a preempted answer is resumed."""
         answer = await self._hand_off(self._request)
+        # While the client has been sent nothing, starting again is exact for any request.
         while has_preemption(answer.body) and self._was_preempted(answer.body):
             self._spend_resume()
             self._count("restart")
@@ -88,10 +72,10 @@ class _ResumableAnswer:
         """A request that meets the stop string "recomputed" ends with the same fields as a preempted one."""
         stop = self._request.value("stop")
         if STOP_REASON in (stop if isinstance(stop, list) else [stop]) and PREEMPTED not in preemption:
-            if self._resumer.seen_preemption:
+            if self._context.seen_preemption:
                 raise self._failure(f"it may instead have met its stop string {STOP_REASON!r}")
             return False
-        self._resumer.seen_preemption = True
+        self._context.seen_preemption = True
         self._attempt.failed.add(self._attempt.decoder)  # It is out of blocks, so the others come first.
         return True
 
@@ -112,21 +96,18 @@ class _ResumableAnswer:
             if sent.begun:
                 chunks = await self._continue(sent, preemption) or await self._replay()
             else:
-                chunks = await self._restart()
+                self._count("restart")
+                chunks = chunks_of(await self._stream(self._request))
         except WorkerError as error:  # Its body may not be JSON, so it cannot be sent as an event.
             raise self._failure(str(error)) from None
         self._rest = lambda: anext(chunks, b"")
-
-    async def _restart(self) -> AsyncGenerator[bytes, None]:
-        self._count("restart")
-        return chunks_of(await self._stream(self._request))
 
     async def _continue(self, sent: SentAnswer, preemption: Event) -> AsyncGenerator[bytes, None] | None:
         request, worker = None, self._attempt.decoder
         assert worker
         sent.add(preemption)
         with contextlib.suppress(Failure, TimeoutError):  # A replay needs no /detokenize.
-            async with asyncio.timeout(self._resumer.settings.health_timeout):
+            async with asyncio.timeout(self._context.settings.health_timeout):
                 request = await continuing_request(self._request, sent, worker)
         if not request:
             return None
@@ -153,12 +134,12 @@ class _ResumableAnswer:
     async def _hand_off(self, request: CompletionRequest) -> Answer:
         self._attempt.end()
         self._attempt.request = request
-        answer = await self._resumer.dispatcher.begin(self._attempt)
-        return with_dropped_preemption(answer) if self._resumer.is_vllm else answer
+        answer = await self._flow.dispatch(self._attempt)
+        return with_dropped_preemption(answer) if self._flow.is_vllm else answer
 
     def _count(self, method: str) -> None:
         log.info("request %s was preempted, and is resumed by %s", self._request.id, method)
-        self._resumer.metric_set.count("proxy_resumes", method)
+        self._context.metric_set.count("proxy_resumes", method)
 
     def _failure(self, why: str) -> ProxyError:
         worker = self._attempt.decoder
