@@ -5,12 +5,10 @@ import base64
 import contextlib
 import math
 import random
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import NoReturn
 
 from .._util.tasks import Tasks
-from ..control.address import Address
 from ..errors import AccessDeniedError, KVFlowError, NotFoundError, PeerLostError
 from .gateway import Gateway, Message, error_from, tls_context
 from .replies import Entry, Event
@@ -41,35 +39,24 @@ class EtcdDriver:
         # A fleet's members spread over the endpoints.
         self._endpoints = random.sample(url.endpoints, len(url.endpoints))
 
-    def __str__(self) -> str:
-        return f"the registry at {self._url}"
-
-    @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[Session]:
-        async with contextlib.aclosing(await self._first_that_answers()) as session:
-            yield session
-
-    async def _first_that_answers(self) -> "_EtcdSession":
+    async def connect(self) -> Session:
+        """To the first endpoint that answers."""
         errors = []
         for _ in range(len(self._endpoints)):
             # The one in use goes last, since the next session will begin because it has failed.
             self._endpoints.append(self._endpoints.pop(0))
+            gateway = Gateway(self._url, self._endpoints[-1], self._tls, self._timeout)
+            session = _EtcdSession(gateway, self._url.prefix, self._lease)
             try:
-                return await self._open(self._endpoints[-1])
-            except KVFlowError as error:
+                await gateway.log_in()
+                await session.renew()
+                return session
+            except BaseException as error:
+                await session.aclose()
+                if not isinstance(error, KVFlowError):
+                    raise
                 errors.append(error)
         raise next((error for error in errors if type(error) is not PeerLostError), errors[-1])
-
-    async def _open(self, endpoint: Address) -> "_EtcdSession":
-        gateway = Gateway(self._url, endpoint, self._tls, self._timeout)
-        session = _EtcdSession(gateway, self._url.prefix, self._lease)
-        try:
-            await gateway.log_in()
-            await session.renew()
-        except BaseException:
-            await session.aclose()
-            raise
-        return session
 
 
 @dataclass

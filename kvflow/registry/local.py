@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import NoReturn
 
 from .session import Session
@@ -31,17 +31,8 @@ def _start_afresh() -> None:
 os.register_at_fork(after_in_child=_start_afresh)
 
 
-class LocalDriver:
-    def __str__(self) -> str:
-        return "this process's registry"
-
-    @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[Session]:
-        session = _LocalSession()
-        try:
-            yield session
-        finally:
-            await session.leave()
+async def connect() -> Session:
+    return _LocalSession()
 
 
 class _LocalSession:
@@ -81,6 +72,8 @@ class _LocalSession:
     async def leave(self) -> None:
         with self._shared.lock:
             self._shared.table.remove(self._member)
+
+    aclose = leave
 
     def _notify(self, prefix: str, changes: dict[str, bytes | None]) -> None:
         if view := self._views.get(prefix):

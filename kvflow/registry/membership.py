@@ -10,7 +10,7 @@ from .._util.log import log
 from .._util.tasks import together
 from ..errors import AccessDeniedError, CapacityError, ClosedError, KVFlowError, PeerLostError
 from .entries import check_key, pack_value
-from .session import Driver, Session
+from .session import Connect, Session
 from .view import CachedView, View
 
 _FIRST_RETRY, _MAX_RETRY = 0.02, 1.0
@@ -28,13 +28,13 @@ class Membership:
     One task makes all requests, so a cancelled caller cannot put them out of order.
     """
 
-    def __init__(self, driver: Driver, lease: float) -> None:
+    def __init__(self, name: str, connect: Connect, lease: float) -> None:
+        """`name` is the registry's in messages, and holds no password."""
         # Whether the views are being kept current. While they are not, the lease may end unnoticed.
         self.in_touch = False
         # Called when contact is lost, and again when it is regained, before anything is published again.
         self.on_gap: set[Callable[[], None]] = set()
-        self._driver = driver
-        self._lease = lease
+        self._name, self._connect, self._lease = name, connect, lease
         self._held: dict[str, bytes] = {}
         self._views: dict[str, CachedView] = {}
         self._pending: dict[_Update, list[_Waiter]] = {}
@@ -45,7 +45,7 @@ class Membership:
         self._closed = False
 
     def __repr__(self) -> str:
-        return f"{self._driver} ({self._last_error})" if self._last_error else str(self._driver)
+        return f"{self._name} ({self._last_error})" if self._last_error else self._name
 
     async def publish(self, key: str, value: Any) -> None:
         """Hold a msgpack value under `key` while this member lives, through restarts of the registry.
@@ -116,10 +116,10 @@ class Membership:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise ClosedError(f"this member has left {self._driver}")
+            raise ClosedError(f"this member has left {self._name}")
 
     def _forget_everything(self) -> None:
-        self._fail_waiters(ClosedError(f"this member has left {self._driver}"))
+        self._answer_all(ClosedError(f"this member has left {self._name}"))
         for view in self._views.values():
             view.watchers.clear()
             view.pause_expiry()
@@ -149,7 +149,7 @@ class Membership:
             with contextlib.suppress(KeyError, ValueError):
                 self._pending[update].remove(waiter)
         if error:
-            raise error._during(f"using {self._driver}")
+            raise error._during(f"using {self._name}")
 
     async def _sync_if_connected(self, update: _Update) -> None:
         if self._connected:
@@ -157,7 +157,7 @@ class Membership:
                 async with asyncio.timeout(_LEAVE_TIMEOUT):
                     await self._sync(update)
 
-    def _fail_waiters(self, error: KVFlowError) -> None:
+    def _answer_all(self, error: KVFlowError | None) -> None:
         for waiters in self._pending.values():
             _answer(waiters, error)
 
@@ -168,23 +168,22 @@ class Membership:
         while self._held or self._views:
             began = loop.time()
             try:
-                async with self._driver.connect() as session:
+                async with contextlib.aclosing(await self._connect()) as session:
                     await self._use(session)
             except KVFlowError as error:
                 self._report(error)
             pause = _FIRST_RETRY if loop.time() - began > self._lease else min(2 * pause, longest)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
-        for waiters in self._pending.values():
-            _answer(waiters, None)
+        self._answer_all(None)
 
     def _report(self, error: KVFlowError) -> None:
         if final := type(error) is not PeerLostError or self._closed:
-            self._fail_waiters(error)
+            self._answer_all(error)
         if str(error) != self._last_error:
             if any(view.loaded for view in self._views.values()):
-                log.warning("out of touch with %s, and keeping the last view: %s", self._driver, error)
+                log.warning("out of touch with %s, and keeping the last view: %s", self._name, error)
             elif not final:
-                log.warning("waiting for %s: %s", self._driver, error)
+                log.warning("waiting for %s: %s", self._name, error)
         self._last_error = str(error)
 
     async def _use(self, session: Session) -> None:
@@ -215,7 +214,7 @@ class Membership:
         while True:
             while not self._pending:
                 if self._last_error:
-                    log.info("in touch with %s again", self._driver)
+                    log.info("in touch with %s again", self._name)
                 self._last_error = None
                 self._wake.clear()
                 await self._wake.wait()
@@ -229,7 +228,7 @@ class Membership:
                     continue
                 self._schedule(update).extend(waiters)
                 if self._closed:
-                    self._fail_waiters(ClosedError("this member has left"))
+                    self._answer_all(ClosedError("this member has left"))
                 raise
             _answer(waiters, None)
 

@@ -1,6 +1,6 @@
 """What each kind of registry implements. `Membership` adds the retries, and remembers what to restore."""
 
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable
 from typing import NoReturn, Protocol
 
 from .view import CachedView
@@ -29,9 +29,8 @@ class Session(Protocol):
     async def leave(self) -> None:
         """Drop all of this member's entries."""
 
+    async def aclose(self) -> None: ...
 
-class Driver(Protocol):
-    """Its `str` names the registry, and holds no password."""
 
-    def connect(self) -> AbstractAsyncContextManager[Session]:
-        """Try once. A plain PeerLostError says that trying again may work."""
+# Tries once. A plain PeerLostError says that trying again may work.
+Connect = Callable[[], Awaitable[Session]]

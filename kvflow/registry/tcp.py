@@ -1,8 +1,6 @@
 """A member's side of kvflow's own registry."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
 from typing import NoReturn
 
 import msgpack
@@ -16,27 +14,16 @@ from .session import BEATS_PER_LEASE, Session
 from .view import CachedView
 
 
-class TcpDriver:
-    def __init__(self, address: Address, secret: bytes, insecure: bool, lease: float) -> None:
-        self._address, self._secret, self._insecure, self._lease = address, secret, insecure, lease
-
-    def __str__(self) -> str:
-        return f"the registry at tcp://{self._address}"
-
-    @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[Session]:
-        request = [PURPOSE, {"lease": self._lease}]
-        try:
-            async with asyncio.timeout(self._lease):
-                with await Connection.dial(self._address) as connection:
-                    await connection.introduce(self._secret, request, insecure=self._insecure)
-                    session = _TcpSession(connection, self._lease)
-        except TimeoutError:
-            raise PeerLostError("no answer") from None
-        except ProtocolError as error:
-            raise error._during("it did not answer as a registry") from error.__cause__
-        async with contextlib.aclosing(session.stream):
-            yield session
+async def connect(address: Address, secret: bytes, insecure: bool, lease: float) -> Session:
+    try:
+        async with asyncio.timeout(lease):
+            with await Connection.dial(address) as connection:
+                await connection.introduce(secret, [PURPOSE, {"lease": lease}], insecure=insecure)
+                return _TcpSession(connection, lease)
+    except TimeoutError:
+        raise PeerLostError("no answer") from None
+    except ProtocolError as error:
+        raise error._during("it did not answer as a registry") from error.__cause__
 
 
 class _TcpSession:
@@ -71,6 +58,9 @@ class _TcpSession:
 
     async def leave(self) -> None:
         await self._ask("leave", "")
+
+    async def aclose(self) -> None:
+        await self.stream.aclose()
 
     def _beat(self) -> None:
         self.stream.send(msgpack.packb(("beat", "", b"")))
