@@ -1,8 +1,8 @@
 """The `kvflow` command.
 
 A subcommand is one module, listed in `_COMMANDS` and imported only when it is chosen. Its docstring is its
-description, and it defines `add_arguments(parser)` and `run(args)`, which gives the exit status. An
-async `run` is run on uvloop.
+description, and it defines `add_arguments(parser)` and `run(args)`, which fails by raising a
+KVFlowError. An async `run` is run on uvloop.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 
 from kvflow import KVFlowError, __version__
 
@@ -30,11 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return its exit status."""
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        status: int | Coroutine[None, None, int] = args.run(args)
-        if not isinstance(status, int):
+        if coroutine := args.run(args):
             import uvloop  # Only now, since `harness/` must import where there is only NumPy.
 
-            status = uvloop.run(status)
+            uvloop.run(coroutine)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader closed the pipe, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Exiting flushes it again.
@@ -44,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return status
+    return 0
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

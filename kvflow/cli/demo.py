@@ -42,7 +42,7 @@ def _block_count(text: str) -> int:
     return int(text)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     print(
         f"DeepSeek-R1's KV cache: {MLA_LAYERS} layers, {MLA_BLOCK_TOKENS} tokens to a block. "
         f"Each transfer moves {args.blocks * MLA_BLOCK_TOKENS} tokens;\nrates are the median of {_ROUNDS}.\n",
@@ -59,7 +59,6 @@ def run(args: argparse.Namespace) -> int:
         pair.initiator, pair.target = prefill, decode
         _pull_and_push(pair, "prefill", "decode")
     print("\nEvery byte arrived intact.")
-    return 0
 
 
 def _pull_and_push(pair: Pair, initiator: str, target: str) -> None:

@@ -11,8 +11,6 @@ import inspect
 import os
 import resource
 import signal
-from collections.abc import Callable
-from typing import Any
 
 from kvflow import InvalidArgumentError
 from kvflow._util.log import log
@@ -23,34 +21,28 @@ from kvflow.proxy import Proxy
 from kvflow.proxy.flows import FLOWS, flow_name
 from kvflow.proxy.settings import check_token
 
-# Each is the `Proxy` argument of the same name, whose default applies. Second names are vllm-ascend's.
-_OPTIONS = [
-    (["--registry"], str, "URL", "also use the workers announced at tcp://host:port or etcd://host:port"),
-    (["--api-key"], str, "KEY", "what clients must send as a bearer token (or KVFLOW_API_KEY)"),
-    (
-        ["--admin-token"],
-        str,
-        "TOKEN",
-        "opens the admin routes to other users and hosts (or KVFLOW_ADMIN_TOKEN)",
-    ),
-    (["--worker-api-key"], str, "KEY", "the bearer token for workers (or OPENAI_API_KEY)"),
-    (["--advertise"], str, "URL", "where decode workers reach the proxy, in the layerwise flow"),
-    (["--bootstrap-port"], int, "PORT", "of prefill workers that are given without one"),
-    (["--max-in-flight"], int, "N", "requests at once; more get 429"),
-    (["--max-body"], str, "SIZE", "a larger request gets 413"),
-    (["--max-retries"], int, "N", "further tries while nothing has been sent to the client"),
-    (["--retry-delay"], float, "SECONDS", "before the first retry, doubling"),
-    (["--health-interval", "--waiting-retry-interval"], float, "SECONDS", "between health checks"),
-    (["--health-timeout"], float, "SECONDS", "for one health check"),
-    (
-        ["--max-waiting-checks", "--max-waiting-retries"],
-        int,
-        "N",
-        "for an added worker to come up (no limit)",
-    ),
-    (["--worker-timeout"], float, "SECONDS", "how long a worker may be silent on a request"),
-    (["--drain-timeout"], float, "SECONDS", "how long requests get to finish after a signal"),
-]
+# Each is the `Proxy` argument of the same name, whose default applies.
+_OPTIONS = {
+    "registry": (str, "URL", "also use the workers announced at tcp://host:port or etcd://host:port"),
+    "api_key": (str, "KEY", "what clients must send as a bearer token (or KVFLOW_API_KEY)"),
+    "admin_token": (str, "TOKEN", "opens the admin routes to other users and hosts (or KVFLOW_ADMIN_TOKEN)"),
+    "worker_api_key": (str, "KEY", "the bearer token for workers (or OPENAI_API_KEY)"),
+    "advertise": (str, "URL", "where decode workers reach the proxy, in the layerwise flow"),
+    "bootstrap_port": (int, "PORT", "of prefill workers that are given without one"),
+    "max_in_flight": (int, "N", "requests at once; more get 429"),
+    "max_body": (str, "SIZE", "a larger request gets 413"),
+    "max_retries": (int, "N", "further tries while nothing has been sent to the client"),
+    "retry_delay": (float, "SECONDS", "before the first retry, doubling"),
+    "health_interval": (float, "SECONDS", "between health checks"),
+    "health_timeout": (float, "SECONDS", "for one health check"),
+    "max_waiting_checks": (int, "N", "for an added worker to come up (no limit)"),
+    "worker_timeout": (float, "SECONDS", "how long a worker may be silent on a request"),
+    "drain_timeout": (float, "SECONDS", "how long requests get to finish after a signal"),
+}
+_VLLM_ASCEND_FLAGS = {
+    "health_interval": ["--waiting-retry-interval"],
+    "max_waiting_checks": ["--max-waiting-retries"],
+}
 _FROM_ENVIRONMENT = {
     "api_key": "KVFLOW_API_KEY",
     "admin_token": "KVFLOW_ADMIN_TOKEN",
@@ -80,8 +72,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=defaults["flow"],
         help="how workers hand over (%(default)s)",
     )
-    for flags, kind, metavar, text in _OPTIONS:
-        default = defaults[_name(flags)]
+    for name, (kind, metavar, text) in _OPTIONS.items():
+        flags, default = [f"--{name.replace('_', '-')}", *_VLLM_ASCEND_FLAGS.get(name, [])], defaults[name]
         add(*flags, type=kind, metavar=metavar, help=text if default is None else f"{text} ({default})")
     serving.add_arguments(parser)
     ascend = parser.add_argument_group("as in vllm-ascend's example proxy")
@@ -91,48 +83,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ascend.add_argument("--workers", type=int, default=1, metavar="N", help="ignored: it is one process")
 
 
-async def run(args: argparse.Namespace) -> int:
+async def run(args: argparse.Namespace) -> None:
     with serving.observed(args, (args.host, args.port)) as announce:
-        await _serve(args, announce)
-    return 0
+        proxy, task = _proxy(args), asyncio.current_task()
+        assert task
+        _tune_process()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            async with proxy.serve((args.host, args.port)) as url:
+                announce(url)
+                try:
+                    await asyncio.Event().wait()
+                except asyncio.CancelledError:
+                    if task.uncancel():  # A second signal has come. After just one, the proxy drains.
+                        raise
 
 
-async def _serve(args: argparse.Namespace, announce: Callable[[str], None]) -> None:
+def _proxy(args: argparse.Namespace) -> Proxy:
     if args.workers != 1:
         log.warning("--workers is ignored: the proxy is one process")
-    names = [_name(flags) for flags, *_ in _OPTIONS]
-    given: dict[str, Any] = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     for name, variable in _FROM_ENVIRONMENT.items():
         if name not in given:
             given[name] = check_token(os.environ.get(variable), variable)
     workers = _workers(args)
     if not (all(workers) or args.registry):
         log.warning("it needs workers of both roles, and answers 503 until /instances/add has given it them")
-    proxy = Proxy(*workers, flow=args.flow, **given)
-    _tune_process()
-    stopped, started = asyncio.Event(), False
-
-    async def serve() -> None:
-        nonlocal started
-        async with proxy.serve((args.host, args.port)) as url:
-            started = True
-            announce(url)
-            await stopped.wait()
-
-    def stop() -> None:
-        if stopped.is_set() or not started:
-            task.cancel()
-        stopped.set()
-
-    task = asyncio.create_task(serve())
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    with contextlib.suppress(asyncio.CancelledError):
-        await task
-
-
-def _name(flags: list[str]) -> str:
-    return flags[0][2:].replace("-", "_")
+    return Proxy(*workers, flow=args.flow, **given)
 
 
 def _workers(args: argparse.Namespace) -> tuple[list[str], list[str]]:

@@ -6,10 +6,9 @@ only its own OS user.
 
 import argparse
 import asyncio
-from collections.abc import Callable
 
 from kvflow.cli import serving
-from kvflow.control.address import Address, parse_address
+from kvflow.control.address import parse_address
 from kvflow.registry import Registry
 
 _PORT = 26500
@@ -26,14 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     serving.add_arguments(parser)
 
 
-async def run(args: argparse.Namespace) -> int:
+@serving.until_terminated
+async def run(args: argparse.Namespace) -> None:
     listen = parse_address(args.listen, default_port=_PORT)
     with serving.observed(args, listen) as announce:
-        await serving.until_terminated(_serve(args, listen, announce))
-    return 0
-
-
-async def _serve(args: argparse.Namespace, listen: Address, announce: Callable[[str], None]) -> None:
-    async with Registry(listen, insecure=args.insecure) as registry:
-        announce(registry.url)
-        await asyncio.Event().wait()
+        async with Registry(listen, insecure=args.insecure) as registry:
+            announce(registry.url)
+            await asyncio.Event().wait()

@@ -6,11 +6,12 @@ import contextlib
 import logging
 import signal
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any
 
 from kvflow import Metrics
 from kvflow._util.log import make_safe
 from kvflow.control.address import AddressLike, parse_address
+
+_Run = Callable[[argparse.Namespace], Coroutine[None, None, None]]
 
 _LEVELS = ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
 INSECURE_HELP = "with no secret, serve anyone: other hosts, and this host's other users"
@@ -45,12 +46,16 @@ def observed(args: argparse.Namespace, listen: AddressLike) -> Iterator[Callable
         yield lambda line: print(f"{line}\nMetrics at {url}", flush=True)
 
 
-async def until_terminated(work: Coroutine[Any, Any, None]) -> None:
-    """SIGTERM cancels `work`, and is no error."""
-    task = asyncio.create_task(work)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    try:
-        await task
-    except asyncio.CancelledError:
-        if (caller := asyncio.current_task()) and caller.cancelling():
-            raise
+def until_terminated(run: _Run) -> _Run:
+    """Decorates a command's `run`: SIGTERM cancels it, and is no error."""
+
+    async def stoppable(args: argparse.Namespace) -> None:
+        task = asyncio.create_task(run(args))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        try:
+            await task
+        except asyncio.CancelledError:
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+
+    return stoppable

@@ -6,7 +6,6 @@ otherwise. Beyond loopback it needs KVFLOW_SECRET, or --insecure.
 
 import argparse
 import asyncio
-from collections.abc import Callable
 
 import kvflow
 from kvflow._util.sizes import nbytes_of
@@ -31,23 +30,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     serving.add_arguments(parser)
 
 
-async def run(args: argparse.Namespace) -> int:
+@serving.until_terminated
+async def run(args: argparse.Namespace) -> None:
     listen = None if args.listen is None else parse_address(args.listen, default_port=0)
-    # Metrics have no password, so they leave loopback only when asked to.
-    with serving.observed(args, listen or "127.0.0.1:0") as announce:
-        await serving.until_terminated(_serve(args, listen, announce))
-    return 0
-
-
-async def _serve(args: argparse.Namespace, listen: Address | None, announce: Callable[[str], None]) -> None:
     if not nbytes_of(args.capacity, "--capacity"):
         raise kvflow.InvalidArgumentError("a node needs a capacity above 0")
-    engine = kvflow.Engine(
-        advertise=args.advertise, insecure=args.insecure, registry=args.registry, workers=args.workers
-    )
-    store = kvflow.Store(engine, capacity=args.capacity)
-    async with engine:
-        await engine.listen(listen or ((await route_to_registry(args.registry, _ROUTE_TIMEOUT)).source, 0))
-        async with store:
-            announce(f"Store node with {args.capacity} at {engine.address}")
-            await asyncio.Event().wait()
+    # Metrics have no password, so they leave loopback only when asked to.
+    with serving.observed(args, listen or "127.0.0.1:0") as announce:
+        engine = kvflow.Engine(
+            advertise=args.advertise, insecure=args.insecure, registry=args.registry, workers=args.workers
+        )
+        store = kvflow.Store(engine, capacity=args.capacity)
+        async with engine:
+            listen = listen or Address((await route_to_registry(args.registry, _ROUTE_TIMEOUT)).source, 0)
+            await engine.listen(listen)
+            async with store:
+                announce(f"Store node with {args.capacity} at {engine.address}")
+                await asyncio.Event().wait()

@@ -50,9 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of the table")
 
 
-def run(args: argparse.Namespace) -> int | Coroutine[None, None, int]:
+def run(args: argparse.Namespace) -> Coroutine[None, None, None] | None:
     if not args.listen:
-        return runner.run(args)
+        runner.run(args)
+        return None
     for flag in "workloads", "transports", "rounds", "quick", "wait", "json":
         if getattr(args, flag):
             raise InvalidArgumentError(f"--{flag} is for the end that has --peer, not for --listen")

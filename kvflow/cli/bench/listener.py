@@ -17,14 +17,14 @@ log = child_log("bench")
 _COMMANDS = "hello", "require", "allocate", "fill", "verify", "cpu", "node", "group", "finish", "release"
 
 
-async def run(args: argparse.Namespace) -> int:
+@until_terminated
+async def run(args: argparse.Namespace) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
     target = Target(args.device, {"insecure": args.insecure})
     await target.listen(args.listen)
     async with target.engine as engine:
-        await until_terminated(_serve(engine, target))
-    return 0
+        await _serve(engine, target)
 
 
 async def _serve(engine: kvflow.Engine, target: Target) -> None:

@@ -25,7 +25,7 @@ _WAIT = 10
 _PROCESS_NBYTES = 100_000_000  # Python, NumPy and the engines
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     sizes = SMOKE if args.quick else FULL
     chosen = [step for step in steps(sizes) if step.workload in (args.workloads or WORKLOADS)]
     nbytes = _PROCESS_NBYTES + max(step.geometry.pool_nbytes if step.geometry else 0 for step in chosen)
@@ -64,7 +64,6 @@ def run(args: argparse.Namespace) -> int:
                         Result(path.name, step.workload, *case) for case in measure(path, step)
                     ]
     print(json.dumps(asdict(report), indent=2) if args.json else report.table())
-    return 0
 
 
 def _probe(path: Path, *, on_host: bool) -> None:

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-async def run(args: argparse.Namespace) -> int:
+async def run(args: argparse.Namespace) -> None:
     address = None if args.address is None else parse_address(args.address)
     timeout = seconds(args.timeout, "--timeout", positive=True)
     usable = False
@@ -33,4 +33,3 @@ async def run(args: argparse.Namespace) -> int:
         raise DeviceError("no transport works here")
     if address:
         (await link.examine(address, timeout)).show()
-    return 0

@@ -13,9 +13,8 @@ from kvflow.cli.harness.worker import Request
 from kvflow.errors import KVFlowError
 
 OPS = "pull", "push"
-Command = tuple[
-    str, *tuple[object, ...]
-]  # a worker's method, and its arguments after the op and the requests
+# A worker's method, and its arguments after the op and the requests.
+Command = tuple[str, *tuple[object, ...]]
 ONE_BY_ONE: Command = ("one_by_one",)
 
 
