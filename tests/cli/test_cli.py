@@ -1,5 +1,6 @@
 """The `kvflow` command, in real processes."""
 
+import asyncio
 import os
 import re
 import signal
@@ -11,6 +12,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+
+import kvflow
 
 MODULE = [sys.executable, "-m", "kvflow"]
 SCRIPT = [str(Path(sysconfig.get_path("scripts"), "kvflow"))]
@@ -78,6 +81,21 @@ def test_bad_arguments_are_explained(arguments: list[str], complaint: str) -> No
     done = run(*MODULE, *arguments)
     assert done.returncode == 2
     assert complaint in done.stderr
+
+
+async def test_a_store_node_starts_the_workers_that_it_is_told_to() -> None:
+    async with kvflow.Registry() as registry:
+        command = *MODULE, "store", "--capacity", "2MiB", "--registry", registry.url, "--workers"
+        with subprocess.Popen([*command, "5"], stdout=subprocess.PIPE, text=True) as node:
+            try:
+                assert (await asyncio.to_thread(node.stdout.readline)).startswith("Store node")
+                names = [path.read_text().strip() for path in Path(f"/proc/{node.pid}/task").glob("*/comm")]
+            finally:
+                node.kill()
+        refused = await asyncio.to_thread(run, *command, "0")
+    assert names.count("kvflow-worker") == 5
+    assert refused.returncode == 1
+    assert "workers must be an integer from 1 to 256" in refused.stderr
 
 
 @pytest.mark.parametrize(
