@@ -52,8 +52,9 @@ class Links:
         _IN_PROCESS[settings.incarnation] = operations
 
     def by_name(self) -> dict[str, Peer]:
+        """Any thread may ask."""
         own = self._settings.incarnation
-        return {link.peer.name: link.peer for link in self._links.values() if link.incarnation != own}
+        return {link.peer.name: link.peer for link in self._links.copy().values() if link.incarnation != own}
 
     def transports(self) -> list[str]:
         """Each link's. Any thread may ask."""
