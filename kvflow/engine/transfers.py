@@ -13,7 +13,7 @@ from ..memory.layout import LayerKey
 from ..memory.planner import block_route, share_a_tensor
 from .mailbox import pack_message
 from .operations import Operations, Submission
-from .ordering import events_in
+from .ordering import StreamEvents, events_in
 
 
 @dataclass(slots=True)
@@ -135,6 +135,13 @@ class Transfers:
         if operation.error:
             raise _failed(operation.error, *prepared[1:])
         return Transfer(operation.nbytes, operation.seconds, operation.transport)
+
+    def wait_for_streams_blocking(self, prepared: Prepared, events: StreamEvents) -> None:
+        """For a transfer whose own timeout begins only afterwards. This wait has the engine's."""
+        try:
+            self._operations.wait_for_streams_blocking(events, self._operations.timeout(None))
+        except KVFlowError as error:
+            raise _failed(error, *prepared[1:]) from error.__cause__
 
     async def run_all(self, batch: Sequence[Prepared], timeout: float) -> None:
         """Run them side by side. The first failure stops the rest, and is raised once all have ended."""
