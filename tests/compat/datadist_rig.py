@@ -59,7 +59,7 @@ class Cluster:
 
     @property
     def address(self):
-        return self.datadist._node.lowlevel.engine.address
+        return self.datadist._cluster.lowlevel.engine.address
 
     def register(self, seed, key=None, *, paged=True, shape=(TENSORS, ROWS, ROW_NBYTES), **options):
         """A cache that holds `contents(seed, shape)`, and is known by that seed from now on."""

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from support import PATIENCE, acl, any_transport, eventually, on_npu, standin, still_pending, torch_device
+from support.streams import Stream
 
 from kvflow.compat import llm_datadist as ld
 
@@ -109,6 +110,45 @@ async def test_a_forced_unlink_lets_the_peer_close_what_it_imported(start):
     thaw.join()
     await far(lambda it: it.datadist.unlink_clusters([cluster_info(OURS)], force=True))
     assert standin.take_violations() + await far(lambda _: standin.take_violations()) == []
+
+
+@any_transport
+async def test_a_known_blocks_key_needs_nothing_of_the_loop(start):
+    near, far = await start()
+    await far.register(THEIRS, KEY)
+    cache, held, release = near.register(OURS), threading.Event(), threading.Event()
+    near.manager.pull_blocks(KEY, cache, [0], [0])
+
+    async def hold_the_loop():
+        held.set()
+        return release.wait(PATIENCE)
+
+    with ThreadPoolExecutor(1) as thread:
+        holding = thread.submit(near.datadist._cluster.run, hold_the_loop())
+        held.wait(PATIENCE)
+        near.manager.pull_blocks(KEY, cache, [1], [1])
+        near.manager.copy_blocks(cache, {1: [2]})
+        near.manager.push_blocks(KEY, cache, [2], [3])
+        release.set()
+        assert holding.result()
+    assert_array_equal((await far.holds(THEIRS))[:, 3], contents(THEIRS)[:, 1])
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(("transport", "memory"), [("local", "npu")])
+async def test_a_failed_wait_for_the_callers_stream_names_the_transfer(start, monkeypatch):
+    near, far = await start()
+    await far.register(THEIRS, KEY)
+    cache = near.register(OURS)
+    stream = Stream()
+    monkeypatch.setattr("kvflow.memory.ascend.stream_handle", lambda *_: stream.npu_stream)
+    monkeypatch.setattr(near.datadist._cluster.lowlevel._context.operations, "_default_timeout", 0.05)
+    stream.hold()
+    try:
+        with pytest.raises(ld.LLMException, match=r"LLM_TIMEOUT: pulling from .*for the caller's stream"):
+            near.manager.pull_blocks(KEY, cache, [0], [0])
+    finally:
+        stream.close()
 
 
 @paths
@@ -497,7 +537,7 @@ async def test_a_late_collective_unlink_spares_the_next_link(start, lab):
 
     await far(lambda it: it.datadist.unlink(theirs))
     again = await far(lambda it: it.datadist.link(*arguments))
-    await eventually(lambda: not near.datadist._node.comms._arrivals[THEIRS].empty())
+    await eventually(lambda: not near.datadist._cluster.comms._arrivals[THEIRS].empty())
     near.datadist.unlink(ours)
     ours = near.datadist.link(*arguments)
     assert await far(lambda it: linked(it, again)) is ld.RegisterMemStatus.OK

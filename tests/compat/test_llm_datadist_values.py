@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvflow.compat import llm_datadist as ld
-from kvflow.compat.llm_datadist._rank_table import meeting_places
+from kvflow.compat.llm_datadist._rank_table import rank_addresses
 
 from .datadist_rig import described, status_of
 
@@ -127,17 +127,17 @@ def test_a_rank_meets_the_others_on_its_hosts_address():
         {"server_id": "1", "host_ip": "127.0.0.2", "device": [{"device_id": "3", "rank_id": "0"}]},
         {"server_id": "127.0.0.3", "device": [{"device_id": "0", "rank_id": "1", "host_port": "7"}]},
     ]
-    assert meeting_places(json.dumps({"server_list": servers})) == {
+    assert rank_addresses(json.dumps({"server_list": servers})) == {
         0: ("127.0.0.2", 26603),
         1: ("127.0.0.3", 7),
     }
     servers[0] |= {"host_ip": "", "host_nic_ip": "127.0.0.4"}
-    assert meeting_places(json.dumps({"server_list": servers}))[0] == ("127.0.0.4", 26603)
+    assert rank_addresses(json.dumps({"server_list": servers}))[0] == ("127.0.0.4", 26603)
     servers[0]["host_ip"] = "192.0.2.1"
     with pytest.raises(ValueError, match=r"rank 1 at 127\.0\.0\.3, which is loopback.*host_ip"):
-        meeting_places(json.dumps({"server_list": servers}))
+        rank_addresses(json.dumps({"server_list": servers}))
     del servers[0]["host_ip"]
     servers[0]["host_nic_ip"] = "reserve"
-    assert meeting_places(json.dumps({"server_list": servers[:1]})) == {0: ("127.0.0.1", 26603)}
+    assert rank_addresses(json.dumps({"server_list": servers[:1]})) == {0: ("127.0.0.1", 26603)}
     with pytest.raises(ValueError, match="needs a host_ip"):
-        meeting_places(json.dumps({"server_list": servers}))
+        rank_addresses(json.dumps({"server_list": servers}))

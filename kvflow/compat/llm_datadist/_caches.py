@@ -71,9 +71,8 @@ class CacheDesc:
 
     def __post_init__(self) -> None:
         self.num_tensors = integer(self.num_tensors, "num_tensors", UINT32)
-        self.shape = [
-            integer(size, "each of shape", INT64) for size in typed(self.shape, "shape", list, tuple)
-        ]
+        shape = typed(self.shape, "shape", list, tuple)
+        self.shape = [integer(size, "each of shape", INT64) for size in shape]
         typed(self.data_type, "data_type", DataType)
         typed(self.placement, "placement", Placement)
         typed(self.kv_tensor_format, "kv_tensor_format", str, type(None))
@@ -114,12 +113,9 @@ def check_layout(desc: CacheDesc) -> None:
 
 def addresses_for(desc: CacheDesc, addrs: Sequence[int]) -> list[int]:
     check_layout(desc)
-    addresses = integers(addrs, "addrs")
-    require(
-        len(addresses) == desc.num_tensors,
-        f"there are {len(addresses)} addrs for {desc.num_tensors} tensors",
-    )
-    return addresses
+    addrs = integers(addrs, "addrs")
+    require(len(addrs) == desc.num_tensors, f"there are {len(addrs)} addrs for {desc.num_tensors} tensors")
+    return addrs
 
 
 def _host_addresses_for(desc: CacheDesc, addrs: Sequence[int]) -> list[int]:
@@ -142,7 +138,7 @@ class Cache:
 
     @classmethod
     def create_cpu_cache(cls, cache_desc: CacheDesc, addrs: Sequence[int]) -> Self:
-        """Host memory for `swap_blocks`, which needs no registration."""
+        """Host memory for `swap_blocks`, with no registration. The caller keeps it alive."""
         return cls(UNREGISTERED, cache_desc, _host_addresses_for(cache_desc, addrs), True)
 
 

@@ -53,18 +53,3 @@ def layer_range(layers: range, what: str) -> range:
         f"{what} must have a step of 1, start at 0 or above and not be empty, unlike {layers}",
     )
     return layers
-
-
-def tensors_in(layers: range | None, what: str, per_layer: int) -> range | None:
-    """The numbers of those layers' tensors."""
-    require(integer(per_layer, "tensor_num_per_layer", UINT32), "tensor_num_per_layer must be above 0")
-    return (
-        None
-        if layers is None
-        else range(layer_range(layers, what).start * per_layer, layers.stop * per_layer)
-    )
-
-
-def size_or_all(size: int) -> int | None:
-    require(integer(size, "size", INT64) == -1 or size > 0, f"size must be -1 or above 0, not {size}")
-    return None if size == -1 else int(size)

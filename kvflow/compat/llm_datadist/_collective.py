@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
+from ..._util.tasks import Tasks
 from ..._util.time import deadline
 from ...control.address import Address
 from ...control.listener import Listener
@@ -14,8 +15,8 @@ from ...engine.lowlevel import LowLevel, Query
 from ...engine.peer import Peer
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from .._failures import log
-from ._clusters import Clusters
-from ._rank_table import meeting_places
+from ._links import ClusterLinks
+from ._rank_table import rank_addresses
 
 _JOIN = "datadist.join"
 
@@ -27,38 +28,39 @@ class RegisterMemStatus(Enum):
 
 
 @dataclass(frozen=True)
-class _Comm:
+class _Communicator:
     others: set[int]
     joined: dict[int, Peer]
     joining: asyncio.Task[RegisterMemStatus]
 
 
-class Comms:
+class Communicators:
     """Lives on the engine's loop."""
 
-    def __init__(self, lowlevel: LowLevel, clusters: Clusters, cluster_id: int, timeout: float) -> None:
+    def __init__(self, lowlevel: LowLevel, links: ClusterLinks, cluster_id: int, timeout: float) -> None:
         self._lowlevel = lowlevel
-        self._clusters = clusters
+        self._links = links
         self._cluster_id = cluster_id
         self._timeout = timeout
         self._ids = itertools.count(1)
-        self._comms: dict[int, _Comm] = {}
+        self._comms: dict[int, _Communicator] = {}
         self._listeners: dict[Address, Listener] = {}
         self._arrivals: defaultdict[int, asyncio.Queue[Query]] = defaultdict(asyncio.Queue)
-        lowlevel.serve(_JOIN, self._arrived)
+        self._tasks = Tasks("kvflow-datadist-link")
+        lowlevel.serve(_JOIN, lambda query, cluster: self._arrivals[cluster].put_nowait(query))
 
     async def link(self, name: str, ranks: Mapping[int, int], rank_table: str) -> int:
-        places = meeting_places(rank_table)
-        if missing := set(ranks.values()) - set(places):
+        addresses = rank_addresses(rank_table)
+        if missing := set(ranks.values()) - set(addresses):
             raise InvalidArgumentError(f"the rank table has no rank {min(missing)}")
         own = ranks[self._cluster_id]
-        lower = {cluster: places[rank] for cluster, rank in ranks.items() if rank < own}
+        lower = {cluster: addresses[rank] for cluster, rank in ranks.items() if rank < own}
         higher = [cluster for cluster, rank in ranks.items() if rank > own]
         if higher:
-            await self._listen(places[own])
+            await self._listen(addresses[own])
         comm_id, joined = next(self._ids), dict[int, Peer]()
-        joining = asyncio.create_task(self._join(name, lower, higher, joined))
-        self._comms[comm_id] = _Comm({*lower, *higher}, joined, joining)
+        joining = self._tasks.start(self._join(name, lower, higher, joined))
+        self._comms[comm_id] = _Communicator({*lower, *higher}, joined, joining)
         return comm_id
 
     async def status(self, comm_id: int) -> RegisterMemStatus:
@@ -71,17 +73,17 @@ class Comms:
         comm.joining.cancel()
         await asyncio.wait([comm.joining])
         for cluster in comm.others.difference(*(other.others for other in self._comms.values())):
-            # A member that has unlinked already may be back, with the link for its next call.
-            if peer := comm.joined.get(cluster) or self._clusters.linked(cluster):
-                await self._clusters.unlink(peer)
+            # Prefer the link that this call used: the member may have made a new one for its next call.
+            if peer := comm.joined.get(cluster) or self._links.linked(cluster):
+                await self._links.unlink(peer)
 
     async def close(self) -> None:
         while self._listeners:
             self._listeners.popitem()[1].close()
-        while self._comms:
-            self._comms.popitem()[1].joining.cancel()
+        self._comms.clear()
+        self._tasks.cancel()
 
-    def _comm(self, comm_id: int) -> _Comm:
+    def _comm(self, comm_id: int) -> _Communicator:
         if comm_id not in self._comms:
             raise PeerLostError(f"there is no link with the id {comm_id}")
         return self._comms[comm_id]
@@ -96,8 +98,8 @@ class Comms:
     ) -> RegisterMemStatus:
         try:
             for cluster, address in lower.items():
-                peer = self._clusters.linked(cluster)
-                peer = joined[cluster] = peer or await self._clusters.link(cluster, address, self._timeout)
+                peer = self._links.linked(cluster)
+                peer = joined[cluster] = peer or await self._links.link(cluster, address, self._timeout)
                 await self._lowlevel.ask(peer, "joining", [_JOIN, self._cluster_id], self._timeout)
             for cluster in higher:
                 joined[cluster] = await self._admit(cluster)
@@ -105,9 +107,6 @@ class Comms:
             log.warning("link %r failed: %s", name, error)
             return RegisterMemStatus.FAILED
         return RegisterMemStatus.OK
-
-    def _arrived(self, query: Query, cluster_id: int) -> None:
-        self._arrivals[cluster_id].put_nowait(query)
 
     async def _admit(self, cluster_id: int) -> Peer:
         async with deadline(self._timeout, lambda: f"waiting for cluster {cluster_id} to call link"):

@@ -20,7 +20,8 @@ class LLMRole(NamedInt):
     MIX = 3
 
 
-Check = Callable[[Any, str], object]
+# A type, a range of C integers, or a function of the value and its name.
+Check = type | range | Callable[[Any, str], object]
 
 
 class _Checked(Generic[T]):
@@ -39,17 +40,14 @@ class _Checked(Generic[T]):
     def __set__(self, instance: object, value: T | None) -> None:
         if value is None:
             vars(instance).pop(self.name, None)
+            return
+        if isinstance(self.check, type):
+            typed(value, self.name, self.check)
+        elif isinstance(self.check, range):
+            integer(value, self.name, self.check)
         else:
             self.check(value, self.name)
-            vars(instance)[self.name] = value
-
-
-def _of(*kinds: type) -> Check:
-    return lambda value, what: typed(value, what, *kinds)
-
-
-def _in(c_range: range) -> Check:
-    return lambda value, what: integer(value, what, c_range)
+        vars(instance)[self.name] = value
 
 
 def _between(least: float, most: float, kind: type = int) -> Check:
@@ -73,27 +71,29 @@ def _check_texts(options: dict[str, str], what: str) -> None:
 
 
 class LlmConfig:
+    """Settings for `LLMDataDist.init`. Each is checked when it is set, and None unsets it."""
+
     device_id = _Checked[int | Sequence[int] | None](None, _check_devices)
     ge_options = _Checked[dict[str, str]]({}, _check_texts)
-    listen_ip_info = _Checked("", _of(str), "llm.listenIpInfo")
+    listen_ip_info = _Checked("", str, "llm.listenIpInfo")
     sync_kv_timeout = _Checked[int | str | None](None, _check_milliseconds, "llm.SyncKvCacheWaitTime")
-    enable_cache_manager = _Checked(False, _of(bool), "llm.EnableCacheManager")
-    enable_remote_cache_accessible = _Checked(False, _of(bool), "llm.EnableRemoteCacheAccessible")
-    enable_switch_role = _Checked(False, _of(bool), "llm.EnableSwitchRole")
-    local_comm_res = _Checked("", _of(str), "llm.LocalCommRes")
-    transfer_backend = _Checked("", _of(str), "llm.TransferBackend")
-    global_resource_config = _Checked("", _of(str), "llm.GlobalResourceConfig")
-    mem_pool_cfg = _Checked("", _of(str), "llm.MemPoolConfig")
-    host_mem_pool_cfg = _Checked("", _of(str), "llm.HostMemPoolConfig")
-    buf_pool_cfg = _Checked("", _of(str), "llm.BufPoolCfg")
-    rdma_traffic_class = _Checked[int | None](None, _in(UINT32), "llm.RdmaTrafficClass")
-    rdma_service_level = _Checked[int | None](None, _in(UINT32), "llm.RdmaServiceLevel")
+    enable_cache_manager = _Checked(False, bool, "llm.EnableCacheManager")
+    enable_remote_cache_accessible = _Checked(False, bool, "llm.EnableRemoteCacheAccessible")
+    enable_switch_role = _Checked(False, bool, "llm.EnableSwitchRole")
+    local_comm_res = _Checked("", str, "llm.LocalCommRes")
+    transfer_backend = _Checked("", str, "llm.TransferBackend")
+    global_resource_config = _Checked("", str, "llm.GlobalResourceConfig")
+    mem_pool_cfg = _Checked("", str, "llm.MemPoolConfig")
+    host_mem_pool_cfg = _Checked("", str, "llm.HostMemPoolConfig")
+    buf_pool_cfg = _Checked("", str, "llm.BufPoolCfg")
+    rdma_traffic_class = _Checked[int | None](None, UINT32, "llm.RdmaTrafficClass")
+    rdma_service_level = _Checked[int | None](None, UINT32, "llm.RdmaServiceLevel")
     link_total_time = _Checked(0, _between(0, UINT32[-1]), "llm.LinkTotalTime")
     link_retry_count = _Checked(1, _between(1, 100), "llm.LinkRetryCount")
     mem_utilization = _Checked(0.95, _between(0, 1, float), "llm.MemoryUtilization")
-    deploy_res_path = _Checked("", _of(str), "llm.deployResPath")
+    deploy_res_path = _Checked("", str, "llm.deployResPath")
     cluster_info = _Checked("", lambda text, what: json.loads(typed(text, what, str)), "llm.ClusterInfo")
-    output_max_size = _Checked[int | None](None, _of(int), "llm.OutputMaxSize")
+    output_max_size = _Checked[int | None](None, int, "llm.OutputMaxSize")
 
     def __init__(self) -> None:
         self.ge_options = {}
@@ -120,8 +120,8 @@ class LlmConfig:
 class LLMClusterInfo:
     """Another cluster, and where it listens. Addresses are kept as `(packed IPv4, port)`."""
 
-    remote_cluster_id = _Checked[int | None](None, _in(UINT64))
-    remote_role_type = _Checked[int | None](None, _of(int))
+    remote_cluster_id = _Checked[int | None](None, UINT64)
+    remote_role_type = _Checked[int | None](None, int)
 
     def __init__(self) -> None:
         self.local_ip_info_list: list[tuple[int, int]] = []

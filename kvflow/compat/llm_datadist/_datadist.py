@@ -7,23 +7,32 @@ from typing import ClassVar, NoReturn
 
 from .._failures import unsupported
 from ._checks import INT32, UINT32, UINT64, each_typed, integer, require, typed
-from ._clusters import Outcome
+from ._cluster import LocalCluster
 from ._collective import RegisterMemStatus
 from ._config import LLMClusterInfo, LLMRole, unpacked
+from ._links import Outcome
 from ._manager import CacheManager
-from ._node import Node
 from ._options import Options, listen_address
-from ._status import LLMException, reported
+from ._status import LLMException, raises_llm_exceptions
 
 OLD_INTERFACE = "it belongs to the older interface; use LLMDataDist.cache_manager"
 
 _MAX_COMM_NAME = 127
 
 
+@raises_llm_exceptions
 class LLMDataDist:
-    """A cluster's engine. A process has one at a time, which is finalized at exit."""
+    """A cluster's engine. A process has one at a time, which is finalized at exit.
 
-    _live: ClassVar[Node | None] = None
+    Calls block, and any thread may make them. Ctrl-C cancels any but `finalize`.
+
+    Raises:
+        TypeError, ValueError: an argument has the wrong type, or does not fit the original's C type.
+        LLMException: anything else failed. Its `status_code` is LLM_PARAM_INVALID for a wrong argument.
+        RuntimeError: the call came before `init` or after `finalize`.
+    """
+
+    _live: ClassVar[LocalCluster | None] = None
     _changing: ClassVar[threading.RLock] = threading.RLock()  # A signal handler may finalize too.
 
     def __init__(self, role: LLMRole, cluster_id: int) -> None:
@@ -46,19 +55,18 @@ class LLMDataDist:
         unsupported("kv_cache_manager", OLD_INTERFACE)()
 
     @property
-    def _node(self) -> Node:
-        return self.cache_manager._node
+    def _cluster(self) -> LocalCluster:
+        return self.cache_manager._cluster
 
-    @reported("init")
     def init(self, options: dict[str, str]) -> None:
         """Start, and listen if the options say where. A second call does nothing."""
         with self._changing:
             if self._manager:
                 return
-            if self._live and self._live.running:
+            if self._live and self._live.runner.running:
                 raise LLMException("init failed: finalize this process's other LLMDataDist first")
-            LLMDataDist._live = node = Node(self._cluster_id, Options.parse(options))
-            self._manager = CacheManager(node)
+            LLMDataDist._live = LocalCluster(self._cluster_id, Options(options))
+            self._manager = CacheManager(LLMDataDist._live)
             atexit.register(self.finalize)
 
     def finalize(self) -> None:
@@ -67,21 +75,19 @@ class LLMDataDist:
             manager, self._manager = self._manager, None
             if manager:
                 atexit.unregister(self.finalize)
-                manager._node.close()
+                manager._cluster.close()
 
-    @reported("link_clusters")
     def link_clusters(self, clusters: Sequence[LLMClusterInfo], timeout: int = 3000) -> Outcome:
         """Dial them all at once, for `timeout` ms. Gives the first failure, and a code for each."""
-        node, targets = self._node, []
+        local, targets = self._cluster, []
         for cluster_id, cluster in zip(_ids(clusters), clusters, strict=True):
             require(
                 len(cluster.remote_ip_info_list) == 1,
                 f"cluster {cluster_id} needs one call of append_remote_ip_info",
             )
             targets.append((cluster_id, unpacked(*cluster.remote_ip_info_list[0])))
-        return node.run(node.clusters.link_all(targets, _seconds(timeout)))
+        return local.run(local.links.link_all(targets, _seconds(timeout)))
 
-    @reported("unlink_clusters")
     def unlink_clusters(
         self, clusters: Sequence[LLMClusterInfo], timeout: int = 3000, force: bool = False
     ) -> Outcome:
@@ -89,28 +95,23 @@ class LLMDataDist:
 
         Without it, a link that both ends asked for lasts until both have unlinked.
         """
-        node = self._node
-        return node.run(
-            node.clusters.unlink_all(_ids(clusters), _seconds(timeout), typed(force, "force", bool))
-        )
+        local, ids = self._cluster, _ids(clusters)
+        return local.run(local.links.unlink_all(ids, _seconds(timeout), typed(force, "force", bool)))
 
-    @reported("check_link_status")
     def check_link_status(self, remote_cluster_id: int) -> None:
         """Raise LLM_NOT_YET_LINK unless that cluster is linked."""
-        self._node.run(self._node.clusters.check(integer(remote_cluster_id, "remote_cluster_id", UINT64)))
+        self._cluster.links.peer(integer(remote_cluster_id, "remote_cluster_id", UINT64))
 
-    @reported("switch_role")
     def switch_role(self, role: LLMRole, switch_options: dict[str, str] | None = None) -> None:
-        """Listen where the options say, or else stop listening. No link may be open."""
-        node = self._node
+        """Listen where the options say, or else stop listening. Raises LLM_EXIST_LINK if a link is open."""
+        local = self._cluster
         typed(role, "role", LLMRole)
         options = typed(switch_options, "switch_options", dict, type(None)) or {}
-        node.run(node.clusters.listen_at(listen_address(options)))
+        local.run(local.links.listen_at(listen_address(options)))
 
-    @reported("link")
     def link(self, comm_name: str, cluster_rank_info: Mapping[int, int], rank_table: str) -> int:
-        """Begin to link to all the other clusters, which call this too. Poll `query_register_mem_status`."""
-        node = self._node
+        """Begin to link to the others, which call this too. Gives the id for `query_register_mem_status`."""
+        local = self._cluster
         require(
             0 < len(typed(comm_name, "comm_name", str)) <= _MAX_COMM_NAME,
             f"comm_name must have 1 to {_MAX_COMM_NAME} characters",
@@ -123,15 +124,15 @@ class LLMDataDist:
             self._cluster_id in ranks and len(set(ranks.values())) == len(ranks) > 1,
             f"cluster {self._cluster_id} and at least one other need distinct ranks, unlike {ranks}",
         )
-        return node.run(node.comms.link(comm_name, ranks, typed(rank_table, "rank_table", str)))
+        return local.run(local.comms.link(comm_name, ranks, typed(rank_table, "rank_table", str)))
 
-    @reported("query_register_mem_status")
     def query_register_mem_status(self, comm_id: int) -> RegisterMemStatus:
-        return self._node.run(self._node.comms.status(integer(comm_id, "comm_id", UINT64)))
+        """Say at once how far a `link` has come. Raises LLM_NOT_YET_LINK for an unknown id."""
+        return self._cluster.run(self._cluster.comms.status(integer(comm_id, "comm_id", UINT64)))
 
-    @reported("unlink")
     def unlink(self, comm_id: int) -> None:
-        self._node.run(self._node.comms.unlink(integer(comm_id, "comm_id", UINT64)))
+        """End a `link`'s links once their transfers have finished, but for those that another uses."""
+        self._cluster.run(self._cluster.comms.unlink(integer(comm_id, "comm_id", UINT64)))
 
 
 def _ids(clusters: Sequence[LLMClusterInfo]) -> list[int]:

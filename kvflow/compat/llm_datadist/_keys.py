@@ -6,8 +6,8 @@ from ._checks import INT64, UINT32, UINT64, integer, require
 
 NO_ID = 2**64 - 1
 
-# What a key means to the cluster that holds the cache: a kind, and two numbers.
-Name = tuple[str, int, int]
+# What the cluster that holds a cache looks a key up by: a kind, and two numbers.
+KeyId = tuple[str, int, int]
 
 
 @dataclass(init=False, unsafe_hash=True)
@@ -36,7 +36,7 @@ class BlocksCacheKey(_Key):
         self.model_id = integer(model_id, "model_id", UINT64)
 
     @property
-    def _name(self) -> Name:
+    def _id(self) -> KeyId:
         return "blocks", 0, self.model_id
 
 
@@ -64,13 +64,13 @@ class CacheKey(_Key):
         self.prefix_id = integer(prefix_id, "prefix_id", UINT64)
 
     @property
-    def _name(self) -> Name:
+    def _id(self) -> KeyId:
         if self.prefix_id != NO_ID:
             return "prefix", self.prefix_id, self.model_id
         return "request", self.req_id, self.model_id
 
     @property
-    def _ids(self) -> int:
+    def _ids_set(self) -> int:
         """How many of its two ids are set. With none, it marks an empty row."""
         return (self.req_id != NO_ID) + (self.prefix_id != NO_ID)
 
@@ -88,7 +88,7 @@ class CacheKeyByIdAndIndex(_Key):
         self.batch_index = integer(batch_index, "batch_index", UINT32)
 
     @property
-    def _name(self) -> Name:
+    def _id(self) -> KeyId:
         return "row", self.cache_id, self.batch_index
 
 

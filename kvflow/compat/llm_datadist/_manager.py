@@ -1,43 +1,45 @@
-"""The cache manager's calls: their arguments, and which move each one is."""
+"""The cache manager's calls: their arguments, and the plan that each one runs."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
-from ...engine.lowlevel import StreamEvents, device_of, record_events
 from ...errors import KVFlowError
 from ...memory.handles import Cache as Handle
 from .._failures import unsupported
 from ._caches import UNREGISTERED, Cache, CacheDesc, Placement, addresses_for, check_layout
-from ._checks import (
-    INT64,
-    UINT32,
-    UINT64,
-    each_typed,
-    integer,
-    integers,
-    require,
-    size_or_all,
-    tensors_in,
-    typed,
-)
-from ._keys import BlocksCacheKey, CacheKey, CacheKeyByIdAndIndex, Key, Name
+from ._checks import INT64, UINT32, UINT64, each_typed, integer, integers, layer_range, require, typed
+from ._cluster import LocalCluster
+from ._keys import BlocksCacheKey, CacheKey, CacheKeyByIdAndIndex, Key, KeyId
 from ._layerwise import Blocks, CacheTask, Destination, LayerSynchronizer
-from ._moves import Move, Tensors, row_nbytes
-from ._node import Node
-from ._remotes import Planner
-from ._status import reported
+from ._local_caches import pointers_to
+from ._plans import Tensors, TransferPlan
+from ._remote_caches import Planner
+from ._status import raises_llm_exceptions
 from ._transfer_configs import Config, TransferConfig, TransferWithCacheKeyConfig
 
+_Rows = dict[KeyId, int]  # The row that each of a cache's keys names.
 
+
+@raises_llm_exceptions
 class CacheManager:
-    """`LLMDataDist.cache_manager`. Its calls are thread-safe, and raise LLMException.
+    """`LLMDataDist.cache_manager`. The rules and errors of `LLMDataDist` apply.
 
-    Once a call has returned or raised, nothing more is written to this process's memory on its behalf.
+    A pull, push, copy or swap comes after the thread's current stream, and returns once the bytes are there.
+    Leave its memory alone until then. After an error or Ctrl-C the destination may be partly written, but
+    nothing more is written in this process. For the other end of a push, see docs/guarantees.md.
+
+    Raises:
+        LLMException: with LLM_KV_CACHE_NOT_EXIST if a key or cache is unknown, LLM_NOT_YET_LINK if the
+            key's cluster is not linked, LLM_TIMEOUT after `sync_kv_timeout`, LLM_OUT_OF_MEMORY if a pool
+            is used up, and LLM_ENGINE_FINALIZED after `finalize`.
     """
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, cluster: LocalCluster) -> None:
+        self._cluster = cluster
+        self._caches, self._run = cluster.caches, cluster.run
+        self._swaps = itertools.count()
 
-    @reported("register_cache")
     def register_cache(
         self,
         cache_desc: CacheDesc,
@@ -48,7 +50,6 @@ class CacheManager:
         """Register batch rows, which `cache_keys` name in order. The caller keeps the memory alive."""
         return self._register(cache_desc, addrs, _rows(cache_desc, cache_keys), False, remote_accessible)
 
-    @reported("register_blocks_cache")
     def register_blocks_cache(
         self,
         cache_desc: CacheDesc,
@@ -56,37 +57,35 @@ class CacheManager:
         blocks_cache_key: BlocksCacheKey | None = None,
         remote_accessible: bool | None = None,
     ) -> Cache:
+        """Register a paged cache. The caller keeps the memory alive until `unregister_cache`."""
         return self._register(cache_desc, addrs, _blocks_rows(blocks_cache_key), True, remote_accessible)
 
-    @reported("unregister_cache")
     def unregister_cache(self, cache_id: int) -> None:
         """Fail the transfers that use the cache, and return once none can touch it. Links may stay."""
-        self._node.run(self._node.catalog.unregister(integer(cache_id, "cache_id", INT64)))
+        self._run(self._caches.unregister(integer(cache_id, "cache_id", INT64)))
 
-    @reported("allocate_cache")
     def allocate_cache(self, cache_desc: CacheDesc, cache_keys: Sequence[CacheKey] = ()) -> Cache:
         """Its memory is freed once it is deallocated, and each of its keys has been pulled or removed."""
         return self._allocate(cache_desc, _rows(cache_desc, cache_keys), False)
 
-    @reported("allocate_blocks_cache")
     def allocate_blocks_cache(
         self, cache_desc: CacheDesc, blocks_cache_key: BlocksCacheKey | None = None
     ) -> Cache:
+        """Allocate a paged cache, which lasts until `deallocate_blocks_cache`."""
         return self._allocate(cache_desc, _blocks_rows(blocks_cache_key), True)
 
-    @reported("deallocate_cache")
     def deallocate_cache(self, cache: Cache) -> None:
-        self._node.run(self._node.catalog.deallocate(_of_kind(cache, "cache", paged=False)))
+        """Give up the memory. Peers can still pull the rows whose keys remain."""
+        self._run(self._caches.deallocate(_of_kind(cache, "cache", paged=False)))
 
-    @reported("deallocate_blocks_cache")
     def deallocate_blocks_cache(self, cache: Cache) -> None:
-        self._node.run(self._node.catalog.deallocate(_of_kind(cache, "cache", paged=True)))
+        """Fail the transfers that use the cache, and free its memory."""
+        self._run(self._caches.deallocate(_of_kind(cache, "cache", paged=True)))
 
-    @reported("remove_cache_key")
     def remove_cache_key(self, cache_key: CacheKey) -> None:
-        self._node.run(self._node.catalog.remove_key(typed(cache_key, "cache_key", CacheKey)._name))
+        """Withdraw a key of this cluster's. An unknown one is no error."""
+        self._run(self._caches.remove_key(typed(cache_key, "cache_key", CacheKey)._id))
 
-    @reported("pull_blocks")
     def pull_blocks(
         self,
         src_cache_key: Key,
@@ -106,16 +105,13 @@ class CacheManager:
             bool(src_ids) == isinstance(key, BlocksCacheKey),
             "src_blocks must be given with a BlocksCacheKey, and with no other key",
         )
-        theirs, ours = _tensors(src_layer_range, dst_layer_range, tensor_num_per_layer)
-        dst = Tensors.of(self._handle(dst_cache, "dst_cache", paged=True), ours)
+        theirs, ours = _tensor_ranges(src_layer_range, dst_layer_range, tensor_num_per_layer)
+        dst = self._tensors(dst_cache, "dst_cache", paged=True, numbers=ours)
+        if src_ids:
+            self._pull(key, theirs, lambda src, _: TransferPlan(src, dst).blocks(src_ids, dst_ids))
+        else:
+            self._pull(key, theirs, lambda src, row: TransferPlan(src, dst).row_into_blocks(row, dst_ids))
 
-        def plan(src: Tensors, row: int) -> Move:
-            move = Move(src, dst)
-            return move.blocks(src_ids, dst_ids) if src_ids else move.row_into_blocks(row, dst_ids)
-
-        self._node.run(self._node.remotes.pull(key, theirs, plan, _stream_events(dst.cache)))
-
-    @reported("pull_cache")
     def pull_cache(
         self,
         cache_key: CacheKey | CacheKeyByIdAndIndex,
@@ -129,16 +125,11 @@ class CacheManager:
     ) -> None:
         """Pull the first `size` bytes of a row in each tensor. The default fills the row here."""
         key = _pullable(cache_key, "cache_key", CacheKey, CacheKeyByIdAndIndex)
-        theirs, ours = _tensors(src_layer_range, dst_layer_range, tensor_num_per_layer)
-        dst = Tensors.of(self._handle(cache, "cache", paged=False), ours)
-        dst_row, nbytes = integer(batch_index, "batch_index", UINT32), size_or_all(size) or dst.row_nbytes
+        theirs, ours = _tensor_ranges(src_layer_range, dst_layer_range, tensor_num_per_layer)
+        dst = self._tensors(cache, "cache", paged=False, numbers=ours)
+        dst_row, nbytes = integer(batch_index, "batch_index", UINT32), _size_or(size, dst.row_nbytes)
+        self._pull(key, theirs, lambda src, row: TransferPlan(src, dst).row(row, dst_row, nbytes))
 
-        def plan(src: Tensors, row: int) -> Move:
-            return Move(src, dst).row(row, dst_row, nbytes)
-
-        self._node.run(self._node.remotes.pull(key, theirs, plan, _stream_events(dst.cache)))
-
-    @reported("push_blocks")
     def push_blocks(
         self,
         dst_cache_key: BlocksCacheKey,
@@ -149,17 +140,15 @@ class CacheManager:
         dst_layer_range: range | None = None,
         tensor_num_per_layer: int = 2,
     ) -> None:
-        """Return once the blocks are there. A failed push may still land, until the other end unlinks."""
+        """Push blocks into the paged cache that the key names. Each layer adds `sync_kv_timeout`."""
         key = typed(dst_cache_key, "dst_cache_key", BlocksCacheKey)
         src_ids, dst_ids = integers(src_blocks, "src_blocks"), integers(dst_blocks, "dst_blocks")
         require(dst_ids, "dst_blocks must not be empty")
-        ours, theirs = _tensors(src_layer_range, dst_layer_range, tensor_num_per_layer)
-        src = Tensors.of(self._handle(src_cache, "src_cache", paged=True), ours)
-        self._push(
-            key, src, theirs, tensor_num_per_layer, lambda dst, _: Move(src, dst).blocks(src_ids, dst_ids)
-        )
+        ours, theirs = _tensor_ranges(src_layer_range, dst_layer_range, tensor_num_per_layer)
+        src = self._tensors(src_cache, "src_cache", paged=True, numbers=ours)
+        layers = len(src.numbers[::tensor_num_per_layer])
+        self._push(key, src, theirs, layers, lambda dst, _: TransferPlan(src, dst).blocks(src_ids, dst_ids))
 
-    @reported("push_cache")
     def push_cache(
         self,
         dst_cache_key: CacheKeyByIdAndIndex,
@@ -172,15 +161,12 @@ class CacheManager:
     ) -> None:
         """Push the first `size` bytes of a row in each tensor. The default is all of the row here."""
         key = typed(dst_cache_key, "dst_cache_key", CacheKeyByIdAndIndex)
-        ours, theirs = _tensors(src_layer_range, dst_layer_range, tensor_num_per_layer)
-        src = Tensors.of(self._handle(src_cache, "src_cache", paged=False), ours)
+        ours, theirs = _tensor_ranges(src_layer_range, dst_layer_range, tensor_num_per_layer)
+        src = self._tensors(src_cache, "src_cache", paged=False, numbers=ours)
         src_row = integer(src_batch_index, "src_batch_index", UINT32)
-        nbytes = size_or_all(size) or src.row_nbytes
-        self._push(
-            key, src, theirs, tensor_num_per_layer, lambda dst, row: Move(src, dst).row(src_row, row, nbytes)
-        )
+        nbytes, layers = _size_or(size, src.row_nbytes), len(src.numbers[::tensor_num_per_layer])
+        self._push(key, src, theirs, layers, lambda dst, at: TransferPlan(src, dst).row(src_row, at, nbytes))
 
-    @reported("transfer_cache_async")
     def transfer_cache_async(
         self,
         src_cache: Cache,
@@ -191,7 +177,7 @@ class CacheManager:
         dst_block_memory_size: int | None = None,
     ) -> CacheTask:
         """Push each layer, of two tensors, to the configs that want it once the synchronizer has it ready."""
-        src = self._node.catalog.handle_of(typed(src_cache, "src_cache", Cache))
+        src = self._caches.handle_of(typed(src_cache, "src_cache", Cache))
         typed(layer_synchronizer, "layer_synchronizer", LayerSynchronizer)
         configs = each_typed(transfer_configs, "transfer_configs", TransferConfig, TransferWithCacheKeyConfig)
         blocks = Blocks(
@@ -204,10 +190,9 @@ class CacheManager:
             f"there are {len(blocks.src)} src_block_indices for {len(blocks.dst)} dst_block_indices",
         )
         require(blocks.dst or not blocks.dst_nbytes, "dst_block_memory_size needs dst_block_indices")
-        destinations = [Destination(self._node, src, config, blocks) for config in configs]
-        return CacheTask(self._node, layer_synchronizer, destinations)
+        destinations = [Destination(self._cluster, src, config, blocks) for config in configs]
+        return CacheTask(layer_synchronizer, destinations)
 
-    @reported("copy_cache")
     def copy_cache(
         self,
         dst: Cache,
@@ -219,88 +204,83 @@ class CacheManager:
         req_id: int | None = None,
     ) -> None:
         """Copy `size` bytes at `offset` of a row, in each tensor. The destination comes first."""
-        source, destination = self._handle(src, "src", paged=False), self._handle(dst, "dst", paged=False)
-        offset = integer(offset, "offset", UINT64)
-        move = Move(Tensors.of(source), Tensors.of(destination)).row(
-            integer(src_batch_index, "src_batch_index", UINT32),
-            integer(dst_batch_index, "dst_batch_index", UINT32),
-            size_or_all(size) or row_nbytes(source) - offset,
-            offset,
-            offset,
-        )
-        self._node.run(move.run(self._node.lowlevel, events=_stream_events(source, destination)))
+        source, target = self._tensors(src, "src", paged=False), self._tensors(dst, "dst", paged=False)
+        offset, plan = integer(offset, "offset", UINT64), TransferPlan(source, target)
+        src_row = integer(src_batch_index, "src_batch_index", UINT32)
+        dst_row = integer(dst_batch_index, "dst_batch_index", UINT32)
+        plan.row(src_row, dst_row, _size_or(size, source.row_nbytes - offset), offset, offset)
+        plan.run(self._cluster.lowlevel)
 
-    @reported("copy_blocks")
     def copy_blocks(self, cache: Cache, copy_block_info: Mapping[int, Sequence[int]]) -> None:
         """Within one cache, copy each key's block to the blocks in its value."""
-        tensors = Tensors.of(self._handle(cache, "cache", paged=True))
+        tensors = self._tensors(cache, "cache", paged=True)
         sources, destinations = list[int](), list[int]()
         for source, copies in typed(copy_block_info, "copy_block_info", dict).items():
             destinations += integers(copies, "each value of copy_block_info")
             sources += [source] * (len(destinations) - len(sources))
-        move = Move(tensors, tensors).blocks(integers(sources, "copy_block_info's keys"), destinations)
-        self._node.run(move.run(self._node.lowlevel, events=_stream_events(tensors.cache)))
+        sources = integers(sources, "copy_block_info's keys")
+        TransferPlan(tensors, tensors).blocks(sources, destinations).run(self._cluster.lowlevel)
 
-    @reported("swap_blocks")
     def swap_blocks(self, src_cache: Cache, dst_cache: Cache, src_to_dst: Mapping[int, int]) -> None:
         """Copy blocks from the device to the host, or back."""
-        caches = _of_kind(src_cache, "src_cache", paged=True), _of_kind(dst_cache, "dst_cache", paged=True)
+        _of_kind(src_cache, "src_cache", paged=True)
+        _of_kind(dst_cache, "dst_cache", paged=True)
         require(
             src_cache.cache_desc.placement is not dst_cache.cache_desc.placement,
             f"a swap goes between HOST and DEVICE, but both caches have {src_cache.cache_desc.placement}",
         )
         src_ids = integers(list(typed(src_to_dst, "src_to_dst", dict)), "src_to_dst's keys")
         dst_ids = integers(list(src_to_dst.values()), "src_to_dst's values")
-        catalog = self._node.catalog
-        events = _stream_events(
-            *(catalog.handle_of(cache) for cache in caches if cache.cache_id != UNREGISTERED)
-        )
-
-        async def swap() -> None:
-            async with catalog.borrowed(src_cache) as src, catalog.borrowed(dst_cache) as dst:
-                move = Move(Tensors.of(src), Tensors.of(dst)).blocks(src_ids, dst_ids)
-                await move.run(self._node.lowlevel, events=events)
-
-        self._node.run(swap())
+        with self._registered(src_cache) as src, self._registered(dst_cache) as dst:
+            TransferPlan(Tensors(src), Tensors(dst)).blocks(src_ids, dst_ids).run(self._cluster.lowlevel)
 
     remap_registered_memory = unsupported("remap_registered_memory", "register the repaired memory again")
 
-    def _handle(self, cache: Cache, what: str, *, paged: bool) -> Handle:
-        return self._node.catalog.handle_of(_of_kind(cache, what, paged=paged))
+    def _tensors(self, cache: Cache, what: str, *, paged: bool, numbers: range | None = None) -> Tensors:
+        return Tensors(self._caches.handle_of(_of_kind(cache, what, paged=paged)), numbers)
+
+    @contextlib.contextmanager
+    def _registered(self, cache: Cache) -> Iterator[Handle]:
+        """A CPU cache is registered for one call only, since nothing says when its memory is freed."""
+        if cache.cache_id != UNREGISTERED:
+            yield self._caches.handle_of(cache)
+            return
+        handle = self._cluster.engine.register_cache(f"CPU #{next(self._swaps)}", pointers_to(cache))
+        try:
+            yield handle
+        finally:
+            self._cluster.engine.unregister(handle)
 
     def _register(
-        self,
-        desc: CacheDesc,
-        addrs: Sequence[int],
-        rows: dict[Name, int],
-        paged: bool,
-        accessible: bool | None,
+        self, desc: CacheDesc, addrs: Sequence[int], rows: _Rows, paged: bool, accessible: bool | None
     ) -> Cache:
         addresses = addresses_for(desc, addrs)
         if typed(accessible, "remote_accessible", bool, type(None)) is None:
             accessible = desc.placement is Placement.DEVICE
         # With remote access off, the original's owner serves pulls itself, from any of its caches.
-        access = "rw" if accessible else "private" if self._node.options.remote_access else "r"
-        return self._node.run(self._node.catalog.add(desc, addresses, rows, paged=paged, access=access))
+        access = "rw" if accessible else "private" if self._cluster.options.remote_access else "r"
+        return self._run(self._caches.add(desc, addresses, rows, paged=paged, access=access))
 
-    def _allocate(self, desc: CacheDesc, rows: dict[Name, int], paged: bool) -> Cache:
+    def _allocate(self, desc: CacheDesc, rows: _Rows, paged: bool) -> Cache:
         check_layout(desc)
-        pools, catalog = self._node.options.pools, self._node.catalog
+        budgets = self._cluster.options.budgets
         option = "mem_pool_cfg" if desc.placement is Placement.DEVICE else "host_mem_pool_cfg"
-        require(desc.placement in pools, f"allocating with {desc.placement} needs LLMConfig.{option}")
-        memory = pools[desc.placement].allocate(desc)
+        require(desc.placement in budgets, f"allocating with {desc.placement} needs LLMConfig.{option}")
+        memory = budgets[desc.placement].allocate(desc)
+        add = self._caches.add(desc, memory.addresses, rows, paged=paged, access="rw", allocation=memory)
         try:
-            return self._node.run(
-                catalog.add(desc, memory.addresses, rows, paged=paged, access="rw", allocation=memory)
-            )
+            return self._run(add)
         except KVFlowError:
-            memory.pool.free(memory)
+            memory.budget.free(memory)
             raise
 
-    def _push(self, key: Key, src: Tensors, theirs: range | None, per_layer: int, plan: Planner) -> None:
-        layers = -(-len(src.numbers) // per_layer)
-        theirs = theirs or range(len(src.cache.layers))
-        self._node.run(self._node.remotes.push(key, theirs, plan, layers, _stream_events(src.cache)))
+    def _pull(self, key: Key, theirs: range | None, plan: Planner) -> None:
+        self._cluster.remotes.pull(self._cluster.links.peer(key.cluster_id), key, theirs, plan)
+
+    def _push(self, key: Key, src: Tensors, theirs: range | None, layers: int, plan: Planner) -> None:
+        remotes, peer = self._cluster.remotes, self._cluster.links.peer(key.cluster_id)
+        # The original sends one layer at a time, and gives each the whole timeout.
+        remotes.transfer(peer, key, theirs or range(len(src.cache.layers)), plan, layers * remotes.timeout)
 
 
 def _of_kind(cache: Cache, what: str, *, paged: bool) -> Cache:
@@ -312,25 +292,31 @@ def _of_kind(cache: Cache, what: str, *, paged: bool) -> Cache:
 def _pullable(key: Key, what: str, *kinds: type) -> Key:
     typed(key, what, *kinds)
     if isinstance(key, CacheKey):
-        require(key._ids == 1, f"exactly one of req_id and prefix_id must differ from 2**64 - 1 in {key}")
+        require(key._ids_set == 1, f"exactly one of req_id and prefix_id must differ from 2**64 - 1 in {key}")
     return key
 
 
-def _rows(desc: CacheDesc, keys: Sequence[CacheKey]) -> dict[Name, int]:
+def _rows(desc: CacheDesc, keys: Sequence[CacheKey]) -> _Rows:
     keys = each_typed(keys, "cache_keys", CacheKey)
     rows = typed(desc, "cache_desc", CacheDesc).batch_size
     require(len(keys) <= rows, f"there are {len(keys)} cache_keys for {rows} rows")
-    return {key._name: row for row, key in enumerate(keys) if key._ids}
+    return {key._id: row for row, key in enumerate(keys) if key._ids_set}
 
 
-def _blocks_rows(key: BlocksCacheKey | None) -> dict[Name, int]:
-    return {} if key is None else {typed(key, "blocks_cache_key", BlocksCacheKey)._name: 0}
+def _blocks_rows(key: BlocksCacheKey | None) -> _Rows:
+    return {} if key is None else {typed(key, "blocks_cache_key", BlocksCacheKey)._id: 0}
 
 
-def _tensors(src: range | None, dst: range | None, per_layer: int) -> tuple[range | None, range | None]:
-    return tensors_in(src, "src_layer_range", per_layer), tensors_in(dst, "dst_layer_range", per_layer)
+def _tensor_ranges(src: range | None, dst: range | None, per_layer: int) -> Iterator[range | None]:
+    """The numbers of the source layers' tensors, and then of the destination's."""
+    require(integer(per_layer, "tensor_num_per_layer", UINT32), "tensor_num_per_layer must be above 0")
+    for layers, what in (src, "src_layer_range"), (dst, "dst_layer_range"):
+        if layers is None:
+            yield None
+        else:
+            yield range(layer_range(layers, what).start * per_layer, layers.stop * per_layer)
 
 
-def _stream_events(*caches: Handle) -> StreamEvents:
-    """Marks the current streams, so it is called on the caller's thread."""
-    return record_events(sorted(set(map(device_of, caches))), None)
+def _size_or(size: int, default: int) -> int:
+    require(integer(size, "size", INT64) == -1 or size > 0, f"size must be -1 or above 0, not {size}")
+    return default if size == -1 else int(size)

@@ -1,8 +1,6 @@
 """Reads the options that `init` and `switch_role` are given."""
 
 import json
-from dataclasses import dataclass
-from typing import Self
 
 from ..._util.switches import is_on
 from ..._util.text import unquoted
@@ -11,9 +9,9 @@ from ...errors import InvalidArgumentError
 from .._failures import log
 from .._objects import binary_nbytes
 from .._protocols import transports_for
+from ._budgets import MemoryBudget
 from ._caches import Placement
 from ._checks import typed
-from ._pools import Pool
 
 _POOLS = {Placement.DEVICE: "llm.MemPoolConfig", Placement.HOST: "llm.HostMemPoolConfig"}
 _FOR_THE_DEVICES_NIC = ("llm.RdmaTrafficClass", "llm.RdmaServiceLevel", "llm.GlobalResourceConfig")
@@ -21,34 +19,22 @@ _REMOTE_ACCESS = "llm.EnableRemoteCacheAccessible"
 _HCCL_CONNECT_TIMEOUT = 120
 
 
-@dataclass(frozen=True)
 class Options:
-    listen: Address | None
-    transports: list[str] | None
-    remote_access: bool
-    transfer_timeout: float
-    link_timeout: float
-    pools: dict[Placement, Pool]
-
-    @classmethod
-    def parse(cls, options: dict[str, str]) -> Self:
-        listen = listen_address(typed(options, "options", dict))
+    def __init__(self, options: dict[str, str]) -> None:
+        self.listen = listen_address(typed(options, "options", dict))
         if ignored := [key for key in _FOR_THE_DEVICES_NIC if key in options]:
             log.warning("ignoring %s: kvflow does not use the NPU's own network", ", ".join(ignored))
         implied = "llm.LocalCommRes" in options or "llm.TransferBackend" in options
         device = _number(options, "ge.session_device_id")
-        return cls(
-            listen=listen,
-            transports=transports_for(options.get("llm.TransferBackend", "")),
-            remote_access=is_on(options.get(_REMOTE_ACCESS), _REMOTE_ACCESS, default=implied),
-            transfer_timeout=(_number(options, "llm.SyncKvCacheWaitTime") or 1000) / 1000,
-            link_timeout=_number(options, "llm.LinkTotalTime") or _HCCL_CONNECT_TIMEOUT,
-            pools={
-                placement: Pool(placement, _pool_nbytes(key, options[key]), device)
-                for placement, key in _POOLS.items()
-                if options.get(key)
-            },
-        )
+        self.transports = transports_for(options.get("llm.TransferBackend", ""))
+        self.remote_access = is_on(options.get(_REMOTE_ACCESS), _REMOTE_ACCESS, default=implied)
+        self.transfer_timeout = (_number(options, "llm.SyncKvCacheWaitTime") or 1000) / 1000
+        self.link_timeout = _number(options, "llm.LinkTotalTime") or _HCCL_CONNECT_TIMEOUT
+        self.budgets = {
+            placement: MemoryBudget(placement, _pool_nbytes(key, options[key]), device)
+            for placement, key in _POOLS.items()
+            if options.get(key)
+        }
 
 
 def listen_address(options: dict[str, str]) -> Address | None:

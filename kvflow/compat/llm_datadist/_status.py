@@ -1,12 +1,16 @@
 """Status codes, and the exception that carries one."""
 
-import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, IntEnum
+from typing import TypeVar
 
 from ... import errors
 from .._failures import code_for
+
+T = TypeVar("T")
 
 
 class NamedInt(IntEnum):
@@ -48,6 +52,8 @@ class LLMStatusCode(NamedInt):
 
 
 class LLMException(RuntimeError):
+    """A failed call. If kvflow raised an error, that is its `__cause__`."""
+
     def __init__(self, *args: object, status_code: LLMStatusCode = LLMStatusCode.LLM_FAILED) -> None:
         super().__init__(*args)
         self.status_code = status_code
@@ -77,11 +83,21 @@ CODES: dict[type[errors.KVFlowError], LLMStatusCode] = {
 }
 
 
-@contextlib.contextmanager
-def reported(call: str) -> Iterator[None]:
-    """Turn kvflow's errors into the original's. It also decorates."""
-    try:
-        yield
-    except errors.KVFlowError as error:
-        code = code_for(call, error, CODES)
-        raise LLMException(f"{call} failed with {code}: {error}", status_code=code) from error
+def raises_llm_exceptions(cls: type[T]) -> type[T]:
+    """Make each public method turn kvflow's errors into the original's."""
+
+    def translated(name: str, method: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(method)
+        def call(*args: object, **kwargs: object) -> object:
+            try:
+                return method(*args, **kwargs)
+            except errors.KVFlowError as error:
+                code = code_for(name, error, CODES)
+                raise LLMException(f"{name} failed with {code}: {error}", status_code=code) from error
+
+        return call
+
+    for name, method in inspect.getmembers(cls, inspect.isfunction):
+        if not name.startswith("_"):
+            setattr(cls, name, translated(name, method))
+    return cls

@@ -1,8 +1,8 @@
-"""This cluster's caches and their keys, and the answers to other clusters' questions about them."""
+"""This cluster's caches and their keys, and the answers to other clusters' queries about them."""
 
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..._util.keyed_locks import KeyedLocks
@@ -13,10 +13,9 @@ from ...errors import ClosedError, InvalidArgumentError, NotFoundError
 from ...memory.handles import Cache as Handle
 from ...memory.pointer import Pointer
 from .._addresses.memory import pointer_to
-from ._caches import UNREGISTERED, Cache, CacheDesc
-from ._keys import Name
-from ._moves import row_nbytes
-from ._pools import Allocation
+from ._budgets import Allocation
+from ._caches import Cache, CacheDesc
+from ._keys import KeyId
 
 FIND, LOCATE, PULLED = "datadist.find", "datadist.locate", "datadist.pulled"
 _PULL = Schema("the report of a pull", tuple[Count, Count, Count, Count])
@@ -26,15 +25,15 @@ _PULL = Schema("the report of a pull", tuple[Count, Count, Count, Count])
 class _Entry:
     cache: Cache
     handle: Handle
-    addresses: Sequence[int]
+    addresses: Sequence[int]  # Deallocating empties the cache's own list.
     allocation: Allocation | None
-    rows: dict[Name, int]
+    rows: dict[KeyId, int]
     # For each row that a pull uses up: its key, and the tensors that have not been pulled yet.
-    unpulled: dict[int, tuple[Name, set[int]]] = field(default_factory=dict)
+    unpulled: dict[int, tuple[KeyId, set[int]]] = field(default_factory=dict)
     deallocated: bool = False
 
 
-class Catalog:
+class LocalCaches:
     """Lives on the engine's loop. Only `handle_of` may be called from another thread."""
 
     def __init__(self, lowlevel: LowLevel, *, pulls_use_up_keys: bool) -> None:
@@ -42,9 +41,8 @@ class Catalog:
         self._engine = lowlevel.engine
         self._pulls_use_up_keys = pulls_use_up_keys
         self._ids = itertools.count(1)
-        self._loans = itertools.count()
         self._entries: dict[int, _Entry] = {}
-        self._by_name: dict[Name, _Entry] = {}
+        self._by_key: dict[KeyId, _Entry] = {}
         self._unregistering = KeyedLocks()
         self._tasks = Tasks("kvflow-datadist")
         lowlevel.serve(FIND, self._find)
@@ -62,26 +60,26 @@ class Catalog:
         self,
         desc: CacheDesc,
         addresses: Sequence[int],
-        rows: Mapping[Name, int],
+        rows: Mapping[KeyId, int],
         *,
         paged: bool,
         access: str,
         allocation: Allocation | None = None,
     ) -> Cache:
-        if taken := next((name for name in rows if name in self._by_name), None):
-            owner = self._by_name[taken].cache.cache_id
+        if taken := next((key for key in rows if key in self._by_key), None):
+            owner = self._by_key[taken].cache.cache_id
             raise InvalidArgumentError(f"the key of {_described(taken)} already names cache {owner}")
         cache = Cache(next(self._ids), desc, list(addresses), paged)
-        handle = self._register(f"#{cache.cache_id}", cache, access)
+        handle = self._engine.register_cache(f"#{cache.cache_id}", pointers_to(cache), access=access)
         entry = self._entries[cache.cache_id] = _Entry(cache, handle, addresses, allocation, dict(rows))
-        for name, row in rows.items():
-            self._by_name[name] = entry
-            if allocation and name[0] == "request" and self._pulls_use_up_keys:
-                entry.unpulled[row] = name, set(range(desc.num_tensors))
+        for key, row in rows.items():
+            self._by_key[key] = entry
+            if allocation and key[0] == "request" and self._pulls_use_up_keys:
+                entry.unpulled[row] = key, set(range(desc.num_tensors))
         return cache
 
     async def unregister(self, cache_id: int) -> None:
-        # A second caller waits for the first, since it too may free the memory next.
+        # A second caller waits for the first, because either may free the memory once it returns.
         async with self._unregistering[cache_id]:
             if entry := self._entries.get(cache_id):
                 await self._drop(entry)
@@ -96,51 +94,33 @@ class Catalog:
         if cache.is_blocks_cache or not entry.rows:
             await self._drop(entry)
 
-    async def remove_key(self, name: Name) -> None:
-        if entry := self._by_name.pop(name, None):
-            entry.unpulled.pop(entry.rows.pop(name), None)
+    async def remove_key(self, key: KeyId) -> None:
+        if entry := self._by_key.pop(key, None):
+            entry.unpulled.pop(entry.rows.pop(key), None)
             if entry.deallocated and not entry.rows:
                 await self._drop(entry)
-
-    @contextlib.asynccontextmanager
-    async def borrowed(self, cache: Cache) -> AsyncIterator[Handle]:
-        """A CPU cache is registered for one call only, since nothing says when its memory goes."""
-        if cache.cache_id != UNREGISTERED:
-            yield self.handle_of(cache)
-            return
-        handle = self._register(f"CPU #{next(self._loans)}", cache, "private")
-        try:
-            yield handle
-        finally:
-            await self._engine.unregister(handle)
 
     def clear(self) -> None:
         """Let go of the allocations, once the engine has closed."""
         self._entries.clear()
-        self._by_name.clear()
-
-    def _register(self, name: str, cache: Cache, access: str) -> Handle:
-        desc = cache.cache_desc
-        shape = desc.batch_size, desc.size // desc.batch_size
-        tensors = [Pointer(at, shape, device=pointer_to(at, desc.size).device) for at in cache.tensor_addrs]
-        return self._engine.register_cache(name, tensors, access=access)
+        self._by_key.clear()
 
     async def _drop(self, entry: _Entry) -> None:
         del self._entries[entry.cache.cache_id]
         while entry.rows:
-            del self._by_name[entry.rows.popitem()[0]]
+            del self._by_key[entry.rows.popitem()[0]]
         try:
             await self._engine.unregister(entry.handle)
         finally:
             if entry.allocation:
-                entry.allocation.pool.free(entry.allocation)
+                entry.allocation.budget.free(entry.allocation)
 
     def _find(self, query: Query, kind: str, first: int, second: int) -> None:
-        name = kind, first, second
-        entry = self._entries.get(first) if kind == "row" else self._by_name.get(name)
-        row = entry.rows.get(name, second) if entry else 0
+        key = kind, first, second
+        entry = self._entries.get(first) if kind == "row" else self._by_key.get(key)
+        row = entry.rows.get(key, second) if entry else 0
         if entry is None or row >= entry.handle.num_blocks:
-            raise NotFoundError(f"it has no {_described(name)}")
+            raise NotFoundError(f"it has no {_described(key)}")
         query.answer([entry.handle.name, row, entry.cache.cache_id if row in entry.unpulled else None])
 
     def _locate(self, query: Query, addresses: list[int]) -> None:
@@ -148,7 +128,7 @@ class Catalog:
 
     def _place_of(self, address: int) -> tuple[str, int, int]:
         for entry in self._entries.values():
-            nbytes = entry.handle.num_blocks * row_nbytes(entry.handle)
+            nbytes = entry.handle.num_blocks * entry.handle.block_nbytes // len(entry.handle.layers)
             for tensor, start in enumerate(entry.addresses):
                 if start <= address < start + nbytes and entry.handle.access == "rw":
                     return entry.handle.name, tensor, address - start
@@ -161,15 +141,22 @@ class Catalog:
     async def _use_up(self, query: Query, cache_id: int, row: int, tensors: range) -> None:
         with contextlib.suppress(ClosedError):
             if (entry := self._entries.get(cache_id)) and row in entry.unpulled:
-                name, left = entry.unpulled[row]
+                key, left = entry.unpulled[row]
                 left -= {tensor for tensor in left if tensor in tensors}
                 if not left:
-                    await self.remove_key(name)
+                    await self.remove_key(key)
             query.answer(None)
 
 
-def _described(name: Name) -> str:
-    kind, first, second = name
+def pointers_to(cache: Cache) -> list[Pointer]:
+    """Its tensors, as rows of bytes."""
+    nbytes, rows = cache.cache_desc.size, cache.cache_desc.batch_size
+    shape = rows, nbytes // rows
+    return [Pointer(at, shape, device=pointer_to(at, nbytes).device) for at in cache.tensor_addrs]
+
+
+def _described(key: KeyId) -> str:
+    kind, first, second = key
     if kind == "row":
         return f"cache {first} with a row {second}"
     return f"blocks cache of model {second}" if kind == "blocks" else f"{kind} {first} of model {second}"

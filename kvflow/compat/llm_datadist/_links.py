@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import time
 import weakref
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Iterable
 
 from ...control.address import Address, nominal_address, parse_address
-from ...engine.lowlevel import LowLevel, Query
+from ...engine.lowlevel import LowLevel
 from ...engine.peer import Peer
 from ...errors import DeadlineError, InvalidArgumentError, KVFlowError, PeerLostError
 from .._failures import code_for, log
@@ -16,23 +16,22 @@ from ._status import LLMException, LLMStatusCode
 _WANTED = "datadist.wanted"
 
 Outcome = tuple[LLMStatusCode, list[LLMStatusCode]]
-
-_GRACE = 3
+_Attempt = Awaitable[LLMStatusCode | None]  # None is success.
 
 
 def engine_name(cluster_id: int) -> str:
     return f"cluster {cluster_id}"
 
 
-class Clusters:
-    """Lives on the engine's loop. Its links are the engine's own, so both ends know of one."""
+class ClusterLinks:
+    """These are the engine's own links, so both ends see each. Any thread may call `linked` and `peer`."""
 
     def __init__(self, lowlevel: LowLevel) -> None:
         self._lowlevel = lowlevel
         self._engine = lowlevel.engine
         # The links that this end has asked for. The other end may have asked for the same link.
         self._wanted: weakref.WeakSet[Peer] = weakref.WeakSet()
-        lowlevel.serve(_WANTED, self._is_wanted)
+        lowlevel.serve(_WANTED, lambda query: query.answer(query.peer in self._wanted))
 
     def linked(self, cluster_id: int) -> Peer | None:
         peer = self._engine.peers.get(engine_name(cluster_id))
@@ -43,9 +42,6 @@ class Clusters:
             return peer
         self._lowlevel.check()
         raise PeerLostError(f"cluster {cluster_id} is not linked, or no longer")
-
-    async def check(self, cluster_id: int) -> None:
-        self.peer(cluster_id)
 
     async def link(self, cluster_id: int, address: Address, timeout: float) -> Peer:
         before = self._engine.peers.values()
@@ -59,33 +55,17 @@ class Clusters:
     async def unlink(self, peer: Peer, timeout: float | None = None, *, force: bool = False) -> None:
         """Either end ends the link for both, so the other end's call finds nothing to do."""
         try:
-            if force and self._lowlevel.devices:
-                # ACL wants the peer to close what it imported before that memory is unregistered, and
-                # only an orderly end waits for that. The link is cut all the same if time runs out.
-                with contextlib.suppress(DeadlineError):
-                    await self._engine.unlink(peer, timeout=min(timeout or _GRACE, _GRACE))
-            else:
-                await self._engine.unlink(peer, force=force, timeout=timeout)
+            await self._engine.unlink(peer, force=force, timeout=timeout)
         except PeerLostError as error:
             log.info("the link had ended already: %s", error)
 
     async def link_all(self, clusters: Iterable[tuple[int, Address]], timeout: float) -> Outcome:
-        async def want(cluster_id: int, address: Address) -> None:
-            self._wanted.add(self.linked(cluster_id) or await self.link(cluster_id, address, timeout))
-
-        async def link(cluster_id: int, address: Address) -> LLMStatusCode:
-            if self.linked(cluster_id) in self._wanted:
-                log.warning("link_clusters: cluster %d is linked already", cluster_id)
-                return LLMStatusCode.LLM_ALREADY_LINK
-            return await _code("link_clusters", want(cluster_id, address), LLMStatusCode.LLM_LINK_FAILED)
-
-        return await _outcome(link(*cluster) for cluster in clusters)
+        calls = (self._acquire(*cluster, timeout) for cluster in clusters)
+        return await _outcome("link_clusters", calls, LLMStatusCode.LLM_LINK_FAILED)
 
     async def unlink_all(self, cluster_ids: Iterable[int], timeout: float, force: bool) -> Outcome:
-        return await _outcome(
-            _code("unlink_clusters", self._give_up(each, timeout, force), LLMStatusCode.LLM_UNLINK_FAILED)
-            for each in cluster_ids
-        )
+        calls = (self._release(each, timeout, force) for each in cluster_ids)
+        return await _outcome("unlink_clusters", calls, LLMStatusCode.LLM_UNLINK_FAILED)
 
     async def listen_at(self, address: Address | None) -> None:
         """Move the listener, or stop it. If the new address cannot be had, the old one stays."""
@@ -108,7 +88,14 @@ class Clusters:
         shown = nominal_address(address)
         await self._lowlevel.listen(address, parse_address(shown) if shown else None)
 
-    async def _give_up(self, cluster_id: int, timeout: float, force: bool) -> None:
+    async def _acquire(self, cluster_id: int, address: Address, timeout: float) -> LLMStatusCode:
+        if (peer := self.linked(cluster_id)) in self._wanted:
+            log.warning("link_clusters: cluster %d is linked already", cluster_id)
+            return LLMStatusCode.LLM_ALREADY_LINK
+        self._wanted.add(peer or await self.link(cluster_id, address, timeout))
+        return LLMStatusCode.LLM_SUCCESS
+
+    async def _release(self, cluster_id: int, timeout: float, force: bool) -> None:
         if (peer := self._engine.peers.get(engine_name(cluster_id))) is None:
             return
         began = time.monotonic()
@@ -120,19 +107,13 @@ class Clusters:
                     return
         await self.unlink(peer, max(timeout - (time.monotonic() - began), timeout / 2), force=force)
 
-    def _is_wanted(self, query: Query) -> None:
-        query.answer(query.peer in self._wanted)
 
+async def _outcome(name: str, calls: Iterable[_Attempt], failure: LLMStatusCode) -> Outcome:
+    async def code_of(call: _Attempt) -> LLMStatusCode:
+        try:
+            return await call or LLMStatusCode.LLM_SUCCESS
+        except KVFlowError as error:
+            return code_for(name, error, {KVFlowError: failure})
 
-async def _code(call: str, work: Awaitable[object], failure: LLMStatusCode) -> LLMStatusCode:
-    codes: Mapping[type[KVFlowError], LLMStatusCode] = {KVFlowError: failure}
-    try:
-        await work
-    except KVFlowError as error:
-        return code_for(call, error, codes)
-    return LLMStatusCode.LLM_SUCCESS
-
-
-async def _outcome(calls: Iterable[Awaitable[LLMStatusCode]]) -> Outcome:
-    codes = list(await asyncio.gather(*calls))
+    codes = list(await asyncio.gather(*map(code_of, calls)))
     return next(filter(None, codes), LLMStatusCode.LLM_SUCCESS), codes

@@ -15,14 +15,14 @@ _ALIGNMENT = 512  # What the NPU's operators expect of a tensor.
 
 @dataclass(eq=False)
 class Allocation:
-    pool: "Pool"
+    budget: "MemoryBudget"
     nbytes: int
     addresses: list[int]
     memory: object
 
 
-class Pool:
-    """A budget. Memory is taken when a cache needs it, so the pool cannot fragment."""
+class MemoryBudget:
+    """Stands for the original's pool. Memory is taken only as caches need it, so it cannot fragment."""
 
     def __init__(self, placement: Placement, nbytes: int, device: int | None) -> None:
         self._placement = placement
@@ -34,9 +34,8 @@ class Pool:
         nbytes, pitch = desc.num_tensors * desc.size, -(-desc.size // _ALIGNMENT) * _ALIGNMENT
         with self._lock:
             if nbytes > self._free:
-                raise CapacityError(
-                    f"the {self._placement.name} pool has {self._free:,} bytes left, not {nbytes:,}"
-                )
+                left = f"{self._free:,} bytes left"
+                raise CapacityError(f"the {self._placement.name} pool has {left}, not {nbytes:,}")
             memory, start = self._take(desc.num_tensors * pitch + _ALIGNMENT)
             self._free -= nbytes
         start += -start % _ALIGNMENT
