@@ -38,7 +38,7 @@ class Driver(BaseDriver):
         status, _ = self.datadist.link_clusters([cluster], 30_000)
         if status != ld.LLMStatusCode.LLM_SUCCESS:
             raise RuntimeError(f"link_clusters gave {status}")
-        (peer,) = self.datadist._node.engine.peers.values()
+        (peer,) = self.datadist._cluster.lowlevel.engine.peers.values()
         check_transport(peer.transport, self.options["path"])
 
     def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
