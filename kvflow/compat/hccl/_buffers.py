@@ -15,7 +15,7 @@ _FULL_MESH_PAYLOAD_NBYTES = 480  # Of each 512.
 
 
 def buffer_mib(given: int | None) -> int:
-    """HCCL itself ignores HCCL_BUFFSIZE for a group that has options."""
+    """The default is HCCL_BUFFSIZE, read here because HCCL ignores it for a group that has options."""
     if given is not None:
         return whole_number(given, "hccl_buffer_size", 1)
     text = unquoted(os.environ.get("HCCL_BUFFSIZE", "")) or str(_DEFAULT_MIB)
@@ -32,6 +32,10 @@ def calc_moe_hccl_buffer_size(runner_settings: Any, config: Any, is_full_mesh_v2
     """The MiB that an expert-parallel group needs to dispatch and combine one step, and at least 200.
 
     `runner_settings` is a dict, or an object with `parallel_config`, `scheduler_config` and `model_config`.
+
+    Raises:
+        InvalidArgumentError: a size is not a whole number in its range.
+        AttributeError: `config` lacks the count of experts, `hidden_size` or `num_experts_per_tok`.
     """
     world, batch, drafts, expert_ranks = _read(runner_settings)
     world = whole_number(world, "world_size", 1)

@@ -47,11 +47,15 @@ def init_comm_group_by_ranks(
 
     `group_type` is HCCL's expansion mode. With `return_name` it gives the group and its name, which is None
     for a rank outside it.
+
+    Raises:
+        InvalidArgumentError: there is no world yet, `global_rank` is not this process's, or an argument is
+            out of range. torch's own errors pass through.
     """
     config = _config(hccl_buffer_size, group_type)
     if get_default_group() is None:
         raise InvalidArgumentError(f"group {group_name!r} needs torch.distributed.init_process_group() first")
-    _check_seat(global_rank, dist.get_world_size())
+    _check_rank(global_rank, dist.get_world_size())
     members = [
         whole_number(rank, f"a rank of {group_name!r}", 0, dist.get_world_size() - 1) for rank in ranks
     ]
@@ -76,10 +80,11 @@ def init_comm_group(
 
     A group's ranks are neighbours, or with `group_stride=group_num` that far apart. With no `group_type`, a
     group of one is None and a group of all is the world's, unless its name has "moe_ep_group" in it.
+    Results and errors are otherwise as for `init_comm_group_by_ranks`, but with no world the group is None.
     """
     config = _config(hccl_buffer_size, group_type)
     layout = _layout(group_num, world_size, group_stride)
-    _check_seat(global_rank, world_size)
+    _check_rank(global_rank, world_size)
 
     def make_all() -> Any:
         groups = {members: _new_group(members, config, platform_version) for members in layout}
@@ -115,7 +120,7 @@ def _layout(count: int, world_size: int, stride: int) -> tuple[range, ...]:
     return tuple(range(first, world_size, stride) for first in range(count))
 
 
-def _check_seat(rank: int, world_size: int) -> None:
+def _check_rank(rank: int, world_size: int) -> None:
     whole_number(rank, "global_rank", 0, world_size - 1)
     if get_default_group() is not None and (rank, world_size) != (dist.get_rank(), dist.get_world_size()):
         raise InvalidArgumentError(

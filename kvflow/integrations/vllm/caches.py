@@ -1,4 +1,4 @@
-"""Registers vLLM's tensors, with axes that say no more than is known of their bytes."""
+"""Registers vLLM's tensors, and names only those axes whose order in memory is known."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -17,7 +17,7 @@ from .configuration import check_can_prefill, check_supported, started_at
 from .groups import groups_of
 from .heads import total_heads
 from .identity import identity_of
-from .metadata import Introduction, StepMetadata
+from .metadata import StepMetadata, WorkerInfo
 from .options import Options
 from .scheduler import Scheduler
 from .worker import Worker, WorkerRank
@@ -33,11 +33,18 @@ class _Step(base.KVConnectorMetadata):
 
 @dataclass
 class _Handshake(base.KVConnectorHandshakeMetadata):
-    introduction: Introduction
+    info: WorkerInfo
 
 
 class KVFlowConnector(base.KVConnectorBase_V1):
-    """vLLM makes one for its scheduler, and one for each worker. docs/vllm.md has the options."""
+    """vLLM makes one for its scheduler, and one for each worker. docs/vllm.md has the options.
+
+    No call in a step waits for a peer. A load that fails is reported to vLLM, never raised. Blocks belong
+    to the connector until it reports them loaded or released, even if their request is aborted meanwhile.
+
+    Raises:
+        InvalidArgumentError: at start-up, for a wrong option, or a setting or cache that it cannot serve.
+    """
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -73,7 +80,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
     # The scheduler's calls.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], _Handshake]) -> None:
-        self._scheduler.meet(metadata[rank].introduction for rank in sorted(metadata))
+        self._scheduler.set_workers(metadata[rank].info for rank in sorted(metadata))
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -107,8 +114,8 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         return self._scheduler.finish(request, block_ids)
 
     def reset_cache(self) -> bool:
-        """vLLM asks for this when the weights change, and the identity names those that it started with."""
-        self._scheduler.leave_store()
+        """vLLM calls this when the weights change. The store's keys name the old ones, so stop using it."""
+        self._scheduler.disable_store()
         return True
 
     # A worker's calls.
@@ -129,7 +136,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         self._worker.register(kv_caches, model)
 
     def get_handshake_metadata(self) -> _Handshake:
-        return _Handshake(self._worker.introduction())
+        return _Handshake(self._worker.info())
 
     def bind_connector_metadata(self, connector_metadata: _Step) -> None:
         # Before the forward pass, so that transfers run beside it and decode does not wait for it.

@@ -1,4 +1,4 @@
-"""A digest of weights on disk that is cheap whatever their size, and says nothing of where they lie."""
+"""A digest of weights on disk that is cheap whatever their size, and does not depend on their path."""
 
 import os
 import re
@@ -42,7 +42,7 @@ def fingerprint(files: Sequence[Path]) -> str:
 
 
 def last_change(files: Iterable[Path]) -> int:
-    """When these paths last came to mean other bytes, as `time.time_ns()` counts. Raises OSError."""
+    """When these files or the paths to them last changed, as `time.time_ns()` counts. Raises OSError."""
     return max(time for file in files for time in _change_times(file.absolute()))
 
 

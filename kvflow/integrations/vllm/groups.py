@@ -25,7 +25,7 @@ _KINDS: dict[str, Kind] = {
 
 
 class Span(NamedTuple):
-    """Blocks of one group, and the tokens in them. A state lies at the count of tokens that it sums up."""
+    """Blocks of one group, and the tokens in them. A state has one position: the count of its tokens."""
 
     blocks: list[int]
     tokens: range

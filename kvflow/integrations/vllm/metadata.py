@@ -7,8 +7,8 @@ from ...memory.layout import Layout
 from .groups import Span
 
 
-class Introduction(NamedTuple):
-    """From each worker, once."""
+class WorkerInfo(NamedTuple):
+    """What each worker tells the scheduler at start-up."""
 
     endpoint: str
     weights: str
@@ -55,4 +55,4 @@ class StepMetadata:
 class Report:
     released: set[str] = field(default_factory=set)
     loaded: set[str] = field(default_factory=set)  # Nothing more is written for them.
-    failed: dict[str, list[int]] = field(default_factory=dict)  # Of those, with their spoilt blocks.
+    failed: dict[str, list[int]] = field(default_factory=dict)  # The loads that failed, and their blocks.

@@ -14,7 +14,7 @@ from . import prompts
 from .adapters import Adapters
 from .announcement import announced
 from .groups import KVCacheGroup
-from .metadata import Fetch, Hold, Introduction, Offer, Prefix, StepMetadata
+from .metadata import Fetch, Hold, Offer, Prefix, StepMetadata, WorkerInfo
 from .options import STORE_NAMESPACE, Options
 from .transfer_params import TransferParams, offer_key
 
@@ -22,14 +22,14 @@ _COMPLETED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
 
 
 @dataclass
-class _Plan:
+class _RequestState:
     """What is known of a request that has not finished."""
 
-    handed_tokens: int  # All of the prompt but the last, which decode computes to sample from.
+    handoff_tokens: int  # All of the prompt but the last, which decode computes to sample from.
     adapter: str = ""  # Its identity.
-    offers: str | None = None  # The digest of those tokens, if another server waits for them.
+    offer_digest: str | None = None  # The digest of those tokens, if another server waits for them.
     params: TransferParams | None = None  # Until its tickets have been used or declined.
-    fetches: str | None = None  # The first of those tickets, if they are this request's to use.
+    ticket: str | None = None  # The first of those tickets, if they are this request's to use.
     may_load: bool = True  # A request loads once. After a failure or a preemption, it computes.
     local_tokens: int = 0
     keys: Sequence[bytes] = ()
@@ -55,9 +55,9 @@ class Scheduler:
             )
         self._options, self._groups, self._adapters = options, groups, adapters
         self._produces, self._consumes = produces, consumes
-        self._workers: list[Introduction] = []
-        self._plans: dict[str, _Plan] = {}
-        self._taken: set[str | None] = set()  # Each plan's `fetches`.
+        self._workers: list[WorkerInfo] = []
+        self._requests: dict[str, _RequestState] = {}
+        self._tickets_in_use: set[str | None] = set()  # Each request's `ticket`.
         self._renewals: dict[str, tuple[float, list[str]]] = {}  # When, and which, by queued request.
         self._metadata = StepMetadata()
         with contextlib.ExitStack() as stack:
@@ -71,7 +71,7 @@ class Scheduler:
                 stack.enter_context(listing)
             self.close = stack.pop_all().close
 
-    def meet(self, workers: Iterable[Introduction]) -> None:
+    def set_workers(self, workers: Iterable[WorkerInfo]) -> None:
         self._workers = list(workers)
         if len(weights := sorted({worker.weights for worker in self._workers})) > 1:
             raise InvalidArgumentError(
@@ -79,7 +79,7 @@ class Scheduler:
                 'give every host the same files, or if each has only its part, name the whole with "model_id"'
             )
 
-    def leave_store(self) -> None:
+    def disable_store(self) -> None:
         """From now on, nothing is looked up or saved."""
         if self._store:
             log.warning(
@@ -88,74 +88,74 @@ class Scheduler:
         self._store = None
 
     def add(self, request: Any) -> None:
-        plan = self._plans[request.request_id] = _Plan(request.num_prompt_tokens - 1)
-        plan.params = TransferParams.of(request)
+        state = self._requests[request.request_id] = _RequestState(request.num_prompt_tokens - 1)
+        state.params = TransferParams.of(request)
         adapter = self._adapters.identity(request.lora_request)
-        plan.adapter = adapter or ""
+        state.adapter = adapter or ""
         shareable = adapter is not None and prompts.shareable(request)
-        if plan.handed_tokens < 1 or not shareable or prompts.wants_every_position(request):
-            plan.may_load = False
-        elif plan.params and self._consumes:
-            self._take_params(request, plan, plan.params)
+        if state.handoff_tokens < 1 or not shareable or prompts.wants_every_position(request):
+            state.may_load = False
+        elif state.params and self._consumes:
+            self._take_params(request, state, state.params)
         elif self._produces and _for_remote_decode(request):
-            self._prepare_offer(request, plan)
+            self._prepare_offer(request, state)
 
     def may_load(self, request: Any) -> bool:
-        plan = self._plans[request.request_id]
-        return plan.may_load and bool(plan.fetches or self._store)
+        state = self._requests[request.request_id]
+        return state.may_load and bool(state.ticket or self._store)
 
     def matched_tokens(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens can be loaded after `local_tokens`, or None while the store is being asked."""
-        plan = self._plans[request.request_id]
+        state = self._requests[request.request_id]
         # A block that is partly a local hit may be shared with other requests.
         if not self.may_load(request) or any(local_tokens % group.block_size for group in self._groups):
             return 0
-        plan.local_tokens = local_tokens
-        held = plan.handed_tokens if plan.fetches else self._stored_tokens(request, plan)
+        state.local_tokens = local_tokens
+        held = state.handoff_tokens if state.ticket else self._stored_tokens(request, state)
         return None if held is None else max(held - local_tokens, 0)
 
     def allocated(self, request: Any, blocks: Sequence[Sequence[int]], tokens: int) -> None:
         """`blocks` are all of the request's, by group, and `tokens` are to be loaded into them."""
-        name, plan = request.request_id, self._plans[request.request_id]
-        if not plan.may_load:
+        name, state = request.request_id, self._requests[request.request_id]
+        if not state.may_load:
             return
-        plan.may_load = False
+        state.may_load = False
         self._renewals.pop(name, None)
-        wanted = range(plan.local_tokens, plan.local_tokens + tokens)
+        wanted = range(state.local_tokens, state.local_tokens + tokens)
         if not tokens:
-            if plan.fetches:
-                self._decline(plan)
-        elif plan.fetches and plan.params:
-            sides = zip(self._groups, blocks, plan.params.block_sizes, strict=True)
+            if state.ticket:
+                self._decline(state)
+        elif state.ticket and state.params:
+            sides = zip(self._groups, blocks, state.params.block_sizes, strict=True)
             spans = [group.span(ids, wanted, their_size) for group, ids, their_size in sides]
-            self._metadata.loads[name] = Fetch(plan.params.tickets, spans)
+            self._metadata.loads[name] = Fetch(state.params.tickets, spans)
         else:
             into = self._groups[0].span(blocks[0], wanted).blocks
             first = wanted.start // self._groups[0].block_size
-            self._metadata.loads[name] = Prefix(list(plan.keys[first : first + len(into)]), into)
+            self._metadata.loads[name] = Prefix(list(state.keys[first : first + len(into)]), into)
 
     def loaded(self, names: Iterable[str]) -> None:
         for name in names:
-            if (plan := self._plans.get(name)) and plan.fetches:
-                plan.params = None
+            if (state := self._requests.get(name)) and state.ticket:
+                state.params = None
 
     def finish(self, request: Any, blocks: Sequence[Sequence[int]]) -> tuple[bool, dict[str, Any] | None]:
         """Whether its blocks stay held until the workers release them, and its `kv_transfer_params`."""
         name = request.request_id
-        plan = self._plans.pop(name, None) or _Plan(0, params=TransferParams.of(request))
+        state = self._requests.pop(name, None) or _RequestState(0, params=TransferParams.of(request))
         self._renewals.pop(name, None)
-        self._taken.discard(plan.fetches)
-        if plan.params and plan.params.tickets[0] not in self._taken:
-            self._decline(plan)
+        self._tickets_in_use.discard(state.ticket)
+        if state.params and state.params.tickets[0] not in self._tickets_in_use:
+            self._decline(state)
         # An aborted request may still be loading, and vLLM would free it twice if it were held as well.
         if request.status.name not in _COMPLETED or not prompts.shareable(request):
             return False, None
-        if self._adapters.identity(request.lora_request) != plan.adapter:  # It may have been reloaded.
+        if self._adapters.identity(request.lora_request) != state.adapter:  # It may have been reloaded.
             return False, None
         # Steps in flight, and drafts after a stop, count as computed before they are.
         computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
-        offer, params = self._offer(plan, blocks) if computed >= plan.handed_tokens else (None, None)
-        save = self._save(request, plan, blocks, computed)
+        offer, params = self._offer(state, blocks) if computed >= state.handoff_tokens else (None, None)
+        save = self._save(request, state, blocks, computed)
         if offer or save:
             self._metadata.holds[name] = Hold(offer, save)
         return bool(offer or save), params
@@ -170,68 +170,68 @@ class Scheduler:
         metadata, self._metadata = self._metadata, StepMetadata()
         return metadata
 
-    def _take_params(self, request: Any, plan: _Plan, params: TransferParams) -> None:
+    def _take_params(self, request: Any, state: _RequestState, params: TransferParams) -> None:
         # vLLM gives the same params to every prompt of a list, and to every sample of a prompt.
         name, first = request.request_id, params.tickets[0]
-        if not params.is_for(prompts.digest(request, plan.adapter, plan.handed_tokens)):
+        if not params.is_for(prompts.digest(request, state.adapter, state.handoff_tokens)):
             log.warning("Request %r has tickets for another prompt or adapter, so it is prefilled here", name)
         elif len(params.block_sizes) != len(self._groups):
             log.warning("Request %r has tickets for other KV cache groups, so it is prefilled here", name)
-        elif first not in self._taken:
-            plan.fetches = first
-            self._taken.add(first)
+        elif first not in self._tickets_in_use:
+            state.ticket = first
+            self._tickets_in_use.add(first)
             self._renewals[name] = 0, params.tickets
 
-    def _decline(self, plan: _Plan) -> None:
-        if plan.params:
-            self._engine.submit(self._engine.decline, plan.params.tickets)
-            plan.params = None
+    def _decline(self, state: _RequestState) -> None:
+        if state.params:
+            self._engine.submit(self._engine.decline, state.params.tickets)
+            state.params = None
 
-    def _prepare_offer(self, request: Any, plan: _Plan) -> None:
+    def _prepare_offer(self, request: Any, state: _RequestState) -> None:
         if any(group.kind != "full" for group in self._groups):
             # Windows and states move on with each token, so prefill must stop where decode begins.
             if request.max_tokens != 1:
                 return
             prompts.drop_last_token(request)
-        plan.offers = prompts.digest(request, plan.adapter, plan.handed_tokens)
+        state.offer_digest = prompts.digest(request, state.adapter, state.handoff_tokens)
 
     def _offer(
-        self, plan: _Plan, blocks: Sequence[Sequence[int]]
+        self, state: _RequestState, blocks: Sequence[Sequence[int]]
     ) -> tuple[Offer, dict[str, Any]] | tuple[None, None]:
-        if not plan.offers:
+        if not state.offer_digest:
             return None, None
-        key, tokens = offer_key(plan.offers), range(plan.handed_tokens)
+        key, tokens = offer_key(state.offer_digest), range(state.handoff_tokens)
         spans = [group.span(ids, tokens) for group, ids in zip(self._groups, blocks, strict=True)]
         tickets = [ticket(worker.endpoint, key) for worker in self._workers]
-        params = TransferParams(tickets, plan.offers, [group.block_size for group in self._groups])
+        params = TransferParams(tickets, state.offer_digest, [group.block_size for group in self._groups])
         return Offer(key, spans), params.encode()
 
     def _save(
-        self, request: Any, plan: _Plan, blocks: Sequence[Sequence[int]], computed: int
+        self, request: Any, state: _RequestState, blocks: Sequence[Sequence[int]], computed: int
     ) -> Prefix | None:
         if self._store is None or computed < self._groups[0].block_size:
             return None
-        keys = prompts.prefix_keys(request, plan.adapter, computed, self._groups[0].block_size)
+        keys = prompts.prefix_keys(request, state.adapter, computed, self._groups[0].block_size)
         return Prefix(keys, list(blocks[0][: len(keys)]))
 
-    def _stored_tokens(self, request: Any, plan: _Plan) -> int | None:
+    def _stored_tokens(self, request: Any, state: _RequestState) -> int | None:
         assert self._store
         size = self._groups[0].block_size
-        if plan.lookup is None:
-            if plan.handed_tokens - plan.local_tokens < size:
+        if state.lookup is None:
+            if state.handoff_tokens - state.local_tokens < size:
                 return 0
-            plan.keys = prompts.prefix_keys(request, plan.adapter, plan.handed_tokens, size)
+            state.keys = prompts.prefix_keys(request, state.adapter, state.handoff_tokens, size)
             layouts = [layout for worker in self._workers for layout in worker.layouts]
-            plan.lookup = self._store.submit(
-                self._store.match_prefix, plan.keys, layouts, timeout=self._options.lookup_timeout
+            state.lookup = self._store.submit(
+                self._store.match_prefix, state.keys, layouts, timeout=self._options.lookup_timeout
             )
-        if not plan.lookup.done():
+        if not state.lookup.done():
             return None
         try:
-            return plan.lookup.result() * size
+            return state.lookup.result() * size
         except KVFlowError as error:
             log.warning("The store could not be asked for request %r: %s", request.request_id, error)
-            plan.may_load = False
+            state.may_load = False
             return 0
 
 

@@ -15,7 +15,7 @@ from ...metrics import Metrics
 from ...metrics.server import serving
 from .caches import GroupCache, Model, split_by_heads
 from .groups import KVCacheGroup, Span
-from .metadata import Fetch, Hold, Introduction, Prefix, Report, StepMetadata
+from .metadata import Fetch, Hold, Prefix, Report, StepMetadata, WorkerInfo
 from .options import STORE_NAMESPACE, Options
 
 _LOOPBACK_ADVICE = (
@@ -76,9 +76,9 @@ class Worker:
                 self._caches.append((number, cache))
                 log.info("Serving %s at %s", cache.cache.layout, self._engine.address)
 
-    def introduction(self) -> Introduction:
+    def info(self) -> WorkerInfo:
         layouts = [each.cache.layout for _, each in self._caches]
-        return Introduction(self._engine.endpoint, self._weights, layouts)
+        return WorkerInfo(self._engine.endpoint, self._weights, layouts)
 
     def start(self, metadata: StepMetadata) -> None:
         """Call this on the model's thread: work on a device is ordered after that thread's stream."""

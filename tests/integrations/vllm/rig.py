@@ -109,7 +109,7 @@ class Server:
             )
             self.workers.append(worker)
             self.memory.append((shards, tensors))
-        self.scheduler.meet(worker.introduction() for worker in self.workers)
+        self.scheduler.set_workers(worker.info() for worker in self.workers)
 
     def close(self):
         for half in (self.scheduler, *self.workers):

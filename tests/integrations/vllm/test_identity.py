@@ -165,4 +165,4 @@ def test_weights_that_were_replaced_while_the_server_started_are_refused(folder,
 def test_a_server_whose_hosts_have_different_weights_is_refused(rig):
     one, other = rig.server(), rig.server(identity="another model")
     with pytest.raises(kvflow.InvalidArgumentError, match="different models at one path"):
-        one.scheduler.meet(server.workers[0].introduction() for server in (one, other))
+        one.scheduler.set_workers(server.workers[0].info() for server in (one, other))

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support import PATIENCE
+from support.leaks import thread_names
 from support.ports import holding_a_port
 
 import kvflow
@@ -46,6 +47,13 @@ def test_workers_take_consecutive_ports():
     with holding_a_port() as port, Options(advertise=f"127.0.0.1:{port - 3}").engine(3) as engine:
         assert engine.address == f"127.0.0.1:{port}"
     assert str(Options(listen="[::1]:26000", metrics_port=9400).metrics_address(3)) == "[::1]:9403"
+
+
+def test_workers_sets_the_engines_threads():
+    with Options.parse({"workers": 5}).engine(0):
+        assert thread_names().count("kvflow-worker") == 5
+    with pytest.raises(kvflow.InvalidArgumentError, match="workers must be"), Options(workers=0).engine(0):
+        pass
 
 
 def test_each_worker_serves_its_own_metrics(rig, caplog):

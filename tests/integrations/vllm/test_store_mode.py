@@ -71,7 +71,7 @@ def test_a_shard_that_is_evicted_after_the_lookup_fails_the_load(servers):
         kvflow.blocking.Store(engine, namespace=STORE_NAMESPACE) as store,
     ):
         keys = prompts.prefix_keys(waiting, "", 64, 16)
-        assert store.remove(keys[2:3], layouts=second.workers[1].introduction().layouts) == [True]
+        assert store.remove(keys[2:3], layouts=second.workers[1].info().layouts) == [True]
     assert not second.load(waiting)
     assert second.admit(waiting) == 0
     assert second.admit(second.queue(PROMPT)) == 32
@@ -117,6 +117,6 @@ def test_layers_with_different_heads_are_all_saved_and_loaded(rig):
 def test_a_server_whose_weights_may_have_changed_neither_loads_nor_saves(servers):
     _, second = servers
     queued = second.queue(PROMPT)
-    second.scheduler.leave_store()
+    second.scheduler.disable_store()
     assert second.admit(queued) == 0
     assert not second.prefill(range(200, 264), params={})[0].held
