@@ -59,7 +59,7 @@ async def test_a_push_to_a_frozen_cluster_never_lands(lab):
     key, far = ld.BlocksCacheKey(2), await Far.start(lab, 2, "host")
     near = lab._own(Cluster(1, "host"))
     await far.register(2, key)
-    cache, remotes = near.register(1), near.datadist._node.remotes
+    cache, remotes = near.register(1), near.datadist._cluster.remotes
     assert near.datadist.link_clusters([far.info], 20_000)[0] is SUCCESS
     near.manager.push_blocks(key, cache, [0], [0])
     usual, remotes.timeout = remotes.timeout, SHORT

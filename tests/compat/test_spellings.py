@@ -213,7 +213,7 @@ def test_a_config_store_is_found(url):
 
 
 def test_llm_datadists_options_are_read():
-    options = Options.parse(
+    options = Options(
         {
             "llm.listenIpInfo": ' "127.0.0.1:26000"\n',
             "llm.EnableRemoteCacheAccessible": "False",
@@ -225,7 +225,7 @@ def test_llm_datadists_options_are_read():
     )
     assert (options.listen, options.remote_access) == (("127.0.0.1", 26000), False)
     assert (options.transports, options.transfer_timeout) == (["tcp"], 2.5)
-    assert sorted(pool._free for pool in options.pools.values()) == [10**9, 2 << 30]
-    assert Options.parse({"llm.EnableRemoteCacheAccessible": "true"}).remote_access
+    assert sorted(each._free for each in options.budgets.values()) == [10**9, 2 << 30]
+    assert Options({"llm.EnableRemoteCacheAccessible": "true"}).remote_access
     with pytest.raises(InvalidArgumentError, match="is a list; give one address"):
-        Options.parse({"llm.listenIpInfo": "10.0.0.1:26000;10.0.0.2:26000"})
+        Options({"llm.listenIpInfo": "10.0.0.1:26000;10.0.0.2:26000"})

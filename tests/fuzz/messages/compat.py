@@ -1,6 +1,5 @@
 """What the drop-in APIs ask their peers, and are told."""
 
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy
@@ -8,8 +7,8 @@ import numpy
 from kvflow import KVFlowError
 from kvflow.compat._addresses.peers import Remote
 from kvflow.compat.llm_datadist import BlocksCacheKey, CacheDesc, DataType
-from kvflow.compat.llm_datadist._catalog import FIND, LOCATE, PULLED, Catalog
-from kvflow.compat.llm_datadist._remotes import Remotes
+from kvflow.compat.llm_datadist._local_caches import FIND, LOCATE, PULLED, LocalCaches
+from kvflow.compat.llm_datadist._remote_caches import RemoteCaches
 from kvflow.engine.lowlevel import LowLevel
 from kvflow.engine.registrations import _describe
 
@@ -34,15 +33,15 @@ def queries(_):
 async def a_cluster_asks(stage, data):
     memory = numpy.zeros((2, 8), "uint8")
     with mock.patch.dict(stage.context.queries.handlers):
-        catalog = Catalog(LowLevel(stage.engine), pulls_use_up_keys=True)
+        caches = LocalCaches(LowLevel(stage.engine), pulls_use_up_keys=True)
         desc, rows = CacheDesc(1, memory.shape, DataType.DT_UINT8), {("request", 7, 0): 0}
-        cache = await catalog.add(
+        cache = await caches.add(
             desc, [memory.ctypes.data], rows, paged=False, access="rw", allocation=mock.Mock()
         )
         try:
             await ask(stage, data)
         finally:
-            await catalog.unregister(cache.cache_id)
+            await caches.unregister(cache.cache_id)
 
 
 def answers(stage):
@@ -52,8 +51,8 @@ def answers(stage):
 
 @TARGET.case(answers, raises=[KVFlowError])
 async def a_cluster_answers(stage, data):
-    remotes = Remotes(LowLevel(stage.engine), SimpleNamespace(peer=lambda _: stage.peer), PATIENCE)
+    remotes = RemoteCaches(LowLevel(stage.engine), None, PATIENCE)
     with answering(stage.peer, unpacked(data)):
-        found = await remotes.find(BlocksCacheKey(1, 0))
-        ((_, tensor, offset),) = await remotes.locate(1, [4096])
+        found = await remotes.find(stage.peer, BlocksCacheKey(1, 0))
+        ((_, tensor, offset),) = await remotes.locate(stage.peer, [4096])
     assert all(type(number) is int and number >= 0 for number in (found.row, tensor, offset))

@@ -7,7 +7,7 @@ from unittest import mock
 from kvflow import InvalidArgumentError
 from kvflow.compat._endpoints import endpoint_of
 from kvflow.compat.llm_datadist._options import _pool_nbytes
-from kvflow.compat.llm_datadist._rank_table import meeting_places
+from kvflow.compat.llm_datadist._rank_table import rank_addresses
 from kvflow.compat.memcache_hybrid._config import LocalConfig, from_file
 
 from .target import check_usable, text_case
@@ -23,7 +23,7 @@ def peer_name(text):
     ' {"host_ip": "b", "device": [{"rank_id": 1, "host_port": 7}]}]}'
 )
 def rank_table(text):
-    for place in meeting_places(text).values():
+    for place in rank_addresses(text).values():
         check_usable(place)
 
 
