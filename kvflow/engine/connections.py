@@ -46,11 +46,10 @@ class ConnectionManager:
     async def listen(self, address: Address, timeout: float, advertise: Address | None = None) -> None:
         """`advertise` takes the place of the engine's own, for this listener."""
         advertise = advertise or self._settings.advertise
-        guarded = bool(self._settings.secret) or self._settings.insecure
         self._check_not_listening()
         route = await route_to_registry(self._settings.registry, timeout)
         async with deadline(timeout, lambda: f"resolving {address}"):
-            listener = await Listener.open(address, self._acceptor.accept, guarded=guarded)
+            listener = await self.open_listener(address)
         try:
             self._check_not_listening()
             self.address = str(published_address(address, listener.bound, advertise, route))
@@ -58,6 +57,14 @@ class ConnectionManager:
             listener.close()
             raise
         self._listener = listener
+
+    async def open_listener(self, address: Address) -> Listener:
+        guarded = bool(self._settings.secret) or self._settings.insecure
+        return await Listener.open(address, self._acceptor.accept, guarded=guarded)
+
+    @property
+    def bound_address(self) -> Address | None:
+        return self._listener.bound if self._listener else None
 
     def stop_listening(self) -> None:
         if self._listener:
@@ -71,6 +78,9 @@ class ConnectionManager:
                 f"cannot link to {address}: port 0 is for listening; use engine.address"
             )
         return self._links.at(str(address)) or await self._until_closed(self._keep_dialing(address, timeout))
+
+    async def link_once(self, address: Address) -> Peer:
+        return await self._until_closed(self._dial_any(address))
 
     async def link_by_name(self, name: str, directory: Directory, timeout: float) -> Peer:
         if name == self._settings.name:
