@@ -216,8 +216,10 @@ class Core:
         transient: bool = False,
     ) -> Grant:
         """Open tensors `(address, low, high)`, and keep `owner` alive until `release`."""
-    def lend(self, whole: Grant, access: int) -> Grant:
-        """A grant on the same memory that can be revoked by itself. It must be, before `whole` is."""
+    def lend(self, whole: Grant, access: int, ttl: float) -> tuple[Operation, bytes]:
+        """Give a lease on the same memory, with no ticket, and its encoded grant."""
+    def end_lease(self, lease: Operation) -> None:
+        """Cancel it. If nothing is using its memory, it has `ended` on return, with no `collect`."""
     def wait_for_streams(self, events: Iterable[StreamEvent], timeout: float) -> Operation: ...
     def recall(self, timeout: float) -> Operation:
         """Ends once peers have closed what they imported. Nothing is exported afterwards."""

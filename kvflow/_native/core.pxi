@@ -172,10 +172,14 @@ cdef class Core:
         self.owners[grant.id] = owner
         return grant
 
-    def lend(self, Grant whole not None, uint8_t access):
-        cdef Grant grant = Grant.__new__(Grant)
-        grant.descriptor = self.open().lend(whole.descriptor.grant, access)
-        return grant
+    def lend(self, Grant whole not None, uint8_t access, double ttl):
+        cdef cpp.Event event = self.open().lend(whole.descriptor.grant, access, ttl)
+        return self.track(event), <bytes>event.payload
+
+    def end_lease(self, Operation lease not None):
+        self.cancel(lease)
+        if not lease.ended and lease.completion.get().ended():
+            self.end(lease.id)
 
     def wait_for_streams(self, events, double timeout):
         native = native_events(events)  # First, since this may let another thread close the core.

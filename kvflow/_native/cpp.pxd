@@ -124,7 +124,7 @@ cdef extern from "engine/core.h" namespace "kvflow" nogil:
         flag every_layer
         vector[uint32_t] layers
 
-    cdef cppclass LeaseSelection "kvflow::Lease::Selection":
+    cdef cppclass LeaseSelection "kvflow::TicketLease::Selection":
         uint64_t grant
         vector[uint32_t] blocks
         SelectionInfo info
@@ -226,7 +226,7 @@ cdef extern from "engine/core.h" namespace "kvflow" nogil:
         map[string, uint64_t] stats() except +raise_failure
         shared_ptr[Counters] counters()
         MemoryDescriptor grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Device, bint transient) except +raise_failure
-        MemoryDescriptor lend(uint64_t grant, uint8_t access) except +raise_failure
+        Event lend(uint64_t grant, uint8_t access, double ttl) except +raise_failure
         Event pull(uint64_t link, End, Own, string notification, double timeout) except +raise_failure
         Event push(uint64_t link, Own, End, string notification, double timeout) except +raise_failure
         Event copy(Own, Own, double timeout) except +raise_failure

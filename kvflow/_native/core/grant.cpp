@@ -14,9 +14,7 @@ void Grant::check(const Plan& plan, Access wanted) const {
 }
 
 void Grant::finish_if_drained() {
-  if (!revoked_ || !holds_.empty()) return;
-  if (drained_) std::exchange(drained_, nullptr)();
-  parent_.release();
+  if (drained_ && holds_.empty()) std::exchange(drained_, nullptr)();
 }
 
 void Hold::take(std::shared_ptr<Grant> grant, Revoked revoked) {
@@ -46,14 +44,7 @@ std::shared_ptr<Grant> Grants::narrow(const Grant& whole, std::optional<std::vec
   auto grant = add(++last_id_ | kNarrow, whole.descriptor_.memory, access);
   if (blocks) std::sort(blocks->begin(), blocks->end());
   grant->only_blocks_ = std::move(blocks);
-  return grant;
-}
-
-std::shared_ptr<Grant> Grants::lend(std::shared_ptr<Grant> whole, uint8_t access) {
-  const auto grant = narrow(*whole, std::nullopt, access);
-  grant->parent_.take(std::move(whole), [this, id = grant->descriptor_.grant](const Status& why) {
-    if (held_.count(id)) revoke(id, why, nullptr);
-  });
+  grant->description = whole.description;
   return grant;
 }
 
@@ -76,7 +67,6 @@ void Grants::revoke(uint64_t id, const Status& why, std::function<void()> draine
   for (Hold* hold : std::vector<Hold*>(grant->holds_.begin(), grant->holds_.end())) {
     if (grant->holds_.count(hold)) Hold::Revoked(hold->revoked_)(why);
   }
-  grant->revoked_ = true;
   grant->drained_ = std::move(drained);
   grant->finish_if_drained();
 }

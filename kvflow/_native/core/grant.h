@@ -58,21 +58,16 @@ class Grant : Counted {
   uint8_t access_;
   std::optional<std::vector<uint32_t>> only_blocks_;  // Sorted.
   std::unordered_set<Hold*> holds_;
-  Hold parent_;  // If it is lent.
-  bool revoked_ = false;
-  std::function<void()> drained_;
+  std::function<void()> drained_;  // Set once it is revoked.
 };
 
 // The grants that are held now. One that is revoked is gone for good: ids are never reused.
 class Grants {
  public:
   std::shared_ptr<Grant> open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, Device device);
-  // A grant of its own on `whole`, or on some of its blocks. Its opener must revoke it when `whole` is
-  // revoked.
+  // A separate grant on `whole`, or on some of its blocks. The caller must revoke it when `whole` is revoked.
   std::shared_ptr<Grant> narrow(const Grant& whole, std::optional<std::vector<uint32_t>> blocks,
                                 uint8_t access);
-  // A grant of its own on all of `whole`. Revoking `whole` revokes it, and waits for it to drain.
-  std::shared_ptr<Grant> lend(std::shared_ptr<Grant> whole, uint8_t access);
   // Throws if it was revoked.
   std::shared_ptr<Grant> find(uint64_t id) const;
   // Calls `drained` once nothing in this process touches the memory through this grant.
@@ -83,7 +78,7 @@ class Grants {
   size_t size() const { return held_.size(); }
   const GrantTable& grant_table() const { return grant_table_; }
 
-  // What using a grant that is gone gives.
+  // The error for using a grant that was revoked.
   static Status lapse(uint64_t id);
 
  private:

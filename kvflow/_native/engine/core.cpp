@@ -24,8 +24,8 @@ void Core::stop() {
     const Status closed{Code::kPeerLost, "the engine was closed"};
     leases_.close(closed);
     for (const auto& [id, link] : decltype(links_)(links_)) link->close(closed);
-    grants_.revoke_all(closed);
     for (const auto& [id, operation] : decltype(operations_)(operations_)) operation->conclude(closed);
+    grants_.revoke_all(closed);  // Last, because leases revoke their own grants.
     for (runtime_.monitor.run_deferred(); runtime_.moves > 0 || runtime_.monitor.work_pending();
          runtime_.monitor.run_deferred()) {
       Monitor::Unlock unlock(runtime_.monitor);
@@ -60,11 +60,6 @@ MemoryDescriptor Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8
     for (const auto& [name, backend] : backends_) backend->register_memory(*grant);
   }
   return grant->descriptor();
-}
-
-MemoryDescriptor Core::lend(uint64_t grant, uint8_t access) {
-  Monitor::Lock lock(runtime_.monitor);
-  return grants_.lend(grants_.find(grant), access)->descriptor();
 }
 
 std::unique_ptr<Endpoint> Core::endpoint(const std::string& name) {
@@ -163,7 +158,7 @@ Event Core::call(uint64_t link_id, Call kind, std::string payload, Seconds timeo
   return exchange(*link, std::make_shared<Request>(link, kind, std::move(payload)), timeout);
 }
 
-Event Core::lease(const std::string& key, std::vector<Lease::Selection> selections,
+Event Core::lease(const std::string& key, std::vector<TicketLease::Selection> selections,
                   const std::vector<Manifest>& wanted, Seconds ttl, const StreamEvents& events) {
   Monitor::Lock lock(runtime_.monitor);
   const auto lease = leases_.open(key, std::move(selections), wanted, ttl, events.size());
@@ -173,6 +168,15 @@ Event Core::lease(const std::string& key, std::vector<Lease::Selection> selectio
                                   [this, key](const Status& status) { leases_.event_reached(key, status); });
   }
   return track(lease, now(), kNever);
+}
+
+Event Core::lend(uint64_t grant, uint8_t access, Seconds ttl) {
+  Monitor::Lock lock(runtime_.monitor);
+  const auto lease = std::make_shared<Lease>(runtime_, grants_);
+  const Grant& lent = lease->add(grant, std::nullopt, access);
+  Event pending = track(lease, now(), ttl);
+  pending.payload = lent.descriptor().encoded();
+  return pending;
 }
 
 Event Core::wait_for_streams(const StreamEvents& events, Seconds timeout) {
@@ -220,9 +224,7 @@ Event Core::revoke(uint64_t grant) {
   return [&]() noexcept {
     const auto fence = std::make_shared<Fence>(runtime_);
     grants_.revoke(grant, Grants::lapse(grant), [fence] { fence->pass(); });
-    for (const auto& [id, link] : links_) {
-      if (memory->id == grant) link->unregistered(*memory);
-    }
+    for (const auto& [id, link] : links_) link->unregistered(*memory);
     return track(fence, now(), kNever);
   }();
 }

@@ -35,8 +35,6 @@ class Core final : Link::Owner, Counted {
   // A `transient` grant lasts for one call, so back ends register it only if they come to move its bytes.
   MemoryDescriptor grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access,
                          std::string description = {}, Device device = {}, bool transient = false);
-  // A grant on the same memory that can be revoked by itself, and is revoked with `grant`.
-  MemoryDescriptor lend(uint64_t grant, uint8_t access);
 
   // For a handshake. The back end must have been opened.
   std::unique_ptr<Endpoint> endpoint(const std::string& backend);
@@ -50,8 +48,10 @@ class Core final : Link::Owner, Counted {
   Event push(uint64_t link, Own src, End dst, std::string notification, Seconds timeout);
   Event copy(Own src, Own dst, Seconds timeout);
   Event call(uint64_t link, Call kind, std::string payload, Seconds timeout);
-  Event lease(const std::string& key, std::vector<Lease::Selection> selections,
+  Event lease(const std::string& key, std::vector<TicketLease::Selection> selections,
               const std::vector<Manifest>& wanted, Seconds ttl, const StreamEvents& events);
+  // A lease on a whole registration, with no ticket. The event's payload is its grant, encoded for a peer.
+  Event lend(uint64_t grant, uint8_t access, Seconds ttl);
   Event wait_for_streams(const StreamEvents& events, Seconds timeout);
   // `begin` is called under the lock, with an operation that it must conclude.
   Event start(const std::function<void(std::shared_ptr<Operation>)>& begin, Seconds timeout);

@@ -13,12 +13,13 @@ bool is_generated(const std::string& key) { return key[0] == '!'; }
 
 }  // namespace
 
-std::shared_ptr<Lease> Leases::open(const std::string& key, std::vector<Lease::Selection> selections,
-                                    const std::vector<Manifest>& wanted, Seconds ttl, size_t events) {
+std::shared_ptr<TicketLease> Leases::open(const std::string& key,
+                                          std::vector<TicketLease::Selection> selections,
+                                          const std::vector<Manifest>& wanted, Seconds ttl, size_t events) {
   if (live(key) || ended_.find(key)) {
     throw Failure(Code::kInvalid, "the key has been used; an old ticket would open the new blocks");
   }
-  std::shared_ptr<Lease> lease;
+  std::shared_ptr<TicketLease> lease;
   if (wanted.empty()) {
     lease = std::make_shared<Offer>(runtime_, grants_);
   } else {
@@ -27,14 +28,12 @@ std::shared_ptr<Lease> Leases::open(const std::string& key, std::vector<Lease::S
   lease->open(std::move(selections));
   lease->events = events;
   live_.emplace(key, lease);
-  ++counts_[static_cast<int>(lease->kind())];
 
   Early early;
   if (Early* found = early_.find(key)) early = std::move(*found);
   early_.forget(key);
   lease->expire_at(std::max(now() + ttl, early.renewed_until));
-  lease->start(std::move(early.readers), [this, key](const Lease::Tombstone& tombstone) {
-    --counts_[static_cast<int>(tombstone.kind)];
+  lease->start(std::move(early.readers), [this, key](const TicketLease::Tombstone& tombstone) {
     ended_.touch(key, tombstone.copy_in(ended_.memory()));
     live_.erase(key);
     serve_parked(key);
@@ -58,13 +57,13 @@ void Leases::serve_parked(const std::string& key) {
   }
 }
 
-Lease* Leases::live(const std::string& key) {
+TicketLease* Leases::live(const std::string& key) {
   const auto found = live_.find(key);
   return found == live_.end() ? nullptr : found->second.get();
 }
 
-Lease& Leases::find(const std::string& key) {
-  if (Lease* lease = live(key)) return *lease;
+TicketLease& Leases::find(const std::string& key) {
+  if (TicketLease* lease = live(key)) return *lease;
   throw Failure(why_gone(key));
 }
 
@@ -84,7 +83,7 @@ void Leases::called(Link& link, uint64_t id, Call kind, Reader& body) {
 }
 
 void Leases::claim(Link& link, uint64_t id, ClaimRequest request) {
-  const Lease* lease = live(request.key);
+  const TicketLease* lease = live(request.key);
   const bool early = lease ? lease->events > 0 : awaited(request.key);
   if (early && parked_.size() == kMaxParked) {
     throw Failure(Code::kCapacity, "65,536 calls already wait there for tickets that have not been issued");
@@ -101,7 +100,7 @@ void Leases::park(TicketClaim& claim) {
 
 void Leases::serve(TicketClaim& claim) {
   const std::string& key = claim.request.key;
-  if (Lease* lease = live(key)) return lease->admit(claim);
+  if (TicketLease* lease = live(key)) return lease->admit(claim);
   if (const auto* tombstone = ended_.find(key)) return tombstone->answer(claim);
   claim.conclude(why_gone(key));
 }
@@ -117,7 +116,7 @@ void Leases::waive(Reader& body) {
   const bool declined = reason == ReleaseReason::kDeclined;
   // A call that failed on a ticket of the other kind says nothing about it.
   const auto kind = reason == ReleaseReason::kFetchFailed ? LeaseKind::kOffer : LeaseKind::kReservation;
-  if (Lease* lease = live(key); lease && (declined || lease->kind() == kind)) {
+  if (TicketLease* lease = live(key); lease && (declined || lease->kind() == kind)) {
     return lease->waive(reader, declined ? Verdict::kDeclined : Verdict::kFailed);
   }
   // An early failure is not remembered, so that the call may be tried again.
@@ -131,7 +130,7 @@ void Leases::renew(Reader& body) {
     Seconds& until = early_.touch(key).renewed_until;
     until = std::max(until, now() + ttl);
   } else {
-    Lease& lease = find(key);
+    TicketLease& lease = find(key);
     lease.expire_at(std::max(lease.expiry(), now() + ttl));
   }
 }

@@ -1,13 +1,13 @@
 // A lease that ends when each of its readers has fetched, failed or declined.
 #pragma once
 
-#include "handoff/lease.h"
+#include "handoff/ticket_lease.h"
 
 namespace kvflow {
 
-class Offer : public Lease {
+class Offer : public TicketLease {
  public:
-  Offer(Runtime& runtime, Grants& grants) : Lease(runtime, grants, LeaseKind::kOffer) {}
+  Offer(Runtime& runtime, Grants& grants) : TicketLease(runtime, grants, LeaseKind::kOffer) {}
 
  private:
   void accept(const TicketClaim& claim, ClaimAnswer&) override {

@@ -4,7 +4,7 @@ namespace kvflow {
 
 Reservation::Reservation(Runtime& runtime, Grants& grants, std::string key,
                          const std::vector<Manifest>& wanted)
-    : Lease(runtime, grants, LeaseKind::kReservation), key_(std::move(key)) {
+    : TicketLease(runtime, grants, LeaseKind::kReservation), key_(std::move(key)) {
   for (const Manifest& manifest : wanted) {
     Cache& cache = caches_.emplace_back(Cache{manifest.cache, manifest.box, {}});
     if (manifest.box.area() == 0) continue;

@@ -1,11 +1,11 @@
 // A lease that ends when every head and token of every layer has arrived.
 #pragma once
 
-#include "handoff/lease.h"
+#include "handoff/ticket_lease.h"
 
 namespace kvflow {
 
-class Reservation : public Lease {
+class Reservation : public TicketLease {
  public:
   Reservation(Runtime& runtime, Grants& grants, std::string key, const std::vector<Manifest>& wanted);
 

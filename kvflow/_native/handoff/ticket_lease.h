@@ -1,10 +1,10 @@
-// Blocks that are open to the holders of one ticket, until the lease ends. It ends exactly once.
+// A lease on blocks that the holders of one ticket may claim: an offer or a reservation.
 #pragma once
 
-#include <list>
 #include <memory_resource>
 
 #include "core/claim.h"
+#include "core/lease.h"
 #include "handoff/readers.h"
 
 namespace kvflow {
@@ -17,7 +17,7 @@ struct TicketClaim : Claim {
   const ClaimRequest request;
 };
 
-class Lease : public Operation {
+class TicketLease : public Lease {
  public:
   // Some blocks of one cache.
   struct Selection {
@@ -40,8 +40,7 @@ class Lease : public Operation {
     void answer(TicketClaim& claim) const;
   };
 
-  Lease(Runtime& runtime, Grants& grants, LeaseKind kind)
-      : Operation(runtime), grants_(grants), kind_(kind) {}
+  TicketLease(Runtime& runtime, Grants& grants, LeaseKind kind) : Lease(runtime, grants), kind_(kind) {}
 
   // Throws, and holds nothing, if a cache is gone.
   void open(std::vector<Selection> selections);
@@ -76,24 +75,20 @@ class Lease : public Operation {
     std::shared_ptr<const std::string> geometry;
     MemoryDescriptor descriptor;  // Of the narrow grant.
     Selection selection;
-    Hold hold;  // On the whole cache.
   };
 
   void end_if_idle_and_complete();
   void report_expiry();
   Tombstone tombstone() const;
   void halt() override;
-  bool busy() const override { return undrained_ > 0; }
   void release() override;
   Counters::Handoffs& counters() { return runtime_.counters->handoffs[static_cast<int>(kind_)]; }
 
-  Grants& grants_;
   const LeaseKind kind_;
-  std::list<Held> held_;
+  std::vector<Held> held_;
   std::unordered_set<TicketClaim*> claims_;
   std::function<void(const Tombstone&)> on_concluded_;
   Seconds expiry_ = 0;
-  size_t undrained_ = 0;
 };
 
 }  // namespace kvflow

@@ -1,4 +1,4 @@
-#include "handoff/lease.h"
+#include "handoff/ticket_lease.h"
 
 namespace kvflow {
 namespace {
@@ -7,11 +7,11 @@ std::string noun_of(LeaseKind kind) { return kind == LeaseKind::kOffer ? "offer"
 
 }  // namespace
 
-Status Lease::Tombstone::why() const {
+Status TicketLease::Tombstone::why() const {
   return {Code::kExpired, "the " + noun_of(kind) + " has ended (" + outcome + ")"};
 }
 
-void Lease::Tombstone::answer(TicketClaim& claim) const {
+void TicketLease::Tombstone::answer(TicketClaim& claim) const {
   if (selections.empty() || claim.request.kind() != kind) return claim.conclude(why());
   ClaimAnswer answer{outcome, {}};
   for (const auto& [geometry, info] : selections) {
@@ -22,18 +22,13 @@ void Lease::Tombstone::answer(TicketClaim& claim) const {
   claim.conclude({});
 }
 
-void Lease::open(std::vector<Selection> selections) {
+void TicketLease::open(std::vector<Selection> selections) {
   const Status status = attempt([&] {
     for (Selection& selection : selections) {
-      auto whole = grants_.find(selection.grant);
-      const auto narrow =
-          grants_.narrow(*whole, selection.blocks, kind_ == LeaseKind::kOffer ? kRead : kWrite);
-      Held& held = held_.emplace_back();
-      held.geometry = whole->description;
-      held.descriptor = narrow->descriptor();
-      held.selection = std::move(selection);
-      counters().blocks += held.selection.blocks.size();
-      held.hold.take(std::move(whole), [this](const Status& why) { conclude(why); });
+      const Grant& grant =
+          add(selection.grant, selection.blocks, kind_ == LeaseKind::kOffer ? kRead : kWrite);
+      held_.push_back({grant.description, grant.descriptor(), std::move(selection)});
+      counters().blocks += held_.back().selection.blocks.size();
     }
   });
   if (status.ok()) return;
@@ -41,19 +36,19 @@ void Lease::open(std::vector<Selection> selections) {
   throw Failure(status);
 }
 
-void Lease::start(Readers early, std::function<void(const Tombstone&)> on_concluded) {
+void TicketLease::start(Readers early, std::function<void(const Tombstone&)> on_concluded) {
   readers_ = std::move(early);
   on_concluded_ = std::move(on_concluded);
   counters().open += 1;
   end_if_complete();
 }
 
-void Lease::expire_at(Seconds when) {
+void TicketLease::expire_at(Seconds when) {
   expiry_ = when;
   set_deadline(when, 0);
 }
 
-void Lease::admit(TicketClaim& claim) {
+void TicketLease::admit(TicketClaim& claim) {
   ClaimAnswer answer;
   const Status refusal = attempt([&] {
     if (claim.request.kind() != kind_) {
@@ -61,7 +56,7 @@ void Lease::admit(TicketClaim& claim) {
                                         ? "the ticket is an offer's; use fetch"
                                         : "the ticket is a reservation's; use deliver");
     }
-    for (const auto& [geometry, descriptor, selection, hold] : held_) {
+    for (const auto& [geometry, descriptor, selection] : held_) {
       answer.selections.push_back({*geometry, selection.info, descriptor, selection.blocks, {}});
     }
     accept(claim, answer);
@@ -77,22 +72,22 @@ void Lease::admit(TicketClaim& claim) {
   claim.grant(answer.encode());
 }
 
-void Lease::waive(ReaderId reader, Verdict verdict) {
+void TicketLease::waive(ReaderId reader, Verdict verdict) {
   readers_.waive(reader, verdict);
   end_if_idle_and_complete();
 }
 
-void Lease::end_if_idle_and_complete() {
+void TicketLease::end_if_idle_and_complete() {
   if (claims_.empty() && !concluded()) end_if_complete();
 }
 
-void Lease::end(const char* how, const Status& why) {
+void TicketLease::end(const char* how, const Status& why) {
   if (concluded()) return;
   outcome.payload = how;
   conclude(why);
 }
 
-Lease::Tombstone Lease::tombstone() const {
+TicketLease::Tombstone TicketLease::tombstone() const {
   Tombstone tombstone{kind_, outcome.payload, {}};
   if (kind_ == LeaseKind::kOffer) return tombstone;
   for (const Held& held : held_) {
@@ -102,7 +97,7 @@ Lease::Tombstone Lease::tombstone() const {
   return tombstone;
 }
 
-void Lease::halt() {
+void TicketLease::halt() {
   if (outcome.payload.empty()) {
     outcome.payload = outcome.status.code == Code::kDeadline ? "expired" : "revoked";
     outcome.status = {};
@@ -118,17 +113,10 @@ void Lease::halt() {
     claim->on_settled = nullptr;
     claim->conclude(why);
   }
-  undrained_ = held_.size() + 1;
-  for (const Held& held : held_) {
-    grants_.revoke(held.descriptor.grant, why, [this, keep = shared_from_this()] {
-      --undrained_;
-      end_if_still();
-    });
-  }
-  --undrained_;
+  revoke_grants(why);
 }
 
-void Lease::report_expiry() {
+void TicketLease::report_expiry() {
   Event event;
   event.kind = Event::Kind::kExpired;
   event.payload = noun_of(kind_);
@@ -136,9 +124,10 @@ void Lease::report_expiry() {
   runtime_.events.post(std::move(event));
 }
 
-void Lease::release() {
+void TicketLease::release() {
   for (const Held& held : held_) counters().blocks -= held.selection.blocks.size();
   held_.clear();
+  Lease::release();
 }
 
 }  // namespace kvflow
