@@ -12,15 +12,15 @@ from typing import Any
 
 import msgpack
 
-from .._native import Access, Call, Grant, Pattern, Plan, block_ids, host_buffer, span_plans
-from .._native.binding import KeepAlive, fenced
+from .._native import Access, Call, Grant, Operation, Pattern, Plan, block_ids, host_buffer, span_plans
+from .._native.binding import fenced
 from .._util.schema import Schema
 from ..control.address import Address
 from ..control.listener import Listener
 from ..errors import InvalidArgumentError, KVFlowError
 from ..memory.devices import Device
 from ..memory.geometry import Geometry
-from ..memory.handles import Cache, Handle, Region
+from ..memory.handles import Cache, Handle, Owner, Region
 from ..registry import Membership
 from .context import EngineContext
 from .engine import Engine, Integers, Stream
@@ -41,9 +41,9 @@ __all__ = [
     "Direction",
     "Grant",
     "Integers",
-    "KeepAlive",
     "Lease",
     "LowLevel",
+    "Operation",
     "Outcome",
     "Pattern",
     "Plan",
@@ -121,13 +121,10 @@ class LowLevel:
         """Prepares transfers between handles, and runs them on the loop or on any other thread."""
         return self.engine._running().transfers
 
-    async def move(
-        self, direction: Direction, peer: Peer, ends: tuple[Grant, Plan, Grant, Plan], timeout: float
-    ) -> None:
-        """Pull or push between grants that have no handles. `ends` has the source first."""
-        operations = self._context.operations
-        way = operations.core.pull if direction is PULL else operations.core.push
-        await operations.finish(way(peer._owner.link, *ends, b"", timeout))
+    def handle(self, grant: Grant, peer: Peer | None = None) -> Handle:
+        """Name a private grant, or one that `peer` has lent, for `transfers.planned`."""
+        owner = peer._owner if peer else Owner(self._context.core)
+        return Region("lent" if peer else "private", "rw", owner, grant, True, 0)
 
     async def wait_for_streams(
         self, events: StreamEvents, timeout: float, devices: Iterable[Device] = ()
@@ -167,23 +164,22 @@ class LowLevel:
                 finally:
                     core.release(grant)
 
-    def lend(self, region: Region, access: Access) -> Grant:
-        """Open a region to whoever is told the grant, until `take_back` or until it is unregistered."""
-        return self._context.core.lend(region._grant, access)
+    def lend(
+        self, region: Region, access: Access, ttl: float, on_end: Callable[[], None]
+    ) -> tuple[Operation, bytes]:
+        """Open a lease with no ticket on a region, and give it with its encoded grant.
 
-    def take_back(self, grant: Grant, then: Callable[[], None]) -> None:
-        """Revoke a lent grant, and call `then` once nothing uses it, unless the engine closes first."""
+        It lasts until `ttl`, `end_lease` or `unregister`. Once nothing uses it, the loop calls `on_end`,
+        unless the engine has closed.
+        """
+        lease, grant = self._context.core.lend(region._grant, access, ttl)
+        lease.wake(ended := asyncio.get_running_loop().create_future())
+        ended.add_done_callback(lambda _: on_end() if self.usable else None)
+        return lease, grant
 
-        def revoked(_: object = None) -> None:
-            if self.usable:
-                then()
-
-        if self.usable:
-            revocation = self._context.core.revoke(grant)
-            if revocation.ended:
-                return then()
-            revocation.wake(ended := asyncio.get_running_loop().create_future())
-            ended.add_done_callback(revoked)
+    def end_lease(self, lease: Operation) -> None:
+        """If nothing is using it, it has `ended` on return."""
+        self._context.core.end_lease(lease)
 
     # Queries and messages
 
@@ -232,7 +228,7 @@ class LowLevel:
         """As `Engine.link`, to an address or a name in the registry, but with no second attempt."""
         connections, directory = self._context.connections, self._context.directory
         if isinstance(target, Address):
-            return await connections._until_closed(connections._dial_any(target))
+            return await connections.link_once(target)
         if directory is None:
             raise InvalidArgumentError(f"with no registry, {target!r} names no engine")
         if listing := directory.find(target):
@@ -242,8 +238,7 @@ class LowLevel:
     @property
     def bound_address(self) -> Address | None:
         """Where the engine listens, whatever it advertises."""
-        listener = self._context.connections._listener
-        return listener.bound if listener else None
+        return self._context.connections.bound_address
 
     async def listen(self, address: Address, advertise: Address | None) -> None:
         """As `Engine.listen` with no registry. `advertise` takes the place of the engine's own."""
@@ -251,8 +246,7 @@ class LowLevel:
 
     async def listen_also(self, address: Address) -> Listener:
         """Accept links at a second address, which is not published, until the caller closes the listener."""
-        settings, accept = self.engine._settings, self._context.connections._acceptor.accept
-        return await Listener.open(address, accept, guarded=bool(settings.secret) or settings.insecure)
+        return await self._context.connections.open_listener(address)
 
 
 def in_this_process(peer: Peer) -> bool:

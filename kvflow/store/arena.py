@@ -16,14 +16,14 @@ class Arena:
         self._starts: dict[int, int] = {}  # Of free extents, by their ends.
         self._bins: list[dict[int, int]] = [{} for _ in range(64)]  # Start to end, by the length's bits.
         self._ends: dict[int, int] = {}
-        self.give_back((0, nbytes // GRANULE * GRANULE))
+        self.free((0, nbytes // GRANULE * GRANULE))
 
-    def take(self, nbytes: int) -> Extents:
-        """`nbytes` is a number of granules, and no more than is free."""
+    def allocate(self, nbytes: int) -> Extents:
+        """`nbytes` is a multiple of GRANULE, and no more than is free."""
         self.free_nbytes -= nbytes
         taken: list[int] = []
         while nbytes:
-            start, end = self._likeliest(nbytes)
+            start, end = self._best_fit(nbytes)
             self._unlist(start, end)
             length = min(nbytes, end - start)
             if start + length < end:
@@ -32,7 +32,7 @@ class Arena:
             nbytes -= length
         return tuple(taken)
 
-    def give_back(self, extents: Extents) -> None:
+    def free(self, extents: Extents) -> None:
         for start, length in zip(extents[::2], extents[1::2], strict=True):
             self.free_nbytes += length
             end = start + length
@@ -44,7 +44,7 @@ class Arena:
                 end = after
             self._list(start, end)
 
-    def _likeliest(self, nbytes: int) -> tuple[int, int]:
+    def _best_fit(self, nbytes: int) -> tuple[int, int]:
         """A small extent that holds it all, else one of the largest."""
         bits = nbytes.bit_length()
         for extents in self._bins[bits:]:

@@ -1,18 +1,16 @@
 """A store whose names do not determine their values, as `kvflow.compat` needs: they can be listed and reused.
 
-So a removal counts only if every member confirms it. A member that is out of touch with the registry may be
-passed over, or pass others over: it drops these values, and its calls fail.
+So a removal counts only if every member confirms it. A member that is out of touch with the registry may miss
+a removal, or not know every member, so it drops these values, and its calls fail.
 """
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
-from ..engine.lowlevel import Grant, Plan
 from ..errors import PeerLostError
 from .client import Client
-from .contact import Put
 from .keys import digests, scope_of
 from .placement import Member
+from .session import PutResult
 from .store import Store
 from .values import Buffers, Values
 
@@ -35,17 +33,19 @@ class Catalogue:
 
     async def put(
         self, names: list[bytes], values: Values, rows: list[int], replicas: int, pin: float, replace: bool
-    ) -> dict[int, Put]:
+    ) -> dict[int, PutResult]:
         """Store those rows. A name that is held keeps its value, unless `replace`."""
-        keys = self._keys(names)
-
-        async def put(client: Client, grant: Grant, left: float) -> dict[int, Put]:
-            # Of rows with one name, the last wins if each replaces the one before.
-            winners = {keys[row]: row for row in (rows if replace else reversed(rows))}
-            results: dict[int, Put] = dict.fromkeys(sorted(winners.values()), "exists")
-            most = max((member.capacity for member in client.members), default=0)
-            # Known before the old value is removed for it.
-            results.update({row: "full" for row in results if replace and values.sizes[row] > most})
+        client, _ = self._running()
+        if not client.members:
+            return dict.fromkeys(rows, "full")
+        keys, values.labels = self._keys(names), [self._scope + name for name in names]
+        # Of rows with one name, the last wins if each replaces the one before.
+        winners = {keys[row]: row for row in (rows if replace else reversed(rows))}
+        results: dict[int, PutResult] = dict.fromkeys(sorted(winners.values()), "exists")
+        # A value that no node could hold must not remove the old one.
+        most = max(member.capacity for member in client.members)
+        results.update({row: "full" for row in results if replace and values.sizes[row] > most})
+        async with self._store._granted(values, None) as (client, grant, left):
             for _ in range(_ATTEMPTS if replace else 1):
                 # After a replacement, "exists" says that another writer came in between.
                 if not (due := [row for row in results if results[row] == "exists"]):
@@ -56,25 +56,16 @@ class Catalogue:
                     # A node that joined since the first put would take a second value.
                     sizes = await client.sizes([keys[row] for row in due], False, left)
                     due = [row for row, nbytes in zip(due, sizes, strict=True) if nbytes < 0]
-                some = _Rows(values, due, [self._scope + names[row] for row in due])
-                answers = await client.put([keys[row] for row in due], some, grant, replicas, pin, left)
-                results.update(zip(due, answers, strict=True))
-            if replace:
-                results = {row: "failed" if got == "exists" else got for row, got in results.items()}
-            return {row: results[winners[keys[row]]] for row in rows}
-
-        client, _ = self._running()
-        if not client.members:
-            return dict.fromkeys(rows, "full")
-        return await self._store._with(values, None, put)
+                results |= await client.put(keys, due, values, grant, replicas, pin, left)
+        if replace:
+            results = {row: "failed" if got == "exists" else got for row, got in results.items()}
+        return {row: results[winners[keys[row]]] for row in rows}
 
     async def get_into(self, names: list[bytes], into: Values) -> list[int]:
         """Each value's size, or -1. A value that `into` does not take is not loaded."""
-        keys = self._keys(names)
         self._running()
-        sizes = await self._store._with(
-            into, None, lambda client, grant, left: client.get(keys, into, grant, left)
-        )
+        async with self._store._granted(into, None) as (client, grant, left):
+            sizes = await client.get(self._keys(names), into, grant, left)
         self._running()  # A process that was frozen learns only now that it lost touch.
         return sizes
 
@@ -84,7 +75,7 @@ class Catalogue:
         for _ in range(_ATTEMPTS):  # A value may be replaced by one of another size in between.
             if not (rooms := {row: bytearray(nbytes) for row, nbytes in sizes.items() if nbytes >= 0}):
                 break
-            into = _Guessed(list(rooms.values()), True, None)
+            into = _ExactBuffers(list(rooms.values()), True, None)
             sizes = dict(zip(rooms, await self.get_into([names[row] for row in rooms], into), strict=True))
             for row, room in rooms.items():
                 if sizes[row] == len(room):
@@ -149,17 +140,6 @@ class Catalogue:
         return client, client.lowlevel.timeout()
 
 
-class _Rows(Values):
-    """Some of a batch that is granted already."""
-
-    def __init__(self, values: Values, rows: list[int], labels: list[bytes]) -> None:
-        self._values, self._rows = values, rows
-        self.sizes, self.labels = [values.sizes[row] for row in rows], labels
-
-    def plan(self, rows: Sequence[int]) -> Plan:
-        return self._values.plan([self._rows[row] for row in rows])
-
-
-class _Guessed(Buffers):
+class _ExactBuffers(Buffers):
     def takes(self, row: int, nbytes: int) -> bool:
         return False

@@ -1,14 +1,14 @@
-"""Takes a batch to the nodes. A node that fails costs only its own keys."""
+"""Splits a batch among the nodes. A node that fails costs only its own keys."""
 
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from .._util.log import log
 from .._util.tasks import together
-from ..engine.lowlevel import PULL, Grant, LowLevel
+from ..engine.lowlevel import Grant, LowLevel
 from ..errors import (
     AccessDeniedError,
     ClosedError,
@@ -19,22 +19,16 @@ from ..errors import (
     NotFoundError,
 )
 from ..metrics import cause_of
-from .contact import Contact, Put, plan_of
 from .placement import Member, Ranking, ranking_of
+from .session import NodeSession, PutResult
 from .values import Values
 
-Visit = Callable[[Contact, list[int]], Awaitable[None]]
+T = TypeVar("T")
+Request = Callable[[NodeSession], Awaitable[T]]
 
-_SHORT_REST = 1
-# These are the caller's to mend, whichever node is asked.
-_RAISED = (AccessDeniedError, ClosedError, InvalidArgumentError, NotFoundError)
-
-
-class _Limit:
-    """A call's timeout, which all of its visits share."""
-
-    def __init__(self, timeout: float) -> None:
-        self.timeout, self.ends = timeout, time.monotonic() + timeout
+_LOST_NODE_BACKOFF = 1
+# No other node would do better, so these are raised.
+_CALLERS_ERRORS = (AccessDeniedError, ClosedError, InvalidArgumentError, NotFoundError)
 
 
 class Client:
@@ -42,150 +36,118 @@ class Client:
         self.members: list[Member] = []
         self.messages = 0
         self.lowlevel = lowlevel
-        self._resting: dict[str, tuple[float, float]] = {}  # Until when, and for timeouts up to what.
+        # By node: until when it is left out, of calls with up to which timeout.
+        self._backoffs: dict[str, tuple[float, float]] = {}
 
-    async def sizes(self, keys: list[bytes], touch: bool, timeout: float) -> list[int]:
-        """-1 for a key that no node has."""
-        sizes = [-1] * len(keys)
+    def sizes(self, keys: list[bytes], touch: bool, timeout: float) -> Awaitable[list[int]]:
+        """Each value's size, or -1."""
+        return self._search(partial(NodeSession.has, keys=keys, touch=touch), keys, timeout)
 
-        async def visit(node: Contact, rows: list[int]) -> None:
-            if len(rows) == len(keys):
-                sizes[:] = await node.ask("has", keys, touch)
-                return
-            for row, nbytes in zip(
-                rows, await node.ask("has", [keys[row] for row in rows], touch), strict=True
-            ):
-                sizes[row] = nbytes
-
-        await self._search(keys, visit, sizes, timeout)
-        return sizes
-
-    async def get(self, keys: list[bytes], into: Values, grant: Grant, timeout: float) -> list[int]:
-        """Each value's size, or -1. A value that `into` does not take is not loaded."""
-        sizes = [-1] * len(keys)
-
-        async def visit(node: Contact, rows: list[int]) -> None:
-            theirs, entries = await node.borrow("read", [keys[row] for row in rows], into.origin)
-            hits = [(row, entry) for row, entry in zip(rows, entries, strict=True) if entry]
-            taken = {
-                row: entry for row, entry in hits if entry[0] == into.sizes[row] or into.takes(row, entry[0])
-            }
-            if taken:
-                ours = into.fronts(list(taken), [entry[0] for entry in taken.values()])
-                await node.move(PULL, (Grant.decode(theirs), plan_of(taken.values()), grant, ours))
-            for row, entry in hits:
-                sizes[row] = entry[0]
-
-        await self._search(keys, visit, sizes, timeout)
-        return sizes
+    def get(self, keys: list[bytes], into: Values, grant: Grant, timeout: float) -> Awaitable[list[int]]:
+        """As `sizes`, and load the values that `into` takes."""
+        return self._search(partial(NodeSession.read, keys=keys, into=into, grant=grant), keys, timeout)
 
     async def put(
-        self, keys: list[bytes], values: Values, grant: Grant, replicas: int, pin: float, timeout: float
-    ) -> list[Put]:
-        first_rows: dict[bytes, int] = {}
-        # For each key, the nodes that it went to, best first, with their answers.
-        answers: dict[int, dict[str, Put]] = {
-            row: {} for row, key in enumerate(keys) if first_rows.setdefault(key, row) == row
-        }
-
-        async def visit(node: Contact, rows: list[int]) -> None:
-            for row, answer in zip(
-                rows, await node.write([keys[row] for row in rows], values, rows, grant, pin), strict=True
-            ):
-                if answers[row][node.member.name] == "failed":
-                    answers[row][node.member.name] = answer
-
-        limit, ranking = _Limit(timeout), self._ranking(keys, timeout)
+        self,
+        keys: list[bytes],
+        rows: Iterable[int],
+        values: Values,
+        grant: Grant,
+        replicas: int,
+        pin: float,
+        timeout: float,
+    ) -> dict[int, PutResult]:
+        """Store those rows of the batch, which are in order and whose keys differ."""
+        write = partial(NodeSession.write, keys=keys, values=values, grant=grant, pin=pin)
+        ranking, ends = self._ranking(keys, timeout), time.monotonic() + timeout
+        # For each row, the nodes that it went to, best first, with their answers.
+        answers: dict[int, dict[int, PutResult]] = {row: {} for row in rows}
         sent: dict[int, list[int]] = {}
-        while ranking:
+        while ranking and answers:
             lacking = {
                 row: replicas - len(got) + [*got.values()].count("failed") for row, got in answers.items()
             }
-            homes = set()
+            homes = {}
             for copy in range(min(max(lacking.values()), len(ranking.members))):
-                for number, rows in ranking.next_homes(
-                    row for row, count in lacking.items() if count > copy
-                ).items():
-                    homes.add(number)
+                for node, due in ranking.next_homes(row for row in lacking if lacking[row] > copy).items():
                     # A node is sent all of its rows each time, so that the batch never evicts its own keys.
-                    sent[number] = sorted(sent.get(number, []) + rows)
-                    for row in rows:
-                        answers[row][ranking.members[number].name] = "failed"
+                    homes[node] = sent[node] = sorted(sent.get(node, []) + due)
+                    for row in due:
+                        answers[row][node] = "failed"
             if not homes:
                 break
-            await self._visit_all(ranking, {number: sent[number] for number in homes}, visit, limit)
+            for node, results in (await self._send(write, ranking, homes, timeout, ends)).items():
+                for row, result in zip(homes[node], results, strict=True):
+                    if answers[row][node] == "failed":
+                        answers[row][node] = result
         # Look-ups go to the best node that works, so its answer is the one that counts.
-        results: list[Put] = []
-        for row, key in enumerate(keys):
-            result: Put = next(
-                (got for got in answers[first_rows[key]].values() if got != "failed"), "failed"
-            )
-            results.append("exists" if result == "stored" and first_rows[key] != row else result)
-        return results
+        return {row: next(filter("failed".__ne__, got.values()), "failed") for row, got in answers.items()}
 
     async def remove(self, keys: list[bytes], timeout: float) -> list[bool]:
-        # Replicas and stand-ins may be anywhere.
+        # Any node may have a copy: a replica, or a put that its first node failed.
         answers = await self.ask_all(self.members if keys else [], ["remove", keys], timeout)
         return list(map(any, zip([False] * len(keys), *answers.values(), strict=True)))
 
     async def ask_all(self, members: list[Member], query: list[Any], timeout: float) -> dict[Member, Any]:
         """The answers of those that gave one."""
-        answers = {}
+        everywhere: dict[int, list[int]] = {node: [] for node in range(len(members))}
+        ranking, ends = ranking_of(members, []), time.monotonic() + timeout
+        answers = await self._send(lambda session: session.ask(*query), ranking, everywhere, timeout, ends)
+        return {members[node]: answer for node, answer in answers.items()}
 
-        async def visit(node: Contact, _: list[int]) -> None:
-            answers[node.member] = await node.ask(*query)
+    async def _search(self, request: Request[list[int]], keys: list[bytes], timeout: float) -> list[int]:
+        """Ask nodes until every key has a size, or no node is left that may have it."""
+        ranking, ends = self._ranking(keys, timeout), time.monotonic() + timeout
+        sizes, missing = [-1] * len(keys), list(range(len(keys)))
+        while ranking and missing and (places := ranking.next_places(missing)):
+            for node, found in (await self._send(request, ranking, places, timeout, ends)).items():
+                if len(found) == len(keys):
+                    sizes = found
+                else:
+                    for row, nbytes in zip(places[node], found, strict=True):
+                        sizes[row] = nbytes
+            missing = [row for row in missing if sizes[row] < 0] if -1 in sizes else []
+        return sizes
 
-        if members:
-            everywhere: dict[int, list[int]] = {number: [] for number in range(len(members))}
-            await self._visit_all(ranking_of(members, []), everywhere, visit, _Limit(timeout))
-        return answers
+    async def _send(
+        self, request: Request[T], ranking: Ranking, rows: dict[int, list[int]], timeout: float, ends: float
+    ) -> dict[int, T]:
+        """Make the request of each node in `rows`, side by side. Gives the results of those that worked."""
+        results: dict[int, T] = {}
 
-    async def _search(self, keys: list[bytes], visit: Visit, sizes: list[int], timeout: float) -> None:
-        """Visit nodes until every key has a size, or no node is left that may have it."""
-        limit, ranking = _Limit(timeout), self._ranking(keys, timeout)
-        rows = list(range(len(keys)))
-        while ranking and (places := ranking.next_places(rows)):
-            await self._visit_all(ranking, places, visit, limit)
-            if -1 not in sizes:
-                return
-            rows = [row for row in rows if sizes[row] < 0]
-
-    def _ranking(self, keys: list[bytes], timeout: float) -> Ranking | None:
-        now = time.monotonic()
-        self._resting = {name: rest for name, rest in self._resting.items() if rest[0] > now}
-        resting = {name for name, (_, longest) in self._resting.items() if timeout <= longest}
-        members = [member for member in self.members if member.name not in resting]
-        return ranking_of(members, keys) if members and keys else None
-
-    async def _visit_all(
-        self, ranking: Ranking, rows_by_member: dict[int, list[int]], visit: Visit, limit: _Limit
-    ) -> None:
-        async def visit_one(number: int, rows: list[int]) -> None:
-            alone = len(ranking.members) == 1
-            node = Contact(self.lowlevel, ranking.members[number], limit.ends, alone)
+        async def send_to(node: int) -> None:
+            only_node = len(ranking.members) == 1
+            session = NodeSession(self.lowlevel, ranking.members[node], rows[node], ends, only_node)
             try:
-                if node.left:
-                    await visit(node, rows)
-            except _RAISED:
+                if session.left:
+                    results[node] = await request(session)
+            except _CALLERS_ERRORS:
                 raise
             except KVFlowError as error:
                 self.lowlevel.check()
-                ranking.exclude(number)
-                self._note_failure(node, error, limit.timeout)
+                ranking.exclude(node)
+                self._back_off(session, error, timeout)
             finally:
-                node.give_back()
-                self.messages += node.messages
+                session.close()
+                self.messages += session.messages
 
-        if len(rows_by_member) == 1:
-            return await visit_one(*rows_by_member.popitem())
-        await together(partial(visit_one, *item) for item in rows_by_member.items())
+        await (send_to(*rows) if len(rows) == 1 else together(partial(send_to, node) for node in rows))
+        return results
 
-    def _note_failure(self, node: Contact, error: KVFlowError, timeout: float) -> None:
+    def _ranking(self, keys: list[bytes], timeout: float) -> Ranking | None:
+        now = time.monotonic()
+        self._backoffs = {name: backoff for name, backoff in self._backoffs.items() if backoff[0] > now}
+        left_out = {name for name, (_, longest) in self._backoffs.items() if timeout <= longest}
+        members = [member for member in self.members if member.name not in left_out]
+        return ranking_of(members, keys) if members and keys else None
+
+    def _back_off(self, session: NodeSession, error: KVFlowError, timeout: float) -> None:
         self.lowlevel.metric_set.count("store_visit_failures", cause_of(error))
-        log.warning("store node at %s failed a call: %r", node.member.address, str(error))
+        log.warning("store node at %s failed a call: %r", session.member.address, str(error))
+        now = time.monotonic()
         if isinstance(error, DeadlineError):
-            # A frozen node would cost every call its timeout again. One with a longer one may still succeed.
-            rest = min(node.waited * 4, self.lowlevel.liveness)
-            self._resting[node.member.name] = time.monotonic() + rest, timeout
+            # A frozen node would cost every call its whole timeout. A longer timeout may still succeed.
+            backoff = min((now - session.started) * 4, self.lowlevel.liveness)
+            self._backoffs[session.member.name] = now + backoff, timeout
         elif not isinstance(error, ExpiredError):
-            self._resting[node.member.name] = time.monotonic() + _SHORT_REST, math.inf
+            self._backoffs[session.member.name] = now + _LOST_NODE_BACKOFF, math.inf

@@ -9,7 +9,7 @@ from .arena import Arena, rounded
 from .labels import Labels
 from .origins import PLAIN, Origin
 
-# The value's size, then its extents. Plain tuples keep a key under 400 bytes, and out of the collector's way.
+# The value's size, then its extents. Plain tuples keep a key under 400 bytes, and the GC does not track them.
 Entry = tuple[int, ...]
 
 
@@ -23,7 +23,7 @@ class Index:
         self._pins: dict[bytes, float] = {}
         self._origins: dict[bytes, Origin] = {}  # Those that are not plain, which most are.
         self._readers: Counter[Entry] = Counter()
-        self._removed: set[Entry] = set()  # But still being read.
+        self._removed: set[Entry] = set()  # Removed while being read, so not yet freed.
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -47,7 +47,7 @@ class Index:
             self._pins[key] = max(self._pins.get(key, 0), time.monotonic() + pin)
 
     def allocate(self, keys: Sequence[bytes], sizes: Sequence[int]) -> list[Entry | None]:
-        """Room for each key that is not there and fits. None of `keys` is evicted, nor anything in vain."""
+        """Room for each new key that fits. It evicts only if that makes room, and none of `keys`."""
         batch, most = set(keys), float(self.capacity)
         entries: list[Entry | None] = []
         for key, nbytes in zip(keys, sizes, strict=True):
@@ -55,20 +55,20 @@ class Index:
             if key not in self._entries and self._arena.free_nbytes < needed <= most:
                 most = min(most, self._make_room(needed, batch))
             fits = key not in self._entries and needed <= self._arena.free_nbytes
-            entries.append((nbytes, *self._arena.take(needed)) if fits else None)
+            entries.append((nbytes, *self._arena.allocate(needed)) if fits else None)
         return entries
 
     def insert(self, key: bytes, entry: Entry, origin: Origin = PLAIN) -> bool:
         """False, and its room is freed, if another writer was first."""
-        if first := self._entries.setdefault(key, entry) is entry:
-            if origin != PLAIN:
-                self._origins[key] = origin
-            return first
-        self.free(entry)
-        return False
+        first = self._entries.setdefault(key, entry) is entry
+        if not first:
+            self.free(entry)
+        elif origin != PLAIN:
+            self._origins[key] = origin
+        return first
 
     def free(self, entry: Entry) -> None:
-        self._arena.give_back(entry[1:])
+        self._arena.free(entry[1:])
 
     def remove(self, key: bytes) -> bool:
         self._pins.pop(key, None)
@@ -81,7 +81,7 @@ class Index:
     def hold(self, entries: Iterable[Entry]) -> None:
         self._readers.update(entries)
 
-    def let_go(self, entries: Iterable[Entry]) -> None:
+    def release(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             if readers := self._readers.pop(entry) - 1:
                 self._readers[entry] = readers
@@ -90,7 +90,7 @@ class Index:
                 self.free(entry)
 
     def _make_room(self, needed: int, batch: set[bytes]) -> float:
-        """If there cannot be enough, gives how much there could be."""
+        """Evict until `needed` bytes are free, and give infinity; or else give the most that could be."""
         room, now = self._arena.free_nbytes, time.monotonic()
         victims, spared = list[bytes](), list[bytes]()
         for key, entry in self._entries.items():
@@ -103,7 +103,7 @@ class Index:
                 room += rounded(entry[0])
         if room < needed:
             return room
-        for key in spared:  # Or every eviction would walk past them again.
+        for key in spared:  # So that the next eviction need not walk past them.
             self._entries.move_to_end(key)
         for key in victims:
             self.remove(key)

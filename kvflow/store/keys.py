@@ -21,9 +21,13 @@ _MAX_TOKENS = 1 << 26
 
 
 def block_keys(tokens: Any, block_size: int, *, salt: str | bytes = "") -> list[bytes]:
-    """One key for each whole block of a prompt, which depends on all the tokens up to its end.
+    """Give a 32-byte key for each whole block of `tokens`, which depends on all the tokens up to its end.
 
     They are the same in every process. `salt` sets apart whatever else changes the KV, such as an adapter.
+
+    Raises:
+        InvalidArgumentError: `tokens` is not a flat sequence of at most 2**26 integers, `block_size` is
+            not above 0, or `salt` is not text or bytes.
     """
     if operator.length_hint(tokens) > _MAX_TOKENS:
         raise InvalidArgumentError(f"block_keys takes at most {_MAX_TOKENS:,} tokens")
@@ -60,7 +64,17 @@ def encoded(keys: Sequence[Key]) -> list[bytes]:
     return found
 
 
+def check_named(namespace: str, layout: Layout) -> None:
+    if namespace == "default" and not layout.tag:
+        raise InvalidArgumentError(
+            "blocks need their model named, or two models of one shape would load each other's KV; "
+            "give the store a namespace=, or register the cache with a tag="
+        )
+
+
 def digests(namespace: str, layout: Layout | None, keys: list[bytes]) -> list[bytes]:
+    if layout:
+        check_named(namespace, layout)
     return list(map(xxhash.xxh3_128_digest, map(scope_of(namespace, layout).__add__, keys)))
 
 

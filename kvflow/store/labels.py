@@ -10,7 +10,7 @@ _PAGE_LABELS = 4096
 
 class Labels:
     def __init__(self) -> None:
-        # By the key's first byte. A shard's number is a place in a listing that outlasts any change.
+        # By the key's first byte. A listing resumes at a shard's number, which stays valid as keys change.
         self._shards: list[dict[bytes, bytes]] = [{} for _ in range(_SHARDS)]
         self._asked: dict[bytes, float] = {}  # When each was last asked for.
 

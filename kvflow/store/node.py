@@ -1,39 +1,36 @@
-"""A member's share of the store. Clients move the bytes themselves, under grants that it can take back."""
+"""A member's share of the store. Clients move the bytes themselves, each call under a lease of its own."""
 
-import asyncio
 import contextlib
 import itertools
-import math
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 from msgspec import Meta
 
 from .._util.schema import Schema
 from .._util.time import seconds
-from ..engine.lowlevel import Access, Grant, LowLevel, Query
+from ..engine.lowlevel import Access, LowLevel, Operation, Query
 from ..engine.peer import Peer
 from ..errors import ClosedError, ExpiredError, ProtocolError
 from ..metrics import Reading
 from .index import Entry, Index
-from .origins import ORIGIN, PLAIN
+from .origins import ORIGIN, PLAIN, Origin
 
 _MISSING = -1
 _NEW_KEYS = Schema("a batch of keys", list[Annotated[bytes, Meta(min_length=1)]])
+_Publish = Callable[[Query, Sequence[bytes], Origin], None]
 
 
 @dataclass(slots=True)
-class _Loan:
-    """Entries that one client is reading or writing."""
+class _Access:
+    """One client's read or write. Its entries change hands only once the lease has ended."""
 
-    grant: Grant
-    entries: list[Entry]
-    keys: list[bytes] | None  # The whole batch's, for a writer.
-    fresh: list[bytes]
-    pin: float = 0
-    timer: asyncio.TimerHandle | None = None
+    lease: Operation
+    on_end: Callable[[], None]
+    publish: _Publish | None  # For a write that is not yet committed.
 
 
 class Node:
@@ -42,7 +39,7 @@ class Node:
         self.index = Index(len(memory))
         self._lowlevel = lowlevel
         self._region = lowlevel.engine.register_region(f"store-{self.name}", memory)
-        self._loans: dict[tuple[Peer, bytes], _Loan] = {}
+        self._open: dict[tuple[Peer, bytes], _Access] = {}  # By the client, and its name for the lease.
         self._verbs: dict[str, Callable[..., None]] = {
             "has": self._has,
             "leased": self._leased,
@@ -65,12 +62,8 @@ class Node:
         lowlevel.membership.on_gap.discard(self._drop_labelled)
         lowlevel.metric_set.probes.remove(self._readings)
         lowlevel.metric_set.count("node_evictions", by=self.index.evictions)
-        for loan in self._loans.values():
-            if loan.timer:
-                loan.timer.cancel()
-        self._loans.clear()
         with contextlib.suppress(ClosedError):  # Closing the engine does the same.
-            await lowlevel.engine.unregister(self._region)  # This revokes the loans, and waits for them.
+            await lowlevel.engine.unregister(self._region)  # This ends the leases, and waits for them.
 
     def _readings(self) -> Iterator[Reading]:
         yield "node_keys", (), [len(self.index)]
@@ -103,7 +96,7 @@ class Node:
         self.index.labels.asked_for(keys)
 
     def _drop_labelled(self) -> None:
-        """They may be replaced or removed while the others do not see this node."""
+        """While the others did not see this node, they may have replaced or removed these values."""
         for key in self.index.labels.every_key():
             self.index.remove(key)
 
@@ -113,9 +106,9 @@ class Node:
             reader.check_load(origin)
         found = self.index.find(keys)
         entries = list(filter(None, found))
-        loan = self._lend(query, name, ttl, Access.READ, entries)
         self.index.hold(entries)
-        query.answer([loan and loan.grant.encode(), found])
+        grant = self._lend(query, name, ttl, partial(self.index.release, entries)) if entries else None
+        query.answer([grant, found])
         self._count_lookups("read", len(entries), len(found))
         self._asked_for(keys)
 
@@ -128,74 +121,62 @@ class Node:
             raise ProtocolError("the sizes do not match the keys")
         self.index.touch(keys, seconds(pin, "pin"))
         there, room = self.index.find(keys), self.index.allocate(keys, sizes)
-        entries = list(filter(None, room))
-        try:
-            loan = self._lend(query, name, ttl, Access.WRITE, entries)
-        except BaseException:
-            self._free(entries)
-            raise
-        if loan:
-            loan.keys, loan.pin = keys, pin
-            loan.fresh = [key for key, entry in zip(keys, room, strict=True) if entry]
-        query.answer(
-            [
-                loan and loan.grant.encode(),
-                [entry or ("exists" if old else "full") for entry, old in zip(room, there, strict=True)],
-            ]
-        )
+        fresh, entries = list(itertools.compress(keys, room)), list(filter(None, room))
+
+        def publish(commit: Query, labels: Sequence[bytes], origin: Origin) -> None:
+            firsts = list(map(self.index.insert, fresh, entries, itertools.repeat(origin)))
+            for key, label in itertools.compress(zip(fresh, labels, strict=False), firsts):
+                self.index.labels.add(key, label)
+            commit.answer(firsts)
+            self.index.touch(keys, pin)
+
+        grant = self._lend(query, name, ttl, partial(self._free, entries), publish) if entries else None
+        results = [entry or ("exists" if old else "full") for entry, old in zip(room, there, strict=True)]
+        query.answer([grant, results])
 
     def _commit(
         self, query: Query, name: bytes, labels: Sequence[bytes] = (), writer: object = PLAIN
     ) -> None:
-        def publish(loan: _Loan) -> None:
-            firsts = list(map(self.index.insert, loan.fresh, loan.entries, itertools.repeat(origin)))
-            for key, label, first in zip(loan.fresh, labels, firsts, strict=False):
-                if first:
-                    self.index.labels.add(key, label)
-            query.answer(firsts)
-            self.index.touch(loan.keys or (), loan.pin)
-
         origin = ORIGIN.check(writer)
         if not set(map(type, labels)) <= {bytes}:
             raise ProtocolError("a label is not bytes")
-        if (query.peer, name) not in self._loans:
+        write = self._open.get((query.peer, name))
+        if not (write and write.publish):
             raise ExpiredError("the put took too long")
-        self._take_back((query.peer, name), publish)
+        write.on_end, write.publish = partial(write.publish, query, labels, origin), None
+        self._end(query.peer, name)
 
     def _return(self, query: Query, name: bytes) -> None:
         query.answer(None)
-        self._take_back((query.peer, name))
+        self._end(query.peer, name)
 
     def _unlinked(self, peer: Peer) -> None:
-        for name in [name for name in self._loans if name[0] is peer]:
-            self._take_back(name)
+        for name in [name for client, name in self._open if client is peer]:
+            self._end(peer, name)
 
     def _lend(
-        self, query: Query, name: bytes, ttl: float, access: Access, entries: list[Entry]
-    ) -> _Loan | None:
-        if not entries:
-            return None
-        if (query.peer, name) in self._loans:
-            raise ProtocolError("the name of the loan is taken")
-        ttl = seconds(ttl, "ttl")
-        loan = self._loans[query.peer, name] = _Loan(
-            self._lowlevel.lend(self._region, access), entries, None, []
-        )
-        if math.isfinite(ttl):
-            loan.timer = asyncio.get_running_loop().call_later(ttl, self._take_back, (query.peer, name))
-        return loan
+        self, query: Query, name: bytes, ttl: float, undo: Callable[[], None], publish: _Publish | None = None
+    ) -> bytes:
+        """Open a lease, and give its grant. `undo` is called if that fails, or if it ends with no commit."""
+        try:
+            if (query.peer, name) in self._open:
+                raise ProtocolError("the name of the lease is taken")
+            access, on_end = Access.WRITE if publish else Access.READ, partial(self._settle, query.peer, name)
+            lease, grant = self._lowlevel.lend(self._region, access, seconds(ttl, "ttl"), on_end)
+        except BaseException:
+            undo()
+            raise
+        self._open[query.peer, name] = _Access(lease, undo, publish)
+        return grant
 
-    def _take_back(self, name: tuple[Peer, bytes], then: Callable[[_Loan], None] | None = None) -> None:
-        """Its room changes hands only once nothing touches it on the client's behalf."""
-        if name not in self._loans:
-            return
-        loan = self._loans.pop(name)
-        if loan.timer:
-            loan.timer.cancel()
-        self._lowlevel.take_back(loan.grant, lambda: (then or self._abandon)(loan))
+    def _end(self, peer: Peer, name: bytes) -> None:
+        if access := self._open.get((peer, name)):
+            self._lowlevel.end_lease(access.lease)
+            self._settle(peer, name)  # Now if it can, so that the client's next query finds the room free.
 
-    def _abandon(self, loan: _Loan) -> None:
-        self.index.let_go(loan.entries) if loan.keys is None else self._free(loan.entries)
+    def _settle(self, peer: Peer, name: bytes) -> None:
+        if (access := self._open.get((peer, name))) and access.lease.ended:
+            self._open.pop((peer, name)).on_end()
 
     def _free(self, entries: Sequence[Entry]) -> None:
         for entry in entries:

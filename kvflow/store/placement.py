@@ -16,7 +16,7 @@ Mask = NDArray[numpy.bool_]
 
 
 class Member(NamedTuple):
-    joined: Count  # Above that of every member that it found there.
+    joined: Count  # Orders the members: it is above that of every member that was there when it joined.
     name: Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,16}\Z")]
     incarnation: str
     address: str | None
@@ -58,7 +58,7 @@ class Ranking:
         return self._best(rows, numpy.True_)
 
     def next_places(self, rows: Iterable[int]) -> dict[int, list[int]]:
-        """For a look-up: the same, among those that ranked first on joining. No other was ever a home."""
+        """For a look-up: the same, among those that ranked first when they joined. No other has the key."""
         earlier = numpy.searchsorted(joined := [member.joined for member in self.members], joined)
         records = numpy.maximum.accumulate(self._scores, axis=1)
         return self._best(rows, (self._scores > records[:, earlier - 1]) | (earlier == 0))

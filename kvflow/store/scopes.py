@@ -15,7 +15,6 @@ from ..engine.engine import Engine
 from ..engine.lowlevel import LowLevel, device_of, geometry_of
 from ..errors import InvalidArgumentError
 from ..memory.handles import Cache
-from ..memory.layout import Layout
 from .keys import scope_of
 from .origins import Origin
 
@@ -31,7 +30,7 @@ class _Users:
         self.names.add(cache.name)
         self.on_device.add(_on_device(cache))
 
-    def twins(self, lowlevel: LowLevel, cache: Cache) -> bool:
+    def has_lookalike(self, lowlevel: LowLevel, cache: Cache) -> bool:
         """Whether the engine has a cache of that layout which may hold something else."""
         others = [
             other
@@ -42,16 +41,8 @@ class _Users:
         return len(others) > 1 or any(_on_device(other) in self.on_device for other in others)
 
 
-# All stores of an engine share one record, which outlasts them as the values do.
+# All stores of an engine share one record, which outlives them because the values do.
 _USERS = weakref.WeakKeyDictionary[Engine, dict[bytes, _Users]]()
-
-
-def check_named(namespace: str, layout: Layout) -> None:
-    if namespace == "default" and not layout.tag:
-        raise InvalidArgumentError(
-            "blocks need their model named, or two models of one shape would load each other's KV; "
-            "give the store a namespace=, or register the cache with a tag="
-        )
 
 
 def admit(lowlevel: LowLevel, namespace: str, caches: Sequence[Cache]) -> _Users:
@@ -59,7 +50,7 @@ def admit(lowlevel: LowLevel, namespace: str, caches: Sequence[Cache]) -> _Users
     cache = caches[0]
     users = _USERS.setdefault(lowlevel.engine, defaultdict(_Users))[scope_of(namespace, cache.layout)]
     known = any(each.name in users.names for each in caches)
-    if users.names and not known and users.twins(lowlevel, cache):
+    if users.names and not known and users.has_lookalike(lowlevel, cache):
         raise InvalidArgumentError(
             f"the store cannot tell {cache} from cache {min(users.names)!r}, which has the same layout and "
             "has used this namespace; register them with different tags, or if they hold the same thing, "
@@ -71,10 +62,10 @@ def admit(lowlevel: LowLevel, namespace: str, caches: Sequence[Cache]) -> _Users
 
 
 def origin_of(lowlevel: LowLevel, namespace: str, cache: Cache, loading: bool) -> Origin:
-    """Admits the cache. Another engine cannot see its twins, so a value that it puts says if it has any."""
+    """Admits the cache. Other engines cannot see its lookalikes, so with any, its puts carry its names."""
     users, aliases = admit(lowlevel, namespace, [cache]), geometry_of(cache).aliases
     return Origin(
-        tuple(sorted(users.names)) if loading or users.twins(lowlevel, cache) else (),
+        tuple(sorted(users.names)) if loading or users.has_lookalike(lowlevel, cache) else (),
         xxhash.xxh32_intdigest(repr(aliases).encode()) | 1 if aliases else 0,
     )
 

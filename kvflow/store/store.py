@@ -1,10 +1,12 @@
-"""The public face of a store."""
+"""`Store`: the public calls, and joining and leaving."""
 
 import asyncio
+import contextlib
+import functools
 import itertools
 import operator
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 from .._util.log import log
@@ -21,12 +23,12 @@ from ..metrics import Reading
 from ..registry import View
 from .arena import GRANULE
 from .client import Client
-from .contact import Put
-from .keys import Key, digests, encoded
+from .keys import Key, check_named, digests, encoded
 from .node import Node
 from .placement import Member, members_among
-from .scopes import admit, check_named, origin_of
-from .values import Blocks, Buffers, Values
+from .scopes import admit, origin_of
+from .session import PutResult
+from .values import Buffers, CacheBlocks, Values
 
 T = TypeVar("T")
 Pending = Coroutine[Any, Any, T]
@@ -36,11 +38,21 @@ _MAX_KEYS_TIMES_LAYOUTS = 1 << 20
 
 
 class Store:
-    """A cache: a key must determine its value. A value is visible whole or not at all.
+    """A cache of values in its members' memory. A key must determine its value, and any value may be gone.
 
     Members meet through the engine's registry. With a `capacity`, this one also holds values, for every
-    namespace. Results are per key: a node that is dead, or too slow for `timeout=`, gives misses.
-    Block calls need the model named, by `namespace` or by the cache's tag.
+    namespace. Block calls need the model named, by `namespace` or by the cache's tag.
+
+    Results are per key: a node that is dead, or too slow for `timeout=`, gives misses and "failed" puts.
+    Leave a call's blocks and buffers alone until it ends. Once it has returned, raised or been cancelled,
+    nothing more is written to them. A cancelled put stores each value whole or not at all. A destination's
+    contents are undefined after a miss, an error or a cancellation.
+
+    Raises:
+        InvalidArgumentError: from any call, for a bad argument.
+        ClosedError: if the engine is not running, or for a call on keys and `stats`, if the store is not.
+        AccessDeniedError: from any call that reaches a node, if the node has another secret.
+        DeadlineError: from a call with `stream=`, if that stream's work outlasts `timeout`.
     """
 
     def __init__(self, engine: Engine, *, namespace: str = "default", capacity: int | str = 0) -> None:
@@ -49,13 +61,14 @@ class Store:
         self._lowlevel = LowLevel(engine)
         self._metric_set = self._lowlevel.metric_set
         self._namespace = check_name(namespace, "a namespace")
+        self._timing = functools.partial(self._metric_set.timing, "store_call", self._namespace)
         self._capacity = nbytes_of(capacity, "capacity")
         if 0 < self._capacity < GRANULE:
             raise InvalidArgumentError(f"capacity must be 0, or at least {GRANULE} bytes, not {capacity!r}")
         self._changing = asyncio.Lock()
         self._client: Client | None = None
         self._node: Node | None = None
-        self._stop_watching: Callable[[], None] | None = None
+        self._on_leaving = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         return await self.start()
@@ -64,14 +77,27 @@ class Store:
         await self.close()
 
     async def start(self, *, timeout: float | None = None) -> Self:
-        """Return once this member knows the others, and the registry knows it."""
+        """Return once this member knows the others, and the registry knows it. A second call does nothing.
+
+        After an error or a cancellation, the store is not started, and holds no memory.
+
+        Raises:
+            InvalidArgumentError: it has a capacity and a registry, but its engine does not listen.
+            DeadlineError: the registry did not answer in time.
+        """
         async with self._changing:
             if not self._client:
                 await self._enter(timeout)
         return self
 
     async def close(self, *, timeout: float | None = None) -> None:
-        """Leave the store. The values that this member held are gone."""
+        """Leave the store. The values that this member held are gone. Its calls under way are not stopped.
+
+        After an error or a cancellation it is closed too, but may stay listed until its engine closes.
+
+        Raises:
+            DeadlineError: it took longer than `timeout`, which by default has no limit.
+        """
         async with deadline(timeout_or(timeout), lambda: "leaving the store"), self._changing:
             await self._leave()
 
@@ -85,39 +111,38 @@ class Store:
             )
         client = self._client = Client(lowlevel)
         self._metric_set.probes.append(self._readings)
+        self._on_leaving.callback(self._metric_set.probes.remove, self._readings)
         try:
             if self._capacity:
                 # Committing gigabytes takes seconds.
                 memory = await in_thread("kvflow-allocate", lambda: empty(self._capacity, "uint8"))
                 self._node = Node(lowlevel, memory)
+                self._on_leaving.push_async_callback(self._node.close)
             async with deadline(limit, lambda: "joining the store"):
-                self._stop_watching = await lowlevel.membership.watch(_PREFIX, self._members_changed)
+                self._on_leaving.callback(await lowlevel.membership.watch(_PREFIX, self._members_changed))
                 if self._node:
-                    await self._join(client, self._node)
+                    await self._publish(client, self._node)
         except BaseException:
             await self._leave()
             raise
 
     async def _leave(self) -> None:
-        client, node, stop_watching = self._client, self._node, self._stop_watching
-        self._client = self._node = self._stop_watching = None
-        if client:
-            self._metric_set.probes.remove(self._readings)
-        if client and self._lowlevel.orphaned:
-            return  # Closing the engine lets go of the rest.
-        if stop_watching:
-            stop_watching()
-        if client and node:
-            try:
-                if self._lowlevel.usable:
+        client, node = self._client, self._node
+        self._client = self._node = None
+        # With its loop gone, nothing can be awaited, and closing the engine frees the rest.
+        if client and not self._lowlevel.orphaned:
+            async with self._on_leaving:
+                if node and self._lowlevel.usable:
                     await self._lowlevel.membership.withdraw(_PREFIX + node.name)
-            finally:
-                await node.close()
 
     def declare_same(self, *caches: Cache) -> None:
-        """Say that caches of one layout hold the same thing, so that each may load what another put."""
+        """Say that caches of one layout hold the same thing, so that each may load what another put.
+
+        Raises:
+            InvalidArgumentError: their layouts differ, or a cache that is not among them owns those keys.
+        """
         self._lowlevel.check()
-        layouts = {self._own(_cache(cache)).layout for cache in caches}
+        layouts = {self._own(cache).layout for cache in caches}
         if len(layouts) != 1:
             raise InvalidArgumentError(
                 f"declare_same takes caches of one layout, not of {sorted(map(str, layouts))}"
@@ -135,9 +160,16 @@ class Store:
         pin: float = 0,
         stream: Stream = None,
         timeout: float | None = None,
-    ) -> Pending[list[Put]]:
-        """Store one block under each key, safe from eviction for `pin` seconds. The layout is part of it."""
-        values = Blocks(_cache(cache), blocks, False, stream)
+    ) -> Pending[list[PutResult]]:
+        """Store one block under each key, on `replicas` nodes, safe from eviction for `pin` seconds.
+
+        Gives "stored", "exists", "full" or "failed" for each key. The cache's layout is part of the key.
+
+        Raises:
+            InvalidArgumentError: the model is not named, or another cache of this layout owns its keys.
+            NotFoundError: the cache was unregistered.
+        """
+        values = CacheBlocks(_cache(cache), blocks, False, stream)
         return self._put(self._digests(keys, cache.layout, values), values, replicas, pin, timeout)
 
     def get_blocks(
@@ -149,8 +181,13 @@ class Store:
         stream: Stream = None,
         timeout: float | None = None,
     ) -> Pending[list[bool]]:
-        """Load each key's value into its block. After a miss, that block's contents are undefined."""
-        into = Blocks(_cache(cache), blocks, True, stream)
+        """Load each key's value into its block, and say for each whether it was loaded.
+
+        Raises:
+            InvalidArgumentError: as for `put_blocks`, or this cache may not load what another one put.
+            NotFoundError: the cache was unregistered.
+        """
+        into = CacheBlocks(_cache(cache), blocks, True, stream)
         return self._get(self._digests(keys, cache.layout, into), into, timeout)
 
     def batch_put(
@@ -162,15 +199,19 @@ class Store:
         pin: float = 0,
         stream: Stream = None,
         timeout: float | None = None,
-    ) -> Pending[list[Put]]:
-        """Store each value: one buffer or tensor, or a list of them that is stored end to end."""
+    ) -> Pending[list[PutResult]]:
+        """As `put_blocks`, for values that are a buffer or tensor, or a list of them stored end to end."""
         buffers = Buffers(values, False, stream)
         return self._put(self._digests(keys, None, buffers), buffers, replicas, pin, timeout)
 
     def batch_get(
         self, keys: Sequence[Key], into: Sequence[Any], *, stream: Stream = None, timeout: float | None = None
     ) -> Pending[list[bool]]:
-        """Load each value into a buffer, or a list of them, of exactly its size."""
+        """Load each value into a buffer, or a list of them, and say for each whether it was loaded.
+
+        Raises:
+            InvalidArgumentError: a destination is read-only, overlaps another, or is not its value's size.
+        """
         buffers = Buffers(into, True, stream)
         return self._get(self._digests(keys, None, buffers), buffers, timeout)
 
@@ -183,10 +224,10 @@ class Store:
         pin: float = 0,
         stream: Stream = None,
         timeout: float | None = None,
-    ) -> Pending[Put]:
-        """Store one value, as `batch_put` does."""
+    ) -> Pending[PutResult]:
+        """Store one value as `batch_put` does, and give its one result."""
 
-        async def only() -> Put:
+        async def only() -> PutResult:
             return (await self._put(keys, buffers, replicas, pin, timeout))[0]
 
         buffers = Buffers([data], False, stream)
@@ -194,23 +235,28 @@ class Store:
         return only()
 
     async def get(self, key: Key, *, timeout: float | None = None) -> bytes | None:
-        """Give a copy of the value, or None after a miss."""
+        """Give a copy of a value that `put` or `batch_put` stored, or None after a miss."""
         client, keys = self._joined_client(), self._digests([key], None)
-        limit, started = self._lowlevel.timeout(timeout), asyncio.get_running_loop().time()
-        with self._metric_set.timing("store_call", self._namespace, "get"):
-            (nbytes,) = await client.sizes(keys, False, limit)
-            if nbytes < 0:
-                self._count_lookups("get", 0, 1)
-                return None
-            value, left = bytearray(nbytes), max(limit - asyncio.get_running_loop().time() + started, 0)
-            return bytes(value) if (await self._load(keys, Buffers([value], True, None), left))[0] else None
+        limit, started = self._lowlevel.timeout(timeout), time.monotonic()
+        with self._timing("get"):
+            sizes = await client.sizes(keys, False, limit)
+            if sizes[0] >= 0:
+                into = Buffers([value := bytearray(sizes[0])], True, None)
+                left = max(limit + started - time.monotonic(), 0)
+                async with self._granted(into, left) as (_, grant, left):
+                    sizes = await client.get(keys, into, grant, left)
+        return bytes(value) if self._count_loads(sizes)[0] else None
 
     async def match_prefix(
         self, keys: Sequence[Key], layouts: Sequence[Layout] | None = None, *, timeout: float | None = None
     ) -> int:
-        """Count the leading keys that are held in every one of `layouts`. This counts as using them."""
-        with self._metric_set.timing("store_call", self._namespace, "match_prefix"):
-            sizes, count = await self._sizes(keys, layouts, True, timeout)
+        """Count the leading keys that are held in every one of `layouts`. This counts as using them.
+
+        Keys of blocks need `layouts`, and keys of buffers take none. A later get may still miss.
+        """
+        with self._timing("match_prefix"):
+            client, (every, count) = self._joined_client(), self._in_layouts(keys, layouts)
+            sizes = await client.sizes(every, True, self._lowlevel.timeout(timeout))
         held = [*sizes, -1].index(-1) // count
         self._count_lookups("match_prefix", held, len(sizes) // count)
         return held
@@ -218,9 +264,10 @@ class Store:
     async def exists(
         self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
     ) -> list[bool]:
-        """Say which keys are held, in every one of `layouts`. This does not count as using them."""
-        with self._metric_set.timing("store_call", self._namespace, "exists"):
-            sizes, count = await self._sizes(keys, layouts, False, timeout)
+        """Say which keys are held. `layouts` is as for `match_prefix`. It does not count as using them."""
+        with self._timing("exists"):
+            client, (every, count) = self._joined_client(), self._in_layouts(keys, layouts)
+            sizes = await client.sizes(every, False, self._lowlevel.timeout(timeout))
         held = [-1 not in row for row in zip(*[iter(sizes)] * count, strict=True)]
         self._count_lookups("exists", held.count(True), len(held))
         return held
@@ -228,14 +275,17 @@ class Store:
     async def remove(
         self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
     ) -> list[bool]:
-        """Remove the keys from the members that can be reached, and say which were there."""
+        """Remove the keys from the nodes that answer, and say which were there in any of `layouts`.
+
+        Gets that are reading a value still finish. If cancelled, it may have removed some keys or copies.
+        """
         client, (every, count) = self._joined_client(), self._in_layouts(keys, layouts)
-        with self._metric_set.timing("store_call", self._namespace, "remove"):
+        with self._timing("remove"):
             removed = await client.remove(every, self._lowlevel.timeout(timeout))
         return [any(removed[at : at + count]) for at in range(0, len(every), count)]
 
     def stats(self) -> dict[str, int]:
-        """What this member sees and holds. The keys may change between releases."""
+        """Count what this member sees and holds. The names of the counts may change between releases."""
         client = self._joined_client()
         stats = {"nodes": len(client.members), "messages": client.messages}
         if self._node:
@@ -269,8 +319,8 @@ class Store:
             if len(self._client.members) != before:
                 log.info("the store's nodes went from %d to %d", before, len(self._client.members))
 
-    async def _join(self, client: Client, node: Node) -> None:
-        # Others that joined meanwhile may have taken keys, so it must not seem to precede them.
+    async def _publish(self, client: Client, node: Node) -> None:
+        # Look-ups rely on the order of joining, so publish again if another node has joined meanwhile.
         joined = -1
         while joined < (latest := max((m.joined for m in client.members if m.name != node.name), default=0)):
             # The clock orders it after members that have yet to come back to a restarted registry.
@@ -283,17 +333,12 @@ class Store:
     def _digests(
         self, keys: Sequence[Key], layout: Layout | None, values: Values | None = None
     ) -> list[bytes]:
-        found = self._scoped(layout, encoded(keys))
+        found = digests(self._namespace, layout, encoded(keys))
         if values and len(values.sizes) != len(found):
             raise InvalidArgumentError(
                 f"the lists differ in length: {len(found)} keys and {len(values.sizes)} values"
             )
         return found
-
-    def _scoped(self, layout: Layout | None, keys: list[bytes]) -> list[bytes]:
-        if layout:
-            check_named(self._namespace, layout)
-        return digests(self._namespace, layout, keys)
 
     def _in_layouts(self, keys: Sequence[Key], layouts: Sequence[Layout] | None) -> tuple[list[bytes], int]:
         """Each key's digests, next to each other, and how many it has."""
@@ -313,27 +358,24 @@ class Store:
             )
         every = [b""] * (len(checked) * len(scopes))
         for at, scope in enumerate(scopes):
-            every[at :: len(scopes)] = self._scoped(scope, checked)
+            every[at :: len(scopes)] = digests(self._namespace, scope, checked)
         return every, len(scopes)
-
-    async def _sizes(
-        self, keys: Sequence[Key], layouts: Sequence[Layout] | None, touch: bool, timeout: float | None
-    ) -> tuple[list[int], int]:
-        client, (every, count) = self._joined_client(), self._in_layouts(keys, layouts)
-        return await client.sizes(every, touch, self._lowlevel.timeout(timeout)), count
 
     async def _put(
         self, keys: list[bytes], values: Values, replicas: int, pin: float, timeout: float | None
-    ) -> list[Put]:
+    ) -> list[PutResult]:
         if not hasattr(replicas, "__index__") or operator.index(replicas) < 1:
             raise InvalidArgumentError(f"replicas must be a whole number above 0, not {replicas!r}")
         pin = seconds(pin, "pin")
-        with self._metric_set.timing("store_call", self._namespace, "put"):
-            results = await self._with(
-                values,
-                timeout,
-                lambda client, grant, left: client.put(keys, values, grant, replicas, pin, left),
-            )
+        first_rows: dict[bytes, int] = {}
+        rows = [row for row, key in enumerate(keys) if first_rows.setdefault(key, row) == row]
+        with self._timing("put"):
+            async with self._granted(values, timeout) as (client, grant, left):
+                answers = await client.put(keys, rows, values, grant, replicas, pin, left)
+        results = [answers[first_rows[key]] for key in keys]
+        for row in range(len(keys)) - answers.keys():
+            if results[row] == "stored":  # A key that is repeated is stored once.
+                results[row] = "exists"
         for result in set(results):
             self._metric_set.count("store_puts", self._namespace, result, by=results.count(result))
         stored = itertools.compress(values.sizes, map("stored".__eq__, results))
@@ -341,37 +383,34 @@ class Store:
         return results
 
     async def _get(self, keys: list[bytes], into: Values, timeout: float | None) -> list[bool]:
-        with self._metric_set.timing("store_call", self._namespace, "get"):
-            return await self._load(keys, into, timeout)
+        with self._timing("get"):
+            async with self._granted(into, timeout) as (client, grant, left):
+                return self._count_loads(await client.get(keys, into, grant, left))
 
-    async def _load(self, keys: list[bytes], into: Values, timeout: float | None) -> list[bool]:
-        sizes = await self._with(
-            into, timeout, lambda client, grant, left: client.get(keys, into, grant, left)
-        )
+    def _count_loads(self, sizes: list[int]) -> list[bool]:
+        """Gives which keys were loaded."""
         misses = sizes.count(-1)
         self._count_lookups("get", len(sizes) - misses, len(sizes))
         self._metric_set.count("store_bytes", self._namespace, "get", by=sum(sizes) + misses)
         return [nbytes >= 0 for nbytes in sizes]
 
-    async def _with(
-        self, values: Values, timeout: float | None, work: Callable[[Client, Grant, float], Awaitable[T]]
-    ) -> T:
-        client = self._joined_client()
-        left = self._lowlevel.timeout(timeout)
-        if isinstance(values, Blocks):
-            self._admit(values)
+    @contextlib.asynccontextmanager
+    async def _granted(
+        self, values: Values, timeout: float | None
+    ) -> AsyncIterator[tuple[Client, Grant, float]]:
+        """Open the values to transfers, and wait for the caller's stream. Also gives the time left."""
+        client, left = self._joined_client(), self._lowlevel.timeout(timeout)
+        if isinstance(values, CacheBlocks):
+            if not self._lowlevel.is_registered(self._own(values.cache)):
+                raise NotFoundError(f"{values.cache} was unregistered")
+            values.origin = origin_of(self._lowlevel, self._namespace, values.cache, values.writing)
         async with values.granted(self._lowlevel) as grant:
             if values.events:
                 left = await self._lowlevel.wait_for_streams(values.events, left)
-            return await work(client, grant, left)
-
-    def _admit(self, blocks: Blocks) -> None:
-        if not self._lowlevel.is_registered(self._own(blocks.cache)):
-            raise NotFoundError(f"{blocks.cache} was unregistered")
-        blocks.origin = origin_of(self._lowlevel, self._namespace, blocks.cache, blocks.writing)
+            yield client, grant, left
 
     def _own(self, cache: Cache) -> Cache:
-        if not self._lowlevel.is_own(cache):
+        if not self._lowlevel.is_own(_cache(cache)):
             raise InvalidArgumentError(f"{cache} is not the store's engine's own")
         return cache
 

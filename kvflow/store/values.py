@@ -7,7 +7,6 @@ from typing import Any
 
 from ..engine.lowlevel import (
     Grant,
-    KeepAlive,
     LowLevel,
     Pattern,
     Plan,
@@ -35,11 +34,11 @@ FIRST_BLOCK = block_ids([0], 1, False, "")
 
 
 class Values:
-    """Made when the call is made, on the caller's thread, so that it marks the caller's stream."""
+    """Made on the caller's thread, before the first await, so that its events are on the caller's stream."""
 
     sizes: list[int]
     events: StreamEvents
-    labels: Sequence[bytes] = ()  # What nodes keep beside the values, if anything.
+    labels: Sequence[bytes] = ()  # For a `Catalogue`: what nodes keep beside each value.
     origin = PLAIN
 
     def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
@@ -56,11 +55,11 @@ class Values:
         )
 
     def fronts(self, rows: Sequence[int], sizes: Sequence[int]) -> Plan:
-        """As `plan`, for values of sizes that it takes."""
+        """As `plan`, for only the first `sizes` bytes of each: sizes that it `takes`."""
         return self.plan(rows)
 
 
-class Blocks(Values):
+class CacheBlocks(Values):
     def __init__(self, cache: Cache, blocks: object, writing: bool, stream: object) -> None:
         if writing:
             check_writable(cache)
@@ -86,21 +85,15 @@ class Buffers(Values):
         self._owners: list[object] = []
         self._extents: list[Extent] = []
         # Buffers that someone else has mapped are mostly slices of one pool: it is held and probed once.
-        self._kept: dict[int, KeepAlive] = {}  # By the id of the pool.
+        self._kept: dict[int, object] = {}  # By the id of the pool.
         self._foreign: list[Extent] = []
         self._devices: set[Device] = set()
         self._pieces: list[list[Piece]] = []
         self.sizes = []
         for value in values:
+            buffers = value if isinstance(value, list | tuple) else (value,)
             self._pieces.append([])
-            self.sizes.append(
-                sum(
-                    [
-                        self._add(part, writing)
-                        for part in (value if isinstance(value, list | tuple) else (value,))
-                    ]
-                )
-            )
+            self.sizes.append(sum([self._add(buffer, writing) for buffer in buffers]))
             if len(self._extents) > MAX_PIECES:
                 raise InvalidArgumentError(f"one call takes at most {MAX_PIECES:,} buffers")
         check_access(self._foreign, writing=writing)
@@ -124,10 +117,10 @@ class Buffers(Values):
         pairs = itertools.pairwise(sorted(self._extents))
         return any(start + nbytes > following for (start, _, nbytes), (following, _, _) in pairs)
 
-    def _add(self, part: Any, writing: bool) -> int:
+    def _add(self, buffer: Any, writing: bool) -> int:
         owner: object
         dims: list[tuple[int, int]] = []
-        if found := host_buffer(part):
+        if found := host_buffer(buffer):
             view, base, owner, address, nbytes, writable = found
             extent, run, device = (address, 0, nbytes), nbytes, HOST
             if owner is None and nbytes:
@@ -136,7 +129,7 @@ class Buffers(Values):
                 owner = view, self._kept[id(base)]
                 self._foreign.append(extent)
         else:
-            owner = tensor = tensor_of(part)
+            owner = tensor = tensor_of(buffer)
             extent, nbytes, writable, device = tensor.extent(), tensor.nbytes, tensor.writable, tensor.device
             steps = zip(reversed(tensor.shape), reversed(tensor.strides), strict=True)
             run, dims = walk(tensor.dtype.nbytes, steps)

@@ -53,7 +53,7 @@ async def a_store_node_answers(stage, data):
     values = Buffers([bytearray(10), bytearray(10)], True, None)
 
     def afresh():
-        client._resting.clear()
+        client._backoffs.clear()
         return client
 
     with answering(stage.peer, unpacked(data)):
@@ -61,12 +61,12 @@ async def a_store_node_answers(stage, data):
             sizes = await client.sizes(keys, True, PATIENCE) + await afresh().get(
                 keys, values, grant, PATIENCE
             )
-            stored = await afresh().put(keys, values, grant, 1, 0, PATIENCE)
+            stored = await afresh().put(keys, [0, 1], values, grant, 1, 0, PATIENCE)
         removed = await client.remove(keys, PATIENCE)
         leased = await client.ask_all(client.members, ["leased", keys, 1], PATIENCE)
         pages = await client.ask_all(client.members, ["labels", b"", 0], PATIENCE)
     assert len(sizes) == 4 and all(type(nbytes) is int and nbytes >= -1 for nbytes in sizes)
-    assert len(stored) == len(removed) == 2 and set(stored) <= {"stored", "exists", "full", "failed"}
+    assert len(stored) == len(removed) == 2 and set(stored.values()) <= {"stored", "exists", "full", "failed"}
     assert all(type(key) is bytes for answer in leased.values() for key in answer)
     assert all(start >= 0 and set(map(type, page)) <= {bytes} for page, start in pages.values())
     if not pages:
