@@ -91,7 +91,8 @@ class Stage {
   }
 
   void issue(const std::string& key, bool reservation) {
-    const Lease::Selection selection{reservation ? kReserved : kOffered, {1, 2}, {"a cache", 0, 8, true, {}}};
+    const TicketLease::Selection selection{
+        reservation ? kReserved : kOffered, {1, 2}, {"a cache", 0, 8, true, {}}};
     const auto wanted = reservation ? manifests(kWhole, {1, 2}) : std::vector<Manifest>();
     track(core.lease(key, {selection}, wanted, kNever, {}));
   }

@@ -199,7 +199,7 @@ async def test_registrations_and_selections(lab):
     async def fill(side, count):
         lend = side.engine._context.core.lend
         for _ in range(count - 2):
-            lend(side.cache._grant, 1)
+            lend(side.cache._grant, 1, float("inf"))
         offer = side.engine.offer(side.cache.select([0]))
         with pytest.raises(CapacityError, match=f"{count:,} registrations"):
             side.engine.register_region("more", b"x")

@@ -72,7 +72,7 @@ class Counters {
   std::vector<Reading> read() const;
 
   Counter<uint64_t> in_flight;
-  Handoffs handoffs[2];  // By `Lease::Kind`.
+  Handoffs handoffs[2];  // By `LeaseKind`.
 
  private:
   static constexpr size_t kOwnRoles = 3, kRoles = 5, kMaxTransports = 16;
