@@ -98,7 +98,8 @@ class Client:
     async def _search(self, request: Request[list[int]], keys: list[bytes], timeout: float) -> list[int]:
         """Ask nodes until every key has a size, or no node is left that may have it."""
         ranking, ends = self._ranking(keys, timeout), time.monotonic() + timeout
-        sizes, missing = [-1] * len(keys), list(range(len(keys)))
+        sizes = [-1] * len(keys)
+        missing: Iterable[int] = range(len(keys))
         while ranking and missing and (places := ranking.next_places(missing)):
             for node, found in (await self._send(request, ranking, places, timeout, ends)).items():
                 if len(found) == len(keys):

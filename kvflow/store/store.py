@@ -268,7 +268,9 @@ class Store:
         with self._timing("exists"):
             client, (every, count) = self._joined_client(), self._in_layouts(keys, layouts)
             sizes = await client.sizes(every, False, self._lowlevel.timeout(timeout))
-        held = [-1 not in row for row in zip(*[iter(sizes)] * count, strict=True)]
+        held = [nbytes >= 0 for nbytes in sizes]
+        if count > 1:
+            held = [all(held[at : at + count]) for at in range(0, len(held), count)]
         self._count_lookups("exists", held.count(True), len(held))
         return held
 
