@@ -1,21 +1,68 @@
 """The blocking twins of `kvflow.Engine` and `kvflow.Peer`."""
 
+import functools
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 from ..control.address import AddressLike
 from ..engine.engine import Engine as AsyncEngine
-from ..engine.lowlevel import COPY, PULL, PUSH, Integers, LowLevel, Selections, Stream, ordered
+from ..engine.lowlevel import COPY, PULL, PUSH, Direction, LowLevel, ordered
 from ..engine.peer import Peer as AsyncPeer
-from ..engine.rdma import RdmaOptions
 from ..engine.transfers import Transfer
 from ..errors import InvalidArgumentError
-from ..memory.handles import Cache, Region
-from ..memory.layout import LayerKey
-from .handoff import Offer, Reservation
-from .runner import Runner, blocking, documented_as, ordered_twin, submitted_as, twin, undone_by
-from .threaded import Threaded
+from .handoff import Offer, Reservation, issuing
+from .runner import Runner
+from .threaded import AsyncMethod, Method, Threaded, blocking, documented_as, parameters_of, sync_twin, twin
+
+P = ParamSpec("P")
+
+
+def _moving_blocks(method: AsyncMethod[P, Transfer], direction: Direction) -> Method[P, Transfer]:
+    def move(
+        self: "Engine",
+        src: Any,
+        dst: Any,
+        src_blocks: Any,
+        dst_blocks: Any,
+        *,
+        src_layers: Any = None,
+        dst_layers: Any = None,
+        notify: object = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> Transfer:
+        if notify is not None and direction is COPY:
+            raise TypeError("Engine.copy_blocks() got an unexpected keyword argument 'notify'")
+        transfers = self._lowlevel.transfers
+        prepared = transfers.blocks(
+            direction, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify
+        )
+        return transfers.run_blocking(prepared, timeout, stream)
+
+    return _in_place_of(method, move)
+
+
+def _moving_spans(method: AsyncMethod[P, Transfer], direction: Direction) -> Method[P, Transfer]:
+    def move(
+        self: "Engine",
+        src: Any,
+        dst: Any,
+        spans: Any,
+        *,
+        notify: Any = None,
+        timeout: Any = None,
+        stream: Any = None,
+    ) -> Transfer:
+        transfers = self._lowlevel.transfers
+        return transfers.run_blocking(transfers.spans(direction, src, dst, spans, notify), timeout, stream)
+
+    return _in_place_of(method, move)
+
+
+def _in_place_of(method: AsyncMethod[P, Transfer], move: Callable[..., Transfer]) -> Method[P, Transfer]:
+    """A twin that runs `move` on the caller's thread. `submit` still runs `method` on the loop's."""
+    return ordered(functools.update_wrapper(move, twin(method)))
 
 
 @documented_as(AsyncPeer)
@@ -51,38 +98,10 @@ class Engine(Threaded[AsyncEngine]):
     cancels the call that it interrupts, and is raised once that call has ended.
     """
 
-    def __init__(
-        self,
-        name: str | None = None,
-        *,
-        listen: AddressLike | None = None,
-        advertise: str | None = None,
-        secret: str | bytes | None = None,
-        insecure: bool = False,
-        transports: Iterable[str] | None = None,
-        rdma: RdmaOptions | None = None,
-        staging: int | str = "256MiB",
-        registry: str | None = None,
-        timeout: float | None = 30,
-        liveness: float = 10,
-        workers: int | None = None,
-    ) -> None:
-        inner = AsyncEngine(
-            name,
-            listen=listen,
-            advertise=advertise,
-            secret=secret,
-            insecure=insecure,
-            transports=transports,
-            rdma=rdma,
-            staging=staging,
-            registry=registry,
-            timeout=timeout,
-            liveness=liveness,
-            workers=workers,
-        )
-        super().__init__(inner)
-        self._lowlevel = LowLevel(inner)
+    @parameters_of(AsyncEngine)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(AsyncEngine(*args, **kwargs))
+        self._lowlevel = LowLevel(self._inner)
         self._open_devices = self._lowlevel.devices  # For `ordered`.
         self._peers: weakref.WeakValueDictionary[AsyncPeer, Peer] = weakref.WeakValueDictionary()
 
@@ -105,115 +124,20 @@ class Engine(Threaded[AsyncEngine]):
     listen = twin(AsyncEngine.listen)
     stop_listening = twin(AsyncEngine.stop_listening)
     unregister = twin(AsyncEngine.unregister)
-    register_cache = undone_by(unregister)(twin(AsyncEngine.register_cache))
-    register_region = undone_by(unregister)(twin(AsyncEngine.register_region))
-    fetch = ordered_twin(AsyncEngine.fetch)
+    register_cache = sync_twin(AsyncEngine.register_cache, undo=unregister)
+    register_region = sync_twin(AsyncEngine.register_region, undo=unregister)
+    pull_blocks = _moving_blocks(AsyncEngine.pull_blocks, PULL)
+    push_blocks = _moving_blocks(AsyncEngine.push_blocks, PUSH)
+    copy_blocks = _moving_blocks(AsyncEngine.copy_blocks, COPY)
+    read = _moving_spans(AsyncEngine.read, PULL)
+    write = _moving_spans(AsyncEngine.write, PUSH)
+    offer = issuing(AsyncEngine.offer, Offer)
+    fetch = twin(AsyncEngine.fetch)
     decline = twin(AsyncEngine.decline)
     renew = twin(AsyncEngine.renew)
-    deliver = ordered_twin(AsyncEngine.deliver)
-    stats = twin(AsyncEngine.stats)
-
-    @submitted_as(AsyncEngine.pull_blocks)
-    @ordered
-    def pull_blocks(
-        self,
-        src: Cache,
-        dst: Cache,
-        src_blocks: Integers,
-        dst_blocks: Integers,
-        *,
-        src_layers: Iterable[LayerKey] | None = None,
-        dst_layers: Iterable[LayerKey] | None = None,
-        notify: object = None,
-        timeout: float | None = None,
-        stream: Stream = None,
-    ) -> Transfer:
-        transfers = self._lowlevel.transfers
-        prepared = transfers.blocks(PULL, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify)
-        return transfers.run_blocking(prepared, timeout, stream)
-
-    @submitted_as(AsyncEngine.push_blocks)
-    @ordered
-    def push_blocks(
-        self,
-        src: Cache,
-        dst: Cache,
-        src_blocks: Integers,
-        dst_blocks: Integers,
-        *,
-        src_layers: Iterable[LayerKey] | None = None,
-        dst_layers: Iterable[LayerKey] | None = None,
-        notify: object = None,
-        timeout: float | None = None,
-        stream: Stream = None,
-    ) -> Transfer:
-        transfers = self._lowlevel.transfers
-        prepared = transfers.blocks(PUSH, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify)
-        return transfers.run_blocking(prepared, timeout, stream)
-
-    @submitted_as(AsyncEngine.copy_blocks)
-    @ordered
-    def copy_blocks(
-        self,
-        src: Cache,
-        dst: Cache,
-        src_blocks: Integers,
-        dst_blocks: Integers,
-        *,
-        src_layers: Iterable[LayerKey] | None = None,
-        dst_layers: Iterable[LayerKey] | None = None,
-        timeout: float | None = None,
-        stream: Stream = None,
-    ) -> Transfer:
-        transfers = self._lowlevel.transfers
-        prepared = transfers.blocks(COPY, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, None)
-        return transfers.run_blocking(prepared, timeout, stream)
-
-    @submitted_as(AsyncEngine.read)
-    @ordered
-    def read(
-        self,
-        src: Region,
-        dst: Region,
-        spans: Integers,
-        *,
-        notify: object = None,
-        timeout: float | None = None,
-        stream: Stream = None,
-    ) -> Transfer:
-        transfers = self._lowlevel.transfers
-        return transfers.run_blocking(transfers.spans(PULL, src, dst, spans, notify), timeout, stream)
-
-    @submitted_as(AsyncEngine.write)
-    @ordered
-    def write(
-        self,
-        src: Region,
-        dst: Region,
-        spans: Integers,
-        *,
-        notify: object = None,
-        timeout: float | None = None,
-        stream: Stream = None,
-    ) -> Transfer:
-        transfers = self._lowlevel.transfers
-        return transfers.run_blocking(transfers.spans(PUSH, src, dst, spans, notify), timeout, stream)
-
-    @undone_by(lambda _, offer: offer.revoke())
-    @blocking
-    @ordered
-    async def offer(
-        self, selections: Selections, *, ttl: float = 30, key: str | None = None, stream: Stream = None
-    ) -> Offer:
-        return Offer(self._runner, self._inner.offer(selections, ttl=ttl, key=key, stream=stream))
-
-    @undone_by(lambda _, reservation: reservation.revoke())
-    @blocking
-    @ordered
-    async def reserve(
-        self, selections: Selections, *, ttl: float = 30, key: str | None = None, stream: Stream = None
-    ) -> Reservation:
-        return Reservation(self._runner, self._inner.reserve(selections, ttl=ttl, key=key, stream=stream))
+    reserve = issuing(AsyncEngine.reserve, Reservation)
+    deliver = twin(AsyncEngine.deliver)
+    stats = sync_twin(AsyncEngine.stats)
 
     @blocking
     async def link(self, address: AddressLike, *, timeout: float | None = None) -> Peer:

@@ -1,26 +1,17 @@
 """The blocking twin of `kvflow.Group`."""
 
-from ..control.address import AddressLike
+from typing import Any
+
 from ..group import Group as AsyncGroup
-from .runner import twin
-from .threaded import Threaded
+from .threaded import Threaded, parameters_of, twin
 
 
 class Group(Threaded[AsyncGroup]):
     """`kvflow.Group`, whose calls block. It runs its own event loop on a thread."""
 
-    def __init__(
-        self,
-        address: AddressLike,
-        *,
-        rank: int,
-        size: int,
-        secret: str | bytes | None = None,
-        insecure: bool = False,
-        timeout: float | None = 30,
-    ) -> None:
-        inner = AsyncGroup(address, rank=rank, size=size, secret=secret, insecure=insecure, timeout=timeout)
-        super().__init__(inner)
+    @parameters_of(AsyncGroup)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(AsyncGroup(*args, **kwargs))
 
     @property
     def rank(self) -> int:

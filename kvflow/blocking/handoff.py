@@ -1,21 +1,31 @@
 """The blocking twins of `kvflow.Offer` and `kvflow.Reservation`."""
 
 import functools
-from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 from ..engine.handoff.handles import Offer as AsyncOffer
 from ..engine.handoff.handles import Reservation as AsyncReservation
-from ..engine.lowlevel import Lease, Outcome
+from ..engine.lowlevel import Lease, Outcome, ordered
 from ..errors import ClosedError
-from .runner import Runner, twin
+from .runner import Runner
+from .threaded import AsyncMethod, Method, blocking, sync_twin, twin
 
 P = ParamSpec("P")
+L = TypeVar("L", bound="_Lease")
 
 
-def _ending(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, Outcome]],
-) -> Callable[Concatenate[Any, P], Outcome]:
+def issuing(method: Method[P, Lease], kind: type[L]) -> Method[P, L]:
+    """The twin of `Engine.offer` or `Engine.reserve`."""
+
+    @ordered
+    @functools.wraps(method)
+    async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> L:
+        return kind(self._runner, method(self._inner, *args, **kwargs))
+
+    return blocking(call, undo=lambda _, lease: lease.revoke())
+
+
+def _ending(method: AsyncMethod[P, Outcome]) -> Method[P, Outcome]:
     """A twin that still answers once the engine has closed, since that has ended the lease."""
     on_the_loop = twin(method)
 
@@ -49,7 +59,7 @@ class _Lease:
         """None until the end, and then fixed. Reading it never waits, so a scheduler can poll it."""
         return self._inner.outcome
 
-    renew = twin(Lease.renew)
+    renew = sync_twin(Lease.renew)
     revoke = _ending(Lease.revoke)
 
 

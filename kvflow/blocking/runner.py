@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-import functools
-import inspect
 import math
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar
 
 from .._util.threads import start_thread
 from .._util.time import timeout_or
@@ -16,7 +14,6 @@ from ..engine.lowlevel import fenced
 from ..errors import CapacityError, ClosedError, DeadlineError, InvalidArgumentError, KVFlowError
 from .loops import new_loop
 
-P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
 Undo = Callable[[T], object]
@@ -85,6 +82,12 @@ class Call(Generic[T]):
         self._begun.wait()
         return self
 
+    def _begin(self, calls: set["Call[Any]"]) -> None:
+        self._task = self._loop.create_task(self._work)
+        self._task.add_done_callback(self._end)
+        self._task.add_done_callback(lambda _: calls.discard(self))
+        self._loop.call_soon(self._begun.open)
+
     def _post(self, callback: Callable[..., object], *args: object) -> None:
         try:
             self._loop.call_soon_threadsafe(callback, *args)
@@ -116,7 +119,7 @@ class Runner:
         self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
         self._stopping: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
         self._stopped = _Latch()
-        self._asked_to_stop: asyncio.Future[None]
+        self._asked_to_stop = asyncio.Event()
         self._calls: set[Call[Any]] = set()
 
     @property
@@ -126,11 +129,9 @@ class Runner:
     def start(self) -> None:
         with self._lock:
             if self._running is None:
-                loop, stopped = new_loop(), _Latch()
-                self._asked_to_stop = loop.create_future()
-                serve = functools.partial(_serve, loop, self._asked_to_stop, self._calls, stopped)
+                loop, stopped, self._asked_to_stop = new_loop(), _Latch(), asyncio.Event()
                 try:
-                    thread = start_thread("kvflow-loop", serve)
+                    thread = start_thread("kvflow-loop", lambda: self._serve(loop, stopped))
                 except CapacityError:
                     loop.close()
                     raise
@@ -170,16 +171,10 @@ class Runner:
             self._calls.add(call)
             if self._running is not running:
                 raise ClosedError(_CLOSED)
-            call._post(self._begin, call)
+            call._post(call._begin, self._calls)
             return wait(call)
 
         return fenced(begin, lambda: self._abandon(call, stopped, undo))
-
-    def _begin(self, call: Call[Any]) -> None:
-        call._task = call._loop.create_task(call._work)
-        call._task.add_done_callback(call._end)
-        call._task.add_done_callback(lambda _: self._calls.discard(call))
-        call._loop.call_soon(call._begun.open)
 
     def _abandon(self, call: Call[T], stopped: _Latch, undo: Undo[T] | None) -> None:
         if not call.done():
@@ -192,7 +187,7 @@ class Runner:
         if not ((task := call._task) and task.done()):
             return
         if task.cancelled() or task.exception():
-            call._task = None  # Or its traceback would form a cycle, and keep the call's memory pinned.
+            call._task = None  # Or its traceback would form a cycle, and keep the call's memory alive.
         elif undo:
             with contextlib.suppress(KVFlowError):
                 undo(task.result())
@@ -204,132 +199,20 @@ class Runner:
             if (stopping := self._stopping) and self._pid == os.getpid():
                 loop, thread = stopping
                 with contextlib.suppress(RuntimeError):  # An attempt that was interrupted has closed it.
-                    loop.call_soon_threadsafe(_settle, self._asked_to_stop)
+                    loop.call_soon_threadsafe(self._asked_to_stop.set)
                 self._stopped.wait()
                 thread.join()
             self._stopping = None
 
-
-def _settle(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
-
-
-def _serve(
-    loop: asyncio.AbstractEventLoop,
-    asked_to_stop: asyncio.Future[None],
-    calls: set[Call[Any]],
-    stopped: _Latch,
-) -> None:
-    try:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.get_loop().run_until_complete(asked_to_stop)
-            # Let calls that the close has just failed raise their errors, before the rest are cancelled.
-            if tasks := asyncio.all_tasks(loop):
-                loop.run_until_complete(asyncio.wait(tasks, timeout=1))
-    finally:
-        for call in calls.copy():
-            call._end()
-        calls.clear()
-        stopped.open()
-
-
-class _Blocking(Protocol):
-    _runner: Runner
-
-
-B = TypeVar("B", bound=_Blocking)
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def blocking(method: Callable[Concatenate[B, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[B, P], T]:
-    """Make an async method block until its object's runner has run it."""
-
-    @functools.wraps(method)
-    def call(self: B, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._runner.run(method(self, *args, **kwargs), _undo_for(call, self))
-
-    call.__dict__["_coroutine_function"] = method
-    return call
-
-
-def submitted_as(method: Callable[..., Coroutine[Any, Any, Any]]) -> Callable[[F], F]:
-    """For a blocking method that needs no loop: `submit` runs `method` of the wrapped object in its place."""
-
-    def mark(direct: F) -> F:
-        direct.__dict__["_coroutine_function"] = _of_inner(method)
-        return direct
-
-    return mark
-
-
-def documented_as(original: type) -> Callable[[type[T]], type[T]]:
-    """Give each public member that has no docstring the one of its namesake in `original`."""
-
-    def document(cls: type[T]) -> type[T]:
-        for name, member in vars(cls).items():
-            if not name.startswith("_") and not member.__doc__ and hasattr(original, name):
-                member.__doc__ = getattr(original, name).__doc__
-        return cls
-
-    return document
-
-
-def undone_by(undo: Callable[[Any, Any], object]) -> Callable[[F], F]:
-    """For a blocking method whose result opens memory to peers, and so must not be lost to Ctrl-C."""
-
-    def mark(method: F) -> F:
-        method.__dict__["_undo"] = undo
-        return method
-
-    return mark
-
-
-def _undo_for(method: object, owner: object) -> Undo[Any] | None:
-    undo = getattr(method, "_undo", None)
-    return undo and functools.partial(undo, owner)
-
-
-@overload
-def twin(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Any, P], T]: ...
-@overload
-def twin(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]: ...
-def twin(method: Callable[..., Any]) -> Callable[..., Any]:
-    """The method that calls `method` of the wrapped object, on the loop thread."""
-
-    @functools.wraps(method)
-    async def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = method(self._inner, *args, **kwargs)
-        return await result if inspect.isawaitable(result) else result
-
-    return blocking(call)
-
-
-def ordered_twin(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Any, P], T]:
-    """A twin that is called on the caller's thread, whose current stream counts, and run on the loop's."""
-    return blocking(_of_inner(method))
-
-
-def _of_inner(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    @functools.wraps(method)
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
-        return method(self._inner, *args, **kwargs)
-
-    return call
-
-
-def submit(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
-    bound: Any = method
-    if not hasattr(bound, "_coroutine_function") or not hasattr(bound, "__self__"):
-        raise InvalidArgumentError(
-            f"submit takes a blocking method, such as engine.pull_blocks, not {method!r}"
-        )
-    runner: Runner = bound.__self__._runner
-    work = bound._coroutine_function(bound.__self__, *args, **kwargs)
-    return runner.submit(work, _undo_for(bound, bound.__self__))
+    def _serve(self, loop: asyncio.AbstractEventLoop, stopped: _Latch) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: loop):
+                loop.run_until_complete(self._asked_to_stop.wait())
+                # Let calls that the close has just failed raise their errors, before the rest are cancelled.
+                if tasks := asyncio.all_tasks(loop):
+                    loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+        finally:
+            for call in self._calls.copy():
+                call._end()
+            self._calls.clear()
+            stopped.open()
