@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import inspect
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,9 @@ ALLOWED |= {f"{lowlevel.__name__}.{name}" for name in lowlevel.__all__}
 
 def private_members(*kinds):
     owners = {owner for kind in kinds for owner in kind.__mro__ if not foreign(owner)}
-    names = {name for owner in owners for name in (*vars(owner), *assigned(owner))}
+    names = {
+        name for owner in owners for name in (*vars(owner), *inspect.get_annotations(owner), *assigned(owner))
+    }
     return {name for name in names if name.startswith("_") and not name.endswith("__")}
 
 
