@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..errors import InvalidArgumentError
@@ -19,13 +19,8 @@ class Holding(NamedTuple):
     tokens: range
 
 
-class Share(NamedTuple):
-    """What moves from one source. `heads` is None if neither side is a shard."""
-
-    source: int
-    layers: LayerKeys
-    heads: range | None
-    tokens: range
+# What moves from one source: its index, layers, heads and tokens. Heads are None if neither side is a shard.
+Share = tuple[int, LayerKeys, range | None, range]
 
 
 class _Box(NamedTuple):
@@ -58,7 +53,7 @@ def check_handoff(src: Geometry, dst: Geometry, wanted: LayerKeys) -> None:
     check_aliases(src, dst, zip(wanted, wanted, strict=True))
 
 
-def cover(wanted: Holding, sources: tuple[Holding, ...], spread: int) -> tuple[Share, ...]:
+def cover(wanted: Holding, sources: tuple[Holding, ...], spread: int) -> Iterator[Share]:
     """Give every head and token of every layer exactly one source, or raise.
 
     Readers whose `spread` differs by one choose different replicas.
@@ -66,7 +61,7 @@ def cover(wanted: Holding, sources: tuple[Holding, ...], spread: int) -> tuple[S
     for source in sources:
         check_handoff(source.geometry, wanted.geometry, wanted.layers)
     if not wanted.tokens:
-        return ()
+        return
     shards = [shard for holding in (wanted, *sources) if (shard := holding.geometry.layout.shard)]
     if len(totals := {shard.heads for shard in shards} or {1}) > 1:
         raise _refusal(f"the models differ in their number of KV heads, {sorted(totals)}", wanted, sources)
@@ -76,16 +71,12 @@ def cover(wanted: Holding, sources: tuple[Holding, ...], spread: int) -> tuple[S
         _Box(overlap(source.geometry.heads or every_head, whole.heads), overlap(source.tokens, whole.tokens))
         for source in sources
     ]
-    shares = []
     for holders, layers in _by_holders(wanted.layers, tuple(source.layers for source in sources)):
         chosen = _choose_replicas([i for i in holders if all(boxes[i])], boxes, sources, spread)
         if fault := _gap_or_overlap(whole, [boxes[i] for i in chosen], bool(holders), bool(shards)):
             raise _refusal(f"{fault} layer {layers[0]!r}", wanted, sources)
         for i in chosen:
-            shares.append(
-                Share(i, layers, shared_heads(sources[i].geometry, wanted.geometry), boxes[i].tokens)
-            )
-    return tuple(shares)
+            yield i, layers, shared_heads(sources[i].geometry, wanted.geometry), boxes[i].tokens
 
 
 @functools.lru_cache(maxsize=1024)
@@ -106,11 +97,8 @@ def _choose_replicas(
     replicas: dict[tuple[_Box, int], dict[int, int]] = {}
     for i in useful:
         shard = sources[i].geometry.layout.shard
-        if (
-            shard is None
-            or shard.copies == 1
-            or shard.rank in (ranks := replicas.setdefault((boxes[i], shard.size), {}))
-        ):
+        ranks = replicas.setdefault((boxes[i], shard.size), {}) if shard and shard.copies > 1 else None
+        if shard is None or ranks is None or shard.rank in ranks:
             chosen.append(i)
         else:
             ranks[shard.rank] = i

@@ -13,27 +13,13 @@ class DType(NamedTuple):
     nbytes: int
 
 
-# Types that NumPy alone does not know.
-_NBYTES = {
-    "bfloat16": 2,
-    "float8_e4m3fn": 1,
-    "float8_e4m3fnuz": 1,
-    "float8_e5m2": 1,
-    "float8_e5m2fnuz": 1,
-    "float8_e8m0fnu": 1,
-}
-_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-
 # DLPack's `DLDataTypeCode`.
 _DLPACK_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_DLPACK_NAMES = {
-    6: "bool",
-    10: "float8_e4m3fn",
-    11: "float8_e4m3fnuz",
-    12: "float8_e5m2",
-    13: "float8_e5m2fnuz",
-    14: "float8_e8m0fnu",
-}
+_FLOAT8 = "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"
+_DLPACK_NAMES = {6: "bool", **dict(enumerate(_FLOAT8, start=10))}
+
+_NBYTES = {"bfloat16": 2, **dict.fromkeys(_FLOAT8, 1)}  # Of the types that NumPy alone does not know.
+_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def is_torch(value: object, kind: str) -> bool:

@@ -23,12 +23,8 @@ class Footprint:
         if len(addresses) != sum(len(specs) for _, specs in geometry.layout.layers):
             raise ProtocolError("a cache's description and its grant differ in their number of tensors")
         self._addresses, self._blocks = addresses, geometry.blocks
-        self.planes = [
-            plane
-            for planes in geometry.planes.values()
-            for plane in planes
-            if geometry.blocks and not plane.empty and plane.tensor not in geometry.aliases
-        ]
+        planes = geometry.all_planes if geometry.blocks else []
+        self.planes = [plane for plane in planes if not plane.empty and plane.tensor not in geometry.aliases]
         self.views = [self.view(plane, 0) for plane in self.planes]
 
     @functools.cached_property
@@ -47,9 +43,7 @@ class Footprint:
         return self._blocks > 1 and meet(self.view(plane, 1), other.view(others, 0, 1))
 
 
-@functools.lru_cache(maxsize=256)
-def footprint_of(geometry: Geometry, addresses: tuple[int, ...]) -> Footprint:
-    return Footprint(geometry, addresses)
+footprint_of = functools.lru_cache(maxsize=256)(Footprint)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,14 +18,13 @@ from .tensors import Tensor, tensor_of
 _MAX_KV = 4096
 _MAX_TOKENS = 1 << 31
 _MAX_AXIS_SIZES = {"kv": _MAX_KV, "token": _MAX_TOKENS}
-_Blocks = Annotated[int, Meta(ge=0, lt=1 << 32)]
 _MAX_LAYERS = 1 << 16
 _MAX_BLOCKS = (1 << 32) - 1
 
 
 class _Encoded(Struct, array_like=True):
     layout: Any
-    blocks: _Blocks
+    blocks: Annotated[int, Meta(ge=0, le=_MAX_BLOCKS)]
     placements: list[tuple[Count, list[Whole]]]  # Each tensor's element size and strides.
     aliases: list[tuple[Count, Count]]
     whole_model: bool = False
@@ -63,32 +62,28 @@ class Geometry:
 
     def __init__(self, encoded: bytes) -> None:
         fields: _Encoded = _ENCODED.unpack(encoded)
-        placements = fields.placements
         self.blocks = fields.blocks
         self.encoded = encoded
         self.aliases = dict(fields.aliases)  # From a tensor to the earlier one that is the same memory.
         self.whole_model = fields.whole_model  # It was registered as a list, so it is no pipeline stage.
         self.layout = Layout.parse(fields.layout)
         ranks = [len(spec.shape) + 1 for _, specs in self.layout.layers for spec in specs]
-        if ranks != [len(strides) for _, strides in placements]:
+        if ranks != [len(strides) for _, strides in fields.placements]:
             raise _ENCODED.malformed("its strides do not match its shapes")
         self.planes: dict[LayerKey, list[Plane]] = {}
-        axes, tensors = parse_axes(self.layout.axes), iter(enumerate(placements))
+        axes, tensors = parse_axes(self.layout.axes), iter(enumerate(fields.placements))
         for key, specs in self.layout.layers:
             self.planes[key] = [plane for spec in specs for plane in _planes(axes, spec, *next(tensors))]
         self.layers: LayerKeys = tuple(self.planes)
-        every = (plane for planes in self.planes.values() for plane in planes)
+        self.all_planes = [plane for planes in self.planes.values() for plane in planes]
         self.block_nbytes = sum(
-            plane.element_nbytes * math.prod(axis.size for axis in plane.axes) for plane in every
+            plane.element_nbytes * math.prod(axis.size for axis in plane.axes) for plane in self.all_planes
         )
         self.block_size = self._common_size("token") or 1
         shard = self.layout.shard
-        if shard is None:
-            # A cache with no shard holds all of the model's heads, however many each layer has.
-            self.heads = None
-            return
-        self.heads = shard.held
-        if self._common_size("head") not in (None, len(shard.held)):
+        # A cache with no shard holds all of the model's heads, however many each layer has.
+        self.heads = shard.held if shard else None
+        if shard and self._common_size("head") not in (None, len(shard.held)):
             raise InvalidArgumentError(
                 f"{shard} holds {len(shard.held)} heads, but the head axis has {self._common_size('head')}"
             )
@@ -98,8 +93,7 @@ class Geometry:
         return self.aliases.get(plane.tensor, plane.tensor), plane.offset
 
     def _common_size(self, name: str) -> int | None:
-        found = (plane.axis(name) for planes in self.planes.values() for plane in planes)
-        sizes = {axis.size for axis in found if axis}
+        sizes = {axis.size for plane in self.all_planes if (axis := plane.axis(name))}
         if len(sizes) > 1 or 0 in sizes:
             raise InvalidArgumentError(
                 f"a cache's {name} axis must have one size above 0, not {sorted(sizes)}"
@@ -107,9 +101,7 @@ class Geometry:
         return sizes.pop() if sizes else None
 
 
-@functools.lru_cache(maxsize=256)
-def geometry_of(encoded: bytes) -> Geometry:
-    return Geometry(encoded)
+geometry_of = functools.lru_cache(maxsize=256)(Geometry)
 
 
 def peers_geometry(encoded: bytes) -> Geometry:

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from .._native import Core, Grant
 from ..errors import InvalidArgumentError
-from .devices import HOST
+from .devices import HOST, Device
 from .footprint import footprint_of
 from .geometry import Geometry
 from .layout import LayerKey, Layout
@@ -24,17 +24,18 @@ class Owner:
     in_process: bool = False  # The peer is in this process, so its addresses are ours. It may be this engine.
 
 
+@dataclass(eq=False, repr=False)
 class Handle:
     _kind: ClassVar[str]
-    _device = HOST  # Known only for this engine's own memory.
+    name: str
+    access: str
+    _owner: Owner
+    _grant: Grant
+    _writable: bool
+    _device: Device = field(default=HOST, kw_only=True)  # Known only for this engine's own memory.
 
-    def __init__(self, name: str, access: str, owner: Owner, grant: Grant, writable: bool) -> None:
-        self.name = name
-        self.access = access
-        self._owner = owner
-        self._remote = owner.link != 0
-        self._grant = grant
-        self._writable = writable
+    def __post_init__(self) -> None:
+        self._remote = self._owner.link != 0
 
     def __str__(self) -> str:
         owner = f" of peer {self._owner.peer!r}" if self._remote else ""
@@ -48,6 +49,7 @@ class Handle:
             raise InvalidArgumentError(f"{self} is read-only or broadcast memory")
 
 
+@dataclass(eq=False, repr=False)
 class Region(Handle):
     """`nbytes` flat bytes, from `Engine.register_region` or `Peer.region`.
 
@@ -55,14 +57,10 @@ class Region(Handle):
     """
 
     _kind = "region"
-
-    def __init__(
-        self, name: str, access: str, owner: Owner, grant: Grant, writable: bool, nbytes: int
-    ) -> None:
-        super().__init__(name, access, owner, grant, writable)
-        self.nbytes = nbytes
+    nbytes: int
 
 
+@dataclass(eq=False, repr=False)
 class Cache(Handle):
     """A paged KV cache, from `Engine.register_cache` or `Peer.cache`.
 
@@ -71,18 +69,7 @@ class Cache(Handle):
     """
 
     _kind = "cache"
-
-    def __init__(
-        self,
-        name: str,
-        access: str,
-        owner: Owner,
-        grant: Grant,
-        writable: bool,
-        geometry: Geometry,
-    ) -> None:
-        super().__init__(name, access, owner, grant, writable)
-        self._geometry = geometry
+    _geometry: Geometry
 
     def select(
         self, blocks: Any, *, tokens: range | None = None, layers: Iterable[LayerKey] | None = None

@@ -32,11 +32,10 @@ def block_route(
 ) -> Route:
     """The route for whole blocks, each of which one source block must fill."""
     if src_layers is None and dst_layers is None:
-        if odd := [
-            key for key in (*src.planes, *dst.planes) if key not in src.planes or key not in dst.planes
-        ]:
+        both = src.planes.keys() & dst.planes.keys()
+        if odd := [key for key in (*src.layers, *dst.layers) if key not in both]:
             raise mismatch(src, dst, f"layer {odd[0]!r} is on one side only; choose with src_layers=")
-        src_layers = tuple(dst.planes)
+        src_layers = dst.layers
     src_layers = check_layers(src, dst_layers if src_layers is None else src_layers, "source", distinct=False)
     dst_layers = check_layers(dst, src_layers if dst_layers is None else dst_layers, "destination")
     if len(src_layers) != len(dst_layers):
@@ -54,7 +53,7 @@ def block_route(
 def check_layers(
     geometry: Geometry, keys: LayerKeys | None, side: str, *, distinct: bool = True
 ) -> LayerKeys:
-    keys = tuple(geometry.planes) if keys is None else keys
+    keys = geometry.layers if keys is None else keys
     seen = set()
     for key in keys:
         if key not in geometry.planes:
@@ -123,9 +122,8 @@ def route(
     """The route for `heads` of the model and `tokens` of a unit. With no `tokens`, for a whole block."""
     check_compatible(src, dst)
     unit = unit_size(src, dst)
-    src_side, dst_side = (
-        _Side(heads_of(one, other), heads, tokens, unit) for one, other in ((src, dst), (dst, src))
-    )
+    src_side = _Side(heads_of(src, dst), heads, tokens, unit)
+    dst_side = _Side(heads_of(dst, src), heads, tokens, unit)
     src_pieces, dst_pieces = list[Piece](), list[Piece]()
     # Layers are mostly alike but for their tensor, and a route for each partial block is made while serving.
     known: dict[object, tuple[_Copy, _Copy] | None] = {}
@@ -154,14 +152,9 @@ def route(
 @functools.lru_cache(maxsize=256)
 def logical_pattern(geometry: Geometry) -> Pattern:
     """A block's bytes in an order that its layout alone decides, whatever its strides are."""
-    pieces = []
-    for plane in (plane for planes in geometry.planes.values() for plane in planes):
-        if not plane.empty:
-            run, dims = walk(
-                plane.element_nbytes, ((axis.size, axis.stride) for axis in reversed(plane.axes))
-            )
-            pieces.append((plane.tensor, plane.offset, run, plane.block_stride, 0, dims))
-    return Pattern(pieces, 1)
+    whole = _Side(None, None, None, 0)
+    planes = (plane for plane in geometry.all_planes if not plane.empty)
+    return Pattern([(plane.tensor, *whole.walk(plane, reversed(plane.axes))) for plane in planes], 1)
 
 
 def walk(element_nbytes: int, steps: Iterable[tuple[int, int]]) -> tuple[int, list[tuple[int, int]]]:
@@ -220,9 +213,7 @@ def _copies(
         return None
     # The destination's own order, so that its writes are sequential.
     pairs.sort(key=lambda pair: abs(pair[1].stride))
-    return src_side.walk(source, (pair[0] for pair in pairs)), dst_side.walk(
-        destination, (pair[1] for pair in pairs)
-    )
+    return src_side.walk(source, (a for a, _ in pairs)), dst_side.walk(destination, (b for _, b in pairs))
 
 
 def _pair_axes(src: tuple[Axis, ...], dst: tuple[Axis, ...]) -> list[tuple[Axis, Axis]]:

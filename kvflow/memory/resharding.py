@@ -1,12 +1,11 @@
 """Turns a share of a request into the two plans that move it."""
 
-import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .._native import Blocks, Grant, Plan
 from .coverage import Holding
-from .layout import LayerKey, LayerKeys
+from .layout import LayerKeys
 from .planner import Route, route, unit_size
 
 
@@ -19,25 +18,19 @@ class Side(NamedTuple):
     plan: Plan
 
 
-class Step(NamedTuple):
-    """Some units of a share, and where the first lies in each side's blocks."""
-
-    route: Route
-    src_first: int
-    dst_first: int
-    units: int
+# Some units of a share: their route, where the first lies in the source's and the destination's blocks, and
+# how many there are.
+Step = tuple[Route, int, int, int]
 
 
 def steps_of(
     src: Holding, dst: Holding, layers: LayerKeys, heads: range | None, tokens: range
 ) -> Iterator[Step]:
     """All of a share's plans but the block ids."""
-    unit = unit_size(src.geometry, dst.geometry)
+    unit, pairs = unit_size(src.geometry, dst.geometry), tuple(zip(layers, layers, strict=True))
     for units, within in _unit_runs(tokens, unit):
-        patterns = route(src.geometry, dst.geometry, _paired(layers), heads, within)
-        yield Step(
-            patterns, units.start - _first_unit(src, unit), units.start - _first_unit(dst, unit), len(units)
-        )
+        patterns = route(src.geometry, dst.geometry, pairs, heads, within)
+        yield patterns, units.start - _first_unit(src, unit), units.start - _first_unit(dst, unit), len(units)
 
 
 def add_steps(src: Side, dst: Side, steps: Iterable[Step]) -> None:
@@ -60,8 +53,3 @@ def _unit_runs(tokens: range, unit: int) -> Iterator[tuple[range, range]]:
         within = range(offset, min(unit, offset + tokens.stop - at))
         yield range(first, first + max(whole, 1)), within
         at += max(whole, 1) * len(within)
-
-
-@functools.lru_cache(maxsize=1024)
-def _paired(layers: LayerKeys) -> tuple[tuple[LayerKey, LayerKey], ...]:
-    return tuple(zip(layers, layers, strict=True))

@@ -100,9 +100,8 @@ def _in_bytes(strides: Sequence[int], dtype: DType) -> tuple[int, ...]:
 
 def _from_pointer(pointer: Pointer) -> Tensor:
     dtype, device = pointer._dtype, device_at(pointer.address, pointer._device)
-    return Tensor(
-        pointer, pointer.address, pointer.shape, _in_bytes(pointer.strides, dtype), dtype, device=device
-    )
+    strides = _in_bytes(pointer.strides, dtype)
+    return Tensor(pointer, pointer.address, pointer.shape, strides, dtype, device=device)
 
 
 def _from_torch(tensor: Any) -> Tensor:
@@ -120,16 +119,12 @@ def _from_torch(tensor: Any) -> Tensor:
     if accelerator and (tiled := accelerator.opaque_blocks(tensor, dtype)):
         shape, dtype = tiled
         return Tensor(tensor, address, shape, dense_strides(shape), dtype, device=device, tiled=True)
-    found = Tensor(
-        tensor, address, tuple(tensor.shape), _in_bytes(tensor.stride(), dtype), dtype, device=device
-    )
-    needed, held = (
-        found.extent()[2],
-        tensor.untyped_storage().nbytes() - tensor.storage_offset() * dtype.nbytes,
-    )
-    if needed > max(held, 0):
+    strides = _in_bytes(tensor.stride(), dtype)
+    found = Tensor(tensor, address, tuple(tensor.shape), strides, dtype, device=device)
+    held = max(tensor.untyped_storage().nbytes() - tensor.storage_offset() * dtype.nbytes, 0)
+    if (needed := found.extent()[2]) > held:
         raise InvalidArgumentError(
-            f"the tensor spans {needed:,} bytes, but its storage holds {max(held, 0):,}; it has been resized"
+            f"the tensor spans {needed:,} bytes, but its storage holds {held:,}; it has been resized"
         )
     return found
 
