@@ -28,6 +28,7 @@ T = TypeVar("T")
 class ConnectionManager:
     def __init__(self, links: Links, settings: Settings, metric_set: MetricSet) -> None:
         self._links = links
+        self.linked = links.to
         self._metric_set = metric_set
         self._settings = settings
         self._listener: Listener | None = None
@@ -79,15 +80,9 @@ class ConnectionManager:
         peer = self.linked(listing.incarnation) if listing else None
         return peer or await self._until_closed(self._follow(name, directory, timeout))
 
-    def is_own(self, incarnation: str) -> bool:
-        return incarnation == self._settings.incarnation
-
-    def linked(self, incarnation: str) -> Peer | None:
-        return self._links.to(incarnation)
-
     async def reach(self, address: Address | None, incarnation: str, whom: str = "its issuer") -> Peer:
         """Link to one particular run of an engine. It dials once: a run that is gone does not come back."""
-        if self.is_own(incarnation):
+        if incarnation == self._settings.incarnation:
             return self.linked(incarnation) or self._links.to_self()
         if address is None:
             raise PeerLostError(f"{whom} is not linked to this engine, and was not listening")

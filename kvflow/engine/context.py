@@ -26,17 +26,11 @@ from .transfers import Transfers
 
 class EngineContext:
     def __init__(
-        self,
-        settings: Settings,
-        open_devices: set[Device],
-        membership: Membership,
-        metric_set: MetricSet,
-        *,
-        has_registry: bool,
+        self, settings: Settings, open_devices: set[Device], membership: Membership, metric_set: MetricSet
     ) -> None:
         self.membership = membership
         self.metric_set = metric_set
-        self.directory = Directory(membership, settings) if has_registry else None
+        self.directory = None if settings.registry is None else Directory(membership, settings)
         self.operations = Operations(settings.workers, settings.timeout)
         self.core = self.operations.core
         self.devices = Devices(self.operations, settings, open_devices)
@@ -111,12 +105,7 @@ class EngineContext:
         self.mailbox.put(self.links.peer(link), payload)
 
     def _unlinked(self, link: int, _: int, __: bytes, why: KVFlowError | None) -> None:
-        try:
-            peer = self.links.peer(link)
-        except KeyError:  # One end of a link to itself, whose other end could not be made.
-            pass
-        else:
+        if peer := self.links.ended(link, why):
             for tell in self.on_unlinked:
                 tell(peer)
-        self.links.ended(link, why)
         self.metric_set.count("links_ended")

@@ -1,12 +1,9 @@
 """The devices whose memory an engine has registered."""
 
-from collections.abc import Sequence
-
 from .._native import open_device
 from .._util.log import log
 from ..errors import KVFlowError
-from ..memory.devices import Device, common_device
-from ..memory.tensors import Tensor
+from ..memory.devices import Device
 from .operations import Operations
 from .settings import Settings
 
@@ -18,12 +15,6 @@ class Devices:
         self._operations = operations
         self._settings = settings
         self._opened = opened
-
-    def open_for(self, tensors: Sequence[Tensor]) -> Device:
-        """Open the device that a registration's tensors lie on, and give it."""
-        device = common_device({tensor.device for tensor in tensors}, (tensor.address for tensor in tensors))
-        self.open(device)
-        return device
 
     def open(self, device: Device) -> None:
         if not device.on_host and device not in self._opened:

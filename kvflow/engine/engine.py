@@ -17,7 +17,7 @@ from ..registry import membership_of
 from .context import EngineContext
 from .handoff.handles import Offer, Reservation
 from .handoff.selections import Selections
-from .handoff.tickets import Tickets, endpoint_of
+from .handoff.tickets import Tickets
 from .mailbox import pack_message
 from .ordering import ordered
 from .peer import Peer
@@ -36,7 +36,7 @@ class Engine:
 
     Every awaitable takes `timeout=` in seconds, which defaults to the engine's unless it says otherwise.
     Any call raises InvalidArgumentError for a wrong argument, DeadlineError when its time runs out, and
-    ClosedError if the engine is not running or belongs to the parent of a fork.
+    (but for `start` and `close`) ClosedError if the engine is not running or belongs to the parent of a fork.
 
     The calls that give a `Transfer` share these rules. Until one ends, do not write to its source or touch
     its destination. Once it has returned, raised or been cancelled, nothing more is written to this
@@ -45,7 +45,8 @@ class Engine:
     the call is made, or after `stream=`. Each of them also raises:
 
         NotFoundError: a handle was unregistered, before the call or during it.
-        PeerLostError: the link ended, or the engine was closed during the call.
+        PeerLostError: the link ended, the engine was closed during the call, or, as a ProtocolError, the
+            peer sent something malformed.
         CapacityError: a limit was reached, here or at the peer.
         DeviceError: a device failed.
     """
@@ -66,7 +67,7 @@ class Engine:
         liveness: float = 10,
         workers: int | None = None,
     ) -> None:
-        settings = self._settings = Settings.checked(
+        settings = self._settings = Settings(
             name, advertise, secret, insecure, transports, rdma, staging, registry, timeout, liveness, workers
         )
         self._listen = None if listen is None else parse_address(listen)
@@ -94,7 +95,7 @@ class Engine:
     @property
     def endpoint(self) -> str:
         """Names this run of the engine and its address, for `kvflow.ticket`. The engine must be running."""
-        return endpoint_of(self._settings.incarnation, self._running().connections.address)
+        return f"{self._settings.incarnation}@{self._running().connections.address or ''}"
 
     @property
     def peers(self) -> dict[str, Peer]:
@@ -116,18 +117,14 @@ class Engine:
             ClosedError: it was closed; an engine runs once.
             CapacityError: the process has no room for its threads or descriptors.
             InvalidArgumentError, AccessDeniedError: as `listen` does, or the registry refused the secret.
+            DeviceError: `rdma` cannot start, and it is the only transport or was given options.
         """
         if self._closing:
             raise ClosedError("the engine is closed; make a new one")
         limit = timeout_or(timeout, self._settings.timeout)
         if self._context is None:
-            context = self._context = EngineContext(
-                self._settings,
-                self._open_devices,
-                self._membership,
-                self._metric_set,
-                has_registry=self._has_registry,
-            )
+            context = EngineContext(self._settings, self._open_devices, self._membership, self._metric_set)
+            self._context = context
             try:
                 await context.links.negotiator.open_backends()
                 if context.directory:
@@ -166,6 +163,7 @@ class Engine:
         Raises:
             InvalidArgumentError: it listens already, the address cannot be bound or published, or it is
                 beyond loopback and there is neither a secret nor `insecure`.
+            CapacityError: the process has no descriptor left.
         """
         context = self._running()
         limit = context.operations.timeout(timeout)
@@ -198,8 +196,9 @@ class Engine:
             DeadlineError: nobody answered in time. Its text has the last attempt's error.
             AccessDeniedError: the secrets differ, or with none the OS users do.
             ProtocolError: the other end is another version, or is not kvflow.
-            InvalidArgumentError: the address is this engine's own.
-            CapacityError: an engine has as many links as it may.
+            InvalidArgumentError: the address is this engine's own, or no transport works between the two.
+            CapacityError: an engine has as many links as it may, or the process has no descriptor left.
+            DeviceError: a back end failed to connect.
         """
         context = self._running()
         limit = context.operations.timeout(timeout)
@@ -281,11 +280,10 @@ class Engine:
 
         Layers pair by key, or in order if both lists are given. The peer receives `notify` after the last
         byte. Nothing stops the peer from reusing the blocks meanwhile; `offer` and `fetch` do.
-        `Engine` has the rules for memory and cancelling, and the errors that all transfers share.
 
         Raises:
-            InvalidArgumentError: the caches do not match, a block id is out of range, or the destination is
-                read-only or overlaps itself or the source. Nothing has moved.
+            InvalidArgumentError: the caches do not match, a block id is out of range, the destination is
+                read-only or overlaps itself or the source, or no transport of the link reaches the memory.
         """
         transfers = self._running().transfers
         prepared = transfers.blocks(PULL, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify)
@@ -351,8 +349,7 @@ class Engine:
     ) -> Transfer:
         """Copy `(src_offset, dst_offset, nbytes)` spans of a peer's region into this engine's.
 
-        The peer receives `notify` after the last byte. `Engine` has the rules for memory and cancelling,
-        and the errors that all transfers share.
+        The peer receives `notify` after the last byte.
 
         Raises:
             InvalidArgumentError: a span lies outside its region, or the destination is read-only or overlaps
@@ -392,7 +389,7 @@ class Engine:
         `kvflow.ticket`.
 
         Raises:
-            InvalidArgumentError: a selection is not of this engine's caches, or `key` is in use.
+            InvalidArgumentError: a selection is not of this engine's caches, or `key` has been used.
             NotFoundError: a cache was unregistered.
             CapacityError: too many registrations and selections are open.
         """
@@ -410,14 +407,15 @@ class Engine:
     ) -> Transfer:
         """Pull what `into` needs from offers, one for each rank of the other side, and release them all.
 
-        It links to their issuers if need be, and waits for a ticket that is yet to be issued. `reader` is
+        It dials their issuers once if need be, and waits for a ticket that is yet to be issued. `reader` is
         `(index, count)` among the offers' readers. It defaults to the cache's shard rank and size. A fetch
         that fails, is refused or is cancelled uses up the tickets whose issuers it has reached.
-        `Engine` has the rules for memory and cancelling, and the errors that all transfers share.
 
         Raises:
-            ExpiredError: an offer ended before the last byte was read.
-            InvalidArgumentError: a ticket is malformed, or the offers do not match or cover `into`.
+            ExpiredError: an offer ended before the last byte was read, or this reader has used the ticket.
+            InvalidArgumentError: a ticket is malformed or a reservation's, the offers do not match or cover
+                `into`, or `into` cannot be a destination.
+            PeerLostError, AccessDeniedError: an issuer cannot be reached, or has another secret.
         """
         return await self._running().claimant.fetch(tickets, into, reader, timeout, stream)
 
@@ -429,7 +427,7 @@ class Engine:
         If this is cancelled, some issuers may not have been told.
 
         Raises:
-            PeerLostError: an issuer cannot be reached. The others have been told.
+            PeerLostError, AccessDeniedError: as for `fetch`. The other issuers have been told.
         """
         await self._running().claimant.decline(tickets, reader, timeout)
 
@@ -439,8 +437,8 @@ class Engine:
         If this is cancelled, some may not have been renewed.
 
         Raises:
-            ExpiredError, PeerLostError: one has ended, or its issuer cannot be reached. The others have
-                been renewed.
+            ExpiredError: one has ended. The others have been renewed, whatever the error.
+            PeerLostError, AccessDeniedError: as for `fetch`.
         """
         await self._running().claimant.renew(tickets, ttl, timeout)
 
@@ -464,12 +462,12 @@ class Engine:
 
         There is one ticket for each rank of the other side. Those that need nothing of it are ignored. One
         that is cut short ends as `push_blocks` does, and fails the reservations that it had begun to fill.
-        `Engine` has the rules for memory and cancelling, and the errors that all transfers share.
 
         Raises:
             ExpiredError: a reservation that needs it has ended.
-            InvalidArgumentError: a ticket is malformed, the caches do not match, or another sender has
-                promised the same part.
+            InvalidArgumentError: a ticket is malformed or an offer's, the caches do not match, or another
+                sender has promised the same part.
+            PeerLostError, AccessDeniedError: as for `fetch`.
         """
         return await self._running().claimant.deliver(selections, tickets, timeout, stream)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import weakref
-from dataclasses import dataclass, field
 from typing import TypedDict
 
 import msgpack
@@ -31,22 +30,14 @@ class _Existing(TypedDict, total=False):
 _EXISTING = Schema("what the other end says of its link", _Existing)
 
 
-@dataclass
-class _Link:
-    peer: Peer
-    incarnation: str
-    token: bytes
-    # Where the peer is known to listen, so that linking there again needs no dial.
-    addresses: set[str] = field(default_factory=set)
-
-
 class Links:
     def __init__(self, operations: Operations, settings: Settings) -> None:
         self.negotiator = Negotiator(operations, settings)
         self._operations = operations
+        self._core = operations.core
         self._settings = settings
-        self._links: dict[int, _Link] = {}
-        self._by_incarnation: dict[str, _Link] = {}
+        self._peers: dict[int, Peer] = {}
+        self._by_incarnation: dict[str, Peer] = {}
         self._linking = KeyedLocks()
         self._negotiations = 0
         _IN_PROCESS[settings.incarnation] = operations
@@ -54,28 +45,28 @@ class Links:
     def by_name(self) -> dict[str, Peer]:
         """Any thread may ask."""
         own = self._settings.incarnation
-        return {link.peer.name: link.peer for link in self._links.copy().values() if link.incarnation != own}
+        return {peer.name: peer for peer in self._peers.values() if peer._incarnation != own}
 
     def transports(self) -> list[str]:
         """Each link's. Any thread may ask."""
-        return [link.peer.transport for link in self._links.copy().values()]
+        return [peer.transport for peer in self._peers.copy().values()]
 
     def to(self, incarnation: str) -> Peer | None:
-        link = self._by_incarnation.get(incarnation)
-        return link.peer if link and self._open(link) else None
+        peer = self._by_incarnation.get(incarnation)
+        return peer if peer and self._open(peer) else None
 
     def to_self(self) -> Peer:
         own = self._settings
         ends = [self._add(agreement, own.name, own.incarnation) for agreement in self.negotiator.loop_back()]
-        return ends[-1].peer
+        return ends[-1]
 
     def peer(self, link: int) -> Peer:
-        return self._links[link].peer
+        return self._peers[link]
 
     def at(self, address: str) -> Peer | None:
-        known = [link for link in self._links.values() if address in link.addresses and self._open(link)]
+        known = [peer for peer in self._peers.values() if address in peer._listens_at and self._open(peer)]
         self._operations.collect()  # A peer may just have said that it has left the address.
-        return next((link.peer for link in reversed(known) if address in link.addresses), None)
+        return next((peer for peer in reversed(known) if address in peer._listens_at), None)
 
     def check_own(self, peer: object) -> Peer:
         if not isinstance(peer, Peer) or peer._operations is not self._operations:
@@ -91,28 +82,34 @@ class Links:
         first = self._settings.incarnation < incarnation
         existing = {} if first else _EXISTING.check(await control.receive())
         async with self._linking[incarnation]:
-            link = await self._settled_link(incarnation)
-            control.send({"token": link.token} if link else {})
+            peer = self._by_incarnation.get(incarnation)
+            if peer and not self._open(peer):
+                await peer._ended.wait()
+                peer = None
+            control.send({"token": peer._link_token} if peer else {})
             if first:
                 existing = _EXISTING.check(await control.receive())
-            if link and link.token != existing.get("token"):
-                await self._cut(link.peer, PeerLostError("the other end had lost the link, and linked again"))
-                link = None
-            if link is None:
+            if peer and peer._link_token != existing.get("token"):
+                await self._cut(peer, PeerLostError("the other end had lost the link, and linked again"))
+                peer = None
+            if peer is None:
                 agreement = await self._negotiate(control, theirs, bool(dialed))
-                link = self._add(agreement, theirs["name"], incarnation)
+                peer = self._add(agreement, theirs["name"], incarnation)
         if dialed:
-            await self._until_ready(link.peer)
-            link.addresses.add(dialed)
-        return link.peer
+            try:
+                await self._operations.finish(self._core.ready(peer._owner.link))
+            except DeviceError as error:
+                await self._cut(peer, PeerLostError(str(error)))
+                raise
+            peer._listens_at.add(dialed)
+        return peer
 
     async def unlink(self, peer: Peer, force: bool, timeout: float) -> None:
-        core, number = self._operations.core, peer._owner.link
         if force:
             error = PeerLostError("the peer was unlinked by force")
-            core.cut(number, error, error)
+            self._core.cut(peer._owner.link, error, error)
         try:
-            await self._operations.finish(core.unlink(number, timeout))
+            await self._operations.finish(self._core.unlink(peer._owner.link, timeout))
         except KVFlowError as error:
             raise error._during(
                 f"draining the link to peer {peer.name!r}, now cut", peer=peer.name
@@ -122,42 +119,41 @@ class Links:
 
     def announce_move(self) -> None:
         """Tell peers that this engine has left its address, which another may now take."""
-        for number in self._links:
+        for number in self._peers:
             with contextlib.suppress(PeerLostError):
-                self._operations.core.call(
-                    number, Call.QUERY, msgpack.packb(["moved"]), self._settings.timeout
-                )
+                self._core.call(number, Call.QUERY, msgpack.packb(["moved"]), self._settings.timeout)
 
     def moved(self, query: Query) -> None:
-        self._links[query.link].addresses.clear()
+        query.peer._listens_at.clear()
         query.answer(None)
 
     def noticed(self, number: int, _: int, transport: bytes, what: KVFlowError | None) -> None:
-        peer = self._links[number].peer
+        peer = self._peers[number]
         peer.transport = transport.decode()
         log.warning("on the link from %r to %r: %s", self._settings.name, peer.name, what)
 
-    def ended(self, number: int, why: KVFlowError | None) -> None:
-        if not (link := self._links.pop(number, None)):
-            return  # One end of a link to itself, whose other end could not be made.
-        if self._by_incarnation.get(link.incarnation) is link:
-            del self._by_incarnation[link.incarnation]
-        link.peer._ended.set()
-        log.info("the link from %r to %r ended: %s", self._settings.name, link.peer.name, why)
+    def ended(self, number: int, why: KVFlowError | None) -> Peer | None:
+        """Give its peer. One end of a link to itself has none, if the other end could not be made."""
+        if peer := self._peers.pop(number, None):
+            if self._by_incarnation.get(peer._incarnation) is peer:
+                del self._by_incarnation[peer._incarnation]
+            peer._ended.set()
+            log.info("the link from %r to %r ended: %s", self._settings.name, peer.name, why)
+        return peer
 
     async def cut_all(self) -> None:
-        peers = [link.peer for link in self._links.values()]
+        peers = list(self._peers.values())
         ours, theirs = PeerLostError("this engine was closed"), PeerLostError("the peer closed its engine")
         for peer in peers:
-            self._operations.core.cut(peer._owner.link, ours, theirs)
+            self._core.cut(peer._owner.link, ours, theirs)
         for peer in peers:
             await peer._ended.wait()
 
-    def _open(self, link: _Link) -> bool:
-        return self._operations.core.link_is_open(link.peer._owner.link)
+    def _open(self, peer: Peer) -> bool:
+        return self._core.link_is_open(peer._owner.link)
 
     async def _negotiate(self, control: Connection, theirs: Hello, dialed: bool) -> Agreement:
-        if len(self._links) + self._negotiations >= _MAX_LINKS:
+        if len(self._peers) + self._negotiations >= _MAX_LINKS:
             raise CapacityError(f"engine {self._settings.name!r} has {_MAX_LINKS:,} links, which is the most")
         self._negotiations += 1
         try:
@@ -165,30 +161,14 @@ class Links:
         finally:
             self._negotiations -= 1
 
-    def _add(self, agreement: Agreement, name: str, incarnation: str) -> _Link:
-        number, token, transport = agreement
+    def _add(self, agreement: Agreement, name: str, incarnation: str) -> Peer:
         theirs = _IN_PROCESS.get(incarnation)
         in_process = theirs is not None and theirs.core.usable
-        link = _Link(Peer(self._operations, number, name, transport, in_process), incarnation, token)
-        self._links[number] = self._by_incarnation[incarnation] = link
-        log.info("%r linked to %r over %s", self._settings.name, name, transport)
-        return link
-
-    async def _until_ready(self, peer: Peer) -> None:
-        core = self._operations.core
-        try:
-            await self._operations.finish(core.ready(peer._owner.link))
-        except DeviceError as error:
-            await self._cut(peer, PeerLostError(str(error)))
-            raise
+        peer = Peer(self._operations, name, incarnation, agreement, in_process)
+        self._peers[agreement.link] = self._by_incarnation[incarnation] = peer
+        log.info("%r linked to %r over %s", self._settings.name, name, peer.transport)
+        return peer
 
     async def _cut(self, peer: Peer, why: PeerLostError) -> None:
-        self._operations.core.cut(peer._owner.link, why, why)
+        self._core.cut(peer._owner.link, why, why)
         await peer._ended.wait()
-
-    async def _settled_link(self, incarnation: str) -> _Link | None:
-        link = self._by_incarnation.get(incarnation)
-        if link and not self._open(link):
-            await link.peer._ended.wait()
-            return None
-        return link

@@ -1,7 +1,7 @@
 """The other end of a link."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
@@ -13,6 +13,7 @@ from ..control.handshake import unpack
 from ..errors import KVFlowError
 from ..memory.geometry import peers_geometry
 from ..memory.handles import Cache, Owner, Region
+from .negotiation import Agreement
 from .operations import Operations
 from .settings import check_name
 
@@ -27,22 +28,24 @@ class Peer:
     `transport` is the best that the link has now; `Transfer.transport` says which one moved the bytes.
 
     Look-ups are answered by the peer's event loop, and cancelling one changes nothing. Each raises
-    PeerLostError if the link ends, DeadlineError after `timeout`, and ClosedError once this engine is closed.
+    InvalidArgumentError for a wrong argument, PeerLostError if the link ends, ProtocolError for a malformed
+    answer, DeadlineError after `timeout`, and ClosedError once this engine is closed.
     """
 
     def __init__(
-        self, operations: Operations, link: int, name: str, transport: str, in_process: bool
+        self, operations: Operations, name: str, incarnation: str, agreement: Agreement, in_process: bool
     ) -> None:
+        link, self._link_token, self.transport = agreement
         self.name = name
-        self.transport = transport
+        self._incarnation = incarnation
         self._operations = operations
         self._owner = Owner(operations.core, link, name, in_process)
+        self._listens_at: set[str] = set()  # As far as is known. Linking there again needs no dial.
         self._ended = asyncio.Event()
 
     def __repr__(self) -> str:
-        return (
-            f"<kvflow peer {self.name!r} over {self.transport}{', closed' if self._ended.is_set() else ''}>"
-        )
+        closed = ", closed" if self._ended.is_set() else ""
+        return f"<kvflow peer {self.name!r} over {self.transport}{closed}>"
 
     async def cache(self, name: str, *, wait: float = 0, timeout: float | None = None) -> Cache:
         """Look up one of the peer's caches, giving it up to `wait` seconds to register it.
@@ -53,7 +56,7 @@ class Peer:
         Raises:
             NotFoundError: the peer has no cache of that name, after `wait`.
             AccessDeniedError: it is private.
-            CapacityError: too many look-ups already wait there.
+            CapacityError: too many look-ups already wait there, or the link carries too many calls.
         """
         access, grant, geometry = await self._look_up("cache", name, wait, timeout)
         return Cache(name, access, self._owner, Grant.decode(grant), access == "rw", peers_geometry(geometry))
@@ -63,7 +66,11 @@ class Peer:
         return self._region(name, *await self._look_up("region", name, wait, timeout))
 
     async def regions(self, *, timeout: float | None = None) -> dict[str, Region]:
-        """Give the regions that the peer has open now, by name. Private ones are left out."""
+        """Give the regions that the peer has open now, by name. Private ones are left out.
+
+        Raises:
+            CapacityError: the list takes more than 32 MiB, or the link carries too many calls.
+        """
         limit = self._operations.timeout(timeout)
         found = await self._ask("listing the regions of", ["regions"], limit, shape=_REGIONS)
         return {name: self._region(name, *description) for name, description in found.items()}
@@ -96,17 +103,20 @@ class Peer:
         name: str | None = None,
         shape: Schema | None = None,
     ) -> Any:
-        answer = await self._call(doing, Call.QUERY, msgpack.packb(query), timeout, name)
-        try:
-            return shape.unpack(answer) if shape else unpack(answer)
-        except KVFlowError as error:
-            raise error._during(f"{doing} peer {self.name!r}", peer=self.name, name=name) from error.__cause__
+        packed = msgpack.packb(query)
+        return await self._call(doing, Call.QUERY, packed, timeout, name, shape.unpack if shape else unpack)
 
     async def _call(
-        self, doing: str, kind: Call, payload: bytes, timeout: float, name: str | None = None
-    ) -> bytes:
+        self,
+        doing: str,
+        kind: Call,
+        payload: bytes,
+        timeout: float,
+        name: str | None = None,
+        decode: Callable[[bytes], Any] = bytes,
+    ) -> Any:
         try:
             operation = self._operations.core.call(self._owner.link, kind, payload, timeout)
-            return (await self._operations.finish(operation)).payload
+            return decode((await self._operations.finish(operation)).payload)
         except KVFlowError as error:
             raise error._during(f"{doing} peer {self.name!r}", peer=self.name, name=name) from error.__cause__

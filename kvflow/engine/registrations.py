@@ -4,11 +4,12 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from .._native import Access, Grant
 from .._util.time import seconds
 from ..errors import AccessDeniedError, CapacityError, InvalidArgumentError, KVFlowError, NotFoundError
-from ..memory.devices import Device
+from ..memory.devices import Device, common_device
 from ..memory.geometry import describe_cache
 from ..memory.handles import Cache, Handle, Owner, Region
 from ..memory.layout import Shard
@@ -18,6 +19,8 @@ from .operations import Operations
 from .peer import Peer
 from .queries import Query
 from .settings import check_name
+
+H = TypeVar("H", Cache, Region)
 
 _ACCESS = {"private": Access.PRIVATE, "r": Access.READ, "rw": Access.READ | Access.WRITE}
 _MAX_NAMES_LISTED = 20
@@ -58,12 +61,10 @@ class Registrations:
         self._check_free(name)
         try:
             geometry, tensors = describe_cache(layers, axes, shard, tag)
-            grant, writable, npu = self._grant(tensors, geometry.blocks, access, geometry.encoded)
+            grant, writable, device = self._grant(tensors, geometry.blocks, access, geometry.encoded)
         except KVFlowError as error:
             raise error._during(f"registering cache {name!r}", name=name) from error.__cause__
-        cache = Cache(name, access, self._owner, grant, writable, geometry)
-        self._publish(cache, npu)
-        return cache
+        return self._publish(Cache(name, access, self._owner, grant, writable, geometry, _device=device))
 
     def add_region(self, name: str, buffer: object, access: str) -> Region:
         self._check_free(name)
@@ -74,9 +75,9 @@ class Registrations:
             grant, writable, device = self._grant([tensor], 0, access)
         except KVFlowError as error:
             raise error._during(f"registering region {name!r}", name=name) from error.__cause__
-        region = Region(name, access, self._owner, grant, writable, tensor.nbytes)
-        self._publish(region, device)
-        return region
+        return self._publish(
+            Region(name, access, self._owner, grant, writable, tensor.nbytes, _device=device)
+        )
 
     async def remove(self, handle: object) -> None:
         if not isinstance(handle, Handle) or handle._owner is not self._owner:
@@ -126,15 +127,16 @@ class Registrations:
         if access == "rw" and not writable:
             raise InvalidArgumentError("read-only or broadcast memory cannot have access='rw'")
         extents = [tensor.extent() for tensor in tensors]
-        device = self._devices.open_for(tensors)
+        device = common_device({tensor.device for tensor in tensors}, (tensor.address for tensor in tensors))
+        self._devices.open(device)
         grant = self._operations.core.grant(tensors, blocks, extents, _ACCESS[access], description, device)
         return grant, writable, device
 
-    def _publish(self, handle: Cache | Region, device: Device) -> None:
-        handle._device = device
+    def _publish(self, handle: H) -> H:
         self._handles[handle.name] = handle
         for waiter in [waiter for waiter in self._waiters if waiter.name == handle.name]:
             self._settle(waiter)
+        return handle
 
     def _drop(self, waiter: _Waiter) -> None:
         self._waiters.discard(waiter)

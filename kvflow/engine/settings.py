@@ -2,11 +2,10 @@
 
 import math
 import os
+import re
 import secrets
 import socket
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Self
 
 from .._native import BACKENDS
 from .._util.cores import usable_cores
@@ -21,39 +20,20 @@ from .rdma import RdmaOptions
 TRANSPORTS = tuple(dict.fromkeys(BACKENDS.values()))  # Best first.
 _MAX_NAME_LENGTH = 255
 _MAX_WORKERS = 256
+_SURROGATE = re.compile("[\ud800-\udfff]")  # UTF-8 cannot encode one.
 
 
 def check_name(name: object, what: str) -> str:
-    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME_LENGTH and _encodable(name)):
+    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME_LENGTH) or _SURROGATE.search(name):
         raise InvalidArgumentError(
             f"{what} must be text of 1 to {_MAX_NAME_LENGTH} characters, not {name!r:.300}"
         )
     return name
 
 
-def _encodable(text: str) -> bool:
-    return not any("\ud800" <= character <= "\udfff" for character in text)
-
-
-@dataclass(frozen=True)
 class Settings:
-    name: str
-    advertise: Address | None  # Port 0 stands for the listener's.
-    secret: bytes = field(repr=False)
-    insecure: bool
-    transports: tuple[str, ...]
-    backend_options: dict[str, dict[str, str]]
-    staging: int
-    registry: str | None = field(repr=False)  # Its URL may hold a password.
-    timeout: float
-    liveness: float
-    workers: int
-    # Tells this engine from an earlier or later one with its name and address.
-    incarnation: str
-
-    @classmethod
-    def checked(
-        cls,
+    def __init__(
+        self,
         name: str | None,
         advertise: str | None,
         secret: str | bytes | None,
@@ -65,28 +45,26 @@ class Settings:
         timeout: float | None,
         liveness: float,
         workers: int | None,
-    ) -> Self:
+    ) -> None:
         if not isinstance(rdma, RdmaOptions | None):
             raise InvalidArgumentError(f"rdma must be a kvflow.RdmaOptions, not {rdma!r}")
-        incarnation = secrets.token_hex(8)
+        # Tells this engine from an earlier or later one with its name and address.
+        self.incarnation = secrets.token_hex(8)
         if name is None:
-            name = f"{socket.gethostname()}-{os.getpid()}-{incarnation[:6]}"
+            name = f"{socket.gethostname()}-{os.getpid()}-{self.incarnation[:6]}"
         if workers is None:
             workers = _workers(usable_cores())
-        return cls(
-            name=check_name(name, "an engine's name"),
-            advertise=None if advertise is None else _advertised(advertise),
-            secret=secret_of(secret),
-            insecure=is_insecure(insecure),
-            transports=_transports(transports),
-            backend_options={"rdma": rdma._as_text()} if rdma else {},
-            staging=_staging(staging),
-            registry=registry,
-            timeout=math.inf if timeout is None else seconds(timeout, "timeout", positive=True),
-            liveness=seconds(liveness, "liveness", positive=True),
-            workers=whole_number(workers, "workers", 1, _MAX_WORKERS),
-            incarnation=incarnation,
-        )
+        self.name = check_name(name, "an engine's name")
+        self.advertise = None if advertise is None else _advertised(advertise)
+        self.secret = secret_of(secret)
+        self.insecure = is_insecure(insecure)
+        self.transports = _transports(transports)
+        self.backend_options = {"rdma": rdma._as_text()} if rdma else {}
+        self.staging = _staging(staging)
+        self.registry = registry
+        self.timeout = math.inf if timeout is None else seconds(timeout, "timeout", positive=True)
+        self.liveness = seconds(liveness, "liveness", positive=True)
+        self.workers = whole_number(workers, "workers", 1, _MAX_WORKERS)
 
 
 def _workers(cores: int) -> int:
@@ -101,7 +79,7 @@ def _staging(size: object) -> int:
 
 
 def _advertised(text: str) -> Address:
-    address = parse_address(text, default_port=0)
+    address = parse_address(text, default_port=0)  # Port 0 stands for the listener's.
     if address.wildcard:
         raise InvalidArgumentError(f"advertise={text!r} is a wildcard, which peers cannot link to")
     return address

@@ -24,15 +24,16 @@ class Lease(Coroutine[Any, Any, Outcome]):
 
     It ends exactly once, whatever peers do, and from then on its blocks are safe to reuse. Dropping the
     handle does not end it. Any number of tasks on the engine's loop may wait for it, with no default timeout.
+    Until it has ended, its calls raise ClosedError in a forked child, and its waits do on another loop.
     """
 
     _kind: ClassVar[str]
 
-    def __init__(self, operations: Operations, operation: Operation, ticket: str, key: bytes) -> None:
+    def __init__(self, operations: Operations, operation: Operation, ticket: str) -> None:
         self.ticket = ticket
         self._operations = operations
         self._operation = operation
-        self._key = key
+        self._key = ticket.rpartition("/")[2].encode()
         self._tasks: dict[object, Coroutine[Any, Any, Outcome]] = {}
 
     def __repr__(self) -> str:
@@ -61,7 +62,7 @@ class Lease(Coroutine[Any, Any, Outcome]):
         """Set the expiry to `ttl` seconds from now, whether that is sooner or later than it was.
 
         Raises:
-            ExpiredError: It has ended.
+            ExpiredError: it has ended.
             InvalidArgumentError: `ttl` is not a number above 0.
         """
         ttl = seconds(ttl, "ttl", positive=True)
@@ -86,9 +87,9 @@ class Lease(Coroutine[Any, Any, Outcome]):
 
         Raises:
             DeadlineError: `timeout` passed.
-            ExpiredError: A reservation was declined, expired or was revoked.
-            PeerLostError: A sender to a reservation failed.
-            DeviceError: The stream that a reservation waited for failed.
+            ExpiredError: a reservation was declined, expired or was revoked.
+            PeerLostError: a sender to a reservation failed.
+            DeviceError: the stream that a reservation waited for failed.
         """
         return Wait(self._result(timeout), lambda: self._operations.fence_now(self._operation))
 
@@ -132,14 +133,9 @@ class Reservation(Lease):
     _kind = "reservation"
 
     def __init__(
-        self,
-        operations: Operations,
-        operation: Operation,
-        ticket: str,
-        key: bytes,
-        wanted: Sequence[Selection],
+        self, operations: Operations, operation: Operation, ticket: str, wanted: Sequence[Selection]
     ) -> None:
-        super().__init__(operations, operation, ticket, key)
+        super().__init__(operations, operation, ticket)
         self._wanted = [selection._holding for selection in wanted]
         self._arrivals: Counter[int] = Counter()
         self._waiters: dict[int, set[asyncio.Future[None]]] = {}
@@ -155,9 +151,9 @@ class Reservation(Lease):
         Neither cancelling this nor its timing out revokes.
 
         Raises:
-            InvalidArgumentError: The reservation has no such layer.
+            InvalidArgumentError: the reservation has no such layer.
             DeadlineError: `timeout` passed.
-            ExpiredError, PeerLostError, DeviceError: The reservation ended first, as for `wait`.
+            ExpiredError, PeerLostError, DeviceError: the reservation ended first, as for `wait`.
         """
         key, limit = layer_key(key), timeout_or(timeout)
         holdings = [holding for holding in self._wanted if key in holding.layers]

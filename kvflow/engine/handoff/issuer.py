@@ -58,7 +58,7 @@ class Issuer:
         ttl: float,
         key: str | None,
         stream: object,
-    ) -> tuple[Operation, str, bytes]:
+    ) -> tuple[Operation, str]:
         quoted, ttl = quoted_key(key), seconds(ttl, "ttl", positive=True)
         held = []
         for selection in selections:
@@ -74,4 +74,4 @@ class Issuer:
             cache = selections[0].cache
             under = "" if key is None else f" under key {key!r}"
             raise error._during(f"{doing} {cache}{under}", name=cache.name) from error.__cause__
-        return operation, format_ticket(endpoint, quoted), quoted.encode()
+        return operation, format_ticket(endpoint, quoted)

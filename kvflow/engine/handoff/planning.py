@@ -41,7 +41,7 @@ def plan_fetch(
                 src, dst = Side(source, claimed.grant, claimed.blocks, Plan()), side_of(into)
                 add_steps(src, dst, steps)
                 pulls.append(Leg(targets[number], src, dst))
-    if own := [leg for leg in pulls if leg.target.in_process]:
+    if own := [leg for leg in pulls if leg.target.peer._owner.in_process]:
         _check_sources_apart(own, pulls)
     return pulls
 
@@ -59,7 +59,7 @@ def plan_delivery(
         for number, claimed in reserved.items()
         if (push := _push(selection, claimed, targets[number], answers[number].outcome))
     ]
-    if own := [leg for leg in pushes if leg.target.in_process]:
+    if own := [leg for leg in pushes if leg.target.peer._owner.in_process]:
         _check_sources_apart(pushes, own)
     if len(targets) > 1:
         _check_reservations_apart(pushes)

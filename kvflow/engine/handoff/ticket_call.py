@@ -14,10 +14,10 @@ from ..._native import Call, Operation, ReleaseReason, StreamEvent
 from ..._native.binding import ClaimAnswer, Manifest, claim_id, encode_arrived, encode_claim, encode_waive
 from ..._util.time import deadline
 from ...control.attempts import SILENCE
-from ...errors import KVFlowError, PeerLostError
+from ...errors import DeadlineError, KVFlowError, PeerLostError
 from ...memory.resharding import Side
 from ..connections import ConnectionManager
-from ..operations import Operations
+from ..operations import Operations, Submission
 from ..peer import Peer
 from ..transfers import Transfer
 from .tickets import Ticket, parse_tickets
@@ -35,7 +35,6 @@ class Target:
     key: bytes
     peer: Peer
     link: int
-    in_process: bool  # This engine issued it, or another of this process.
     claim: Operation | None = None
     settled: bool = False
 
@@ -59,8 +58,8 @@ class Leg(NamedTuple):
 class TicketCall:
     """A fetch or a delivery goes through `link`, `claim`, `move`, and then `settle` or `abandon`.
 
-    A decline or a renewal goes through `link` and `tell_all`. One timeout covers all the steps. Its timer is
-    set only by a step that has to suspend, which few steps of a small call do.
+    A decline or a renewal goes through `link` and `tell_all`. One timeout covers all the steps. Native
+    operations are given what is left of it, since a timer on the loop would cost as much as a round trip.
     """
 
     def __init__(
@@ -75,9 +74,9 @@ class TicketCall:
     async def link(self) -> None:
         """Reach every issuer. A later step raises a bad ticket's error, so the good ones can be released."""
         unlinked = []
-        for ticket in self._tickets:
+        for ticket, label in self._tickets.items():
             if peer := self._connections.linked(ticket.incarnation):
-                self._add_target(ticket, peer)
+                self.targets.append(Target(label, ticket.key, peer, peer._owner.link))
             else:
                 unlinked.append(ticket)
         if unlinked:
@@ -93,8 +92,10 @@ class TicketCall:
     ) -> list[ClaimAnswer]:
         """Wait for the caller's streams, claim every ticket, and give the answer of each of `targets`."""
 
-        def submit(target: Target) -> Operation:
-            target.claim = self._send(target, Call.CLAIM, encode_claim(target.key, reader, manifests))
+        def submit(target: Target, timeout: float) -> Operation:
+            target.claim = self._send(
+                target, Call.CLAIM, encode_claim(target.key, reader, manifests), timeout
+            )
             return target.claim
 
         if self._errors:
@@ -102,36 +103,28 @@ class TicketCall:
         if events:
             async with self._deadline("waiting for the caller's stream"):
                 await self._operations.wait_for_streams(events, math.inf)
-        claims = await self._run_all(
-            "waiting for the ticket to be issued, or its issuer to answer",
-            [(target, partial(submit, target)) for target in self.targets],
-        )
+        doing = "waiting for the ticket to be issued, or its issuer to answer"
+        claims = await self._run_all(doing, self.targets, [partial(submit, each) for each in self.targets])
         return [ClaimAnswer(claim.payload) for claim in claims]
 
     async def move(self, transfer: Callable[..., Operation], legs: list[Leg]) -> None:
         """Release the tickets that no leg needs, and then pull or push every leg."""
-        needed = {leg.target for leg in legs}
-        for target in self.targets:
-            if target not in needed:
-                self._settle(target, None)
-        self._moved = await self._run_all(
-            "moving the bytes",
-            [
-                (to, partial(transfer, to.link, src.grant, src.plan, dst.grant, dst.plan, b"", math.inf))
-                for to, src, dst in legs
-            ],
-        )
+        needed = [leg.target for leg in legs]
+        for target in set(self.targets).difference(needed):
+            self._settle(target, None)
+        moves = [
+            partial(transfer, to.link, src.grant, src.plan, dst.grant, dst.plan, b"") for to, src, dst in legs
+        ]
+        self._moved = await self._run_all("moving the bytes", needed, moves)
 
     async def confirm_arrival(self) -> None:
         """Tell each reservation that was pushed to that all has landed. This fails if one has ended."""
-        await self._run_all(
-            "moving the bytes",
-            [
-                (target, partial(self._send, target, Call.ARRIVED, encode_arrived(claim_id(reply))))
-                for target in self.targets
-                if (reply := target.reply) and not target.settled
-            ],
-        )
+        calls = {
+            target: partial(self._send, target, Call.ARRIVED, encode_arrived(claim_id(reply)))
+            for target in self.targets
+            if (reply := target.reply) and not target.settled
+        }
+        await self._run_all("moving the bytes", list(calls), list(calls.values()))
 
     def settle(self) -> Transfer:
         """Close every claim as a success. This waits for nothing, so it cannot be cancelled."""
@@ -172,33 +165,22 @@ class TicketCall:
             raise self._errors[0]
 
     async def _run_all(
-        self, doing: str, jobs: list[tuple[Target, Callable[[], Operation]]]
+        self, doing: str, targets: list[Target], jobs: Sequence[Submission]
     ) -> list[Operation]:
-        """Submit all, and wait for all. The first failure stops the rest, and is raised once they end."""
-        operations: list[Operation] = []
-        succeeded = True
-        try:
-            for target, submit in jobs:
-                try:
-                    operations.append(operation := submit())
-                except KVFlowError as error:
-                    raise target.blame(error) from error.__cause__
-                succeeded = succeeded and operation.ended and not operation.error
-            if not succeeded:
-                async with self._deadline(doing):
-                    failed = await self._operations.wait(operations)
-                if failed and failed.error:
-                    raise jobs[operations.index(failed)][0].blame(failed.error)
-        except BaseException as interruption:
-            await self._operations.fence(operations, interruption)
-            raise
+        """Run a job for each target. The first failure stops the rest, and is raised once they end."""
+        left = max(self._started + self._timeout - time.perf_counter(), 0)
+        operations, failed = await self._operations.run_all(jobs, left)
+        if failed and isinstance(failed.error, DeadlineError):
+            raise DeadlineError(f"{doing}: timed out after {self._timeout:g} s")
+        if failed and failed.error:
+            raise targets[operations.index(failed)].blame(failed.error)
         return operations
 
     def _deadline(self, doing: str) -> AbstractAsyncContextManager[None]:
         return deadline(self._timeout, lambda: doing, spent=time.perf_counter() - self._started)
 
-    def _send(self, target: Target, kind: Call, payload: bytes) -> Operation:
-        return self._operations.core.call(target.link, kind, payload, math.inf)
+    def _send(self, target: Target, kind: Call, payload: bytes, timeout: float = math.inf) -> Operation:
+        return self._operations.core.call(target.link, kind, payload, timeout)
 
     def _settle(self, target: Target, error: KVFlowError | None) -> None:
         if not target.settled and (reply := target.reply):
@@ -207,10 +189,7 @@ class TicketCall:
 
     async def _dial(self, ticket: Ticket) -> None:
         try:
-            self._add_target(ticket, await self._connections.reach(ticket.address, ticket.incarnation))
+            peer = await self._connections.reach(ticket.address, ticket.incarnation)
+            self.targets.append(Target(self._tickets[ticket], ticket.key, peer, peer._owner.link))
         except KVFlowError as error:
             self._errors.append(error._during(self._tickets[ticket]))
-
-    def _add_target(self, ticket: Ticket, peer: Peer) -> None:
-        in_process = self._connections.is_own(ticket.incarnation) or peer._owner.in_process
-        self.targets.append(Target(self._tickets[ticket], ticket.key, peer, peer._owner.link, in_process))

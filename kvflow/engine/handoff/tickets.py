@@ -15,21 +15,15 @@ from ..settings import check_name
 Tickets = str | Iterable[str]
 
 _MAX_TICKETS = 4096
-_ENDPOINT = r"([0-9a-f]{16})@([^/\s]{0,300})"
+_ENDPOINT = r"[0-9a-f]{16}@[^/\s]{0,300}"
 # A key that the engine generated starts with "!", which quoting keeps out of callers' keys.
-_TICKET = re.compile(rf"kvflow:{_ENDPOINT}/(![0-9a-f]{{24}}|[A-Za-z0-9_.~%-]{{1,3060}})")
-# A few issuers' addresses come again and again, and parsing one costs as much as a round trip.
-_address_of = functools.lru_cache(maxsize=1024)(parse_address)
+_TICKET = re.compile(rf"kvflow:({_ENDPOINT})/(![0-9a-f]{{24}}|[A-Za-z0-9_.~%-]{{1,3060}})")
 
 
 class Ticket(NamedTuple):
     incarnation: str
     address: Address | None  # None if its issuer was not listening.
     key: bytes
-
-
-def endpoint_of(incarnation: str, address: str | None) -> str:
-    return f"{incarnation}@{address or ''}"
 
 
 def quoted_key(key: str | None) -> str:
@@ -50,17 +44,20 @@ def ticket(endpoint: str, key: str) -> str:
     Raises:
         InvalidArgumentError: `endpoint` is no engine's endpoint, or `key` is not text of 1 to 255 characters.
     """
-    if not _is_endpoint(endpoint):
-        raise InvalidArgumentError(f"expected an engine's `endpoint`, not {endpoint!r:.300}")
-    return format_ticket(endpoint, quoted_key(check_name(key, "a key")))
-
-
-def _is_endpoint(text: object) -> bool:
-    found = re.fullmatch(_ENDPOINT, text) if isinstance(text, str) else None
     try:
-        return bool(found and (not found[2] or parse_address(found[2])))
+        _parse_endpoint(endpoint if isinstance(endpoint, str) else "")
     except InvalidArgumentError:
-        return False
+        raise InvalidArgumentError(f"expected an engine's `endpoint`, not {endpoint!r:.300}") from None
+    return format_ticket(endpoint, quote(check_name(key, "a key"), safe=""))
+
+
+# A few issuers come again and again, and parsing an address costs as much as a round trip.
+@functools.lru_cache(maxsize=1024)
+def _parse_endpoint(text: str) -> tuple[str, Address | None]:
+    if not re.fullmatch(_ENDPOINT, text):
+        raise InvalidArgumentError("it is no endpoint")
+    incarnation, _, address = text.partition("@")
+    return incarnation, parse_address(address) if address else None
 
 
 def parse_ticket(text: object) -> Ticket:
@@ -70,9 +67,8 @@ def parse_ticket(text: object) -> Ticket:
         raise InvalidArgumentError(
             f"a ticket is malformed: {shown}{slash and '...'} is not from offer, reserve or ticket"
         )
-    incarnation, address, key = found.groups()
     try:
-        return Ticket(incarnation, _address_of(address) if address else None, key.encode())
+        return Ticket(*_parse_endpoint(found[1]), found[2].encode())
     except InvalidArgumentError as error:
         raise error._during("a ticket is malformed") from error.__cause__
 
