@@ -26,3 +26,7 @@ def without_a_loop(address: str) -> None:
         assert_type(engine.pull_blocks(remote, cache, [0], [1]), kvflow.Transfer)
         assert_type(engine.submit(engine.pull_blocks, remote, cache, [0], [1]).result(), kvflow.Transfer)
         engine.link(address, timeout="soon")  # type: ignore[arg-type]
+        engine.pull_blocks("kv", cache, [0], [1])  # type: ignore[arg-type]
+        assert_type(engine.offer(cache.select([0])), kvflow.blocking.Offer)
+    assert_type(kvflow.blocking.Group(address, rank=0, size=1), kvflow.blocking.Group)
+    kvflow.blocking.Engine(timeout="soon")  # type: ignore[arg-type]
