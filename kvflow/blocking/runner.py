@@ -8,11 +8,12 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, Self, TypeVar
 
+import uvloop
+
 from .._util.threads import start_thread
 from .._util.time import timeout_or
 from ..engine.lowlevel import fenced
 from ..errors import CapacityError, ClosedError, DeadlineError, InvalidArgumentError, KVFlowError
-from .loops import new_loop
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -21,6 +22,7 @@ Undo = Callable[[T], object]
 _CLOSED = "it is not started, is closed, or belongs to the parent of a fork"
 # A signal that comes just before a sleep, or to another thread, is handled only once the sleep ends.
 _MAX_SLEEP = 0.25
+_DESCRIPTORS_OF_A_LOOP = 12
 
 
 class _Latch:
@@ -129,7 +131,7 @@ class Runner:
     def start(self) -> None:
         with self._lock:
             if self._running is None:
-                loop, stopped, self._asked_to_stop = new_loop(), _Latch(), asyncio.Event()
+                loop, stopped, self._asked_to_stop = _new_loop(), _Latch(), asyncio.Event()
                 try:
                     thread = start_thread("kvflow-loop", lambda: self._serve(loop, stopped))
                 except CapacityError:
@@ -216,3 +218,14 @@ class Runner:
                 call._end()
             self._calls.clear()
             stopped.open()
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        # Tried beforehand, since libuv aborts the process if it runs out at the wrong step.
+        with contextlib.ExitStack() as trial:
+            for _ in range(_DESCRIPTORS_OF_A_LOOP):
+                trial.callback(os.close, os.eventfd(0))
+        return uvloop.new_event_loop()
+    except OSError as error:
+        raise CapacityError(f"cannot start an event loop: {error.strerror}; see `ulimit -n`") from error

@@ -44,6 +44,9 @@ class ConnectionManager:
         )
         self._closed = False
 
+    def endpoint(self) -> str:
+        return f"{self._settings.incarnation}@{self.address or ''}"
+
     async def listen(self, address: Address, timeout: float, advertise: Address | None = None) -> None:
         """`advertise` takes the place of the engine's own, for this listener."""
         advertise = advertise or self._settings.advertise
@@ -87,7 +90,7 @@ class ConnectionManager:
         if address is None:
             raise PeerLostError(f"{whom} is not linked to this engine, and was not listening")
         try:
-            return await self._until_closed(self._dial_once(address, incarnation))
+            return await self._until_closed(self._dial(address, incarnation))
         except KVFlowError as error:
             raise error._during(f"linking to {whom} at {address}") from error.__cause__
 
@@ -127,7 +130,7 @@ class ConnectionManager:
     async def _keep_dialing(self, address: Address, timeout: float) -> Peer:
         attempts = Attempts(f"linking to {address}")
         async with deadline(timeout, attempts.describe):
-            return await attempts.repeat(self._dial_any, address)
+            return await attempts.repeat(self._dial, address)
 
     async def _follow(self, name: str, directory: Directory, timeout: float) -> Peer:
         def doing() -> str:
@@ -140,25 +143,21 @@ class ConnectionManager:
                         await asyncio.Event().wait()
                     else:
                         attempts = Attempts(f"linking to {name!r} at {listing.address}")
-                        return await attempts.repeat(self._dial_once, listing.address, listing.incarnation)
-
-    async def _dial_any(self, address: Address) -> Peer:
-        async with self._dials[address]:
-            return self._links.at(str(address)) or await self._dial(address)
-
-    async def _dial_once(self, address: Address, incarnation: str) -> Peer:
-        async with self._dials[address]:
-            return self.linked(incarnation) or await self._dial(address, incarnation)
+                        return await attempts.repeat(self._dial, listing.address, listing.incarnation)
 
     async def _dial(self, address: Address, incarnation: str | None = None) -> Peer:
-        with await Connection.dial(address) as control:
-            theirs = await self.introduce(control)
-            if incarnation not in (None, theirs["incarnation"]):
-                raise PeerLostError(
-                    f"it has been replaced; another engine, {theirs['name']!r}, listens there"
-                    + (f" ({LOOPBACK_ADVICE})" if address.loopback else "")
-                )
-            return await self._links.meet(control, theirs, str(address))
+        """Link to that run of an engine, or with none to whichever listens there."""
+        async with self._dials[address]:
+            if peer := self._links.at(str(address)) if incarnation is None else self.linked(incarnation):
+                return peer
+            with await Connection.dial(address) as control:
+                theirs = await self.introduce(control)
+                if incarnation not in (None, theirs["incarnation"]):
+                    raise PeerLostError(
+                        f"it has been replaced; another engine, {theirs['name']!r}, listens there"
+                        + (f" ({LOOPBACK_ADVICE})" if address.loopback else "")
+                    )
+                return await self._links.meet(control, theirs, str(address))
 
     async def _admit(self, connection: Connection, purpose: str, details: object) -> None:
         if purpose == "lane":

@@ -39,7 +39,7 @@ class EngineContext:
         self.mailbox = Mailbox(self.core)
         self.links = Links(self.operations, settings)
         self.connections = ConnectionManager(self.links, settings, metric_set)
-        self.issuer = Issuer(self.operations)
+        self.issuer = Issuer(self.operations, self.connections.endpoint)
         self.claimant = Claimant(self.operations, self.connections, self.registrations, metric_set)
 
         self.on_unlinked: set[Callable[[Peer], None]] = {self.registrations.drop_waiters}

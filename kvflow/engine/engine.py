@@ -95,7 +95,7 @@ class Engine:
     @property
     def endpoint(self) -> str:
         """Names this run of the engine and its address, for `kvflow.ticket`. The engine must be running."""
-        return f"{self._settings.incarnation}@{self._running().connections.address or ''}"
+        return self._running().connections.endpoint()
 
     @property
     def peers(self) -> dict[str, Peer]:
@@ -393,7 +393,7 @@ class Engine:
             NotFoundError: a cache was unregistered.
             CapacityError: too many registrations and selections are open.
         """
-        return self._running().issuer.offer(self.endpoint, selections, ttl, key, stream)
+        return self._running().issuer.offer(selections, ttl, key, stream)
 
     @ordered
     async def fetch(
@@ -452,7 +452,7 @@ class Engine:
         more is written to them. `key` and the errors are those of `offer`, and blocks that cannot be a
         destination are an InvalidArgumentError.
         """
-        return self._running().issuer.reserve(self.endpoint, selections, ttl, key, stream)
+        return self._running().issuer.reserve(selections, ttl, key, stream)
 
     @ordered
     async def deliver(

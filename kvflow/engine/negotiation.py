@@ -60,10 +60,6 @@ class _Choice(NamedTuple):
     transport: str
     complete: bool  # Whether that transport reaches all host memory, both ways.
 
-    @property
-    def lanes(self) -> int:
-        return max(endpoint.lanes for endpoint in self.endpoints)
-
 
 class Negotiator:
     def __init__(self, operations: Operations, settings: Settings) -> None:
@@ -113,7 +109,7 @@ class Negotiator:
                     f"and {theirs['name']!r}, which has {theirs['transports']}"
                 )
             open_lanes = self._dial_lanes if dialed else self._await_lanes
-            token, lanes = await open_lanes(control, choice.lanes, cleanup)
+            token, lanes = await open_lanes(control, max(each.lanes for each in choice.endpoints), cleanup)
             descriptors = [connection.fileno() for connection in (control, *lanes)]
             link = self._start(descriptors, choice, theirs["liveness"], dialed=dialed)
             return Agreement(link, token, choice.transport)

@@ -216,6 +216,22 @@ def test_a_batch_that_cannot_all_begin_stops_those_that_have(new_engine, far, po
     assert pool.received() == moved(FAR, [3], [4])
 
 
+def test_a_wrong_timeout_for_start_leaves_the_engine_running():
+    with kvflow.blocking.Engine() as engine:
+        with pytest.raises(kvflow.InvalidArgumentError, match="timeout"):
+            engine.start(timeout=-1)
+        assert engine.stats()["caches"] == 0
+
+
+def test_the_twins_refuse_what_their_originals_do_not_take():
+    with pytest.raises(TypeError, match="colour"):
+        kvflow.blocking.Engine(colour="red")
+    with kvflow.blocking.Engine() as engine:
+        cache = engine.register_cache("kv", [bytearray(8)])
+        with pytest.raises(TypeError, match="notify"):
+            engine.copy_blocks(cache, cache, [0], [1], notify="copied")
+
+
 def test_the_twins_share_their_originals_docstrings():
     for name in "pull_blocks", "link", "offer", "unregister", "peers":
         assert getattr(kvflow.blocking.Engine, name).__doc__ == getattr(kvflow.Engine, name).__doc__

@@ -50,7 +50,7 @@ class Claimant:
                 await call.link()
                 check_destinations(selections)
                 answers = await call.claim(reader_id, (), events_in(stream))
-                pulls = plan_fetch(selections, call.targets, answers, reader_id[0], self._is_registered)
+                pulls = plan_fetch(selections, answers, reader_id[0], self._is_registered)
                 await call.move(self._core.pull, pulls)
                 return call.settle()
         except BaseException as error:
@@ -68,10 +68,9 @@ class Claimant:
         try:
             with self._metric_set.timing("ticket_call", "deliver"):
                 await call.link()
-                answers = await call.claim(
-                    _ONLY_READER, list(map(manifest_of, selections)), events_in(stream)
-                )
-                pushes = plan_delivery(selections, call.targets, answers, self._is_registered)
+                manifests = list(map(manifest_of, selections))
+                answers = await call.claim(_ONLY_READER, manifests, events_in(stream))
+                pushes = plan_delivery(selections, answers, self._is_registered)
                 await call.move(self._core.push, pushes)
                 await call.confirm_arrival()
                 return call.settle()
@@ -84,20 +83,14 @@ class Claimant:
 
     async def decline(self, tickets: object, reader: object, timeout: float | None) -> None:
         encode = partial(encode_waive, reader=_reader_id(reader), reason=ReleaseReason.DECLINED)
-        await self._tell("decline", "declining", tickets, timeout, Call.WAIVE, encode)
+        await self._tell("decline", tickets, timeout, Call.WAIVE, encode)
 
     async def renew(self, tickets: object, ttl: float, timeout: float | None) -> None:
         encode = partial(encode_renew, ttl=seconds(ttl, "ttl", positive=True))
-        await self._tell("renew", "renewing", tickets, timeout, Call.RENEW, encode)
+        await self._tell("renew", tickets, timeout, Call.RENEW, encode)
 
     async def _tell(
-        self,
-        name: str,
-        doing: str,
-        tickets: object,
-        timeout: float | None,
-        kind: Call,
-        encode: Callable[[bytes], bytes],
+        self, name: str, tickets: object, timeout: float | None, kind: Call, encode: Callable[[bytes], bytes]
     ) -> None:
         call = TicketCall(self._operations, self._connections, tickets, timeout)
         try:
@@ -105,7 +98,7 @@ class Claimant:
                 await call.link()
                 await call.tell_all(kind, encode)
         except KVFlowError as error:
-            _reraise(doing, error)
+            _reraise("declining" if kind is Call.WAIVE else "renewing", error)
 
 
 def _reraise(doing: str, error: BaseException) -> NoReturn:

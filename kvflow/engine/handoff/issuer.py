@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from ..._native import Operation
 from ..._native.binding import Manifest, open_lease
@@ -18,23 +19,21 @@ from .tickets import format_ticket, quoted_key
 
 
 class Issuer:
-    def __init__(self, operations: Operations) -> None:
+    def __init__(self, operations: Operations, endpoint: Callable[[], str]) -> None:
+        self._endpoint = endpoint
         self._operations = operations
         self._reservations: dict[bytes, Reservation] = {}
         self._expiries = Throttle(logging.INFO)
 
-    def offer(self, endpoint: str, given: object, ttl: float, key: str | None, stream: object) -> Offer:
+    def offer(self, given: object, ttl: float, key: str | None, stream: object) -> Offer:
         selections = own_selections(given, self._operations.core)
-        return Offer(self._operations, *self._open("offering", endpoint, selections, [], ttl, key, stream))
+        return Offer(self._operations, *self._open(selections, [], ttl, key, stream))
 
-    def reserve(
-        self, endpoint: str, given: object, ttl: float, key: str | None, stream: object
-    ) -> Reservation:
+    def reserve(self, given: object, ttl: float, key: str | None, stream: object) -> Reservation:
         selections = own_selections(given, self._operations.core)
         check_destinations(selections)
         wanted = list(map(manifest_of, selections))
-        opened = self._open("reserving", endpoint, selections, wanted, ttl, key, stream)
-        slot = Reservation(self._operations, *opened, selections)
+        slot = Reservation(self._operations, *self._open(selections, wanted, ttl, key, stream), selections)
         if slot.outcome is None:
             self._reservations[slot._key] = slot
             # A future's callback runs a turn later, and so after `layer_arrived` for the last layer.
@@ -50,28 +49,20 @@ class Issuer:
         self._expiries.log("one %s expired, and let go of %d blocks", kind.decode(), blocks)
 
     def _open(
-        self,
-        doing: str,
-        endpoint: str,
-        selections: list[Selection],
-        wanted: list[Manifest],
-        ttl: float,
-        key: str | None,
-        stream: object,
+        self, selections: list[Selection], wanted: list[Manifest], ttl: float, key: str | None, stream: object
     ) -> tuple[Operation, str]:
         quoted, ttl = quoted_key(key), seconds(ttl, "ttl", positive=True)
         held = []
         for selection in selections:
             cache, (geometry, layers, tokens) = selection.cache, selection._holding
-            held.append(
-                (cache._grant, selection._blocks, cache.name, tokens, layer_positions(geometry, layers))
-            )
+            positions = layer_positions(geometry, layers)
+            held.append((cache._grant, selection._blocks, cache.name, tokens, positions))
         try:
             operation = open_lease(
                 self._operations.core, quoted.encode(), held, wanted, ttl, events_in(stream) or ()
             )
         except KVFlowError as error:
-            cache = selections[0].cache
+            doing, cache = "reserving" if wanted else "offering", selections[0].cache
             under = "" if key is None else f" under key {key!r}"
             raise error._during(f"{doing} {cache}{under}", name=cache.name) from error.__cause__
-        return operation, format_ticket(endpoint, quoted)
+        return operation, format_ticket(self._endpoint(), quoted)

@@ -7,76 +7,67 @@ import zlib
 from collections.abc import Callable
 
 from ..._native import Plan
-from ..._native.binding import ClaimAnswer, ClaimedSelection
+from ..._native.binding import ClaimedSelection
 from ...errors import ExpiredError, InvalidArgumentError, ProtocolError
 from ...memory.coverage import Holding, check_handoff, cover, overlap, shared_heads
 from ...memory.resharding import Side, Step, add_steps, steps_of
 from ...memory.selection import Selection
 from .overlaps import check_apart, side_of
 from .selections import Description, holding_of
-from .ticket_call import Leg, Target
+from .ticket_call import Answers, Leg, Target
 
 
 def plan_fetch(
-    selections: list[Selection],
-    targets: list[Target],
-    answers: list[ClaimAnswer],
-    reader_index: int,
-    is_registered: Callable[[str], bool],
+    selections: list[Selection], answers: Answers, reader_index: int, is_registered: Callable[[str], bool]
 ) -> list[Leg]:
     def is_needed(name: str) -> bool:
         # A pipeline stage may have no layer of some cache.
         return is_registered(name) or any(each.cache._geometry.whole_model for each in selections)
 
     # All of a request's readers get the same checksum, so that their indices spread them over replicas.
-    spread = zlib.crc32(min([target.key for target in targets])) + reader_index
+    spread = zlib.crc32(min([target.key for target in answers])) + reader_index
     pulls = []
     for into, offered in _paired(selections, answers, is_needed):
         sources, replicas = _sources(tuple([each.description for each in offered.values()]))
         routes = _routes(into._holding, sources, spread % replicas)
-        for (number, claimed), source, steps in zip(offered.items(), sources, routes, strict=True):
+        for (target, claimed), source, steps in zip(offered.items(), sources, routes, strict=True):
             if claimed.grant is None:
                 raise ProtocolError("the issuer granted the claim, but opened no blocks")
             if steps:
                 src, dst = Side(source, claimed.grant, claimed.blocks, Plan()), side_of(into)
                 add_steps(src, dst, steps)
-                pulls.append(Leg(targets[number], src, dst))
+                pulls.append(Leg(target, src, dst))
     if own := [leg for leg in pulls if leg.target.peer._owner.in_process]:
         _check_sources_apart(own, pulls)
     return pulls
 
 
 def plan_delivery(
-    selections: list[Selection],
-    targets: list[Target],
-    answers: list[ClaimAnswer],
-    is_registered: Callable[[str], bool],
+    selections: list[Selection], answers: Answers, is_registered: Callable[[str], bool]
 ) -> list[Leg]:
     # A pipeline stage may have no layer of some cache. The reservation waits for whoever does.
     pushes = [
         push
         for selection, reserved in _paired(selections, answers, is_registered)
-        for number, claimed in reserved.items()
-        if (push := _push(selection, claimed, targets[number], answers[number].outcome))
+        for target, claimed in reserved.items()
+        if (push := _push(selection, claimed, target, answers[target].outcome))
     ]
     if own := [leg for leg in pushes if leg.target.peer._owner.in_process]:
         _check_sources_apart(pushes, own)
-    if len(targets) > 1:
+    if len(answers) > 1:
         _check_reservations_apart(pushes)
     return pushes
 
 
 def _paired(
-    selections: list[Selection], answers: list[ClaimAnswer], is_needed: Callable[[str], bool]
-) -> list[tuple[Selection, dict[int, ClaimedSelection]]]:
-    """Give each selection the issuers' selections of its cache, by the number of their answer."""
+    selections: list[Selection], answers: Answers, is_needed: Callable[[str], bool]
+) -> list[tuple[Selection, dict[Target, ClaimedSelection]]]:
+    """Give each selection the issuers' selections of its cache, by their tickets."""
     if len(selections) == 1:
-        lone = {
-            number: each.selections[0] for number, each in enumerate(answers) if len(each.selections) == 1
-        }
+        lone = {target: each.selections[0] for target, each in answers.items() if len(each.selections) == 1}
         if len(lone) == len(answers):
             return [(selections[0], lone)]  # Lone caches pair whatever their names.
-    claimed = [(number, each) for number, answer in enumerate(answers) for each in answer.selections]
+    claimed = [(target, each) for target, answer in answers.items() for each in answer.selections]
     theirs, ours = {each.cache for _, each in claimed}, {each.cache.name: each for each in selections}
     if odd := sorted(set(filter(is_needed, theirs)).symmetric_difference(ours)):
         raise InvalidArgumentError(
@@ -84,7 +75,7 @@ def _paired(
             f"and the selections {sorted(ours)}; to skip a cache on purpose, select no blocks of it"
         )
     return [
-        (selection, {number: each for number, each in claimed if each.cache == name})
+        (selection, {target: each for target, each in claimed if each.cache == name})
         for name, selection in ours.items()
     ]
 

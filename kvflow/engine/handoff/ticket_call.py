@@ -47,6 +47,9 @@ class Target:
         return error._during(f"{self.label} of peer {self.peer.name!r}", peer=self.peer.name)
 
 
+Answers = dict[Target, ClaimAnswer]
+
+
 class Leg(NamedTuple):
     """One transfer of a call: one cache, to or from one ticket's issuer."""
 
@@ -89,8 +92,8 @@ class TicketCall:
 
     async def claim(
         self, reader: ReaderId, manifests: Sequence[Manifest], events: Sequence[StreamEvent] | None
-    ) -> list[ClaimAnswer]:
-        """Wait for the caller's streams, claim every ticket, and give the answer of each of `targets`."""
+    ) -> Answers:
+        """Wait for the caller's streams, claim every ticket, and give their answers."""
 
         def submit(target: Target, timeout: float) -> Operation:
             target.claim = self._send(
@@ -105,7 +108,7 @@ class TicketCall:
                 await self._operations.wait_for_streams(events, math.inf)
         doing = "waiting for the ticket to be issued, or its issuer to answer"
         claims = await self._run_all(doing, self.targets, [partial(submit, each) for each in self.targets])
-        return [ClaimAnswer(claim.payload) for claim in claims]
+        return {each: ClaimAnswer(claim.payload) for each, claim in zip(self.targets, claims, strict=True)}
 
     async def move(self, transfer: Callable[..., Operation], legs: list[Leg]) -> None:
         """Release the tickets that no leg needs, and then pull or push every leg."""
