@@ -232,7 +232,7 @@ class LowLevel:
         """As `Engine.link`, to an address or a name in the registry, but with no second attempt."""
         connections, directory = self._context.connections, self._context.directory
         if isinstance(target, Address):
-            return await connections._until_closed(connections._dial_any(target))
+            return await connections.link_once(target)
         if directory is None:
             raise InvalidArgumentError(f"with no registry, {target!r} names no engine")
         if listing := directory.find(target):
