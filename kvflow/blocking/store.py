@@ -3,7 +3,7 @@
 from ..errors import InvalidArgumentError
 from ..store import Store as AsyncStore
 from .engine import Engine
-from .threaded import Twin, sync_twin, twin
+from .threaded import Twin, sync_twin, twin, unwrap
 
 
 class Store(Twin[AsyncStore]):
@@ -25,3 +25,6 @@ class Store(Twin[AsyncStore]):
     exists = twin(AsyncStore.exists)
     remove = twin(AsyncStore.remove)
     stats = sync_twin(AsyncStore.stats)
+
+
+unwrap_store = unwrap

@@ -76,6 +76,9 @@ class ConnectionManager:
             )
         return self._links.at(str(address)) or await self._until_closed(self._keep_dialing(address, timeout))
 
+    async def link_once(self, address: Address) -> Peer:
+        return await self._until_closed(self._dial(address))
+
     async def link_by_name(self, name: str, directory: Directory, timeout: float) -> Peer:
         if name == self._settings.name:
             raise InvalidArgumentError("an engine cannot link to itself; use copy_blocks")

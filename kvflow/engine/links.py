@@ -45,7 +45,7 @@ class Links:
     def by_name(self) -> dict[str, Peer]:
         """Any thread may ask."""
         own = self._settings.incarnation
-        return {peer.name: peer for peer in self._peers.values() if peer._incarnation != own}
+        return {peer.name: peer for peer in self._peers.copy().values() if peer._incarnation != own}
 
     def transports(self) -> list[str]:
         """Each link's. Any thread may ask."""
