@@ -61,8 +61,8 @@ class Leg(NamedTuple):
 class TicketCall:
     """A fetch or a delivery goes through `link`, `claim`, `move`, and then `settle` or `abandon`.
 
-    A decline or a renewal goes through `link` and `tell_all`. One timeout covers all the steps. Native
-    operations are given what is left of it, since a timer on the loop would cost as much as a round trip.
+    A decline or a renewal goes through `link` and `tell_all`. One timeout covers all the steps. The steps
+    of a warm call keep it without `deadline`, which would cost half as much as a round trip each time.
     """
 
     def __init__(
@@ -72,6 +72,7 @@ class TicketCall:
         self._started, self._timeout = time.perf_counter(), operations.timeout(timeout)
         self._tickets, self._errors = parse_tickets(tickets)
         self._moved: list[Operation] = []
+        self._timed_out = False
         self.targets: list[Target] = []
 
     async def link(self) -> None:
@@ -112,13 +113,20 @@ class TicketCall:
 
     async def move(self, transfer: Callable[..., Operation], legs: list[Leg]) -> None:
         """Release the tickets that no leg needs, and then pull or push every leg."""
+
+        def submit(to: Target, src: Side, dst: Side, _: float) -> Operation:
+            self._moved.append(transfer(to.link, src.grant, src.plan, dst.grant, dst.plan, b"", math.inf))
+            return self._moved[-1]
+
         needed = [leg.target for leg in legs]
         for target in set(self.targets).difference(needed):
             self._settle(target, None)
-        moves = [
-            partial(transfer, to.link, src.grant, src.plan, dst.grant, dst.plan, b"") for to, src, dst in legs
-        ]
-        self._moved = await self._run_all("moving the bytes", needed, moves)
+        # With no timeout of their own, a late call's transfers count as cancelled in the metrics.
+        timer = asyncio.get_running_loop().call_later(self._time_left(), self._time_out)
+        try:
+            await self._run_all("moving the bytes", needed, [partial(submit, *leg) for leg in legs])
+        finally:
+            timer.cancel()
 
     async def confirm_arrival(self) -> None:
         """Tell each reservation that was pushed to that all has landed. This fails if one has ended."""
@@ -171,13 +179,20 @@ class TicketCall:
         self, doing: str, targets: list[Target], jobs: Sequence[Submission]
     ) -> list[Operation]:
         """Run a job for each target. The first failure stops the rest, and is raised once they end."""
-        left = max(self._started + self._timeout - time.perf_counter(), 0)
-        operations, failed = await self._operations.run_all(jobs, left)
-        if failed and isinstance(failed.error, DeadlineError):
+        operations, failed = await self._operations.run_all(jobs, self._time_left())
+        if failed and (self._timed_out or isinstance(failed.error, DeadlineError)):
             raise DeadlineError(f"{doing}: timed out after {self._timeout:g} s")
         if failed and failed.error:
             raise targets[operations.index(failed)].blame(failed.error)
         return operations
+
+    def _time_left(self) -> float:
+        return max(self._started + self._timeout - time.perf_counter(), 0)
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        for operation in self._moved:
+            self._operations.core.cancel(operation)
 
     def _deadline(self, doing: str) -> AbstractAsyncContextManager[None]:
         return deadline(self._timeout, lambda: doing, spent=time.perf_counter() - self._started)
