@@ -82,6 +82,17 @@ async def test_both_ends_count_a_transfer(pair, way, transport):
 
 @tcp_only
 @pytest.mark.parametrize("block_nbytes", [LARGE])
+async def test_a_fetch_that_times_out_cancels_its_transfer(lab):
+    pair = await lab.pair(relayed=True)
+    ticket = await pair.far.run(lambda side: side.engine.offer(side.cache.select(range(16))).ticket)
+    pair.relay.inbound.pause(after=LARGE)
+    with pytest.raises(kvflow.DeadlineError, match="moving the bytes: timed out after 1 s"):
+        await pair.engine.fetch(ticket, pair.cache.select(range(16)), timeout=1)
+    assert Scraper(pair.engine)("transfer_failures_total", cause="cancelled") == 1
+
+
+@tcp_only
+@pytest.mark.parametrize("block_nbytes", [LARGE])
 async def test_failures_are_counted_once_by_their_cause(lab):
     pair = await lab.pair(relayed=True)
     near = Scraper(pair.engine)
