@@ -28,6 +28,7 @@ T = TypeVar("T")
 class ConnectionManager:
     def __init__(self, links: Links, settings: Settings, metric_set: MetricSet) -> None:
         self._links = links
+        self.linked = links.to
         self._metric_set = metric_set
         self._settings = settings
         self._listener: Listener | None = None
@@ -42,6 +43,9 @@ class ConnectionManager:
             refused=lambda error: metric_set.count("connections_refused", cause_of(error)),
         )
         self._closed = False
+
+    def endpoint(self) -> str:
+        return f"{self._settings.incarnation}@{self.address or ''}"
 
     async def listen(self, address: Address, timeout: float, advertise: Address | None = None) -> None:
         """`advertise` takes the place of the engine's own, for this listener."""
@@ -80,7 +84,7 @@ class ConnectionManager:
         return self._links.at(str(address)) or await self._until_closed(self._keep_dialing(address, timeout))
 
     async def link_once(self, address: Address) -> Peer:
-        return await self._until_closed(self._dial_any(address))
+        return await self._until_closed(self._dial(address))
 
     async def link_by_name(self, name: str, directory: Directory, timeout: float) -> Peer:
         if name == self._settings.name:
@@ -89,20 +93,14 @@ class ConnectionManager:
         peer = self.linked(listing.incarnation) if listing else None
         return peer or await self._until_closed(self._follow(name, directory, timeout))
 
-    def is_own(self, incarnation: str) -> bool:
-        return incarnation == self._settings.incarnation
-
-    def linked(self, incarnation: str) -> Peer | None:
-        return self._links.to(incarnation)
-
     async def reach(self, address: Address | None, incarnation: str, whom: str = "its issuer") -> Peer:
         """Link to one particular run of an engine. It dials once: a run that is gone does not come back."""
-        if self.is_own(incarnation):
+        if incarnation == self._settings.incarnation:
             return self.linked(incarnation) or self._links.to_self()
         if address is None:
             raise PeerLostError(f"{whom} is not linked to this engine, and was not listening")
         try:
-            return await self._until_closed(self._dial_once(address, incarnation))
+            return await self._until_closed(self._dial(address, incarnation))
         except KVFlowError as error:
             raise error._during(f"linking to {whom} at {address}") from error.__cause__
 
@@ -142,7 +140,7 @@ class ConnectionManager:
     async def _keep_dialing(self, address: Address, timeout: float) -> Peer:
         attempts = Attempts(f"linking to {address}")
         async with deadline(timeout, attempts.describe):
-            return await attempts.repeat(self._dial_any, address)
+            return await attempts.repeat(self._dial, address)
 
     async def _follow(self, name: str, directory: Directory, timeout: float) -> Peer:
         def doing() -> str:
@@ -155,25 +153,21 @@ class ConnectionManager:
                         await asyncio.Event().wait()
                     else:
                         attempts = Attempts(f"linking to {name!r} at {listing.address}")
-                        return await attempts.repeat(self._dial_once, listing.address, listing.incarnation)
-
-    async def _dial_any(self, address: Address) -> Peer:
-        async with self._dials[address]:
-            return self._links.at(str(address)) or await self._dial(address)
-
-    async def _dial_once(self, address: Address, incarnation: str) -> Peer:
-        async with self._dials[address]:
-            return self.linked(incarnation) or await self._dial(address, incarnation)
+                        return await attempts.repeat(self._dial, listing.address, listing.incarnation)
 
     async def _dial(self, address: Address, incarnation: str | None = None) -> Peer:
-        with await Connection.dial(address) as control:
-            theirs = await self.introduce(control)
-            if incarnation not in (None, theirs["incarnation"]):
-                raise PeerLostError(
-                    f"it has been replaced; another engine, {theirs['name']!r}, listens there"
-                    + (f" ({LOOPBACK_ADVICE})" if address.loopback else "")
-                )
-            return await self._links.meet(control, theirs, str(address))
+        """Link to that run of an engine, or with none to whichever listens there."""
+        async with self._dials[address]:
+            if peer := self._links.at(str(address)) if incarnation is None else self.linked(incarnation):
+                return peer
+            with await Connection.dial(address) as control:
+                theirs = await self.introduce(control)
+                if incarnation not in (None, theirs["incarnation"]):
+                    raise PeerLostError(
+                        f"it has been replaced; another engine, {theirs['name']!r}, listens there"
+                        + (f" ({LOOPBACK_ADVICE})" if address.loopback else "")
+                    )
+                return await self._links.meet(control, theirs, str(address))
 
     async def _admit(self, connection: Connection, purpose: str, details: object) -> None:
         if purpose == "lane":
