@@ -212,12 +212,88 @@ void check_ipc_handles() {
   imported.close();
 }
 
+// A back end that moves nothing. It shows the test the last link that was made, to send frames on.
+struct Tap : Backend, Endpoint {
+  struct Idle : Mover {
+    using Mover::Mover;
+    bool supports(Device, Device) const override { return false; }
+    void post(const Slice&) override {}
+  };
+
+  explicit Tap(const Context& context) : context(context) {}
+
+  std::unique_ptr<Endpoint> endpoint() override { return std::make_unique<Tap>(context); }
+  std::string conn_info() const override { return {}; }
+  Coverage probe(Reader) override { return Coverage::kSome; }
+  std::shared_ptr<Mover> connect(Link& link, LinkSockets&) override {
+    last_link = &link;
+    return std::make_shared<Idle>(context.runtime, Mover::Traits{"tap", "local", {}, 1, 1});
+  }
+
+  const Context context;
+  static inline Link* last_link = nullptr;
+};
+
+const BackendType kTap{"tap", "local", 0, BackendType::make<Tap>};
+
+// A reader that has imported its source's device memory.
+struct Imported {
+  Imported() {
+    link(reader, source, {"tap", "ipc", "local"});
+    source.fill(1);
+    CHECK(reader.finish(pull({from, first(kNbytes)})).ok());
+    CHECK(std::equal(&source.bytes[0], &source.bytes[kNbytes], &reader.bytes[0]));
+    CHECK(reader.core.stats().at("fake_pinned_nbytes") == 0);
+  }
+  ~Imported() { reader.core.stop(), source.core.stop(); }
+
+  Event pull(End src) {
+    return reader.core.pull(reader.link, std::move(src), {to.grant, first(kNbytes)}, "", kPatience);
+  }
+
+  Watched source, reader;
+  const MemoryDescriptor from = MemoryDescriptor::parse(source.half(0, kFake0).encoded());
+  const MemoryDescriptor to = reader.half(0, kFake0);
+};
+
+void check_forgetting_the_highest_id() {
+  Imported pair;
+  {
+    Monitor::Lock lock(pair.source.core.monitor());
+    Tap::last_link->send(Frame::kForget, UINT64_MAX);
+  }
+  CHECK(pair.reader.finish(pair.pull({pair.from, first(kNbytes)})).ok());
+}
+
+void check_a_descriptor_that_outgrows_its_import() {
+  Imported pair;
+  MemoryDescriptor grown = pair.from;
+  auto tensors = grown.memory->tensors;
+  tensors[0].high *= 2;
+  grown.memory = std::make_shared<Memory>(grown.memory->id, 0, tensors, kFake0);
+  Plan beyond;
+  beyond.add(Span{kNbytes, kNbytes});
+  const Event pull = pair.pull({grown, beyond});
+  CHECK(pull.kind == Event::Kind::kEnded && pull.status.code == Code::kInvalid);
+}
+
+void check_stopping_during_a_pull(bool at_source) {
+  Imported pair;
+  const Event pull = pair.pull({pair.from, first(kNbytes)});
+  (at_source ? pair.source : pair.reader).core.stop();
+  const Status status = pair.reader.finish(pull);
+  CHECK(status.ok() || status.code == Code::kPeerLost || status.code == Code::kNotFound);
+}
+
 }  // namespace
 
 void test_second_runtime() {
   check_copies();
   check_events();
   check_ipc_handles();
+  check_forgetting_the_highest_id();
+  check_a_descriptor_that_outgrows_its_import();
+  for (const bool at_source : {false, true}) check_stopping_during_a_pull(at_source);
   CHECK(fake.called.size() == 18);  // All but `kind` and `locate`, and four destructors.
 }
 

@@ -1,13 +1,16 @@
 #include "backends/ipc/ipc.h"
 
+#include <climits>
+
 namespace kvflow {
 
 constexpr BackendCall kExportCall{"ipc", 0, /*opens_claim=*/true};
 
 bool IpcMover::attach(Move& move) {
-  const auto known = views_.find({move.src.descriptor.memory->id, move.dst.device().index()});
-  if (known != views_.end() && !known->second->opening && !known->second->memory) return false;
-  move.view = view_for(move);
+  const auto view = view_for(move);
+  if (!view->opening && !view->memory) return false;
+  if (view->theirs != move.src.descriptor.memory) move.src.plan.check(*view->theirs);
+  move.view = view;
   return true;
 }
 
@@ -17,7 +20,7 @@ void IpcMover::called(uint64_t id, uint8_t verb, Reader& body) {
 }
 
 void IpcMover::forget(uint64_t memory) {
-  views_.erase(views_.lower_bound({memory, 0}), views_.lower_bound({memory + 1, 0}));
+  views_.erase(views_.lower_bound({memory, 0}), views_.upper_bound({memory, INT_MAX}));
 }
 
 void IpcMover::drain() {
@@ -50,6 +53,7 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
   const std::shared_ptr<View> view(new View(ours.context()), close);
   view->farewell_delay = link_->delay_farewell();
   view->pipe = pipe_;
+  view->theirs = theirs;
   if (!draining_) views_[key] = view;
   const auto request = std::make_shared<Buffer>();
   ours.offload(
@@ -59,25 +63,24 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
           throw Failure(Code::kDevice, "no peer access");
         request->put(theirs->id).put_text(ours.context().importer_id()).put(pipe);
       },
-      [self = self(), view, theirs, device, request](const Status& status) {
+      [self = self(), view, device, request](const Status& status) {
         if (!status.ok() || !self->link_) return self->opened(*view);
         self->link_->ask(kExportCall, request->view(),
-                         [self, view, theirs, device](const Status& status, Reader& reply) {
-                           status.ok() ? self->import(view, theirs, device, reply) : self->opened(*view);
+                         [self, view, device](const Status& status, Reader& reply) {
+                           status.ok() ? self->import(view, device, reply) : self->opened(*view);
                          });
       });
   return view;
 }
 
-void IpcMover::import(std::shared_ptr<View> view, std::shared_ptr<const Memory> theirs, Device device,
-                      Reader& reply) {
+void IpcMover::import(std::shared_ptr<View> view, Device device, Reader& reply) {
   view->claim = reply.get<uint64_t>();
-  const auto tensors = std::make_shared<std::vector<Tensor>>(theirs->tensors);
+  const auto tensors = std::make_shared<std::vector<Tensor>>(view->theirs->tensors);
   devices_[device].offload(
       [view, tensors, handles = IpcHandles::decode(reply)] { view->handles.import(handles, *tensors); },
-      [self = self(), view, theirs, tensors, device](const Status& status) {
+      [self = self(), view, tensors, device](const Status& status) {
         if (status.ok())
-          view->memory = std::make_shared<Memory>(theirs->id, theirs->blocks, *tensors, device);
+          view->memory = std::make_shared<Memory>(view->theirs->id, view->theirs->blocks, *tensors, device);
         self->opened(*view);
       });
 }

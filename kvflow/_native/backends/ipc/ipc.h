@@ -42,6 +42,7 @@ class IpcMover : public JobMover<IpcSlice> {
     std::shared_ptr<LivenessPipe> pipe;
     uint64_t claim = 0;
     bool opening = true;
+    std::shared_ptr<const Memory> theirs;  // As the peer first described it.
     std::shared_ptr<const Memory> memory;  // Null if it cannot be imported.
   };
   using Key = std::pair<uint64_t, int>;  // The peer's memory, and the index of our device.
@@ -50,7 +51,7 @@ class IpcMover : public JobMover<IpcSlice> {
   void interrupt(const JobPointer& job) override { job->leg ? job->leg->stop() : landed(remove(*job)); }
 
   std::shared_ptr<View> view_for(const Move& move);
-  void import(std::shared_ptr<View> view, std::shared_ptr<const Memory> theirs, Device device, Reader& reply);
+  void import(std::shared_ptr<View> view, Device device, Reader& reply);
   void opened(View& view);
   std::shared_ptr<IpcMover> self() { return std::static_pointer_cast<IpcMover>(shared_from_this()); }
 
