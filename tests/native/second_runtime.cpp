@@ -187,6 +187,21 @@ void check_copies() {
   CHECK(node.copy(kFake0, kFake0).ok());
 }
 
+// Small copies pass the window, so any number may wait for the device.
+void check_revoking_a_backlog(Device to) {
+  Watched node;
+  const MemoryDescriptor src = node.half(0, kFake0), dst = node.half(1, to);
+  std::vector<Event> copies;
+  std::unique_lock busy(fake.mutex);
+  for (int i = 0; i < 1000; ++i)
+    copies.push_back(node.core.copy({src.grant, first(64)}, {dst.grant, first(64)}, kPatience));
+  const Event revocation = node.core.revoke(dst.grant);
+  CHECK(node.core.stats().at("operations") <= 2);  // The revocation, and one copy that was issued.
+  busy.unlock();
+  CHECK(node.finish(revocation).ok());
+  for (const Event& copy : copies) CHECK(node.finish(copy).code == Code::kNotFound);
+}
+
 void check_events() {
   Watched node;
   node.half(0, kFake0);
@@ -289,6 +304,7 @@ void check_stopping_during_a_pull(bool at_source) {
 
 void test_second_runtime() {
   check_copies();
+  for (const Device to : {kFake0, Device()}) check_revoking_a_backlog(to);
   check_events();
   check_ipc_handles();
   check_forgetting_the_highest_id();

@@ -9,13 +9,17 @@ namespace kvflow {
 template <class State>
 class JobMover : public Mover {
  protected:
+  struct Job;
+  using JobPointer = std::shared_ptr<Job>;
+  // By move, since small moves pass the window, and stopping one must not walk all the others.
+  using Jobs = std::multimap<const Move*, JobPointer>;
+
   struct Job : State {
     Slice slice;
-    std::optional<typename std::list<std::shared_ptr<Job>>::iterator> place;
+    std::optional<typename Jobs::iterator> place;
 
     bool over() const { return !place; }
   };
-  using JobPointer = std::shared_ptr<Job>;
 
   using Mover::Mover;
 
@@ -33,26 +37,29 @@ class JobMover : public Mover {
   // `visit` may end any job.
   template <class Visit>
   void for_each_job(Visit&& visit) {
-    for (const JobPointer& job : std::vector(jobs_.begin(), jobs_.end())) {
+    visit_all({jobs_.begin(), jobs_.end()}, visit);
+  }
+
+ private:
+  template <class Visit>
+  static void visit_all(std::pair<typename Jobs::iterator, typename Jobs::iterator> range, Visit&& visit) {
+    for (const auto& [move, job] : std::vector(range.first, range.second)) {
       if (!job->over()) visit(job);
     }
   }
 
- private:
   void post(const Slice& slice) final {
     const auto job = std::make_shared<Job>();
     job->slice = slice;
-    job->place = jobs_.insert(jobs_.end(), job);
+    job->place = jobs_.emplace(slice.move, job);
     begin(job);
   }
 
   void fence(Move& move) final {
-    for_each_job([&](const JobPointer& job) {
-      if (job->slice.move == &move) interrupt(job);
-    });
+    visit_all(jobs_.equal_range(&move), [this](const JobPointer& job) { interrupt(job); });
   }
 
-  std::list<JobPointer> jobs_;
+  Jobs jobs_;
 };
 
 }  // namespace kvflow

@@ -13,8 +13,8 @@ Direction direction_of(const Move& move) {
 }  // namespace
 
 DeviceMover::DeviceMover(Runtime& runtime, std::unique_ptr<DeviceContext> context, Seconds timeout)
-    : Mover(runtime, {"device", runtime_of(context->device).kind(), Mode::kUnattended,
-                      StagingPools::kPinnedNbytes, 8}),
+    : JobMover(runtime, {"device", runtime_of(context->device).kind(), Mode::kUnattended,
+                         StagingPools::kPinnedNbytes, 8}),
       device_(context->device),
       timeout_(timeout),
       context_(std::move(context)),
@@ -37,18 +37,14 @@ void DeviceMover::shut_down() {
   thread_.stop();
 }
 
-void DeviceMover::post(const Slice& slice) {
-  if (!failure_.ok()) return landed(slice, failure_);
-  queues_[static_cast<int>(direction_of(*slice.move))].slices.push_back(slice);
+void DeviceMover::begin(const JobPointer& job) {
+  if (!failure_.ok()) return withdraw(*job, failure_);
+  queues_[static_cast<int>(direction_of(*job->slice.move))].jobs.push_back(job);
   schedule();
 }
 
-void DeviceMover::fence(Move& move) {
-  // A copy that has been queued on a stream cannot be taken back alone, so it is waited for.
-  for (Queue& queue : queues_) {
-    for (const Slice& slice : std::exchange(queue.slices, {}))
-      slice.move == &move ? landed(slice) : queue.slices.push_back(slice);
-  }
+void DeviceMover::withdraw(Job& job, const Status& why) {
+  if (!job.issued) landed(remove(job), why);
 }
 
 void DeviceMover::after(std::shared_ptr<StreamEvent> event, std::shared_ptr<Operation> operation,
@@ -63,7 +59,7 @@ void DeviceMover::schedule() {
   if (std::exchange(scheduled_, true)) return;
   thread_.run([this, pending = PendingWork(runtime_.monitor)] {
     const auto busy = [this] {
-      return std::any_of(queues_.begin(), queues_.end(), [](auto& queue) { return !queue.slices.empty(); });
+      return std::any_of(queues_.begin(), queues_.end(), [](auto& queue) { return !queue.jobs.empty(); });
     };
     // An event has no descriptor to wait on, so events are polled: often at first, then less.
     if (!busy()) {
@@ -102,21 +98,23 @@ void DeviceMover::poll_events() {
 void DeviceMover::copy_next_slices() {
   struct Issued {
     Queue& queue;
-    Slice slice;
+    JobPointer job;
     Status status;
   };
   std::vector<Issued> batch;
   for (Queue& queue : queues_) {
-    if (queue.slices.empty()) continue;
-    batch.push_back({queue, queue.slices.front(), {}});
-    queue.slices.pop_front();
+    while (!queue.jobs.empty() && queue.jobs.front()->over()) queue.jobs.pop_front();
+    if (queue.jobs.empty()) continue;
+    queue.jobs.front()->issued = true;
+    batch.push_back({queue, queue.jobs.front(), {}});
+    queue.jobs.pop_front();
   }
   for (Issued& issued : batch) {
     Monitor::Unlock unlock(runtime_.monitor);
     auto& stream = issued.queue.stream;
     issued.status = attempt([&] {
-      if (!stream) stream = context_->create_stream(direction_of(*issued.slice.move));
-      stream->copy(issued.slice, [&] { synchronize(issued.queue); });
+      if (!stream) stream = context_->create_stream(direction_of(*issued.job->slice.move));
+      stream->copy(issued.job->slice, [&] { synchronize(issued.queue); });
     });
   }
   for (Issued& issued : batch) {
@@ -128,7 +126,7 @@ void DeviceMover::copy_next_slices() {
       if (issued.status.ok()) issued.status = status;
     }
     if (!issued.status.ok()) issued.status.text = "on " + device_.name() + ", " + issued.status.text;
-    landed(issued.slice, issued.status);
+    landed(remove(*issued.job), issued.status);
   }
 }
 
@@ -155,9 +153,7 @@ void DeviceMover::fail_device() {
   event.kind = Event::Kind::kFailed;
   event.status = failure_;
   runtime_.events.post(std::move(event));
-  for (Queue& queue : queues_) {
-    for (const Slice& slice : std::exchange(queue.slices, {})) landed(slice, failure_);
-  }
+  for_each_job([this](const JobPointer& job) { withdraw(*job, failure_); });
   for (const auto& [stream, in_order] : waiters_) {
     for (const auto& [number, waiter] : in_order) {
       if (!waiter.operation->concluded()) waiter.done(failure_);

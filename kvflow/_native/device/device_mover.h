@@ -4,13 +4,18 @@
 
 #include <array>
 
+#include "core/job_mover.h"
 #include "core/operation.h"
 #include "device/runtime.h"
 
 namespace kvflow {
 
+struct DeviceSlice {
+  bool issued = false;  // A copy that is on a stream cannot be taken back alone, so it is waited for.
+};
+
 // Its methods are called under the lock, except `shut_down`. It calls the runtime only without the lock.
-class DeviceMover : public Mover {
+class DeviceMover : public JobMover<DeviceSlice> {
  public:
   // A copy that takes longer than `timeout` is aborted.
   DeviceMover(Runtime& runtime, std::unique_ptr<DeviceContext> context, Seconds timeout);
@@ -34,7 +39,7 @@ class DeviceMover : public Mover {
  private:
   // One for each `Direction`, so that they overlap, and so that an error belongs to one slice.
   struct Queue {
-    std::deque<Slice> slices;
+    std::deque<JobPointer> jobs;  // Those that are over are skipped.
     std::unique_ptr<DeviceStream> stream;
     bool aborted = false;  // The stream is replaced before the next slice.
   };
@@ -44,8 +49,9 @@ class DeviceMover : public Mover {
     std::function<void(const Status&)> done;
   };
 
-  void post(const Slice& slice) override;
-  void fence(Move& move) override;
+  void begin(const JobPointer& job) override;
+  void interrupt(const JobPointer& job) override { withdraw(*job, {}); }
+  void withdraw(Job& job, const Status& why);
 
   void schedule();
   void poll_events();
