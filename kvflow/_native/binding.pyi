@@ -1,9 +1,9 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Self, TypeAlias, TypeVar, final
+from typing import Any, Self, TypeAlias, TypeVar, final
 
-from kvflow.errors import KVFlowError
+from kvflow.errors import InvalidArgumentError, KVFlowError
 
 _T = TypeVar("_T")
 
@@ -33,6 +33,43 @@ def block_plans(
 
 def span_plans(spans: object, src_nbytes: int, dst_nbytes: int) -> tuple[Plan, Plan]:
     """Check `(src_offset, dst_offset, nbytes)` rows, and give the source's plan and the destination's."""
+
+class UnequalListsError(InvalidArgumentError): ...
+
+def address_lists(*lists: Sequence[int]) -> list[list[int]]:
+    """Check lists that pair up. What is no list of unsigned 64-bit integers raises TypeError."""
+
+@final
+class AddressMap:
+    """Ranges of addresses, which may overlap, each with a value. Look-ups are binary searches."""
+
+    values: list[Any]
+    def add(self, address: int, nbytes: int, value: object) -> None: ...
+    def overlaps(self, address: int, nbytes: int) -> bool: ...
+    def get(self, address: int, nbytes: int) -> Any:
+        """The value of a range that holds all of these bytes, or None."""
+
+    def pop(self, address: int) -> list[Any]:
+        """Remove the ranges that start at `address`, and give their values."""
+
+@final
+class AddressBatch:
+    """The pieces of one transfer by addresses. Each must lie within one region on either side."""
+
+    nbytes: float
+    own_regions: list[Any]  # For each piece, once it is located.
+    def __init__(
+        self, ours: Sequence[int], theirs: Sequence[int], lengths: Sequence[int], write: bool
+    ) -> None: ...
+    def locate_own(self, regions: AddressMap) -> list[tuple[int, int]]:
+        """Find regions for the pieces that lack one. Give the start and end of those that still do."""
+
+    def first_outside(self, theirs: AddressMap) -> tuple[int, int] | None: ...
+    def plans(self, theirs: AddressMap, peer: str) -> list[tuple[Any, Plan, Any, Plan]]:
+        """A source, a destination and their plans for each pair of regions. A repeated piece moves once."""
+
+    def check_sides_apart(self) -> None:
+        """For a transfer within one process. A piece that moves onto itself is allowed."""
 
 def plans_overlap(src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan) -> bool:
     """Whether two plans on one process's memory touch a common byte."""

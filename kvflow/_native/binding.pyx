@@ -10,7 +10,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.weakref cimport PyWeakref_NewRef
 from cython.operator cimport dereference as deref, preincrement
 from libc.errno cimport EFAULT, errno
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdio cimport FILE, fclose, fopen, fscanf
 from libcpp.algorithm cimport sort
 from libcpp.atomic cimport atomic
@@ -30,7 +30,7 @@ from collections import deque
 
 import numpy
 
-from kvflow.errors import ClosedError, InvalidArgumentError, KVFlowError, _code_of, _error_for
+from kvflow.errors import ClosedError, InvalidArgumentError, KVFlowError, NotFoundError, _code_of, _error_for
 
 
 def live_objects():
@@ -44,6 +44,7 @@ include "keepalive.pxi"
 include "signals.pxi"
 include "segment.pxi"
 include "plan.pxi"
+include "addresses.pxi"
 include "core.pxi"
 include "backend.pxi"
 include "operation.pxi"

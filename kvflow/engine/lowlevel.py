@@ -13,7 +13,7 @@ from typing import Any
 import msgpack
 
 from .._native import Access, Call, Grant, Pattern, Plan, block_ids, host_buffer, span_plans
-from .._native.binding import KeepAlive, fenced
+from .._native.binding import AddressBatch, AddressMap, KeepAlive, UnequalListsError, address_lists, fenced
 from .._util.schema import Schema
 from ..control.address import Address
 from ..control.listener import Listener
@@ -38,6 +38,8 @@ __all__ = [
     "PULL",
     "PUSH",
     "Access",
+    "AddressBatch",
+    "AddressMap",
     "Direction",
     "Grant",
     "Integers",
@@ -52,6 +54,8 @@ __all__ = [
     "Selections",
     "Stream",
     "StreamEvents",
+    "UnequalListsError",
+    "address_lists",
     "block_ids",
     "check_name",
     "check_writable",
@@ -149,6 +153,10 @@ class LowLevel:
 
     def is_registered(self, handle: Handle) -> bool:
         return self._context.registrations.holds(handle)
+
+    def register_transient(self, name: str, buffer: object) -> Region:
+        """A private region for one call. Back ends register it only if they come to move its bytes."""
+        return self._context.registrations.add_region(name, buffer, "private", transient=True)
 
     @contextlib.asynccontextmanager
     async def private_grant(

@@ -65,13 +65,13 @@ class Registrations:
         self._publish(cache, npu)
         return cache
 
-    def add_region(self, name: str, buffer: object, access: str) -> Region:
+    def add_region(self, name: str, buffer: object, access: str, transient: bool = False) -> Region:
         self._check_free(name)
         try:
             tensor = tensor_of(buffer)
             if not tensor.dense:
                 raise InvalidArgumentError("a region must be contiguous; register a strided view as a cache")
-            grant, writable, device = self._grant([tensor], 0, access)
+            grant, writable, device = self._grant([tensor], 0, access, transient=transient)
         except KVFlowError as error:
             raise error._during(f"registering region {name!r}", name=name) from error.__cause__
         region = Region(name, access, self._owner, grant, writable, tensor.nbytes)
@@ -118,7 +118,12 @@ class Registrations:
             raise InvalidArgumentError(f"{self._handles[name]} is already registered; unregister it first")
 
     def _grant(
-        self, tensors: Sequence[Tensor], blocks: int, access: str, description: bytes = b""
+        self,
+        tensors: Sequence[Tensor],
+        blocks: int,
+        access: str,
+        description: bytes = b"",
+        transient: bool = False,
     ) -> tuple[Grant, bool, Device]:
         if not isinstance(access, str) or access not in _ACCESS:
             raise InvalidArgumentError(f"access must be one of {list(_ACCESS)}, not {access!r}")
@@ -127,7 +132,9 @@ class Registrations:
             raise InvalidArgumentError("read-only or broadcast memory cannot have access='rw'")
         extents = [tensor.extent() for tensor in tensors]
         device = self._devices.open_for(tensors)
-        grant = self._operations.core.grant(tensors, blocks, extents, _ACCESS[access], description, device)
+        grant = self._operations.core.grant(
+            tensors, blocks, extents, _ACCESS[access], description, device, transient
+        )
         return grant, writable, device
 
     def _publish(self, handle: Cache | Region, device: Device) -> None:
