@@ -5,7 +5,7 @@ import itertools
 import operator
 import re
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,46 +15,35 @@ from ..blocking.store import unwrap_store
 from ..blocking.threaded import unwrap
 from ..engine.lowlevel import LowLevel
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError
-from ..store.catalogue import MAX_NAME_NBYTES, MAX_NAMES, Catalogue, OutOfTouchError
+from ..store.catalogue import MAX_NAME_NBYTES, MAX_NAMES, Catalogue
 from ..store.values import MAX_PIECES, Buffers, Values
-from ._addresses.batch import OverlappingPiecesError
-from ._addresses.values import Addresses, Registered, check_destinations
-from ._failures import code_for, log
+from ._addresses.ranges import OverlappingPiecesError
+from ._addresses.values import Addresses, RegisteredBuffers, check_destinations
+from ._failures import Codes, code_for, log, on_error
 from ._lifetime import close_with
 
 T = TypeVar("T")
 Keys = Sequence[str | bytes]
 Lists = Sequence[Sequence[int]]
+Views = Sequence[Sequence[memoryview]]  # For each key, the pieces of its value.
 
 
 @dataclass(frozen=True)
 class Conventions:
     """A library's codes, and the rules in which the two differ."""
 
-    invalid: int
-    closed: int
-    failed: int
-    out_of_touch: int
+    errors: Codes[int]
     full: int
     missing: int  # For a removal or a size.
     not_loaded: int  # For a get.
-    misfit: int
+    wrong_size: int
     leased: int
-    roomy: bool  # A destination may be larger than its value.
+    takes_smaller: bool  # A destination may be larger than its value.
     stores_empty: bool
-
-    def code(self, call: str, error: KVFlowError) -> int:
-        codes = {
-            InvalidArgumentError: self.invalid,
-            ClosedError: self.closed,
-            OutOfTouchError: self.out_of_touch,
-            KVFlowError: self.failed,
-        }
-        return code_for(call, error, codes)
 
 
 @dataclass(frozen=True)
-class Placing:
+class PutOptions:
     replicas: int = 1
     pin: float = 0
     replace: bool = False
@@ -74,30 +63,26 @@ class Pieces:
 
 class _Member:
     def __init__(self, engine: blocking.Engine, namespace: str, capacity: int) -> None:
-        store = blocking.Store(engine, namespace=namespace, capacity=capacity)
-        self.leave = close_with(self, engine)
-        inner, self.runner = unwrap_store(store)
-        self.engine, self.catalogue, self.registered = engine, Catalogue(inner), Registered()
-        self.incarnation = LowLevel(unwrap(engine)[0]).incarnation
-        self._store = store
+        self.engine, self.store = engine, blocking.Store(engine, namespace=namespace, capacity=capacity)
+        self.close_engine = close_with(self, engine)
+        inner, self.runner = unwrap_store(self.store)
+        self.catalogue, self.buffers = Catalogue(inner), RegisteredBuffers()
         try:
             engine.start()
-            store.start()
+            self.store.start()
         except BaseException:
-            self.leave()
+            self.close_engine()
             raise
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self.runner.run(work)
-
-    def close(self) -> None:
+    def close(self) -> int:
         try:
-            self._store.close()
+            self.store.close()
         finally:
-            self.leave()
+            self.close_engine()
+        return 0
 
 
-class Objects:
+class StoreClient:
     """Only a wrong type raises. Any other failure is logged, and gives each of its keys a code."""
 
     def __init__(self, conventions: Conventions) -> None:
@@ -121,72 +106,62 @@ class Objects:
     def close(self) -> int:
         with self.changing:
             member, self._joined = self._joined, None
-            return self._status("close", member.close) if member else 0
+            return on_error("close", self._codes.errors)(member.close)() if member else 0
 
     def number(self) -> int:
         """This member, as `holders` names it."""
-        return self._status("asking who this is", lambda: _number(self._member().incarnation))
+        return self._status(
+            "asking who this is", lambda member: _number(LowLevel(unwrap(member.engine)[0]).incarnation)
+        )
 
     def register(self, address: int, nbytes: int) -> int:
         buffer = operator.index(address), operator.index(nbytes)
-        return self._status(
-            "register_buffer", lambda: self._run(lambda member: member.registered.add(*buffer))
-        )
+        return self._status("register_buffer", lambda member: member.runner.run(member.buffers.add(*buffer)))
 
     def unregister(self, address: int) -> int:
         start = operator.index(address)
         return self._status(
-            "unregister_buffer", lambda: self._run(lambda member: member.registered.remove(start))
+            "unregister_buffer", lambda member: member.runner.run(member.buffers.remove(start))
         )
 
-    def put(self, keys: Keys, values: Pieces | Sequence[Sequence[memoryview]], placing: Placing) -> list[int]:
+    def put(self, keys: Keys, values: Pieces | Views, options: PutOptions) -> list[int]:
         """0 for each key that is held afterwards."""
-        codes = {"stored": 0, "exists": 0, "full": self._codes.full, "failed": self._codes.failed}
-        results: list[int] = []
-        try:
-            if placing.replicas < 1:
-                raise InvalidArgumentError(f"a value needs at least one replica, not {placing.replicas}")
-            member = self._member()
+        errors = self._codes.errors
+        codes = {"stored": 0, "exists": 0, "full": self._codes.full, "failed": errors[KVFlowError]}
+
+        def put() -> Iterator[int]:
+            if options.replicas < 1:
+                raise InvalidArgumentError(f"a value needs at least one replica, not {options.replicas}")
+            member, stores_empty = self._member(), self._codes.stores_empty
             for names, batch in self._batches(member, keys, values, writing=False):
-                rows = [
-                    row
-                    for row, nbytes in enumerate(batch.sizes)
-                    if names[row] and (nbytes or self._codes.stores_empty)
-                ]
+                rows = [row for row, name in enumerate(names) if name and (batch.sizes[row] or stores_empty)]
                 _warn("a put", len(names) - len(rows), "the key or the value is empty")
-                answers = member.run(
-                    member.catalogue.put(names, batch, rows, placing.replicas, placing.pin, placing.replace)
+                answers = member.runner.run(
+                    member.catalogue.put(names, batch, rows, options.replicas, options.pin, options.replace)
                 )
                 _warn("a put", [*answers.values()].count("full"), "no node has room")
                 _warn("a put", [*answers.values()].count("failed"), "no node took the value")
-                results += [
-                    codes[answers[row]] if row in answers else self._codes.invalid
-                    for row in range(len(names))
-                ]
-        except KVFlowError as error:
-            results += [self._codes.code("a put", error)] * (len(keys) - len(results))
-        return results
+                for row in range(len(names)):
+                    yield codes[answers[row]] if row in answers else errors[InvalidArgumentError]
+
+        return self._collect("a put", keys, put())
 
     def get_into(self, keys: Keys, into: Pieces) -> list[int]:
         """The bytes loaded for each key."""
-        results: list[int] = []
-        try:
+
+        def get() -> Iterator[int]:
             member = self._member()
             for names, batch in self._destinations(member, keys, into):
-                for row, nbytes in enumerate(member.run(member.catalogue.get_into(names, batch))):
+                for row, nbytes in enumerate(member.runner.run(member.catalogue.get_into(names, batch))):
                     if nbytes < 0:
-                        nbytes = self._codes.not_loaded
-                    elif nbytes != batch.sizes[row] and not batch.takes(row, nbytes):
-                        _warn(
-                            "a get",
-                            1,
-                            f"the value has {nbytes:,} bytes, but its destination {batch.sizes[row]:,}",
-                        )
-                        nbytes = self._codes.misfit
-                    results.append(nbytes)
-        except KVFlowError as error:
-            results += [self._codes.code("a get", error)] * (len(keys) - len(results))
-        return results
+                        yield self._codes.not_loaded
+                    elif nbytes == (room := batch.sizes[row]) or batch.takes(row, nbytes):
+                        yield nbytes
+                    else:
+                        _warn("a get", 1, f"the value has {nbytes:,} bytes, but its destination {room:,}")
+                        yield self._codes.wrong_size
+
+        return self._collect("a get", keys, get())
 
     def get(self, keys: Keys) -> list[bytearray | None]:
         return [None if isinstance(got, int) else got for got in self._each("a get", keys, Catalogue.get)]
@@ -216,39 +191,43 @@ class Objects:
 
     def remove_where(self, chosen: Callable[[bytes], object], lease: float = 0) -> int:
         """How many keys were removed."""
-        try:
-            names = self._run(lambda member: member.catalogue.names())
-        except KVFlowError as error:
-            return self._codes.code("a removal", error)
-        results = self.remove([name for name in names if chosen(name)], lease)
-        return min({*results} - {0, self._codes.missing, self._codes.leased}, default=results.count(0))
+
+        def remove(member: _Member) -> int:
+            names = member.runner.run(member.catalogue.names())
+            results = self.remove([name for name in names if chosen(name)], lease)
+            return min({*results} - {0, self._codes.missing, self._codes.leased}, default=results.count(0))
+
+        return self._status("a removal", remove)
 
     def _member(self) -> _Member:
         if member := self._joined:
             return member
         raise ClosedError("the store is not set up, or is closed")
 
-    def _run(self, work: Callable[[_Member], Coroutine[Any, Any, T]]) -> T:
-        member = self._member()
-        return member.run(work(member))
-
-    def _status(self, call: str, work: Callable[[], int | None]) -> int:
+    def _status(self, call: str, work: Callable[[_Member], int | None]) -> int:
         try:
-            return work() or 0
+            return work(self._member()) or 0
         except KVFlowError as error:
-            return self._codes.code(call, error)
+            return code_for(call, error, self._codes.errors)
+
+    def _collect(self, call: str, keys: Keys, results: Iterator[T]) -> list[T | int]:
+        """After a failure, each key that has no result yet gets its code."""
+        found: list[T | int] = []
+        try:
+            found += results
+        except KVFlowError as error:
+            found += [code_for(call, error, self._codes.errors)] * (len(keys) - len(found))
+        return found
 
     def _each(
         self, call: str, keys: Keys, work: Callable[[Catalogue, list[bytes]], Coroutine[Any, Any, list[T]]]
     ) -> list[T | int]:
-        results: list[T | int] = []
-        try:
+        def results() -> Iterator[T]:
             names, member = names_of(keys), self._member()
             for at in range(0, len(names), MAX_NAMES):
-                results += member.run(work(member.catalogue, names[at : at + MAX_NAMES]))
-        except KVFlowError as error:
-            results += [self._codes.code(call, error)] * (len(keys) - len(results))
-        return results
+                yield from member.runner.run(work(member.catalogue, names[at : at + MAX_NAMES]))
+
+        return self._collect(call, keys, results())
 
     def _destinations(self, member: _Member, keys: Keys, into: Pieces) -> list[tuple[list[bytes], Values]]:
         """Buffers may overlap where no value lands, as those of absent keys do."""
@@ -257,7 +236,7 @@ class Objects:
         except OverlappingPiecesError:
             fronts = []
             for nbytes, sizes in zip(self.sizes(keys), into.sizes, strict=True):
-                fits = nbytes == sum(sizes) or (self._codes.roomy and 0 <= nbytes < sum(sizes))
+                fits = nbytes == sum(sizes) or (self._codes.takes_smaller and 0 <= nbytes < sum(sizes))
                 ends = [min(end, nbytes if fits else 0) for end in itertools.accumulate(sizes, initial=0)]
                 fronts.append([end - start for start, end in itertools.pairwise(ends)])
             return check_destinations(
@@ -265,7 +244,7 @@ class Objects:
             )
 
     def _batches(
-        self, member: _Member, keys: Keys, values: Pieces | Sequence[Sequence[memoryview]], *, writing: bool
+        self, member: _Member, keys: Keys, values: Pieces | Views, *, writing: bool
     ) -> list[tuple[list[bytes], Values]]:
         """The call in parts that the store takes, all checked before a byte moves."""
         names = names_of(keys)
@@ -278,15 +257,31 @@ class Objects:
         def batch(rows: slice) -> Values:
             if not isinstance(values, Pieces):
                 return Buffers(values[rows], writing, None)
-            return Addresses(
-                values.addresses[rows],
-                values.sizes[rows],
-                member.registered,
-                writing=writing,
-                roomy=self._codes.roomy,
-            )
+            addresses, sizes = values.addresses[rows], values.sizes[rows]
+            return Addresses(addresses, sizes, member.buffers, writing, self._codes.takes_smaller)
 
         return [(names[at : at + step], batch(slice(at, at + step))) for at in range(0, len(names), step)]
+
+
+class ObjectStore:
+    """The calls that both libraries' stores spell alike."""
+
+    _client: StoreClient
+
+    def close(self) -> int:
+        """Leave the store. The values that this member held are lost."""
+        return self._client.close()
+
+    def register_buffer(self, buffer_ptr: int, size: int) -> int:
+        """Optional. It saves RDMA from registering the memory for each call. Peers cannot name the buffer."""
+        return self._client.register(buffer_ptr, size)
+
+    def get(self, key: str) -> bytes:
+        return self.get_batch([key])[0]
+
+    def get_batch(self, keys: Keys) -> list[bytes]:
+        """A key that is absent or fails gives no bytes."""
+        return [bytes(value or b"") for value in self._client.get(keys)]
 
 
 def names_of(keys: Keys) -> list[bytes]:

@@ -125,7 +125,7 @@ def test_buffers_come_and_go_while_threads_use_others(store):
 def test_a_store_that_is_collected_on_its_own_thread_leaves(master):
     cycle = [mooncake(master)]
     cycle.append(cycle)
-    loop, thread = cycle[0]._objects._member().engine._runner._running
+    loop, thread = cycle[0]._client._member().engine._runner._running
     gc.disable()
     try:
         del cycle

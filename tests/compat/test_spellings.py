@@ -133,7 +133,7 @@ def test_mooncakes_protocol_and_its_switch(port, monkeypatch, caplog, protocol, 
     assert (transports_of(engine) == ("tcp",)) is only_tcp
     with closing(MooncakeDistributedStore()) as store:
         assert store.setup("localhost", "P2PHANDSHAKE", 0, 0, protocol, "auto-discovery", master) == 0
-        assert store._objects._member().engine._inner._settings.transports == transports_of(engine)
+        assert store._client._member().engine._inner._settings.transports == transports_of(engine)
     assert not caplog.text
 
 

@@ -65,7 +65,7 @@ async def test_layers_come_back_into_other_blocks(fleet, library, protocol, memo
 
 
 def nodes_seen(side):
-    return side.store._objects._member()._store.stats()["nodes"]
+    return side.store._client._member().store.stats()["nodes"]
 
 
 async def until_it_sees(child, count):
@@ -107,7 +107,7 @@ async def test_a_member_that_is_out_of_touch_serves_and_takes_nothing(fleet, lib
         return eventually(lambda: side.store.is_exist("a") in expected)
 
     def native_value(side):
-        return side.store._objects._member()._store.get("a")
+        return side.store._client._member().store.get("a")
 
     relay = await fleet.lab.relay(fleet.url.removeprefix("tcp://"))
     absent = await process(fleet.lab)

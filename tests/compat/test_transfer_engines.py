@@ -4,14 +4,12 @@ import asyncio
 import logging
 import mmap
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support import any_transport, both_ways, eventually, still_pending
 
-from kvflow.compat._addresses.ranges import NOWHERE
-from kvflow.compat._addresses.table import Placed, Table
+from kvflow.engine.lowlevel import AddressMap
 
 from .hosts import NBYTES, FarHost, Host, copied, pattern, process, scattered, two
 
@@ -34,24 +32,48 @@ async def assert_moved(near, far, way, ours=(), theirs=(), lengths=()):
     assert np.array_equal(near.bytes(), here) and np.array_equal(await far.bytes(), there)
 
 
-def test_the_table_agrees_with_a_search_of_overlapping_regions():
-    rng = np.random.default_rng(0)
-    for count in range(40):
-        ranges = rng.integers(1, 60, (count % 8, 2)).tolist()
-        table = Table(Placed(at, SimpleNamespace(at=at, nbytes=nbytes)) for at, nbytes in ranges)
-        addresses = np.array([*range(-2, 130), 2**63 - 1, -(2**63)])
-        lengths = rng.choice([1, 2, 7, 30, 2**63 - 1], len(addresses))
-        found = table.locate(addresses, lengths)
-        for address, length, which, offset in zip(
-            addresses.tolist(), lengths.tolist(), *found[1:], strict=True
-        ):
-            assert (which != NOWHERE) == any(at <= address and address + length <= at + n for at, n in ranges)
-            if which == NOWHERE:
-                assert table.find(address, length) is None
-            else:
-                region = found.regions[which]
-                assert table.find(address, length) == (region, offset)
-                assert region.at + offset == address and 0 <= offset <= region.nbytes - length
+def test_the_map_agrees_with_a_search_of_overlapping_regions():
+    rng, regions, ranges = np.random.default_rng(0), AddressMap(), []
+    for _ in range(200):
+        if len(ranges) > rng.integers(8):
+            gone = ranges[rng.integers(len(ranges))][0]
+            assert sorted(regions.pop(gone)) == sorted(each for each in ranges if each[0] == gone)
+            ranges = [each for each in ranges if each[0] != gone]
+        else:
+            ranges.append(rng.integers(1, 60, 2).tolist())
+            regions.add(*ranges[-1], ranges[-1])
+        for address in *range(130), 2**63 - 1, 2**64 - 1:
+            length = int(rng.choice([1, 2, 7, 30, 2**63 - 1]))
+            holders = [[at, n] for at, n in ranges if at <= address and address + length <= at + n]
+            assert regions.get(address, length) in (holders or [None])
+            overlaps = any(at < address + length and address < at + n for at, n in ranges)
+            assert regions.overlaps(address, length) == overlaps
+
+
+@any_transport
+@both_libraries
+async def test_a_batch_between_known_regions_needs_nothing_of_the_loop(lab, library, monkeypatch):
+    near, far = await two(lab, library, register=False)
+    for offset in 0, HALF:
+        assert (near.register(offset, HALF), await far.register(offset, HALF)) == (0, 0)
+    assert batch(near, far, "push", [0], [0], [8]) == 0
+    pieces = [0, 8, HALF], [0, HALF, 64], [8, 8, 8]
+    with monkeypatch.context() as patch:
+        patch.setattr(near.engine._opened, "_runner", None)
+        assert batch(near, far, "push", *pieces) == 0
+    await assert_moved(near, far, "push", *pieces)
+
+
+@any_transport
+async def test_one_new_region_among_many_is_found_without_listing_them_all(lab, monkeypatch):
+    near, far = (lab._own(Host("tcp", seed)) for seed in (1, 2))
+    assert {near.register(), *(far.register(64 * index, 64) for index in range(32))} == {0}
+    assert batch(near, far, "push", [0], [0], [64]) == far.register(HALF, 64) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("kvflow.Peer.regions", None)
+        assert batch(near, far, "push", [64], [HALF], [64]) == 0
+    assert batch(near, far, "push", [0], [HALF], [65]) == -1
+    assert np.array_equal(far.bytes(), copied(pattern(1), pattern(2), [0, 64], [0, HALF], [64, 64]))
 
 
 @any_transport

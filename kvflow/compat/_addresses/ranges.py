@@ -1,31 +1,31 @@
 """Ranges of addresses, as arrays."""
 
+from typing import TypeAlias
+
 import numpy
+from numpy.typing import NDArray
 
-from .batch import Column
+from ...errors import InvalidArgumentError
 
-NOWHERE = -1
-
-_LOWEST = numpy.array([numpy.iinfo(numpy.int64).min])
-
-
-class Ranges:
-    """They may overlap, but both their starts and their ends are in order."""
-
-    def __init__(self, starts: Column, ends: Column) -> None:
-        # The first row takes the addresses below every range.
-        self._starts, self._ends = numpy.concatenate((_LOWEST, starts)), numpy.concatenate((_LOWEST, ends))
-
-    def locate(self, addresses: Column, lengths: Column) -> tuple[Column, Column]:
-        """For each piece, the range that holds all of it or NOWHERE, and its offset there."""
-        rows = self._starts.searchsorted(addresses, "right") - 1
-        which = rows - 1
-        which[lengths > self._ends[rows] - addresses] = NOWHERE
-        return which, addresses - self._starts[rows]
+Column: TypeAlias = NDArray[numpy.int64]
 
 
-def joined(starts: Column, ends: Column, least_gap: int) -> tuple[Column, Column]:
-    """The starts and ends of ranges that cover these pieces, and lie at least `least_gap` bytes apart."""
+class OverlappingPiecesError(InvalidArgumentError):
+    """Two pieces would land on one byte."""
+
+
+def overlap(starts: Column, lengths: Column) -> bool:
+    return bool((numpy.sort(starts)[1:] < numpy.sort(starts + lengths)[:-1]).any())
+
+
+def check_apart(sources: Column, starts: Column, lengths: Column) -> None:
+    """Pieces may overlap in the destination only if they are the same piece, from the same source."""
+    if overlap(starts, lengths) and overlap(*numpy.unique((sources, starts, lengths), axis=1)[1:]):
+        raise OverlappingPiecesError("some pieces overlap in the destination")
+
+
+def merge_ranges(starts: Column, ends: Column, least_gap: int) -> tuple[Column, Column]:
+    """The starts and ends of ranges that cover these, and lie at least `least_gap` bytes apart."""
     order = starts.argsort()
     starts, reach = starts[order], numpy.maximum.accumulate(ends[order])
     first = numpy.ones(len(starts), bool)

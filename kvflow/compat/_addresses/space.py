@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Coroutine, Sequence
+import mmap
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import numpy
@@ -11,18 +12,15 @@ import numpy
 from ...blocking import Call, Engine
 from ...blocking.threaded import unwrap
 from ...control.address import Address, parse_address
-from ...engine.lowlevel import PULL, PUSH, Direction, LowLevel, device_of, in_this_process
-from ...errors import InvalidArgumentError, NotFoundError
-from ...memory.handles import Region
+from ...engine.lowlevel import AddressBatch, AddressMap, LowLevel, Prepared, device_of, in_this_process
+from ...errors import ClosedError, NotFoundError
+from ...memory.devices import device_at
 from ...memory.pointer import Pointer
 from .._lifetime import close_with
-from .batch import Batch, Lists
-from .memory import Memory, locate_own, pointer_device
-from .moves import move
+from .memory import Memory, pointer_to
 from .peers import Peers, Remote
-from .ranges import NOWHERE
+from .ranges import merge_ranges
 from .streams import QueuedWork
-from .table import Located, Table
 
 # A batch has this long for each byte, on top of the engine's timeout.
 _SECONDS_PER_BYTE = 1e-9
@@ -39,40 +37,36 @@ class AddressSpace:
         self.memory = Memory(engine, may_overlap=may_overlap)
         inner, self._runner = unwrap(engine)
         self._lowlevel = LowLevel(inner)
-        self._peers = Peers(
-            self._lowlevel, {engine.name, str(engine.address), str(listen._replace(port=self.port))}
-        )
+        own_names = {engine.name, str(engine.address), str(listen._replace(port=self.port))}
+        self._peers = Peers(self._lowlevel, own_names, self.memory.regions)
         self._device = device
-        self._loans = itertools.count()
+        self._serials = itertools.count()
 
     def transfer(
-        self, peer: str, lists: Lists, *, write: bool, stream: int | None = None, message: object = None
+        self, peer: str, batch: AddressBatch, *, stream: int | None = None, message: object = None
     ) -> None:
         """Returns once the bytes, and then `message`, have arrived. It begins after `stream`'s work."""
-        # Taken once: memory that is unregistered under this call must fail it, and not be borrowed.
-        table = self.memory.table()
-        match lists:
-            case [int(ours)], [int(theirs)], [int(nbytes)] if (
-                nbytes > 0 and stream is None and message is None
-            ):
-                if self._transfer_known(peer, table, ours, theirs, nbytes, write):
-                    return
-        self._runner.run(self._prepare(peer, table, Batch.of(*lists), write, stream, message))
+        unregistered, queued = self._locate(batch, stream)
+        # The loop is needed only to link, to register, to wait for a stream, or to ask or tell the peer.
+        if (remote := self._peers.linked(peer)) and not unregistered and queued is None and message is None:
+            try:
+                return self._lowlevel.transfers.run_all_blocking(
+                    self._plan(remote, batch), self._timeout(batch)
+                )
+            except NotFoundError:
+                pass
+        self._runner.run(self._transfer(peer, batch, unregistered, queued, message))
 
-    def submit(self, peer: str, lists: Lists, *, write: bool) -> Call[None]:
+    def submit(self, peer: str, batch: AddressBatch) -> Call[None]:
         """Waits only to link, so that a peer that cannot be reached is an error now."""
-        table, batch = self.memory.table(), Batch.of(*lists)
-        if not self._peers.known(peer):
+        unregistered, queued = self._locate(batch, None)
+        if not self._peers.linked(peer):
             self._runner.run(self._peers.reach(peer))
-        return self._runner.submit(self._prepare(peer, table, batch, write, None, None))
+        return self._runner.submit(self._transfer(peer, batch, unregistered, queued, None))
 
     def registered_at(self, peer: str) -> list[int]:
         """Where the peer's regions begin, in the order in which it registered them."""
-
-        async def ask() -> list[int]:
-            return [each.address for each in await (await self._peers.reach(peer)).refresh()]
-
-        return self._runner.run(ask())
+        return self._runner.run(self._runner.run(self._peers.reach(peer)).refresh())
 
     def take_messages(self) -> list[Any]:
         async def drain() -> list[Any]:
@@ -81,91 +75,83 @@ class AddressSpace:
 
         return self._runner.run(drain())
 
-    def _transfer_known(
-        self, peer: str, table: Table, ours: int, theirs: int, nbytes: int, write: bool
-    ) -> bool:
-        """A shortcut for one piece between known regions, which skips NumPy. False if it did not apply."""
-        remote = self._peers.known(peer)
-        near, far = table.find(ours, nbytes), remote and remote.table.find(theirs, nbytes)
-        if not (remote and near and far) or (in_this_process(remote.peer) and abs(ours - theirs) < nbytes):
-            return False
-        (src, src_offset), (dst, dst_offset) = (near, far) if write else (far, near)
-        call = self._engine.write if write else self._engine.read
-        with contextlib.suppress(NotFoundError):
-            if self._lowlevel.is_open(remote.peer):
-                call(src, dst, [(src_offset, dst_offset, nbytes)], timeout=self._timeout(nbytes))
-                return True
-        return False
+    def _locate(self, batch: AddressBatch, stream: int | None) -> tuple[list[Pointer], QueuedWork | None]:
+        """Give the local memory that lies in no region, and the work that the batch must wait for.
 
-    def _timeout(self, nbytes: float) -> float:
-        return self._lowlevel.timeout() + nbytes * _SECONDS_PER_BYTE
+        This runs on the caller's thread, whose current stream counts. It runs only once, so that memory
+        which is unregistered during the call fails the call.
+        """
+        unregistered: list[Pointer] = []
+        if missing := batch.locate_own(self.memory.regions):
+            starts, ends = numpy.array(missing).T
+            starts, ends = merge_ranges(starts, ends, mmap.PAGESIZE)  # A page in between might not be mapped.
+            unregistered += map(pointer_to, starts.tolist(), (ends - starts).tolist())
+        elif stream is None and not self._lowlevel.devices:
+            return unregistered, None
+        devices = [device_at(pointer.address, pointer.device) for pointer in unregistered]
+        devices += map(device_of, filter(None, set(batch.own_regions)))
+        return unregistered, QueuedWork(devices, stream, self._device) or None
 
-    def _prepare(
-        self, peer: str, table: Table, batch: Batch, write: bool, stream: int | None, message: object
-    ) -> Coroutine[Any, Any, None]:
-        """The part for the caller's thread, whose current stream counts."""
-        ours, loose = locate_own(table, batch.ours, batch.lengths)
-        devices = list(map(pointer_device, loose))
-        if self._lowlevel.devices:
-            used = numpy.flatnonzero(numpy.bincount(ours.which)[: len(ours.regions)])
-            devices += [device_of(ours.regions[index]) for index in used.tolist()]
-        queued = QueuedWork(devices, stream, self._device)
-        return self._transfer(peer, batch, PUSH if write else PULL, ours, loose, queued, message)
+    def _plan(self, remote: Remote, batch: AddressBatch) -> list[Prepared]:
+        plans, transfers = batch.plans(remote.regions, remote.peer.name), self._lowlevel.transfers
+        if in_this_process(remote.peer):
+            batch.check_sides_apart()
+        return [transfers.planned(*ends, known_apart=True) for ends in plans]
+
+    def _timeout(self, batch: AddressBatch) -> float:
+        return self._lowlevel.timeout() + batch.nbytes * _SECONDS_PER_BYTE
 
     async def _transfer(
         self,
         peer: str,
-        batch: Batch,
-        direction: Direction,
-        ours: Located,
-        loose: Sequence[Pointer],
-        queued: QueuedWork,
+        batch: AddressBatch,
+        unregistered: Sequence[Pointer],
+        queued: QueuedWork | None,
         message: object,
     ) -> None:
-        remote = await self._peers.reach(peer)
-        if len(batch.lengths):
-            timeout = self._timeout(batch.lengths.sum(dtype=float).item())
-            if queued:
-                timeout = await queued.wait(self._lowlevel, timeout)
-            async with self._borrowed(loose) as loans:
-                ours = ours._replace(regions=ours.regions + loans) if loans else ours
-                try:
-                    await self._move(remote, batch, direction, ours, timeout)
-                except NotFoundError:
-                    # Our list of its regions may be out of date. A lost link is never retried: the
-                    # addresses would mean something else to a restarted peer.
-                    await remote.refresh()
-                    await self._move(remote, batch, direction, ours, timeout)
+        lowlevel, remote, timeout = self._lowlevel, await self._peers.reach(peer), self._timeout(batch)
+        if queued and batch.nbytes:
+            timeout = await queued.wait(lowlevel, timeout)
+        async with self._registered_for(batch, unregistered):
+            try:
+                await remote.look_up_missing(lowlevel, batch)
+                await lowlevel.transfers.run_all(self._plan(remote, batch), timeout)
+            except NotFoundError:
+                # Our list of its regions may be out of date. A lost link is never retried: the
+                # addresses would mean something else to a restarted peer.
+                await remote.refresh()
+                await lowlevel.transfers.run_all(self._plan(remote, batch), timeout)
         if message is not None:
-            await self._lowlevel.engine.send(remote.peer, message)
-
-    async def _move(
-        self, remote: Remote, batch: Batch, direction: Direction, ours: Located, timeout: float
-    ) -> None:
-        theirs = remote.table.locate(batch.theirs, batch.lengths)
-        if theirs.which[at := theirs.which.argmin()] == NOWHERE:
-            raise _OutsideError(
-                f"peer {remote.peer.name!r} has no registered region that holds all the "
-                f"{batch.lengths[at]} bytes at {int(batch.theirs[at]) % 2**64:#x}"
-            )
-        if in_this_process(remote.peer):
-            batch.check_sides_apart()
-        src, dst = (ours, theirs) if direction is PUSH else (theirs, ours)
-        await move(self._lowlevel, direction, src, dst, batch, timeout)
+            await lowlevel.engine.send(remote.peer, message)
 
     @contextlib.asynccontextmanager
-    async def _borrowed(self, loose: Sequence[Pointer]) -> AsyncIterator[list[Region]]:
+    async def _registered_for(self, batch: AddressBatch, pointers: Sequence[Pointer]) -> AsyncIterator[None]:
         """The originals take local memory that was never registered. Peers cannot name it."""
-        engine = self._lowlevel.engine
-        loans: list[Region] = []
+        regions = AddressMap()
         try:
-            for pointer in loose:
-                loans.append(engine.register_region(f"unregistered #{next(self._loans)}", pointer))
-            yield loans
+            for pointer in pointers:
+                region = self._lowlevel.register_transient(f"unregistered #{next(self._serials)}", pointer)
+                regions.add(pointer.address, region.nbytes, region)
+            batch.locate_own(regions)
+            yield
         finally:
-            if loans:
-                await asyncio.gather(*map(engine.unregister, loans), return_exceptions=True)
+            if pointers:
+                unregister = self._lowlevel.engine.unregister
+                await asyncio.gather(*map(unregister, regions.values), return_exceptions=True)
 
 
-class _OutsideError(InvalidArgumentError, NotFoundError):
-    """A piece lies in none of the peer's regions."""
+class AddressEngine:
+    """The base of both libraries' `TransferEngine`s."""
+
+    def __init__(self) -> None:
+        self._opened: AddressSpace | None = None
+
+    def get_rpc_port(self) -> int:
+        """The port that this engine listens on, or 0 if it is not initialized."""
+        return self._opened.port if self._opened else 0
+
+    @property
+    def _space(self) -> AddressSpace:
+        if (space := self._opened) is None:
+            raise ClosedError("the engine is not initialized")
+        return space

@@ -5,145 +5,144 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy
 
-from ...engine.lowlevel import Grant, LowLevel, Pattern, Plan, record_events
+from ..._util.tasks import Tasks
+from ...engine.lowlevel import AddressMap, Grant, LowLevel, Pattern, Plan, record_events
 from ...errors import InvalidArgumentError
 from ...memory.access import Extent, check_access, is_writable
 from ...memory.devices import HOST, Device, common_device, device_at
 from ...memory.keepalive import keep_alive
 from ...store.values import FIRST_BLOCK, MAX_PIECES, Values
-from .batch import Batch, Column, pieces_overlap
-from .ranges import NOWHERE, Ranges, joined
+from .ranges import Column, check_apart, merge_ranges, overlap
 
 _BEYOND_ANY_ADDRESS = 1 << 62
 _BEYOND_ANY_SIZE = 1 << 44
+# Granting the memory of one call takes about as long as adding this many buffers to a shared grant.
+_BUFFERS_PER_CALL = 64
 
 
-class _Areas:
-    """Stretches of memory in one place, in order and apart, as the tensors of one grant."""
+class _Granted(NamedTuple):
+    """A grant whose tensors are these ranges, which are in order and apart."""
 
-    def __init__(self, starts: Column, ends: Column, device: Device) -> None:
-        self._starts, self._ends, self._device = starts, ends, device
-        self._ranges = Ranges(starts, ends)
-        self._grant: Grant | None = None
-        self._opened = contextlib.AsyncExitStack()
-        self._users = 0
-        self._idle = asyncio.Event()
+    grant: Grant
+    starts: Column
+    ends: Column
 
-    @classmethod
-    def covering(cls, starts: Column, ends: Column, *, writing: bool) -> Self:
-        """For memory that was never registered."""
-        starts, ends = joined(starts, ends, 1)
-        addresses = starts.tolist()
-        device = common_device({device_at(address) for address in addresses} or {HOST}, addresses)
-        areas = cls(starts, ends, device)
-        if device.on_host:
-            check_access(areas._extents(), writing=writing)
-        return areas
+    def locate(self, starts: Column, lengths: Column) -> tuple[Column, Column] | None:
+        """The tensor that holds each piece, and its offset there, if all are held."""
+        tensors = self.starts.searchsorted(starts, "right") - 1
+        if (tensors < 0).any() or (starts + lengths > self.ends[tensors]).any():
+            return None
+        return tensors, starts - self.starts[tensors]
 
-    def find(self, starts: Column, lengths: Column) -> tuple[Column, Column] | None:
-        """The stretch that holds each piece, and its offset there, if all are held."""
-        which, offsets = self._ranges.locate(starts, lengths)
-        return None if which.min(initial=0) == NOWHERE else (which, offsets)
 
-    @contextlib.asynccontextmanager
-    async def granted(self, lowlevel: LowLevel) -> AsyncIterator[Grant]:
-        if self._grant is None:
-            extents = self._extents()
-            kept = [keep_alive(None, address, address + nbytes) for address, _, nbytes in extents]
-            self._grant = await self._opened.enter_async_context(
-                lowlevel.private_grant(kept, extents, self._device)
-            )
-        self._users += 1
-        self._idle.clear()
-        try:
-            yield self._grant
-        finally:
-            self._users -= 1
-            if not self._users:
-                self._idle.set()
-
-    async def close(self) -> None:
-        try:
-            if self._users:
-                await self._idle.wait()
-        finally:
-            await self._opened.aclose()
-
-    def _extents(self) -> list[Extent]:
-        return list(zip(self._starts.tolist(), itertools.repeat(0), (self._ends - self._starts).tolist()))
+async def _grant(
+    stack: contextlib.AsyncExitStack, lowlevel: LowLevel, starts: Column, ends: Column, device: Device
+) -> _Granted:
+    extents = _extents(starts, ends - starts)
+    kept = [keep_alive(None, address, address + nbytes) for address, _, nbytes in extents]
+    return _Granted(
+        await stack.enter_async_context(lowlevel.private_grant(kept, extents, device)), starts, ends
+    )
 
 
 class _Buffer(NamedTuple):
+    start: int
     end: int
     device: Device
     writable: bool
     kept: object
 
 
-class Registered:
-    """Buffers that stay granted between calls, so that RDMA pins them once."""
+class _Generation:
+    """The calls that began between two changes to the buffers, and the grants that they share."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, _Buffer] = {}  # By start.
+        self.calls: set[asyncio.Future[None]] = set()
+        self.cost = 0  # Of the calls so far, in buffers.
+        self.grants: dict[Device, _Granted | None] = {}
+        self.stack = contextlib.AsyncExitStack()
+
+    async def close(self) -> None:
+        async with self.stack:
+            if self.calls:
+                await asyncio.wait(self.calls)
+
+
+class RegisteredBuffers:
+    """Buffers that stay granted between calls, so that RDMA registers them once."""
+
+    def __init__(self) -> None:
+        self._buffers = AddressMap()
         self.read_only = 0  # How many of them are.
-        self._areas: dict[Device, _Areas] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._generation = _Generation()
+        self._closing = Tasks("kvflow-buffers")
 
     async def add(self, address: int, nbytes: int) -> None:
         if not (0 < address < _BEYOND_ANY_ADDRESS and 0 < nbytes < _BEYOND_ANY_SIZE):
             raise InvalidArgumentError(f"{nbytes:,} bytes at {address:#x} cannot be a buffer")
-        for start, buffer in self._buffers.items():
-            if start < address + nbytes and address < buffer.end:
-                raise InvalidArgumentError(f"the buffer at {address:#x} overlaps the one at {start:#x}")
-        device = device_at(address)
+        if self._buffers.overlaps(address, nbytes):
+            raise InvalidArgumentError(f"the buffer at {address:#x} overlaps one that is registered")
+        device, end = device_at(address), address + nbytes
         writable = not device.on_host or is_writable([(address, 0, nbytes)])
-        self._buffers[address] = _Buffer(
-            address + nbytes, device, writable, keep_alive(None, address, address + nbytes)
+        self._buffers.add(
+            address, nbytes, _Buffer(address, end, device, writable, keep_alive(None, address, end))
         )
         self.read_only += not writable
-        self._retire(device)
+        self._end_generation()
 
     async def remove(self, address: int) -> None:
         """It returns once the calls that began while the buffer was registered have ended."""
-        if address not in self._buffers:
+        if not (0 < address < _BEYOND_ANY_ADDRESS and (removed := self._buffers.pop(address))):
             raise InvalidArgumentError(f"no registered buffer starts at {address:#x}")
-        self.read_only -= not self._buffers[address].writable
-        self._retire(self._buffers.pop(address).device)
-        if self._closing:
-            await asyncio.wait(self._closing)
+        self.read_only -= not removed[0].writable
+        self._end_generation()
+        await self._closing.wait()
 
-    def areas_in(self, device: Device) -> _Areas | None:
-        if device not in self._areas:
-            bounds = sorted(
-                (start, each.end) for start, each in self._buffers.items() if each.device == device
-            )
-            if not bounds:
-                return None
-            starts, ends = numpy.array(bounds, numpy.int64).T.copy()
-            self._areas[device] = _Areas(starts, ends, device)
-        return self._areas[device]
+    @contextlib.asynccontextmanager
+    async def granted(
+        self, lowlevel: LowLevel, device: Device, pieces: int
+    ) -> AsyncIterator[_Granted | None]:
+        """Surrounds each call. Gives the grant of all the buffers on `device`, if there is one.
 
-    def _retire(self, device: Device) -> None:
-        if areas := self._areas.pop(device, None):
-            self._closing.add(task := asyncio.create_task(areas.close()))
-            task.add_done_callback(self._closing.discard)
+        That grant takes time for each buffer, and any change ends it. So it is made only once the calls since
+        the last change have cost as much, and calls between registrations do not slow down as buffers add up.
+        """
+        generation = self._generation
+        generation.cost += pieces + _BUFFERS_PER_CALL
+        if device not in generation.grants and generation.cost >= len(self._buffers.values):
+            bounds = [(each.start, each.end) for each in self._buffers.values if each.device == device]
+            granted = None
+            if bounds:
+                starts, ends = numpy.array(bounds, numpy.int64).T.copy()
+                granted = await _grant(generation.stack, lowlevel, starts, ends, device)
+            generation.grants[device] = granted
+        generation.calls.add(ended := asyncio.get_running_loop().create_future())
+        try:
+            yield generation.grants.get(device)
+        finally:
+            generation.calls.remove(ended)
+            ended.set_result(None)
+
+    def _end_generation(self) -> None:
+        if self._generation.cost:
+            self._closing.start(self._generation.close())
+            self._generation = _Generation()
 
 
 class Addresses(Values):
-    """For each value, its pieces' addresses and sizes. A `roomy` destination also takes a smaller value."""
+    """For each value, its pieces' addresses and sizes."""
 
     def __init__(
         self,
         addresses: Sequence[Sequence[int]],
         sizes: Sequence[Sequence[int]],
-        registered: Registered,
-        *,
-        writing: bool = True,
-        roomy: bool = False,
+        registered: RegisteredBuffers,
+        writing: bool,
+        takes_smaller: bool,
     ) -> None:
         counts = list(map(len, addresses))
         if counts != list(map(len, sizes)):
@@ -152,7 +151,7 @@ class Addresses(Values):
             raise InvalidArgumentError(f"a value has at most {MAX_PIECES:,} pieces")
         starts, runs = _flat(addresses, _BEYOND_ANY_ADDRESS), _flat(sizes, _BEYOND_ANY_SIZE)
         filled = runs > 0
-        self._registered, self._writing, self._roomy = registered, writing, roomy
+        self._registered, self._writing, self._takes_smaller = registered, writing, takes_smaller
         self._starts, self._runs = starts[filled], runs[filled]
         if not self._starts.all():
             raise InvalidArgumentError("a buffer's address is 0")
@@ -166,19 +165,29 @@ class Addresses(Values):
     async def granted(self, lowlevel: LowLevel) -> AsyncIterator[Grant]:
         starts, runs = self._starts, self._runs
         async with contextlib.AsyncExitStack() as stack:
-            areas = self._registered.areas_in(self._device)
-            if not (areas and (found := areas.find(starts, runs))):
-                areas = _Areas.covering(starts, starts + runs, writing=self._writing)
-                stack.push_async_callback(areas.close)
-                found = areas.find(starts, runs)
+            granted = await stack.enter_async_context(
+                self._registered.granted(lowlevel, self._device, len(runs))
+            )
+            if not (granted and (found := granted.locate(starts, runs))):
+                granted = await _grant(stack, lowlevel, *self._checked_ranges())
+                found = granted.locate(starts, runs)
             elif self._writing and self._device.on_host and self._registered.read_only:
-                check_access(list(zip(starts.tolist(), itertools.repeat(0), runs.tolist())), writing=True)
+                check_access(_extents(starts, runs), writing=True)
             assert found
             self._tensors, self._offsets = found
-            yield await stack.enter_async_context(areas.granted(lowlevel))
+            yield granted.grant
+
+    def _checked_ranges(self) -> tuple[Column, Column, Device]:
+        """For a grant of this call's own."""
+        starts, ends = merge_ranges(self._starts, self._starts + self._runs, 1)
+        addresses = starts.tolist()
+        device = common_device({device_at(address) for address in addresses} or {HOST}, addresses)
+        if device.on_host:
+            check_access(_extents(starts, ends - starts), writing=self._writing)
+        return starts, ends, device
 
     def takes(self, row: int, nbytes: int) -> bool:
-        return self._roomy and nbytes < self.sizes[row]
+        return self._takes_smaller and nbytes < self.sizes[row]
 
     def plan(self, rows: Sequence[int]) -> Plan:
         return self.fronts(rows, [self.sizes[row] for row in rows])
@@ -198,7 +207,7 @@ class Addresses(Values):
 
 def check_destinations(batches: list[tuple[list[bytes], Any]]) -> list[tuple[list[bytes], Any]]:
     """Take keys with their `Addresses`. Only a key named twice, with the same buffers, may land on itself."""
-    if len(batches) > 1 or any(pieces_overlap(into._starts, into._runs) for _, into in batches):
+    if len(batches) > 1 or any(overlap(into._starts, into._runs) for _, into in batches):
         numbers: dict[bytes, int] = {}
         pieces = []
         for names, into in batches:
@@ -206,8 +215,12 @@ def check_destinations(batches: list[tuple[list[bytes], Any]]) -> list[tuple[lis
             keys = numpy.array([numbers.setdefault(name, len(numbers)) for name in names])
             firsts = (keys * MAX_PIECES - into._bounds[:-1]).repeat(numpy.diff(into._bounds))
             pieces.append((firsts + numpy.arange(len(firsts)), into._starts, into._runs))
-        Batch(*map(numpy.concatenate, zip(*pieces, strict=True))).check_apart(write=True)
+        check_apart(*map(numpy.concatenate, zip(*pieces, strict=True)))
     return batches
+
+
+def _extents(starts: Column, lengths: Column) -> list[Extent]:
+    return list(zip(starts.tolist(), itertools.repeat(0), lengths.tolist()))
 
 
 def _flat(lists: Sequence[Sequence[int]], beyond: int) -> Column:

@@ -9,7 +9,7 @@ from typing import ClassVar
 from ...errors import KVFlowError
 from ...registry import Registry
 from .._endpoints import endpoint_of
-from .._failures import code_for
+from .._failures import on_error
 from ._config import MetaConfig, from_file, refuse_unsupported
 
 
@@ -17,22 +17,18 @@ class MetaService:
     _config: ClassVar[MetaConfig | None] = None
 
     @staticmethod
+    @on_error("the meta service's setup", {KVFlowError: -1})
     def setup(config: MetaConfig) -> int:
-        try:
-            refuse_unsupported(config)
-        except KVFlowError as error:
-            return code_for("the meta service's setup", error, {KVFlowError: -1})
+        refuse_unsupported(config)
         MetaService._config = copy.copy(config)
         return 0
 
     @staticmethod
+    @on_error("the meta service", {KVFlowError: -1})
     def main() -> int:
         """Serve until SIGTERM or SIGINT. Without `setup`, it reads MMC_META_CONFIG_PATH, if set."""
-        try:
-            config = MetaService._config or from_file(MetaConfig, "MMC_META_CONFIG_PATH") or MetaConfig()
-            asyncio.run(_serve(config.meta_service_url))
-        except KVFlowError as error:
-            return code_for("the meta service", error, {KVFlowError: -1})
+        config = MetaService._config or from_file(MetaConfig, "MMC_META_CONFIG_PATH") or MetaConfig()
+        asyncio.run(_serve(config.meta_service_url))
         return 0
 
 

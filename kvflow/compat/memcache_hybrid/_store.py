@@ -12,16 +12,19 @@ from typing import Any
 from ... import blocking
 from ...control.address import Address, host_towards
 from ...control.interfaces import interface_hosts
-from ...errors import InvalidArgumentError, KVFlowError
+from ...errors import ClosedError, InvalidArgumentError, KVFlowError
+from ...store.catalogue import OutOfTouchError
 from .._endpoints import dialable, endpoint_of, listening_address
-from .._failures import code_for, unsupported
+from .._failures import Codes, code_for, on_error, unsupported
 from .._objects import (
     Conventions,
     Keys,
     Lists,
-    Objects,
+    ObjectStore,
     Pieces,
-    Placing,
+    PutOptions,
+    StoreClient,
+    Views,
     binary_nbytes,
     first_failure,
     names_of,
@@ -32,17 +35,20 @@ from .._protocols import protocol_of, transports_for
 from ._config import LocalConfig, from_file, refuse_unsupported
 
 _ERROR, _INVALID = -1, -3000
-_CODES = Conventions(
-    invalid=_INVALID,
-    closed=-3019,
-    failed=_ERROR,
-    out_of_touch=-3017,
+_ERRORS: Codes[int] = {
+    KVFlowError: _ERROR,
+    InvalidArgumentError: _INVALID,
+    ClosedError: -3019,
+    OutOfTouchError: -3017,
+}
+_CONVENTIONS = Conventions(
+    errors=_ERRORS,
     full=-3013,
     missing=-3102,
     not_loaded=_ERROR,
-    misfit=_ERROR,
+    wrong_size=_ERROR,
     leased=-3104,
-    roomy=False,
+    takes_smaller=False,
     stores_empty=True,
 )
 _MAX_KEYS, _MAX_KEY_NBYTES, _MAX_PIECES, _MAX_REPLICAS = 16384, 256, 255, 8
@@ -65,7 +71,7 @@ class BmCopyType(enum.IntEnum):
 
 
 L2G, G2L, G2H, H2G, AUTO = BmCopyType
-# Where memory lies is found from its address, so only the way counts.
+# Where memory lies is found from its address, so only the direction counts.
 _PUTS, _GETS = (L2G, H2G, AUTO), (G2L, G2H, AUTO)
 
 
@@ -95,47 +101,39 @@ class KeyInfo:
     gva_list = unsupported("gva_list", _NO_GLOBAL_ADDRESSES)
 
 
-class DistributedObjectStore:
-    """Calls give 0 or a negative code, and the cause of a failure is logged. It is thread-safe."""
+class DistributedObjectStore(ObjectStore):
+    """Calls give 0 or a negative code, and the cause of a failure is logged. Any thread may call.
+
+    Leave a call's buffers alone until it returns. A get that fails may leave them partly written.
+    """
 
     def __init__(self) -> None:
-        self._objects = Objects(_CODES)
+        self._client = StoreClient(_CONVENTIONS)
         self._config: LocalConfig | None = None
 
+    @on_error("setup", _ERRORS)
     def setup(self, config: LocalConfig) -> int:
-        try:
-            refuse_unsupported(config)
-            _engine_for(config, _capacity_of(config))  # It checks its arguments, and starts nothing.
-        except KVFlowError as error:
-            return _CODES.code("setup", error)
+        refuse_unsupported(config)
+        _engine_for(config, _capacity_of(config))  # It checks its arguments, and starts nothing.
         self._config = copy.copy(config)
         return 0
 
+    @on_error("init", _ERRORS)
     def init(self, device_id: int = 0, init_bm: bool = True) -> int:
         """Join the store, and with `init_bm` give it memory. Without `setup`, read MMC_LOCAL_CONFIG_PATH."""
-        try:
-            with self._objects.changing:
-                if self._objects.joined:
-                    return 0
+        with self._client.changing:
+            if not self._client.joined:
                 if not (config := self._config or from_file(LocalConfig, "MMC_LOCAL_CONFIG_PATH")):
                     raise InvalidArgumentError("call setup first, or set MMC_LOCAL_CONFIG_PATH")
                 capacity = _capacity_of(config) if init_bm else 0
-                self._objects.join(_engine_for(config, capacity), "memcache", capacity)
-        except KVFlowError as error:
-            return _CODES.code("init", error)
+                self._client.join(_engine_for(config, capacity), "memcache", capacity)
         return 0
 
-    def close(self) -> int:
-        return self._objects.close()
-
     def get_local_service_id(self) -> int:
-        return self._objects.number()
-
-    def register_buffer(self, buffer_ptr: int, size: int) -> int:
-        return self._objects.register(buffer_ptr, size)
+        return self._client.number()
 
     def unregister_buffer(self, buffer_ptr: int, size: int) -> int:
-        return self._objects.unregister(buffer_ptr)
+        return self._client.unregister(buffer_ptr)
 
     def put(self, key: str, buf: Any, replicateConfig: ReplicateConfig | None = None) -> int:
         return self._put([key], views_of([buf]), H2G, replicateConfig, _ERROR)[0]
@@ -145,7 +143,7 @@ class DistributedObjectStore:
     ) -> int:
         views = views_of(values)
         if len(keys) != len(views):
-            return _CODES.code("a put", InvalidArgumentError("the lists of keys and values differ in length"))
+            return _refused("a put", "the lists of keys and values differ in length", _INVALID, 1)[0]
         return first_failure(self._put(keys, views, H2G, replicateConfig, _INVALID))
 
     def put_from(
@@ -188,12 +186,6 @@ class DistributedObjectStore:
     ) -> list[int]:
         return self._put(keys, Pieces(buffer_ptrs, sizes), direct, replicateConfig, _INVALID)
 
-    def get(self, key: str) -> bytes:
-        return self.get_batch([key])[0]
-
-    def get_batch(self, keys: Keys) -> list[bytes]:
-        return [bytes(value or b"") for value in self._objects.get(keys)]
-
     def get_into(self, key: str, buffer_ptr: int, size: int, direct: int = G2H) -> int:
         return self.batch_get_into([key], [buffer_ptr], [size], direct)[0]
 
@@ -216,22 +208,22 @@ class DistributedObjectStore:
         return self.batch_is_exist([key])[0]
 
     def batch_is_exist(self, keys: Keys) -> list[int]:
-        return _checked("a look-up", keys, self._objects.exist)
+        return _checked("a look-up", keys, self._client.exist)
 
     def get_key_info(self, key: str, flag: int = 1) -> KeyInfo:
         return self.batch_get_key_info([key], flag)[0]
 
     def batch_get_key_info(self, keys: Keys, flag: int = 1) -> list[KeyInfo]:
-        return list(map(KeyInfo, self._objects.holders(keys)))
+        return list(map(KeyInfo, self._client.holders(keys)))
 
     def remove(self, key: str) -> int:
         return self.remove_batch([key])[0]
 
     def remove_batch(self, keys: Keys) -> list[int]:
-        return _checked("a removal", keys, self._objects.remove)
+        return _checked("a removal", keys, self._client.remove)
 
     def remove_all(self) -> int:
-        return min(self._objects.remove_where(lambda _: True), 0)
+        return min(self._client.remove_where(lambda _: True), 0)
 
     batch_alloc = unsupported("batch_alloc", _NO_GLOBAL_ADDRESSES)
     batch_copy = unsupported("batch_copy", _NO_GLOBAL_ADDRESSES)
@@ -245,7 +237,7 @@ class DistributedObjectStore:
     def _put(
         self,
         keys: Keys,
-        values: Pieces | list[list[memoryview]],
+        values: Pieces | Views,
         direct: int,
         config: ReplicateConfig | None,
         refusal: int,
@@ -259,14 +251,14 @@ class DistributedObjectStore:
         if config.preferredLocalServiceIDs:
             not_followed("preferredLocalServiceIDs")
         return _checked(
-            "a put", keys, lambda names: self._objects.put(names, values, Placing(config.replicaNum))
+            "a put", keys, lambda names: self._client.put(names, values, PutOptions(config.replicaNum))
         )
 
     def _get(self, keys: Keys, into: Pieces, direct: int, refusal: int) -> list[int]:
         if mistake := _mistake(keys, into, direct, _GETS):
             return _refused("a get", mistake, refusal, len(keys))
         return [
-            min(got, 0) for got in _checked("a get", keys, lambda names: self._objects.get_into(names, into))
+            min(got, 0) for got in _checked("a get", keys, lambda names: self._client.get_into(names, into))
         ]
 
 
@@ -279,15 +271,13 @@ def _checked(call: str, keys: Keys, work: Callable[[list[bytes]], list[int]]) ->
         if not all(0 < len(name) <= _MAX_KEY_NBYTES for name in names):
             raise InvalidArgumentError(f"a key has 1 to {_MAX_KEY_NBYTES} bytes")
     except InvalidArgumentError as error:
-        return [_CODES.code(call, error)] * len(keys)
+        return [code_for(call, error, _ERRORS)] * len(keys)
     return work(names)
 
 
-def _mistake(
-    keys: Keys, values: Pieces | list[list[memoryview]], direct: int, ways: Sequence[BmCopyType]
-) -> str | None:
-    if direct not in ways:
-        return f"direct must be one of {', '.join(way.name for way in ways)}, not {direct!r}"
+def _mistake(keys: Keys, values: Pieces | Views, direct: int, directions: Sequence[BmCopyType]) -> str | None:
+    if direct not in directions:
+        return f"direct must be one of {', '.join(each.name for each in directions)}, not {direct!r}"
     if not isinstance(values, Pieces):
         return None
     if not len(keys) == len(values.addresses) == len(values.sizes):

@@ -4,21 +4,18 @@ import threading
 
 from ...blocking.threaded import Threaded
 from ...control.address import Address
-from ...errors import KVFlowError
 from ...registry import Registry
 from .._endpoints import endpoint_of
-from ._reports import failed
+from ._reports import reports_errors
 
 _lock = threading.Lock()
 _stores: dict[Address, Threaded[Registry]] = {}
 
 
+@reports_errors("create_config_store")
 def create_config_store(store_url: str) -> int:
     """Serve at `tcp://ip:port` until the process ends. It is ready when this returns."""
-    try:
-        open_store(endpoint_of(store_url, default_port=None))
-    except KVFlowError as error:
-        return failed("create_config_store", error)
+    open_store(endpoint_of(store_url, default_port=None))
     return 0
 
 

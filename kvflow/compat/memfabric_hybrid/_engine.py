@@ -2,15 +2,17 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ...control.address import Address, nominal_address
-from ...errors import ClosedError, InvalidArgumentError, KVFlowError, PeerLostError
+from ...engine.lowlevel import AddressBatch
+from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from ...registry.routes import RegistryRoute, best_route
-from .._addresses import AddressSpace, scalar
+from .._addresses.memory import unsigned
+from .._addresses.space import AddressEngine, AddressSpace
 from .._endpoints import endpoint_of
 from .._failures import unsupported
-from ._reports import failed
+from ._reports import failed, reports_errors
 
 _ROLES = ("Prefill", "Decode")
 
@@ -28,25 +30,24 @@ class TransferOpcode(enum.IntEnum):
     Write = 1
 
 
-_OpType = TransDataOpType
+_OpType = TransDataOpType  # Inside `TransferEngine`, the name is its attribute.
 
 
-class TransferEngine:
+class TransferEngine(AddressEngine):
     """Reads and writes peers' registered memory by address. Any thread may call.
 
-    `buffer` is the local address in both directions. A failure gives a code, and its cause is logged.
+    `buffer` is the local address in both directions. A call gives 0, or a negative code with the cause in
+    `get_last_err_msg()`. Only an argument of the wrong type raises (TypeError). Leave a transfer's memory
+    alone until the call ends. After a failure or Ctrl-C the destination may be partly written.
 
-    The `submit` forms begin after the work that is on `stream`, and return only once the bytes have
-    arrived. Their caller has no handle, and takes a synchronised stream to mean that the transfer is
-    done; kvflow's transfers do not run on that stream, so nothing less keeps that true, or reports a failure.
+    The `submit` forms begin after the work on `stream`, and also return only once the bytes have arrived.
+    Their callers synchronise the stream to wait for a transfer, and kvflow's transfers do not run on it.
     """
 
     TransDataOpType = TransDataOpType
     TransferOpcode = TransferOpcode
 
-    def __init__(self) -> None:
-        self._opened: AddressSpace | None = None
-
+    @reports_errors("initialize")
     def initialize(
         self,
         store_url: str,
@@ -61,23 +62,17 @@ class TransferEngine:
 
         So the config store is not needed. Every `data_op_type` takes the best transport that works.
         """
-        try:
-            if role not in _ROLES or store_server_role not in _ROLES:
-                raise KVFlowError(f"a role is one of {_ROLES}, not {role!r} or {store_server_role!r}")
-            if self._opened:
-                raise KVFlowError("this engine is initialized already; destroy() it first")
-            if (device := scalar(device_id)) >= 1 << 16:
-                raise InvalidArgumentError(f"there is no device {device}")
-            listen = _session_address(session_id, store_url)
-            self._opened = AddressSpace(
-                listen, may_overlap=True, device=device, advertise=nominal_address(listen)
-            )
-        except KVFlowError as error:
-            return failed("initialize", error)
+        if role not in _ROLES or store_server_role not in _ROLES:
+            raise KVFlowError(f"a role is one of {_ROLES}, not {role!r} or {store_server_role!r}")
+        if self._opened:
+            raise KVFlowError("this engine is initialized already; destroy() it first")
+        if (device := unsigned(device_id)) >= 1 << 16:
+            raise InvalidArgumentError(f"there is no device {device}")
+        listen = _session_address(session_id, store_url)
+        self._opened = AddressSpace(
+            listen, may_overlap=True, device=device, advertise=nominal_address(listen)
+        )
         return 0
-
-    def get_rpc_port(self) -> int:
-        return self._opened.port if self._opened else 0
 
     def destroy(self) -> None:
         """Abort what is in flight. Afterwards no transfer touches this process's memory."""
@@ -92,12 +87,16 @@ class TransferEngine:
         """Peers can use the memory as soon as this returns."""
         return self.batch_register_memory([buffer_addr], [capacity])
 
+    @reports_errors("registering")
     def batch_register_memory(self, buffer_addrs: Sequence[int], capacities: Sequence[int]) -> int:
-        return self._try("registering", lambda space: space.memory.register(buffer_addrs, capacities))
+        self._space.memory.register(buffer_addrs, capacities)
+        return 0
 
+    @reports_errors("unregistering")
     def unregister_memory(self, buffer_addr: int) -> int:
         """Once this returns, no transfer touches the memory."""
-        return self._try("unregistering", lambda space: space.memory.unregister([buffer_addr]))
+        self._space.memory.unregister([buffer_addr])
+        return 0
 
     def transfer_sync_write(
         self, dest_session: str, buffer: int, peer_buffer: int, length: int, flags: int = 0
@@ -175,19 +174,13 @@ class TransferEngine:
         write: bool,
         stream: int = 0,
     ) -> int:
-        def transfer(space: AddressSpace) -> None:
-            # To memfabric a null stream is no stream, while to kvflow it is the default one.
-            space.transfer(peer, (ours, theirs, lengths), write=write, stream=scalar(stream) or None)
-
-        return self._try("writing" if write else "reading", transfer)
-
-    def _try(self, doing: str, call: Callable[[AddressSpace], None]) -> int:
         try:
-            if (opened := self._opened) is None:
-                raise ClosedError("the engine is not initialized")
-            call(opened)
+            # To MemFabric a null stream is no stream, while to kvflow it is the default one.
+            self._space.transfer(
+                peer, AddressBatch(ours, theirs, lengths, write), stream=unsigned(stream) or None
+            )
         except KVFlowError as error:
-            return failed(doing, error)
+            return failed("writing" if write else "reading", error)
         return 0
 
 

@@ -1,14 +1,15 @@
 """MemFabric's return codes, its last error and its log."""
 
+import functools
 import logging
 from collections.abc import Callable
 
 from ..._util.log import log
+from ...engine.lowlevel import UnequalListsError
 from ...errors import CapacityError, DeadlineError, InvalidArgumentError, KVFlowError, NotFoundError
-from .._addresses import UnequalListsError
-from .._failures import code_for
+from .._failures import Codes, code_for, on_error
 
-_CODES: dict[type[KVFlowError], int] = {
+_CODES: Codes[int] = {
     KVFlowError: -1,
     UnequalListsError: -1,
     InvalidArgumentError: -2000,
@@ -21,10 +22,13 @@ _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.
 _last_error = ""
 
 
-def failed(call: str, error: KVFlowError) -> int:
+def failed(call: str, error: KVFlowError, codes: Codes[int] = _CODES) -> int:
     global _last_error
     _last_error = f"{call} failed: {error}"
-    return code_for(call, error, _CODES)
+    return code_for(call, error, codes)
+
+
+reports_errors = functools.partial(on_error, codes=_CODES, report=failed)
 
 
 def get_last_err_msg() -> str:

@@ -11,8 +11,8 @@ from ...group.messages import MAX_RANKS
 from .._endpoints import endpoint_of
 from .._failures import unsupported
 from ._config_store import close_store, open_store
-from ._meeting import Meeting
-from ._reports import failed
+from ._rendezvous import Rendezvous
+from ._reports import failed, reports_errors
 
 __all__ = ["ShareMemory", "ShmConfig", "ShmDataOpType", "create", "initialize", "uninitialize"]
 
@@ -50,11 +50,11 @@ _world: _World | None = None
 class ShareMemory:
     """One rank's handle, from `create`."""
 
-    def __init__(self, world: _World, number: int, meeting: Threaded[Meeting]) -> None:
+    def __init__(self, world: _World, number: int, rendezvous: Threaded[Rendezvous]) -> None:
         self._world = world
         self._number = number
-        self._meeting = meeting
-        inner, self._runner = unwrap(meeting)
+        self._rendezvous = rendezvous
+        inner, self._runner = unwrap(rendezvous)
         self._group = inner.group
         self._timeout = world.config.operation_timeout
 
@@ -66,11 +66,9 @@ class ShareMemory:
     def rank_size(self) -> int:
         return self._group.size
 
+    @reports_errors("barrier")
     def barrier(self) -> int:
-        try:
-            self._runner.run(self._group.barrier(timeout=self._timeout))
-        except KVFlowError as error:
-            return failed("barrier", error)
+        self._runner.run(self._group.barrier(timeout=self._timeout))
         return 0
 
     def all_gather(self, local_data: bytes) -> bytes:
@@ -89,7 +87,7 @@ class ShareMemory:
     def destroy(self, flags: int = 0) -> int:
         if self._world.handles.get(self._number) is self:
             del self._world.handles[self._number]
-        self._meeting.close()
+        self._rendezvous.close()
         return 0
 
     gva = property(unsupported("gva", _NO_MEMORY))
@@ -98,18 +96,16 @@ class ShareMemory:
     query_support_data_operation = unsupported("query_support_data_operation", _NO_MEMORY)
 
 
+@reports_errors("shm.initialize")
 def initialize(
     store_url: str, world_size: int, rank_id: int, device_id: int = 0, config: ShmConfig | None = None
 ) -> int:
     """Rank 0 starts the config store, unless `config.start_store` is off. A second call changes nothing."""
     global _world
     config = replace(config) if config else ShmConfig()
-    try:
-        whole_number(rank_id, "rank_id", 0, whole_number(world_size, "world_size", 1, MAX_RANKS) - 1)
-        store = endpoint_of(store_url, default_port=None)
-        _world = _world or _World(store, config, rank_id == 0 and config.start_store and open_store(store))
-    except KVFlowError as error:
-        return failed("shm.initialize", error)
+    whole_number(rank_id, "rank_id", 0, whole_number(world_size, "world_size", 1, MAX_RANKS) - 1)
+    store = endpoint_of(store_url, default_port=None)
+    _world = _world or _World(store, config, rank_id == 0 and config.start_store and open_store(store))
     return 0
 
 
@@ -138,10 +134,10 @@ def create(
             raise ClosedError("call shm.initialize first")
         if id in world.handles:
             raise InvalidArgumentError(f"shm {id} exists already")
-        meeting = Threaded(Meeting(world.store, id, rank_id, rank_size))
-        meeting.start(timeout=world.config.create_timeout)
+        rendezvous = Threaded(Rendezvous(world.store, id, rank_id, rank_size))
+        rendezvous.start(timeout=world.config.create_timeout)
     except KVFlowError as error:
         failed("shm.create", error)
         raise RuntimeError(f"create shm failed: {error}") from error
-    handle = world.handles[id] = ShareMemory(world, id, meeting)
+    handle = world.handles[id] = ShareMemory(world, id, rendezvous)
     return handle

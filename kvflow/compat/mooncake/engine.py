@@ -3,29 +3,28 @@
 import ctypes
 import enum
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from ...blocking import Call
 from ...control.address import nominal_address
+from ...engine.lowlevel import AddressBatch
 from ...errors import ClosedError, DeadlineError, InvalidArgumentError, KVFlowError, NotFoundError
-from .._addresses import AddressSpace, OverlapError, check_host, scalar
+from .._addresses.memory import OverlapError, check_host, unsigned
+from .._addresses.space import AddressEngine, AddressSpace
 from .._endpoints import endpoint_of, without_device
-from .._failures import code_for, unsupported
+from .._failures import Codes, code_for, on_error, unsupported
 from .._protocols import preferring_rdma, transports_for
 from ._settings import chosen_protocol, member_address, metadata_registry, rdma_devices_for, transfer_timeout
 
 __all__ = ["InnerTransferEngine", "Read", "TransferEngine", "TransferNotify", "TransferOpcode", "Write"]
 
-_T = TypeVar("_T")
-_Codes = dict[type[KVFlowError], _T]
-
-_FAILED: _Codes[int] = {KVFlowError: -1}
-_NOTHING: _Codes[int] = {KVFlowError: 0}  # Where the result is an address or a batch's id.
-_REGISTERING: _Codes[int] = {KVFlowError: -1, NotFoundError: -3, OverlapError: -7}
-_POLLING: _Codes[int] = {KVFlowError: -1, DeadlineError: -2}
-_PROBING: _Codes[int] = {KVFlowError: -102, ClosedError: -1}
+_FAILED: Codes[int] = {KVFlowError: -1}
+_NOTHING: Codes[int] = {KVFlowError: 0}  # Where the result is an address or a batch's id.
+_REGISTERING: Codes[int] = {KVFlowError: -1, NotFoundError: -3, OverlapError: -7}
+_POLLING: Codes[int] = {KVFlowError: -1, DeadlineError: -2}
+_PROBING: Codes[int] = {KVFlowError: -102, ClosedError: -1}
 
 # What the original was built with. Programs read these to choose a path.
 SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = SUPPORT_MUSA = False
@@ -37,7 +36,7 @@ class TransferOpcode(enum.IntEnum):
 
 
 Read, Write = TransferOpcode.Read, TransferOpcode.Write
-_Opcode = TransferOpcode
+_Opcode = TransferOpcode  # Inside `TransferEngine`, the name is its attribute.
 
 
 @dataclass
@@ -47,22 +46,24 @@ class TransferNotify:
 
 
 class InnerTransferEngine:
-    """What `get_engine()` gives, for a store's `setup(engine=...)`."""
+    """What `get_engine()` gives, for a store's `setup(engine=...)`. It keeps the engine open."""
 
     def __init__(self, space: AddressSpace) -> None:
         self._space = space
 
 
-class TransferEngine:
+class TransferEngine(AddressEngine):
     """Reads and writes peers' registered memory by address. Any thread may call.
 
-    `buffer` is the local address in both directions. A failure gives a code, and its cause is logged.
+    `buffer` is the local address in both directions. A call gives 0, or a negative code with the cause in
+    the log. Only an argument of the wrong type raises (TypeError). Leave a transfer's memory alone until the
+    call, or its batch, has ended. After a failure or Ctrl-C the destination may be partly written.
     """
 
     TransferOpcode = TransferOpcode
 
     def __init__(self) -> None:
-        self._opened: AddressSpace | None = None
+        super().__init__()
         self._batches: dict[int, Call[None]] = {}
         self._batch_ids = itertools.count(1)
 
@@ -71,6 +72,7 @@ class TransferEngine:
     ) -> int:
         return self.initialize_ext(local_hostname, metadata_server, protocol, device_name, "etcd")
 
+    @on_error("initialize", _FAILED)
     def initialize_ext(
         self,
         local_hostname: str,
@@ -81,16 +83,21 @@ class TransferEngine:
         /,
     ) -> int:
         """With "P2PHANDSHAKE", peers call this engine `host:get_rpc_port()`; else `local_hostname`."""
-        try:
-            if self._opened:
-                raise InvalidArgumentError("this engine is initialized already")
-            self._opened = _open(local_hostname, metadata_server, protocol, device_name, metadata_type)
-        except KVFlowError as error:
-            return code_for("initialize", error, _FAILED)
+        if self._opened:
+            raise InvalidArgumentError("this engine is initialized already")
+        protocol = chosen_protocol(protocol)
+        options: dict[str, Any] = {"transports": transports_for(protocol), "timeout": transfer_timeout()}
+        if (registry := metadata_registry(metadata_server, metadata_type)) is None:
+            listen = endpoint_of(local_hostname)._replace(port=0)  # The original also picks its own port.
+            options["advertise"] = nominal_address(listen)
+        else:
+            listen = member_address(local_hostname, registry)
+            options |= {"name": without_device(local_hostname), "registry": registry}
+        self._opened = preferring_rdma(
+            rdma_devices_for(protocol, device_name),
+            lambda rdma: AddressSpace(listen, may_overlap=False, rdma=rdma, **options),
+        )
         return 0
-
-    def get_rpc_port(self) -> int:
-        return self._opened.port if self._opened else 0
 
     def get_engine(self) -> InnerTransferEngine | None:
         return InnerTransferEngine(self._opened) if self._opened else None
@@ -99,19 +106,22 @@ class TransferEngine:
         """`location` is not needed: the memory's device is detected."""
         return self.batch_register_memory([buffer_addr], [capacity])
 
+    @on_error("registering", _REGISTERING)
     def batch_register_memory(
         self, buffer_addresses: Sequence[int], capacities: Sequence[int], location: str = "*"
     ) -> int:
-        return self._try(
-            "registering", _REGISTERING, lambda s: s.memory.register(buffer_addresses, capacities)
-        )
+        """All or none. Peers may read and write the memory until it is unregistered. An overlap gives -7."""
+        self._space.memory.register(buffer_addresses, capacities)
+        return 0
 
     def unregister_memory(self, buffer_addr: int, /) -> int:
         return self.batch_unregister_memory([buffer_addr])
 
+    @on_error("unregistering", _REGISTERING)
     def batch_unregister_memory(self, buffer_addresses: Sequence[int], /) -> int:
-        """Once this returns, no transfer touches the memory."""
-        return self._try("unregistering", _REGISTERING, lambda s: s.memory.unregister(buffer_addresses))
+        """Once this returns, no transfer touches the memory. An unknown address gives -3."""
+        self._space.memory.unregister(buffer_addresses)
+        return 0
 
     def transfer_sync_write(
         self,
@@ -167,6 +177,7 @@ class TransferEngine:
     ) -> int:
         return self.batch_transfer_sync(target_hostname, buffers, peer_buffer_addresses, lengths, Read)
 
+    @on_error("a transfer", _FAILED)
     def batch_transfer_sync(
         self,
         target_hostname: str,
@@ -179,17 +190,15 @@ class TransferEngine:
     ) -> int:
         """The peer gets `notify` only after every byte has landed."""
         message = None if notify is None else [_text(notify.name), _text(notify.msg)]
-
-        def transfer(space: AddressSpace) -> None:
-            lists = buffers, peer_buffer_addresses, lengths
-            space.transfer(target_hostname, lists, write=_writes(opcode), message=message)
-
-        return self._try("a transfer", _FAILED, transfer)
+        batch = AddressBatch(buffers, peer_buffer_addresses, lengths, _writes(opcode))
+        self._space.transfer(target_hostname, batch, message=message)
+        return 0
 
     def get_notifies(self) -> list[TransferNotify]:
-        found: list[Any] = []
-        self._try("get_notifies", _FAILED, lambda space: found.extend(space.take_messages()))
-        return [TransferNotify(*message) for message in found]
+        try:
+            return [TransferNotify(*message) for message in self._space.take_messages()]
+        except KVFlowError as error:
+            return code_for("get_notifies", error, {KVFlowError: []})
 
     def transfer_submit_write(
         self,
@@ -221,6 +230,7 @@ class TransferEngine:
     ) -> int:
         return self.batch_transfer_async(target_hostname, buffers, peer_buffer_addresses, lengths, Read)
 
+    @on_error("submitting a transfer", _NOTHING)
     def batch_transfer_async(
         self,
         target_hostname: str,
@@ -231,14 +241,9 @@ class TransferEngine:
         transport_hint: str = "",
     ) -> int:
         """Gives the batch's id, or 0. The memory is in use until its status says that it has ended."""
-
-        def submit(space: AddressSpace) -> int:
-            lists = buffers, peer_buffer_addresses, lengths
-            call = space.submit(target_hostname, lists, write=_writes(opcode))
-            self._batches[batch_id := next(self._batch_ids)] = call
-            return batch_id
-
-        return self._try("submitting a transfer", _NOTHING, submit)
+        batch = AddressBatch(buffers, peer_buffer_addresses, lengths, _writes(opcode))
+        self._batches[batch_id := next(self._batch_ids)] = self._space.submit(target_hostname, batch)
+        return batch_id
 
     def get_batch_transfer_status(self, batch_ids: Sequence[int], /) -> int:
         """Waits until all have ended, even after one has failed, and frees their ids."""
@@ -250,44 +255,40 @@ class TransferEngine:
             return 0
         return self._finish(batch_id, _POLLING) or 1
 
+    @on_error("allocating", _NOTHING)
     def allocate_managed_buffer(self, length: int, /) -> int:
         """The address of new registered host memory, or 0."""
-        return self._try("allocating", _NOTHING, lambda space: space.memory.allocate(scalar(length) % 2**64))
+        return self._space.memory.allocate(unsigned(length))
 
+    @on_error("freeing", _FAILED)
     def free_managed_buffer(self, buffer_addr: int, length: int, /) -> int:
-        return self._try("freeing", _FAILED, lambda space: space.memory.free(scalar(buffer_addr)))
-
-    def write_bytes_to_buffer(self, address: int, data: bytes | str, length: int, /) -> int:
-        data = data.encode() if isinstance(data, str) else bytes(memoryview(data))
-        try:
-            if not 0 <= scalar(length) <= len(data):
-                raise InvalidArgumentError(f"{length} bytes were asked for, but {len(data)} given")
-            check_host(scalar(address), scalar(length))
-        except KVFlowError as error:
-            return code_for("write_bytes_to_buffer", error, _FAILED)
-        ctypes.memmove(scalar(address), data, length)
+        self._space.memory.free(unsigned(buffer_addr))
         return 0
 
+    @on_error("write_bytes_to_buffer", _FAILED)
+    def write_bytes_to_buffer(self, address: int, data: bytes | str, length: int, /) -> int:
+        data = data.encode() if isinstance(data, str) else bytes(memoryview(data))
+        if unsigned(length) > len(data):
+            raise InvalidArgumentError(f"{length} bytes were asked for, but {len(data)} given")
+        check_host(unsigned(address), unsigned(length))
+        ctypes.memmove(unsigned(address), data, unsigned(length))
+        return 0
+
+    @on_error("read_bytes_from_buffer", {KVFlowError: b""})
     def read_bytes_from_buffer(self, address: int, length: int, /) -> bytes:
         """Empty if that is not host memory."""
-        try:
-            check_host(scalar(address), scalar(length), writing=False)
-        except KVFlowError as error:
-            return code_for("read_bytes_from_buffer", error, {KVFlowError: b""})
-        return bytes((ctypes.c_char * length).from_address(scalar(address)))
+        check_host(unsigned(address), unsigned(length), writing=False)
+        return bytes((ctypes.c_char * length).from_address(unsigned(address)))
 
+    @on_error("a look-up", _NOTHING)
     def get_first_buffer_address(self, segment_name: str, /) -> int:
-        return self._try(
-            "a look-up", _NOTHING, lambda space: next(iter(space.registered_at(segment_name)), 0)
-        )
+        return next(iter(self._space.registered_at(segment_name)), 0)
 
+    @on_error("send_probe", _PROBING)
     def send_probe(self, peer_server_name: str) -> int:
         """0 if the peer answers."""
-
-        def probe(space: AddressSpace) -> None:
-            space.registered_at(peer_server_name)
-
-        return self._try("send_probe", _PROBING, probe)
+        self._space.registered_at(peer_server_name)
+        return 0
 
     def warmup_efa_segment(self, segment_name: str) -> int:
         """Does nothing, as in the original's builds without EFA."""
@@ -296,15 +297,7 @@ class TransferEngine:
     get_engine_ptr = unsupported("get_engine_ptr", "there is no C++ engine of Mooncake's to point to")
     get_local_topology = unsupported("get_local_topology", "it chooses RDMA devices by itself")
 
-    def _try(self, doing: str, codes: _Codes[int], call: Callable[[AddressSpace], int | None]) -> int:
-        try:
-            if self._opened is None:
-                raise ClosedError("the engine is not initialized")
-            return call(self._opened) or 0
-        except KVFlowError as error:
-            return code_for(doing, error, codes)
-
-    def _finish(self, batch_id: int, codes: _Codes[int]) -> int:
+    def _finish(self, batch_id: int, codes: Codes[int]) -> int:
         try:
             if (call := self._batches.get(batch_id)) is None:
                 raise NotFoundError("no such batch is open")
@@ -314,23 +307,6 @@ class TransferEngine:
             code = code_for(f"batch {batch_id}", error, codes)
         self._batches.pop(batch_id, None)
         return code
-
-
-def _open(
-    name: str, metadata_server: str, protocol: str, device_name: str, metadata_type: str
-) -> AddressSpace:
-    protocol = chosen_protocol(protocol)
-    options: dict[str, Any] = {"transports": transports_for(protocol), "timeout": transfer_timeout()}
-    if (registry := metadata_registry(metadata_server, metadata_type)) is None:
-        listen = endpoint_of(name)._replace(port=0)  # The original also picks its own port.
-        options["advertise"] = nominal_address(listen)
-    else:
-        listen = member_address(name, registry)
-        options |= {"name": without_device(name), "registry": registry}
-    return preferring_rdma(
-        rdma_devices_for(protocol, device_name),
-        lambda rdma: AddressSpace(listen, may_overlap=False, rdma=rdma, **options),
-    )
 
 
 def _writes(opcode: TransferOpcode) -> bool:

@@ -12,16 +12,18 @@ import numpy
 from ... import blocking
 from ..._util.switches import is_on
 from ...engine.rdma import RdmaOptions
-from ...errors import InvalidArgumentError, KVFlowError
+from ...errors import ClosedError, InvalidArgumentError, KVFlowError
+from ...store.catalogue import OutOfTouchError
 from .._endpoints import dialable
-from .._failures import unsupported
+from .._failures import Codes, on_error, unsupported
 from .._objects import (
     Conventions,
     Keys,
     Lists,
-    Objects,
+    ObjectStore,
     Pieces,
-    Placing,
+    PutOptions,
+    StoreClient,
     binary_nbytes,
     first_failure,
     not_followed,
@@ -32,17 +34,20 @@ from ._settings import chosen_protocol, member_address, rdma_devices_for
 
 __all__ = ["BufferHandle", "MooncakeDistributedStore", "ObjectDataType", "ReplicateConfig", "SoftPinAction"]
 
-_CODES = Conventions(
-    invalid=-600,
-    closed=-600,
-    failed=-800,
-    out_of_touch=-900,
+_ERRORS: Codes[int] = {
+    KVFlowError: -800,
+    InvalidArgumentError: -600,
+    ClosedError: -600,
+    OutOfTouchError: -900,
+}
+_CONVENTIONS = Conventions(
+    errors=_ERRORS,
     full=-200,
     missing=-704,
     not_loaded=-704,
-    misfit=-600,
+    wrong_size=-600,
     leased=-706,
-    roomy=True,
+    takes_smaller=True,
     stores_empty=False,
 )
 _LEASE_SECONDS = 10
@@ -109,56 +114,51 @@ class BufferHandle(bytearray):
         return len(self)
 
 
-class MooncakeDistributedStore:
-    """Calls give 0, a count or a negative code, and the cause of a failure is logged. It is thread-safe."""
+class MooncakeDistributedStore(ObjectStore):
+    """Calls give 0, a count or a negative code, and the cause of a failure is logged. Any thread may call.
+
+    Leave a call's buffers alone until it returns. A get that fails may leave them partly written.
+    """
 
     def __init__(self) -> None:
-        self._objects = Objects(_CODES)
+        self._client = StoreClient(_CONVENTIONS)
 
     def __getattr__(self, name: str) -> Any:
         if _OTHER_FAMILIES.fullmatch(name):
             return unsupported(name, "only the calls on bytes and on raw buffers are served")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
+    @on_error("setup", _ERRORS)
     def setup(self, *args: Any, **kwargs: Any) -> int:
         """Join the store. It takes one dict, `config`, or these:
 
         local_hostname, metadata_server, global_segment_size, local_buffer_size, protocol, rdma_devices,
         master_server_addr, engine=None, and the optional ones after it, such as tenant_id="default".
         """
-        try:
-            if len(args) + len(kwargs) == 1 and kwargs.keys() <= {"config"}:
-                args, kwargs = (), _arguments_in(*args, **kwargs)
-            with self._objects.changing:
-                self._join(*args, **kwargs)
-        except KVFlowError as error:
-            return _CODES.code("setup", error)
+        if len(args) + len(kwargs) == 1 and kwargs.keys() <= {"config"}:
+            args, kwargs = (), _arguments_in(*args, **kwargs)
+        with self._client.changing:
+            self._join(*args, **kwargs)
         return 0
-
-    def close(self) -> int:
-        return self._objects.close()
 
     def get_hostname(self) -> str:
         """Where this member listens. It is empty for one that holds no values, or is not set up."""
-        return self._objects.address or ""
-
-    def register_buffer(self, buffer_ptr: int, size: int) -> int:
-        return self._objects.register(buffer_ptr, size)
+        return self._client.address or ""
 
     def unregister_buffer(self, buffer_ptr: int) -> int:
-        return self._objects.unregister(buffer_ptr)
+        return self._client.unregister(buffer_ptr)
 
     def put(self, key: str, value: Any, config: ReplicateConfig | None = None) -> int:
-        return self._objects.put([key], views_of([value]), _placing(config))[0]
+        return self._client.put([key], views_of([value]), _options(config))[0]
 
     def put_parts(self, key: str, *parts: Any, config: ReplicateConfig | None = None) -> int:
         views = [memoryview(part) for part in parts]
         if not any(view.nbytes for view in views):
             return 0  # The original has nothing to do either.
-        return self._objects.put([key], [views], _placing(config))[0]
+        return self._client.put([key], [views], _options(config))[0]
 
     def put_batch(self, keys: Keys, values: Sequence[Any], config: ReplicateConfig | None = None) -> int:
-        return self._put_batch(keys, values, _placing(config))
+        return self._put_batch(keys, values, _options(config))
 
     def put_from(self, key: str, buffer_ptr: int, size: int, config: ReplicateConfig | None = None) -> int:
         return self.batch_put_from([key], [buffer_ptr], [size], config)[0] if size else 0
@@ -170,22 +170,22 @@ class MooncakeDistributedStore:
         sizes: Sequence[int],
         config: ReplicateConfig | None = None,
     ) -> list[int]:
-        return self._objects.put(keys, Pieces.flat(buffer_ptrs, sizes), _placing(config))
+        return self._client.put(keys, Pieces.flat(buffer_ptrs, sizes), _options(config))
 
     def batch_put_from_multi_buffers(
         self, keys: Keys, all_buffer_ptrs: Lists, all_sizes: Lists, config: ReplicateConfig | None = None
     ) -> list[int]:
-        return self._objects.put(keys, Pieces(all_buffer_ptrs, all_sizes), _placing(config))
+        return self._client.put(keys, Pieces(all_buffer_ptrs, all_sizes), _options(config))
 
     def upsert(self, key: str, value: Any, config: ReplicateConfig | None = None) -> int:
         return self.upsert_parts(key, value, config=config)
 
     def upsert_parts(self, key: str, *parts: Any, config: ReplicateConfig | None = None) -> int:
         views = [memoryview(part) for part in parts]
-        return self._objects.put([key], [views], _placing(config, replace=True))[0]
+        return self._client.put([key], [views], _options(config, replace=True))[0]
 
     def upsert_batch(self, keys: Keys, values: Sequence[Any], config: ReplicateConfig | None = None) -> int:
-        return self._put_batch(keys, values, _placing(config, replace=True))
+        return self._put_batch(keys, values, _options(config, replace=True))
 
     def upsert_from(self, key: str, buffer_ptr: int, size: int, config: ReplicateConfig | None = None) -> int:
         return self.batch_upsert_from([key], [buffer_ptr], [size], config)[0]
@@ -197,52 +197,47 @@ class MooncakeDistributedStore:
         sizes: Sequence[int],
         config: ReplicateConfig | None = None,
     ) -> list[int]:
-        return self._objects.put(keys, Pieces.flat(buffer_ptrs, sizes), _placing(config, replace=True))
-
-    def get(self, key: str) -> bytes:
-        return self.get_batch([key])[0]
-
-    def get_batch(self, keys: Keys) -> list[bytes]:
-        return [bytes(value or b"") for value in self._objects.get(keys)]
+        return self._client.put(keys, Pieces.flat(buffer_ptrs, sizes), _options(config, replace=True))
 
     def get_buffer(self, key: str) -> BufferHandle | None:
         return self.batch_get_buffer([key])[0]
 
     def batch_get_buffer(self, keys: Keys) -> list[BufferHandle | None]:
-        return [None if value is None else BufferHandle(value) for value in self._objects.get(keys)]
+        return [None if value is None else BufferHandle(value) for value in self._client.get(keys)]
 
     def get_size(self, key: str) -> int:
-        return self._objects.sizes([key])[0]
+        return self._client.sizes([key])[0]
 
     def get_into(self, key: str, buffer_ptr: int, size: int) -> int:
         return self.batch_get_into([key], [buffer_ptr], [size])[0]
 
     def batch_get_into(self, keys: Keys, buffer_ptrs: Sequence[int], sizes: Sequence[int]) -> list[int]:
-        return self._objects.get_into(keys, Pieces.flat(buffer_ptrs, sizes))
+        return self._client.get_into(keys, Pieces.flat(buffer_ptrs, sizes))
 
     def batch_get_into_multi_buffers(
         self, keys: Keys, all_buffer_ptrs: Lists, all_sizes: Lists, prefer_alloc_in_same_node: bool = False
     ) -> list[int]:
-        return self._objects.get_into(keys, Pieces(all_buffer_ptrs, all_sizes))
+        return self._client.get_into(keys, Pieces(all_buffer_ptrs, all_sizes))
 
     def is_exist(self, key: str) -> int:
-        return self._objects.exist([key])[0]
+        return self._client.exist([key])[0]
 
     def batch_is_exist(self, keys: Keys) -> list[int]:
-        return self._objects.exist(keys)
+        return self._client.exist(keys)
 
     def remove(self, key: str, force: bool = False) -> int:
         return self.batch_remove([key], force)[0]
 
     def batch_remove(self, keys: Keys, force: bool = False) -> list[int]:
-        return self._objects.remove(keys, 0 if force else _LEASE_SECONDS)
+        return self._client.remove(keys, 0 if force else _LEASE_SECONDS)
 
+    @on_error("remove_by_regex", _ERRORS)
     def remove_by_regex(self, regex_pattern: str, force: bool = False) -> int:
         try:
             pattern = re.compile(regex_pattern, re.ASCII)
         except re.error as error:
-            return _CODES.code("remove_by_regex", InvalidArgumentError(f"the pattern is malformed: {error}"))
-        return self._objects.remove_where(
+            raise InvalidArgumentError(f"the pattern is malformed: {error}") from None
+        return self._client.remove_where(
             lambda name: pattern.search(name.decode(errors="replace")), 0 if force else _LEASE_SECONDS
         )
 
@@ -269,7 +264,7 @@ class MooncakeDistributedStore:
             unsupported("enable_ssd_offload", "values are held in memory only")()
         if is_on(enable_client_http_server, "enable_client_http_server"):
             unsupported("enable_client_http_server", "a member serves no HTTP")()
-        if self._objects.joined:
+        if self._client.joined:
             raise InvalidArgumentError("the store is set up already; close it first")
         capacity = binary_nbytes(global_segment_size, "global_segment_size")
         registry, protocol = dialable(master_server_addr), chosen_protocol(protocol)
@@ -279,15 +274,16 @@ class MooncakeDistributedStore:
             ours = blocking.Engine(
                 listen=listen, registry=registry, transports=transports_for(protocol), rdma=rdma
             )
-            self._objects.join(ours, f"mooncake/{tenant_id or 'default'}", capacity)
+            self._client.join(ours, f"mooncake/{tenant_id or 'default'}", capacity)
 
         preferring_rdma(rdma_devices_for(protocol, rdma_devices), join)
 
-    def _put_batch(self, keys: Keys, values: Sequence[Any], placing: Placing) -> int:
+    @on_error("a put", _ERRORS)
+    def _put_batch(self, keys: Keys, values: Sequence[Any], options: PutOptions) -> int:
         views = views_of(values)
         if len(keys) != len(views) or not all(view.nbytes for (view,) in views):
-            return _CODES.code("a put", InvalidArgumentError("each key needs one value that is not empty"))
-        return first_failure(self._objects.put(keys, views, placing))
+            raise InvalidArgumentError("each key needs one value that is not empty")
+        return first_failure(self._client.put(keys, views, options))
 
 
 def _arguments_in(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -301,9 +297,9 @@ def _arguments_in(config: Mapping[str, Any]) -> dict[str, Any]:
     return _DEFAULTS | synonyms | given
 
 
-def _placing(config: ReplicateConfig | None, *, replace: bool = False) -> Placing:
+def _options(config: ReplicateConfig | None, *, replace: bool = False) -> PutOptions:
     if config is None:
-        return Placing(replace=replace)
+        return PutOptions(replace=replace)
     if config.dfs_replica_num or config.nof_replica_num:
         unsupported("dfs_replica_num and nof_replica_num", "values are held in memory only")()
     for hint in "preferred_segment", "preferred_segments", "prefer_alloc_in_same_node":
@@ -311,4 +307,4 @@ def _placing(config: ReplicateConfig | None, *, replace: bool = False) -> Placin
             not_followed(hint)
     if config.soft_pin_action == SoftPinAction.ENABLE:
         not_followed("a soft pin", "the least recently used value goes first; with_hard_pin is followed")
-    return Placing(config.replica_num, math.inf if config.with_hard_pin else 0, replace)
+    return PutOptions(config.replica_num, math.inf if config.with_hard_pin else 0, replace)

@@ -19,10 +19,12 @@ from .stage import PATIENCE, TARGET, ask
 
 @TARGET.case(lambda stage: [packed({"0x1000 #0": _describe(stage.region)})], raises=[KVFlowError])
 async def a_peer_lists_addresses(stage, data):
-    remote = Remote(stage.peer, own=False)
+    remote = Remote(stage.peer)
     with answering(stage.peer, unpacked(data)):
-        for address, region in await remote.refresh():
-            assert not region.nbytes or remote.table.find(address, region.nbytes)
+        addresses = await remote.refresh()
+    for region in remote.regions.values:
+        address = int(region.name.split()[0], 16)
+        assert (not address or address in addresses) and remote.regions.get(address, region.nbytes)
 
 
 def queries(_):

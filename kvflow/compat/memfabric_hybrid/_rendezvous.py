@@ -19,7 +19,7 @@ from .._endpoints import dialable, may_serve_other_hosts
 _LEASE = 10
 
 
-class Meeting:
+class Rendezvous:
     """Rank 0 hosts `group` on a free port, which it lists in the store until every rank has come."""
 
     group: Group
@@ -50,7 +50,7 @@ class Meeting:
                         await member.publish(f"{self._prefix}host", address)
                         await self._join(address)
                     await member.withdraw(f"{self._prefix}host")
-                # No rank goes on, perhaps to meet again under this number, while the address is listed.
+                # A rank that went on now might create this id again, and find the old address.
                 await self.group.barrier()
         finally:
             await member.close()
@@ -64,21 +64,21 @@ class Meeting:
         self.group = await self._stack.enter_async_context(group)
 
     async def _free_port(self) -> contextlib.AbstractContextManager[str]:
-        """On the interface that leads to the store. Beside a store that listens on all of them, on all."""
+        """On the interface that leads to the store, or on all if the store listens on all of this host's."""
         try:
             family, where = min(await resolve(self._store), key=lambda found: found[0] != socket.AF_INET)
             host = host_towards(Address(*where[:2]))
-            # A wildcard or this host's own name leads to loopback here, and other hosts may know it by more.
+            # A wildcard or this host's own name resolves to loopback, which other hosts cannot reach.
             if Address(host, 0).loopback and not self._store.loopback and may_serve_other_hosts():
                 host = "0.0.0.0" if family == socket.AF_INET else "::"
-            return _held(family, host)
+            return _reserved_port(family, host)
         except OSError as error:
             raise PeerLostError(f"there is no route to the config store at {self._store}: {error}") from error
 
 
 @contextlib.contextmanager
-def _held(family: socket.AddressFamily, host: str) -> Iterator[str]:
-    """A port that is bound but not listening is given to nobody else, yet a listener may ask for it."""
+def _reserved_port(family: socket.AddressFamily, host: str) -> Iterator[str]:
+    """Reserve a port. While it is bound, the kernel gives it only to a listener that asks for it."""
     with socket.socket(family) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))
