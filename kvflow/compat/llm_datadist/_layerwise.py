@@ -11,7 +11,7 @@ import numpy
 from ...engine.lowlevel import fenced, grant_of
 from ...errors import InvalidArgumentError, KVFlowError
 from ...memory.handles import Cache as Handle
-from .._addresses.batch import Batch
+from .._addresses.ranges import check_apart
 from .._failures import code_for, log
 from ._checks import UINT32, integer, require
 from ._cluster import LocalCluster
@@ -87,7 +87,7 @@ class Destination:
         blocks = numpy.array(self._blocks.dst or [0])
         sizes = numpy.array([Tensors(at[0] if self._blocks.dst else self._src).row_nbytes for at in places])
         targets = (starts[:, None] + sizes[:, None] * blocks).ravel()
-        Batch(numpy.repeat(sources, len(blocks)), targets, sizes.repeat(len(blocks))).check_apart(write=True)
+        check_apart(numpy.repeat(sources, len(blocks)), targets, sizes.repeat(len(blocks)))
 
     def _places(self) -> list[tuple[Handle, int, int]]:
         """For each source tensor: the cache, tensor and offset that it goes to."""
