@@ -18,6 +18,7 @@ import xxhash
 from support.ports import holding_a_port
 
 from kvflow.compat.mooncake import store as layer
+from kvflow.engine.lowlevel import LowLevel
 
 from .originals import on_kvflow, on_original
 from .signatures import assert_same_parameters
@@ -174,6 +175,24 @@ def test_rdma_devices_that_are_not_there_leave_the_best_transport(master, caplog
         assert store.setup("127.0.0.1", "P2PHANDSHAKE", 1 << 20, 0, "rdma", "absent_0", master) == 0
         assert store.put("a", b"x") == 0
     assert "without the RDMA devices 'absent_0'" in caplog.text
+
+
+def test_calls_between_registrations_do_not_grant_every_buffer_again(store, monkeypatch):
+    sizes, private_grant = [], LowLevel.private_grant
+
+    def counted(lowlevel, owner, extents, device):
+        sizes.append(len(extents))
+        return private_grant(lowlevel, owner, extents, device)
+
+    memory = np.random.default_rng(0).integers(0, 256, (300, 8), "uint8")
+    assert {store.register_buffer(row.ctypes.data, 8) for row in memory[:-1]} == {0}
+    with monkeypatch.context() as patch:
+        patch.setattr(LowLevel, "private_grant", counted)
+        assert store.register_buffer(memory[-1].ctypes.data, 8) == 0
+        assert {store.put_from(str(row), memory[row].ctypes.data, 8) for row in range(20)} == {0}
+    assert sizes == [1, 1, 1, 1, 300]
+    assert store.get_batch([str(row) for row in range(20)]) == list(map(bytes, memory[:20]))
+    assert {store.unregister_buffer(row.ctypes.data) for row in memory} == {0}
 
 
 @pytest.mark.parametrize("registered", [False, True])
