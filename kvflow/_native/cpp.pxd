@@ -187,10 +187,6 @@ cdef extern from "engine/core.h" namespace "kvflow" nogil:
         void start_timing()
         double held_seconds()
 
-    cdef cppclass Monitor:
-        void start_timing()
-        double held_seconds()
-
     cdef cppclass Events:
         int fd()
         vector[Event] take()

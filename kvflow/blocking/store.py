@@ -3,7 +3,7 @@
 from ..errors import InvalidArgumentError
 from ..store import Store as AsyncStore
 from .engine import Engine
-from .threaded import Twin, sync_twin, twin, unwrap
+from .threaded import Twin, sync_twin, twin
 
 
 class Store(Twin[AsyncStore]):
@@ -25,6 +25,3 @@ class Store(Twin[AsyncStore]):
     exists = twin(AsyncStore.exists)
     remove = twin(AsyncStore.remove)
     stats = sync_twin(AsyncStore.stats)
-
-
-unwrap_store = unwrap

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .._native.binding import faulting_address
+from .._native import faulting_address
 from ..errors import InvalidArgumentError
 
 # An address, and the bounds of the bytes from there.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy
 
-from .._native.binding import KeepAlive, forget_kept
+from .._native import KeepAlive, forget_kept
 from ..errors import InvalidArgumentError
 from .dtypes import is_torch
 from .torch_guards import guard_torch, resizable_flag

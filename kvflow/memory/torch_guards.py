@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._native.binding import Guard, keep_cleared, kept_within
+from .._native import Guard, keep_cleared, kept_within
 from ..errors import DeviceError
 from .devices import ACCELERATORS
 

@@ -4,8 +4,7 @@ import time
 from statistics import median
 
 import kvflow
-from kvflow._native import Call, ReleaseReason
-from kvflow._native.binding import encode_waive
+from kvflow._native import Call, ReleaseReason, encode_waive
 from kvflow._util.log import safe_line
 from kvflow._util.time import deadline
 from kvflow.control.address import Address

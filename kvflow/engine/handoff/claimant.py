@@ -5,8 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from ..._native import Call, ReleaseReason
-from ..._native.binding import encode_renew, encode_waive
+from ..._native import Call, ReleaseReason, encode_renew, encode_waive
 from ..._util.time import seconds
 from ...errors import InvalidArgumentError, KVFlowError
 from ...memory.selection import Selection

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Coroutine, Generator, Sequence
 from typing import Any, ClassVar, Literal, cast
 
-from ..._native import Operation
-from ..._native.binding import renew_lease
+from ..._native import Operation, renew_lease
 from ..._util.time import deadline, seconds, timeout_or
 from ...errors import ExpiredError, InvalidArgumentError, KVFlowError
 from ...memory.geometry import layer_key

@@ -4,8 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from ..._native import Operation
-from ..._native.binding import Manifest, open_lease
+from ..._native import Manifest, Operation, open_lease
 from ..._util.log import Throttle
 from ..._util.time import seconds
 from ...errors import KVFlowError

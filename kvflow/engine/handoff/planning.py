@@ -6,8 +6,7 @@ import math
 import zlib
 from collections.abc import Callable
 
-from ..._native import Plan
-from ..._native.binding import ClaimedSelection
+from ..._native import ClaimedSelection, Plan
 from ...errors import ExpiredError, InvalidArgumentError, ProtocolError
 from ...memory.coverage import Holding, check_handoff, cover, overlap, shared_heads
 from ...memory.resharding import Side, Step, add_steps, steps_of

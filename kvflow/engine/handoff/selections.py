@@ -7,8 +7,7 @@ from typing import Any
 
 import msgpack
 
-from ..._native import Core
-from ..._native.binding import Manifest
+from ..._native import Core, Manifest
 from ...errors import InvalidArgumentError, ProtocolError
 from ...memory.coverage import Holding
 from ...memory.geometry import Geometry, peers_geometry

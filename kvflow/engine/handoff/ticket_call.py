@@ -10,8 +10,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from ..._native import Call, Operation, ReleaseReason, StreamEvent
-from ..._native.binding import ClaimAnswer, Manifest, claim_id, encode_arrived, encode_claim, encode_waive
+from ..._native import (
+    Call,
+    ClaimAnswer,
+    Manifest,
+    Operation,
+    ReleaseReason,
+    StreamEvent,
+    claim_id,
+    encode_arrived,
+    encode_claim,
+    encode_waive,
+)
 from ..._util.time import deadline
 from ...control.attempts import SILENCE
 from ...errors import DeadlineError, KVFlowError, PeerLostError
