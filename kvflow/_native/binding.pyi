@@ -250,7 +250,8 @@ class Core:
         dst_plan: Plan,
         notification: bytes,
         timeout: float,
-    ) -> Operation: ...
+    ) -> Operation:
+        """With link 0, this is a copy within the engine."""
     def push(
         self,
         link: int,
@@ -261,7 +262,6 @@ class Core:
         notification: bytes,
         timeout: float,
     ) -> Operation: ...
-    def copy(self, src: Grant, src_plan: Plan, dst: Grant, dst_plan: Plan, timeout: float) -> Operation: ...
     def call(self, link: int, kind: int, payload: bytes, timeout: float) -> Operation: ...
     def answer(self, link: int, query: int, error: KVFlowError | None, payload: bytes) -> None: ...
     def collected(self, nbytes: int) -> None:

@@ -217,6 +217,8 @@ cdef class Core:
 
     def pull(self, uint64_t link, Grant src not None, Plan src_plan not None, Grant dst not None,
              Plan dst_plan not None, string notification, double timeout):
+        if not link:
+            return self.track(self.open().copy(own_end(src, src_plan), own_end(dst, dst_plan), timeout))
         return self.track(
             self.open().pull(link, far_end(src, src_plan), own_end(dst, dst_plan), move(notification), timeout)
         )
@@ -226,10 +228,6 @@ cdef class Core:
         return self.track(
             self.open().push(link, own_end(src, src_plan), far_end(dst, dst_plan), move(notification), timeout)
         )
-
-    def copy(self, Grant src not None, Plan src_plan not None, Grant dst not None, Plan dst_plan not None,
-             double timeout):
-        return self.track(self.open().copy(own_end(src, src_plan), own_end(dst, dst_plan), timeout))
 
     def call(self, uint64_t link, int kind, string payload, double timeout):
         return self.track(self.open().call(link, <cpp.Call>kind, move(payload), timeout))
