@@ -53,12 +53,13 @@ def ordered(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[An
     """Record events when the call is made. An `async def` runs later, perhaps under another stream."""
 
     @functools.wraps(method)
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if self._open_devices:
+    def call(*args: Any, **kwargs: Any) -> T:
+        # Naming `self` would cost a new tuple on every call.
+        if open_devices := args[0]._open_devices:
             used = dict.fromkeys(_devices_in((*args, *kwargs.values())))
-            ours = [device for device in used if device in self._open_devices]
+            ours = [device for device in used if device in open_devices]
             kwargs["stream"] = record_events(ours, kwargs.get("stream"))
-        return method(self, *args, **kwargs)
+        return method(*args, **kwargs)
 
     return call
 

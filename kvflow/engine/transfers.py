@@ -1,9 +1,9 @@
 """Transfers, in two steps: check and plan one, then run it from the loop or from any other thread."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .._native import Operation, Plan, block_plans, plans_overlap, run_all, span_plans
 from ..errors import AccessDeniedError, InvalidArgumentError, KVFlowError
@@ -36,9 +36,10 @@ PULL = Direction("pulling", True, False)
 PUSH = Direction("pushing", False, True)
 COPY = Direction("copying", False, False)
 
-# A transfer that can be run once, with the source and the destination that its errors name.
-# It is a plain tuple because a class would add a tenth to the time of a small pull.
-Prepared: TypeAlias = tuple[Submission, Direction, Handle, Handle]
+# A transfer that can be run once: `Core.pull` or `Core.push` with its arguments but for the timeout, then
+# what its errors name. These are plain tuples because a class or a `partial` shows in a small pull's time.
+Prepared: TypeAlias = tuple[tuple[Any, ...], Direction, Handle, Handle]
+_bind: Callable[..., Submission] = partial  # mypy cannot follow `partial(*arguments)`.
 
 
 class Transfers:
@@ -49,7 +50,8 @@ class Transfers:
 
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
-        self._core = operations.core
+        core = self._core = operations.core
+        self._pull, self._push = core.pull, core.push
 
     def blocks(
         self,
@@ -66,18 +68,11 @@ class Transfers:
         try:
             src_keys = None if src_layers is None else layer_keys(src_layers)
             dst_keys = None if dst_layers is None else layer_keys(dst_layers)
-            route = block_route(src._geometry, dst._geometry, src_keys, dst_keys)
-            apart = src is dst and (
-                not (src_keys and dst_keys) or share_a_tensor(src._geometry, src_keys, dst_keys)
-            )
+            source, destination = src._geometry, dst._geometry
+            route = block_route(source, destination, src_keys, dst_keys)
+            apart = src is dst and (not (src_keys and dst_keys) or share_a_tensor(source, src_keys, dst_keys))
             src_plan, dst_plan = block_plans(
-                route.src,
-                src_blocks,
-                src._geometry.blocks,
-                route.dst,
-                dst_blocks,
-                dst._geometry.blocks,
-                apart,
+                route.src, src_blocks, source.blocks, route.dst, dst_blocks, destination.blocks, apart
             )
             return self._prepare(direction, src, src_plan, dst, dst_plan, notify, False)
         except KVFlowError as error:
@@ -112,7 +107,8 @@ class Transfers:
             limit = operations.timeout(timeout)
             if stream and (events := events_in(stream)):
                 limit = await operations.wait_for_streams(events, limit)
-            operation = prepared[0](limit)
+            submit, link, src, src_plan, dst, dst_plan, message = prepared[0]
+            operation = submit(link, src, src_plan, dst, dst_plan, message, limit)
             try:
                 if not operations.succeeded(operation):
                     await operations.finish(operation)
@@ -131,7 +127,7 @@ class Transfers:
                 limit = self._operations.wait_for_streams_blocking(events, limit)
         except KVFlowError as error:
             raise _failed(error, *prepared[1:]) from error.__cause__
-        (operation,), _ = run_all(self._core, prepared[:1], limit)
+        (operation,), _ = run_all(self._core, [_bind(*prepared[0])], limit)
         if operation.error:
             raise _failed(operation.error, *prepared[1:])
         return Transfer(operation.nbytes, operation.seconds, operation.transport)
@@ -145,20 +141,17 @@ class Transfers:
 
     async def run_all(self, batch: Sequence[Prepared], timeout: float) -> None:
         """Run them side by side. The first failure stops the rest, and is raised once all have ended."""
-        _check_batch(batch, *await self._operations.run_all([each[0] for each in batch], timeout))
+        _check_batch(batch, *await self._operations.run_all([_bind(*each[0]) for each in batch], timeout))
 
     def run_all_blocking(self, batch: Sequence[Prepared], timeout: float) -> None:
         """As `run_all`, on the calling thread. It may see a failure only once later transfers have ended."""
-        _check_batch(batch, *run_all(self._core, [each[0] for each in batch], timeout))
+        _check_batch(batch, *run_all(self._core, [_bind(*each[0]) for each in batch], timeout))
 
     def _check_ends(self, direction: Direction, kind: type[Handle], src: object, dst: object) -> None:
-        if not (
-            isinstance(src, kind) and src._remote is direction.remote_src and src._owner.core is self._core
-        ):
+        core = self._core
+        if not (isinstance(src, kind) and src._remote is direction.remote_src and src._owner.core is core):
             raise _wrong_end(direction, kind, "source", src, direction.remote_src)
-        if not (
-            isinstance(dst, kind) and dst._remote is direction.remote_dst and dst._owner.core is self._core
-        ):
+        if not (isinstance(dst, kind) and dst._remote is direction.remote_dst and dst._owner.core is core):
             raise _wrong_end(direction, kind, "destination", dst, direction.remote_dst)
 
     def _prepare(
@@ -179,16 +172,9 @@ class Transfers:
         far = dst._owner if direction is PUSH else src._owner
         if far.in_process and not known_apart and plans_overlap(src._grant, src_plan, dst._grant, dst_plan):
             raise InvalidArgumentError("the source and the destination overlap in memory")
-        if direction is COPY:
-            return partial(self._core.copy, src._grant, src_plan, dst._grant, dst_plan), direction, src, dst
-        way = self._core.pull if direction is PULL else self._core.push
+        submit = self._push if direction is PUSH else self._pull
         message = b"" if notify is None else pack_message(notify)
-        return (
-            partial(way, far.link, src._grant, src_plan, dst._grant, dst_plan, message),
-            direction,
-            src,
-            dst,
-        )
+        return (submit, far.link, src._grant, src_plan, dst._grant, dst_plan, message), direction, src, dst
 
 
 def _check_batch(batch: Sequence[Prepared], operations: list[Operation], failed: Operation | None) -> None:

@@ -203,7 +203,7 @@ def test_a_batch_that_cannot_all_begin_stops_those_that_have(new_engine, far, po
         cache, remote = engine.register_cache("kv", pool.layers), engine.link(far.address).cache("kv")
         transfers = engine._lowlevel.transfers
         batch = [transfers.blocks(PULL, remote, cache, [0], [block], None, None, None) for block in range(2)]
-        batch.append((refuse, PULL, remote, cache))
+        batch.append(((refuse,), PULL, remote, cache))
         run(far.freeze)
         with pytest.raises(error, match="no room"):
             if blocks:
