@@ -43,7 +43,8 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   link.adopt(receive, id);
   const Status status = attempt([&] { receive->start(link.router().route(*receive).mover); });
   if (!status.ok()) receive->conclude(status);
-  if (!receive->ended()) link.incoming_pushes().opened(id);
+  if (!receive->ended()) return link.incoming_pushes().opened(id);
+  link.channel().flush();  // The sender may be spinning, and need not wait while this end tidies up.
 }
 
 size_t Receive::cost() const { return src.plan.encoded_nbytes() + (brief() ? dst.plan.nbytes() : 0); }
