@@ -97,6 +97,19 @@ async def test_the_caller_may_reuse_its_id_arrays_once_a_transfer_has_started(pa
     await pair.assert_moved(way, [0, 1], [2, 3])
 
 
+@local_only
+async def test_a_pull_behind_a_burst_of_stuck_pushes_still_begins(lab):
+    # With heartbeats a minute apart, nothing else stirs the link.
+    pair = await lab.pair(options={"liveness": 600}, block_nbytes=LARGE)
+    await pair.far.freeze()
+    pushes = [await started(pair.move("push", [block], [block])) for block in range(12)]
+    await pair.engine.pull_blocks(pair.remote, pair.cache, [14], [15], timeout=20)
+    assert pair.pool.received() == moved(FAR, [14], [15])
+    pair.far.thaw()
+    await asyncio.gather(*pushes)
+    assert await pair.far.received() == moved(NEAR, range(12), range(12))
+
+
 @both_sizes
 async def test_caches_may_differ_in_their_number_of_blocks(pair):
     await pair.far.add_cache("long", blocks=40)

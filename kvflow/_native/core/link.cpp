@@ -14,6 +14,10 @@ constexpr size_t kMinCost = 1 << 10;
 // Each way, whether in flight or waiting.
 constexpr size_t kMaxCalls = 1 << 18;
 constexpr size_t kMaxUnreadNbytes = 128 << 20;
+// Beginning a large transfer may take a system call, and the caller is often an event loop. So after this
+// many in a row with none ending, the rest begin together: when the link next advances, or after the delay.
+constexpr size_t kMaxBurst = 8;
+constexpr Seconds kBatchDelay = 1e-3;
 
 void check_room_for_call(size_t calls) {
   if (calls >= kMaxCalls) throw Failure(Code::kCapacity, "the link already carries 262,144 calls");
@@ -27,6 +31,7 @@ Link::Link(Runtime& runtime, Owner& owner, uint64_t id, Terms terms)
       id_(id),
       terms_(terms),
       last_exchange_(terms.dialed),
+      batch_(runtime.reactor),
       heartbeat_(runtime.reactor) {}
 
 void Link::open(std::unique_ptr<Stream> stream) {
@@ -68,8 +73,12 @@ void Link::submit(const std::shared_ptr<Exchange>& exchange) {
   }
   check_room_for_call(calls_);
   enlist(exchange);
-  if (queue_.empty() && has_room(cost)) return begin(*exchange);
+  const bool next = queue_.empty() && has_room(cost);
+  const bool batched = exchange->role && !exchange->brief() && ++burst_ > kMaxBurst;
+  if (next && !batched) return begin(*exchange);
   enqueue(queue_, *exchange);
+  if (!batched) return advance_soon();
+  if (next) batch_.set(now() + kBatchDelay, [this] { advance_soon(); });
 }
 
 std::shared_ptr<Exchange> Link::ask(const BackendCall& call, std::string_view payload,
@@ -134,6 +143,7 @@ void Link::retire(Exchange& exchange) {
   if (exchange.place_in_queue_) dequeue(exchange);
   charged_ -= exchange.charged_;
   calls_ -= ours(exchange.id_);
+  burst_ = 0;
   exchanges_.erase(exchange.id_);
   if (!queue_.empty() || draining_ || peer_draining_ || !closed_.ok()) advance_soon();
 }
@@ -338,6 +348,7 @@ void Link::close(const Status& why, const Status& farewell) noexcept {
   closed_ = why;
   farewell_ = farewell;
   advance_soon();
+  batch_.clear();
   heartbeat_.clear();
   for (const auto& [id, exchange] : decltype(exchanges_)(exchanges_)) exchange->conclude(why);
   if (farewell_delays_ == 0) say_farewell();

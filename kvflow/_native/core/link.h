@@ -158,11 +158,12 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   Supplier* supplier_ = nullptr;
 
   std::unordered_map<uint64_t, std::shared_ptr<Exchange>> exchanges_;
-  Queue queue_;      // Our calls that wait for room.
+  Queue queue_;      // Our calls that wait for room, or for their batch.
   Queue held_back_;  // Our pushes that wait until every abort is confirmed.
   std::unordered_set<uint64_t> claims_;
   uint64_t last_exchange_;
-  size_t calls_ = 0, charged_ = 0;
+  size_t calls_ = 0, charged_ = 0, burst_ = 0;
+  Timer batch_;
 
   Aborts aborts_{*this};
   IncomingPushes incoming_pushes_{*this};
