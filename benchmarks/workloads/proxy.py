@@ -24,7 +24,7 @@ from kvflow.cli.harness.errors import MeasurementError
 from kvflow.cli.harness.pair import free_port
 from kvflow.cli.harness.timing import cpu_seconds, percentiles
 
-_PATIENCE = 120
+_WAIT_TIMEOUT = 120
 _WORDS = " word" * 400
 # Seconds between a stream's events, when many are open.
 _PACE = 0.1
@@ -46,7 +46,7 @@ def measure(row: Row, sizes: Sizes) -> Cases:
                 ("chunks", load.chunks),
             ):
                 try:
-                    yield case, uvloop.run(asyncio.wait_for(work(), _PATIENCE))
+                    yield case, uvloop.run(asyncio.wait_for(work(), _WAIT_TIMEOUT))
                 except OSError as error:
                     raise MeasurementError(f"{case}: {error!r}") from None
 
@@ -96,7 +96,7 @@ async def _clients(*ports: int) -> AsyncIterator[list[Client]]:
 
 
 async def _until_up(port: int) -> None:
-    give_up = time.monotonic() + _PATIENCE
+    give_up = time.monotonic() + _WAIT_TIMEOUT
     while time.monotonic() < give_up:
         with suppress(OSError):
             async with _clients(port) as [client]:

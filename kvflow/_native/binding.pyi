@@ -278,8 +278,8 @@ class Core:
     def unlink(self, link: int, timeout: float) -> Operation: ...
     def link_is_open(self, link: int) -> bool:
         """Take in what the peer has already sent, then say whether the link accepts new calls."""
-    def cut(self, link: int, error: KVFlowError, farewell: KVFlowError) -> None:
-        """Fail the link's calls at once: ours with `error`, the peer's with `farewell`."""
+    def cut(self, link: int, error: KVFlowError, for_peer: KVFlowError) -> None:
+        """Fail the link's calls at once: ours with `error`, the peer's with `for_peer`."""
     def pull(
         self,
         link: int,

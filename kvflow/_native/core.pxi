@@ -17,14 +17,14 @@ cdef cpp.Status status_of(error):
 cdef inline cpp.End far_end(Grant grant, Plan plan) noexcept:
     cdef cpp.End end
     end.descriptor = grant.descriptor
-    end.plan = move(plan.plan)
+    end.plan = plan.plan
     return move(end)
 
 
 cdef inline cpp.Own own_end(Grant grant, Plan plan) noexcept:
     cdef cpp.Own own
     own.grant = grant.descriptor.grant
-    own.plan = move(plan.plan)
+    own.plan = plan.plan
     return move(own)
 
 
@@ -216,8 +216,8 @@ cdef class Core:
     def link_is_open(self, uint64_t link):
         return self.open().link_is_open(link)
 
-    def cut(self, uint64_t link, error, farewell):
-        self.open().close_link(link, status_of(error), status_of(farewell))
+    def cut(self, uint64_t link, error, for_peer):
+        self.open().close_link(link, status_of(error), status_of(for_peer))
 
     def pull(self, uint64_t link, Grant src not None, Plan src_plan not None, Grant dst not None,
              Plan dst_plan not None, string notification, double timeout):

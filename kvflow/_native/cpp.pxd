@@ -240,6 +240,6 @@ cdef extern from "engine/core.h" namespace "kvflow" nogil:
         void cancel(uint64_t operation)
         void keep_spinning(Event& pending)
         flag link_is_open(uint64_t link)
-        void close_link(uint64_t link, Status why, Status farewell)
+        void close_link(uint64_t link, Status why, Status for_peer)
         void answer(uint64_t link, uint64_t query, Status, string payload)
         void collected(size_t message_nbytes)

@@ -36,7 +36,7 @@ PULL = Direction("pulling", True, False)
 PUSH = Direction("pushing", False, True)
 COPY = Direction("copying", False, False)
 
-# A transfer that can be run once: `Core.pull` or `Core.push` with its arguments but for the timeout, then
+# A transfer: `Core.pull` or `Core.push` with its arguments but for the timeout, then
 # what its errors name. These are plain tuples because a class or a `partial` shows in a small pull's time.
 Prepared: TypeAlias = tuple[tuple[Any, ...], Direction, Handle, Handle]
 _bind: Callable[..., Submission] = partial  # mypy cannot follow `partial(*arguments)`.

@@ -13,8 +13,8 @@ from support import (
     FAR,
     LARGE,
     NEAR,
-    PATIENCE,
     REUSED,
+    WAIT_TIMEOUT,
     Pool,
     Side,
     any_transport,
@@ -188,7 +188,7 @@ def test_closing_fails_threads_that_keep_submitting(new_engine, far, pool):
         with concurrent.futures.ThreadPoolExecutor(4) as threads, new_engine() as engine:
             cache, remote = engine.register_cache("kv", pool.layers), engine.link(far.address).cache("kv")
             workers = [threads.submit(work, block) for block in range(4)]
-            assert all(pulled.acquire(timeout=PATIENCE) for _ in range(20))
+            assert all(pulled.acquire(timeout=WAIT_TIMEOUT) for _ in range(20))
         assert {type(each.exception()) for each in workers} <= {kvflow.ClosedError, kvflow.PeerLostError}
 
 
@@ -207,9 +207,9 @@ def test_a_batch_that_cannot_all_begin_stops_those_that_have(new_engine, far, po
         run(far.freeze)
         with pytest.raises(error, match="no room"):
             if blocks:
-                transfers.run_all_blocking(batch, PATIENCE)
+                transfers.run_all_blocking(batch, WAIT_TIMEOUT)
             else:
-                engine._runner.run(transfers.run_all(batch, PATIENCE))
+                engine._runner.run(transfers.run_all(batch, WAIT_TIMEOUT))
         assert engine.stats()["operations"] == 0
         far.thaw()
         engine.pull_blocks(remote, cache, [3], [4])
@@ -255,7 +255,7 @@ def test_a_submitted_call_runs_in_the_background(new_engine, far, pool, run):
 @pytest.mark.parametrize("block_nbytes", [LARGE])
 def test_a_cancelled_call_is_done_only_after_its_fence(new_lab, new_engine, far, pool, run):
     def until_done(call):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + WAIT_TIMEOUT
         while not call.done():
             assert time.monotonic() < deadline
             run(asyncio.sleep, 0)  # the relay runs on the harness's loop
@@ -296,7 +296,7 @@ def test_a_scheduler_with_no_loop_hands_off_both_ways(new_engine, far, pool, run
         engine.renew(ticket, 60)
         assert not fetching.done()
         run(far.run, Side.issue, "offer", [1], "job", {"key": "early"})
-        assert fetching.result(PATIENCE).nbytes == 2048
+        assert fetching.result(WAIT_TIMEOUT).nbytes == 2048
         engine.deliver(cache.select([4]), run(far.run, Side.issue, "reserve", [5], "job", {}))
 
         offer, slot = engine.offer(cache.select([6]), key="mine"), engine.reserve(cache.select([9]))
@@ -306,7 +306,7 @@ def test_a_scheduler_with_no_loop_hands_off_both_ways(new_engine, far, pool, run
         assert (offer.outcome, slot.outcome, layer.done()) == (None, None, False)
         run(far.run, lambda side: side.engine.fetch(tickets[0], side.cache.select([7])))
         run(far.run, lambda side: side.engine.deliver(side.cache.select([8]), tickets[1]))
-        layer.result(PATIENCE)
+        layer.result(WAIT_TIMEOUT)
         assert offer.wait() == slot.wait() == slot.revoke() == "done"
 
         declined, cancelled, left = (engine.offer(cache.select([0])) for _ in range(3))
@@ -314,7 +314,7 @@ def test_a_scheduler_with_no_loop_hands_off_both_ways(new_engine, far, pool, run
         waiting = engine.submit(cancelled.wait)
         waiting.cancel()
         with pytest.raises(asyncio.CancelledError):
-            waiting.result(PATIENCE)
+            waiting.result(WAIT_TIMEOUT)
         assert (declined.wait(), cancelled.outcome) == ("declined", "revoked")
     assert left.outcome == left.wait() == left.revoke() == "revoked"
     assert pool.received() == moved(FAR, [1, 8], [2, 9])

@@ -9,7 +9,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import PATIENCE
+from support import WAIT_TIMEOUT
 
 import kvflow
 from kvflow.blocking import runner
@@ -171,7 +171,7 @@ def test_no_byte_lands_after_real_signals(error, submitted):
     def signal_twice():
         busy.set()
         for _ in range(2):
-            for _ in range(int(PATIENCE * 100)):
+            for _ in range(int(WAIT_TIMEOUT * 100)):
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
                 if handled.acquire(timeout=0.01):
                     break
@@ -182,7 +182,7 @@ def test_no_byte_lands_after_real_signals(error, submitted):
             cache = engine.register_cache("kv", [blocks])
             store.put("key", blocks[0])
             engine._runner._running[0].call_soon_threadsafe(signal_twice)
-            assert busy.wait(PATIENCE)
+            assert busy.wait(WAIT_TIMEOUT)
             with pytest.raises(error):
                 if submitted:
                     engine.submit(engine.copy_blocks, cache, cache, [0], [1])

@@ -5,7 +5,7 @@ import contextlib
 import time
 import traceback
 
-from ..support import PATIENCE
+from ..support import WAIT_TIMEOUT
 
 _TICK = 0.1
 
@@ -21,7 +21,7 @@ class Watch:
     """
 
     def __init__(self, pace):
-        self._patience = PATIENCE * pace
+        self._patience = WAIT_TIMEOUT * pace
         self.now = self.longest_overrun = 0.0
         self.tasks = set()
         self.failure = asyncio.get_running_loop().create_future()

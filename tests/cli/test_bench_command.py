@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import PATIENCE, Relay, acl, eventually, on_npu, tcp_only, torch_device
+from support import WAIT_TIMEOUT, Relay, acl, eventually, on_npu, tcp_only, torch_device
 from support.confine import HOSTS, forbid, two_hosts
 
 import kvflow
@@ -172,7 +172,7 @@ def test_the_listener_outlives_a_killed_peer_frees_its_memory_and_serves_the_nex
         assert cases_of(document, "tcp") == {("paged", "pull"), ("paged", "push")}
         assert document["peer"]["cpus"] > 0
         listener.terminate()
-        assert listener.wait(PATIENCE) == 0
+        assert listener.wait(WAIT_TIMEOUT) == 0
 
 
 @tcp_only
@@ -272,7 +272,7 @@ async def test_the_listener_refuses_what_no_workload_asks_for():
             peer = await engine.link(listener.address)
             for complaint, request in refusals.items():
                 await engine.send(peer, request)
-                _, (outcome, text) = await engine.receive(timeout=PATIENCE)
+                _, (outcome, text) = await engine.receive(timeout=WAIT_TIMEOUT)
                 assert outcome == "error" and complaint in text
 
 
@@ -282,7 +282,7 @@ async def test_no_child_is_left_behind(number):
         await eventually(lambda: len(descendants(process.pid)) == 4, every=0.05)  # two ends and two ranks
         family = descendants(process.pid)
         os.killpg(process.pid, number)
-        status = process.wait(PATIENCE)
+        status = process.wait(WAIT_TIMEOUT)
         if number == signal.SIGINT:
             assert (status, process.stderr.read()) == (130, "[1/2] tcp barrier x2\n")
             assert not any(map(alive, family))

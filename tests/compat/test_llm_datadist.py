@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import PATIENCE, acl, any_transport, eventually, on_npu, standin, still_pending, torch_device
+from support import WAIT_TIMEOUT, acl, any_transport, eventually, on_npu, standin, still_pending, torch_device
 from support.streams import Stream
 
 from kvflow.compat import llm_datadist as ld
@@ -121,11 +121,11 @@ async def test_a_known_blocks_key_needs_nothing_of_the_loop(start):
 
     async def hold_the_loop():
         held.set()
-        return release.wait(PATIENCE)
+        return release.wait(WAIT_TIMEOUT)
 
     with ThreadPoolExecutor(1) as thread:
         holding = thread.submit(near.datadist._cluster.run, hold_the_loop())
-        held.wait(PATIENCE)
+        held.wait(WAIT_TIMEOUT)
         near.manager.pull_blocks(KEY, cache, [1], [1])
         near.manager.copy_blocks(cache, {1: [2]})
         near.manager.push_blocks(KEY, cache, [2], [3])
@@ -365,7 +365,7 @@ async def test_a_layer_is_sent_only_once_it_is_ready(start):
     cache, theirs = near.register(OURS), contents(THEIRS)
     first, second = configs = [ld.TransferWithCacheKeyConfig(KEY, *[range(i, i + 1)] * 2) for i in (0, 1)]
     computed = threading.Event()
-    layers = Layers(lambda layer: layer == 0 or computed.wait(PATIENCE))
+    layers = Layers(lambda layer: layer == 0 or computed.wait(WAIT_TIMEOUT))
 
     task = near.manager.transfer_cache_async(cache, layers, configs, [0], [0])
     await eventually(lambda: layers.asked == [0, 1])
@@ -462,7 +462,7 @@ async def test_a_task_whose_wait_was_interrupted_is_not_taken_for_done(start):
     def ready(layer):
         while not waiting.wait(0.01):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-        return release.wait(PATIENCE)
+        return release.wait(WAIT_TIMEOUT)
 
     config = ld.TransferWithCacheKeyConfig(KEY, range(2), range(2))
     before = signal.signal(signal.SIGUSR1, lambda *_: None)

@@ -7,7 +7,7 @@ import struct
 
 import msgpack
 import pytest
-from support import LARGE, PATIENCE, any_transport, noise, tcp_only
+from support import LARGE, WAIT_TIMEOUT, any_transport, noise, tcp_only
 from support.confine import HOSTS, two_hosts
 
 import kvflow
@@ -31,7 +31,7 @@ async def until_dropped(address, data):
     answer = b""
     with contextlib.closing(writer), contextlib.suppress(ConnectionError):
         writer.write(data)
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(WAIT_TIMEOUT):
             while chunk := await reader.read(4096):
                 answer += chunk
     return answer

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import PATIENCE, Side, any_transport
+from support import WAIT_TIMEOUT, Side, any_transport
 from support.confine import HOSTS, ip, libc, two_hosts
 from support.ports import require_ipv6
 
@@ -79,7 +79,7 @@ async def first_line(side, arguments):
         await node.communicate()
 
     side.stack.push_async_callback(stop)
-    return (await asyncio.wait_for(node.stdout.readline(), PATIENCE)).decode()
+    return (await asyncio.wait_for(node.stdout.readline(), WAIT_TIMEOUT)).decode()
 
 
 async def test_a_wildcard_publishes_the_address_that_faces_the_registry(hosts):

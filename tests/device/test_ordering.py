@@ -9,8 +9,8 @@ from support import (
     FAR,
     LARGE,
     NEAR,
-    PATIENCE,
     REUSED,
+    WAIT_TIMEOUT,
     Pool,
     acl,
     any_transport,
@@ -93,7 +93,7 @@ async def test_a_call_comes_after_the_callers_stream(lab, call, stream):
 @every_call
 async def test_without_the_wait_the_bytes_are_wrong(lab, call, stream, monkeypatch):
     monkeypatch.setattr("kvflow.memory.ascend.stream_handle", lambda device, stream: None)
-    assert not await comes_after_the_stream(lab, call, stream, head_start=PATIENCE)
+    assert not await comes_after_the_stream(lab, call, stream, head_start=WAIT_TIMEOUT)
 
 
 @both_wires
@@ -178,7 +178,7 @@ async def test_an_offer_becomes_ready_while_its_issuers_loop_is_blocked(pair, st
     fetching = pair.far.run(lambda side: side.engine.fetch(ticket, side.cache.select(ALL)))
     assert await still_pending(fetching)
     stream.release()
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_TIMEOUT
     while pair.engine.stats()["offers"]:
         assert time.monotonic() < deadline
     await fetching
@@ -222,7 +222,7 @@ async def test_what_is_not_a_stream_is_refused(pair, wrong):
 @pytest.mark.standin
 @tcp_only
 async def test_a_call_that_is_awaited_late_does_not_wait_behind_a_later_one(pair, stream):
-    pulling = pair.pull([8], [9], stream=stream, timeout=PATIENCE)
+    pulling = pair.pull([8], [9], stream=stream, timeout=WAIT_TIMEOUT)
     stream.synchronize()
     stream.hold()
     pair.engine.offer(pair.cache.select([0]), stream=stream)

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import LOOPS, PATIENCE, any_transport, eventually, outcome, tcp_only
+from support import LOOPS, WAIT_TIMEOUT, any_transport, eventually, outcome, tcp_only
 from support.fleet import join
 
 import kvflow
@@ -46,11 +46,11 @@ async def running(*arguments):
 
 
 async def line_from(process):
-    return (await asyncio.wait_for(process.stdout.readline(), 3 * PATIENCE)).decode().strip()
+    return (await asyncio.wait_for(process.stdout.readline(), 3 * WAIT_TIMEOUT)).decode().strip()
 
 
 async def ended(process):
-    _, errors = await asyncio.wait_for(process.communicate(), PATIENCE)
+    _, errors = await asyncio.wait_for(process.communicate(), WAIT_TIMEOUT)
     return process.returncode, errors.decode()
 
 
@@ -68,7 +68,7 @@ async def notice_the_loss(side):
 
 async def eventually_lost(group):
     # The leaver's own barrier may complete the first.
-    while not isinstance(await outcome(group.barrier(timeout=PATIENCE)), kvflow.PeerLostError):
+    while not isinstance(await outcome(group.barrier(timeout=WAIT_TIMEOUT)), kvflow.PeerLostError):
         await asyncio.sleep(0.01)
 
 
@@ -108,7 +108,7 @@ async def test_a_busy_program_ends_at_once_and_its_peer_notices(new_lab, transpo
         if ending in ("sigterm-cancels", "no-close"):
             assert errors == ""
         far.thaw()
-        await asyncio.wait_for(far.run(notice_the_loss), PATIENCE)
+        await asyncio.wait_for(far.run(notice_the_loss), WAIT_TIMEOUT)
         await far.run(lambda side: side.store.close())
 
 
@@ -167,7 +167,7 @@ def test_a_program_that_goes_on_after_ctrl_c_misses_no_other_event(new_loop, tra
             sender.send(linking.result(), number)
         with pytest.raises(KeyboardInterrupt):
             runner.get_loop().run_forever()
-        assert [runner.run(engine.receive(timeout=PATIENCE))[1] for _ in range(3)] == [0, 1, 2]
+        assert [runner.run(engine.receive(timeout=WAIT_TIMEOUT))[1] for _ in range(3)] == [0, 1, 2]
         runner.run(engine.close())
 
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import PATIENCE
+from support import WAIT_TIMEOUT
 
 pytestmark = pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer has its own operator new")
 
@@ -71,7 +71,7 @@ def failing_new(tmp_path_factory):
     [("copy", "local"), ("pull", "local"), ("pull", "tcp"), ("push", "tcp"), ("unregister", "local")],
 )
 def test_a_failed_allocation_leaves_no_work_behind(failing_new, what, over):
-    command = [sys.executable, "-c", PROGRAM, what, over, str(PATIENCE)]
+    command = [sys.executable, "-c", PROGRAM, what, over, str(WAIT_TIMEOUT)]
     environment = os.environ | {"LD_PRELOAD": str(failing_new)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]

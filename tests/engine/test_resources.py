@@ -19,7 +19,7 @@ from support import (
     FAR,
     LARGE,
     NEAR,
-    PATIENCE,
+    WAIT_TIMEOUT,
     Pool,
     both_ways,
     eventually,
@@ -336,7 +336,7 @@ async def test_an_idle_engine_gives_its_pipes_back(lab):
 
     pair = await lab.pair(options={"liveness": 2}, block_nbytes=LARGE)
     before = pipes()
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(WAIT_TIMEOUT):
         while pipes() == before:  # A heartbeat may close them between a push and the count.
             await pair.push(range(16), range(16))
     await eventually(lambda: pipes() == before)

@@ -9,7 +9,7 @@ from support import (
     FAR,
     LARGE,
     NEAR,
-    PATIENCE,
+    WAIT_TIMEOUT,
     any_transport,
     host_paths,
     moved,
@@ -61,7 +61,7 @@ async def test_a_message_that_cannot_be_kept_ends_its_link_and_no_other(lab, pai
     )
     peer = await other.engine.link(pair.far.address)
     await outcome(other.engine.send(peer, "dropped"))
-    await peer.closed(timeout=PATIENCE)
+    await peer.closed(timeout=WAIT_TIMEOUT)
     await pair.assert_unharmed()
 
 
@@ -137,7 +137,7 @@ async def test_running_out_at_any_step_of_a_start_gives_capacity_error_and_leaks
     near, far = await lab.near(), await lab.far()
     await far.add_cache()
     assert await far.run(sweep, near.engine.address) in range(1, 200)
-    await far.run(setattr, "timeout", PATIENCE)
+    await far.run(setattr, "timeout", WAIT_TIMEOUT)
     await far.run(work, near.engine.address)
 
 

@@ -238,7 +238,7 @@ Seeds seeds() {
                           call(9, Call::kArrived, 1ul) + end(3) + end(5) +
                           deliver(11, manifests(kWhole, {1}))},
       {"drained", local + step(Step::kUnlink) + frame(Frame::kDrain, 0) + frame(Frame::kDrained, 0)},
-      {"farewell", tcp + step(Step::kCancel, '\7') + frame(Frame::kBye, 0, Link::unlinked())},
+      {"bye", tcp + step(Step::kCancel, '\7') + frame(Frame::kBye, 0, Link::unlinked())},
       {"keys", tcp + step(Step::kKeys, '\0', std::vector<Keys::Range>{{0, 9}, {20, 30}}, std::vector{1u, 2u},
                           0, std::vector{25ul, 3ul})},
   };

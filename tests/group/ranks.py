@@ -2,7 +2,7 @@
 
 import asyncio
 
-from support import PATIENCE, outcome
+from support import WAIT_TIMEOUT, outcome
 from support.scarcity import allow_descriptors, cap_memory
 
 import kvflow
@@ -10,7 +10,7 @@ import kvflow
 
 async def join(side, address, rank, size):
     # A side closes its `engine` before the leak check.
-    side.group = side.engine = kvflow.Group(address, rank=rank, size=size, timeout=PATIENCE)
+    side.group = side.engine = kvflow.Group(address, rank=rank, size=size, timeout=WAIT_TIMEOUT)
     await side.group.start()
 
 
@@ -32,7 +32,7 @@ class Ranks:
         self._groups = []
 
     def new(self, rank, size, address=None, **options):
-        options.setdefault("timeout", PATIENCE)
+        options.setdefault("timeout", WAIT_TIMEOUT)
         self._groups.append(kvflow.Group(address or self.address, rank=rank, size=size, **options))
         return self._groups[-1]
 

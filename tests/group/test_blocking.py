@@ -4,7 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import PATIENCE
+from support import WAIT_TIMEOUT
 
 import kvflow
 
@@ -16,7 +16,7 @@ async def both(lab, ranks):
     """A blocking rank 0 here, and rank 1 in another process."""
     far = await lab.process()
     joining = far.run(join, ranks.address, 1, 2)
-    group = kvflow.blocking.Group(ranks.address, rank=0, size=2, timeout=PATIENCE)
+    group = kvflow.blocking.Group(ranks.address, rank=0, size=2, timeout=WAIT_TIMEOUT)
     with await asyncio.to_thread(group.start):
         await joining
         yield group, far
@@ -42,10 +42,10 @@ async def test_submitted_calls_keep_their_order_and_can_be_cancelled(both):
     assert not first.done()
     first.cancel()
     with pytest.raises(asyncio.CancelledError):
-        first.result(PATIENCE)
+        first.result(WAIT_TIMEOUT)
     with pytest.raises(kvflow.DeadlineError, match="cancelled on rank 0"):
         await far.run(lambda side: side.group.barrier())
-    assert await far.run(lambda side: side.group.broadcast()) == second.result(PATIENCE) == "news"
+    assert await far.run(lambda side: side.group.broadcast()) == second.result(WAIT_TIMEOUT) == "news"
 
 
 async def test_closing_from_several_threads_ends_a_waiting_call(both):

@@ -6,7 +6,7 @@ import time
 
 import numpy
 import pytest
-from support import PATIENCE, started, still_pending
+from support import WAIT_TIMEOUT, started, still_pending
 
 import kvflow
 
@@ -88,7 +88,7 @@ async def test_the_next_group_can_use_the_same_address_at_once(lab, ranks):
     async def work(side, address, rank):
         seen = []
         for run in range(10):
-            async with kvflow.Group(address, rank=rank, size=3, timeout=PATIENCE) as group:
+            async with kvflow.Group(address, rank=rank, size=3, timeout=WAIT_TIMEOUT) as group:
                 seen.append(await group.all_gather(run))
         return seen
 
@@ -100,7 +100,7 @@ async def test_the_next_group_can_use_the_same_address_at_once(lab, ranks):
 async def test_256_ranks(lab, ranks):
     async def work(side, address, first):
         async def member(rank):
-            async with kvflow.Group(address, rank=rank, size=256, timeout=3 * PATIENCE) as group:
+            async with kvflow.Group(address, rank=rank, size=256, timeout=3 * WAIT_TIMEOUT) as group:
                 await group.barrier()
                 return await group.all_gather(rank), await group.broadcast(rank, root=255)
 

@@ -10,7 +10,7 @@ from collections import Counter
 
 import msgpack
 import pytest
-from support import PATIENCE, any_transport, eventually, outcome, started, tcp_only
+from support import WAIT_TIMEOUT, any_transport, eventually, outcome, started, tcp_only
 from support.scarcity import MIB, cap_memory
 
 import kvflow
@@ -57,7 +57,7 @@ async def test_one_stranger_too_many_costs_the_oldest_its_place(lab):
         return True
 
     async def knock():
-        strangers.append(socket.create_connection(parse_address(far.address), PATIENCE))
+        strangers.append(socket.create_connection(parse_address(far.address), WAIT_TIMEOUT))
         strangers[-1].recv(1)
         strangers[-1].setblocking(False)
 
@@ -123,7 +123,7 @@ async def test_calls_waiting_for_tickets(pair):
         post(pair.peer, Call.CLAIM, claim) for _ in range(most("Calls waiting for tickets not yet issued"))
     ]
     with pytest.raises(CapacityError, match="tickets that have not been issued"):
-        await pair.peer._call("claiming of", Call.CLAIM, claim, PATIENCE)
+        await pair.peer._call("claiming of", Call.CLAIM, claim, WAIT_TIMEOUT)
     assert not any(operation.ended for operation in claims)
     await pair.assert_unharmed()
 
@@ -146,9 +146,9 @@ async def test_look_ups_waiting_for_a_name(pair):
     await pair.far.run(cap_memory, 128 * MIB)
     query = msgpack.packb(["find", "cache", "late", math.inf])
     await ask_in_vain(pair, query, most("Look-ups waiting for a name") - 1)
-    last = await started(pair.peer.cache("late", wait=PATIENCE))
+    last = await started(pair.peer.cache("late", wait=WAIT_TIMEOUT))
     with pytest.raises(CapacityError, match="look-ups already wait"):
-        await pair.peer.cache("later", wait=PATIENCE)
+        await pair.peer.cache("later", wait=WAIT_TIMEOUT)
     await pair.far.add_cache("late")
     assert (await last).name == "late"
 
@@ -218,7 +218,7 @@ async def test_frames_each_way(pair):
         side.engine._context.queries.handlers["bytes"] = lambda query, nbytes, _: query.answer(bytes(nbytes))
 
     def ask(answer_nbytes, request_nbytes):
-        return pair.peer._ask("asking", ["bytes", answer_nbytes, bytes(request_nbytes)], PATIENCE)
+        return pair.peer._ask("asking", ["bytes", answer_nbytes, bytes(request_nbytes)], WAIT_TIMEOUT)
 
     await pair.far.run(answer_with)
     await pair.far.run(cap_memory, 384 * MIB)
@@ -292,7 +292,7 @@ async def test_answers_that_a_peer_has_not_read(lab):
     count = most("Answers that a peer has not read") // (64 << 10)
     say(PULL, pull_of(pair, 64 << 10, ENCLOSED), count - 1)
     sending = await started(pair.engine.send(pair.peer, "still served"))
-    await pair.far.do(lambda side: side.engine.receive(timeout=PATIENCE))
+    await pair.far.do(lambda side: side.engine.receive(timeout=WAIT_TIMEOUT))
     say(PULL, pull_of(pair, 64 << 10, ENCLOSED), count)
     await assert_cut_and_serving(pair)
     assert isinstance(await outcome(sending), PeerLostError)

@@ -6,7 +6,7 @@ import contextlib
 import msgpack
 import pytest
 from registry.members import watching
-from support import PATIENCE, any_transport, eventually
+from support import WAIT_TIMEOUT, any_transport, eventually
 from support.scarcity import MIB, cap_memory, lift_caps, spare_memory
 
 import kvflow
@@ -199,7 +199,7 @@ async def test_a_listing_that_there_is_no_memory_for_fails_that_watch_alone(regi
     seen = await watching(registry.join(), "mine/")
     await registry.cap(8 * MIB)
     with pytest.raises(CapacityError, match="out of memory"):
-        await asyncio.wait_for(watching(member), PATIENCE)
+        await asyncio.wait_for(watching(member), WAIT_TIMEOUT)
     await member.publish("mine/b", 2)
     await seen.becomes({"a": 1, "b": 2})
     assert all("a" in view for view in seen.views)

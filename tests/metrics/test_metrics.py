@@ -19,7 +19,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from support import (
     LARGE,
-    PATIENCE,
+    WAIT_TIMEOUT,
     any_transport,
     both_sizes,
     both_ways,
@@ -239,7 +239,7 @@ async def test_a_thread_scrapes_what_was_served_while_the_loop_is_blocked(lab):
         cache = puller.register_cache("kv", side.pool.layers)
         nbytes = puller.pull_blocks(remote, cache, [0], [1]).nbytes
         with ThreadPoolExecutor(1) as thread:  # The source counts just after it has answered.
-            thread.submit(asyncio.run, eventually(lambda: metrics("served_bytes_total"))).result(PATIENCE)
+            thread.submit(asyncio.run, eventually(lambda: metrics("served_bytes_total"))).result(WAIT_TIMEOUT)
         assert metrics("served_bytes_total") == nbytes
 
 
@@ -303,11 +303,13 @@ def server(*words):
             yield first, process.stdout.readline().removeprefix("Metrics at ").strip()
         finally:
             process.terminate()
-        assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
+        assert (process.communicate(timeout=WAIT_TIMEOUT), process.returncode) == (("", ""), 0)
 
 
 def get(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=PATIENCE) as answer:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        url, timeout=WAIT_TIMEOUT
+    ) as answer:
         return answer.read().decode()
 
 
@@ -347,7 +349,7 @@ def test_idle_connections_to_a_metrics_port_make_way_for_a_scrape():
         idle = []
         for _ in range(most("Connections to `--metrics-port`")):
             assert "kvflow_registry_members" in get(url)  # They are accepted in order.
-            idle.append(stack.enter_context(socket.create_connection(address, PATIENCE)))
+            idle.append(stack.enter_context(socket.create_connection(address, WAIT_TIMEOUT)))
         assert "kvflow_registry_members" in get(url)
         assert select.select([idle[0], idle[-1]], [], [], 5)[0] == [idle[0]]  # Sooner than its time limit.
         assert idle[0].recv(1) == b""
@@ -358,6 +360,6 @@ def test_a_metrics_port_that_cannot_be_had_stops_the_server(port, cause):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = ["--listen", "127.0.0.1:0", "--metrics-port", port or str(taken.getsockname()[1])]
         command = [sys.executable, "-m", "kvflow", "registry", *flags]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=WAIT_TIMEOUT)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert cause in done.stderr

@@ -123,7 +123,7 @@ void check_forgetting() {
   owner.grant.encoded();
   CHECK(owner.finish(owner.core.revoke(owner.grant.grant)).ok());
   for (const Seconds began = now(); controls.last_forgotten != owner.grant.grant;)
-    CHECK(now() - began < kPatience);
+    CHECK(now() - began < kTimeout);
   CHECK(controls.forgotten == 2);
 }
 
@@ -143,13 +143,13 @@ void test_awkward_backend() {
     controls.source_held = false;
     CHECK(rig.receiver.finish(rig.receiver.pull(rig.source, kNbytes)).code == Code::kExpired);
   }
-  check_fence(Code::kPeerLost, kPatience,
+  check_fence(Code::kPeerLost, kTimeout,
               [](Rig& rig, const Event& pull) { rig.receiver.core.cancel(pull.id); });
   check_fence(Code::kDeadline, 0, [](Rig&, const Event&) {});
-  check_fence(Code::kPeerLost, kPatience, [](Rig& rig, const Event&) {
+  check_fence(Code::kPeerLost, kTimeout, [](Rig& rig, const Event&) {
     rig.receiver.core.close_link(rig.receiver.link, Link::lost(), Link::lost());
   });
-  check_fence(Code::kNotFound, kPatience, [](Rig& rig, const Event&) {
+  check_fence(Code::kNotFound, kTimeout, [](Rig& rig, const Event&) {
     const Event revocation = rig.receiver.core.revoke(rig.receiver.grant.grant);
     rig.let_it_poll();
     CHECK(rig.receiver.core.running(revocation.id));

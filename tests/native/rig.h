@@ -19,8 +19,8 @@ namespace kvflow::testing {
   std::abort();
 }
 
-constexpr Seconds kPatience = 60;
-constexpr Link::Terms kDialer{true, false, kPatience, 1}, kListener{false, false, kPatience, 1};
+constexpr Seconds kTimeout = 60;
+constexpr Link::Terms kDialer{true, false, kTimeout, 1}, kListener{false, false, kTimeout, 1};
 
 struct SocketPair {
   SocketPair() {
@@ -50,19 +50,19 @@ struct Node {
     for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<uint8_t>(seed + i + i / 251) | 1;
   }
 
-  Event pull(const Node& from, uint64_t nbytes, Seconds timeout = kPatience) {
+  Event pull(const Node& from, uint64_t nbytes, Seconds timeout = kTimeout) {
     return core.pull(link, {from.grant, first(nbytes)}, {grant.grant, first(nbytes)}, "", timeout);
   }
 
   Event push(const Node& to, uint64_t nbytes) {
-    return core.push(link, {grant.grant, first(nbytes)}, {to.grant, first(nbytes)}, "", kPatience);
+    return core.push(link, {grant.grant, first(nbytes)}, {to.grant, first(nbytes)}, "", kTimeout);
   }
 
   Status finish(const Event& submitted) {
     if (submitted.kind == Event::Kind::kEnded) return submitted.status;
     while (!ended.count(submitted.id)) {
       pollfd readable{core.events().fd(), POLLIN, 0};
-      CHECK(::poll(&readable, 1, kPatience * 1000) == 1);
+      CHECK(::poll(&readable, 1, kTimeout * 1000) == 1);
       for (Event& event : core.events().take()) {
         if (event.kind == Event::Kind::kEnded) CHECK(ended.emplace(event.id, event.status).second);
       }

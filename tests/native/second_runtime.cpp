@@ -148,7 +148,7 @@ struct Watched : Node {
   }
 
   MemoryDescriptor half(int which, Device device) {
-    if (!device.on_host()) core.devices().open(device, kStagingNbytes, kPatience);
+    if (!device.on_host()) core.devices().open(device, kStagingNbytes, kTimeout);
     return core.grant(0, {{uint64_t(&bytes[which * kNbytes]), 0, kNbytes, {}}}, kRead, {}, device);
   }
 
@@ -156,7 +156,7 @@ struct Watched : Node {
   Status copy(Device from, Device to) {
     fill(1);
     const Status status = finish(
-        core.copy({half(0, from).grant, first(kNbytes)}, {half(1, to).grant, first(kNbytes)}, kPatience));
+        core.copy({half(0, from).grant, first(kNbytes)}, {half(1, to).grant, first(kNbytes)}, kTimeout));
     CHECK(status.ok() == std::equal(&bytes[0], &bytes[kNbytes], &bytes[kNbytes]));
     return status;
   }
@@ -194,7 +194,7 @@ void check_revoking_a_backlog(Device to) {
   std::vector<Event> copies;
   std::unique_lock busy(fake.mutex);
   for (int i = 0; i < 1000; ++i)
-    copies.push_back(node.core.copy({src.grant, first(64)}, {dst.grant, first(64)}, kPatience));
+    copies.push_back(node.core.copy({src.grant, first(64)}, {dst.grant, first(64)}, kTimeout));
   const Event revocation = node.core.revoke(dst.grant);
   CHECK(node.core.stats().at("operations") <= 2);  // The revocation, and one copy that was issued.
   busy.unlock();
@@ -207,7 +207,7 @@ void check_events() {
   node.half(0, kFake0);
   fake.stream_ready = false;
   // The engine is left with the last reference to the event.
-  const Event wait = node.core.wait_for_streams({std::make_shared<StreamEvent>(kFake0, 0)}, kPatience);
+  const Event wait = node.core.wait_for_streams({std::make_shared<StreamEvent>(kFake0, 0)}, kTimeout);
   CHECK(node.core.running(wait.id));
   fake.stream_ready = true;
   CHECK(node.finish(wait).ok());
@@ -263,7 +263,7 @@ struct Imported {
   ~Imported() { reader.core.stop(), source.core.stop(); }
 
   Event pull(End src) {
-    return reader.core.pull(reader.link, std::move(src), {to.grant, first(kNbytes)}, "", kPatience);
+    return reader.core.pull(reader.link, std::move(src), {to.grant, first(kNbytes)}, "", kTimeout);
   }
 
   Watched source, reader;

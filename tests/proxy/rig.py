@@ -10,7 +10,7 @@ from typing import NamedTuple
 import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from support import PATIENCE, eventually
+from support import WAIT_TIMEOUT, eventually
 from yarl import URL
 
 import kvflow
@@ -167,7 +167,7 @@ class Rig:
         return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
 
     async def until(self, name, value, **labels):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(WAIT_TIMEOUT):
             while await self.metric(name, **labels) != value:
                 await asyncio.sleep(0.002)
 

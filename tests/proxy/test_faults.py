@@ -7,7 +7,7 @@ import json
 
 import pytest
 from aiohttp import web
-from support import PATIENCE, eventually
+from support import WAIT_TIMEOUT, eventually
 
 from .fakes import answers, dies, event, hangs, kv_of, streams, text_for
 from .rig import every_flow, streaming_or_not
@@ -294,4 +294,4 @@ async def test_a_stream_from_a_host_that_has_vanished_ends_in_an_error(rig, monk
     # Its kept connection falls silent, and a new one times out sooner than a check does.
     decode.health = None
     monkeypatch.setattr("kvflow.proxy.upstream._CONNECT_TIMEOUT", 0)
-    await asyncio.wait_for(reader.readuntil(b"worker_timeout"), PATIENCE)
+    await asyncio.wait_for(reader.readuntil(b"worker_timeout"), WAIT_TIMEOUT)

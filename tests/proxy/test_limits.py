@@ -11,7 +11,7 @@ import json
 import pytest
 from aiohttp import web
 from limits.table import most
-from support import PATIENCE, eventually
+from support import WAIT_TIMEOUT, eventually
 from support.scarcity import MIB, allow_descriptors, cap_memory
 from yarl import URL
 
@@ -79,7 +79,7 @@ async def begin(rig, route, *headers):
 
 
 async def status_from(reader):
-    return int((await asyncio.wait_for(reader.readline(), PATIENCE)).split()[1])
+    return int((await asyncio.wait_for(reader.readline(), WAIT_TIMEOUT)).split()[1])
 
 
 async def status_of(rig, route, header, pieces=()):
@@ -189,7 +189,7 @@ async def assert_holds(rig, total, each, route):
     assert (await post(rig, probe[:-1], route)).error == (400, "invalid_json")
     assert (await post(rig, probe, route)).error == (429, "too_many_requests")
     clients[0][1].transport.abort()
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(WAIT_TIMEOUT):
         while (await post(rig, probe, route)).status != 400:
             pass
     for _, writer in clients:

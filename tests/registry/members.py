@@ -2,7 +2,7 @@
 
 import asyncio
 
-from support import PATIENCE
+from support import WAIT_TIMEOUT
 
 from kvflow.registry import membership_of
 
@@ -25,7 +25,7 @@ class Seen:
         return self.views[-1]
 
     async def becomes(self, view):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(WAIT_TIMEOUT):
             while self.now != view:
                 self._changed.clear()
                 await self._changed.wait()

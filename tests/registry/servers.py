@@ -19,7 +19,7 @@ import subprocess
 import sys
 
 import aiohttp
-from support import PATIENCE, require
+from support import WAIT_TIMEOUT, require
 from support.ports import holding_a_port
 
 from kvflow.control.address import Address, parse_address
@@ -88,7 +88,7 @@ class Server:
         log = self._directory / "log"
         with log.open("ab") as output:
             self._process = subprocess.Popen(self._command(), stdout=output, stderr=output)
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(WAIT_TIMEOUT):
             while not await self._serving():
                 assert self._process.poll() is None, log.read_text()
                 await asyncio.sleep(0.02)
@@ -150,7 +150,7 @@ class EtcdServer(Server):
             "ssl": tls,
         }
         async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PATIENCE)) as http,
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(WAIT_TIMEOUT)) as http,
             http.post(f"{self._client_url}/v3/{path}", **options) as response,
         ):
             response.raise_for_status()

@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 from registry.servers import KINDS, server_of
-from support import PATIENCE, any_transport, eventually, noise, outcome, started, tcp_only
+from support import WAIT_TIMEOUT, any_transport, eventually, noise, outcome, started, tcp_only
 
 import kvflow
 
@@ -187,7 +187,7 @@ async def test_the_command_runs_a_node_until_sigterm(fleet):
         finally:
             node.kill()
     done = subprocess.run(
-        [*command, "--capacity", "2 bushels"], capture_output=True, text=True, timeout=PATIENCE
+        [*command, "--capacity", "2 bushels"], capture_output=True, text=True, timeout=WAIT_TIMEOUT
     )
     assert done.returncode == 1 and "capacity must be" in done.stderr
 

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from support import PATIENCE, any_transport, eventually
+from support import WAIT_TIMEOUT, any_transport, eventually
 
 from kvflow import ExpiredError, ProtocolError
 from kvflow.engine.lowlevel import LowLevel
@@ -18,7 +18,7 @@ async def node_and_asker(fleet):
     peer = await other.engine.link(near.engine.address)
 
     def ask(*query):
-        return LowLevel(other.engine).ask(peer, "asking", [store._node.name, *query], PATIENCE)
+        return LowLevel(other.engine).ask(peer, "asking", [store._node.name, *query], WAIT_TIMEOUT)
 
     return store, near.engine, other.engine, ask
 

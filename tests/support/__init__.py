@@ -21,17 +21,17 @@ from .model import Rank, Spec
 from .pool import FAR, NEAR, REUSED, TORN, Pool, moved, noise
 from .relay import Relay
 from .side import Side
-from .waiting import PATIENCE, eventually, outcome, require, started, still_pending
+from .waiting import WAIT_TIMEOUT, eventually, outcome, require, started, still_pending
 
 __all__ = [
     "FAR",
     "LARGE",
     "LOOPS",
     "NEAR",
-    "PATIENCE",
     "REUSED",
     "SMALL",
     "TORN",
+    "WAIT_TIMEOUT",
     "Child",
     "Lab",
     "Pair",

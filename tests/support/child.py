@@ -18,7 +18,7 @@ import uvloop
 from . import channel, standin
 from .leaks import Audit
 from .side import Side
-from .waiting import PATIENCE, eventually
+from .waiting import WAIT_TIMEOUT, eventually
 
 LOOPS = {"asyncio": asyncio.SelectorEventLoop, "uvloop": uvloop.new_event_loop}
 
@@ -175,11 +175,11 @@ class Child:
             if self._process.is_alive():
                 self.thaw()
                 self._writer.write(channel.encode(None))
-                findings = await asyncio.wait_for(self._expect("findings"), PATIENCE)
+                findings = await asyncio.wait_for(self._expect("findings"), WAIT_TIMEOUT)
         except (ChildGoneError, TimeoutError) as error:
             findings = [f"did not close: {error!r}"]
             self._process.kill()
-        self._process.join(PATIENCE)
+        self._process.join(WAIT_TIMEOUT)
         if self._process.exitcode != 0 and not self._killed:
             findings.append(f"exit code {self._process.exitcode}")
             await self.kill()

@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 
-from .waiting import PATIENCE
+from .waiting import WAIT_TIMEOUT
 
 CHUNK_NBYTES = 64 * 1024
 
@@ -35,7 +35,7 @@ class Direction:
 
     async def holding(self):
         """Wait until the pause has caught something."""
-        await asyncio.wait_for(self._holding.wait(), PATIENCE)
+        await asyncio.wait_for(self._holding.wait(), WAIT_TIMEOUT)
 
     def slow(self, nbytes_per_second):
         """Limit the rate of each connection. They pass a chunk at a time, and neighbours take turns."""

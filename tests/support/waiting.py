@@ -6,12 +6,12 @@ import os
 import pytest
 
 # Seconds after which something that should have happened is a failure. No passing test waits this long.
-PATIENCE = 20
+WAIT_TIMEOUT = 20
 
 
 async def eventually(condition, *, every=0.002):
     """Poll for a state that no event announces, such as a process stopping or a byte landing."""
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(WAIT_TIMEOUT):
         while not condition():
             await asyncio.sleep(every)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from proxy.fakes import answers
 from proxy.rig import Rig
-from support import PATIENCE, any_transport, eventually, outcome
+from support import WAIT_TIMEOUT, any_transport, eventually, outcome
 
 import kvflow
 from kvflow._util import log as _log
@@ -201,5 +201,5 @@ async def main():
 
 asyncio.run(main())
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=3 * PATIENCE)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=3 * WAIT_TIMEOUT)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")

@@ -23,7 +23,7 @@ class Claim : public Exchange {
 
   std::function<void(Claim&)> on_settled;
 
-  bool brief() const override { return false; }
+  bool is_small() const override { return false; }
 
  private:
   size_t cost() const override { return 0; }

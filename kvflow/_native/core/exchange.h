@@ -18,7 +18,7 @@ class Exchange : public Operation {
   std::string notification;
 
   // Whether one round trip ends it, so that its caller may spin for the answer.
-  virtual bool brief() const = 0;
+  virtual bool is_small() const = 0;
 
  protected:
   friend class Link;
@@ -56,7 +56,7 @@ class Request : public Exchange {
   Request(std::shared_ptr<Link> link, Call kind, std::string payload, bool opens_claim = false)
       : Exchange(std::move(link)), kind_(kind), payload_(std::move(payload)), opens_claim_(opens_claim) {}
 
-  bool brief() const override { return kind_ != Call::kQuery; }
+  bool is_small() const override { return kind_ != Call::kQuery; }
 
  private:
   size_t cost() const override { return payload_.size(); }

@@ -74,7 +74,7 @@ void Link::submit(const std::shared_ptr<Exchange>& exchange) {
   check_room_for_call(calls_);
   enlist(exchange);
   const bool next = queue_.empty() && has_room(cost);
-  const bool batched = exchange->role && !exchange->brief() && ++burst_ > kMaxBurst;
+  const bool batched = exchange->role && !exchange->is_small() && ++burst_ > kMaxBurst;
   if (next && !batched) return begin(*exchange);
   enqueue(queue_, *exchange);
   if (!batched) return advance_soon();
@@ -177,7 +177,7 @@ void Link::hold_until_discarded(const std::shared_ptr<void>& token) {
 }
 
 bool Link::spin_for(const Exchange& exchange, Seconds started, Seconds limit) noexcept {
-  if (exchange.concluded() || !exchange.brief() || calls_ > 1 || runtime_.moves > 0) return false;
+  if (exchange.concluded() || !exchange.is_small() || calls_ > 1 || runtime_.moves > 0) return false;
   if (!spinning_.pays(started)) return false;
   ++spinners_;
   advance_soon();
@@ -342,22 +342,22 @@ void Link::drain() {
   for (const auto& mover : router_.movers()) mover->drain();
 }
 
-void Link::close(const Status& why, const Status& farewell) noexcept {
+void Link::close(const Status& why, const Status& for_peer) noexcept {
   if (!closed_.ok()) return;
   const auto keep = shared_from_this();
   closed_ = why;
-  farewell_ = farewell;
+  bye_ = for_peer;
   advance_soon();
   batch_.clear();
   heartbeat_.clear();
   for (const auto& [id, exchange] : decltype(exchanges_)(exchanges_)) exchange->conclude(why);
-  if (farewell_delays_ == 0) say_farewell();
+  if (bye_delays_ == 0) send_bye();
   for (const auto& mover : router_.movers()) mover->close();
 }
 
-void Link::say_farewell() {
-  if (farewell_) channel_->send(Frame::kBye, 0, [&](Buffer& out) { put_status(out, *farewell_); });
-  farewell_.reset();
+void Link::send_bye() {
+  if (bye_) channel_->send(Frame::kBye, 0, [&](Buffer& out) { put_status(out, *bye_); });
+  bye_.reset();
   channel_->flush();
   // The reason goes first, or the peer might see its lanes break before it knows why.
   if (supplier_) supplier_->disconnect();
@@ -374,10 +374,10 @@ void Link::sever(const Status& why) {
   advance_soon();
 }
 
-std::shared_ptr<void> Link::delay_farewell() {
-  ++farewell_delays_;
+std::shared_ptr<void> Link::delay_bye() {
+  ++bye_delays_;
   return {nullptr, [self = shared_from_this()](void*) {
-            --self->farewell_delays_;
+            --self->bye_delays_;
             self->advance_soon();
           }};
 }
@@ -406,8 +406,8 @@ void Link::advance() {
 bool Link::close_channel() {
   Stream& stream = channel_->stream();
   const bool gone = stream.hung_up();
-  const bool delayed = farewell_delays_ > 0 && !gone;
-  delayed ? channel_->flush() : say_farewell();
+  const bool delayed = bye_delays_ > 0 && !gone;
+  delayed ? channel_->flush() : send_bye();
   if (delayed || (aborts_.awaited() && !gone && !severed_)) {
     if (stream.arm(!severed_, channel_->backlog() > 0))
       runtime_.monitor.defer([self = shared_from_this()] { self->pump(); });

@@ -53,13 +53,13 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   bool takes_calls();
   // Ends the link once both ends' calls have ended.
   void drain();
-  // `farewell` is what the peer's calls fail with.
-  void close(const Status& why, const Status& farewell) noexcept;
+  // `for_peer` is what the peer's calls fail with.
+  void close(const Status& why, const Status& for_peer) noexcept;
   void close(const Status& why) { close(why, why); }
   // Closes it without waiting for the peer to stop writing for our pushes.
   void sever(const Status& why);
   // While the result lives, a peer that is still there does not hear that the link has ended.
-  std::shared_ptr<void> delay_farewell();
+  std::shared_ptr<void> delay_bye();
   // Sends a heartbeat, even if the link has ended.
   void show_life();
   void after_closing(std::function<void()> callback) { closed_callbacks_.push_back(std::move(callback)); }
@@ -142,7 +142,7 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   // returned.
   void advance_soon() noexcept;
   void advance();
-  void say_farewell();
+  void send_bye();
   bool close_channel();
   void finish_closing();
 
@@ -178,9 +178,9 @@ class Link : public std::enable_shared_from_this<Link>, Counted {
   bool advancing_ = false, finished_ = false;
   bool draining_ = false, drained_ = false, peer_draining_ = false, peer_drained_ = false;
   Status closed_;
-  bool severed_ = false;            // Nothing more is awaited from the peer.
-  std::optional<Status> farewell_;  // Until it is sent.
-  int farewell_delays_ = 0;
+  bool severed_ = false;       // Nothing more is awaited from the peer.
+  std::optional<Status> bye_;  // Until it is sent.
+  int bye_delays_ = 0;
   std::vector<std::function<void()>> closed_callbacks_;
 };
 

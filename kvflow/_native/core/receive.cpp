@@ -47,7 +47,7 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   link.channel().flush();  // The sender may be spinning, and need not wait while this end tidies up.
 }
 
-size_t Receive::cost() const { return src.plan.encoded_nbytes() + (brief() ? dst.plan.nbytes() : 0); }
+size_t Receive::cost() const { return src.plan.encoded_nbytes() + (is_small() ? dst.plan.nbytes() : 0); }
 
 void Receive::begin() {
   const auto [mover, is_inline] = link_->router().route(*this);
@@ -85,7 +85,7 @@ void Receive::moved(const Status& status) {
 }
 
 void Receive::answered(std::string_view payload) {
-  if (brief() && !chosen_) {
+  if (is_small() && !chosen_) {
     unpack(payload, dst.plan, *dst.descriptor.memory);
     outcome.transport = link_->transport();
   } else if (!have_all_) {
@@ -96,11 +96,11 @@ void Receive::answered(std::string_view payload) {
 
 void Receive::halt() {
   stop();
-  if (pushed_ && moving()) farewell_delay_ = link_->delay_farewell();
+  if (pushed_ && moving()) bye_delay_ = link_->delay_bye();
 }
 
 void Receive::release() {
-  farewell_delay_ = nullptr;
+  bye_delay_ = nullptr;
   IncomingPushes& pushes = link_->incoming_pushes();
   if (pushed_) peer_waits_ ? pushes.answered(id_) : pushes.confirm_abort(id_, outcome.status);
   hold_.release();

@@ -14,7 +14,7 @@ class Receive : public Exchange, private Move {
   // Serves a PUSH frame.
   static void serve(Link& link, uint64_t id, Reader& body);
 
-  bool brief() const override { return dst.plan.nbytes() <= kSmallNbytes; }
+  bool is_small() const override { return dst.plan.nbytes() <= kSmallNbytes; }
 
  private:
   size_t cost() const override;
@@ -31,7 +31,7 @@ class Receive : public Exchange, private Move {
   Hold hold_;
   Mover* chosen_ = nullptr;
   // For a push that is slow to stop, since its sender takes the link's end for a stop.
-  std::shared_ptr<void> farewell_delay_;
+  std::shared_ptr<void> bye_delay_;
   bool pushed_ = false, have_all_ = false;
 };
 

@@ -13,7 +13,7 @@ class Send : public Source {
   // Serves a PULL frame.
   static void serve(Link& link, uint64_t id, Reader& body);
 
-  bool brief() const override { return src_.plan.nbytes() <= kSmallNbytes; }
+  bool is_small() const override { return src_.plan.nbytes() <= kSmallNbytes; }
 
  private:
   Protocol protocol() const;

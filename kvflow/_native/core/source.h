@@ -18,20 +18,21 @@ class Source : public Exchange {
   }
   const End& source() const { return src_; }
 
-  // A thread or a device reads the source only between these two. `pin` fails once the outcome is settled.
-  bool pin() { return !concluded() && ++pins_; }
-  void unpin() {
-    --pins_;
+  // A thread or a device reads the source only between these two. `begin_read` fails once the outcome is
+  // settled.
+  bool begin_read() { return !concluded() && ++readers_; }
+  void end_read() {
+    --readers_;
     end_if_still();
   }
 
  protected:
-  bool busy() const override { return pins_ > 0; }
+  bool busy() const override { return readers_ > 0; }
 
   End src_;
 
  private:
-  int pins_ = 0;
+  int readers_ = 0;
 };
 
 // Answers a peer's WANT frames, for a transport that does not read by itself.

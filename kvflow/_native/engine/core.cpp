@@ -332,9 +332,9 @@ bool Core::link_is_open(uint64_t link) {
   return found != links_.end() && std::shared_ptr(found->second)->takes_calls();
 }
 
-void Core::close_link(uint64_t link, const Status& why, const Status& farewell) {
+void Core::close_link(uint64_t link, const Status& why, const Status& for_peer) {
   Monitor::Lock lock(runtime_.monitor);
-  attempt([&] { find_link(link)->close(why, farewell); });
+  attempt([&] { find_link(link)->close(why, for_peer); });
 }
 
 void Core::answer(uint64_t link, uint64_t query, const Status& status, std::string_view payload) {

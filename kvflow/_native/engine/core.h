@@ -69,7 +69,7 @@ class Core final : Link::Owner, Counted {
   void cancel(uint64_t operation);
   bool running(uint64_t operation);
   bool link_is_open(uint64_t link);
-  void close_link(uint64_t link, const Status& why, const Status& farewell);
+  void close_link(uint64_t link, const Status& why, const Status& for_peer);
   void answer(uint64_t link, uint64_t query, const Status& status, std::string_view payload);
   void collected(size_t message_nbytes);
 

@@ -5,15 +5,15 @@
 namespace kvflow {
 
 // It stays open after its answer, and its buffer as it is, until the reader's END.
-class Packer::Loan : public Source {
+class Packer::PackedSlice : public Source {
  public:
-  Loan(Link& link, std::shared_ptr<Source> whole, uint64_t offset, uint64_t nbytes)
+  PackedSlice(Link& link, std::shared_ptr<Source> whole, uint64_t offset, uint64_t nbytes)
       : Source(link.shared_from_this()), whole_(std::move(whole)), offset_(offset), nbytes_(nbytes) {}
 
   void fill(StagingPools& pools, Pool::Lent buffer) {
     if (concluded()) return;
-    if (!whole_->pin()) return conclude(whole_->outcome.status.ok() ? over() : whole_->outcome.status);
-    pin();
+    if (!whole_->begin_read()) return conclude(whole_->outcome.status.ok() ? over() : whole_->outcome.status);
+    begin_read();
     pools.packed_nbytes += nbytes_;
     buffer_ = std::move(buffer);
     const End into = Pool::first_bytes(*buffer_, nbytes_);
@@ -29,8 +29,8 @@ class Packer::Loan : public Source {
                     link_->answer(id_, {}, reply.view());
                   }
                   leg_ = nullptr;
-                  std::exchange(whole_, nullptr)->unpin();
-                  unpin();
+                  std::exchange(whole_, nullptr)->end_read();
+                  end_read();
                 });
   }
 
@@ -39,7 +39,7 @@ class Packer::Loan : public Source {
   std::function<void()> on_release;
 
  private:
-  bool brief() const override { return false; }
+  bool is_small() const override { return false; }
   size_t cost() const override { return 0; }
   void begin() override {}
   void answered(std::string_view) override { succeed(); }
@@ -62,13 +62,13 @@ void Packer::pack(Link& link, uint64_t id, Reader& body) {
   auto whole = std::dynamic_pointer_cast<Source>(link.find(body.get<uint64_t>()));
   const auto offset = body.get<uint64_t>(), nbytes = body.get<uint64_t>();
   // The reader has already been told why.
-  if (!whole) throw Failure(Loan::over());
+  if (!whole) throw Failure(PackedSlice::over());
   whole->check(offset, nbytes);
   Pool& pool = pools_.outgoing(whole->source().device());
   if (nbytes > pool.options.buffer_nbytes) throw malformed("a slice that is larger than a buffer");
-  const auto loan = std::make_shared<Loan>(link, std::move(whole), offset, nbytes);
-  link.adopt(loan, id);
-  queues_[&pool].waiting.push_back(loan);
+  const auto packed = std::make_shared<PackedSlice>(link, std::move(whole), offset, nbytes);
+  link.adopt(packed, id);
+  queues_[&pool].waiting.push_back(packed);
   admit(pool);
 }
 
@@ -77,15 +77,15 @@ void Packer::admit(Pool& pool) {
   const size_t share = std::clamp<size_t>(pool.options.max_buffers / 2, 1, 8);
   Queue& queue = queues_[&pool];
   for (; !queue.waiting.empty() && queue.out < share; queue.waiting.pop_front()) {
-    const auto loan = queue.waiting.front();
-    if (loan->concluded()) continue;
+    const auto packed = queue.waiting.front();
+    if (packed->concluded()) continue;
     ++queue.out;
-    loan->on_release = [self = shared_from_this(), &pool] {
+    packed->on_release = [self = shared_from_this(), &pool] {
       --self->queues_[&pool].out;
       self->runtime_.monitor.defer([self, &pool] { self->admit(pool); });
     };
-    pool.borrow([&pools = pools_, loan](Pool::Lent buffer, const Status& status) {
-      buffer ? loan->fill(pools, std::move(buffer)) : loan->conclude(status);
+    pool.borrow([&pools = pools_, packed](Pool::Lent buffer, const Status& status) {
+      buffer ? packed->fill(pools, std::move(buffer)) : packed->conclude(status);
     });
   }
 }

@@ -14,9 +14,9 @@ class Packer : public std::enable_shared_from_this<Packer>, Counted {
   void pack(Link& link, uint64_t id, Reader& body);
 
  private:
-  class Loan;
+  class PackedSlice;
   struct Queue {
-    std::deque<std::shared_ptr<Loan>> waiting;
+    std::deque<std::shared_ptr<PackedSlice>> waiting;
     size_t out = 0;
   };
 

@@ -5,7 +5,7 @@ import contextlib
 import random
 from dataclasses import dataclass, field
 
-from support import FAR, LARGE, PATIENCE, every_path, outcome
+from support import FAR, LARGE, WAIT_TIMEOUT, every_path, outcome
 
 import kvflow
 
@@ -128,7 +128,7 @@ class Machine:
                 self.forget(request)
             request.done_to_it.add("decline")
             await self.decode.engine.decline(request.ticket)
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(WAIT_TIMEOUT):
             results = await asyncio.gather(*self.tasks, return_exceptions=True)
         assert [result for result in results if isinstance(result, Exception)] == []
 

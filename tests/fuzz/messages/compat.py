@@ -14,7 +14,7 @@ from kvflow.engine.registrations import _describe
 
 from ..doubles import answering
 from ..variants import packed, unpacked
-from .stage import PATIENCE, TARGET, ask
+from .stage import TARGET, WAIT_TIMEOUT, ask
 
 
 @TARGET.case(lambda stage: [packed({"0x1000 #0": _describe(stage.region)})], raises=[KVFlowError])
@@ -53,7 +53,7 @@ def answers(stage):
 
 @TARGET.case(answers, raises=[KVFlowError])
 async def a_cluster_answers(stage, data):
-    remotes = RemoteCaches(LowLevel(stage.engine), None, PATIENCE)
+    remotes = RemoteCaches(LowLevel(stage.engine), None, WAIT_TIMEOUT)
     with answering(stage.peer, unpacked(data)):
         found = await remotes.find(stage.peer, BlocksCacheKey(1, 0))
         ((_, tensor, offset),) = await remotes.locate(stage.peer, [4096])

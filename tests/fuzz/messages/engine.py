@@ -6,13 +6,13 @@ from kvflow.engine.registrations import _describe
 
 from ..doubles import answering
 from ..variants import packed, unpacked
-from .stage import PATIENCE, TARGET, ask
+from .stage import TARGET, WAIT_TIMEOUT, ask
 
 
 @TARGET.case(lambda _: [packed({1: ["text", 0.5, b"bytes"]})], raises=[ProtocolError])
 async def a_peer_sends_a_message(stage, data):
-    await stage.peer._call("sending", kvflow._native.Call.MESSAGE, data, PATIENCE)
-    await stage.engine.receive(timeout=PATIENCE)
+    await stage.peer._call("sending", kvflow._native.Call.MESSAGE, data, WAIT_TIMEOUT)
+    await stage.engine.receive(timeout=WAIT_TIMEOUT)
 
 
 def queries(_):

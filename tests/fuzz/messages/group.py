@@ -9,7 +9,7 @@ from kvflow.group.pending import PendingCollectives
 
 from ..doubles import SECRET, admitted, hearing, turns
 from ..variants import packed
-from .stage import PATIENCE, TARGET
+from .stage import TARGET, WAIT_TIMEOUT
 
 
 def group_options(rank):
@@ -23,7 +23,7 @@ def rank_calls(_):
 
 async def gather(pending, post, stream):
     try:
-        unpack_result(await pending.run(post, "all_gather", 0, NOTHING, PATIENCE))
+        unpack_result(await pending.run(post, "all_gather", 0, NOTHING, WAIT_TIMEOUT))
     finally:
         await stream.wait_closed()
         await turns()

@@ -12,7 +12,7 @@ from kvflow.store.client import Client
 
 from ..doubles import admitted, hearing
 from ..variants import packed, unpacked
-from .stage import PATIENCE, TARGET
+from .stage import TARGET, WAIT_TIMEOUT
 
 
 def listings(_):
@@ -68,7 +68,7 @@ async def a_member_asks_the_registry(_, data):
     registry = kvflow.Registry()
     try:
         with hearing(data) as connection:
-            raise_unless_it_just_ended(await registry._serve_member(connection, PATIENCE))
+            raise_unless_it_just_ended(await registry._serve_member(connection, WAIT_TIMEOUT))
     finally:
         table = registry._table
         assert not (table._entries or table._watchers or table._nbytes)
@@ -81,10 +81,10 @@ def news(_):
 
 @TARGET.case(news, raises=[ProtocolError])
 async def the_registry_tells_a_member(_, data):
-    view = CachedView("a/", PATIENCE)
+    view = CachedView("a/", WAIT_TIMEOUT)
     try:
         with hearing(data) as connection:
-            session = _TcpSession(connection, PATIENCE)
+            session = _TcpSession(connection, WAIT_TIMEOUT)
             session._views[view.prefix] = view
             raise_unless_it_just_ended(await session.stream.wait_closed())
     finally:

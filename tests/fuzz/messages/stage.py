@@ -14,7 +14,7 @@ from ..cases import Target
 from ..doubles import SECRET, fixed_nonces, turns
 from ..variants import unpacked
 
-PATIENCE = 600  # Only a hang runs out of it.
+WAIT_TIMEOUT = 600  # Only a hang runs out of it.
 
 
 def register(engine, name, shape, axes, shard=None):
@@ -26,7 +26,7 @@ def register(engine, name, shape, axes, shard=None):
 async def stage():
     """An engine that is linked to itself, so that what the fuzzer describes can really be moved."""
     async with (
-        kvflow.Engine(transports=["tcp"], timeout=PATIENCE, liveness=PATIENCE) as engine,
+        kvflow.Engine(transports=["tcp"], timeout=WAIT_TIMEOUT, liveness=WAIT_TIMEOUT) as engine,
         kvflow.Engine(secret=SECRET, transports=["local", "tcp"]) as listener,
     ):
         context, axes = engine._context, "kv block token head dim"

@@ -12,7 +12,7 @@ from kvflow.store.values import Buffers
 
 from ..doubles import answering
 from ..variants import packed, unpacked
-from .stage import PATIENCE, TARGET, ask
+from .stage import TARGET, WAIT_TIMEOUT, ask
 
 KEYS = [bytes([number]) * 16 for number in range(3)]
 
@@ -58,13 +58,13 @@ async def a_store_node_answers(stage, data):
 
     with answering(stage.peer, unpacked(data)):
         async with values.granted(LowLevel(stage.engine)) as grant:
-            sizes = await client.sizes(keys, True, PATIENCE) + await afresh().get(
-                keys, values, grant, PATIENCE
+            sizes = await client.sizes(keys, True, WAIT_TIMEOUT) + await afresh().get(
+                keys, values, grant, WAIT_TIMEOUT
             )
-            stored = await afresh().put(keys, [0, 1], values, grant, 1, 0, PATIENCE)
-        removed = await client.remove(keys, PATIENCE)
-        leased = await client.ask_all(client.members, ["leased", keys, 1], PATIENCE)
-        pages = await client.ask_all(client.members, ["labels", b"", 0], PATIENCE)
+            stored = await afresh().put(keys, [0, 1], values, grant, 1, 0, WAIT_TIMEOUT)
+        removed = await client.remove(keys, WAIT_TIMEOUT)
+        leased = await client.ask_all(client.members, ["leased", keys, 1], WAIT_TIMEOUT)
+        pages = await client.ask_all(client.members, ["labels", b"", 0], WAIT_TIMEOUT)
     assert len(sizes) == 4 and all(type(nbytes) is int and nbytes >= -1 for nbytes in sizes)
     assert len(stored) == len(removed) == 2 and set(stored.values()) <= {"stored", "exists", "full", "failed"}
     assert all(type(key) is bytes for answer in leased.values() for key in answer)

@@ -18,7 +18,7 @@ sys.path.append(str(EXAMPLES))
 from common import stack  # noqa: E402
 
 GPT2 = "distilbert/distilgpt2"
-PATIENCE = 120
+WAIT_TIMEOUT = 120
 OUTPUT_TOKENS = 6
 
 
@@ -39,7 +39,9 @@ async def answer(server, prompt, salt=None, *, stream=False, max_tokens=OUTPUT_T
     fields |= {"model": "model", "temperature": 0, "max_tokens": max_tokens, "stream": stream}
     fields["extra_body"] = extra | ({"kv_transfer_params": params} if params else {})
     url = f"{server.url}/v1"
-    async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0, timeout=PATIENCE) as client:
+    async with openai.AsyncOpenAI(
+        base_url=url, api_key="none", max_retries=0, timeout=WAIT_TIMEOUT
+    ) as client:
         if isinstance(prompt[0], dict):
             reply = await client.chat.completions.create(messages=prompt, **fields)
         else:
@@ -74,7 +76,7 @@ async def metrics(server):
 
 
 async def until(server, condition):
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(WAIT_TIMEOUT):
         while not condition(found := await metrics(server)):
             await asyncio.sleep(0.05)
     return found

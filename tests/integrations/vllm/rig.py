@@ -7,7 +7,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
-from support import PATIENCE
+from support import WAIT_TIMEOUT
 
 import kvflow
 from kvflow.blocking.runner import Runner
@@ -49,7 +49,7 @@ def request(prompt, params=None, **fields):
 
 
 def until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_TIMEOUT
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)

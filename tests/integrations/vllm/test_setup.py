@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import PATIENCE
+from support import WAIT_TIMEOUT
 from support.leaks import thread_names
 from support.ports import holding_a_port
 
@@ -77,10 +77,10 @@ def test_a_server_is_announced_while_it_runs(rig):
     membership = member_of(url, None)
     try:
         rig.runner.run(membership.watch("workers/", lambda view: views.put(list(view.values()))))
-        listed = sorted((entry["role"], entry["url"]) for entry in views.get(timeout=PATIENCE))
+        listed = sorted((entry["role"], entry["url"]) for entry in views.get(timeout=WAIT_TIMEOUT))
         assert listed == [("decode", "127.0.0.1:8000"), ("prefill", "127.0.0.1:8000")]
         server.close()
-        while views.get(timeout=PATIENCE):
+        while views.get(timeout=WAIT_TIMEOUT):
             pass
     finally:
         rig.runner.run(membership.close())

@@ -51,7 +51,7 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
                  });
   };
   const std::shared_ptr<View> view(new View(ours.context()), close);
-  view->farewell_delay = link_->delay_farewell();
+  view->bye_delay = link_->delay_bye();
   view->pipe = pipe_;
   view->theirs = theirs;
   if (!draining_) views_[key] = view;

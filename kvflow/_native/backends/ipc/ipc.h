@@ -38,7 +38,7 @@ class IpcMover : public JobMover<IpcSlice> {
 
     IpcHandles handles;
     // The owner closes its export when the link ends, and the import must be closed before that.
-    std::shared_ptr<void> farewell_delay;
+    std::shared_ptr<void> bye_delay;
     std::shared_ptr<LivenessPipe> pipe;
     uint64_t claim = 0;
     bool opening = true;

@@ -160,27 +160,27 @@ void Lane::receive_some() {
 void Lane::send_some() {
   const std::shared_ptr<Source> send = outgoing_.front().send;
   Progress& progress = outgoing_.front().progress;
-  const bool pinned = send && send->pin();
+  const bool readable = send && send->begin_read();
   if (!pipe_) pipe_ = pipes_->borrow();
   bool sent = false;
   Status status;
   {
     Monitor::Unlock unlock(runtime_.monitor);
     status = attempt([&] {
-      const uint8_t follows = pinned;
+      const uint8_t follows = readable;
       if (!progress.announced && socket_.send(&follows, 1)) {
         progress.announced = true;
         if (!follows) progress.left = 0;
       }
       move_bytes(runtime_.workers.yield_policy(), progress, [&](uint64_t offset, size_t left) {
-        return send_from(socket_, pipe_.get(), pinned ? &send->source() : nullptr, offset, left);
+        return send_from(socket_, pipe_.get(), readable ? &send->source() : nullptr, offset, left);
       });
       sent = (!pipe_ || pipe_->drain(socket_)) && progress.left == 0;
     });
   }
   if (pipe_ && pipe_->empty()) pipes_->give_back(std::move(pipe_));
   if (sent) outgoing_.pop_front();
-  if (pinned) send->unpin();
+  if (readable) send->end_read();
   if (!status.ok()) throw Failure(status);
 }
 
