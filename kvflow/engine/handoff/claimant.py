@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from ..._native import Call, ReleaseReason, encode_renew, encode_waive
 from ..._util.time import seconds
@@ -57,7 +57,9 @@ class Claimant:
             # A reader uses a ticket up even if it was never granted a claim.
             ungranted = [target for target in call.targets if not target.reply]
             call.waive(ungranted, reader_id, ReleaseReason.FETCH_FAILED)
-            _reraise("fetching", error)
+            if isinstance(error, KVFlowError):
+                raise _failed("fetching", error) from error.__cause__
+            raise
 
     async def deliver(
         self, source: object, tickets: object, timeout: float | None, stream: object
@@ -78,7 +80,9 @@ class Claimant:
             # A reservation that refused the claim stays as it was.
             unasked = [target for target in call.targets if not target.claim]
             call.waive(unasked, _ONLY_READER, ReleaseReason.DELIVERY_FAILED)
-            _reraise("delivering", error)
+            if isinstance(error, KVFlowError):
+                raise _failed("delivering", error) from error.__cause__
+            raise
 
     async def decline(self, tickets: object, reader: object, timeout: float | None) -> None:
         encode = partial(encode_waive, reader=_reader_id(reader), reason=ReleaseReason.DECLINED)
@@ -97,13 +101,11 @@ class Claimant:
                 await call.link()
                 await call.tell_all(kind, encode)
         except KVFlowError as error:
-            _reraise("declining" if kind is Call.WAIVE else "renewing", error)
+            raise _failed("declining" if kind is Call.WAIVE else "renewing", error) from error.__cause__
 
 
-def _reraise(doing: str, error: BaseException) -> NoReturn:
-    if isinstance(error, KVFlowError):
-        raise error._during(doing, peer=error.peer, name=error.name) from error.__cause__
-    raise error
+def _failed(doing: str, error: KVFlowError) -> KVFlowError:
+    return error._during(doing, peer=error.peer, name=error.name)
 
 
 def _default_reader(selections: list[Selection]) -> ReaderId:

@@ -1,8 +1,10 @@
 """Offers: blocks are held for their readers, and freed exactly once."""
 
 import asyncio
+import gc
 import os
 import time
+import weakref
 
 import pytest
 from support import (
@@ -191,6 +193,29 @@ async def test_a_fetch_cancelled_before_any_answer_frees_the_blocks(pair):
     pair.far.thaw()
     assert await pair.ending() == "failed"
     assert pair.pool.received() == {}
+
+
+@any_transport
+@pytest.mark.parametrize("call", ["fetch", "deliver"])
+async def test_a_cancelled_ticket_call_frees_its_callers_locals_with_no_collection(lab, call):
+    async def caller(local):
+        await (engine.fetch(ticket, selection) if call == "fetch" else engine.deliver(selection, ticket))
+
+    engine = (await lab.near()).engine
+    selection = engine.register_cache("own", [bytearray(8)]).select([0])
+    await engine.decline(engine.offer(selection).ticket)  # Links the engine to itself.
+    ticket = kvflow.ticket(engine.endpoint, "never")
+    alive = weakref.ref(local := set())
+    gc.disable()
+    try:
+        task = await started(caller(local))
+        task.cancel()
+        await asyncio.wait([task])
+        del task, local
+        await asyncio.sleep(0)  # The callback that woke this task still holds the other.
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 @tcp_only
