@@ -10,9 +10,9 @@ from ..engine.engine import Engine as AsyncEngine
 from ..engine.lowlevel import COPY, PULL, PUSH, Direction, LowLevel, ordered
 from ..engine.peer import Peer as AsyncPeer
 from ..engine.transfers import Transfer
-from ..errors import InvalidArgumentError
+from ..errors import ClosedError, InvalidArgumentError
 from .handoff import Offer, Reservation, issuing
-from .runner import Runner
+from .runner import NOT_RUNNING, Runner
 from .threaded import AsyncMethod, Method, Threaded, blocking, documented_as, parameters_of, sync_twin, twin
 
 P = ParamSpec("P")
@@ -34,7 +34,10 @@ def _moving_blocks(method: AsyncMethod[P, Transfer], direction: Direction) -> Me
     ) -> Transfer:
         if notify is not None and direction is COPY:
             raise TypeError("Engine.copy_blocks() got an unexpected keyword argument 'notify'")
-        transfers = self._lowlevel.transfers
+        try:
+            transfers = self._lowlevel.transfers
+        except ClosedError:  # Its text is for the asyncio engine.
+            raise ClosedError(NOT_RUNNING) from None
         prepared = transfers.blocks(
             direction, src, dst, src_blocks, dst_blocks, src_layers, dst_layers, notify
         )
@@ -54,7 +57,10 @@ def _moving_spans(method: AsyncMethod[P, Transfer], direction: Direction) -> Met
         timeout: Any = None,
         stream: Any = None,
     ) -> Transfer:
-        transfers = self._lowlevel.transfers
+        try:
+            transfers = self._lowlevel.transfers
+        except ClosedError:  # Its text is for the asyncio engine.
+            raise ClosedError(NOT_RUNNING) from None
         return transfers.run_blocking(transfers.spans(direction, src, dst, spans, notify), timeout, stream)
 
     return _in_place_of(method, move)

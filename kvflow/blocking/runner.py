@@ -19,7 +19,7 @@ R = TypeVar("R")
 T = TypeVar("T")
 Undo = Callable[[T], object]
 
-_CLOSED = "it is not started, is closed, or belongs to the parent of a fork"
+NOT_RUNNING = "it is not started, is closed, or belongs to the parent of a fork"
 # A signal that comes just before a sleep, or to another thread, is handled only once the sleep ends.
 _MAX_SLEEP = 0.25
 _DESCRIPTORS_OF_A_LOOP = 12
@@ -77,7 +77,7 @@ class Call(Generic[T]):
         if not self._finished.wait(limit):
             raise DeadlineError(f"the call is still running after {limit:g} s")
         if self._task is None or not self._task.done():
-            raise ClosedError(_CLOSED)
+            raise ClosedError(NOT_RUNNING)
         return self._task.result()
 
     def _once_begun(self) -> Self:
@@ -162,7 +162,7 @@ class Runner:
         try:
             self.check_thread()
             if not ((running := self._running) and self._pid == os.getpid()):
-                raise ClosedError(_CLOSED)
+                raise ClosedError(NOT_RUNNING)
         except KVFlowError:
             work.close()
             raise
@@ -172,7 +172,7 @@ class Runner:
             # Listed before the check: either a stopping loop ends the call, or the check sees the stop.
             self._calls.add(call)
             if self._running is not running:
-                raise ClosedError(_CLOSED)
+                raise ClosedError(NOT_RUNNING)
             call._post(call._begin, self._calls)
             return wait(call)
 

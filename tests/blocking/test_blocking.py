@@ -288,6 +288,13 @@ def test_close_ends_calls_that_are_still_waiting(new_engine):
         call.result()
 
 
+@any_transport
+@pytest.mark.parametrize(("call", "arguments"), [("copy_blocks", 4), ("read", 3), ("stats", 0)])
+def test_every_call_says_the_same_of_an_engine_that_is_not_started(new_engine, call, arguments):
+    with pytest.raises(kvflow.ClosedError, match="it is not started, is closed, or belongs"):
+        getattr(new_engine(), call)(*[None] * arguments)
+
+
 def test_a_scheduler_with_no_loop_hands_off_both_ways(new_engine, far, pool, run):
     with new_engine() as engine:
         cache = engine.register_cache("kv", pool.layers)
