@@ -34,7 +34,7 @@ from ..control.listener import Listener
 from ..errors import InvalidArgumentError, KVFlowError
 from ..memory.devices import Device
 from ..memory.geometry import Geometry
-from ..memory.handles import Cache, Handle, Owner, Region
+from ..memory.handles import Cache, Handle, Region
 from ..registry import Membership
 from .context import EngineContext
 from .engine import Engine, Integers, Stream
@@ -139,10 +139,24 @@ class LowLevel:
         """Prepares transfers between handles, and runs them on the loop or on any other thread."""
         return self.engine._running().transfers
 
-    def handle(self, grant: Grant, peer: Peer | None = None) -> Handle:
-        """Name a private grant, or one that `peer` has lent, for `transfers.planned`."""
-        owner = peer._owner if peer else Owner(self._context.core)
-        return Region("lent" if peer else "private", "rw", owner, grant, True, 0)
+    async def move(
+        self,
+        direction: Direction,
+        peer: Peer,
+        src: tuple[Grant, Plan],
+        dst: tuple[Grant, Plan],
+        timeout: float,
+    ) -> None:
+        """Pull or push between an own grant and one that `peer` has lent. They must not overlap."""
+        core, operations = self._context.core, self._context.operations
+        operation = (core.pull if direction is PULL else core.push)(
+            peer._owner.link, *src, *dst, b"", timeout
+        )
+        try:
+            await operations.finish(operation)
+        except MemoryError:
+            operations.fence_now(operation)
+            raise
 
     async def wait_for_streams(
         self, events: StreamEvents, timeout: float, devices: Iterable[Device] = ()

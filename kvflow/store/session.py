@@ -12,9 +12,8 @@ from .._util.schema import Count, Schema
 from .._util.time import deadline
 from ..control.address import parse_address
 from ..control.attempts import SILENCE
-from ..engine.lowlevel import Grant, LowLevel, Plan
+from ..engine.lowlevel import PULL, PUSH, Direction, Grant, LowLevel, Plan
 from ..engine.peer import Peer
-from ..memory.handles import Handle
 from .placement import Member
 from .values import Values
 
@@ -64,7 +63,7 @@ class NodeSession:
         }
         if taken:
             ours = into.fronts(list(taken), [entry[0] for entry in taken.values()])
-            await self._move(self._handle(lent), _plan_of(taken.values()), self.lowlevel.handle(grant), ours)
+            await self._move(PULL, (Grant.decode(lent), _plan_of(taken.values())), (grant, ours))
         return [entry[0] if entry else -1 for entry in entries]
 
     async def write(self, keys: list[bytes], values: Values, grant: Grant, pin: float) -> list[PutResult]:
@@ -72,7 +71,7 @@ class NodeSession:
         if room := {at: entry for at, entry in enumerate(results) if not isinstance(entry, str)}:
             rows = [self.rows[at] for at in room]
             ours = values.plan(rows)
-            await self._move(self.lowlevel.handle(grant), ours, self._handle(lent), _plan_of(room.values()))
+            await self._move(PUSH, (grant, ours), (Grant.decode(lent), _plan_of(room.values())))
             labels = values.labels and [values.labels[row] for row in rows]
             firsts = await self.ask("commit", self._lease, labels, values.origin)
             _check_count("commit", firsts, room)
@@ -115,14 +114,12 @@ class NodeSession:
             self._lease = None
         return lent or b"", answers
 
-    def _handle(self, lent: bytes) -> Handle:
-        return self.lowlevel.handle(Grant.decode(lent), self._peer)
-
-    async def _move(self, src: Handle, src_plan: Plan, dst: Handle, dst_plan: Plan) -> None:
-        transfers = self.lowlevel.transfers
+    async def _move(self, direction: Direction, src: tuple[Grant, Plan], dst: tuple[Grant, Plan]) -> None:
+        assert self._peer
         # A caller cannot name a node's memory, so the two cannot overlap.
-        prepared = transfers.planned(src, src_plan, dst, dst_plan, known_apart=True)
-        await transfers.run(prepared, self.left if self.only_node else self.left / 2)
+        await self.lowlevel.move(
+            direction, self._peer, src, dst, self.left if self.only_node else self.left / 2
+        )
 
 
 def _check_count(verb: str, items: Sized, keys: Sized) -> None:
