@@ -3,7 +3,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeAlias, TypeVar, final
 
-from kvflow.errors import InvalidArgumentError, KVFlowError
+from kvflow.errors import InvalidArgumentError, KVFlowError, NotFoundError
 
 _T = TypeVar("_T")
 
@@ -34,6 +34,7 @@ def block_plans(
 def span_plans(spans: object, src_nbytes: int, dst_nbytes: int) -> tuple[Plan, Plan]:
     """Check `(src_offset, dst_offset, nbytes)` rows, and give the source's plan and the destination's."""
 
+class OutsideRegionsError(InvalidArgumentError, NotFoundError): ...
 class UnequalListsError(InvalidArgumentError): ...
 
 def address_lists(*lists: Sequence[int]) -> list[list[int]]:
@@ -58,9 +59,9 @@ class AddressBatch:
 
     nbytes: float
     own_regions: list[Any]  # For each piece, once it is located.
-    def __init__(
-        self, ours: Sequence[int], theirs: Sequence[int], lengths: Sequence[int], write: bool
-    ) -> None: ...
+    def __new__(
+        cls, ours: Sequence[int], theirs: Sequence[int], lengths: Sequence[int], write: bool
+    ) -> Self: ...
     def locate_own(self, regions: AddressMap) -> list[tuple[int, int]]:
         """Find regions for the pieces that lack one. Give the start and end of those that still do."""
 
