@@ -125,7 +125,7 @@ cdef class AddressBatch:
                 self.pieces.push_back(AddressPiece(lists[write][i], lists[not write][i], lists[2][i], 0))
                 self.nbytes += lists[2][i]
         sort(self.pieces.begin(), self.pieces.end(), lands_before)
-        self.write, self.own_regions = write, [None] * self.pieces.size()
+        self.write, self.own_regions = write, [None] * <Py_ssize_t>self.pieces.size()
 
     def locate_own(self, AddressMap regions not None):
         cdef list missing = []

@@ -50,16 +50,16 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
 size_t Receive::cost() const { return src.plan.encoded_nbytes() + (is_small() ? dst.plan.nbytes() : 0); }
 
 void Receive::begin() {
-  const auto [mover, is_inline] = link_->router().route(*this);
-  if (is_inline) runtime_.workers.yield_policy().note_small_transfer();
-  if (is_inline || (mover && mover->traits().mode != Mover::Mode::kUnattended)) {
+  const Route route = link_->router().route(*this);
+  if (route.prefers_inline) runtime_.workers.yield_policy().note_small_transfer();
+  if (route.prefers_inline || (route.mover && route.mover->traits().mode != Mover::Mode::kUnattended)) {
     peer_waits_ = true;
     link_->send(Frame::kPull, id_, [&](Buffer& out) {
       src.plan.encode(out.put(src.descriptor.grant));
-      out.put(is_inline ? Protocol::kInline : Protocol::kRequested);
+      out.put(route.prefers_inline ? Protocol::kInline : Protocol::kRequested);
     });
   }
-  if (!is_inline) start(mover);
+  if (!route.prefers_inline) start(route.mover);
 }
 
 void Receive::start(Mover* mover) {
