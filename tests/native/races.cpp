@@ -7,11 +7,11 @@
 namespace kvflow::testing {
 namespace {
 
-void race(const std::string& backend, int rounds) {
+void race(const std::vector<std::string>& backends, int rounds) {
   constexpr size_t kNbytes = 5 << 20;
   Node a(kNbytes), b(kNbytes);
   a.fill(1);
-  link(a, b, {backend});
+  link(a, b, backends);
   const auto pattern = a.bytes;
 
   std::mt19937 random(1);
@@ -47,8 +47,9 @@ void race(const std::string& backend, int rounds) {
 }  // namespace
 
 void test_races() {
-  race("tcp", 200);
-  race("local", 60);
+  race({"tcp"}, 200);
+  // qemu-user has no process_vm_readv, so there `local` carries only the frames.
+  race({"local", "tcp"}, 60);
 }
 
 }  // namespace kvflow::testing
