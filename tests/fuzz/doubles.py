@@ -63,8 +63,8 @@ def answering(peer, answers):
     """Have the peer give these answers to queries in turn, and then nil."""
     answers = iter(answers)
 
-    async def call(*_):
-        return msgpack.packb(next(answers, None))
+    async def call(doing, kind, payload, timeout, name=None, decode=bytes):
+        return decode(msgpack.packb(next(answers, None)))
 
     peer._call = call
     try:

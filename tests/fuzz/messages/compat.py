@@ -5,11 +5,11 @@ from unittest import mock
 import numpy
 
 from kvflow import KVFlowError
-from kvflow.compat._addresses.peers import Remote
+from kvflow.compat._addresses.peers import Peers, Remote
 from kvflow.compat.llm_datadist import BlocksCacheKey, CacheDesc, DataType
 from kvflow.compat.llm_datadist._local_caches import FIND, LOCATE, PULLED, LocalCaches
 from kvflow.compat.llm_datadist._remote_caches import RemoteCaches
-from kvflow.engine.lowlevel import LowLevel
+from kvflow.engine.lowlevel import AddressMap, LowLevel
 from kvflow.engine.registrations import _describe
 
 from ..doubles import answering
@@ -25,6 +25,18 @@ async def a_peer_lists_addresses(stage, data):
     for region in remote.regions.values:
         address = int(region.name.split()[0], 16)
         assert (not address or address in addresses) and remote.regions.get(address, region.nbytes)
+
+
+@TARGET.case(lambda _: [packed(["region_at", 4096, 8])], raises=[KVFlowError])
+async def a_peer_asks_for_a_region(stage, data):
+    regions = AddressMap()
+    regions.add(4096, 16, stage.region)
+    with (
+        mock.patch.dict(stage.context.queries.handlers),
+        mock.patch.object(stage.context, "on_unlinked", set()),
+    ):
+        Peers(LowLevel(stage.engine), set(), regions)
+        await ask(stage, data)
 
 
 def queries(_):
