@@ -97,8 +97,9 @@ def build(copy):
     for source in module["sources"]:
         if source.endswith(".pyx") and not (copy / source).with_suffix(".cpp").exists():
             run(sys.executable, "-m", "cython", "--cplus", source)
+    native = sorted(str(path.relative_to(copy)) for path in copy.glob("kvflow/_native/*/**/*.cpp"))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as builders:
-        objects = list(builders.map(compiled, module["sources"]))
+        objects = list(builders.map(compiled, [*module["sources"], *native]))
     libraries = [f"-l{name}" for name in module["libraries"]]
     output = module["name"].replace(".", "/") + sysconfig.get_config_var("EXT_SUFFIX")
     run("g++", "-shared", *module["extra-link-args"], *objects, *libraries, "-o", output)
