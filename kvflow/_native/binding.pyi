@@ -10,8 +10,8 @@ _T = TypeVar("_T")
 # kind, link, id, payload, error
 _Event: TypeAlias = tuple[int, int, int, bytes, KVFlowError | None]
 
-# The upper ends of a latency histogram's buckets, in seconds. One more bucket takes the rest.
 BACKENDS: dict[str, str]  # Each back end's transport, best first.
+# The upper ends of a latency histogram's buckets, in seconds. One more bucket takes the rest.
 LATENCY_BOUNDS: tuple[float, ...]
 
 def live_objects() -> int:
@@ -148,7 +148,7 @@ class Pattern:
 
 @final
 class Plan:
-    """One side of one transfer. Submitting it empties it."""
+    """One side of a transfer."""
 
     def add(self, pattern: Pattern, blocks: Blocks) -> Self: ...
     def add_each(self, pattern: Pattern, blocks: Sequence[int]) -> Self:

@@ -42,7 +42,8 @@ class Events {
  public:
   int fd() const { return wakeup_.fd(); }
 
-  void post(Event event) {
+  void post(Event::Kind kind, uint64_t link, uint64_t id, std::string_view payload, Status status = {}) {
+    Event event{kind, id, link, std::move(status), std::string(payload), 0, 0, {}, nullptr};
     bool first;
     {
       std::lock_guard lock(mutex_);
@@ -53,17 +54,17 @@ class Events {
   }
 
   // Bounded, since peers that time out and ask again would pile queries up behind a blocked loop.
-  void post_query(Event event) {
+  void post_query(uint64_t link, uint64_t id, std::string_view payload) {
     {
       std::lock_guard lock(mutex_);
-      if (queries_ == kMaxQueries || query_nbytes_ + event.payload.size() > kMaxQueryNbytes) {
+      if (queries_ == kMaxQueries || query_nbytes_ + payload.size() > kMaxQueryNbytes) {
         throw Failure(Code::kCapacity,
                       "its event loop is blocked, and 65,536 look-ups or 128 MiB wait for it");
       }
       ++queries_;
-      query_nbytes_ += event.payload.size();
+      query_nbytes_ += payload.size();
     }
-    post(std::move(event));
+    post(Event::Kind::kQuery, link, id, payload);
   }
 
   std::vector<Event> take() {

@@ -55,12 +55,8 @@ void Link::unregistered(const Memory& memory) {
 }
 
 void Link::notice(const std::string& text) {
-  Event event;
-  event.kind = Event::Kind::kNotice;
-  event.link = id_;
-  event.status = {Code::kDevice, text};
-  event.payload = router_.current().traits().transport;
-  runtime_.events.post(std::move(event));
+  const char* const transport = router_.current().traits().transport;
+  runtime_.events.post(Event::Kind::kNotice, id_, 0, transport, {Code::kDevice, text});
 }
 
 void Link::submit(const std::shared_ptr<Exchange>& exchange) {

@@ -16,11 +16,7 @@ class Mailbox {
     }
     ++count_;
     nbytes_ += message.size();
-    Event event;
-    event.kind = Event::Kind::kMessage;
-    event.link = link;
-    event.payload = message;
-    events_.post(std::move(event));
+    events_.post(Event::Kind::kMessage, link, 0, message);
   }
 
   void collected(size_t nbytes) {

@@ -149,10 +149,7 @@ void DeviceMover::fail_device() {
   failure_ = {
       Code::kDevice,
       device_.name() + " will not stop a copy; its call waits for that, and new calls on the device fail"};
-  Event event;
-  event.kind = Event::Kind::kFailed;
-  event.status = failure_;
-  runtime_.events.post(std::move(event));
+  runtime_.events.post(Event::Kind::kFailed, 0, 0, {}, failure_);
   for_each_job([this](const JobPointer& job) { withdraw(*job, failure_); });
   for (const auto& [stream, in_order] : waiters_) {
     for (const auto& [number, waiter] : in_order) {

@@ -297,13 +297,11 @@ Event Core::track(const std::shared_ptr<Operation>& operation, Seconds started, 
   if (timeout != kNever) operation->set_deadline(started + timeout, timeout);
   operation->on_end = [this, started, completion = pending.completion](Operation& ended) {
     runtime_.counters->in_flight -= ended.role.has_value();
-    operations_.erase(ended.outcome.id);
-    Event notice;
-    notice.kind = Event::Kind::kEnded;
-    notice.id = ended.outcome.id;
-    notice.status = ended.outcome.status;
+    const uint64_t id = ended.outcome.id;
+    Status status = ended.outcome.status;
+    operations_.erase(id);
     completion->finish(last_event(ended, started));
-    if (!completion->detached()) runtime_.events.post(std::move(notice));
+    if (!completion->detached()) runtime_.events.post(Event::Kind::kEnded, 0, id, {}, std::move(status));
   };
   return pending;
 }
@@ -352,14 +350,8 @@ void Core::called(Link& link, uint64_t id, Call kind, Reader& body) {
     case Call::kMessage:
       mailbox_.deliver(link.id(), body.rest());
       return link.answer(id, {});
-    case Call::kQuery: {
-      Event event;
-      event.kind = Event::Kind::kQuery;
-      event.id = id;
-      event.link = link.id();
-      event.payload = body.rest();
-      return runtime_.events.post_query(std::move(event));
-    }
+    case Call::kQuery:
+      return runtime_.events.post_query(link.id(), id, body.rest());
     case Call::kClaim:
     case Call::kArrived:
     case Call::kWaive:
@@ -371,12 +363,8 @@ void Core::called(Link& link, uint64_t id, Call kind, Reader& body) {
 }
 
 void Core::unlinked(Link& link, const Status& why) {
-  Event event;
-  event.kind = Event::Kind::kUnlinked;
-  event.link = link.id();
-  event.status = why;
-  links_.erase(event.link);
-  runtime_.events.post(std::move(event));
+  runtime_.events.post(Event::Kind::kUnlinked, link.id(), 0, {}, why);
+  links_.erase(link.id());
 }
 
 }  // namespace kvflow

@@ -61,11 +61,7 @@ void Reservation::settled(const TicketClaim& claim) {
   for (const auto& [layer, box, replica] : assignments) {
     if (layer->missing -= box.area()) continue;
     --missing_layers_;
-    Event event;
-    event.kind = Event::Kind::kLayer;
-    event.id = layer->name;
-    event.payload = key_;
-    runtime_.events.post(std::move(event));
+    runtime_.events.post(Event::Kind::kLayer, 0, layer->name, key_);
   }
   // A sender that has nothing for it may still have a claim open, and is not waited for.
   if (missing_layers_ == 0) end("done");

@@ -117,11 +117,9 @@ void TicketLease::halt() {
 }
 
 void TicketLease::report_expiry() {
-  Event event;
-  event.kind = Event::Kind::kExpired;
-  event.payload = noun_of(kind_);
-  for (const Held& held : held_) event.id += held.selection.blocks.size();
-  runtime_.events.post(std::move(event));
+  uint64_t blocks = 0;
+  for (const Held& held : held_) blocks += held.selection.blocks.size();
+  runtime_.events.post(Event::Kind::kExpired, 0, blocks, noun_of(kind_));
 }
 
 void TicketLease::release() {
