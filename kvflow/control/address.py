@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import ipaddress
 import re
 import socket
@@ -57,6 +58,7 @@ class Address(NamedTuple):
         return self.host.partition(".")[0] == own and not self.loopback
 
 
+@functools.lru_cache(maxsize=1024)  # One link asks about the same two hosts many times.
 def _ip(host: str) -> _IP | None:
     try:
         return ipaddress.ip_address(host)

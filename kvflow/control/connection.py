@@ -150,13 +150,14 @@ class Connection:
 
     async def receive(self) -> Any:
         nbytes = handshake.frame_nbytes(await self._read(handshake.FRAME_HEADER.size))
-        code, value = _FRAME.check(handshake.unpack(await self._read(nbytes)))
+        code, value = _FRAME.unpack(await self._read(nbytes))
         if code:
             raise _error_for(code, str(value)[:1000])
         return value
 
     async def _greet(self, secret: bytes, *, dialing: bool) -> handshake.Proofs:
         proofs = handshake.Proofs(secret, dialing=dialing)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self._write(handshake.preamble() + handshake.frame([0, proofs.nonce]))
         handshake.check_preamble(await self._read(handshake.PREAMBLE.size))
         proofs.challenge(await self.receive())
@@ -190,7 +191,6 @@ class Connection:
     def _write(self, data: bytes) -> None:
         # The ends take turns with small frames, so the socket's buffer always has room.
         try:
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             self._socket.sendall(data, socket.MSG_NOSIGNAL)
         except OSError as error:
             raise _broken() from error
@@ -211,10 +211,11 @@ class Connection:
         return bytes(data)
 
     async def _until_ready(self, *, writing: bool) -> None:
-        loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), self.fileno()
-        (loop.add_writer if writing else loop.add_reader)(fd, ready.set)
+        loop, fd = asyncio.get_running_loop(), self.fileno()
+        ready, watch = loop.create_future(), loop.add_writer if writing else loop.add_reader
+        watch(fd, lambda: None if ready.done() else ready.set_result(None))
         try:
-            await ready.wait()
+            await ready
         finally:
             (loop.remove_writer if writing else loop.remove_reader)(fd)
 

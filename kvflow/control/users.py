@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import functools
-import ipaddress
 import os
 import socket
 import struct
@@ -16,6 +15,7 @@ _ANY_STATE, _NO_COOKIE = 0xFFFF_FFFF, b"\xff" * 8
 _REQUEST = struct.Struct("=IHH8x BB2xI 2s2s16s16sI8s")
 _REPLY = struct.Struct("=16x 4x 2x2s44x 12xII")
 _ALL_UIDS = 0xFFFF_FFFF
+_V4_MAPPED = bytes(10) + b"\xff\xff"
 _CANNOT_INSPECT = PermissionError, FileNotFoundError, ProcessLookupError
 
 
@@ -26,10 +26,9 @@ class _End(NamedTuple):
 
     @classmethod
     def of(cls, name: tuple[Any, ...]) -> "_End":
-        ip = ipaddress.ip_address(name[0])
+        ip = socket.inet_pton(socket.AF_INET6 if ":" in name[0] else socket.AF_INET, name[0].split("%")[0])
         # The kernel files a connection between v4-mapped addresses under IPv4.
-        ip = getattr(ip, "ipv4_mapped", None) or ip
-        return cls(ip.packed, name[1].to_bytes(2, "big"), name[3] if len(name) > 2 else 0)
+        return cls(ip.removeprefix(_V4_MAPPED), name[1].to_bytes(2, "big"), name[3] if len(name) > 2 else 0)
 
 
 class Owner(NamedTuple):
@@ -108,7 +107,7 @@ def _ask_netlink(own: _End, other: _End) -> Owner | None:
 
 def _search_procfs(own: _End, other: _End) -> Owner | None:
     """The same, for sandboxes that have no sock_diag. It is slower, since it reads every socket's row."""
-    tables = {"tcp": b"", "tcp6": bytes(10) + b"\xff\xff"} if len(own.ip) == 4 else {"tcp6": b""}
+    tables = {"tcp": b"", "tcp6": _V4_MAPPED} if len(own.ip) == 4 else {"tcp6": b""}
     for name, prefix in tables.items():
         if not (table := Path("/proc/net", name)).exists():
             continue

@@ -36,7 +36,7 @@ Fd sealed_file(uint64_t id, size_t nbytes) {
 }  // namespace
 
 uint64_t random_word() {
-  std::random_device source;
+  thread_local std::random_device source;  // Making one runs CPUID, which is slow in a virtual machine.
   return uint64_t{source()} << 32 | source() | 1;
 }
 

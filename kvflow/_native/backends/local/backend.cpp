@@ -36,12 +36,12 @@ class LocalEndpoint : public Endpoint {
 
   std::string conn_info() const override {
     Buffer out;
-    out.put_text(pid_space()).put(getpid()).put(own_grant_table_).put(own_ring_->name());
+    out.put_text(pid_space_).put(getpid()).put(own_grant_table_).put(own_ring_->name());
     return std::string(out.view());
   }
 
   Coverage probe(Reader theirs) override {
-    if (theirs.get_text() != pid_space()) return Coverage::kNone;
+    if (theirs.get_text() != pid_space_) return Coverage::kNone;
     peer_.process = {theirs.get<pid_t>(), theirs.get<SegmentName>()};
     const auto ring = theirs.get<SegmentName>();
     if (ring.nbytes < RingStream::segment_nbytes()) throw malformed("a ring that is too small");
@@ -62,6 +62,7 @@ class LocalEndpoint : public Endpoint {
   }
 
  private:
+  const std::string pid_space_ = pid_space();
   const SegmentName own_grant_table_;
   std::unique_ptr<Segment> own_ring_ = std::make_unique<Segment>(RingStream::segment_nbytes());
   std::unique_ptr<Mapping> their_ring_;
