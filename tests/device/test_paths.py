@@ -187,6 +187,7 @@ async def test_the_paged_workload_takes_few_calls(lab, transport, memory):
     calls(near), await far.run(calls)
     await near.engine.pull_blocks(near.remote, near.cache, src, dst)
     counts = {"receiver": calls(near), "source": await far.run(calls)}
+    print(transport, memory, {end: (count.total(), count) for end, count in counts.items()})  # For the docs.
     assert near.received("latent") == near.received("rope") == moved(FAR, src, dst)
     if (transport, memory) == ("local", "npu"):  # no batch goes from device to device
         assert 0 < sum(counts["receiver"][name] for name in COPIES) < 3904
