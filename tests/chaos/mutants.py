@@ -28,11 +28,11 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = {
-    # A cancelled call returns while its transfer goes on.
+    # A cancelled pull returns while its transfer goes on. A push would give a late read, as in `push-fence`.
     "cancel-fence": Mutant(
-        "engine/operations.py",
-        r"(?s)(async def finish\(.*?await )(self\.wait\([^\n]*\))",
-        r"\1asyncio.shield(\2)",
+        "engine/transfers.py",
+        r"( +)await (operations\.finish\(operation\))",
+        r"\1from asyncio import shield\n\1await (shield(\2) if prepared[1] is PULL else \2)",
         "tcp",
         "late write",
     ),
