@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <map>
-#include <random>
 
 #include "core/peer_file.h"
 
@@ -36,8 +35,9 @@ Fd sealed_file(uint64_t id, size_t nbytes) {
 }  // namespace
 
 uint64_t random_word() {
-  thread_local std::random_device source;  // Making one runs CPUID, which is slow in a virtual machine.
-  return uint64_t{source()} << 32 | source() | 1;
+  uint64_t word;
+  if (getentropy(&word, sizeof word) < 0) throw system_failure(Code::kCapacity, "drawing a random number");
+  return word | 1;
 }
 
 Mapping::Mapping(int fd, size_t nbytes, bool writable) : nbytes_(whole_pages(nbytes)) {
