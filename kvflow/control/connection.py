@@ -157,7 +157,10 @@ class Connection:
 
     async def _greet(self, secret: bytes, *, dialing: bool) -> handshake.Proofs:
         proofs = handshake.Proofs(secret, dialing=dialing)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        try:
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        except OSError as error:
+            raise _broken() from error
         self._write(handshake.preamble() + handshake.frame([0, proofs.nonce]))
         handshake.check_preamble(await self._read(handshake.PREAMBLE.size))
         proofs.challenge(await self.receive())
@@ -211,11 +214,10 @@ class Connection:
         return bytes(data)
 
     async def _until_ready(self, *, writing: bool) -> None:
-        loop, fd = asyncio.get_running_loop(), self.fileno()
-        ready, watch = loop.create_future(), loop.add_writer if writing else loop.add_reader
-        watch(fd, lambda: None if ready.done() else ready.set_result(None))
+        loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), self.fileno()
+        (loop.add_writer if writing else loop.add_reader)(fd, ready.set)
         try:
-            await ready
+            await ready.wait()
         finally:
             (loop.remove_writer if writing else loop.remove_reader)(fd)
 
