@@ -10,10 +10,24 @@ namespace {
 
 auto& allocations = *new std::map<const char*, std::shared_ptr<Allocation>>;
 
-char* map(size_t nbytes, int protection, int file) {
+// A device's allocations touch one another, and a copy still cannot span two. Left to the kernel, ours would
+// touch only by chance. So each takes the first gap that fits, far below the process's other mappings.
+char* first_gap(size_t nbytes) {
+  const uintptr_t page = getpagesize();
+  const auto round_up = [&](uintptr_t at) { return (at + page - 1) / page * page; };
+  uintptr_t at = round_up(reinterpret_cast<uintptr_t>(&first_gap) - (uintptr_t{1} << 37));
+  for (const auto& [address, taken] : allocations) {
+    const auto begin = reinterpret_cast<uintptr_t>(address);
+    if (begin >= at + nbytes) break;
+    at = std::max(at, round_up(begin + taken->nbytes));
+  }
+  return reinterpret_cast<char*>(at);
+}
+
+char* map(char* near, size_t nbytes, int protection, int file) {
   // Pinned memory is resident from the start.
   const int own = MAP_PRIVATE | MAP_ANONYMOUS | (protection == PROT_NONE ? 0 : MAP_POPULATE);
-  void* address = mmap(nullptr, nbytes, protection, file < 0 ? own : MAP_SHARED, file, 0);
+  void* address = mmap(near, nbytes, protection, file < 0 ? own : MAP_SHARED, file, 0);
   if (address == MAP_FAILED) throw Failure{kNoMemory, "out of memory"};
   return static_cast<char*>(address);
 }
@@ -43,8 +57,8 @@ size_t release(void* address, bool on_host) {
 }  // namespace
 
 Allocation::Allocation(int device, size_t nbytes, int file) : device(device), nbytes(nbytes), file(file) {
-  bytes = map(nbytes, PROT_READ | PROT_WRITE, file);
-  address = device == kHost ? bytes : map(nbytes, PROT_NONE, -1);
+  address = map(first_gap(nbytes), nbytes, device == kHost ? PROT_READ | PROT_WRITE : PROT_NONE, -1);
+  bytes = device == kHost ? address : map(nullptr, nbytes, PROT_READ | PROT_WRITE, file);
 }
 
 Allocation::~Allocation() {
