@@ -63,7 +63,8 @@ class _Generation:
     def __init__(self) -> None:
         self.calls: set[asyncio.Future[None]] = set()
         self.cost = 0  # Of the calls so far, in buffers.
-        self.grants: dict[Device, _Granted | None] = {}
+        # By device, and by whether read-only buffers are left out.
+        self.grants: dict[tuple[Device, bool], _Granted | None] = {}
         self.stack = contextlib.AsyncExitStack()
 
     async def close(self) -> None:
@@ -77,7 +78,7 @@ class RegisteredBuffers:
 
     def __init__(self) -> None:
         self._buffers = AddressMap()
-        self.read_only = 0  # How many of them are.
+        self._read_only = 0  # How many of them are.
         self._generation = _Generation()
         self._closing = Tasks("kvflow-buffers")
 
@@ -91,38 +92,41 @@ class RegisteredBuffers:
         self._buffers.add(
             address, nbytes, _Buffer(address, end, device, writable, keep_alive(None, address, end))
         )
-        self.read_only += not writable
+        self._read_only += not writable
         self._end_generation()
 
     async def remove(self, address: int) -> None:
         """It returns once the calls that began while the buffer was registered have ended."""
         if not (0 < address < _BEYOND_ANY_ADDRESS and (removed := self._buffers.pop(address))):
             raise InvalidArgumentError(f"no registered buffer starts at {address:#x}")
-        self.read_only -= not removed[0].writable
+        self._read_only -= not removed[0].writable
         self._end_generation()
         await self._closing.wait()
 
     @contextlib.asynccontextmanager
     async def granted(
-        self, lowlevel: LowLevel, device: Device, pieces: int
+        self, lowlevel: LowLevel, device: Device, pieces: int, writing: bool
     ) -> AsyncIterator[_Granted | None]:
-        """Surrounds each call. Gives the grant of all the buffers on `device`, if there is one.
+        """Surrounds each call. Gives the grant of the buffers on `device` that it may use, if there is one.
 
         That grant takes time for each buffer, and any change ends it. So it is made only once the calls since
         the last change have cost as much, and calls between registrations do not slow down as buffers add up.
         """
-        generation = self._generation
+        # RDMA registers neighbours in a grant as one, so a read-only buffer would make its neighbours so too.
+        only_writable = writing and self._read_only > 0
+        generation, which = self._generation, (device, only_writable)
         generation.cost += pieces + _BUFFERS_PER_CALL
-        if device not in generation.grants and generation.cost >= len(self._buffers.values):
-            bounds = [(each.start, each.end) for each in self._buffers.values if each.device == device]
+        if which not in generation.grants and generation.cost >= len(self._buffers.values):
+            usable = (each for each in self._buffers.values if each.writable or not only_writable)
+            bounds = [(each.start, each.end) for each in usable if each.device == device]
             granted = None
             if bounds:
                 starts, ends = numpy.array(bounds, numpy.int64).T.copy()
                 granted = await _grant(generation.stack, lowlevel, starts, ends, device)
-            generation.grants[device] = granted
+            generation.grants[which] = granted
         generation.calls.add(ended := asyncio.get_running_loop().create_future())
         try:
-            yield generation.grants.get(device)
+            yield generation.grants.get(which)
         finally:
             generation.calls.remove(ended)
             ended.set_result(None)
@@ -166,13 +170,11 @@ class Addresses(Values):
         starts, runs = self._starts, self._runs
         async with contextlib.AsyncExitStack() as stack:
             granted = await stack.enter_async_context(
-                self._registered.granted(lowlevel, self._device, len(runs))
+                self._registered.granted(lowlevel, self._device, len(runs), self._writing)
             )
             if not (granted and (found := granted.locate(starts, runs))):
                 granted = await _grant(stack, lowlevel, *self._checked_ranges())
                 found = granted.locate(starts, runs)
-            elif self._writing and self._device.on_host and self._registered.read_only:
-                check_access(_extents(starts, runs), writing=True)
             assert found
             self._tensors, self._offsets = found
             yield granted.grant
