@@ -11,6 +11,7 @@ cdef struct AddressPiece:
     uint64_t src
     uint64_t nbytes
     uint64_t own_offset
+    int64_t own_tensor  # -1 in a region.
 
 
 class UnequalListsError(InvalidArgumentError):
@@ -111,7 +112,7 @@ cdef bint lands_before(const AddressPiece& a, const AddressPiece& b) noexcept no
 @cython.final
 cdef class AddressBatch:
     cdef vector[AddressPiece] pieces  # In order of destination. None is empty.
-    cdef bint write
+    cdef readonly bint write
     cdef readonly double nbytes
     cdef readonly list own_regions
 
@@ -122,7 +123,7 @@ cdef class AddressBatch:
             if lists[2][i] >> 63:
                 raise InvalidArgumentError("a length is out of range")
             if lists[2][i]:
-                self.pieces.push_back(AddressPiece(lists[write][i], lists[not write][i], lists[2][i], 0))
+                self.pieces.push_back(AddressPiece(lists[write][i], lists[not write][i], lists[2][i], 0, -1))
                 self.nbytes += lists[2][i]
         sort(self.pieces.begin(), self.pieces.end(), lands_before)
         self.write, self.own_regions = write, [None] * <Py_ssize_t>self.pieces.size()
@@ -132,8 +133,6 @@ cdef class AddressBatch:
         cdef uint64_t address, nbytes
         cdef Py_ssize_t i, found
         for i in range(len(self.own_regions)):
-            if self.own_regions[i] is not None:
-                continue
             address, nbytes = self.pieces[i].src if self.write else self.pieces[i].dst, self.pieces[i].nbytes
             if (found := regions.find(address, nbytes)) >= 0:
                 self.pieces[i].own_offset = address - regions.entries[found].start
@@ -142,9 +141,17 @@ cdef class AddressBatch:
                 raise InvalidArgumentError(f"{nbytes} bytes at {address:#x} run past their registration")
             elif (address | (address + nbytes)) >> 63:
                 raise InvalidArgumentError("an address or a length is out of range")
+            elif not address:
+                raise InvalidArgumentError(f"{nbytes} bytes at 0x0 cannot be memory")
             else:
-                missing.append((address, address + nbytes))
+                missing.append((i, address, nbytes))
         return missing
+
+    def place_own(self, handle, places):
+        cdef size_t i
+        for i, tensor, offset in places:
+            self.own_regions[i] = handle
+            self.pieces[i].own_tensor, self.pieces[i].own_offset = tensor, offset
 
     def first_outside(self, AddressMap theirs not None):
         for piece in self.pieces:
@@ -162,10 +169,11 @@ cdef class AddressBatch:
 
     def plans(self, AddressMap theirs not None, peer):
         cdef dict by_regions = {}
-        cdef AddressPiece piece, last = AddressPiece(0, 0, 0, 0)
+        cdef AddressPiece piece, last = AddressPiece(0, 0, 0, 0, -1)
         cdef Plan own_plan = None, their_plan = None
         cdef uint64_t address, offset
         cdef Py_ssize_t i, found
+        cdef list in_tensors = None
         own = their = None
         for i in range(len(self.own_regions)):
             piece = self.pieces[i]
@@ -183,8 +191,14 @@ cdef class AddressBatch:
             if self.own_regions[i] is not own or theirs.values[found] is not their:
                 own, their = self.own_regions[i], theirs.values[found]
                 if (own, their) not in by_regions:
-                    by_regions[own, their] = own, Plan(), their, Plan()
-                _, own_plan, _, their_plan = by_regions[own, their]
-            add_span(own_plan, piece.own_offset, piece.nbytes, INT64_MAX, "region")
+                    by_regions[own, their] = (own, Plan(), their, Plan()), []
+                (_, own_plan, _, their_plan), in_tensors = by_regions[own, their]
+            if piece.own_tensor < 0:
+                add_span(own_plan, piece.own_offset, piece.nbytes, INT64_MAX, "region")
+            else:
+                in_tensors.append((piece.own_tensor, piece.own_offset, piece.nbytes, 0, 0, ()))
             add_span(their_plan, offset, piece.nbytes, INT64_MAX, "region")
-        return [ends if self.write else ends[2:] + ends[:2] for ends in by_regions.values()]
+        for ends, in_tensors in by_regions.values():
+            if in_tensors:
+                ends[1].add_each(Pattern(in_tensors, 1), [0])
+        return [ends if self.write else ends[2:] + ends[:2] for ends, _ in by_regions.values()]

@@ -57,13 +57,17 @@ class AddressMap:
 class AddressBatch:
     """The pieces of one transfer by addresses. Each must lie within one region on either side."""
 
+    write: bool
     nbytes: float
     own_regions: list[Any]  # For each piece, once it is located.
     def __new__(
         cls, ours: Sequence[int], theirs: Sequence[int], lengths: Sequence[int], write: bool
     ) -> Self: ...
-    def locate_own(self, regions: AddressMap) -> list[tuple[int, int]]:
-        """Find regions for the pieces that lack one. Give the start and end of those that still do."""
+    def locate_own(self, regions: AddressMap) -> list[tuple[int, int, int]]:
+        """Find the pieces' regions. Give the index, address and size of each that lies in none."""
+
+    def place_own(self, handle: object, places: Iterable[Sequence[int]]) -> None:
+        """Give each such piece, by its index, a tensor of the handle's one-block grant and an offset."""
 
     def first_outside(self, theirs: AddressMap) -> tuple[int, int] | None: ...
     def plans(self, theirs: AddressMap, peer: str) -> list[tuple[Any, Plan, Any, Plan]]:

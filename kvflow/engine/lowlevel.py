@@ -34,7 +34,7 @@ from ..control.listener import Listener
 from ..errors import InvalidArgumentError, KVFlowError
 from ..memory.devices import Device
 from ..memory.geometry import Geometry
-from ..memory.handles import Cache, Handle, Region
+from ..memory.handles import Cache, Handle, Owner, Region
 from ..registry import Membership
 from .context import EngineContext
 from .engine import Engine, Integers, Stream
@@ -87,6 +87,10 @@ __all__ = [
 
 # A name that has just been published may take this long to show in our view of the registry.
 _LISTING_TIMEOUT = 2
+
+
+class _PrivateMemory(Handle):
+    _kind = "memory"
 
 
 class LowLevel:
@@ -179,10 +183,6 @@ class LowLevel:
     def is_registered(self, handle: Handle) -> bool:
         return self._context.registrations.holds(handle)
 
-    def register_transient(self, name: str, buffer: object) -> Region:
-        """A private region for one call. Back ends register it only if they come to move its bytes."""
-        return self._context.registrations.add_region(name, buffer, "private", transient=True)
-
     @contextlib.asynccontextmanager
     async def private_grant(
         self, owner: object, extents: Iterable[tuple[int, int, int]], device: Device
@@ -199,6 +199,10 @@ class LowLevel:
                     await self._context.operations.wait([core.revoke(grant)])
                 finally:
                     core.release(grant)
+
+    def handle_of(self, grant: Grant, name: str) -> Handle:
+        """A private grant as an end of `Transfers.planned`. `name` is for errors."""
+        return _PrivateMemory(name, "private", Owner(self._context.core), grant, True)
 
     def lend(
         self, region: Region, access: Access, ttl: float, on_end: Callable[[], None]

@@ -66,13 +66,13 @@ class Registrations:
             raise error._during(f"registering cache {name!r}", name=name) from error.__cause__
         return self._publish(Cache(name, access, self._owner, grant, writable, geometry, _device=device))
 
-    def add_region(self, name: str, buffer: object, access: str, transient: bool = False) -> Region:
+    def add_region(self, name: str, buffer: object, access: str) -> Region:
         self._check_free(name)
         try:
             tensor = tensor_of(buffer)
             if not tensor.dense:
                 raise InvalidArgumentError("a region must be contiguous; register a strided view as a cache")
-            grant, writable, device = self._grant([tensor], 0, access, transient=transient)
+            grant, writable, device = self._grant([tensor], 0, access)
         except KVFlowError as error:
             raise error._during(f"registering region {name!r}", name=name) from error.__cause__
         return self._publish(
@@ -119,12 +119,7 @@ class Registrations:
             raise InvalidArgumentError(f"{self._handles[name]} is already registered; unregister it first")
 
     def _grant(
-        self,
-        tensors: Sequence[Tensor],
-        blocks: int,
-        access: str,
-        description: bytes = b"",
-        transient: bool = False,
+        self, tensors: Sequence[Tensor], blocks: int, access: str, description: bytes = b""
     ) -> tuple[Grant, bool, Device]:
         if not isinstance(access, str) or access not in _ACCESS:
             raise InvalidArgumentError(f"access must be one of {list(_ACCESS)}, not {access!r}")
@@ -134,9 +129,7 @@ class Registrations:
         extents = [tensor.extent() for tensor in tensors]
         device = common_device({tensor.device for tensor in tensors}, (tensor.address for tensor in tensors))
         self._devices.open(device)
-        grant = self._operations.core.grant(
-            tensors, blocks, extents, _ACCESS[access], description, device, transient
-        )
+        grant = self._operations.core.grant(tensors, blocks, extents, _ACCESS[access], description, device)
         return grant, writable, device
 
     def _publish(self, handle: H) -> H:

@@ -86,10 +86,5 @@ def common_device(devices: Collection[Device], addresses: Iterable[int]) -> Devi
         return HOST
 
 
-def is_ordinary(address: int) -> bool:
-    """Whether it lies in host memory that no runtime has pinned."""
-    return locate(address) is None
-
-
 def _located(address: int) -> Device:
     return Device(*found) if (found := locate(address)) else HOST

@@ -112,6 +112,9 @@ def get_beside_read_only_memory(side):
         assert store.put("key", value := pattern(1, 256 * page).tobytes()) == 0
         assert store.get_into("key", writable, 256 * page) == len(value)
         assert ctypes.string_at(writable, len(value)) == value
+        assert store.put_from("again", writable, len(value)) == 0
+        assert store._client._member().engine.stats()["grants"] == 1  # So a NIC has it once.
+        assert store.put_from("sevens", read_only, page) == 0 and store.get("sevens") == bytes([7]) * page
 
 
 async def test_a_buffer_is_a_destination_beside_a_read_only_one(fleet):

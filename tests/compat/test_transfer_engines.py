@@ -91,7 +91,20 @@ async def test_a_batch_is_scattered_over_many_regions_and_memory_never_registere
     pieces = scattered(3, 128)
     assert batch(near, far, way, *pieces) == 0
     await assert_moved(near, far, way, *pieces)
-    assert near.engine._opened._engine.stats()["regions"] == 4
+    assert near.engine._opened._engine.stats()["grants"] == 4
+
+
+@any_transport
+@both_ways
+@pytest.mark.parametrize("memory", ["ordinary", pytest.param("npu/npu", marks=pytest.mark.heavy)])
+async def test_unregistered_pieces_share_a_few_transfers(lab, memory, way):
+    near, far = await two(lab, "memfabric", memory, register=False)
+    assert await far.register() == 0
+    pieces = scattered(4, 70_000)
+    assert batch(near, far, way, *pieces) == 0
+    await assert_moved(near, far, way, *pieces)
+    stats = near.engine._opened._engine.stats()
+    assert (stats["transfers_done"], stats["grants"]) == (2, 0)
 
 
 @any_transport

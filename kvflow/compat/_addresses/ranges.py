@@ -6,7 +6,6 @@ import numpy
 from numpy.typing import NDArray
 
 from ...errors import InvalidArgumentError
-from ...memory.devices import is_ordinary
 
 Column: TypeAlias = NDArray[numpy.int64]
 
@@ -26,16 +25,9 @@ def check_apart(sources: Column, starts: Column, lengths: Column) -> None:
 
 
 def merge_ranges(starts: Column, ends: Column, least_gap: int) -> tuple[Column, Column]:
-    """The starts and ends of ranges that cover these pieces, and that can each stand for one tensor.
-
-    Pieces of ordinary memory merge if fewer than `least_gap` bytes lie between them. Any others merge only if
-    they share a byte: neighbours may be two allocations, which no device copy can span, or on two devices.
-    """
+    """The starts and ends of ranges that cover these, and lie at least `least_gap` bytes apart."""
     order = starts.argsort()
     starts, reach = starts[order], numpy.maximum.accumulate(ends[order])
-    gaps, first = starts[1:] - reach[:-1], numpy.ones(len(starts), bool)
-    first[1:] = gaps >= least_gap
-    if not first.all():
-        ordinary = numpy.array([is_ordinary(address) for address in starts.tolist()])
-        first[1:] |= (gaps >= 0) & ~(ordinary[1:] & ordinary[:-1])
+    first = numpy.ones(len(starts), bool)
+    first[1:] = starts[1:] - reach[:-1] >= least_gap
     return starts[first], reach[numpy.roll(first, -1)]

@@ -1,29 +1,38 @@
 """A blocking engine whose transfers name raw addresses."""
 
-import asyncio
+import collections
 import contextlib
-import itertools
-import mmap
-from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy
 
 from ...blocking import Call, Engine
 from ...blocking.threaded import unwrap
 from ...control.address import Address, parse_address
-from ...engine.lowlevel import AddressBatch, AddressMap, LowLevel, Prepared, device_of, in_this_process
+from ...engine.lowlevel import AddressBatch, LowLevel, Prepared, device_of, in_this_process
 from ...errors import ClosedError, NotFoundError
-from ...memory.devices import device_at
-from ...memory.pointer import Pointer
+from ...memory.devices import Device, device_at
 from .._lifetime import close_with
-from .memory import Memory, pointer_to
+from .grants import grant_pieces
+from .memory import Memory
 from .peers import Peers, Remote
-from .ranges import merge_ranges
+from .ranges import Column
 from .streams import QueuedWork
 
 # A batch has this long for each byte, on top of the engine's timeout.
 _SECONDS_PER_BYTE = 1e-9
+# A write's frame describes each unregistered piece, and has room for this many.
+_PIECES_PER_GRANT = 1 << 16
+
+
+class _Unregistered(NamedTuple):
+    """Some of a batch's local pieces, by their indexes in it."""
+
+    device: Device
+    indexes: Column
+    starts: Column
+    lengths: Column
 
 
 class AddressSpace:
@@ -40,7 +49,6 @@ class AddressSpace:
         own_names = {engine.name, str(engine.address), str(listen._replace(port=self.port))}
         self._peers = Peers(self._lowlevel, own_names, self.memory.regions)
         self._device = device
-        self._serials = itertools.count()
 
     def transfer(
         self, peer: str, batch: AddressBatch, *, stream: int | None = None, message: object = None
@@ -75,21 +83,26 @@ class AddressSpace:
 
         return self._runner.run(drain())
 
-    def _locate(self, batch: AddressBatch, stream: int | None) -> tuple[list[Pointer], QueuedWork | None]:
-        """Give the local memory that lies in no region, and the work that the batch must wait for.
+    def _locate(
+        self, batch: AddressBatch, stream: int | None
+    ) -> tuple[list[_Unregistered], QueuedWork | None]:
+        """Give the local pieces that lie in no region, and the work that the batch must wait for.
 
         This runs on the caller's thread, whose current stream counts. It runs only once, so that memory
         which is unregistered during the call fails the call.
         """
-        unregistered: list[Pointer] = []
-        if missing := batch.locate_own(self.memory.regions):
-            starts, ends = numpy.array(missing).T
-            starts, ends = merge_ranges(starts, ends, mmap.PAGESIZE)  # A page in between might not be mapped.
-            unregistered += map(pointer_to, starts.tolist(), (ends - starts).tolist())
-        elif stream is None and not self._lowlevel.devices:
-            return unregistered, None
-        devices = [device_at(pointer.address, pointer.device) for pointer in unregistered]
-        devices += map(device_of, filter(None, set(batch.own_regions)))
+        missing = batch.locate_own(self.memory.regions)
+        if not missing and stream is None and not self._lowlevel.devices:
+            return [], None
+        by_device = collections.defaultdict(list)
+        for piece in missing:
+            by_device[device_at(piece[1])].append(piece)
+        unregistered = [
+            _Unregistered(device, *numpy.array(pieces[first : first + _PIECES_PER_GRANT]).T)
+            for device, pieces in by_device.items()
+            for first in range(0, len(pieces), _PIECES_PER_GRANT)
+        ]
+        devices = [*by_device, *map(device_of, filter(None, set(batch.own_regions)))]
         return unregistered, QueuedWork(devices, stream, self._device) or None
 
     def _plan(self, remote: Remote, batch: AddressBatch) -> list[Prepared]:
@@ -105,14 +118,16 @@ class AddressSpace:
         self,
         peer: str,
         batch: AddressBatch,
-        unregistered: Sequence[Pointer],
+        unregistered: Sequence[_Unregistered],
         queued: QueuedWork | None,
         message: object,
     ) -> None:
         lowlevel, remote, timeout = self._lowlevel, await self._peers.reach(peer), self._timeout(batch)
         if queued and batch.nbytes:
             timeout = await queued.wait(lowlevel, timeout)
-        async with self._registered_for(batch, unregistered):
+        async with contextlib.AsyncExitStack() as stack:
+            for pieces in unregistered:
+                await self._grant(stack, batch, pieces)
             try:
                 await remote.look_up_missing(lowlevel, batch)
                 await lowlevel.transfers.run_all(self._plan(remote, batch), timeout)
@@ -124,20 +139,15 @@ class AddressSpace:
         if message is not None:
             await lowlevel.engine.send(remote.peer, message)
 
-    @contextlib.asynccontextmanager
-    async def _registered_for(self, batch: AddressBatch, pointers: Sequence[Pointer]) -> AsyncIterator[None]:
+    async def _grant(
+        self, stack: contextlib.AsyncExitStack, batch: AddressBatch, pieces: _Unregistered
+    ) -> None:
         """The originals take local memory that was never registered. Peers cannot name it."""
-        regions = AddressMap()
-        try:
-            for pointer in pointers:
-                region = self._lowlevel.register_transient(f"unregistered #{next(self._serials)}", pointer)
-                regions.add(pointer.address, region.nbytes, region)
-            batch.locate_own(regions)
-            yield
-        finally:
-            if pointers:
-                unregister = self._lowlevel.engine.unregister
-                await asyncio.gather(*map(unregister, regions.values), return_exceptions=True)
+        device, indexes, starts, lengths = pieces
+        grant, places = await grant_pieces(stack, self._lowlevel, starts, lengths, device, not batch.write)
+        batch.place_own(
+            self._lowlevel.handle_of(grant, "unregistered"), numpy.column_stack((indexes, *places)).tolist()
+        )
 
 
 class AddressEngine:

@@ -12,41 +12,17 @@ import numpy
 from ..._util.tasks import Tasks
 from ...engine.lowlevel import AddressMap, Grant, LowLevel, Pattern, Plan, record_events
 from ...errors import InvalidArgumentError
-from ...memory.access import Extent, check_access, is_writable
+from ...memory.access import is_writable
 from ...memory.devices import HOST, Device, common_device, device_at
 from ...memory.keepalive import keep_alive
 from ...store.values import FIRST_BLOCK, MAX_PIECES, Values
-from .ranges import Column, check_apart, merge_ranges, overlap
+from .grants import Granted, grant_pieces, grant_ranges
+from .ranges import Column, check_apart, overlap
 
 _BEYOND_ANY_ADDRESS = 1 << 62
 _BEYOND_ANY_SIZE = 1 << 44
 # Granting the memory of one call takes about as long as adding this many buffers to a shared grant.
 _BUFFERS_PER_CALL = 64
-
-
-class _Granted(NamedTuple):
-    """A grant whose tensors are these ranges, which are in order and apart."""
-
-    grant: Grant
-    starts: Column
-    ends: Column
-
-    def locate(self, starts: Column, lengths: Column) -> tuple[Column, Column] | None:
-        """The tensor that holds each piece, and its offset there, if all are held."""
-        tensors = self.starts.searchsorted(starts, "right") - 1
-        if (tensors < 0).any() or (starts + lengths > self.ends[tensors]).any():
-            return None
-        return tensors, starts - self.starts[tensors]
-
-
-async def _grant(
-    stack: contextlib.AsyncExitStack, lowlevel: LowLevel, starts: Column, ends: Column, device: Device
-) -> _Granted:
-    extents = _extents(starts, ends - starts)
-    kept = [keep_alive(None, address, address + nbytes) for address, _, nbytes in extents]
-    return _Granted(
-        await stack.enter_async_context(lowlevel.private_grant(kept, extents, device)), starts, ends
-    )
 
 
 class _Buffer(NamedTuple):
@@ -63,8 +39,7 @@ class _Generation:
     def __init__(self) -> None:
         self.calls: set[asyncio.Future[None]] = set()
         self.cost = 0  # Of the calls so far, in buffers.
-        # By device, and by whether read-only buffers are left out.
-        self.grants: dict[tuple[Device, bool], _Granted | None] = {}
+        self.grants: dict[tuple[Device, bool], Granted | None] = {}  # By device, and by being writable.
         self.stack = contextlib.AsyncExitStack()
 
     async def close(self) -> None:
@@ -78,7 +53,6 @@ class RegisteredBuffers:
 
     def __init__(self) -> None:
         self._buffers = AddressMap()
-        self._read_only = 0  # How many of them are.
         self._generation = _Generation()
         self._closing = Tasks("kvflow-buffers")
 
@@ -92,41 +66,42 @@ class RegisteredBuffers:
         self._buffers.add(
             address, nbytes, _Buffer(address, end, device, writable, keep_alive(None, address, end))
         )
-        self._read_only += not writable
         self._end_generation()
 
     async def remove(self, address: int) -> None:
         """It returns once the calls that began while the buffer was registered have ended."""
-        if not (0 < address < _BEYOND_ANY_ADDRESS and (removed := self._buffers.pop(address))):
+        if not (0 < address < _BEYOND_ANY_ADDRESS and self._buffers.pop(address)):
             raise InvalidArgumentError(f"no registered buffer starts at {address:#x}")
-        self._read_only -= not removed[0].writable
         self._end_generation()
         await self._closing.wait()
 
     @contextlib.asynccontextmanager
     async def granted(
-        self, lowlevel: LowLevel, device: Device, pieces: int, writing: bool
-    ) -> AsyncIterator[_Granted | None]:
-        """Surrounds each call. Gives the grant of the buffers on `device` that it may use, if there is one.
+        self, lowlevel: LowLevel, device: Device, starts: Column, writing: bool
+    ) -> AsyncIterator[Granted | None]:
+        """Surrounds each call. Gives the grant of all the buffers like its first piece's, if there is one.
 
         That grant takes time for each buffer, and any change ends it. So it is made only once the calls since
         the last change have cost as much, and calls between registrations do not slow down as buffers add up.
         """
-        # RDMA registers neighbours in a grant as one, so a read-only buffer would make its neighbours so too.
-        only_writable = writing and self._read_only > 0
-        generation, which = self._generation, (device, only_writable)
-        generation.cost += pieces + _BUFFERS_PER_CALL
-        if which not in generation.grants and generation.cost >= len(self._buffers.values):
-            usable = (each for each in self._buffers.values if each.writable or not only_writable)
-            bounds = [(each.start, each.end) for each in usable if each.device == device]
+        # Read-only buffers are granted apart. RDMA registers a grant's neighbours as one, with one access.
+        first = None if writing or not len(starts) else self._buffers.get(int(starts[0]), 1)
+        generation, kind = self._generation, (device, first is None or first.writable)
+        generation.cost += len(starts) + _BUFFERS_PER_CALL
+        if kind not in generation.grants and generation.cost >= len(self._buffers.values):
+            bounds = [
+                (each.start, each.end)
+                for each in self._buffers.values
+                if (each.device, each.writable) == kind
+            ]
             granted = None
             if bounds:
-                starts, ends = numpy.array(bounds, numpy.int64).T.copy()
-                granted = await _grant(generation.stack, lowlevel, starts, ends, device)
-            generation.grants[which] = granted
+                lows, highs = numpy.array(bounds, numpy.int64).T.copy()
+                granted = await grant_ranges(generation.stack, lowlevel, lows, highs, device)
+            generation.grants[kind] = granted
         generation.calls.add(ended := asyncio.get_running_loop().create_future())
         try:
-            yield generation.grants.get(which)
+            yield generation.grants.get(kind)
         finally:
             generation.calls.remove(ended)
             ended.set_result(None)
@@ -170,23 +145,16 @@ class Addresses(Values):
         starts, runs = self._starts, self._runs
         async with contextlib.AsyncExitStack() as stack:
             granted = await stack.enter_async_context(
-                self._registered.granted(lowlevel, self._device, len(runs), self._writing)
+                self._registered.granted(lowlevel, self._device, starts, self._writing)
             )
-            if not (granted and (found := granted.locate(starts, runs))):
-                granted = await _grant(stack, lowlevel, *self._checked_ranges())
-                found = granted.locate(starts, runs)
-            assert found
-            self._tensors, self._offsets = found
-            yield granted.grant
-
-    def _checked_ranges(self) -> tuple[Column, Column, Device]:
-        """For a grant of this call's own."""
-        starts, ends = merge_ranges(self._starts, self._starts + self._runs, 1)
-        addresses = starts.tolist()
-        device = common_device({device_at(address) for address in addresses} or {HOST}, addresses)
-        if device.on_host:
-            check_access(_extents(starts, ends - starts), writing=self._writing)
-        return starts, ends, device
+            if granted and (places := granted.locate(starts, runs)):
+                grant = granted.grant
+            else:
+                addresses = starts.tolist()
+                device = common_device(set(map(device_at, addresses)) or {HOST}, addresses)
+                grant, places = await grant_pieces(stack, lowlevel, starts, runs, device, self._writing)
+            self._tensors, self._offsets = places
+            yield grant
 
     def takes(self, row: int, nbytes: int) -> bool:
         return self._takes_smaller and nbytes < self.sizes[row]
@@ -219,10 +187,6 @@ def check_destinations(batches: list[tuple[list[bytes], Any]]) -> list[tuple[lis
             pieces.append((firsts + numpy.arange(len(firsts)), into._starts, into._runs))
         check_apart(*map(numpy.concatenate, zip(*pieces, strict=True)))
     return batches
-
-
-def _extents(starts: Column, lengths: Column) -> list[Extent]:
-    return list(zip(starts.tolist(), itertools.repeat(0), lengths.tolist()))
 
 
 def _flat(lists: Sequence[Sequence[int]], beyond: int) -> Column:
