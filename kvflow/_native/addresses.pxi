@@ -144,7 +144,7 @@ cdef class AddressBatch:
             elif not address:
                 raise InvalidArgumentError(f"{nbytes} bytes at 0x0 cannot be memory")
             else:
-                missing.append((i, address, nbytes))
+                missing.append((i, address, nbytes, self.pieces[i].dst if self.write else self.pieces[i].src))
         return missing
 
     def place_own(self, handle, places):

@@ -63,8 +63,8 @@ class AddressBatch:
     def __new__(
         cls, ours: Sequence[int], theirs: Sequence[int], lengths: Sequence[int], write: bool
     ) -> Self: ...
-    def locate_own(self, regions: AddressMap) -> list[tuple[int, int, int]]:
-        """Find the pieces' regions. Give the index, address and size of each that lies in none."""
+    def locate_own(self, regions: AddressMap) -> list[tuple[int, int, int, int]]:
+        """Find the pieces' regions. Give the index, address, size and peer's address of each in none."""
 
     def place_own(self, handle: object, places: Iterable[Sequence[int]]) -> None:
         """Give each such piece, by its index, a tensor of the handle's one-block grant and an offset."""

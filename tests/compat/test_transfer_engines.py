@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from support import any_transport, both_ways, eventually, still_pending
 
-from kvflow.engine.lowlevel import AddressMap
+from kvflow.engine.lowlevel import AddressMap, grant_of
+from kvflow.engine.transfers import Transfers
 
 from .hosts import NBYTES, FarHost, Host, copied, pattern, process, scattered, two
 
@@ -105,6 +106,24 @@ async def test_unregistered_pieces_share_a_few_transfers(lab, memory, way):
     await assert_moved(near, far, way, *pieces)
     stats = near.engine._opened._engine.stats()
     assert (stats["transfers_done"], stats["grants"]) == (2, 0)
+
+
+@any_transport
+async def test_a_write_describes_each_unregistered_piece_to_one_region_only(lab, monkeypatch):
+    near, far = await two(lab, "memfabric", "npu/npu", register=False)
+    for offset in range(0, NBYTES, NBYTES // 4):
+        assert await far.register(offset, NBYTES // 4) == 0
+    described, planned = [], Transfers.planned
+
+    def record(self, src, *rest, **options):
+        described.append(len(grant_of(src).addresses))
+        return planned(self, src, *rest, **options)
+
+    monkeypatch.setattr(Transfers, "planned", record)
+    pieces = scattered(5, 128)
+    assert batch(near, far, "push", *pieces) == 0
+    await assert_moved(near, far, "push", *pieces)
+    assert described == [32] * 4
 
 
 @any_transport

@@ -45,14 +45,21 @@ async def grant_pieces(
     starts: Column,
     lengths: Column,
     device: Device,
+    *,
     writing: bool,
+    least_gap: int = 1,
 ) -> tuple[Grant, Places]:
-    """The same for one call's pieces, which were never registered. The host must be able to use its own."""
-    # Only ordinary memory merges where it touches. A runtime's pieces may lie in two allocations, and what
-    # keeps one copy from spanning those is that they are two tensors.
-    ranges = merge_ranges(starts, starts + lengths, 1 if device == HOST else 0)
+    """The same for one call's pieces, which were never registered.
+
+    On the host, pieces with fewer than `least_gap` bytes between them share a tensor.
+    """
+    # Pieces that touch may lie in two of a runtime's allocations, and no device copy can span those. So a
+    # device's pieces stay separate tensors, and pinned memory counts as ordinary memory, which is staged.
     if device.on_host:
+        device, ranges = HOST, merge_ranges(starts, starts + lengths, least_gap)
         check_access(_extents(*ranges), writing=writing)
+    else:
+        ranges = merge_ranges(starts, starts + lengths, 0)
     granted = await grant_ranges(stack, lowlevel, *ranges, device)
     places = granted.locate(starts, lengths)
     assert places

@@ -2,15 +2,16 @@
 
 import collections
 import contextlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import mmap
+from collections.abc import Iterator
+from typing import Any
 
 import numpy
 
 from ...blocking import Call, Engine
 from ...blocking.threaded import unwrap
 from ...control.address import Address, parse_address
-from ...engine.lowlevel import AddressBatch, LowLevel, Prepared, device_of, in_this_process
+from ...engine.lowlevel import AddressBatch, AddressMap, LowLevel, Prepared, device_of, in_this_process
 from ...errors import ClosedError, NotFoundError
 from ...memory.devices import Device, device_at
 from .._lifetime import close_with
@@ -25,14 +26,8 @@ _SECONDS_PER_BYTE = 1e-9
 # A write's frame describes each unregistered piece, and has room for this many.
 _PIECES_PER_GRANT = 1 << 16
 
-
-class _Unregistered(NamedTuple):
-    """Some of a batch's local pieces, by their indexes in it."""
-
-    device: Device
-    indexes: Column
-    starts: Column
-    lengths: Column
+# Local pieces that lie in no region, by device, as `AddressBatch.locate_own` gives them.
+_Unregistered = dict[Device, list[tuple[int, int, int, int]]]
 
 
 class AddressSpace:
@@ -83,26 +78,18 @@ class AddressSpace:
 
         return self._runner.run(drain())
 
-    def _locate(
-        self, batch: AddressBatch, stream: int | None
-    ) -> tuple[list[_Unregistered], QueuedWork | None]:
+    def _locate(self, batch: AddressBatch, stream: int | None) -> tuple[_Unregistered, QueuedWork | None]:
         """Give the local pieces that lie in no region, and the work that the batch must wait for.
 
         This runs on the caller's thread, whose current stream counts. It runs only once, so that memory
         which is unregistered during the call fails the call.
         """
-        missing = batch.locate_own(self.memory.regions)
-        if not missing and stream is None and not self._lowlevel.devices:
-            return [], None
-        by_device = collections.defaultdict(list)
-        for piece in missing:
-            by_device[device_at(piece[1])].append(piece)
-        unregistered = [
-            _Unregistered(device, *numpy.array(pieces[first : first + _PIECES_PER_GRANT]).T)
-            for device, pieces in by_device.items()
-            for first in range(0, len(pieces), _PIECES_PER_GRANT)
-        ]
-        devices = [*by_device, *map(device_of, filter(None, set(batch.own_regions)))]
+        unregistered: _Unregistered = {}
+        for piece in batch.locate_own(self.memory.regions):
+            unregistered.setdefault(device_at(piece[1]), []).append(piece)
+        if not unregistered and stream is None and not self._lowlevel.devices:
+            return unregistered, None
+        devices = [*unregistered, *map(device_of, filter(None, set(batch.own_regions)))]
         return unregistered, QueuedWork(devices, stream, self._device) or None
 
     def _plan(self, remote: Remote, batch: AddressBatch) -> list[Prepared]:
@@ -118,36 +105,49 @@ class AddressSpace:
         self,
         peer: str,
         batch: AddressBatch,
-        unregistered: Sequence[_Unregistered],
+        unregistered: _Unregistered,
         queued: QueuedWork | None,
         message: object,
     ) -> None:
         lowlevel, remote, timeout = self._lowlevel, await self._peers.reach(peer), self._timeout(batch)
         if queued and batch.nbytes:
             timeout = await queued.wait(lowlevel, timeout)
-        async with contextlib.AsyncExitStack() as stack:
-            for pieces in unregistered:
-                await self._grant(stack, batch, pieces)
-            try:
-                await remote.look_up_missing(lowlevel, batch)
-                await lowlevel.transfers.run_all(self._plan(remote, batch), timeout)
-            except NotFoundError:
-                # Our list of its regions may be out of date. A lost link is never retried: the
-                # addresses would mean something else to a restarted peer.
-                await remote.refresh()
-                await lowlevel.transfers.run_all(self._plan(remote, batch), timeout)
+        try:
+            await remote.look_up_missing(lowlevel, batch)
+            await self._run(remote, batch, unregistered, timeout)
+        except NotFoundError:
+            # Our list of its regions may be out of date. A lost link is never retried: the
+            # addresses would mean something else to a restarted peer.
+            await remote.refresh()
+            await self._run(remote, batch, unregistered, timeout)
         if message is not None:
             await lowlevel.engine.send(remote.peer, message)
 
-    async def _grant(
-        self, stack: contextlib.AsyncExitStack, batch: AddressBatch, pieces: _Unregistered
+    async def _run(
+        self, remote: Remote, batch: AddressBatch, unregistered: _Unregistered, timeout: float
     ) -> None:
-        """The originals take local memory that was never registered. Peers cannot name it."""
-        device, indexes, starts, lengths = pieces
-        grant, places = await grant_pieces(stack, self._lowlevel, starts, lengths, device, not batch.write)
-        batch.place_own(
-            self._lowlevel.handle_of(grant, "unregistered"), numpy.column_stack((indexes, *places)).tolist()
-        )
+        """The originals take local memory that was never registered. It is granted for this call only."""
+        lowlevel = self._lowlevel
+        async with contextlib.AsyncExitStack() as stack:
+            for device, (indexes, starts, lengths) in _by_transfer(unregistered, remote.regions):
+                # Pieces less than a page apart have no page between them, which might not be mapped.
+                grant, places = await grant_pieces(
+                    stack, lowlevel, starts, lengths, device, writing=not batch.write, least_gap=mmap.PAGESIZE
+                )
+                handle = lowlevel.handle_of(grant, "unregistered")
+                batch.place_own(handle, numpy.column_stack((indexes, *places)).tolist())
+            await lowlevel.transfers.run_all(self._plan(remote, batch), timeout)
+
+
+def _by_transfer(unregistered: _Unregistered, theirs: AddressMap) -> Iterator[tuple[Device, Column]]:
+    """Columns of the pieces that move together. They share a grant, all of which a write describes."""
+    for device, pieces in unregistered.items():
+        by_region = collections.defaultdict(list)
+        for index, address, nbytes, their_address in pieces:
+            by_region[theirs.get(their_address, nbytes)].append((index, address, nbytes))
+        for together in by_region.values():
+            for first in range(0, len(together), _PIECES_PER_GRANT):
+                yield device, numpy.array(together[first : first + _PIECES_PER_GRANT]).T
 
 
 class AddressEngine:

@@ -150,9 +150,10 @@ class Addresses(Values):
             if granted and (places := granted.locate(starts, runs)):
                 grant = granted.grant
             else:
-                addresses = starts.tolist()
-                device = common_device(set(map(device_at, addresses)) or {HOST}, addresses)
-                grant, places = await grant_pieces(stack, lowlevel, starts, runs, device, self._writing)
+                device = common_device(set(map(device_at, starts.tolist())) or {HOST}, ())
+                grant, places = await grant_pieces(
+                    stack, lowlevel, starts, runs, device, writing=self._writing
+                )
             self._tensors, self._offsets = places
             yield grant
 
