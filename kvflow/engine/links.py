@@ -43,7 +43,7 @@ class Links:
         _IN_PROCESS[settings.incarnation] = operations
 
     def by_name(self) -> dict[str, Peer]:
-        """Any thread may ask."""
+        """Any thread may ask. Only the loop is sure to see a link as soon as its dialler has it."""
         own = self._settings.incarnation
         return {peer.name: peer for peer in self._peers.copy().values() if peer._incarnation != own}
 

@@ -16,6 +16,7 @@ from support import WAIT_TIMEOUT, acl, any_transport, eventually, on_npu, standi
 from support.streams import Stream
 
 from kvflow.compat import llm_datadist as ld
+from kvflow.engine.links import Links
 
 from .datadist_rig import (
     ROW_NBYTES,
@@ -93,6 +94,19 @@ async def test_pull_then_switch_roles_and_push_over_the_other_sides_link(start):
 
     assert near.datadist.unlink_clusters([cluster_info(THEIRS)], force=True)[0] is SUCCESS
     assert await far(lambda it: it.datadist.unlink_clusters([back], force=True)[0]) is SUCCESS
+
+
+@any_transport
+async def test_a_link_that_the_dialler_has_is_found_before_the_listener_has_recorded_it(start, monkeypatch):
+    near, far = await start(link=False)
+    released, add = threading.Event(), Links._add
+    monkeypatch.setattr(Links, "_add", lambda *args: released.wait(WAIT_TIMEOUT) and add(*args))
+    back = cluster_info(OURS, near.address)
+    assert await far(lambda it: it.datadist.link_clusters([back], 20_000)[0]) is SUCCESS
+    status = asyncio.ensure_future(asyncio.to_thread(status_of, near.datadist.check_link_status, THEIRS))
+    await still_pending(status)
+    released.set()
+    assert await status is SUCCESS
 
 
 @pytest.mark.standin

@@ -23,7 +23,7 @@ class LocalCluster:
         self.lowlevel, self.run = LowLevel(inner), self.runner.run
         try:
             self.caches = LocalCaches(self.lowlevel, pulls_use_up_keys=not options.remote_access)
-            self.links = ClusterLinks(self.lowlevel)
+            self.links = ClusterLinks(self.lowlevel, self.runner)
             self.remotes = RemoteCaches(self.lowlevel, self.runner, options.transfer_timeout)
             self.comms = Communicators(self.lowlevel, self.links, cluster_id, options.link_timeout)
             if options.listen:  # Last, so that no query arrives before its handler.

@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Iterable
 
+from ...blocking.runner import Runner
 from ...control.address import Address, nominal_address, parse_address
 from ...engine.lowlevel import LowLevel
 from ...engine.peer import Peer
@@ -24,10 +25,11 @@ def engine_name(cluster_id: int) -> str:
 
 
 class ClusterLinks:
-    """These are the engine's own links, so both ends see each. Any thread may call `linked` and `peer`."""
+    """These are the engine's own links, so both ends see each. All but `peer` runs on the engine's loop."""
 
-    def __init__(self, lowlevel: LowLevel) -> None:
+    def __init__(self, lowlevel: LowLevel, runner: Runner) -> None:
         self._lowlevel = lowlevel
+        self._runner = runner
         self._engine = lowlevel.engine
         # The links that this end has asked for. The other end may have asked for the same link.
         self._wanted: weakref.WeakSet[Peer] = weakref.WeakSet()
@@ -38,6 +40,11 @@ class ClusterLinks:
         return peer if peer and self._lowlevel.is_open(peer) else None
 
     def peer(self, cluster_id: int) -> Peer:
+        """For a caller's thread."""
+        # A dialler's call can return while our loop is still recording the link, so only the loop says no.
+        return self.linked(cluster_id) or self._runner.run(self._peer(cluster_id))
+
+    async def _peer(self, cluster_id: int) -> Peer:
         if peer := self.linked(cluster_id):
             return peer
         self._lowlevel.check()
