@@ -67,8 +67,7 @@ class Cluster:
         memory = self._memories[seed] = new_memory(shape, np.uint8, self._kind if placement else "host")
         memory.array[:] = contents(seed, shape)
         memory.upload()
-        tensors = map(memory.tensor, memory.array)
-        addrs = [getattr(tensor, "address", None) or tensor.ctypes.data for tensor in tensors]
+        addrs = list(map(memory.address, memory.array))
         register = self.manager.register_blocks_cache if paged else self.manager.register_cache
         self.caches[seed] = register(
             described(shape, placement), addrs, key if paged else key or (), **options

@@ -30,8 +30,7 @@ class Host:
             assert self.engine.initialize(name, registry, library, "") == 0
         self.name = f"127.0.0.1:{self.engine.get_rpc_port()}"
         self.memory = new_memory((NBYTES,), np.uint8, memory)
-        tensor = self.memory.tensor()
-        self.base = tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.address
+        self.base = self.memory.address()
         self.fill(seed)
 
     def fill(self, seed):

@@ -48,8 +48,7 @@ class Paged:
     def __init__(self, sizes, blocks, memory):
         self.sizes = list(sizes)
         self.layers = [new_memory((blocks, nbytes), "uint8", memory) for nbytes in sizes]
-        tensors = [layer.tensor() for layer in self.layers]
-        self.bases = [each.address if hasattr(each, "address") else each.ctypes.data for each in tensors]
+        self.bases = [layer.address() for layer in self.layers]
 
     def register(self, store):
         return {

@@ -26,7 +26,7 @@ def sweep(rank, url, sessions, memory):
     assert engine.initialize(url, sessions[rank], ("Prefill", "Decode")[rank], 0) == 0
     kv.array[:] = pattern(rank)
     kv.upload()
-    ours = kv.array.ctypes.data if memory == "ordinary" else kv.tensor().address
+    ours = kv.address()
     assert engine.register_memory(ours, NBYTES) == 0
     assert shm.initialize(url, 2, rank, 0, shm.ShmConfig()) == 0
     handle = shm.create(0, 2, rank, 1 << 30, shm.ShmDataOpType.MTE, 0)

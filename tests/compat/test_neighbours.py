@@ -19,11 +19,6 @@ from .stores import join, mooncake
 HALF = NBYTES // 2
 
 
-def address(memory):
-    tensor = memory.tensor()
-    return tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.address
-
-
 def ordinary_near(stack, wanted):
     libc = ctypes.CDLL(None)
     libc.mmap.restype = ctypes.c_void_p
@@ -42,15 +37,19 @@ def touching(kinds, contents):
     lower, upper = kinds.split("+")
     with contextlib.ExitStack() as stack:
         made = []
-        while not made or address(made[-1]) != address(made[-2]) + HALF:
+        while not made or made[-1].address() != made[-2].address() + HALF:
             assert len(made) < 64, "no two allocations touch"
             made.append(new_memory(HALF, np.uint8, lower))
-            end = address(made[-1]) + HALF
+            end = made[-1].address() + HALF
             made.append(ordinary_near(stack, end) if upper == "ordinary" else new_memory(HALF, "u1", upper))
         for memory, half in zip(made[-2:], np.split(contents, 2), strict=True):
             memory.array[:] = half
             memory.upload()
         yield made[-2:]
+
+
+def addresses(halves):
+    return [half.address() for half in halves]
 
 
 def bytes_of(halves):
@@ -69,7 +68,7 @@ async def test_a_batch_moves_pieces_of_two_allocations(lab, kinds, gap, way):
     call = near.engine.batch_transfer_sync_write if way == "push" else near.engine.batch_transfer_sync_read
     theirs = [far.base, far.base + HALF]
     with touching(kinds, pattern(1)) as halves:
-        assert call(far.name, list(map(address, halves)), theirs, [HALF - gap, HALF]) == 0
+        assert call(far.name, addresses(halves), theirs, [HALF - gap, HALF]) == 0
         here, there = bytes_of(halves), await far.bytes()
     src, dst = (pattern(1), pattern(2)) if way == "push" else (pattern(2), pattern(1))
     expected = np.concatenate([src[: HALF - gap], dst[HALF - gap : HALF], src[HALF:]])
@@ -79,9 +78,9 @@ async def test_a_batch_moves_pieces_of_two_allocations(lab, kinds, gap, way):
 def put_and_get(side, kinds):
     with contextlib.closing(side.store) as store:
         with touching(kinds, pattern(1)) as halves:
-            [put] = store.batch_put_from_multi_buffers(["key"], [list(map(address, halves))], [[HALF] * 2])
+            [put] = store.batch_put_from_multi_buffers(["key"], [addresses(halves)], [[HALF] * 2])
         with touching(kinds, pattern(2)) as halves:
-            [got] = store.batch_get_into_multi_buffers(["key"], [list(map(address, halves))], [[HALF] * 2])
+            [got] = store.batch_get_into_multi_buffers(["key"], [addresses(halves)], [[HALF] * 2])
             return put, got, bytes_of(halves)
 
 

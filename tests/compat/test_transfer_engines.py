@@ -92,7 +92,8 @@ async def test_a_batch_is_scattered_over_many_regions_and_memory_never_registere
     pieces = scattered(3, 128)
     assert batch(near, far, way, *pieces) == 0
     await assert_moved(near, far, way, *pieces)
-    assert near.engine._opened._engine.stats()["grants"] == 4
+    stats = near.engine._opened._engine.stats()
+    assert stats["regions"] == stats["grants"] == 4
 
 
 @any_transport

@@ -32,6 +32,9 @@ class HostMemory:
         """What to register for a view of `array`."""
         return self.array if view is None else view
 
+    def address(self, view=None):
+        return self.tensor(view).ctypes.data
+
     def upload(self, view=None):
         pass
 
@@ -51,21 +54,22 @@ class DeviceMemory:
         view = self.array if view is None else view
         strides = [stride // view.itemsize for stride in view.strides]
         pointer = kvflow.Pointer(
-            self._address(view), view.shape, view.dtype, strides=strides, device=f"npu:{self._index}"
+            self.address(view), view.shape, view.dtype, strides=strides, device=f"npu:{self._index}"
         )
         pointer.allocation = self._allocation  # lives as long as the engine holds the pointer
         return pointer
 
     def upload(self, view=None):
         view = self.array if view is None else view
-        self._copy(self._address(view), view.ctypes.data, view, acl.TO_DEVICE)
+        self._copy(self.address(view), view.ctypes.data, view, acl.TO_DEVICE)
 
     def download(self, view=None):
         view = self.array if view is None else view
-        self._copy(view.ctypes.data, self._address(view), view, acl.TO_HOST)
+        self._copy(view.ctypes.data, self.address(view), view, acl.TO_HOST)
         return view
 
-    def _address(self, view):
+    def address(self, view=None):
+        view = self.array if view is None else view
         return self._allocation.address + view.ctypes.data - self.array.ctypes.data
 
     def _copy(self, dst, src, view, kind):
