@@ -4,6 +4,7 @@ cdef extern from "backends/backend.h" namespace "kvflow" nogil:
     cdef cppclass BackendType:
         const char* name
         const char* transport
+        bint by_default
 
         @staticmethod
         vector[const BackendType*] all()
@@ -14,7 +15,13 @@ cdef dict registered_backends():
     return {backend.name.decode(): backend.transport.decode() for backend in BackendType.all()}
 
 
+cdef tuple default_transports():
+    cdef const BackendType* backend
+    return tuple({backend.transport.decode(): None for backend in BackendType.all() if backend.by_default})
+
+
 BACKENDS = registered_backends()
+DEFAULT_TRANSPORTS = default_transports()
 
 
 @cython.final

@@ -11,6 +11,7 @@ _T = TypeVar("_T")
 _Event: TypeAlias = tuple[int, int, int, bytes, KVFlowError | None]
 
 BACKENDS: dict[str, str]  # Each back end's transport, best first.
+DEFAULT_TRANSPORTS: tuple[str, ...]  # The rest are used only where they are named.
 # The upper ends of a latency histogram's buckets, in seconds. One more bucket takes the rest.
 LATENCY_BOUNDS: tuple[float, ...]
 
@@ -265,6 +266,8 @@ class Core:
     def wait_for_streams(self, events: Iterable[StreamEvent], timeout: float) -> Operation: ...
     def recall(self, timeout: float) -> Operation:
         """Ends once peers have closed what they imported. Nothing is exported afterwards."""
+    def wind_down(self) -> Operation:
+        """Ends once the back ends have made the slow calls that follow the end of their links."""
     def revoke(self, grant: Grant) -> Operation: ...
     def release(self, grant: Grant) -> None: ...
     def open_backend(self, name: str, options: dict[str, str]) -> Operation: ...

@@ -188,6 +188,9 @@ cdef class Core:
     def recall(self, double timeout):
         return self.track(self.open().recall(timeout))
 
+    def wind_down(self):
+        return self.track(self.open().wind_down())
+
     def revoke(self, Grant grant not None):
         return self.track(self.open().revoke(grant.descriptor.grant))
 

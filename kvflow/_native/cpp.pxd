@@ -235,6 +235,7 @@ cdef extern from "engine/core.h" namespace "kvflow" nogil:
         unique_ptr[Endpoint] endpoint(string backend) except +raise_failure
         uint64_t link(Terms, int control, vector[int] lanes, vector[Endpoint*]) except +raise_failure
         Event recall(double timeout) except +raise_failure
+        Event wind_down() except +raise_failure
         Event ready(uint64_t link) except +raise_failure
         Event unlink(uint64_t link, double timeout) except +raise_failure
         void cancel(uint64_t operation)

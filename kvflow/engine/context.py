@@ -86,6 +86,7 @@ class EngineContext:
                     await self.connections.close()
                     await self.devices.recall()
                     await self.links.cut_all()
+                    await self.devices.wind_down()
                 finally:
                     await self.membership.close()
         finally:

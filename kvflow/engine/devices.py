@@ -26,5 +26,10 @@ class Devices:
         if self._opened:
             await self._operations.wait([self._operations.core.recall(_MAX_RECALL)])
 
+    async def wind_down(self) -> None:
+        """Wait for vendors' slow calls here, and not in the core's `close`, which blocks the loop."""
+        if self._opened:
+            await self._operations.wait([self._operations.core.wind_down()])
+
     def failed(self, _: int, __: int, ___: bytes, why: KVFlowError | None) -> None:
         log.error("engine %r has failed: %s", self._settings.name, why)

@@ -1,5 +1,6 @@
 """What two authenticated engines agree on before their link goes native."""
 
+import logging
 import math
 import secrets
 import socket
@@ -10,7 +11,7 @@ from typing import Annotated, NamedTuple, TypedDict
 
 from msgspec import Meta
 
-from .._native import BACKENDS, Coverage, Endpoint
+from .._native import BACKENDS, DEFAULT_TRANSPORTS, Coverage, Endpoint
 from .._util.log import log
 from .._util.schema import Schema
 from .._util.tasks import together
@@ -72,7 +73,9 @@ class Negotiator:
     @property
     def hello(self) -> Hello:
         own = self._settings
-        transports = [name for name in own.transports if name in self._opened]
+        # hixl moves only device memory, so tcp comes with it, for the rest and as its fallback.
+        allowed = {*own.transports, "tcp"} if "hixl" in self._opened else own.transports
+        transports = [name for name in self._opened if name in allowed]
         return Hello(name=own.name, incarnation=own.incarnation, transports=transports, liveness=own.liveness)
 
     async def open_backends(self) -> None:
@@ -88,7 +91,8 @@ class Negotiator:
             except KVFlowError as error:
                 if own.transports == (name,) or options:
                     raise error._during(f"starting the {name} transport") from error.__cause__
-                log.debug("no %s transport: %s", name, error)
+                level = logging.DEBUG if transport in DEFAULT_TRANSPORTS else logging.WARNING
+                log.log(level, "no %s transport: %s", name, error)
 
     async def negotiate(self, control: Connection, theirs: Hello, *, dialed: bool) -> Agreement:
         """Choose back ends, open lanes and start the native link. Nothing is awaited after that."""

@@ -7,7 +7,7 @@ import secrets
 import socket
 from collections.abc import Iterable
 
-from .._native import BACKENDS
+from .._native import BACKENDS, DEFAULT_TRANSPORTS
 from .._util.cores import usable_cores
 from .._util.sizes import at_most, nbytes_of, whole_number
 from .._util.text import unquoted, words_of
@@ -87,7 +87,7 @@ def _advertised(text: str) -> Address:
 
 def _transports(chosen: Iterable[str] | None) -> tuple[str, ...]:
     if chosen is None:
-        return TRANSPORTS
+        return DEFAULT_TRANSPORTS
     given = words_of(chosen) if isinstance(chosen, str) else chosen
     listed = at_most(16, given, "transports") if isinstance(given, Iterable) else ()
     names = tuple(unquoted(str(name)).lower() for name in listed)

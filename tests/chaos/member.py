@@ -11,6 +11,7 @@ from collections import Counter
 
 import kvflow
 
+from ..support import hixl
 from . import handoffs, loans, rest, storing
 from .blocks import SIZES, Blocks, NoRoom
 from .calls import LIVENESS, Calls
@@ -21,6 +22,7 @@ EAGER_NBYTES = 64 << 10
 _WIDTH = 6
 _SPELL = 0.5
 _EVEN_DRAWS = 100
+_READ_FAULTS = 0.5  # Of a member's rounds. They spend its buffers, so only restarted members keep using HIXL.
 _SERVICES = {
     service.__name__: service for service in (handoffs.fetch, handoffs.deliver, loans.borrow, loans.give_back)
 }
@@ -55,6 +57,8 @@ class Member:
     async def start(self, address, registry, outfit):
         self.outfit = outfit
         logging.getLogger("kvflow").addHandler(self._errors)
+        if "hixl" in outfit.transports:
+            hixl.load()
         cable_end = "rxe0" if self.name in PREFILLS else "rxe1"
         self.engine = await kvflow.Engine(
             self.name,
@@ -77,6 +81,8 @@ class Member:
 
     def begin_load(self):
         self.serving = self._loading = True
+        if "hixl" in self.outfit.transports and self.rng.random() < _READ_FAULTS:
+            self.rng.choice([hixl.fail_reads, hixl.fail_submits, hixl.hang_reads])()
         if self.pools:
             drivers = [self._use_store() for _ in range(2)]
             drivers += [

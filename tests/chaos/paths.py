@@ -47,6 +47,7 @@ PATHS = {
     "local": Path([Outfit(("local",), "ordinary")], ["local"]),
     "shared": Path([Outfit(("local",), "shared")], ["local"]),
     "npu": Path([Outfit(_EITHER, "npu"), Outfit(_EITHER, "npu"), Outfit(_TCP, "npu")], ["local", "tcp"]),
+    "hixl": Path([Outfit(("hixl", "tcp"), "npu")], ["hixl", "tcp"]),
     "mixed": Path(
         [
             Outfit(_EITHER, "npu"),

@@ -2,25 +2,40 @@
 
 import ctypes
 import gc
+import re
 import sys
 from collections import Counter
 from typing import NamedTuple
 
-from ..support import leaks, standin
+from ..support import hixl, leaks, standin
 from ..support.scarcity import status_nbytes
 from .blocks import SIZES
 from .findings import Finding
 
 STAGING_NBYTES = 64 << 20
-# Staging buffers, streams and a cache's export are made when they are first needed, and then kept.
+_PINNED_BUFFERS = STAGING_NBYTES // (16 << 20)
+# Staging buffers, streams and a cache's exports are made when they are first needed, and then kept.
 _KEPT_FOR_A_DEVICE = Counter(
     {
         "ACL pinned_nbytes": STAGING_NBYTES,
-        "ACL streams": 3,
+        "descriptor /memfd:kvflow (deleted)": _PINNED_BUFFERS,
+        "mapping /memfd:kvflow (deleted)": _PINNED_BUFFERS,
+        "ACL streams": 4,
         "ACL contexts": 1,
         "ACL exports": len(SIZES),
         "descriptor /memfd:npu-export (deleted)": len(SIZES),
         "native object": 24,
+    }
+)
+# Likewise its buffers, of which one is for scratch, and one engine with its listener.
+_HIXL_BUFFERS = STAGING_NBYTES // (8 << 20) + 1
+_KEPT_FOR_HIXL = Counter(
+    {
+        "descriptor /memfd:npu-memory (deleted)": _HIXL_BUFFERS,
+        "native object": _HIXL_BUFFERS + 2,
+        "ACL hixl_engines": 1,
+        "ACL contexts": 1,
+        "descriptor socket": 1,
     }
 )
 
@@ -63,6 +78,11 @@ async def check_blocks(member):
 
 
 def check_acl(member):
+    if "hixl" in member.outfit.transports:
+        hixl.land_abandoned_reads()
+        member.tally["hixl", "rests with a buffer retired"] += bool(
+            member.engine.stats()["hixl_retired_nbytes"]
+        )
     for rule in standin.take_violations():
         # An importer that is frozen, or starved, for long enough is not waited for.
         if not rule.startswith(standin.EXPORTER_FIRST):
@@ -71,13 +91,18 @@ def check_acl(member):
 
 
 def holdings():
-    held = leaks.holdings()
-    return Counter({name: held[name] for name in held if not name.startswith("task ")})
+    held = Counter()
+    for name, count in leaks.holdings().items():
+        if not name.startswith("task "):
+            held[re.sub(r"kvflow-\d+", "kvflow", name)] += count  # Each segment has a name of its own.
+    return held
 
 
 def _kept_after_first_use(member):
     if "rdma" in member.outfit.transports:
         return Counter({"native object": member.idle_grants})  # Each memory's registration with the NICs.
+    if "hixl" in member.outfit.transports:
+        return _KEPT_FOR_A_DEVICE + _KEPT_FOR_HIXL
     return _KEPT_FOR_A_DEVICE if member.outfit.memory == "npu" else Counter()
 
 
@@ -95,7 +120,7 @@ async def footprint(member):
     _LIBC.malloc_trim(0)
     heap = _LIBC.mallinfo2()
     return Footprint(
-        status_nbytes(None, "RssAnon") - standin.holdings().get("pinned_nbytes", 0),
+        status_nbytes(None, "RssAnon"),
         heap.uordblks + heap.hblkhd,
         sys.getallocatedblocks(),
         len(leaks.descriptors()),

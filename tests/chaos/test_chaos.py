@@ -53,8 +53,9 @@ def chaos(options):
         ("local", "uvloop", {"local"}),
         ("shared", "asyncio", {"local"}),
         ("npu", "uvloop", {"local", "tcp"}),
+        ("hixl", "asyncio", {"hixl", "tcp"}),
     ],
-    ids=["tcp", "local", "shared", "npu"],
+    ids=["tcp", "local", "shared", "npu", "hixl"],
 )
 def test_the_promises_hold_under_faults(namespaces, path, loop, transports):
     seen = chaos(f"--path {path} --loop {loop} --transfers 2000 --faults 18")

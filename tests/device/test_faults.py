@@ -135,11 +135,12 @@ async def test_a_failed_copy_fails_its_hand_off(pair):
 
 @tcp_only
 @both_ways
-@pytest.mark.parametrize("function", ["aclrtMallocHost", "aclrtCreateStream", "aclrtMemcpyBatchAsync"])
+@pytest.mark.parametrize("function", ["aclrtMallocHost", "aclrtCreateStream", "aclrtMemcpyBatch"])
 async def test_a_refused_call_fails_one_transfer(pair, way, function):
+    standin.refuse("aclrtHostRegisterV2")
     standin.refuse(function, 1)
     with pytest.raises(kvflow.DeviceError, match=r"507899.*injected refusal"):
-        await pair.move(way, [8], [9])
+        await pair.move(way, *[[15, 12, 10, 8]] * 2)
     await pair.assert_unharmed()
 
 
@@ -165,6 +166,24 @@ async def test_a_stream_that_hangs_is_aborted(lab):
     standin.resume()
     await near.engine.copy_blocks(cache, cache, [2], [3])
     assert near.received() == moved(NEAR, [2], [3])
+
+
+@any_transport
+async def test_a_batch_that_hangs_is_waited_for_and_fails_the_device_until_it_ends(lab, caplog):
+    near, scattered = await lab.near(liveness=0.2), [15, 12, 10, 8]
+    cache, host = near.add_cache(), near.add_cache("host", seed=FAR, memory="pinned")
+    standin.hang_next_copy()
+    copying = await started(near.engine.copy_blocks(host, cache, scattered, scattered, timeout=0.3))
+    await eventually(lambda: near.engine.stats()["npu_failed"] and caplog.records)
+    with pytest.raises(kvflow.DeviceError, match="npu:0 will not stop a copy"):
+        await near.engine.copy_blocks(host, cache, [0], [0])
+    assert not copying.done()
+    standin.resume()
+    assert isinstance(await outcome(copying), kvflow.DeadlineError)
+    near.pool.fill(NEAR)
+    await near.engine.copy_blocks(host, cache, [1], [1])
+    assert near.received() == moved(FAR, [1], [1])
+    caplog.clear()
 
 
 @any_transport

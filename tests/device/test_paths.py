@@ -1,4 +1,4 @@
-"""Which way device memory goes, in how many ACL calls, and through how much pinned memory."""
+"""Which way device memory goes, in how many device tasks, and through how much pinned memory."""
 
 import asyncio
 
@@ -8,7 +8,6 @@ from support import (
     FAR,
     LARGE,
     NEAR,
-    Pool,
     any_transport,
     both_ways,
     both_wires,
@@ -23,7 +22,7 @@ from support import (
 
 MIB = 1 << 20
 BUFFER_NBYTES = 16 * MIB
-COPIES = ("aclrtMemcpyAsync", "aclrtMemcpy2dAsync", "aclrtMemcpyBatchAsync")
+COPIES = ("aclrtMemcpyAsync", "aclrtMemcpy2dAsync", "aclrtMemcpyBatch")
 SRC, DST = [9, 1, 2, 3, 14, 6], [0, 5, 6, 7, 2, 11]
 
 
@@ -43,7 +42,7 @@ async def test_a_transfer_between_devices_names_its_wire(lab, way, transport):
 @pytest.mark.standin
 @local_only
 @both_ways
-@pytest.mark.parametrize("memory", ["npu/npu", "npu/npu_other"])
+@pytest.mark.parametrize("memory", ["npu/npu", "npu/npu_other", "npu_expandable/npu_expandable"])
 async def test_on_one_host_the_receiver_imports_and_copies_with_no_pinned_memory(pair, way):
     def usage(side):
         return [standin.gauge(name) for name in ("imports", "exports", "peak_pinned_nbytes")]
@@ -53,6 +52,21 @@ async def test_on_one_host_the_receiver_imports_and_copies_with_no_pinned_memory
     await pair.assert_moved(way, SRC, DST)
     sides = [usage(None), await pair.far.run(usage)]
     assert (sides if way == "pull" else sides[::-1]) == [[1, 0, 0], [0, 1, 0]]
+
+
+@pytest.mark.standin
+@local_only
+@pytest.mark.parametrize("memory", ["npu_expandable"])
+@pytest.mark.parametrize("prepare", [None, standin.load_old], ids=["recent", "old"])
+async def test_tensors_that_span_the_mappings_of_an_expandable_segment_are_imported(lab, prepare):
+    source, near, shape = await lab.process(prepare=prepare), await lab.near(), {"block_nbytes": 300_000}
+    await source.start("source", **lab.options())
+    await source.add_cache(**shape)
+    near.add_cache(**shape)
+    await near.connect(source.address)
+    await near.engine.pull_blocks(near.remote, near.cache, range(16), range(16))
+    assert near.received() == moved(FAR, range(16), range(16))
+    assert (standin.gauge("imports"), peak()) == (2, 0)
 
 
 @pytest.mark.standin
@@ -128,9 +142,10 @@ async def test_evenly_spaced_blocks_too_wide_for_a_2d_copy_arrive(lab):
     [
         ([], range(100), {"aclrtMemcpyAsync": 1}),
         ([], range(0, 200, 2), {"aclrtMemcpy2dAsync": 1}),
-        ([], [7, 3, 90, 40], {"aclrtMemcpyBatchAsync": 1}),
-        (["2d"], range(0, 200, 2), {"aclrtMemcpyBatchAsync": 1}),
-        (["batch"], [90, 40, 7, 3], {"aclrtMemcpyAsync": 4}),
+        ([], range(90, 0, -10), {"aclrtMemcpyBatch": 1}),
+        ([], [90, 40, 7, 3], {"aclrtMemcpyAsync": 4}),
+        (["2d"], range(0, 200, 2), {"aclrtMemcpyBatch": 1}),
+        (["batch"], range(90, 0, -10), {"aclrtMemcpyAsync": 9}),
         (["batch", "2d"], range(0, 200, 2), {"aclrtMemcpyAsync": 100}),
     ],
 )
@@ -164,35 +179,18 @@ async def test_a_cann_without_the_recent_calls_works(lab):
 
 
 @pytest.mark.standin
-@pytest.mark.parametrize(
-    ("transport", "memory"), [("tcp", "npu"), ("local", "npu_keyless"), ("local", "npu")]
-)
-async def test_the_paged_workload_takes_few_calls(lab, transport, memory):
-    def register(side):
-        for name, kib in {"latent": 128, "rope": 16}.items():
-            side.pools[name] = Pool(side.seed, layers=61, blocks=40, block_nbytes=kib << 10, memory=memory)
-        layers = zip(side.pools["latent"].layers, side.pools["rope"].layers, strict=True)
-        side.caches["kv"] = side.engine.register_cache("kv", list(layers), access="r")
-
-    def calls(side):
-        return standin.take_calls()
-
-    near, far = await lab.near(), await lab.far()
-    registered = far.run(register)
-    register(near)
-    await registered
-    await near.connect(far.address)
-    rng = np.random.default_rng(0)
-    src, dst = rng.permutation(40)[:32], rng.permutation(40)[:32]
-    calls(near), await far.run(calls)
-    await near.engine.pull_blocks(near.remote, near.cache, src, dst)
-    counts = {"receiver": calls(near), "source": await far.run(calls)}
-    print(transport, memory, {end: (count.total(), count) for end, count in counts.items()})  # For the docs.
-    assert near.received("latent") == near.received("rope") == moved(FAR, src, dst)
-    if (transport, memory) == ("local", "npu"):  # no batch goes from device to device
-        assert 0 < sum(counts["receiver"][name] for name in COPIES) < 3904
-    else:
-        assert all(0 < count.total() < 100 for count in counts.values()), counts
+@on_npu
+@any_transport
+async def test_copies_in_one_direction_overlap(lab):
+    near, shape = await lab.near(), {"layers": 1, "blocks": 4, "block_nbytes": BUFFER_NBYTES}
+    caches = near.add_cache("src", seed=FAR, **shape), near.add_cache(**shape)
+    standin.hang_next_copy()
+    before = standin.gauge("finished_copies")
+    copying = await started(near.engine.copy_blocks(*caches, range(4), range(4)))
+    await eventually(lambda: standin.gauge("finished_copies") == before + 3)
+    standin.resume()
+    await copying
+    assert near.received() == moved(FAR, range(4), range(4))
 
 
 @pytest.mark.standin

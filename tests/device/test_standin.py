@@ -3,11 +3,13 @@
 import ctypes
 import os
 from ctypes import byref, c_int, c_int32, c_size_t, c_uint32
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FAR, NEAR, Pool, acl, any_transport, moved, standin
+from support import FAR, NEAR, Pool, acl, any_transport, moved, require, standin
 from support.acl import ON_DEVICE, TO_DEVICE, Allocation, attempt, call, create
+from support.confine import libc
 
 pytestmark = [pytest.mark.standin, any_transport]
 NBYTES = 4096
@@ -21,12 +23,10 @@ def copy(dst, src, kind, stream):
     return attempt("aclrtMemcpyAsync", dst, NBYTES, src, NBYTES, kind, stream)
 
 
-def batch(dst, src, stream):
+def batch(dst, src):
     dsts, srcs, sizes, starts = (byref(c_size_t(value)) for value in (dst, src, NBYTES, 0))
     route = (c_uint32 * 8)(0, 1, 0, 1)
-    return attempt(
-        "aclrtMemcpyBatchAsync", dsts, sizes, srcs, sizes, 1, route, starts, 1, byref(c_size_t()), stream
-    )
+    return attempt("aclrtMemcpyBatch", dsts, sizes, srcs, sizes, 1, route, starts, 1, byref(c_size_t()))
 
 
 def on_other_device(*arguments):
@@ -40,7 +40,7 @@ def with_no_context(*arguments):
 
 
 async def test_each_broken_rule_is_recorded_and_gives_its_error(stream):
-    memory = [Allocation(NBYTES, 0), Allocation(NBYTES, 1), Allocation(NBYTES, 0, pinned=True)]
+    memory = [Allocation(NBYTES, 0), Allocation(NBYTES, 1), Allocation(NBYTES, 0, "pinned")]
     (here, there, pinned), ordinary = (each.address for each in memory), np.zeros(NBYTES, np.uint8)
     on = stream.npu_stream
     wide = 5_000_001
@@ -51,12 +51,12 @@ async def test_each_broken_rule_is_recorded_and_gives_its_error(stream):
         ("no context on this thread", 107002, with_no_context, "aclrtSynchronizeStream", on),
         ("stream or event of another context", 107003, on_other_device, "aclrtSynchronizeStream", on),
         ("a timeout is -1 or positive", 107000, attempt, "aclrtSynchronizeStreamWithTimeout", on, 0),
-        ("async copy with unpinned memory", 0, copy, here, ordinary.ctypes.data, TO_DEVICE, on),
+        ("device task with unpinned memory", 0, copy, here, ordinary.ctypes.data, TO_DEVICE, on),
         ("async copy from host to host", 207000, copy, pinned, pinned, 0, on),
         ("copy of the wrong kind", 107000, copy, pinned, here, TO_DEVICE, on),
         ("copy beyond an allocation", 107000, copy, here + 1, pinned, TO_DEVICE, on),
         ("memory of another context", 107003, copy, there, pinned, TO_DEVICE, on),
-        ("device to device in a batch", 107000, batch, here, here, on),
+        ("device to device in a batch", 107000, batch, here, here),
         (
             "2D copy too large",
             107000,
@@ -98,6 +98,20 @@ async def test_the_host_cannot_touch_device_memory(lab):
     reader, writer = os.pipe()
     with open(reader), open(writer), pytest.raises(OSError, match="Bad address"):
         os.write(writer, np.asarray(memory))
+
+
+async def test_the_kernel_cannot_pin_pinned_memory(lab):
+    memory, into = np.asarray(Allocation(3 * NBYTES, 0, "pinned")), np.zeros(1, np.uint8)
+    memory[:] = 7
+    first, middle, ours = ((c_size_t * 2)(array.ctypes.data, 1) for array in (memory, memory[NBYTES:], into))
+    with pytest.raises(OSError, match="Bad address"):
+        libc("process_vm_readv", os.getpid(), ours, c_size_t(1), middle, c_size_t(1), c_size_t(0))
+    require("secretmem" in Path("/proc/self/maps").read_text(), "the kernel gives no secret memory")
+    reader, writer = os.pipe()
+    with open(reader), open(writer):
+        with pytest.raises(OSError, match="Bad address"):
+            libc("vmsplice", writer, first, c_size_t(1), 0)
+        assert (os.write(writer, memory), os.read(reader, 2)) == (3 * NBYTES, b"\7\7")
 
 
 async def test_an_event_passes_a_failed_copy_and_only_a_synchronize_reports_it(stream):
@@ -147,9 +161,10 @@ async def test_the_rules_of_ipc_hold_between_processes(lab):
             call("aclrtIpcMemClose", key)
 
     importer, memory, key = await lab.process(), Allocation(NBYTES, 0), ctypes.create_string_buffer(65)
-    keyless = Allocation(NBYTES, 0, keyless=True)
+    keyless, expandable = Allocation(NBYTES, 0, "keyless"), Allocation(NBYTES, 0, "expandable")
     with acl.on(0):
-        assert attempt("aclrtIpcMemGetExportKey", keyless.address, NBYTES, key, 65, 0) != 0
+        for refused in (keyless.address, expandable.address + NBYTES):  # The second is inside a huge page.
+            assert attempt("aclrtIpcMemGetExportKey", refused, NBYTES, key, 65, 0) != 0
         call("aclrtIpcMemGetExportKey", memory.address, NBYTES, key, 65, 0)
         attempt("aclrtIpcMemSetImportPid", key, byref(c_int32(importer.pid)), 1)
         assert broken() == ["pid not from aclrtDeviceGetBareTgid"]

@@ -67,7 +67,7 @@ class FakeContext : public DeviceContext {
   using DeviceContext::DeviceContext;
   ~FakeContext() override { vendor_call("~context"); }
 
-  std::unique_ptr<DeviceStream> create_stream(Direction) override {
+  std::unique_ptr<DeviceStream> create_stream() override {
     vendor_call("create_stream");
     return std::make_unique<FakeStream>();
   }
@@ -82,10 +82,14 @@ class FakeContext : public DeviceContext {
     return {new char[nbytes], [](char* bytes) { vendor_call("~pinned"), delete[] bytes; }};
   }
 
-  IpcHandle export_memory(const Tensor& tensor) override {
+  IpcHandle range_around(const Tensor& tensor) override {
+    vendor_call("range_around");
+    return {tensor.address, uint64_t(tensor.high), {}};
+  }
+
+  std::string export_memory(const IpcHandle& range) override {
     vendor_call("export_memory");
-    return {tensor.address, uint64_t(tensor.high),
-            std::string(Buffer().put_raw(padding_).put(tensor.address).view())};
+    return std::string(Buffer().put_raw(padding_).put(range.address).view());
   }
 
   std::string importer_id() override { return vendor_call("importer_id"), padding_; }
@@ -196,7 +200,7 @@ void check_revoking_a_backlog(Device to) {
   for (int i = 0; i < 1000; ++i)
     copies.push_back(node.core.copy({src.grant, first(64)}, {dst.grant, first(64)}, kTimeout));
   const Event revocation = node.core.revoke(dst.grant);
-  CHECK(node.core.stats().at("operations") <= 2);  // The revocation, and one copy that was issued.
+  CHECK(node.core.stats().at("operations") <= 5);  // The revocation, and a copy on each stream.
   busy.unlock();
   CHECK(node.finish(revocation).ok());
   for (const Event& copy : copies) CHECK(node.finish(copy).code == Code::kNotFound);
@@ -310,7 +314,7 @@ void test_second_runtime() {
   check_forgetting_the_highest_id();
   check_a_descriptor_that_outgrows_its_import();
   for (const bool at_source : {false, true}) check_stopping_during_a_pull(at_source);
-  CHECK(fake.called.size() == 18);  // All but `kind` and `locate`, and four destructors.
+  CHECK(fake.called.size() == 19);  // All but `kind` and `locate`, and four destructors.
 }
 
 }  // namespace kvflow::testing

@@ -74,16 +74,18 @@ def _free(index, function, address):
 
 
 class Allocation:
-    """Memory on a device, or pinned on the host, that is freed with its last reference."""
+    """Memory that goes with its last reference: "plain", "expandable", "keyless" or, on the host, "pinned"."""
 
-    def __init__(self, nbytes, index, *, pinned=False, keyless=False):
+    def __init__(self, nbytes, index, kind="plain"):
         self.nbytes, self.index = nbytes, index
         with on(index):
-            if pinned:
+            if kind == "pinned":
                 self.address = create("aclrtMallocHost", nbytes)
             else:
-                self.address = create("standin_malloc_keyless" if keyless else "aclrtMalloc", nbytes, 0)
-        free = "aclrtFreeHost" if pinned else "aclrtFree"
+                self.address = create(
+                    "aclrtMalloc" if kind == "plain" else f"standin_malloc_{kind}", nbytes, 0
+                )
+        free = "aclrtFreeHost" if kind == "pinned" else "aclrtFree"
         weakref.finalize(self, _free, index, free, self.address).atexit = False
 
     @property

@@ -47,6 +47,10 @@ def holdings():
     held.update(f"Python thread {thread.name}" for thread in threading.enumerate())
     held.update(f"task {task.get_coro()!r}" for task in asyncio.all_tasks() - {asyncio.current_task()})
     held.update({f"ACL {name}": count for name, count in standin.holdings().items()})
+    # A buffer that a READ may still land in must not be freed.
+    held["descriptor /memfd:npu-memory (deleted)"] -= (
+        standin.gauge("abandoned_buffers") if standin.holdings() else 0
+    )
     return held
 
 

@@ -13,12 +13,13 @@ both_wires = pytest.mark.parametrize("transport", ["tcp", "local"])
 any_transport = pytest.mark.parametrize("transport", [None], ids=["any"])
 
 # A path is a transport and a memory, which is one kind for both sides, or "near/far".
-# These are the ones that each back end moves by itself, with no staging.
+# These are the ones that each back end moves by itself, with no staging on the host.
 BACKEND_PATHS = {
     "tcp": [("tcp", "ordinary")],
     "local": [("local", "ordinary"), ("local", "shared")],
     "rdma": [("rdma", "ordinary")],
     "ipc": [("local", "npu/npu")],
+    "hixl": [("hixl", "npu/npu")],
 }
 _DIRECT_PATHS = [path for paths in BACKEND_PATHS.values() for path in paths]
 HOST_PATHS = [path for path in _DIRECT_PATHS if "/" not in path[1]]

@@ -13,12 +13,12 @@ def allocate(shape, dtype, memory="ordinary"):
     """Uninitialised host memory: "ordinary", "shared" (from kvflow.empty) or "pinned" (from ACL)."""
     if memory == "pinned":
         nbytes = math.prod(np.atleast_1d(shape).tolist()) * np.dtype(dtype).itemsize
-        return np.asarray(acl.Allocation(nbytes, acl.device(), pinned=True)).view(dtype).reshape(shape)
+        return np.asarray(acl.Allocation(nbytes, acl.device(), "pinned")).view(dtype).reshape(shape)
     return {"ordinary": np.empty, "host": np.empty, "shared": kvflow.empty}[memory](shape, dtype)
 
 
 def new_memory(shape, dtype, memory="ordinary"):
-    """Host memory as for `allocate`, "npu", "npu_keyless" (with no IPC key) or "npu_other" (a second NPU)."""
+    """Host memory as for `allocate`, "npu", "npu_other" (a second NPU), "npu_expandable" or "npu_keyless"."""
     return (DeviceMemory if memory.startswith("npu") else HostMemory)(shape, dtype, memory)
 
 
@@ -48,7 +48,8 @@ class DeviceMemory:
     def __init__(self, shape, dtype, memory):
         self.array = np.empty(shape, dtype)
         self._index = acl.device() ^ (memory == "npu_other")
-        self._allocation = acl.Allocation(self.array.nbytes, self._index, keyless=memory == "npu_keyless")
+        kind = "plain" if memory in ("npu", "npu_other") else memory.removeprefix("npu_")
+        self._allocation = acl.Allocation(self.array.nbytes, self._index, kind)
 
     def tensor(self, view=None):
         view = self.array if view is None else view

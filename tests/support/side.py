@@ -2,6 +2,7 @@
 
 import kvflow
 
+from . import hixl
 from .pool import Pool
 from .waiting import outcome
 
@@ -18,6 +19,8 @@ class Side:
         self.issued = {}
 
     async def start(self, name, **options):
+        if "hixl" in (options.get("transports") or ()):
+            hixl.load()
         engine = kvflow.Engine(name, **options)
         await engine.start()
         self.engine = engine

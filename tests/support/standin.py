@@ -1,10 +1,10 @@
 """Builds the stand-in for libascendcl, and works its controls. They act on the calling process."""
 
 import ctypes
+import fcntl
 import functools
 import hashlib
 import subprocess
-import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +14,16 @@ SOURCES = ROOT / "tests" / "device" / "standin"
 FLAGS = ["-std=c++17", "-g1", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra", "-Werror"]
 NAME = "libascendcl.so"
 
-RESOURCES = ("contexts", "streams", "events", "imports", "exports", "pinned_nbytes")
+RESOURCES = (
+    "contexts",
+    "streams",
+    "events",
+    "imports",
+    "exports",
+    "pinned_nbytes",
+    "hixl_engines",
+    "hixl_links",
+)
 # The one rule that a link which is cut, or whose peer is frozen, cannot keep.
 EXPORTER_FIRST = "exporter closed before its importer"
 
@@ -23,25 +32,37 @@ _library = None
 
 @functools.cache
 def build():
-    """A directory with the library, and in `old/` one that lacks the calls of recent CANN versions."""
-    sources = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])
+    """A directory with the library. `old/` has one without recent CANN's calls, and `hixl/` has HIXL's."""
+    sources = sorted([*SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources) + repr(FLAGS).encode())
     built = ROOT / "build" / "standin" / digest.hexdigest()[:16]
-    if not (built / NAME).exists():
-        (built / "old").mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=built) as scratch, ThreadPoolExecutor(4) as builders:
-
-            def gxx(name, *arguments):
-                subprocess.run(["g++", *FLAGS, *arguments, "-o", output := Path(scratch, name)], check=True)
-                return output
-
-            units = [path for path in sources if path.suffix == ".cpp"]
-            objects = list(builders.map(lambda path: gxx(f"{path.stem}.o", "-c", path), units))
-            old = [path for path in objects if path.stem != "recent"]
-            # Renamed into place, since another run may be building or loading them too.
-            for directory, parts in [(built / "old", old), (built, objects)]:
-                gxx(NAME, "-shared", f"-Wl,-soname,{NAME}", *parts).rename(directory / NAME)
+    built.mkdir(parents=True, exist_ok=True)
+    with open(built / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (built / "done").exists():
+            _build(built, [path for path in sources if path.suffix == ".cpp"])
+            (built / "done").touch()
     return built
+
+
+def _build(built, units):
+    def gxx(output, *arguments):
+        output.parent.mkdir(exist_ok=True)
+        subprocess.run(["g++", *FLAGS, *arguments, "-o", output], check=True)
+        return output
+
+    def link(name, parts, *libraries):
+        return gxx(
+            built / name, "-shared", f"-Wl,-soname,{Path(name).name}", *map(objects.get, parts), *libraries
+        )
+
+    with ThreadPoolExecutor(4) as builders:
+        compiled = builders.map(lambda path: gxx(built / f"{path.stem}.o", "-c", path), units)
+        objects = {path.stem: path for path in compiled}
+    acl = [path.stem for path in units if path.parent == SOURCES]
+    link(f"old/{NAME}", [part for part in acl if part != "recent"])
+    link("hixl/libmetadef.so", ["string"])  # As the real one may be, HIXL's is not linked against it.
+    link("hixl/libcann_hixl.so", objects.keys() - {*acl, "string"}, link(NAME, acl))
 
 
 def load(*, old=False):
@@ -59,47 +80,47 @@ def load_old():
     load(old=True)
 
 
-def _set(**settings):
+def configure(**settings):
     for name, value in settings.items():
         load().standin_set(name.encode(), ctypes.c_int64(value))
 
 
 def pause():
-    """Hold the asynchronous copies on every stream until `resume`."""
-    _set(paused=1)
+    """Hold every device task until `resume`."""
+    configure(paused=1)
 
 
 def resume():
     """Undo `pause` and `hang_next_copy`."""
-    _set(paused=0, hanging=0)
+    configure(paused=0, hanging=0)
 
 
 def fail_next_copy():
     """It is accepted and moves nothing. Events pass it, and only a stream synchronize reports it."""
-    _set(copies_to_fail=1)
+    configure(copies_to_fail=1)
 
 
 def hang_next_copy(*, abort_works=True):
-    _set(hanging=1, copies_to_hang=1, aclrtStreamAbort=0 if abort_works else 1 << 60)
+    configure(hanging=1, copies_to_hang=1, aclrtStreamAbort=0 if abort_works else 1 << 60)
 
 
 def refuse(function, times=1 << 60):
-    """Fail the next calls of an ACL function with 507899."""
-    _set(**{function: times})
+    """Fail the next calls of an ACL function with 507899, or of a method of HIXL's with 503900."""
+    configure(**{function: times})
 
 
 def block(function, blocked=True):
-    """Keep calls of an ACL function from returning, for up to 20 s."""
-    _set(**{f"block_{function}": blocked})
+    """Keep calls of a function from returning, for up to 20 s."""
+    configure(**{f"block_{function}": blocked})
 
 
 def switch_off(*features):
     """Any of "batch", "2d" and "peer_access"."""
-    _set(**{f"no_{feature}": 1 for feature in features})
+    configure(**{f"no_{feature}": 1 for feature in features})
 
 
 def gauge(name):
-    """One of RESOURCES, "peak_pinned_nbytes", "blocked_calls", "queued_copies" or "finished_copies"."""
+    """One of RESOURCES, or any other count that the stand-in's source keeps, such as "device_tasks"."""
     return load().standin_gauge(name.encode())
 
 

@@ -26,6 +26,13 @@ def unpacked(project, version, wanted=lambda name: True):
     return folder
 
 
+def vllm_ascend():
+    """Its package's folder, with the Python files and the one library that is linked against HIXL."""
+    return (
+        unpacked("vllm-ascend", "0.35.0rc1", lambda name: name.endswith((".py", "hixl.so"))) / "vllm_ascend"
+    )
+
+
 def _download(requirement, into):
     download = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary", ":all:"]
     done = subprocess.run([*download, "-d", into, requirement], capture_output=True, text=True)

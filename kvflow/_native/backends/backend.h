@@ -13,6 +13,8 @@ struct LinkSockets {
   std::vector<Socket> lanes;
   // Set by a back end that carries the link's frames itself. Otherwise they go over `control`.
   std::unique_ptr<Stream> stream;
+  // Set by `local`, for the back ends that go with it.
+  std::shared_ptr<PeerFiles> files;
 };
 
 // One back end's side of one link, from the handshake until it is connected.
@@ -58,6 +60,8 @@ class Backend : Counted {
   virtual void register_memory(const Grant&) {}
   // The engine is about to close. Calls back once no peer has its memory open.
   virtual void recall(std::function<void()> done) { done(); }
+  // Every link has ended. Calls back once `stop` has nothing slow left to wait for.
+  virtual void wind_down(std::function<void()> done) { done(); }
   virtual void report(std::map<std::string, uint64_t>& /*stats*/) const {}
   // Called without the lock, once no link, grant or pending work is left and the engine's threads have ended.
   virtual void stop() {}
@@ -69,6 +73,8 @@ class BackendType {
   // Runs on a worker without the lock, so it may block. It throws if the back end cannot work here.
   using Open = std::shared_ptr<Backend> (*)(const Backend::Context&);
 
+  enum class Use { kByDefault, kOnlyByName };
+
   template <class T>
   static std::shared_ptr<Backend> make(const Backend::Context& context) {
     return std::make_shared<T>(context);
@@ -76,8 +82,8 @@ class BackendType {
 
   // `transport` is the name by which users allow it. If that is another back end's name, it is connected
   // only beside that one. A lower `rank` is tried first.
-  BackendType(const char* name, const char* transport, int rank, Open open)
-      : name(name), transport(transport), open(open) {
+  BackendType(const char* name, const char* transport, int rank, Open open, Use use = Use::kByDefault)
+      : name(name), transport(transport), open(open), by_default(use == Use::kByDefault) {
     registry().emplace(rank, this);
     Counters::add_transport(transport);
   }
@@ -99,6 +105,7 @@ class BackendType {
   const char* const name;
   const char* const transport;
   const Open open;
+  const bool by_default;
 
  private:
   static std::multimap<int, const BackendType*>& registry() {

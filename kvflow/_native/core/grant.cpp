@@ -1,5 +1,7 @@
 #include "core/grant.h"
 
+#include "core/pinning.h"
+
 namespace kvflow {
 
 void Grant::check(const Plan& plan, Access wanted) const {
@@ -31,12 +33,19 @@ void Hold::release() {
 }
 
 std::shared_ptr<Grant> Grants::open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access,
-                                    Device device) {
+                                    Device device, bool pinnable) {
   for (Tensor& tensor : tensors) {
     tensor.segment = Segment::containing(tensor.address + tensor.low, tensor.address + tensor.high);
   }
   const uint64_t id = ++last_id_;
-  return add(id, std::make_shared<Memory>(id, blocks, std::move(tensors), device), access);
+  return add(id, std::make_shared<Memory>(id, blocks, std::move(tensors), device, pinnable), access);
+}
+
+std::shared_ptr<Grant> Grants::open_buffer(const char* address, uint64_t nbytes, Device device) {
+  const std::vector whole{Tensor{reinterpret_cast<uint64_t>(address), 0, static_cast<int64_t>(nbytes), {}}};
+  auto grant = open(0, whole, kPrivate, device, is_pinnable(whole, device));
+  ++buffers_;
+  return grant;
 }
 
 std::shared_ptr<Grant> Grants::narrow(const Grant& whole, std::optional<std::vector<uint32_t>> blocks,
@@ -73,6 +82,7 @@ void Grants::revoke(uint64_t id, const Status& why, std::function<void()> draine
 
 void Grants::revoke_all(const Status& why) {
   while (!held_.empty()) revoke(held_.begin()->first, why, nullptr);
+  buffers_ = 0;
 }
 
 std::vector<uint64_t> Grants::memories() const {

@@ -64,7 +64,10 @@ class Grant : Counted {
 // The grants that are held now. One that is revoked is gone for good: ids are never reused.
 class Grants {
  public:
-  std::shared_ptr<Grant> open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, Device device);
+  std::shared_ptr<Grant> open(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access, Device device,
+                              bool pinnable);
+  // One of the engine's own staging buffers, which lasts as long as the engine.
+  std::shared_ptr<Grant> open_buffer(const char* address, uint64_t nbytes, Device device);
   // A separate grant on `whole`, or on some of its blocks. The caller must revoke it when `whole` is revoked.
   std::shared_ptr<Grant> narrow(const Grant& whole, std::optional<std::vector<uint32_t>> blocks,
                                 uint8_t access);
@@ -75,7 +78,8 @@ class Grants {
   void revoke_all(const Status& why);
 
   std::vector<uint64_t> memories() const;
-  size_t size() const { return held_.size(); }
+  // Staging buffers are not counted.
+  size_t size() const { return held_.size() - buffers_; }
   const GrantTable& grant_table() const { return grant_table_; }
 
   // The error for using a grant that was revoked.
@@ -89,6 +93,7 @@ class Grants {
   GrantTable grant_table_;
   std::unordered_map<uint64_t, std::shared_ptr<Grant>> held_;
   uint64_t last_id_ = 0;
+  size_t buffers_ = 0;
 };
 
 }  // namespace kvflow

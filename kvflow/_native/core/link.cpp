@@ -55,8 +55,7 @@ void Link::unregistered(const Memory& memory) {
 }
 
 void Link::notice(const std::string& text) {
-  const char* const transport = router_.current().traits().transport;
-  runtime_.events.post(Event::Kind::kNotice, id_, 0, transport, {Code::kDevice, text});
+  runtime_.events.post(Event::Kind::kNotice, id_, 0, router_.transport(), {Code::kDevice, text});
 }
 
 void Link::submit(const std::shared_ptr<Exchange>& exchange) {

@@ -59,8 +59,8 @@ class Device {
 using Bases = std::vector<char*>;
 
 struct Memory {
-  Memory(uint64_t id, uint64_t blocks, std::vector<Tensor> tensors, Device device = {})
-      : id(id), blocks(blocks), tensors(std::move(tensors)), device(device) {
+  Memory(uint64_t id, uint64_t blocks, std::vector<Tensor> tensors, Device device = {}, bool pinnable = true)
+      : id(id), blocks(blocks), tensors(std::move(tensors)), device(device), pinnable(pinnable) {
     for (const Tensor& tensor : this->tensors) bases.push_back(reinterpret_cast<char*>(tensor.address));
   }
 
@@ -68,6 +68,8 @@ struct Memory {
   uint64_t blocks;
   std::vector<Tensor> tensors;
   Device device;
+  // Whether the kernel can lend its pages to a NIC or to another process. See core/pinning.h.
+  bool pinnable;
   Bases bases;
   // Whether any peer may have been given its descriptor, other than with a push.
   mutable std::atomic<bool> published{false};
@@ -85,6 +87,7 @@ struct MemoryDescriptor {
         .put(memory->id)
         .put(memory->blocks)
         .put(memory->device)
+        .put(uint8_t{memory->pinnable})
         .put_array(memory->tensors);
   }
 
@@ -93,11 +96,12 @@ struct MemoryDescriptor {
     const auto id = in.get<uint64_t>();
     const auto blocks = in.get<uint64_t>();
     const auto device = in.get<Device>();
+    const bool pinnable = in.get<uint8_t>();
     auto tensors = in.get_array<Tensor>();
     for (const Tensor& tensor : tensors) {
       if (!tensor.addressable()) throw malformed("a tensor outside the address space");
     }
-    descriptor.memory = std::make_shared<Memory>(id, blocks, std::move(tensors), device);
+    descriptor.memory = std::make_shared<Memory>(id, blocks, std::move(tensors), device, pinnable);
     return descriptor;
   }
 

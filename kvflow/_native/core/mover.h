@@ -23,6 +23,7 @@ struct End {
 
   uint64_t nbytes() const { return length ? length : plan.nbytes(); }
   Device device() const { return descriptor.memory ? descriptor.memory->device : Device{}; }
+  bool pinnable() const { return !descriptor.memory || descriptor.memory->pinnable; }
   End part(uint64_t offset, uint64_t nbytes) const { return {descriptor, plan, skip + offset, nbytes}; }
   Cursor cursor(uint64_t offset) const { return cursor(offset, descriptor.memory->bases); }
   Cursor cursor(uint64_t offset, const Bases& bases) const { return {plan, bases, skip + offset}; }
@@ -88,8 +89,6 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
     int window;  // Slices out at once. A fence waits for no more than these.
     // How many threads copy its slices. A move is cut finer than `slice_nbytes` to keep them all busy.
     int threads = 1;
-    // Each run of the source costs a request, so the source gathers short runs first.
-    bool request_per_run = false;
   };
 
   Mover(Runtime& runtime, Traits traits) : runtime_(runtime), traits_(traits) {}
@@ -98,6 +97,10 @@ class Mover : public std::enable_shared_from_this<Mover>, Counted {
   const Traits& traits() const { return traits_; }
   // Whether it can move between these two kinds of memory.
   virtual bool supports(Device src, Device dst) const { return src.on_host() && dst.on_host(); }
+  // Whether such a source must first be gathered into a buffer there, and whether such a destination must be
+  // filled from a buffer here.
+  virtual bool needs_packing(const End& /*src*/) const { return false; }
+  virtual bool needs_bounce(const End& /*dst*/) const { return false; }
 
   // The link is open.
   virtual void open() {}

@@ -8,9 +8,9 @@ size_t description_nbytes(const End& src) {
   return src.plan.encoded_nbytes() + src.descriptor.memory->tensors.size() * sizeof(Tensor);
 }
 
-void Router::set_staging(std::shared_ptr<Mover> staging, std::shared_ptr<Mover> packing) {
-  all_.push_back(staging_ = std::move(staging));
-  all_.push_back(packing_ = std::move(packing));
+void Router::set_staging(std::shared_ptr<Mover> for_devices, std::shared_ptr<Mover> for_host) {
+  all_.push_back(device_staging_ = std::move(for_devices));
+  all_.push_back(host_staging_ = std::move(for_host));
 }
 
 void Router::prefer(std::shared_ptr<Mover> mover) {
@@ -27,16 +27,17 @@ Route Router::route(Move& move) const {
   }
   for (const auto& mover : direct_) {
     if (!mover->supports(src.device(), dst.device()) || !mover->usable()) continue;
-    if (mover->traits().request_per_run && packing_->attach(move)) return {packing_.get()};
+    if (mover->needs_packing(src) || mover->needs_bounce(dst))
+      return {host_staging_.get(), fits_inline(src, dst)};
     if (!mover->attach(move)) continue;
     return {mover.get(), mover->traits().mode != Mode::kUnattended && fits_inline(src, dst)};
   }
-  return {staging_->attach(move) ? staging_.get() : nullptr, fits_inline(src, dst)};
+  return {device_staging_->attach(move) ? device_staging_.get() : nullptr, fits_inline(src, dst)};
 }
 
 Protocol Router::push_protocol(const End& src, const End& dst, bool complete) const {
   // Being read in place saves three copies, at the cost of a system call and of describing the source.
-  const bool worth_reading = complete && preferred().traits().mode == Mode::kUnattended &&
+  const bool worth_reading = complete && src.pinnable() && preferred().traits().mode == Mode::kUnattended &&
                              src.nbytes() > (16 << 10) + 4 * description_nbytes(src);
   if (fits_inline(src, dst) && !worth_reading) return Protocol::kInline;
   return has_one_sided() || !src.device().on_host() ? Protocol::kDescribed : Protocol::kRequested;
@@ -50,6 +51,12 @@ bool Router::fits_inline(const End& src, const End& dst) const {
 
 const Mover& Router::current() const {
   return **std::find_if(for_host_.begin(), for_host_.end() - 1, [](auto& mover) { return mover->usable(); });
+}
+
+const char* Router::transport() const {
+  const auto best =
+      std::find_if(direct_.begin(), direct_.end() - 1, [](auto& mover) { return mover->usable(); });
+  return (*best)->traits().transport;
 }
 
 std::shared_ptr<Mover> Router::two_sided() const {

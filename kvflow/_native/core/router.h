@@ -22,8 +22,8 @@ class Router {
  public:
   using Movers = std::vector<std::shared_ptr<Mover>>;
 
-  // `staging` takes device memory that no back end can move. `packing` has the source gather its short runs.
-  void set_staging(std::shared_ptr<Mover> staging, std::shared_ptr<Mover> packing);
+  // They take the device memory that no back end can move, and the host memory that one needs buffers for.
+  void set_staging(std::shared_ptr<Mover> for_devices, std::shared_ptr<Mover> for_host);
   // Adds a back end's mover, ahead of those that are already there.
   void prefer(std::shared_ptr<Mover> mover);
   void clear() { *this = {}; }
@@ -38,9 +38,11 @@ class Router {
   // The best mover for host memory, and the best of those that work now.
   Mover& preferred() const { return *for_host_.front(); }
   const Mover& current() const;
+  // That of the best mover which works now, for any kind of memory.
+  const char* transport() const;
   // The fallbacks for slices that a mover cannot carry after all. `two_sided` may be null.
   std::shared_ptr<Mover> two_sided() const;
-  std::shared_ptr<Mover> staging() const { return staging_; }
+  std::shared_ptr<Mover> staging() const { return device_staging_; }
 
   const Movers& movers() const { return all_; }
   bool has_one_sided() const;
@@ -51,7 +53,7 @@ class Router {
   bool fits_inline(const End& src, const End& dst) const;
 
   Movers all_, direct_, for_host_;  // Best first.
-  std::shared_ptr<Mover> staging_, packing_;
+  std::shared_ptr<Mover> device_staging_, host_staging_;
 };
 
 // What describing a source adds to a PUSH frame.

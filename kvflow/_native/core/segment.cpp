@@ -7,8 +7,6 @@
 
 #include <map>
 
-#include "core/peer_file.h"
-
 namespace kvflow {
 namespace {
 
@@ -58,9 +56,9 @@ Mapping::Mapping(int fd, size_t nbytes, bool writable) : nbytes_(whole_pages(nby
 
 Mapping::~Mapping() { munmap(data_, nbytes_); }
 
-std::unique_ptr<Mapping> Mapping::of_peer(pid_t pid, const SegmentName& name, bool writable) {
-  const Fd file = open_peer_file(pid, name.fd, "/memfd:" + label(name.id) + " (deleted)",
-                                 writable ? O_RDWR : O_RDONLY, "opening a peer's shared memory");
+std::unique_ptr<Mapping> Mapping::of_peer(PeerFiles& files, const SegmentName& name, bool writable) {
+  const Fd file = files.take(name.fd, "/memfd:" + label(name.id) + " (deleted)", writable ? O_RDWR : O_RDONLY,
+                             "opening a peer's shared memory");
   struct stat facts;
   if (!file || fstat(file.get(), &facts) < 0 || static_cast<uint64_t>(facts.st_size) != name.nbytes) {
     throw Failure(Code::kNotFound, "the peer's shared memory is gone");

@@ -1,11 +1,9 @@
 // Memory that another process on this host can map.
 #pragma once
 
-#include <sys/types.h>
-
 #include "core/counted.h"
-#include "core/fd.h"
 #include "core/memory.h"
+#include "core/peer_files.h"
 
 namespace kvflow {
 
@@ -21,7 +19,7 @@ class Mapping : Counted {
   ~Mapping();
 
   // Maps another process's segment. Throws if it is gone, or the kernel forbids it.
-  static std::unique_ptr<Mapping> of_peer(pid_t pid, const SegmentName& name, bool writable);
+  static std::unique_ptr<Mapping> of_peer(PeerFiles& files, const SegmentName& name, bool writable);
 
   char* data() const { return data_; }
   size_t nbytes() const { return nbytes_; }

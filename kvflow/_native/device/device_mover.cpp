@@ -5,21 +5,23 @@
 namespace kvflow {
 namespace {
 
-Direction direction_of(const Move& move) {
-  if (move.src.device().on_host()) return Direction::kToDevice;
-  return move.dst.device().on_host() ? Direction::kToHost : Direction::kOnDevice;
-}
+// Issuing a copy costs about as much as making it, so slices overlap best on threads of their own.
+constexpr int kStreams = 4;
+// The watchdog ticks this often in a copy's timeout, or in a second, and gives up after twice that long.
+constexpr int kTicksPerTimeout = 4;
 
 }  // namespace
 
 DeviceMover::DeviceMover(Runtime& runtime, std::unique_ptr<DeviceContext> context, Seconds timeout)
     : JobMover(runtime, {"device", runtime_of(context->device).kind(), Mode::kUnattended,
-                         StagingPools::kPinnedNbytes, 8}),
+                         StagingPools::kPinnedNbytes, 2 * kStreams}),
       device_(context->device),
       timeout_(timeout),
       context_(std::move(context)),
+      watchdog_(runtime.reactor),
       thread_name_("kvflow-" + std::string(device_.kind())),
-      thread_(runtime.monitor, 1, thread_name_.c_str()) {}
+      thread_(runtime.monitor, 1, thread_name_.c_str()),
+      copiers_(runtime.monitor, kStreams, thread_name_.c_str()) {}
 
 void DeviceMover::dispose(std::shared_ptr<void> resource) {
   // What a task captures is destroyed under the lock, so the task empties a box.
@@ -27,10 +29,11 @@ void DeviceMover::dispose(std::shared_ptr<void> resource) {
 }
 
 void DeviceMover::shut_down() {
+  copiers_.stop();
   {
     Monitor::Lock lock(runtime_.monitor);
     offload([this] {
-      for (Queue& queue : queues_) queue.stream.reset();
+      idle_streams_.clear();
       context_.reset();
     });
   }
@@ -39,8 +42,9 @@ void DeviceMover::shut_down() {
 
 void DeviceMover::begin(const JobPointer& job) {
   if (!failure_.ok()) return withdraw(*job, failure_);
-  queues_[static_cast<int>(direction_of(*job->slice.move))].jobs.push_back(job);
-  schedule();
+  copiers_.run([this, job] {
+    if (!job->over()) carry(job);
+  });
 }
 
 void DeviceMover::withdraw(Job& job, const Status& why) {
@@ -52,25 +56,21 @@ void DeviceMover::after(std::shared_ptr<StreamEvent> event, std::shared_ptr<Oper
   if (!failure_.ok()) return done(failure_);
   waiters_[event->stream].emplace(event->number, Waiter{event, std::move(operation), std::move(done)});
   idle_polls_ = 0;
-  schedule();
+  poll_soon();
 }
 
-void DeviceMover::schedule() {
-  if (std::exchange(scheduled_, true)) return;
+void DeviceMover::poll_soon() {
+  if (std::exchange(polling_, true)) return;
   thread_.run([this, pending = PendingWork(runtime_.monitor)] {
-    const auto busy = [this] {
-      return std::any_of(queues_.begin(), queues_.end(), [](auto& queue) { return !queue.jobs.empty(); });
-    };
     // An event has no descriptor to wait on, so events are polled: often at first, then less.
-    if (!busy()) {
-      const int pause_us = 10 * std::exchange(idle_polls_, std::min(idle_polls_ + 1, 50));
+    const int pause_us = 10 * std::exchange(idle_polls_, std::min(idle_polls_ + 1, 50));
+    {
       Monitor::Unlock unlock(runtime_.monitor);
       std::this_thread::sleep_for(std::chrono::microseconds(pause_us));
     }
     poll_events();
-    copy_next_slices();
-    scheduled_ = false;
-    if (busy() || !waiters_.empty()) schedule();
+    polling_ = false;
+    if (!waiters_.empty()) poll_soon();
   });
 }
 
@@ -95,60 +95,74 @@ void DeviceMover::poll_events() {
   }
 }
 
-void DeviceMover::copy_next_slices() {
-  struct Issued {
-    Queue& queue;
-    JobPointer job;
-    Status status;
-  };
-  std::vector<Issued> batch;
-  for (Queue& queue : queues_) {
-    while (!queue.jobs.empty() && queue.jobs.front()->over()) queue.jobs.pop_front();
-    if (queue.jobs.empty()) continue;
-    queue.jobs.front()->issued = true;
-    batch.push_back({queue, queue.jobs.front(), {}});
-    queue.jobs.pop_front();
+void DeviceMover::carry(const JobPointer& job) {
+  job->issued = true;
+  issued_.insert(job.get());
+  if (issued_.size() == 1) watch();
+  std::unique_ptr<DeviceStream> stream;
+  if (!idle_streams_.empty()) {
+    stream = std::move(idle_streams_.back());
+    idle_streams_.pop_back();
   }
-  for (Issued& issued : batch) {
+  Status status;
+  {
     Monitor::Unlock unlock(runtime_.monitor);
-    auto& stream = issued.queue.stream;
-    issued.status = attempt([&] {
-      if (!stream) stream = context_->create_stream(direction_of(*issued.job->slice.move));
-      stream->copy(issued.job->slice, [&] { synchronize(issued.queue); });
-    });
+    status = attempt([&] { copy(*job, stream); });
   }
-  for (Issued& issued : batch) {
-    if (auto& stream = issued.queue.stream) {
-      Monitor::Unlock unlock(runtime_.monitor);
-      // A stream goes on after a failed copy, so only this says whether they all worked.
-      const Status status = issued.queue.aborted ? Status() : attempt([&] { synchronize(issued.queue); });
-      if (std::exchange(issued.queue.aborted, false)) stream.reset();
-      if (issued.status.ok()) issued.status = status;
-    }
-    if (!issued.status.ok()) issued.status.text = "on " + device_.name() + ", " + issued.status.text;
-    landed(remove(*issued.job), issued.status);
-  }
+  if (stream) idle_streams_.push_back(std::move(stream));
+  issued_.erase(job.get());
+  if (issued_.empty()) watchdog_.clear(), failure_ = {};
+  if (!status.ok()) status.text = "on " + device_.name() + ", " + status.text;
+  landed(remove(*job), status);
 }
 
-void DeviceMover::synchronize(Queue& queue) {
-  DeviceStream& stream = *queue.stream;
-  const Status status = stream.wait(timeout_);
+void DeviceMover::copy(Job& job, std::unique_ptr<DeviceStream>& stream) {
+  if (!stream) stream = context_->create_stream();
+  bool aborted = false;
+  const auto drain = [&] { synchronize(job, *stream, aborted); };
+  const Status queued = attempt([&] { stream->copy(job.slice, drain); });
+  // A stream goes on after a failed copy, so only this says whether they all worked.
+  const Status drained = aborted ? Status() : attempt(drain);
+  if (aborted) stream.reset();
+  if (!queued.ok() || !drained.ok()) throw Failure(queued.ok() ? drained : queued);
+}
+
+void DeviceMover::synchronize(Job& job, DeviceStream& stream, bool& aborted) {
+  const auto wait = [&] {
+    job.ticks = 0;
+    return stream.wait(timeout_);
+  };
+  const Status status = wait();
   if (status.ok()) return;
-  const auto busy = [&] { return stream.wait(timeout_).code == Code::kDeadline; };
+  const auto busy = [&] { return wait().code == Code::kDeadline; };
   // An error may come back before the stream is idle, so it is stopped, and destroying it waits for that.
-  queue.aborted = true;
+  aborted = true;
   if (!stream.abort() || busy()) {
-    fail_device();
+    {
+      Monitor::Lock lock(runtime_.monitor);
+      fail_device();
+    }
     while (busy()) continue;
   }
   throw Failure(Code::kDevice, status.text);
 }
 
+// A blocking copy has no timeout and no abort. Ticks are counted and not timed, so that a pause of this
+// process is not taken for a hang.
+void DeviceMover::watch() {
+  watchdog_.set(now() + std::max(timeout_, 1.0) / kTicksPerTimeout, [this] {
+    bool hung = false;
+    for (Job* job : issued_) hung |= ++job->ticks > 2 * kTicksPerTimeout;
+    hung ? fail_device() : watch();
+  });
+}
+
 void DeviceMover::fail_device() {
-  Monitor::Lock lock(runtime_.monitor);
+  if (!failure_.ok()) return;
   failure_ = {
       Code::kDevice,
-      device_.name() + " will not stop a copy; its call waits for that, and new calls on the device fail"};
+      device_.name() +
+          " will not stop a copy; its call waits for that, and new calls on the device fail until then"};
   runtime_.events.post(Event::Kind::kFailed, 0, 0, {}, failure_);
   for_each_job([this](const JobPointer& job) { withdraw(*job, failure_); });
   for (const auto& [stream, in_order] : waiters_) {

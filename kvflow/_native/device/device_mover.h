@@ -1,8 +1,8 @@
-// One device in one engine: a thread that owns our streams on it, makes the copies, and polls callers'
-// events.
+// One device in one engine: a few threads that copy, each on a stream, and one that polls callers' events
+// and makes the vendor's other calls.
 #pragma once
 
-#include <array>
+#include <unordered_set>
 
 #include "core/job_mover.h"
 #include "core/operation.h"
@@ -11,7 +11,8 @@
 namespace kvflow {
 
 struct DeviceSlice {
-  bool issued = false;  // A copy that is on a stream cannot be taken back alone, so it is waited for.
+  bool issued = false;        // A copy that is on a stream cannot be taken back alone, so it is waited for.
+  std::atomic<int> ticks{0};  // Of the watchdog, since its thread last came back from the runtime.
 };
 
 // Its methods are called under the lock, except `shut_down`. It calls the runtime only without the lock.
@@ -33,16 +34,10 @@ class DeviceMover : public JobMover<DeviceSlice> {
              std::function<void(const Status&)> done);
   void shut_down();
 
-  // Set for good if a copy could not be stopped.
+  // Set from when a copy could not be stopped until none is left on the device.
   const Status& failure() const { return failure_; }
 
  private:
-  // One for each `Direction`, so that they overlap, and so that an error belongs to one slice.
-  struct Queue {
-    std::deque<JobPointer> jobs;  // Those that are over are skipped.
-    std::unique_ptr<DeviceStream> stream;
-    bool aborted = false;  // The stream is replaced before the next slice.
-  };
   struct Waiter {
     std::shared_ptr<StreamEvent> event;
     std::shared_ptr<Operation> operation;
@@ -53,23 +48,29 @@ class DeviceMover : public JobMover<DeviceSlice> {
   void interrupt(const JobPointer& job) override { withdraw(*job, {}); }
   void withdraw(Job& job, const Status& why);
 
-  void schedule();
-  void poll_events();
-  void copy_next_slices();
-  void synchronize(Queue& queue);
+  void carry(const JobPointer& job);
+  void copy(Job& job, std::unique_ptr<DeviceStream>& stream);
+  void synchronize(Job& job, DeviceStream& stream, bool& aborted);
+  void watch();
   void fail_device();
+
+  void poll_soon();
+  void poll_events();
 
   const Device device_;
   const Seconds timeout_;
   std::unique_ptr<DeviceContext> context_;
-  std::array<Queue, 3> queues_;
+  // A stream carries one slice at a time, so that an error belongs to that slice.
+  std::vector<std::unique_ptr<DeviceStream>> idle_streams_;
+  std::unordered_set<Job*> issued_;
+  Timer watchdog_;
   // By the caller's stream, then in the order of recording.
   std::map<uint64_t, std::multimap<uint64_t, Waiter>> waiters_;
   Status failure_;
-  bool scheduled_ = false;
+  bool polling_ = false;
   int idle_polls_ = 0;
   const std::string thread_name_;
-  Workers thread_;
+  Workers thread_, copiers_;
 };
 
 }  // namespace kvflow

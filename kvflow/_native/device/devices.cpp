@@ -16,6 +16,7 @@ void Devices::open(Device device, uint64_t staging_nbytes, Seconds copy_timeout)
   }
   Monitor::Lock lock(runtime_.monitor);
   movers_.emplace(device, mover);
+  staging_nbytes_ = staging_nbytes;
   for (const auto& [src, dst, by] : routes) pools_.add_route(src, dst, *by);
   pools_.add_pinned(pinned, staging_nbytes, [this, pinned](const Pool::Allocated& allocated) {
     allocate_pinned(pinned.kind(), allocated);
@@ -39,7 +40,7 @@ DeviceMover& Devices::operator[](Device device) const {
 }
 
 void Devices::allocate_pinned(std::string_view kind, const Pool::Allocated& allocated) {
-  // A device that has failed has its thread stuck in a copy, so prefer any other.
+  // A device that has failed may never answer, so prefer any other.
   DeviceMover* chosen = nullptr;
   for (const auto& [device, mover] : movers_) {
     if (device.kind() == kind && (!chosen || !chosen->failure().ok())) chosen = mover.get();

@@ -18,6 +18,9 @@ class Devices {
 
   // The rest are called under the lock.
   bool empty() const { return movers_.empty(); }
+  StagingPools& pools() { return pools_; }
+  // As `open` was given it.
+  uint64_t staging_nbytes() const { return staging_nbytes_; }
   // Throws unless it is open.
   DeviceMover& operator[](Device device) const;
   void report(std::map<std::string, uint64_t>& stats) const;
@@ -28,6 +31,7 @@ class Devices {
   Runtime& runtime_;
   StagingPools& pools_;
   std::map<Device, std::shared_ptr<DeviceMover>> movers_;
+  uint64_t staging_nbytes_ = 0;
 };
 
 }  // namespace kvflow

@@ -36,11 +36,15 @@ void IpcHandles::export_all(const Memory& memory) {
   const Device device = context_.device;
   for (const Tensor& tensor : memory.tensors) {
     if (tensor.low == tensor.high || find_holder(handles_, tensor) != handles_.end()) continue;
+    IpcHandle handle = context_.range_around(tensor);
+    // Sharing another registration's wider range would keep memory exported after its owner has let go of it.
     auto known = std::find_if(opened.begin(), opened.end(), [&](auto& each) {
-      return !each.second.imported && each.first.first == device.kind() && each.second.handle.holds(tensor);
+      const auto& [theirs, imported, its_device, uses] = each.second;
+      return !imported && its_device == device && theirs.address == handle.address &&
+             theirs.nbytes == handle.nbytes;
     });
     if (known == opened.end()) {
-      const IpcHandle handle = context_.export_memory(tensor);
+      handle.bytes = context_.export_memory(handle);
       known = opened.emplace(key_of(device, handle), Opened{handle, false, device}).first;
     }
     ++known->second.uses;

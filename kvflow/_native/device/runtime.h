@@ -8,25 +8,24 @@
 
 namespace kvflow {
 
-enum class Direction { kToDevice, kToHost, kOnDevice };
-
-// An allocation that other processes can open.
+// A range of device memory that other processes can open.
 struct IpcHandle {
   uint64_t address = 0, nbytes = 0;
-  std::string bytes;  // Only the runtime reads them. They are equal for one allocation, and differ for two.
+  std::string bytes;  // Only the runtime reads them. They differ for two exports.
 
   bool holds(const Tensor& tensor) const {
     return address <= tensor.address + tensor.low && tensor.address + tensor.high <= address + nbytes;
   }
 };
 
-// A stream of kvflow's own, for copies in one direction. Destroying it waits until it is idle.
+// A stream of kvflow's own, which one thread at a time uses. Destroying it waits until it is idle.
 class DeviceStream {
  public:
   virtual ~DeviceStream() = default;
 
   // Queues the slice, whose host end is pinned. If this throws, a part of it may have been queued.
-  // It may call `drain`, which waits for what is queued so far, or throws.
+  // It may call `drain`, which waits for what is queued so far, or throws. It may also copy before it
+  // returns.
   virtual void copy(const Slice& slice, const std::function<void()>& drain) = 0;
   // Gives `kDeadline` if the stream is still busy, and `kDevice` if a copy has failed.
   virtual Status wait(Seconds timeout) = 0;
@@ -34,24 +33,28 @@ class DeviceStream {
   virtual bool abort() = 0;
 };
 
-// One engine's use of one device. Only that device's thread calls it and its streams, and destroys them.
+// One engine's use of one device. Several threads may call `create_stream` at once, and one the rest.
 class DeviceContext {
  public:
   explicit DeviceContext(Device device) : device(device) {}
   virtual ~DeviceContext() = default;
 
-  virtual std::unique_ptr<DeviceStream> create_stream(Direction direction) = 0;
+  virtual std::unique_ptr<DeviceStream> create_stream() = 0;
   virtual bool is_complete(void* event) = 0;
-  // Any of this runtime's devices can copy to and from it, and any thread may drop it.
+  // Any of this runtime's devices can copy to and from it, and any thread may drop it. It is best made of a
+  // `Segment`'s pages, which peers and NICs can read. Any other memory may cost a further copy.
   virtual std::shared_ptr<char> allocate_pinned(size_t nbytes) = 0;
 
-  // Gives a handle that holds the tensor.
-  virtual IpcHandle export_memory(const Tensor& tensor) = 0;
+  // The range to export for a tensor, as a handle with no bytes. No part of it can be freed before the
+  // tensor.
+  virtual IpcHandle range_around(const Tensor& tensor) = 0;
+  // Gives the handle's bytes.
+  virtual std::string export_memory(const IpcHandle& range) = 0;
   // What an exporter's `allow_import` needs to know of this process.
   virtual std::string importer_id() = 0;
   // `importer_id` comes from a peer, as does the handle that is imported, so check both.
   virtual void allow_import(const IpcHandle& handle, std::string_view importer_id) = 0;
-  // Gives the allocation's address in this process.
+  // Gives the range's address in this process.
   virtual uint64_t import_memory(const IpcHandle& handle) = 0;
   // Undoes an export or an import. The handle has this process's address. It does not throw.
   virtual void close_handle(const IpcHandle& handle, bool imported) = 0;

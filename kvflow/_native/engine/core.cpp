@@ -4,9 +4,10 @@
 
 #include "core/copy.h"
 #include "core/cursor.h"
+#include "core/pinning.h"
 #include "core/receive.h"
 #include "core/send.h"
-#include "staging/staged.h"
+#include "staging/through_host.h"
 
 namespace kvflow {
 
@@ -16,7 +17,7 @@ Core::Core(int workers)
       mailbox_(runtime_.events),
       pools_(runtime_, grants_),
       devices_(runtime_, pools_),
-      staged_(std::make_shared<StagedMover>(runtime_, pools_, nullptr, StagedMover::Purpose::kDevices)) {}
+      staged_(std::make_shared<DeviceStaging>(runtime_, pools_, nullptr)) {}
 
 void Core::stop() {
   {
@@ -41,7 +42,7 @@ void Core::stop() {
 std::map<std::string, uint64_t> Core::stats() {
   Monitor::Lock lock(runtime_.monitor);
   std::map<std::string, uint64_t> stats{{"links", links_.size()},
-                                        {"grants", grants_.size() - pools_.buffers()},
+                                        {"grants", grants_.size()},
                                         {"packed_nbytes", pools_.packed_nbytes},
                                         {"offers", leases_.count(LeaseKind::kOffer)},
                                         {"reservations", leases_.count(LeaseKind::kReservation)},
@@ -53,8 +54,9 @@ std::map<std::string, uint64_t> Core::stats() {
 
 MemoryDescriptor Core::grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access,
                              std::string description, Device device, bool transient) {
+  const bool pinnable = is_pinnable(tensors, device);
   Monitor::Lock lock(runtime_.monitor);
-  const auto grant = grants_.open(blocks, std::move(tensors), access, device);
+  const auto grant = grants_.open(blocks, std::move(tensors), access, device, pinnable);
   grant->description = std::make_shared<std::string>(std::move(description));
   if (!transient) {
     for (const auto& [name, backend] : backends_) backend->register_memory(*grant);
@@ -75,14 +77,11 @@ uint64_t Core::link(Link::Terms terms, int control, const std::vector<int>& lane
     return Socket(Fd(fcntl(fd, F_DUPFD_CLOEXEC, 0), "taking over a socket"));
   };
   Monitor::Lock lock(runtime_.monitor);
-  LinkSockets sockets{duplicate(control), {}, nullptr};
+  LinkSockets sockets{duplicate(control), {}, nullptr, nullptr};
   for (const int lane : lanes) sockets.lanes.push_back(duplicate(lane));
   const auto link = std::make_shared<Link>(runtime_, static_cast<Link::Owner&>(*this), ++last_id_, terms);
-  const auto staged = [&](StagedMover::Purpose purpose) {
-    return std::make_shared<StagedMover>(runtime_, pools_, link.get(), purpose);
-  };
-  link->router().set_staging(staged(StagedMover::Purpose::kDevices),
-                             staged(StagedMover::Purpose::kShortRuns));
+  link->router().set_staging(std::make_shared<DeviceStaging>(runtime_, pools_, link.get()),
+                             std::make_shared<HostStaging>(pools_, *link));
   for (auto worst = endpoints.rbegin(); worst != endpoints.rend(); ++worst)
     link->router().prefer((*worst)->connect(*link, sockets));
   if (!sockets.stream)
@@ -199,12 +198,16 @@ Event Core::start(const std::function<void(std::shared_ptr<Operation>)>& begin, 
   return track(operation, now(), timeout);
 }
 
-Event Core::recall(Seconds timeout) {
+Event Core::recall(Seconds timeout) { return ask_backends(&Backend::recall, timeout); }
+
+Event Core::wind_down() { return ask_backends(&Backend::wind_down, kNever); }
+
+Event Core::ask_backends(void (Backend::*step)(std::function<void()>), Seconds timeout) {
   return start(
       [&](std::shared_ptr<Operation> wait) {
         const auto left = std::make_shared<size_t>(backends_.size());
         for (const auto& [name, backend] : backends_) {
-          backend->recall([wait, left] {
+          (*backend.*step)([wait, left] {
             if (--*left == 0) wait->conclude({});
           });
         }

@@ -58,6 +58,8 @@ class Core final : Link::Owner, Counted {
   Event revoke(uint64_t grant);
   // Ends once no peer has any of this engine's device memory open.
   Event recall(Seconds timeout);
+  // Call it once every link has ended. It ends once `stop` will be quick.
+  Event wind_down();
   // Ends once it is known which of the link's transports work.
   Event ready(uint64_t link);
   Event open_backend(const std::string& name, std::map<std::string, std::string> options);
@@ -78,6 +80,7 @@ class Core final : Link::Owner, Counted {
   void called(Link& link, uint64_t id, Call kind, Reader& body) override;
   void unlinked(Link& link, const Status& why) override;
 
+  Event ask_backends(void (Backend::*step)(std::function<void()>), Seconds timeout);
   std::shared_ptr<Link> find_link(uint64_t id) const;
   std::shared_ptr<Grant> checked(const Own& own, uint64_t nbytes) const;
   Event exchange(Link& link, const std::shared_ptr<Exchange>& exchange, Seconds timeout);

@@ -11,13 +11,11 @@ class HostMover : public Mover {
   explicit HostMover(Runtime& runtime, const char* name = "host");
 
  protected:
+  void post(const Slice& slice) override;
   // Runs on a worker without the lock, unless the whole move is small. May throw.
   virtual void copy(const Slice& slice) const;
 
   static void copy_from(const Bases& source, const Slice& slice);
-
- private:
-  void post(const Slice& slice) override;
 };
 
 }  // namespace kvflow

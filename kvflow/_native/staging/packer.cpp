@@ -14,9 +14,9 @@ class Packer::PackedSlice : public Source {
     if (concluded()) return;
     if (!whole_->begin_read()) return conclude(whole_->outcome.status.ok() ? over() : whole_->outcome.status);
     begin_read();
-    pools.packed_nbytes += nbytes_;
     buffer_ = std::move(buffer);
     const End into = Pool::first_bytes(*buffer_, nbytes_);
+    if (into.device().on_host()) pools.packed_nbytes += nbytes_;
     leg_ = std::make_shared<Leg>(runtime_, whole_->source().part(offset_, nbytes_), into);
     leg_->start(*pools.mover(leg_->src.device(), into.device()),
                 [this, keep = shared_from_this()](const Status& status) {
@@ -58,13 +58,13 @@ class Packer::PackedSlice : public Source {
   std::shared_ptr<Leg> leg_;
 };
 
-void Packer::pack(Link& link, uint64_t id, Reader& body) {
+void Packer::pack(Link& link, uint64_t id, Reader& body, const std::function<Pool&(Device)>& pool_for) {
   auto whole = std::dynamic_pointer_cast<Source>(link.find(body.get<uint64_t>()));
   const auto offset = body.get<uint64_t>(), nbytes = body.get<uint64_t>();
   // The reader has already been told why.
   if (!whole) throw Failure(PackedSlice::over());
   whole->check(offset, nbytes);
-  Pool& pool = pools_.outgoing(whole->source().device());
+  Pool& pool = pool_for(whole->source().device());
   if (nbytes > pool.options.buffer_nbytes) throw malformed("a slice that is larger than a buffer");
   const auto packed = std::make_shared<PackedSlice>(link, std::move(whole), offset, nbytes);
   link.adopt(packed, id);

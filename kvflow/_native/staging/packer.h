@@ -1,4 +1,4 @@
-// A source's half of staging: it gathers a slice into a host buffer, and lends that to the reader.
+// A source's half of staging: it gathers a slice into a buffer, and lends that to the reader.
 #pragma once
 
 #include "core/link.h"
@@ -10,8 +10,8 @@ class Packer : public std::enable_shared_from_this<Packer>, Counted {
  public:
   Packer(Runtime& runtime, StagingPools& pools) : runtime_(runtime), pools_(pools) {}
 
-  // Serves a PACK call.
-  void pack(Link& link, uint64_t id, Reader& body);
+  // Serves a PACK call. `pool_for` gives the pool for a source on that device, or throws.
+  void pack(Link& link, uint64_t id, Reader& body, const std::function<Pool&(Device)>& pool_for);
 
  private:
   class PackedSlice;

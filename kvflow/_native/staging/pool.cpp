@@ -11,13 +11,21 @@ void Pool::borrow(Borrower borrower) {
   lend_soon();
 }
 
+void Pool::retire(uint64_t address) {
+  retired_.insert(address);
+  lend_soon();
+}
+
+Status Pool::usable() const {
+  if (retired_.size() < options.max_buffers) return {};
+  return {Code::kCapacity, "failed transfers have used up the buffers on " + options.device.name()};
+}
+
 void Pool::add(std::shared_ptr<char> bytes, Status status) {
   --allocating_;
   if (bytes) {
-    const Tensor whole{
-        reinterpret_cast<uint64_t>(bytes.get()), 0, static_cast<int64_t>(options.buffer_nbytes), {}};
     status = attempt([&] {
-      idle_.push_back(grants_.open(0, {whole}, kPrivate, options.device)->descriptor());
+      idle_.push_back(grants_.open_buffer(bytes.get(), options.buffer_nbytes, options.device)->descriptor());
       bytes_.push_back(std::move(bytes));
     });
   }
@@ -28,9 +36,13 @@ void Pool::add(std::shared_ptr<char> bytes, Status status) {
 
 void Pool::lend_soon() {
   runtime_.monitor.defer([this] {
+    if (const Status spent = usable(); !spent.ok()) {
+      for (const Borrower& refused : std::exchange(waiting_, {})) refused(nullptr, spent);
+    }
     while (!idle_.empty() && !waiting_.empty()) {
       const Lent lent(new MemoryDescriptor(std::move(idle_.back())), [this](const MemoryDescriptor* buffer) {
-        idle_.push_back(*std::unique_ptr<const MemoryDescriptor>(buffer));
+        if (!retired_.count(buffer->memory->tensors[0].address)) idle_.push_back(*buffer);
+        delete buffer;
         lend_soon();
       });
       const Borrower borrower = std::move(waiting_.front());

@@ -1,5 +1,4 @@
-// Host buffers of one size, made when first needed and then kept. Each is a grant, so any transport can read
-// it.
+// Buffers of one size, made when first needed and then kept. Each is a grant, so a back end can read it.
 #pragma once
 
 #include "core/grant.h"
@@ -25,6 +24,10 @@ class Pool {
 
   // Calls back when a buffer is free. Borrowers are served in order.
   void borrow(Borrower borrower);
+  // Never lends the buffer at this address again. Once all are retired, borrowers are refused.
+  void retire(uint64_t address);
+  // A failure if all are retired.
+  Status usable() const;
   size_t size() const { return bytes_.size(); }
 
   static End first_bytes(const MemoryDescriptor& buffer, uint64_t nbytes) {
@@ -45,7 +48,17 @@ class Pool {
   std::vector<std::shared_ptr<char>> bytes_;
   std::vector<MemoryDescriptor> idle_;
   std::deque<Borrower> waiting_;
+  std::unordered_set<uint64_t> retired_;
   size_t allocating_ = 0;
+};
+
+// With one pool, two processes that had each filled theirs with incoming slices would wait for each other.
+struct PoolPair {
+  explicit PoolPair(const Pool& empty) : incoming(empty), outgoing(empty) {}
+
+  size_t buffers() const { return incoming.size() + outgoing.size(); }
+
+  Pool incoming, outgoing;
 };
 
 }  // namespace kvflow

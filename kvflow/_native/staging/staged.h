@@ -9,45 +9,56 @@
 namespace kvflow {
 
 struct StagedSlice {
-  bool admitted = false;
   Pool::Lent buffer;                  // Ours, unless the destination can take the bytes from the wire.
+  std::shared_ptr<void> admission;    // Its place among the few that may have one.
   std::shared_ptr<Exchange> packing;  // The PACK call, until it is answered.
   uint64_t claim = 0;                 // On the source's buffer, which is `packed`.
   MemoryDescriptor packed;
   std::shared_ptr<Leg> leg;
 };
 
+// A subclass says which buffers a slice needs, and what the wire is.
 class StagedMover : public JobMover<StagedSlice> {
  public:
-  enum class Purpose {
-    kDevices,    // One end or both are in device memory.
-    kShortRuns,  // The back end would need a request for each run of the source.
-  };
-
-  // With no `link`, both ends are this process's own.
-  StagedMover(Runtime& runtime, StagingPools& pools, Link* link, Purpose purpose);
-
-  bool attach(Move& move) override;
   void called(uint64_t id, uint8_t verb, Reader& body) override;
 
- private:
+ protected:
+  static constexpr uint8_t kPackVerb = 0;
+
+  // With no `link`, both ends are this process's own.
+  StagedMover(Runtime& runtime, Traits traits, StagingPools& pools, Link* link);
+
+  // Whether the source has to gather this part of its memory.
+  virtual bool packs(const End& src) const = 0;
+  // Null if the wire can write to the destination itself.
+  virtual Pool* incoming(const Move& move) = 0;
+  // For the slices that the peer asks this end to gather. May throw.
+  virtual Pool& outgoing(Device src) { return pools_.outgoing(src); }
+  // What carries the job's middle leg. May throw.
+  virtual Mover& wire(const Job& job, Leg& leg);
+  // The slice could not have a buffer here, or its middle leg has failed.
+  virtual void wire_failed(const JobPointer& job, const Status& why) { finish(job, why); }
+
   void begin(const JobPointer& job) override;
-  void interrupt(const JobPointer& job) override { job->leg ? job->leg->stop() : finish(job, {}); }
+  // Ends the job, and gives its slice for `landed` or `fall_back`.
+  Slice drop(Job& job);
+
+  StagingPools& pools_;
+  Link* const link_;
+
+ private:
+  void interrupt(const JobPointer& job) final { job->leg ? job->leg->stop() : finish(job, {}); }
 
   void admit();
   void ask_to_pack(const JobPointer& job);
   void fetch(const JobPointer& job);
   void store(const JobPointer& job);
-  void run(const JobPointer& job, Mover& mover, std::function<void()> next);
   void release_packed(Job& job);
-  void finish(JobPointer job, const Status& status);
+  void finish(JobPointer job, const Status& status) { landed(drop(*job), status); }
 
-  StagingPools& pools_;
-  Link* const link_;
-  const Purpose purpose_;
   std::shared_ptr<Packer> packer_;
   std::deque<JobPointer> unbuffered_;
-  size_t buffered_ = 0;
+  size_t admitted_ = 0;
 };
 
 }  // namespace kvflow

@@ -12,6 +12,7 @@ End find_end(const void* address, size_t pitch, size_t width, size_t height) {
   if (!memory) return {nullptr, at, pitch};
   size_t offset = at - memory->address;
   insist(offset + (height - 1) * pitch + width <= memory->nbytes, "copy beyond an allocation");
+  if (memory->unfinished_reads) violate("copy under a READ that has not completed");
   return {memory, memory->bytes + offset, pitch};
 }
 
@@ -30,7 +31,8 @@ Copy resolve(void* dst, size_t dst_pitch, const void* src, size_t src_pitch, siz
   bool with_host = copy.dst.device() == kHost || copy.src.device() == kHost;
   for (auto* end : {&copy.dst, &copy.src}) {
     if (end->device() == kHost || end->device() == device) continue;
-    insist(!with_host || !end->memory->imported, "host copy of memory imported from another device");
+    insist(!with_host || end->memory->kind != Allocation::kImported,
+           "host copy of memory imported from another device");
     insist(!with_host, "memory of another context", kWrongContext);
     insist(state().reaches[device][end->device()], "copy between devices without peer access");
   }
@@ -58,7 +60,7 @@ EXPORT int aclrtMemcpy2d(void* dst, size_t dst_pitch, const void* src, size_t sr
 EXPORT int aclrtMemcpyAsync(void* dst, size_t dst_nbytes, const void* src, size_t nbytes, int kind,
                             void* stream) {
   return call(__func__,
-              [&](Lock& lock) { submit(lock, stream, {resolve_flat(dst, dst_nbytes, src, nbytes)}, kind); });
+              [&](Lock& lock) { submit(lock, stream, resolve_flat(dst, dst_nbytes, src, nbytes), kind); });
 }
 
 }  // namespace standin

@@ -20,7 +20,7 @@ constexpr int32_t kBarePidOffset = 1 << 24;
 
 struct Record {
   int serial, file, device;
-  size_t nbytes;
+  size_t offset, nbytes;
   bool any_pid;
   std::atomic<bool> open;
   std::atomic<int32_t> allowed[64], importers[64];
@@ -46,12 +46,10 @@ Record* map_record(int file) {
   return address == MAP_FAILED ? nullptr : static_cast<Record*>(address);
 }
 
-int open_theirs(int pid, int file) {
-  std::string path = "/proc/" + std::to_string(pid) + "/fd/" + std::to_string(file);
-  // The number may have gone to another file since.
-  char target[16] = {};
-  if (readlink(path.c_str(), target, sizeof target) < 0 || strncmp(target, "/memfd:npu-", 11)) return -1;
-  return open(path.c_str(), O_RDWR | O_CLOEXEC);
+// The driver sees every process. A test that puts one in a container says where the host's /proc is.
+std::string in_proc(const std::string& path) {
+  const char* host = getenv("STANDIN_HOST_PROC");
+  return std::string(host ? host : "/proc") + "/" + path;
 }
 
 bool replace_one(std::atomic<int32_t> (&pids)[64], int32_t from, int32_t to) {
@@ -64,7 +62,7 @@ bool replace_one(std::atomic<int32_t> (&pids)[64], int32_t from, int32_t to) {
 // A dying process closes its sockets before it is a zombie, but after the kernel flags it as exiting.
 bool alive(int pid) {
   constexpr unsigned kExiting = 4;
-  FILE* stat = fopen(("/proc/" + std::to_string(pid) + "/stat").c_str(), "re");
+  FILE* stat = fopen(in_proc(std::to_string(pid) + "/stat").c_str(), "re");
   if (!stat) return false;
   unsigned flags = kExiting;
   int found = fscanf(stat, "%*d (%*[^)]) %*c %*d %*d %*d %*d %*d %u", &flags);
@@ -75,13 +73,13 @@ bool alive(int pid) {
 Import open_import(const char* key) {
   int pid, number, serial;
   insist(sscanf(key, "%d:%d:%d", &pid, &number, &serial) == 3, "malformed key");
-  insist(pid != getpid(), "import of this process's own key");
+  insist(pid != host_pid(), "import of this process's own key");
   int file = open_theirs(pid, number);
   Record* record = file >= 0 && lseek(file, 0, SEEK_END) == sizeof(Record) ? map_record(file) : nullptr;
   if (file >= 0) close(file);
   if (!record) throw Failure{kDriverFault, "the key is no longer exported"};
   bool listed =
-      record->any_pid || std::count(record->allowed, record->allowed + 64, getpid() + kBarePidOffset);
+      record->any_pid || std::count(record->allowed, record->allowed + 64, host_pid() + kBarePidOffset);
   int memory = listed ? open_theirs(pid, record->file) : -1;
   bool current = record->serial == serial && record->open;
   if (memory < 0 || !current) {
@@ -90,10 +88,10 @@ Import open_import(const char* key) {
     insist(listed || !current, "importer not on the pid list", kDriverFault);
     throw Failure{kDriverFault, "the key is no longer exported"};
   }
-  replace_one(record->importers, 0, getpid());
-  Import made{record, add_allocation(record->device, record->nbytes, memory), 0};
-  made.memory->imported = true;
-  return made;
+  replace_one(record->importers, 0, host_pid());
+  return {record,
+          add_device_memory(Allocation::kImported, record->device, record->nbytes, memory, record->offset),
+          0};
 }
 
 void close_import(const char* key) {
@@ -101,7 +99,7 @@ void close_import(const char* key) {
   --state().gauges["imports"];
   if (--import.count) return;
   remove_allocation(*import.memory);
-  replace_one(import.record->importers, getpid(), 0);
+  replace_one(import.record->importers, host_pid(), 0);
   munmap(import.record, sizeof(Record));
   imports.erase(key);
 }
@@ -120,8 +118,21 @@ void close_export(const char* key) {
 
 }  // namespace
 
+int host_pid() {
+  char target[16] = {};
+  return readlink(in_proc("self").c_str(), target, sizeof target - 1) < 0 ? -1 : atoi(target);
+}
+
+int open_theirs(int pid, int file) {
+  std::string path = in_proc(std::to_string(pid) + "/fd/" + std::to_string(file));
+  // The number may have gone to another file since.
+  char target[16] = {};
+  if (readlink(path.c_str(), target, sizeof target) < 0 || strncmp(target, "/memfd:npu-", 11)) return -1;
+  return open(path.c_str(), O_RDWR | O_CLOEXEC);
+}
+
 EXPORT int aclrtDeviceGetBareTgid(int32_t* pid) {
-  return call(__func__, [&](Lock&) { *pid = getpid() + kBarePidOffset; });
+  return call(__func__, [&](Lock&) { *pid = host_pid() + kBarePidOffset; });
 }
 
 EXPORT int aclrtIpcMemGetExportKey(void* address, size_t nbytes, char* key, size_t key_nbytes,
@@ -130,17 +141,21 @@ EXPORT int aclrtIpcMemGetExportKey(void* address, size_t nbytes, char* key, size
     static int serial;
     auto memory = allocation_at(address);
     insist(key_nbytes == kKeyNbytes, "a key takes 65 bytes");
-    insist(memory && memory->device != kHost && !memory->imported, "export of what is not device memory");
+    insist(memory && memory->device != kHost && memory->kind != Allocation::kImported,
+           "export of what is not device memory");
     insist(memory->device == current_device(), "memory of another context", kWrongContext);
-    if (memory->keyless || address != memory->address || nbytes > memory->nbytes)
-      throw Failure{kDriverFault, "not an allocation from aclrtMalloc"};
+    const size_t offset = static_cast<char*>(address) - memory->address;
+    if (memory->kind == Allocation::kKeyless || offset % memory->page_nbytes() ||
+        nbytes > memory->nbytes - offset)
+      throw Failure{kDriverFault, "not a mapped range that starts on a page"};
     int file = memfd_create("npu-export", MFD_CLOEXEC);
     Record* record = file < 0 || ftruncate(file, sizeof(Record)) ? nullptr : map_record(file);
     if (!record) throw Failure{kNoMemory, "out of memory"};
-    new (record) Record{++serial, memory->file, memory->device, nbytes, flags == kAnyPid, true, {}, {}};
+    new (record)
+        Record{++serial, memory->file, memory->device, offset, nbytes, flags == kAnyPid, true, {}, {}};
     // Padded, so that a key cut short does not open.
-    snprintf(key, key_nbytes, "%d:%d:%0*d", getpid(), file,
-             int(kKeyNbytes) - 1 - snprintf(nullptr, 0, "%d:%d:", getpid(), file), serial);
+    snprintf(key, key_nbytes, "%d:%d:%0*d", host_pid(), file,
+             int(kKeyNbytes) - 1 - snprintf(nullptr, 0, "%d:%d:", host_pid(), file), serial);
     exports[key] = {record, file, memory};
     ++memory->exports;
     ++state().gauges["exports"];

@@ -1,6 +1,8 @@
 #include "memory.h"
 
 #include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,12 +10,13 @@
 namespace standin {
 namespace {
 
+constexpr int kHugePagesOnly = 1;
+
 auto& allocations = *new std::map<const char*, std::shared_ptr<Allocation>>;
 
 // A device's allocations touch one another, and a copy still cannot span two. Left to the kernel, ours would
 // touch only by chance. So each takes the first gap that fits, far below the process's other mappings.
-char* first_gap(size_t nbytes) {
-  const uintptr_t page = getpagesize();
+char* first_gap(size_t nbytes, uintptr_t page) {
   const auto round_up = [&](uintptr_t at) { return (at + page - 1) / page * page; };
   uintptr_t at = round_up(reinterpret_cast<uintptr_t>(&first_gap) - (uintptr_t{1} << 37));
   for (const auto& [address, taken] : allocations) {
@@ -24,53 +27,81 @@ char* first_gap(size_t nbytes) {
   return reinterpret_cast<char*>(at);
 }
 
-char* map(char* near, size_t nbytes, int protection, int file) {
-  // Pinned memory is resident from the start.
-  const int own = MAP_PRIVATE | MAP_ANONYMOUS | (protection == PROT_NONE ? 0 : MAP_POPULATE);
-  void* address = mmap(near, nbytes, protection, file < 0 ? own : MAP_SHARED, file, 0);
+char* map(char* near, size_t nbytes, int protection, int file, size_t offset = 0) {
+  void* address =
+      mmap(near, nbytes, protection, file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, file, offset);
   if (address == MAP_FAILED) throw Failure{kNoMemory, "out of memory"};
   return static_cast<char*>(address);
 }
 
-int allocate_on_device(const char* name, void** address, size_t nbytes, bool keyless) {
+std::shared_ptr<Allocation> add(const Allocation& allocation) {
+  const auto destroy = [](Allocation* last) {
+    if (last->kind != Allocation::kRegistered) munmap(last->bytes, last->nbytes);
+    if (last->device != kHost) munmap(last->address, last->nbytes), close(last->file);
+    delete last;
+  };
+  return allocations[allocation.address] = {new Allocation(allocation), destroy};
+}
+
+int allocate_on_device(const char* name, void** address, size_t nbytes, Allocation::Kind kind) {
   return call(name, [&](Lock&) {
     int device = current_device();
     insist(nbytes > 0, "allocation of no bytes");
+    if (kind == Allocation::kExpandable) nbytes += -nbytes % kHugePageNbytes;
     int file = memfd_create("npu-memory", MFD_CLOEXEC);
     if (file < 0 || ftruncate(file, nbytes)) throw Failure{kNoMemory, "out of device memory"};
-    auto made = add_allocation(device, nbytes, file);
-    made->keyless = keyless;
-    *address = made->address;
+    *address = add_device_memory(kind, device, nbytes, file)->address;
   });
 }
 
-size_t release(void* address, bool on_host) {
-  current_device();
-  auto found = allocation_at(address);
-  insist(found && found->address == address && !found->imported && (found->device == kHost) == on_host,
-         "freeing what was not allocated");
-  if (found->exports) violate("freed while exported");
-  remove_allocation(*found);
-  return found->nbytes;
+// Swaps the page for one that the kernel cannot pin, if it has such pages and this user may have another.
+void make_secret(char* page) {
+  const int file = syscall(SYS_memfd_secret, 0);
+  if (file < 0) return;
+  const bool mapped = ftruncate(file, kPageNbytes) == 0 &&
+                      mmap(page, kPageNbytes, PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == page;
+  close(file);
+  if (mapped && getrandom(page, 1, GRND_NONBLOCK) == 1) return;  // Past the limit, touching it is a fault.
+  mmap(page, kPageNbytes, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+}
+
+// The kernel cannot pin the driver's pages. A user gets only a few MiB of secret memory, so that is one page
+// in each MiB and the last, which stops `ibv_reg_mr` and `vmsplice`. All pages lack PROT_READ, which stops
+// `process_vm_readv` and not the CPU.
+char* map_unpinnable(size_t nbytes) {
+  char* const pages = map(first_gap(nbytes, kPageNbytes), nbytes, PROT_WRITE, -1);
+  for (size_t at = 0; at < nbytes; at += 1 << 20) make_secret(pages + at);
+  make_secret(pages + (nbytes - 1) / kPageNbytes * kPageNbytes);
+  return pages;
 }
 
 }  // namespace
 
-Allocation::Allocation(int device, size_t nbytes, int file) : device(device), nbytes(nbytes), file(file) {
-  address = map(first_gap(nbytes), nbytes, device == kHost ? PROT_READ | PROT_WRITE : PROT_NONE, -1);
-  bytes = device == kHost ? address : map(nullptr, nbytes, PROT_READ | PROT_WRITE, file);
+void add_pinned(Allocation::Kind kind, char* address, size_t nbytes) {
+  add({kind, kHost, nbytes, address, address});
+  auto& peak = state().gauges["peak_pinned_nbytes"];
+  peak = std::max(peak, state().gauges["pinned_nbytes"] += nbytes);
 }
 
-Allocation::~Allocation() {
-  munmap(bytes, nbytes);
-  if (device == kHost) return;
-  munmap(address, nbytes);
-  close(file);
+void release(void* address, std::initializer_list<Allocation::Kind> kinds) {
+  current_device();
+  auto found = allocation_at(address);
+  insist(found && found->address == address && std::count(kinds.begin(), kinds.end(), found->kind),
+         "freeing what was not allocated");
+  if (found->exports) violate("freed while exported");
+  if (found->registrations) violate("freed while registered with HIXL");
+  if (found->unfinished_reads) violate("freed under a READ that has not completed");
+  if (msync(found->bytes, found->nbytes, MS_ASYNC)) violate("unmapped while registered");
+  if (found->device == kHost) state().gauges["pinned_nbytes"] -= found->nbytes;
+  remove_allocation(*found);
 }
 
-std::shared_ptr<Allocation> add_allocation(int device, size_t nbytes, int file) {
-  auto made = std::make_shared<Allocation>(device, nbytes, file);
-  return allocations[made->address] = made;
+std::shared_ptr<Allocation> add_device_memory(Allocation::Kind kind, int device, size_t nbytes, int file,
+                                              size_t offset) {
+  Allocation made{kind, device, nbytes, nullptr, map(nullptr, nbytes, PROT_READ | PROT_WRITE, file, offset),
+                  file};
+  made.address = map(first_gap(nbytes, made.page_nbytes()), nbytes, PROT_NONE, -1);
+  return add(made);
 }
 
 void remove_allocation(const Allocation& allocation) {
@@ -86,31 +117,34 @@ std::shared_ptr<Allocation> allocation_at(const void* address) {
   return at < found->address + found->nbytes ? found : nullptr;
 }
 
-EXPORT int aclrtMalloc(void** address, size_t nbytes, int) {
-  return allocate_on_device(__func__, address, nbytes, false);
+EXPORT int aclrtMalloc(void** address, size_t nbytes, int policy) {
+  return allocate_on_device(__func__, address, nbytes,
+                            policy == kHugePagesOnly ? Allocation::kHuge : Allocation::kPlain);
 }
 
-// As torch's expandable segments, which have no IPC key.
+EXPORT int standin_malloc_expandable(void** address, size_t nbytes, int) {
+  return allocate_on_device(__func__, address, nbytes, Allocation::kExpandable);
+}
+
 EXPORT int standin_malloc_keyless(void** address, size_t nbytes, int) {
-  return allocate_on_device(__func__, address, nbytes, true);
+  return allocate_on_device(__func__, address, nbytes, Allocation::kKeyless);
 }
 
 EXPORT int aclrtFree(void* address) {
-  return call(__func__, [&](Lock&) { release(address, false); });
+  using A = Allocation;
+  return call(__func__, [&](Lock&) { release(address, {A::kPlain, A::kHuge, A::kExpandable, A::kKeyless}); });
 }
 
 EXPORT int aclrtMallocHost(void** address, size_t nbytes) {
   return call(__func__, [&](Lock&) {
     current_device();
     insist(nbytes > 0, "allocation of no bytes");
-    *address = add_allocation(kHost, nbytes, -1)->address;
-    auto& peak = state().gauges["peak_pinned_nbytes"];
-    peak = std::max(peak, state().gauges["pinned_nbytes"] += nbytes);
+    add_pinned(Allocation::kPinned, static_cast<char*>(*address = map_unpinnable(nbytes)), nbytes);
   });
 }
 
 EXPORT int aclrtFreeHost(void* address) {
-  return call(__func__, [&](Lock&) { state().gauges["pinned_nbytes"] -= release(address, true); });
+  return call(__func__, [&](Lock&) { release(address, {Allocation::kPinned}); });
 }
 
 struct Attributes {
@@ -121,7 +155,7 @@ struct Attributes {
 EXPORT int aclrtPointerGetAttributes(const void* address, Attributes* attributes) {
   return call(__func__, [&](Lock&) {
     auto found = allocation_at(address);
-    *attributes = {{0, found ? kOnHost : kUnregistered}, 4096, {}};
+    *attributes = {{0, found ? kOnHost : kUnregistered}, uint32_t(found ? found->page_nbytes() : 0), {}};
     if (found && found->device != kHost) attributes->location = {uint32_t(found->device), kOnDevice};
   });
 }

@@ -1,10 +1,15 @@
 // The calls that older CANN versions lack. A second library is linked without this file.
+#include <sys/utsname.h>
+
 #include <algorithm>
+#include <cstdio>
 
 #include "streams.h"
 
 namespace standin {
 namespace {
+
+constexpr uint32_t kPinPages = 0x10000000;
 
 struct Route {
   Location dst, src;
@@ -16,15 +21,38 @@ bool describes(Location location, const End& end) {
   return location.type == kOnDevice && int(location.id) == end.device();
 }
 
+bool kernel_is_old() {
+  utsname system{};
+  std::pair version(0, 0);
+  uname(&system);
+  sscanf(system.release, "%d.%d", &version.first, &version.second);
+  return version <= std::pair(5, 10);
+}
+
 }  // namespace
+
+EXPORT int aclrtHostRegisterV2(void* address, uint64_t nbytes, uint32_t flags) {
+  return call(__func__, [&](Lock&) {
+    current_device();
+    insist(nbytes > 0 && reinterpret_cast<uintptr_t>(address) % kPageNbytes == 0,
+           "registering no whole pages");
+    insist(flags == kPinPages && !allocation_at(address), "registering with other flags, or twice");
+    if (kernel_is_old()) violate("ordinary pages registered on Linux 5.10 or older");
+    add_pinned(Allocation::kRegistered, static_cast<char*>(address), nbytes);
+  });
+}
+
+EXPORT int aclrtHostUnregister(void* address) {
+  return call(__func__, [&](Lock&) { release(address, {Allocation::kRegistered}); });
+}
 
 EXPORT int aclrtMemGetAddressRange(void* address, void** base, size_t* nbytes) {
   return call(__func__, [&](Lock&) {
     current_device();
     auto found = allocation_at(address);
     if (!found) throw Failure{kBadParameter, "not in an allocation"};
-    *base = found->address;
-    *nbytes = found->nbytes;
+    *nbytes = found->kind == Allocation::kExpandable ? kHugePageNbytes : found->nbytes;
+    *base = found->address + (static_cast<char*>(address) - found->address) / *nbytes * *nbytes;
   });
 }
 
@@ -34,17 +62,18 @@ EXPORT int aclrtMemcpy2dAsync(void* dst, size_t dst_pitch, const void* src, size
     if (state().settings["no_2d"]) throw Failure{kUnsupported, "no 2D copies"};
     insist(width <= 5'000'000 && height <= 5'242'880, "2D copy too large");
     insist(int64_t(dst_pitch) > 0 && int64_t(src_pitch) > 0, "2D copy with a pitch that is not positive");
-    submit(lock, stream, {resolve(dst, dst_pitch, src, src_pitch, width, height)}, kind);
+    submit(lock, stream, resolve(dst, dst_pitch, src, src_pitch, width, height), kind);
   });
 }
 
-EXPORT int aclrtMemcpyBatchAsync(void** dsts, size_t* dst_sizes, void** srcs, size_t* sizes, size_t count,
-                                 Route* routes, size_t* starts, size_t route_count, size_t* blamed,
-                                 void* stream) {
+// There is no asynchronous batch here, since on A2 and A3 that is a loop of plain copies.
+EXPORT int aclrtMemcpyBatch(void** dsts, size_t* dst_sizes, void** srcs, size_t* sizes, size_t count,
+                            Route* routes, size_t* starts, size_t route_count, size_t* blamed) {
   return call(__func__, [&](Lock& lock) {
     *blamed = SIZE_MAX;
     if (state().settings["no_batch"]) throw Failure{kUnsupported, "no batch copies"};
     insist(count && route_count, "copy of nothing");
+    insist(count <= 4096, "batch too large");
     insist(
         starts[0] == 0 && starts[route_count - 1] < count &&
             std::adjacent_find(starts, starts + route_count, std::greater_equal<>()) == starts + route_count,
@@ -62,7 +91,7 @@ EXPORT int aclrtMemcpyBatchAsync(void** dsts, size_t* dst_sizes, void** srcs, si
     }
     *blamed = SIZE_MAX;
     std::reverse(copies.begin(), copies.end());  // A batch has no defined order.
-    submit(lock, stream, std::move(copies), routes[0].dst.type == kOnHost ? kDeviceToHost : kHostToDevice);
+    run_batch(lock, std::move(copies));
   });
 }
 

@@ -1,6 +1,8 @@
 // Calls, violations, and the controls that tests reach them by.
 #include "state.h"
 
+#include <sstream>
+
 namespace standin {
 namespace {
 
@@ -16,10 +18,19 @@ void block_if_asked(const char* name, Lock& lock) {
   --state().gauges["blocked_calls"];
 }
 
+// A program that a test starts gets its settings as "name=value name=value".
+State* first_state() {
+  auto* made = new State;
+  const char* given = getenv("STANDIN_SETTINGS");
+  std::istringstream text(given ? given : "");
+  for (std::string name; std::getline(text >> std::ws, name, '=');) text >> made->settings[name];
+  return made;
+}
+
 }  // namespace
 
 State& state() {
-  static auto* only = new State;  // Streams may outlive static destructors.
+  static auto* only = first_state();  // Streams may outlive static destructors.
   return *only;
 }
 

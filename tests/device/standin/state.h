@@ -11,6 +11,8 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+// The stand-in for HIXL is another library, which uses these too.
+#pragma GCC visibility push(default)
 namespace standin {
 
 constexpr int kDevices = 2;
@@ -70,3 +72,4 @@ int current_device();
 bool in_default_context();
 
 }  // namespace standin
+#pragma GCC visibility pop

@@ -58,26 +58,33 @@ void retire(Stream& stream) {
   state().changed.notify_all();
 }
 
+bool can_run(const Task& task) {
+  if (task.hangs && state().settings["hanging"]) return false;
+  return task.copies.empty() || !state().settings["paused"];
+}
+
 bool can_run(const Stream& stream) {
-  if (stream.tasks.empty() || stream.held) return false;
-  const Task& next = stream.tasks.front();
-  if (next.hangs && state().settings["hanging"]) return false;
-  return next.copies.empty() || !state().settings["paused"];
+  return !stream.tasks.empty() && !stream.held && can_run(stream.tasks.front());
+}
+
+// False if it fails.
+bool run(const Task& task, Lock& lock) {
+  if (task.fails) return false;
+  lock.unlock();
+  for (auto& copy : task.copies) copy.run();
+  lock.lock();
+  ++state().gauges["finished_copies"];
+  return true;
 }
 
 void run_next(Stream& stream, Lock& lock) {
   Task& task = stream.tasks.front();
   if (task.event) {
     task.event->reached = std::max(task.event->reached, task.record);
-  } else if (task.fails) {
-    stream.faulted = true;
   } else {
     stream.copying = true;
-    lock.unlock();
-    for (auto& copy : task.copies) copy.run();
-    lock.lock();
+    if (!run(task, lock)) stream.faulted = true;
     stream.copying = false;
-    ++state().gauges["finished_copies"];
   }
   retire(stream);
 }
@@ -145,20 +152,39 @@ void synchronize(Lock& lock, void* handle, int32_t milliseconds) {
   if (std::exchange(stream->faulted, false)) throw Failure{kMemoryFault, "injected memory fault"};
 }
 
+Task new_task(std::vector<Copy> copies) {
+  for (auto& [dst, src, width, height] : copies) {
+    if (!dst.memory || !src.memory) violate("device task with unpinned memory");
+    if (dst.device() == kHost || src.device() == kHost) state().gauges["host_nbytes"] += width * height;
+  }
+  ++state().gauges["device_tasks"];
+  return {std::move(copies), spend("copies_to_fail"), spend("copies_to_hang"), nullptr, 0};
+}
+
 }  // namespace
 
-void submit(Lock& lock, void* handle, std::vector<Copy> copies, int kind) {
+void submit(Lock& lock, void* handle, const Copy& copy, int kind) {
   auto stream = find_stream(handle);
-  bool pinned = true;
-  for (auto& [dst, src, width, height] : copies) {
-    int actual = (dst.device() == kHost ? 0 : kHostToDevice) + (src.device() == kHost ? 0 : kDeviceToHost);
-    insist(actual != kHostToHost, "async copy from host to host", kUnsupported);
-    insist(actual == kind, "copy of the wrong kind");
-    pinned = pinned && dst.memory && src.memory;
+  int actual =
+      (copy.dst.device() == kHost ? 0 : kHostToDevice) + (copy.src.device() == kHost ? 0 : kDeviceToHost);
+  insist(actual != kHostToHost, "async copy from host to host", kUnsupported);
+  insist(actual == kind, "copy of the wrong kind");
+  Copy part = copy;
+  if (kind == kDeviceToDevice) part.height = 1;
+  for (size_t row = 0; row < copy.height; row += part.height) {
+    enqueue(*stream, new_task({part}));
+    part.dst.bytes += part.dst.pitch, part.src.bytes += part.src.pitch;
   }
-  if (!pinned) violate("async copy with unpinned memory");
-  enqueue(*stream, {std::move(copies), spend("copies_to_fail"), spend("copies_to_hang"), nullptr, 0});
-  if (!pinned) state().changed.wait(lock, [&] { return stream->tasks.empty(); });
+  if (!copy.dst.memory || !copy.src.memory) state().changed.wait(lock, [&] { return stream->tasks.empty(); });
+}
+
+void run_batch(Lock& lock, std::vector<Copy> copies) {
+  const Task task = new_task(std::move(copies));
+  count_copies(task, 1);
+  state().changed.wait(lock, [&] { return can_run(task); });
+  const bool worked = run(task, lock);
+  count_copies(task, -1);
+  if (!worked) throw Failure{kMemoryFault, "injected memory fault"};
 }
 
 // As a long kernel would, keeps what is queued on a stream from running.

@@ -27,7 +27,9 @@ struct Copy {
 // Finds both ends, and checks that the current device may copy between them.
 Copy resolve(void* dst, size_t dst_pitch, const void* src, size_t src_pitch, size_t width, size_t height);
 Copy resolve_flat(void* dst, size_t dst_nbytes, const void* src, size_t nbytes);
-// Checks that they all go the way of `kind`, and queues them as one task.
-void submit(Lock&, void* stream, std::vector<Copy>, int kind);
+// Checks that it goes the way of `kind`, and queues it: as one task, or between devices as one for each row.
+void submit(Lock&, void* stream, const Copy&, int kind);
+// One task on no stream. It returns when that is over, and nothing aborts it.
+void run_batch(Lock&, std::vector<Copy>);
 
 }  // namespace standin

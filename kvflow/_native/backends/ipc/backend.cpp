@@ -2,8 +2,6 @@
 // host.
 #include "backends/backend.h"
 
-#include <unistd.h>
-
 #include "backends/ipc/ipc.h"
 
 namespace kvflow {
@@ -13,21 +11,16 @@ class IpcEndpoint : public Endpoint {
  public:
   IpcEndpoint(Devices& devices, Exports& exports) : devices_(devices), exports_(exports) {}
 
-  std::string conn_info() const override { return std::string(Buffer().put(getpid()).view()); }
+  std::string conn_info() const override { return {}; }
+  Coverage probe(Reader) override { return Coverage::kSome; }
 
-  Coverage probe(Reader theirs) override {
-    same_process_ = theirs.get<pid_t>() == getpid();
-    return Coverage::kSome;
-  }
-
-  std::shared_ptr<Mover> connect(Link& link, LinkSockets&) override {
-    return std::make_shared<IpcMover>(link, devices_, exports_, link.router().staging(), same_process_);
+  std::shared_ptr<Mover> connect(Link& link, LinkSockets& sockets) override {
+    return std::make_shared<IpcMover>(link, devices_, exports_, sockets.files);
   }
 
  private:
   Devices& devices_;
   Exports& exports_;
-  bool same_process_ = false;
 };
 
 class IpcBackend : public Backend {

@@ -15,7 +15,7 @@ class Exports {
       : reactor_(runtime.reactor), grants_(grants), devices_(devices) {}
 
   // Serves an EXPORT call. The claim stays open until the peer has closed its import.
-  void serve(Link& link, uint64_t id, Reader& body);
+  void serve(Link& link, PeerFiles& files, uint64_t id, Reader& body);
   // The link has ended. What its peer has imported stays exported until that is closed, or for 3 s.
   void link_ended(uint64_t link);
   // Asks every importer to close its imports, and calls back when they have. Nothing is exported afterwards.
@@ -32,8 +32,8 @@ class Exports {
 
   // The peer on one link.
   struct Importer {
-    Importer(Reactor& reactor, const LivenessPipe::Name& name)
-        : pipe(LivenessPipe::follow(name)), timeout(reactor) {}
+    Importer(Reactor& reactor, PeerFiles& files, const LivenessPipe::Name& name)
+        : pipe(LivenessPipe::follow(files, name)), timeout(reactor) {}
 
     Fd pipe;
     Timer timeout;

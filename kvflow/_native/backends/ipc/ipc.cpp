@@ -16,7 +16,7 @@ bool IpcMover::attach(Move& move) {
 
 void IpcMover::called(uint64_t id, uint8_t verb, Reader& body) {
   if (verb != kExportCall.verb) return Mover::called(id, verb, body);
-  exports_.serve(*link_, id, body);
+  exports_.serve(*link_, *files_, id, body);
 }
 
 void IpcMover::forget(uint64_t memory) {
@@ -41,7 +41,7 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
   const Key key{theirs->id, device.index()};
   if (const auto known = views_.find(key); known != views_.end()) return known->second;
   DeviceMover& ours = devices_[device];
-  if (!pipe_) pipe_ = std::make_shared<LivenessPipe>();
+  if (!pipe_) pipe_ = std::make_shared<LivenessPipe>(*files_);
   const auto close = [&ours, mover = std::weak_ptr(self())](View* last) {
     ours.offload([last] { last->handles.close(); },
                  [last, mover](const Status&) {
@@ -57,7 +57,7 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
   if (!draining_) views_[key] = view;
   const auto request = std::make_shared<Buffer>();
   ours.offload(
-      [&ours, request, theirs, device, same_process = same_process_, pipe = pipe_->name()] {
+      [&ours, request, theirs, device, same_process = files_->is_this_process(), pipe = pipe_->name()] {
         // This process's own memory is not imported, and it is the import that would enable peer access.
         if (same_process && !enable_peer_access(device, theirs->device))
           throw Failure(Code::kDevice, "no peer access");

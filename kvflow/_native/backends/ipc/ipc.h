@@ -13,14 +13,13 @@ struct IpcSlice {
 
 class IpcMover : public JobMover<IpcSlice> {
  public:
-  // `staged` takes the slices of memory that cannot be imported.
-  IpcMover(Link& link, Devices& devices, Exports& exports, std::shared_ptr<Mover> staged, bool same_process)
+  IpcMover(Link& link, Devices& devices, Exports& exports, std::shared_ptr<PeerFiles> files)
       : JobMover(link.runtime(), {"ipc", "local", Mode::kOneSided, StagingPools::kPinnedNbytes, 4}),
         link_(&link),
         devices_(devices),
         exports_(exports),
-        staged_(std::move(staged)),
-        same_process_(same_process) {}
+        staged_(link.router().staging()),
+        files_(std::move(files)) {}
 
   bool supports(Device src, Device dst) const override {
     return !src.on_host() && !dst.on_host() && src.kind() == dst.kind();
@@ -58,8 +57,8 @@ class IpcMover : public JobMover<IpcSlice> {
   Link* link_;  // Null once it has ended.
   Devices& devices_;
   Exports& exports_;
-  std::shared_ptr<Mover> staged_;
-  const bool same_process_;
+  std::shared_ptr<Mover> staged_;  // Takes the slices of memory that cannot be imported.
+  std::shared_ptr<PeerFiles> files_;
   std::shared_ptr<LivenessPipe> pipe_;  // From the first import until the link ends.
   std::map<Key, std::shared_ptr<View>> views_;
   bool draining_ = false;

@@ -3,26 +3,27 @@
 
 #include <cstdint>
 
-#include "core/fd.h"
+#include "core/peer_files.h"
 
 namespace kvflow {
 
-// The writing end of a pipe, which the importer holds. Nothing is written to it.
+// The importer holds the only writing end. Nothing is written to it.
 class LivenessPipe {
  public:
   struct Name {
-    int32_t pid, fd;
+    int64_t fd;
     uint64_t inode;
   };
 
-  LivenessPipe();
+  // Offers the reading end to the exporter.
+  explicit LivenessPipe(PeerFiles& files);
 
   const Name& name() const { return name_; }
   // In the exporter's process: a descriptor that hangs up once the importer has closed that pipe.
-  static Fd follow(const Name& name);
+  static Fd follow(PeerFiles& files, const Name& name);
 
  private:
-  Fd end_;
+  Fd reading_, writing_;
   Name name_{};
 };
 

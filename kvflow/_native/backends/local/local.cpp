@@ -3,16 +3,53 @@
 #include "core/grant.h"
 
 namespace kvflow {
+namespace {
+
+const View* view_of(const Move& move) { return static_cast<const View*>(move.view.get()); }
+
+}  // namespace
+
+LocalMover::LocalMover(Link& link, LocalPeer peer)
+    : HostMover(link.runtime(), "local"),
+      peer_(std::move(peer)),
+      views_(std::make_shared<Views>(link, peer_.files, [this] { post_waiting(); })) {}
 
 bool LocalMover::attach(Move& move) {
   const End& src = move.src;
   if (!src.descriptor.memory) return false;
   if (const Status held = confirm(move); !held.ok()) throw Failure(held);
-  const auto view = view_of(src.descriptor.memory);
+  const auto view = views_->of(src.descriptor.memory);
   if (view && view->memory != src.descriptor.memory) src.plan.check(*view->memory);
   move.view = view;
   move.proves_life = !view && peer_.readable && src.nbytes() > 0;
   return view || peer_.readable;
+}
+
+void LocalMover::called(uint64_t id, uint8_t verb, Reader& body) {
+  verb == Views::kSegmentCall.verb ? views_->called(id, body) : Mover::called(id, verb, body);
+}
+
+void LocalMover::post(const Slice& slice) {
+  const View* const view = view_of(*slice.move);
+  if (view && !view->failure.ok()) return landed(slice, view->failure);
+  if (view && view->opening()) return void(waiting_.emplace(slice.move, slice));
+  HostMover::post(slice);
+}
+
+void LocalMover::post_waiting() {
+  const auto keep = shared_from_this();
+  std::vector<const Move*> ready;
+  for (const auto& [move, slice] : waiting_) {
+    if (!view_of(*move)->opening()) ready.push_back(move);
+  }
+  // One at a time, since a slice that ends may stop any other move.
+  for (const Move* move : ready) {
+    if (const auto waiting = waiting_.extract(move)) post(waiting.mapped());
+  }
+}
+
+void LocalMover::fence(Move& move) {
+  while (const auto waiting = waiting_.extract(&move)) landed(waiting.mapped());
 }
 
 Status LocalMover::confirm(const Move& move) {
@@ -20,51 +57,11 @@ Status LocalMover::confirm(const Move& move) {
   return GrantTable::still_held(*peer_.grant_table, source) ? Status{} : Grants::lapse(source.grant);
 }
 
-std::shared_ptr<const LocalMover::View> LocalMover::view_of(const std::shared_ptr<const Memory>& memory) {
-  const auto [entry, is_new] = views_.try_emplace(memory->id);
-  if (is_new && !attempt([&, entry = entry] { entry->second = map(memory); }).ok()) {
-    views_.erase(entry);  // Descriptors may be free again next time.
-    return nullptr;
-  }
-  return entry->second;
-}
-
-std::shared_ptr<const LocalMover::View> LocalMover::map(const std::shared_ptr<const Memory>& memory) const {
-  auto view = std::make_shared<View>(View{memory, {}, {}});
-  std::unordered_map<uint64_t, Mapping*> mapped;
-  for (const Tensor& tensor : memory->tensors) {
-    if (tensor.segment.id == 0) return nullptr;
-    Mapping*& mapping = mapped[tensor.segment.id];
-    if (!mapping)
-      mapping = view->mappings.emplace_back(Mapping::of_peer(peer_.process.pid, tensor.segment, false)).get();
-    const __int128 start = __int128{tensor.address} - tensor.segment.address;
-    if (start + tensor.low < 0 || start + tensor.high > mapping->nbytes()) {
-      throw malformed("a tensor outside its segment");
-    }
-    view->bases.push_back(mapping->data() + static_cast<int64_t>(start));
-  }
-  return view;
-}
-
 void LocalMover::copy(const Slice& slice) const {
   const Move& move = *slice.move;
-  if (move.view) return copy_from(static_cast<const View*>(move.view.get())->bases, slice);
+  if (move.view) return copy_from(view_of(move)->bases, slice);
   Cursor dst = move.dst.cursor(slice.offset), src = move.src.cursor(slice.offset);
   peer_.process.read(dst, src, slice.nbytes);
-}
-
-void LocalMover::forget(uint64_t memory) {
-  auto entry = views_.extract(memory);
-  if (!entry || !entry.mapped()) return;
-  // Unmapping gigabytes takes milliseconds.
-  runtime_.workers.run([&monitor = runtime_.monitor, view = std::move(entry.mapped())]() mutable {
-    Monitor::Unlock unlock(monitor);
-    view.reset();
-  });
-}
-
-void LocalMover::close() {
-  while (!views_.empty()) forget(views_.begin()->first);
 }
 
 }  // namespace kvflow

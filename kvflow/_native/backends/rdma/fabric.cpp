@@ -36,7 +36,7 @@ void Fabric::report(std::map<std::string, uint64_t>& stats) const {
 }
 
 void Fabric::granted(uint64_t memory) {
-  if (ahead_ && grants.find(memory)->memory().device.on_host()) register_memory(memory, [](auto, auto&) {});
+  if (ahead_ && grants.find(memory)->memory().pinnable) register_memory(memory, [](auto, auto&) {});
 }
 
 void Fabric::register_ahead() {

@@ -1,5 +1,7 @@
 #include "backends/rdma/rdma.h"
 
+#include "host/scratch.h"
+
 namespace kvflow {
 namespace {
 
@@ -12,18 +14,30 @@ bool is_rdma_fault(const Status& status) {
   return status.code == Code::kCapacity || status.code == Code::kDevice;
 }
 
+bool has_short_runs(const End& end) {
+  constexpr int kSample = 32;
+  iovec vectors[kSample];
+  const uint64_t middle = end.nbytes() / 2;
+  return end.nbytes() > 0 &&
+         short_runs(end.cursor(middle).fill(vectors, kSample, end.nbytes() - middle), kSample);
+}
+
 }  // namespace
 
 RdmaMover::RdmaMover(Fabric& fabric, Link& link, std::vector<PortAddress> theirs,
                      std::shared_ptr<Mover> fallback)
     : JobMover(link.runtime(), {"rdma", "rdma", Mode::kOneSided, kSliceNbytes,
-                                kSlicesPerNic * static_cast<int>(fabric.nics().size()), /*threads=*/1,
-                                /*request_per_run=*/true}),
+                                kSlicesPerNic * static_cast<int>(fabric.nics().size())}),
       fabric_(fabric),
       link_(link),
       fallback_(std::move(fallback)),
       rails_(std::make_shared<Rails>(fabric, link, std::move(theirs), [this] { rails_changed(); })),
       responder_(std::make_shared<Responder>(fabric, link)) {}
+
+bool RdmaMover::needs_packing(const End& src) const {
+  // Each run of the source would cost a request.
+  return src.descriptor.memory && (!src.pinnable() || has_short_runs(src));
+}
 
 void RdmaMover::open() {
   rails_->open();

@@ -23,6 +23,8 @@ class RdmaMover : public JobMover<RdmaSlice> {
   // `fallback` takes the slices that RDMA cannot move. It may be null.
   RdmaMover(Fabric& fabric, Link& link, std::vector<PortAddress> theirs, std::shared_ptr<Mover> fallback);
 
+  bool needs_packing(const End& src) const override;
+  bool needs_bounce(const End& dst) const override { return !dst.pinnable(); }
   void open() override;
   bool usable() const override { return !fallback_ || rails_->any(&Rails::Rail::expected); }
   void when_ready(std::function<void(const Status&)> ready) override;

@@ -23,6 +23,8 @@ constexpr int kOnDevice = 1;              // ACL_MEM_LOCATION_TYPE_DEVICE
 constexpr int kEventComplete = 1;         // ACL_EVENT_RECORDED_STATUS_COMPLETE
 constexpr int kTrackStream = 2;           // ACL_EVENT_CAPTURE_STREAM_PROGRESS
 constexpr int kImportWithPeerAccess = 1;  // ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS
+constexpr int kPinPages = 0x10000000;     // ACL_HOST_REG_PINNED
+constexpr int kHugePagesOnly = 1;         // ACL_MEM_MALLOC_HUGE_ONLY
 
 struct Location {  // aclrtMemLocation
   uint32_t id;
@@ -36,7 +38,8 @@ struct BatchAttributes {  // aclrtMemcpyBatchAttr
 
 struct PointerAttributes {  // aclrtPtrAttributes
   Location location;
-  uint32_t unused[5];
+  uint32_t pageSize;
+  uint32_t unused[4];
 };
 
 #define KVFLOW_ACL(X)                                                      \
@@ -55,6 +58,8 @@ struct PointerAttributes {  // aclrtPtrAttributes
   X(aclrtDestroyEvent, int(void*))                                         \
   X(aclrtRecordEvent, int(void*, void*))                                   \
   X(aclrtQueryEventStatus, int(void*, int*))                               \
+  X(aclrtMalloc, int(void**, size_t, int))                                 \
+  X(aclrtFree, int(void*))                                                 \
   X(aclrtMallocHost, int(void**, size_t))                                  \
   X(aclrtFreeHost, int(void*))                                             \
   X(aclrtPointerGetAttributes, int(const void*, PointerAttributes*))       \
@@ -69,10 +74,12 @@ struct PointerAttributes {  // aclrtPtrAttributes
 
 // These are null where the CANN version lacks them.
 #define KVFLOW_ACL_OPTIONAL(X)                                                               \
+  X(aclrtHostRegisterV2, int(void*, uint64_t, uint32_t))                                     \
+  X(aclrtHostUnregister, int(void*))                                                         \
   X(aclrtMemGetAddressRange, int(void*, void**, size_t*))                                    \
   X(aclrtMemcpy2dAsync, int(void*, size_t, const void*, size_t, size_t, size_t, int, void*)) \
-  X(aclrtMemcpyBatchAsync,                                                                   \
-    int(void**, size_t*, void**, size_t*, size_t, BatchAttributes*, size_t*, size_t, size_t*, void*))
+  X(aclrtMemcpyBatch,                                                                        \
+    int(void**, size_t*, void**, size_t*, size_t, BatchAttributes*, size_t*, size_t, size_t*))
 
 template <class Signature>
 using Function = Signature*;

@@ -1,5 +1,8 @@
 #include "device/acl/context.h"
 
+#include <sys/utsname.h>
+
+#include "core/segment.h"
 #include "device/acl/acl.h"
 #include "device/acl/stream.h"
 
@@ -24,6 +27,29 @@ void* default_context(int index) {
   return known[key] = context;
 }
 
+// The vendor says that registering ordinary pages goes wrong up to Linux 5.10, and not that the call fails.
+bool may_register_pages() {
+  utsname system{};
+  std::pair version(0, 0);
+  uname(&system);
+  sscanf(system.release, "%d.%d", &version.first, &version.second);
+  return library().aclrtHostRegisterV2 && library().aclrtHostUnregister && version > std::pair(5, 10);
+}
+
+// The allocation or the mapping that holds this byte. Before CANN 9.0, only its page up to that byte is
+// known.
+IpcHandle mapping_at(uint64_t address) {
+  void* base = reinterpret_cast<void*>(address);
+  if (size_t nbytes = 0; const auto find = library().aclrtMemGetAddressRange) {
+    check(find(base, &base, &nbytes), "finding an allocation");
+    return {reinterpret_cast<uint64_t>(base), nbytes, {}};
+  }
+  PointerAttributes found{};
+  check(library().aclrtPointerGetAttributes(base, &found), "finding a page's size");
+  const uint64_t offset = address % std::max(found.pageSize, 1u);
+  return {address - offset, offset + 1, {}};
+}
+
 }  // namespace
 
 OnDevice::OnDevice(int index) {
@@ -42,27 +68,27 @@ OnDevice::~OnDevice() {
   if (before_) library().aclrtSetCurrentContext(before_);
 }
 
-Context::~Context() {
-  if (own_ && attempt([&] { enter(own_); }).ok()) library().aclrtDestroyContext(own_);
+OwnContext::~OwnContext() {
+  if (!handle_) return;
+  attempt([&] {
+    enter();
+    library().aclrtDestroyContext(handle_);
+    library().aclrtSetCurrentContext(default_context(index_));  // Or `OnDevice` would go back to a dead one.
+  });
 }
 
-void Context::enter_own() {
-  if (!own_) {
-    entered_ = nullptr;
-    check(library().aclrtCreateContext(&own_, device.index()), "making a context");
-  }
-  enter(own_);
+void OwnContext::enter() {
+  std::lock_guard lock(mutex_);
+  if (!handle_) check(library().aclrtCreateContext(&handle_, index_), "making a context");
+  check(library().aclrtSetCurrentContext(handle_), "entering a context");
 }
 
-void Context::enter_default() { enter(default_context(device.index())); }
-
-void Context::enter(void* context) {
-  if (context != entered_) check(library().aclrtSetCurrentContext(context), "entering a context");
-  entered_ = context;
+void Context::enter_default() {
+  check(library().aclrtSetCurrentContext(default_context(device.index())), "entering a device's context");
 }
 
-std::unique_ptr<DeviceStream> Context::create_stream(Direction direction) {
-  return std::make_unique<CopyStream>(device.index(), direction, [this] { enter_own(); });
+std::unique_ptr<DeviceStream> Context::create_stream() {
+  return std::make_unique<CopyStream>(device.index(), own_);
 }
 
 bool Context::is_complete(void* event) {
@@ -74,29 +100,41 @@ bool Context::is_complete(void* event) {
 
 std::shared_ptr<char> Context::allocate_pinned(size_t nbytes) {
   enter_default();
+  const auto undone_by = [index = device.index()](Function<int(void*)> undo, std::shared_ptr<Segment> pages) {
+    return [index, undo, pages](char* pinned) {
+      attempt([&] {
+        const OnDevice there(index);
+        undo(pinned);
+      });
+    };
+  };
+  if (may_register_pages()) {
+    const auto pages = std::make_shared<Segment>(nbytes);
+    if (library().aclrtHostRegisterV2(pages->data(), nbytes, kPinPages) == kSuccess)
+      return {pages->data(), undone_by(library().aclrtHostUnregister, pages)};
+    library().aclGetRecentErrMsg();
+  }
   void* made = nullptr;
   check(library().aclrtMallocHost(&made, nbytes), "allocating pinned memory");
-  return {static_cast<char*>(made), [index = device.index()](char* pinned) {
-            attempt([&] {
-              const OnDevice there(index);
-              library().aclrtFreeHost(pinned);
-            });
-          }};
+  return {static_cast<char*>(made), undone_by(library().aclrtFreeHost, nullptr)};
 }
 
-IpcHandle Context::export_memory(const Tensor& tensor) {
+IpcHandle Context::range_around(const Tensor& tensor) {
   enter_default();
-  void* base = reinterpret_cast<void*>(tensor.address + tensor.low);
-  size_t nbytes = tensor.high - tensor.low;
-  // Without this call, only a tensor that is a whole allocation has a key.
-  if (const auto find = library().aclrtMemGetAddressRange)
-    check(find(base, &base, &nbytes), "finding an allocation");
-  IpcHandle handle{reinterpret_cast<uint64_t>(base), nbytes, {}};
-  if (!handle.holds(tensor)) throw Failure(Code::kDevice, "a tensor spans several allocations");
+  // An expandable segment is a row of mappings, and an export may span several.
+  const uint64_t end = tensor.address + tensor.high;
+  const uint64_t first = mapping_at(tensor.address + tensor.low).address;
+  const IpcHandle last = mapping_at(end - 1);
+  return {first, last.address + last.nbytes - first, {}};
+}
+
+std::string Context::export_memory(const IpcHandle& range) {
+  enter_default();
   char key[kKeyNbytes + 1] = {};
-  check(library().aclrtIpcMemGetExportKey(base, nbytes, key, kKeyNbytes, 0), "exporting device memory");
-  handle.bytes = key;
-  return handle;
+  check(library().aclrtIpcMemGetExportKey(reinterpret_cast<void*>(range.address), range.nbytes, key,
+                                          kKeyNbytes, 0),
+        "exporting device memory");
+  return key;
 }
 
 std::string Context::importer_id() {

@@ -19,29 +19,41 @@ class OnDevice {
   void* before_ = nullptr;
 };
 
+// torch_npu makes the default context stop at the first failure, so streams of ours need another. It is made
+// at its first use, and any number of threads may be in it.
+class OwnContext {
+ public:
+  explicit OwnContext(int index) : index_(index) {}
+  ~OwnContext();
+
+  // Makes it this thread's, which must be one of kvflow's.
+  void enter();
+
+ private:
+  const int index_;
+  std::mutex mutex_;
+  void* handle_ = nullptr;
+};
+
 class Context final : public DeviceContext {
  public:
-  explicit Context(int index) : DeviceContext({kKind, index}) {}
-  ~Context() override;
+  explicit Context(int index) : DeviceContext({kKind, index}), own_(index) {}
 
-  std::unique_ptr<DeviceStream> create_stream(Direction direction) override;
+  std::unique_ptr<DeviceStream> create_stream() override;
   bool is_complete(void* event) override;
   std::shared_ptr<char> allocate_pinned(size_t nbytes) override;
-  IpcHandle export_memory(const Tensor& tensor) override;
+  IpcHandle range_around(const Tensor& tensor) override;
+  std::string export_memory(const IpcHandle& range) override;
   std::string importer_id() override;
   void allow_import(const IpcHandle& handle, std::string_view importer_id) override;
   uint64_t import_memory(const IpcHandle& handle) override;
   void close_handle(const IpcHandle& handle, bool imported) override;
 
  private:
-  // torch_npu makes the default context stop at the first failure, so our streams need one of their own.
-  // Events, IPC keys and pinned memory are shared with others, and stay in the default one.
-  void enter_own();
+  // Events, IPC keys and pinned memory are shared with others, and stay in the default context.
   void enter_default();
-  void enter(void* context);
 
-  void* own_ = nullptr;
-  void* entered_ = nullptr;
+  OwnContext own_;
 };
 
 }  // namespace kvflow::acl

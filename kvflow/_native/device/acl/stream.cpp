@@ -5,12 +5,12 @@
 namespace kvflow::acl {
 namespace {
 
-constexpr int kCopyKinds[] = {kHostToDevice, kDeviceToHost, kDeviceToDevice};  // By `Direction`.
 constexpr size_t kMaxWidth = 5'000'000;
-// Half of a stream's queue. The runtime may make a task of each row, and of each item of a batch.
-constexpr size_t kMaxTasks = 1024;
-// Fewer rows than this are cheaper as items of a batch than as a call of their own.
-constexpr size_t kMin2dRows = 64;
+constexpr size_t kMaxTasks = 1024;  // Half of a stream's queue.
+// Between device and host, a 2D copy is one task. So is a batch, but only the blocking call's: the
+// asynchronous one is a loop of plain copies. A blocking copy cannot be aborted, so it is used only for what
+// would otherwise be many short tasks. Between devices there are no batches, and each row is a task.
+constexpr size_t kMinBatch = 8, kMaxBatch = 4096, kMaxBatchedNbytes = 1 << 20, kMin2dRows = 64;
 
 // False if this device or CANN version does not have the call that gave `code`. Throws any other error.
 bool supported(int code) {
@@ -25,24 +25,25 @@ bool supported(int code) {
 
 }  // namespace
 
-CopyStream::CopyStream(int index, Direction direction, std::function<void()> enter)
-    : index_(index),
-      kind_(kCopyKinds[static_cast<int>(direction)]),
-      enter_(std::move(enter)),
-      has_batches_(library().aclrtMemcpyBatchAsync && kind_ != kDeviceToDevice),
-      has_2d_(library().aclrtMemcpy2dAsync) {
-  enter_();
+CopyStream::CopyStream(int index, OwnContext& context)
+    : index_(index), context_(context), has_batches_(library().aclrtMemcpyBatch) {
+  has_2d_[0] = has_2d_[1] = library().aclrtMemcpy2dAsync;
+  context_.enter();
   check(library().aclrtCreateStream(&handle_), "making a stream");
 }
 
 CopyStream::~CopyStream() {
-  attempt(enter_);
+  attempt([&] { context_.enter(); });
   library().aclrtDestroyStream(handle_);
   library().aclGetRecentErrMsg();
 }
 
 void CopyStream::copy(const Slice& slice, const std::function<void()>& drain) {
-  enter_();
+  context_.enter();
+  const Move& move = *slice.move;
+  kind_ = move.src.device().on_host()   ? kHostToDevice
+          : move.dst.device().on_host() ? kDeviceToHost
+                                        : kDeviceToDevice;
   drain_ = drain;
   queued_ = 0;
   dsts_.clear(), srcs_.clear(), sizes_.clear();
@@ -62,18 +63,28 @@ Status CopyStream::wait(Seconds timeout) {
 bool CopyStream::abort() { return library().aclrtStreamAbort(handle_) == kSuccess; }
 
 void CopyStream::add(const Rows& rows) {
-  if (has_2d_ && rows.height >= (has_batches_ ? kMin2dRows : 2)) {
-    make_room(rows.height);
-    has_2d_ = supported(library().aclrtMemcpy2dAsync(rows.dst, rows.dst_pitch, rows.src, rows.src_pitch,
-                                                     rows.width, rows.height, kind_, handle_));
-    if (has_2d_) return;
+  const bool on_device = kind_ == kDeviceToDevice;
+  const bool batched = has_batches_ && !on_device && rows.width < kMaxBatchedNbytes;
+  if (bool& has_2d = has_2d_[on_device]; has_2d && rows.height >= (batched ? kMin2dRows : 2)) {
+    make_room(on_device ? rows.height : 1);
+    has_2d = supported(library().aclrtMemcpy2dAsync(rows.dst, rows.dst_pitch, rows.src, rows.src_pitch,
+                                                    rows.width, rows.height, kind_, handle_));
+    if (has_2d) return;
   }
   for (size_t row = 0; row < rows.height; ++row) {
-    dsts_.push_back(rows.dst + row * rows.dst_pitch);
-    srcs_.push_back(rows.src + row * rows.src_pitch);
-    sizes_.push_back(rows.width);
-    if (!has_batches_ || sizes_.size() == kMaxTasks) flush();
+    char *const dst = rows.dst + row * rows.dst_pitch, *const src = rows.src + row * rows.src_pitch;
+    if (!batched) {
+      queue(dst, src, rows.width);
+      continue;
+    }
+    dsts_.push_back(dst), srcs_.push_back(src), sizes_.push_back(rows.width);
+    if (sizes_.size() == kMaxBatch) flush();
   }
+}
+
+void CopyStream::queue(void* dst, void* src, size_t nbytes) {
+  make_room(1);
+  check(library().aclrtMemcpyAsync(dst, nbytes, src, nbytes, kind_, handle_), "a copy");
 }
 
 void CopyStream::flush() {
@@ -81,14 +92,12 @@ void CopyStream::flush() {
   BatchAttributes ends{kind_ == kHostToDevice ? device : host, kind_ == kHostToDevice ? host : device, {}};
   const size_t count = sizes_.size();
   size_t first = 0, failed = 0;
-  make_room(count);
-  if (count > 1) {
-    has_batches_ = supported(library().aclrtMemcpyBatchAsync(
-        dsts_.data(), sizes_.data(), srcs_.data(), sizes_.data(), count, &ends, &first, 1, &failed, handle_));
+  if (has_batches_ && count >= kMinBatch) {
+    has_batches_ = supported(library().aclrtMemcpyBatch(dsts_.data(), sizes_.data(), srcs_.data(),
+                                                        sizes_.data(), count, &ends, &first, 1, &failed));
   }
-  if (count == 1 || !has_batches_) {
-    for (size_t i = 0; i < count; ++i)
-      check(library().aclrtMemcpyAsync(dsts_[i], sizes_[i], srcs_[i], sizes_[i], kind_, handle_), "a copy");
+  if (!has_batches_ || count < kMinBatch) {
+    for (size_t i = 0; i < count; ++i) queue(dsts_[i], srcs_[i], sizes_[i]);
   }
   dsts_.clear(), srcs_.clear(), sizes_.clear();
 }

@@ -1,15 +1,14 @@
-// A stream that copies each slice in the fewest calls that this device and CANN version allow.
+// A stream that copies each slice in the fewest device tasks that this device and CANN version allow.
 #pragma once
 
+#include "device/acl/context.h"
 #include "device/rows.h"
-#include "device/runtime.h"
 
 namespace kvflow::acl {
 
 class CopyStream final : public DeviceStream {
  public:
-  // `enter` makes the stream's context this thread's.
-  CopyStream(int index, Direction direction, std::function<void()> enter);
+  CopyStream(int index, OwnContext& context);
   ~CopyStream() override;
 
   void copy(const Slice& slice, const std::function<void()>& drain) override;
@@ -18,14 +17,17 @@ class CopyStream final : public DeviceStream {
 
  private:
   void add(const Rows& rows);
+  void queue(void* dst, void* src, size_t nbytes);
   void flush();
   void make_room(size_t tasks);
 
-  const int index_, kind_;
-  const std::function<void()> enter_;
+  const int index_;
+  OwnContext& context_;
   void* handle_ = nullptr;
-  bool has_batches_, has_2d_;  // Cleared when the call turns out not to work.
-  // Of the slice that is being queued.
+  // Cleared when the call turns out not to work. `has_2d_` is for copies with the host, and between devices.
+  bool has_batches_, has_2d_[2];
+  // Of the slice that is being copied.
+  int kind_ = 0;
   std::function<void()> drain_;
   size_t queued_ = 0;
   std::vector<void*> dsts_, srcs_;

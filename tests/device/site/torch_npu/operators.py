@@ -35,8 +35,8 @@ def _empty_strided(size, stride, dtype=None, device=None, **_):
     npu._index(device)
     dtype = dtype or torch.get_default_dtype()
     nbytes = torch.empty_strided(size, stride, dtype=dtype, device="meta").untyped_storage().nbytes()
-    keyless = "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
-    allocation = acl.Allocation(OFFSET + nbytes + 32, 0, keyless=keyless)
+    expandable = "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
+    allocation = acl.Allocation(OFFSET + nbytes + 32, 0, "expandable" if expandable else "plain")
     address = allocation.address + OFFSET
     storage = torch._C._construct_storage_from_data_pointer(address, torch.device("npu:0"), nbytes)
     storage.allocation = allocation  # torch keeps a storage's Python object for as long as the storage

@@ -1,0 +1,54 @@
+// One HIXL link, which READs from a peer's buffers into ours.
+#pragma once
+
+#include <variant>
+
+#include "backends/hixl/fabric.h"
+#include "core/job_mover.h"
+
+namespace kvflow::hixl {
+
+// A READ cannot be cancelled, and need not be: it lands only in a buffer, which its move's `view` keeps from
+// other use. So a move that is stopped ends at once, and its READ is watched until it completes. If it fails
+// or takes too long, its buffer is retired and the connection ends.
+class Connection final : public JobMover<std::monostate> {
+ public:
+  // Called with success once a first READ has worked, and with a failure when the connection ends by itself.
+  using Changed = std::function<void(const Status&)>;
+
+  Connection(Fabric& fabric, Instance& instance, std::string peer, Seconds timeout);
+
+  // `their_scratch` is the address of the peer's scratch buffer.
+  void connect(uint64_t their_scratch, Changed changed);
+  // Disconnects once the READs that are out have completed, or after a second. It calls back no more.
+  void close() override;
+
+ private:
+  struct Read {
+    TransferOpDesc what;
+    JobPointer job;  // Null for the first READ.
+    std::shared_ptr<const void> buffer;
+    bool issued = false;  // Even if that failed.
+    void* request = nullptr;
+    Seconds waited = 0;
+  };
+
+  void begin(const JobPointer& job) override;
+  void interrupt(const JobPointer& job) override { landed(remove(*job)); }
+
+  void poll_soon();
+  bool poll(Read& read, Seconds elapsed);
+  void end(const Status& why);
+  std::shared_ptr<Connection> self() { return std::static_pointer_cast<Connection>(shared_from_this()); }
+
+  Fabric& fabric_;
+  Instance& instance_;
+  const std::string peer_;
+  Seconds timeout_;
+  Changed changed_;  // Null once it is closed.
+  std::list<Read> reads_;
+  Status failure_;
+  bool connected_ = false, polling_ = false;
+};
+
+}  // namespace kvflow::hixl

@@ -1,0 +1,51 @@
+"""What the paged workload costs in device tasks, HIXL calls and bytes through the host."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import FAR, Pool, moved, standin
+
+pytestmark = pytest.mark.standin
+DOC = Path(__file__).parents[2] / "docs" / "performance.md"
+MIB = 1 << 20
+
+
+def register(side):
+    for name, kib in {"latent": 128, "rope": 16}.items():
+        side.pools[name] = Pool(
+            side.seed, **side.shape | {"layers": 61, "blocks": 40, "block_nbytes": kib << 10}
+        )
+    layers = zip(side.pools["latent"].layers, side.pools["rope"].layers, strict=True)
+    side.caches["kv"] = side.engine.register_cache("kv", list(layers), access="r")
+
+
+def counts(side):
+    return np.array([standin.gauge(name) for name in ("device_tasks", "reads", "host_nbytes")])
+
+
+@pytest.mark.parametrize(
+    ("transport", "memory", "row"),
+    [("local", "npu_expandable", "IPC"), ("tcp", "npu", "Staged"), ("hixl", "npu", "`hixl`")],
+)
+async def test_the_docs_give_the_counts(lab, row):
+    near, far = await lab.near(), await lab.far()
+    registered = far.run(register)
+    register(near)
+    await registered
+    await near.connect(far.address)
+    rng = np.random.default_rng(0)
+    src, dst = rng.permutation(40)[:32], rng.permutation(40)[:32]
+    await near.engine.pull_blocks(near.remote, near.cache, src[:1], dst[:1])  # Opens the path.
+    before = counts(near), await far.run(counts)
+    await near.engine.pull_blocks(near.remote, near.cache, src, dst)
+    receiver, source = counts(near) - before[0], await far.run(counts) - before[1]
+    assert near.received("latent") == near.received("rope") == moved(FAR, src, dst)
+    found = (
+        f"| {source[0]:,} | {receiver[0]:,} | {receiver[1]:,} | {(source[2] + receiver[2]) / MIB:,.0f} MiB |"
+    )
+    [documented] = re.findall(
+        rf"(?m)^\| {row}[^|]*(.*MiB \|)$", DOC.read_text().partition("## Ascend")[2]
+    ) or [""]
+    assert found == documented
