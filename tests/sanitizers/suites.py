@@ -11,11 +11,12 @@ SUITES = [
     "blocking/test_blocking",
     "control/test_authentication",
     "memory/test_layouts",
-    *(f"device/test_{name}" for name in ("faults", "imports", "ordering", "paths", "registration")),
+    *(f"device/test_{name}" for name in ("faults", "imports", "ordering", "paths", "registration", "unpinnable")),
+    "backends/test_hixl",
     *(f"store/test_{name}" for name in ("store", "fleet")),
 ]
 # These move 128 MiB or make thousands of calls. The C++ tests cancel and revoke at full speed too.
-SLOW = ["full_speed", "midway", "cancelled_copy", "thousand", "paged_workload", "interleavings", "test_fleet"]
+SLOW = ["full_speed", "midway", "cancelled_copy", "thousand", "interleavings", "test_fleet"]
 SLOW += ["sender_has_ended", "on_its_retry"]
 _NOT_FOR_THREAD = [
     # ThreadSanitizer runs a thread of its own, and only a process with one may enter a user namespace.
