@@ -53,7 +53,7 @@ class GroupCache:
         rank, size, heads = shard
         if axes == _OPAQUE and (heads > 1 or group.kind == "state"):
             shard = Shard(rank, size, size)  # Each rank's bytes are its own, and are never split or joined.
-        whole_blocks = "token" not in axes and group.kind != "state"
+        whole_blocks = "token" not in axes and not group.recurrent
         self._tokens_per_position = group.block_size if whole_blocks else 1
         tag = [str(model.identity), *backends, *[f"blocks of {group.block_size}"] * whole_blocks]
         self.cache = engine.register_cache(name, layers, axes=axes, shard=shard, tag=", ".join(tag))
@@ -81,7 +81,7 @@ def _by_block(layer: Any, num_blocks: int) -> tuple[Any, ...]:
 
 def _axes(tensors: Sequence[Any], group: KVCacheGroup, heads: int, packed: bool) -> str:
     # Quantised caches keep scales or tiles among their tokens.
-    if group.kind == "state" or any(tensor.itemsize == 1 for tensor in tensors):
+    if group.recurrent or any(tensor.itemsize == 1 for tensor in tensors):
         return _OPAQUE
     shapes, tokens = {tuple(tensor.shape[1:-1]) for tensor in tensors}, group.block_size
     if len(tensors) > 1:  # vllm-ascend's (K, V), or (nope, rope) for MLA.

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from ...errors import InvalidArgumentError
 
-Kind = Literal["full", "window", "state"]
+Kind = Literal["full", "window", "state", "ring"]
 
 _NULL_BLOCK = 0  # Stands in a request's list for blocks that it no longer needs.
 
@@ -15,6 +15,9 @@ _KINDS: dict[str, Kind] = {
     "SlidingWindowManager": "window",
     "ChunkedLocalAttentionManager": "window",
     "MambaManager": "state",
+    "CircularBufferManager": "ring",
+    "AscendCircularBufferManager": "ring",
+    "KpoolTailManager": "ring",
     "FullAttentionSpec": "full",
     "MLAAttentionSpec": "full",
     "AscendMLAAttentionSpec": "full",
@@ -25,7 +28,7 @@ _KINDS: dict[str, Kind] = {
 
 
 class Span(NamedTuple):
-    """Blocks of one group, and the tokens in them. A state has one position: the count of its tokens."""
+    """Blocks of one group, and the tokens in them. A state or a ring has one position: its count of tokens."""
 
     blocks: list[int]
     tokens: range
@@ -36,19 +39,26 @@ class KVCacheGroup(NamedTuple):
     block_size: int
     kind: Kind
     scratch_blocks: int = 0  # They follow a state's own block, for speculative decoding.
+    prefix_cacheable: bool = True  # Otherwise a local hit leaves its blocks empty.
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether a request has one block, which each token overwrites in part or in whole."""
+        return self.kind in ("state", "ring")
 
     def span(self, blocks: Sequence[int], tokens: range, other_block_size: int | None = None) -> Span:
         """Where `tokens` lie among a request's `blocks`, less those that have left the window.
 
         It runs to the end of the last block that both sides have, so that mostly whole blocks move.
         """
-        if self.kind == "state":
+        if self.recurrent:
             state = blocks[max(len(blocks) - 1 - self.scratch_blocks, 0)]
             return Span([state], range(tokens.stop, tokens.stop + 1))
         size = self.block_size
         stop = min(tokens.stop + -tokens.stop % each for each in (size, other_block_size or size))
         end = -(-stop // size)
-        first = next((i for i in range(tokens.start // size, end) if blocks[i] != _NULL_BLOCK), end)
+        start = tokens.start // size if self.prefix_cacheable else 0
+        first = next((i for i in range(start, end) if blocks[i] != _NULL_BLOCK), end)
         return Span(list(blocks[first:end]), range(min(first * size, stop), stop))
 
 
@@ -62,7 +72,8 @@ def groups_of(kv_cache_config: Any) -> list[KVCacheGroup]:
 def _from_manager(group: Any) -> KVCacheGroup:
     manager = group.manager_config
     scratch = getattr(manager.params, "num_speculative_blocks", 0)
-    return KVCacheGroup(tuple(group.layer_names), group.block_size, _kind(manager.manager_cls), scratch)
+    kind = _kind(manager.manager_cls)
+    return KVCacheGroup(tuple(group.layer_names), group.block_size, kind, scratch, group.prefix_cacheable)
 
 
 def _from_spec(group: Any) -> KVCacheGroup:

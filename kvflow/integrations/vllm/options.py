@@ -18,6 +18,8 @@ from ...registry import host_facing
 
 STORE_NAMESPACE = "vllm"  # Layouts, with their tags, keep models apart.
 _LOOPBACK = "127.0.0.1"
+# vllm-ascend's recipes have these, and it reads them itself, whichever connector runs.
+VLLM_ASCEND_KEYS = ("prefill", "decode", "ascend_local_comm_res_path", "use_ascend_direct")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Options:
     listen: str | None = None
     advertise: str | None = None
     insecure: bool = False
-    transports: Sequence[str] | None = None
+    transports: Sequence[str] | str | None = None
     rdma: RdmaOptions | None = None
     staging: int | str = "256MiB"
     workers: int | None = None
@@ -44,7 +46,8 @@ class Options:
 
     @classmethod
     def parse(cls, extra_config: Mapping[str, Any]) -> Self:
-        given, known = dict(extra_config), [field.name for field in dataclasses.fields(cls)]
+        given = {key: value for key, value in extra_config.items() if key not in VLLM_ASCEND_KEYS}
+        known = [field.name for field in dataclasses.fields(cls)]
         try:
             if unknown := sorted(given.keys() - known):
                 raise InvalidArgumentError(f"unknown option {unknown[0]!r}; use {', '.join(known)}")

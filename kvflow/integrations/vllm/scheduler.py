@@ -108,7 +108,8 @@ class Scheduler:
         """How many tokens can be loaded after `local_tokens`, or None while the store is being asked."""
         state = self._requests[request.request_id]
         # A block that is partly a local hit may be shared with other requests.
-        if not self.may_load(request) or any(local_tokens % group.block_size for group in self._groups):
+        shared = any(local_tokens % group.block_size for group in self._groups if group.prefix_cacheable)
+        if shared or not self.may_load(request):
             return 0
         state.local_tokens = local_tokens
         held = state.handoff_tokens if state.ticket else self._stored_tokens(request, state)
@@ -189,7 +190,7 @@ class Scheduler:
 
     def _prepare_offer(self, request: Any, state: _RequestState) -> None:
         if any(group.kind != "full" for group in self._groups):
-            # Windows and states move on with each token, so prefill must stop where decode begins.
+            # Windows, states and rings move on with each token, so prefill must stop where decode begins.
             if request.max_tokens != 1:
                 return
             prompts.drop_last_token(request)

@@ -19,7 +19,7 @@ from kvflow.integrations.vllm.options import Options
 from kvflow.integrations.vllm.scheduler import Scheduler
 from kvflow.integrations.vllm.worker import Worker, WorkerRank
 
-BLOCKS, DIM, WINDOW = 64, 4, 20
+BLOCKS, DIM, WINDOW, RING = 64, 4, 20, 12
 NUMBERS = itertools.count()
 
 
@@ -63,7 +63,8 @@ class Server:
     """Its "KV" is a number that tells the token, its position, the layer and the head.
 
     `style` is "vllm" (block, head, token, dim), or "ascend": a (K, V) of (block, token, head, dim).
-    `heads` is a number, or one for each of a group's two layers.
+    `heads` is a number, or one for each of a group's two layers. A "replayed" kind of group is a window that
+    the prefix cache leaves out.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Server:
         # No hold ends by expiry within a test's patience, unless the test asks for it.
         self.options, self.style = Options.parse({"ttl": 600} | options), style
         self.groups = [
-            KVCacheGroup((f"layer {number}.0", f"layer {number}.1"), block_size, kind)
+            _group((f"layer {number}.0", f"layer {number}.1"), block_size, kind)
             for number, kind in enumerate(kinds)
         ]
         adapters = Adapters(None, no_hub, time.time_ns(), immutable=self.options.immutable_adapters)
@@ -174,6 +175,8 @@ class Server:
     def _layer(self, group, heads):
         if group.kind == "state":
             return np.zeros((BLOCKS, 1, 1, DIM), "int32")
+        if group.kind == "ring":
+            return np.zeros((BLOCKS, group.block_size, heads, DIM), "int32")
         if self.style == "ascend":
             return tuple(np.zeros((BLOCKS, group.block_size, heads, dim), "int32") for dim in (2 * DIM, DIM))
         return np.zeros((BLOCKS, heads, group.block_size, 2 * DIM), "int32")
@@ -182,9 +185,9 @@ class Server:
         """As in vLLM, block 0 stands for those that the next token does not need."""
         self.blocks[made.request_id] = lists = []
         for group in self.groups:
-            count = -(-tokens // group.block_size)
-            gone = {"full": 0, "window": max(tokens - WINDOW + 1, 0) // group.block_size, "state": count - 1}
-            lists.append([0 if i < gone[group.kind] else self.free.pop() for i in range(count)])
+            count = 1 if group.kind == "ring" else -(-tokens // group.block_size)
+            gone = {"window": max(tokens - WINDOW + 1, 0) // group.block_size, "state": count - 1}
+            lists.append([0 if i < gone.get(group.kind, 0) else self.free.pop() for i in range(count)])
 
     def _cells(self, made, tokens):
         """Each place that holds one of `tokens`, and its value."""
@@ -195,11 +198,25 @@ class Server:
                     if group.kind == "state":
                         yield part[blocks[-1]], hash((shard.rank, depth, tokens.stop)) % 2**31
                         continue
+                    if group.kind == "ring":
+                        for at in range(tokens.stop)[-group.block_size :]:
+                            value = hash((made.all_token_ids[at], at, depth)) % 2**31
+                            yield part[blocks[0], at % group.block_size], value
+                        continue
                     view = part.swapaxes(1, 2) if self.style == "ascend" else part
-                    for at, (index, head) in itertools.product(tokens, enumerate(shard.held)):
+                    needed = tokens if group.prefix_cacheable else range(tokens.stop)
+                    for at, (index, head) in itertools.product(needed, enumerate(shard.held)):
                         if block := blocks[at // group.block_size]:
                             value = hash((made.all_token_ids[at], at, number, depth, side, head)) % 2**31
                             yield view[block, index, at % group.block_size], value
+
+
+def _group(layers, block_size, kind):
+    if kind == "ring":
+        return KVCacheGroup(layers, RING, kind, prefix_cacheable=False)
+    if kind == "replayed":
+        return KVCacheGroup(layers, block_size, "window", prefix_cacheable=False)
+    return KVCacheGroup(layers, block_size, kind)
 
 
 def _parts(layer):

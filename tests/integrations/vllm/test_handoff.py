@@ -239,6 +239,16 @@ def test_windows_and_states_arrive_as_they_were_before_the_last_token(rig, lengt
     assert decode.untouched([0, *decode.free])
 
 
+@pytest.mark.parametrize(("length", "local_tokens"), [(2, 0), (13, 0), (75, 0), (75, 64)])
+def test_a_ring_arrives_whole_and_so_does_a_window_that_a_local_hit_lacks(rig, length, local_tokens):
+    """DeepSeek V4.1's groups, at the parallel sizes of vllm-ascend's recipes."""
+    model = {"kinds": ("full", "replayed", "ring"), "heads": 1, "style": "ascend"}
+    prefill, decode = rig.server(tp=4, **model), rig.server(**model)
+    waiting, arrived = hand_over(prefill, decode, PROMPT[:length], local_tokens)
+    assert arrived and decode.holds(waiting, range(local_tokens, length - 1))
+    assert decode.untouched([0, *decode.free, *decode.blocks[waiting.request_id][0][: local_tokens // 16]])
+
+
 def test_a_hybrid_prefill_that_generates_keeps_its_prompt_and_offers_nothing(rig):
     made, params = rig.server(kinds=("full", "state")).prefill(PROMPT, max_tokens=2)
     assert (made.prompt_token_ids, made.held, params) == (list(PROMPT), False, None)

@@ -43,6 +43,28 @@ def test_switches_are_read_as_people_write_them():
     assert Options.parse({}) == Options()
 
 
+def test_the_keys_of_vllm_ascends_recipes_are_left_to_it():
+    recipe = {
+        "prefill": {"dp_size": 4, "tp_size": 4},
+        "decode": {"dp_size": 32, "tp_size": 1},
+        "ascend_local_comm_res_path": "/etc/hixlep",
+        "use_ascend_direct": True,
+    }
+    assert Options.parse(recipe | {"ttl": 5}) == Options(ttl=5)
+
+
+@pytest.mark.parametrize("transports", [["rdma", "tcp"], "rdma,tcp", "rdma, tcp"], ids=str)
+def test_transports_reach_the_engine_as_a_list_or_as_text(transports):
+    with Options.parse({"transports": transports}).engine(0) as listener, Options().engine() as dialler:
+        assert dialler.link(listener.address).transport != "local"
+
+
+def test_only_the_engine_judges_a_transports_name():
+    options = Options.parse({"transports": "new,tcp"})
+    with pytest.raises(kvflow.InvalidArgumentError, match=r"^transports must be"), options.engine():
+        pass
+
+
 def test_workers_take_consecutive_ports():
     with holding_a_port() as port, Options(advertise=f"127.0.0.1:{port - 3}").engine(3) as engine:
         assert engine.address == f"127.0.0.1:{port}"
@@ -86,11 +108,22 @@ def test_a_server_is_announced_while_it_runs(rig):
         rig.runner.run(membership.close())
 
 
+def managed_by(name, prefix_cacheable=True):
+    manager = SimpleNamespace(manager_cls=type(name, (), {}), params=None)
+    group = SimpleNamespace(
+        manager_config=manager, layer_names=["layer"], block_size=16, prefix_cacheable=prefix_cacheable
+    )
+    return groups_of(SimpleNamespace(kv_cache_groups=[group]))
+
+
 def test_an_unknown_kind_of_cache_is_refused():
-    manager = SimpleNamespace(manager_cls=type("CircularBufferManager", (), {}), params=None)
-    group = SimpleNamespace(manager_config=manager, layer_names=["layer"], block_size=16)
-    with pytest.raises(kvflow.InvalidArgumentError, match="CircularBufferManager"):
-        groups_of(SimpleNamespace(kv_cache_groups=[group]))
+    with pytest.raises(kvflow.InvalidArgumentError, match="HiSparseHotManager"):
+        managed_by("HiSparseHotManager")
+
+
+@pytest.mark.parametrize("name", ["CircularBufferManager", "AscendCircularBufferManager", "KpoolTailManager"])
+def test_a_ring_buffer_is_served(name):
+    assert managed_by(name, False) == [KVCacheGroup(("layer",), 16, "ring", prefix_cacheable=False)]
 
 
 def test_a_state_lies_before_its_scratch_blocks():
