@@ -27,6 +27,7 @@ class Model:
         self.takes_chats_as_ids = True
         self.drops_early_cuts = False  # As vLLM 0.27 does with one that comes before the first token.
         self.keeps_alive = False
+        self.error = None  # An event that ends a stream that is cut, in the place of its finish reason.
         self.parser = lambda position, text, run: {"content": text}
         self.begun = asyncio.Event()  # The client has the answer's headers.
         self.runs = []  # The prompt and the answer of each, as tokens.
@@ -86,6 +87,9 @@ class Model:
         for start, stop in itertools.pairwise([*starts, len(ids)]):
             if not ids and self.drops_early_cuts:
                 break
+            if self.error and cut is not None and start == stop:
+                await response.write_eof(self.error + b"data: [DONE]\n\n")
+                return response
             text = spell(ids[:stop])
             new = (text if start == stop else text[: max(len(text) - held, 0)])[len(shown) :]
             choice = {"delta": self.parser(len(shown), new, run)} if chat else {"text": new}

@@ -9,7 +9,7 @@ __all__ = ["KVFlowConnector"]
 
 
 def __getattr__(name: str) -> object:
-    # Only `connector` imports vLLM, so the rest can be used without it.
+    # Importing `connector` needs vLLM, and the rest can be used without it.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .connector import KVFlowConnector

@@ -16,12 +16,13 @@ _OPAQUE = "block ..."
 
 
 class Model(NamedTuple):
-    """What decides a cache's bytes, apart from its tensors."""
+    """What decides a cache's bytes, apart from its tensors, and whether this worker can compute them."""
 
     identity: Identity
     shards: Mapping[str, Shard]  # By layer.
     num_blocks: int
     backends: Mapping[str, str]  # By layer: a name, and after a space whatever else orders its bytes.
+    can_prefill: bool = True
 
 
 def split_by_heads(group: KVCacheGroup, model: Model) -> dict[int, KVCacheGroup]:

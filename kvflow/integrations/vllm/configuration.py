@@ -24,16 +24,10 @@ def check_supported(config: Any, options: Options) -> None:
         _check_store(config, options)
 
 
-def check_can_prefill(layers: Iterable[Any]) -> None:
-    """Decode prefills whatever it could not load, and vllm-ascend may have freed the weights for that."""
-    for layer in layers:
-        projection = getattr(getattr(layer, "impl", None), "fused_qkv_a_proj", None)
-        if getattr(projection, "weight", True) is None:
-            raise InvalidArgumentError(
-                "vllm-ascend has freed weights that a prefill needs, so the first prompt that is not handed "
-                'over would kill this worker; in --additional-config, set "mlapo_keep_prefill_weights": '
-                'true, or "enable_mlapo": false on a release that lacks that option'
-            )
+def can_prefill(layers: Iterable[Any]) -> bool:
+    """vllm-ascend may have freed the MLA weights that only a prefill reads, and would then crash on one."""
+    projections = (getattr(getattr(layer, "impl", None), "fused_qkv_a_proj", None) for layer in layers)
+    return all(getattr(projection, "weight", True) is not None for projection in projections)
 
 
 def started_at(config: Any) -> int:

@@ -13,12 +13,14 @@ from ...errors import InvalidArgumentError
 from ...memory.layout import Shard
 from .adapters import Adapters
 from .caches import Model
-from .configuration import check_can_prefill, check_supported, started_at
+from .configuration import can_prefill, check_supported, started_at
 from .groups import groups_of
 from .heads import total_heads
 from .identity import identity_of
-from .metadata import StepMetadata, WorkerInfo
+from .metadata import Report, StepMetadata, WorkerInfo
 from .options import Options
+from .refusals import Refusal
+from .request_errors import refuser
 from .scheduler import Scheduler
 from .worker import Worker, WorkerRank
 
@@ -34,6 +36,16 @@ class _Step(base.KVConnectorMetadata):
 @dataclass
 class _Handshake(base.KVConnectorHandshakeMetadata):
     info: WorkerInfo
+
+
+@dataclass
+class _Failures(base.KVConnectorWorkerMetadata):
+    causes: dict[str, Refusal]
+
+    def aggregate(self, other: "_Failures") -> "_Failures":
+        """One worker's lasting fault counts for more than another's passing one."""
+        lasting = {name: cause for name, cause in self.causes.items() if not cause.retryable}
+        return _Failures(self.causes | other.causes | lasting)
 
 
 class KVFlowConnector(base.KVConnectorBase_V1):
@@ -55,6 +67,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         if len(groups) > 1 and not _FAILS_BY_REQUEST:
             raise InvalidArgumentError("with several KV cache groups, kvflow's connector needs vLLM 0.35")
         self._failed_blocks: set[int] = set()
+        self._causes: dict[str, Refusal] = {}
         if role == base.KVConnectorRole.SCHEDULER:
             adapters = Adapters(
                 vllm_config.lora_config,
@@ -63,7 +76,13 @@ class KVFlowConnector(base.KVConnectorBase_V1):
                 immutable=options.immutable_adapters,
             )
             self._scheduler = Scheduler(
-                options, groups, adapters, produces=transfer.is_kv_producer, consumes=transfer.is_kv_consumer
+                options,
+                groups,
+                adapters,
+                produces=transfer.is_kv_producer,
+                consumes=transfer.is_kv_consumer,
+                recomputes=transfer.kv_load_failure_policy == "recompute",
+                refuse=refuser(),
             )
             self._close = self._scheduler.close
         else:
@@ -103,6 +122,8 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         return _Step(self._scheduler.take_metadata())
 
     def update_connector_output(self, connector_output: Any) -> None:
+        if failures := connector_output.kv_connector_worker_meta:
+            self._scheduler.failed(failures.causes)
         self._scheduler.loaded(connector_output.finished_recving or ())
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
@@ -124,7 +145,6 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         config, ranks = self._vllm_config, get_tp_group()
         rank, size = ranks.rank_in_group, ranks.world_size
         layers = {name: config.compilation_config.static_forward_context[name] for name in kv_caches}
-        check_can_prefill(layers.values())
         model = Model(
             identity=identity_of(config, self._options, _downloaded),
             shards={
@@ -132,6 +152,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
             },
             num_blocks=self._kv_cache_config.num_blocks,
             backends={name: _backend(layer) for name, layer in layers.items()},
+            can_prefill=can_prefill(layers.values()),
         )
         self._worker.register(kv_caches, model)
 
@@ -144,17 +165,26 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         self._worker.start(connector_metadata.metadata)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        report = self._worker.poll(finished_req_ids)
+        report = self._poll(finished_req_ids)
         return base.KVConnectorTransferResults(report.released, report.loaded, set(report.failed))
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
-        report = self._worker.poll(finished_req_ids)
+        report = self._poll(finished_req_ids)
         self._failed_blocks.update(*report.failed.values())
         return report.released, report.loaded
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         blocks, self._failed_blocks = self._failed_blocks, set()
         return blocks
+
+    def build_connector_worker_meta(self) -> _Failures | None:
+        causes, self._causes = self._causes, {}
+        return _Failures(causes) if causes else None
+
+    def _poll(self, finished: set[str]) -> Report:
+        report = self._worker.poll(finished)
+        self._causes |= report.causes
+        return report
 
     # No transfer touches a running request's blocks, so the forward pass waits for none.
 

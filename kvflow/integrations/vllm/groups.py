@@ -28,7 +28,7 @@ _KINDS: dict[str, Kind] = {
 
 
 class Span(NamedTuple):
-    """Blocks of one group, and the tokens in them. A state or a ring has one position: its count of tokens."""
+    """Blocks of one group, and the tokens in them. A state or ring has one position: its count of tokens."""
 
     blocks: list[int]
     tokens: range

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ...memory.layout import Layout
 from .groups import Span
+from .refusals import Refusal
 
 
 class WorkerInfo(NamedTuple):
@@ -13,6 +14,7 @@ class WorkerInfo(NamedTuple):
     endpoint: str
     weights: str
     layouts: list[Layout]
+    can_prefill: bool
 
 
 class Fetch(NamedTuple):
@@ -56,3 +58,4 @@ class Report:
     released: set[str] = field(default_factory=set)
     loaded: set[str] = field(default_factory=set)  # Nothing more is written for them.
     failed: dict[str, list[int]] = field(default_factory=dict)  # The loads that failed, and their blocks.
+    causes: dict[str, Refusal] = field(default_factory=dict)  # Of loads that the next report has as failed.

@@ -1,8 +1,9 @@
 """The scheduler's half: decides what each request loads, and what it holds at its end."""
 
 import contextlib
+import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,14 @@ from ... import blocking
 from ..._util.log import log
 from ...engine.handoff.tickets import ticket
 from ...errors import InvalidArgumentError, KVFlowError
-from . import prompts
+from . import prompts, refusals
 from .adapters import Adapters
 from .announcement import announced
 from .groups import KVCacheGroup
 from .metadata import Fetch, Hold, Offer, Prefix, StepMetadata, WorkerInfo
 from .options import STORE_NAMESPACE, Options
-from .transfer_params import TransferParams, offer_key
+from .refusals import Refusal
+from .transfer_params import TransferParams, is_foreign, offer_key
 
 _COMPLETED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
 
@@ -25,19 +27,24 @@ _COMPLETED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
 class _RequestState:
     """What is known of a request that has not finished."""
 
+    request: Any
     handoff_tokens: int  # All of the prompt but the last, which decode computes to sample from.
     adapter: str = ""  # Its identity.
     offer_digest: str | None = None  # The digest of those tokens, if another server waits for them.
     params: TransferParams | None = None  # Until its tickets have been used or declined.
     ticket: str | None = None  # The first of those tickets, if they are this request's to use.
     may_load: bool = True  # A request loads once. After a failure or a preemption, it computes.
+    refused: bool = False  # vLLM is about to end it.
     local_tokens: int = 0
     keys: Sequence[bytes] = ()
     lookup: blocking.Call[int] | None = None
 
 
 class Scheduler:
-    """No call waits for a peer: vLLM's scheduling loop must not."""
+    """No call waits for a peer: vLLM's scheduling loop must not.
+
+    `recomputes` is vLLM's policy for a failed load. `refuse` ends a request, if this vLLM has a way to.
+    """
 
     def __init__(
         self,
@@ -47,6 +54,8 @@ class Scheduler:
         *,
         produces: bool,
         consumes: bool,
+        recomputes: bool = True,
+        refuse: Callable[[Any, Refusal], None] | None = None,
     ) -> None:
         if options.store and [group.kind for group in groups] != ["full"]:
             raise InvalidArgumentError(
@@ -55,7 +64,9 @@ class Scheduler:
             )
         self._options, self._groups, self._adapters = options, groups, adapters
         self._produces, self._consumes = produces, consumes
+        self._recomputes, self._end_request = recomputes, refuse
         self._workers: list[WorkerInfo] = []
+        self._can_prefill = True
         self._requests: dict[str, _RequestState] = {}
         self._tickets_in_use: set[str | None] = set()  # Each request's `ticket`.
         self._renewals: dict[str, tuple[float, list[str]]] = {}  # When, and which, by queued request.
@@ -78,6 +89,13 @@ class Scheduler:
                 f"this server's workers have different models at one path ({weights[0]}, and {weights[1]}); "
                 'give every host the same files, or if each has only its part, name the whole with "model_id"'
             )
+        self._can_prefill = all(worker.can_prefill for worker in self._workers)
+        if not self._can_prefill and (self._produces or not self._end_request):
+            why = 'its kv_role is not "kv_consumer"' if self._produces else "this vLLM cannot refuse a prompt"
+            raise InvalidArgumentError(
+                f"vllm-ascend has freed weights that a prefill needs, and {why}, so a prefill would kill "
+                f"this server; {refusals.KEEP_PREFILL_WEIGHTS}"
+            )
 
     def disable_store(self) -> None:
         """From now on, nothing is looked up or saved."""
@@ -88,12 +106,15 @@ class Scheduler:
         self._store = None
 
     def add(self, request: Any) -> None:
-        state = self._requests[request.request_id] = _RequestState(request.num_prompt_tokens - 1)
+        state = self._requests[request.request_id] = _RequestState(request, request.num_prompt_tokens - 1)
         state.params = TransferParams.of(request)
         adapter = self._adapters.identity(request.lora_request)
         state.adapter = adapter or ""
         shareable = adapter is not None and prompts.shareable(request)
-        if state.handoff_tokens < 1 or not shareable or prompts.wants_every_position(request):
+        if self._consumes and is_foreign(request):
+            cause = "the hand-off is another connector's; run KVFlowConnector on both, and the pull flow"
+            self._refuse(request.request_id, refusals.incompatible(cause))
+        elif state.handoff_tokens < 1 or not shareable or prompts.wants_every_position(request):
             state.may_load = False
         elif state.params and self._consumes:
             self._take_params(request, state, state.params)
@@ -105,15 +126,17 @@ class Scheduler:
         return state.may_load and bool(state.ticket or self._store)
 
     def matched_tokens(self, request: Any, local_tokens: int) -> int | None:
-        """How many tokens can be loaded after `local_tokens`, or None while the store is being asked."""
+        """How many tokens can be loaded after `local_tokens`, or None if the request must not run yet."""
         state = self._requests[request.request_id]
-        # A block that is partly a local hit may be shared with other requests.
-        shared = any(local_tokens % group.block_size for group in self._groups if group.prefix_cacheable)
-        if shared or not self.may_load(request):
-            return 0
-        state.local_tokens = local_tokens
-        held = state.handoff_tokens if state.ticket else self._stored_tokens(request, state)
-        return None if held is None else max(held - local_tokens, 0)
+        tokens = None if state.refused else self._loadable_tokens(request, state, local_tokens)
+        if tokens is None or self._can_prefill:
+            return tokens
+        # One token is computed as a decode step. A resumable request gets more prompt later.
+        if request.num_tokens - local_tokens - tokens <= 1 and not request.resumable:
+            return tokens
+        preempted = refusals.needs_new_prefill("it was preempted on a decode worker that cannot prefill")
+        self._refuse(request.request_id, preempted if request.num_preemptions else refusals.not_handed_over())
+        return None
 
     def allocated(self, request: Any, blocks: Sequence[Sequence[int]], tokens: int) -> None:
         """`blocks` are all of the request's, by group, and `tokens` are to be loaded into them."""
@@ -140,10 +163,16 @@ class Scheduler:
             if (state := self._requests.get(name)) and state.ticket:
                 state.params = None
 
+    def failed(self, causes: Mapping[str, Refusal]) -> None:
+        """Loads that vLLM is about to be told have failed. It recomputes those that are not refused."""
+        for name, cause in causes.items():
+            if not (cause.retryable and self._recomputes and self._can_prefill):
+                self._refuse(name, cause)
+
     def finish(self, request: Any, blocks: Sequence[Sequence[int]]) -> tuple[bool, dict[str, Any] | None]:
         """Whether its blocks stay held until the workers release them, and its `kv_transfer_params`."""
         name = request.request_id
-        state = self._requests.pop(name, None) or _RequestState(0, params=TransferParams.of(request))
+        state = self._requests.pop(name, None) or _RequestState(request, 0, params=TransferParams.of(request))
         self._renewals.pop(name, None)
         self._tickets_in_use.discard(state.ticket)
         if state.params and state.params.tickets[0] not in self._tickets_in_use:
@@ -171,17 +200,41 @@ class Scheduler:
         metadata, self._metadata = self._metadata, StepMetadata()
         return metadata
 
+    def _loadable_tokens(self, request: Any, state: _RequestState, local_tokens: int) -> int | None:
+        """None while the store is being asked."""
+        # A block that is partly a local hit may be shared with other requests.
+        shared = any(local_tokens % group.block_size for group in self._groups if group.prefix_cacheable)
+        if shared or not self.may_load(request):
+            return 0
+        state.local_tokens = local_tokens
+        held = state.handoff_tokens if state.ticket else self._stored_tokens(request, state)
+        return None if held is None else max(held - local_tokens, 0)
+
     def _take_params(self, request: Any, state: _RequestState, params: TransferParams) -> None:
         # vLLM gives the same params to every prompt of a list, and to every sample of a prompt.
         name, first = request.request_id, params.tickets[0]
         if not params.is_for(prompts.digest(request, state.adapter, state.handoff_tokens)):
-            log.warning("Request %r has tickets for another prompt or adapter, so it is prefilled here", name)
+            log.warning("Request %r has tickets for another prompt or adapter, so it loads nothing", name)
         elif len(params.block_sizes) != len(self._groups):
-            log.warning("Request %r has tickets for other KV cache groups, so it is prefilled here", name)
+            cause = (
+                f"prefill has {len(params.block_sizes)} KV cache groups, and decode {len(self._groups)}; "
+                "give both one model and draft, and --disable-hybrid-kv-cache-manager to both or to neither"
+            )
+            self._refuse(name, refusals.incompatible(cause))
         elif first not in self._tickets_in_use:
             state.ticket = first
             self._tickets_in_use.add(first)
             self._renewals[name] = 0, params.tickets
+
+    def _refuse(self, name: str, refusal: Refusal) -> None:
+        state = self._requests.get(name)
+        if not state or state.refused:
+            return
+        level = logging.ERROR if refusal.status == 500 else logging.WARNING
+        log.log(level, "Request %r: %s", name, refusal.message)
+        if self._end_request:
+            state.refused = True
+            self._end_request(state.request, refusal)
 
     def _decline(self, state: _RequestState) -> None:
         if state.params:

@@ -11,6 +11,14 @@ def offer_key(prompt: str) -> str:
     return prompt + secrets.token_hex(12)
 
 
+def is_foreign(request: Any) -> bool:
+    """Whether it comes with a hand-off that is meant for another connector."""
+    params = request.kv_transfer_params
+    return (
+        isinstance(params, dict) and bool(params.get("do_remote_prefill")) and "kvflow_tickets" not in params
+    )
+
+
 class TransferParams(NamedTuple):
     tickets: list[str]  # One for each of prefill's workers.
     prompt: str  # A digest of the tokens that the blocks hold.
@@ -41,9 +49,7 @@ class TransferParams(NamedTuple):
             } if all(isinstance(ticket, str) for ticket in tickets) and all(map(_is_size, sizes)):
                 return cls(list(tickets), prompt, [int(size) for size in sizes])
             case {"do_remote_prefill": True}:
-                log.warning(
-                    "Request %r has no valid kvflow tickets, so it is prefilled here", request.request_id
-                )
+                log.warning("Request %r has no valid kvflow tickets, so it loads nothing", request.request_id)
         return None
 
 

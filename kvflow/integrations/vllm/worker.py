@@ -9,7 +9,7 @@ from ... import blocking
 from ..._util.log import log
 from ...control.address import parse_address
 from ...engine.lowlevel import parse_ticket
-from ...errors import KVFlowError, PeerLostError
+from ...errors import AccessDeniedError, InvalidArgumentError, KVFlowError, PeerLostError, ProtocolError
 from ...memory.selection import Selection
 from ...metrics import Metrics
 from ...metrics.server import serving
@@ -17,11 +17,14 @@ from .caches import GroupCache, Model, split_by_heads
 from .groups import KVCacheGroup, Span
 from .metadata import Fetch, Hold, Prefix, Report, StepMetadata, WorkerInfo
 from .options import STORE_NAMESPACE, Options
+from .refusals import Refusal, incompatible, needs_new_prefill
 
 _LOOPBACK_ADVICE = (
     "; prefill listens on loopback, so if decode is on another host, give both one KVFLOW_SECRET, and set "
     'VLLM_HOST_IP or "listen" to an address of prefill\'s that decode can reach'
 )
+# The models, layouts, transports, secrets or versions differ, so the next hand-off would fail too.
+_PERMANENT = InvalidArgumentError, AccessDeniedError, ProtocolError
 
 
 class WorkerRank(NamedTuple):
@@ -35,7 +38,7 @@ class WorkerRank(NamedTuple):
 class _Loading(NamedTuple):
     load: Fetch | Prefix
     calls: list[blocking.Call[Any]]
-    refused: bool
+    failure: Refusal | None = None  # Why it could not all be started.
 
 
 class _Holding(NamedTuple):
@@ -52,8 +55,9 @@ class Worker:
     def __init__(self, options: Options, groups: list[KVCacheGroup], worker: WorkerRank) -> None:
         self._ttl, self._groups, self._reader = options.ttl, groups, (worker.rank, worker.size)
         self._caches: list[tuple[int, GroupCache]] = []  # Each with the number of its group.
-        self._weights = ""
+        self._weights, self._can_prefill = "", True
         self._loads: dict[str, _Loading] = {}
+        self._failed: dict[str, list[int]] = {}  # For the next report.
         self._holds: dict[str, _Holding] = {}
         with contextlib.ExitStack() as stack:
             number = worker.replica * worker.size + worker.rank
@@ -69,7 +73,7 @@ class Worker:
             self.close = stack.pop_all().close
 
     def register(self, kv_caches: Mapping[str, Any], model: Model) -> None:
-        self._weights = model.identity.weights
+        self._weights, self._can_prefill = model.identity.weights, model.can_prefill
         for number, group in enumerate(self._groups):
             for heads, part in split_by_heads(group, model).items():
                 cache = GroupCache(self._engine, f"group {number}, {heads} heads", part, kv_caches, model)
@@ -78,7 +82,7 @@ class Worker:
 
     def info(self) -> WorkerInfo:
         layouts = [each.cache.layout for _, each in self._caches]
-        return WorkerInfo(self._engine.endpoint, self._weights, layouts)
+        return WorkerInfo(self._engine.endpoint, self._weights, layouts, self._can_prefill)
 
     def start(self, metadata: StepMetadata) -> None:
         """Call this on the model's thread: work on a device is ordered after that thread's stream."""
@@ -88,17 +92,21 @@ class Worker:
             self._loads[name] = self._load(name, load)
 
     def poll(self, finished: Iterable[str]) -> Report:
-        """Say what has ended since the last call. Loads for `finished` requests are cut short."""
+        """Say what has ended since the last call. Loads for `finished` requests are cut short.
+
+        A failure's cause comes one report ahead of it, so that the scheduler acts on it before vLLM does.
+        """
         for name in finished:
             for call in self._loads[name].calls if name in self._loads else ():
                 call.cancel()
-        report = Report()
-        for name, (load, calls, refused) in list(self._loads.items()):
+        report, self._failed = Report(loaded=set(self._failed), failed=self._failed), {}
+        for name, (load, calls, failure) in list(self._loads.items()):
             if _done(calls):
                 del self._loads[name]
-                report.loaded.add(name)
-                if refused or not all(_arrived(name, load, call) for call in calls):
-                    report.failed[name] = load.blocks
+                if failure := failure or _first_failure(name, load, calls):
+                    report.causes[name], self._failed[name] = failure, load.blocks
+                else:
+                    report.loaded.add(name)
         for name, holding in list(self._holds.items()):
             if holding.ended:
                 del self._holds[name]
@@ -117,9 +125,8 @@ class Worker:
                 for _, each in self._caches:
                     calls.append(store.submit(store.get_blocks, load.keys, each.cache, load.blocks))
         except KVFlowError as error:
-            log.warning("The KV of request %r could not be loaded: %s", name, error)
-            return _Loading(load, calls, refused=True)
-        return _Loading(load, calls, refused=False)
+            return _Loading(load, calls, _failure(name, load, error))
+        return _Loading(load, calls)
 
     def _hold(self, name: str, hold: Hold) -> _Holding:
         engine, store, offer = self._engine, self._store, None
@@ -157,19 +164,25 @@ def _done(calls: list[blocking.Call[Any]]) -> bool:
     return all(call.done() for call in calls)
 
 
-def _arrived(name: str, load: Fetch | Prefix, call: blocking.Call[Any]) -> bool:
+def _first_failure(name: str, load: Fetch | Prefix, calls: list[blocking.Call[Any]]) -> Refusal | None:
     try:
-        result = call.result()
+        results = [call.result() for call in calls]
     except asyncio.CancelledError:
-        return False
+        return needs_new_prefill("its load was cancelled")
     except KVFlowError as error:
-        unseen = isinstance(error, PeerLostError) and isinstance(load, Fetch) and _on_loopback(load.tickets)
-        log.warning("The KV of request %r could not be loaded: %s%s", name, error, _LOOPBACK_ADVICE * unseen)
-        return False
-    if isinstance(result, list) and not all(result):
-        log.warning("The KV of request %r could not be loaded: it has left the store", name)
-        return False
-    return True
+        return _failure(name, load, error)
+    if any(isinstance(result, list) and not all(result) for result in results):
+        return _failure(name, load, "it has left the store")
+    return None
+
+
+def _failure(name: str, load: Fetch | Prefix, error: KVFlowError | str) -> Refusal:
+    unseen = isinstance(load, Fetch) and isinstance(error, PeerLostError) and _on_loopback(load.tickets)
+    cause = f"{error}{_LOOPBACK_ADVICE * unseen}"
+    log.warning("The KV of request %r could not be loaded: %s", name, cause)
+    if isinstance(load, Fetch) and isinstance(error, _PERMANENT):
+        return incompatible(cause)
+    return needs_new_prefill(f"its KV could not be loaded: {cause}")
 
 
 def _on_loopback(tickets: list[str]) -> bool:

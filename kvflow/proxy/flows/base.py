@@ -15,6 +15,7 @@ from ..answers import Answer, answer_of
 from ..attempt import Attempt
 from ..context import Context
 from ..failures import Failure, WorkerError
+from ..restarts import find_restart
 from ..routing import Worker
 from ..upstream import UpstreamRequest
 from ..urls import Role, Url
@@ -75,6 +76,8 @@ class Flow(abc.ABC):
         if not isinstance(worker, Worker) or (failure.status < 500 and failure.status != 429):
             return False
         ready = self._fleet.by_role[worker.role].ready()
+        if find_restart(failure.body):
+            return bool(ready)
         if isinstance(failure, WorkerError) or failure.status == 504:  # That worker would fail again.
             return any(other not in attempt.failed for other in ready)
         return bool(ready)

@@ -11,8 +11,10 @@ from ...errors import KVFlowError
 from .. import encoding
 from ..answers import Answer, answer_of
 from ..attempt import Attempt
-from ..failures import Failure, bad_answer
+from ..failures import Failure, WorkerError, bad_answer
 from ..request import CompletionRequest, Fields
+from ..restarts import find_restart, restart_error
+from ..routing import Worker
 from ..upstream import UpstreamRequest
 from .base import LINGER, Flow
 
@@ -35,7 +37,9 @@ class Pull(Flow):
         await super().start(stack)
 
     async def begin(self, attempt: Attempt) -> Answer:
-        request, handoff = attempt.request, await self._prefill(attempt)
+        request = attempt.request
+        prefiller = self._fleet.prefill.pick(request, attempt.failed)
+        handoff = await self._prefill(request, prefiller)
         decode: UpstreamRequest | None = None
         served = False
 
@@ -47,15 +51,22 @@ class Pull(Flow):
         decode = await attempt.open(self._fleet.decode.pick(request, attempt.failed))
         body = request.body(kv_transfer_params=handoff) if handoff else request.body()
         decode.send("POST", request.target, request.headers, body)
-        answer = await answer_of(decode)
         # A stream has its status before the engine sees the request, so a refusal is its first event.
+        try:
+            answer = await answer_of(decode)
+            found = find_restart(answer.body)
+        except WorkerError as error:
+            if not (found := find_restart(error.body)):
+                raise
+        if found:
+            attempt.failed.add(prefiller)  # Decode may be unable to reach it.
+            raise restart_error(found, decode.server)
         served = bool(answer.body) and b'"error"' not in answer.body[:24]
         return answer
 
-    async def _prefill(self, attempt: Attempt) -> msgspec.Raw | None:
-        request = attempt.request
+    async def _prefill(self, request: CompletionRequest, worker: Worker) -> msgspec.Raw | None:
         body = request.prefill_body(_TO_PREFILL)
-        upstream = await self._fleet.prefill.pick(request, attempt.failed).open(request.weight)
+        upstream = await worker.open(request.weight)
         upstream.send("POST", request.target, request.headers, body)
         try:
             await upstream.finish()

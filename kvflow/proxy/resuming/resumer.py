@@ -21,6 +21,7 @@ from .events import (
     split_at_preemption,
     without_token_ids,
 )
+from .given_back import with_restart_as_preemption
 from .replay import replayed
 from .transcript import SentAnswer, Transcript
 
@@ -135,7 +136,7 @@ class ResumableAnswer:
         self._attempt.end()
         self._attempt.request = request
         answer = await self._flow.dispatch(self._attempt)
-        return with_dropped_preemption(answer) if self._flow.is_vllm else answer
+        return with_dropped_preemption(with_restart_as_preemption(answer)) if self._flow.is_vllm else answer
 
     def _count(self, method: str) -> None:
         log.info("request %s was preempted, and is resumed by %s", self._request.id, method)

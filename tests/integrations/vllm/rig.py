@@ -35,6 +35,7 @@ def request(prompt, params=None, **fields):
         "num_tokens": len(tokens),
         "num_computed_tokens": 0,
         "num_in_flight_tokens": 0,
+        "num_preemptions": 0,
         "max_tokens": 1,
         "kv_transfer_params": params,
         "prompt_embeds": None,
@@ -78,6 +79,11 @@ class Server:
         style="vllm",
         backend="PLAIN",
         identity="model",
+        dtype="int32",
+        can_prefill=True,
+        produces=True,
+        recomputes=True,
+        refuses=True,
         **options,
     ):
         # No hold ends by expiry within a test's patience, unless the test asks for it.
@@ -87,7 +93,16 @@ class Server:
             for number, kind in enumerate(kinds)
         ]
         adapters = Adapters(None, no_hub, time.time_ns(), immutable=self.options.immutable_adapters)
-        self.scheduler = Scheduler(self.options, self.groups, adapters, produces=True, consumes=True)
+        self.dtype, self.refused = dtype, {}
+        self.scheduler = Scheduler(
+            self.options,
+            self.groups,
+            adapters,
+            produces=produces,
+            consumes=True,
+            recomputes=recomputes,
+            refuse=self._refuse if refuses else None,
+        )
         self.workers, self.memory, self.blocks, self.finished = [], [], {}, []
         self.loaded, self.released, self.failed = Counter(), Counter(), {}
         self.free = random.Random(next(NUMBERS)).sample(range(1, BLOCKS), BLOCKS - 1)
@@ -106,10 +121,18 @@ class Server:
             worker = Worker(self.options, groups, WorkerRank(stage * tp + rank, stages * tp))
             worker.register(
                 tensors,
-                Model(Identity(identity, "settings"), shards, BLOCKS, dict.fromkeys(tensors, backend)),
+                Model(
+                    Identity(identity, "settings"),
+                    shards,
+                    BLOCKS,
+                    dict.fromkeys(tensors, backend),
+                    can_prefill,
+                ),
             )
             self.workers.append(worker)
             self.memory.append((shards, tensors))
+
+    def start(self):
         self.scheduler.set_workers(worker.info() for worker in self.workers)
 
     def close(self):
@@ -124,6 +147,7 @@ class Server:
             self.loaded.update(report.loaded)
             self.released.update(report.released)
             self.failed |= report.failed
+            self.scheduler.failed(report.causes)
         self.scheduler.loaded(name for name, count in self.loaded.items() if count == len(self.workers))
         assert all(count <= len(self.workers) for count in (self.loaded | self.released).values())
 
@@ -152,6 +176,17 @@ class Server:
         self.scheduler.allocated(made, self.blocks[made.request_id], tokens)
         return tokens
 
+    def refusal(self, made, local_tokens=0):
+        """Why vLLM was told to end the request, which it must not be given blocks for meanwhile."""
+        until(
+            lambda: (
+                self.scheduler.matched_tokens(made, local_tokens) is not None
+                or made.request_id in self.refused
+            )
+        )
+        assert self.scheduler.matched_tokens(made, local_tokens) is None
+        return self.refused[made.request_id]
+
     def finish(self, made, status):
         made.status = SimpleNamespace(name=status)
         self.finished.append(made.request_id)
@@ -172,6 +207,10 @@ class Server:
         layers = (layer for _, tensors in self.memory for layer in tensors.values())
         return not any(part[blocks].any() for layer in layers for part in _parts(layer))
 
+    def _refuse(self, made, refusal):
+        assert made.request_id not in self.refused
+        self.refused[made.request_id] = refusal
+
     def _layer(self, group, heads):
         if group.kind == "state":
             return np.zeros((BLOCKS, 1, 1, DIM), "int32")
@@ -179,7 +218,7 @@ class Server:
             return np.zeros((BLOCKS, group.block_size, heads, DIM), "int32")
         if self.style == "ascend":
             return tuple(np.zeros((BLOCKS, group.block_size, heads, dim), "int32") for dim in (2 * DIM, DIM))
-        return np.zeros((BLOCKS, heads, group.block_size, 2 * DIM), "int32")
+        return np.zeros((BLOCKS, heads, group.block_size, 2 * DIM), self.dtype)
 
     def _allocate(self, made, tokens):
         """As in vLLM, block 0 stands for those that the next token does not need."""
@@ -233,6 +272,7 @@ class Rig:
     def server(self, **shape_and_options):
         server = Server(**shape_and_options)
         self._stack.callback(server.close)
+        server.start()
         return server
 
     def registry(self, listen="127.0.0.1:0"):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import kvflow
-from kvflow.integrations.vllm.configuration import check_can_prefill, check_supported
+from kvflow.integrations.vllm.configuration import can_prefill, check_supported
 from kvflow.integrations.vllm.heads import total_heads
 from kvflow.integrations.vllm.options import Options
 
@@ -69,10 +69,9 @@ def test_the_nz_layout_is_refused_whenever_vllm_ascend_would_use_it(value):
         check_supported(config, Options())
 
 
-def test_a_worker_that_could_not_prefill_is_refused():
+def test_freed_prefill_weights_are_noticed():
     def layer(weight):
         return SimpleNamespace(impl=SimpleNamespace(fused_qkv_a_proj=SimpleNamespace(weight=weight)))
 
-    check_can_prefill([object(), layer(weight=object())])
-    with pytest.raises(kvflow.InvalidArgumentError, match=r"mlapo_keep_prefill_weights.*enable_mlapo"):
-        check_can_prefill([layer(weight=None)])
+    assert can_prefill([object(), layer(weight=object())])
+    assert not can_prefill([layer(weight=object()), layer(weight=None)])

@@ -150,7 +150,10 @@ def test_a_failed_load_names_its_own_blocks_and_is_not_tried_again(rig, fault, c
     decode.admit(waiting, local_tokens=16)
     assert not decode.load(waiting)
     assert decode.failed[waiting.request_id] == decode.blocks[waiting.request_id][0][1:]
-    assert decode.admit(waiting) == 0
+    if fault == "malformed":
+        assert "malformed" in decode.refusal(waiting).message
+    else:
+        assert decode.admit(waiting) == 0 and not decode.refused
     assert "could not be loaded" in caplog.text and params["kvflow_tickets"][0][-24:] not in caplog.text
 
 
@@ -159,6 +162,7 @@ def test_a_failed_load_names_its_own_blocks_and_is_not_tried_again(rig, fault, c
     [
         ({}, {"identity": "another model"}, "tags differ"),
         ({}, {"backend": "OTHER"}, "tags differ"),
+        ({}, {"dtype": "int8"}, "int8"),
         ({"backend": "CPU_ATTN"}, {"backend": "CPU_ATTN", "block_size": 32}, "blocks of 32"),
         ({"kinds": ["state"]}, {"kinds": ["state"], "tp": 2}, "number of KV heads"),
         ({"kinds": ["window"]}, {"kinds": ["window"], "block_size": 32}, "a gap"),
@@ -167,9 +171,10 @@ def test_a_failed_load_names_its_own_blocks_and_is_not_tried_again(rig, fault, c
 )
 def test_bytes_that_would_mean_something_else_are_refused(rig, theirs, ours, cause, caplog):
     decode = rig.server(**ours)
-    _, arrived = hand_over(rig.server(**theirs), decode)
+    waiting, arrived = hand_over(rig.server(**theirs), decode)
     assert not arrived and decode.untouched(slice(None))
-    assert cause in caplog.text
+    refusal = decode.refusal(waiting)
+    assert refusal.status == 500 and cause in refusal.message and cause in caplog.text
 
 
 def test_a_preempted_request_does_not_use_its_tickets_again(rig):
@@ -220,7 +225,6 @@ def test_a_receipt_cannot_be_edited_to_fit_another_prompt(rig):
         {"kvflow_prompt": 7},
         {"kvflow_block_sizes": [0]},
         {"kvflow_block_sizes": [float("nan")]},
-        {"kvflow_block_sizes": [16, 16]},
     ],
     ids=str,
 )

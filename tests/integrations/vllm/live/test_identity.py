@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 
+import openai
 import pytest
 
 from ..clients import counting, fresh, idle, new_stack, random_model, receipt, tokens
@@ -52,5 +53,8 @@ async def test_one_model_matches_at_two_paths_and_two_models_differ_at_one(tmp_p
             assert await tokens(moved, PROMPT, salt, params=params) == alone
         assert grown["external_kv_transfer"] == len(PROMPT) - 1
         params = await receipt(first, PROMPT, salt := fresh())
-        assert await tokens(tuned, PROMPT, salt, params=params) == its_own
+        with pytest.raises(openai.InternalServerError, match="the tags differ"):  # Even under "recompute".
+            await tokens(tuned, PROMPT, salt, params=params)
+        assert await tokens(tuned, PROMPT, salt) == its_own
+        await idle(first, tuned)
         assert "the tags differ" in tuned.log.read_text()
