@@ -203,8 +203,7 @@ class Scheduler:
     def _loadable_tokens(self, request: Any, state: _RequestState, local_tokens: int) -> int | None:
         """None while the store is being asked."""
         # A block that is partly a local hit may be shared with other requests.
-        shared = any(local_tokens % group.block_size for group in self._groups if group.prefix_cacheable)
-        if shared or not self.may_load(request):
+        if not self.may_load(request) or any(local_tokens % group.block_size for group in self._groups):
             return 0
         state.local_tokens = local_tokens
         held = state.handoff_tokens if state.ticket else self._stored_tokens(request, state)

@@ -19,7 +19,7 @@ from kvflow.integrations.vllm.options import Options
 from kvflow.integrations.vllm.scheduler import Scheduler
 from kvflow.integrations.vllm.worker import Worker, WorkerRank
 
-BLOCKS, DIM, WINDOW, RING = 64, 4, 20, 12
+BLOCKS, DIM, WINDOW, RING = 64, 4, 20, 8
 NUMBERS = itertools.count()
 
 
