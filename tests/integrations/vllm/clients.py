@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import sys
+import tomllib
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -20,6 +21,12 @@ from common import stack  # noqa: E402
 GPT2 = "distilbert/distilgpt2"
 WAIT_TIMEOUT = 120
 OUTPUT_TOKENS = 6
+
+
+def declared_plugins():
+    """The plug-ins that vLLM finds once kvflow is installed."""
+    project = tomllib.loads((EXAMPLES.parent / "pyproject.toml").read_text())["project"]
+    return project["entry-points"]["vllm.general_plugins"]
 
 
 def fresh():

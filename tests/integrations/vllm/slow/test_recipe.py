@@ -16,6 +16,7 @@ from kvflow.proxy import Proxy
 from ..clients import (
     answer,
     counting,
+    declared_plugins,
     fresh,
     idle,
     new_stack,
@@ -48,7 +49,7 @@ def installed(folder, **plugins):
     """A folder for PYTHONPATH, with entry points as pip would write them."""
     (info := folder / "plugins-0.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: plugins\nVersion: 0\n")
-    lines = [f"{name} = {module}:register" for name, module in plugins.items()]
+    lines = [f"{name} = {target}" for name, target in plugins.items()]
     (info / "entry_points.txt").write_text("\n".join(["[vllm.general_plugins]", *lines]))
     return folder
 
@@ -59,7 +60,7 @@ def served(tmp_path_factory):
     model = random_model(folder / "model", "llama")
 
     def start(name, role, **plugins):
-        path = installed(folder / name, kvflow="kvflow.integrations.vllm.plugin", **plugins)
+        path = installed(folder / name, **declared_plugins(), **plugins)
         port, transfer = servers._free_port(), json.dumps(RECIPE | {"kv_role": role})
         command = ["env", f"PYTHONPATH={path}:{Path(__file__).parent}", stack.VLLM, "serve", model]
         command += [*stack.VLLM_ARGUMENTS, *ARGUMENTS, "--port", str(port), "--kv-transfer-config", transfer]
@@ -68,7 +69,7 @@ def served(tmp_path_factory):
     with new_stack(folder) as servers:
         prefill, decode = (
             start("prefill", "kv_producer"),
-            start("decode", "kv_consumer", freed="freed_weights"),
+            start("decode", "kv_consumer", freed="freed_weights:register"),
         )
         yield SimpleNamespace(prefill=prefill, decode=decode, proxy=servers.proxy(prefill, decode))
 
