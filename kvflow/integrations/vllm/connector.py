@@ -1,5 +1,6 @@
 """vLLM's connector interface, for 0.35 and 0.27, over `Scheduler` and `Worker`."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from .identity import identity_of
 from .metadata import Report, StepMetadata, WorkerInfo
 from .options import Options
 from .refusals import Refusal
-from .request_errors import refuser
+from .request_errors import calling_scheduler, refuse
 from .scheduler import Scheduler
 from .worker import Worker, WorkerRank
 
@@ -75,6 +76,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
                 started_at(vllm_config),
                 immutable=options.immutable_adapters,
             )
+            owner = calling_scheduler()
             self._scheduler = Scheduler(
                 options,
                 groups,
@@ -82,7 +84,9 @@ class KVFlowConnector(base.KVConnectorBase_V1):
                 produces=transfer.is_kv_producer,
                 consumes=transfer.is_kv_consumer,
                 recomputes=transfer.kv_load_failure_policy == "recompute",
-                refuse=refuser(),
+                refuse=functools.partial(refuse, owner) if owner else None,
+                # MultiConnector gives each of its connectors a copy of the configuration.
+                only_connector=not owner or owner.vllm_config is vllm_config,
             )
             self._close = self._scheduler.close
         else:

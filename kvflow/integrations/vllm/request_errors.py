@@ -5,9 +5,7 @@ the client is told no cause. But its scheduler has a list of waiting requests to
 which it keeps for grammars that do not compile.
 """
 
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from .refusals import Refusal
@@ -15,14 +13,12 @@ from .refusals import Refusal
 _PENDING = "grammar_compile_error_reqs"
 
 
-def refuser() -> Callable[[Any, Refusal], None] | None:
-    """Call it while vLLM's scheduler is making the connector. None if no caller is such a scheduler."""
+def calling_scheduler() -> Any:
+    """The scheduler of vLLM's that is making the connector, or None if no caller has that list."""
     frame = inspect.currentframe()
     while frame and not _is_scheduler(frame.f_locals.get("self")):
         frame = frame.f_back
-    if not frame:
-        return None
-    return functools.partial(_refuse, frame.f_locals["self"])
+    return frame.f_locals["self"] if frame else None
 
 
 def _is_scheduler(caller: object) -> bool:
@@ -31,7 +27,7 @@ def _is_scheduler(caller: object) -> bool:
     return any(code and _PENDING in code.co_names for code in constructors)
 
 
-def _refuse(scheduler: Any, request: Any, refusal: Refusal) -> None:
+def refuse(scheduler: Any, request: Any, refusal: Refusal) -> None:
     pending = getattr(scheduler, _PENDING)
     if isinstance(pending, set):  # 0.27, whose errors have no message.
         pending.add(request.request_id)

@@ -44,6 +44,7 @@ class Scheduler:
     """No call waits for a peer: vLLM's scheduling loop must not.
 
     `recomputes` is vLLM's policy for a failed load. `refuse` ends a request, if this vLLM has a way to.
+    Unless this is the server's `only_connector`, a hand-off that it cannot take part in may be another's.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Scheduler:
         consumes: bool,
         recomputes: bool = True,
         refuse: Callable[[Any, Refusal], None] | None = None,
+        only_connector: bool = True,
     ) -> None:
         if options.store and [group.kind for group in groups] != ["full"]:
             raise InvalidArgumentError(
@@ -65,6 +67,7 @@ class Scheduler:
         self._options, self._groups, self._adapters = options, groups, adapters
         self._produces, self._consumes = produces, consumes
         self._recomputes, self._end_request = recomputes, refuse
+        self._only_connector = only_connector
         self._workers: list[WorkerInfo] = []
         self._can_prefill = True
         self._requests: dict[str, _RequestState] = {}
@@ -111,8 +114,7 @@ class Scheduler:
         adapter = self._adapters.identity(request.lora_request)
         state.adapter = adapter or ""
         shareable = adapter is not None and prompts.shareable(request)
-        if self._consumes and is_foreign(request):
-            cause = "the hand-off is another connector's; run KVFlowConnector on both, and the pull flow"
+        if self._only_connector and (cause := self._misdirected(request, state)):
             self._refuse(request.request_id, refusals.incompatible(cause))
         elif state.handoff_tokens < 1 or not shareable or prompts.wants_every_position(request):
             state.may_load = False
@@ -199,6 +201,16 @@ class Scheduler:
                 self._engine.submit(self._engine.renew, tickets, ttl)
         metadata, self._metadata = self._metadata, StepMetadata()
         return metadata
+
+    def _misdirected(self, request: Any, state: _RequestState) -> str | None:
+        """Why this server can never play the part in a hand-off that the request asks of it."""
+        if is_foreign(request):
+            return "the hand-off is another connector's; run KVFlowConnector on both, and the pull flow"
+        if state.params and not self._consumes:
+            return 'this server is used for decode, but its kv_role is "kv_producer"'
+        if _for_remote_decode(request) and not self._produces:
+            return 'this server is used for prefill, but its kv_role is "kv_consumer"'
+        return None
 
     def _loadable_tokens(self, request: Any, state: _RequestState, local_tokens: int) -> int | None:
         """None while the store is being asked."""

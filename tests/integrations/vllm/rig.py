@@ -82,6 +82,8 @@ class Server:
         dtype="int32",
         can_prefill=True,
         produces=True,
+        consumes=True,
+        only_connector=True,
         recomputes=True,
         refuses=True,
         **options,
@@ -99,7 +101,8 @@ class Server:
             self.groups,
             adapters,
             produces=produces,
-            consumes=True,
+            consumes=consumes,
+            only_connector=only_connector,
             recomputes=recomputes,
             refuse=self._refuse if refuses else None,
         )

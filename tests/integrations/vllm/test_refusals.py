@@ -8,6 +8,7 @@ from .rig import until
 from .test_handoff import HANDED, PROMPT, hand_over
 
 FREED = {"can_prefill": False, "produces": False}
+FOREIGN = {"do_remote_prefill": True, "remote_block_ids": [[3]]}
 SETTING = "mlapo_keep_prefill_weights"
 
 
@@ -119,8 +120,29 @@ def test_other_cache_groups_are_refused_and_their_tickets_given_back(rig):
 
 def test_another_connectors_hand_off_is_refused(rig):
     decode = rig.server()
-    refusal = decode.refusal(decode.queue(PROMPT, {"do_remote_prefill": True, "remote_block_ids": [[3]]}))
+    refusal = decode.refusal(decode.queue(PROMPT, FOREIGN))
     assert refusal.status == 500 and "KVFlowConnector" in refusal.message
+
+
+def test_a_producer_that_is_asked_to_decode_names_its_role_and_gives_the_tickets_back(rig):
+    prefill, decode = rig.server(), rig.server(consumes=False)
+    computed, params = prefill.prefill(PROMPT)
+    refusal = decode.refusal(waiting := decode.queue(PROMPT, params))
+    assert refusal.status == 500 and "kv_producer" in refusal.message
+    decode.finish(waiting, "FINISHED_ERROR")
+    prefill.release(computed)
+
+
+def test_a_consumer_that_is_asked_to_prefill_names_its_role(rig):
+    prefill = rig.server(produces=False)
+    refusal = prefill.refusal(prefill.queue(PROMPT, {"do_remote_decode": True}))
+    assert refusal.status == 500 and "kv_consumer" in refusal.message
+
+
+@pytest.mark.parametrize("params", [FOREIGN, {"do_remote_decode": True}], ids=["decode", "prefill"])
+def test_hand_offs_are_left_to_the_servers_other_connectors(rig, params):
+    server = rig.server(produces=False, only_connector=False)
+    assert server.scheduler.matched_tokens(server.queue(PROMPT, params), 0) == 0 and not server.refused
 
 
 def test_a_vllm_that_cannot_end_a_request_still_logs_the_mismatch_as_an_error(rig, caplog):

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
+import aiohttp
 import openai
 import pytest
 from aiohttp import web
@@ -95,6 +96,20 @@ async def test_what_needs_a_local_prefill_is_an_error_that_names_the_setting(ser
         with pytest.raises(openai.APIError, match="mlapo_keep_prefill_weights") as raised:
             await answer(server, PROMPT, stream=stream, **fields)
         assert raised.value.body["code"] == 400
+
+
+async def test_beam_search_is_an_error_that_names_the_setting(served):
+    body = {"model": "model", "prompt": PROMPT, "use_beam_search": True, "n": 2, "max_tokens": 2}
+    url = f"{served.proxy.url}/v1/completions"
+    async with aiohttp.ClientSession() as session, session.post(url, json=body) as reply:
+        text = await reply.text()
+    assert reply.status == 400 and "mlapo_keep_prefill_weights" in text, text
+
+
+async def test_servers_in_each_others_place_are_an_error_that_names_the_role(served):
+    async with Proxy(served.decode.url, served.prefill.url).serve("127.0.0.1:0") as url:
+        with pytest.raises(openai.InternalServerError, match="kv_role"):
+            await answer(SimpleNamespace(url=url), PROMPT)
 
 
 @streaming_or_not
