@@ -71,6 +71,13 @@ async def receipt(prefill, prompt, salt):
     return reply.kv_transfer_params
 
 
+def lost(params):
+    """The same receipt, as if prefill had restarted since. Its load fails, and may be recomputed."""
+    ticket = params["kvflow_tickets"][0]
+    incarnation = ticket.removeprefix("kvflow:").partition("@")[0]
+    return params | {"kvflow_tickets": [ticket.replace(incarnation, "0" * len(incarnation), 1)]}
+
+
 async def metrics(server):
     """vLLM's own, by name; and its prompt tokens, by where their KV came from."""
     async with aiohttp.ClientSession() as session, session.get(f"{server.url}/metrics") as response:

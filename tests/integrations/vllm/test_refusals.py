@@ -4,6 +4,7 @@ import pytest
 
 import kvflow
 
+from .clients import lost
 from .rig import until
 from .test_handoff import HANDED, PROMPT, hand_over
 
@@ -88,6 +89,13 @@ def test_a_load_that_cannot_be_recomputed_asks_for_a_new_prefill_before_it_is_re
     assert not decode.load(waiting)
     refusal = decode.refusal(waiting)
     assert refusal.status == 503 and "expired" in refusal.message
+
+
+def test_a_prefill_server_that_has_restarted_is_no_mismatch(rig):
+    prefill, decode = rig.server(), rig.server()
+    decode.admit(waiting := decode.queue(PROMPT, lost(prefill.prefill(PROMPT)[1])))
+    assert not decode.load(waiting)
+    assert decode.admit(waiting) == 0 and not decode.refused
 
 
 def test_a_request_that_was_aborted_while_it_loaded_is_not_refused(rig):

@@ -193,14 +193,19 @@ async def test_the_answers_are_right_when_prefill_is_killed_in_mid_run(served):
     params = await receipt(prefill, loading, salt)
     await idle(decode)
 
+    async def hands_nothing_over(request):
+        return web.json_response({"kv_transfer_params": None})
+
+    app = web.Application()
+    app.router.add_route("*", "/{route:.*}", hands_nothing_over)
     served.killed = True
     os.killpg(prefill.pid, signal.SIGSTOP)
-    async with aiohttp.ClientSession() as session:
+    async with aiohttp.ClientSession() as session, TestServer(app) as other:
         asking = [asyncio.create_task(tokens(proxy, prompt)) for prompt in queued]
         asking.insert(0, asyncio.create_task(tokens(decode, loading, salt, params=params)))
         await until(decode, lambda found: found["kv_cache_usage_perc"] > 0)
         # The proxy needs another prefill worker to try.
-        spare = {"type": "prefill", "instances": decode.url}
+        spare = {"type": "prefill", "instances": f"127.0.0.1:{other.port}"}
         await session.post(f"{proxy.url}/instances/add", json=spare, raise_for_status=True)
         os.killpg(prefill.pid, signal.SIGKILL)
         assert await asyncio.gather(*asking) == alone

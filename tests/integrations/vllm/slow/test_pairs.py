@@ -11,6 +11,7 @@ from ..clients import (
     counting,
     fresh,
     idle,
+    lost,
     new_stack,
     random_model,
     receipt,
@@ -29,11 +30,6 @@ TOKENS = [list(range(length, 2 * length)) for length in (2, 32, 33, 34, 65, 71, 
 def stack(tmp_path):
     with new_stack(tmp_path) as made:
         yield made
-
-
-def lost(params):
-    """A receipt whose load fails."""
-    return params | {"kvflow_tickets": [f"lost/{params['kvflow_prompt']}"]}
 
 
 @pytest.mark.parametrize(
