@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
 
 @pytest.fixture(scope="module")
 def sources():
-    root = wheels.unpacked("vllm-ascend", "0.35.0rc1", lambda name: name.endswith(".py")) / "vllm_ascend"
+    root = wheels.vllm_ascend()
     return {path.relative_to(root).as_posix(): path.read_text() for path in root.rglob("*.py")}
 
 
