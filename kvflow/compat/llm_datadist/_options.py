@@ -23,7 +23,7 @@ class Options:
     def __init__(self, options: dict[str, str]) -> None:
         self.listen = listen_address(typed(options, "options", dict))
         if ignored := [key for key in _FOR_THE_DEVICES_NIC if key in options]:
-            log.warning("ignoring %s: kvflow does not use the NPU's own network", ", ".join(ignored))
+            log.warning("ignoring %s: kvflow passes no such option to the NPU's NIC", ", ".join(ignored))
         implied = "llm.LocalCommRes" in options or "llm.TransferBackend" in options
         device = _number(options, "ge.session_device_id")
         self.transports = transports_for(options.get("llm.TransferBackend", ""))

@@ -31,7 +31,7 @@ from .._objects import (
     not_followed,
     views_of,
 )
-from .._protocols import protocol_of, transports_for
+from .._protocols import protocol_of, store_transports_for
 from ._config import LocalConfig, from_file, refuse_unsupported
 
 _ERROR, _INVALID = -1, -3000
@@ -304,7 +304,7 @@ def _engine_for(config: LocalConfig, capacity: int) -> blocking.Engine:
     return blocking.Engine(
         listen=listening_address(_hcom_address(config.hcom_url), registry) if capacity else None,
         registry=registry,
-        transports=transports_for(config.protocol),
+        transports=store_transports_for(config.protocol),
         timeout=config.client_timeout_seconds,
     )
 

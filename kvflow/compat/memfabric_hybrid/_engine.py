@@ -12,6 +12,7 @@ from .._addresses.memory import unsigned
 from .._addresses.space import AddressEngine, AddressSpace
 from .._endpoints import endpoint_of
 from .._failures import unsupported
+from .._protocols import transports_for
 from ._reports import failed, reports_errors
 
 _ROLES = ("Prefill", "Decode")
@@ -60,7 +61,8 @@ class TransferEngine(AddressEngine):
     ) -> int:
         """Listen at `session_id`, where peers dial. With no port, or port 0, `get_rpc_port()` says which.
 
-        So the config store is not needed. Every `data_op_type` takes the best transport that works.
+        So the config store is not needed. Every `data_op_type` takes the best transport that works,
+        of those in KVFLOW_TRANSPORTS if that is set.
         """
         if role not in _ROLES or store_server_role not in _ROLES:
             raise KVFlowError(f"a role is one of {_ROLES}, not {role!r} or {store_server_role!r}")
@@ -70,7 +72,11 @@ class TransferEngine(AddressEngine):
             raise InvalidArgumentError(f"there is no device {device}")
         listen = _session_address(session_id, store_url)
         self._opened = AddressSpace(
-            listen, may_overlap=True, device=device, advertise=nominal_address(listen)
+            listen,
+            may_overlap=True,
+            device=device,
+            advertise=nominal_address(listen),
+            transports=transports_for(),
         )
         return 0
 

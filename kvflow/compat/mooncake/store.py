@@ -29,7 +29,7 @@ from .._objects import (
     not_followed,
     views_of,
 )
-from .._protocols import preferring_rdma, transports_for
+from .._protocols import preferring_rdma, store_transports_for
 from ._settings import chosen_protocol, member_address, rdma_devices_for
 
 __all__ = ["BufferHandle", "MooncakeDistributedStore", "ObjectDataType", "ReplicateConfig", "SoftPinAction"]
@@ -272,7 +272,7 @@ class MooncakeDistributedStore(ObjectStore):
 
         def join(rdma: RdmaOptions | None) -> None:
             ours = blocking.Engine(
-                listen=listen, registry=registry, transports=transports_for(protocol), rdma=rdma
+                listen=listen, registry=registry, transports=store_transports_for(protocol), rdma=rdma
             )
             self._client.join(ours, f"mooncake/{tenant_id or 'default'}", capacity)
 
