@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from .._native import Counters, Event
-from ..errors import KVFlowError
+from ..errors import ClosedError, KVFlowError
 from ..memory.devices import Device
 from ..memory.handles import Cache, Region
 from ..metrics import MetricSet, Reading
@@ -58,6 +59,7 @@ class EngineContext:
                 Event.EXPIRED: self.issuer.expired,
             }
         )
+        self._names_hixl = "hixl" in settings.transports
         self._counters = Counters(self.core)
         metric_set.probes += [self._counters.read, self._readings]
         metric_set.open()
@@ -99,6 +101,9 @@ class EngineContext:
         linked = self.links.transports()
         yield from (("links", (name,), [linked.count(name)]) for name in TRANSPORTS)
         yield "unread_messages", (), [len(self.mailbox)]
+        if self._names_hixl:  # Only then, since this reading takes the core's lock.
+            with suppress(ClosedError):  # A scrape may have begun before the engine closed.
+                yield "hixl_retired_bytes", (), [self.core.stats().get("hixl_retired_nbytes", 0)]
         if self.directory:
             yield "registry_in_touch", (), [self.membership.in_touch]
 

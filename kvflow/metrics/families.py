@@ -45,6 +45,7 @@ FAMILIES = {
     "links_ended": _counter("engine", "Links that have ended, for any reason"),
     "link_failures": _counter("engine cause", "Calls that could not link"),
     "connections_refused": _counter("engine cause", "Connections that did not become a link"),
+    "hixl_retired_bytes": _gauge("engine", "Device buffers that are out of use after an unfinished READ"),
     "unread_messages": _gauge("engine", "Messages that wait for receive()"),
     "registry_in_touch": _gauge("engine", "1 while the engine reaches its registry"),
     # A store's client.
