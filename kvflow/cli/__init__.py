@@ -20,6 +20,7 @@ _COMMANDS = {
     "demo": "Move a KV cache between two processes",
     "bench": "Measure kvflow on this host, or between two",
     "doctor": "Say what works here, and what to change",
+    "qualify": "Try every path of an Ascend machine, and report",
     "proxy": "Route requests to prefill and decode workers",
     "registry": "Run a registry, where engines and stores meet",
     "store": "Run a store node",

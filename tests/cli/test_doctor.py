@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import support.hixl
 from support import any_transport, eventually, rdma_only, require, standin
 
 import kvflow
 from kvflow._util.cores import usable_cores
-from kvflow.cli.doctor import link, npu, transports
+from kvflow.cli.doctor import hixl, link, npu, transports
 from kvflow.control.address import parse_address
 
 PR_SET_THP_DISABLE = 41
@@ -34,7 +35,7 @@ class Report:
         command, environment = [sys.executable, *start, "doctor", *arguments], os.environ | environment
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         self.status, self.complaint = done.returncode, done.stderr
-        found = re.findall(r"^(\S.*?) +(ok|limited|no) +(.*(?:\n .*)*)", done.stdout, re.M)
+        found = re.findall(r"^(\S.*?) +(ok|limited|no|n/a) +(.*(?:\n .*)*)", done.stdout, re.M)
         self._findings = {subject: f"{verdict}: {text}" for subject, verdict, text in found}
 
     def says(self, subject, pattern):
@@ -57,6 +58,7 @@ def test_a_bare_host_has_two_transports_and_hears_what_it_lacks(tmp_path):
     report.says("tcp", "ok")
     report.says("rdma", "no: libibverbs is missing.*install rdma-core")
     report.says("npu", "no: libascendcl is missing.*install CANN")
+    report.says("hixl", "n/a: it is only for NPU memory$")
     report.says("huge pages", ".*ordinary memory: .*kvflow.empty: ")
     report.says("cores", f".*{usable_cores()} of {os.cpu_count()} usable")
 
@@ -106,6 +108,48 @@ def test_each_npu_is_tried():
     assert (report.status, report.complaint) == (0, "")
     for device in "npu:0", "npu:1":
         report.says(device, "ok: a block went to the device and back")
+    report.says("hixl", "no: it needs libcann_hixl.so.*install CANN 9.1")
+
+
+@pytest.fixture
+def with_hixl(monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{standin.build()}:{standin.build() / 'hixl'}")
+
+
+@pytest.mark.standin
+@pytest.mark.usefixtures("with_hixl")
+def test_hixl_is_tried_between_two_npus():
+    report = Report()
+    assert (report.status, report.complaint) == (0, "")
+    report.says("hixl", "ok: a block went from npu:0 to npu:1 and back")
+
+
+@pytest.mark.standin
+@pytest.mark.usefixtures("with_hixl")
+@pytest.mark.parametrize(
+    ("fault", "cause", "advice"),
+    [
+        ("Initialize", "starting at 127.0.0.1:", "driver 25.5"),
+        ("Connect", "connecting to 127.0.0.1:", "TLS switches"),
+        ("reads_to_fail", "a READ has failed", "hccn_tool"),
+    ],
+)
+async def test_hixls_fallback_is_not_taken_for_hixl(fault, cause, advice, monkeypatch, tmp_path):
+    monkeypatch.setenv("STANDIN_SETTINGS", f"{fault}=1000000")
+    monkeypatch.setattr(hixl, "_HCCN", tmp_path / "hccn.conf")
+    finding = await hixl.examine(["npu:0", "npu:1"])
+    assert finding.verdict == "no" and cause in finding.text
+    assert advice in finding.notes[0] and "hccn.conf here" in finding.notes[-1]
+
+
+@pytest.mark.standin
+@any_transport
+async def test_an_engine_with_hixl_is_linked_to_without_it(lab):
+    support.hixl.load()
+    async with kvflow.Engine(listen="127.0.0.1:0", transports=["hixl"]) as far:
+        finding = await link.examine(parse_address(far.address), 60)
+    assert "over tcp" in finding.text and "also offers hixl" in finding.notes[-1]
+    assert not any(note.startswith("not hixl") for note in finding.notes)
 
 
 async def examine_npus(_, control, *arguments):
@@ -178,13 +222,13 @@ async def test_what_is_no_engine_is_named_without_waiting_for_one(lab, what, cau
 
 
 @any_transport
-async def test_a_peer_in_another_pid_namespace_is_why_not_local(lab):
+async def test_another_pid_namespace_is_no_bar_to_local(lab):
     unshare = ["unshare", "--user", "--map-current-user", "--pid", "--fork", "--mount-proc"]
     require(subprocess.run([*unshare, "true"]).returncode == 0, "unprivileged pid namespaces are not allowed")
     near = await lab.near()
     command = [*unshare, sys.executable, "-m", "kvflow", "doctor", near.engine.address]
     done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
-    assert "over tcp" in done.stdout and "not local: the two are not on one host" in done.stdout
+    assert "over local" in done.stdout and "not local" not in done.stdout
 
 
 @rdma_only

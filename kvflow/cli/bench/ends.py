@@ -4,11 +4,12 @@ import gc
 import os
 import platform
 import time
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from contextlib import AsyncExitStack
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import kvflow
 from kvflow._util.sizes import whole_number
@@ -48,11 +49,15 @@ class _End:
         return machine.describe(self._device)
 
     async def allocate(self, fields: list[Any], shared: bool) -> None:
+        self._worker = EngineWorker(
+            await self._new_pool(fields, shared_memory if shared else ordinary_memory)
+        )
+
+    async def _new_pool(self, fields: list[Any], allocate: Callable[[int], NDArray[np.uint8]]) -> BlockPool:
         await self.release()
         geometry = _known(fields)
-        machine.require_memory(nbytes := geometry.pool_nbytes)
-        memory = kvflow.empty(nbytes, np.uint8) if shared else ordinary_memory(nbytes)
-        self._worker = EngineWorker(BlockPool(memory, geometry))
+        machine.require_memory(geometry.pool_nbytes)
+        return BlockPool(allocate(geometry.pool_nbytes), geometry)
 
     async def release(self) -> None:
         try:
@@ -89,8 +94,11 @@ class Initiator(_End):
 class Target(_End):
     """It keeps one listening engine. Its arguments may come from another host, so it checks them."""
 
+    program = "bench"
+    finished = False  # A listener ends once this is set and its peer has left.
+
     async def listen(self, address: Address) -> Address:
-        name, shown = f"bench-{platform.node()}-{os.getpid()}", nominal_address(address)
+        name, shown = f"{self.program}-{platform.node()}-{os.getpid()}", nominal_address(address)
         self.engine = kvflow.Engine(name, listen=address, advertise=shown, timeout=TIMEOUT, **self._trust)
         self._host, self._ranks = address.host, list[Process]()
         await self.engine.start()
@@ -104,7 +112,10 @@ class Target(_End):
 
     async def allocate(self, fields: list[Any], shared: bool) -> None:
         await super().allocate(fields, shared)
-        self._holding().register(self.engine, self._device)
+        self._register(self._device)
+
+    def _register(self, device: str) -> None:
+        self._holding().register(self.engine, device)
         self._held.push_async_callback(self.engine.unregister, self._holding().cache)
 
     def fill(self, blocks: list[int], seed: int) -> None:
@@ -146,6 +157,11 @@ class Target(_End):
         """Raise what the ranks raised, if anything: they too check the bytes."""
         for rank in 2 * self._ranks:  # `join`'s replies, then `collectives`'s
             await rank.async_reply()
+
+
+def shared_memory(nbytes: int) -> NDArray[np.uint8]:
+    memory: NDArray[np.uint8] = kvflow.empty(nbytes, np.uint8)
+    return memory
 
 
 def _known(fields: list[Any]) -> Geometry:

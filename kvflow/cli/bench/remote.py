@@ -30,9 +30,10 @@ async def next_message(engine: kvflow.Engine, peer: kvflow.Peer) -> tuple[kvflow
 class RemoteTarget:
     """Takes the commands of a `Target`, and passes them to the listener. `hello` comes first."""
 
-    def __init__(self, address: Address, trust: dict[str, Any], wait: float) -> None:
+    def __init__(self, address: Address, trust: dict[str, Any], wait: float, program: str = "bench") -> None:
         self._engine = kvflow.Engine(transports=["tcp"], timeout=TIMEOUT, **trust)
         self._address, self._wait = address, wait
+        self._expected = f"`kvflow {program} --listen`"
 
     def __getattr__(self, command: str) -> Callable[..., Awaitable[object]]:
         async def forward(*arguments: object) -> object:
@@ -50,7 +51,7 @@ class RemoteTarget:
                 outcome, value = await asyncio.wait_for(self._request("hello", version), self._wait)
             except TimeoutError:
                 raise MeasurementError(
-                    f"{self._peer.name!r} did not answer in {self._wait:g} s; is it `kvflow bench --listen`?"
+                    f"{self._peer.name!r} did not answer in {self._wait:g} s; is it {self._expected}?"
                 ) from None
             if outcome == "ok":
                 return value
@@ -72,4 +73,4 @@ class RemoteTarget:
                 return outcome, value
             case _, ["error", text]:
                 raise MeasurementError(f"at the listener: {text}")
-        raise kvflow.ProtocolError(f"{self._peer.name!r} is not `kvflow bench --listen`")
+        raise kvflow.ProtocolError(f"{self._peer.name!r} is not {self._expected}")

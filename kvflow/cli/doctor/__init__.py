@@ -10,7 +10,7 @@ from kvflow import DeviceError
 from kvflow._util.time import seconds
 from kvflow.control.address import parse_address
 
-from . import host, link, npu, transports
+from . import hixl, host, link, npu, transports
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,10 @@ async def run(args: argparse.Namespace) -> None:
     async for finding in transports.examine():
         usable |= finding.verdict != "no"
         finding.show()
-    for finding in [*await npu.examine(), *host.examine()]:
+    for finding in (npus := await npu.examine()):
+        finding.show()
+    (await hixl.examine([each.subject for each in npus if each.verdict == "ok"])).show()
+    for finding in host.examine():
         finding.show()
     if not usable:
         raise DeviceError("no transport works here")

@@ -10,7 +10,7 @@ class Finding(NamedTuple):
     """`notes` say why it is not better, and what to change."""
 
     subject: str
-    verdict: Literal["ok", "limited", "no"]
+    verdict: Literal["ok", "limited", "no", "n/a"]
     text: str
     notes: Sequence[str] = ()
 

@@ -4,20 +4,19 @@ import time
 from statistics import median
 
 import kvflow
-from kvflow._native import Call, ReleaseReason, encode_waive
+from kvflow._native import DEFAULT_TRANSPORTS, Call, ReleaseReason, encode_waive
 from kvflow._util.log import safe_line
 from kvflow._util.time import deadline
 from kvflow.control.address import Address
 from kvflow.control.connection import Connection
 from kvflow.engine.handoff.tickets import quoted_key
 from kvflow.engine.negotiation import Hello
-from kvflow.engine.settings import TRANSPORTS
 
 from .finding import Finding
 
 _MAX_ROUNDS, _MAX_SECONDS = 200, 0.5
 _WHY_UNUSED = {
-    "local": "the two are not on one host, as one user, in one pid namespace",
+    "local": "the two are not on one host, as one user, with a pid or a network namespace in common",
     "rdma": "both have it, but it found no path between them; check the subnets, GIDs and MTUs",
 }
 
@@ -31,9 +30,12 @@ async def examine(address: Address, timeout: float) -> Finding:
             await engine.unlink(peer, force=True)
     except kvflow.KVFlowError as error:
         raise type(error)(safe_line(f"no link to {address}: {error}")) from None
-    better = TRANSPORTS[: TRANSPORTS.index(peer.transport)]
+    better = DEFAULT_TRANSPORTS[: DEFAULT_TRANSPORTS.index(peer.transport)]
     text = f"{peer.name!r} at {address}, over {peer.transport}; round trip {seconds * 1e6:,.0f} us"
-    return Finding("link", "ok", text, [f"not {name}: {_why_not(name, ours, theirs)}" for name in better])
+    notes = [f"not {name}: {_why_not(name, ours, theirs)}" for name in better]
+    if "hixl" in theirs["transports"]:
+        notes.append("it also offers hixl, which is not tried on a running engine; `kvflow qualify` tries it")
+    return Finding("link", "ok", text, notes)
 
 
 async def _greet(engine: kvflow.Engine, address: Address, timeout: float) -> Hello:

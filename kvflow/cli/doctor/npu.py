@@ -2,6 +2,8 @@
 
 import ctypes
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -13,7 +15,8 @@ from kvflow.cli.harness.process import Process
 
 from .finding import Finding
 
-_NBYTES = 1 << 20
+LIBRARY = "libascendcl.so"
+NBYTES = 1 << 20
 _TIMEOUT = 120
 _DRIVER = "check the driver with `npu-smi info`, and that this user may open /dev/davinci*"
 
@@ -31,7 +34,7 @@ async def examine() -> list[Finding]:
 
 async def _examine() -> list[Finding]:
     try:
-        acl = ctypes.CDLL("libascendcl.so")
+        acl = ctypes.CDLL(LIBRARY)
     except OSError as error:
         present = any(Path("/dev").glob("davinci[0-9]*"))
         advice = "install CANN, and source its set_env.sh"
@@ -42,27 +45,34 @@ async def _examine() -> list[Finding]:
         return [Finding("npu", "no", f"starting ACL failed with error {code}", [_DRIVER])]
     if not count.value:
         return [Finding("npu", "no", "ACL sees no device", [_DRIVER])]
-    return [await _try(acl, index) for index in range(count.value)]
+    return [await _try(acl, f"npu:{index}") for index in range(count.value)]
 
 
-async def _try(acl: ctypes.CDLL, index: int) -> Finding:
-    device, address = f"npu:{index}", ctypes.c_void_p()
-    if code := acl.aclrtSetDevice(index):
-        return Finding(device, "no", f"opening it failed with ACL error {code}", [_DRIVER])
-    if code := acl.aclrtMalloc(ctypes.byref(address), ctypes.c_size_t(_NBYTES), 0):
-        return Finding(device, "no", f"allocating 1 MiB failed with ACL error {code}", [_DRIVER])
-    memory = np.zeros((2, _NBYTES), "uint8")
-    memory[0] = np.frombuffer(secrets.token_bytes(_NBYTES), "uint8")
+@contextmanager
+def block_on(acl: ctypes.CDLL, device: str) -> Iterator[kvflow.Pointer]:
+    """A cache's tensor with one block of `NBYTES`, made without torch. ACL must have been started."""
+    address = ctypes.c_void_p()
+    if code := acl.aclrtSetDevice(int(device.removeprefix("npu:"))):
+        raise kvflow.DeviceError(f"opening it failed with ACL error {code}")
+    if code := acl.aclrtMalloc(ctypes.byref(address), ctypes.c_size_t(NBYTES), 0):
+        raise kvflow.DeviceError(f"allocating 1 MiB failed with ACL error {code}")
     try:
-        async with kvflow.Engine(transports=["tcp"]) as engine:
-            host = engine.register_cache("host", [memory])
-            there = engine.register_cache("npu", [kvflow.Pointer(address.value or 0, (1, _NBYTES))])
-            await engine.copy_blocks(host, there, [0], [0])
-            await engine.copy_blocks(there, host, [0], [1])
-    except kvflow.KVFlowError as error:
-        return Finding(device, "no", str(error), [_DRIVER])
+        yield kvflow.Pointer(address.value or 0, (1, NBYTES))
     finally:
         acl.aclrtFree(address)
+
+
+async def _try(acl: ctypes.CDLL, device: str) -> Finding:
+    memory = np.zeros((2, NBYTES), "uint8")
+    memory[0] = np.frombuffer(secrets.token_bytes(NBYTES), "uint8")
+    try:
+        with block_on(acl, device) as block:
+            async with kvflow.Engine(transports=["tcp"]) as engine:
+                host, there = engine.register_cache("host", [memory]), engine.register_cache("npu", [block])
+                await engine.copy_blocks(host, there, [0], [0])
+                await engine.copy_blocks(there, host, [0], [1])
+    except kvflow.KVFlowError as error:
+        return Finding(device, "no", str(error), [_DRIVER])
     if not np.array_equal(memory[0], memory[1]):
         return Finding(device, "no", "wrong bytes came back")
     return Finding(device, "ok", "a block went to the device and back")

@@ -1,4 +1,4 @@
-"""Tries each transport between this process and a second one."""
+"""Tries each transport for host memory between this process and a second one."""
 
 import resource
 import secrets
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kvflow
+from kvflow._native import DEFAULT_TRANSPORTS
 from kvflow._util.time import deadline
 from kvflow.cli.harness.process import Process
-from kvflow.engine.settings import TRANSPORTS
 
 from .finding import Finding
 from .kernel import refusal_of, setting
@@ -32,7 +32,7 @@ class _Trial(NamedTuple):
 
 async def examine() -> AsyncIterator[Finding]:
     judges: dict[str, Callable[[_Trial], Finding]] = {"local": _local, "rdma": _rdma, "tcp": _tcp}
-    for transport in TRANSPORTS:
+    for transport in DEFAULT_TRANSPORTS:
         yield judges[transport](await _try(transport))
 
 

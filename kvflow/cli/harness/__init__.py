@@ -1,4 +1,4 @@
-"""The harness that `kvflow bench`, `kvflow demo` and the repository's `benchmarks/` share.
+"""The harness that `kvflow bench`, `qualify` and `demo`, and the repository's `benchmarks/` share.
 
 A `Pair` directs two child processes. Each holds a `Worker`, which moves blocks with one library.
 

@@ -29,7 +29,10 @@ class EngineWorker(Worker):
             done = await self.engine.pull_blocks(self.remote_cache, self.cache, remote, local)
         else:
             done = await self.engine.push_blocks(self.cache, self.remote_cache, local, remote)
-        check_transport(done.transport, self.transport)
+        self.carried_by(done.transport)
+
+    def carried_by(self, transport: str) -> None:
+        check_transport(transport, self.transport)
 
     def fill(self, blocks: list[int], seed: int) -> None:
         super().fill(blocks, seed)

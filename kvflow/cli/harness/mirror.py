@@ -18,7 +18,7 @@ class Mirror:
             try:
                 torch = import_module("torch")
                 import_module("torch_npu")
-                self._host = torch.from_numpy(memory)
+                self._torch, self._host = torch, torch.from_numpy(memory)
                 self._on_device = torch.empty(len(memory), dtype=torch.uint8, device=device)
             except ImportError as error:
                 raise kvflow.DeviceError(
@@ -42,3 +42,15 @@ class Mirror:
     def download(self) -> None:
         if self._device != "cpu":
             self._host.copy_(self._on_device.cpu())
+
+    def prepare_snapshot(self) -> None:
+        """Allocate now, so that `take_snapshot` is only one copy on the device."""
+        self._snapshot = self._torch.empty(len(self._memory), dtype=self._torch.uint8, device=self._device)
+
+    def take_snapshot(self) -> None:
+        self._snapshot.copy_(self._on_device)
+        self._torch.npu.synchronize(self._device)
+
+    def matches_snapshot(self) -> bool:
+        self.download()
+        return bool(self._torch.equal(self._host, self._snapshot.cpu()))

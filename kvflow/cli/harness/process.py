@@ -47,6 +47,7 @@ class Process:
         except OSError as error:
             raise MeasurementError(f"cannot start a process: {error}") from error
         self.pid = self._child.pid
+        self._unanswered = -1  # since making the object has no reply
         self.send(factory, *args)
 
     def __enter__(self) -> Self:
@@ -57,11 +58,13 @@ class Process:
             os.killpg(self.pid, signal.SIGKILL)
 
     def send(self, command: object, *args: object) -> None:
+        self._unanswered += 1
         with suppress(ConnectionError):  # `reply` reports it
             self.connection.send((command, args))
 
     def reply(self) -> Any:
         """Wait for the result of the oldest unanswered command, or raise its error."""
+        self._unanswered -= 1
         try:
             result = self.connection.recv()
         except (EOFError, ConnectionError):
@@ -73,6 +76,12 @@ class Process:
     def call(self, command: str, *args: object) -> Any:
         self.send(command, *args)
         return self.reply()
+
+    def drain(self) -> None:
+        """Discard the replies that an error has left unread."""
+        while self._unanswered > 0:
+            with suppress(KVFlowError):
+                self.reply()
 
     async def async_reply(self) -> Any:
         await _readable(self.connection)

@@ -1,0 +1,23 @@
+"""Keeps kvflow's warnings for a report. A transport that falls back gives its cause only there."""
+
+import logging
+
+from kvflow._util.log import log
+
+
+class Notices(logging.Handler):
+    """It collects for the rest of the process's life."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._messages: list[str] = []
+        log.addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        # The names of a trial's own engines tell its reader nothing.
+        self._messages.append(message.partition("': ")[2] if message.startswith("on the link") else message)
+
+    def take(self) -> list[str]:
+        taken, self._messages = self._messages, []
+        return taken
