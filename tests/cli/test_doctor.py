@@ -118,10 +118,9 @@ def with_hixl(monkeypatch):
 
 @pytest.mark.standin
 @pytest.mark.usefixtures("with_hixl")
-def test_hixl_is_tried_between_two_npus():
-    report = Report()
-    assert (report.status, report.complaint) == (0, "")
-    report.says("hixl", "ok: a block went from npu:0 to npu:1 and back")
+async def test_hixl_is_tried_between_two_npus():
+    finding = await hixl.examine(["npu:0", "npu:1"])
+    assert finding.verdict == "ok" and "from npu:0 to npu:1 and back" in finding.text
 
 
 @pytest.mark.standin

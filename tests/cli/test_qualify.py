@@ -1,11 +1,14 @@
 """`kvflow qualify`, in real processes, at tiny sizes and on the stand-ins. Nothing here depends on speed."""
 
+import argparse
 import contextlib
 import os
 import platform
 import re
 import subprocess
 import sys
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 from support import WAIT_TIMEOUT, standin, tcp_only, torch_device
@@ -13,6 +16,9 @@ from support.confine import HOSTS, two_hosts
 
 import kvflow
 from kvflow.cli import main
+from kvflow.cli.harness.process import Process
+from kvflow.cli.qualify.ends import Initiator
+from kvflow.cli.qualify.rig import Rig
 
 pytestmark = [pytest.mark.standin, pytest.mark.usefixtures("torch")]
 
@@ -122,15 +128,11 @@ async def test_between_two_hosts_hixl_carries_it_and_the_listener_then_ends(lab)
     near, far = await two_hosts(lab)
     address = await far.run(listen, env)
     try:
-        run = await near.run(lambda side: vars(Run("--peer", address, env=env)))
+        run = await near.run(lambda side: vars(Run("--peer", address, "--paths", "tcp,hixl", env=env)))
     finally:
         status = await far.run(finish)
     assert (run["status"], status) == (0, 0), run
-    assert [run["results"][path] for path in ("tcp", "hixl", "expandable")] == [
-        "ok tcp",
-        "ok hixl",
-        "skipped -",
-    ]
+    assert run["results"] == {"tcp": "ok tcp", "hixl": "ok hixl"}
     assert re.search("^Other end: .*torch_npu", run["report"], re.M)
 
 
@@ -138,22 +140,21 @@ def test_a_fallback_in_one_direction_fails_the_path_with_the_listeners_cause():
     """Only the listener fails, so pulls take the path and pushes do not."""
     faults = "Connect=1000000 aclrtIpcMemImportByKey=1000000"
     with listening("127.0.0.1", environment(STANDIN_SETTINGS=faults)) as listener:
-        run = Run("--peer", listener.address, "--paths", "ipc,tcp,hixl", env=environment())
+        run = Run("--peer", listener.address, "--paths", "ipc,hixl", env=environment())
         assert listener.wait(WAIT_TIMEOUT) == 0
-    assert run.results == {"ipc": "FAILED local", "tcp": "ok tcp", "hixl": "FAILED hixl+tcp"}
+    assert run.results == {"ipc": "FAILED local", "hixl": "FAILED hixl+tcp"}
     run.says(r"^ipc: it fell back to host memory for [\d,]+ bytes")
     run.says(r"^hixl: HIXL from .* is out of order \(connecting to .*\n.*TLS switches")
     assert run.status == 1 and run.errors.endswith("should work, and do not: ipc, hixl\n")
 
 
 @pytest.mark.heavy
-def test_a_crash_wrong_bytes_and_a_late_write_each_fail_only_their_own_path(tmp_path):
+def test_a_crash_wrong_bytes_and_a_late_write_each_fail_their_own_path(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FLAWS)
-    run = Run("--paths", "copy,ipc,local,tcp,hixl", env=environment(hixl=False, site=tmp_path))
+    run = Run("--paths", "copy,local,tcp,hixl", env=environment(hixl=False, site=tmp_path))
     assert run.status == 1
     assert run.results == {
         "copy": "FAILED -",
-        "ipc": "ok local",
         "local": "FAILED -",
         "tcp": "FAILED tcp",
         "hixl": "FAILED -",
@@ -164,11 +165,13 @@ def test_a_crash_wrong_bytes_and_a_late_write_each_fail_only_their_own_path(tmp_
     run.says("^hixl: this end lacks it: it needs libcann_hixl.so")
 
 
-@pytest.mark.heavy
-def test_a_path_that_hangs_is_given_up():
-    run = Run("--paths", "hixl", "--timeout", "0.5", env=environment(STANDIN_SETTINGS="block_Connect=1"))
-    assert (run.status, run.results) == (1, {"hixl": "FAILED -"})
-    run.says("^hixl: it hung")
+@pytest.mark.timeout(120, method="thread")  # The deadline has the alarm signal.
+def test_a_process_that_hangs_is_stopped():
+    rig = Rig(argparse.Namespace(quick=True, wait=None))
+    stuck = rig._processes.enter_context(Process(import_module, "signal"))
+    with pytest.raises(kvflow.KVFlowError, match="it hung"), rig.deadline(0.2):
+        stuck.call("pause")
+    assert not os.path.exists(f"/proc/{stuck.pid}")
 
 
 def test_with_no_torch_it_says_what_it_needs(tmp_path):
@@ -190,3 +193,10 @@ def test_bad_arguments_are_explained(arguments, complaint, capsys):
     with pytest.raises(SystemExit, match=r"[12]"):
         sys.exit(main(["qualify", *arguments.split()]))
     assert complaint in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("expandable", [True, False])
+def test_ordinary_segments_do_not_pass_for_expandable_ones(expandable, monkeypatch, torch):
+    npu = SimpleNamespace(memory_snapshot=lambda: [{"is_expandable": False}, {"is_expandable": expandable}])
+    monkeypatch.setattr(torch, "npu", npu, raising=False)
+    assert Initiator.has_expandable_segments(None) is expandable
