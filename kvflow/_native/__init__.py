@@ -50,3 +50,4 @@ class Event(IntEnum):
     NOTICE = 6
     FAILED = 7
     EXPIRED = 8
+    WARNED = 9

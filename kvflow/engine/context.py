@@ -54,6 +54,7 @@ class EngineContext:
                 Event.QUERY: self.queries.arrived,
                 Event.UNLINKED: self._unlinked,
                 Event.FAILED: self.devices.failed,
+                Event.WARNED: self.devices.warned,
                 Event.NOTICE: self.links.noticed,
                 Event.LAYER: self.issuer.layer_arrived,
                 Event.EXPIRED: self.issuer.expired,

@@ -33,3 +33,6 @@ class Devices:
 
     def failed(self, _: int, __: int, ___: bytes, why: KVFlowError | None) -> None:
         log.error("engine %r has failed: %s", self._settings.name, why)
+
+    def warned(self, _: int, __: int, ___: bytes, what: KVFlowError | None) -> None:
+        log.warning("in engine %r, %s", self._settings.name, what)

@@ -5,7 +5,20 @@ import io
 import logging
 
 import pytest
-from support import FAR, NEAR, REUSED, Pool, both_ways, eventually, hixl, moved, outcome, standin, started
+from support import (
+    FAR,
+    NEAR,
+    REUSED,
+    Pool,
+    both_ways,
+    eventually,
+    hixl,
+    moved,
+    outcome,
+    standin,
+    started,
+    still_pending,
+)
 
 import kvflow
 
@@ -107,7 +120,8 @@ async def test_a_read_that_goes_astray_costs_its_buffer_and_no_transfer(lab, cap
     assert (await pair.pull([1], [2])).transport == "tcp"
     assert pair.pool.received() == moved(FAR, [0, 1], [0, 2])
     assert retired_nbytes(pair.near) == BUFFER_NBYTES
-    [said] = warnings(caplog)
+    retired, said = warnings(caplog)
+    assert "15 of 16 incoming buffers left on npu:0" in retired
     assert "out of order" in said and "READ" in said and "through host memory" in said
     await pulls_over_hixl_again(pair)
     standin.pause()  # So the rubbish lands while this slice lies in its buffer.
@@ -187,8 +201,9 @@ async def test_a_port_that_is_taken_first_is_replaced(pair):
 async def test_a_link_that_connects_and_carries_nothing_costs_no_buffer(lab, caplog):
     pair = await lab.pair(options={"liveness": 1})
     hixl.hang_reads(1 << 60)
-    assert ((await pair.pull([1], [2])).transport, retired_nbytes(pair.near)) == ("tcp", 0)
-    assert "did not complete" in caplog.text
+    assert (await pair.pull([1], [2])).transport == "tcp"
+    await eventually(lambda: "did not complete" in caplog.text)
+    assert retired_nbytes(pair.near) == 0
     caplog.clear()
 
 
@@ -263,6 +278,65 @@ async def test_a_slow_call_holds_up_neither_cancelling_nor_host_memory(pair, fun
     assert (pair.near.received("host"), standin.gauge("blocked_calls")) == (moved(FAR, [3], [4]), 1)
     standin.block(function, False)
     await pair.assert_unharmed()
+
+
+@pytest.mark.parametrize("function", ["Initialize", "Connect", "TransferAsync", "GetTransferStatus"])
+async def test_a_call_that_does_not_return_delays_transfers_by_the_liveness_limit_and_costs_no_buffer(
+    lab, caplog, function
+):
+    pair = await lab.pair(options={"liveness": 1})
+    if function in ("TransferAsync", "GetTransferStatus"):
+        await pair.pull([0], [0])
+    standin.block(function)
+    pulls = await asyncio.gather(*(pair.pull([block], [block]) for block in range(16)))
+    assert ({done.transport for done in pulls}, standin.gauge("blocked_calls")) == ({"tcp"}, 1)
+    assert pair.pool.received() == moved(FAR, range(16), range(16))
+    [said] = warnings(caplog)
+    assert "has not answered" in said
+    standin.block(function, False)
+    await eventually(lambda: "works again" in caplog.text)
+    assert ((await pair.pull([1], [2])).transport, retired_nbytes(pair.near)) == ("hixl", 0)
+    caplog.clear()
+
+
+async def test_slow_disconnects_hold_up_no_other_peer(lab):
+    near, far = await lab.near(), await lab.far()
+    near.add_cache(), await far.add_cache()
+    standin.block("Disconnect")
+    for number in range(5):
+        leaver = await lab.near(f"leaver {number}")
+        leaver.add_cache()
+        await near.connect(leaver.engine.address)
+        assert (await near.engine.pull_blocks(near.remote, near.cache, [0], [0])).transport == "hixl"
+        await near.engine.unlink(near.peer)
+    await far.connect(near.engine.address)
+    done = await far.run(lambda side: side.engine.pull_blocks(side.remote, side.cache, [1], [2]))
+    assert (done.transport, await far.received()) == ("hixl", moved(NEAR, [1], [2]))
+
+
+@pytest.mark.parametrize("function", ["Initialize", "Disconnect", "Finalize"])
+async def test_closing_waits_for_a_slow_call_with_the_loop_free(pair, function):
+    standin.block(function)
+    pulling = await started(pair.pull([1], [2]))
+    await (eventually(lambda: standin.gauge("blocked_calls")) if function == "Initialize" else pulling)
+    closing = await started(pair.engine.close())
+    await eventually(lambda: standin.gauge("blocked_calls"))
+    assert await still_pending(closing)
+    standin.block(function, False)
+    await closing
+    await outcome(pulling)
+    assert standin.gauge("hixl_engines") == 0
+
+
+async def test_a_source_that_dies_under_a_read_costs_a_buffer_and_says_so(pair, caplog):
+    await pair.pull([0], [0])
+    hixl.hang_reads()
+    pulling = await started(pair.pull([1], [2]))
+    await eventually(lambda: standin.gauge("open_reads"))
+    await pair.far.kill()
+    assert isinstance(await outcome(pulling), kvflow.PeerLostError)
+    await eventually(lambda: "15 of 16 incoming buffers left" in caplog.text)
+    caplog.clear()
 
 
 async def test_a_link_made_again_waits_for_the_old_connection_to_end(pair):

@@ -81,13 +81,15 @@ async def test_tensors_that_span_the_mappings_of_an_expandable_segment_are_impor
     ],
     ids=["no-key", "no-peer-access", "import-refused", "pid-refused"],
 )
-async def test_memory_that_cannot_be_imported_is_staged(pair, obstacle):
+async def test_memory_that_cannot_be_imported_is_staged_with_one_warning(pair, obstacle, caplog):
     obstacle(None)
     await pair.far.run(obstacle)
     for _ in range(2):
         await pair.pull(SRC, DST)
     await pair.assert_moved("pull", SRC, DST)
     assert (standin.gauge("imports"), peak()) == (0, BUFFER_NBYTES)
+    [said] = caplog.messages
+    assert "cannot be imported" in said and "stand-in: " in said
 
 
 @pytest.mark.standin

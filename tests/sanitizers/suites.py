@@ -11,7 +11,10 @@ SUITES = [
     "blocking/test_blocking",
     "control/test_authentication",
     "memory/test_layouts",
-    *(f"device/test_{name}" for name in ("faults", "imports", "ordering", "paths", "registration", "unpinnable")),
+    *(
+        f"device/test_{name}"
+        for name in ("faults", "imports", "ordering", "paths", "registration", "unpinnable")
+    ),
     "backends/test_hixl",
     *(f"store/test_{name}" for name in ("store", "fleet")),
 ]

@@ -24,6 +24,7 @@ struct Event {
     kNotice,
     kFailed,
     kExpired,
+    kWarned,
   };
 
   Kind kind = Kind::kPending;

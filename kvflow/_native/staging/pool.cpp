@@ -17,7 +17,7 @@ void Pool::retire(uint64_t address) {
 }
 
 Status Pool::usable() const {
-  if (retired_.size() < options.max_buffers) return {};
+  if (capacity() > 0) return {};
   return {Code::kCapacity, "failed transfers have used up the buffers on " + options.device.name()};
 }
 

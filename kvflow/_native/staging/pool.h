@@ -29,6 +29,8 @@ class Pool {
   // A failure if all are retired.
   Status usable() const;
   size_t size() const { return bytes_.size(); }
+  // How many may be out at once.
+  size_t capacity() const { return options.max_buffers - retired_.size(); }
 
   static End first_bytes(const MemoryDescriptor& buffer, uint64_t nbytes) {
     End end{buffer, {}};

@@ -32,7 +32,7 @@ void StagedMover::admit() {
     if (job->over()) continue;
     Pool& pool = *incoming(*job->slice.move);
     // Small moves pass the window, and a frozen peer must not keep every buffer.
-    if (admitted_ >= std::clamp<size_t>(pool.options.max_buffers / 2, 1, traits().window)) return;
+    if (admitted_ >= std::clamp<size_t>(pool.capacity() / 2, 1, traits().window)) return;
     ++admitted_;
     job->admission = {nullptr, [this, keep = shared_from_this()](void*) {
                         --admitted_;

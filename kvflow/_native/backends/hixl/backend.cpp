@@ -30,7 +30,7 @@ class HixlBackend : public Backend {
     if (HixlMover::is_npu(grant.memory().device)) fabric_.prepare(grant.memory().device);
   }
 
-  void wind_down(std::function<void()> done) override { fabric_.when_disconnected(std::move(done)); }
+  void wind_down(std::function<void()> done) override { fabric_.wind_down(std::move(done)); }
   void report(std::map<std::string, uint64_t>& stats) const override { fabric_.report(stats); }
   void stop() override { fabric_.stop(); }
 

@@ -15,21 +15,25 @@ Buffers::Buffers(Runtime& runtime, Grants& grants, Device device, uint64_t max_n
     : device(device),
       pools(Pool(runtime, grants, {kNbytes, std::min(max_nbytes / kNbytes / 2, kMaxEachWay), device},
                  [this](const Pool::Allocated& allocated) {
-                   allocated({reinterpret_cast<char*>(regions_.at(++pooled_).address), [](char*) {}}, {});
+                   char* const next = reinterpret_cast<char*>(unpooled_.back());
+                   unpooled_.pop_back();
+                   allocated({next, [](char*) {}}, {});
                  })) {
-  const acl::OnDevice there(device.index());
+  acl::enter_default_context(device.index());
   try {
-    while (regions_.size() <= 2 * pools.incoming.options.max_buffers) {
-      const uint64_t nbytes = regions_.empty() ? kScratchNbytes : kNbytes;
-      void* made = nullptr;
-      // HCCS needs huge pages.
-      acl::check(acl::library().aclrtMalloc(&made, nbytes, acl::kHugePagesOnly), "allocating HIXL's buffers");
-      regions_.push_back({reinterpret_cast<uint64_t>(made), nbytes});
-    }
+    scratch_ = allocate(kScratchNbytes);
+    while (unpooled_.size() < 2 * pools.incoming.capacity()) unpooled_.push_back(allocate(kNbytes));
   } catch (...) {
     free();
     throw;
   }
+}
+
+uint64_t Buffers::allocate(uint64_t nbytes) {
+  void* made = nullptr;
+  // HCCS needs huge pages.
+  acl::check(acl::library().aclrtMalloc(&made, nbytes, acl::kHugePagesOnly), "allocating HIXL's buffers");
+  return regions_.emplace_back(Region{reinterpret_cast<uint64_t>(made), nbytes}).address;
 }
 
 void Buffers::retire(uint64_t address) {
@@ -39,7 +43,7 @@ void Buffers::retire(uint64_t address) {
 
 void Buffers::free() {
   attempt([&] {
-    const acl::OnDevice there(device.index());
+    acl::enter_default_context(device.index());
     for (const Region& region : regions_) {
       if (!retired_.count(region.address)) acl::library().aclrtFree(reinterpret_cast<void*>(region.address));
     }

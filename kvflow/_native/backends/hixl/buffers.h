@@ -16,12 +16,12 @@ class Buffers : Counted {
     uint64_t address, nbytes;
   };
 
-  // This, the destructor and the next two need no lock.
+  // This and the destructor run on a thread of kvflow's. They and the next two need no lock.
   Buffers(Runtime& runtime, Grants& grants, Device device, uint64_t max_nbytes);
   ~Buffers() { free(); }
 
   const std::vector<Region>& regions() const { return regions_; }
-  uint64_t scratch() const { return regions_.front().address; }
+  uint64_t scratch() const { return scratch_; }
 
   // A READ into the buffer at `address` did not complete, and may land at any time from now on. So it is
   // never lent again, and never freed.
@@ -32,10 +32,12 @@ class Buffers : Counted {
   PoolPair pools;
 
  private:
+  uint64_t allocate(uint64_t nbytes);
   void free();
 
   std::vector<Region> regions_;
-  size_t pooled_ = 0;
+  uint64_t scratch_ = 0;
+  std::vector<uint64_t> unpooled_;  // Those that neither pool has asked for yet.
   std::unordered_set<uint64_t> retired_;
 };
 

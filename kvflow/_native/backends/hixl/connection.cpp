@@ -4,7 +4,7 @@ namespace kvflow::hixl {
 namespace {
 
 constexpr int kWindow = 8;
-constexpr uint64_t kFirstReadNbytes = 4 << 10;
+constexpr uint64_t kProbeNbytes = 4 << 10;
 constexpr Seconds kTimeoutOnceClosed = 1;
 // The most that one poll adds to a READ's wait, so that a pause of this process is not taken for a hang.
 constexpr Seconds kMaxElapsed = 0.05;
@@ -19,21 +19,27 @@ Connection::Connection(Fabric& fabric, Instance& instance, std::string peer, Sec
       timeout_(timeout) {}
 
 void Connection::connect(uint64_t their_scratch, Changed changed) {
+  their_scratch_ = their_scratch;
   changed_ = std::move(changed);
-  // A path that connects and carries nothing costs no buffer this way.
-  reads_.push_back({{instance_.buffers.scratch(), their_scratch, kFirstReadNbytes}, nullptr, nullptr});
+  probe({});  // A path that connects and carries nothing costs no buffer this way.
   fabric_.take_turn(instance_, peer_, [this, keep = self()] {
-    if (!changed_) return end({});
-    fabric_.control.offload([this] { instance_.connect(peer_); },
-                            [this, keep](const Status& status) {
-                              connected_ = status.ok();
-                              connected_ ? poll_soon() : end(status);
-                            });
+    if (closed_) return end({});
+    fabric_.opener.offload([this] { instance_.connect(peer_); },
+                           [this, keep](const Status& status) {
+                             connected_ = status.ok();
+                             connected_ ? poll_soon() : end(status);
+                           });
   });
 }
 
+void Connection::probe(const Status& why) {
+  for_each_job([&](const JobPointer& job) { landed(remove(*job), why); });
+  reads_.push_back({{instance_.buffers.scratch(), their_scratch_, kProbeNbytes}, nullptr, nullptr});
+  poll_soon();
+}
+
 void Connection::close() {
-  changed_ = nullptr;
+  closed_ = true;
   timeout_ = std::min(timeout_, kTimeoutOnceClosed);
   poll_soon();
 }
@@ -57,50 +63,73 @@ void Connection::poll_soon() {
       std::this_thread::sleep_for(std::chrono::microseconds(20));
     }
     const Seconds elapsed = std::min(now() - asked, kMaxElapsed);
+    ++fabric_.polls_begun;
     for (auto read = reads_.begin(); read != reads_.end();)
-      read = poll(*read, elapsed) ? reads_.erase(read) : std::next(read);
+      read = advance(*read, elapsed) ? reads_.erase(read) : std::next(read);
+    ++fabric_.polls_ended;
     polling_ = false;
-    if (!failure_.ok() || (reads_.empty() && !changed_)) return end(failure_);
+    if (!failure_.ok() || (reads_.empty() && closed_)) return end(failure_);
     if (!reads_.empty()) poll_soon();
   });
 }
 
-// Takes the READ a step on, and says whether it is over with nothing left to land.
-bool Connection::poll(Read& read, Seconds elapsed) {
-  const bool wanted = read.job ? !read.job->over() : changed_ != nullptr;
-  if (!read.issued && (!wanted || !failure_.ok())) return !wanted;
+// Says whether the READ is over, with nothing left to land.
+bool Connection::advance(Read& read, Seconds elapsed) {
+  const auto wanted = [&] { return read.job ? !read.job->over() : !closed_; };
+  if (!read.issued) {
+    if (!wanted()) return true;
+    if (failure_.ok()) failure_ = issue(read);
+    return false;
+  }
   bool complete = false;
-  Status status;
-  {
-    const bool issued = std::exchange(read.issued, true);
-    Monitor::Unlock unlock(runtime_.monitor);
-    status = attempt([&] {
-      if (issued) complete = instance_.is_complete(read.request);
-      if (!issued) read.request = instance_.read(peer_, read.what);
-    });
-  }
-  if (status.ok() && !complete && (read.waited += elapsed) > timeout_) {
-    char text[64];
-    snprintf(text, sizeof text, "a READ did not complete in %g s", timeout_);
-    status = {Code::kDevice, text};
-  }
+  read.waited += elapsed;
+  const Status status = query(read, complete);
   if (failure_.ok()) failure_ = status;
-  if (complete && read.job && !read.job->over()) landed(remove(*read.job));
-  if (complete && !read.job && changed_) Changed{changed_}({});
+  if (complete && wanted()) read.job ? landed(remove(*read.job)) : changed_({});
   return complete;
+}
+
+Status Connection::issue(Read& read) {
+  read.issued = true;
+  Monitor::Unlock unlock(runtime_.monitor);
+  return attempt([&] { read.request = instance_.read(peer_, read.what); });
+}
+
+Status Connection::query(Read& read, bool& complete) {
+  const Seconds timeout = timeout_;
+  Monitor::Unlock unlock(runtime_.monitor);
+  return attempt([&] {
+    complete = instance_.is_complete(read.request);
+    if (complete || read.waited <= timeout) return;
+    char text[64];
+    snprintf(text, sizeof text, "a READ did not complete in %g s", timeout);
+    throw Failure(Code::kDevice, text);
+  });
 }
 
 void Connection::end(const Status& why) {
   const bool was_connected = std::exchange(connected_, false);
-  const auto reads = std::exchange(reads_, {});
-  for (const Read& read : reads) {
-    if (read.issued) instance_.buffers.retire(read.what.local_addr);
-  }
-  if (const Changed changed = std::exchange(changed_, nullptr)) changed(why);
+  retire(std::exchange(reads_, {}), why);
+  if (!std::exchange(closed_, true)) changed_(why);
   for_each_job([&](const JobPointer& job) { landed(remove(*job), why); });
   if (!was_connected) return fabric_.end_turn(instance_, peer_);
-  fabric_.control.offload([this] { instance_.disconnect(peer_); },
-                          [this, keep = self()](const Status&) { fabric_.end_turn(instance_, peer_); });
+  fabric_.closer.offload([this] { instance_.disconnect(peer_); },
+                         [this, keep = self()](const Status&) { fabric_.end_turn(instance_, peer_); });
+}
+
+void Connection::retire(const std::list<Read>& reads, const Status& why) {
+  Buffers& buffers = instance_.buffers;
+  const size_t before = buffers.pools.incoming.capacity();
+  for (const Read& read : reads) {
+    if (read.issued) buffers.retire(read.what.local_addr);
+  }
+  const size_t left = buffers.pools.incoming.capacity();
+  if (left == before) return;
+  // Not the link's notice, since the usual cause is that the link has ended.
+  const std::string text = "HIXL has " + std::to_string(left) + " of " +
+                           std::to_string(buffers.pools.incoming.options.max_buffers) +
+                           " incoming buffers left on " + buffers.device.name() + " (" + why.text + ")";
+  runtime_.events.post(Event::Kind::kWarned, 0, 0, {}, {Code::kDevice, text});
 }
 
 }  // namespace kvflow::hixl

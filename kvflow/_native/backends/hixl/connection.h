@@ -13,20 +13,23 @@ namespace kvflow::hixl {
 // or takes too long, its buffer is retired and the connection ends.
 class Connection final : public JobMover<std::monostate> {
  public:
-  // Called with success once a first READ has worked, and with a failure when the connection ends by itself.
+  // Called with success when a probe has worked, and with a failure when the connection ends by itself.
   using Changed = std::function<void(const Status&)>;
 
   Connection(Fabric& fabric, Instance& instance, std::string peer, Seconds timeout);
 
   // `their_scratch` is the address of the peer's scratch buffer.
   void connect(uint64_t their_scratch, Changed changed);
+  // Fails the slices that it has, whose READs go on. Then it READs into the scratch buffer, and calls back if
+  // that works.
+  void probe(const Status& why);
   // Disconnects once the READs that are out have completed, or after a second. It calls back no more.
   void close() override;
 
  private:
   struct Read {
     TransferOpDesc what;
-    JobPointer job;  // Null for the first READ.
+    JobPointer job;  // Null for a probe.
     std::shared_ptr<const void> buffer;
     bool issued = false;  // Even if that failed.
     void* request = nullptr;
@@ -37,18 +40,22 @@ class Connection final : public JobMover<std::monostate> {
   void interrupt(const JobPointer& job) override { landed(remove(*job)); }
 
   void poll_soon();
-  bool poll(Read& read, Seconds elapsed);
+  bool advance(Read& read, Seconds elapsed);
+  Status issue(Read& read);
+  Status query(Read& read, bool& complete);
   void end(const Status& why);
+  void retire(const std::list<Read>& reads, const Status& why);
   std::shared_ptr<Connection> self() { return std::static_pointer_cast<Connection>(shared_from_this()); }
 
   Fabric& fabric_;
   Instance& instance_;
   const std::string peer_;
   Seconds timeout_;
-  Changed changed_;  // Null once it is closed.
+  uint64_t their_scratch_ = 0;
+  Changed changed_;
   std::list<Read> reads_;
   Status failure_;
-  bool connected_ = false, polling_ = false;
+  bool connected_ = false, polling_ = false, closed_ = false;
 };
 
 }  // namespace kvflow::hixl

@@ -5,7 +5,8 @@ namespace kvflow::hixl {
 Fabric::Fabric(const Backend::Context& context)
     : runtime(context.runtime),
       devices(context.devices),
-      control(runtime.monitor, 4, "kvflow-hixl"),
+      opener(runtime.monitor, 3, "kvflow-hixl"),
+      closer(runtime.monitor, 1, "kvflow-hixl"),
       reader(runtime.monitor, 1, "kvflow-hixl"),
       grants_(context.grants) {}
 
@@ -15,68 +16,92 @@ Buffers& Fabric::allocated(Device device, uint64_t nbytes) {
   return *buffers;
 }
 
+void Fabric::make(std::function<void()> work, std::function<void(const Status&)> done) {
+  ++being_made_;
+  opener.offload(
+      [this, work = std::move(work)] {
+        std::lock_guard lock(making_);
+        work();
+      },
+      [this, done = std::move(done)](const Status& status) {
+        done(status);
+        --being_made_;
+        finish_if_idle();
+      });
+}
+
 void Fabric::prepare(Device device) {
-  if (!opened_.emplace(device, nullptr).second) return;
+  if (!prepared_.insert(device).second) return;
   // If this fails, `open` tries again, and has a link to tell.
-  control.offload([this, device, nbytes = devices.staging_nbytes()] {
-    std::lock_guard lock(making_);
-    allocated(device, nbytes);
-  });
+  make([this, device, nbytes = devices.staging_nbytes()] { allocated(device, nbytes); },
+       [](const Status&) {});
 }
 
 void Fabric::open(Device device, const std::string& host, Opened done) {
-  const auto found = std::make_shared<Instance*>();
-  control.offload(
-      [this, device, host, found, nbytes = devices.staging_nbytes()] {
-        std::lock_guard lock(making_);
-        auto& instance = instances_[{device, host}];
-        if (!instance) instance = std::make_unique<Instance>(allocated(device, nbytes), host);
-        *found = instance.get();
+  const Place place{device, host};
+  if (const auto known = started_.find(place); known != started_.end())
+    return runtime.monitor.defer([done = std::move(done), instance = known->second] { done(instance, {}); });
+  const auto made = std::make_shared<Instance*>();
+  make(
+      [this, place, made, nbytes = devices.staging_nbytes()] {
+        auto& instance = instances_[place];
+        if (!instance) instance = std::make_unique<Instance>(allocated(place.first, nbytes), place.second);
+        *made = instance.get();
       },
-      [this, device, found, done = std::move(done)](const Status& status) {
-        if (*found) opened_[device] = &(*found)->buffers;
-        done(*found, status);
+      [this, place, made, done = std::move(done)](const Status& status) {
+        if (*made) started_[place] = *made, in_use_[place.first] = &(*made)->buffers;
+        done(*made, status);
       });
 }
 
 Buffers& Fabric::buffers(Device device) const {
-  const auto found = opened_.find(device);
-  if (found == opened_.end() || !found->second)
-    throw malformed("a request for a device that HIXL has not opened");
+  const auto found = in_use_.find(device);
+  if (found == in_use_.end()) throw malformed("a request for a device that HIXL has not opened");
   return *found->second;
 }
 
 void Fabric::take_turn(Instance& instance, const std::string& peer, std::function<void()> connect) {
-  auto& waiting = turns_[{&instance, peer}];
-  waiting.push_back(nullptr);
-  waiting.size() == 1 ? connect() : waiting.back().swap(connect);
+  const auto [turn, is_free] = turns_.try_emplace({&instance, peer});
+  if (is_free) return connect();
+  turn->second.push_back(std::move(connect));
 }
 
 void Fabric::end_turn(Instance& instance, const std::string& peer) {
   auto& waiting = turns_.at({&instance, peer});
+  if (waiting.empty()) {
+    turns_.erase({&instance, peer});
+    return finish_if_idle();
+  }
+  runtime.monitor.defer(std::move(waiting.front()));
   waiting.pop_front();
-  if (!waiting.empty()) return runtime.monitor.defer(std::exchange(waiting.front(), nullptr));
-  turns_.erase({&instance, peer});
-  if (turns_.empty() && disconnected_) std::exchange(disconnected_, nullptr)();
 }
 
-void Fabric::when_disconnected(std::function<void()> done) {
-  turns_.empty() ? done() : disconnected_.swap(done);
+void Fabric::wind_down(std::function<void()> done) {
+  wound_down_ = std::move(done);
+  finish_if_idle();
+}
+
+void Fabric::finish_if_idle() {
+  if (!wound_down_ || !turns_.empty() || being_made_ > 0) return;
+  started_.clear();
+  make([this] { instances_.clear(); },
+       [done = std::exchange(wound_down_, nullptr)](const Status&) { done(); });
 }
 
 void Fabric::report(std::map<std::string, uint64_t>& stats) const {
   uint64_t& retired = stats["hixl_retired_nbytes"];
-  for (const auto& [device, buffers] : opened_) retired += buffers ? buffers->retired_nbytes() : 0;
+  for (const auto& [device, buffers] : in_use_) retired += buffers->retired_nbytes();
 }
 
 void Fabric::stop() {
   reader.stop();
+  closer.stop();
   {
     Monitor::Lock lock(runtime.monitor);
-    // On a thread of ours, since an instance leaves its thread in its own context.
-    control.offload([this] { instances_.clear(), buffers_.clear(); });
+    // On a thread of ours, since an instance changes its thread's context.
+    opener.offload([this] { instances_.clear(), buffers_.clear(); });
   }
-  control.stop();
+  opener.stop();
 }
 
 }  // namespace kvflow::hixl

@@ -6,6 +6,7 @@ namespace {
 // One slice is packed while one is read and one is scattered, and the fourth hides the round trips.
 constexpr int kWindow = 4;
 constexpr Seconds kMaxBackoff = 60;
+constexpr int kTicksPerLiveness = 4;
 constexpr BackendCall kOpenCall{"hixl", 1};
 
 }  // namespace
@@ -15,16 +16,17 @@ HixlMover::HixlMover(Fabric& fabric, Link& link, std::string host)
                   fabric.devices.pools(), &link),
       fabric_(fabric),
       host_(std::move(host)),
-      fallback_(link.router().staging()) {}
+      fallback_(link.router().staging()),
+      watchdog_(link.runtime().reactor) {}
 
 bool HixlMover::usable() const {
-  const auto works = [](auto& each) { return each.second.state != Path::State::kDown; };
+  const auto works = [](auto& each) { return each.second.takes_slices(); };
   return paths_.empty() || std::any_of(paths_.begin(), paths_.end(), works);
 }
 
 bool HixlMover::attach(Move& move) {
   const auto known = paths_.find(ends_of(move));
-  return known == paths_.end() || known->second.state != Path::State::kDown;
+  return known == paths_.end() || known->second.takes_slices();
 }
 
 void HixlMover::called(uint64_t id, uint8_t verb, Reader& body) {
@@ -41,6 +43,8 @@ void HixlMover::called(uint64_t id, uint8_t verb, Reader& body) {
 }
 
 void HixlMover::close() {
+  closed_ = true;
+  watchdog_.clear();
   for (auto& [ends, path] : paths_) {
     if (path.connection) path.connection->close();
   }
@@ -50,15 +54,16 @@ void HixlMover::close() {
 void HixlMover::begin(const JobPointer& job) {
   const auto [entry, is_new] = paths_.try_emplace(ends_of(*job->slice.move), runtime_.reactor);
   auto& [ends, path] = *entry;
-  if (path.state == Path::State::kUp) return StagedMover::begin(job);
-  if (path.state == Path::State::kDown) return fall_back(drop(*job), *fallback_);
+  if (!path.takes_slices()) return fall_back(drop(*job), *fallback_);
+  watch();
+  if (path.state == State::kUp) return StagedMover::begin(job);
   path.waiting.push_back(job);
   if (is_new) dial(ends);
 }
 
 Mover& HixlMover::wire(const Job& job, Leg& leg) {
   const Path& path = paths_.at(ends_of(*job.slice.move));
-  if (path.state != Path::State::kUp) throw Failure(Code::kDevice, "the connection has ended");
+  if (path.state != State::kUp) throw Failure(Code::kDevice, "the connection has ended");
   leg.src.plan.check(*leg.src.descriptor.memory);
   // Keeping its admission too stops one link's stray READs from taking every buffer.
   leg.view = std::make_shared<std::pair<Pool::Lent, std::shared_ptr<void>>>(job.buffer, job.admission);
@@ -66,15 +71,15 @@ Mover& HixlMover::wire(const Job& job, Leg& leg) {
 }
 
 void HixlMover::wire_failed(const JobPointer& job, const Status& why) {
-  // A connection reports its own failures, and a pool that is spent has only this way to.
+  // A connection reports its own failures. A slice that got no buffer is how we learn that the pool is spent.
   const Ends ends = ends_of(*job->slice.move);
-  if (!job->buffer && paths_.at(ends).state == Path::State::kUp) path_changed(ends, why);
+  if (!job->buffer && paths_.at(ends).state == State::kUp) path_changed(ends, why);
   if (!job->over()) fall_back(drop(*job), *fallback_);
 }
 
 void HixlMover::dial(Ends ends) {
   fabric_.open(ends.second, host_, [this, keep = self(), ends](Instance* instance, const Status& opened) {
-    if (paths_.empty()) return;
+    if (closed_) return;
     const Status status = instance ? instance->buffers.pools.incoming.usable() : opened;
     if (!status.ok()) return path_changed(ends, status);
     link_->ask(kOpenCall, Buffer().put(ends.first).view(),
@@ -97,21 +102,58 @@ void HixlMover::path_changed(Ends ends, const Status& status) {
   const auto keep = self();
   // A peer that has left is no fault of HIXL's, and its link may not have been read yet.
   if (!status.ok() && link_->hung_up()) link_->pump();
-  if (paths_.empty()) return;
+  if (closed_) return;
+  if (status.ok()) return set_state(ends, State::kUp, {});
   Path& path = paths_.at(ends);
-  const auto before = std::exchange(path.state, status.ok() ? Path::State::kUp : Path::State::kDown);
+  if (const auto connection = std::move(path.connection)) connection->close();
+  path.retry.set(now() + path.backoff, [this, ends] { dial(ends); });
+  path.backoff = std::min(2 * path.backoff, kMaxBackoff);
+  set_state(ends, State::kDown, status);
+}
+
+void HixlMover::set_state(Ends ends, State state, const Status& why) {
+  Path& path = paths_.at(ends);
+  const State before = std::exchange(path.state, state);
+  if (before == state) return;
+  path.slow_ticks = 0;
   const std::string subject = "HIXL from the peer's " + ends.first.name() + " to " + ends.second.name();
-  if (status.ok() && before == Path::State::kDown) link_->notice(subject + " works again");
-  if (!status.ok() && before != Path::State::kDown)
-    link_->notice(subject + " is out of order (" + status.text + "); its transfers go through host memory");
-  if (!status.ok()) {
-    if (const auto connection = std::move(path.connection)) connection->close();
-    path.retry.set(now() + path.backoff, [this, ends] { dial(ends); });
-    path.backoff = std::min(2 * path.backoff, kMaxBackoff);
-  }
+  if (state != State::kUp)
+    link_->notice(subject + " is out of order (" + why.text + "); its transfers go through host memory");
+  if (state == State::kUp && before != State::kNew) link_->notice(subject + " works again");
   for (const JobPointer& job : std::exchange(path.waiting, {})) {
     if (!job->over()) begin(job);
   }
+  // Those that have a leg come back from it. The rest may be waiting for buffers that stray READs hold.
+  for_each_job([&](const JobPointer& job) {
+    if (state != State::kUp && !job->leg && ends_of(*job->slice.move) == ends)
+      fall_back(drop(*job), *fallback_);
+  });
+}
+
+// HIXL's calls have no timeout, and one link's clean-up can hold up all others' for half a minute. Ticks are
+// counted and not timed, so that a pause of this process is not taken for that.
+void HixlMover::watch() {
+  if (std::exchange(watching_, true)) return;
+  watchdog_.set(now() + std::max(link_->terms().liveness, 1.0) / kTicksPerLiveness, [this] { tick(); });
+}
+
+void HixlMover::tick() {
+  const auto keep = self();
+  const bool reader_is_stuck = std::exchange(polls_seen_, fabric_.polls_begun) > fabric_.polls_ended;
+  std::vector<Ends> slow;
+  for (auto& [ends, path] : paths_) {
+    path.slow_ticks = path.state == State::kNew || reader_is_stuck ? path.slow_ticks + 1 : 0;
+    if (path.takes_slices() && path.slow_ticks >= kTicksPerLiveness) slow.push_back(ends);
+  }
+  const Status why{Code::kDevice, "HIXL has not answered within the liveness limit"};
+  for (const Ends& ends : slow) {
+    if (closed_) return;
+    const auto connection = paths_.at(ends).state == State::kUp ? paths_.at(ends).connection : nullptr;
+    set_state(ends, State::kSlow, why);
+    if (connection) connection->probe(why);
+  }
+  watching_ = false;
+  for_each_job([this](const JobPointer&) { closed_ ? void() : watch(); });
 }
 
 }  // namespace kvflow::hixl

@@ -23,11 +23,16 @@ class HixlMover final : public StagedMover {
  private:
   using Ends = std::pair<Device, Device>;  // The peer's, and ours.
 
-  // Its first slices wait for it to be dialed. Once it has failed, it is dialed again with none waiting.
+  // Its first slices wait for it to be dialed. When it is slow or down, slices do not wait for it.
+  enum class State { kNew, kUp, kSlow, kDown };
+
   struct Path {
     explicit Path(Reactor& reactor) : retry(reactor) {}
 
-    enum class State { kNew, kUp, kDown } state = State::kNew;
+    bool takes_slices() const { return state == State::kNew || state == State::kUp; }
+
+    State state = State::kNew;
+    int slow_ticks = 0;
     std::shared_ptr<Connection> connection;
     std::vector<JobPointer> waiting;
     Timer retry;
@@ -46,12 +51,18 @@ class HixlMover final : public StagedMover {
   void dial(Ends ends);
   void connect(Ends ends, Instance& instance, Reader& reply);
   void path_changed(Ends ends, const Status& status);
+  void set_state(Ends ends, State state, const Status& why);
+  void watch();
+  void tick();
   std::shared_ptr<HixlMover> self() { return std::static_pointer_cast<HixlMover>(shared_from_this()); }
 
   Fabric& fabric_;
   const std::string host_;
   std::shared_ptr<Mover> fallback_;
-  std::map<Ends, Path> paths_;  // Emptied when the link ends.
+  std::map<Ends, Path> paths_;
+  Timer watchdog_;
+  uint64_t polls_seen_ = 0;
+  bool watching_ = false, closed_ = false;
 };
 
 }  // namespace kvflow::hixl

@@ -22,7 +22,7 @@ std::shared_ptr<Exports::Export> Exports::export_of(const std::shared_ptr<Grant>
 
 void Exports::serve(Link& link, PeerFiles& files, uint64_t id, Reader& body) {
   if (devices_.empty()) throw malformed("a request to export host memory");
-  if (closing_) throw Failure(Code::kDevice, "the engine is closing");
+  if (closing_) throw Failure(Code::kPeerLost, "the engine is closing");
   const auto memory = body.get<uint64_t>();
   const std::string importer_id(body.get_text());
   importers_.try_emplace(link.id(), reactor_, files, body.get<LivenessPipe::Name>());

@@ -64,10 +64,10 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
         request->put(theirs->id).put_text(ours.context().importer_id()).put(pipe);
       },
       [self = self(), view, device, request](const Status& status) {
-        if (!status.ok() || !self->link_) return self->opened(*view);
+        if (!status.ok() || !self->link_) return self->opened(*view, status);
         self->link_->ask(kExportCall, request->view(),
                          [self, view, device](const Status& status, Reader& reply) {
-                           status.ok() ? self->import(view, device, reply) : self->opened(*view);
+                           status.ok() ? self->import(view, device, reply) : self->opened(*view, status);
                          });
       });
   return view;
@@ -81,11 +81,16 @@ void IpcMover::import(std::shared_ptr<View> view, Device device, Reader& reply) 
       [self = self(), view, tensors, device](const Status& status) {
         if (status.ok())
           view->memory = std::make_shared<Memory>(view->theirs->id, view->theirs->blocks, *tensors, device);
-        self->opened(*view);
+        self->opened(*view, status);
       });
 }
 
-void IpcMover::opened(View& view) {
+void IpcMover::opened(View& view, const Status& status) {
+  // Any other failure means that the memory or the link is gone, which the transfer will report.
+  if (link_ && (status.code == Code::kDevice || status.code == Code::kCapacity)) {
+    link_->notice("the peer's memory on " + view.theirs->device.name() + " cannot be imported (" +
+                  status.text + "); its transfers go through host memory");
+  }
   view.opening = false;
   for_each_job([&](const JobPointer& job) {
     if (job->slice.move->view.get() == &view) begin(job);

@@ -51,7 +51,7 @@ class IpcMover : public JobMover<IpcSlice> {
 
   std::shared_ptr<View> view_for(const Move& move);
   void import(std::shared_ptr<View> view, Device device, Reader& reply);
-  void opened(View& view);
+  void opened(View& view, const Status& status);
   std::shared_ptr<IpcMover> self() { return std::static_pointer_cast<IpcMover>(shared_from_this()); }
 
   Link* link_;  // Null once it has ended.

@@ -5,7 +5,8 @@ namespace kvflow {
 std::shared_ptr<const View> Views::of(const std::shared_ptr<const Memory>& memory) {
   if (const auto known = views_.find(memory->id); known != views_.end()) return known->second;
   const auto is_shared = [](const Tensor& tensor) { return tensor.segment.id != 0; };
-  if (!std::all_of(memory->tensors.begin(), memory->tensors.end(), is_shared)) return views_[memory->id];
+  if (!std::all_of(memory->tensors.begin(), memory->tensors.end(), is_shared))
+    return views_[memory->id] = nullptr;
   const auto view = std::make_shared<View>(View{memory, {}, {}, {}});
   // A failure is not remembered, since descriptors may be free again next time.
   if (!attempt([&] { map(*view, false); }).ok()) return nullptr;
@@ -37,10 +38,11 @@ void Views::ask() {
   link_.ask(kSegmentCall, request.view(), [this, keep = shared_from_this()](const Status& status, Reader&) {
     const auto view = opening_.front();
     view->failure = status.ok() ? attempt([&] { map(*view, true); }) : status;
-    if (!view->opening()) opening_.pop_front();
+    if (view->opening()) return ask();
+    opening_.pop_front();
     if (!opening_.empty()) ask();
     if (!view->failure.ok()) forget(view->memory->id);
-    if (!view->opening()) opened_();
+    opened_();
   });
 }
 

@@ -69,12 +69,7 @@ OnDevice::~OnDevice() {
 }
 
 OwnContext::~OwnContext() {
-  if (!handle_) return;
-  attempt([&] {
-    enter();
-    library().aclrtDestroyContext(handle_);
-    library().aclrtSetCurrentContext(default_context(index_));  // Or `OnDevice` would go back to a dead one.
-  });
+  if (handle_ && attempt([&] { enter(); }).ok()) library().aclrtDestroyContext(handle_);
 }
 
 void OwnContext::enter() {
@@ -83,8 +78,8 @@ void OwnContext::enter() {
   check(library().aclrtSetCurrentContext(handle_), "entering a context");
 }
 
-void Context::enter_default() {
-  check(library().aclrtSetCurrentContext(default_context(device.index())), "entering a device's context");
+void enter_default_context(int index) {
+  check(library().aclrtSetCurrentContext(default_context(index)), "entering a device's context");
 }
 
 std::unique_ptr<DeviceStream> Context::create_stream() {

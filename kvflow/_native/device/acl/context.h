@@ -19,6 +19,9 @@ class OnDevice {
   void* before_ = nullptr;
 };
 
+// For a thread of kvflow's, which need not go back to the context that it was in.
+void enter_default_context(int index);
+
 // torch_npu makes the default context stop at the first failure, so streams of ours need another. It is made
 // at its first use, and any number of threads may be in it.
 class OwnContext {
@@ -51,7 +54,7 @@ class Context final : public DeviceContext {
 
  private:
   // Events, IPC keys and pinned memory are shared with others, and stay in the default context.
-  void enter_default();
+  void enter_default() { enter_default_context(device.index()); }
 
   OwnContext own_;
 };
