@@ -74,7 +74,7 @@ def _free(index, function, address):
 
 
 class Allocation:
-    """Memory that goes with its last reference: "plain", "expandable", "keyless" or, on the host, "pinned"."""
+    """It is freed with its last reference. Its kind is "plain", "expandable", "keyless" or "pinned"."""
 
     def __init__(self, nbytes, index, kind="plain"):
         self.nbytes, self.index = nbytes, index
