@@ -99,7 +99,7 @@ def test_a_length_that_wraps_64_bits_makes_no_plan():
 def test_a_peers_tensor_that_meets_null_or_wraps_makes_no_grant(address, low, high):
     def grant(*extent):
         tensor = struct.pack("<Qqq32x", *extent)
-        return Grant.decode(struct.pack("<QIQQ8siI", 1, 1, 1, 1, b"", -1, len(tensor)) + tensor)
+        return Grant.decode(struct.pack("<QIQQ8si?I", 1, 1, 1, 1, b"", -1, True, len(tensor)) + tensor)
 
     grant(64, -8, 8)
     with pytest.raises(kvflow.ProtocolError, match="outside the address space"):

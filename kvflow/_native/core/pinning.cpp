@@ -3,14 +3,23 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <unordered_set>
+
 namespace kvflow {
+namespace {
+
+// A sample costs half a microsecond, and a call may bring thousands of small buffers. A driver's mapping lies
+// in a vast range of its own, so one sample speaks for this much around it.
+constexpr uint64_t kNeighbourhoodNbytes = 2 << 20;
+
+}  // namespace
 
 bool is_pinnable(const std::vector<Tensor>& tensors, Device device) {
   if (!device.on_host()) return false;
-  const uint64_t page = getpagesize();
+  std::unordered_set<uint64_t> sampled;
   std::vector<iovec> bytes;
   const auto sample = [&](uint64_t address) {
-    if (bytes.empty() || reinterpret_cast<uint64_t>(bytes.back().iov_base) / page != address / page)
+    if (sampled.insert(address / kNeighbourhoodNbytes).second)
       bytes.push_back({reinterpret_cast<void*>(address), 1});
   };
   for (const Tensor& tensor : tensors) {
