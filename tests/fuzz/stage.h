@@ -4,6 +4,7 @@
 #include <sanitizer/asan_interface.h>
 
 #include "../native/rig.h"
+#include "backends/local/passed_files.h"
 #include "backends/local/ring.h"
 #include "handoff/reservation.h"
 
@@ -62,10 +63,14 @@ struct FarEnd {
   std::optional<Channel> channel;
 };
 
+// The end of a `conn_info` of `local`.
+constexpr size_t kFromRingOn = sizeof(SegmentName) + sizeof(PassedFiles::Address);
+
 // Offers `local` two segments. The process that it names is always this one, so that no other is looked into.
 inline Endpoint::Coverage probe(Endpoint& local, std::string_view segments) {
   const std::string own = local.conn_info();
-  return local.probe(Reader(own.substr(0, own.size() - 2 * sizeof(SegmentName)) + std::string(segments)));
+  return local.probe(
+      Reader(own.substr(0, own.size() - kFromRingOn - sizeof(SegmentName)) + std::string(segments)));
 }
 
 class Stage {
@@ -162,13 +167,13 @@ class Stage {
     const auto ours = open("local"), ipc = open("ipc");
     auto ring = std::make_unique<Segment>(RingStream::segment_nbytes());
     const std::string info = ours->conn_info();
-    const auto our_ring =
-        Reader(std::string_view(info).substr(info.size() - sizeof(SegmentName))).get<SegmentName>();
+    const auto our_ring = Reader(std::string_view(info).substr(info.size() - kFromRingOn)).get<SegmentName>();
     CHECK(probe(*ours, Buffer().put(far.grant_table.name()).put(ring->name()).view()) !=
           Endpoint::Coverage::kNone);
     ipc->probe(Reader(ipc->conn_info()));
+    ProcFiles files(getpid());
     far.channel.emplace(std::make_unique<RingStream>(far.poller, std::move(socket), std::move(ring),
-                                                     Mapping::of_peer(getpid(), our_ring, true)));
+                                                     Mapping::of_peer(files, our_ring, true)));
     return core.link(terms, control.near.get(), {far.lane.near.get()}, {ipc.get(), ours.get(), tcp.get()});
   }
 
