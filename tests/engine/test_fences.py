@@ -334,16 +334,22 @@ async def test_a_source_that_is_unmapped_midway_is_reported_as_let_go(lab, end, 
     async def pull_everything(side):
         await side.engine.pull_blocks(await side.peer.cache("doomed"), side.cache, blocks, blocks)
 
+    def was_read():
+        # Not the first page, which registering touches.
+        page, resident = ctypes.c_void_p(source[0, 4].ctypes.data), ctypes.c_uint8()
+        assert libc.mincore(page, 1, ctypes.byref(resident)) == 0
+        return resident.value
+
     pair = await lab.pair(**HUGE)
-    blocks = pair.pool.blocks
+    blocks, libc = pair.pool.blocks, ctypes.CDLL(None)
     source = np.frombuffer(mmap.mmap(-1, 128 << 20), np.uint8).reshape(2, len(blocks), -1)
-    libc, address, read = ctypes.CDLL(None), ctypes.c_void_p(source.ctypes.data), ctypes.c_uint8()
     pair.cache = pair.engine.register_cache("doomed", list(source), access="r")
+    assert not was_read()
     pulling = pair.far.run(pull_everything)
-    await eventually(lambda: libc.mincore(address, 1, ctypes.byref(read)) or read.value, every=0)
+    await eventually(was_read, every=0)
     await pair.far.freeze()
     await end(pair, None)
-    assert libc.mprotect(address, source.nbytes, 0) == 0
+    assert libc.mprotect(ctypes.c_void_p(source.ctypes.data), source.nbytes, 0) == 0
     # The reader's copy must fail before its reactor hears why.
     for thread in Path(f"/proc/{pair.far.pid}/task").iterdir():
         os.sched_setaffinity(int(thread.name), [min(os.sched_getaffinity(0))])
