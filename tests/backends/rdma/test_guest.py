@@ -1,6 +1,5 @@
 """Boots a real kernel with Soft-RoCE, once, and runs the rdma cases of the suite in it."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -41,18 +40,26 @@ EVERY_CASE = [
 ]
 
 
+def collect(suite):
+    listed = subprocess.check_output([*suite, "--collect-only"], cwd=ROOT, text=True)
+    return [line for line in listed.splitlines() if "::" in line]
+
+
 @pytest.mark.heavy
 @pytest.mark.timeout(LIMIT + 300)
 def test_the_suite_passes_over_rdma():
-    # The guest is emulated, and would spend a minute on these.
+    # The guest is emulated, and would spend a minute on each of these: building, compiling and collecting.
     standin.build()
     subprocess.run(
         [sys.executable, "-m", "compileall", "-q", "kvflow", "tests", "benchmarks"], cwd=ROOT, check=True
     )
     suite = [sys.executable, "-m", "pytest", "--rdma", "-q", "-k", f"not ({' or '.join(ON_DEMAND)})"]
     suite += ["--sample=guest", *(f"--spare={tests}" for tests in EVERY_CASE)]
-    command = [ROOT / "tests/backends/rdma/vm", "--mem", "4096", "--timeout", str(LIMIT), *suite]
+    cases = collect(suite)
+    files = sorted({case.partition("::")[0] for case in cases})
+    command = [ROOT / "tests/backends/rdma/vm", "--mem", "4096", "--timeout", str(LIMIT), *suite, *files]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     summary = done.stdout.splitlines()[-1]
-    assert int(re.match(r"(\d+) passed", summary)[1]) > 130 and "skipped" not in summary, summary
+    assert len(cases) > 130
+    assert summary.startswith(f"{len(cases)} passed") and "skipped" not in summary, summary
