@@ -197,8 +197,11 @@ void check_revoking_a_backlog(Device to) {
   const MemoryDescriptor src = node.half(0, kFake0), dst = node.half(1, to);
   std::vector<Event> copies;
   std::unique_lock busy(fake.mutex);
-  for (int i = 0; i < 1000; ++i)
-    copies.push_back(node.core.copy({src.grant, first(64)}, {dst.grant, first(64)}, kTimeout));
+  for (uint64_t i = 0; i < 1000; ++i) {
+    Plan own;  // The streams run side by side, so no two copies may write the same bytes.
+    own.add(Span{i * 64, 64});
+    copies.push_back(node.core.copy({src.grant, first(64)}, {dst.grant, own}, kTimeout));
+  }
   const Event revocation = node.core.revoke(dst.grant);
   CHECK(node.core.stats().at("operations") <= 5);  // The revocation, and a copy on each stream.
   busy.unlock();
