@@ -145,7 +145,10 @@ void test_awkward_backend() {
   }
   check_fence(Code::kPeerLost, kTimeout,
               [](Rig& rig, const Event& pull) { rig.receiver.core.cancel(pull.id); });
-  check_fence(Code::kDeadline, 0, [](Rig&, const Event&) {});
+  check_fence(Code::kDeadline, 0, [](Rig& rig, const Event&) {
+    // Timers fire in order, and a pull behind the full window has no slice to wait for.
+    CHECK(rig.receiver.finish(rig.receiver.pull(rig.source, kNbytes, 0)).code == Code::kDeadline);
+  });
   check_fence(Code::kPeerLost, kTimeout, [](Rig& rig, const Event&) {
     rig.receiver.core.close_link(rig.receiver.link, Link::lost(), Link::lost());
   });
