@@ -32,11 +32,13 @@ struct SocketPair {
   Fd near, far;
 };
 
-inline Plan first(uint64_t nbytes) {
+inline Plan bytes_at(uint64_t offset, uint64_t nbytes) {
   Plan plan;
-  plan.add(Span{0, nbytes});
+  plan.add(Span{offset, nbytes});
   return plan;
 }
+
+inline Plan first(uint64_t nbytes) { return bytes_at(0, nbytes); }
 
 struct Node {
   explicit Node(size_t nbytes) : bytes(nbytes) { register_bytes(); }

@@ -197,11 +197,9 @@ void check_revoking_a_backlog(Device to) {
   const MemoryDescriptor src = node.half(0, kFake0), dst = node.half(1, to);
   std::vector<Event> copies;
   std::unique_lock busy(fake.mutex);
-  for (uint64_t i = 0; i < 1000; ++i) {
-    Plan own;  // The streams run side by side, so no two copies may write the same bytes.
-    own.add(Span{i * 64, 64});
-    copies.push_back(node.core.copy({src.grant, first(64)}, {dst.grant, own}, kTimeout));
-  }
+  // The streams run side by side, so no two copies may write the same bytes.
+  for (int i = 0; i < 1000; ++i)
+    copies.push_back(node.core.copy({src.grant, first(64)}, {dst.grant, bytes_at(i * 64, 64)}, kTimeout));
   const Event revocation = node.core.revoke(dst.grant);
   CHECK(node.core.stats().at("operations") <= 5);  // The revocation, and a copy on each stream.
   busy.unlock();
@@ -293,9 +291,7 @@ void check_a_descriptor_that_outgrows_its_import() {
   auto tensors = grown.memory->tensors;
   tensors[0].high *= 2;
   grown.memory = std::make_shared<Memory>(grown.memory->id, 0, tensors, kFake0);
-  Plan beyond;
-  beyond.add(Span{kNbytes, kNbytes});
-  const Event pull = pair.pull({grown, beyond});
+  const Event pull = pair.pull({grown, bytes_at(kNbytes, kNbytes)});
   CHECK(pull.kind == Event::Kind::kEnded && pull.status.code == Code::kInvalid);
 }
 
