@@ -56,10 +56,10 @@ def test_the_suite_passes_over_rdma():
     suite = [sys.executable, "-m", "pytest", "--rdma", "-q", "-k", f"not ({' or '.join(ON_DEMAND)})"]
     suite += ["--sample=guest", *(f"--spare={tests}" for tests in EVERY_CASE)]
     cases = collect(suite)
+    assert len(cases) > 130
     files = sorted({case.partition("::")[0] for case in cases})
     command = [ROOT / "tests/backends/rdma/vm", "--mem", "4096", "--timeout", str(LIMIT), *suite, *files]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     summary = done.stdout.splitlines()[-1]
-    assert len(cases) > 130
     assert summary.startswith(f"{len(cases)} passed") and "skipped" not in summary, summary
