@@ -1,7 +1,7 @@
 # Each target makes the environment that it needs, and rebuilds it when the native sources change.
 
 PYTHON ?= python3
-NATIVE := $(wildcard kvflow/_native/*.p[yx][xid]) $(shell find kvflow/_native/*/ -name '*.h' -o -name '*.cpp')
+NATIVE := $(wildcard kvflow/_native/*.p[yx][xid]) $(shell find kvflow/_native/*/ -name '*.h' -o -name '*.cpp' -o -name '*.inc')
 BUILD := pyproject.toml setup.cfg $(NATIVE)
 CPP := $(filter-out %/binding.cpp,$(shell find benchmarks kvflow tests -name '*.[ch]' -o -name '*.cpp'))
 # Tests spend much of their time waiting, so even two cores have room for three.
@@ -12,7 +12,7 @@ GUEST := tests/backends/rdma/test_guest.py
 TESTS ?= $(addprefix tests/,blocking cli control engine limits memory metrics util)
 
 .PHONY: demo test test-all test-heavy test-wheel test-installs test-python test-oldest test-rdma test-chaos test-mutants test-vllm test-vllm-slow lint format bench
-.PHONY: test-sanitizers test-sanitizers-all fuzz
+.PHONY: test-sanitizers test-sanitizers-all fuzz ptx
 
 demo: .venv-demo/ready
 	.venv-demo/bin/kvflow demo
@@ -79,6 +79,12 @@ format: .venv/ready
 	.venv/bin/ruff check --fix-only
 	.venv/bin/ruff format
 	.venv/bin/clang-format -i $(CPP)
+
+# After a change to the CUDA kernel. A test compares the result with its source.
+ptx:
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target build/nvrtc nvidia-cuda-nvrtc-cu12==12.9.86
+	$(PYTHON) tools/make_ptx.py build/nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 > build/kernel.ptx.inc
+	mv build/kernel.ptx.inc kvflow/_native/device/cuda/
 
 bench: .venv/ready
 	.venv/bin/python -m benchmarks

@@ -1,9 +1,11 @@
 """The devices whose memory an engine has registered."""
 
+from collections.abc import Iterable
+
 from .._native import open_device
 from .._util.log import log
 from ..errors import KVFlowError
-from ..memory.devices import Device
+from ..memory.devices import Device, check_on
 from .operations import Operations
 from .settings import Settings
 
@@ -16,10 +18,12 @@ class Devices:
         self._settings = settings
         self._opened = opened
 
-    def open(self, device: Device) -> None:
+    def open(self, device: Device, extents: Iterable[tuple[int, int, int]] = ()) -> None:
+        """Get ready for tensors with these extents, and check that they lie there."""
         if not device.on_host and device not in self._opened:
             open_device(self._operations.core, device, self._settings.staging, self._settings.liveness)
             self._opened.add(device)
+        check_on(device, extents)
 
     async def recall(self) -> None:
         """Give peers a moment to close what they imported, since importers must close before exporters."""

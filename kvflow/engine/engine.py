@@ -27,7 +27,7 @@ from .transfers import COPY, PULL, PUSH, Transfer
 
 # A sequence of ints, a NumPy array or a CPU tensor. Naming the last would import torch.
 Integers: TypeAlias = Any
-# A `torch.npu.Stream`, or ACL's handle for one.
+# A `torch.npu.Stream` or a `torch.cuda.Stream`, or the vendor's handle for one.
 Stream: TypeAlias = Any
 
 

@@ -32,7 +32,7 @@ from .._util.schema import Schema
 from ..control.address import Address
 from ..control.listener import Listener
 from ..errors import InvalidArgumentError, KVFlowError
-from ..memory.devices import Device
+from ..memory.devices import Device, Producer
 from ..memory.geometry import Geometry
 from ..memory.handles import Cache, Handle, Owner, Region
 from ..registry import Membership
@@ -81,6 +81,7 @@ __all__ = [
     "in_this_process",
     "ordered",
     "parse_ticket",
+    "producers_of",
     "record_events",
     "span_plans",
 ]
@@ -185,11 +186,11 @@ class LowLevel:
 
     @contextlib.asynccontextmanager
     async def private_grant(
-        self, owner: object, extents: Iterable[tuple[int, int, int]], device: Device
+        self, owner: object, extents: Sequence[tuple[int, int, int]], device: Device
     ) -> AsyncIterator[Grant]:
         """Open memory to this engine's own transfers, with no name. None touches it after the block."""
         core = self._context.core
-        self._context.devices.open(device)
+        self._context.devices.open(device, extents)
         grant = core.grant(owner, 1, extents, Access.PRIVATE, b"", device, transient=True)
         try:
             yield grant
@@ -304,6 +305,10 @@ def geometry_of(cache: Cache) -> Geometry:
 
 def device_of(handle: Handle) -> Device:
     return handle._device
+
+
+def producers_of(handle: Handle) -> frozenset[Producer]:
+    return handle._producers
 
 
 def check_writable(handle: Handle) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from .._native import StreamEvent
 from ..errors import InvalidArgumentError
-from ..memory.devices import ACCELERATORS, Device
+from ..memory.devices import ACCELERATORS, Device, Producer
 from ..memory.handles import Handle
 from ..memory.selection import Selection
 
@@ -18,7 +18,9 @@ class StreamEvents(tuple[StreamEvent, ...]):
     """What a call's `stream=` becomes: an event on the caller's stream of each device that it touches."""
 
 
-def record_events(devices: Iterable[Device], stream: object) -> StreamEvents:
+def record_events(
+    devices: Iterable[Device], stream: object, producers: Iterable[Producer] = ()
+) -> StreamEvents:
     """Record an event on each of `devices` that is not the host, from the caller's thread.
 
     `stream` counts for its own device, or else for the first. Any other takes its current stream.
@@ -31,7 +33,7 @@ def record_events(devices: Iterable[Device], stream: object) -> StreamEvents:
     own = Device(on.type, on.index) if hasattr(on, "type") else devices[0]
     if own not in devices:
         raise InvalidArgumentError(f"the stream is on {on}, but the memory is on {devices[0]}")
-    events = []
+    events = [StreamEvent(*producer) for producer in producers]
     for device in devices:
         handle = ACCELERATORS[device.kind].stream_handle(device.index, stream if device == own else None)
         if handle is not None:
@@ -39,14 +41,14 @@ def record_events(devices: Iterable[Device], stream: object) -> StreamEvents:
     return StreamEvents(events)
 
 
-def _devices_in(arguments: Iterable[object]) -> Iterator[Device]:
+def _handles_in(arguments: Iterable[object]) -> Iterator[Handle]:
     for argument in arguments:
         if isinstance(argument, Handle):
-            yield argument._device
+            yield argument
         elif isinstance(argument, Selection):
-            yield argument.cache._device
+            yield argument.cache
         elif isinstance(argument, list | tuple) and argument and isinstance(argument[0], Selection):
-            yield from _devices_in(argument)
+            yield from _handles_in(argument)
 
 
 def ordered(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
@@ -56,9 +58,10 @@ def ordered(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[An
     def call(*args: Any, **kwargs: Any) -> T:
         # Naming `self` would cost a new tuple on every call.
         if open_devices := args[0]._open_devices:
-            used = dict.fromkeys(_devices_in((*args, *kwargs.values())))
-            ours = [device for device in used if device in open_devices]
-            kwargs["stream"] = record_events(ours, kwargs.get("stream"))
+            ours = [each for each in _handles_in((*args, *kwargs.values())) if each._device in open_devices]
+            devices = dict.fromkeys(handle._device for handle in ours)
+            producers = {producer for handle in ours for producer in handle._producers}
+            kwargs["stream"] = record_events(devices, kwargs.get("stream"), producers)
         return method(*args, **kwargs)
 
     return call

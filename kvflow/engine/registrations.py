@@ -64,7 +64,8 @@ class Registrations:
             grant, writable, device = self._grant(tensors, geometry.blocks, access, geometry.encoded)
         except KVFlowError as error:
             raise error._during(f"registering cache {name!r}", name=name) from error.__cause__
-        return self._publish(Cache(name, access, self._owner, grant, writable, geometry, _device=device))
+        cache = Cache(name, access, self._owner, grant, writable, geometry, _device=device)
+        return self._publish(cache, tensors)
 
     def add_region(self, name: str, buffer: object, access: str) -> Region:
         self._check_free(name)
@@ -75,9 +76,8 @@ class Registrations:
             grant, writable, device = self._grant([tensor], 0, access)
         except KVFlowError as error:
             raise error._during(f"registering region {name!r}", name=name) from error.__cause__
-        return self._publish(
-            Region(name, access, self._owner, grant, writable, tensor.nbytes, _device=device)
-        )
+        region = Region(name, access, self._owner, grant, writable, tensor.nbytes, _device=device)
+        return self._publish(region, [tensor])
 
     async def remove(self, handle: object) -> None:
         if not isinstance(handle, Handle) or handle._owner is not self._owner:
@@ -128,11 +128,12 @@ class Registrations:
             raise InvalidArgumentError("read-only or broadcast memory cannot have access='rw'")
         extents = [tensor.extent() for tensor in tensors]
         device = common_device({tensor.device for tensor in tensors}, (tensor.address for tensor in tensors))
-        self._devices.open(device)
+        self._devices.open(device, extents)
         grant = self._operations.core.grant(tensors, blocks, extents, _ACCESS[access], description, device)
         return grant, writable, device
 
-    def _publish(self, handle: H) -> H:
+    def _publish(self, handle: H, tensors: Sequence[Tensor]) -> H:
+        handle._producers = frozenset(tensor.producer for tensor in tensors if tensor.producer)
         self._handles[handle.name] = handle
         for waiter in [waiter for waiter in self._waiters if waiter.name == handle.name]:
             self._settle(waiter)

@@ -11,6 +11,7 @@ from ..errors import DeviceError, InvalidArgumentError
 from .dtypes import DType
 
 DESCRIPTION = "Ascend NPU"
+LOCATES_EVERY_ADDRESS = False
 
 _PLAIN = (0, 1, 2, 30)
 # The least rank at which the first dimension stays outermost. NZ tiles the last two.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .._native import locate
 from ..errors import DeviceError, InvalidArgumentError
-from . import ascend
+from . import ascend, cuda
 from .dtypes import DType
 
 
@@ -27,10 +27,19 @@ class Device(NamedTuple):
 HOST = Device()
 
 
+class Producer(NamedTuple):
+    """A stream that an array names as the one that works on it. Each call on the array comes after it."""
+
+    device: Device
+    stream: int
+
+
 class Accelerator(Protocol):
     """A module that knows one kind of device's torch extension. Its native half is a `DeviceRuntime`."""
 
     DESCRIPTION: str
+    # If not, memory that its runtime does not know is taken to lie where its owner says.
+    LOCATES_EVERY_ADDRESS: bool
 
     def is_loaded(self) -> bool:
         """Whether this process has loaded the vendor's library."""
@@ -49,12 +58,12 @@ class Accelerator(Protocol):
 
 
 # By torch's name for the type of device.
-ACCELERATORS: dict[str, Accelerator] = {"npu": ascend}
+ACCELERATORS: dict[str, Accelerator] = {"npu": ascend, "cuda": cuda}
 
 
 def unsupported(device: object) -> DeviceError:
     kinds = " and ".join(accelerator.DESCRIPTION for accelerator in ACCELERATORS.values())
-    return DeviceError(f"memory on device {device} is not supported; kvflow moves host and {kinds} memory")
+    return DeviceError(f"memory on device {device} is not supported; kvflow moves host, {kinds} memory")
 
 
 def device_at(address: int, name: str | None = None) -> Device:
@@ -84,6 +93,19 @@ def common_device(devices: Collection[Device], addresses: Iterable[int]) -> Devi
         return first if first.kind and first.on_host and all(each == first for each in located) else HOST
     except DeviceError:
         return HOST
+
+
+def check_on(device: Device, extents: Iterable[tuple[int, int, int]]) -> None:
+    """Refuse tensors whose first or last byte is not on `device`, which must have been opened."""
+    if device.on_host or not ACCELERATORS[device.kind].LOCATES_EVERY_ADDRESS:
+        return
+    for address, low, high in extents:
+        for byte in (address + low, address + high - 1) if low < high else ():
+            if (found := _located(byte)) != device:
+                where = "is no device's memory" if found.on_host else f"lies on {found}"
+                raise InvalidArgumentError(
+                    f"the {high - low:,} bytes at {address + low:#x} are not all on {device}: {byte:#x} {where}"
+                )
 
 
 def _located(address: int) -> Device:

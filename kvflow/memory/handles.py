@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from .._native import Core, Grant
 from ..errors import InvalidArgumentError
-from .devices import HOST, Device
+from .devices import HOST, Device, Producer
 from .footprint import footprint_of
 from .geometry import Geometry
 from .layout import LayerKey, Layout
@@ -33,6 +33,7 @@ class Handle:
     _grant: Grant
     _writable: bool
     _device: Device = field(default=HOST, kw_only=True)  # Known only for this engine's own memory.
+    _producers: frozenset[Producer] = field(default=frozenset(), kw_only=True)
 
     def __post_init__(self) -> None:
         self._remote = self._owner.link != 0

@@ -13,7 +13,7 @@ class Pointer:
 
     It does not own the memory. Keep that allocated, and where it is, for as long as it is registered or a
     call uses it. `strides` are in elements, as in torch; the default is row-major. `device` is "cpu" or a
-    name such as "npu:0", and is detected if not given. The address and the device are checked on use.
+    name such as "cuda:0", and is detected if not given. The address and the device are checked on use.
 
     Raises:
         InvalidArgumentError: if `address` is not a positive 64-bit integer, `dtype` is unknown, or `shape`

@@ -1,4 +1,4 @@
-"""Finds where a torch tensor, an array, a DLPack object, a buffer or a Pointer lies. Never copies."""
+"""Finds where a torch tensor, an array, a DLPack object, a CUDA array, a buffer or a Pointer lies."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +10,14 @@ import numpy
 from .._native import read_dlpack
 from ..errors import InvalidArgumentError
 from .access import check_readable, is_writable
-from .devices import ACCELERATORS, HOST, Device, device_at, unsupported
-from .dimensions import dense_strides
+from .devices import ACCELERATORS, HOST, Device, Producer, device_at, unsupported
+from .dimensions import dense_strides, integers, shape_of
 from .dtypes import DType, dlpack_dtype, dtype_of, is_torch
 from .keepalive import keep_alive
 from .pointer import Pointer
 
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned.
+_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +30,7 @@ class Tensor:
     read_only: bool = False
     device: Device = HOST
     tiled: bool = False
+    producer: Producer | None = None
     nbytes: int = field(init=False)
     _bounds: tuple[int, int] = field(init=False)
     _broadcast: bool = field(init=False)
@@ -85,12 +87,14 @@ def _locate(value: Any) -> Tensor:
         return _from_numpy(value)
     if hasattr(value, "__dlpack__"):
         return _from_dlpack(value)
+    if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
+        return _from_cuda_array(value, interface)
     try:
         return _from_numpy(numpy.asarray(memoryview(value)))
     except (TypeError, ValueError):
         raise InvalidArgumentError(
-            f"expected a torch tensor, a NumPy array, a DLPack object, a buffer or a kvflow.Pointer, "
-            f"not {type(value).__name__}"
+            f"expected a torch tensor, a NumPy array, a DLPack object, a CUDA array, a buffer or a "
+            f"kvflow.Pointer, not {type(value).__name__}"
         ) from None
 
 
@@ -135,14 +139,40 @@ def _from_numpy(array: numpy.ndarray[Any, Any]) -> Tensor:
 
 
 def _from_dlpack(value: Any) -> Tensor:
-    device = value.__dlpack_device__()
-    if device[0] not in _DLPACK_HOST_DEVICES:
-        raise unsupported(f"{tuple(map(int, device))} (DLPack's numbering)")
+    kind, index = map(int, value.__dlpack_device__())
+    if kind in (_DLPACK_CUDA, _DLPACK_MANAGED):
+        # The producer makes this stream wait for its own. To DLPack, the default one is 1.
+        device, order = (
+            Device("cuda", index),
+            {"stream": ACCELERATORS["cuda"].stream_handle(index, None) or 1},
+        )
+    elif kind in _DLPACK_HOST_DEVICES:
+        device, order = HOST, {}
+    else:
+        raise unsupported(f"{(kind, index)} (DLPack's numbering)")
     try:
-        capsule = value.__dlpack__(max_version=(1, 0), copy=False)
+        capsule = value.__dlpack__(max_version=(1, 0), copy=False, **order)
     except TypeError:  # A producer older than DLPack 1.0.
-        capsule = value.__dlpack__()
+        capsule = value.__dlpack__(**order)
     address, shape, strides, code, bits, writable = read_dlpack(capsule)
     dtype = dlpack_dtype(code, bits)
     strides = _in_bytes(strides or dense_strides(shape), dtype)
-    return Tensor((value, capsule), address, shape, strides, dtype, not writable)
+    if kind == _DLPACK_MANAGED:  # DLPack gives it no index.
+        device = device_at(address, "cuda")
+    return Tensor((value, capsule), address, shape, strides, dtype, not writable, device)
+
+
+def _from_cuda_array(value: Any, interface: Any) -> Tensor:
+    try:
+        (address, read_only), shape = interface["data"], shape_of(interface["shape"])
+        dtype, strides = dtype_of(interface["typestr"]), interface.get("strides")
+        strides = _in_bytes(dense_strides(shape), dtype) if strides is None else integers(strides, "strides")
+        (address,) = integers([address], "address")
+        if len(strides) != len(shape) or not 0 <= address < 1 << 63 or interface.get("mask") is not None:
+            raise ValueError("its address or strides are wrong, or it has a mask")
+    except (KeyError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"this __cuda_array_interface__ cannot be used: {error}") from None
+    device, stream = device_at(address, "cuda"), interface.get("stream")
+    handle = None if stream is None else ACCELERATORS["cuda"].stream_handle(device.index, stream)
+    producer = None if handle is None else Producer(device, handle)
+    return Tensor(value, address, shape, strides, dtype, bool(read_only), device, producer=producer)

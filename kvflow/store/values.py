@@ -17,11 +17,12 @@ from ..engine.lowlevel import (
     geometry_of,
     grant_of,
     host_buffer,
+    producers_of,
     record_events,
 )
 from ..errors import InvalidArgumentError
 from ..memory.access import Extent, check_access
-from ..memory.devices import HOST, Device, common_device
+from ..memory.devices import HOST, Device, Producer, common_device
 from ..memory.handles import Cache
 from ..memory.keepalive import keep_alive
 from ..memory.planner import Piece, logical_pattern, walk
@@ -67,7 +68,7 @@ class CacheBlocks(Values):
         self._ids = block_ids(blocks, cache.num_blocks, writing, "blocks").tolist()
         self._pattern = logical_pattern(geometry_of(cache))
         self.sizes = [cache.block_nbytes] * len(self._ids)
-        self.events = record_events([device_of(cache)], stream)
+        self.events = record_events([device_of(cache)], stream, producers_of(cache))
 
     def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
         return contextlib.nullcontext(grant_of(self.cache))
@@ -88,6 +89,7 @@ class Buffers(Values):
         self._kept: dict[int, object] = {}  # By the id of the pool.
         self._foreign: list[Extent] = []
         self._devices: set[Device] = set()
+        self._producers: set[Producer] = set()
         self._pieces: list[list[Piece]] = []
         self.sizes = []
         for value in values:
@@ -100,7 +102,7 @@ class Buffers(Values):
         if writing and self._overlap():
             raise InvalidArgumentError("the destinations overlap in memory; give each value its own buffer")
         self._device = common_device(self._devices or {HOST}, (address for address, _, _ in self._extents))
-        self.events = record_events([self._device], stream)
+        self.events = record_events([self._device], stream, self._producers)
 
     def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
         return lowlevel.private_grant(self._owners, self._extents, self._device)
@@ -133,6 +135,8 @@ class Buffers(Values):
             extent, nbytes, writable, device = tensor.extent(), tensor.nbytes, tensor.writable, tensor.device
             steps = zip(reversed(tensor.shape), reversed(tensor.strides), strict=True)
             run, dims = walk(tensor.dtype.nbytes, steps)
+            if tensor.producer:
+                self._producers.add(tensor.producer)
         if writing and not writable:
             raise InvalidArgumentError("a destination is read-only or broadcast memory")
         if nbytes:

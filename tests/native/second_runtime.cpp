@@ -72,11 +72,6 @@ class FakeContext : public DeviceContext {
     return std::make_unique<FakeStream>();
   }
 
-  bool is_complete(void*) override {
-    vendor_call("is_complete");
-    return fake.stream_ready;
-  }
-
   std::shared_ptr<char> allocate_pinned(size_t nbytes) override {
     vendor_call("allocate_pinned");
     return {new char[nbytes], [](char* bytes) { vendor_call("~pinned"), delete[] bytes; }};
@@ -132,6 +127,11 @@ class FakeRuntime final : public DeviceRuntime {
   std::shared_ptr<void> record_event(int, uint64_t) override {
     vendor_call("record_event");
     return {nullptr, [](void*) { vendor_call("~event"); }};
+  }
+
+  void wait_for_event(int, void*) override {
+    vendor_call("wait_for_event");
+    while (!fake.stream_ready) std::this_thread::yield();
   }
 
  private:

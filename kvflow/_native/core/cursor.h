@@ -23,6 +23,20 @@ class Cursor {
   Run next_in_tensor(size_t limit) { return take<true>(limit); }
   size_t last_tensor() const { return last_tensor_; }
 
+  // How many of the next runs are known to be `width` bytes long and `pitch` apart, from `at` in the last
+  // tensor. It looks no further than the innermost dimension, and leaves out the last run, which may merge.
+  size_t evenly_spaced(const char* at, size_t width, size_t pitch) const {
+    if (!piece_ || piece_->rank == 0 || at_ != at || left_ != width || tensor() != last_tensor_) return 0;
+    const Dim& inner = piece_->dims[piece_->rank - 1];
+    const bool alike = size_t(piece_->run) == width && size_t(inner.stride) == pitch && pitch != width;
+    return alike ? inner.count - index_[piece_->rank - 1] - 1 : 0;
+  }
+  // Passes over some of those.
+  void skip_runs(size_t count) {
+    index_[piece_->rank - 1] += count;
+    at_ += count * piece_->dims[piece_->rank - 1].stride;
+  }
+
   struct Batch {
     int count = 0;
     size_t nbytes = 0;

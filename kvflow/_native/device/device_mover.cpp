@@ -21,7 +21,9 @@ DeviceMover::DeviceMover(Runtime& runtime, std::unique_ptr<DeviceContext> contex
       watchdog_(runtime.reactor),
       thread_name_("kvflow-" + std::string(device_.kind())),
       thread_(runtime.monitor, 1, thread_name_.c_str()),
-      copiers_(runtime.monitor, kStreams, thread_name_.c_str()) {}
+      copiers_(runtime.monitor, kStreams, thread_name_.c_str()),
+      waits_(runtime.monitor, thread_name_,
+             [this](std::shared_ptr<void> event) { dispose(std::move(event)); }) {}
 
 void DeviceMover::dispose(std::shared_ptr<void> resource) {
   // What a task captures is destroyed under the lock, so the task empties a box.
@@ -29,6 +31,7 @@ void DeviceMover::dispose(std::shared_ptr<void> resource) {
 }
 
 void DeviceMover::shut_down() {
+  waits_.stop();
   copiers_.stop();
   {
     Monitor::Lock lock(runtime_.monitor);
@@ -52,47 +55,8 @@ void DeviceMover::withdraw(Job& job, const Status& why) {
 }
 
 void DeviceMover::after(std::shared_ptr<StreamEvent> event, std::shared_ptr<Operation> operation,
-                        std::function<void(const Status&)> done) {
-  if (!failure_.ok()) return done(failure_);
-  waiters_[event->stream].emplace(event->number, Waiter{event, std::move(operation), std::move(done)});
-  idle_polls_ = 0;
-  poll_soon();
-}
-
-void DeviceMover::poll_soon() {
-  if (std::exchange(polling_, true)) return;
-  thread_.run([this, pending = PendingWork(runtime_.monitor)] {
-    // An event has no descriptor to wait on, so events are polled: often at first, then less.
-    const int pause_us = 10 * std::exchange(idle_polls_, std::min(idle_polls_ + 1, 50));
-    {
-      Monitor::Unlock unlock(runtime_.monitor);
-      std::this_thread::sleep_for(std::chrono::microseconds(pause_us));
-    }
-    poll_events();
-    polling_ = false;
-    if (!waiters_.empty()) poll_soon();
-  });
-}
-
-void DeviceMover::poll_events() {
-  for (auto stream = waiters_.begin(); stream != waiters_.end();) {
-    auto& in_order = stream->second;
-    while (!in_order.empty()) {
-      const auto first = in_order.begin();
-      Waiter& waiter = first->second;
-      bool complete = true;
-      Status status;
-      if (!waiter.operation->concluded()) {
-        Monitor::Unlock unlock(runtime_.monitor);
-        status = attempt([&] { complete = context_->is_complete(waiter.event->handle.get()); });
-      }
-      if (!complete) break;
-      if (!waiter.operation->concluded()) waiter.done(status);
-      dispose(std::move(waiter.event));
-      in_order.erase(first);
-    }
-    stream = in_order.empty() ? waiters_.erase(stream) : std::next(stream);
-  }
+                        EventWaits::Done done) {
+  failure_.ok() ? waits_.add(std::move(event), std::move(operation), std::move(done)) : done(failure_);
 }
 
 void DeviceMover::carry(const JobPointer& job) {
@@ -165,11 +129,7 @@ void DeviceMover::fail_device() {
           " will not stop a copy; its call waits for that, and new calls on the device fail until then"};
   runtime_.events.post(Event::Kind::kFailed, 0, 0, {}, failure_);
   for_each_job([this](const JobPointer& job) { withdraw(*job, failure_); });
-  for (const auto& [stream, in_order] : waiters_) {
-    for (const auto& [number, waiter] : in_order) {
-      if (!waiter.operation->concluded()) waiter.done(failure_);
-    }
-  }
+  waits_.fail_all(failure_);
 }
 
 }  // namespace kvflow

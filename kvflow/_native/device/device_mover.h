@@ -1,12 +1,11 @@
-// One device in one engine: a few threads that copy, each on a stream, and one that polls callers' events
-// and makes the vendor's other calls.
+// One device in one engine: a few threads that copy, each on a stream, one that makes the vendor's other
+// calls, and those that wait for callers' events.
 #pragma once
 
 #include <unordered_set>
 
 #include "core/job_mover.h"
-#include "core/operation.h"
-#include "device/runtime.h"
+#include "device/event_waits.h"
 
 namespace kvflow {
 
@@ -25,25 +24,18 @@ class DeviceMover : public JobMover<DeviceSlice> {
   void offload(std::function<void()> work, std::function<void(const Status&)> done = nullptr) {
     thread_.offload(std::move(work), std::move(done));
   }
-  // Only offloaded work may call it.
+  // Only offloaded work may call its methods.
   DeviceContext& context() const { return *context_; }
   // Drops `resource` on the device's thread without the lock, since its destructor calls the runtime.
   void dispose(std::shared_ptr<void> resource);
   // Calls `done` once the event has completed, unless `operation` has its outcome by then.
-  void after(std::shared_ptr<StreamEvent> event, std::shared_ptr<Operation> operation,
-             std::function<void(const Status&)> done);
+  void after(std::shared_ptr<StreamEvent> event, std::shared_ptr<Operation> operation, EventWaits::Done done);
   void shut_down();
 
   // Set from when a copy could not be stopped until none is left on the device.
   const Status& failure() const { return failure_; }
 
  private:
-  struct Waiter {
-    std::shared_ptr<StreamEvent> event;
-    std::shared_ptr<Operation> operation;
-    std::function<void(const Status&)> done;
-  };
-
   void begin(const JobPointer& job) override;
   void interrupt(const JobPointer& job) override { withdraw(*job, {}); }
   void withdraw(Job& job, const Status& why);
@@ -54,9 +46,6 @@ class DeviceMover : public JobMover<DeviceSlice> {
   void watch();
   void fail_device();
 
-  void poll_soon();
-  void poll_events();
-
   const Device device_;
   const Seconds timeout_;
   std::unique_ptr<DeviceContext> context_;
@@ -64,13 +53,10 @@ class DeviceMover : public JobMover<DeviceSlice> {
   std::vector<std::unique_ptr<DeviceStream>> idle_streams_;
   std::unordered_set<Job*> issued_;
   Timer watchdog_;
-  // By the caller's stream, then in the order of recording.
-  std::map<uint64_t, std::multimap<uint64_t, Waiter>> waiters_;
   Status failure_;
-  bool polling_ = false;
-  int idle_polls_ = 0;
   const std::string thread_name_;
   Workers thread_, copiers_;
+  EventWaits waits_;
 };
 
 }  // namespace kvflow

@@ -16,6 +16,9 @@ void Devices::open(Device device, uint64_t staging_nbytes, Seconds copy_timeout)
   }
   Monitor::Lock lock(runtime_.monitor);
   movers_.emplace(device, mover);
+  if (const std::string& warning = mover->context().warning; !warning.empty())
+    runtime_.events.post(Event::Kind::kWarned, 0, 0, {},
+                         {Code::kDevice, "on " + device.name() + ", " + warning});
   staging_nbytes_ = staging_nbytes;
   for (const auto& [src, dst, by] : routes) pools_.add_route(src, dst, *by);
   pools_.add_pinned(pinned, staging_nbytes, [this, pinned](const Pool::Allocated& allocated) {
@@ -60,6 +63,7 @@ void Devices::report(std::map<std::string, uint64_t>& stats) const {
     const std::string kind(device.kind());
     stats[kind + "_pinned_nbytes"] = pools_.pinned_nbytes(device);
     stats[kind + "_failed"] += !mover->failure().ok();
+    stats[kind + "_tasks"] += mover->context().tasks;
   }
 }
 

@@ -1,4 +1,4 @@
-// Cuts a slice into as few plain or 2D copies as it can. Each takes microseconds to issue, however small.
+// Cuts a slice into as few sets of evenly spaced rows as it can: 2D copies, or a kernel's tiles.
 #pragma once
 
 #include "core/mover.h"
@@ -10,6 +10,10 @@ struct Rows {
   char *dst, *src;
   size_t width, height = 1;
   size_t dst_pitch = 0, src_pitch = 0;
+
+  // Where one more row would lie.
+  char* next_dst() const { return dst + height * dst_pitch; }
+  char* next_src() const { return src + height * src_pitch; }
 };
 
 // A run that is wider than `max_width` comes as a single row.

@@ -11,7 +11,7 @@ namespace kvflow {
 // A range of device memory that other processes can open.
 struct IpcHandle {
   uint64_t address = 0, nbytes = 0;
-  std::string bytes;  // Only the runtime reads them. They differ for two exports.
+  std::string bytes;  // Only the runtime reads them. They differ for two allocations.
 
   bool holds(const Tensor& tensor) const {
     return address <= tensor.address + tensor.low && tensor.address + tensor.high <= address + nbytes;
@@ -27,7 +27,8 @@ class DeviceStream {
   // It may call `drain`, which waits for what is queued so far, or throws. It may also copy before it
   // returns.
   virtual void copy(const Slice& slice, const std::function<void()>& drain) = 0;
-  // Gives `kDeadline` if the stream is still busy, and `kDevice` if a copy has failed.
+  // Gives `kDeadline` if the stream is still busy, and `kDevice` if a copy has failed. Where the vendor has
+  // no timeout, it waits for as long as it takes.
   virtual Status wait(Seconds timeout) = 0;
   // Drops what is queued, if the vendor has a call for that. False if that call failed.
   virtual bool abort() = 0;
@@ -40,7 +41,6 @@ class DeviceContext {
   virtual ~DeviceContext() = default;
 
   virtual std::unique_ptr<DeviceStream> create_stream() = 0;
-  virtual bool is_complete(void* event) = 0;
   // Any of this runtime's devices can copy to and from it, and any thread may drop it. It is best made of a
   // `Segment`'s pages, which peers and NICs can read. Any other memory may cost a further copy.
   virtual std::shared_ptr<char> allocate_pinned(size_t nbytes) = 0;
@@ -50,6 +50,8 @@ class DeviceContext {
   virtual IpcHandle range_around(const Tensor& tensor) = 0;
   // Gives the handle's bytes.
   virtual std::string export_memory(const IpcHandle& range) = 0;
+  // Throws if this process opens no other's handles.
+  virtual void check_may_import() {}
   // What an exporter's `allow_import` needs to know of this process.
   virtual std::string importer_id() = 0;
   // `importer_id` comes from a peer, as does the handle that is imported, so check both.
@@ -60,6 +62,10 @@ class DeviceContext {
   virtual void close_handle(const IpcHandle& handle, bool imported) = 0;
 
   const Device device;
+  // Set by the constructor, if the device will work less well than it should.
+  std::string warning;
+  // The copies and launches that its streams have given the device.
+  std::atomic<uint64_t> tasks{0};
 };
 
 // One vendor's library. Any thread may call it, and is left on the device that it was on.
@@ -79,6 +85,8 @@ class DeviceRuntime {
   virtual bool enable_peer_access(int index, int peer) = 0;
   // Records an event on a caller's stream. 0 is the default stream. Any thread may drop the event.
   virtual std::shared_ptr<void> record_event(int index, uint64_t stream) = 0;
+  // Sleeps until it has completed, or throws once it never will. Only kvflow's own threads call this.
+  virtual void wait_for_event(int index, void* event) = 0;
 
  protected:
   ~DeviceRuntime() = default;
@@ -94,6 +102,8 @@ bool enable_peer_access(Device device, Device source);
 // A point in a caller's stream, which work on device memory must come after.
 struct StreamEvent : Counted {
   StreamEvent(Device device, uint64_t stream);
+
+  void wait() const { runtime_of(device).wait_for_event(device.index(), handle.get()); }
 
   const Device device;
   const uint64_t stream;

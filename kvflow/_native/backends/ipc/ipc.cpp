@@ -61,6 +61,7 @@ std::shared_ptr<IpcMover::View> IpcMover::view_for(const Move& move) {
         // This process's own memory is not imported, and it is the import that would enable peer access.
         if (same_process && !enable_peer_access(device, theirs->device))
           throw Failure(Code::kDevice, "no peer access");
+        if (!same_process) ours.context().check_may_import();
         request->put(theirs->id).put_text(ours.context().importer_id()).put(pipe);
       },
       [self = self(), view, device, request](const Status& status) {

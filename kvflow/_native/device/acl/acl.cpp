@@ -1,11 +1,9 @@
 #include "device/acl/acl.h"
 
 #include <dlfcn.h>
-#include <link.h>
-
-#include <atomic>
 
 #include "core/status.h"
+#include "device/loaded_library.h"
 
 namespace kvflow::acl {
 namespace {
@@ -33,18 +31,6 @@ Library load() {
   return found;
 }
 
-// How many libraries this process has loaded so far.
-unsigned long long loads() {
-  unsigned long long count = 0;
-  dl_iterate_phdr(
-      [](dl_phdr_info* info, size_t, void* found) {
-        *static_cast<unsigned long long*>(found) = info->dlpi_adds;
-        return 1;
-      },
-      &count);
-  return count;
-}
-
 }  // namespace
 
 const Library& library() {
@@ -53,17 +39,8 @@ const Library& library() {
 }
 
 bool in_use() {
-  // Every batch of host buffers asks, and a dlopen that fails has searched the whole library path.
-  static std::atomic<unsigned long long> absent_after{0};
-  const unsigned long long count = loads();
-  if (count == absent_after) return false;
-  void* const handle = dlopen(kName, RTLD_LAZY | RTLD_NOLOAD);
-  if (handle) {
-    dlclose(handle);
-  } else {
-    absent_after = count;
-  }
-  return handle != nullptr;
+  static LoadedLibrary acl(kName);
+  return acl.is_loaded();
 }
 
 void check(int code, const char* doing) {

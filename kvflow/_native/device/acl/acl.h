@@ -20,7 +20,6 @@ constexpr int kDeviceToHost = 2;          // ACL_MEMCPY_DEVICE_TO_HOST
 constexpr int kDeviceToDevice = 3;        // ACL_MEMCPY_DEVICE_TO_DEVICE
 constexpr int kOnHost = 0;                // ACL_MEM_LOCATION_TYPE_HOST
 constexpr int kOnDevice = 1;              // ACL_MEM_LOCATION_TYPE_DEVICE
-constexpr int kEventComplete = 1;         // ACL_EVENT_RECORDED_STATUS_COMPLETE
 constexpr int kTrackStream = 2;           // ACL_EVENT_CAPTURE_STREAM_PROGRESS
 constexpr int kImportWithPeerAccess = 1;  // ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS
 constexpr int kPinPages = 0x10000000;     // ACL_HOST_REG_PINNED
@@ -57,7 +56,7 @@ struct PointerAttributes {  // aclrtPtrAttributes
   X(aclrtCreateEventExWithFlag, int(void**, uint32_t))                     \
   X(aclrtDestroyEvent, int(void*))                                         \
   X(aclrtRecordEvent, int(void*, void*))                                   \
-  X(aclrtQueryEventStatus, int(void*, int*))                               \
+  X(aclrtSynchronizeEvent, int(void*))                                     \
   X(aclrtMalloc, int(void**, size_t, int))                                 \
   X(aclrtFree, int(void*))                                                 \
   X(aclrtMallocHost, int(void**, size_t))                                  \

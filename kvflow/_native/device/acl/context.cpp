@@ -83,14 +83,7 @@ void enter_default_context(int index) {
 }
 
 std::unique_ptr<DeviceStream> Context::create_stream() {
-  return std::make_unique<CopyStream>(device.index(), own_);
-}
-
-bool Context::is_complete(void* event) {
-  enter_default();
-  int status = 0;
-  check(library().aclrtQueryEventStatus(event, &status), "waiting for the caller's stream");
-  return status == kEventComplete;
+  return std::make_unique<CopyStream>(device.index(), own_, tasks);
 }
 
 std::shared_ptr<char> Context::allocate_pinned(size_t nbytes) {

@@ -43,7 +43,6 @@ class Context final : public DeviceContext {
   explicit Context(int index) : DeviceContext({kKind, index}), own_(index) {}
 
   std::unique_ptr<DeviceStream> create_stream() override;
-  bool is_complete(void* event) override;
   std::shared_ptr<char> allocate_pinned(size_t nbytes) override;
   IpcHandle range_around(const Tensor& tensor) override;
   std::string export_memory(const IpcHandle& range) override;
@@ -53,7 +52,7 @@ class Context final : public DeviceContext {
   void close_handle(const IpcHandle& handle, bool imported) override;
 
  private:
-  // Events, IPC keys and pinned memory are shared with others, and stay in the default context.
+  // IPC keys and pinned memory are shared with others, and stay in the default context.
   void enter_default() { enter_default_context(device.index()); }
 
   OwnContext own_;

@@ -44,6 +44,11 @@ class AclRuntime final : public DeviceRuntime {
     check(library().aclrtRecordEvent(made, reinterpret_cast<void*>(stream)), "marking the caller's stream");
     return event;
   }
+
+  void wait_for_event(int index, void* event) override {
+    enter_default_context(index);
+    check(library().aclrtSynchronizeEvent(event), "waiting for the caller's stream");
+  }
 };
 
 AclRuntime runtime;

@@ -25,8 +25,8 @@ bool supported(int code) {
 
 }  // namespace
 
-CopyStream::CopyStream(int index, OwnContext& context)
-    : index_(index), context_(context), has_batches_(library().aclrtMemcpyBatch) {
+CopyStream::CopyStream(int index, OwnContext& context, std::atomic<uint64_t>& tasks)
+    : index_(index), context_(context), tasks_(tasks), has_batches_(library().aclrtMemcpyBatch) {
   has_2d_[0] = has_2d_[1] = library().aclrtMemcpy2dAsync;
   context_.enter();
   check(library().aclrtCreateStream(&handle_), "making a stream");
@@ -95,6 +95,7 @@ void CopyStream::flush() {
   if (has_batches_ && count >= kMinBatch) {
     has_batches_ = supported(library().aclrtMemcpyBatch(dsts_.data(), sizes_.data(), srcs_.data(),
                                                         sizes_.data(), count, &ends, &first, 1, &failed));
+    tasks_ += has_batches_;
   }
   if (!has_batches_ || count < kMinBatch) {
     for (size_t i = 0; i < count; ++i) queue(dsts_[i], srcs_[i], sizes_[i]);
@@ -103,6 +104,7 @@ void CopyStream::flush() {
 }
 
 void CopyStream::make_room(size_t tasks) {
+  tasks_ += tasks;
   if ((queued_ += tasks) <= kMaxTasks) return;
   drain_();
   queued_ = tasks;

@@ -8,7 +8,7 @@ namespace kvflow::acl {
 
 class CopyStream final : public DeviceStream {
  public:
-  CopyStream(int index, OwnContext& context);
+  CopyStream(int index, OwnContext& context, std::atomic<uint64_t>& tasks);
   ~CopyStream() override;
 
   void copy(const Slice& slice, const std::function<void()>& drain) override;
@@ -23,6 +23,7 @@ class CopyStream final : public DeviceStream {
 
   const int index_;
   OwnContext& context_;
+  std::atomic<uint64_t>& tasks_;
   void* handle_ = nullptr;
   // Cleared when the call turns out not to work. `has_2d_` is for copies with the host, and between devices.
   bool has_batches_, has_2d_[2];

@@ -1,0 +1,43 @@
+"""The `Accelerator` for NVIDIA GPUs: torch's streams, and other libraries' names for theirs."""
+
+import contextlib
+import ctypes
+import operator
+import os
+import sys
+from typing import Any
+
+from ..errors import InvalidArgumentError
+from .dtypes import DType
+
+DESCRIPTION = "NVIDIA GPU"
+LOCATES_EVERY_ADDRESS = True
+
+
+def is_loaded() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
+def stream_handle(index: int, stream: Any) -> int:
+    if stream is None:
+        torch = sys.modules.get("torch")
+        # The default stream also comes after every blocking stream, such as CuPy's and Numba's.
+        return (
+            int(torch.cuda.current_stream(index).cuda_stream) if torch and torch.cuda.is_initialized() else 0
+        )
+    if hasattr(stream, "__cuda_stream__"):
+        _, handle = stream.__cuda_stream__()
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    with contextlib.suppress(TypeError):
+        if 0 <= (number := operator.index(handle)) < 1 << 64:
+            return number
+    raise InvalidArgumentError(f"stream must be a torch.cuda.Stream or CUDA's handle for one, not {stream!r}")
+
+
+def opaque_blocks(tensor: Any, dtype: DType) -> None:
+    return None
