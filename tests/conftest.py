@@ -11,8 +11,9 @@ import pytest
 
 pytest.register_assert_rewrite("support", "group.ranks")
 
-from support import LOOPS, SMALL, Lab, acl, require, warm_up  # noqa: E402
+from support import LOOPS, SMALL, Lab, real, require, warm_up  # noqa: E402
 from support.fleet import Fleet  # noqa: E402
+from support.memory import VENDORS, vendors_of  # noqa: E402
 from support.sampling import Sample  # noqa: E402
 
 FAILED = pytest.StashKey[bool]()
@@ -22,7 +23,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--rdma", action="store_true", help="run the cases that need an RDMA device, and no others"
     )
-    parser.addoption("--device", metavar="npu:N", help="run the device cases on this real NPU, and no others")
+    parser.addoption("--device", help="run the device cases on this real npu:N or cuda:N, and no others")
     parser.addoption("--sample", metavar="TEXT", help="run one case of each test; other text chooses others")
     parser.addoption("--spare", metavar="ID", action="append", default=[], help="what --sample keeps whole")
 
@@ -30,32 +31,36 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if salt := config.getoption("sample"):
         config.pluginmanager.register(Sample(salt, config.getoption("spare")))
-    config.addinivalue_line("markers", "standin: needs the stand-in for libascendcl; --device leaves it out")
+    config.addinivalue_line("markers", "standin: needs a stand-in's controls; --device leaves it out")
     # A background job starts with SIGINT ignored, and so would each program that a test interrupts.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.environ.pop(acl.REAL_DEVICE, None)
+    # The tests are what would show that it is safe. One of them checks what happens without it.
+    os.environ["KVFLOW_CUDA_IPC"] = "legacy,vmm"
+    os.environ.pop(real.REAL_DEVICE, None)
     if device := config.getoption("device"):
-        if not re.fullmatch(r"npu:\d+", device):
-            raise pytest.UsageError(f"--device takes npu:N, not {device!r}")
-        os.environ[acl.REAL_DEVICE] = device
+        if not re.fullmatch(r"(npu|cuda):\d+", device):
+            raise pytest.UsageError(f"--device takes npu:N or cuda:N, not {device!r}")
+        os.environ[real.REAL_DEVICE] = device
         try:
-            acl.library()
+            VENDORS[real.kind()].library()
         except OSError as error:
-            raise pytest.UsageError(f"--device needs CANN's libascendcl: {error}") from None
+            raise pytest.UsageError(f"--device needs the vendor's library: {error}") from None
 
 
 def parameters(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 
-def needs_standin(item):
-    memory = parameters(item).get("memory", "")
-    return bool(item.get_closest_marker("standin")) or "npu_" in memory
+def vendors(item):
+    """Those whose libraries it needs. A test of a stand-in that names no memory is of ACL's."""
+    named = vendors_of(parameters(item).get("memory", ""))
+    return named or [VENDORS["npu"]] * bool(item.get_closest_marker("standin"))
 
 
-def needs_device(item):
-    return "npu" in parameters(item).get("memory", "") or needs_standin(item)
+def runs_on_the_real_device(item):
+    invented = re.search("npu_|_other", parameters(item).get("memory", ""))
+    return vendors(item) == [VENDORS[real.kind()]] and not invented and not item.get_closest_marker("standin")
 
 
 def pytest_itemcollected(item):
@@ -67,11 +72,13 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if (parameters(item).get("transport") == "rdma") != config.getoption("rdma"):
             return False
-        if not needs_device(item):
-            return not acl.is_real()
+        if not vendors(item):
+            return not real.is_real()
         # Nothing in the device code depends on the kind of loop, so one is enough.
         on_asyncio = any(value is LOOPS["asyncio"] for value in parameters(item).values())
-        return not ("lab" in item.fixturenames and on_asyncio) and not (acl.is_real() and needs_standin(item))
+        return not ("lab" in item.fixturenames and on_asyncio) and (
+            not real.is_real() or runs_on_the_real_device(item)
+        )
 
     items[:] = filter(wanted, items)
 
@@ -110,8 +117,8 @@ def new_lab(request, monkeypatch, transport, memory, block_nbytes):
     monkeypatch.delenv("KVFLOW_SECRET", raising=False)
     monkeypatch.delenv("KVFLOW_INSECURE", raising=False)
     warm_up()
-    if needs_device(request.node):
-        acl.library()
+    for vendor in vendors(request.node):
+        vendor.library()
     # A failed test's traceback keeps its objects alive, which would be reported as a second failure.
     return Lab(transport, memory, block_nbytes, audit=lambda: FAILED not in request.node.stash)
 

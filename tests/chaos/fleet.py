@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import functools
+import os
 from collections import Counter
 
 import kvflow
 
-from ..support import Child, acl, standin
+from ..support import Child, standin
 from ..support.child import ChildGoneError
+from ..support.memory import vendors_of
 from . import network
 from .findings import Finding
 from .member import Member
@@ -17,8 +19,9 @@ from .paths import REGISTRY
 
 def _prepare(namespace, memory):
     network.enter(namespace)
-    if memory == "npu":
-        acl.library()
+    os.environ["KVFLOW_CUDA_IPC"] = "legacy,vmm"
+    for vendor in vendors_of(memory):
+        vendor.library()
 
 
 async def _start_registry(side, address):
@@ -38,7 +41,7 @@ class Fleet:
         self.tally = Counter()
         self._seed, self._watch = seed, watch
         self._starts = Counter()
-        if path.has_npu:
+        if path.has_accelerators:
             standin.build()
 
     async def start(self, name):

@@ -12,6 +12,7 @@ from collections import Counter
 import kvflow
 
 from ..support import hixl
+from ..support.memory import is_on_device
 from . import handoffs, loans, rest, storing
 from .blocks import SIZES, Blocks, NoRoom
 from .calls import LIVENESS, Calls
@@ -172,7 +173,7 @@ class Member:
         """Both ends of a link agree, by the clock, on spells in which it has just one call at a time."""
         ends = sorted([self.name, name])
         spell = zlib.crc32(f"{ends} {time.monotonic() // (_SPELL * self.path.pace)}".encode()) % 4
-        most = _WIDTH // 2 if self.outfit.memory == "npu" else _WIDTH  # The stand-in is slow.
+        most = _WIDTH // 2 if is_on_device(self.outfit.memory) else _WIDTH  # The stand-in is slow.
         return most if spell > 1 else int(ends[spell] == self.name)
 
     def _draw(self):

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ..support.memory import is_on_device
+
 PREFILLS = ["prefill-0", "prefill-1", "prefill-2"]
 DECODES = ["decode-0", "decode-1", "decode-2"]
 STORES = ["store-0", "store-1"]
@@ -28,12 +30,12 @@ class Path(NamedTuple):
     partitions: bool = True
 
     @property
-    def has_npu(self):
-        return any(outfit.memory == "npu" for outfit in self.outfits)
+    def has_accelerators(self):
+        return any(is_on_device(outfit.memory) for outfit in self.outfits)
 
     @property
     def has_devices(self):
-        return self.has_npu or "rdma" in self.transports
+        return self.has_accelerators or "rdma" in self.transports
 
     def peers_of(self, name):
         others = DECODES if name in PREFILLS else PREFILLS if name in DECODES else []
@@ -47,6 +49,9 @@ PATHS = {
     "local": Path([Outfit(("local",), "ordinary")], ["local"]),
     "shared": Path([Outfit(("local",), "shared")], ["local"]),
     "npu": Path([Outfit(_EITHER, "npu"), Outfit(_EITHER, "npu"), Outfit(_TCP, "npu")], ["local", "tcp"]),
+    "cuda": Path(
+        [Outfit(_EITHER, "cuda"), Outfit(_EITHER, "cuda_vmm"), Outfit(_TCP, "cuda")], ["local", "tcp"]
+    ),
     "hixl": Path([Outfit(("hixl", "tcp"), "npu")], ["hixl", "tcp"]),
     "mixed": Path(
         [

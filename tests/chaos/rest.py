@@ -17,24 +17,35 @@ _PINNED_BUFFERS = STAGING_NBYTES // (16 << 20)
 # Staging buffers, streams and a cache's exports are made when they are first needed, and then kept.
 _KEPT_FOR_A_DEVICE = Counter(
     {
-        "ACL pinned_nbytes": STAGING_NBYTES,
+        "device pinned_nbytes": STAGING_NBYTES,
         "descriptor /memfd:kvflow (deleted)": _PINNED_BUFFERS,
         "mapping /memfd:kvflow (deleted)": _PINNED_BUFFERS,
-        "ACL streams": 4,
-        "ACL contexts": 1,
-        "ACL exports": len(SIZES),
-        "descriptor /memfd:npu-export (deleted)": len(SIZES),
+        "device streams": 4,
+        "device contexts": 1,
+        "device exports": len(SIZES),
+        "descriptor /memfd:device-export (deleted)": len(SIZES),
         "native object": 24,
+    }
+)
+# Each stream's event and table of tiles, a descriptor for each exported mapping, and the threads that wait for
+# the one stream that callers use.
+_KEPT_FOR_A_GPU = Counter(
+    {
+        "device events": 4,
+        "device pinned_nbytes": 4 * (1280 << 10),
+        "descriptor /memfd:cuda-export (deleted)": len(SIZES),
+        "descriptor /memfd:device-memory (deleted)": 64,
+        "thread kvflow-cuda": 4,
     }
 )
 # Likewise its buffers, of which one is for scratch, and one engine with its listener.
 _HIXL_BUFFERS = STAGING_NBYTES // (8 << 20) + 1
 _KEPT_FOR_HIXL = Counter(
     {
-        "descriptor /memfd:npu-memory (deleted)": _HIXL_BUFFERS,
+        "descriptor /memfd:device-memory (deleted)": _HIXL_BUFFERS,
         "native object": _HIXL_BUFFERS + 2,
-        "ACL hixl_engines": 1,
-        "ACL contexts": 1,
+        "device hixl_engines": 1,
+        "device contexts": 1,
         "descriptor socket": 1,
     }
 )
@@ -77,7 +88,7 @@ async def check_blocks(member):
         pool.check_free()
 
 
-def check_acl(member):
+def check_device(member):
     if "hixl" in member.outfit.transports:
         hixl.land_abandoned_reads()
         member.tally["hixl", "rests with a buffer retired"] += bool(
@@ -86,15 +97,15 @@ def check_acl(member):
     for rule in standin.take_violations():
         # An importer that is frozen, or starved, for long enough is not waited for.
         if not rule.startswith(standin.EXPORTER_FIRST):
-            raise Finding(f"ACL rule: {rule}")
-        member.tally["ACL", "rests at which an export had not outlasted its import"] += 1
+            raise Finding(f"device rule: {rule}")
+        member.tally["device", "rests at which an export had not outlasted its import"] += 1
 
 
 def holdings():
     held = Counter()
     for name, count in leaks.holdings().items():
         if not name.startswith("task "):
-            held[re.sub(r"kvflow-\d+", "kvflow", name)] += count  # Each segment has a name of its own.
+            held[re.sub(r"(kvflow|cuda-export)-\d+", r"\1", name)] += count  # Each has a name of its own.
     return held
 
 
@@ -103,6 +114,8 @@ def _kept_after_first_use(member):
         return Counter({"native object": member.idle_grants})  # Each memory's registration with the NICs.
     if "hixl" in member.outfit.transports:
         return _KEPT_FOR_A_DEVICE + _KEPT_FOR_HIXL
+    if "cuda" in member.outfit.memory:
+        return _KEPT_FOR_A_DEVICE + _KEPT_FOR_A_GPU
     return _KEPT_FOR_A_DEVICE if member.outfit.memory == "npu" else Counter()
 
 

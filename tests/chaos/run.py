@@ -98,7 +98,7 @@ class Run:
         if long:
             await fleet.tell_all(fill_ended_keys, seconds=120)
         footprints = await fleet.tell_all(rest.footprint)
-        await fleet.tell_all(rest.check_acl)
+        await fleet.tell_all(rest.check_device)
         await asyncio.gather(*map(fleet.collect, self._path.members))
         lasting = {name: footprint for name, footprint in footprints.items() if survives(name)}
         self._print(title, lasting, await fleet.tell_all(lambda member: member.watch.longest_overrun))

@@ -53,9 +53,10 @@ def chaos(options):
         ("local", "uvloop", {"local"}),
         ("shared", "asyncio", {"local"}),
         ("npu", "uvloop", {"local", "tcp"}),
+        ("cuda", "uvloop", {"local", "tcp"}),
         ("hixl", "asyncio", {"hixl", "tcp"}),
     ],
-    ids=["tcp", "local", "shared", "npu", "hixl"],
+    ids=["tcp", "local", "shared", "npu", "cuda", "hixl"],
 )
 def test_the_promises_hold_under_faults(namespaces, path, loop, transports):
     seen = chaos(f"--path {path} --loop {loop} --transfers 2000 --faults 18")

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import WAIT_TIMEOUT, Relay, acl, eventually, on_npu, tcp_only, torch_device
+from support import WAIT_TIMEOUT, Relay, acl, eventually, on_npu, real, tcp_only, torch_device
 from support.confine import HOSTS, forbid, two_hosts
 
 import kvflow
@@ -325,7 +325,7 @@ def test_the_other_commands_do_not_import_it():
 @pytest.mark.usefixtures("torch")
 def test_it_runs_on_a_device(memory):
     acl.library()  # built once, here
-    arguments = "--quick", "--workloads", "paged,store", "--json", "--device", f"npu:{acl.device()}"
+    arguments = "--quick", "--workloads", "paged,store", "--json", "--device", f"npu:{real.device()}"
     done = bench(*arguments, env=torch_device.environment())
     document = document_of(done)
     assert "Traceback" not in done.stderr

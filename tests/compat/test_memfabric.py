@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import acl, any_transport, both_ways, standin, still_pending
+from support import acl, any_transport, both_ways, real, standin, still_pending
 from support.memory import new_memory
 from support.streams import Stream
 
@@ -79,7 +79,7 @@ async def test_a_submit_follows_its_stream_and_is_done_once_that_is_synchronised
         # The stream has yet to produce what is written, or to consume what a read overwrites.
         dst, src = (near.base, other.tensor().address)[:: 1 if way == "push" else -1]
         kind = acl.ON_DEVICE if memory == "npu/npu" else acl.TO_HOST if way == "push" else acl.TO_DEVICE
-        with acl.on(acl.device()):
+        with acl.on(real.device()):
             acl.call("aclrtMemcpyAsync", dst, NBYTES, src, NBYTES, kind, stream.npu_stream)
         engine = near.engine
         submit = engine.transfer_async_write_submit if way == "push" else engine.transfer_async_read_submit

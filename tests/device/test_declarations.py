@@ -24,7 +24,7 @@ def test_every_constant_field_and_function_matches(include):
     header = OURS.read_text()
     assert complaints(header) == ""
     for right, wrong in [
-        ("kEventComplete = 1", "kEventComplete = 0"),
+        ("kTrackStream = 2", "kTrackStream = 1"),
         ("dstLoc, srcLoc", "srcLoc, dstLoc"),
         ("unused[16]", "unused[8]"),
         ("int(void**, const char*, uint64_t)", "int(void**, const char*, uint32_t)"),

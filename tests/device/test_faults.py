@@ -146,7 +146,7 @@ async def test_a_refused_call_fails_one_transfer(pair, way, function):
 
 @tcp_only
 @pytest.mark.parametrize(
-    "function", ["aclrtCreateEventExWithFlag", "aclrtRecordEvent", "aclrtQueryEventStatus"]
+    "function", ["aclrtCreateEventExWithFlag", "aclrtRecordEvent", "aclrtSynchronizeEvent"]
 )
 async def test_a_stream_that_cannot_be_waited_for_fails_the_call(pair, stream, function):
     standin.refuse(function, 1)

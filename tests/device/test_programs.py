@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import acl, on_npu, standin, torch_device
+from support import acl, on_npu, real, standin, torch_device
 
 pytestmark = [on_npu, pytest.mark.usefixtures("torch")]
 
@@ -13,7 +13,7 @@ pytestmark = [on_npu, pytest.mark.usefixtures("torch")]
 def run(*arguments, **environment):
     acl.library()  # built once, here
     done = subprocess.run(
-        [sys.executable, *arguments, "--device", f"npu:{acl.device()}"],
+        [sys.executable, *arguments, "--device", f"npu:{real.device()}"],
         cwd=standin.ROOT,
         env=torch_device.environment() | environment,
         capture_output=True,

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 import pytest
-from support import FAR, NEAR, Pool, acl, any_transport, moved, on_npu, standin
+from support import FAR, NEAR, Pool, acl, any_transport, moved, on_npu, real, standin
 
 import kvflow
 
@@ -43,7 +43,7 @@ async def test_acl_is_noticed_when_it_is_loaded_late(lab):
 async def test_one_registration_cannot_mix_devices(lab, other):
     near, layers = await lab.near(), [Pool(NEAR, memory=kind).layers[0] for kind in ("npu", other)]
     for mixed in (layers, [tuple(layers)]):
-        with pytest.raises(kvflow.InvalidArgumentError, match=f"npu:{acl.device()}"):
+        with pytest.raises(kvflow.InvalidArgumentError, match=f"npu:{real.device()}"):
             near.engine.register_cache("kv", mixed)
     near.add_cache()
 

@@ -192,8 +192,8 @@ async def test_the_audit_sees_leaks_and_broken_rules_in_a_child_too(lab):
     await child.run(misbehave)
     lab._owned.remove(child)
     assert [finding.partition(": ")[2] for finding in await child.close()] == [
-        "ACL events (1)",
-        "ACL pinned_nbytes (64)",
-        "ACL streams (1)",
-        "ACL rule: torn down under torch (aclFinalize)",
+        "device events (1)",
+        "device pinned_nbytes (64)",
+        "device streams (1)",
+        "device rule: torn down under torch (aclFinalize)",
     ]

@@ -4,8 +4,8 @@ import asyncio
 import sys
 
 import pytest
-from support import acl, any_transport, both_wires, on_npu
-from support.streams import hold
+from support import any_transport, both_wires, on_npu, real
+from support.standin import hold
 from support.torch_device import import_torch_npu
 
 import kvflow
@@ -32,12 +32,12 @@ async def test_tensors_and_their_views_cross_between_processes(lab):
         return torch.arange(2 * 8 * 16).view(2, 8, 16).to(torch.bfloat16)
 
     def serve(side):
-        kv = values().to(f"npu:{acl.device()}")
+        kv = values().to(f"npu:{real.device()}")
         side.engine.register_cache("kv", [(kv[0], kv[1])], access="r")
 
     async def pull(side):
         torch, _ = modules()
-        kv = torch.zeros(8, 2, 16, dtype=torch.bfloat16, device=f"npu:{acl.device()}")
+        kv = torch.zeros(8, 2, 16, dtype=torch.bfloat16, device=f"npu:{real.device()}")
         cache = side.engine.register_cache("kv", [(kv[:, 0], kv[:, 1])])
         await side.engine.pull_blocks(side.remote, cache, [7, 2], [0, 5])
         expected = torch.zeros(8, 2, 16, dtype=torch.bfloat16)
@@ -99,7 +99,7 @@ async def test_a_call_follows_the_stream_that_was_current_when_it_was_made(lab):
 async def test_tiled_tensors_move_as_opaque_blocks_between_their_like(lab):
     async def check(side):
         torch, torch_npu = modules()
-        engine, device = side.engine, f"npu:{acl.device()}"
+        engine, device = side.engine, f"npu:{real.device()}"
         values = torch.arange(4 * 16 * 32).view(4, 16, 32).to(torch.float16)
 
         def tiled(host):

@@ -3,25 +3,15 @@
 import contextlib
 import ctypes
 import functools
-import os
 import weakref
 from ctypes import byref, c_size_t, c_void_p
 
 from . import standin
+from .real import is_real
 
-# Set by `pytest --device`. In the environment, so that children see it.
-REAL_DEVICE = "KVFLOW_TEST_DEVICE"
+KIND = "npu"
 TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
 REPEATED_INIT = 100002
-
-
-def is_real():
-    return REAL_DEVICE in os.environ
-
-
-def device():
-    """The number of the device under test."""
-    return int(os.environ.get(REAL_DEVICE, "npu:0").removeprefix("npu:"))
 
 
 @functools.cache
@@ -66,6 +56,38 @@ def on(index):
             call("aclrtSetCurrentContext", before)
         elif not is_real():
             library().standin_forget_context()
+
+
+def copy(dst, src, nbytes, *, to_device):
+    call("aclrtMemcpy", dst, nbytes, src, nbytes, TO_DEVICE if to_device else TO_HOST)
+
+
+def copy_column(dst, src, pitch, width, height, *, to_device):
+    call("aclrtMemcpy2d", dst, pitch, src, pitch, width, height, TO_DEVICE if to_device else TO_HOST)
+
+
+class Stream:
+    """A caller's. Its methods are called on its device, and only the stand-in's can be held."""
+
+    def __init__(self):
+        self.handle = create("aclrtCreateStream")
+
+    def hold(self):
+        standin.hold(self.handle)
+
+    def release(self):
+        if not is_real():
+            standin.hold(self.handle, False)
+
+    def copy(self, dst, src, nbytes):
+        call("aclrtMemcpyAsync", dst, nbytes, src, nbytes, ON_DEVICE, self.handle)
+
+    def synchronize(self):
+        call("aclrtSynchronizeStream", self.handle)
+
+    def close(self):
+        self.release()
+        call("aclrtDestroyStream", self.handle)
 
 
 def _free(index, function, address):

@@ -3,14 +3,14 @@
 import ctypes
 import functools
 
-from . import acl, standin
+from . import acl, real, standin
 
 
 @functools.cache
 def load():
     """Load it for good, unless the tests run on a real NPU."""
     acl.library()
-    if acl.is_real():
+    if real.is_real():
         return None
     folder = standin.build() / "hixl"
     ctypes.CDLL(folder / "libmetadef.so", ctypes.RTLD_GLOBAL)

@@ -56,8 +56,8 @@ class Lab:
             assert not findings, "left behind:\n" + "\n".join(findings)
 
     def excuse(self, rule):
-        """Let any of this test's processes break one of ACL's rules."""
-        self._excused.append(f"ACL rule: {rule}")
+        """Let any of this test's processes break one of a vendor's rules."""
+        self._excused.append(f"device rule: {rule}")
 
     def options(self, **options):
         """Engine arguments: loopback, any port and this test's transport, unless overridden."""

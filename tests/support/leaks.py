@@ -46,9 +46,9 @@ def holdings():
     held.update(f"thread {name}" for name in thread_names() if name.startswith("kvflow"))
     held.update(f"Python thread {thread.name}" for thread in threading.enumerate())
     held.update(f"task {task.get_coro()!r}" for task in asyncio.all_tasks() - {asyncio.current_task()})
-    held.update({f"ACL {name}": count for name, count in standin.holdings().items()})
+    held.update({f"device {name}": count for name, count in standin.holdings().items()})
     # A buffer that a READ may still land in must not be freed.
-    held["descriptor /memfd:npu-memory (deleted)"] -= (
+    held["descriptor /memfd:device-memory (deleted)"] -= (
         standin.gauge("abandoned_buffers") if standin.holdings() else 0
     )
     return held
@@ -65,7 +65,7 @@ async def leaked_since(before, *, grace=2):
 
 
 class Audit:
-    """Notes what the process holds when made, and from then on any loop error or broken ACL rule."""
+    """Notes what the process holds when made, and from then on any loop error or broken rule of a vendor's."""
 
     def __init__(self):
         self._before = holdings()
@@ -79,4 +79,4 @@ class Audit:
     async def findings(self):
         await asyncio.get_running_loop().shutdown_default_executor()  # host names are resolved there
         leaks = await leaked_since(self._before)
-        return leaks + self._errors + [f"ACL rule: {rule}" for rule in standin.take_violations()]
+        return leaks + self._errors + [f"device rule: {rule}" for rule in standin.take_violations()]

@@ -18,7 +18,7 @@ BACKEND_PATHS = {
     "tcp": [("tcp", "ordinary")],
     "local": [("local", "ordinary"), ("local", "shared")],
     "rdma": [("rdma", "ordinary")],
-    "ipc": [("local", "npu/npu")],
+    "ipc": [("local", "npu/npu"), ("local", "cuda/cuda")],
     "hixl": [("hixl", "npu/npu")],
 }
 _DIRECT_PATHS = [path for paths in BACKEND_PATHS.values() for path in paths]
@@ -31,11 +31,17 @@ STAGED_PATHS = [
     pytest.param("local", "host/npu", marks=pytest.mark.heavy),
     pytest.param("local", "npu_keyless/npu_keyless", marks=pytest.mark.heavy),
     ("rdma", "npu/npu"),
+    pytest.param("tcp", "cuda/cuda", marks=pytest.mark.heavy),
+    pytest.param("local", "cuda/host", marks=pytest.mark.heavy),
+    pytest.param("tcp", "host/cuda", marks=pytest.mark.heavy),
 ]
+_MAPPED_PATH = pytest.param("local", "cuda_vmm/cuda_vmm", marks=pytest.mark.heavy)
 host_paths = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS)
-every_path = pytest.mark.parametrize(("transport", "memory"), _DIRECT_PATHS + STAGED_PATHS)
-every_backend = pytest.mark.parametrize(("transport", "memory"), _DIRECT_PATHS)
+every_path = pytest.mark.parametrize(("transport", "memory"), [*_DIRECT_PATHS, _MAPPED_PATH, *STAGED_PATHS])
+every_backend = pytest.mark.parametrize(("transport", "memory"), [*_DIRECT_PATHS, _MAPPED_PATH])
 
 on_npu = pytest.mark.parametrize("memory", ["npu"])
+on_gpu = pytest.mark.parametrize("memory", ["cuda"])
+on_devices = pytest.mark.parametrize("memory", ["npu", "cuda"])
 both_sizes = pytest.mark.parametrize("block_nbytes", [SMALL, LARGE], ids=["small", "large"])
 both_ways = pytest.mark.parametrize("way", ["pull", "push"])

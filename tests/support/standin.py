@@ -1,4 +1,4 @@
-"""Builds the stand-in for libascendcl, and works its controls. They act on the calling process."""
+"""Builds the stand-ins for the vendors' libraries, and works their controls, which act on this process."""
 
 import ctypes
 import fcntl
@@ -11,8 +11,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "tests" / "device" / "standin"
+NATIVE = ROOT / "kvflow" / "_native"
+KERNEL = NATIVE / "device" / "cuda" / "kernel.h"
 FLAGS = ["-std=c++17", "-g1", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra", "-Werror"]
 NAME = "libascendcl.so"
+_ENGINE = "libstandin.so"
 
 RESOURCES = (
     "contexts",
@@ -20,6 +23,8 @@ RESOURCES = (
     "events",
     "imports",
     "exports",
+    "handles",
+    "reservations",
     "pinned_nbytes",
     "hixl_engines",
     "hixl_links",
@@ -27,13 +32,13 @@ RESOURCES = (
 # The one rule that a link which is cut, or whose peer is frozen, cannot keep.
 EXPORTER_FIRST = "exporter closed before its importer"
 
-_library = None
+_engine = _acl = None
 
 
 @functools.cache
 def build():
-    """A directory with the library. `old/` has one without recent CANN's calls, and `hixl/` has HIXL's."""
-    sources = sorted([*SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")])
+    """A directory with libascendcl. `old/` has one without recent CANN's calls; `hixl/` and `cuda/` the rest."""
+    sources = sorted([KERNEL, *SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources) + repr(FLAGS).encode())
     built = ROOT / "build" / "standin" / digest.hexdigest()[:16]
     built.mkdir(parents=True, exist_ok=True)
@@ -51,28 +56,47 @@ def _build(built, units):
         subprocess.run(["g++", *FLAGS, *arguments, "-o", output], check=True)
         return output
 
-    def link(name, parts, *libraries):
-        return gxx(
-            built / name, "-shared", f"-Wl,-soname,{Path(name).name}", *map(objects.get, parts), *libraries
-        )
+    def compiled(path):
+        speed = ["-O2", f"-I{NATIVE}"] if path.stem == "kernels" else []  # It touches every word.
+        return gxx(built / "objects" / f"{path.parent.name}-{path.stem}.o", *speed, "-c", path)
+
+    def link(name, folder, *libraries, only=lambda stem: True):
+        parts = [objects[path] for path in units if path.parent == SOURCES / folder and only(path.stem)]
+        return gxx(built / name, "-shared", f"-Wl,-soname,{Path(name).name}", *parts, *libraries)
 
     with ThreadPoolExecutor(4) as builders:
-        compiled = builders.map(lambda path: gxx(built / f"{path.stem}.o", "-c", path), units)
-        objects = {path.stem: path for path in compiled}
-    acl = [path.stem for path in units if path.parent == SOURCES]
-    link(f"old/{NAME}", [part for part in acl if part != "recent"])
-    link("hixl/libmetadef.so", ["string"])  # As the real one may be, HIXL's is not linked against it.
-    link("hixl/libcann_hixl.so", objects.keys() - {*acl, "string"}, link(NAME, acl))
+        objects = dict(zip(units, builders.map(compiled, units), strict=True))
+    shared = link(_ENGINE, ""), "-Wl,-rpath,$ORIGIN:$ORIGIN/.."
+    link("cuda/libcuda.so.1", "cuda", *shared, "-ldl")
+    link(f"old/{NAME}", "acl", *shared, only=lambda stem: stem != "recent")
+    # As the real one may be, HIXL's is not linked against libmetadef.
+    link("hixl/libmetadef.so", "hixl", only=lambda stem: stem == "string")
+    link(
+        "hixl/libcann_hixl.so",
+        "hixl",
+        link(NAME, "acl", *shared),
+        *shared,
+        only=lambda stem: stem != "string",
+    )
+
+
+def engine():
+    """The library that all the stand-ins share, which has the controls."""
+    global _engine
+    if not _engine:
+        _engine = ctypes.CDLL(build() / _ENGINE)
+        _engine.standin_gauge.restype = ctypes.c_int64
+        _engine.standin_take_calls.restype = _engine.standin_take_violations.restype = ctypes.c_char_p
+    return _engine
 
 
 def load(*, old=False):
-    """Load it for good. From then on it is what `dlopen` finds under the real library's name."""
-    global _library
-    if not _library:
-        _library = ctypes.CDLL(build() / ("old" if old else "") / NAME, ctypes.RTLD_GLOBAL)
-        _library.standin_gauge.restype = ctypes.c_int64
-        _library.standin_take_calls.restype = _library.standin_take_violations.restype = ctypes.c_char_p
-    return _library
+    """Load ACL's for good. From then on it is what `dlopen` finds under the real library's name."""
+    global _acl
+    if not _acl:
+        engine()
+        _acl = ctypes.CDLL(build() / ("old" if old else "") / NAME, ctypes.RTLD_GLOBAL)
+    return _acl
 
 
 def load_old():
@@ -82,7 +106,12 @@ def load_old():
 
 def configure(**settings):
     for name, value in settings.items():
-        load().standin_set(name.encode(), ctypes.c_int64(value))
+        engine().standin_set(name.encode(), ctypes.c_int64(value))
+
+
+def hold(stream, held=True):
+    """Keep what is queued on a stream from running."""
+    engine().standin_hold(ctypes.c_void_p(stream), held)
 
 
 def pause():
@@ -96,7 +125,7 @@ def resume():
 
 
 def fail_next_copy():
-    """It is accepted and moves nothing. Events pass it, and only a stream synchronize reports it."""
+    """It is accepted and moves nothing. On a GPU that lasts. On an NPU, only a stream synchronize says so."""
     configure(copies_to_fail=1)
 
 
@@ -105,7 +134,7 @@ def hang_next_copy(*, abort_works=True):
 
 
 def refuse(function, times=1 << 60):
-    """Fail the next calls of an ACL function with 507899, or of a method of HIXL's with 503900."""
+    """Fail the next calls of a function: ACL's with 507899, HIXL's with 503900, and CUDA's with 999."""
     configure(**{function: times})
 
 
@@ -115,33 +144,34 @@ def block(function, blocked=True):
 
 
 def switch_off(*features):
-    """Any of "batch", "2d" and "peer_access"."""
+    """Any of "peer_access", ACL's "batch" and "2d", and CUDA's "jit" and "host_pointer"."""
     configure(**{f"no_{feature}": 1 for feature in features})
 
 
 def gauge(name):
     """One of RESOURCES, or any other count that the stand-in's source keeps, such as "device_tasks"."""
-    return load().standin_gauge(name.encode())
+    return engine().standin_gauge(name.encode())
 
 
 def take_calls():
     """How often each function was called since this was last asked."""
-    lines = load().standin_take_calls().decode().splitlines()
+    lines = engine().standin_take_calls().decode().splitlines()
     return Counter({name: int(count) for name, count in map(str.split, lines)})
 
 
 def take_violations():
     """The rules broken since this was last asked, each with the function that broke it."""
-    return sorted(set(_library.standin_take_violations().decode().splitlines())) if _library else []
+    return sorted(set(_engine.standin_take_violations().decode().splitlines())) if _engine else []
 
 
 def holdings():
-    return {name: gauge(name) for name in RESOURCES} if _library else {}
+    return {name: gauge(name) for name in RESOURCES} if _engine else {}
 
 
 def reset():
     """Undo every control, so that what a test left paused can close."""
-    if _library:
-        _library.standin_clear_settings()
-        _library.standin_restart_peak()
-        _library.standin_forget_context()
+    if _engine:
+        _engine.standin_clear_settings()
+        _engine.standin_restart_peak()
+    if _acl:
+        _acl.standin_forget_context()

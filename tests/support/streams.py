@@ -1,41 +1,36 @@
 """A stream of the caller's own, on which a model would compute."""
 
-from ctypes import c_void_p
-
-from . import acl, standin
-
-
-def hold(handle, held=True):
-    """Keep what is queued on one of the stand-in's streams from running, as a long kernel would."""
-    standin.load().standin_hold(c_void_p(handle), held)
+from . import acl, real
 
 
 class Stream:
-    def __init__(self):
-        with acl.on(acl.device()):
-            self.npu_stream = acl.create("aclrtCreateStream")
+    def __init__(self, vendor=acl, **options):
+        self._vendor = vendor
+        with vendor.on(real.device()):
+            self._stream = vendor.Stream(**options)
+        self.handle = self._stream.handle
+        setattr(self, f"{vendor.KIND}_stream", self.handle)  # as torch's have it
         self._in_use = []
 
     def hold(self):
-        hold(self.npu_stream)
+        """Keep what is queued from now on from running, as a long kernel would."""
+        self._do("hold")
 
     def release(self):
-        hold(self.npu_stream, False)
+        self._stream.release()
 
     def copy(self, src, dst):
         """Queue a copy of one device `Pool` over another."""
         self._in_use += [src, dst]
-        to, start, nbytes = dst.memory.tensor().address, src.memory.tensor().address, src.memory.array.nbytes
-        with acl.on(acl.device()):
-            acl.call("aclrtMemcpyAsync", to, nbytes, start, nbytes, acl.ON_DEVICE, self.npu_stream)
+        self._do("copy", dst.memory.address(), src.memory.address(), src.memory.array.nbytes)
 
     def synchronize(self):
-        with acl.on(acl.device()):
-            acl.call("aclrtSynchronizeStream", self.npu_stream)
+        self._do("synchronize")
 
     def close(self):
-        if not acl.is_real():
-            self.release()
-        with acl.on(acl.device()):
-            acl.call("aclrtDestroyStream", self.npu_stream)
+        self._do("close")
         self._in_use.clear()
+
+    def _do(self, method, *arguments):
+        with self._vendor.on(real.device()):
+            getattr(self._stream, method)(*arguments)

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 
-from . import acl
+from . import real
 from .standin import ROOT
 
 SITE = ROOT / "tests" / "device" / "site"
@@ -13,14 +13,14 @@ SITE = ROOT / "tests" / "device" / "site"
 
 def import_torch_npu():
     """For `Lab.process(prepare=)`."""
-    if not acl.is_real():
+    if not real.is_real():
         sys.path.insert(0, str(SITE))
-    importlib.import_module("torch_npu").npu.set_device(acl.device())
+    importlib.import_module("torch_npu").npu.set_device(real.device())
     gc.freeze()  # or the leak check would walk all of torch's objects
 
 
 def environment():
     """For a program that imports torch_npu."""
-    paths = [] if acl.is_real() else [SITE, ROOT / "tests"]
+    paths = [] if real.is_real() else [SITE, ROOT / "tests"]
     paths += filter(None, [os.environ.get("PYTHONPATH")])
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}

@@ -10,8 +10,6 @@
 namespace standin {
 namespace {
 
-constexpr int kHugePagesOnly = 1;
-
 auto& allocations = *new std::map<const char*, std::shared_ptr<Allocation>>;
 
 // A device's allocations touch one another, and a copy still cannot span two. Left to the kernel, ours would
@@ -37,21 +35,11 @@ char* map(char* near, size_t nbytes, int protection, int file, size_t offset = 0
 std::shared_ptr<Allocation> add(const Allocation& allocation) {
   const auto destroy = [](Allocation* last) {
     if (last->kind != Allocation::kRegistered) munmap(last->bytes, last->nbytes);
-    if (last->device != kHost) munmap(last->address, last->nbytes), close(last->file);
+    if (last->device != kHost && last->kind != Allocation::kMapped) munmap(last->address, last->nbytes);
+    if (last->device != kHost) close(last->file);
     delete last;
   };
   return allocations[allocation.address] = {new Allocation(allocation), destroy};
-}
-
-int allocate_on_device(const char* name, void** address, size_t nbytes, Allocation::Kind kind) {
-  return call(name, [&](Lock&) {
-    int device = current_device();
-    insist(nbytes > 0, "allocation of no bytes");
-    if (kind == Allocation::kExpandable) nbytes += -nbytes % kHugePageNbytes;
-    int file = memfd_create("npu-memory", MFD_CLOEXEC);
-    if (file < 0 || ftruncate(file, nbytes)) throw Failure{kNoMemory, "out of device memory"};
-    *address = add_device_memory(kind, device, nbytes, file)->address;
-  });
 }
 
 // Swaps the page for one that the kernel cannot pin, if it has such pages and this user may have another.
@@ -77,15 +65,25 @@ char* map_unpinnable(size_t nbytes) {
 
 }  // namespace
 
-void add_pinned(Allocation::Kind kind, char* address, size_t nbytes) {
-  add({kind, kHost, nbytes, address, address});
-  auto& peak = state().gauges["peak_pinned_nbytes"];
-  peak = std::max(peak, state().gauges["pinned_nbytes"] += nbytes);
+int new_memory_file(size_t nbytes) {
+  const int file = memfd_create("device-memory", MFD_CLOEXEC);
+  if (file < 0 || ftruncate(file, nbytes)) throw Failure{kNoMemory, "out of device memory"};
+  return file;
 }
 
-void release(void* address, std::initializer_list<Allocation::Kind> kinds) {
-  current_device();
-  auto found = allocation_at(address);
+void* allocate_pinned(Vendor vendor, size_t nbytes) {
+  insist(nbytes > 0, "allocation of no bytes");
+  return add_pinned(vendor, Allocation::kPinned, map_unpinnable(nbytes), nbytes)->address;
+}
+
+std::shared_ptr<Allocation> add_pinned(Vendor vendor, Allocation::Kind kind, char* address, size_t nbytes) {
+  auto& peak = state().gauges["peak_pinned_nbytes"];
+  peak = std::max(peak, state().gauges["pinned_nbytes"] += nbytes);
+  return add({vendor, kind, kHost, nbytes, address, address});
+}
+
+void release(Vendor vendor, void* address, std::initializer_list<Allocation::Kind> kinds) {
+  auto found = allocation_at(vendor, address);
   insist(found && found->address == address && std::count(kinds.begin(), kinds.end(), found->kind),
          "freeing what was not allocated");
   if (found->exports) violate("freed while exported");
@@ -97,10 +95,10 @@ void release(void* address, std::initializer_list<Allocation::Kind> kinds) {
 }
 
 std::shared_ptr<Allocation> add_device_memory(Allocation::Kind kind, int device, size_t nbytes, int file,
-                                              size_t offset) {
-  Allocation made{kind, device, nbytes, nullptr, map(nullptr, nbytes, PROT_READ | PROT_WRITE, file, offset),
-                  file};
-  made.address = map(first_gap(nbytes, made.page_nbytes()), nbytes, PROT_NONE, -1);
+                                              size_t offset, char* at) {
+  Allocation made{device < kDevices ? Vendor::kAcl : Vendor::kCuda,           kind, device, nbytes, nullptr,
+                  map(nullptr, nbytes, PROT_READ | PROT_WRITE, file, offset), file};
+  made.address = at ? at : map(first_gap(nbytes, made.page_nbytes()), nbytes, PROT_NONE, -1);
   return add(made);
 }
 
@@ -109,55 +107,12 @@ void remove_allocation(const Allocation& allocation) {
   allocations.erase(allocation.address);
 }
 
-std::shared_ptr<Allocation> allocation_at(const void* address) {
+std::shared_ptr<Allocation> allocation_at(Vendor vendor, const void* address) {
   auto* at = static_cast<const char*>(address);
   auto after = allocations.upper_bound(at);
   if (after == allocations.begin()) return nullptr;
   auto& found = std::prev(after)->second;
-  return at < found->address + found->nbytes ? found : nullptr;
-}
-
-EXPORT int aclrtMalloc(void** address, size_t nbytes, int policy) {
-  return allocate_on_device(__func__, address, nbytes,
-                            policy == kHugePagesOnly ? Allocation::kHuge : Allocation::kPlain);
-}
-
-EXPORT int standin_malloc_expandable(void** address, size_t nbytes, int) {
-  return allocate_on_device(__func__, address, nbytes, Allocation::kExpandable);
-}
-
-EXPORT int standin_malloc_keyless(void** address, size_t nbytes, int) {
-  return allocate_on_device(__func__, address, nbytes, Allocation::kKeyless);
-}
-
-EXPORT int aclrtFree(void* address) {
-  using A = Allocation;
-  return call(__func__, [&](Lock&) { release(address, {A::kPlain, A::kHuge, A::kExpandable, A::kKeyless}); });
-}
-
-EXPORT int aclrtMallocHost(void** address, size_t nbytes) {
-  return call(__func__, [&](Lock&) {
-    current_device();
-    insist(nbytes > 0, "allocation of no bytes");
-    add_pinned(Allocation::kPinned, static_cast<char*>(*address = map_unpinnable(nbytes)), nbytes);
-  });
-}
-
-EXPORT int aclrtFreeHost(void* address) {
-  return call(__func__, [&](Lock&) { release(address, {Allocation::kPinned}); });
-}
-
-struct Attributes {
-  Location location;
-  uint32_t page_nbytes, reserved[4];
-};
-
-EXPORT int aclrtPointerGetAttributes(const void* address, Attributes* attributes) {
-  return call(__func__, [&](Lock&) {
-    auto found = allocation_at(address);
-    *attributes = {{0, found ? kOnHost : kUnregistered}, uint32_t(found ? found->page_nbytes() : 0), {}};
-    if (found && found->device != kHost) attributes->location = {uint32_t(found->device), kOnDevice};
-  });
+  return at < found->address + found->nbytes && found->vendor == vendor ? found : nullptr;
 }
 
 }  // namespace standin

@@ -11,6 +11,8 @@ namespace standin {
 constexpr int kHost = -1;
 constexpr size_t kPageNbytes = 4096, kHugePageNbytes = 2 << 20;
 
+enum class Vendor { kAcl, kCuda };
+
 struct Allocation {
   enum Kind {
     kPlain,
@@ -18,12 +20,14 @@ struct Allocation {
     kExpandable,  // As torch's expandable segments: a row of mappings, each of one huge page.
     kKeyless,     // The driver refuses to export it.
     kImported,
-    kPinned,      // From aclrtMallocHost.
+    kMapped,      // In a range of addresses that the caller has reserved.
+    kPinned,      // The driver's own host pages.
     kRegistered,  // The caller's own pages.
   };
 
   size_t page_nbytes() const { return kind == kHuge || kind == kExpandable ? kHugePageNbytes : kPageNbytes; }
 
+  Vendor vendor;
   Kind kind;
   int device;
   size_t nbytes;
@@ -34,21 +38,22 @@ struct Allocation {
   // HIXL's. A READ is unfinished until its caller has heard that it completed.
   int registrations = 0, unfinished_reads = 0;
   bool abandoned = false;
+  // CUDA's, for a mapping: what each device may do to it.
+  unsigned access[2 * kDevices] = {};
 };
 
-// The bytes are those of `file` from `offset` on. This takes the file over.
+// Holds a device's bytes.
+int new_memory_file(size_t nbytes);
+// The bytes are those of `file` from `offset` on. This takes the file over. `at` is for a mapping.
 std::shared_ptr<Allocation> add_device_memory(Allocation::Kind, int device, size_t nbytes, int file,
-                                              size_t offset = 0);
-void add_pinned(Allocation::Kind, char* address, size_t nbytes);
+                                              size_t offset = 0, char* at = nullptr);
+void* allocate_pinned(Vendor, size_t nbytes);
+std::shared_ptr<Allocation> add_pinned(Vendor, Allocation::Kind, char* address, size_t nbytes);
 // Checks that the caller may free it, and that it is of one of these kinds.
-void release(void* address, std::initializer_list<Allocation::Kind> kinds);
+void release(Vendor, void* address, std::initializer_list<Allocation::Kind> kinds);
 void remove_allocation(const Allocation&);
-// Null for ordinary host memory.
-std::shared_ptr<Allocation> allocation_at(const void* address);
-// Opens a file of the stand-in's in another process, by its `host_pid`. Gives -1 if it is gone.
-int open_theirs(int pid, int file);
-// As the host numbers this process, even from inside a container.
-int host_pid();
+// Null for ordinary host memory, and for the other vendor's.
+std::shared_ptr<Allocation> allocation_at(Vendor, const void* address);
 
 }  // namespace standin
 #pragma GCC visibility pop

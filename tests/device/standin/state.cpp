@@ -1,13 +1,14 @@
 // Calls, violations, and the controls that tests reach them by.
 #include "state.h"
 
+#include <algorithm>
 #include <sstream>
 
 namespace standin {
 namespace {
 
 thread_local const char* calling;
-thread_local std::string recent_error, reply;
+thread_local std::string reply;
 
 // It gives up in the end, so that a test whose own thread is stuck behind the call fails and does not hang.
 void block_if_asked(const char* name, Lock& lock) {
@@ -43,7 +44,7 @@ int call(const char* name, const std::function<void(Lock&)>& body) {
     body(lock);
     return 0;
   } catch (const Failure& failure) {
-    recent_error = "stand-in: " + failure.text;
+    recent_error() = "stand-in: " + failure.text;
     return failure.code;
   }
 }
@@ -61,10 +62,9 @@ bool spend(const char* setting) {
   return found != state().settings.end() && found->second > 0 && found->second--;
 }
 
-EXPORT const char* aclGetRecentErrMsg() {
-  reply = std::move(recent_error);
-  recent_error.clear();
-  return reply.empty() ? nullptr : reply.c_str();
+std::string& recent_error() {
+  thread_local std::string text;
+  return text;
 }
 
 EXPORT void standin_set(const char* name, int64_t value) {
@@ -76,6 +76,7 @@ EXPORT void standin_set(const char* name, int64_t value) {
 EXPORT void standin_clear_settings() {
   Lock lock(state().mutex);
   state().settings.clear();
+  std::fill_n(state().faults, 2 * kDevices, 0);
   state().changed.notify_all();
 }
 

@@ -1,4 +1,4 @@
-// What the parts of the stand-in for libascendcl share. One lock guards all of it.
+// The engine under the stand-ins for libascendcl, HIXL and libcuda: its state, which one lock guards.
 #pragma once
 
 #include <condition_variable>
@@ -11,12 +11,14 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// The stand-in for HIXL is another library, which uses these too.
+// Each stand-in is a library of its own, which uses these.
 #pragma GCC visibility push(default)
 namespace standin {
 
+// Each vendor has this many. The engine numbers the NPUs first, and then the GPUs.
 constexpr int kDevices = 2;
 
+// The numbers are ACL's. CUDA's calls translate them.
 enum Code {
   kUninitialised = 100001,
   kRepeatedInit = 100002,
@@ -35,12 +37,6 @@ enum Code {
   kDriverFault = 507899,
 };
 
-struct Location {
-  uint32_t id;
-  int type;
-};
-constexpr int kOnHost = 0, kOnDevice = 1, kUnregistered = 2;
-
 using Lock = std::unique_lock<std::mutex>;
 using Numbers = std::map<std::string, int64_t>;
 
@@ -49,8 +45,9 @@ struct State {
   std::condition_variable changed;
   Numbers settings, gauges, calls;
   std::string violations;
-  bool initialised = false;
-  bool reaches[kDevices][kDevices] = {};
+  bool reaches[2 * kDevices][2 * kDevices] = {};
+  // A GPU's fault, which lasts.
+  int faults[2 * kDevices] = {};
 };
 State& state();
 
@@ -59,7 +56,8 @@ struct Failure {
   std::string text;
 };
 
-// Runs the body of an ACL function under the lock, and turns a Failure into its code and the thread's text.
+// Runs the body of a vendor's function under the lock, and turns a Failure into its code and the thread's
+// text.
 int call(const char* name, const std::function<void(Lock&)>& body);
 // Records a broken rule that the real library would let pass.
 void violate(const char* rule);
@@ -67,9 +65,8 @@ void violate(const char* rule);
 void insist(bool kept, const char* rule, int code = kBadParameter);
 // Takes one from a setting that counts down, if there is any left.
 bool spend(const char* setting);
-void* current_context();
-int current_device();
-bool in_default_context();
+// The text of this thread's last failure.
+std::string& recent_error();
 
 }  // namespace standin
 #pragma GCC visibility pop

@@ -3,59 +3,20 @@
 #include <pthread.h>
 
 #include <chrono>
-#include <deque>
+#include <cstring>
 #include <thread>
 #include <utility>
 
 namespace standin {
 namespace {
 
-constexpr size_t kMaxStreams = 1984, kMaxEvents = 65536, kQueueDepth = 2048;
 constexpr auto kLateness = std::chrono::microseconds(300);
-
-struct Event {
-  int device;
-  uint64_t recorded = 0, reached = 0;
-};
-
-struct Task {
-  std::vector<Copy> copies;
-  bool fails = false, hangs = false;
-  std::shared_ptr<Event> event;
-  uint64_t record = 0;
-};
-
-struct Stream {
-  int device;
-  void* context;
-  bool in_torchs_context;
-  std::deque<Task> tasks;
-  uint64_t submitted = 0, finished = 0, aborts = 0;
-  bool held = false, copying = false, faulted = false, destroyed = false;
-};
-
-auto& streams = *new std::map<void*, std::shared_ptr<Stream>>;
-auto& events = *new std::map<void*, std::shared_ptr<Event>>;
-void* default_streams[kDevices];
-
-// Never reused, so that a stale handle is always noticed.
-void* new_handle() {
-  static uintptr_t last = 0x5000'0000'0000;
-  return reinterpret_cast<void*>(last += 64);
-}
 
 void count_copies(const Task& task, int change) {
   for (auto& copy : task.copies)
     for (auto* end : {&copy.dst, &copy.src})
       if (end->memory) end->memory->queued_copies += change;
   if (!task.copies.empty()) state().gauges["queued_copies"] += change;
-}
-
-void retire(Stream& stream) {
-  count_copies(stream.tasks.front(), -1);
-  stream.tasks.pop_front();
-  ++stream.finished;
-  state().changed.notify_all();
 }
 
 bool can_run(const Task& task) {
@@ -71,30 +32,38 @@ bool can_run(const Stream& stream) {
 bool run(const Task& task, Lock& lock) {
   if (task.fails) return false;
   lock.unlock();
-  for (auto& copy : task.copies) copy.run();
+  bool worked = true;
+  if (task.kernel)
+    worked = task.kernel();
+  else
+    for (auto& copy : task.copies) copy.run();
   lock.lock();
-  ++state().gauges["finished_copies"];
-  return true;
+  state().gauges["finished_copies"] += !task.copies.empty();
+  return worked;
 }
 
 void run_next(Stream& stream, Lock& lock) {
   Task& task = stream.tasks.front();
   if (task.event) {
     task.event->reached = std::max(task.event->reached, task.record);
-  } else {
+  } else if (!state().faults[stream.device]) {
     stream.copying = true;
-    if (!run(task, lock)) stream.faulted = true;
+    if (!run(task, lock)) {
+      stream.faulted = true;
+      if (stream.device >= kDevices) state().faults[stream.device] = kMemoryFault;
+    }
     stream.copying = false;
   }
   retire(stream);
 }
 
 void serve(std::shared_ptr<Stream> stream) {
-  pthread_setname_np(pthread_self(), "npu-stream");
+  pthread_setname_np(pthread_self(), "device-stream");
   Lock lock(state().mutex);
   while (true) {
-    state().changed.wait(lock, [&] { return stream->destroyed || can_run(*stream); });
-    if (stream->destroyed) return;
+    state().changed.wait(lock,
+                         [&] { return (stream->destroyed && stream->tasks.empty()) || can_run(*stream); });
+    if (stream->tasks.empty()) return;
     lock.unlock();
     std::this_thread::sleep_for(kLateness);
     lock.lock();
@@ -102,54 +71,33 @@ void serve(std::shared_ptr<Stream> stream) {
   }
 }
 
-void* start_stream() {
+}  // namespace
+
+std::map<void*, std::shared_ptr<Stream>>& streams = *new std::map<void*, std::shared_ptr<Stream>>;
+std::map<void*, std::shared_ptr<Event>>& events = *new std::map<void*, std::shared_ptr<Event>>;
+
+void Copy::run() const {
+  for (size_t row = 0; row < height; ++row)
+    memmove(dst.bytes + row * dst.pitch, src.bytes + row * src.pitch, width);
+}
+
+void* new_handle() {
+  static uintptr_t last = 0x5000'0000'0000;
+  return reinterpret_cast<void*>(last += 64);
+}
+
+void* start_stream(int device, void* context) {
   auto stream = std::make_shared<Stream>();
-  stream->device = current_device();
-  stream->context = current_context();
-  stream->in_torchs_context = in_default_context();
-  if (streams.size() >= kMaxStreams) throw Failure{kNoStreams, "out of streams"};
+  stream->device = device;
+  stream->context = context;
   std::thread(serve, stream).detach();
   return streams.emplace(new_handle(), stream).first->first;
 }
 
-template <class Thing>
-std::shared_ptr<Thing> find(const std::map<void*, std::shared_ptr<Thing>>& things, void* handle) {
-  int device = current_device();
-  auto found = things.find(handle);
-  insist(found != things.end(), "unknown stream or event");
-  insist(found->second->device == device, "stream or event of another context", kWrongContext);
-  return found->second;
-}
-
-std::shared_ptr<Stream> find_stream(void* handle) {
-  void*& fallback = default_streams[current_device()];
-  if (!handle && !fallback) fallback = start_stream();
-  auto stream = find(streams, handle ? handle : fallback);
-  insist(stream->context == current_context(), "stream of another context", kWrongContext);
-  return stream;
-}
-
-void enqueue(Stream& stream, Task task) {
-  insist(stream.tasks.size() < kQueueDepth, "more than 2048 tasks on a stream", kQueueFull);
-  if (task.fails && stream.in_torchs_context)
-    violate("a failure in the default context stops torch's streams");
-  count_copies(task, 1);
-  stream.tasks.push_back(std::move(task));
-  ++stream.submitted;
+void destroy_stream(void* handle) {
+  streams.extract(handle).mapped()->destroyed = true;
+  --state().gauges["streams"];
   state().changed.notify_all();
-}
-
-void synchronize(Lock& lock, void* handle, int32_t milliseconds) {
-  auto stream = find_stream(handle);
-  insist(milliseconds == -1 || milliseconds > 0, "a timeout is -1 or positive");
-  uint64_t aborts = stream->aborts;
-  auto reached = [&, target = stream->submitted] { return stream->finished >= target; };
-  if (milliseconds < 0)
-    state().changed.wait(lock, reached);
-  else if (!state().changed.wait_for(lock, std::chrono::milliseconds(milliseconds), reached))
-    throw Failure{kTimedOut, "the stream is still busy"};
-  if (stream->aborts != aborts) throw Failure{kAborted, "the stream was aborted"};
-  if (std::exchange(stream->faulted, false)) throw Failure{kMemoryFault, "injected memory fault"};
 }
 
 Task new_task(std::vector<Copy> copies) {
@@ -158,24 +106,25 @@ Task new_task(std::vector<Copy> copies) {
     if (dst.device() == kHost || src.device() == kHost) state().gauges["host_nbytes"] += width * height;
   }
   ++state().gauges["device_tasks"];
-  return {std::move(copies), spend("copies_to_fail"), spend("copies_to_hang"), nullptr, 0};
+  return {std::move(copies), spend("copies_to_fail"), spend("copies_to_hang"), nullptr, 0, nullptr};
 }
 
-}  // namespace
+void enqueue(Stream& stream, Task task) {
+  count_copies(task, 1);
+  stream.tasks.push_back(std::move(task));
+  ++stream.submitted;
+  state().changed.notify_all();
+}
 
-void submit(Lock& lock, void* handle, const Copy& copy, int kind) {
-  auto stream = find_stream(handle);
-  int actual =
-      (copy.dst.device() == kHost ? 0 : kHostToDevice) + (copy.src.device() == kHost ? 0 : kDeviceToHost);
-  insist(actual != kHostToHost, "async copy from host to host", kUnsupported);
-  insist(actual == kind, "copy of the wrong kind");
-  Copy part = copy;
-  if (kind == kDeviceToDevice) part.height = 1;
-  for (size_t row = 0; row < copy.height; row += part.height) {
-    enqueue(*stream, new_task({part}));
-    part.dst.bytes += part.dst.pitch, part.src.bytes += part.src.pitch;
-  }
-  if (!copy.dst.memory || !copy.src.memory) state().changed.wait(lock, [&] { return stream->tasks.empty(); });
+Task recording(const std::shared_ptr<Event>& event) {
+  return {{}, false, false, event, ++event->recorded, nullptr};
+}
+
+void retire(Stream& stream) {
+  count_copies(stream.tasks.front(), -1);
+  stream.tasks.pop_front();
+  ++stream.finished;
+  state().changed.notify_all();
 }
 
 void run_batch(Lock& lock, std::vector<Copy> copies) {
@@ -192,83 +141,6 @@ EXPORT void standin_hold(void* handle, int held) {
   Lock lock(state().mutex);
   streams.at(handle)->held = held;
   state().changed.notify_all();
-}
-
-EXPORT int aclrtCreateStream(void** handle) {
-  return call(__func__, [&](Lock&) {
-    *handle = start_stream();
-    ++state().gauges["streams"];
-  });
-}
-
-EXPORT int aclrtDestroyStream(void* handle) {
-  return call(__func__, [&](Lock& lock) {
-    auto stream = find(streams, handle);
-    state().changed.wait(lock, [&] { return stream->tasks.empty(); });
-    stream->destroyed = true;
-    streams.erase(handle);
-    --state().gauges["streams"];
-    state().changed.notify_all();
-  });
-}
-
-EXPORT int aclrtSynchronizeStream(void* handle) {
-  return call(__func__, [&](Lock& lock) { synchronize(lock, handle, -1); });
-}
-
-EXPORT int aclrtSynchronizeStreamWithTimeout(void* handle, int32_t milliseconds) {
-  return call(__func__, [&](Lock& lock) { synchronize(lock, handle, milliseconds); });
-}
-
-EXPORT int aclrtStreamAbort(void* handle) {
-  return call(__func__, [&](Lock& lock) {
-    auto stream = find_stream(handle);
-    bool held = std::exchange(stream->held, true);
-    state().changed.wait(lock, [&] { return !stream->copying; });
-    while (!stream->tasks.empty()) retire(*stream);
-    stream->held = held;
-    ++stream->aborts;
-  });
-}
-
-EXPORT int aclrtSetStreamFailureMode(void* handle, uint64_t stop) {
-  return call(__func__, [&](Lock&) {
-    find_stream(handle);
-    if (stop) violate("stop-on-failure spreads to torch's streams");
-  });
-}
-
-EXPORT int aclrtCreateEventExWithFlag(void** handle, uint32_t) {
-  return call(__func__, [&](Lock&) {
-    int device = current_device();
-    if (events.size() >= kMaxEvents) throw Failure{kNoEvents, "out of events"};
-    events[*handle = new_handle()] = std::make_shared<Event>(Event{device});
-    ++state().gauges["events"];
-  });
-}
-
-EXPORT int aclrtDestroyEvent(void* handle) {
-  return call(__func__, [&](Lock&) {
-    find(events, handle);
-    events.erase(handle);
-    --state().gauges["events"];
-  });
-}
-
-EXPORT int aclrtRecordEvent(void* handle, void* stream) {
-  return call(__func__, [&](Lock&) {
-    auto event = find(events, handle);
-    enqueue(*find_stream(stream), {{}, false, false, event, event->recorded + 1});
-    ++event->recorded;
-  });
-}
-
-EXPORT int aclrtQueryEventStatus(void* handle, int* complete) {
-  return call(__func__, [&](Lock&) {
-    auto event = find(events, handle);
-    if (!event->recorded) violate("an event never recorded reads as complete");
-    *complete = event->reached == event->recorded;
-  });
 }
 
 }  // namespace standin

@@ -1,14 +1,12 @@
 // Plain copies, and the rules on which memory a device may copy.
-#include <cstring>
-
-#include "streams.h"
+#include "acl.h"
 
 namespace standin {
 namespace {
 
 End find_end(const void* address, size_t pitch, size_t width, size_t height) {
   auto* at = static_cast<char*>(const_cast<void*>(address));
-  auto memory = allocation_at(at);
+  auto memory = allocation_at(Vendor::kAcl, at);
   if (!memory) return {nullptr, at, pitch};
   size_t offset = at - memory->address;
   insist(offset + (height - 1) * pitch + width <= memory->nbytes, "copy beyond an allocation");
@@ -17,11 +15,6 @@ End find_end(const void* address, size_t pitch, size_t width, size_t height) {
 }
 
 }  // namespace
-
-void Copy::run() const {
-  for (size_t row = 0; row < height; ++row)
-    memmove(dst.bytes + row * dst.pitch, src.bytes + row * src.pitch, width);
-}
 
 Copy resolve(void* dst, size_t dst_pitch, const void* src, size_t src_pitch, size_t width, size_t height) {
   int device = current_device();

@@ -1,11 +1,13 @@
 // Initialisation, each thread's context, and access between devices.
 #include <set>
+#include <utility>
 
-#include "state.h"
+#include "acl.h"
 
 namespace standin {
 namespace {
 
+bool initialised = false;
 // Their addresses are the handles, and each holds its device.
 int defaults[kDevices] = {0, 1};
 auto& made = *new std::set<void*>;
@@ -14,7 +16,7 @@ thread_local int* current = nullptr;
 bool is_default(const void* context) { return context >= defaults && context < defaults + kDevices; }
 
 void check_device(int device) {
-  insist(state().initialised, "call before aclInit", kUninitialised);
+  insist(initialised, "call before aclInit", kUninitialised);
   if (device < 0 || device >= kDevices) throw Failure{kBadDevice, "no such device"};
 }
 
@@ -32,10 +34,16 @@ bool in_default_context() { return is_default(current_context()); }
 // So that the harness's own calls do not lend kvflow a context.
 EXPORT void standin_forget_context() { current = nullptr; }
 
+EXPORT const char* aclGetRecentErrMsg() {
+  thread_local std::string reply;
+  reply = std::exchange(recent_error(), {});
+  return reply.empty() ? nullptr : reply.c_str();
+}
+
 EXPORT int aclInit(const char*) {
   return call(__func__, [](Lock&) {
-    if (state().initialised) throw Failure{kRepeatedInit, "already initialised"};
-    state().initialised = true;
+    if (initialised) throw Failure{kRepeatedInit, "already initialised"};
+    initialised = true;
   });
 }
 

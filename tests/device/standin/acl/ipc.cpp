@@ -8,7 +8,8 @@
 #include <cstdio>
 #include <cstring>
 
-#include "memory.h"
+#include "../processes.h"
+#include "acl.h"
 
 namespace standin {
 namespace {
@@ -23,7 +24,7 @@ struct Record {
   size_t offset, nbytes;
   bool any_pid;
   std::atomic<bool> open;
-  std::atomic<int32_t> allowed[64], importers[64];
+  Pids allowed, importers;
 };
 
 struct Export {
@@ -44,30 +45,6 @@ auto& imports = *new std::map<std::string, Import>;
 Record* map_record(int file) {
   void* address = mmap(nullptr, sizeof(Record), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   return address == MAP_FAILED ? nullptr : static_cast<Record*>(address);
-}
-
-// The driver sees every process. A test that puts one in a container says where the host's /proc is.
-std::string in_proc(const std::string& path) {
-  const char* host = getenv("STANDIN_HOST_PROC");
-  return std::string(host ? host : "/proc") + "/" + path;
-}
-
-bool replace_one(std::atomic<int32_t> (&pids)[64], int32_t from, int32_t to) {
-  return std::any_of(pids, pids + 64, [&](auto& pid) {
-    int32_t expected = from;
-    return pid.compare_exchange_strong(expected, to);
-  });
-}
-
-// A dying process closes its sockets before it is a zombie, but after the kernel flags it as exiting.
-bool alive(int pid) {
-  constexpr unsigned kExiting = 4;
-  FILE* stat = fopen(in_proc(std::to_string(pid) + "/stat").c_str(), "re");
-  if (!stat) return false;
-  unsigned flags = kExiting;
-  int found = fscanf(stat, "%*d (%*[^)]) %*c %*d %*d %*d %*d %*d %u", &flags);
-  fclose(stat);
-  return found == 1 && !(flags & kExiting);
 }
 
 Import open_import(const char* key) {
@@ -107,8 +84,7 @@ void close_import(const char* key) {
 void close_export(const char* key) {
   auto& [record, file, memory] = exports.at(key);
   record->open = false;
-  if (std::any_of(record->importers, record->importers + 64, [](int pid) { return pid && alive(pid); }))
-    violate("exporter closed before its importer");
+  if (any_alive(record->importers)) violate("exporter closed before its importer");
   --memory->exports;
   --state().gauges["exports"];
   munmap(record, sizeof(Record));
@@ -118,19 +94,6 @@ void close_export(const char* key) {
 
 }  // namespace
 
-int host_pid() {
-  char target[16] = {};
-  return readlink(in_proc("self").c_str(), target, sizeof target - 1) < 0 ? -1 : atoi(target);
-}
-
-int open_theirs(int pid, int file) {
-  std::string path = in_proc(std::to_string(pid) + "/fd/" + std::to_string(file));
-  // The number may have gone to another file since.
-  char target[16] = {};
-  if (readlink(path.c_str(), target, sizeof target) < 0 || strncmp(target, "/memfd:npu-", 11)) return -1;
-  return open(path.c_str(), O_RDWR | O_CLOEXEC);
-}
-
 EXPORT int aclrtDeviceGetBareTgid(int32_t* pid) {
   return call(__func__, [&](Lock&) { *pid = host_pid() + kBarePidOffset; });
 }
@@ -139,7 +102,7 @@ EXPORT int aclrtIpcMemGetExportKey(void* address, size_t nbytes, char* key, size
                                    uint64_t flags) {
   return call(__func__, [&](Lock&) {
     static int serial;
-    auto memory = allocation_at(address);
+    auto memory = allocation_at(Vendor::kAcl, address);
     insist(key_nbytes == kKeyNbytes, "a key takes 65 bytes");
     insist(memory && memory->device != kHost && memory->kind != Allocation::kImported,
            "export of what is not device memory");
@@ -148,7 +111,7 @@ EXPORT int aclrtIpcMemGetExportKey(void* address, size_t nbytes, char* key, size
     if (memory->kind == Allocation::kKeyless || offset % memory->page_nbytes() ||
         nbytes > memory->nbytes - offset)
       throw Failure{kDriverFault, "not a mapped range that starts on a page"};
-    int file = memfd_create("npu-export", MFD_CLOEXEC);
+    int file = memfd_create("device-export", MFD_CLOEXEC);
     Record* record = file < 0 || ftruncate(file, sizeof(Record)) ? nullptr : map_record(file);
     if (!record) throw Failure{kNoMemory, "out of memory"};
     new (record)

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "streams.h"
+#include "acl.h"
 
 namespace standin {
 namespace {
@@ -36,20 +36,24 @@ EXPORT int aclrtHostRegisterV2(void* address, uint64_t nbytes, uint32_t flags) {
     current_device();
     insist(nbytes > 0 && reinterpret_cast<uintptr_t>(address) % kPageNbytes == 0,
            "registering no whole pages");
-    insist(flags == kPinPages && !allocation_at(address), "registering with other flags, or twice");
+    insist(flags == kPinPages && !allocation_at(Vendor::kAcl, address),
+           "registering with other flags, or twice");
     if (kernel_is_old()) violate("ordinary pages registered on Linux 5.10 or older");
-    add_pinned(Allocation::kRegistered, static_cast<char*>(address), nbytes);
+    add_pinned(Vendor::kAcl, Allocation::kRegistered, static_cast<char*>(address), nbytes);
   });
 }
 
 EXPORT int aclrtHostUnregister(void* address) {
-  return call(__func__, [&](Lock&) { release(address, {Allocation::kRegistered}); });
+  return call(__func__, [&](Lock&) {
+    current_device();
+    release(Vendor::kAcl, address, {Allocation::kRegistered});
+  });
 }
 
 EXPORT int aclrtMemGetAddressRange(void* address, void** base, size_t* nbytes) {
   return call(__func__, [&](Lock&) {
     current_device();
-    auto found = allocation_at(address);
+    auto found = allocation_at(Vendor::kAcl, address);
     if (!found) throw Failure{kBadParameter, "not in an allocation"};
     *nbytes = found->kind == Allocation::kExpandable ? kHugePageNbytes : found->nbytes;
     *base = found->address + (static_cast<char*>(address) - found->address) / *nbytes * *nbytes;

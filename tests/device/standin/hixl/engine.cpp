@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "../processes.h"
 #include "interface.h"
 #include "nic.h"
 
@@ -25,12 +26,6 @@ struct Request {
   bool fails;
 };
 
-// Never reused, so that a stale one is always noticed.
-void* new_handle() {
-  static uintptr_t last = 0x6000'0000'0000;
-  return reinterpret_cast<void*>(last += 64);
-}
-
 bool all_zero(const uint8_t (&bytes)[128]) { return std::count(bytes, bytes + 128, 0) == 128; }
 
 const Region& holder(const Regions& regions, uintptr_t address, size_t nbytes) {
@@ -41,7 +36,7 @@ const Region& holder(const Regions& regions, uintptr_t address, size_t nbytes) {
 }
 
 std::shared_ptr<Allocation> memory_at(uintptr_t address) {
-  return allocation_at(reinterpret_cast<void*>(address));
+  return allocation_at(Vendor::kAcl, reinterpret_cast<void*>(address));
 }
 
 }  // namespace

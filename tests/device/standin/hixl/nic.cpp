@@ -1,5 +1,7 @@
 #include "nic.h"
 
+#include "../processes.h"
+
 #include <sys/stat.h>
 #include <unistd.h>
 

@@ -4,7 +4,7 @@
 #include <thread>
 #include <vector>
 
-#include "../memory.h"
+#include "../acl/acl.h"
 
 namespace standin::fabric {
 
