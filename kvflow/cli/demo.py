@@ -8,6 +8,7 @@ import argparse
 
 import kvflow
 from kvflow.cli.harness.engine import EngineWorker
+from kvflow.cli.harness.mirror import DEVICES, parse_device
 from kvflow.cli.harness.pair import Pair
 from kvflow.cli.harness.pool import BlockPool
 from kvflow.cli.harness.process import Process
@@ -30,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--transport", type=str.lower, choices=["local", "tcp"], help="use only this one (default: the best)"
     )
+    parser.add_argument(
+        "--device", type=parse_device, default="cpu", help=f"where both caches lie: {DEVICES} (default: cpu)"
+    )
 
 
 def _block_count(text: str) -> int:
@@ -43,15 +47,17 @@ def _block_count(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> None:
+    where = "" if args.device == "cpu" else f" Both caches are on {args.device}."
     print(
         f"DeepSeek-R1's KV cache: {MLA_LAYERS} layers, {MLA_BLOCK_TOKENS} tokens to a block. "
-        f"Each transfer moves {args.blocks * MLA_BLOCK_TOKENS} tokens;\nrates are the median of {_ROUNDS}.\n",
+        f"Each transfer moves {args.blocks * MLA_BLOCK_TOKENS} tokens;\n"
+        f"rates are the median of {_ROUNDS}.{where}\n",
         flush=True,
     )
     geometry = Geometry(MLA_LAYER * MLA_LAYERS, _POOL_FACTOR * args.blocks, args.blocks)
     with (
-        Process(_Side.started, "prefill", geometry, args.transport) as prefill,
-        Process(_Side.started, "decode", geometry, args.transport) as decode,
+        Process(_Side.started, "prefill", geometry, args.transport, args.device) as prefill,
+        Process(_Side.started, "decode", geometry, args.transport, args.device) as decode,
     ):
         pair = Pair(geometry, decode, prefill)
         _pull_and_push(pair, "decode", "prefill")
@@ -75,9 +81,10 @@ def _pull_and_push(pair: Pair, initiator: str, target: str) -> None:
 
 class _Side(EngineWorker):
     @classmethod
-    async def started(cls, name: str, geometry: Geometry, transport: str | None) -> "_Side":
+    async def started(cls, name: str, geometry: Geometry, transport: str | None, device: str) -> "_Side":
         side = cls(BlockPool(kvflow.empty(geometry.pool_nbytes, "uint8"), geometry))
-        side.register(await kvflow.Engine(name, transports=[transport] if transport else None).start(), "cpu")
+        engine = await kvflow.Engine(name, transports=[transport] if transport else None).start()
+        side.register(engine, device)
         return side
 
     async def listen(self) -> str | None:

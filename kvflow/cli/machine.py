@@ -9,6 +9,7 @@ from typing import Any
 import kvflow
 from kvflow._util.cores import usable_cores
 from kvflow._util.free_memory import FreeMemory
+from kvflow.cli.harness.gpu import Gpu
 from kvflow.memory.shared import installed_nbytes
 
 
@@ -25,6 +26,7 @@ def describe(device: str) -> dict[str, Any]:
         "python": platform.python_version(),
         "kvflow": kvflow.__version__,
         "device": device,
+        "gpu": Gpu(device).name if device.startswith("cuda") else None,
     }
 
 

@@ -1,6 +1,7 @@
 """Keeps kvflow's warnings for a report. A transport that falls back gives its cause only there."""
 
 import logging
+import re
 
 from kvflow._util.log import log
 
@@ -16,7 +17,7 @@ class Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         # The names of a trial's own engines tell its reader nothing.
-        self._messages.append(message.partition("': ")[2] if message.startswith("on the link") else message)
+        self._messages.append(re.sub(r"^(on the link .*?': |in engine '.*?', )", "", message))
 
     def take(self) -> list[str]:
         taken, self._messages = self._messages, []

@@ -301,7 +301,8 @@ def test_too_little_memory_is_refused():
         ("--transports ,", 2, "is not among tcp"),
         ("--rounds 0", 2, "from 1 to 1000"),
         ("--wait nan", 2, "seconds above 0"),
-        ("--device cuda:0", 2, "neither cpu nor npu:N"),
+        ("--device xpu:0", 2, "is not cpu, cuda:N or npu:N"),
+        ("--quick --device cuda:0", 1, "a GPU needs libcuda.so.1"),
         ("--peer localhost:port", 2, "needs a port"),
         ("--listen --peer localhost", 2, "not allowed with"),
         ("--listen 127.0.0.1:0 --json", 1, "--json is for the end that has --peer"),
@@ -311,7 +312,8 @@ def test_too_little_memory_is_refused():
 )
 def test_bad_arguments_are_explained(arguments, status, complaint, tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('not in the base install')")
-    done = bench(*arguments.split(), cwd=tmp_path)
+    (tmp_path / "libcuda.so.1").write_text("no library")
+    done = bench(*arguments.split(), cwd=tmp_path, env={"LD_LIBRARY_PATH": str(tmp_path)})
     assert (done.returncode, done.stdout) == (status, "")
     assert complaint in done.stderr and "Traceback" not in done.stderr
 

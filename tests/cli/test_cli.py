@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from support import acl, on_npu, real, torch_device
 
 import kvflow
 
@@ -125,6 +126,18 @@ def test_demo_needs_only_the_base_install(tmp_path: Path) -> None:
         (tmp_path / f"{extra}.py").write_text("raise ImportError('not in the base install')")
     done = run(*MODULE, "demo", "--blocks", "1", env={"PYTHONPATH": str(tmp_path)})
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@on_npu
+@pytest.mark.heavy
+@pytest.mark.usefixtures("torch")
+def test_demo_runs_on_an_npu(memory: str) -> None:
+    acl.library()  # built once, here
+    done = run(
+        *MODULE, "demo", "--blocks", "1", "--device", f"npu:{real.device()}", env=torch_device.environment()
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(TRANSFER.findall(done.stdout)) == 4 and "caches are on npu" in done.stdout
 
 
 def test_demo_fails_on_one_wrong_bit(one_wrong_bit: dict[str, str]) -> None:

@@ -13,7 +13,7 @@ from support import any_transport, eventually, rdma_only, require, standin
 
 import kvflow
 from kvflow._util.cores import usable_cores
-from kvflow.cli.doctor import hixl, link, npu, transports
+from kvflow.cli.doctor import devices, hixl, link, npu, transports
 from kvflow.control.address import parse_address
 
 PR_SET_THP_DISABLE = 41
@@ -51,13 +51,17 @@ def shadowing(directory, *libraries):
 
 def test_a_bare_host_has_two_transports_and_hears_what_it_lacks(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('not in the base install')")
-    path = shadowing(tmp_path, "libibverbs.so.1", "libascendcl.so")
+    path = shadowing(tmp_path, "libibverbs.so.1", "libascendcl.so", "libcuda.so.1")
     report = Report(LD_LIBRARY_PATH=path, PYTHONPATH=path)
     assert (report.status, report.complaint) == (0, "")
     report.says("local", "(ok|limited): carries")
     report.says("tcp", "ok")
     report.says("rdma", "no: libibverbs is missing.*install rdma-core")
-    report.says("npu", "no: libascendcl is missing.*install CANN")
+    for kind, library, node in ("npu", "libascendcl.so", "davinci"), ("cuda", "libcuda.so.1", "nvidia"):
+        present = any(Path("/dev").glob(f"{node}[0-9]*"))
+        report.says(
+            kind, f"no: {library} is missing" if present else f"n/a: this host has no {library}[^\n]*$"
+        )
     report.says("hixl", "n/a: it is only for NPU memory$")
     report.says("huge pages", ".*ordinary memory: .*kvflow.empty: ")
     report.says("cores", f".*{usable_cores()} of {os.cpu_count()} usable")
@@ -102,12 +106,19 @@ def test_the_advice_follows_the_ptrace_scope(scope, advice, tmp_path, monkeypatc
     assert advice in transports._why_unreadable()
 
 
+def test_a_missing_library_is_a_fault_where_there_is_a_device(tmp_path, monkeypatch):
+    (tmp_path / "nvidia3").touch()
+    monkeypatch.setattr(devices, "_NODES", tmp_path)
+    finding = devices.without_library("cuda", "libcuda.so.1", OSError("why"), "nvidia", "advice")
+    assert finding == ("cuda", "no", "libcuda.so.1 is missing (why)", ["advice"])
+
+
 @pytest.mark.standin
 def test_each_npu_is_tried():
     report = Report(LD_LIBRARY_PATH=str(standin.build()))
     assert (report.status, report.complaint) == (0, "")
     for device in "npu:0", "npu:1":
-        report.says(device, "ok: a block went to the device and back")
+        report.says(device, "ok: blocks went to the device and back")
     report.says("hixl", "no: it needs libcann_hixl.so.*install CANN 9.1")
 
 
@@ -152,6 +163,7 @@ async def test_an_engine_with_hixl_is_linked_to_without_it(lab):
 
 
 async def examine_npus(_, control, *arguments):
+    standin.load()
     getattr(standin, control)(*arguments)
     return await npu._examine()
 

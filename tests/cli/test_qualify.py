@@ -184,6 +184,7 @@ def test_with_no_torch_it_says_what_it_needs(tmp_path):
     ("arguments", "complaint"),
     [
         ("--device cpu", "use `kvflow bench`"),
+        ("--device cuda:0", "'cuda:0' is not npu:N"),
         ("--paths pigeon", "'pigeon' is not among copy"),
         ("--listen 127.0.0.1:0 --paths tcp", "--paths is for the end that has --peer"),
         ("--peer 127.0.0.1 --other-device npu:1", "--other-device is for a run alone"),

@@ -10,15 +10,16 @@ from collections.abc import Coroutine
 from kvflow.cli.bench import listener, options, runner
 from kvflow.cli.bench.runner import TRANSPORTS
 from kvflow.cli.bench.workloads import WORKLOADS
+from kvflow.cli.harness.mirror import DEVICES, parse_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_roles(parser, listening="serve one peer after another until SIGTERM or Ctrl-C")
     parser.add_argument(
         "--device",
-        type=options.device,
+        type=parse_device,
         default="cpu",
-        help="where this end's blocks lie: cpu (default) or npu:N",
+        help=f"where this end's blocks lie: {DEVICES} (default: cpu)",
     )
     add = parser.add_argument_group("what to measure (not with --listen)").add_argument
     add(

@@ -128,7 +128,7 @@ class Target(_End):
         """Start a registry and a store node. Gives the registry's port and the node's address."""
         await self.release()
         geometry, anywhere, enter = _known(fields), Address(self._host, 0), self._held.enter_async_context
-        machine.require_memory(capacity := 2 * sum(geometry.block_nbytes) * geometry.moved)
+        machine.require_memory(capacity := 2 * geometry.moved_nbytes)
         registry = await enter(kvflow.Registry(anywhere, **self._trust))
         advertise = str(Address(dialed_host, 0))
         engine = await enter(

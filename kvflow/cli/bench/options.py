@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import re
 from collections.abc import Callable, Sequence
 
 from kvflow import InvalidArgumentError
@@ -40,12 +39,6 @@ def _address(text: str) -> Address:
         return parse_address(f":{text}" if text.isdecimal() else text, default_port=_PORT)
     except InvalidArgumentError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def device(text: str) -> str:
-    if not re.fullmatch(r"cpu|npu(:[0-9]+)?", text := text.strip().lower()):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither cpu nor npu:N")
-    return "npu:0" if text == "npu" else text
 
 
 def some_of(known: Sequence[str]) -> Callable[[str], list[str]]:

@@ -76,4 +76,4 @@ def _number(value: float) -> str:
 
 def _summary(machine: dict[str, Any]) -> str:
     text = "{host}, {cpus} cores of {processor}, Linux {kernel}, kvflow {kvflow}, blocks on {device}"
-    return text.format_map(machine)
+    return text.format_map(machine) + (f" ({machine['gpu']})" if machine.get("gpu") else "")

@@ -5,12 +5,13 @@ engine there, with the secret in KVFLOW_SECRET, and the status is 0 only if that
 """
 
 import argparse
+import asyncio
 
 from kvflow import DeviceError
 from kvflow._util.time import seconds
 from kvflow.control.address import parse_address
 
-from . import hixl, host, link, npu, transports
+from . import cuda, hixl, host, link, npu, transports
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,11 +26,12 @@ async def run(args: argparse.Namespace) -> None:
     timeout = seconds(args.timeout, "--timeout", positive=True)
     usable = False
     async for finding in transports.examine():
-        usable |= finding.verdict != "no"
+        usable |= finding.works
         finding.show()
-    for finding in (npus := await npu.examine()):
+    gpus, npus = await asyncio.gather(cuda.examine(), npu.examine())
+    for finding in gpus + npus:
         finding.show()
-    (await hixl.examine([each.subject for each in npus if each.verdict == "ok"])).show()
+    (await hixl.examine([each.subject for each in npus if each.works])).show()
     for finding in host.examine():
         finding.show()
     if not usable:

@@ -18,6 +18,10 @@ class Finding(NamedTuple):
     def working(cls, subject: str, text: str, notes: Sequence[str]) -> "Finding":
         return cls(subject, "limited" if notes else "ok", text, notes)
 
+    @property
+    def works(self) -> bool:
+        return self.verdict in ("ok", "limited")
+
     def show(self) -> None:
         lines = [
             f"{self.subject:<12}{self.verdict:<9}{self.text}",

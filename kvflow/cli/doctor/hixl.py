@@ -13,8 +13,9 @@ from kvflow._util.time import deadline
 from kvflow.cli.harness.process import Process
 from kvflow.cli.notices import Notices
 
+from .devices import NBYTES
 from .finding import Finding
-from .npu import LIBRARY, NBYTES, block_on
+from .npu import LIBRARY, allocated
 
 _TIMEOUT = 120
 _HCCN = Path("/etc/hccn.conf")
@@ -92,7 +93,7 @@ class _End:
         if code := acl.aclInit(None):
             raise kvflow.DeviceError(f"starting ACL failed with error {code}")
         await self._engine.start()
-        block = self._held.enter_context(block_on(acl, self._device))
+        block = kvflow.Pointer(self._held.enter_context(allocated(acl, self._device)), (1, NBYTES))
         self._cache = self._engine.register_cache("npu", [block], access="rw")
         return self._engine.address
 

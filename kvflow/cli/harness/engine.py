@@ -4,18 +4,16 @@ from typing import Any
 
 import kvflow
 from kvflow.cli.harness.errors import MeasurementError, NoPathError
-from kvflow.cli.harness.mirror import Mirror
-from kvflow.cli.harness.worker import Worker, time_collectives
+from kvflow.cli.harness.mirror import Mirror, MirroredWorker
+from kvflow.cli.harness.worker import time_collectives
 
 
 def transports_for(transport: str) -> list[str]:
     return ["local", "tcp"] if transport == "local" else [transport]
 
 
-class EngineWorker(Worker):
+class EngineWorker(MirroredWorker):
     """Both ends `register`, and then the initiator calls `use_peer`."""
-
-    mirror: Mirror | None = None
 
     def register(self, engine: kvflow.Engine, device: str) -> None:
         self.engine, self.mirror = engine, Mirror(self.pool.memory, device)
@@ -33,16 +31,6 @@ class EngineWorker(Worker):
 
     def carried_by(self, transport: str) -> None:
         check_transport(transport, self.transport)
-
-    def fill(self, blocks: list[int], seed: int) -> None:
-        super().fill(blocks, seed)
-        if self.mirror:
-            self.mirror.upload()
-
-    def verify(self, blocks: list[int], seed: int) -> None:
-        if self.mirror:
-            self.mirror.download()
-        super().verify(blocks, seed)
 
 
 class StoreWorker(EngineWorker):

@@ -1,7 +1,7 @@
 """The memory that is moved, and the patterns that prove it arrived."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -31,6 +31,12 @@ class BlockPool:
         self.block_nbytes = np.array(geometry.block_nbytes, np.int64)
         self.offsets = (np.cumsum(self.block_nbytes) - self.block_nbytes) * self.blocks
         self.tensors = [part.reshape(self.blocks, -1) for part in np.split(memory, self.offsets[1:])]
+
+    def starts(self, blocks: Sequence[int], base: int) -> NDArray[np.int64]:
+        """Where `blocks` start, as [tensors, blocks], in a pool like this one at `base`."""
+        within = self.block_nbytes[:, None] * np.array(blocks, np.int64)
+        starts: NDArray[np.int64] = (self.offsets + base)[:, None] + within
+        return starts
 
     def fill(self, blocks: list[int], seed: int) -> None:
         for _, words, chunk, expected in self._pattern(blocks, seed):

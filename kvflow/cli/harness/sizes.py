@@ -26,6 +26,10 @@ class Geometry:
     def pool_nbytes(self) -> int:
         return sum(self.block_nbytes) * self.blocks
 
+    @property
+    def moved_nbytes(self) -> int:
+        return sum(self.block_nbytes) * self.moved
+
 
 @dataclass(frozen=True)
 class Sizes:

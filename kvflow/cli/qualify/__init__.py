@@ -10,6 +10,7 @@ from collections.abc import Coroutine
 
 from kvflow import InvalidArgumentError
 from kvflow.cli.bench import listener, options
+from kvflow.cli.harness.mirror import parse_device
 from kvflow.cli.qualify import runner
 from kvflow.cli.qualify.ends import Target
 from kvflow.cli.qualify.paths import PATHS
@@ -53,8 +54,8 @@ async def _listen(args: argparse.Namespace) -> None:
 
 def _npu(text: str) -> str:
     try:
-        if (device := options.device(text)) != "cpu":
+        if (device := parse_device(text)).startswith("npu"):
             return device
     except argparse.ArgumentTypeError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not npu:N; for host memory, use `kvflow bench`")
+    raise argparse.ArgumentTypeError(f"{text!r} is not npu:N; for host or GPU memory, use `kvflow bench`")
