@@ -8,6 +8,7 @@ from benchmarks import environment, report, targets
 from benchmarks.measure import measure
 from benchmarks.results import Result, medians
 from benchmarks.settings import parse_settings
+from kvflow import DeviceError
 from kvflow.cli.machine import describe
 
 
@@ -19,8 +20,16 @@ def main() -> int:
         environment.restart_on_loopback()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding ends the workers
 
-    machine = describe(settings.options.get("device", "cpu"))
+    try:
+        machine = describe(settings.options.get("device", "cpu"))
+    except DeviceError as error:
+        sys.exit(str(error))
     out = sys.stderr if settings.json else sys.stdout
+    if machine["gpu"]:
+        print(f"On {machine['device']}: {machine['gpu']}", file=out)
+    for row in settings.rows:
+        if kinds := row.options.get("ipc"):
+            print(f"{row.name} runs with KVFLOW_CUDA_IPC={kinds}, which is not kvflow's default", file=out)
     runs: list[list[Result]] = []
     for run in range(1, settings.runs + 1):
         print(f"Run {run} of {settings.runs}", file=out, flush=True)
@@ -39,6 +48,8 @@ def main() -> int:
         print(f"\n{report.table(checks)}", file=out)
     if settings.smoke:
         print("\nThese were --smoke sizes: the figures and verdicts say nothing about speed.", file=out)
+    if machine["gpu"] == report.STAND_IN:
+        print("\nThat was no GPU: the bytes were checked, but the times and verdicts mean nothing.", file=out)
     if settings.json:
         print(report.as_json(machine, settings, runs, results, checks))
     return int(any(result.failed for result in results))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import chart, tables
+from benchmarks import chart, report, tables
 from benchmarks.environment import PACKAGE
 from benchmarks.record import Record
 
@@ -35,6 +35,8 @@ def main(paths: Sequence[str]) -> None:
         sys.exit(f"Cannot read the results: {error}")
     if not documents or any(document["smoke"] for document in documents):
         sys.exit("Give the --json output of one or more runs without --smoke.")
+    if any(document["machine"].get("gpu") == report.STAND_IN for document in documents):
+        sys.exit("A run on the stand-in for libcuda gives no figures.")
     record = Record(documents)
     for result in record.results:
         if result.failed:

@@ -14,6 +14,7 @@ class RowProcess(Process):
     """Holds the class `name` of the row's driver module, made from `args`."""
 
     def __init__(self, row: Row, name: str, *args: object, wrapper: Sequence[str] = ()) -> None:
+        ipc = {"KVFLOW_CUDA_IPC": row.options["ipc"]} if "ipc" in row.options else {}
         with log_path(row).open("a") as log:
             super().__init__(
                 load,
@@ -24,7 +25,7 @@ class RowProcess(Process):
                 python=[*wrapper, interpreter(row)],
                 loop=row.options.get("loop", "asyncio"),
                 cwd=PACKAGE.parent,  # from which the peers' interpreter imports the drivers and the harness
-                env=caching_bytecode(),
+                env=caching_bytecode() | ipc,
                 stdout=log,
                 stderr=log,
             )

@@ -8,6 +8,8 @@ from benchmarks.results import Result
 from benchmarks.settings import Settings
 from benchmarks.targets import Check
 
+STAND_IN = "stand-in"  # the name that the tests' libcuda gives its GPUs
+
 
 def line(result: Result) -> str:
     figures = " ".join(

@@ -8,7 +8,7 @@ from statistics import median
 Figures = Mapping[str, float | str]
 Cases = Iterable[tuple[str, Figures]]
 
-NOT_RUN = "not run"  # the case of a result whose condition could not be set up
+NOT_RUN = "not run"  # the case of a result that this machine cannot give
 
 
 @dataclass(frozen=True)

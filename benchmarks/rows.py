@@ -63,6 +63,21 @@ def _store(name: str, **options: str) -> Row:
     )
 
 
+def _on_gpu(name: str, driver: str, *workloads: str, **options: str) -> Row:
+    return Row(name, driver, workloads, {"loop": "uvloop", **options}, third_party=False, by_name_only=True)
+
+
+_GPU_ROWS = (
+    _on_gpu("cuda-flat", "cuda_copies", "offload", path="flat"),
+    _on_gpu("kvflow-cuda", "kvflow_offload", "offload", "product"),
+    _on_gpu("cuda-batch", "cuda_copies", "offload", path="batch"),
+    _on_gpu("nixl-ipc", "nixl_cuda", "paged", path="ipc"),
+    _on_gpu("kvflow-cuda-ipc", "kvflow_engine", "paged", "reshard", path="local", ipc="legacy,vmm"),
+    _on_gpu("cuda-ipc", "cuda_copies", "paged"),
+    _on_gpu("kvflow-cuda-store", "kvflow_store", "store", path="local"),
+)
+ON_GPU = [row.name for row in _GPU_ROWS]
+
 _RDMA = _kvflow("kvflow-rdma", path="rdma")
 # In the order in which they run: those that are compared with each other are near each other.
 _ROWS = (
@@ -95,6 +110,7 @@ _ROWS = (
     Row("kvflow-proxy", "", ("proxy",), {"flow": "pull"}, third_party=False),
     Row("kvflow-bootstrap", "", ("proxy",), {"flow": "bootstrap"}, third_party=False),
     Row("sglang-router", "", ("proxy",), {"flow": "bootstrap"}),
+    *_GPU_ROWS,
 )
 ROWS = {row.name: row for row in _ROWS}
 PLAIN = [row.name for row in _ROWS if not row.by_name_only]

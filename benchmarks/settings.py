@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from benchmarks.rows import PLAIN, ROWS, Row
+from benchmarks.rows import ON_GPU, PLAIN, ROWS, Row
 from benchmarks.sizes import FULL, SMOKE, Sizes
 from benchmarks.suites import SUITES
 from benchmarks.workloads import WORKLOADS
+from kvflow.cli.harness.mirror import DEVICES, parse_device
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,15 @@ def parse_settings() -> Settings:
     parser = _parser()
     args = parser.parse_args()
     options = dict(args.option)
+    if (on_gpu := args.device.startswith("cuda")) and not (args.suite or args.rows):
+        args.suite = "cuda"
     if not (rows := _rows(args)):
         parser.error("none of those rows has any of those workloads")
+    if not on_gpu and (needy := [row.name for row in rows if row.name in ON_GPU]):
+        parser.error(f"{needy[0]} needs --device cuda:N")
     if args.device != "cpu":
-        if not all(row.name.startswith("kvflow") for row in rows):
-            parser.error("only kvflow's rows take --device; choose them with --rows")
+        if not all(row.name.startswith("kvflow") or row.name in ON_GPU for row in rows):
+            parser.error("only kvflow's rows and the cuda suite's take --device; choose them with --rows")
         options["device"] = args.device
     sizes = SMOKE if args.smoke else FULL
     rounds = args.rounds or min(sizes.rounds, (args.suite and SUITES[args.suite].rounds) or sizes.rounds)
@@ -89,7 +94,12 @@ def _parser() -> argparse.ArgumentParser:
         default=FULL.fault_timeout,
         help="faults: seconds until a call is cancelled (default: %(default)s)",
     )
-    add("--device", default="cpu", help="where kvflow's pools lie: cpu, or npu:N, which needs torch_npu")
+    add(
+        "--device",
+        type=parse_device,
+        default="cpu",
+        help=f"where kvflow's pools lie: {DEVICES}; a GPU makes the cuda suite the default",
+    )
     add("--smoke", action="store_true", help="tiny sizes, to see that everything runs")
     add("--json", action="store_true", help="JSON on stdout, the tables on stderr")
     add("--isolated", action="store_true", help=argparse.SUPPRESS)  # set by restart_on_loopback

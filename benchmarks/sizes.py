@@ -36,6 +36,7 @@ class Sizes(shared.Sizes):
     registrations: int  # likewise
     layer_regions: int  # likewise, for `registering`
     cold_blocks: int
+    matrix_side: int
     idle_seconds: float
     fault_timeout: float = 75
 
@@ -51,6 +52,7 @@ FULL = Sizes(
     registrations=100,
     layer_regions=200,
     cold_blocks=4096,  # 128 MiB at each end, which is more than the processor caches
+    matrix_side=8192,
     idle_seconds=5,  # long enough to include heartbeats
 )
 
@@ -65,6 +67,7 @@ SMOKE = Sizes(
     registrations=4,
     layer_regions=4,
     cold_blocks=16,
+    matrix_side=64,
     idle_seconds=0.1,
 )
 

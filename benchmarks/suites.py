@@ -1,9 +1,9 @@
-"""Named choices of rows and workloads. Between them they fill the performance page."""
+"""Named choices of rows and workloads. All but `cuda` fill the performance page."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from benchmarks.rows import CONDITIONED, LIMITS, PLAIN, ROWS
+from benchmarks.rows import CONDITIONED, LIMITS, ON_GPU, PLAIN, ROWS
 
 
 @dataclass(frozen=True)
@@ -36,4 +36,5 @@ SUITES = {
     "layers": Suite(_each(_LAYERS + _BESIDE_LAYERS, "paged small latency store")),
     "features": Suite(_each(_NATIVE, _FEATURES) | _each(["nixl-tcp", "nixl-shm"], "latency")),
     "overheads": Suite(_OVERHEADS),
+    "cuda": Suite(_each(ON_GPU, "offload paged reshard store product"), rounds=3),
 }

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Literal
 
+from benchmarks.drivers.offload import TO_DEVICE, TO_HOST, WAYS
 from benchmarks.limits import path_of
 from benchmarks.results import Result
 from benchmarks.rows import LIMITS
-from benchmarks.workloads.handoff import SPLITS, UNSHARDED
+from benchmarks.workloads.cuda import ALONE
+from benchmarks.workloads.handoff import ORDERS, SPLITS, UNSHARDED
 from benchmarks.workloads.scale import AMOUNTS, KINDS
 from kvflow.cli.harness.pair import OPS
 from kvflow.cli.harness.sizes import PINGS, RANKS
@@ -230,6 +232,44 @@ def _of_proxy(row: str) -> Iterator[Target]:
         yield Target(f"{case} a second", (row, "proxy", case, "per_s"), ">=", None, baselines=(rival,))
 
 
+def of_cuda(measured: Collection[Key]) -> Iterator[Target]:
+    def at_least(work: str, ours: Key, bound: float | None, baseline: Key) -> Target:
+        return Target(work, ours, ">=", bound, baselines=(baseline,))
+
+    def offload(row: str, case: str) -> Key:
+        return row, "offload", case, "gb_s"
+
+    for case, rival, bound in (
+        (f"paged {TO_DEVICE}", "flat", 0.85),
+        (f"paged {TO_HOST}", "flat", 0.85),
+        (f"small {TO_DEVICE}", "flat", 0.6),
+        (f"small {TO_DEVICE}", "batch", 3.0),
+    ):
+        work = f"{case} against {rival}, GB/s"
+        yield at_least(work, offload("kvflow-cuda", case), bound, offload(f"cuda-{rival}", case))
+    for op in OPS:
+        ours, nixl, plain = (
+            (row, "paged", op, "gb_s") for row in ("kvflow-cuda-ipc", "nixl-ipc", "cuda-ipc")
+        )
+        if nixl in measured:
+            yield at_least(f"paged {op} against NIXL, GB/s", ours, 5.0, nixl)
+        # It is shown even beside NIXL's, where it tells whether UCX fell back to something slower than IPC.
+        yield at_least(
+            f"paged {op} against plain copies, GB/s", ours, None if nixl in measured else 5.0, plain
+        )
+    for order, split in product(ORDERS, ("TP 4 to 2", "blocks 16 to 128")):
+        ours, whole = (
+            ("kvflow-cuda-ipc", "reshard", f"{order} {each}", "gb_s") for each in (split, UNSHARDED)
+        )
+        yield at_least(f"{order} {split}, GB/s", ours, 0.8, whole)
+    for call, way in ("put", TO_HOST), ("get", TO_DEVICE):
+        ours = "kvflow-cuda-store", "store", call, "gb_s"
+        yield at_least(f"store {call} against flat, GB/s", ours, 0.8, offload("cuda-flat", f"paged {way}"))
+    for case in (f"beside paged {way}" for way in WAYS):
+        beside, alone = (("kvflow-cuda", "product", each, "tflop_s") for each in (case, ALONE))
+        yield at_least(f"product {case}, TFLOP/s", beside, 0.95, alone)
+
+
 def numbers(results: Iterable[Result]) -> dict[Key, float]:
     return {
         (result.row, result.workload, result.case, name): value
@@ -247,7 +287,7 @@ def every_target(measured: Collection[Key]) -> list[Target]:
     )
     targets += [*_of_store(), *_of_proxy("kvflow-proxy"), *_of_proxy("kvflow-bootstrap")]
     targets += [*_of_datadist("tcp"), *_of_datadist("local")]
-    targets += [*_of_mooncake_engine(), *of_overheads()]
+    targets += [*_of_mooncake_engine(), *of_overheads(), *of_cuda(measured)]
     for case in "paged", "small":
         figure = ("kvflow-chain", "requests", case, "ns_per_piece")
         targets.append(Target(f"building requests, {case}", figure, "<", 100.0, " ns"))

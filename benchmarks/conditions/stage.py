@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kvflow.errors import KVFlowError
 
-class UnavailableError(Exception):
-    """The machine, or this user's rights on it, do not allow a condition."""
+
+class UnavailableError(KVFlowError):
+    """The machine, or this user's rights on it, do not allow a condition or a row.
+
+    It is a `KVFlowError` so that a driver's process can raise it.
+    """
 
 
 @dataclass(frozen=True)

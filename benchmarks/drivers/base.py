@@ -72,8 +72,7 @@ class BaseDriver(Worker):
 
     def addresses(self, blocks: Sequence[int], base: int | None = None) -> NDArray[np.int64]:
         """Where `blocks` start, as [tensors, blocks], in this pool or in one like it at `base`."""
-        starts = self.pool.offsets + (self.address if base is None else base)
-        return starts[:, None] + self.pool.block_nbytes[:, None] * np.array(blocks, np.int64)
+        return self.pool.starts(blocks, self.address if base is None else base)
 
     def extent(self) -> tuple[int, int]:
         return self.address, self.nbytes

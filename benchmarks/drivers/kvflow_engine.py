@@ -9,7 +9,14 @@ import kvflow
 from benchmarks.drivers.base import BaseDriver, Options, Styles
 from kvflow import Engine  # loaded now, before any ticker or gauge starts: `import` is what times that
 from kvflow.cli.harness.engine import EngineWorker, transports_for
+from kvflow.cli.harness.errors import NoPathError
 from kvflow.cli.harness.sizes import Geometry
+
+
+def check_unstaged(engine: Engine, options: Options) -> None:
+    """For the source of a row with CUDA IPC. Staging also counts as `local`, and is far slower."""
+    if "ipc" in options and (nbytes := engine.stats()["packed_nbytes"]):
+        raise NoPathError(f"{nbytes:,} bytes went through host memory, and not by CUDA IPC")
 
 
 class Driver(EngineWorker, BaseDriver):
@@ -45,6 +52,11 @@ class Driver(EngineWorker, BaseDriver):
 
     async def look_up(self) -> None:
         await self.use_peer(self.peer, self.options["path"])
+
+    def fill(self, blocks: list[int], seed: int) -> None:
+        super().fill(blocks, seed)
+        if self.mirror:
+            check_unstaged(self.engine, self.options)
 
     def styles(self) -> Styles:
         return {"on the loop": self.transfer}

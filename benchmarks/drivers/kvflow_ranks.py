@@ -9,7 +9,7 @@ import numpy as np
 
 import kvflow
 from benchmarks.drivers.base import Options
-from benchmarks.drivers.kvflow_engine import Driver
+from benchmarks.drivers.kvflow_engine import Driver, check_unstaged
 from benchmarks.sizes import Model, Split
 from kvflow.cli.harness.engine import check_transport, transports_for
 from kvflow.cli.harness.mirror import Mirror
@@ -65,7 +65,7 @@ class Side:
         self._engine = await kvflow.Engine(
             listen="127.0.0.1:0", transports=transports_for(options["path"])
         ).start()
-        self._path, self._model = options["path"], model
+        self._options, self._model = options, model
         self._ranks = [_Rank(self._engine, options, model, split, rank) for rank in range(split.tp)]
 
     def pick(self) -> None:
@@ -73,6 +73,7 @@ class Side:
             rank.pick(self._rng)
 
     def fill(self, seed: int) -> None:
+        check_unstaged(self._engine, self._options)
         self.pick()
         for rank in self._ranks:
             pattern = rank.pattern(seed)
@@ -100,7 +101,7 @@ class Side:
         )
         seconds = time.perf_counter() - start
         for transfer in done:
-            check_transport(transfer.transport, self._path)
+            check_transport(transfer.transport, self._options["path"])
         return sum(transfer.nbytes for transfer in done) / seconds / 1e9
 
     def reserve(self) -> str:

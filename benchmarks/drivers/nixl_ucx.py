@@ -2,32 +2,36 @@
 
 import asyncio
 import os
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from benchmarks.drivers.base import BaseDriver, Styles
 
-_TRANSPORTS = {"shm": "sm,self,tcp", "tcp": "tcp"}
+_TRANSPORTS = {"shm": "sm,self,tcp", "tcp": "tcp", "ipc": "cuda_ipc,cuda_copy,sm,self,tcp"}
 _OPS = {"pull": "READ", "push": "WRITE"}
 
 
 class Driver(BaseDriver):
+    package, memory_type, device_index = "nixl_cu12", "DRAM", 0
+
     async def open(self) -> tuple[bytes, int]:
         os.environ.setdefault("UCX_TLS", _TRANSPORTS[self.options["path"]])
         os.environ["UCX_NET_DEVICES"] = self.options.get("interface", "lo")
         if self.options["path"] == "tcp":  # fewer system calls than with the default segments
             os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "256k")
             os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "256k")
-        from nixl_cu12._api import nixl_agent, nixl_agent_config  # only now: UCX reads those settings
+        api = import_module(f"{self.package}._api")  # only now: UCX reads those settings
 
         # The progress thread spins. The target needs it; the initiator polls, and is faster without.
         # Faults keep NIXL's default, on in both: otherwise nothing would drive a cancelled request.
         both = self.options.get("workload") == "faults" or self.options.get("progress") == "both"
-        config = nixl_agent_config(enable_prog_thread=both or self.role == "target")
-        self.agent = nixl_agent(self.role, config)
+        config = api.nixl_agent_config(enable_prog_thread=both or self.role == "target")
+        self.agent = api.nixl_agent(self.role, config)
         self.poll_seconds = 0.001 if both else 0
-        self.registered = self.agent.register_memory([(self.address, self.nbytes, 0, "")], "DRAM")
+        pool = self.address, self.nbytes, self.device_index, ""
+        self.registered = self.agent.register_memory([pool], self.memory_type)
         return self.agent.get_agent_metadata(), self.address
 
     async def connect(self, remote: tuple[bytes, int]) -> None:
@@ -65,8 +69,9 @@ class Driver(BaseDriver):
 
     def _prepare(self, agent: str, base: int) -> Any:
         addresses = self.addresses(range(self.pool.blocks), base).ravel()
-        columns = [addresses, np.repeat(self.pool.block_nbytes, self.pool.blocks), np.zeros_like(addresses)]
-        return self.agent.prep_xfer_dlist(agent, np.column_stack(columns).astype(np.uint64), "DRAM")
+        sizes = np.repeat(self.pool.block_nbytes, self.pool.blocks)
+        columns = [addresses, sizes, np.full_like(addresses, self.device_index)]
+        return self.agent.prep_xfer_dlist(agent, np.column_stack(columns).astype(np.uint64), self.memory_type)
 
     def _request(self, op: str, local: list[int], remote: list[int]) -> Any:
         ours, theirs = ((self.first_index + np.array(ids, np.int32)).ravel() for ids in (local, remote))

@@ -8,6 +8,7 @@ from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
 from benchmarks.workloads import (
     barrier,
+    cuda,
     faults,
     fleet,
     handoff,
@@ -55,12 +56,14 @@ ALONE: dict[str, Callable[[Row, Sizes], Cases]] = {
     "offers": handoff.offers,
     "requests": rdma.requests,
     "doorbells": rdma.doorbells,
+    "offload": cuda.offload,
     "store": store.measure,
     "lookups": store.lookups,
     "keys": fleet.keys,
     "spread": fleet.spread,
     "barrier": barrier.measure,
     "proxy": proxy.measure,
+    "product": cuda.product,
     "faults": faults.measure,
 }
 WORKLOADS = [*SHARING, *ALONE]

@@ -137,6 +137,8 @@ def test_a_failed_measurement_fails_the_command(tmp_path: Path) -> None:
         (["--rows", "kvflow-udp"], "'kvflow-udp' is not among"),
         (["--workloads", "paged,"], "not among paged"),
         (["--suite", "strain", "--workloads", "store"], "none of those rows"),
+        (["--rows", "cuda-flat"], "cuda-flat needs --device cuda:N"),
+        (["--rows", "gloo", "--device", "cuda"], "only kvflow's rows"),
         (["--runs", "0"], "at least 1"),
         (["--option", "thp"], "NAME=VALUE"),
     ],
