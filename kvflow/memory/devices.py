@@ -103,9 +103,8 @@ def check_on(device: Device, extents: Iterable[tuple[int, int, int]]) -> None:
         for byte in (address + low, address + high - 1) if low < high else ():
             if (found := _located(byte)) != device:
                 where = "is no device's memory" if found.on_host else f"lies on {found}"
-                raise InvalidArgumentError(
-                    f"the {high - low:,} bytes at {address + low:#x} are not all on {device}: {byte:#x} {where}"
-                )
+                tensor = f"the {high - low:,} bytes at {address + low:#x}"
+                raise InvalidArgumentError(f"{tensor} are not all on {device}: {byte:#x} {where}")
 
 
 def _located(address: int) -> Device:

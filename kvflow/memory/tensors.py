@@ -174,5 +174,5 @@ def _from_cuda_array(value: Any, interface: Any) -> Tensor:
         raise InvalidArgumentError(f"this __cuda_array_interface__ cannot be used: {error}") from None
     device, stream = device_at(address, "cuda"), interface.get("stream")
     handle = None if stream is None else ACCELERATORS["cuda"].stream_handle(device.index, stream)
-    producer = None if handle is None else Producer(device, handle)
+    producer = Producer(device, handle) if handle is not None and address else None
     return Tensor(value, address, shape, strides, dtype, bool(read_only), device, producer=producer)

@@ -52,7 +52,7 @@ class Store:
         InvalidArgumentError: from any call, for a bad argument.
         ClosedError: if the engine is not running, or for a call on keys and `stats`, if the store is not.
         AccessDeniedError: from any call that reaches a node, if the node has another secret.
-        DeadlineError: from a call with `stream=`, if that stream's work outlasts `timeout`.
+        DeadlineError: from a call on device memory, if the work on the caller's stream outlasts `timeout`.
     """
 
     def __init__(self, engine: Engine, *, namespace: str = "default", capacity: int | str = 0) -> None:

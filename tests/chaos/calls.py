@@ -57,10 +57,10 @@ class Calls:
                 calling = call(*arguments, **options, timeout=timeout)
                 result = await (_cancelled_twice(calling, cancel) if cancel else calling)
         except kvflow.KVFlowError as error:
-            if (
-                not isinstance(error, _ERRORS[what] + self._device_errors)
-                or type(error) is kvflow.ProtocolError
-            ):
+            # A store's call takes a node's failure for a miss, but can run out of time behind a stream.
+            behind = isinstance(error, kvflow.DeadlineError) and "the caller's stream" in str(error)
+            expected = behind or isinstance(error, _ERRORS[what] + self._device_errors)
+            if not expected or type(error) is kvflow.ProtocolError:
                 raise Finding(f"wrong error: {what} raised {error!r}") from error
             self._tally["error", type(error).__name__] += 1
         except TimeoutError:

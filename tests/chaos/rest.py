@@ -27,8 +27,8 @@ _KEPT_FOR_A_DEVICE = Counter(
         "native object": 24,
     }
 )
-# Each stream's event and table of tiles, a descriptor for each exported mapping, and the threads that wait for
-# the one stream that callers use.
+# Each stream's event and table of tiles, a descriptor for each exported mapping, and the threads that wait
+# for the one stream that callers use.
 _KEPT_FOR_A_GPU = Counter(
     {
         "device events": 4,

@@ -14,6 +14,7 @@ from support import (
     eventually,
     local_only,
     moved,
+    on_devices,
     on_npu,
     outcome,
     standin,
@@ -24,7 +25,7 @@ from support import (
 
 import kvflow
 
-pytestmark = [pytest.mark.standin, on_npu]
+pytestmark = pytest.mark.standin
 FAULT = r"507053.*injected memory fault"
 
 
@@ -34,6 +35,7 @@ def in_flight():
 
 @both_wires
 @pytest.mark.parametrize("ending", ["cancel", "deadline", "unregister", "unlink", "close"])
+@on_devices
 async def test_a_pull_ends_only_once_its_copy_has(pair, ending):
     await pair.pull([0], [0])
     standin.pause()
@@ -59,6 +61,7 @@ async def test_a_pull_ends_only_once_its_copy_has(pair, ending):
 
 @tcp_only
 @pytest.mark.parametrize("ending", ["unregister", "revoke"])
+@on_devices
 async def test_a_source_is_let_go_only_once_the_copy_out_of_it_is_over(pair, ending):
     offer = pair.engine.offer(pair.cache.select([1]))
     ticket = offer.ticket
@@ -74,6 +77,7 @@ async def test_a_source_is_let_go_only_once_the_copy_out_of_it_is_over(pair, end
 
 
 @both_wires
+@on_devices
 async def test_a_reservation_ends_only_once_the_copy_into_it_is_over(pair):
     slot = pair.engine.reserve(pair.cache.select([1]))
     ticket = slot.ticket
@@ -88,6 +92,7 @@ async def test_a_reservation_ends_only_once_the_copy_into_it_is_over(pair):
 
 
 @both_wires
+@on_devices
 async def test_a_copy_that_runs_after_its_source_was_reused_is_not_a_success(pair):
     ticket = await pair.offer([1])
     standin.pause()
@@ -102,6 +107,7 @@ async def test_a_copy_that_runs_after_its_source_was_reused_is_not_a_success(pai
 
 @both_ways
 @pytest.mark.parametrize(("transport", "at"), [("tcp", "source"), ("tcp", "receiver"), ("local", "receiver")])
+@on_npu
 async def test_a_failed_copy_is_an_error_with_acls_code_and_text(pair, way, at):
     if (way == "pull") == (at == "receiver"):
         standin.fail_next_copy()
@@ -113,6 +119,7 @@ async def test_a_failed_copy_is_an_error_with_acls_code_and_text(pair, way, at):
 
 
 @both_wires
+@on_npu
 async def test_a_failed_copy_fails_only_its_own_transfer(pair):
     standin.pause()
     standin.fail_next_copy()
@@ -126,6 +133,7 @@ async def test_a_failed_copy_fails_only_its_own_transfer(pair):
 
 
 @both_wires
+@on_npu
 async def test_a_failed_copy_fails_its_hand_off(pair):
     standin.fail_next_copy()
     with pytest.raises(kvflow.DeviceError, match=FAULT):
@@ -136,6 +144,7 @@ async def test_a_failed_copy_fails_its_hand_off(pair):
 @tcp_only
 @both_ways
 @pytest.mark.parametrize("function", ["aclrtMallocHost", "aclrtCreateStream", "aclrtMemcpyBatch"])
+@on_npu
 async def test_a_refused_call_fails_one_transfer(pair, way, function):
     standin.refuse("aclrtHostRegisterV2")
     standin.refuse(function, 1)
@@ -148,6 +157,7 @@ async def test_a_refused_call_fails_one_transfer(pair, way, function):
 @pytest.mark.parametrize(
     "function", ["aclrtCreateEventExWithFlag", "aclrtRecordEvent", "aclrtSynchronizeEvent"]
 )
+@on_npu
 async def test_a_stream_that_cannot_be_waited_for_fails_the_call(pair, stream, function):
     standin.refuse(function, 1)
     with pytest.raises(kvflow.DeviceError, match="507899"):
@@ -156,6 +166,7 @@ async def test_a_stream_that_cannot_be_waited_for_fails_the_call(pair, stream, f
 
 
 @any_transport
+@on_npu
 async def test_a_stream_that_hangs_is_aborted(lab):
     near = await lab.near(liveness=0.2)
     cache = near.add_cache()
@@ -169,6 +180,7 @@ async def test_a_stream_that_hangs_is_aborted(lab):
 
 
 @any_transport
+@on_npu
 async def test_a_batch_that_hangs_is_waited_for_and_fails_the_device_until_it_ends(lab, caplog):
     near, scattered = await lab.near(liveness=0.2), [15, 12, 10, 8]
     cache, host = near.add_cache(), near.add_cache("host", seed=FAR, memory="pinned")
@@ -187,6 +199,7 @@ async def test_a_batch_that_hangs_is_waited_for_and_fails_the_device_until_it_en
 
 
 @any_transport
+@on_npu
 async def test_a_copy_that_cannot_be_stopped_is_waited_for_and_fails_the_device(lab, caplog):
     near = await lab.near(liveness=0.2)
     cache, host = near.add_cache(), near.add_cache("host", memory="ordinary")
@@ -207,6 +220,7 @@ async def test_a_copy_that_cannot_be_stopped_is_waited_for_and_fails_the_device(
 
 
 @tcp_only
+@on_devices
 async def test_a_frozen_peer_cannot_keep_every_buffer(lab, pair):
     frozen = await lab.far("frozen")
     await frozen.add_cache()
@@ -222,6 +236,7 @@ async def test_a_frozen_peer_cannot_keep_every_buffer(lab, pair):
 
 @local_only
 @pytest.mark.parametrize("function", ["aclrtDestroyEvent", "aclrtDeviceCanAccessPeer"])
+@on_npu
 async def test_a_call_of_acls_that_blocks_holds_up_no_other_transfer(lab, stream, function):
     near, source = await lab.near(), await lab.near("source")
     near.add_cache(), source.add_cache(seed=FAR, memory="npu_other")

@@ -16,6 +16,7 @@ from support import (
     any_transport,
     both_wires,
     moved,
+    on_devices,
     on_npu,
     outcome,
     standin,
@@ -27,9 +28,8 @@ from support import (
 import kvflow
 import kvflow.blocking
 from kvflow.compat._addresses.streams import QueuedWork
-from kvflow.memory.devices import HOST
+from kvflow.memory.devices import ACCELERATORS, HOST
 
-pytestmark = on_npu
 ALL = range(16)
 WHOLE = [(0, 0, 16 * 1024)]
 READERS = ["push", "write", "deliver", "offer", "copy_out"]
@@ -67,7 +67,7 @@ async def make(call, pair, **options):
 
 async def comes_after_the_stream(lab, call, stream, *, head_start):
     """Give the call a head start on a stream that is held, and say whether the bytes are right."""
-    pair, other = await lab.pair(layers=1), Pool(REUSED, layers=1, memory="npu")
+    pair, other = await lab.pair(layers=1), Pool(REUSED, layers=1, memory=stream.memory)
     stream.hold()
     stream.copy(*((other, pair.pool) if call in READERS else (pair.pool, other)))
     task = asyncio.ensure_future(await make(call, pair, stream=stream))
@@ -81,9 +81,9 @@ async def comes_after_the_stream(lab, call, stream, *, head_start):
     return received == moved(REUSED, ALL, ALL)
 
 
-@pytest.mark.standin
 @both_wires
 @every_call
+@pytest.mark.parametrize("memory", [pytest.param("npu", marks=pytest.mark.standin), "cuda"])
 async def test_a_call_comes_after_the_callers_stream(lab, call, stream):
     assert await comes_after_the_stream(lab, call, stream, head_start=0.1)
 
@@ -91,30 +91,33 @@ async def test_a_call_comes_after_the_callers_stream(lab, call, stream):
 @pytest.mark.standin
 @both_wires
 @every_call
+@on_devices
 async def test_without_the_wait_the_bytes_are_wrong(lab, call, stream, monkeypatch):
-    monkeypatch.setattr("kvflow.memory.ascend.stream_handle", lambda device, stream: None)
+    monkeypatch.setattr(ACCELERATORS[stream.memory], "stream_handle", lambda device, stream: None)
     assert not await comes_after_the_stream(lab, call, stream, head_start=WAIT_TIMEOUT)
 
 
 @both_wires
-async def test_a_push_comes_after_a_stream_that_is_merely_busy(lab, stream):
+@on_devices
+async def test_a_push_comes_after_a_stream_that_is_merely_busy(lab, stream, memory):
     pair = await lab.pair(block_nbytes=4 * LARGE)
-    idle, fresh = (Pool(seed, block_nbytes=4 * LARGE, memory="npu") for seed in (NEAR, REUSED))
+    idle, fresh = (Pool(seed, block_nbytes=4 * LARGE, memory=memory) for seed in (NEAR, REUSED))
     for source in [idle] * 100 + [fresh]:
         stream.copy(source, pair.pool)
-    await pair.push(ALL, ALL, stream=stream.npu_stream)
+    await pair.push(ALL, ALL, stream=stream.handle)
     assert await pair.far.received() == moved(REUSED, ALL, ALL)
 
 
 @pytest.mark.standin
 @tcp_only
 @every_call
+@on_devices
 async def test_work_queued_after_the_call_was_made_is_not_waited_for(lab, call, stream):
     pair = await lab.pair(layers=1)
     stream.hold()
     unawaited = await make(call, pair, stream=stream)
     standin.hang_next_copy()
-    stream.copy(Pool(NEAR, memory="npu"), Pool(NEAR, memory="npu"))
+    stream.copy(Pool(NEAR, memory=stream.memory), Pool(NEAR, memory=stream.memory))
     stream.release()
     try:
         assert (await unawaited).nbytes == 16 * 1024
@@ -124,6 +127,7 @@ async def test_work_queued_after_the_call_was_made_is_not_waited_for(lab, call, 
 
 @pytest.mark.standin
 @tcp_only
+@on_devices
 async def test_a_waiting_call_holds_up_no_other(pair, stream):
     stream.hold()
     waiting = await started(pair.pull([8], [9], stream=stream))
@@ -137,6 +141,7 @@ async def test_a_waiting_call_holds_up_no_other(pair, stream):
 @tcp_only
 @pytest.mark.parametrize("call", ["pull", "push", "read", "fetch", "deliver", "copy_in"])
 @pytest.mark.parametrize("ending", ["cancel", "timeout", "close"])
+@on_devices
 async def test_a_call_that_waits_for_its_stream_can_end_at_once(lab, call, ending, stream):
     pair = await lab.pair(layers=1)
     stream.hold()
@@ -155,6 +160,7 @@ async def test_a_call_that_waits_for_its_stream_can_end_at_once(lab, call, endin
 @pytest.mark.standin
 @both_wires
 @pytest.mark.parametrize("ending", ["expired", "revoked"])
+@on_devices
 async def test_an_offer_that_ends_before_its_stream_is_ready_fails_its_reader(pair, ending, stream):
     stream.hold()
     offer = pair.engine.offer(pair.cache.select(ALL), stream=stream)
@@ -169,10 +175,11 @@ async def test_an_offer_that_ends_before_its_stream_is_ready_fails_its_reader(pa
 
 @pytest.mark.standin
 @both_wires
+@on_devices
 async def test_an_offer_becomes_ready_while_its_issuers_loop_is_blocked(pair, stream):
     await pair.push([0], [0])  # links and look-ups do need the loop
     stream.hold()
-    stream.copy(Pool(REUSED, memory="npu"), pair.pool)
+    stream.copy(Pool(REUSED, memory=stream.memory), pair.pool)
     offer = pair.engine.offer(pair.cache.select(ALL), stream=stream)
     ticket = offer.ticket
     fetching = pair.far.run(lambda side: side.engine.fetch(ticket, side.cache.select(ALL)))
@@ -187,6 +194,7 @@ async def test_an_offer_becomes_ready_while_its_issuers_loop_is_blocked(pair, st
 
 @pytest.mark.standin
 @any_transport
+@on_npu
 async def test_a_blocking_call_reads_its_stream_on_the_calling_thread(lab, stream):
     readers = []
 
@@ -213,6 +221,7 @@ async def test_a_blocking_call_reads_its_stream_on_the_calling_thread(lab, strea
 
 @tcp_only
 @pytest.mark.parametrize("wrong", ["default", 1.5, -1])
+@on_devices
 async def test_what_is_not_a_stream_is_refused(pair, wrong):
     with pytest.raises(kvflow.InvalidArgumentError, match="stream"):
         await pair.pull([4], [5], stream=wrong)
@@ -221,6 +230,7 @@ async def test_what_is_not_a_stream_is_refused(pair, wrong):
 
 @pytest.mark.standin
 @tcp_only
+@on_devices
 async def test_a_call_that_is_awaited_late_does_not_wait_behind_a_later_one(pair, stream):
     pulling = pair.pull([8], [9], stream=stream, timeout=WAIT_TIMEOUT)
     stream.synchronize()
@@ -232,6 +242,7 @@ async def test_a_call_that_is_awaited_late_does_not_wait_behind_a_later_one(pair
 
 @pytest.mark.standin
 @any_transport
+@on_npu
 async def test_a_stream_counts_for_the_source_of_a_copy_between_devices(lab, stream):
     near = await lab.near()
     caches = near.add_cache("src", seed=FAR), near.add_cache(memory="npu_other")
@@ -258,6 +269,7 @@ def busy_default_stream(lab):
 
 @pytest.mark.standin
 @tcp_only
+@on_npu
 async def test_stream_0_is_waited_for(pair, busy_default_stream):
     await pair.pull([8], [8])
     pulling = await started(pair.pull([9], [9], stream=0))
@@ -268,5 +280,6 @@ async def test_stream_0_is_waited_for(pair, busy_default_stream):
 
 @pytest.mark.standin
 @any_transport
+@on_npu
 async def test_a_drop_in_layer_waits_for_stream_0_even_for_host_memory(lab, busy_default_stream):
     assert QueuedWork([HOST], 0) and not QueuedWork([HOST], None)

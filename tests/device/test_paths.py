@@ -14,6 +14,7 @@ from support import (
     eventually,
     local_only,
     moved,
+    on_devices,
     on_npu,
     standin,
     started,
@@ -181,7 +182,7 @@ async def test_a_cann_without_the_recent_calls_works(lab):
 
 
 @pytest.mark.standin
-@on_npu
+@on_devices
 @any_transport
 async def test_copies_in_one_direction_overlap(lab):
     near, shape = await lab.near(), {"layers": 1, "blocks": 4, "block_nbytes": BUFFER_NBYTES}
@@ -196,9 +197,9 @@ async def test_copies_in_one_direction_overlap(lab):
 
 
 @pytest.mark.standin
-@on_npu
+@on_devices
 @tcp_only
-async def test_the_wire_runs_ahead_while_a_device_copy_is_under_way(lab):
+async def test_the_wire_runs_ahead_while_a_device_copy_is_under_way(lab, memory):
     pair = await lab.pair(relayed=True, layers=1, blocks=80, block_nbytes=MIB)
     standin.pause()
     pulling = await started(pair.pull(range(80), range(80)))
@@ -206,14 +207,14 @@ async def test_the_wire_runs_ahead_while_a_device_copy_is_under_way(lab):
         lambda: pair.relay.inbound.nbytes >= 3 * BUFFER_NBYTES and standin.gauge("queued_copies")
     )
     assert not pair.pool.touched()
-    assert peak() == 3 * BUFFER_NBYTES
+    assert pair.engine.stats()[f"{memory}_pinned_nbytes"] == 3 * BUFFER_NBYTES
     standin.resume()
     await pulling
     await pair.assert_moved("pull", range(80), range(80))
 
 
 @pytest.mark.standin
-@on_npu
+@on_devices
 @tcp_only
 async def test_the_source_copies_ahead_while_the_wire_is_held(lab):
     def copied_ahead(side):

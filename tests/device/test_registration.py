@@ -66,7 +66,7 @@ async def test_npu_memory_without_cann_is_an_error_that_names_it(lab):
     await far.add_cache()
 
 
-@pytest.mark.parametrize("device", ["cuda:0", "xpu", "npu:x"])
+@pytest.mark.parametrize("device", ["hip:0", "xpu", "npu:x"])
 async def test_another_kind_of_device_is_an_error_that_names_it(lab, device):
     near, backing = await lab.near(), np.zeros(64, np.uint8)
     with pytest.raises(kvflow.DeviceError, match=device):

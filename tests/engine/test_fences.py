@@ -28,6 +28,7 @@ from support import (
     still_pending,
     tcp_only,
 )
+from support.marks import IPC_PATHS
 
 import kvflow
 
@@ -310,7 +311,7 @@ async def test_a_reader_frozen_midway_fails_if_its_source_lets_go(lab, end, erro
         await side.engine.pull_blocks(await side.peer.cache("kv"), side.cache, blocks, blocks)
 
     options = {}
-    if (transport, memory) == ("local", "npu/npu"):
+    if (transport, memory) in IPC_PATHS:
         # A frozen reader cannot close its import, so its source waits for the link to end and goes first.
         # The stand-in's streams freeze with their process, and may be taken for hung.
         options, error = {"liveness": 2}, (error, kvflow.PeerLostError, kvflow.DeviceError)

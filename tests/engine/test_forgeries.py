@@ -8,6 +8,7 @@ import struct
 import msgpack
 import pytest
 from support import FAR, NEAR, both_sizes, both_ways, every_path, moved, tcp_only
+from support.marks import IPC_PATHS
 
 import kvflow
 from kvflow._native import Call, Grant, Pattern, Plan, block_ids, span_plans
@@ -114,7 +115,7 @@ async def test_a_grant_that_was_never_given_is_refused(pair, way, block_nbytes, 
         theirs = plan([8, 9], run=block_nbytes, block_stride=block_nbytes)
         with pytest.raises(kvflow.NotFoundError):
             await submit(pair, way, with_id(pair.remote._grant, number), theirs)
-    if way == "pull" and (transport == "rdma" or (transport, memory) == ("local", "npu/npu")):
+    if way == "pull" and (transport == "rdma" or (transport, memory) in IPC_PATHS):
         pair.pool.fill(NEAR)  # A reader that knows the memory's keys does not wait for the refusal.
     await pair.assert_unharmed()
 

@@ -20,6 +20,7 @@ from support import (
     tcp_only,
 )
 from support.confine import forbid
+from support.memory import vendors_of
 
 import kvflow
 
@@ -155,7 +156,7 @@ async def test_layers_pair_by_key_not_by_position(pair, block_nbytes):
 @both_sizes
 async def test_both_ends_pull_and_push_at_once_with_many_in_flight(lab, block_nbytes, memory):
     # Thousands fill the link's budget. On a device, a hundred already wait for the pinned buffers.
-    count = 2000 if block_nbytes < LARGE and "npu" not in memory else 100
+    count = 2000 if block_nbytes < LARGE and not vendors_of(memory) else 100
     pair = await lab.pair(layers=1, blocks=3 * count)
 
     async def exchange(side):

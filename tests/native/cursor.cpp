@@ -1,6 +1,7 @@
-// A cursor and the wide copy agree with plain loops, from any offset.
+// A cursor, the wide copy and a slice's rows agree with plain loops, from any offset.
 #include <random>
 
+#include "device/rows.h"
 #include "host/wide_copy.h"
 #include "rig.h"
 
@@ -24,7 +25,8 @@ void add_section(Plan& plan, std::vector<int64_t>& offsets) {
   const auto parts = static_cast<uint32_t>(up_to(3));
   for (Piece& piece : pieces) {
     piece = {0, static_cast<uint32_t>(random() % 4), 20000 + up_to(99), up_to(200), 200, up_to(50), {}};
-    for (Dim& dim : piece.dims) dim = {up_to(3), random() % 2 ? piece.run : up_to(800) - 400};
+    for (Dim& dim : piece.dims)
+      dim = {up_to(&dim + 1 == piece.dims + piece.rank ? 9 : 3), random() % 2 ? piece.run : up_to(800) - 400};
   }
   std::vector<uint32_t> units(up_to(5));
   for (uint32_t& unit : units) unit = random() % (4 * parts);
@@ -36,6 +38,41 @@ void add_section(Plan& plan, std::vector<int64_t>& offsets) {
                offsets);
   }
   plan.add(std::make_shared<Pattern>(pieces, parts), units, order);
+}
+
+struct Unmoved : Move {
+  void moved(const Status&) override {}
+};
+
+// The rows pair the same bytes as the two lists of offsets do.
+void check_rows(char* base) {
+  Unmoved move;
+  std::vector<int64_t> offsets[2];
+  const auto memory = std::make_shared<Memory>(1, 4, std::vector<Tensor>{{uint64_t(base), 0, 40000, {}}});
+  for (const int side : {0, 1}) {
+    End& end = side ? move.src : move.dst;
+    end.descriptor.memory = memory;
+    if (side && random() % 4 == 0) {
+      end.plan = move.dst.plan, offsets[1] = offsets[0];
+    } else if (random() % 3 == 0) {
+      end.plan.add(Span{0, 30000});
+      list_bytes({0, 0, 0, 30000, 0, 0, {}}, 0, 0, offsets[side]);
+    } else {
+      add_section(end.plan, offsets[side]), add_section(end.plan, offsets[side]);
+    }
+  }
+  const size_t total = std::min(offsets[0].size(), offsets[1].size()), max_height = up_to(20);
+  const size_t start = random() % total, nbytes = up_to(total - start);
+  size_t at = start;
+  for_each_rows({&move, start, nbytes}, 150, max_height, [&](const Rows& rows) {
+    CHECK(rows.height <= (rows.width > 150 ? 1 : max_height) &&
+          at + rows.width * rows.height <= start + nbytes);
+    for (size_t i = 0; i < rows.width * rows.height; ++i, ++at) {
+      CHECK(rows.dst + i / rows.width * rows.dst_pitch + i % rows.width == base + offsets[0][at]);
+      CHECK(rows.src + i / rows.width * rows.src_pitch + i % rows.width == base + offsets[1][at]);
+    }
+  });
+  CHECK(at == start + nbytes);
 }
 
 // Checked section by section, this plan would take 10**11 steps.
@@ -64,6 +101,7 @@ void test_cursor() {
   std::vector<char> source(40000);
   for (char& byte : source) byte = static_cast<char>(random());
   for (int round = 0; round < 500; ++round) {
+    check_rows(source.data());
     Plan built;
     std::vector<int64_t> offsets;
     for (int sections = up_to(3); sections > 0; --sections) add_section(built, offsets);

@@ -15,6 +15,7 @@ SUITES = [
         f"device/test_{name}"
         for name in ("faults", "imports", "ordering", "paths", "registration", "unpinnable")
     ),
+    *(f"device/cuda/test_{name}" for name in ("copies", "ipc", "streams")),
     "backends/test_hixl",
     *(f"store/test_{name}" for name in ("store", "fleet")),
 ]

@@ -30,8 +30,9 @@ _IP = shutil.which("ip", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
 
 
 def libc(name, *args):
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*args) < 0:
+    if (result := getattr(ctypes.CDLL(None, use_errno=True), name)(*args)) < 0:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+    return result
 
 
 def ip(side, command):

@@ -102,8 +102,8 @@ def copy_column(dst, src, pitch, width, height, *, to_device):
 class Stream:
     """A caller's. Its methods are called on its device."""
 
-    def __init__(self, flags=NON_BLOCKING):
-        self.handle = create("cuStreamCreate", flags)
+    def __init__(self, flags=NON_BLOCKING, default=False):
+        self.handle = 0 if default else create("cuStreamCreate", flags)
         self._gate = Allocation(4, device(), "pinned")
         self._opened, self._holds = ctypes.c_uint32.from_address(self._gate.address), 0
         self.release()
@@ -124,7 +124,8 @@ class Stream:
     def close(self):
         self.release()
         attempt("cuStreamSynchronize", self.handle)  # A test may have made the context fail.
-        call("cuStreamDestroy_v2", self.handle)
+        if self.handle:
+            call("cuStreamDestroy_v2", self.handle)
         del self._gate
 
 

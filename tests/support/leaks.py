@@ -12,7 +12,7 @@ from pathlib import Path
 
 import kvflow._native
 
-from . import standin
+from . import real, standin
 
 
 def descriptors():
@@ -40,7 +40,8 @@ def holdings():
     """Count this process's resources. Must be called from a task, which is itself left out."""
     held = Counter({"native object": kvflow._native.live_objects()})
     # Without inode numbers: uvloop replaces its wake-up sockets each time it starts running.
-    held.update("descriptor " + re.sub(r":\[\d+\]", "", target) for target in descriptors())
+    if not real.is_real():  # A real driver opens descriptors as it goes, and keeps them.
+        held.update("descriptor " + re.sub(r":\[\d+\]", "", target) for target in descriptors())
     held.update(f"mapping {name}" for name in mappings())
     # Other libraries (torch, libuv) start native pools that they never stop.
     held.update(f"thread {name}" for name in thread_names() if name.startswith("kvflow"))
@@ -65,7 +66,7 @@ async def leaked_since(before, *, grace=2):
 
 
 class Audit:
-    """Notes what the process holds when made, and from then on any loop error or broken rule of a vendor's."""
+    """Notes what the process holds when made, and from then on any loop error or broken device rule."""
 
     def __init__(self):
         self._before = holdings()

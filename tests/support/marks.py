@@ -36,6 +36,7 @@ STAGED_PATHS = [
     pytest.param("tcp", "host/cuda", marks=pytest.mark.heavy),
 ]
 _MAPPED_PATH = pytest.param("local", "cuda_vmm/cuda_vmm", marks=pytest.mark.heavy)
+IPC_PATHS = [*BACKEND_PATHS["ipc"], _MAPPED_PATH.values]
 host_paths = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS)
 every_path = pytest.mark.parametrize(("transport", "memory"), [*_DIRECT_PATHS, _MAPPED_PATH, *STAGED_PATHS])
 every_backend = pytest.mark.parametrize(("transport", "memory"), [*_DIRECT_PATHS, _MAPPED_PATH])

@@ -22,7 +22,7 @@ def is_on_device(memory):
 
 
 def allocate(shape, dtype, memory="ordinary"):
-    """Uninitialised host memory: "ordinary", "shared" (from kvflow.empty), "pinned" (ACL's) or "cuda_pinned"."""
+    """Host memory, not cleared: "ordinary", "shared" (kvflow.empty), "pinned" (ACL's) or "cuda_pinned"."""
     if vendor := _PINNED_BY.get(memory):
         nbytes = math.prod(np.atleast_1d(shape).tolist()) * np.dtype(dtype).itemsize
         return np.asarray(vendor.Allocation(nbytes, real.device(), "pinned")).view(dtype).reshape(shape)

@@ -37,7 +37,7 @@ _engine = _acl = None
 
 @functools.cache
 def build():
-    """A directory with libascendcl. `old/` has one without recent CANN's calls; `hixl/` and `cuda/` the rest."""
+    """A folder with libascendcl, one without recent CANN's calls in `old/`, and `hixl/` and `cuda/`."""
     sources = sorted([KERNEL, *SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources) + repr(FLAGS).encode())
     built = ROOT / "build" / "standin" / digest.hexdigest()[:16]

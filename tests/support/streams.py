@@ -8,6 +8,7 @@ class Stream:
         self._vendor = vendor
         with vendor.on(real.device()):
             self._stream = vendor.Stream(**options)
+        self.memory = vendor.KIND
         self.handle = self._stream.handle
         setattr(self, f"{vendor.KIND}_stream", self.handle)  # as torch's have it
         self._in_use = []

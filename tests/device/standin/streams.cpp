@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <thread>
@@ -42,19 +43,34 @@ bool run(const Task& task, Lock& lock) {
   return worked;
 }
 
+// A GPU's fault stops all of its streams, and drops what they have queued.
+void fail_gpu(int gpu, Lock& lock) {
+  const auto copying = [gpu](const auto& each) {
+    const Stream& stream = *each.second;
+    return stream.device == gpu && stream.copying && !stream.tasks.front().copies.empty();
+  };
+  state().changed.wait(lock, [&] { return std::none_of(streams.begin(), streams.end(), copying); });
+  state().faults[gpu] = kMemoryFault;
+  for (auto& [handle, stream] : streams) {
+    while (stream->device == gpu && !stream->copying && !stream->tasks.empty()) retire(*stream);
+  }
+}
+
 void run_next(Stream& stream, Lock& lock) {
   Task& task = stream.tasks.front();
   if (task.event) {
     task.event->reached = std::max(task.event->reached, task.record);
-  } else if (!state().faults[stream.device]) {
-    stream.copying = true;
-    if (!run(task, lock)) {
-      stream.faulted = true;
-      if (stream.device >= kDevices) state().faults[stream.device] = kMemoryFault;
-    }
-    stream.copying = false;
+    return retire(stream);
   }
-  retire(stream);
+  stream.copying = true;
+  const bool worked = run(task, lock);
+  stream.copying = false;
+  stream.faulted |= !worked;
+  if (!worked && stream.device >= kDevices) {
+    state().changed.notify_all();
+    fail_gpu(stream.device, lock);
+  }
+  if (!stream.tasks.empty()) retire(stream);
 }
 
 void serve(std::shared_ptr<Stream> stream) {
