@@ -1,6 +1,6 @@
 """Four ranks split their world into tensor-, data- and expert-parallel groups on gloo, and use each one.
 
-On an NPU the same calls make HCCL groups, once the world's back end is "hccl".
+The same calls make HCCL or NCCL groups, once the world's back end is "hccl" or "nccl".
 """
 
 import asyncio
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from common import parse_device
+from common import parse_device, torch_for
 
 from kvflow.compat.hccl import calc_moe_hccl_buffer_size, init_comm_group, init_comm_group_by_ranks
 
@@ -53,8 +53,7 @@ async def run_rank(rank: int, meeting: str, device: str) -> None:
 
 
 def start_rank(rank: int, meeting: str, device: str) -> None:
-    if device != "cpu":
-        import torch_npu  # noqa: F401
+    torch_for(device)
     asyncio.run(run_rank(rank, meeting, device))
 
 

@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from common import torch_for
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, PreTrainedModel
 
 import kvflow
@@ -26,8 +27,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def load_model(device: str) -> PreTrainedModel:
     """The model itself stays on the CPU."""
-    if device != "cpu":
-        import torch_npu  # noqa: F401
+    torch_for(device)
     torch.set_grad_enabled(False)
     return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
@@ -156,7 +156,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=24)
     parser.add_argument("--prefill-block", type=int, default=16, help="tokens in a block")
     parser.add_argument("--decode-block", type=int, default=24, help="tokens in a block")
-    parser.add_argument("--device", default="cpu", help="where the caches lie: cpu or npu:N")
+    parser.add_argument("--device", default="cpu", help="where the caches lie: cpu, cuda:N or npu:N")
     args = parser.parse_args()
     if min(args.max_tokens, args.prefill_block, args.decode_block) < 1:
         parser.error("--max-tokens and the block sizes must be at least 1")

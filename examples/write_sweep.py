@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 import numpy as np
-from common import device_parser
+from common import device_parser, torch_for
 
 import kvflow
 
@@ -37,9 +37,7 @@ class Buffer:
         if self._on_host:
             self.memory: Any = kvflow.empty(nbytes, "uint8")
             return
-        import torch
-        import torch_npu  # noqa: F401
-
+        torch = torch_for(device)
         self.memory = torch.empty(nbytes, dtype=torch.uint8, device=device)
         self._from_numpy = torch.from_numpy
 

@@ -1,6 +1,7 @@
 """What the examples share: the `--device` flag, and a pool of blocks on that device."""
 
 import argparse
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,20 @@ import kvflow
 
 def device_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", default="cpu", help="cpu, or npu:N, which needs torch_npu")
+    parser.add_argument("--device", default="cpu", help="cpu, or with torch cuda:N or npu:N")
     return parser
 
 
 def parse_device(description: str | None) -> str:
     return device_parser(description).parse_args().device
+
+
+def torch_for(device: str) -> Any:
+    """torch, with the extension that adds the device if it is not built in, such as torch_npu."""
+    torch, kind = importlib.import_module("torch"), device.partition(":")[0]
+    if not hasattr(torch, kind):
+        importlib.import_module(f"torch_{kind}")
+    return torch
 
 
 class PagedMemory:
@@ -27,9 +36,7 @@ class PagedMemory:
         if self._on_host:
             self.layers: list[Any] = list(kvflow.empty(shape, dtype))
             return
-        import torch
-        import torch_npu  # noqa: F401
-
+        torch = torch_for(device)
         self.layers = [
             torch.empty(shape[1:], dtype=getattr(torch, dtype), device=device) for _ in range(shape[0])
         ]

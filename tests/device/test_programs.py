@@ -5,17 +5,37 @@ import subprocess
 import sys
 
 import pytest
-from support import acl, on_npu, real, standin, torch_device
+from support import on_npu, real, standin, torch_device
+from support.memory import VENDORS
 
-pytestmark = [on_npu, pytest.mark.usefixtures("torch")]
+pytestmark = pytest.mark.usefixtures("torch")
+
+VERDICTS = {
+    "first_transfer": "Pulled 65536 bytes",
+    "comm_groups": "All bytes checked",
+    "role_switch": "all bytes checked",
+    "scheduler": "all checked",
+    "pipeline": "; 0 blocks lost",
+    "store_pairings": "device to device: 17,989,632 bytes",
+    "transformers_handoff": "greedy tokens match",
+    "prefix_reuse": "greedy tokens match",
+}
+NEED_A_MODEL = ("transformers_handoff", "prefix_reuse")
+# The examples have no code for either device, so the stand-in GPU repeats only one of each sort.
+ON_A_GPU = (
+    [name for name in VERDICTS if name not in NEED_A_MODEL]
+    if real.is_real()
+    else ["first_transfer", "pipeline", "store_pairings"]
+)
+also_on_a_real_gpu = pytest.mark.parametrize("memory", ["npu", "cuda"] if real.is_real() else ["npu"])
 
 
-def run(*arguments, **environment):
-    acl.library()  # built once, here
+def run(*arguments, kind="npu", **environment):
+    VENDORS[kind].library()  # built once, here
     done = subprocess.run(
-        [sys.executable, *arguments, "--device", f"npu:{real.device()}"],
+        [sys.executable, *arguments, "--device", f"{kind}:{real.device()}"],
         cwd=standin.ROOT,
-        env=torch_device.environment() | environment,
+        env=torch_device.environment(kind) | environment,
         capture_output=True,
         text=True,
         timeout=400,
@@ -27,38 +47,39 @@ def run(*arguments, **environment):
 
 @pytest.mark.timeout(420)  # may download the model
 @pytest.mark.parametrize(
-    ("name", "verdict"),
+    ("memory", "name"),
     [
-        ("first_transfer", "Pulled 65536 bytes"),
-        pytest.param("comm_groups", "All bytes checked", marks=pytest.mark.heavy),
-        pytest.param("role_switch", "all bytes checked", marks=pytest.mark.heavy),
-        pytest.param("scheduler", "all checked", marks=pytest.mark.heavy),
-        pytest.param("pipeline", "; 0 blocks lost", marks=pytest.mark.heavy),
-        pytest.param("transformers_handoff", "greedy tokens match", marks=pytest.mark.heavy),
-        pytest.param("store_pairings", "device to device: 17,989,632 bytes", marks=pytest.mark.heavy),
-        pytest.param("prefix_reuse", "greedy tokens match", marks=pytest.mark.heavy),
+        pytest.param(kind, name, marks=[pytest.mark.heavy] * ((kind, name) != ("npu", "first_transfer")))
+        for kind, names in {"npu": VERDICTS, "cuda": ON_A_GPU}.items()
+        for name in names
     ],
 )
-def test_an_example_runs_on_the_device(memory, name, verdict):
-    assert verdict in run(f"examples/{name}.py")
+def test_an_example_runs_on_the_device(memory, name):
+    assert VERDICTS[name] in run(f"examples/{name}.py", kind=memory)
 
 
 @pytest.mark.heavy
+@also_on_a_real_gpu
 def test_the_write_sweep_runs_on_the_device(memory):
     arguments = "--largest", "1024", "--concurrency", "2", "--repeats", "2"
-    assert "All bytes checked" in run("examples/write_sweep.py", *arguments)
+    assert "All bytes checked" in run("examples/write_sweep.py", *arguments, kind=memory)
 
 
 @pytest.mark.heavy
+@also_on_a_real_gpu
 def test_store_bandwidth_runs_on_the_device(memory):
-    assert "All bytes checked" in run("examples/store_bandwidth.py", "--processes", "2", "--blocks", "1")
+    arguments = "--processes", "2", "--blocks", "1"
+    assert "All bytes checked" in run("examples/store_bandwidth.py", *arguments, kind=memory)
 
 
 @pytest.mark.heavy
+@also_on_a_real_gpu
 def test_an_example_runs_with_expandable_segments(memory):
-    assert "all checked" in run("examples/scheduler.py", PYTORCH_NPU_ALLOC_CONF="expandable_segments:True")
+    setting = {f"PYTORCH_{memory.upper()}_ALLOC_CONF": "expandable_segments:True"}
+    assert "all checked" in run("examples/scheduler.py", kind=memory, **setting)
 
 
+@on_npu
 def test_the_benchmark_runs_on_the_device(memory, tmp_path):
     arguments = (
         "-m",

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 
-import torch
+from standin_device import check_index
 from support import acl
 
 QUEUE_DEPTH = 1024
@@ -31,7 +31,7 @@ def _destroy(handle):
 
 class Stream:
     def __init__(self, device=None):
-        _index(device)
+        check_index(device)
         self._in_use, self._count = [], 0
         with acl.on(0):
             self.undrained = acl.create("aclrtCreateStream")
@@ -47,22 +47,17 @@ class Stream:
             acl.call("aclrtSynchronizeStream", self.npu_stream)
             self._in_use, self._count = [], 0
 
-    def enqueue(self, copies, *memory):
-        """Queue (dst, src, nbytes, kind) copies, and keep `memory` until they are known to be over."""
+    def enqueue(self, copies, dst, src):
+        """Queue (dst, src, nbytes) copies, and keep both tensors until they are known to be over."""
+        kind = acl.TO_DEVICE if src.is_cpu else acl.TO_HOST if dst.is_cpu else acl.ON_DEVICE
         with _lock:
             for copy in copies:
                 if self._count == QUEUE_DEPTH:
                     self.synchronize()
-                _queue.append((self, copy))
+                _queue.append((self, (*copy, kind)))
                 self._count += 1
-            self._in_use.append(memory)
+            self._in_use.append((dst, src))
             _used.add(self)
-
-
-def _index(device):
-    index = device if isinstance(device, int) or device is None else torch.device(device).index
-    assert not index, "the stand-in torch_npu has only npu:0"
-    return 0
 
 
 _used = weakref.WeakSet()
@@ -70,7 +65,7 @@ _default = Stream()
 
 
 def current_stream(device=None):
-    _index(device)
+    check_index(device)
     return getattr(_chosen, "stream", _default)
 
 
@@ -93,7 +88,7 @@ def set_device(device):
 
 
 def device(device):
-    return contextlib.nullcontext(_index(device))
+    return contextlib.nullcontext(check_index(device))
 
 
 def current_device():
