@@ -38,7 +38,12 @@ NO_ID = 2**64 - 1
 
 paths = pytest.mark.parametrize(
     ("transport", "memory"),
-    [("tcp", "host"), ("local", "npu"), pytest.param("tcp", "npu", marks=pytest.mark.heavy)],
+    [
+        ("tcp", "host"),
+        ("local", "npu"),
+        pytest.param("tcp", "npu", marks=pytest.mark.heavy),
+        pytest.param("local", "cuda", marks=pytest.mark.heavy),
+    ],
 )
 
 

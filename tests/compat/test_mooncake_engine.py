@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 import random
 import time
 import zlib
@@ -273,4 +274,8 @@ def test_the_engines_calls_are_the_wheels():
     theirs, ours = originals.on_original("mooncake", calls), originals.on_kvflow(calls)
     for unsupported in "get_engine_ptr", "get_local_topology":
         assert ours.pop(unsupported) != theirs.pop(unsupported)
+    for name in itertools.product(["transfer", "batch_transfer"], ["write", "read"]):
+        # Only its CUDA builds have these, which cannot be imported without CUDA's libraries.
+        *before, hint = theirs["{}_sync_{}".format(*name)]
+        theirs["{}_{}_on_cuda".format(*name)] = [*before, "stream_ptr=0", hint]
     assert ours == theirs and len(ours) > 25

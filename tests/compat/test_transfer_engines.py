@@ -81,7 +81,7 @@ async def test_one_new_region_among_many_is_found_without_listing_them_all(lab, 
 @both_libraries
 @both_ways
 @pytest.mark.parametrize(
-    "memory", ["ordinary", "npu/npu", pytest.param("ordinary/npu", marks=pytest.mark.heavy)]
+    "memory", ["ordinary", "npu/npu", "cuda/cuda", pytest.param("ordinary/npu", marks=pytest.mark.heavy)]
 )
 async def test_a_batch_is_scattered_over_many_regions_and_memory_never_registered(lab, library, memory, way):
     near, far = await two(lab, library, memory, register=False)

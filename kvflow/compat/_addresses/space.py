@@ -19,7 +19,7 @@ from .grants import grant_pieces
 from .memory import Memory
 from .peers import Peers, Remote
 from .ranges import Column
-from .streams import QueuedWork
+from .streams import QueuedWork, Stream
 
 # A batch has this long for each byte, on top of the engine's timeout.
 _SECONDS_PER_BYTE = 1e-9
@@ -33,8 +33,8 @@ _Unregistered = dict[Device, list[tuple[int, int, int, int]]]
 class AddressSpace:
     """Any thread may call. It is closed with its last reference, or when the process exits."""
 
-    def __init__(self, listen: Address, *, may_overlap: bool, device: int = 0, **options: Any) -> None:
-        """A stream that is given for host memory is on `device`. `options` are the engine's."""
+    def __init__(self, listen: Address, *, may_overlap: bool, **options: Any) -> None:
+        """`options` are the engine's."""
         engine = self._engine = Engine(listen=listen, **options).start()
         self.close = close_with(self, engine)
         self.port = parse_address(engine.address).port
@@ -43,10 +43,9 @@ class AddressSpace:
         self._lowlevel = LowLevel(inner)
         own_names = {engine.name, str(engine.address), str(listen._replace(port=self.port))}
         self._peers = Peers(self._lowlevel, own_names, self.memory.regions)
-        self._device = device
 
     def transfer(
-        self, peer: str, batch: AddressBatch, *, stream: int | None = None, message: object = None
+        self, peer: str, batch: AddressBatch, *, stream: Stream | None = None, message: object = None
     ) -> None:
         """Returns once the bytes, and then `message`, have arrived. It begins after `stream`'s work."""
         unregistered, queued = self._locate(batch, stream)
@@ -78,7 +77,7 @@ class AddressSpace:
 
         return self._runner.run(drain())
 
-    def _locate(self, batch: AddressBatch, stream: int | None) -> tuple[_Unregistered, QueuedWork | None]:
+    def _locate(self, batch: AddressBatch, stream: Stream | None) -> tuple[_Unregistered, QueuedWork | None]:
         """Give the local pieces that lie in no region, and the work that the batch must wait for.
 
         This runs on the caller's thread, whose current stream counts. It runs only once, so that memory
@@ -90,7 +89,7 @@ class AddressSpace:
         if not unregistered and stream is None and not self._lowlevel.devices:
             return unregistered, None
         devices = [*unregistered, *map(device_of, filter(None, set(batch.own_regions)))]
-        return unregistered, QueuedWork(devices, stream, self._device) or None
+        return unregistered, QueuedWork(devices, stream) or None
 
     def _plan(self, remote: Remote, batch: AddressBatch) -> list[Prepared]:
         plans, transfers = batch.plans(remote.regions, remote.peer.name), self._lowlevel.transfers

@@ -1,23 +1,45 @@
 """Waiting for the work that the caller has queued on devices."""
 
+import ctypes
+import os
+import sys
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from ...engine.lowlevel import LowLevel, record_events
+from ...errors import InvalidArgumentError
 from ...memory.devices import ACCELERATORS, Device
+
+
+class Stream(NamedTuple):
+    """A vendor's handle, and what the caller's library knows of its device. The memory's device overrides."""
+
+    handle: int
+    kind: str = ""
+    device_index: int = 0
+
+
+def cuda_stream(handle: int) -> Stream:
+    torch = sys.modules.get("torch")
+    return Stream(handle, "cuda", torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0)
 
 
 class QueuedWork:
     """What is on the caller's streams now. Made on the caller's thread, whose current streams count."""
 
-    def __init__(self, devices: Iterable[Device], stream: int | None = None, index: int = 0) -> None:
-        """The memory lies on `devices`. `stream` is on device `index`, unless the memory is on another."""
-        accelerators = {device for device in devices if not device.on_host}
-        self._devices = sorted(accelerators, key=lambda device: (device.index != index, device))
-        if stream is not None and not self._devices:
-            # The stream may be copying to or from this host memory.
-            loaded = [kind for kind, each in ACCELERATORS.items() if each.is_loaded()]
-            self._devices = [Device(kind, index) for kind in loaded[:1]]
-        self._events = record_events(self._devices, stream)
+    def __init__(self, devices: Iterable[Device], stream: Stream | None = None) -> None:
+        """The memory lies on `devices`."""
+        every = set(devices)
+        self._devices = sorted(device for device in every if not device.on_host)
+        if stream:
+            self._devices.sort(key=lambda device: device.index != stream.device_index)
+            # The stream may be copying to or from host memory.
+            self._devices = self._devices or _device_of(stream, every)
+            if self._devices and stream.kind not in ("", self._devices[0].kind):
+                raise InvalidArgumentError(
+                    f"a {stream.kind} stream cannot order memory on {self._devices[0]}"
+                )
+        self._events = record_events(self._devices, stream.handle if stream else None)
 
     def __bool__(self) -> bool:
         return bool(self._events)
@@ -25,3 +47,19 @@ class QueuedWork:
     async def wait(self, lowlevel: LowLevel, timeout: float) -> float:
         """Gives the time that is left."""
         return await lowlevel.wait_for_streams(self._events, timeout, self._devices)
+
+
+def _device_of(stream: Stream, host_memory: Iterable[Device]) -> list[Device]:
+    """There is none if no runtime can have queued anything. One that pinned the memory is the likeliest."""
+    kinds = (
+        [stream.kind] if stream.kind else [*(each.kind for each in host_memory if each.kind), *ACCELERATORS]
+    )
+    return [Device(kind, stream.device_index) for kind in kinds if _has_streams(kind)][:1]
+
+
+def _has_streams(kind: str) -> bool:
+    if not ACCELERATORS[kind].is_loaded():
+        return False
+    # Importing torch may load libcuda. This call fails until the driver is started, and does not start it.
+    context = ctypes.byref(ctypes.c_void_p())
+    return kind != "cuda" or not ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuCtxGetCurrent(context)

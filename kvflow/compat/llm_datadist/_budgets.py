@@ -49,22 +49,26 @@ class MemoryBudget:
     def _take(self, nbytes: int) -> tuple[object, int]:
         if self._placement is Placement.DEVICE:
             if "torch_npu" in sys.modules and sys.modules["torch"].npu.is_available():
-                return self._take_from_npu(nbytes)
+                return self._take_from("npu", nbytes)
             if "torch_npu" not in sys.modules and ascend.is_loaded():
                 raise DeviceError("kvflow allocates NPU memory through torch_npu; import it first")
+            # A program that has not used a GPU by now may well be one for the host.
+            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+                return self._take_from("cuda", nbytes)
         try:
             array = numpy.zeros(nbytes, numpy.uint8)
         except (MemoryError, ValueError) as error:
             raise CapacityError(f"cannot allocate {nbytes:,} bytes: {error}") from None
         return array, array.ctypes.data
 
-    def _take_from_npu(self, nbytes: int) -> tuple[object, int]:
+    def _take_from(self, kind: str, nbytes: int) -> tuple[object, int]:
         torch = sys.modules["torch"]
-        device = torch.npu.current_device() if self._device is None else self._device
+        runtime = getattr(torch, kind)
+        device = runtime.current_device() if self._device is None else self._device
         try:
-            tensor = torch.empty(nbytes, dtype=torch.uint8, device=f"npu:{device}")
+            tensor = torch.empty(nbytes, dtype=torch.uint8, device=f"{kind}:{device}")
         except RuntimeError as error:
-            raise CapacityError(f"cannot allocate {nbytes:,} bytes on npu:{device}: {error}") from None
+            raise CapacityError(f"cannot allocate {nbytes:,} bytes on {kind}:{device}: {error}") from None
         # torch reuses memory that its stream has yet to finish with, and a peer's push waits for no stream.
-        torch.npu.current_stream(device).synchronize()
+        runtime.current_stream(device).synchronize()
         return tensor, tensor.data_ptr()

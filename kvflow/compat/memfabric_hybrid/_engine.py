@@ -10,6 +10,7 @@ from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from ...registry.routes import RegistryRoute, best_route
 from .._addresses.memory import unsigned
 from .._addresses.space import AddressEngine, AddressSpace
+from .._addresses.streams import Stream
 from .._endpoints import endpoint_of
 from .._failures import unsupported
 from .._protocols import transports_for
@@ -47,6 +48,7 @@ class TransferEngine(AddressEngine):
 
     TransDataOpType = TransDataOpType
     TransferOpcode = TransferOpcode
+    _device = 0
 
     @reports_errors("initialize")
     def initialize(
@@ -71,10 +73,10 @@ class TransferEngine(AddressEngine):
         if (device := unsigned(device_id)) >= 1 << 16:
             raise InvalidArgumentError(f"there is no device {device}")
         listen = _session_address(session_id, store_url)
+        self._device = device
         self._opened = AddressSpace(
             listen,
             may_overlap=True,
-            device=device,
             advertise=nominal_address(listen),
             transports=transports_for(),
         )
@@ -182,9 +184,8 @@ class TransferEngine(AddressEngine):
     ) -> int:
         try:
             # To MemFabric a null stream is no stream, while to kvflow it is the default one.
-            self._space.transfer(
-                peer, AddressBatch(ours, theirs, lengths, write), stream=unsigned(stream) or None
-            )
+            after = Stream(handle, device_index=self._device) if (handle := unsigned(stream)) else None
+            self._space.transfer(peer, AddressBatch(ours, theirs, lengths, write), stream=after)
         except KVFlowError as error:
             return failed("writing" if write else "reading", error)
         return 0

@@ -13,6 +13,7 @@ from ...engine.lowlevel import AddressBatch
 from ...errors import ClosedError, DeadlineError, InvalidArgumentError, KVFlowError, NotFoundError
 from .._addresses.memory import OverlapError, check_host, unsigned
 from .._addresses.space import AddressEngine, AddressSpace
+from .._addresses.streams import cuda_stream
 from .._endpoints import endpoint_of, without_device
 from .._failures import Codes, code_for, on_error, unsupported
 from .._protocols import preferring_rdma, transports_for
@@ -27,7 +28,8 @@ _POLLING: Codes[int] = {KVFlowError: -1, DeadlineError: -2}
 _PROBING: Codes[int] = {KVFlowError: -102, ClosedError: -1}
 
 # What the original was built with. Programs read these to choose a path.
-SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = SUPPORT_MUSA = False
+SUPPORT_CUDA = True
+SUPPORT_EFA = SUPPORT_HIP = SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = SUPPORT_MUSA = False
 
 
 class TransferOpcode(enum.IntEnum):
@@ -56,8 +58,9 @@ class TransferEngine(AddressEngine):
     """Reads and writes peers' registered memory by address. Any thread may call.
 
     `buffer` is the local address in both directions. A call gives 0, or a negative code with the cause in
-    the log. Only an argument of the wrong type raises (TypeError). Leave a transfer's memory alone until the
-    call, or its batch, has ended. After a failure or Ctrl-C the destination may be partly written.
+    the log. Only an argument of the wrong type raises (TypeError), and a failed `*_on_cuda` (RuntimeError).
+    Leave a transfer's memory alone until the call, or its batch, has ended. After a failure or Ctrl-C the
+    destination may be partly written.
     """
 
     TransferOpcode = TransferOpcode
@@ -194,6 +197,50 @@ class TransferEngine(AddressEngine):
         self._space.transfer(target_hostname, batch, message=message)
         return 0
 
+    def transfer_write_on_cuda(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._on_cuda(target_hostname, [buffer], [peer_buffer_address], [length], Write, stream_ptr)
+
+    def transfer_read_on_cuda(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._on_cuda(target_hostname, [buffer], [peer_buffer_address], [length], Read, stream_ptr)
+
+    def batch_transfer_write_on_cuda(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._on_cuda(target_hostname, buffers, peer_buffer_addresses, lengths, Write, stream_ptr)
+
+    def batch_transfer_read_on_cuda(
+        self,
+        target_hostname: str,
+        buffers: Sequence[int],
+        peer_buffer_addresses: Sequence[int],
+        lengths: Sequence[int],
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+    ) -> None:
+        self._on_cuda(target_hostname, buffers, peer_buffer_addresses, lengths, Read, stream_ptr)
+
     def get_notifies(self) -> list[TransferNotify]:
         try:
             return [TransferNotify(*message) for message in self._space.take_messages()]
@@ -296,6 +343,22 @@ class TransferEngine(AddressEngine):
 
     get_engine_ptr = unsupported("get_engine_ptr", "there is no C++ engine of Mooncake's to point to")
     get_local_topology = unsupported("get_local_topology", "it chooses RDMA devices by itself")
+
+    def _on_cuda(
+        self,
+        peer: str,
+        ours: Sequence[int],
+        theirs: Sequence[int],
+        lengths: Sequence[int],
+        opcode: _Opcode,
+        stream: int,
+    ) -> None:
+        """The original blocks the stream. This blocks the caller, so later work also follows the transfer."""
+        try:
+            batch = AddressBatch(ours, theirs, lengths, _writes(opcode))
+            self._space.transfer(peer, batch, stream=cuda_stream(unsigned(stream)))
+        except KVFlowError as error:
+            raise RuntimeError(f"a transfer on a CUDA stream failed: {error}") from error
 
     def _finish(self, batch_id: int, codes: Codes[int]) -> int:
         try:
