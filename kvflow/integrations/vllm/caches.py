@@ -44,7 +44,9 @@ class GroupCache:
         kv_caches: Mapping[str, Any],
         model: Model,
     ) -> None:
-        layers = {layer: _by_block(kv_caches[layer], model.num_blocks) for layer in group.layers}
+        layers = {
+            layer: _by_block(kv_caches[layer], model.num_blocks, group.block_size) for layer in group.layers
+        }
         [shard] = {model.shards[layer] for layer in layers}
         backends = sorted({model.backends[layer] for layer in layers})
         packed = any(backend.split()[0] in _PACKING_BACKENDS for backend in backends)
@@ -64,16 +66,19 @@ class GroupCache:
         return self.cache.select(span.blocks, tokens=range(start // unit, -(-stop // unit)))
 
 
-def _by_block(layer: Any, num_blocks: int) -> tuple[Any, ...]:
+def _by_block(layer: Any, num_blocks: int, block_size: int) -> tuple[Any, ...]:
     """A layer's tensors, with one row for each of the scheduler's blocks. Kernels may use smaller ones."""
-    views = []
-    for tensor in layer if isinstance(layer, tuple | list) else [layer]:
+    views, tensors = [], layer if isinstance(layer, tuple | list) else [layer]
+    for tensor in tensors:
         if len(tensor) < num_blocks:
             raise InvalidArgumentError(
                 f"a KV tensor must begin with its {num_blocks} blocks, but has shape {tuple(tensor.shape)}"
             )
         if len(tensor) > num_blocks:
             split = len(tensor) // num_blocks
+            # In some layouts, an extensible cache also has rows for addresses that are only reserved.
+            if len(tensors) == 1 and tensor.ndim == 4:
+                split = min(split, max(block_size // tensor.shape[2], 1))
             tensor = tensor[: num_blocks * split]
             tensor = tensor.unflatten(0, (num_blocks, split)) if split > 1 else tensor
         views.append(tensor)

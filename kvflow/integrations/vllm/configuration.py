@@ -1,5 +1,6 @@
 """The settings of a server that the connector refuses, or depends on."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,8 +21,20 @@ def check_supported(config: Any, options: Options) -> None:
         raise InvalidArgumentError(
             "with calculate_kv_scales, KV is scaled in a way that no other server knows; turn it off"
         )
+    # vLLM 0.27 does not ask a connector whether it can sleep.
+    if getattr(config.model_config, "enable_sleep_mode", False):
+        raise InvalidArgumentError("kvflow's connector does not support sleep mode")
     if options.store:
         _check_store(config, options)
+
+
+def cache_access() -> str:
+    """The name of the `KVCacheAccess` under which vLLM allocates a GPU cache that peers can import.
+
+    Its extensible cache can be exported only if it is asked beforehand. Staging takes any memory.
+    """
+    kinds = os.environ.get("KVFLOW_CUDA_IPC", "").lower().replace(",", " ").split()
+    return "LEGACY_IPC" if "legacy" in kinds else "EXPORTS_FD" if "vmm" in kinds else "IN_PROCESS"
 
 
 def can_prefill(layers: Iterable[Any]) -> bool:

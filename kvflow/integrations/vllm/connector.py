@@ -14,7 +14,7 @@ from ...errors import InvalidArgumentError
 from ...memory.layout import Shard
 from .adapters import Adapters
 from .caches import Model
-from .configuration import can_prefill, check_supported, started_at
+from .configuration import cache_access, can_prefill, check_supported, started_at
 from .groups import groups_of
 from .heads import total_heads
 from .identity import identity_of
@@ -90,12 +90,21 @@ class KVFlowConnector(base.KVConnectorBase_V1):
             )
             self._close = self._scheduler.close
         else:
-            self._worker = Worker(options, groups, _worker_rank(vllm_config))
+            steps_in_flight = getattr(vllm_config, "max_concurrent_batches", 1)
+            self._worker = Worker(options, groups, _worker_rank(vllm_config), steps_in_flight)
             self._close = self._worker.close
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
         return False
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        return base.KVCacheAccess[cache_access()]
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
 
     def shutdown(self) -> None:
         self._close()
@@ -159,6 +168,13 @@ class KVFlowConnector(base.KVConnectorBase_V1):
             can_prefill=can_prefill(layers.values()),
         )
         self._worker.register(kv_caches, model)
+
+    def unregister_kv_caches(self) -> None:
+        """Even with no sleep mode, vLLM unmaps a GPU's cache to lend its memory to a weight update."""
+        self._worker.unregister()
+
+    def restore_kv_caches(self) -> None:
+        self._worker.restore()
 
     def get_handshake_metadata(self) -> _Handshake:
         return _Handshake(self._worker.info())

@@ -58,4 +58,4 @@ class Report:
     released: set[str] = field(default_factory=set)
     loaded: set[str] = field(default_factory=set)  # Nothing more is written for them.
     failed: dict[str, list[int]] = field(default_factory=dict)  # The loads that failed, and their blocks.
-    causes: dict[str, Refusal] = field(default_factory=dict)  # Of loads that the next report has as failed.
+    causes: dict[str, Refusal] = field(default_factory=dict)  # Of loads that a later report has as failed.

@@ -52,12 +52,20 @@ class _Holding(NamedTuple):
 
 
 class Worker:
-    def __init__(self, options: Options, groups: list[KVCacheGroup], worker: WorkerRank) -> None:
+    """vLLM may merge the reports of the `steps_in_flight` that it schedules before it reads any."""
+
+    def __init__(
+        self, options: Options, groups: list[KVCacheGroup], worker: WorkerRank, steps_in_flight: int = 1
+    ) -> None:
         self._ttl, self._groups, self._reader = options.ttl, groups, (worker.rank, worker.size)
         self._caches: list[tuple[int, GroupCache]] = []  # Each with the number of its group.
         self._weights, self._can_prefill = "", True
         self._loads: dict[str, _Loading] = {}
-        self._failed: dict[str, list[int]] = {}  # For the next report.
+        self._memory: tuple[Mapping[str, Any], Model] | None = None
+        self._unregistered = False
+        # A cause that is found between two steps belongs to the second.
+        self._steps, self._steps_to_hear_a_cause = 0, steps_in_flight + 1
+        self._failed: dict[str, tuple[int, list[int]]] = {}  # The step that reports each, and its blocks.
         self._holds: dict[str, _Holding] = {}
         with contextlib.ExitStack() as stack:
             number = worker.replica * worker.size + worker.rank
@@ -74,11 +82,23 @@ class Worker:
 
     def register(self, kv_caches: Mapping[str, Any], model: Model) -> None:
         self._weights, self._can_prefill = model.identity.weights, model.can_prefill
+        self._memory, self._caches, self._unregistered = (kv_caches, model), [], False
         for number, group in enumerate(self._groups):
             for heads, part in split_by_heads(group, model).items():
                 cache = GroupCache(self._engine, f"group {number}, {heads} heads", part, kv_caches, model)
                 self._caches.append((number, cache))
                 log.info("Serving %s at %s", cache.cache.layout, self._engine.address)
+
+    def unregister(self) -> None:
+        """Until `restore`, nothing touches the tensors, no peer has them mapped, and every load fails."""
+        if not self._unregistered:
+            self._unregistered = True
+            for _, each in self._caches:
+                self._engine.unregister(each.cache)
+
+    def restore(self) -> None:
+        if self._unregistered and self._memory:
+            self.register(*self._memory)
 
     def info(self) -> WorkerInfo:
         layouts = [each.cache.layout for _, each in self._caches]
@@ -86,6 +106,7 @@ class Worker:
 
     def start(self, metadata: StepMetadata) -> None:
         """Call this on the model's thread: work on a device is ordered after that thread's stream."""
+        self._steps += 1
         for name, hold in metadata.holds.items():
             self._holds[name] = self._hold(name, hold)
         for name, load in metadata.loads.items():
@@ -94,17 +115,19 @@ class Worker:
     def poll(self, finished: Iterable[str]) -> Report:
         """Say what has ended since the last call. Loads for `finished` requests are cut short.
 
-        A failure's cause comes one report ahead of it, so that the scheduler acts on it before vLLM does.
+        A failure's cause comes some steps ahead of it, so that the scheduler acts on it before vLLM does.
         """
         for name in finished:
             for call in self._loads[name].calls if name in self._loads else ():
                 call.cancel()
-        report, self._failed = Report(loaded=set(self._failed), failed=self._failed), {}
+        due = [name for name, (step, _) in self._failed.items() if step <= self._steps]
+        report = Report(loaded=set(due), failed={name: self._failed.pop(name)[1] for name in due})
         for name, (load, calls, failure) in list(self._loads.items()):
             if _done(calls):
                 del self._loads[name]
                 if failure := failure or _first_failure(name, load, calls):
-                    report.causes[name], self._failed[name] = failure, load.blocks
+                    report.causes[name] = failure
+                    self._failed[name] = self._steps + self._steps_to_hear_a_cause, load.blocks
                 else:
                     report.loaded.add(name)
         for name, holding in list(self._holds.items()):

@@ -86,6 +86,7 @@ class Server:
         only_connector=True,
         recomputes=True,
         refuses=True,
+        steps_in_flight=1,
         **options,
     ):
         # No hold ends by expiry within a test's patience, unless the test asks for it.
@@ -121,9 +122,9 @@ class Server:
                 for group in groups
                 for layer in group.layers
             }
-            worker = Worker(self.options, groups, WorkerRank(stage * tp + rank, stages * tp))
+            worker = Worker(self.options, groups, WorkerRank(stage * tp + rank, stages * tp), steps_in_flight)
             worker.register(
-                tensors,
+                self.registered(tensors),
                 Model(
                     Identity(identity, "settings"),
                     shards,
@@ -134,6 +135,10 @@ class Server:
             )
             self.workers.append(worker)
             self.memory.append((shards, tensors))
+
+    def registered(self, tensors):
+        """What a worker is given for its layers of `memory`."""
+        return tensors
 
     def start(self):
         self.scheduler.set_workers(worker.info() for worker in self.workers)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import kvflow
-from kvflow.integrations.vllm.configuration import can_prefill, check_supported
+from kvflow.integrations.vllm.configuration import cache_access, can_prefill, check_supported
 from kvflow.integrations.vllm.heads import total_heads
 from kvflow.integrations.vllm.options import Options
 
@@ -67,6 +67,19 @@ def test_the_nz_layout_is_refused_whenever_vllm_ascend_would_use_it(value):
     config.additional_config = {"enable_kv_nz": value}
     with pytest.raises(kvflow.InvalidArgumentError, match="enable_kv_nz"):
         check_supported(config, Options())
+
+
+def test_sleep_mode_is_refused():
+    with pytest.raises(kvflow.InvalidArgumentError, match="sleep mode"):
+        check_supported(configuration(enable_sleep_mode=True), Options())
+
+
+@pytest.mark.parametrize(
+    ("kinds", "access"), [("", "IN_PROCESS"), ("VMM", "EXPORTS_FD"), ("vmm, legacy", "LEGACY_IPC")]
+)
+def test_vllm_is_asked_for_a_cache_that_peers_can_import(monkeypatch, kinds, access):
+    monkeypatch.setenv("KVFLOW_CUDA_IPC", kinds)
+    assert cache_access() == access
 
 
 def test_freed_prefill_weights_are_noticed():

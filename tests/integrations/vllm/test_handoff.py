@@ -50,6 +50,31 @@ def test_decode_gets_every_token_but_the_last(rig, theirs, ours, both):
     assert decode.untouched([0, *decode.free])
 
 
+def test_unregistered_caches_take_no_load_until_they_are_restored(rig):
+    prefill, decode = rig.server(ttl=0.2), rig.server()
+    [worker] = decode.workers
+    worker.unregister(), worker.unregister()
+    waiting, arrived = hand_over(prefill, decode)
+    assert not arrived and decode.untouched(decode.blocks[waiting.request_id][0])
+    worker.restore(), worker.restore()
+    waiting, arrived = hand_over(rig.server(), decode)
+    assert arrived and decode.holds(waiting, HANDED)
+
+
+def test_a_failure_follows_its_cause_by_more_steps_than_vllm_can_merge(rig):
+    decode = rig.server(steps_in_flight=2)
+    [worker], waiting = decode.workers, decode.queue(PROMPT, rig.server().prefill(PROMPT)[1])
+    decode.admit(waiting)
+    worker.start(decode.scheduler.take_metadata())
+    until(lambda: worker.poll([waiting.request_id]).causes)
+    failed = []
+    for _ in range(3):
+        assert not worker.poll([]).loaded  # as between steps
+        worker.start(decode.scheduler.take_metadata())
+        failed.append(list(worker.poll([]).failed))
+    assert failed == [[], [], [waiting.request_id]]
+
+
 def test_the_receipt_has_a_ticket_for_each_worker(rig):
     _, params = rig.server(tp=2).prefill(PROMPT)
     assert (params["do_remote_prefill"], params["do_remote_decode"]) == (True, False)

@@ -160,6 +160,14 @@ def test_a_tensor_that_does_not_begin_with_its_blocks_is_refused():
         registered(engine, np.zeros((2, 8, 16, 4, 32), "float16"), heads=8)
 
 
+@pytest.mark.parametrize(("rows", "tokens", "block_shape"), [(20, 16, (4, 16, 8)), (40, 8, (2, 4, 8, 8))])
+def test_rows_that_are_only_reserved_are_not_taken_for_kernel_blocks(torch, rows, tokens, block_shape):
+    with kvflow.blocking.Engine() as engine:
+        cache = registered(engine, torch.zeros(4, rows, tokens, 8).transpose(0, 1), heads=8)
+        [(_, [spec])] = cache.layout.layers
+        assert (cache.num_blocks, spec.shape) == (8, block_shape)
+
+
 def test_a_block_is_all_of_its_kernel_blocks(torch):
     keys = torch.arange(32.0).reshape(32, 1, 1, 1).repeat(1, 4, 2, 8)
     with kvflow.blocking.Engine() as engine:

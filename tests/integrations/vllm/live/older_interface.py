@@ -17,13 +17,18 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request, RequestStatus
 
 from kvflow.integrations.vllm import KVFlowConnector, connector
+from kvflow.integrations.vllm.metadata import StepMetadata
 
 BLOCKS, BLOCK_SIZE, PROMPT = 8, 128, list(range(200))
 SINCE_0_35 = {
     "get_loaded_kv_cache_group_ids",
     "get_transfer_results",
+    "kv_cache_access",
     "may_load_async",
+    "restore_kv_caches",
     "supports_sleep_mode",
+    "supports_transfer_polling",
+    "unregister_kv_caches",
 }
 
 
@@ -88,6 +93,7 @@ def step(scheduler, workers):
 
 def ended(worker):
     while not any(finished := worker.get_finished(set())):
+        worker.bind_connector_metadata(connector._Step(StepMetadata()))
         time.sleep(0.002)
     return *finished, worker.get_block_ids_with_load_errors()
 
