@@ -15,7 +15,11 @@ def locate(uint64_t address):
 
 
 def open_device(Core core not None, device, uint64_t staging_nbytes, double copy_timeout):
-    core.open().devices().open(native_device(device), staging_nbytes, copy_timeout)
+    cdef cpp.Core* native = core.open()
+    cdef cpp.Device on = native_device(device)
+    # It may wait for the device, whose work may be waiting for another Python thread.
+    with nogil:
+        native.devices().open(on, staging_nbytes, copy_timeout)
 
 
 @cython.final

@@ -307,7 +307,7 @@ def device_of(handle: Handle) -> Device:
     return handle._device
 
 
-def producers_of(handle: Handle) -> frozenset[Producer]:
+def producers_of(handle: Handle) -> tuple[Producer, ...]:
     return handle._producers
 
 

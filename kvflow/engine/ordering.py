@@ -33,11 +33,17 @@ def record_events(
     own = Device(on.type, on.index) if hasattr(on, "type") else devices[0]
     if own not in devices:
         raise InvalidArgumentError(f"the stream is on {on}, but the memory is on {devices[0]}")
-    events = [StreamEvent(*producer) for producer in producers]
+    events, handles = [], {}
     for device in devices:
         handle = ACCELERATORS[device.kind].stream_handle(device.index, stream if device == own else None)
         if handle is not None:
+            handles[device] = handle
             events.append(StreamEvent(device, handle))
+    # Only now, since a stream that is being captured has been refused, and no producer will touch it.
+    others = {
+        (device, order_before(handles[device])) for device, order_before in producers if device in handles
+    }
+    events += [StreamEvent(device, handles[device] if other is None else other) for device, other in others]
     return StreamEvents(events)
 
 
@@ -60,7 +66,7 @@ def ordered(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[An
         if open_devices := args[0]._open_devices:
             ours = [each for each in _handles_in((*args, *kwargs.values())) if each._device in open_devices]
             devices = dict.fromkeys(handle._device for handle in ours)
-            producers = {producer for handle in ours for producer in handle._producers}
+            producers = [producer for handle in ours for producer in handle._producers]
             kwargs["stream"] = record_events(devices, kwargs.get("stream"), producers)
         return method(*args, **kwargs)
 

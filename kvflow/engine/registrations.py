@@ -87,6 +87,7 @@ class Registrations:
         if not self.holds(handle):
             raise NotFoundError(f"{handle} is already unregistered")
         del self._handles[handle.name]
+        handle._producers = ()  # They hold the arrays.
         revocation = self._operations.core.revoke(handle._grant)
         try:
             await self._operations.finish(revocation)
@@ -112,7 +113,8 @@ class Registrations:
             self._drop(waiter)
 
     def close(self) -> None:
-        self._handles.clear()
+        while self._handles:
+            self._handles.popitem()[1]._producers = ()
 
     def _check_free(self, name: str) -> None:
         if check_name(name, "a name") in self._handles:
@@ -133,7 +135,7 @@ class Registrations:
         return grant, writable, device
 
     def _publish(self, handle: H, tensors: Sequence[Tensor]) -> H:
-        handle._producers = frozenset(tensor.producer for tensor in tensors if tensor.producer)
+        handle._producers = tuple(tensor.producer for tensor in tensors if tensor.producer)
         self._handles[handle.name] = handle
         for waiter in [waiter for waiter in self._waiters if waiter.name == handle.name]:
             self._settle(waiter)

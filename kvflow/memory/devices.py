@@ -1,7 +1,7 @@
 """Where memory lies, and what kvflow asks of each kind of accelerator in Python."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from .._native import locate
@@ -28,10 +28,11 @@ HOST = Device()
 
 
 class Producer(NamedTuple):
-    """A stream that an array names as the one that works on it. Each call on the array comes after it."""
+    """The library behind an array, which may have work on it queued on a stream of its own."""
 
     device: Device
-    stream: int
+    # Called with the handle of a call's stream. It makes that wait, or gives another stream to wait for.
+    order_before: Callable[[int], int | None]
 
 
 class Accelerator(Protocol):

@@ -33,7 +33,7 @@ class Handle:
     _grant: Grant
     _writable: bool
     _device: Device = field(default=HOST, kw_only=True)  # Known only for this engine's own memory.
-    _producers: frozenset[Producer] = field(default=frozenset(), kw_only=True)
+    _producers: tuple[Producer, ...] = field(default=(), kw_only=True)  # While it is registered.
 
     def __post_init__(self) -> None:
         self._remote = self._owner.link != 0

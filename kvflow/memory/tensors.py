@@ -18,6 +18,7 @@ from .pointer import Pointer
 
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned.
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+_DLPACK_DEFAULT_STREAM = 1
 
 
 @dataclass(eq=False, slots=True)
@@ -139,27 +140,28 @@ def _from_numpy(array: numpy.ndarray[Any, Any]) -> Tensor:
 
 
 def _from_dlpack(value: Any) -> Tensor:
+    def export(**order: int) -> Any:
+        try:
+            return value.__dlpack__(max_version=(1, 0), copy=False, **order)
+        except TypeError:  # A producer older than DLPack 1.0.
+            return value.__dlpack__(**order)
+
+    def order_before(stream: int) -> None:
+        export(stream=stream or _DLPACK_DEFAULT_STREAM)
+
     kind, index = map(int, value.__dlpack_device__())
-    if kind in (_DLPACK_CUDA, _DLPACK_MANAGED):
-        # The producer makes this stream wait for its own. To DLPack, the default one is 1.
-        device, order = (
-            Device("cuda", index),
-            {"stream": ACCELERATORS["cuda"].stream_handle(index, None) or 1},
-        )
-    elif kind in _DLPACK_HOST_DEVICES:
-        device, order = HOST, {}
-    else:
+    if kind not in (*_DLPACK_HOST_DEVICES, _DLPACK_CUDA, _DLPACK_MANAGED):
         raise unsupported(f"{(kind, index)} (DLPack's numbering)")
-    try:
-        capsule = value.__dlpack__(max_version=(1, 0), copy=False, **order)
-    except TypeError:  # A producer older than DLPack 1.0.
-        capsule = value.__dlpack__(**order)
+    capsule = export()
     address, shape, strides, code, bits, writable = read_dlpack(capsule)
     dtype = dlpack_dtype(code, bits)
     strides = _in_bytes(strides or dense_strides(shape), dtype)
-    if kind == _DLPACK_MANAGED:  # DLPack gives it no index.
-        device = device_at(address, "cuda")
-    return Tensor((value, capsule), address, shape, strides, dtype, not writable, device)
+    tensor = Tensor((value, capsule), address, shape, strides, dtype, not writable)
+    if kind not in _DLPACK_HOST_DEVICES:
+        # DLPack gives managed memory no index.
+        tensor.device = device_at(address, f"cuda:{index}" if kind == _DLPACK_CUDA else "cuda")
+        tensor.producer = Producer(tensor.device, order_before)
+    return tensor
 
 
 def _from_cuda_array(value: Any, interface: Any) -> Tensor:
@@ -172,7 +174,13 @@ def _from_cuda_array(value: Any, interface: Any) -> Tensor:
             raise ValueError("its address or strides are wrong, or it has a mask")
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidArgumentError(f"this __cuda_array_interface__ cannot be used: {error}") from None
-    device, stream = device_at(address, "cuda"), interface.get("stream")
-    handle = None if stream is None else ACCELERATORS["cuda"].stream_handle(device.index, stream)
-    producer = Producer(device, handle) if handle is not None and address else None
+    device = device_at(address, "cuda")
+
+    def named_stream(_: int) -> int | None:
+        # It is read again for each call, since it may be whichever stream is current in that library.
+        stream = value.__cuda_array_interface__.get("stream")
+        return None if stream is None else ACCELERATORS["cuda"].stream_handle(device.index, stream)
+
+    named_stream(0)  # A bad one is refused now.
+    producer = Producer(device, named_stream)
     return Tensor(value, address, shape, strides, dtype, bool(read_only), device, producer=producer)

@@ -89,7 +89,7 @@ class Buffers(Values):
         self._kept: dict[int, object] = {}  # By the id of the pool.
         self._foreign: list[Extent] = []
         self._devices: set[Device] = set()
-        self._producers: set[Producer] = set()
+        self._producers: list[Producer] = []
         self._pieces: list[list[Piece]] = []
         self.sizes = []
         for value in values:
@@ -136,7 +136,7 @@ class Buffers(Values):
             steps = zip(reversed(tensor.shape), reversed(tensor.strides), strict=True)
             run, dims = walk(tensor.dtype.nbytes, steps)
             if tensor.producer:
-                self._producers.add(tensor.producer)
+                self._producers.append(tensor.producer)
         if writing and not writable:
             raise InvalidArgumentError("a destination is read-only or broadcast memory")
         if nbytes:

@@ -1,7 +1,6 @@
 """What goes to the kernel and what to the copy engines, and that no bad address reaches either."""
 
 import asyncio
-import ctypes
 import re
 
 import numpy as np
@@ -13,12 +12,14 @@ from support import (
     Spec,
     any_transport,
     cuda,
+    eventually,
     local_only,
     moved,
     noise,
     on_gpu,
     real,
     standin,
+    started,
 )
 from support.memory import new_memory
 from support.model import HEAD_MAJOR
@@ -219,28 +220,54 @@ async def test_memory_that_was_freed_while_registered_fails_the_call_and_spares_
 @on_gpu
 @any_transport
 @pytest.mark.parametrize("way", ["up", "down"])
-async def test_host_memory_that_is_pinned_only_in_part_or_no_longer_spares_the_context(lab, way):
-    near, host = await lab.near(), kvflow.empty((16, 4096), "uint8")
-    on_device = new_memory(host.shape, np.uint8, "cuda")
+@pytest.mark.parametrize("blocks", [[14, 1, 9], range(16)], ids=["scattered", "one run"])
+async def test_host_memory_may_be_pinned_in_parts_or_in_part_or_no_longer(lab, way, blocks):
+    near, host = await lab.near(), kvflow.empty((16, 128 << 10), "uint8")
+    on_device, halves = new_memory(host.shape, np.uint8, "cuda"), [host.ctypes.data, host[8:].ctypes.data]
     with cuda.on(real.device()):
-        cuda.call("cuMemHostRegister_v2", host.ctypes.data, host.nbytes // 2, cuda.PORTABLE_AND_MAPPED)
+        for half in halves:
+            cuda.call("cuMemHostRegister_v2", half, host.nbytes // 2, cuda.PORTABLE_AND_MAPPED)
     caches = (
         near.engine.register_cache("host", [host]),
         near.engine.register_cache("kv", [on_device.tensor()]),
     )
-
-    async def swap(seed):
+    for seed in (10, 20, 30):
         host[:], on_device.array[:] = noise(seed, host.shape), noise(seed + 1, host.shape)
         on_device.upload()
-        await near.engine.copy_blocks(*caches[:: 1 if way == "up" else -1], [14, 1, 9], [14, 1, 9])
-        assert np.array_equal(host[[14, 1, 9]], on_device.download()[[14, 1, 9]])
-
-    await swap(10)
-    with cuda.on(real.device()):
-        cuda.call("cuMemHostUnregister", ctypes.c_void_p(host.ctypes.data))
-    await swap(20)
+        await near.engine.copy_blocks(*caches[:: 1 if way == "up" else -1], blocks, blocks)
+        assert np.array_equal(host[blocks], on_device.download()[blocks])
+        if halves:
+            with cuda.on(real.device()):
+                cuda.call("cuMemHostUnregister", halves.pop())
     if not real.is_real():  # The driver stages it, which is slow and safe.
         assert standin.take_violations() == ["device task with unpinned memory (cuMemcpyAsync)"]
+
+
+@pytest.mark.standin
+@on_gpu
+@any_transport
+async def test_only_the_mappings_that_a_slice_touches_are_checked(lab):
+    standin.take_calls()
+    await copy(lab, "cuda_vmm", "cuda_vmm", [0, 99], [0, 99], layers=1, blocks=100, block_nbytes=MIB // 4)
+    assert standin.take_calls()["cuMemGetAddressRange"] == 4
+
+
+@pytest.mark.standin
+@on_gpu
+@any_transport
+async def test_four_launches_at_once_take_five_sms(lab):
+    near, before = await lab.near(), standin.gauge("launched_blocks")
+    cache = near.add_cache(layers=1, blocks=512)
+    standin.pause()
+    copies = []
+    for first in range(0, 512, 128):
+        falling = range(first + 63, first - 1, -1)
+        copying = near.engine.copy_blocks(cache, cache, falling, range(first + 64, first + 128))
+        copies.append(await started(copying))
+        await eventually(lambda: standin.gauge("queued_copies") == len(copies))
+    assert standin.gauge("launched_blocks") - before == 5
+    standin.resume()
+    await asyncio.gather(*copies)
 
 
 @pytest.mark.standin

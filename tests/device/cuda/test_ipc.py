@@ -6,11 +6,12 @@ import functools
 import logging
 import os
 import resource
+from ctypes import byref, c_int
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import pytest
-from support import FAR, NEAR, both_ways, eventually, leaks, local_only, moved, on_gpu, outcome, standin
+from support import FAR, NEAR, both_ways, cuda, eventually, leaks, local_only, moved, on_gpu, outcome, standin
 from support.confine import libc, two_containers
 
 import kvflow
@@ -208,12 +209,26 @@ async def read_from_the_dead(reader, source):
         return await outcome(reader.run(pull, timeout=1))
 
 
+def gpus_rotated():
+    """A process that is given this has another GPU under each number."""
+    cuda.call("cuDeviceGetCount", byref(count := c_int()))
+    if count.value < 2:
+        pytest.skip("with one GPU, this says nothing of reading from another")
+    first, *others = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count.value)))).split(",")
+    return {"CUDA_VISIBLE_DEVICES": ",".join([*others, first])}
+
+
 @both_kinds
-async def test_a_copy_out_of_a_dead_exporters_memory_leaves_the_readers_context_alive(lab):
-    """Once this has passed on a real GPU, that kind of handle can be imported by default."""
-    reader, source = await reader_and_source(lab)
+@pytest.mark.parametrize("where", ["one GPU", "two GPUs"])
+async def test_a_copy_out_of_a_dead_exporters_memory_leaves_the_readers_context_alive(lab, where):
+    """Once this has passed on real GPUs, that kind of handle can be imported by default."""
+    # The three neighbours among the blocks are a run for the copy engines, and the kernel takes the rest.
+    source = gpus_rotated() if where == "two GPUs" else None
+    reader, source = await reader_and_source(lab, source=source, block_nbytes=400_000)
     assert await path_taken(reader) == "imported"
+    before = await reader.run(lambda side: side.engine.stats()["cuda_tasks"])
     assert isinstance(await read_from_the_dead(reader, source), kvflow.DeadlineError)
+    assert await reader.run(lambda side: side.engine.stats()["cuda_tasks"]) >= before + 2
     assert (await reader.received()).keys() == set(DST)
     await assert_context_alive(reader)
 

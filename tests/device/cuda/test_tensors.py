@@ -1,8 +1,11 @@
 """Which objects are taken for a GPU's memory, the errors for those that cannot be, and the lazy start."""
 
+import contextlib
 import ctypes
 import os
+import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -20,6 +23,7 @@ from support import (
     started,
     still_pending,
 )
+from support.streams import Stream
 
 import kvflow
 
@@ -32,16 +36,23 @@ def cuda_array(pointer, **changes):
 
 
 class DLPack:
-    """NumPy makes the capsule, of memory that it never touches."""
+    """NumPy makes the capsule, of memory that it never touches. `working_on` is its library's stream."""
+
+    working_on = None
 
     def __init__(self, pointer, kind=2):
-        self._pointer, self._kind, self.streams = pointer, kind, []
+        self._pointer, self._kind = pointer, kind
 
     def __dlpack_device__(self):
         return self._kind, real.device()
 
-    def __dlpack__(self, *, stream, **options):
-        self.streams.append(stream)
+    def __dlpack__(self, *, stream=None, **options):
+        assert stream != 0, "DLPack calls the default stream 1"
+        if self.working_on:
+            with cuda.on(real.device()):
+                cuda.call("cuEventRecord", event := cuda.create("cuEventCreate", 0), self.working_on)
+                cuda.call("cuStreamWaitEvent", stream or 1, event, 0)
+                cuda.call("cuEventDestroy_v2", event)
         interface = cuda_array(self._pointer).__cuda_array_interface__
         return np.asarray(types.SimpleNamespace(__array_interface__=interface)).__dlpack__()
 
@@ -55,6 +66,12 @@ FORMS = {
     "array": cuda_array,
     "strided": lambda layer: cuda_array(layer, strides=(layer.shape[1], 1)),
 }
+
+
+@pytest.fixture
+def other(lab):
+    with contextlib.closing(Stream(cuda)) as stream:
+        yield stream
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -73,28 +90,22 @@ async def test_each_form_of_tensor_is_registered_and_stored(fleet, form):
     await near.engine.unregister(cache)
 
 
-async def test_a_dlpack_producer_is_told_the_stream_that_calls_come_after(lab):
-    near, tensor = await lab.near(), DLPack(Pool(NEAR, memory="cuda").layers[0])
-    near.engine.register_cache("kv", [tensor])
-    assert tensor.streams == [1]
-
-
-@pytest.mark.parametrize("call", ["copy", "put_blocks", "batch_put"])
-async def test_calls_come_after_the_stream_that_an_array_names(fleet, stream, call):
+@pytest.mark.parametrize("form", ["dlpack", "array"])
+@pytest.mark.parametrize("call", ["copy", "copy on a stream", "put_blocks", "batch_put"])
+async def test_calls_come_after_the_stream_that_an_array_is_on_by_then(fleet, stream, other, call, form):
     await fleet.node()
     store, near = await fleet.client()
     pool, fresh = (Pool(seed, layers=1, memory="cuda") for seed in (NEAR, REUSED))
-    array, host = (
-        cuda_array(pool.layers[0], stream=stream.handle),
-        near.add_cache(layers=1, memory="ordinary"),
-    )
+    array, host = FORMS[form](pool.layers[0]), near.add_cache(layers=1, memory="ordinary")
     cache = near.engine.register_cache("gpu", [array])
+    array.working_on = vars(array).get("__cuda_array_interface__", {})["stream"] = stream.handle
     stream.hold()
     stream.copy(fresh, pool)
     calls = {
         "copy": lambda: near.engine.copy_blocks(cache, host, range(16), range(16)),
+        "copy on a stream": lambda: near.engine.copy_blocks(cache, host, range(16), range(16), stream=other),
         "put_blocks": lambda: store.put_blocks(list(map(str, range(16))), cache, range(16)),
-        "batch_put": lambda: store.batch_put(["all"], [array]),
+        "batch_put": lambda: store.batch_put(["all"], [array], stream=other),
     }
     moving = await started(calls[call]())
     assert await still_pending(moving)
@@ -122,6 +133,32 @@ async def test_a_malformed_array_is_refused(lab, changes, error):
     near, [layer, _] = await lab.near(), Pool(NEAR, memory="cuda").layers
     with pytest.raises(kvflow.InvalidArgumentError, match=error):
         near.engine.register_cache("kv", [cuda_array(layer, **changes)])
+
+
+@pytest.mark.parametrize("ending", ["unregister", "close"])
+async def test_a_handle_does_not_keep_its_array_afterwards(lab, ending):
+    near, array = await lab.near(), DLPack(Pool(NEAR, memory="cuda").layers[0])
+    cache, array = near.engine.register_cache("kv", [array]), weakref.ref(array)
+    assert array()
+    await (near.engine.unregister(cache) if ending == "unregister" else near.engine.close())
+    assert not array()
+
+
+@pytest.mark.standin
+async def test_other_threads_run_while_a_gpu_is_being_opened(lab):
+    def register(side):
+        def unblock():
+            while not standin.gauge("blocked_calls"):
+                os.sched_yield()
+            standin.block("cuModuleLoadData", False)
+
+        standin.block("cuModuleLoadData")
+        (thread := threading.Thread(target=unblock)).start()
+        side.add_cache()
+        thread.join()
+        return standin.take_violations()
+
+    assert await (await lab.far()).run(register) == []
 
 
 async def test_a_read_only_array_is_no_destination(lab):

@@ -24,6 +24,8 @@ class Context final : public DeviceContext {
   uint64_t import_memory(const IpcHandle& handle) override;
   void close_handle(const IpcHandle& handle, bool imported) override;
 
+  std::atomic<int> streams_with_launches{0};
+
  private:
   const Importable importable_;
   std::optional<CopyKernel> kernel_;

@@ -12,9 +12,6 @@ constexpr char kPtx[] =
 #include "device/cuda/kernel.ptx.inc"
     ;
 
-// Each of a device's four streams may have a launch running, so the model loses at most eight SMs.
-constexpr unsigned kMaxBlocks = 2;
-
 }  // namespace
 
 CopyKernel::CopyKernel(int index) {
@@ -31,9 +28,9 @@ CopyKernel::CopyKernel(int index) {
   loaded[index] = function_;
 }
 
-void CopyKernel::launch(const Tile* tiles, unsigned count, void* stream) const {
-  constexpr unsigned kBlockWarps = kBlockThreads / kWarpThreads;
-  const unsigned blocks = std::min((count + kBlockWarps - 1) / kBlockWarps, kMaxBlocks);
+void CopyKernel::launch(const Tile* tiles, unsigned count, bool alone, void* stream) const {
+  // It takes two SMs to fill the bus. With four streams, the model then loses at most five.
+  const unsigned blocks = alone && count > kBlockThreads / kWarpThreads ? 2 : 1;
   void* arguments[] = {&tiles, &count};
   check(library().cuLaunchKernel(function_, blocks, 1, 1, kBlockThreads, 1, 1, 0, stream, arguments, nullptr),
         "a copy");

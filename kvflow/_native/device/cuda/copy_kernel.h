@@ -11,8 +11,9 @@ class CopyKernel {
   // The driver compiles it once for each process and device. Throws if it cannot.
   explicit CopyKernel(int index);
 
-  // `tiles` is pinned, and must stay as it is until the kernel has run.
-  void launch(const Tile* tiles, unsigned count, void* stream) const;
+  // `tiles` is pinned, and must stay as it is until the kernel has run. `alone` says that no other
+  // launch is running.
+  void launch(const Tile* tiles, unsigned count, bool alone, void* stream) const;
 
  private:
   void* function_ = nullptr;

@@ -13,6 +13,7 @@ constexpr int kSuccess = 0;               // CUDA_SUCCESS
 constexpr int kNotStarted = 3;            // CUDA_ERROR_NOT_INITIALIZED
 constexpr int kShutDown = 4;              // CUDA_ERROR_DEINITIALIZED
 constexpr int kNoDevice = 100;            // CUDA_ERROR_NO_DEVICE
+constexpr int kNotFound = 500;            // CUDA_ERROR_NOT_FOUND
 constexpr int kPeerAccessIsOn = 704;      // CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
 constexpr int kWouldJoinCapture = 906;    // CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
 constexpr int kLegacyDefaultStream = 1;   // CU_GET_PROC_ADDRESS_LEGACY_STREAM

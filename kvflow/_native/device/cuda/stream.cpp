@@ -1,7 +1,6 @@
 #include "device/cuda/stream.h"
 
 #include "device/cuda/on_device.h"
-#include "device/cuda/pointers.h"
 
 namespace kvflow::cuda {
 namespace {
@@ -18,10 +17,6 @@ constexpr unsigned kMaxQueued = 512;
 constexpr int kHighestPriority = -1000;
 
 uint64_t address_of(const char* pointer) { return reinterpret_cast<uint64_t>(pointer); }
-
-Range extent(const Rows& rows, const char* first, size_t pitch) {
-  return {address_of(first), address_of(first) + (rows.height - 1) * pitch + rows.width};
-}
 
 }  // namespace
 
@@ -49,30 +44,36 @@ void CopyStream::copy(const Slice& slice, const std::function<void()>& drain) {
   tile_count_ = queued_ = 0;
   AddressCheck dst(slice.move->dst.device(), kWritable), src(slice.move->src.device(), kReadable);
   for_each_rows(slice, kLongRunNbytes, SIZE_MAX, [&](const Rows& rows) {
-    const bool writes = dst.kernel_reaches(extent(rows, rows.dst, rows.dst_pitch));
-    const bool reads = src.kernel_reaches(extent(rows, rows.src, rows.src_pitch));
+    const bool writes = dst.kernel_reaches(address_of(rows.dst), rows.width, rows.height, rows.dst_pitch);
+    const bool reads = src.kernel_reaches(address_of(rows.src), rows.width, rows.height, rows.src_pitch);
     const bool short_runs = rows.width < std::min<size_t>(kLongRunNbytes, slice.nbytes);
-    tiles_ && short_runs && writes&& reads ? add_tiles(rows) : queue_copies(rows);
+    tiles_ && short_runs && writes&& reads ? add_tiles(rows) : queue_copies(rows, dst, src);
   });
   launch();
 }
 
 // The driver has no wait with a timeout, so the device's watchdog is what notices a hang.
 Status CopyStream::wait(Seconds) {
-  return attempt([&] {
+  const Status status = attempt([&] {
     const OnDevice there(index_);
     // Waiting for the stream itself would spin, unless the context's flags were changed under torch.
     check(library().cuEventRecord(done_.get(), handle_.get()), "a copy");
     check(library().cuEventSynchronize(done_.get()), "a copy");
   });
+  if (std::exchange(launched_, false)) --context_.streams_with_launches;
+  return status;
 }
 
-void CopyStream::queue_copies(const Rows& rows) {
+void CopyStream::queue_copies(const Rows& rows, AddressCheck& dst, AddressCheck& src) {
   for (size_t row = 0; row < rows.height; ++row) {
-    check(library().cuMemcpyAsync(address_of(rows.dst) + row * rows.dst_pitch,
-                                  address_of(rows.src) + row * rows.src_pitch, rows.width, handle_.get()),
-          "a copy");
-    count_task();
+    uint64_t to = address_of(rows.dst) + row * rows.dst_pitch,
+             from = address_of(rows.src) + row * rows.src_pitch;
+    for (size_t left = rows.width; left > 0;) {
+      const size_t nbytes = dst.in_one_piece(to, src.in_one_piece(from, left));
+      check(library().cuMemcpyAsync(to, from, nbytes, handle_.get()), "a copy");
+      count_task();
+      to += nbytes, from += nbytes, left -= nbytes;
+    }
   }
 }
 
@@ -99,7 +100,9 @@ void CopyStream::add(const Tile& tile) {
 
 void CopyStream::launch() {
   if (tile_count_ == 0) return;
-  context_.kernel()->launch(tiles_.get(), std::exchange(tile_count_, 0), handle_.get());
+  if (!std::exchange(launched_, true)) ++context_.streams_with_launches;
+  const bool alone = context_.streams_with_launches == 1;
+  context_.kernel()->launch(tiles_.get(), std::exchange(tile_count_, 0), alone, handle_.get());
   count_task();
 }
 

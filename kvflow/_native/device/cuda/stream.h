@@ -17,7 +17,7 @@ class CopyStream final : public DeviceStream {
   bool abort() override { return true; }
 
  private:
-  void queue_copies(const Rows& rows);
+  void queue_copies(const Rows& rows, AddressCheck& dst, AddressCheck& src);
   void add_tiles(const Rows& rows);
   void add(const Tile& tile);
   void launch();
@@ -31,6 +31,7 @@ class CopyStream final : public DeviceStream {
   // Of the slice that is being copied.
   std::function<void()> drain_;
   unsigned tile_count_ = 0, queued_ = 0;
+  bool launched_ = false;
 };
 
 }  // namespace kvflow::cuda

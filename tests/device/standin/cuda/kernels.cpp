@@ -133,6 +133,7 @@ EXPORT int cuLaunchKernel(void* function, unsigned blocks, unsigned grid_y, unsi
                !shared_nbytes && !extra,
            "a launch of the wrong shape");
     if (blocks > kFewBlocks) violate("a kernel on many SMs");
+    state().gauges["launched_blocks"] += blocks;
     Task task;
     try {
       task = kernel_task(*static_cast<const Tile**>(arguments[0]), *static_cast<unsigned*>(arguments[1]),

@@ -122,6 +122,8 @@ EXPORT int cuMemGetAddressRange_v2(uint64_t* base, size_t* nbytes, uint64_t addr
   return context_call("cuMemGetAddressRange", [&](Lock&) {
     const auto found = allocation(address);
     if (!found || found->device == kHost) throw Failure{kNotFound, "not in an allocation"};
+    if (found->device != current_gpu() && !found->access[current_gpu()])
+      throw Failure{kNotFound, "memory of another context"};
     *base = uint64_t(found->address), *nbytes = found->nbytes;
   });
 }

@@ -157,6 +157,19 @@ EXPORT int cuEventRecord(void* handle, void* stream) {
   return context_call(__func__, [&](Lock&) { submit(stream, recording(find(events, handle))); });
 }
 
+// The harness's DLPack producer orders its work with this.
+EXPORT int cuStreamWaitEvent(void* stream, void* handle, unsigned) {
+  return context_call(__func__, [&](Lock&) {
+    Task task;
+    task.kernel = [event = find(events, handle), target = find(events, handle)->recorded] {
+      Lock lock(state().mutex);
+      state().changed.wait(lock, [&] { return event->reached >= target; });
+      return true;
+    };
+    submit(stream, std::move(task));
+  });
+}
+
 EXPORT int cuEventSynchronize(void* handle) {
   return unsafe_call(__func__, [&](Lock& lock) {
     const auto event = find(events, handle);
