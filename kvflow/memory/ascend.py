@@ -18,7 +18,7 @@ _PLAIN = (0, 1, 2, 30)
 _MIN_RANK = {3: 4, 32: 5, 29: 3, **dict.fromkeys(range(50, 55), 3)}
 
 
-def is_loaded() -> bool:
+def is_started() -> bool:
     try:
         ctypes.CDLL("libascendcl.so", os.RTLD_NOLOAD)
     except OSError:

@@ -7,19 +7,27 @@ import os
 import sys
 from typing import Any
 
+from .._util.text import words_of
 from ..errors import InvalidArgumentError
 from .dtypes import DType
 
 DESCRIPTION = "NVIDIA GPU"
 LOCATES_EVERY_ADDRESS = True
+IPC_VARIABLE = "KVFLOW_CUDA_IPC"
 
 
-def is_loaded() -> bool:
+def is_started() -> bool:
     try:
-        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
     except OSError:
         return False
-    return True
+    # Importing torch may load it. This call fails until the driver is started.
+    return not driver.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
+
+
+def ipc_kinds() -> list[str]:
+    """The kinds of handle that this process imports. Mirrors `Importable` in _native/device/cuda."""
+    return words_of(os.environ.get(IPC_VARIABLE, "").lower())
 
 
 def stream_handle(index: int, stream: Any) -> int:

@@ -42,8 +42,8 @@ class Accelerator(Protocol):
     # If not, memory that its runtime does not know is taken to lie where its owner says.
     LOCATES_EVERY_ADDRESS: bool
 
-    def is_loaded(self) -> bool:
-        """Whether this process has loaded the vendor's library."""
+    def is_started(self) -> bool:
+        """Whether this process may have streams of this kind. Asking starts nothing."""
 
     def stream_handle(self, index: int, stream: Any) -> int | None:
         """The vendor's handle for `stream`, or for the current stream if that is None.

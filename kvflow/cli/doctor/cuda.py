@@ -6,15 +6,14 @@ from contextlib import contextmanager
 from functools import partial
 
 import kvflow
-from kvflow._util.text import words_of
 from kvflow.cli.harness import gpu
 from kvflow.cli.notices import Notices
+from kvflow.memory.cuda import IPC_VARIABLE, ipc_kinds
 
 from . import devices
 from .finding import Finding
 
 _DRIVER = "check the driver with `nvidia-smi`, and that this user may open /dev/nvidia*"
-_IPC = "KVFLOW_CUDA_IPC"
 _IPC_KINDS = {"legacy": "plain allocations", "vmm": "mapped memory, such as torch's expandable segments"}
 
 
@@ -54,12 +53,13 @@ def _allocated(card: gpu.Gpu) -> Iterator[int]:
 
 def _ipc() -> Finding:
     """The engine has already refused a value that it does not know."""
-    named = words_of(os.environ.get(_IPC, "").lower())
-    if not (kinds := [kind for kind in _IPC_KINDS if kind in named]):
+    if not (kinds := [kind for kind in _IPC_KINDS if kind in ipc_kinds()]):
         note = (
-            f"{_IPC}=legacy,vmm turns it on in the process that reads; no real GPU has yet shown that a "
-            "reader survives the exporter's death"
+            f"{IPC_VARIABLE}=legacy,vmm turns it on in the process that reads; no real GPU has yet shown "
+            "that a reader survives the exporter's death"
         )
         return Finding("cuda ipc", "limited", "off: GPU memory is staged between processes", [note])
     notes = [f"not {kind}, so kvflow stages {what}" for kind, what in _IPC_KINDS.items() if kind not in kinds]
-    return Finding.working("cuda ipc", f"on for {' and '.join(kinds)}, by {_IPC}; it was not tried", notes)
+    return Finding.working(
+        "cuda ipc", f"on for {' and '.join(kinds)}, by {IPC_VARIABLE}; it was not tried", notes
+    )

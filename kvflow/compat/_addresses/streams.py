@@ -1,7 +1,5 @@
 """Waiting for the work that the caller has queued on devices."""
 
-import ctypes
-import os
 import sys
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -54,12 +52,4 @@ def _device_of(stream: Stream, host_memory: Iterable[Device]) -> list[Device]:
     kinds = (
         [stream.kind] if stream.kind else [*(each.kind for each in host_memory if each.kind), *ACCELERATORS]
     )
-    return [Device(kind, stream.device_index) for kind in kinds if _has_streams(kind)][:1]
-
-
-def _has_streams(kind: str) -> bool:
-    if not ACCELERATORS[kind].is_loaded():
-        return False
-    # Importing torch may load libcuda. This call fails until the driver is started, and does not start it.
-    context = ctypes.byref(ctypes.c_void_p())
-    return kind != "cuda" or not ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuCtxGetCurrent(context)
+    return [Device(kind, stream.device_index) for kind in kinds if ACCELERATORS[kind].is_started()][:1]

@@ -50,7 +50,7 @@ class MemoryBudget:
         if self._placement is Placement.DEVICE:
             if "torch_npu" in sys.modules and sys.modules["torch"].npu.is_available():
                 return self._take_from("npu", nbytes)
-            if "torch_npu" not in sys.modules and ascend.is_loaded():
+            if "torch_npu" not in sys.modules and ascend.is_started():
                 raise DeviceError("kvflow allocates NPU memory through torch_npu; import it first")
             # A program that has not used a GPU by now may well be one for the host.
             if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():

@@ -1,10 +1,10 @@
 """The settings of a server that the connector refuses, or depends on."""
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
 from ...errors import InvalidArgumentError
+from ...memory.cuda import ipc_kinds
 from .options import Options
 
 
@@ -33,7 +33,7 @@ def cache_access() -> str:
 
     Its extensible cache can be exported only if it is asked beforehand. Staging takes any memory.
     """
-    kinds = os.environ.get("KVFLOW_CUDA_IPC", "").lower().replace(",", " ").split()
+    kinds = ipc_kinds()
     return "LEGACY_IPC" if "legacy" in kinds else "EXPORTS_FD" if "vmm" in kinds else "IN_PROCESS"
 
 
