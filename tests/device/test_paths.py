@@ -32,7 +32,7 @@ def peak(side=None):
 
 
 @pytest.mark.parametrize("transport", ["tcp", "local", "rdma"])
-@pytest.mark.parametrize("memory", ["npu/npu"])
+@pytest.mark.parametrize("memory", ["npu/npu", "cuda/cuda"])
 @both_ways
 async def test_a_transfer_between_devices_names_its_wire(lab, way, transport):
     pair = await lab.pair(block_nbytes=LARGE)

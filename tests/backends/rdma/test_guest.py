@@ -35,6 +35,7 @@ ON_DEMAND = [
 # The other tests run in one case each.
 EVERY_CASE = [
     "tests/backends/",
+    "tests/device/test_paths.py::test_a_transfer_between_devices_names_its_wire",
     "tests/engine/test_fences.py",
     "tests/engine/test_transfers.py::test_the_named_blocks_move_and_no_others",
 ]
