@@ -27,7 +27,7 @@ from support import (
 
 import kvflow
 import kvflow.blocking
-from kvflow.compat._addresses.streams import QueuedWork
+from kvflow.compat._addresses.streams import QueuedWork, Stream
 from kvflow.memory.devices import ACCELERATORS, HOST
 
 ALL = range(16)
@@ -282,4 +282,4 @@ async def test_stream_0_is_waited_for(pair, busy_default_stream):
 @any_transport
 @on_npu
 async def test_a_drop_in_layer_waits_for_stream_0_even_for_host_memory(lab, busy_default_stream):
-    assert QueuedWork([HOST], 0) and not QueuedWork([HOST], None)
+    assert QueuedWork([HOST], Stream(0)) and not QueuedWork([HOST], None)

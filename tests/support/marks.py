@@ -38,11 +38,13 @@ STAGED_PATHS = [
 _MAPPED_PATH = pytest.param("local", "cuda_vmm/cuda_vmm", marks=pytest.mark.heavy)
 IPC_PATHS = [*BACKEND_PATHS["ipc"], _MAPPED_PATH.values]
 host_paths = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS)
-every_path = pytest.mark.parametrize(("transport", "memory"), [*_DIRECT_PATHS, _MAPPED_PATH, *STAGED_PATHS])
+# The device layer is shared, so the quick suite takes it through most of these on one vendor only.
+_MARKED = [pytest.param(*path, marks=[pytest.mark.heavy] * ("cuda" in path[1])) for path in _DIRECT_PATHS]
+every_path = pytest.mark.parametrize(("transport", "memory"), [*_MARKED, _MAPPED_PATH, *STAGED_PATHS])
 every_backend = pytest.mark.parametrize(("transport", "memory"), [*_DIRECT_PATHS, _MAPPED_PATH])
 
 on_npu = pytest.mark.parametrize("memory", ["npu"])
 on_gpu = pytest.mark.parametrize("memory", ["cuda"])
-on_devices = pytest.mark.parametrize("memory", ["npu", "cuda"])
+on_devices = pytest.mark.parametrize("memory", ["npu", pytest.param("cuda", marks=pytest.mark.heavy)])
 both_sizes = pytest.mark.parametrize("block_nbytes", [SMALL, LARGE], ids=["small", "large"])
 both_ways = pytest.mark.parametrize("way", ["pull", "push"])

@@ -47,7 +47,8 @@ void CopyStream::copy(const Slice& slice, const std::function<void()>& drain) {
     const bool writes = dst.kernel_reaches(address_of(rows.dst), rows.width, rows.height, rows.dst_pitch);
     const bool reads = src.kernel_reaches(address_of(rows.src), rows.width, rows.height, rows.src_pitch);
     const bool short_runs = rows.width < std::min<size_t>(kLongRunNbytes, slice.nbytes);
-    tiles_ && short_runs && writes&& reads ? add_tiles(rows) : queue_copies(rows, dst, src);
+    if (tiles_ && short_runs && writes && reads) return add_tiles(rows);
+    queue_copies(rows, dst, src);
   });
   launch();
 }
