@@ -25,6 +25,7 @@ SLOW += ["sender_has_ended", "on_its_retry"]
 _NOT_FOR_THREAD = [
     # ThreadSanitizer runs a thread of its own, and only a process with one may enter a user namespace.
     "control/test_authentication.py::test_listening_beyond_loopback_needs_a_secret_or_consent",
+    "device/cuda/test_ipc.py::test_between_containers_descriptors_are_not_taken_from_the_wrong_process",
     # Its shadow memory is several times what the test touches.
     "store/test_fleet.py::test_a_value_above_four_gibibytes",
 ]

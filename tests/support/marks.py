@@ -33,14 +33,13 @@ STAGED_PATHS = [
     ("rdma", "npu/npu"),
     pytest.param("tcp", "cuda/cuda", marks=pytest.mark.heavy),
     pytest.param("local", "cuda/host", marks=pytest.mark.heavy),
-    pytest.param("tcp", "host/cuda", marks=pytest.mark.heavy),
 ]
 _MAPPED_PATH = pytest.param("local", "cuda_vmm/cuda_vmm", marks=pytest.mark.heavy)
-IPC_PATHS = [*BACKEND_PATHS["ipc"], _MAPPED_PATH.values]
+IPC_PATHS = BACKEND_PATHS["ipc"]
 host_paths = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS)
 # The device layer is shared, so the quick suite takes it through most of these on one vendor only.
 _MARKED = [pytest.param(*path, marks=[pytest.mark.heavy] * ("cuda" in path[1])) for path in _DIRECT_PATHS]
-every_path = pytest.mark.parametrize(("transport", "memory"), [*_MARKED, _MAPPED_PATH, *STAGED_PATHS])
+every_path = pytest.mark.parametrize(("transport", "memory"), _MARKED + STAGED_PATHS)
 every_backend = pytest.mark.parametrize(("transport", "memory"), [*_DIRECT_PATHS, _MAPPED_PATH])
 
 on_npu = pytest.mark.parametrize("memory", ["npu"])

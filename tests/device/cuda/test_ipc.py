@@ -183,13 +183,13 @@ async def test_an_import_is_closed_when_its_link_or_its_memory_goes(lab, ending)
 
 @both_kinds
 async def test_a_kill_in_mid_copy_fails_the_call_and_leaves_the_readers_context_alive(lab):
-    async def keep_pulling(side):
+    async def keep_pulling(side, blocks):
         while True:
-            await pull(side, range(16), range(16))
+            await pull(side, blocks, blocks)
 
     reader, source = await reader_and_source(lab, block_nbytes=1_000_000)
     assert await path_taken(reader) == "imported"
-    pulling = [reader.run(keep_pulling) for _ in range(2)]
+    pulling = [reader.run(keep_pulling, range(first, 16, 2)) for first in (0, 1)]
     await reader.run(lambda side: eventually(lambda: side.engine.stats()["cuda_tasks"] > 8))
     await source.kill()
     assert {type(each) for each in await asyncio.gather(*map(outcome, pulling))} == {kvflow.PeerLostError}

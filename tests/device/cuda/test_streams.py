@@ -84,10 +84,11 @@ async def test_with_no_stream_named_a_call_comes_after_the_default_one(pair):
 
 @pytest.mark.standin
 @tcp_only
-async def test_waiting_calls_make_no_calls_and_take_a_few_threads(pair, stream):
+async def test_waiting_calls_make_no_calls_and_take_a_few_threads(lab, stream):
+    pair = await lab.pair(blocks=100)
     await pair.assert_unharmed()
     stream.hold()
-    unawaited = [pair.pull([0], [4], stream=stream) for _ in range(100)]
+    unawaited = [pair.pull([0], [block], stream=stream) for block in range(100)]
     pulls = [await started(pull) for pull in reversed(unawaited)]  # Each is earlier than all that wait.
     standin.take_calls()
     assert await still_pending(*pulls)
