@@ -101,7 +101,7 @@ class Programs(ExitStack):
         if not (line := self._child.stdout.readline()):
             raise MeasurementError(f"the C program failed at {method}")
         seconds, cpu_seconds = map(float, line.split())
-        return Timing(geometry.moved * sum(geometry.block_nbytes), seconds, cpu_seconds, [])
+        return Timing(geometry.moved_nbytes, seconds, cpu_seconds, [])
 
 
 def _paged(programs: Programs, sizes: Sizes) -> Cases:

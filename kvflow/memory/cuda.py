@@ -25,6 +25,12 @@ def is_started() -> bool:
     return not driver.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
 
 
+def started_torch() -> Any:
+    """torch, if it has started CUDA, and otherwise None. Asking it about a GPU any sooner would start it."""
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
 def ipc_kinds() -> list[str]:
     """The kinds of handle that this process imports. Mirrors `Importable` in _native/device/cuda."""
     return words_of(os.environ.get(IPC_VARIABLE, "").lower())
@@ -32,11 +38,8 @@ def ipc_kinds() -> list[str]:
 
 def stream_handle(index: int, stream: Any) -> int:
     if stream is None:
-        torch = sys.modules.get("torch")
         # The default stream also comes after every blocking stream, such as CuPy's and Numba's.
-        return (
-            int(torch.cuda.current_stream(index).cuda_stream) if torch and torch.cuda.is_initialized() else 0
-        )
+        return int(torch.cuda.current_stream(index).cuda_stream) if (torch := started_torch()) else 0
     if hasattr(stream, "__cuda_stream__"):
         _, handle = stream.__cuda_stream__()
     else:

@@ -5,20 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FAR, Pool, moved, standin
+from support import FAR, Side, moved, standin
 
 pytestmark = pytest.mark.standin
 DOC = Path(__file__).parents[2] / "docs" / "performance.md"
 MIB = 1 << 20
-
-
-def register(side):
-    for name, kib in {"latent": 128, "rope": 16}.items():
-        side.pools[name] = Pool(
-            side.seed, **side.shape | {"layers": 61, "blocks": 40, "block_nbytes": kib << 10}
-        )
-    layers = zip(side.pools["latent"].layers, side.pools["rope"].layers, strict=True)
-    side.caches["kv"] = side.engine.register_cache("kv", list(layers), access="r")
 
 
 def counts(side):
@@ -31,8 +22,8 @@ def counts(side):
 )
 async def test_the_docs_give_the_counts(lab, row):
     near, far = await lab.near(), await lab.far()
-    registered = far.run(register)
-    register(near)
+    registered = far.run(Side.add_paged_cache)
+    near.add_paged_cache()
     await registered
     await near.connect(far.address)
     rng = np.random.default_rng(0)

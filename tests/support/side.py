@@ -31,6 +31,14 @@ class Side:
         self.caches[name] = self.engine.register_cache(name, self.pools[name].layers, access=access, tag=tag)
         return self.caches[name]
 
+    def add_paged_cache(self):
+        """DeepSeek-R1's 61 layers as "kv", each a tensor of the pool "latent" and one of "rope"."""
+        shape = self.shape | {"layers": 61, "blocks": 40}
+        for name, kib in {"latent": 128, "rope": 16}.items():
+            self.pools[name] = Pool(self.seed, **shape | {"block_nbytes": kib << 10})
+        layers = zip(self.pools["latent"].layers, self.pools["rope"].layers, strict=True)
+        self.caches["kv"] = self.engine.register_cache("kv", list(layers), access="r")
+
     def issue(self, call, blocks, name, options):
         self.issued[name] = getattr(self.engine, call)(self.cache.select(blocks), **options)
         return self.issued[name].ticket

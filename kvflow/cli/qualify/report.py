@@ -42,7 +42,7 @@ class Report:
         return [result.path for result in self.results if result.verdict == verdict]
 
     def text(self) -> str:
-        moved = f"{sum(self.geometry.block_nbytes) * self.geometry.moved / 1e6:,.0f} MB"
+        moved = f"{self.geometry.moved_nbytes / 1e6:,.0f} MB"
         pieces = len(self.geometry.block_nbytes) * self.geometry.moved
         lines = [
             f"kvflow qualify, {'with a listener' if self.remote else 'alone'}",

@@ -1,11 +1,11 @@
 """Waiting for the work that the caller has queued on devices."""
 
-import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...engine.lowlevel import LowLevel, record_events
 from ...errors import InvalidArgumentError
+from ...memory.cuda import started_torch
 from ...memory.devices import ACCELERATORS, Device
 
 
@@ -18,8 +18,7 @@ class Stream(NamedTuple):
 
 
 def cuda_stream(handle: int) -> Stream:
-    torch = sys.modules.get("torch")
-    return Stream(handle, "cuda", torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0)
+    return Stream(handle, "cuda", torch.cuda.current_device() if (torch := started_torch()) else 0)
 
 
 class QueuedWork:

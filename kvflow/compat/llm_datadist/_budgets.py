@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy
 
 from ...errors import CapacityError, DeviceError
-from ...memory import ascend
+from ...memory import ascend, cuda
 from ._caches import CacheDesc, Placement
 
 _ALIGNMENT = 512  # What the NPU's operators expect of a tensor.
@@ -53,7 +53,7 @@ class MemoryBudget:
             if "torch_npu" not in sys.modules and ascend.is_started():
                 raise DeviceError("kvflow allocates NPU memory through torch_npu; import it first")
             # A program that has not used a GPU by now may well be one for the host.
-            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            if cuda.started_torch():
                 return self._take_from("cuda", nbytes)
         try:
             array = numpy.zeros(nbytes, numpy.uint8)

@@ -8,7 +8,7 @@ import pytest
 from support import (
     FAR,
     NEAR,
-    Pool,
+    Side,
     Spec,
     any_transport,
     cuda,
@@ -141,24 +141,18 @@ async def test_resharding_takes_one_launch_for_each_pair_of_ranks(lab, src, dst)
     ("transport", "memory", "row"), [("local", "cuda", "IPC"), ("tcp", "cuda", "Staged")]
 )
 async def test_the_docs_give_the_counts(lab, row):
-    def register(side):
-        shape = side.shape | {"layers": 61, "blocks": 40}
-        side.pools = {kib: Pool(side.seed, **shape | {"block_nbytes": kib << 10}) for kib in (128, 16)}
-        layers = zip(side.pools[128].layers, side.pools[16].layers, strict=True)
-        side.caches["kv"] = side.engine.register_cache("kv", list(layers), access="r")
-
     def counts(side):
         calls = standin.take_calls()
         return f"{calls['cuLaunchKernel']} and {calls['cuMemcpyAsync']}"
 
     near, far = await lab.near(), await lab.far()
-    registered = far.run(register)
-    register(near), counts(near)
+    registered = far.run(Side.add_paged_cache)
+    near.add_paged_cache(), counts(near)
     await registered
     await near.connect(far.address)
     src, dst = (np.random.default_rng(seed).permutation(40)[:32] for seed in (0, 1))
     await near.engine.pull_blocks(near.remote, near.cache, src, dst)
-    assert near.received(128) == near.received(16) == moved(FAR, src, dst)
+    assert near.received("latent") == near.received("rope") == moved(FAR, src, dst)
     documented = (standin.ROOT / "docs" / "performance.md").read_text().partition("## CUDA")[2]
     assert re.findall(rf"(?m)^\| {row}[^|]*\| (.*?) \| (.*?) \|$", documented)[:1] == [
         (await far.run(counts), counts(near))

@@ -1,14 +1,17 @@
-"""What the stand-ins for torch's devices share: a few operators, made of copies. It is private torch API.
+"""What the stand-ins for torch's devices share: current streams, and a few operators in private torch API.
 
 Tensors can be made, viewed, filled, summed and copied, and nothing else. A program that breaks one of the
 vendor's rules ends with a traceback and status 1.
 """
 
 import atexit
+import contextlib
 import functools
 import math
 import os
+import threading
 import traceback
+import weakref
 
 import numpy as np
 import torch
@@ -49,6 +52,31 @@ def _audit():
     except AssertionError:
         traceback.print_exc()
         os._exit(1)
+
+
+class Streams:
+    """Each thread's current stream, and those that have work. `start` is called before one is handed out."""
+
+    def __init__(self, default, start=lambda: None):
+        self._default, self._start, self._chosen = default, start, threading.local()
+        self.used = weakref.WeakSet()
+
+    def current_stream(self, device=None):
+        check_index(device)
+        self._start()
+        return getattr(self._chosen, "stream", self._default)
+
+    @contextlib.contextmanager
+    def stream(self, chosen):
+        before, self._chosen.stream = self.current_stream(), chosen
+        try:
+            yield
+        finally:
+            self._chosen.stream = before
+
+    def synchronize(self, device=None):
+        for each in list(self.used):
+            each.synchronize()
 
 
 class Operators:

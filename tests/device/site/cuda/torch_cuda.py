@@ -4,22 +4,19 @@ Put this directory, its parent and `tests/` on PYTHONPATH. `import torch` then c
 entry point beside this file. standin_device.py says what tensors can do. Name the device as "cuda:0".
 """
 
-import contextlib
 import ctypes
 import threading
 import weakref
 from pathlib import Path
 
 import torch
-from standin_device import Operators, check_index
+from standin_device import Operators, Streams, check_index
 from support import cuda
 
 QUEUE_DEPTH = 512  # The stand-in's streams take 1024 tasks, and kvflow's events count too.
 _CUDA, _META = 1, 14  # In `c10::DeviceType`.
 
 _lock = threading.RLock()
-_chosen = threading.local()
-_used = weakref.WeakSet()
 _started = threading.Event()
 
 
@@ -34,7 +31,7 @@ class ExternalStream:
         with _lock, cuda.on(0):
             cuda.call("cuStreamSynchronize", self.cuda_stream)
             self._in_use, self._count = [], 0
-            _used.discard(self)
+            _streams.used.discard(self)
 
     def enqueue(self, copies, dst, src):
         """Queue (dst, src, nbytes) copies, and keep both tensors until they are known to be over."""
@@ -45,7 +42,7 @@ class ExternalStream:
                 cuda.call("cuMemcpyAsync", *copy, self.cuda_stream)
                 self._count += 1
             self._in_use.append((dst, src))
-            _used.add(self)
+            _streams.used.add(self)
 
 
 def _destroy(handle):
@@ -61,32 +58,13 @@ class Stream(ExternalStream):
         weakref.finalize(self, _destroy, self.cuda_stream).atexit = False
 
 
-_default = ExternalStream(0)
-
-
 def _lazy_init():
     cuda.library()
     _started.set()
 
 
-def current_stream(device=None):
-    check_index(device)
-    _lazy_init()
-    return getattr(_chosen, "stream", _default)
-
-
-@contextlib.contextmanager
-def stream(chosen):
-    before, _chosen.stream = current_stream(), chosen
-    try:
-        yield
-    finally:
-        _chosen.stream = before
-
-
-def synchronize(device=None):
-    for each in list(_used):
-        each.synchronize()
+_streams = Streams(ExternalStream(0), _lazy_init)
+current_stream, stream, synchronize = _streams.current_stream, _streams.stream, _streams.synchronize
 
 
 def is_initialized():

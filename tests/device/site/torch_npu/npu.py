@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 
-from standin_device import check_index
+from standin_device import Streams, check_index
 from support import acl
 
 QUEUE_DEPTH = 1024
@@ -13,7 +13,6 @@ QUEUE_DEPTH = 1024
 # the latest that the real one can be, and the same on every run.
 _queue = []
 _lock = threading.RLock()
-_chosen = threading.local()
 
 
 def _drain():
@@ -57,30 +56,11 @@ class Stream:
                 _queue.append((self, (*copy, kind)))
                 self._count += 1
             self._in_use.append((dst, src))
-            _used.add(self)
+            _streams.used.add(self)
 
 
-_used = weakref.WeakSet()
-_default = Stream()
-
-
-def current_stream(device=None):
-    check_index(device)
-    return getattr(_chosen, "stream", _default)
-
-
-@contextlib.contextmanager
-def stream(chosen):
-    before, _chosen.stream = current_stream(), chosen
-    try:
-        yield
-    finally:
-        _chosen.stream = before
-
-
-def synchronize(device=None):
-    for each in list(_used):
-        each.synchronize()
+_streams = Streams(Stream())
+current_stream, stream, synchronize = _streams.current_stream, _streams.stream, _streams.synchronize
 
 
 def set_device(device):
