@@ -1,18 +1,35 @@
 """The IP addresses that this host has."""
 
+import ctypes
 import errno
-import fcntl
 import ipaddress
 import os
 import socket
-import struct
-from pathlib import Path
+import sys
+from collections.abc import Iterator
 
-_SIOCGIFFLAGS, _SIOCGIFADDR = 0x8913, 0x8915
-_IFF_UP, _IFF_LOOPBACK, _IFF_RUNNING = 0x1, 0x8, 0x40
-_IFREQ = struct.Struct("16sH2x4s16x")  # The name, then the flags or a sockaddr_in.
-_GLOBAL_SCOPE = "00"
+_IP = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+# IFF_LOWER_UP is the carrier. IFF_RUNNING follows it up to a second later, too late for a new container.
+_IFF_UP, _IFF_LOOPBACK, _IFF_LOWER_UP = 0x1, 0x8, 0x1_0000
+_IP_IN_SOCKADDR: dict[int, tuple[int, int]] = {
+    socket.AF_INET: (4, 4),
+    socket.AF_INET6: (8, 16),
+}  # Offset, size.
 _CANNOT_ASK = errno.EADDRINUSE, errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM  # No port, or no memory, is left.
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class _IfAddrs(ctypes.Structure):
+    """The start of `struct ifaddrs`."""
+
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("address", ctypes.c_void_p),
+    )
 
 
 def is_local(ip: str) -> bool:
@@ -34,34 +51,30 @@ def is_local(ip: str) -> bool:
 
 def interface_hosts(*, ipv6: bool) -> list[str]:
     """One address for each interface that leads off this host. `ipv6` allows one where it has no IPv4."""
-    hosts = _global_ipv6_hosts() if ipv6 else {}
-    up: list[str] = []
-    running: list[str] = []
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            if address := _ask(probe, _SIOCGIFADDR, name)[1]:
-                hosts[name] = socket.inet_ntoa(address)
-            flags = _ask(probe, _SIOCGIFFLAGS, name)[0]
-            if name in hosts and flags & _IFF_UP and not flags & _IFF_LOOPBACK:
-                (running if flags & _IFF_RUNNING else up).append(hosts[name])
+    found: dict[bytes, tuple[str, int]] = {}
+    for name, flags, ip in sorted(_addresses(), key=lambda entry: entry[2].version):
+        usable = ip.version == 4 or (ipv6 and not (ip.is_link_local or ip.is_site_local))
+        if usable and flags & _IFF_UP and not flags & _IFF_LOOPBACK:
+            found.setdefault(name, (str(ip), flags))
     # One with no carrier, such as an idle container bridge, counts only if there is no other.
-    return running or up
+    with_carrier = [host for host, flags in found.values() if flags & _IFF_LOWER_UP]
+    return with_carrier or [host for host, _ in found.values()]
 
 
-def _ask(probe: socket.socket, request: int, interface: str) -> tuple[int, bytes]:
+def _addresses() -> Iterator[tuple[bytes, int, _IP]]:
+    """Each IP address, after its interface's name and flags. The standard library has no `getifaddrs`."""
+    first = ctypes.c_void_p()
+    if _libc.getifaddrs(ctypes.byref(first)):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
-        _, flags, address = _IFREQ.unpack(
-            fcntl.ioctl(probe, request, _IFREQ.pack(os.fsencode(interface), 0, b""))
-        )
-    except OSError:  # It has no IPv4 address, or has just been removed.
-        return 0, b""
-    return flags, address
-
-
-def _global_ipv6_hosts() -> dict[str, str]:
-    rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
-    return {
-        name: str(ipaddress.IPv6Address(int(address, 16)))
-        for address, _, _, scope, _, name in rows
-        if scope == _GLOBAL_SCOPE
-    }
+        at = first.value
+        while at:
+            entry = _IfAddrs.from_address(at)
+            family = int.from_bytes(ctypes.string_at(entry.address, 2), sys.byteorder) if entry.address else 0
+            if family in _IP_IN_SOCKADDR:
+                offset, size = _IP_IN_SOCKADDR[family]
+                ip = ipaddress.ip_address(ctypes.string_at(entry.address + offset, size))
+                yield entry.name.partition(b":")[0], entry.flags, ip  # "eth0:1" is an alias on eth0.
+            at = entry.next
+    finally:
+        _libc.freeifaddrs(first)

@@ -14,7 +14,7 @@ from support.confine import HOSTS, ip, libc, two_hosts
 from support.ports import require_ipv6
 
 import kvflow
-from kvflow.control.interfaces import is_local
+from kvflow.control.interfaces import interface_hosts, is_local
 
 pytestmark = any_transport
 
@@ -108,6 +108,36 @@ async def test_a_wildcard_does_not_guess_among_several_addresses(hosts):
     with pytest.raises(kvflow.InvalidArgumentError, match=rf"{HERE}, {ELSEWHERE}.*advertise"):
         await here.run(address_of, listen=":26000")
     assert await here.run(address_of, listen=":26000", advertise=HERE) == f"{HERE}:26000"
+
+
+async def test_an_interface_counts_as_soon_as_it_has_a_carrier(hosts):
+    here, _ = hosts
+    await add_a_network(here)
+    await here.run(ip, "link set dev spare-end down")
+    assert await here.run(address_of, listen=":26000") == f"{HERE}:26000"
+    # The kernel calls an interface running up to a second after its carrier comes. This mode holds it there.
+    await here.run(ip, "link set dev spare mode dormant state dormant")
+    await here.run(ip, "link set dev spare-end up")
+    with pytest.raises(kvflow.InvalidArgumentError, match=f"{HERE}, {ELSEWHERE}"):
+        await here.run(address_of, listen=":26001")
+
+
+async def test_an_interface_gives_its_first_address_and_ipv4_before_ipv6(hosts):
+    def hosts_of(side):
+        return interface_hosts(ipv6=False), interface_hosts(ipv6=True)
+
+    require_ipv6()
+    here, _ = hosts
+    await add_a_network(here)
+    for command in (
+        "address add 203.0.113.7/24 dev wire label wire:1",
+        "address add 2001:db8::1/64 dev wire nodad",
+        f"address del {ELSEWHERE}/24 dev spare",
+        "address add 2001:db8:1::1/64 dev spare nodad",
+        "address add fe80::1/64 dev spare-end nodad",
+    ):
+        await here.run(ip, command)
+    assert await here.run(hosts_of) == ([HERE], [HERE, "2001:db8:1::1"])
 
 
 async def test_loopback_is_not_published_to_a_registry_on_another_host(hosts):
