@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 from .._util.text import unquoted
 from .._util.threads import in_thread
 from ..errors import InvalidArgumentError
-from .interfaces import interface_hosts
+from .interfaces import IP, interface_hosts
 
 AddressLike = str | tuple[str, int]
-_IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _MAX_HOST = 253
 _LABELS = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.A)
@@ -59,7 +58,7 @@ class Address(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)  # One link asks about the same two hosts many times.
-def _ip(host: str) -> _IP | None:
+def _ip(host: str) -> IP | None:
     try:
         return ipaddress.ip_address(host)
     except ValueError:
@@ -68,7 +67,7 @@ def _ip(host: str) -> _IP | None:
 
 def parse_address(value: object, *, default_port: int | None = None) -> Address:
     """Read `host:port`, `[v6]:port`, `:port`, `tcp://host:port` or `(host, port)`."""
-    if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], str | _IP):
+    if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], str | IP):
         host, port = unquoted(str(value[0])).strip("[]"), unquoted(str(value[1]))
         # Errors quote this, since a command line's user typed no tuple.
         value = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

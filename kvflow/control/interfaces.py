@@ -8,14 +8,12 @@ import socket
 import sys
 from collections.abc import Iterator
 
-_IP = ipaddress.IPv4Address | ipaddress.IPv6Address
+IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 # IFF_LOWER_UP is the carrier. IFF_RUNNING follows it up to a second later, too late for a new container.
 _IFF_UP, _IFF_LOOPBACK, _IFF_LOWER_UP = 0x1, 0x8, 0x1_0000
-_IP_IN_SOCKADDR: dict[int, tuple[int, int]] = {
-    socket.AF_INET: (4, 4),
-    socket.AF_INET6: (8, 16),
-}  # Offset, size.
+# The offset and the size of the IP address in each family's sockaddr.
+_IP_IN_SOCKADDR: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
 _CANNOT_ASK = errno.EADDRINUSE, errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM  # No port, or no memory, is left.
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -61,7 +59,7 @@ def interface_hosts(*, ipv6: bool) -> list[str]:
     return with_carrier or [host for host, _ in found.values()]
 
 
-def _addresses() -> Iterator[tuple[bytes, int, _IP]]:
+def _addresses() -> Iterator[tuple[bytes, int, IP]]:
     """Each IP address, after its interface's name and flags. The standard library has no `getifaddrs`."""
     first = ctypes.c_void_p()
     if _libc.getifaddrs(ctypes.byref(first)):

@@ -4,9 +4,10 @@ import contextlib
 import ctypes
 import functools
 import weakref
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import byref, c_void_p
 
 from . import standin
+from .calls import calls_into
 from .real import is_real
 
 KIND = "npu"
@@ -22,21 +23,7 @@ def library():
     return loaded
 
 
-def attempt(function, *arguments):
-    """Call it, with every int as a whole register, and return its code."""
-    widened = (c_size_t(value) if isinstance(value, int) else value for value in arguments)
-    return getattr(library(), function)(*widened)
-
-
-def call(function, *arguments):
-    code = attempt(function, *arguments)
-    assert code == 0, f"{function} gave {code}: {library().aclGetRecentErrMsg()}"
-
-
-def create(function, *arguments):
-    """Call a function whose first argument receives a handle or an address, and return that."""
-    call(function, byref(made := c_void_p()), *arguments)
-    return made.value
+attempt, call, create = calls_into(library, lambda: library().aclGetRecentErrMsg())
 
 
 def current_context():

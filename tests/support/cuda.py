@@ -6,9 +6,10 @@ import functools
 import os
 import struct
 import weakref
-from ctypes import byref, c_int, c_size_t, c_void_p
+from ctypes import byref, c_int
 
 from . import standin
+from .calls import calls_into
 from .real import device, is_real
 from .waiting import require
 
@@ -45,20 +46,7 @@ def environment():
     return os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(paths)}
 
 
-def attempt(function, *arguments):
-    """Call it, with every int as a whole register, and return its code."""
-    widened = (c_size_t(value) if isinstance(value, int) else value for value in arguments)
-    return getattr(library(), function)(*widened)
-
-
-def call(function, *arguments):
-    assert (code := attempt(function, *arguments)) == 0, f"{function} gave {code}"
-
-
-def create(function, *arguments):
-    """Call a function whose first argument receives a handle or an address, and return that."""
-    call(function, byref(made := c_void_p()), *arguments)
-    return made.value
+attempt, call, create = calls_into(library)
 
 
 def current_context():

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 namespace kvflow::verbs {
 
@@ -201,11 +202,8 @@ struct Context {  // start of ibv_context
   X(ibv_fork_init, int())                                                              \
   X(ibv_is_fork_initialized, int())
 
-template <class Signature>
-using Function = Signature*;
-
 struct Library {
-#define KVFLOW_FIELD(name, signature) Function<signature> name;
+#define KVFLOW_FIELD(name, signature) std::add_pointer_t<signature> name;
   KVFLOW_VERBS(KVFLOW_FIELD)
 #undef KVFLOW_FIELD
 };

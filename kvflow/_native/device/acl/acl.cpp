@@ -17,7 +17,8 @@ Library load() {
                                      "); install CANN, and source its set_env.sh");
   }
   Library found;
-#define KVFLOW_FIND(name, signature) found.name = reinterpret_cast<Function<signature>>(dlsym(handle, #name));
+#define KVFLOW_FIND(name, signature) \
+  found.name = reinterpret_cast<std::add_pointer_t<signature>>(dlsym(handle, #name));
 #define KVFLOW_NEED(name, signature) \
   KVFLOW_FIND(name, signature)       \
   if (!found.name) throw Failure(Code::kDevice, "libascendcl lacks " #name "; install CANN 8.5 or later");

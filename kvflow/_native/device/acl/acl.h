@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 namespace kvflow::acl {
 
@@ -80,11 +81,8 @@ struct PointerAttributes {  // aclrtPtrAttributes
   X(aclrtMemcpyBatch,                                                                        \
     int(void**, size_t*, void**, size_t*, size_t, BatchAttributes*, size_t*, size_t, size_t*))
 
-template <class Signature>
-using Function = Signature*;
-
 struct Library {
-#define KVFLOW_FIELD(name, signature) Function<signature> name;
+#define KVFLOW_FIELD(name, signature) std::add_pointer_t<signature> name;
   KVFLOW_ACL(KVFLOW_FIELD)
   KVFLOW_ACL_OPTIONAL(KVFLOW_FIELD)
 #undef KVFLOW_FIELD

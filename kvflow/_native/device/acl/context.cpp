@@ -88,23 +88,16 @@ std::unique_ptr<DeviceStream> Context::create_stream() {
 
 std::shared_ptr<char> Context::allocate_pinned(size_t nbytes) {
   enter_default();
-  const auto undone_by = [index = device.index()](Function<int(void*)> undo, std::shared_ptr<Segment> pages) {
-    return [index, undo, pages](char* pinned) {
-      attempt([&] {
-        const OnDevice there(index);
-        undo(pinned);
-      });
-    };
-  };
   if (may_register_pages()) {
     const auto pages = std::make_shared<Segment>(nbytes);
     if (library().aclrtHostRegisterV2(pages->data(), nbytes, kPinPages) == kSuccess)
-      return {pages->data(), undone_by(library().aclrtHostUnregister, pages)};
+      return {owned<OnDevice>(device.index(), pages->data(), library().aclrtHostUnregister, pages),
+              pages->data()};
     library().aclGetRecentErrMsg();
   }
   void* made = nullptr;
   check(library().aclrtMallocHost(&made, nbytes), "allocating pinned memory");
-  return {static_cast<char*>(made), undone_by(library().aclrtFreeHost, nullptr)};
+  return std::static_pointer_cast<char>(owned<OnDevice>(device.index(), made, library().aclrtFreeHost));
 }
 
 IpcHandle Context::range_around(const Tensor& tensor) {

@@ -2,6 +2,7 @@
 // them.
 #pragma once
 
+#include "device/owned.h"
 #include "device/runtime.h"
 
 namespace kvflow::acl {

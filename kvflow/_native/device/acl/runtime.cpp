@@ -34,13 +34,7 @@ class AclRuntime final : public DeviceRuntime {
     const OnDevice there(index);
     void* made = nullptr;
     check(library().aclrtCreateEventExWithFlag(&made, kTrackStream), "making an event");
-    const std::shared_ptr<void> event(made, [index, generation = fork_generation()](void* handle) {
-      if (generation != fork_generation()) return;
-      attempt([&] {
-        const OnDevice there(index);
-        library().aclrtDestroyEvent(handle);
-      });
-    });
+    const auto event = owned<OnDevice>(index, made, library().aclrtDestroyEvent);
     check(library().aclrtRecordEvent(made, reinterpret_cast<void*>(stream)), "marking the caller's stream");
     return event;
   }

@@ -21,7 +21,7 @@ std::shared_ptr<char> Context::allocate_pinned(size_t nbytes) {
   const auto pages = std::make_shared<Segment>(nbytes);
   const int code = library().cuMemHostRegister(pages->data(), nbytes, kRegisterPortable | kRegisterMapped);
   return std::static_pointer_cast<char>(
-      code == kSuccess ? owned(device.index(), pages->data(), library().cuMemHostUnregister, pages)
+      code == kSuccess ? owned<OnDevice>(device.index(), pages->data(), library().cuMemHostUnregister, pages)
                        : allocate_host(device.index(), nbytes));
 }
 

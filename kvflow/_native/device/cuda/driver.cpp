@@ -23,7 +23,7 @@ Library load() {
     throw Failure(Code::kDevice, std::string("libcuda.so.1 lacks ") + name +
                                      " as of CUDA 12; install NVIDIA's driver 525 or later");
   };
-#define KVFLOW_FIND(name, signature) reinterpret_cast<Function<signature>>(find(#name)),
+#define KVFLOW_FIND(name, signature) reinterpret_cast<std::add_pointer_t<signature>>(find(#name)),
   return {KVFLOW_CUDA(KVFLOW_FIND)};
 }
 

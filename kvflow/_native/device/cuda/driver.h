@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 namespace kvflow::cuda {
 
@@ -102,11 +103,8 @@ enum { kVersion = 12000 };
 // The one call that is found by its symbol. It finds the others.
 using GetProcAddress = int(const char*, void**, int, uint64_t, int*);
 
-template <class Signature>
-using Function = Signature*;
-
 struct Library {
-#define KVFLOW_FIELD(name, signature) Function<signature> name;
+#define KVFLOW_FIELD(name, signature) std::add_pointer_t<signature> name;
   KVFLOW_CUDA(KVFLOW_FIELD)
 #undef KVFLOW_FIELD
 };

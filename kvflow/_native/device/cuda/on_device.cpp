@@ -37,28 +37,17 @@ OnDevice::~OnDevice() {
   library().cuCtxPopCurrent(&left);
 }
 
-std::shared_ptr<void> owned(int index, void* handle, Function<int(void*)> destroy,
-                            std::shared_ptr<void> outliving) {
-  return {handle, [index, destroy, outliving, generation = fork_generation()](void* last) {
-            if (generation != fork_generation()) return;
-            attempt([&] {
-              const OnDevice there(index);
-              destroy(last);
-            });
-          }};
-}
-
 std::shared_ptr<void> new_event(int index) {
   void* made = nullptr;
   check(library().cuEventCreate(&made, kWaitersSleep | kNoTiming), "making an event");
-  return owned(index, made, library().cuEventDestroy);
+  return owned<OnDevice>(index, made, library().cuEventDestroy);
 }
 
 std::shared_ptr<void> allocate_host(int index, size_t nbytes) {
   void* made = nullptr;
   check(library().cuMemHostAlloc(&made, nbytes, kAllocatePortable | kAllocateMapped),
         "allocating pinned memory");
-  return owned(index, made, library().cuMemFreeHost);
+  return owned<OnDevice>(index, made, library().cuMemFreeHost);
 }
 
 }  // namespace kvflow::cuda

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "device/cuda/driver.h"
+#include "device/owned.h"
 
 namespace kvflow::cuda {
 
@@ -29,10 +30,6 @@ class OnDevice {
  private:
   int capture_mode_ = kRelaxedCapture;
 };
-
-// Has `destroy` called in the device's context, on whichever thread drops the result.
-std::shared_ptr<void> owned(int index, void* handle, Function<int(void*)> destroy,
-                            std::shared_ptr<void> outliving = nullptr);
 
 // These are called in the device's context.
 std::shared_ptr<void> new_event(int index);

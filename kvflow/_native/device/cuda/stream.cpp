@@ -24,7 +24,7 @@ CopyStream::CopyStream(Context& context) : context_(context), index_(context.dev
   const OnDevice there(index_);
   void* made = nullptr;
   check(library().cuStreamCreateWithPriority(&made, kNonBlocking, kHighestPriority), "making a stream");
-  handle_ = owned(index_, made, library().cuStreamDestroy);
+  handle_ = owned<OnDevice>(index_, made, library().cuStreamDestroy);
   done_ = new_event(index_);
   if (context.kernel())
     tiles_ = std::static_pointer_cast<Tile>(allocate_host(index_, kMaxTiles * sizeof(Tile)));

@@ -31,10 +31,6 @@ int driver_version() {
 
 }  // namespace
 
-EXPORT int cuDriverGetVersion(int* version) {
-  return call(__func__, [&](Lock&) { *version = driver_version(); });
-}
-
 EXPORT int cuGetProcAddress_v2(const char* name, void** found, int version, uint64_t flags, int* status) {
   return call("cuGetProcAddress", [&](Lock&) {
     if (version > driver_version()) throw Failure{kInvalidValue, "newer than the driver"};
