@@ -75,6 +75,20 @@ async def test_each_broken_rule_is_recorded(stream):
     assert (attempt("cuStreamSynchronize", 0), broken()) == (201, ["no context on this thread"])
 
 
+@pytest.mark.parametrize("held", [True, False])
+async def test_a_queue_is_full_only_if_its_events_cannot_run(stream, held):
+    with cuda.on(0):
+        event = create("cuEventCreate", 0)
+        standin.hold(stream.handle)
+        for _ in range(1024):
+            call("cuEventRecord", event, stream.handle)
+        standin.hold(stream.handle, held)
+        call("cuEventRecord", event, stream.handle)
+        standin.hold(stream.handle, False)
+        call("cuEventDestroy_v2", event)
+    assert broken() == ["more than 1024 tasks on a stream"] * held
+
+
 async def test_an_unsafe_call_spoils_a_capture(lab):
     with contextlib.closing(Stream(cuda)) as stream, cuda.on(0):
         call("cuStreamBeginCapture_v2", stream.handle, 0)

@@ -56,12 +56,15 @@ void fail_gpu(int gpu, Lock& lock) {
   }
 }
 
+void reach_event(Stream& stream) {
+  const Task& task = stream.tasks.front();
+  task.event->reached = std::max(task.event->reached, task.record);
+  retire(stream);
+}
+
 void run_next(Stream& stream, Lock& lock) {
   Task& task = stream.tasks.front();
-  if (task.event) {
-    task.event->reached = std::max(task.event->reached, task.record);
-    return retire(stream);
-  }
+  if (task.event) return reach_event(stream);
   stream.copying = true;
   const bool worked = run(task, lock);
   stream.copying = false;
@@ -123,6 +126,11 @@ Task new_task(std::vector<Copy> copies) {
   }
   ++state().gauges["device_tasks"];
   return {std::move(copies), spend("copies_to_fail"), spend("copies_to_hang"), nullptr, 0, nullptr};
+}
+
+bool has_room(Stream& stream, size_t depth) {
+  while (stream.tasks.size() >= depth && can_run(stream) && stream.tasks.front().event) reach_event(stream);
+  return stream.tasks.size() < depth;
 }
 
 void enqueue(Stream& stream, Task task) {

@@ -60,6 +60,8 @@ void destroy_stream(void* handle);
 // Counts it, and has it fail or hang if a test has asked for that.
 Task new_task(std::vector<Copy> copies);
 Task recording(const std::shared_ptr<Event>& event);
+// Events that are free to run do not fill it, however late its thread has been scheduled.
+bool has_room(Stream&, size_t depth);
 void enqueue(Stream&, Task);
 // Takes the first task off.
 void retire(Stream&);

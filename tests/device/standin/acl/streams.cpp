@@ -36,7 +36,7 @@ std::shared_ptr<Stream> find_stream(void* handle) {
 }
 
 void queue(Stream& stream, Task task) {
-  insist(stream.tasks.size() < kQueueDepth, "more than 2048 tasks on a stream", kQueueFull);
+  insist(has_room(stream, kQueueDepth), "more than 2048 tasks on a stream", kQueueFull);
   if (task.fails && stream.in_torchs_context)
     violate("a failure in the default context stops torch's streams");
   enqueue(stream, std::move(task));

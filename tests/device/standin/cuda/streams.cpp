@@ -63,7 +63,7 @@ void submit(void* handle, Task task) {
     insist(false, "work on a stream that is being captured", kWouldJoinCapture);
   }
   // The real one would block the caller.
-  if (stream->tasks.size() >= kQueueDepth) violate("more than 1024 tasks on a stream");
+  if (!has_room(*stream, kQueueDepth)) violate("more than 1024 tasks on a stream");
   enqueue(*stream, std::move(task));
 }
 
