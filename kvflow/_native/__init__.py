@@ -22,6 +22,8 @@ class Call(IntEnum):
     ARRIVED = 3
     WAIVE = 4
     RENEW = 5
+    STORE = 7
+    STORE_CLAIM = 8
 
 
 class Coverage(IntEnum):

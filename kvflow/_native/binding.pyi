@@ -158,8 +158,8 @@ class Plan:
     def add(self, pattern: Pattern, blocks: Blocks) -> Self: ...
     def add_each(self, pattern: Pattern, blocks: Sequence[int]) -> Self:
         """Add one whole block after another, where `add` goes piece by piece."""
-    def add_extents(self, entry: Sequence[int]) -> None:
-        """Add `entry[0]` bytes, which lie in the offsets and lengths that follow."""
+    def add_spans(self, spans: bytes) -> Self:
+        """Add parts of the first tensor, each a 64-bit offset and a 64-bit length."""
     def add_units(self, pattern: Pattern, blocks: Blocks, first: int, count: int) -> None:
         """Add `count` equal parts of blocks, from the `first`, counting through `blocks` in order."""
 
@@ -259,10 +259,6 @@ class Core:
         transient: bool = False,
     ) -> Grant:
         """Open tensors `(address, low, high)`, and keep `owner` alive until `release`."""
-    def lend(self, whole: Grant, access: int, ttl: float) -> tuple[Operation, bytes]:
-        """Give a lease on the same memory, with no ticket, and its encoded grant."""
-    def end_lease(self, lease: Operation) -> None:
-        """Cancel it. If nothing is using its memory, it has `ended` on return, with no `collect`."""
     def wait_for_streams(self, events: Iterable[StreamEvent], timeout: float) -> Operation: ...
     def recall(self, timeout: float) -> Operation:
         """Ends once peers have closed what they imported. Nothing is exported afterwards."""
@@ -309,11 +305,36 @@ class Core:
         notification: bytes,
         timeout: float,
     ) -> Operation: ...
-    def call(self, link: int, kind: int, payload: bytes, timeout: float) -> Operation: ...
+    def call(self, link: int, kind: int, payload: bytes, timeout: float, spin: bool = True) -> Operation: ...
     def answer(self, link: int, query: int, error: KVFlowError | None, payload: bytes) -> None: ...
     def collected(self, nbytes: int) -> None:
         """Give a message's room back to the mailbox."""
     def cancel(self, operation: Operation) -> None: ...
+
+@final
+class Storage:
+    """What a store node holds. Making one with folders reads their indexes, without the GIL."""
+
+    def __new__(cls, memory: Any, folders: list[bytes], disk_capacity: int, write_rate: int) -> Self: ...
+    @property
+    def identity(self) -> int:
+        """Of its disk, or 0."""
+    def close(self, timeout: float) -> None:
+        """Unlock the folders and free the index, without the GIL. Call it once, after `close_node`."""
+
+def open_node(core: Core, name: int, storage: Storage, memory: Grant) -> None: ...
+def close_node(core: Core, name: int) -> None: ...
+def ask_node(core: Core, request: bytes) -> bytes:
+    """Make a call that one of this engine's own nodes answers at once."""
+
+def node_stats(core: Core, name: int) -> dict[str, int]: ...
+
+BLOCK_KEY_MARK: bytes
+
+def key_digests(
+    digest: Callable[[bytes], bytes], scope: bytes, keys: Iterable[object], max_nbytes: int
+) -> bytes:
+    """Check each key, and join their digests. That of a key from `block_keys` leaves out its parent."""
 
 def submit_all(
     core: Core, submissions: Sequence[Callable[[float], Operation]], timeout: float

@@ -7,11 +7,13 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from cpython.number cimport PyNumber_Index
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.unicode cimport PyUnicode_AsEncodedString
 from cpython.weakref cimport PyWeakref_NewRef
 from cython.operator cimport dereference as deref, preincrement
 from libc.errno cimport EFAULT, errno
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdio cimport FILE, fclose, fopen, fscanf
+from libc.string cimport memcpy
 from libcpp.algorithm cimport sort
 from libcpp.atomic cimport atomic
 from libcpp.memory cimport shared_ptr, unique_ptr
@@ -49,5 +51,6 @@ include "core.pxi"
 include "backend.pxi"
 include "operation.pxi"
 include "handoff.pxi"
+include "store.pxi"
 include "device.pxi"
 include "counters.pxi"

@@ -172,15 +172,6 @@ cdef class Core:
         self.owners[grant.id] = owner
         return grant
 
-    def lend(self, Grant whole not None, uint8_t access, double ttl):
-        cdef cpp.Event event = self.open().lend(whole.descriptor.grant, access, ttl)
-        return self.track(event), <bytes>event.payload
-
-    def end_lease(self, Operation lease not None):
-        self.cancel(lease)
-        if not lease.ended and lease.completion.get().ended():
-            self.end(lease.id)
-
     def wait_for_streams(self, events, double timeout):
         native = native_events(events)  # First, since this may let another thread close the core.
         return self.track(self.open().wait_for_streams(native, timeout))
@@ -236,8 +227,8 @@ cdef class Core:
             self.open().push(link, own_end(src, src_plan), far_end(dst, dst_plan), move(notification), timeout)
         )
 
-    def call(self, uint64_t link, int kind, string payload, double timeout):
-        return self.track(self.open().call(link, <cpp.Call>kind, move(payload), timeout))
+    def call(self, uint64_t link, int kind, string payload, double timeout, bint spin=True):
+        return self.track(self.open().call(link, <cpp.Call>kind, move(payload), timeout, spin))
 
     def answer(self, uint64_t link, uint64_t query, error, string payload):
         self.open().answer(link, query, status_of(error), payload)

@@ -38,6 +38,17 @@ cdef extern from "core/cursor.h":
     pass
 
 
+cdef extern from "store/storage.h" namespace "kvflow::store" nogil:
+    cdef cppclass DiskOptions "kvflow::store::Disk::Options":
+        vector[string] folders
+        uint64_t capacity, write_rate
+
+    cdef cppclass Storage:
+        Storage(char* memory, uint64_t capacity, DiskOptions) except +raise_failure
+        uint64_t identity()
+        void close(double timeout)
+
+
 cdef extern from "engine/core.h" namespace "kvflow" nogil:
     int fork_generation()
     int64_t alive "kvflow::Counted::alive"()
@@ -222,13 +233,16 @@ cdef extern from "engine/core.h" namespace "kvflow" nogil:
         map[string, uint64_t] stats() except +raise_failure
         shared_ptr[Counters] counters()
         MemoryDescriptor grant(uint64_t blocks, vector[Tensor], uint8_t access, string description, Device, bint transient) except +raise_failure
-        Event lend(uint64_t grant, uint8_t access, double ttl) except +raise_failure
         Event pull(uint64_t link, End, Own, string notification, double timeout) except +raise_failure
         Event push(uint64_t link, Own, End, string notification, double timeout) except +raise_failure
         Event copy(Own, Own, double timeout) except +raise_failure
-        Event call(uint64_t link, Call, string payload, double timeout) except +raise_failure
+        Event call(uint64_t link, Call, string payload, double timeout, bint spin) except +raise_failure
         Event lease(string key, vector[LeaseSelection], vector[Manifest] wanted, double ttl, vector[shared_ptr[StreamEvent]]) except +raise_failure
         Event wait_for_streams(vector[shared_ptr[StreamEvent]], double timeout) except +raise_failure
+        void open_node(uint64_t name, shared_ptr[Storage], uint64_t memory) except +raise_failure
+        void close_node(uint64_t name)
+        string ask_node(string request) except +raise_failure
+        map[string, uint64_t] node_stats(uint64_t name) except +raise_failure
         void renew(string key, double ttl) except +raise_failure
         Event revoke(uint64_t grant) except +raise_failure
         Event open_backend(string name, map[string, string] options) except +raise_failure

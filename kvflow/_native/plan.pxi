@@ -28,14 +28,20 @@ cdef class Plan:
         self.plan.add(pattern.pattern, move(blocks), cpp.Order.kByUnit)
         return self
 
-    def add_extents(self, vector[uint64_t] entry):
-        cdef cpp.Span span
-        cdef uint64_t left = entry.at(0)
+    def add_spans(self, bytes spans not None):
+        cdef cpp.Span span, merged
+        cdef const char* data = spans
         cdef size_t i
-        for i in range(1, entry.size() - 1, 2):
-            span.offset, span.nbytes = entry[i], min(entry[i + 1], left)
-            left -= span.nbytes
-            self.plan.add(span)
+        merged.offset = merged.nbytes = 0
+        for i in range(len(spans) // sizeof(span)):
+            memcpy(&span, data + i * sizeof(span), sizeof(span))
+            if span.offset == merged.offset + merged.nbytes:
+                merged.nbytes += span.nbytes
+            else:
+                self.plan.add(merged)
+                merged = span
+        self.plan.add(merged)
+        return self
 
     def add_units(self, Pattern pattern not None, Blocks blocks not None, uint64_t first, uint64_t count):
         self.plan.add(pattern.pattern, blocks.ids, first, count)

@@ -1,4 +1,4 @@
-"""Run a store node until SIGTERM.
+"""Run a store node until SIGTERM, and then hand its values to the others.
 
 It holds values for every namespace. It listens on the address that faces its registry, unless --listen says
 otherwise. Beyond loopback it needs KVFLOW_SECRET, or --insecure.
@@ -18,6 +18,24 @@ _ROUTE_TIMEOUT = 30
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--capacity", required=True, help="memory for values, such as 8GiB")
+    parser.add_argument(
+        "--disk", nargs="+", action="extend", metavar="PATH", help="folders that keep the values too"
+    )
+    parser.add_argument("--disk-capacity", default=0, metavar="SIZE", help="of all the folders, such as 2TiB")
+    parser.add_argument("--disk-write-rate", metavar="SIZE", help="bytes a second; default: no bound")
+    parser.add_argument(
+        "--repair-rate",
+        default="256MiB",
+        metavar="SIZE",
+        help="bytes a second, for remaking lost replicas; default: %(default)s",
+    )
+    parser.add_argument(
+        "--drain-timeout",
+        type=float,
+        default=10,
+        metavar="SECONDS",
+        help="for handing values over on stopping; default: %(default)s",
+    )
     parser.add_argument(
         "--registry", required=True, metavar="URL", help="tcp://host:port or etcd://host:port"
     )
@@ -40,7 +58,15 @@ async def run(args: argparse.Namespace) -> None:
         engine = kvflow.Engine(
             advertise=args.advertise, insecure=args.insecure, registry=args.registry, workers=args.workers
         )
-        store = kvflow.Store(engine, capacity=args.capacity)
+        store = kvflow.Store(
+            engine,
+            capacity=args.capacity,
+            disk=args.disk,
+            disk_capacity=args.disk_capacity,
+            disk_write_rate=args.disk_write_rate,
+            repair_rate=args.repair_rate,
+            drain_timeout=args.drain_timeout,
+        )
         async with engine:
             listen = listen or Address((await route_to_registry(args.registry, _ROUTE_TIMEOUT)).source, 0)
             await engine.listen(listen)

@@ -192,7 +192,7 @@ class StoreClient:
         """How many keys were removed."""
 
         def remove(member: _Member) -> int:
-            names = member.runner.run(member.catalogue.names())
+            names = member.runner.run(member.catalogue.names_to_remove())
             results = self.remove([name for name in names if chosen(name)], lease)
             return min({*results} - {0, self._codes.missing, self._codes.leased}, default=results.count(0))
 

@@ -1,10 +1,12 @@
 """The objects that make up a running engine, wired together."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from .._native import Counters, Event
+from .._util.tasks import Tasks
 from ..errors import ClosedError, KVFlowError
 from ..memory.devices import Device
 from ..memory.handles import Cache, Region
@@ -43,6 +45,7 @@ class EngineContext:
         self.issuer = Issuer(self.operations, self.connections.endpoint)
         self.claimant = Claimant(self.operations, self.connections, self.registrations, metric_set)
 
+        self.background = weakref.WeakSet[Tasks]()
         self.on_unlinked: set[Callable[[Peer], None]] = {self.registrations.drop_waiters}
         self.queries = Queries(self.core, self.links.peer)
         self.queries.handlers.update(
@@ -86,7 +89,11 @@ class EngineContext:
             # An exit hook may close the engine after its own loop has gone.
             if self.operations.on_own_loop:
                 try:
+                    for tasks in (background := list(self.background)):
+                        tasks.cancel()
                     await self.connections.close()
+                    for tasks in background:
+                        await tasks.wait()
                     await self.devices.recall()
                     await self.links.cut_all()
                     await self.devices.wind_down()

@@ -3,16 +3,14 @@
 `blocking`, `store`, `compat` and `integrations` take whatever they need of `engine` and `_native` from here.
 """
 
-import asyncio
 import contextlib
 import functools
-import math
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any
 
-import msgpack
-
+from .. import _native
 from .._native import (
+    BLOCK_KEY_MARK,
     Access,
     AddressBatch,
     AddressMap,
@@ -21,20 +19,24 @@ from .._native import (
     Operation,
     Pattern,
     Plan,
+    Storage,
     UnequalListsError,
     address_lists,
     block_ids,
+    claim_id,
     fenced,
     host_buffer,
+    key_digests,
     span_plans,
 )
 from .._util.schema import Schema
+from .._util.tasks import Tasks
 from ..control.address import Address
 from ..control.listener import Listener
 from ..errors import InvalidArgumentError, KVFlowError
-from ..memory.devices import Device, Producer
+from ..memory.devices import HOST, Device, Producer
 from ..memory.geometry import Geometry
-from ..memory.handles import Cache, Handle, Owner, Region
+from ..memory.handles import Cache, Handle, Owner
 from ..registry import Membership
 from .context import EngineContext
 from .engine import Engine, Integers, Stream
@@ -48,10 +50,10 @@ from .settings import check_name
 from .transfers import COPY, PULL, PUSH, Direction, Prepared, Transfers
 
 __all__ = [
+    "BLOCK_KEY_MARK",
     "COPY",
     "PULL",
     "PUSH",
-    "Access",
     "AddressBatch",
     "AddressMap",
     "Direction",
@@ -66,6 +68,7 @@ __all__ = [
     "Prepared",
     "Query",
     "Selections",
+    "Storage",
     "Stream",
     "StreamEvents",
     "UnequalListsError",
@@ -79,6 +82,7 @@ __all__ = [
     "grant_of",
     "host_buffer",
     "in_this_process",
+    "key_digests",
     "ordered",
     "parse_ticket",
     "producers_of",
@@ -88,6 +92,8 @@ __all__ = [
 
 # A name that has just been published may take this long to show in our view of the registry.
 _LISTING_TIMEOUT = 2
+# About what a store call that ends on the spot takes of the loop.
+_SECONDS_PER_NODE_CALL = 50e-6
 
 
 class _PrivateMemory(Handle):
@@ -129,6 +135,11 @@ class LowLevel:
     def membership(self) -> Membership:
         return self._context.membership
 
+    def tasks(self, name: str) -> Tasks:
+        """For background work, which closing the engine cancels."""
+        self._context.background.add(tasks := Tasks(name))
+        return tasks
+
     def check(self) -> None:
         """Raise ClosedError unless the engine is usable. Any thread may call."""
         self._context.core.check()
@@ -147,16 +158,15 @@ class LowLevel:
     async def move(
         self,
         direction: Direction,
-        peer: Peer,
+        peer: Peer | None,
         src: tuple[Grant, Plan],
         dst: tuple[Grant, Plan],
         timeout: float,
     ) -> None:
-        """Pull or push between an own grant and one that `peer` has lent. They must not overlap."""
+        """Pull or push between an own grant and one that `peer` has lent. With no peer, pull is a copy."""
         core, operations = self._context.core, self._context.operations
-        operation = (core.pull if direction is PULL else core.push)(
-            peer._owner.link, *src, *dst, b"", timeout
-        )
+        link = peer._owner.link if peer else 0
+        operation = (core.pull if direction is PULL else core.push)(link, *src, *dst, b"", timeout)
         try:
             await operations.finish(operation)
         except MemoryError:
@@ -189,38 +199,81 @@ class LowLevel:
         self, owner: object, extents: Sequence[tuple[int, int, int]], device: Device
     ) -> AsyncIterator[Grant]:
         """Open memory to this engine's own transfers, with no name. None touches it after the block."""
-        core = self._context.core
         self._context.devices.open(device, extents)
-        grant = core.grant(owner, 1, extents, Access.PRIVATE, b"", device, transient=True)
+        grant = self._context.core.grant(owner, 1, extents, Access.PRIVATE, b"", device, transient=True)
         try:
             yield grant
         finally:
-            if core.usable:
-                try:
-                    await self._context.operations.wait([core.revoke(grant)])
-                finally:
-                    core.release(grant)
+            await self._revoke(grant)
+
+    async def _revoke(self, grant: Grant) -> None:
+        core = self._context.core
+        if core.usable:
+            try:
+                await self._context.operations.wait([core.revoke(grant)])
+            finally:
+                core.release(grant)
 
     def handle_of(self, grant: Grant, name: str) -> Handle:
         """A private grant as an end of `Transfers.planned`. `name` is for errors."""
         return _PrivateMemory(name, "private", Owner(self._context.core), grant, True)
 
-    def lend(
-        self, region: Region, access: Access, ttl: float, on_end: Callable[[], None]
-    ) -> tuple[Operation, bytes]:
-        """Open a lease with no ticket on a region, and give it with its encoded grant.
+    # Store nodes
 
-        It lasts until `ttl`, `end_lease` or `unregister`. Once nothing uses it, the loop calls `on_end`,
-        unless the engine has closed.
-        """
-        lease, grant = self._context.core.lend(region._grant, access, ttl)
-        lease.wake(ended := asyncio.get_running_loop().create_future())
-        ended.add_done_callback(lambda _: on_end() if self.usable else None)
-        return lease, grant
+    def open_node(self, name: int, storage: Storage, memory: Any, blocks: int) -> Grant:
+        """Serve it natively, until `close_node` or the engine's end. `memory` is its array."""
+        extent = memory.ctypes.data, 0, memory.nbytes
+        grant = self._context.core.grant(memory, blocks, [extent], Access.PRIVATE, b"", HOST)
+        _native.open_node(self._context.core, name, storage, grant)
+        return grant
 
-    def end_lease(self, lease: Operation) -> None:
-        """If nothing is using it, it has `ended` on return."""
-        self._context.core.end_lease(lease)
+    async def close_node(self, name: int, grant: Grant) -> None:
+        """Afterwards the engine touches neither the storage nor its memory."""
+        if self.usable:
+            _native.close_node(self._context.core, name)
+        await self._revoke(grant)
+
+    def ask_own_node(self, request: bytes) -> bytes:
+        return _native.ask_node(self._context.core, request)
+
+    def node_stats(self, name: int) -> dict[str, int]:
+        """Any thread may call."""
+        return _native.node_stats(self._context.core, name)
+
+    async def ask_nodes(
+        self, requests: Sequence[tuple[Peer, bytes]], timeout: float
+    ) -> list[bytes | KVFlowError]:
+        """Ask them side by side, and give each one's answer or error."""
+        core, operations = self._context.core, self._context.operations
+        calls: list[Operation | KVFlowError] = []
+        for peer, request in requests:
+            try:
+                calls.append(core.call(peer._owner.link, Call.STORE, request, timeout, len(requests) == 1))
+            except KVFlowError as error:
+                calls.append(error.with_traceback(None))
+        made = [call for call in calls if isinstance(call, Operation)]
+        await operations.wait(made, stop_at_error=False)
+        await operations.make_way(_SECONDS_PER_NODE_CALL)
+        return [call.error or call.payload if isinstance(call, Operation) else call for call in calls]
+
+    def tell_node(self, peer: Peer, request: bytes) -> None:
+        """Ignore its answer and any failure. This cannot be cancelled."""
+        with contextlib.suppress(KVFlowError):
+            self._context.core.call(peer._owner.link, Call.STORE, request, self.liveness, False)
+
+    @contextlib.asynccontextmanager
+    async def claim_at_node(self, peer: Peer, request: bytes, timeout: float) -> AsyncIterator[bytes]:
+        """Give the answer, after the claim's id. Whatever the node lends, it takes back after the block."""
+        core = self._context.core
+        call = core.call(peer._owner.link, Call.STORE_CLAIM, request, timeout)
+        try:
+            yield (await self._context.operations.finish(call)).payload
+        finally:
+            if core.usable:
+                if not call.ended:  # It has been fenced, but its end is yet to be collected.
+                    self._context.operations.collect()
+                if call.ended and not call.error:
+                    core.answer(peer._owner.link, claim_id(call.payload), None, b"")
 
     # Queries and messages
 
@@ -228,19 +281,11 @@ class LowLevel:
         """Call `handler(query, *arguments)` for each query `[verb, *arguments]`. It answers now or later."""
         self._context.queries.handlers[verb] = handler
 
-    def stop_serving(self, verb: str) -> None:
-        del self._context.queries.handlers[verb]
-
     async def ask(
         self, peer: Peer, doing: str, query: Sequence[object], timeout: float, schema: Schema | None = None
     ) -> Any:
         """Give the answer, checked against `schema`. Errors begin with `doing` and the peer's name."""
         return await peer._ask(doing, query, timeout, shape=schema)
-
-    def tell(self, peer: Peer, query: Sequence[object]) -> None:
-        """Send a query, and ignore its answer and any failure. This cannot be cancelled."""
-        with contextlib.suppress(KVFlowError):
-            self._context.core.call(peer._owner.link, Call.QUERY, msgpack.packb(query), math.inf)
 
     def unread_messages(self) -> int:
         """How many times `Engine.receive` would return without waiting."""

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from .._util.schema import Count, Schema, Whole
 from .._util.sizes import at_most
 from ..errors import InvalidArgumentError
+from .dtypes import dtype_of
 from .layout import OPAQUE, LayerKey, LayerKeys, Layout, Shard, TensorSpec, name_dimensions, parse_axes
 from .tensors import Tensor, tensor_of
 
@@ -102,6 +103,23 @@ class Geometry:
 
 
 geometry_of = functools.lru_cache(maxsize=256)(Geometry)
+
+
+def packed_geometry(layout: Layout, block_stride: int) -> Geometry:
+    """That of blocks whose planes lie end to end in one tensor, each in the order of its axes."""
+    specs = [spec for _, specs in layout.layers for spec in specs]
+    placements = [(dtype_of(spec.dtype).nbytes, [0] * (len(spec.shape) + 1)) for spec in specs]
+    geometry, offset = Geometry(msgpack.packb((layout, 0, placements, []))), 0
+    for planes in geometry.planes.values():
+        for at, plane in enumerate(planes):
+            axes, nbytes = list[Axis](), plane.element_nbytes
+            for axis in reversed(plane.axes):
+                axes.insert(0, axis._replace(stride=nbytes))
+                nbytes *= axis.size
+            planes[at] = plane._replace(tensor=0, offset=offset, block_stride=block_stride, axes=tuple(axes))
+            offset += nbytes
+    geometry.all_planes = [plane for planes in geometry.planes.values() for plane in planes]
+    return geometry
 
 
 def peers_geometry(encoded: bytes) -> Geometry:

@@ -62,6 +62,13 @@ FAMILIES = {
     "node_keys": _gauge("engine", "Values that this node holds"),
     "node_used_bytes": _gauge("engine", "Memory that its values take"),
     "node_capacity_bytes": _gauge("engine", "Memory that it has for values"),
+    "node_index_bytes": _gauge("engine", "Memory that its index takes beside that"),
+    "node_copied_bytes": _counter("engine reason", "Bytes that it copied to other nodes"),
+    "node_disk_used_bytes": _gauge("engine", "What its files take"),
+    "node_disk_capacity_bytes": _gauge("engine", "What they may take"),
+    "node_disk_unwritten_bytes": _gauge("engine", "Values in memory that wait for the disk"),
+    "node_disk_bytes": _counter("engine what", "Bytes written, read, or evicted before they were written"),
+    "node_disk_failures": _counter("engine cause", "Reads and writes of the disk that failed"),
     # A registry.
     "registry_members": _gauge("", "Members that are connected"),
     "registry_entries": _gauge("", "Entries that they hold"),

@@ -32,8 +32,8 @@ class Membership:
         """`name` is the registry's in messages, and holds no password."""
         # Whether the views are being kept current. While they are not, the lease may end unnoticed.
         self.in_touch = False
-        # Called when contact is lost, and again when it is regained, before anything is published again.
-        self.on_gap: set[Callable[[], None]] = set()
+        # Called when contact is made or regained, before anything is published again.
+        self.on_contact: set[Callable[[], None]] = set()
         self._name, self._connect, self._lease = name, connect, lease
         self._held: dict[str, bytes] = {}
         self._views: dict[str, CachedView] = {}
@@ -187,7 +187,8 @@ class Membership:
         self._last_error = str(error)
 
     async def _use(self, session: Session) -> None:
-        self._mark_gap()
+        for callback in self.on_contact:
+            callback()
         # Views go first, so that a publish that was waiting shows in them when it returns.
         first = [*((self._sync_view, prefix) for prefix in self._views), (self._mark_in_touch, "")]
         self._pending = {update: [] for update in first} | self._pending
@@ -197,15 +198,9 @@ class Membership:
         try:
             await together([session.run, lambda: self._send_updates(session)])
         finally:
-            self._connected = False
-            self._mark_gap()
+            self._connected = self.in_touch = False
             for view in self._views.values():
                 view.pause_expiry()
-
-    def _mark_gap(self) -> None:
-        self.in_touch = False
-        for callback in self.on_gap:
-            callback()
 
     async def _mark_in_touch(self, session: Session, _: str) -> None:
         self.in_touch = True

@@ -1,24 +1,31 @@
 """A store whose names do not determine their values, as `kvflow.compat` needs: they can be listed and reused.
 
-So a removal counts only if every member confirms it. A member that is out of touch with the registry may miss
-a removal, or not know every member, so it drops these values, and its calls fail.
+A member that is out of touch with the registry may not know every node, so its calls fail.
 """
 
-from typing import Any, Literal
+from typing import Literal
+
+import numpy
 
 from ..errors import PeerLostError
-from .client import Client
+from . import removals, wire, writes
+from .formats import BUFFERS
 from .keys import digests, scope_of
+from .lookups import Search
 from .placement import Member
-from .session import PutResult
+from .reads import Read
+from .session import Session
 from .store import Store
 from .values import Buffers, Values
+from .wire import Array, Verb
+from .writes import PutResult
 
 Removal = Literal["removed", "missing", "leased"]
 
 # These keep a call's labels within one message.
 MAX_NAMES = 2048
 MAX_NAME_NBYTES = 8192
+_NEVER_STORED = bytes(MAX_NAME_NBYTES + 1)
 _ATTEMPTS = 8
 
 
@@ -29,44 +36,47 @@ class OutOfTouchError(PeerLostError):
 class Catalogue:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._scope = scope_of(store._namespace, None)
+        self._scope = scope_of(store._namespace)
 
     async def put(
         self, names: list[bytes], values: Values, rows: list[int], replicas: int, pin: float, replace: bool
     ) -> dict[int, PutResult]:
         """Store those rows. A name that is held keeps its value, unless `replace`."""
-        client, _ = self._running()
-        if not client.members:
+        if not (members := self._session().fleet.members):
             return dict.fromkeys(rows, "full")
         keys, values.labels = self._keys(names), [self._scope + name for name in names]
         # Of rows with one name, the last wins if each replaces the one before.
-        winners = {keys[row]: row for row in (rows if replace else reversed(rows))}
+        winners = {names[row]: row for row in (rows if replace else reversed(rows))}
         results: dict[int, PutResult] = dict.fromkeys(sorted(winners.values()), "exists")
         # A value that no node could hold must not remove the old one.
-        most = max(member.capacity for member in client.members)
+        most = max(member.capacity for member in members)
         results.update({row: "full" for row in results if replace and values.sizes[row] > most})
-        async with self._store._granted(values, None) as (client, grant, left):
+        async with self._store._granted(values, None) as (session, grant):
             for _ in range(_ATTEMPTS if replace else 1):
                 # After a replacement, "exists" says that another writer came in between.
                 if not (due := [row for row in results if results[row] == "exists"]):
                     break
                 if replace:
-                    await self.remove([names[row] for row in due], 0)
-                elif len(client.members) > 1:
-                    # A node that joined since the first put would take a second value.
-                    sizes = await client.sizes([keys[row] for row in due], False, left)
-                    due = [row for row, nbytes in zip(due, sizes, strict=True) if nbytes < 0]
-                results |= await client.put(keys, due, values, grant, replicas, pin, left)
+                    # A node that is away drops its value when it returns, whether or not it hears of this.
+                    await removals.remove(session, keys[due], [BUFFERS.family], despite_absence=True)
+                elif len(members) > 1:
+                    # If another node has it, its home would take a second value.
+                    held = await Search(session, keys[due], [BUFFERS.family], False).until(bool)
+                    due = [row for row, there in zip(due, held, strict=True) if not there]
+                lacking = numpy.zeros(len(keys), int)
+                lacking[due] = min(replicas, 1 << 31)
+                got = await writes.put(session, keys, values, grant, lacking, pin)
+                results |= {row: got[row] for row in due}
         if replace:
             results = {row: "failed" if got == "exists" else got for row, got in results.items()}
-        return {row: results[winners[keys[row]]] for row in rows}
+        return {row: results[winners[names[row]]] for row in rows}
 
     async def get_into(self, names: list[bytes], into: Values) -> list[int]:
         """Each value's size, or -1. A value that `into` does not take is not loaded."""
-        self._running()
-        async with self._store._granted(into, None) as (client, grant, left):
-            sizes = await client.get(self._keys(names), into, grant, left)
-        self._running()  # A process that was frozen learns only now that it lost touch.
+        self._session()
+        async with self._store._granted(into, None) as (session, grant):
+            sizes: list[int] = (await Read(session, self._keys(names), into, grant).run()).tolist()
+        self._session()  # A process that was frozen learns only now that it lost touch.
         return sizes
 
     async def get(self, names: list[bytes]) -> list[bytearray | None]:
@@ -85,59 +95,57 @@ class Catalogue:
 
     async def sizes(self, names: list[bytes]) -> list[int]:
         """-1 for a name that is not held. This counts as using them."""
-        client, timeout = self._running()
-        sizes = await client.sizes(self._keys(names), True, timeout)
-        self._running()
-        return sizes
+        await (search := Search(self._session(), self._keys(names), [BUFFERS.family], True)).until(bool)
+        self._session()
+        return search.sizes.tolist()  # type: ignore[no-any-return]
 
     async def holders(self, names: list[bytes]) -> list[dict[Member, int]]:
         """For each name, the size of its value on each member that has one."""
-        client, timeout = self._running()
-        answers = await client.ask_all(client.members, ["has", self._keys(names), False], timeout)
+        search = Search(self._session(), self._keys(names), [BUFFERS.family], False)
+        await search.everywhere(numpy.arange(len(names)))
         return [
-            {member: sizes[row] for member, sizes in sorted(answers.items()) if sizes[row] >= 0}
-            for row in range(len(names))
+            dict.fromkeys(sorted(member for member, _ in holding), nbytes)
+            for holding, nbytes in zip(search.holdings, search.sizes.tolist(), strict=True)
         ]
 
     async def remove(self, names: list[bytes], lease: float) -> list[Removal]:
         """A value stays, with all its replicas, if one was asked for in the last `lease` seconds."""
-        keys = self._keys(names)
-        leased = set[bytes]().union(*await self._ask_each("leased", keys, lease) if lease else ())
-        free = [key for key in keys if key not in leased]
-        said = zip([False] * len(free), *await self._ask_each("remove", free), strict=True)
-        return ["leased" if key in leased else "removed" if any(next(said)) else "missing" for key in keys]
+        session, keys, leased = self._session(), self._keys(names), numpy.zeros(len(names), bool)
 
-    async def names(self) -> list[bytes]:
-        """Every name that is held throughout the call."""
-        client, timeout = self._running()
-        found: set[bytes] = set()
-        for member in client.members:
+        def note(_: Member, answer: bytes) -> None:
+            wire.check_lengths(len(keys), *(flags := wire.parse(answer, "u1")))
+            leased[flags[0] > 0] = True
+
+        if lease:
+            await session.ask_all(wire.request(Verb.LEASED, (lease,), keys), note)
+        there = iter(await removals.remove(session, keys[~leased], [BUFFERS.family]))
+        return ["leased" if stays else "removed" if next(there) else "missing" for stays in leased]
+
+    async def names_to_remove(self) -> list[bytes]:
+        """Every name that is held throughout the call. A node that is away will drop all that it has."""
+        session, found = self._session(), set[bytes]()
+        await removals.remove(session, numpy.frombuffer(self._scope, wire.KEY), [removals.LABELLED])
+        for member in session.members:
             start = None
             while start != 0:
-                answers = await client.ask_all([member], ["labels", self._scope, start or 0], timeout)
-                if not answers:
-                    raise PeerLostError(f"the node at {member.address} did not list its keys")
-                page, start = answers[member]
-                found.update(page)
+                answer = await self._session().ask_one(
+                    member, wire.request(Verb.LABELS, (start or 0, 0), self._scope)
+                )
+                cursor, _, _, page = wire.parse(answer, "<u4", bytes, bytes, bytes)
+                wire.check_lengths(1, cursor)
+                found.update(wire.split(page))
+                start = cursor[0]
         return list(found)
 
-    async def _ask_each(self, *query: object) -> list[Any]:
-        client, timeout = self._running()
-        members = client.members
-        answers = await client.ask_all(members, list(query), timeout)
-        self._running()
-        if silent := [member for member in members if member not in answers]:
-            raise PeerLostError(f"the node at {silent[0].address}, which may hold the value, did not answer")
-        return list(answers.values())
+    def _keys(self, names: list[bytes]) -> Array:
+        # The empty name is never stored, but may be asked for.
+        return digests(self._store._namespace, [name or _NEVER_STORED for name in names], MAX_NAME_NBYTES + 1)
 
-    def _keys(self, names: list[bytes]) -> list[bytes]:
-        return digests(self._store._namespace, None, names)
-
-    def _running(self) -> tuple[Client, float]:
-        client = self._store._joined_client()
-        if not client.lowlevel.membership.in_touch:
+    def _session(self) -> Session:
+        session = self._store._session(None)
+        if not session.lowlevel.membership.in_touch:
             raise OutOfTouchError("this member is out of touch with the registry, and is reconnecting")
-        return client, client.lowlevel.timeout()
+        return session
 
 
 class _ExactBuffers(Buffers):

@@ -1,7 +1,7 @@
-"""Which of an engine's caches may use a scope: the keys of one namespace and one layout.
+"""Which of an engine's caches may use the keys of one namespace and one layout.
 
 A cache's name is not in its keys, since engines name their caches as they like. So caches of equal layout,
-such as one of K and one of V, would load each other's blocks.
+such as one of K and one of V, would load each other's blocks, and so would those that can be converted.
 """
 
 import weakref
@@ -15,13 +15,14 @@ from ..engine.engine import Engine
 from ..engine.lowlevel import LowLevel, device_of, geometry_of
 from ..errors import InvalidArgumentError
 from ..memory.handles import Cache
-from .keys import scope_of
-from .origins import Origin
+from ..memory.layout import Layout
+from .formats import Format, Origin, format_of
+from .readers import Reader, overlap, reader_of
 
 
 @dataclass(slots=True)
 class _Users:
-    """The caches that hold what a scope's values hold. A name stays when its cache is unregistered."""
+    """The caches that hold what a layout's values hold. A name stays when its cache is unregistered."""
 
     names: set[str] = field(default_factory=set)
     on_device: set[bool] = field(default_factory=set)
@@ -42,32 +43,87 @@ class _Users:
 
 
 # All stores of an engine share one record, which outlives them because the values do.
-_USERS = weakref.WeakKeyDictionary[Engine, dict[bytes, _Users]]()
+_USERS = weakref.WeakKeyDictionary[Engine, dict[str, dict[Layout, _Users]]]()
 
 
-def admit(lowlevel: LowLevel, namespace: str, caches: Sequence[Cache]) -> _Users:
-    """Let caches that hold the same thing use their scope, unless it belongs to another."""
-    cache = caches[0]
-    users = _USERS.setdefault(lowlevel.engine, defaultdict(_Users))[scope_of(namespace, cache.layout)]
-    known = any(each.name in users.names for each in caches)
-    if users.names and not known and users.has_lookalike(lowlevel, cache):
-        raise InvalidArgumentError(
-            f"the store cannot tell {cache} from cache {min(users.names)!r}, which has the same layout and "
-            "has used this namespace; register them with different tags, or if they hold the same thing, "
-            "say so with store.declare_same(one, other)"
+class Scope:
+    """One namespace, as one engine uses it."""
+
+    def __init__(self, lowlevel: LowLevel, namespace: str) -> None:
+        self._lowlevel, self._namespace = lowlevel, namespace
+        self._users = _USERS.setdefault(lowlevel.engine, {}).setdefault(namespace, defaultdict(_Users))
+
+    def check_named(self, layout: Layout) -> None:
+        if self._namespace == "default" and not layout.tag:
+            raise InvalidArgumentError(
+                "blocks need their model named, or two models of one shape would load each other's KV; "
+                "give the store a namespace=, or register the cache with a tag="
+            )
+
+    def declare_same(self, caches: Sequence[Cache]) -> None:
+        layouts = {cache.layout for cache in caches}
+        if not layouts or (
+            len(layouts) > 1
+            and not all(any(overlap(one, other) for other in layouts - {one}) for one in layouts)
+        ):
+            raise InvalidArgumentError(
+                "declare_same takes caches of one layout, or that differ only in their shards, layers or "
+                f"order of axes, not {sorted(map(str, layouts))}"
+            )
+        for cache in caches:
+            self._check(cache, caches)
+        for layout in layouts:
+            for cache in caches:
+                self._users[layout].add(cache)
+
+    def admit(self, cache: Cache) -> tuple[Format, Reader]:
+        """Give the format that the cache puts, and the cache as a destination."""
+        users, geometry = self._check(cache, [cache]), geometry_of(cache)
+        users.add(cache)
+        origin = Origin(
+            tuple(sorted(users.names)),
+            xxhash.xxh32_intdigest(repr(geometry.aliases).encode()) | 1 if geometry.aliases else 0,
+            geometry.whole_model,
+            self._has_rival(cache.layout, users),
         )
-    for each in caches:
-        users.add(each)
-    return users
+        # Other engines cannot see its lookalikes, so with any, its puts carry its names.
+        put = origin if users.has_lookalike(self._lowlevel, cache) else origin._replace(names=())
+        return format_of(cache.layout, put), reader_of(cache.layout, origin, geometry)
 
+    def asker(self, layout: Layout) -> Reader:
+        """For a look-up. A layout does not say whether it is a whole model, but a cache here may."""
+        self.check_named(layout)
+        own = [cache for cache in self._lowlevel.caches() if cache.layout == layout]
+        whole_model = any(geometry_of(cache).whole_model for cache in own)
+        exact = any(self._has_rival(layout, self._users.get(layout) or _Users({cache.name})) for cache in own)
+        return reader_of(layout, Origin(whole_model=whole_model, exact=exact))
 
-def origin_of(lowlevel: LowLevel, namespace: str, cache: Cache, loading: bool) -> Origin:
-    """Admits the cache. Other engines cannot see its lookalikes, so with any, its puts carry its names."""
-    users, aliases = admit(lowlevel, namespace, [cache]), geometry_of(cache).aliases
-    return Origin(
-        tuple(sorted(users.names)) if loading or users.has_lookalike(lowlevel, cache) else (),
-        xxhash.xxh32_intdigest(repr(aliases).encode()) | 1 if aliases else 0,
-    )
+    def _check(self, cache: Cache, same: Sequence[Cache]) -> _Users:
+        self.check_named(cache.layout)
+        users = self._users[cache.layout]
+        known = any(each.name in users.names for each in same)
+        if users.names and not known and users.has_lookalike(self._lowlevel, cache):
+            raise InvalidArgumentError(
+                f"the store cannot tell {cache} from cache {min(users.names)!r}, which has the same layout "
+                "and has used this namespace; register them with different tags, or if they hold the same "
+                "thing, say so with store.declare_same(one, other)"
+            )
+        return users
+
+    def _has_rival(self, layout: Layout, users: _Users) -> bool:
+        """Whether the engine has, or has used, a cache that converts to this one but may hold something else.
+
+        That may be V beside K, in another order, or a draft model beside a larger one. Ranks of one model
+        differ in their shards alone.
+        """
+        others = [cache.layout for cache in self._lowlevel.caches() if cache.name not in users.names]
+        others += [other for other, theirs in self._users.items() if not theirs.names <= users.names]
+        return any(
+            other.tag == layout.tag
+            and (other.axes != layout.axes or dict(other.layers).keys() != dict(layout.layers).keys())
+            and overlap(layout, other)
+            for other in others
+        )
 
 
 def _on_device(cache: Cache) -> bool:

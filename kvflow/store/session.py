@@ -1,134 +1,127 @@
-"""The client's side of the protocol, for one call and one node."""
+"""One call's dealings with the nodes. A node that fails costs only its own keys."""
 
-import secrets
 import time
-from collections.abc import Iterable, Sequence, Sized
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TypeVar
 
-from msgspec import Meta
-
-from .._util.schema import Count, Schema
-from .._util.time import deadline
-from ..control.address import parse_address
-from ..control.attempts import SILENCE
-from ..engine.lowlevel import PULL, PUSH, Direction, Grant, LowLevel, Plan
+from .._util.tasks import together
+from ..engine.lowlevel import Direction, Grant, Plan
 from ..engine.peer import Peer
+from ..errors import AccessDeniedError, ClosedError, InvalidArgumentError, KVFlowError, NotFoundError
+from .fleet import Fleet
 from .placement import Member
-from .values import Values
 
-PutResult = Literal["stored", "exists", "full", "failed"]
+T = TypeVar("T")
 
-_Entry = Annotated[list[Count], Meta(min_length=1)]
-_FORMS: dict[object, Any] = {
-    "has": list[Annotated[int, Meta(ge=-1, le=2**63 - 1)]],
-    "leased": list[bytes],
-    "remove": list[bool],
-    "labels": tuple[list[bytes], Count],
-    "read": tuple[bytes | None, list[_Entry | None]],
-    "write": tuple[bytes | None, list[_Entry | Literal["exists", "full"]]],
-    "commit": list[bool],
-}
-_ANSWERS = {verb: Schema(f"the node's answer to {verb!r}", form) for verb, form in _FORMS.items()}
+# No other node would do better, so these are raised.
+_CALLERS_ERRORS = (AccessDeniedError, ClosedError, InvalidArgumentError, NotFoundError)
 
 
-@dataclass(slots=True)
-class NodeSession:
-    """`has`, `read` and `write` take the whole batch, and give a result for each of `rows`."""
+def addressed(name: str, request: bytes) -> bytes:
+    return int(name, 16).to_bytes(8, "little") + request
 
-    lowlevel: LowLevel
-    member: Member
-    rows: list[int]  # The positions in the batch of the keys that go to this node.
-    ends: float  # The call's deadline.
-    only_node: bool
-    messages: int = 0
-    started: float = field(default_factory=time.monotonic)
-    _peer: Peer | None = None
-    _lease: bytes | None = None  # The name of a lease that the node may still have open for us.
+
+class Session:
+    def __init__(self, fleet: Fleet, timeout: float, members: tuple[Member, ...] | None = None) -> None:
+        """With no `members`, it uses those that have not just failed."""
+        self.fleet, self.lowlevel = fleet, fleet.lowlevel
+        self.members = fleet.working(timeout) if members is None else members
+        self.failed: dict[Member, KVFlowError] = {}
+        self._timeout, self._started = timeout, time.monotonic()
 
     @property
     def left(self) -> float:
-        return max(self.ends - time.monotonic(), 0)
+        return max(self._started + self._timeout - time.monotonic(), 0)
 
-    async def has(self, keys: list[bytes], touch: bool) -> list[int]:
-        sizes: list[int] = await self.ask("has", self._chosen(keys), touch)
-        return sizes
+    @property
+    def ask_timeout(self) -> float:
+        """Half, so that there is time to ask a replica."""
+        return min(self.left / 2, self.lowlevel.liveness)
 
-    async def read(self, keys: list[bytes], into: Values, grant: Grant) -> list[int]:
-        lent, entries = await self._open_lease("read", self._chosen(keys), into.origin)
-        taken = {
-            row: entry
-            for row, entry in zip(self.rows, entries, strict=True)
-            if entry and (entry[0] == into.sizes[row] or into.takes(row, entry[0]))
+    @property
+    def working(self) -> list[Member]:
+        return [member for member in self.members if member not in self.failed] if self.left else []
+
+    async def ask(
+        self, requests: Mapping[Member, bytes], parse: Callable[[Member, bytes], T]
+    ) -> dict[Member, T]:
+        """Ask them side by side. Gives what `parse` makes of the answers of those that work."""
+        peers = {member: self.lowlevel.linked(member.incarnation) for member in requests}
+        if unlinked := [member for member, peer in peers.items() if not peer]:
+            peers |= await self.visit({member: partial(self._reach, member) for member in unlinked})
+        calls = {
+            member: (peer, addressed(member.name, requests[member])) for member, peer in peers.items() if peer
         }
-        if taken:
-            ours = into.fronts(list(taken), [entry[0] for entry in taken.values()])
-            await self._move(PULL, (Grant.decode(lent), _plan_of(taken.values())), (grant, ours))
-        return [entry[0] if entry else -1 for entry in entries]
-
-    async def write(self, keys: list[bytes], values: Values, grant: Grant, pin: float) -> list[PutResult]:
-        lent, results = await self._open_lease("write", self._chosen(keys), self._chosen(values.sizes), pin)
-        if room := {at: entry for at, entry in enumerate(results) if not isinstance(entry, str)}:
-            rows = [self.rows[at] for at in room]
-            ours = values.plan(rows)
-            await self._move(PUSH, (grant, ours), (Grant.decode(lent), _plan_of(room.values())))
-            labels = values.labels and [values.labels[row] for row in rows]
-            firsts = await self.ask("commit", self._lease, labels, values.origin)
-            _check_count("commit", firsts, room)
-            self._lease = None
-            for at, first in zip(room, firsts, strict=True):
-                results[at] = "stored" if first else "exists"
+        self.fleet.messages += len(calls)
+        results = {}
+        answers = await self.lowlevel.ask_nodes(list(calls.values()), self.ask_timeout)
+        for member, answer in zip(calls, answers, strict=True):
+            try:
+                if isinstance(answer, KVFlowError):
+                    raise answer
+                results[member] = parse(member, answer)
+            except KVFlowError as error:
+                self._fail(member, error)
         return results
 
-    async def ask(self, *query: object) -> Any:
-        # Half, so that there is time to ask a replica.
-        timeout = min(self.left / 2, self.lowlevel.liveness)
-        if not (peer := self._peer or self.lowlevel.linked(self.member.incarnation)):
-            address = parse_address(self.member.address) if self.member.address else None
-            async with deadline(timeout, lambda: f"linking ({SILENCE})"):
-                peer = await self.lowlevel.reach(address, self.member.incarnation, "the node")
-        self._peer = peer
-        self.messages += 1
-        schema = _ANSWERS[query[0]]
-        answer = await self.lowlevel.ask(peer, "asking", [self.member.name, *query], timeout, schema)
-        match query:
-            case ("has" | "remove" as verb, list(keys), *_):
-                _check_count(verb, answer, keys)
-            case ("read" | "write" as verb, _, _, list(keys), *_):
-                _check_count(verb, answer[1], keys)
+    async def ask_all(self, request: bytes, parse: Callable[[Member, bytes], T]) -> dict[Member, T]:
+        return await self.ask(dict.fromkeys(self.working, request), parse)
+
+    def tell(self, requests: Iterable[tuple[Member, bytes]]) -> None:
+        """Send these to the nodes that are linked, and wait for no answer."""
+        for member, request in requests:
+            if peer := self.lowlevel.linked(member.incarnation):
+                self.fleet.messages += 1
+                self.lowlevel.tell_node(peer, addressed(member.name, request))
+
+    async def visit(self, visits: Mapping[Member, Callable[[], Awaitable[T]]]) -> dict[Member, T]:
+        """Run each one's work, side by side. Gives the results of those that work."""
+        results: dict[Member, T] = {}
+
+        async def run(member: Member) -> None:
+            try:
+                if self.left:
+                    results[member] = await visits[member]()
+            except KVFlowError as error:
+                self._fail(member, error)
+
+        await (run(*visits) if len(visits) == 1 else together(partial(run, member) for member in visits))
+        return results
+
+    # These are for the work of a visit, and raise the node's errors.
+
+    @asynccontextmanager
+    async def claim(self, member: Member, request: bytes) -> AsyncIterator[tuple[Peer, bytes]]:
+        peer = await self._reach(member)
+        self.fleet.messages += 1
+        async with self.lowlevel.claim_at_node(
+            peer, addressed(member.name, request), self.ask_timeout
+        ) as answer:
+            yield peer, answer
+
+    async def ask_one(self, member: Member, request: bytes) -> bytes:
+        self.fleet.messages += 1
+        call = await self._reach(member), addressed(member.name, request)
+        (answer,) = await self.lowlevel.ask_nodes([call], self.ask_timeout)
+        if isinstance(answer, KVFlowError):
+            raise answer
         return answer
 
-    def close(self) -> None:
-        if self._lease and self._peer:
-            self.lowlevel.tell(self._peer, [self.member.name, "return", self._lease])
-
-    def _chosen(self, batch: list[Any]) -> list[Any]:
-        return batch if len(self.rows) == len(batch) else [batch[row] for row in self.rows]
-
-    async def _open_lease(self, verb: str, *details: object) -> tuple[bytes, list[Any]]:
-        """Give the lease's encoded grant, empty if the node opened none, and its answer for each key."""
-        # The client names it, so that it can end it even if no answer comes.
-        self._lease = secrets.token_bytes(8)
-        lent, answers = await self.ask(verb, self._lease, self.left, *details)
-        if not lent:
-            self._lease = None
-        return lent or b"", answers
-
-    async def _move(self, direction: Direction, src: tuple[Grant, Plan], dst: tuple[Grant, Plan]) -> None:
-        assert self._peer
+    def move(
+        self, direction: Direction, peer: Peer | None, src: tuple[Grant, Plan], dst: tuple[Grant, Plan]
+    ) -> Awaitable[None]:
         # A caller cannot name a node's memory, so the two cannot overlap.
-        await self.lowlevel.move(
-            direction, self._peer, src, dst, self.left if self.only_node else self.left / 2
-        )
+        return self.lowlevel.move(direction, peer, src, dst, self.left / min(len(self.members), 2))
 
+    def _reach(self, member: Member) -> Awaitable[Peer]:
+        return self.fleet.reach(member, self.ask_timeout)
 
-def _check_count(verb: str, items: Sized, keys: Sized) -> None:
-    if len(items) != len(keys):
-        raise _ANSWERS[verb].malformed(f"it has {len(items)} items for {len(keys)} keys")
-
-
-def _plan_of(entries: Iterable[Sequence[int]]) -> Plan:
-    plan = Plan()
-    for entry in entries:
-        plan.add_extents(entry)
-    return plan
+    def _fail(self, member: Member, error: KVFlowError) -> None:
+        if isinstance(error, _CALLERS_ERRORS):
+            raise error
+        self.lowlevel.check()
+        # Its traceback would lead back here, and the cycle would keep the caller's buffers.
+        self.failed[member] = error.with_traceback(None)
+        self.fleet.back_off(member, error, time.monotonic() - self._started, self._timeout)

@@ -28,7 +28,8 @@ from ..memory.keepalive import keep_alive
 from ..memory.planner import Piece, logical_pattern, walk
 from ..memory.tensors import tensor_of
 from ..memory.views import any_overlap, view_of
-from .origins import PLAIN
+from .formats import BUFFERS
+from .readers import OF_BUFFERS
 
 MAX_PIECES = 1 << 18
 FIRST_BLOCK = block_ids([0], 1, False, "")
@@ -40,7 +41,8 @@ class Values:
     sizes: list[int]
     events: StreamEvents
     labels: Sequence[bytes] = ()  # For a `Catalogue`: what nodes keep beside each value.
-    origin = PLAIN
+    format = BUFFERS
+    reader = OF_BUFFERS
 
     def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
         raise NotImplementedError
@@ -73,8 +75,9 @@ class CacheBlocks(Values):
     def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
         return contextlib.nullcontext(grant_of(self.cache))
 
-    def plan(self, rows: Sequence[int]) -> Plan:
-        return Plan().add_each(self._pattern, [self._ids[row] for row in rows])
+    def plan(self, rows: Sequence[int], pattern: Pattern | None = None) -> Plan:
+        """With a `pattern`, only that of each block."""
+        return Plan().add_each(pattern or self._pattern, [self._ids[row] for row in rows])
 
 
 class Buffers(Values):

@@ -60,7 +60,9 @@ class Request : public Exchange {
 
  private:
   size_t cost() const override { return payload_.size(); }
-  bool claiming() const override { return kind_ == Call::kClaim || opens_claim_; }
+  bool claiming() const override {
+    return kind_ == Call::kClaim || kind_ == Call::kStoreClaim || opens_claim_;
+  }
   void begin() override { call(kind_, payload_); }
   void answered(std::string_view payload) override {
     outcome.payload = payload;

@@ -24,6 +24,7 @@ void Core::stop() {
     Monitor::Lock lock(runtime_.monitor);
     const Status closed{Code::kPeerLost, "the engine was closed"};
     leases_.close(closed);
+    for (const auto& [name, node] : std::exchange(nodes_, {})) node->stop();
     for (const auto& [id, link] : decltype(links_)(links_)) link->close(closed);
     for (const auto& [id, operation] : decltype(operations_)(operations_)) operation->conclude(closed);
     grants_.revoke_all(closed);  // Last, because leases revoke their own grants.
@@ -151,10 +152,13 @@ Event Core::copy(Own src, Own dst, Seconds timeout) {
   });
 }
 
-Event Core::call(uint64_t link_id, Call kind, std::string payload, Seconds timeout) {
+Event Core::call(uint64_t link_id, Call kind, std::string payload, Seconds timeout, bool spin) {
   Monitor::Lock lock(runtime_.monitor);
   const auto link = find_link(link_id);
-  return exchange(*link, std::make_shared<Request>(link, kind, std::move(payload)), timeout);
+  const auto request = std::make_shared<Request>(link, kind, std::move(payload));
+  if (spin) return exchange(*link, request, timeout);
+  link->submit(request);
+  return track(request, now(), timeout);
 }
 
 Event Core::lease(const std::string& key, std::vector<TicketLease::Selection> selections,
@@ -169,13 +173,34 @@ Event Core::lease(const std::string& key, std::vector<TicketLease::Selection> se
   return track(lease, now(), kNever);
 }
 
-Event Core::lend(uint64_t grant, uint8_t access, Seconds ttl) {
+void Core::open_node(uint64_t name, std::shared_ptr<store::Storage> storage, uint64_t memory) {
   Monitor::Lock lock(runtime_.monitor);
-  const auto lease = std::make_shared<Lease>(runtime_, grants_);
-  const Grant& lent = lease->add(grant, std::nullopt, access);
-  Event pending = track(lease, now(), ttl);
-  pending.payload = lent.descriptor().encoded();
-  return pending;
+  const auto node = std::make_shared<store::Node>(runtime_, grants_, std::move(storage), memory);
+  nodes_.emplace(name, node);
+  node->start();
+}
+
+void Core::close_node(uint64_t name) {
+  Monitor::Lock lock(runtime_.monitor);
+  if (const auto node = nodes_.extract(name)) node.mapped()->stop();
+}
+
+store::Node& Core::find_node(uint64_t name) const {
+  const auto found = nodes_.find(name);
+  if (found == nodes_.end()) throw Failure(Code::kPeerLost, "the node has left");
+  return *found->second;
+}
+
+std::string Core::ask_node(std::string_view request) {
+  Monitor::Lock lock(runtime_.monitor);
+  Reader body(request);
+  store::Node& node = find_node(body.get<uint64_t>());
+  return node.answer(body.get<store::Verb>(), body);
+}
+
+std::map<std::string, uint64_t> Core::node_stats(uint64_t name) {
+  Monitor::Lock lock(runtime_.monitor);
+  return find_node(name).stats();
 }
 
 Event Core::wait_for_streams(const StreamEvents& events, Seconds timeout) {
@@ -360,6 +385,9 @@ void Core::called(Link& link, uint64_t id, Call kind, Reader& body) {
     case Call::kWaive:
     case Call::kRenew:
       return leases_.called(link, id, kind, body);
+    case Call::kStore:
+    case Call::kStoreClaim:
+      return find_node(body.get<uint64_t>()).called(link, id, body);
     default:
       throw malformed("an unknown call");
   }

@@ -7,6 +7,7 @@
 #include "core/completion.h"
 #include "core/mailbox.h"
 #include "handoff/leases.h"
+#include "store/node.h"
 
 namespace kvflow {
 
@@ -47,11 +48,10 @@ class Core final : Link::Owner, Counted {
   Event pull(uint64_t link, End src, Own dst, std::string notification, Seconds timeout);
   Event push(uint64_t link, Own src, End dst, std::string notification, Seconds timeout);
   Event copy(Own src, Own dst, Seconds timeout);
-  Event call(uint64_t link, Call kind, std::string payload, Seconds timeout);
+  // A caller that has more calls to make does not `spin` for the answer.
+  Event call(uint64_t link, Call kind, std::string payload, Seconds timeout, bool spin = true);
   Event lease(const std::string& key, std::vector<TicketLease::Selection> selections,
               const std::vector<Manifest>& wanted, Seconds ttl, const StreamEvents& events);
-  // A lease on a whole registration, with no ticket. The event's payload is its grant, encoded for a peer.
-  Event lend(uint64_t grant, uint8_t access, Seconds ttl);
   Event wait_for_streams(const StreamEvents& events, Seconds timeout);
   // `begin` is called under the lock, with an operation that it must conclude.
   Event start(const std::function<void(std::shared_ptr<Operation>)>& begin, Seconds timeout);
@@ -64,6 +64,13 @@ class Core final : Link::Owner, Counted {
   Event ready(uint64_t link);
   Event open_backend(const std::string& name, std::map<std::string, std::string> options);
   Event unlink(uint64_t link, Seconds timeout);
+
+  // A store node serves `storage`, whose memory is the grant `memory`, to peers that give its name.
+  void open_node(uint64_t name, std::shared_ptr<store::Storage> storage, uint64_t memory);
+  void close_node(uint64_t name);
+  // As a peer would ask, but only for what is answered at once.
+  std::string ask_node(std::string_view request);
+  std::map<std::string, uint64_t> node_stats(uint64_t name);
 
   void renew(const std::string& key, Seconds ttl);
   // A pending event that names a link may be answered soon. This spins for the rest of the time allowed.
@@ -82,6 +89,7 @@ class Core final : Link::Owner, Counted {
 
   Event ask_backends(void (Backend::*step)(std::function<void()>), Seconds timeout);
   std::shared_ptr<Link> find_link(uint64_t id) const;
+  store::Node& find_node(uint64_t name) const;
   std::shared_ptr<Grant> checked(const Own& own, uint64_t nbytes) const;
   Event exchange(Link& link, const std::shared_ptr<Exchange>& exchange, Seconds timeout);
   // The operation has begun, so a throw would leave it writing behind its caller's back.
@@ -96,6 +104,7 @@ class Core final : Link::Owner, Counted {
   Devices devices_;
   std::shared_ptr<Mover> staged_;
   std::map<std::string, std::shared_ptr<Backend>> backends_;
+  std::map<uint64_t, std::shared_ptr<store::Node>> nodes_;
   std::unordered_map<uint64_t, std::shared_ptr<Link>> links_;
   std::unordered_map<uint64_t, std::shared_ptr<Operation>> operations_;
   uint64_t last_id_ = 0;

@@ -1,7 +1,7 @@
 // How much longer than a new key a key that has come back is kept.
 //
-// Time is counted in bytes stored: a tick is a 256th of the node's capacity. A value's rank is the tick of its
-// last use, plus the credit if it has come back, and the lowest rank is evicted first.
+// Time is counted in bytes stored: a tick is a 256th of the node's capacity. A value's rank is the tick of
+// its last use, plus the credit if it has come back, and the lowest rank is evicted first.
 #pragma once
 
 #include "store/record.h"

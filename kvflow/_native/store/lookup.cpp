@@ -1,0 +1,44 @@
+#include "store/lookup.h"
+
+namespace kvflow::store {
+
+bool LookUp::step(bool) {
+  if (node_->state.paused) return false;
+  const size_t count = keys_.size();
+  // Most keys have the same formats, so each list of them is sent once, and a key names it by number.
+  std::map<std::vector<uint64_t>, uint32_t> numbers{{{}, 0}};
+  std::vector<uint32_t> holdings(count), lengths{0};
+  std::vector<uint64_t> formats, own;
+  std::vector<int64_t> sizes(count, -1);
+  std::vector<int32_t> ranks(count, kTopRank);
+  std::vector<uint8_t> replicas(count);
+  index_.table().prefetch(keys_);
+  for (size_t row = 0; row < count; ++row) {
+    own.clear();
+    index_.table().each(keys_[row], [&](Id id) {
+      const Entry& entry = index_[id];
+      // One that the disk has from a run with more memory cannot be loaded.
+      if (entry.state != Entry::kStored || entry.nbytes > index_.capacity()) return;
+      if (!is_among(index_.format_of(id), families_)) return;
+      own.push_back(index_.format_of(id).id);
+      sizes[row] = entry.nbytes;
+      replicas[row] = std::max<uint8_t>(replicas[row], entry.replicas);
+      if (entry.place == Entry::kInMemory) ranks[row] = std::min(ranks[row], relative_rank(index_, id));
+      if (uses_) hold(id);
+    });
+    std::sort(own.begin(), own.end());
+    const auto [found, fresh] = numbers.try_emplace(own, numbers.size());
+    holdings[row] = found->second;
+    ++(own.empty() ? node_->looked_up.misses : node_->looked_up.hits);
+    if (!fresh) continue;
+    lengths.push_back(own.size());
+    formats.insert(formats.end(), own.begin(), own.end());
+  }
+  for (const Id id : held_) index_.use(id, true);
+  Buffer out;
+  out.put_array(holdings).put_array(sizes).put_array(ranks).put_array(replicas);
+  reply(out.put_array(lengths).put_array(formats).view());
+  return true;
+}
+
+}  // namespace kvflow::store

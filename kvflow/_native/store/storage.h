@@ -1,0 +1,41 @@
+// All that a node holds. It is opened before an engine serves it, since reading a disk's indexes takes time.
+// From then until the node stops, it needs that engine's lock.
+#pragma once
+
+#include "core/counted.h"
+#include "store/removals.h"
+#include "store/tier.h"
+
+namespace kvflow::store {
+
+class Storage : Counted {
+ public:
+  // With no folders, there is no disk.
+  Storage(char* memory, uint64_t capacity, const Disk::Options& disk);
+
+  // Keeps a removal that has been applied, on the disk too.
+  void record(Removal removal);
+  // Whether a value was here when something happened at `time`, as far as can be told.
+  bool predates(Id id, Seconds time) const { return index[id].recovered || opened_ <= time; }
+
+  // 0 with no disk.
+  uint64_t identity() { return tier ? tier->disk().identity() : 0; }
+  // Call it without the lock, once the node has stopped.
+  void close(Seconds timeout) {
+    if (tier) tier->disk().close(timeout);
+  }
+
+  Index index;
+  std::optional<Tier> tier;
+  Removals removals;
+
+ private:
+  const Seconds opened_ = wall_time();
+};
+
+// Whether a format is of one of these families, or there are none.
+inline bool is_among(const Format& format, const std::vector<uint64_t>& families) {
+  return families.empty() || std::find(families.begin(), families.end(), format.family) != families.end();
+}
+
+}  // namespace kvflow::store

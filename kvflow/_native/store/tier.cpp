@@ -1,0 +1,139 @@
+#include "store/tier.h"
+
+namespace kvflow::store {
+namespace {
+
+// Enough to keep a disk busy while clients copy what was loaded before.
+constexpr uint64_t kMaxLoadingNbytes = 64 << 20;
+// For each call of `advance`, so that a long queue of small values does not keep the lock.
+constexpr int kMaxWrites = 4096;
+
+}  // namespace
+
+Tier::Tier(Index& index, char* memory, const Disk::Options& options)
+    : index_(index), memory_(memory), max_rewritable_nbytes_(options.capacity / 4) {
+  disk_.emplace(options,
+                [this](const Record& record, Disk::Location location) { return found(record, location); });
+  index_.below = this;
+  advance();
+}
+
+Disk::Owner Tier::found(const Record& record, Disk::Location location) {
+  if (const Id older = index_.find(record.key, record.format->id)) {
+    erased_.push_back(index_[older].location);
+    index_.remove(older);
+  }
+  return index_.recover(record, location);
+}
+
+Disk::Pieces Tier::pieces_of(Id id) const {
+  std::vector<Span> spans;
+  index_.add_spans(id, spans);
+  Disk::Pieces pieces;
+  for (const Span& span : spans) pieces.push_back({memory_ + span.offset, span.nbytes});
+  return pieces;
+}
+
+void Tier::enqueue(Id id) {
+  Entry& entry = index_[id];
+  entry.unwritten = true;
+  unwritten_nbytes_ += rounded(entry.nbytes);
+  if (!entry.queued) queue_.push_back(id);
+  entry.queued = true;
+}
+
+void Tier::dequeue(Id id) {
+  Entry& entry = index_[id];
+  if (entry.unwritten) unwritten_nbytes_ -= rounded(entry.nbytes);
+  entry.unwritten = false;
+}
+
+void Tier::stored(Id id) {
+  rewritable_nbytes_ = std::min(rewritable_nbytes_ + rounded(index_[id].nbytes), max_rewritable_nbytes_);
+  enqueue(id);
+}
+
+void Tier::used(Id id) {
+  const Entry& entry = index_[id];
+  if (entry.place != Entry::kInMemory || entry.unwritten || rounded(entry.nbytes) > rewritable_nbytes_)
+    return;
+  if (entry.location && !disk_->is_old(entry.location)) return;
+  rewritable_nbytes_ -= rounded(entry.nbytes);
+  enqueue(id);
+}
+
+bool Tier::keeps(Id id) {
+  Entry& entry = index_[id];
+  dequeue(id);
+  if (entry.location && disk_->release(entry.location)) return true;
+  skipped_nbytes_ += entry.nbytes;
+  return false;
+}
+
+void Tier::removed(Id id) {
+  Entry& entry = index_[id];
+  dequeue(id);
+  if (entry.location) {
+    disk_->release(entry.location);
+    erased_.push_back(std::exchange(entry.location, {}));
+  }
+  if (entry.place == Entry::kLoading) end_load(id);
+}
+
+bool Tier::may_load() const { return loading_nbytes_ <= std::min(kMaxLoadingNbytes, index_.capacity() / 4); }
+
+bool Tier::load(Id id) {
+  if (!index_.admit(id)) return false;
+  loading_nbytes_ += rounded(index_[id].nbytes);
+  disk_->read(index_[id].location, pieces_of(id));
+  return true;
+}
+
+void Tier::end_load(Id id) {
+  index_[id].place = Entry::kInMemory;
+  loading_nbytes_ -= rounded(index_[id].nbytes);
+  index_.release(id);
+}
+
+bool Tier::advance() {
+  if (!erased_.empty()) disk_->erase(std::exchange(erased_, {}));
+  for (int writes = 0; !queue_.empty() && disk_->has_room(); queue_.pop_front()) {
+    if (++writes > kMaxWrites) return true;
+    const Id id = queue_.front();
+    Entry& entry = index_[id];
+    entry.queued = false;
+    if (!entry.unwritten) continue;
+    dequeue(id);
+    // An earlier write may still be reading the same memory, and nothing would stop it after this one.
+    if (entry.location) disk_->release(entry.location);
+    if (const auto location = disk_->write(index_.record(id), pieces_of(id), id, entry.location)) {
+      entry.location = location;
+    }
+  }
+  return false;
+}
+
+Disk::News Tier::take_news() {
+  Disk::News news = disk_->take_news();
+  for (const auto& [kind, id, location] : news.events) {
+    Entry& entry = index_[id];
+    if (!(entry.location == location)) continue;
+    if (kind == Disk::Event::Kind::kLoaded) {
+      if (entry.place == Entry::kLoading) end_load(id);
+    } else if (entry.place == Entry::kInMemory) {
+      disk_->release(std::exchange(entry.location, {}));
+    } else {
+      index_.forget(id);
+    }
+  }
+  return news;
+}
+
+std::map<std::string, uint64_t> Tier::stats() const {
+  std::map<std::string, uint64_t> stats{{"disk_unwritten_nbytes", unwritten_nbytes_},
+                                        {"disk_skipped_nbytes", skipped_nbytes_}};
+  for (const auto& [name, value] : disk_->stats()) stats["disk_" + name] = value;
+  return stats;
+}
+
+}  // namespace kvflow::store

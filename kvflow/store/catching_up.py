@@ -1,0 +1,89 @@
+"""Brings a node up to date with what was removed or replaced while it could not be told."""
+
+import asyncio
+import functools
+import struct
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy
+
+from . import wire
+from .fleet import Fleet
+from .node import Node
+from .placement import Member
+from .removals import LABELLED
+from .session import Session
+from .wire import Verb
+
+# For each call on another node. The node that is catching up serves nothing meanwhile.
+_TIMEOUT = 4
+# How far the clocks of two clients may differ, in nanoseconds.
+_SKEW = 60 * 10**9
+_REMOVAL = struct.Struct("<dQ")
+
+
+class Position(NamedTuple):
+    """How far a node is known to be up to date."""
+
+    heard: float  # When its latest removal was made.
+    stamp: int  # When its latest labelled value was put, or 0.
+
+
+def position_of(node: Node) -> Position:
+    (heard,), (stamp,), _ = _known(node)
+    return Position(float(heard), int(stamp))
+
+
+async def catch_up(fleet: Fleet, node: Node, others: Iterable[Member], position: Position) -> set[Member]:
+    """Give the nodes that answered."""
+
+    async def learn_from(member: Member) -> None:
+        ask = functools.partial(_ask, fleet, member)
+        request = wire.request(Verb.UNHEARD, (), numpy.sort(_known(node)[2]))
+        times, removals = wire.parse(await ask(request), "<f8", bytes)
+        wire.check_lengths(2, times)
+        shift = time.time() - times[0]
+        if times[1] and times[1] + shift > position.heard:
+            await _clear(node, times[1] + shift, b"")
+        for removal in wire.split(removals):
+            await _apply(node, removal, shift)
+        # A put of a name whose holder was away may have given it a second value.
+        start = None if position.stamp else 0
+        while start != 0:
+            request = wire.request(Verb.LABELS, (start or 0, max(position.stamp - _SKEW, 0)), b"")
+            cursor, keys, stamps, _ = wire.parse(await ask(request), "<u4", wire.KEY, "<u8", bytes)
+            wire.check_lengths(1, cursor)
+            node.ask(Verb.SUPERSEDE, (), keys, stamps)
+            start = cursor[0]
+
+    session = Session(fleet, _TIMEOUT, tuple(others))
+    return set(
+        await session.visit({member: functools.partial(learn_from, member) for member in session.members})
+    )
+
+
+def _known(node: Node) -> list[wire.Array]:
+    return wire.parse(node.ask(Verb.KNOWN), "<f8", "<u8", "<u8")
+
+
+async def _ask(fleet: Fleet, member: Member, request: bytes) -> bytes:
+    return await Session(fleet, _TIMEOUT, (member,)).ask_one(member, request)
+
+
+async def _apply(node: Node, removal: bytes, shift: float) -> None:
+    families, keys = wire.parse(removal, "<u8", wire.KEY, start=_REMOVAL.size)
+    when, id = _REMOVAL.unpack_from(removal)
+    if LABELLED in families:
+        for scope in keys:
+            await _clear(node, when + shift, scope.tobytes())
+    node.ask(Verb.APPLY, (when + shift, id), families, keys)
+    await asyncio.sleep(0)
+
+
+async def _clear(node: Node, when: float, prefix: bytes) -> None:
+    start = None
+    while start != 0:
+        ((start,),) = wire.parse(node.ask(Verb.CLEAR, (start or 0, when), prefix), "<u4")
+        await asyncio.sleep(0)

@@ -1,0 +1,74 @@
+"""Removes keys from every node, and says so if one of them may yet bring a key back."""
+
+import secrets
+from collections.abc import Iterable
+
+import numpy
+
+from ..errors import PeerLostError
+from . import wire
+from .placement import Member
+from .session import Session
+from .wire import Array, Verb
+
+# A removal of this family names namespaces in place of keys, and stands for any of their labelled values.
+LABELLED = 2
+
+_MAX_PASSES = 8
+
+
+class UnconfirmedError(PeerLostError):
+    """The keys are gone from the nodes that answered."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(f"could not make sure of the removal: {why}")
+
+
+async def remove(
+    session: Session,
+    keys: Array,
+    families: Iterable[int] = (),
+    formats: Iterable[int] = (),
+    *,
+    despite_absence: bool = False,
+) -> Array:
+    """Say which were there. With no `families` or no `formats`, it removes all.
+
+    Every node keeps the removal, and one that was away catches up from them before it serves again.
+    """
+    chosen = numpy.array(list(families), numpy.uint64), keys, numpy.array(list(formats), numpy.uint64)
+    request = wire.request(Verb.REMOVE, (secrets.randbits(64),), *chosen)
+    fleet, found = session.fleet, numpy.zeros(len(keys), bool)
+    confirmed: dict[Member, Array] = {}
+
+    def parse(_: Member, answer: bytes) -> Array:
+        there, flags = wire.parse(answer, "u1", "u1")
+        wire.check_lengths(len(keys), there)
+        wire.check_lengths(3, flags)
+        found[there > 0] = True
+        return flags  # type: ignore[no-any-return]
+
+    for _ in range(_MAX_PASSES):
+        session.members = fleet.members
+        confirmed |= (answers := await session.ask_all(request, parse))
+        # A copy that was on its way may have reached a node just after the removal did.
+        copied = any(copied for copied, _, _ in answers.values())
+        if not copied and all(each in confirmed or each in session.failed for each in fleet.members):
+            break
+        if not session.left:
+            raise UnconfirmedError("its time ran out")
+    else:
+        raise UnconfirmedError("the keys are being put and copied again as fast as they are removed")
+    for member, error in session.failed.items():
+        if member in fleet.members or member.disk_capacity or not confirmed:
+            raise UnconfirmedError(f"the node at {member.address} did not confirm it: {error}")
+    if not confirmed:
+        raise UnconfirmedError("no node is listed to keep it for those that may be away")
+    if not fleet.lowlevel.membership.in_touch:
+        raise UnconfirmedError("this member is out of touch with the registry, and may not know every node")
+    for member, (_, disk_failed, absence) in confirmed.items():
+        if disk_failed:
+            raise UnconfirmedError(f"the node at {member.address} could not erase it from its disk")
+        if (absence or fleet.absence_left) and not despite_absence:
+            raise UnconfirmedError("a node with a disk is away; it will learn of the removal from the others")
+    return found

@@ -1,0 +1,131 @@
+"""A node's life in the fleet: it joins, catches up after each absence, repairs, and drains when it leaves."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Awaitable, Callable
+
+from .._util.log import log
+from .._util.tasks import together
+from .._util.time import deadline
+from ..errors import KVFlowError
+from . import wire
+from .catching_up import Position, catch_up, position_of
+from .copies import Copier
+from .fleet import Fleet
+from .node import Node
+from .options import NodeOptions
+from .placement import Member
+from .session import addressed
+
+PREFIX = "store/"
+
+# Nodes often leave or join several at a time, and one round of repairs then serves for all.
+_REPAIR_DELAY = 1
+_RETRY_DELAY = 1
+
+
+class Service:
+    def __init__(self, fleet: Fleet, node: Node, options: NodeOptions) -> None:
+        self._fleet, self._node, self._options = fleet, node, options
+        self._membership, self._key = fleet.lowlevel.membership, PREFIX + node.member.name
+        self._tasks = fleet.lowlevel.tasks("kvflow-store")
+        self._catch_up_due, self._repair_due = asyncio.Event(), asyncio.Event()
+        self._met = set[Member]()  # Those that it has caught up with, or need not.
+        self._absences = 0
+        self._behind: Position | None = None  # Where it was when it went away, until it has caught up.
+
+    async def join(self) -> None:
+        self._membership.on_contact.add(self._returned)
+        self._returned()
+        await self._publish()
+        # With no values it has missed nothing, and learns the removals only to pass them on.
+        if self._node.stats()["keys"]:
+            await self._catch_up()
+        self._tasks.start(self._repeat(self._catch_up_due, self._catch_up, 0))
+        self._tasks.start(self._repeat(self._repair_due, self._repair, _REPAIR_DELAY))
+
+    def members_changed(self) -> None:
+        self._node.note_absence(self._fleet.absence_left)
+        self._catch_up_due.set()
+        self._repair_due.set()
+
+    async def drain(self, timeout: float) -> None:
+        """Hand the values in memory to the other nodes, and finish writing them to the disk."""
+        await self._stop_tasks()
+        if not self._fleet.lowlevel.usable:
+            return
+        self._node.refuse_values()
+        steps: list[Callable[[], Awaitable[object]]] = [self._flush] if self._options.folders else []
+        # One that has not caught up would hand over values that were removed.
+        if self._others() and not self._node.paused:
+            steps.append(Copier(self._fleet, self._node).drain)
+        try:
+            async with deadline(timeout, lambda: "handing them over"):
+                await together(steps)
+        except KVFlowError as error:
+            log.warning("the store node leaves some values behind: %s", error)
+
+    async def leave(self) -> None:
+        self._membership.on_contact.discard(self._returned)
+        await self._stop_tasks()
+        if self._fleet.lowlevel.usable:
+            await self._membership.withdraw(self._key)
+
+    async def _stop_tasks(self) -> None:
+        self._tasks.cancel()
+        await self._tasks.wait()
+
+    def _others(self) -> list[Member]:
+        return [member for member in self._fleet.members if member != self._node.member]
+
+    def _publish(self) -> Awaitable[None]:
+        return self._membership.publish(self._key, list(self._node.member))
+
+    def _returned(self) -> None:
+        """The others may not have listed it, and so not have told it of removals."""
+        if self._fleet.lowlevel.usable:
+            self._absences += 1
+            self._behind = self._behind or position_of(self._node)
+            self._node.pause(self._node.paused or self._node.stats()["keys"] > 0)
+            self._catch_up_due.set()
+
+    async def _catch_up(self) -> bool:
+        absences, behind = self._absences, self._behind
+        if behind:
+            await self._publish()  # From here on it is told, so only what came before is missing.
+        # A node that comes back from its disk may remember removals that no other does.
+        due = [each for each in self._others() if behind or (each.disk_capacity and each not in self._met)]
+        answered = (
+            await catch_up(self._fleet, self._node, due, behind or position_of(self._node)) if due else set()
+        )
+        self._met = self._met.intersection(self._fleet.members) | answered
+        # Every node is told of every removal, so one answer is enough to serve again.
+        if behind and absences == self._absences and (answered or not due):
+            self._behind = None
+            self._node.pause(False)
+            self._repair_due.set()
+        return not self._behind and all(each in answered for each in due if each.disk_capacity)
+
+    async def _repair(self) -> bool:
+        if self._node.paused or not self._others():
+            return True
+        return await Copier(self._fleet, self._node, self._options.repair_rate).repair()
+
+    async def _flush(self) -> None:
+        lowlevel, member = self._fleet.lowlevel, self._node.member
+        peer = await self._fleet.reach(member, lowlevel.liveness)
+        await lowlevel.ask_nodes([(peer, addressed(member.name, wire.request(wire.Verb.FLUSH)))], math.inf)
+
+    async def _repeat(self, due: asyncio.Event, work: Callable[[], Awaitable[bool]], delay: float) -> None:
+        """Do the work whenever it is due, and again until it says that it is done."""
+        while self._fleet.lowlevel.usable:
+            await due.wait()
+            await asyncio.sleep(delay)
+            due.clear()
+            done = False
+            with contextlib.suppress(KVFlowError):
+                done = await work()
+            if not done:
+                await asyncio.sleep(_RETRY_DELAY)
+                due.set()
