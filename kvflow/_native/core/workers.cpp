@@ -5,10 +5,7 @@
 #include <unistd.h>
 
 namespace kvflow {
-namespace {
 
-// Lets the program's own threads go first. A batch thread preempts nobody when it wakes, and from Linux 6.12
-// a thread with a shorter time slice preempts it.
 void use_batch_scheduling() {
   struct {
     uint32_t size, policy;
@@ -19,8 +16,6 @@ void use_batch_scheduling() {
   } wanted{sizeof wanted, SCHED_BATCH, 0, getpriority(PRIO_PROCESS, 0), 0, 3'000'000, 0, 0};
   syscall(SYS_sched_setattr, 0, &wanted, 0);
 }
-
-}  // namespace
 
 Workers::Workers(Monitor& monitor, int count, const char* name)
     : monitor_(monitor), poller_(monitor), yield_policy_(count), min_node_cores_(std::min(count, 8)) {

@@ -11,6 +11,10 @@
 
 namespace kvflow {
 
+// Lets the program's own threads go first. A batch thread preempts nobody when it wakes, and from Linux 6.12
+// a thread with a shorter time slice preempts it.
+void use_batch_scheduling();
+
 // Tasks and handlers are called with the lock held, and release it around their copies.
 class Workers {
  public:

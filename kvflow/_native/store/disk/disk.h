@@ -64,7 +64,8 @@ class Disk {
 
   // The same each time that the same folders are opened. Never 0.
   uint64_t identity() const;
-  // The notes that earlier runs gave to `erase`, oldest first: at least the last `kNotesNbytes` of them.
+  // The notes that earlier runs gave to `erase`, oldest first: at least the last `kNotesNbytes` of them,
+  // or about as many as fit in an eighth of one folder's share.
   std::vector<std::string> take_notes();
   static constexpr size_t kNotesNbytes = 8 << 20;
 
@@ -83,7 +84,7 @@ class Disk {
   // After this, the memory that `write` or `read` was given is not touched. It waits for at most one short
   // memory copy. Gives false if the value had not been copied yet, and so is gone, with no event.
   bool release(Location location);
-  // Whether it is in the older half of what the disk can hold, so that a value in use should be written again.
+  // Whether it is in the older half of what the disk can hold, so that it should be written again if in use.
   bool is_old(Location location) const;
 
   // Releases the values, and takes them out of their indexes. There are no more events for them. A `note`
