@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._util.sizes import nbytes_of
 from .._util.time import seconds
@@ -59,9 +59,9 @@ def _rate(value: Size, what: str) -> int:
     return min(rate, _MAX_NBYTES)
 
 
-def _folders(disk: Folder | Sequence[Folder]) -> list[bytes]:
+def _folders(disk: Any) -> list[bytes]:
     try:
-        folders = [os.fsencode(each) for each in (disk if isinstance(disk, list | tuple) else [disk])]  # type: ignore[list-item]
+        folders = list(map(os.fsencode, disk if isinstance(disk, list | tuple) else [disk]))
     except (TypeError, UnicodeError):
         folders = []
     if not folders or not all(folder and b"\0" not in folder for folder in folders):

@@ -1,6 +1,7 @@
 """The calls on a node, as bytes. `_native/store/` is the other end, and docs/protocol.md lists them."""
 
 import struct
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any
 
@@ -59,9 +60,9 @@ def request(verb: Verb, numbers: tuple[float, ...] = (), *arrays: Array | bytes)
     return _NUMBERS[verb].pack(verb, *numbers) + joined(arrays)
 
 
-def joined(fields: Any) -> bytes:
+def joined(fields: Iterable[Array | bytes]) -> bytes:
     """Each field after its length."""
-    parts = []
+    parts: list[bytes] = []
     for field in fields:
         data = field if isinstance(field, bytes) else field.tobytes()
         parts += _LENGTH.pack(len(data)), data

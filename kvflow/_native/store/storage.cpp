@@ -9,6 +9,8 @@ Storage::Storage(char* memory, uint64_t capacity, const Disk::Options& disk) : i
     attempt([&] {
       Reader in(note);
       removals.forget_before(in.get<Seconds>());
+      // The disk may have dropped the notes before this one.
+      if (const auto heard = in.get<Seconds>(); heard > removals.heard()) removals.forget_before(heard);
       removals.add(Removal::decode(in));
     });
   }
@@ -18,7 +20,7 @@ void Storage::record(Removal removal) {
   if (tier) {
     tier->advance();  // The note counts as having applied the removal, so it follows the erasures.
     Buffer note;
-    removal.encode(note.put(removals.horizon()));
+    removal.encode(note.put(removals.horizon()).put(removals.heard()));
     tier->disk().erase({}, std::string(note.view()));
   }
   removals.add(std::move(removal));
