@@ -89,7 +89,8 @@ async def test_a_join_changes_no_value_and_a_death_revives_none(fleet):
     assert set(await first.run(call, "get_batch", keys)) == {b"newer", b""}
 
 
-async def test_a_node_that_was_out_of_touch_brings_back_no_replaced_value(fleet):
+@pytest.mark.parametrize("change", ["remove", "upsert", "remove_all"])
+async def test_a_node_that_was_out_of_touch_brings_back_no_replaced_value(fleet, change):
     relay = await fleet.lab.relay(fleet.url.removeprefix("tcp://"))
     absent = await process(fleet.lab)
     await absent.run(join, mooncake, relay.address)
@@ -98,10 +99,35 @@ async def test_a_node_that_was_out_of_touch_brings_back_no_replaced_value(fleet)
     assert await client.run(call, "get", "a") == b"old"
     await relay.cut()
     await until_it_sees(client, 0)
-    assert await client.run(call, "remove_all", True) == 0
-    relay.restore()
+    assert await client.run(call, "remove_all", True) == -800  # No node is there to remember it.
+    await member(fleet, mooncake)
     await until_it_sees(client, 1)
-    assert await client.run(call, "get_batch", KEYS) == [b""] * 3
+    arguments, code, left = {
+        "remove": (("a", True), -704, [b"", b"old", b"old"]),
+        "upsert": (("a", b"new"), 0, [b"new", b"old", b"old"]),
+        "remove_all": ((True,), 0, [b""] * 3),
+    }[change]
+    assert await client.run(call, change, *arguments) == code
+    relay.restore()
+    await until_it_sees(client, 2)
+    assert await client.run(call, "get_batch", KEYS) == left
+
+
+@pytest.mark.parametrize("library", [mooncake, memcache])
+async def test_values_outlive_a_restart_of_the_registry(lab, library):
+    address, keys = lab.silent_address(), [str(number) for number in range(32)]
+    members = [await process(lab) for _ in range(2)]
+    async with kvflow.Registry(address):
+        for child in members:
+            await child.run(join, library, address)
+        for key in keys:
+            assert await members[1].run(call, "put", key, key.encode()) == 0
+    for child in members:
+        await child.run(lambda side: eventually(lambda: side.store.is_exist("0") < 0))
+    async with kvflow.Registry(address):
+        for child in members:
+            await child.run(lambda side: eventually(lambda: side.store.is_exist("0") >= 0))
+            assert await child.run(call, "get_batch", keys) == [key.encode() for key in keys]
 
 
 @pytest.mark.parametrize(("library", "code"), [(mooncake, -900), (memcache, -3017)])
@@ -123,12 +149,10 @@ async def test_a_member_that_is_out_of_touch_serves_and_takes_nothing(fleet, lib
     await until_it_sees(other, 1)
     assert await other.run(call, "put", "a", b"new") == 0
     assert await absent.run(call, "get", "a") == b""
-    assert await absent.run(native_value) is None
     assert await absent.run(call, "put", "b", b"unseen") == await absent.run(call, "remove", "a") == code
     relay.restore()
     await absent.run(until_it_gives, 0, 1)
-    # A miss, if the key's hash prefers the node that came back.
-    assert await absent.run(call, "get", "a") in (b"new", b"")
+    assert await absent.run(call, "get", "a") == await absent.run(native_value) == b"new"
 
 
 async def test_a_removal_that_a_node_does_not_confirm_fails(fleet):

@@ -7,7 +7,7 @@ import pytest
 import kvflow
 from kvflow.control.address import parse_address
 from kvflow.memory.geometry import peers_geometry
-from kvflow.store.store import _PREFIX
+from kvflow.store.service import PREFIX
 
 
 @pytest.mark.parametrize(
@@ -46,13 +46,14 @@ def test_a_cache_that_cannot_exist_is_refused_at_once(shape, strides):
 async def test_another_programs_entries_in_the_registry_do_not_stop_the_store():
     strays = [
         7,
-        [1, "not hex", "a", "a:1", 256],
-        [1, "ab", "a", "no port", 256],
-        ["1", "ab", "a", "a:1", 256],
+        ["not hex", "ab", "a", "a:1", "m", 256, 0],
+        ["ab", "ab", "a", "no port", "m", 256, 0],
+        ["ab", "ab", "a", "a:1", "m", "256", 0],
+        ["ab", "ab", "a", "a:1", "m", 0, 0],
     ]
     async with kvflow.Engine() as engine:
         for number, stray in enumerate(strays):
-            await engine._context.membership.publish(f"{_PREFIX}{number}", stray)
+            await engine._context.membership.publish(f"{PREFIX}{number}", stray)
         async with kvflow.Store(engine, capacity="1MiB") as store:
             assert await store.put("key", numpy.ones(3, "uint8")) == "stored"
             assert await store.get("key") == b"\1\1\1"

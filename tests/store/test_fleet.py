@@ -15,32 +15,7 @@ from support import WAIT_TIMEOUT, any_transport, eventually, noise, outcome, sta
 
 import kvflow
 
-
-def value_of(key, nbytes=2000):
-    return noise(int(key), nbytes).tobytes()
-
-
-def keys_in(numbers):
-    return list(map(str, numbers))
-
-
-async def put(store, keys, nbytes=2000, **options):
-    return await store.batch_put(keys, [value_of(key, nbytes) for key in keys], **options)
-
-
-async def hits(store, keys, nbytes=2000, **options):
-    into = [bytearray(nbytes) for _ in keys]
-    found = await store.batch_get(keys, into, **options)
-    assert all(
-        value == value_of(key, nbytes) for key, value, hit in zip(keys, into, found, strict=True) if hit
-    )
-    return sum(found)
-
-
-async def behind_a_relay(fleet, capacity):
-    address = fleet.lab.silent_address()
-    relay = await fleet.lab.relay(address)
-    return await fleet.node(capacity, listen=address, advertise=relay.address), relay
+from .values import behind_a_relay, hits, keys_in, put
 
 
 @any_transport
@@ -57,10 +32,15 @@ async def test_joins_lose_no_key_and_keys_spread_by_capacity(fleet):
     await put(client, keys_in(range(9600)), 1)
     shares = [node.stats()["keys"] / (400 if number % 2 else 200) for number, node in enumerate(nodes)]
     assert min(shares) > 0.6 and max(shares) < 1.4
-    before = client.stats()["messages"]
-    for key in range(100):
-        await client.exists([f"absent {key}"])
-    assert client.stats()["messages"] - before < 100 * 6
+
+    async def messages(call):
+        before = client.stats()["messages"]
+        await call
+        return client.stats()["messages"] - before
+
+    assert await messages(client.exists(["7"])) == 1
+    assert await messages(client.exists(["absent"])) <= 1 + len(nodes)
+    assert await messages(client.match_prefix(keys_in(range(9500, 9756)))) <= 2 * len(nodes)
 
 
 @pytest.mark.parametrize("fate", ["kill", "freeze"])

@@ -1,58 +1,76 @@
 """A node takes its room back however a client's lease on it ends."""
 
+import contextlib
 import math
 
+import numpy as np
 import pytest
 from support import WAIT_TIMEOUT, any_transport, eventually
 
-from kvflow import ExpiredError, ProtocolError
-from kvflow.engine.lowlevel import LowLevel
+from kvflow import ExpiredError, KVFlowError
+from kvflow.store import wire
+from kvflow.store.keys import digests
+from kvflow.store.session import Session
+from kvflow.store.wire import Verb
 
-KEY = bytes(16)
+pytestmark = any_transport
 
-
-async def node_and_asker(fleet):
-    """A node in this process, and a way to send it raw queries from a second engine."""
-    store, near = await fleet.client("1MiB")
-    other = await fleet.lab.near("other")
-    peer = await other.engine.link(near.engine.address)
-
-    def ask(*query):
-        return LowLevel(other.engine).ask(peer, "asking", [store._node.name, *query], WAIT_TIMEOUT)
-
-    return store, near.engine, other.engine, ask
+KEYS = digests("model", ["key"])
 
 
-@any_transport
+def write(ttl):
+    columns = [
+        np.array([value], dtype)
+        for value, dtype in [(1000, "i8"), (0, "f8"), (0, "i4"), (1, "u1"), (0, "u8")]
+    ]
+    return wire.request(Verb.WRITE, (False, 0, ttl, 0, 0), b"", KEYS, *columns, b"")
+
+
+def commit(answer):
+    return wire.request(Verb.COMMIT, (int.from_bytes(answer[:8], "little"),))
+
+
+async def node_and_session(fleet):
+    """A node in this process, and a way to make raw calls on it from a second engine."""
+    (node, near), (client, other) = await fleet.client("1MiB"), await fleet.client()
+    return node, near.engine, other.engine, Session(client._fleet, WAIT_TIMEOUT)
+
+
 @pytest.mark.parametrize("end", ["expiry", "return", "unlink"])
 async def test_a_write_that_is_never_committed_leaves_nothing(fleet, end):
-    store, engine, other, ask = await node_and_asker(fleet)
-    await ask("write", b"lease", 0 if end == "expiry" else math.inf, [KEY], [1000], 0)
-    if end != "expiry":
-        assert store.stats()["used_nbytes"] == 1024
-        assert [engine.stats()[name] for name in ("grants", "offers", "reservations")] == [2, 0, 0]
-        await (ask("return", b"lease") if end == "return" else other.close())
-    await eventually(lambda: store.stats()["used_nbytes"] == 0)
-    assert [engine.stats()[name] for name in ("grants", "operations")] == [1, 0]
-    if end != "unlink":
+    node, engine, other, session = await node_and_session(fleet)
+    (member,) = session.members
+    async with contextlib.AsyncExitStack() as claim:
+        _, answer = await claim.enter_async_context(
+            session.claim(member, write(0 if end == "expiry" else math.inf))
+        )
+        if end != "expiry":
+            assert node.stats()["used_nbytes"] == 1024
+            assert [engine.stats()[name] for name in ("grants", "offers", "reservations")] == [2, 0, 0]
+            await (claim.aclose() if end == "return" else other.close())
+        await eventually(lambda: node.stats()["used_nbytes"] == 0)
+        assert engine.stats()["grants"] == 1
+        if end != "unlink":
+            with pytest.raises(ExpiredError):
+                await session.ask_one(member, commit(answer))
+    assert node.stats()["keys"] == 0
+
+
+async def test_a_removed_value_keeps_its_room_until_its_reader_is_done(fleet):
+    node, _, _, session = await node_and_session(fleet)
+    (member,) = session.members
+    await node.put("key", bytes(1000))
+    async with session.claim(member, wire.request(Verb.READ, (False, 0, math.inf, 0), KEYS)) as (_, answer):
         with pytest.raises(ExpiredError):
-            await ask("commit", b"lease")
-    assert store.stats()["keys"] == 0
+            await session.ask_one(member, commit(answer))
+        assert await node.remove(["key"]) == [True]
+        assert node.stats()["used_nbytes"] == 1024
+    await eventually(lambda: node.stats()["used_nbytes"] == 0)
 
 
-@any_transport
-async def test_a_refused_query_holds_no_room(fleet):
-    store, _, _, ask = await node_and_asker(fleet)
-    await ask("write", b"lease", math.inf, [KEY], [1000], 0)
-    assert await ask("commit", b"lease") == [True]
-    await ask("read", b"lease", math.inf, [KEY])
-    with pytest.raises(ProtocolError, match="taken"):
-        await ask("read", b"lease", math.inf, [KEY])
-    with pytest.raises(ProtocolError, match="taken"):
-        await ask("write", b"lease", math.inf, [b"another"], [1000], 0)
-    with pytest.raises(ExpiredError):
-        await ask("commit", b"lease")
-    await ask("remove", [KEY])
-    assert store.stats()["used_nbytes"] == 1024
-    await ask("return", b"lease")
-    assert store.stats()["used_nbytes"] == 0
+async def test_a_call_that_is_cut_short_holds_no_room(fleet):
+    node, _, _, session = await node_and_session(fleet)
+    with pytest.raises(KVFlowError, match="truncated"):
+        async with session.claim(session.members[0], write(math.inf)[:-1]):
+            pass
+    assert node.stats()["used_nbytes"] == 0

@@ -40,9 +40,15 @@ async def test_blocks_come_back_into_other_blocks(fleet):
     assert await store.match_prefix(KEYS, [cache.layout]) == 4
     assert await store.get_blocks([KEYS[2], KEYS[7], KEYS[0]], cache, [9, 10, 11]) == [True, False, True]
     assert near.received() == moved(NEAR, [1, 2], [9, 11])
-    assert await store.exists(KEYS[:1]) == [False]
+    assert await store.get(KEYS[0]) is None
     assert await store.remove(KEYS[1::6], layouts=[cache.layout]) == [True, False]
     assert await store.exists(KEYS[:3], layouts=[cache.layout]) == [True, False, True]
+    assert await store.remove(KEYS[:2]) == [True, False]
+    assert (
+        await store.exists(KEYS[:3])
+        == await store.get_blocks(KEYS[:3], cache, [0, 1, 2])
+        == [False, False, True]
+    )
 
 
 @every_path
@@ -127,43 +133,6 @@ async def test_equal_layouts_share_values_whatever_their_strides(fleet):
     assert np.array_equal(turned[4], plain[1])
 
 
-@any_transport
-async def test_eviction_takes_the_least_recent_and_a_prefixs_tail(fleet):
-    await fleet.node(capacity=8 * 1024)
-    store, _ = await fleet.client()
-    value = bytes(1024)
-
-    async def held():
-        return "".join(key[-1] for key, there in zip(KEYS, await store.exists(KEYS), strict=True) if there)
-
-    assert await store.batch_put([*KEYS, "ninth"], [value] * 9) == ["stored"] * 8 + ["full"]
-    assert await store.put("huge", bytes(8 * 1024 + 1)) == "full"
-    assert await held() == "01234567"
-    await store.put("a", value * 2)
-    assert await held() == "012345"
-    await store.get(KEYS[5])
-    assert await store.put(KEYS[4], value, pin=1000) == "exists"
-    await store.put("b", value)
-    assert await held() == "01245"
-    assert await store.put("all", value * 8) == "full"
-    assert await held() == "01245"
-    assert await store.put("most", value * 7) == "stored"
-    assert await held() == "4"
-
-
-@any_transport
-async def test_a_client_returns_only_what_is_still_lent(fleet):
-    store, near = await fleet.client("1MiB")
-    handlers, name, verbs = near.engine._running().queries.handlers, store._node.name, []
-    serve = handlers[name]
-    handlers[name] = lambda query, verb, *rest: (verbs.append(verb), serve(query, verb, *rest))
-    assert [await store.put("a", b"1"), await store.put("a", b"1")] == ["stored", "exists"]
-    assert [await store.batch_get([key], [bytearray(1)]) for key in "ba"] == [[False], [True]]
-    assert await store.remove(["a"]) == [True]
-    assert verbs == ["write", "commit", "write", "read", "read", "return", "remove"]
-    await eventually(lambda: store.stats()["used_nbytes"] == 0)
-
-
 async def test_mixed_sizes_strand_no_space(fleet):
     await fleet.node(capacity=64 * 256)
     store, _ = await fleet.client()
@@ -203,6 +172,8 @@ async def test_bad_input_stores_nothing(fleet):
         (lambda: store.match_prefix(["a"], [cache]), "layout"),
         (lambda: kvflow.Store(near.engine, capacity="4 parsecs"), "capacity"),
         (lambda: kvflow.Store(near.engine, namespace=""), "namespace"),
+        (lambda: kvflow.Store(near.engine, repair_rate=0), "repair_rate"),
+        (lambda: kvflow.Store(near.engine, drain_timeout=-1), "drain_timeout"),
         (lambda: kvflow.block_keys([0.5], 1), "token ids"),
         (lambda: kvflow.block_keys([1], 0), "block size"),
     ]:

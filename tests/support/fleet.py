@@ -5,8 +5,10 @@ import kvflow
 from .waiting import eventually
 
 
-async def join(side, capacity):
-    side.store = await kvflow.Store(side.engine, namespace="model", capacity=capacity).start()
+async def join(side, capacity, options=None):
+    side.store = await kvflow.Store(
+        side.engine, namespace="model", capacity=capacity, **options or {}
+    ).start()
 
 
 class Fleet:
@@ -18,15 +20,16 @@ class Fleet:
     def url(self):
         return self.registry.url
 
-    async def node(self, capacity="32MiB", **options):
+    async def node(self, capacity="32MiB", store=None, **options):
+        """`store` has the store's other options, and `options` are its engine's."""
         child = await self.lab.far("node", **{"registry": self.url} | options)
-        await child.run(join, capacity)
+        await child.run(join, capacity, store)
         return child
 
-    async def client(self, capacity=0, **options):
+    async def client(self, capacity=0, store=None, **options):
         near = await self.lab.near("client", **{"registry": self.url} | options)
-        store = kvflow.Store(near.engine, namespace="model", capacity=capacity)
-        return await self._stack.enter_async_context(store), near
+        made = kvflow.Store(near.engine, namespace="model", capacity=capacity, **store or {})
+        return await self._stack.enter_async_context(made), near
 
     async def until_empty(self, node):
         await node.run(lambda side: eventually(lambda: side.store.stats()["used_nbytes"] == 0))
