@@ -2,6 +2,7 @@
 
 int main() {
   using namespace kvflow::testing;
+  test_disk();  // First, since it forks, and a sanitizer cannot follow once other threads exist.
   test_cursor();
   test_numa();
   test_chain();

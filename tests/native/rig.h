@@ -109,6 +109,7 @@ void test_awkward_backend();
 void test_rotation();
 void test_races();
 void test_cursor();
+void test_disk();
 void test_numa();
 void test_chain();
 void test_rails();
