@@ -82,8 +82,6 @@ class Writer {
       unsynced.data.insert(segment);
       unsynced.indexes.insert(segment);
       ledger_.sync_soon(volume_);
-      const bool goes_on = !volume_.writes.empty() && volume_.writes.front()->segment == segment;
-      if (segment != volume_.open && !goes_on) volume_.sync_at = 0;
     }
   }
 
