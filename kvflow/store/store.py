@@ -435,6 +435,8 @@ class Store:
     async def _granted(self, values: Values, timeout: float | None) -> AsyncIterator[tuple[Session, Grant]]:
         """Open the values to transfers, and wait for the caller's stream."""
         session = self._session(timeout)
+        if not session.members:
+            await asyncio.sleep(0)  # Or a caller that tries again at once would never hear of a new node.
         if isinstance(values, CacheBlocks):
             if not self._lowlevel.is_registered(self._own(values.cache)):
                 raise NotFoundError(f"{values.cache} was unregistered")

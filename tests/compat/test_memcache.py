@@ -82,7 +82,7 @@ def test_key_info_names_the_members_that_hold_the_replicas(meta):
         members.pop(two.loc_list()[0]).close()
         survivor = members[two.loc_list()[1]]
         assert survivor.get("two") == b"value"
-        assert survivor.get_key_info("two").loc_list() == two.loc_list()[1:]
+        assert set(survivor.get_key_info("two").loc_list()) == set(members)  # It was handed over.
 
 
 def test_threads_that_init_at_once_make_one_member(meta):

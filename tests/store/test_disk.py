@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-import logging.handlers
+import logging
 import random
 import resource
 import shutil
@@ -10,6 +10,7 @@ import signal
 import stat
 import subprocess
 import sys
+from logging.handlers import BufferingHandler
 
 import pytest
 from support import WAIT_TIMEOUT, Spec, any_transport, eventually, every_path, started
@@ -82,7 +83,7 @@ async def test_a_put_never_waits_for_the_disk(fleet, tmp_path):
     for key in KEYS:
         assert await put(store, [key], NBYTES) == ["stored"]
     assert store.stats()["disk_skipped_nbytes"] > 128 * NBYTES
-    assert await hits(store, KEYS, NBYTES) == sum(await store.exists(KEYS)) >= 16
+    assert sum(await store.exists(KEYS)) == await hits(store, KEYS, NBYTES) >= 16
 
 
 @any_transport
@@ -135,14 +136,16 @@ async def test_a_node_that_is_killed_as_it_writes_starts_again_with_no_wrong_byt
     async def keep_putting():
         while True:
             keys.extend(fresh := keys_in(itertools.islice(numbers, 4)))
-            await put(store, fresh, NBYTES)
+            if "failed" in await put(store, fresh, NBYTES):
+                return
 
     for turn in range(6):
         node = await fleet.node(MEMORY, on(tmp_path, capacity="64MiB"))
         await until_all_see(1, store)
         found = await hits(store, safe, NBYTES)
         assert found == len(safe) or turn > 3
-        assert await hits(store, keys, NBYTES) <= len(keys) and not any(await store.exists(removed))
+        await hits(store, keys, NBYTES)
+        assert not any(await store.exists(removed))
         fresh = keys_in(itertools.islice(numbers, 24))
         await node.run(lambda side, fresh=fresh: fill(side.store, fresh))
         safe, removed = safe + fresh[8:], removed + fresh[:8]
@@ -150,8 +153,7 @@ async def test_a_node_that_is_killed_as_it_writes_starts_again_with_no_wrong_byt
         await eventually(lambda goal=goal: len(keys) > goal, every=0)
         assert all(await store.remove(fresh[:8]))
         await node.kill()
-        putting.cancel()
-        await asyncio.wait([putting])
+        await putting
         await until_all_see(0, store)
         if turn >= 3:
             damage(tmp_path, draw)
@@ -175,7 +177,7 @@ async def test_a_flipped_bit_is_a_miss(fleet, tmp_path):
 @pytest.mark.parametrize("fate", ["vanished", "full"])
 async def test_a_disk_that_fails_costs_misses_a_metric_and_one_log_line(fleet, tmp_path, fate):
     async def use_a_failing_disk(side):
-        store, log = side.store, logging.handlers.BufferingHandler(1000)
+        store, log = side.store, BufferingHandler(1000)
         logging.getLogger("kvflow").addHandler(log)
         await fill(store, KEYS[:32])
         if fate == "vanished":

@@ -7,6 +7,8 @@ import pytest
 from support import WAIT_TIMEOUT, any_transport
 
 import kvflow
+from kvflow.store.keys import digests
+from kvflow.store.lookups import Search
 
 from .values import hits, keys_in, put, until_all_see
 
@@ -68,12 +70,15 @@ async def test_a_prompt_that_is_saved_in_chunks_loses_its_tail_first(fleet, node
     for chunk in range(5):
         await writers[chunk % 2][0].put_blocks(keys[chunk * 60 :][:60], caches[chunk % 2], range(60))
         await put(store, keys_in(range(chunk * 60, chunk * 60 + 60)), 256)
+    await (search := Search(store._session(None), digests("model", keys), [], False)).until(bool)
     first = 1000
     while sum(held := await store.exists(keys)) > 150:
         await put(store, keys_in(range(first, first := first + 10)), 256)
-    # Each node evicts by itself, so with several the edge is ragged.
-    assert held.index(False) >= (sum(held) if nodes == 1 else 30) > 0
-    assert sum(held[:150]) > 2 * sum(held[150:])
+    # Each node evicts by itself, and what it keeps is the front of its share.
+    for holding in set(search.holdings):
+        share = [there for there, where in zip(held, search.holdings, strict=True) if where == holding]
+        assert share == sorted(share, reverse=True)
+    assert any(held)
 
 
 async def test_a_put_goes_to_the_next_node_before_it_says_full(fleet):

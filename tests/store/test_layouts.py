@@ -4,7 +4,8 @@ import asyncio
 
 import numpy as np
 import pytest
-from support import HEAD_MAJOR, Spec, any_transport, every_path
+from support import Spec, any_transport, every_path
+from support.model import HEAD_MAJOR
 
 from .values import keys_in, put, until_all_see
 

@@ -112,12 +112,13 @@ async def test_a_drain_that_cannot_finish_ends_at_its_timeout_and_says_so(fleet,
 
 @tcp_only
 async def test_a_key_that_is_removed_on_its_way_to_another_node_stays_removed(fleet):
-    leaving, _ = await fleet.client("32MiB")
-    await put(leaving, KEYS, 20_000)
     _, relay = await behind_a_relay(fleet, "32MiB")
+    store, near = await fleet.client()
+    await store.exists(KEYS)  # This engine dials first, and so through the relay.
+    leaving = await kvflow.Store(near.engine, capacity="64MiB").start()
     store, _ = await fleet.client()
-    await store.exists(KEYS), await until_all_see(2, leaving), await leaving.exists(KEYS)
-    relay.outbound.pause(after=1 << 20)
+    await put(store, KEYS, 20_000)
+    relay.outbound.pause(after=1 << 19)
     closing = await started(leaving.close())
     await relay.outbound.holding()
     removing = await started(store.remove(KEYS[::2]))

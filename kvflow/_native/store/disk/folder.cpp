@@ -30,7 +30,7 @@ void check_private(const struct stat& file, const std::string& name) {
 
 void lock(const File& file) {
   if (flock(file.get(), LOCK_EX | LOCK_NB) == 0) return;
-  if (errno == EWOULDBLOCK) throw Failure(Code::kInvalid, "another store node is using it");
+  if (errno == EWOULDBLOCK) throw Failure(Code::kInvalid, "it is in use by another store node");
   throw system_failure(Code::kInvalid, "locking it");
 }
 
