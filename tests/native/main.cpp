@@ -2,6 +2,7 @@
 
 int main() {
   using namespace kvflow::testing;
+  test_credit();
   test_cursor();
   test_numa();
   test_chain();

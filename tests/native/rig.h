@@ -108,6 +108,7 @@ inline void link(Node& dialer, Node& listener, const std::vector<std::string>& b
 void test_awkward_backend();
 void test_rotation();
 void test_races();
+void test_credit();
 void test_cursor();
 void test_numa();
 void test_chain();
