@@ -99,6 +99,19 @@ def fenced(work: Callable[[], _T], fence: Callable[[], object]) -> _T:
     """
 
 @final
+class Heartbeat:
+    """See core/heartbeat.h. Once it is closed, or in a forked child, it is broken and does nothing."""
+
+    def __new__(cls, socket: int, interval: float, discard_replies: bool) -> Self: ...
+    @property
+    def queued(self) -> int: ...
+    @property
+    def broken(self) -> bool: ...
+    def queue(self, beat: bytes) -> None: ...
+    def send(self, message: bytes) -> None: ...
+    def close(self) -> None: ...
+
+@final
 class KeepAlive:
     """Keeps `owner` alive, the range listed, and the boolean at the address `flag` false, until dropped."""
 

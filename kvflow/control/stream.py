@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import msgpack
 
+from .._util.countdown import Countdown
 from .._util.schema import Schema
 from ..errors import CapacityError, KVFlowError, PeerLostError, ProtocolError
 from .connection import Connection
@@ -47,7 +48,7 @@ class MessageStream(asyncio.BufferedProtocol):
         self._unpacker = msgpack.Unpacker(use_list=False, read_size=4096, max_buffer_size=max_nbytes)
         self._closed = asyncio.Event()
         self._reason: KVFlowError | None = None
-        self._silence: asyncio.TimerHandle | None = None
+        self._silence: Countdown | None = None
         self._transport: asyncio.Transport | None = None
         self._early: list[Callable[[], None]] = []  # What was asked for before the transport existed.
         self._loop, self._socket = asyncio.get_running_loop(), connection.take_socket()
@@ -147,7 +148,7 @@ class MessageStream(asyncio.BufferedProtocol):
         if self._silence:
             self._silence.cancel()
         if self._max_silence is not None:
-            self._silence = self._loop.call_later(self._max_silence, self._time_out)
+            self._silence = Countdown(self._max_silence, self._time_out)
 
     def _time_out(self) -> None:
         self.abort(PeerLostError(f"it was silent for {self._max_silence:g} s"))

@@ -11,6 +11,7 @@ from typing import NoReturn
 from .._util.tasks import Tasks
 from ..errors import AccessDeniedError, KVFlowError, NotFoundError, PeerLostError
 from .gateway import Gateway, Message, error_from, tls_context
+from .renewer import Renewer
 from .replies import Entry, Event
 from .session import BEATS_PER_LEASE, Session
 from .urls import EtcdUrl
@@ -72,8 +73,13 @@ class _EtcdSession:
         self._tasks = Tasks("kvflow-registry")
         self._progress = asyncio.Event()
         self._failures: asyncio.Queue[BaseException] = asyncio.Queue()
+        self._renewer: Renewer | None = None
+        self._repeated = b""
+        self._replacing_renewer = asyncio.Lock()
 
     async def aclose(self) -> None:
+        if self._renewer:
+            self._renewer.close()
         self._tasks.cancel()
         try:
             await self._tasks.wait()
@@ -99,12 +105,14 @@ class _EtcdSession:
         elif (await self._gateway.call("lease/keepalive", {"ID": lease})).ttl <= 0:
             self._lease.id = None
             return False
+        await self._renew_in_background()
         return True
 
     async def put(self, key: str, packed: bytes) -> None:
         if self._lease.id is None:
             granted = await self._gateway.call("lease/grant", {"TTL": math.ceil(self._lease.seconds)})
             self._lease.id = granted.lease
+        await self._renew_in_background()
         request = {"key": self._encode(key), "value": _base64(packed), "lease": self._lease.id}
         try:
             reply = await self._gateway.call("kv/put", request)
@@ -140,6 +148,19 @@ class _EtcdSession:
         if lease is not None:
             with contextlib.suppress(NotFoundError):
                 await self._gateway.call("lease/revoke", {"ID": lease})
+
+    async def _renew_in_background(self) -> None:
+        """Keep the lease while the loop cannot. Only the loop's own renewals learn what etcd answers."""
+        async with self._replacing_renewer:
+            if self._lease.id is None:
+                return
+            request = self._gateway.encode("lease/keepalive", {"ID": self._lease.id})
+            old = self._renewer
+            if not old or old.broken or request != self._repeated:
+                self._renewer = await self._gateway.repeat(request, self._lease.seconds)
+                self._repeated = request
+                if old:
+                    old.close()
 
     async def _until_seen(self, key: str, revision: int) -> None:
         watches = [watch for prefix, watch in self._watches.items() if key.startswith(prefix)]

@@ -1,6 +1,5 @@
 """Requests to one etcd endpoint through its JSON gateway, with etcd's errors turned into kvflow's."""
 
-import asyncio
 import contextlib
 import json
 import socket
@@ -11,8 +10,9 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from .._util.countdown import countdown
 from ..control.address import Address
-from ..control.connection import adopt
+from ..control.connection import Connection, adopt
 from ..errors import (
     AccessDeniedError,
     CapacityError,
@@ -22,7 +22,9 @@ from ..errors import (
     PeerLostError,
     ProtocolError,
 )
+from .renewer import Renewer
 from .replies import Reply
+from .tls import start_tls
 from .urls import EtcdUrl
 
 Message = dict[str, Any]
@@ -81,6 +83,7 @@ class Gateway:
     def __init__(self, url: EtcdUrl, endpoint: Address, tls: ssl.SSLContext | None, timeout: float) -> None:
         self._url = url
         self._endpoint = endpoint
+        self._tls = tls
         self._timeout = timeout
         self._base = f"{'https' if tls else 'http'}://{endpoint}/v3/"
         self._token: str | None = None
@@ -122,20 +125,37 @@ class Gateway:
     async def stream(self, path: str, request: Message) -> AsyncGenerator[Reply, None]:
         """Give each reply as it comes. Only the first is bounded in time."""
         with self._translated():
-            async with asyncio.timeout(self._timeout) as first, self._post(path, request) as response:
+            async with countdown(self._timeout) as first, self._post(path, request) as response:
                 # Not by `readline`, which limits a line's length.
                 pending = b""
                 async for chunk in response.content.iter_any():
                     *lines, pending = (pending + chunk).split(b"\n")
                     for line in filter(None, lines):
-                        first.reschedule(None)
+                        first.cancel()
                         yield self._parse(line, response.status)
                 if pending:
                     yield self._parse(pending, response.status)
 
+    def encode(self, path: str, request: Message) -> bytes:
+        """The whole HTTP request, with the present token."""
+        body = json.dumps(request)
+        headers = {"Host": self._endpoint, "Content-Length": len(body)} | _REQUIRE_LEADER
+        if self._token:
+            headers["Authorization"] = self._token
+        lines = [f"POST /v3/{path} HTTP/1.1", *(f"{name}: {headers[name]}" for name in headers), "", body]
+        return "\r\n".join(lines).encode()
+
+    async def repeat(self, encoded: bytes, lease: float) -> Renewer:
+        """Send a request again and again, on a connection of its own. Nobody reads the replies."""
+        with self._translated():
+            async with countdown(self._timeout):
+                with (await Connection.dial(self._endpoint)).take_socket() as sock:
+                    encrypt = await start_tls(sock, self._tls, self._endpoint.host) if self._tls else bytes
+                    return Renewer(sock.fileno(), lease, lambda: encrypt(encoded), discard_replies=True)
+
     async def _call_once(self, path: str, request: Message) -> Reply:
         with self._translated():
-            async with asyncio.timeout(self._timeout), self._post(path, request) as response:
+            async with countdown(self._timeout), self._post(path, request) as response:
                 # A keep-alive is a stream, which may say after its reply that it has ended.
                 return self._parse((await response.read()).partition(b"\n")[0], response.status)
 

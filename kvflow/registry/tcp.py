@@ -10,8 +10,11 @@ from ..control.connection import Connection
 from ..control.stream import MessageStream
 from ..errors import PeerLostError, ProtocolError, _error_for
 from .messages import CHANGES, LISTING, MAX_UNREAD_NBYTES, NOTICE, PURPOSE, Notice
-from .session import BEATS_PER_LEASE, Session
+from .renewer import Renewer
+from .session import Session
 from .view import CachedView
+
+_BEAT: bytes = msgpack.packb(("beat", "", b""))
 
 
 async def connect(address: Address, secret: bytes, insecure: bool, lease: float) -> Session:
@@ -28,19 +31,15 @@ async def connect(address: Address, secret: bytes, insecure: bool, lease: float)
 
 class _TcpSession:
     def __init__(self, connection: Connection, lease: float) -> None:
+        self._renewer = Renewer(connection.fileno(), lease, lambda: _BEAT, discard_replies=False)
         self.stream = MessageStream(
             connection, NOTICE, self._received, max_nbytes=MAX_UNREAD_NBYTES, max_silence=lease
         )
-        self._interval = lease / BEATS_PER_LEASE
         self._views: dict[str, CachedView] = {}
         self._answers: asyncio.Queue[tuple[int, str]] = asyncio.Queue()
 
     async def run(self) -> NoReturn:
-        self._beat()
-        try:
-            raise await self.stream.wait_closed()
-        finally:
-            self._next_beat.cancel()
+        raise await self.stream.wait_closed()
 
     async def put(self, key: str, packed: bytes) -> None:
         await self._ask("put", key, packed)
@@ -60,14 +59,11 @@ class _TcpSession:
         await self._ask("leave", "")
 
     async def aclose(self) -> None:
+        self._renewer.close()
         await self.stream.aclose()
 
-    def _beat(self) -> None:
-        self.stream.send(msgpack.packb(("beat", "", b"")))
-        self._next_beat = asyncio.get_running_loop().call_later(self._interval, self._beat)
-
     async def _ask(self, verb: str, key: str, packed: bytes = b"") -> None:
-        self.stream.send(msgpack.packb((verb, key, packed)))
+        self._renewer.send(msgpack.packb((verb, key, packed)))
         code, text = await self._answers.get()
         if code:
             raise _error_for(code, text)

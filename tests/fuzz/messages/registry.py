@@ -1,5 +1,7 @@
 """What the registry and its members say, and the entries that members publish."""
 
+import contextlib
+
 import kvflow
 from kvflow import KVFlowError, PeerLostError, ProtocolError
 from kvflow.engine.directory import Directory
@@ -86,6 +88,7 @@ async def the_registry_tells_a_member(_, data):
         with hearing(data) as connection:
             session = _TcpSession(connection, WAIT_TIMEOUT)
             session._views[view.prefix] = view
-            raise_unless_it_just_ended(await session.stream.wait_closed())
+            async with contextlib.aclosing(session):
+                raise_unless_it_just_ended(await session.stream.wait_closed())
     finally:
         view.pause_expiry()
