@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from .. import blocking
 from .._util.sizes import nbytes_of
+from ..blocking.shared_disk import SharedDisk, start_store
 from ..blocking.threaded import unwrap
 from ..engine.lowlevel import LowLevel
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError
@@ -61,17 +62,17 @@ class Pieces:
 
 
 class _Member:
-    def __init__(self, engine: blocking.Engine, namespace: str, capacity: int) -> None:
-        self.engine, self.store = engine, blocking.Store(engine, namespace=namespace, capacity=capacity)
-        self.close_engine = close_with(self, engine)
-        inner, self.runner = unwrap(self.store)
-        self.catalogue, self.buffers = Catalogue(inner), RegisteredBuffers()
+    def __init__(
+        self, engine: blocking.Engine, namespace: str, capacity: int, disk: SharedDisk | None
+    ) -> None:
+        self.engine, self.close_engine = engine, close_with(self, engine)
         try:
-            engine.start()
-            self.store.start()
+            self.store = start_store(engine.start(), namespace, capacity, disk)
         except BaseException:
             self.close_engine()
             raise
+        inner, self.runner = unwrap(self.store)
+        self.catalogue, self.buffers = Catalogue(inner), RegisteredBuffers()
 
     def close(self) -> int:
         try:
@@ -98,9 +99,9 @@ class StoreClient:
     def address(self) -> str | None:
         return member.engine.address if (member := self._joined) else None
 
-    def join(self, engine: blocking.Engine, namespace: str, capacity: int) -> None:
+    def join(self, engine: blocking.Engine, namespace: str, capacity: int, disk: SharedDisk | None) -> None:
         """Raises KVFlowError."""
-        self._joined = _Member(engine, namespace, capacity)
+        self._joined = _Member(engine, namespace, capacity, disk)
 
     def close(self) -> int:
         with self.changing:

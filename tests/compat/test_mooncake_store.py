@@ -235,8 +235,8 @@ def test_a_call_with_more_pieces_than_one_transfer_takes(store):
 def test_what_is_not_supported_says_so(store, master, caplog):
     with pytest.raises(NotImplementedError, match="put_tensor"):
         store.put_tensor("a", None)
-    with pytest.raises(NotImplementedError, match="enable_ssd_offload"):
-        mooncake(master, enable_ssd_offload=True)
+    with pytest.raises(NotImplementedError, match="enable_client_http_server"):
+        mooncake(master, enable_client_http_server=True)
     assert not hasattr(store, "no_such_call") and not hasattr(layer.ReplicateConfig(), "group_ids")
     assert store.put("a", b"x", layer.ReplicateConfig(preferred_segments=["elsewhere"])) == 0
     assert "preferred_segments is not followed" in caplog.text

@@ -10,8 +10,11 @@ from typing import TypeVar
 
 from ..._util.switches import is_on
 from ..._util.text import unquoted
+from ...blocking.shared_disk import SharedDisk
 from ...errors import InvalidArgumentError
+from .._disks import disk_at
 from .._failures import log, unsupported
+from .._objects import not_followed
 
 Text = builtins.str  # The configurations have a method named `str`.
 
@@ -99,19 +102,33 @@ class MetaConfig(_Config):
     zmq_private_key: Text = field(default="", repr=False)
 
 
-C = TypeVar("C", LocalConfig, MetaConfig)
+@dataclass(slots=True)
+class LocalFile(LocalConfig):
+    """Only a file has the SSD settings."""
+
+    storage_enabled: Text = ""
+    disk_path: Text = ""
+    device_count: int = 0
+    force_new_disk: Text = ""
+
+
+C = TypeVar("C", bound=_Config)
 
 _PREFIX = "ock.mmc."
 # Only after a space, since a password in a URL may hold the sign.
 _COMMENT = re.compile(r"\s#.*")
 # The lines of a file that decide anything here, and their fields.
 _FIELDS = {
-    "meta_service_url": "meta_service_url",
-    "local_service.protocol": "protocol",
-    "local_service.hcom_url": "hcom_url",
-    "local_service.dram.size": "dram_size",
-    "local_service.hbm.size": "hbm_size",
-    "client.timeout.seconds": "client_timeout_seconds",
+    "ock.mmc.meta_service_url": "meta_service_url",
+    "ock.mmc.local_service.protocol": "protocol",
+    "ock.mmc.local_service.hcom_url": "hcom_url",
+    "ock.mmc.local_service.dram.size": "dram_size",
+    "ock.mmc.local_service.hbm.size": "hbm_size",
+    "ock.mmc.client.timeout.seconds": "client_timeout_seconds",
+    "ock.mmc.local_service.storage.enabled": "storage_enabled",
+    "ubsio.disk.path": "disk_path",
+    "ubsio.standalone.device_count": "device_count",
+    "ubsio.standalone.force_new_disk": "force_new_disk",
 }
 _NO_TLS = "data is not encrypted; members prove KVFLOW_SECRET to each other"
 # What cannot be switched on: by line, its field and the reason.
@@ -119,7 +136,6 @@ _REFUSED = {
     "tls.enable": ("tls_enable", _NO_TLS),
     "config_store.tls.enable": ("config_store_tls_enable", _NO_TLS),
     "local_service.hcom.tls.enable": ("hcom_tls_enable", _NO_TLS),
-    "local_service.storage.enabled": ("", "values are held in memory only"),
     "meta.ha.enable": ("ha_enable", "give the members an etcd:// URL as meta_service_url instead"),
     "kv_events.enable": ("kv_events_enable", "the meta service does not see keys"),
 }
@@ -140,14 +156,23 @@ def from_file(kind: type[C], variable: str) -> C | None:
         if is_on(lines.get(_PREFIX + line), f"{path}: {_PREFIX}{line}"):
             unsupported(_PREFIX + line, why)()
     for line, name in _FIELDS.items():
-        if hasattr(config, name) and (text := lines.get(_PREFIX + line)) is not None:
+        if hasattr(config, name) and (text := lines.get(line)) is not None:
             try:
                 setattr(config, name, type(getattr(config, name))(text))
             except ValueError:
-                raise InvalidArgumentError(
-                    f"{path}: {_PREFIX}{line} must be a number, not {text!r}"
-                ) from None
+                raise InvalidArgumentError(f"{path}: {line} must be a number, not {text!r}") from None
     return config
+
+
+def disk_of(config: LocalConfig) -> SharedDisk | None:
+    switch = "ock.mmc.local_service.storage.enabled"
+    if not (isinstance(config, LocalFile) and is_on(config.storage_enabled, switch)):
+        return None
+    ubsio = from_file(LocalFile, "UBSIO_CONFIG_PATH") or config
+    if is_on(ubsio.force_new_disk, "ubsio.standalone.force_new_disk"):
+        not_followed("force_new_disk", "values outlive a restart; to start afresh, empty the folder")
+    paths = [path.strip() for path in ubsio.disk_path.split(":")]
+    return disk_at(paths, "ubsio.disk.path", nodes=max(ubsio.device_count, 1))
 
 
 def _read(path: str, variable: str) -> Mapping[str, str]:

@@ -32,7 +32,7 @@ from .._objects import (
     views_of,
 )
 from .._protocols import protocol_of, store_transports_for
-from ._config import LocalConfig, from_file, refuse_unsupported
+from ._config import LocalConfig, LocalFile, disk_of, from_file, refuse_unsupported
 
 _ERROR, _INVALID = -1, -3000
 _ERRORS: Codes[int] = {
@@ -59,7 +59,7 @@ _PROTOCOLS = (
 )
 _NETMASK = re.compile(r"(?<=[\d\]])/\d+")
 _NO_GLOBAL_ADDRESSES = "values have no global address; use batch_put_from_layers and batch_get_into_layers"
-_NO_SSD = "values are held in memory only"
+_NO_MOVES = "each node moves values between its memory and its disk by itself"
 
 
 class BmCopyType(enum.IntEnum):
@@ -123,10 +123,11 @@ class DistributedObjectStore(ObjectStore):
         """Join the store, and with `init_bm` give it memory. Without `setup`, read MMC_LOCAL_CONFIG_PATH."""
         with self._client.changing:
             if not self._client.joined:
-                if not (config := self._config or from_file(LocalConfig, "MMC_LOCAL_CONFIG_PATH")):
+                if not (config := self._config or from_file(LocalFile, "MMC_LOCAL_CONFIG_PATH")):
                     raise InvalidArgumentError("call setup first, or set MMC_LOCAL_CONFIG_PATH")
                 capacity = _capacity_of(config) if init_bm else 0
-                self._client.join(_engine_for(config, capacity), "memcache", capacity)
+                disk = disk_of(config) if capacity else None
+                self._client.join(_engine_for(config, capacity), "memcache", capacity, disk)
         return 0
 
     def get_local_service_id(self) -> int:
@@ -231,8 +232,8 @@ class DistributedObjectStore(ObjectStore):
     batch_write_finish = unsupported("batch_write_finish", _NO_GLOBAL_ADDRESSES)
     batch_add_lease = unsupported("batch_add_lease", _NO_GLOBAL_ADDRESSES)
     batch_remove_lease = unsupported("batch_remove_lease", _NO_GLOBAL_ADDRESSES)
-    prefetch = unsupported("prefetch", _NO_SSD)
-    evict = unsupported("evict", _NO_SSD)
+    prefetch = unsupported("prefetch", _NO_MOVES)
+    evict = unsupported("evict", _NO_MOVES)
 
     def _put(
         self,

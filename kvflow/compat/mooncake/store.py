@@ -2,6 +2,7 @@
 
 import enum
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +12,12 @@ import numpy
 
 from ... import blocking
 from ..._util.switches import is_on
+from ..._util.text import unquoted
+from ...blocking.shared_disk import SharedDisk
 from ...engine.rdma import RdmaOptions
 from ...errors import ClosedError, InvalidArgumentError, KVFlowError
 from ...store.catalogue import OutOfTouchError
+from .._disks import disk_at
 from .._endpoints import dialable
 from .._failures import Codes, on_error, unsupported
 from .._objects import (
@@ -59,6 +63,13 @@ _DEFAULTS = {
     "master_server_addr": "127.0.0.1:50051",
 }
 _OPTIONAL = ("enable_ssd_offload", "ssd_offload_path", "tenant_id", "enable_client_http_server")
+_DISK_PATH, _DEFAULT_DISK_PATH = "MOONCAKE_OFFLOAD_FILE_STORAGE_PATH", "/data/file_storage"
+# Each bounds a member's disk, unless it is 0. These are their defaults.
+_DISK_LIMITS = {
+    "MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES": 2 << 40,
+    "MOONCAKE_OFFLOAD_BUCKET_MAX_TOTAL_SIZE": 0,
+    "MOONCAKE_OFFLOAD_BUCKET_MAX_PHYSICAL_BYTES": 0,
+}
 # As Mooncake's configuration files spell them.
 _SYNONYMS = {"master_server_address": "master_server_addr", "device_name": "rdma_devices"}
 _OTHER_FAMILIES = re.compile(
@@ -260,8 +271,6 @@ class MooncakeDistributedStore(ObjectStore):
         enable_client_http_server: bool = False,
         client_http_port: int = 9300,
     ) -> None:
-        if is_on(enable_ssd_offload, "enable_ssd_offload"):
-            unsupported("enable_ssd_offload", "values are held in memory only")()
         if is_on(enable_client_http_server, "enable_client_http_server"):
             unsupported("enable_client_http_server", "a member serves no HTTP")()
         if self._client.joined:
@@ -269,12 +278,16 @@ class MooncakeDistributedStore(ObjectStore):
         capacity = binary_nbytes(global_segment_size, "global_segment_size")
         registry, protocol = dialable(master_server_addr), chosen_protocol(protocol)
         listen = member_address(local_hostname, registry) if capacity else None
+        offloads = is_on(enable_ssd_offload, "enable_ssd_offload")
+        if offloads and not capacity:
+            not_followed("enable_ssd_offload", "a member with no global_segment_size holds no values")
+        disk = _disk_for(ssd_offload_path) if offloads and capacity else None
 
         def join(rdma: RdmaOptions | None) -> None:
             ours = blocking.Engine(
                 listen=listen, registry=registry, transports=store_transports_for(protocol), rdma=rdma
             )
-            self._client.join(ours, f"mooncake/{tenant_id or 'default'}", capacity)
+            self._client.join(ours, f"mooncake/{tenant_id or 'default'}", capacity, disk)
 
         preferring_rdma(rdma_devices_for(protocol, rdma_devices), join)
 
@@ -297,11 +310,20 @@ def _arguments_in(config: Mapping[str, Any]) -> dict[str, Any]:
     return _DEFAULTS | synonyms | given
 
 
+def _disk_for(path: str) -> SharedDisk:
+    path = path or unquoted(os.environ.get(_DISK_PATH, "")) or _DEFAULT_DISK_PATH
+    limits = [
+        binary_nbytes(unquoted(os.environ.get(name, "")) or 0, name) or default
+        for name, default in _DISK_LIMITS.items()
+    ]
+    return disk_at([path], f"ssd_offload_path or {_DISK_PATH}", limit=min(filter(None, limits)))
+
+
 def _options(config: ReplicateConfig | None, *, replace: bool = False) -> PutOptions:
     if config is None:
         return PutOptions(replace=replace)
     if config.dfs_replica_num or config.nof_replica_num:
-        unsupported("dfs_replica_num and nof_replica_num", "values are held in memory only")()
+        unsupported("dfs_replica_num and nof_replica_num", "values are held only by members")()
     for hint in "preferred_segment", "preferred_segments", "prefer_alloc_in_same_node":
         if getattr(config, hint):
             not_followed(hint)

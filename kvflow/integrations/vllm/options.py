@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from ... import blocking
 from ..._util.sizes import nbytes_of, whole_number
 from ..._util.switches import is_on
 from ..._util.time import seconds
+from ...blocking.shared_disk import SharedDisk
 from ...control.address import Address, parse_address
 from ...control.trust import is_insecure, secret_of
 from ...engine.rdma import RdmaOptions
@@ -41,6 +43,9 @@ class Options:
     announce: str | None = None
     store: bool = False
     store_capacity: int | str = 0
+    store_disk: Sequence[str] | str | None = None
+    store_disk_capacity: int | str | None = None
+    store_disk_write_rate: int | str | None = None
     lookup_timeout: float = 2
     metrics_port: int | None = None
 
@@ -67,11 +72,33 @@ class Options:
             raise InvalidArgumentError(f"model_id must be text that is not blank, not {self.model_id!r}")
         if nbytes_of(self.store_capacity, "store_capacity") and not self.store:
             raise InvalidArgumentError('store_capacity needs "store": true')
+        self.disk()
         if self.metrics_port is not None:
             whole_number(self.metrics_port, "metrics_port", 0, 65535)
         for name in ("store", "announce"):
             if getattr(self, name) and not self.registry:
                 raise InvalidArgumentError(f"{name} needs a registry")
+
+    def disk(self) -> SharedDisk | None:
+        if self.store_disk is None:
+            for name in ("store_disk_capacity", "store_disk_write_rate"):
+                if getattr(self, name) is not None:
+                    raise InvalidArgumentError(f"{name} needs store_disk")
+            return None
+        paths = self.store_disk if isinstance(self.store_disk, list | tuple) else [self.store_disk]
+        if not (paths and all(isinstance(path, str) and path.strip() for path in paths)):
+            raise InvalidArgumentError(
+                f"store_disk must be a path or a list of paths, not {self.store_disk!r}"
+            )
+        for name in ("store_capacity", "store_disk_capacity"):
+            if not nbytes_of(getattr(self, name) or 0, name):
+                raise InvalidArgumentError(f"store_disk needs {name}")
+        rate = self.store_disk_write_rate
+        return SharedDisk(
+            [Path(str(path)) for path in paths],
+            nbytes_of(self.store_disk_capacity, "store_disk_capacity"),
+            None if rate is None else nbytes_of(rate, "store_disk_write_rate"),
+        )
 
     def metrics_address(self, worker: int) -> Address:
         """Metrics have no password, so they leave loopback only if `listen` says so."""

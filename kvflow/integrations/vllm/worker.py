@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ... import blocking
 from ..._util.log import log
+from ...blocking.shared_disk import start_store
 from ...control.address import parse_address
 from ...engine.lowlevel import parse_ticket
 from ...errors import AccessDeniedError, InvalidArgumentError, KVFlowError, PeerLostError, ProtocolError
@@ -73,11 +74,13 @@ class Worker:
             if options.metrics_port is not None:
                 url = stack.enter_context(serving(Metrics(self._engine), options.metrics_address(number)))
                 log.info("Metrics at %s", url)
-            self._store = blocking.Store(
-                self._engine, namespace=STORE_NAMESPACE, capacity=options.store_capacity
-            )
             if options.store:
-                stack.enter_context(self._store)
+                self._store = start_store(
+                    self._engine, STORE_NAMESPACE, options.store_capacity, options.disk()
+                )
+                stack.callback(self._store.close)
+            else:
+                self._store = blocking.Store(self._engine, namespace=STORE_NAMESPACE)
             self.close = stack.pop_all().close
 
     def register(self, kv_caches: Mapping[str, Any], model: Model) -> None:

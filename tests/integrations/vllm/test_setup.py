@@ -29,6 +29,10 @@ from kvflow.proxy.discovery import member_of
         ({"store": True}, "store needs a registry"),
         ({"announce": "host:8000"}, "announce needs a registry"),
         ({"store_capacity": "1GiB"}, 'needs "store": true'),
+        ({"store_disk": "/kv", "store_disk_capacity": "1GiB"}, "store_disk needs store_capacity"),
+        ({"store": True, "store_capacity": "1GiB", "store_disk": ["/kv"]}, "needs store_disk_capacity"),
+        ({"store_disk_write_rate": "1GiB"}, "needs store_disk"),
+        ({"store_disk": ["/kv", ""]}, "a path or a list of paths"),
         ({"rdma": {"device": "mlx5_0"}}, "fields of kvflow.RdmaOptions"),
     ],
 )

@@ -120,3 +120,21 @@ def test_a_server_whose_weights_may_have_changed_neither_loads_nor_saves(servers
     second.scheduler.disable_store()
     assert second.admit(queued) == 0
     assert not second.prefill(range(200, 264), params={})[0].held
+
+
+def test_servers_that_share_a_path_load_from_it_after_eviction_and_a_restart(rig, tmp_path):
+    options = {"tp": 2, "store": True, "registry": rig.registry(), "lookup_timeout": 20}
+    disk = {"store_capacity": "64KiB", "store_disk": str(tmp_path / "kv"), "store_disk_capacity": "256MiB"}
+    prompts = [range(start, start + 65) for start in range(0, 2000, 100)]
+    for restarted in False, True:
+        first, second = rig.server(**options, **disk), rig.server(**options, **disk)
+        for prompt in [] if restarted else prompts:
+            first.release(first.prefill(prompt, params={})[0])
+        waiting = second.queue(prompts[0])
+        assert second.admit(waiting) == 64
+        assert second.load(waiting) and second.holds(waiting, range(64))
+        first.close()
+        second.close()
+    assert sorted(folder.name for folder in (tmp_path / "kv").iterdir()) == [
+        f"kvflow-vllm-{n}" for n in range(4)
+    ]
