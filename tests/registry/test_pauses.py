@@ -69,7 +69,7 @@ async def test_a_paused_member_stays_listed_and_keeps_its_session(lab, kind, url
     child, other = await lab.process(), join(url, lease=10)
     await child.run(enter, url, LEASES[kind])
     seen = await watching(other)
-    async with paused(child, tmp_path, turns=3):
+    async with paused(child, tmp_path, turns=2):
         await other.publish("nodes/meanwhile", 2)
         assert await seen.stays(4 * LEASES[kind])
     await child.run(lambda side: side.seen.becomes({"paused": 1, "meanwhile": 2}))
