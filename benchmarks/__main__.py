@@ -1,10 +1,12 @@
 """Entry point of `python -m benchmarks`."""
 
+import json
 import signal
 import sys
 import time
+from contextlib import redirect_stdout
 
-from benchmarks import environment, report, targets
+from benchmarks import environment, page, report, targets
 from benchmarks.measure import measure
 from benchmarks.results import Result, medians
 from benchmarks.settings import parse_settings
@@ -50,8 +52,12 @@ def main() -> int:
         print("\nThese were --smoke sizes: the figures and verdicts say nothing about speed.", file=out)
     if machine["gpu"] == report.STAND_IN:
         print("\nThat was no GPU: the bytes were checked, but the times and verdicts mean nothing.", file=out)
+    document = report.as_json(machine, settings, runs, results, checks)
     if settings.json:
-        print(report.as_json(machine, settings, runs, results, checks))
+        print(document)
+    if settings.page:
+        with redirect_stdout(out):
+            page.publish([json.loads(document)])
     return int(any(result.failed for result in results))
 
 

@@ -3,7 +3,10 @@
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NoReturn
 
 from benchmarks.rows import Row
@@ -24,6 +27,13 @@ def caching_bytecode() -> dict[str, str]:
 
 def log_path(row: Row) -> Path:
     return CACHE / f"{row.name}.log"
+
+
+@contextmanager
+def disk_folder(row: Row) -> Iterator[Path]:
+    """A new folder on the disk that is measured."""
+    with TemporaryDirectory(prefix=f"{row.name}-", dir=row.options.get("disk", CACHE)) as folder:
+        yield Path(folder)
 
 
 def install_peers() -> None:

@@ -2,24 +2,25 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import zip_longest
 from typing import TypeVar
 
 from benchmarks import limits
 from benchmarks.conditions.stage import UnavailableError
 from benchmarks.environment import log_path
 from benchmarks.pair import Pairs
-from benchmarks.results import NOT_RUN, Cases, Result
+from benchmarks.results import NOT_RUN, Cases, Result, medians
 from benchmarks.rows import LIMITS, Row
 from benchmarks.settings import Settings
 from benchmarks.sizes import Sizes
-from benchmarks.workloads import ALONE, SHARING
+from benchmarks.workloads import ALONE, IN_TURNS, SHARING
 from kvflow import KVFlowError
 
 Kept = TypeVar("Kept", Pairs, limits.Programs)
 
 
 def measure(settings: Settings) -> Iterator[Result]:
-    """Only one row's processes are alive at a time, since some libraries spin when idle."""
+    """Some libraries spin when idle, so only for `IN_TURNS` are several rows alive at a time."""
     for row in settings.rows:
         log_path(row).write_text("")
     for row in settings.rows:
@@ -34,6 +35,10 @@ def measure(settings: Settings) -> Iterator[Result]:
                 yield from _results(
                     row, name, partial(workload, row.with_options(workload=name), settings.sizes)
                 )
+    for name, workload in IN_TURNS.items():
+        rows = [row for row in settings.rows if name in row.workloads]
+        turns = zip_longest(*(_results(row, name, partial(workload, row, settings.sizes)) for row in rows))
+        yield from medians(result for turn in turns for result in turn if result)
 
 
 def _sharing(

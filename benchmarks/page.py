@@ -3,8 +3,9 @@
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks import chart, report, tables
 from benchmarks.environment import PACKAGE
@@ -33,6 +34,10 @@ def main(paths: Sequence[str]) -> None:
         documents = [json.loads(Path(path).read_text()) for path in paths]
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot read the results: {error}")
+    publish(documents)
+
+
+def publish(documents: Sequence[Mapping[str, Any]]) -> None:
     if not documents or any(document["smoke"] for document in documents):
         sys.exit("Give the --json output of one or more runs without --smoke.")
     if any(document["machine"].get("gpu") == report.STAND_IN for document in documents):

@@ -9,7 +9,7 @@ LIMITS = "limits"  # the row of the plain C programs
 @dataclass(frozen=True)
 class Row:
     name: str
-    driver: str  # a module in benchmarks.drivers
+    driver: str  # a module in benchmarks.drivers, or "fio"
     workloads: tuple[str, ...]
     options: dict[str, str] = field(default_factory=dict)
     third_party: bool = True
@@ -58,9 +58,12 @@ def _kvflow(name: str, **options: str) -> Row:
 
 
 def _store(name: str, **options: str) -> Row:
-    return Row(
-        name, "kvflow_store", ("store", "lookups", "idle"), {"loop": "uvloop", **options}, third_party=False
-    )
+    workloads = "store", "lookups", "idle", "writing", "cold"
+    return Row(name, "kvflow_store", workloads, {"loop": "uvloop", **options}, third_party=False)
+
+
+def _fio(name: str, flags: str, **options: str) -> Row:
+    return Row(name, "fio", ("cold",), {"flags": flags, **options}, third_party=False)
 
 
 def _on_gpu(name: str, driver: str, *workloads: str, **options: str) -> Row:
@@ -102,8 +105,13 @@ _ROWS = (
     _store("kvflow-store-tcp", path="tcp"),
     _store("kvflow-store-local", path="local", memory="shared"),
     Row("kvflow-mooncake-store", "mooncake_store", ("store", "lookups"), third_party=False, compat=True),
-    Row("mooncake-store", "mooncake_store", ("store", "lookups", "idle", "faults")),
-    Row("kvflow-fleet", "", ("keys", "spread"), third_party=False),
+    Row("mooncake-store", "mooncake_store", ("store", "lookups", "idle", "faults", "cold")),
+    _fio("fio-uring", "--ioengine=io_uring --iodepth=8 --rw=randread"),
+    _fio("fio-aio", "--ioengine=libaio --iodepth=32 --rw=read"),
+    _fio("fio-threads", "--ioengine=psync --rw=read", jobs="4"),
+    Row("lmcache-buffered", "lmcache_store", ("cold",), {"path": "buffered"}),
+    Row("lmcache-direct", "lmcache_store", ("cold",), {"path": "direct"}),
+    Row("kvflow-fleet", "", ("keys", "spread", "replay"), third_party=False),
     Row("kvflow-group", "kvflow_group", ("barrier",), {"loop": "uvloop"}, third_party=False),
     Row("kvflow-package", "", ("import",), third_party=False),
     Row("kvflow-chain", "", ("requests",), third_party=False),

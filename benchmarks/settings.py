@@ -1,9 +1,13 @@
 """The command line."""
 
 import argparse
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from benchmarks import traces
+from benchmarks.environment import CACHE
 from benchmarks.rows import ON_GPU, PLAIN, ROWS, Row
 from benchmarks.sizes import FULL, SMOKE, Sizes
 from benchmarks.suites import SUITES
@@ -19,6 +23,7 @@ class Settings:
     runs: int
     smoke: bool
     json: bool
+    page: bool
     isolated: bool
 
 
@@ -36,15 +41,20 @@ def parse_settings() -> Settings:
         if not all(row.name.startswith("kvflow") or row.name in ON_GPU for row in rows):
             parser.error("only kvflow's rows and the cuda suite's take --device; choose them with --rows")
         options["device"] = args.device
+    if args.disk:
+        options["disk"] = args.disk
+    if args.page and args.smoke:
+        parser.error("--smoke gives no figures for --page")
     sizes = SMOKE if args.smoke else FULL
     rounds = args.rounds or min(sizes.rounds, (args.suite and SUITES[args.suite].rounds) or sizes.rounds)
     return Settings(
         rows=[row.with_options(**options) for row in rows],
         options=options,
-        sizes=replace(sizes, rounds=rounds, fault_timeout=args.patience),
+        sizes=replace(sizes, rounds=rounds, fault_timeout=args.patience, traces=tuple(args.trace)),
         runs=args.runs,
         smoke=args.smoke,
         json=args.json,
+        page=args.page,
         isolated=args.isolated,
     )
 
@@ -100,6 +110,16 @@ def _parser() -> argparse.ArgumentParser:
         default="cpu",
         help=f"where kvflow's pools lie: {DEVICES}; a GPU makes the cuda suite the default",
     )
+    add("--disk", type=_folder, metavar="FOLDER", help=f"on the disk to measure (default: {CACHE})")
+    add(
+        "--trace",
+        type=_trace,
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="replay: requests as JSON lines, beside the seeded ones",
+    )
+    add("--page", action="store_true", help="rewrite the tables of docs/performance.md that this run fills")
     add("--smoke", action="store_true", help="tiny sizes, to see that everything runs")
     add("--json", action="store_true", help="JSON on stdout, the tables on stderr")
     add("--isolated", action="store_true", help=argparse.SUPPRESS)  # set by restart_on_loopback
@@ -129,6 +149,19 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
+
+
+def _folder(text: str) -> str:
+    if not (os.path.isdir(text) and os.access(text, os.W_OK)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder that can be written")
+    return os.path.abspath(text)
+
+
+def _trace(text: str) -> traces.Trace:
+    try:
+        return traces.read(Path(text))
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot replay {text!r}: {error}") from None
 
 
 def _option(text: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from benchmarks.traces import Trace
 from kvflow.cli.harness import sizes as shared
 from kvflow.cli.harness.sizes import MLA_LAYER, MLA_LAYERS, Geometry
 
@@ -30,7 +31,9 @@ class Sizes(shared.Sizes):
     bulk: Geometry
     model: Model
     live_offers: int
-    stored_keys: int
+    stored_keys: int  # `keys` also has a node with a hundredth as many
+    replay_requests: int  # in the seeded trace
+    replay_blocks: int  # the small memory; the large one and the disk hold ten times as many
     streams: int
     peers: int  # the usual number; `scale` also takes ten times as many
     registrations: int  # likewise
@@ -39,6 +42,7 @@ class Sizes(shared.Sizes):
     matrix_side: int
     idle_seconds: float
     fault_timeout: float = 75
+    traces: tuple[Trace, ...] = ()  # replayed after the seeded one
 
 
 FULL = Sizes(
@@ -46,7 +50,9 @@ FULL = Sizes(
     bulk=Geometry(MLA_LAYER * MLA_LAYERS, blocks=120, moved=120),  # just over 1 GiB
     model=Model(layers=80, heads=8, head_size=128, tokens=1024),  # Llama-3-70B
     live_offers=100_000,
-    stored_keys=1_000_000,
+    stored_keys=10_000_000,
+    replay_requests=8000,
+    replay_blocks=2000,
     streams=2000,
     peers=20,
     registrations=100,
@@ -61,7 +67,9 @@ SMOKE = Sizes(
     bulk=Geometry(MLA_LAYER * 2, blocks=16, moved=16),
     model=Model(layers=2, heads=8, head_size=128, tokens=128),
     live_offers=1000,
-    stored_keys=20_000,
+    stored_keys=30_000,
+    replay_requests=200,
+    replay_blocks=200,
     streams=20,
     peers=1,
     registrations=4,

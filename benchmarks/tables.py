@@ -8,7 +8,11 @@ from benchmarks.limits import path_of
 from benchmarks.record import Record
 from benchmarks.rows import CONDITIONED, LIMITS
 from benchmarks.targets import GOALS, Check, Goal, Target
+from benchmarks.traces import SEEDED
+from benchmarks.workloads.disk import NO_DISK, WRITING
+from benchmarks.workloads.fleet import MANY
 from benchmarks.workloads.handoff import ORDERS, SPLITS
+from benchmarks.workloads.replay import MEMORIES
 from benchmarks.workloads.scale import AMOUNTS, KINDS
 from kvflow.cli.harness.sizes import PINGS
 
@@ -38,6 +42,7 @@ _WORK = {
     ("store", "gb_s"): "Put / get, GB/s",
 }
 _PATHS = {"tcp": "TCP", "local": "One host, ordinary memory", "shared": "One host, `kvflow.empty`"}
+_BLOCKS = dict(zip(MEMORIES, ("2,000", "20,000", "2,000 and a disk of 20,000"), strict=True))
 _CONDITIONS = {
     "": "None",
     "small-pages": "No huge pages",
@@ -185,14 +190,43 @@ def _layers(record: Record) -> str:
     return _table(["Row", "Work", "Against the original", "Against native"], lines)
 
 
-def _overheads(record: Record) -> str:
+def _each_ratio(bounds: Callable[[], Iterable[Target]], figure: str, record: Record) -> str:
     def line(target: Target) -> list[str]:
         baseline = _numbers(check.baseline for check in record.judge([target]))
         work = target.work[0].upper() + target.work[1:].replace(" us", " µs")
         return [f"`{target.figure[0]}`", work, *_verdicts(record, [target], baseline)]
 
-    header = ["Row", "Work", "Time", "Against", "Ratio", "Over the runs", "Target"]
-    return _table(header, map(line, targets.of_overheads()))
+    header = ["Row", "Work", figure, "Against", "Ratio", "Over the runs", "Target"]
+    return _table(header, map(line, bounds()))
+
+
+def _cold(record: Record) -> str:
+    def cell(row: str) -> str:
+        lacking = row in record.not_run and (row, "cold", "get", "gb_s") not in record.figures
+        return "not run" if lacking else _cell(record, row, ("", "cold", ["get"], "gb_s"))
+
+    rows = *targets.STORES, "mooncake-store", *targets.LMCACHE, *targets.FIO
+    return _table(["Row", "Paged get from a cold disk, GB/s"], ([f"`{row}`", cell(row)] for row in rows))
+
+
+def _replay(record: Record) -> str:
+    def line(trace: str, case: str) -> list[str]:
+        found, lru, speed = (
+            record.figures["kvflow-fleet", "replay", f"{trace}, {case}", figure]
+            for figure in ("percent", "lru_percent", "requests_per_s")
+        )
+        bounds = [
+            f"≥ {check.bound if check.unit == '%' else lru + check.bound:.1f}"
+            + (", **missed**" if check.verdict == "missed" else "")
+            for check in record.judge(list(targets.of_replay(trace, case)))
+            if check.bound is not None
+        ]
+        return [f"`{trace}`", _BLOCKS[case], f"{found:.1f}", f"{lru:.1f}", "; ".join(bounds), f"{speed:.0f}"]
+
+    lines = (
+        line(trace, case) for trace in targets.traces_in(record.figures) or [SEEDED] for case in MEMORIES
+    )
+    return _table(["Trace", "Blocks", "Tokens found, %", "By LRU, %", "Targets", "Requests a second"], lines)
 
 
 def _lock(record: Record) -> str:
@@ -259,7 +293,10 @@ TABLES: dict[str, Callable[..., str]] = {
     "conditions": _conditions,
     "scale": _scale,
     "layers": _layers,
-    "overheads": _overheads,
+    "overheads": partial(_each_ratio, targets.of_overheads, "Time"),
+    "store_ratios": partial(_each_ratio, targets.of_store, "kvflow"),
+    "cold": _cold,
+    "replay": _replay,
     "lock": _lock,
     "headline": partial(_by_row, [row for row in EVERYONE if row != "gloo"], PAGED, SMALL, READ, IDLE),
     "transfers": partial(
@@ -327,11 +364,16 @@ TABLES: dict[str, Callable[..., str]] = {
         ("256 × 4 KiB put / get, µs", "lookups", ["put 4 KiB", "get 4 KiB"], "p50_us"),
         ("Are 256 keys there, µs", "lookups", ["match 256"], "p50_us"),
     ),
+    "writing": partial(
+        _by_row,
+        targets.STORES,
+        ("Paged get with no disk / while writing, GB/s", "writing", [NO_DISK, WRITING], "gb_s"),
+        ("Written meanwhile, GB/s", "writing", [WRITING], "disk_gb_s"),
+    ),
     "fleet": partial(
         _by_row,
         ["kvflow-fleet"],
-        ("256 among 100,000 / 1,000,000 keys, µs", "keys", ["a tenth", "all"], "p50_us"),
-        ("Bytes for a key", "keys", ["all"], "nbytes_per_key"),
+        ("Bytes for a key, among 10,000,000", "keys", [MANY], "nbytes_per_key"),
         ("Fullest of 32 nodes, against the mean", "spread", ["32 nodes"], "fullest"),
         ("Messages for a hit", "spread", ["32 nodes"], "one_hit"),
         ("For a miss", "spread", ["32 nodes"], "one_miss"),

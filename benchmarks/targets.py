@@ -9,8 +9,12 @@ from benchmarks.drivers.offload import TO_DEVICE, TO_HOST, WAYS
 from benchmarks.limits import path_of
 from benchmarks.results import Result
 from benchmarks.rows import LIMITS
+from benchmarks.traces import SEEDED
 from benchmarks.workloads.cuda import ALONE
+from benchmarks.workloads.disk import NO_DISK, WRITING
+from benchmarks.workloads.fleet import CALLS, FEW, MANY
 from benchmarks.workloads.handoff import ORDERS, SPLITS, UNSHARDED
+from benchmarks.workloads.replay import LARGE, MEMORIES, SMALL, WITH_DISK
 from benchmarks.workloads.scale import AMOUNTS, KINDS
 from kvflow.cli.harness.pair import OPS
 from kvflow.cli.harness.sizes import PINGS, RANKS
@@ -83,6 +87,9 @@ class Goal:
 
 UNITS = {"gb_s": "GB/s", "cpu_s_per_gb": "CPU s/GB", "p50_us": "p50 us"}
 TCP_PEERS = ("nixl-tcp", "mooncake-tcp", "gloo")
+STORES = ("kvflow-store-tcp", "kvflow-store-local")
+FIO, LMCACHE = ("fio-uring", "fio-aio", "fio-threads"), ("lmcache-buffered", "lmcache-direct")
+_CONVERSATIONS = "conversation_trace"  # the public trace for which the hit rates are set
 _ALL_PEERS = ("nixl-shm", *TCP_PEERS)
 _PEERS = {"kvflow-tcp": TCP_PEERS, "kvflow-local": _ALL_PEERS, "kvflow-shared": _ALL_PEERS}
 
@@ -164,26 +171,49 @@ def _of_handoff(row: str) -> Iterator[Target]:
         yield Target(f"{call} among many offers, us", many, "<=", 1.0, baselines=(few,))
 
 
-def _of_store() -> Iterator[Target]:
-    def against(peer: str, row: str, *figure: str, relation: Relation, bound: float) -> Target:
-        workload, case, name = figure
-        return Target(
-            f"{workload} {case}, {name}",
-            (row, workload, case, name),
-            relation,
-            bound,
-            baselines=((peer, workload, case, name),),
-        )
+def _against(work: str, ours: Key, relation: Relation, bound: float, *peers: str) -> Target:
+    return Target(work, ours, relation, bound, baselines=tuple((peer, *ours[1:]) for peer in peers))
 
-    for row in "kvflow-store-tcp", "kvflow-store-local":
-        for case in "put 4 KiB", "get 4 KiB", "match 256":
-            yield against("mooncake-store", row, "lookups", case, "p50_us", relation="<=", bound=1.0)
-    for peer, ratio in ("mooncake-store", 3.0), ("kvflow-store-tcp", 0.9):
-        for case in "put", "get":
-            yield against(peer, "kvflow-mooncake-store", "store", case, "gb_s", relation=">=", bound=ratio)
-    few, many = (("kvflow-fleet", "keys", case, "p50_us") for case in ("a tenth", "all"))
-    yield Target("look-up among many keys, us", many, "<=", 1.2, baselines=(few,))
-    yield Target("memory for a key", ("kvflow-fleet", "keys", "all", "nbytes_per_key"), "<", 400.0, " B")
+
+def of_store() -> Iterator[Target]:
+    for row in STORES:
+        for case, bound in ("match 256", 1 / 2), ("put 4 KiB", 1 / 20), ("get 4 KiB", 1 / 20):
+            ours = row, "lookups", case, "p50_us"
+            yield _against(f"{case} against Mooncake, p50 us", ours, "<=", bound, "mooncake-store")
+        for rival, bound, peers in (
+            ("fio", 0.85, FIO),
+            ("Mooncake", 3.0, ["mooncake-store"]),
+            ("LMCache", 1.0, LMCACHE),
+        ):
+            yield _against(
+                f"cold get against {rival}, GB/s", (row, "cold", "get", "gb_s"), ">=", bound, *peers
+            )
+        busy, quiet = ((row, "writing", case, "gb_s") for case in (WRITING, NO_DISK))
+        yield Target("get while writing against no disk, GB/s", busy, ">=", 0.8, baselines=(quiet,))
+    for call in CALLS:
+        many, few = (("kvflow-fleet", "keys", case, f"{call}_us") for case in (MANY, FEW))
+        yield Target(f"{call} among a hundred times the keys, p50 us", many, "<=", 1.3, baselines=(few,))
+
+
+def traces_in(measured: Collection[Key]) -> list[str]:
+    return list(dict.fromkeys(key[2].rpartition(", ")[0] for key in measured if key[1] == "replay"))
+
+
+def of_replay(trace: str, case: str) -> Iterator[Target]:
+    name = f"{trace}, {case}"
+    found, lead = (("kvflow-fleet", "replay", name, figure) for figure in ("percent", "over_lru"))
+    if trace == _CONVERSATIONS:
+        yield Target(
+            f"{name}: tokens found", found, ">=", {SMALL: 8.0, LARGE: 29.0, WITH_DISK: 26.0}[case], "%"
+        )
+    # A disk drops whole segments, and what is in memory is on it too, so it holds less than the model does.
+    yield Target(f"{name}: over LRU", lead, ">=", None if case == WITH_DISK else -1.0, " points")
+
+
+def _of_mooncake_store() -> Iterator[Target]:
+    for (peer, bound), case in product((("mooncake-store", 3.0), ("kvflow-store-tcp", 0.9)), ("put", "get")):
+        ours = "kvflow-mooncake-store", "store", case, "gb_s"
+        yield _against(f"store {case}, gb_s", ours, ">=", bound, peer)
 
 
 def _of_datadist(path: str) -> Iterator[Target]:
@@ -285,7 +315,13 @@ def every_target(measured: Collection[Key]) -> list[Target]:
     targets.append(
         Target("import, beyond NumPy", ("kvflow-package", "import", "beyond NumPy", "ms"), "<=", 50.0, " ms")
     )
-    targets += [*_of_store(), *_of_proxy("kvflow-proxy"), *_of_proxy("kvflow-bootstrap")]
+    targets += [*of_store(), *_of_mooncake_store()]
+    targets.append(
+        Target("memory for a key", ("kvflow-fleet", "keys", MANY, "nbytes_per_key"), "<", 120.0, " B")
+    )
+    for trace, case in product(dict.fromkeys([SEEDED, _CONVERSATIONS, *traces_in(measured)]), MEMORIES):
+        targets += of_replay(trace, case)
+    targets += [*_of_proxy("kvflow-proxy"), *_of_proxy("kvflow-bootstrap")]
     targets += [*_of_datadist("tcp"), *_of_datadist("local")]
     targets += [*_of_mooncake_engine(), *of_overheads(), *of_cuda(measured)]
     for case in "paged", "small":

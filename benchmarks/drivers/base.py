@@ -66,6 +66,21 @@ class BaseDriver(Worker):
     def serve(self, op: str, requests: list[Request]) -> None:
         """The target's half of the transfers, for two-sided libraries."""
 
+    def is_written(self, keys: list[int]) -> bool:
+        """For a store whose `options` have a "folder": whether this end has nothing left to write of them."""
+        raise NotImplementedError
+
+    async def finish_writes(self, keys: list[int]) -> None:
+        while not self.is_written(keys):
+            await asyncio.sleep(0.01)
+
+    async def empty_memory(self, keys: list[int]) -> None:
+        """Leave them only on the disk. Called on the target, and then on the initiator."""
+
+    def node_stats(self) -> Mapping[str, int]:
+        """For kvflow's store."""
+        return {}
+
     def styles(self) -> Styles:
         """The ways in which an asyncio program can transfer, the most direct first."""
         return {"in a thread": partial(asyncio.get_running_loop().run_in_executor, _THREAD, self.transfer)}

@@ -1,6 +1,7 @@
 """Mooncake Store over TCP: each block is one object, scattered over every tensor. The target stores them."""
 
 import asyncio
+import os
 import socket
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from kvflow.cli.harness.pair import free_port
 
 _SEGMENT_NBYTES = 512 << 20
 _BUFFER_NBYTES = 16 << 20
+# By default it writes every 10 s, and only whole buckets, which would leave the last values unwritten.
+_OFFLOAD = {"MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS": "1", "MOONCAKE_OFFLOAD_BUCKET_KEYS_LIMIT": "4"}
 
 
 class Driver(BaseDriver):
@@ -23,12 +26,12 @@ class Driver(BaseDriver):
         if self.role != "target":
             return None
         port = await self._start_master(Path(mooncake.store.__file__).with_name("mooncake_master"))
-        self._join(port, _SEGMENT_NBYTES)
+        self._join(port)
         return port
 
     async def connect(self, remote: int | None) -> None:
         if remote is not None:
-            self._join(remote, 0)
+            self._join(remote)
 
     def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
         store = self.store
@@ -41,10 +44,22 @@ class Driver(BaseDriver):
     def clear(self) -> None:
         _check([self.store.remove_all(force=True)])
 
+    def is_written(self, keys: list[int]) -> bool:
+        replicas = self.store.batch_get_replica_desc([str(key) for key in keys]).values()
+        return sum(any(each.is_local_disk_replica() for each in found) for found in replicas) == len(keys)
+
+    async def empty_memory(self, keys: list[int]) -> None:
+        """A replica is dropped only once the lease from its last look-up has ended."""
+        held = set(map(str, keys)) if self.role == "target" else set()
+        while held:
+            await asyncio.sleep(0.5)
+            held -= set(self.store.batch_replica_clear(list(held), self.store.get_hostname()))
+
     async def _start_master(self, program: Path) -> int:
         port = free_port()
         command = [program, "--rpc_address=127.0.0.1", f"--rpc_port={port}"]
         command += ["--metrics_host=127.0.0.1", f"--metrics_port={free_port()}"]
+        command += ["--enable_offload=true"] if "folder" in self.options else []
         if not program.exists():  # on kvflow's layer
             command = [sys.executable, "-m", "kvflow", "registry", "--listen", f"127.0.0.1:{port}"]
         master = subprocess.Popen(command)
@@ -56,10 +71,17 @@ class Driver(BaseDriver):
             await asyncio.sleep(0.05)
         raise RuntimeError(f"the master exited with status {master.returncode}")
 
-    def _join(self, port: int, segment_nbytes: int) -> None:
+    def _join(self, port: int) -> None:
         master = f"127.0.0.1:{port}"
-        setup = self.store.setup
-        _check([setup("127.0.0.1", "P2PHANDSHAKE", segment_nbytes, _BUFFER_NBYTES, "tcp", "", master)])
+        nbytes, tier = _SEGMENT_NBYTES if self.role == "target" else 0, {}
+        if nbytes and "folder" in self.options:
+            tier = {"enable_ssd_offload": True, "ssd_offload_path": self.options["folder"]}
+            # It must hold all that is put: asking whether a value is written keeps that from eviction.
+            nbytes = int(self.options["disk_capacity"]) // 2
+            os.environ.update(_OFFLOAD)
+        _check(
+            [self.store.setup("127.0.0.1", "P2PHANDSHAKE", nbytes, _BUFFER_NBYTES, "tcp", "", master, **tier)]
+        )
         _check([self.store.register_buffer(self.address, self.nbytes)])
 
 

@@ -9,6 +9,7 @@ from benchmarks.sizes import Sizes
 from benchmarks.workloads import (
     barrier,
     cuda,
+    disk,
     faults,
     fleet,
     handoff,
@@ -18,6 +19,7 @@ from benchmarks.workloads import (
     overheads,
     proxy,
     rdma,
+    replay,
     scale,
     stalls,
     startup,
@@ -59,6 +61,8 @@ ALONE: dict[str, Callable[[Row, Sizes], Cases]] = {
     "offload": cuda.offload,
     "store": store.measure,
     "lookups": store.lookups,
+    "writing": disk.writing,
+    "replay": replay.measure,
     "keys": fleet.keys,
     "spread": fleet.spread,
     "barrier": barrier.measure,
@@ -66,4 +70,6 @@ ALONE: dict[str, Callable[[Row, Sizes], Cases]] = {
     "product": cuda.product,
     "faults": faults.measure,
 }
-WORKLOADS = [*SHARING, *ALONE]
+# These yield after each round, and their rows take turns at that: a disk's speed drifts within seconds.
+IN_TURNS: dict[str, Callable[[Row, Sizes], Cases]] = {"cold": disk.cold}
+WORKLOADS = [*SHARING, *ALONE, *IN_TURNS]

@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from statistics import mean, median
 
+import numpy as np
 import uvloop
 
 import kvflow
@@ -17,6 +18,10 @@ from benchmarks.rows import Row
 from benchmarks.sizes import Sizes
 from kvflow.cli.harness.errors import MeasurementError
 
+FEW, MANY = "a hundredth", "all"
+CALLS = "match", "get", "put"  # in this order, since the puts evict what the others ask for
+_VALUE_NBYTES = 256  # the least that a value takes
+_ASKED = 256
 _BATCH = 2000
 _NODES = 32
 
@@ -24,11 +29,11 @@ _NODES = 32
 def keys(_: Row, sizes: Sizes) -> Cases:
     # In a new process: memory that an earlier run left free would be reused, and not counted.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield from process.submit(_run_keys, sizes.stored_keys).result().items()
+        yield from process.submit(_run_keys, sizes.stored_keys, 40 * sizes.rounds).result().items()
 
 
-def _run_keys(count: int) -> dict[str, dict[str, float]]:
-    return uvloop.run(_keys(count))
+def _run_keys(count: int, turns: int) -> dict[str, Figures]:
+    return uvloop.run(_keys(count, turns))
 
 
 def spread(_: Row, sizes: Sizes) -> Cases:
@@ -44,33 +49,67 @@ async def _member(stack: AsyncExitStack, registry: str, capacity: int) -> kvflow
     return await stack.enter_async_context(kvflow.Store(engine, capacity=capacity))
 
 
-async def _fill(store: kvflow.Store, count: int) -> None:
-    for start in range(0, count, _BATCH):
-        batch = [str(key) for key in range(start, min(start + _BATCH, count))]
-        if set(await store.batch_put(batch, [b"value"] * len(batch))) != {"stored"}:
+class _FullNode:
+    """A node that is just full of the smallest values. Key `n` holds the number `n`, over and over."""
+
+    async def fill(self, stack: AsyncExitStack, count: int) -> None:
+        registry = await stack.enter_async_context(kvflow.Registry("127.0.0.1:0"))
+        engine = await stack.enter_async_context(kvflow.Engine(listen="127.0.0.1:0", registry=registry.url))
+        self._pool = np.ones((_BATCH, _VALUE_NBYTES // 8), np.uint64)
+        self._cache, self._count, self._next = engine.register_cache("pool", [self._pool]), count, 0
+        capacity = count * _VALUE_NBYTES
+        self._store = await stack.enter_async_context(
+            kvflow.Store(engine, namespace="keys", capacity=capacity)
+        )
+        while self._next < count:
+            await self._put(min(_BATCH, count - self._next))
+
+    async def match(self) -> float:
+        keys = list(map(str, random.sample(range(self._count), _ASKED)))
+        start = time.perf_counter()
+        if await self._store.match_prefix(keys, [self._cache.layout]) != _ASKED:
+            raise MeasurementError("a key was lost")
+        return time.perf_counter() - start
+
+    async def get(self) -> float:
+        numbers = random.sample(range(self._count), _ASKED)
+        keys, start = list(map(str, numbers)), time.perf_counter()
+        loaded = await self._store.get_blocks(keys, self._cache, range(_ASKED))
+        seconds = time.perf_counter() - start
+        if not all(loaded) or (numbers != self._pool[:_ASKED].T).any():
+            raise MeasurementError("a key was lost, or wrong bytes arrived")
+        return seconds
+
+    async def put(self) -> float:
+        before = self._store.stats()["evictions"]
+        seconds = await self._put(_ASKED)
+        if self._store.stats()["evictions"] < before + _ASKED:
+            raise MeasurementError("the node was not full")
+        return seconds
+
+    async def _put(self, count: int) -> float:
+        numbers, self._next = range(self._next, self._next + count), self._next + count
+        self._pool[:count] = np.arange(numbers.start, numbers.stop)[:, None]
+        keys, start = list(map(str, numbers)), time.perf_counter()
+        if set(await self._store.put_blocks(keys, self._cache, range(count))) != {"stored"}:
             raise MeasurementError("a put failed")
+        return time.perf_counter() - start
 
 
-async def _keys(count: int) -> dict[str, Figures]:
+async def _keys(count: int, turns: int) -> dict[str, Figures]:
+    nodes = {FEW: _FullNode(), MANY: _FullNode()}
+    figures: dict[str, dict[str, float]] = {case: {} for case in nodes}
     async with AsyncExitStack() as stack:
-        stores, grown = {}, {}
-        for case, held in ("a tenth", count // 10), ("all", count):
-            registry = await stack.enter_async_context(kvflow.Registry("127.0.0.1:0"))
-            store = await _member(stack, registry.url, 256 * held)
-            await _fill(store, 1)
-            await store.remove(["0"])
-            before = _resident_nbytes()
-            await _fill(store, held)
-            stores[case], grown[case] = (store, held), (_resident_nbytes() - before) / held
-        times: dict[str, list[float]] = {case: [] for case in stores}
-        for _ in range(300):
-            for case, (store, held) in stores.items():
-                asked = [str(key) for key in random.sample(range(held), 256)]
-                start = time.perf_counter()
-                if await store.match_prefix(asked) != len(asked):
-                    raise MeasurementError("a key was lost")
-                times[case].append(time.perf_counter() - start)
-    return {case: {"p50_us": median(times[case]) * 1e6, "nbytes_per_key": grown[case]} for case in stores}
+        await nodes[FEW].fill(stack, count // 100)
+        before = _resident_nbytes()
+        await nodes[MANY].fill(stack, count)
+        for call in CALLS:
+            times = [[await getattr(node, call)() for node in nodes.values()] for _ in range(turns)]
+            for case, seconds in zip(nodes, zip(*times, strict=True), strict=True):
+                figures[case][f"{call}_us"] = median(seconds) * 1e6
+        # Only now, since eviction keeps tables of its own.
+        figures[MANY]["nbytes_per_key"] = (_resident_nbytes() - before) / count - _VALUE_NBYTES
+    return figures
 
 
 async def _spread(count: int) -> Figures:
@@ -78,7 +117,8 @@ async def _spread(count: int) -> Figures:
         registry = await stack.enter_async_context(kvflow.Registry("127.0.0.1:0"))
         nodes = [await _member(stack, registry.url, 256 * count) for _ in range(_NODES)]
         client = await _member(stack, registry.url, 0)
-        await _fill(client, count)
+        if set(await client.batch_put(list(map(str, range(count))), [b"value"] * count)) != {"stored"}:
+            raise MeasurementError("a put failed")
         held = [node.stats()["keys"] for node in nodes]
         figures = {"fullest": max(held) / mean(held), "emptiest": min(held) / mean(held)}
         for name, first, size in (

@@ -1,0 +1,72 @@
+"""Requests to replay, and what plain LRU finds among them."""
+
+import json
+import random
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+
+BLOCK_TOKENS = 512
+SEEDED = "seeded"
+
+
+@dataclass(frozen=True)
+class Trace:
+    name: str
+    prompts: list[list[int]]  # each one's whole blocks; an id stands for all the tokens up to its block's end
+    tokens: int  # in all prompts, with those that fill no block
+
+    def percent(self, blocks: int) -> float:
+        return 100 * blocks * BLOCK_TOKENS / self.tokens
+
+
+def read(path: Path) -> Trace:
+    """JSON lines with `input_length` and `hash_ids`. Raises OSError, or ValueError naming the bad line."""
+    prompts, tokens = [], 0
+    for number, line in enumerate(path.read_text().splitlines(), 1):
+        try:
+            request = json.loads(line)
+            prompts.append(
+                [int(each) for each in request["hash_ids"][: request["input_length"] // BLOCK_TOKENS]]
+            )
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(
+                f"line {number} is not JSON with an input_length and a list of hash_ids"
+            ) from None
+        tokens += request["input_length"]
+    if not any(prompts):
+        raise ValueError(f"no request has a whole block of {BLOCK_TOKENS} tokens")
+    return Trace(path.stem, prompts, tokens)
+
+
+def seeded(requests: int) -> Trace:
+    """Chats that grow turn by turn from a few system prompts. Some go on at once, some later, some never."""
+    rng, ids = random.Random(0), count()
+    systems = [list(islice(ids, rng.randint(1, 6))) for _ in range(20)]
+    turns: list[tuple[float, list[int]]] = []
+    while len(turns) < requests:
+        when, prompt = float(len(turns)), systems[min(int(rng.expovariate(0.3)), len(systems) - 1)]
+        mean_blocks = 16
+        while True:
+            prompt = prompt + list(islice(ids, 1 + min(int(rng.expovariate(1 / mean_blocks)), 100)))
+            turns.append((when, prompt))
+            if rng.random() < 0.45:
+                break
+            when, mean_blocks = when + rng.lognormvariate(5, 1.5), 3
+    prompts = [prompt for _, prompt in sorted(turns)[:requests]]
+    return Trace(SEEDED, prompts, sum(len(each) * BLOCK_TOKENS + BLOCK_TOKENS // 2 for each in prompts))
+
+
+def lru_percent(trace: Trace, blocks: int) -> float:
+    """The tokens that it finds in leading blocks. A prompt's tail counts as older than its head."""
+    held: OrderedDict[int, None] = OrderedDict()
+    found = 0
+    for prompt in trace.prompts:
+        found += next((at for at, block in enumerate(prompt) if block not in held), len(prompt))
+        for block in reversed(prompt):
+            held[block] = None
+            held.move_to_end(block)
+        while len(held) > blocks:
+            held.popitem(last=False)
+    return trace.percent(found)
