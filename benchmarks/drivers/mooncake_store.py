@@ -18,7 +18,7 @@ _OFFLOAD = {"MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS": "1", "MOONCAKE_OFFLOA
 
 
 class Driver(BaseDriver):
-    async def open(self) -> int | None:
+    async def open(self) -> tuple[int, str] | None:
         tune()
         import mooncake.store
 
@@ -27,11 +27,12 @@ class Driver(BaseDriver):
             return None
         port = await self._start_master(Path(mooncake.store.__file__).with_name("mooncake_master"))
         self._join(port)
-        return port
+        return port, self.store.get_hostname()
 
-    async def connect(self, remote: int | None) -> None:
+    async def connect(self, remote: tuple[int, str] | None) -> None:
         if remote is not None:
-            self._join(remote)
+            port, self._segment = remote
+            self._join(port)
 
     def transfer(self, op: str, local: list[int], remote: list[int]) -> None:
         store = self.store
@@ -49,11 +50,11 @@ class Driver(BaseDriver):
         return sum(any(each.is_local_disk_replica() for each in found) for found in replicas) == len(keys)
 
     async def empty_memory(self, keys: list[int]) -> None:
-        """A replica is dropped only once the lease from its last look-up has ended."""
-        held = set(map(str, keys)) if self.role == "target" else set()
+        """Only the client that put a value may drop a replica, once the last look-up's lease has ended."""
+        held = set(map(str, keys)) if self.role == "initiator" else set()
         while held:
             await asyncio.sleep(0.5)
-            held -= set(self.store.batch_replica_clear(list(held), self.store.get_hostname()))
+            held -= set(self.store.batch_replica_clear(list(held), self._segment))
 
     async def _start_master(self, program: Path) -> int:
         port = free_port()
