@@ -14,7 +14,7 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # the benchmarks are not installed
 
-from benchmarks import page, report, targets
+from benchmarks import page, report, targets, traces
 from benchmarks.conditions.cpu import cpu_cgroup
 from benchmarks.record import Record
 from benchmarks.results import Result, medians
@@ -59,13 +59,68 @@ def test_a_kvflow_row_gives_a_figure_for_every_target(row: str, tmp_path: Path) 
     assert not (tmp_path / "kvflow-peers" / "venv").exists()
 
 
-def test_the_store_and_group_rows_give_their_figures(tmp_path: Path) -> None:
-    done = run_benchmarks(
-        tmp_path, "--rows", "kvflow-store-tcp,kvflow-fleet,kvflow-group,kvflow-chain,kvflow-package", "--json"
-    )
+def test_the_rows_that_move_no_blocks_give_their_figures(tmp_path: Path) -> None:
+    done = run_benchmarks(tmp_path, "--rows", "kvflow-group,kvflow-chain,kvflow-package", "--json")
     assert done.returncode == 0, done.stderr
     workloads = {result["workload"] for result in json.loads(done.stdout)["results"]}
-    assert workloads == {"store", "lookups", "keys", "spread", "barrier", "requests", "idle", "import"}
+    assert workloads == {"barrier", "requests", "import"}
+
+
+@pytest.fixture
+def trace(tmp_path: Path) -> Path:
+    """Of its 5,000 tokens, three leading whole blocks come back: the first's 3 is not whole."""
+    requests = (1500, [1, 2, 3]), (100, [9]), (1600, [1, 2, 3, 4]), (1800, [1, 5, 6, 7])
+    path = tmp_path / "four.jsonl"
+    path.write_text("\n".join(json.dumps({"input_length": n, "hash_ids": ids}) for n, ids in requests))
+    return path
+
+
+def test_the_store_rows_fill_their_tables(trace: Path, tmp_path: Path) -> None:
+    (disk := tmp_path / "disk").mkdir()
+    rows = "kvflow-store-tcp,kvflow-fleet"
+    done = run_benchmarks(tmp_path, "--rows", rows, "--trace", str(trace), "--disk", str(disk), "--json")
+    assert done.returncode == 0, done.stderr
+    assert list(disk.iterdir()) == []
+    record = Record([json.loads(done.stdout)])
+    workloads = {"store", "lookups", "idle", "writing", "cold", "keys", "spread", "replay"}
+    assert {result.workload for result in record.results} == workloads
+    # Temporary files may lie in memory, and a disk may finish these few bytes before a get does.
+    assert {result.workload for result in record.results if result.case == "not run"} <= {"cold", "writing"}
+    assert len(TABLES["fleet"](record=record).splitlines()) == 2 + 1
+    lines = TABLES["replay"](record=record).splitlines()[2:]
+    assert [line.split(" | ")[0] for line in lines] == ["| `seeded`"] * 3 + ["| `four`"] * 3
+    assert all("| 30.7 | 30.7 |" in line for line in lines[3:])
+
+
+def test_a_get_from_files_in_memory_is_not_called_cold(tmp_path: Path) -> None:
+    done = run_benchmarks(tmp_path, "--rows", "kvflow-store-tcp", "--workloads", "cold", "--disk", "/dev/shm")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "not run" in done.stdout
+    assert "gb_s" not in done.stdout
+
+
+@pytest.mark.parametrize(("blocks", "found"), [(0, 0), (1, 2), (2, 3)])
+def test_the_lru_model_keeps_a_prompts_head_longest(blocks: int, found: int, trace: Path) -> None:
+    assert traces.lru_percent(traces.read(trace), blocks) == pytest.approx(100 * found * 512 / 5000)
+
+
+def test_a_cold_get_is_judged_against_each_rivals_best_row() -> None:
+    rates = {"kvflow-store-local": 1.8, "mooncake-store": 0.5, "lmcache-buffered": 1.0, "lmcache-direct": 1.9}
+    rates |= {"fio-aio": 1.0, "fio-threads": 2.0}
+    checks = targets.evaluate(Result(row, "cold", "get", {"gb_s": rate}) for row, rate in rates.items())
+    assert [(check.baseline_row, check.verdict) for check in checks] == [
+        ("fio-threads", "incomplete"),
+        ("mooncake-store", "met"),
+        ("lmcache-direct", "missed"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "verdicts"), [("conversation_trace", ["met", "missed"]), ("another", ["missed"])]
+)
+def test_every_trace_is_judged_against_lru(name: str, verdicts: list[str]) -> None:
+    result = Result("kvflow-fleet", "replay", f"{name}, small memory", {"percent": 9.0, "over_lru": -1.1})
+    assert [check.verdict for check in targets.evaluate([result])] == verdicts
 
 
 def test_mooncakes_engine_driver_runs_on_the_compatible_layer(tmp_path: Path) -> None:
@@ -141,6 +196,10 @@ def test_a_failed_measurement_fails_the_command(tmp_path: Path) -> None:
         (["--rows", "gloo", "--device", "cuda"], "only kvflow's rows"),
         (["--runs", "0"], "at least 1"),
         (["--option", "thp"], "NAME=VALUE"),
+        (["--trace", "absent.jsonl"], "No such file"),
+        (["--trace", "README.md"], "line 1 is not JSON"),
+        (["--disk", "README.md"], "not a folder"),
+        (["--page"], "no figures for --page"),
     ],
 )
 def test_bad_arguments_are_explained(arguments: list[str], complaint: str, tmp_path: Path) -> None:
