@@ -18,7 +18,8 @@ _ERRORS = {
     **dict.fromkeys(["link", "send", "unlink"], _LOST),
     **dict.fromkeys(["offer", "reserve", "fetch", "deliver", "decline"], _ENDED),
     **dict.fromkeys(["look-up", "pull", "push", "read", "write"], _UNREGISTERED),
-    **dict.fromkeys(["put", "get"], ()),
+    **dict.fromkeys(["put", "get", "exists"], ()),
+    "remove": (kvflow.PeerLostError,),
 }
 
 

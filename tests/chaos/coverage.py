@@ -22,7 +22,12 @@ def missing(path, tally):
         ("abort", "abandoned"),
         ("put", "stored"),
         ("store", "evictions"),
+        ("store", "removed keys looked for"),
+        ("remove", "found"),
     ]
+    if path.restarted_nodes:
+        wanted += [("store", f"bytes {how}") for how in ("read from disks", "drained", "repaired")]
+        wanted += [("store", "keys recovered"), ("remove", "failed")]
     if path.partitions:
         wanted.append(("network", "dropped packets"))
     return [key for key in wanted if not tally[key]]

@@ -7,15 +7,17 @@ import signal
 import time
 from collections import defaultdict
 
-from .paths import REGISTRY, survives
+from . import disks
+from .paths import REGISTRY, WITH_DISKS, survives
 
 PER_SECOND = 2.5
-KINDS = ["kill", "freeze", "partition", "registry restart", "blocked loop", "forced unlink"]
+KINDS = ["kill", "freeze", "partition", "registry restart", "blocked loop", "forced unlink", "drain", "damage"]
 _EXTRAS = ["kill", "freeze", "partition"]
 
 
 def kinds_of(path):
-    return [kind for kind in KINDS if path.partitions or kind != "partition"]
+    needs = {"partition": path.partitions, "drain": path.restarted_nodes, "damage": path.restarted_nodes}
+    return [kind for kind in KINDS if needs.get(kind, True)]
 
 
 class Faults:
@@ -62,10 +64,22 @@ class Faults:
         async with self.turns[REGISTRY]:
             await self._restart(REGISTRY, seconds)
 
-    async def _restart(self, name, seconds):
+    async def _damage(self, rng, seconds):
+        name = rng.choice([name for name in WITH_DISKS if not survives(name)])
+        async with self.turns[name]:
+            await self._restart(name, seconds, lambda: disks.damage(name, rng, self._fleet.tally))
+
+    async def _restart(self, name, seconds, meanwhile=lambda: None):
         await self._fleet.kill(name)
+        meanwhile()
         await asyncio.sleep(seconds / 4)
         await self._fleet.start(name)
+
+    async def _drain(self, rng, seconds):
+        async with self.turns[name := rng.choice(self._fleet.path.restarted_nodes)]:
+            await self._fleet.tell(name, lambda member: member.store.close())
+            await asyncio.sleep(seconds / 4)
+            await self._fleet.tell(name, lambda member: member.start_store(), seconds=30)
 
     async def _freeze(self, rng, seconds):
         async with self.turns[name := rng.choice(self._fleet.names)]:

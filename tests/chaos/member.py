@@ -10,10 +10,11 @@ import zlib
 from collections import Counter
 
 import kvflow
+from kvflow.engine.lowlevel import LowLevel
 
 from ..support import hixl
 from ..support.memory import is_on_device
-from . import handoffs, loans, rest, storing
+from . import handoffs, loans, removing, rest, storing
 from .blocks import SIZES, Blocks, NoRoom
 from .calls import LIVENESS, Calls
 from .findings import Finding, Watch
@@ -47,6 +48,7 @@ class Member:
         self.calls = Calls(self.watch, self.rng, self.tally, path)
         self.pools = {}
         self.loans = {}
+        self.own_keys = removing.OwnKeys(self)
         self.tickets = itertools.count()  # Those that peers have sent it.
         self._unheard = set()
         self.serving = self._loading = False
@@ -71,21 +73,25 @@ class Member:
             timeout=None,
             liveness=LIVENESS * self.path.pace,
         ).start()
-        is_node = self.name in STORES
-        capacity = self.path.capacity if is_node else 0
-        self.store = await kvflow.Store(self.engine, namespace="chaos", capacity=capacity).start()
-        if not is_node:
+        if self.name in STORES:
+            # A node reads its own values through a link to itself, which lasts as long as the engine.
+            await LowLevel(self.engine).reach(None, self.engine._settings.incarnation, "itself")
+        else:
             self.pools = {size: Blocks(self.engine, size, outfit.memory) for size in self.path.sizes}
-        self.idle_grants = self.engine.stats()["grants"]
+        self.idle_grants = self.engine.stats()["grants"] + (self.name in STORES)
         self._server = asyncio.create_task(self._serve())
-        self.first_holdings = rest.holdings()
+        self.first_holdings = rest.holdings()  # Before the store, which links to its nodes at once.
+        await self.start_store()
+
+    async def start_store(self):
+        self.store = await storing.start(self)
 
     def begin_load(self):
         self.serving = self._loading = True
         if "hixl" in self.outfit.transports and self.rng.random() < _READ_FAULTS:
             self.rng.choice([hixl.fail_reads, hixl.fail_submits, hixl.hang_reads])()
         if self.pools:
-            drivers = [self._use_store() for _ in range(2)]
+            drivers = [self._use_store(), self._use_store(), self._use_own_keys()]
             drivers += [
                 self._use_peer(name, at) for name in self.path.peers_of(self.name) for at in range(_WIDTH)
             ]
@@ -120,7 +126,7 @@ class Member:
 
     def take_tally(self):
         """What it has counted since this was last asked."""
-        totals = Counter({("store", "evictions"): self.store.stats().get("evictions", 0)})
+        totals = storing.node_totals(self)
         totals["members", "CPU milliseconds"] = round(1000 * time.process_time())
         tally, self._totals = self.tally + (totals - self._totals), totals
         self.tally.clear()
@@ -168,6 +174,11 @@ class Member:
             label = storing.draw_label(self, pool, count)
             await self._with_room(self.rng.choice(loads)(self, pool, count, label))
             await asyncio.sleep(0.01 * self.path.pace)  # With no node in reach, a call does not wait at all.
+
+    async def _use_own_keys(self):
+        while self._loading:
+            await self._with_room(self.own_keys.step())
+            await asyncio.sleep(0.1 * self.path.pace)
 
     def _width(self, name):
         """Both ends of a link agree, by the clock, on spells in which it has just one call at a time."""

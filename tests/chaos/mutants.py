@@ -58,8 +58,10 @@ MUTANTS = {
     ),
     # A store node keeps the room of a put that failed.
     "store-room": Mutant(
-        "store/node.py", r"(?s)( +)def _free\(.*?:\n", r"\g<0>\1    return\n", "tcp", "leak"
+        "_native/store/write.cpp", r"if \(.*kWriting\) index_\.remove\(id\);", "", "tcp", "leak"
     ),
+    # A node that was away does not apply the removals that it missed.
+    "store-catch-up": Mutant("store/catching_up.py", r"node\.ask\(Verb\.APPLY.*", "", "tcp", "removed key"),
     # An offer or a reservation never expires.
     "expiry": Mutant(
         "_native/engine/core.cpp",

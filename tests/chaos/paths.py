@@ -6,7 +6,8 @@ from ..support.memory import is_on_device
 
 PREFILLS = ["prefill-0", "prefill-1", "prefill-2"]
 DECODES = ["decode-0", "decode-1", "decode-2"]
-STORES = ["store-0", "store-1"]
+STORES = ["store-0", "store-1", "store-2"]
+WITH_DISKS = STORES[:2]
 REGISTRY = "registry"
 
 
@@ -26,6 +27,7 @@ class Path(NamedTuple):
     sizes: tuple[str, ...] = ("small", "medium", "large")
     members: tuple[str, ...] = (*PREFILLS, *DECODES, *STORES)
     capacity: str = "2MiB"  # Of each store node.
+    disk_capacity: str = "4MiB"
     pace: int = 1  # Stretches every time.
     partitions: bool = True
 
@@ -36,6 +38,10 @@ class Path(NamedTuple):
     @property
     def has_devices(self):
         return self.has_accelerators or "rdma" in self.transports
+
+    @property
+    def restarted_nodes(self):
+        return [name for name in STORES if name in self.members and not survives(name)]
 
     def peers_of(self, name):
         others = DECODES if name in PREFILLS else PREFILLS if name in DECODES else []

@@ -7,10 +7,14 @@ import sys
 from collections import Counter
 from typing import NamedTuple
 
+from kvflow.store import wire
+
 from ..support import hixl, leaks, standin
 from ..support.scarcity import status_nbytes
+from . import disks
 from .blocks import SIZES
 from .findings import Finding
+from .paths import STORES, WITH_DISKS
 
 STAGING_NBYTES = 64 << 20
 _PINNED_BUFFERS = STAGING_NBYTES // (16 << 20)
@@ -49,6 +53,20 @@ _KEPT_FOR_HIXL = Counter(
         "descriptor socket": 1,
     }
 )
+# A store node's memory, index and grant.
+_KEPT_BY_A_NODE = Counter(
+    {"descriptor /memfd:kvflow (deleted)": 1, "mapping /memfd:kvflow (deleted)": 1, "native object": 4}
+)
+_KEPT_FOR_A_DISK = Counter(
+    {
+        "thread kvflow-read": 8,
+        "thread kvflow-write": 1,
+        "thread kvflow-sync": 1,
+        "descriptor anon_inode:[eventfd]": 1,
+        "native object": 1,
+    }
+)
+_NBYTES_PER_REMOVAL = 130  # Beside its encoded form.
 
 
 class _MallocInfo(ctypes.Structure):
@@ -88,6 +106,11 @@ async def check_blocks(member):
         pool.check_free()
 
 
+def stored(member):
+    stats = member.store.stats()
+    return {name: stats[name] for name in ("keys", "used_nbytes", "disk_unwritten_nbytes") if stats.get(name)}
+
+
 def check_device(member):
     if "hixl" in member.outfit.transports:
         hixl.land_abandoned_reads()
@@ -119,6 +142,22 @@ def _kept_after_first_use(member):
     return _KEPT_FOR_A_DEVICE if member.outfit.memory == "npu" else Counter()
 
 
+def _kept_by_a_node(member):
+    kept = _KEPT_BY_A_NODE if member.name in STORES else Counter()
+    if member.name in WITH_DISKS:
+        folder = disks.folder_of(member.name)
+        kept = kept + _KEPT_FOR_A_DISK + Counter([f"descriptor {folder}", f"descriptor {folder}/kvflow.header"])
+    return kept
+
+
+def _removals_nbytes(member):
+    """What a node's list of removals takes. It has a bound of its own, which few runs reach."""
+    if member.name not in STORES:
+        return 0
+    _, removals = wire.parse(member.store._node.ask(wire.Verb.UNHEARD, (), b""), bytes, bytes)
+    return sum(_NBYTES_PER_REMOVAL + len(removal) for removal in wire.split(removals))
+
+
 async def footprint(member):
     """With no link left, a member has to hold exactly what it began with."""
 
@@ -128,13 +167,14 @@ async def footprint(member):
         gc.collect()
         return dict(holdings() - allowed)
 
-    allowed = member.first_holdings + _kept_after_first_use(member)
+    allowed = member.first_holdings + _kept_after_first_use(member) + _kept_by_a_node(member)
     await member.watch.until_none(f"leak: {member.name} has gained", gained)
+    removals = _removals_nbytes(member)
     _LIBC.malloc_trim(0)
     heap = _LIBC.mallinfo2()
     return Footprint(
-        status_nbytes(None, "RssAnon"),
-        heap.uordblks + heap.hblkhd,
+        status_nbytes(None, "RssAnon") - removals,
+        heap.uordblks + heap.hblkhd - removals,
         sys.getallocatedblocks(),
         len(leaks.descriptors()),
         len(leaks.thread_names()),

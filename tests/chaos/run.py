@@ -2,13 +2,13 @@
 
 import asyncio
 
-from . import coverage, rest, storing
+from . import coverage, removing, rest
 from .faults import Faults
 from .findings import Finding, Watch
 from .fleet import Fleet
 from .growth import WARM_AFTER_TRANSFERS, Growth, fill_ended_keys
 from .member import Member
-from .paths import STORES, survives
+from .paths import survives
 
 # Seconds, before the path's pace, for which a round may go on without getting nearer to its end.
 _MAX_STANDSTILL = 60
@@ -85,14 +85,14 @@ class Run:
 
     async def _rest(self, title, *, long):
         async def stored():
-            await fleet.tell("decode-0", storing.remove_all)
-            return await self._those_with(
-                lambda member: member.name in STORES and member.store.stats()["used_nbytes"]
-            )
+            if not await fleet.tell("decode-0", removing.remove_all):
+                return "no removal is confirmed"
+            return await self._those_with(rest.stored)
 
         fleet, until_none = self._fleet, self._watch.until_none
         await fleet.tell_all(Member.end_load)
-        await until_none("leak: with every key removed, bytes are still in use at", stored)
+        await fleet.tell_all(lambda member: member.own_keys.check())
+        await until_none("leak: with every key removed, the store still holds", stored)
         await until_none("no recovery: nothing comes from", lambda: self._those_with(Member.probe))
         await fleet.tell_all(rest.check_blocks)
         if long:

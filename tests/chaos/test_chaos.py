@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "tests.chaos"]
 LOADS = {"fetch", "deliver", "pull", "push", "read", "write", "get"}
 FAULTS = {"kill", "freeze", "partition", "registry restart", "blocked loop", "forced unlink"}
+STORE_FAULTS = {"drain", "damage"}
 
 
 @pytest.fixture
@@ -40,7 +41,8 @@ def chaos(options):
     assert seen["offer"] & seen["reserve"] >= {"done", "declined", "expired", "revoked"}
     assert seen["error"] >= {"cancelled", "DeadlineError", "PeerLostError"}
     assert seen["abort"] == {"retried", "abandoned"}
-    assert seen["store"] == {"evictions"}
+    assert seen["store"] >= {"evictions", "removed keys looked for"}
+    assert "found" in seen["remove"]
     return seen
 
 
@@ -61,7 +63,8 @@ def chaos(options):
 def test_the_promises_hold_under_faults(namespaces, path, loop, transports):
     seen = chaos(f"--path {path} --loop {loop} --transfers 2000 --faults 18")
     assert seen["transport"] == transports
-    assert seen["fault"] == FAULTS
+    assert seen["fault"] == FAULTS | STORE_FAULTS
+    assert seen["store"] >= {"bytes read from disks", "bytes drained", "bytes repaired", "keys recovered"}
     assert seen["network"] == {"dropped packets"}
 
 
