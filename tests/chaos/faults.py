@@ -11,7 +11,16 @@ from . import disks
 from .paths import REGISTRY, WITH_DISKS, survives
 
 PER_SECOND = 2.5
-KINDS = ["kill", "freeze", "partition", "registry restart", "blocked loop", "forced unlink", "drain", "damage"]
+KINDS = [
+    "kill",
+    "freeze",
+    "partition",
+    "registry restart",
+    "blocked loop",
+    "forced unlink",
+    "drain",
+    "damage",
+]
 _EXTRAS = ["kill", "freeze", "partition"]
 
 

@@ -146,7 +146,9 @@ def _kept_by_a_node(member):
     kept = _KEPT_BY_A_NODE if member.name in STORES else Counter()
     if member.name in WITH_DISKS:
         folder = disks.folder_of(member.name)
-        kept = kept + _KEPT_FOR_A_DISK + Counter([f"descriptor {folder}", f"descriptor {folder}/kvflow.header"])
+        kept = (
+            kept + _KEPT_FOR_A_DISK + Counter([f"descriptor {folder}", f"descriptor {folder}/kvflow.header"])
+        )
     return kept
 
 

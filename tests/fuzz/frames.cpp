@@ -12,7 +12,7 @@ namespace {
 constexpr std::string_view kMark = "\xf5\x7e\x9d";
 constexpr int kMaxSteps = 24;
 
-enum Setup : char { kTcp = 0, kLocal = 1, kDialed = 2 };
+enum Setup : char { kTcp = 0, kLocal = 1, kDialed = 2, kWithNode = 4 };
 
 enum class Step : uint8_t {
   // What the peer does.
@@ -112,6 +112,7 @@ void take(Stage& stage, Step step, Reader in) {
 
 Status perform(char setup, std::string_view steps) {
   Stage stage(setup & kLocal, setup & kDialed);
+  if (setup & kWithNode) stage.open_node();
   for (int count = 0; count < kMaxSteps && !steps.empty(); ++count) {
     const std::string step = with_numbers(std::string(steps.substr(0, steps.find(kMark))), stage.far);
     steps.remove_prefix(std::min(steps.size(), step.size() + kMark.size()));
@@ -169,6 +170,38 @@ MemoryDescriptor descriptor(bool shared, Device device = {}) {
   const SegmentName segment{word(kSharedId), word(kShared), kRegionNbytes, int64_t(word(kSharedFd))};
   const Tensor tensor{word(shared ? kShared : kOrdinary), 0, kRegionNbytes, shared ? segment : SegmentName{}};
   return {1, 1, std::make_shared<Memory>(1 + shared, kBlocks, std::vector{tensor, tensor}, device)};
+}
+
+Seeds store_seeds() {
+  using store::Verb;
+  const std::vector<store::Key> keys{{1, 2}, {3, 4}};
+  const std::vector<uint64_t> all, family{7};
+  const auto ask = [](uint64_t id, Verb verb, auto... rest) {
+    const Call kind = verb == Verb::kRead || verb == Verb::kWrite ? Call::kStoreClaim : Call::kStore;
+    return frame(Frame::kCall, id, kind, kNodeName, verb, rest...);
+  };
+  const auto write = [&](uint64_t id, char copying, std::vector<store::Key> keys, uint64_t nbytes) {
+    const std::string label(Buffer().put_text("ab").put_text("ac").view());
+    return ask(id, Verb::kWrite, copying, 0.0, 60.0, 5ul, 7ul, "a format", keys, std::vector{nbytes},
+               std::vector{0.0, 1.0}, std::vector{-1, store::kTopRank}, std::vector{'\2'}, std::vector{9ul},
+               uint32_t(label.size()), label);
+  };
+  const std::string put = std::string{kWithNode} + write(1, false, keys, 300) +
+                          frame(Frame::kPush, 3, kFirstLoan, first(8), Protocol::kInline, 0ul) +
+                          ask(5, Verb::kCommit, 1ul);
+  return {
+      {"store-get", put + ask(7, Verb::kLookUp, '\1', family, keys) + ask(9, Verb::kDescribe, 5ul) +
+                        ask(11, Verb::kRead, '\0', 0.0, 60.0, 5ul, keys) +
+                        frame(Frame::kPull, 13, kFirstLoan + 1, first(8), Protocol::kInline) +
+                        ask(15, Verb::kRemove, 1ul, all, keys, all) + frame(Frame::kEnd, 11, Status{})},
+      {"store-copy", put + ask(7, Verb::kScan, 0u, '\0') + ask(9, Verb::kList, std::vector{1u, 2u}) +
+                         write(11, true, {{5, 6}, {1, 2}}, 10) + ask(13, Verb::kCommit, 11ul) +
+                         ask(15, Verb::kFlush) + ask(17, Verb::kSetState, '\1', '\1', 1.0)},
+      {"store-catch-up", put + ask(7, Verb::kLeased, 5.0, keys) + ask(9, Verb::kLabels, 0u, 0ul, "a") +
+                             ask(11, Verb::kKnown) + ask(13, Verb::kSupersede, keys, std::vector{8ul, 10ul}) +
+                             ask(15, Verb::kApply, 1e10, 2ul, family, keys) + ask(17, Verb::kUnheard, all) +
+                             ask(19, Verb::kClear, 0u, 1e10, "")},
+  };
 }
 
 }  // namespace
@@ -252,6 +285,7 @@ Seeds seeds() {
   const SegmentName segment = descriptor(true).memory->tensors[0].segment;
   seeds["conn-info"] =
       tcp + step(Step::kConnInfo, segment, SegmentName{1, 0, RingStream::segment_nbytes(), 0});
+  seeds.merge(store_seeds());
   return seeds;
 }
 

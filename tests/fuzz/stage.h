@@ -16,8 +16,17 @@ constexpr uint64_t kRegionNbytes = 80 << 10;
 constexpr Box kWhole{0, uint64_t{1} << 32, 0, 8};
 
 // In the order in which they are made. Each lease's own grant follows.
-enum GrantId : uint64_t { kRegion = 1, kWritable, kReadable, kPrivateOne, kOffered, kReserved };
-constexpr uint64_t kOffer = 7 | uint64_t{1} << 62, kReservation = kOffer + 1;
+enum GrantId : uint64_t {
+  kRegion = 1,
+  kWritable,
+  kReadable,
+  kPrivateOne,
+  kOffered,
+  kReserved,
+  kNodeMemory = 9
+};
+constexpr uint64_t kOffer = 7 | uint64_t{1} << 62, kReservation = kOffer + 1, kFirstLoan = kOffer + 3;
+constexpr uint64_t kNodeName = 1, kNodeNbytes = kBlocks * store::kGranule;
 
 inline std::vector<Manifest> manifests(Box box, const std::vector<uint64_t>& layers, uint32_t replica = 0) {
   return {{1, replica, box, layers}};
@@ -32,6 +41,8 @@ class Registration {
     for (auto& bytes : tensors_) tensors.push_back({uint64_t(bytes.data()), 0, int64_t(nbytes), {}});
     CHECK(core.grant(kBlocks, tensors, access, "a layout").grant == id);
   }
+
+  char* data() { return tensors_[0].data(); }
 
   void forbid() {
     for (auto& bytes : tensors_) ASAN_POISON_MEMORY_REGION(bytes.data(), bytes.size());
@@ -93,6 +104,12 @@ class Stage {
     core.stop();
     collect();
     CHECK(pending.empty());
+  }
+
+  void open_node() {
+    char* memory = add(kNodeMemory, 1, kNodeNbytes, kPrivate, true).data();
+    const auto storage = std::make_shared<store::Storage>(memory, kNodeNbytes, store::Disk::Options{});
+    core.open_node(kNodeName, storage, kNodeMemory);
   }
 
   void issue(const std::string& key, bool reservation) {

@@ -69,7 +69,7 @@ class Cache {
 
   void evict() {
     const int key = queue_.extract(queue_.begin()).mapped();
-    credit_.evicted(hash(key), values_.extract(key).mapped().history, kBlockNbytes);
+    credit_.evicted(hash(key), values_.extract(key).mapped().history);
   }
 
   const bool lru_;

@@ -7,8 +7,6 @@ import pytest
 from support import WAIT_TIMEOUT, any_transport
 
 import kvflow
-from kvflow.store.keys import digests
-from kvflow.store.lookups import Search
 
 from .values import hits, keys_in, put, until_all_see
 
@@ -59,26 +57,36 @@ async def test_a_pin_runs_out(fleet):
     assert await store.exists(KEYS) == [False] * 4 + [True] * 4
 
 
-@pytest.mark.parametrize("nodes", [1, 3])
-async def test_a_prompt_that_is_saved_in_chunks_loses_its_tail_first(fleet, nodes):
-    """Each chunk comes from another client, with other puts in between."""
-    for _ in range(nodes):
-        await fleet.client(capacity=900 * 256 // nodes)
+async def save_in_chunks(fleet, between):
+    """Each chunk comes from another client, with `between` other puts after it."""
     writers = [await fleet.client() for _ in range(2)]
     caches = [near.engine.register_cache("kv", [np.zeros((60, 256), "uint8")]) for _, near in writers]
     store, keys = writers[0][0], kvflow.block_keys(range(300), 1)
     for chunk in range(5):
         await writers[chunk % 2][0].put_blocks(keys[chunk * 60 :][:60], caches[chunk % 2], range(60))
-        await put(store, keys_in(range(chunk * 60, chunk * 60 + 60)), 256)
-    await (search := Search(store._session(None), digests("model", keys), [], False)).until(bool)
+        await put(store, keys_in(range(chunk * between, (chunk + 1) * between)), 256)
+    return store, keys
+
+
+async def test_a_prompt_that_is_saved_in_chunks_loses_its_tail_first(fleet):
+    await fleet.client(capacity=900 * 256)
+    store, keys = await save_in_chunks(fleet, 60)
     first = 1000
-    while sum(held := await store.exists(keys)) > 150:
+    while any(held := await store.exists(keys)):
+        assert held == sorted(held, reverse=True)
         await put(store, keys_in(range(first, first := first + 10)), 256)
-    # Each node evicts by itself, and what it keeps is the front of its share.
-    for holding in set(search.holdings):
-        share = [there for there, where in zip(held, search.holdings, strict=True) if where == holding]
-        assert share == sorted(share, reverse=True)
-    assert any(held)
+
+
+async def test_on_several_nodes_the_chunks_of_a_prompt_age_as_one(fleet):
+    """By their own ages, the last would outlive the first by 6,000 puts."""
+    for _ in range(3):
+        await fleet.client(capacity=4000 * 256)
+    store, keys = await save_in_chunks(fleet, 1500)
+    first, puts_while_broken = 10000, 0
+    while any(held := await store.exists(keys)):
+        await put(store, keys_in(range(first, first := first + 100)), 256)
+        puts_while_broken += 100 * (not all(held))
+    assert 0 < puts_while_broken < 3000
 
 
 async def test_a_put_goes_to_the_next_node_before_it_says_full(fleet):

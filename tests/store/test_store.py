@@ -12,7 +12,6 @@ from support import (
     Spec,
     any_transport,
     both_sizes,
-    eventually,
     every_path,
     moved,
     noise,

@@ -21,7 +21,17 @@ enum class Frame : uint8_t {
 };
 
 // What a CALL frame asks for.
-enum class Call : uint8_t { kMessage, kQuery, kClaim, kArrived, kWaive, kRenew, kBackend, kStore, kStoreClaim };
+enum class Call : uint8_t {
+  kMessage,
+  kQuery,
+  kClaim,
+  kArrived,
+  kWaive,
+  kRenew,
+  kBackend,
+  kStore,
+  kStoreClaim
+};
 
 // A call from a back end to its own other end. Each back end numbers its own.
 struct BackendCall {

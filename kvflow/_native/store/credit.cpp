@@ -74,7 +74,7 @@ void Credit::used(History& history, uint64_t nbytes, bool asked_for) {
   history = begin_idle(group, nbytes);
 }
 
-void Credit::evicted(uint64_t key, History history, uint64_t /* nbytes */) {
+void Credit::evicted(uint64_t key, History history) {
   run_ = 0;
   ghosts_.add(key, history.used / kTicksPerEpoch << kGroupBits | history.group);
 }

@@ -37,7 +37,7 @@ class Credit {
   // A value, in memory or on the disk, is looked up or read; or, if not `asked_for`, put again.
   void used(History& history, uint64_t nbytes, bool asked_for);
   // A value leaves the node for lack of room.
-  void evicted(uint64_t key, History history, uint64_t nbytes);
+  void evicted(uint64_t key, History history);
 
   // Of its own tables.
   size_t nbytes() const { return sizeof(reuse_) + ghosts_.nbytes(); }
@@ -63,8 +63,8 @@ class Credit {
   Reuse::Credits credits_;
   bool guessing_ = true;          // The credits are still the first guess.
   uint64_t returned_nbytes_ = 0;  // While guessing.
-  double
-      lead_nbytes_;  // The bytes that LRU would have missed, less those that were missed, plus an allowance.
+  // The bytes that LRU would have missed, less those that were missed, plus an allowance.
+  double lead_nbytes_;
 
   // The latest run of ghosts among the keys being put. A lookup or an eviction means that another put
   // follows.

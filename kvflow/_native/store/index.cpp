@@ -81,12 +81,8 @@ void Index::publish(Id id, Label label) {
 void Index::commit(Id id, Label label, std::optional<Tick> rank) {
   Entry& entry = table_[id];
   publish(id, std::move(label));
-  if (rank) {
-    credit_.loaded(rounded(entry.nbytes));
-    entry.history = {std::min(*rank, now()), *rank > now()};
-  } else {
-    entry.history = credit_.stored(hash(id), rounded(entry.nbytes), keys_in_memory_);
-  }
+  const uint64_t nbytes = rounded(entry.nbytes);
+  entry.history = rank ? credit_.copied(*rank, nbytes) : credit_.stored(hash(id), nbytes, keys_in_memory_);
   entry.rank = rank.value_or(credit_.rank(entry.history));
   if (below) below->stored(id);
 }
@@ -193,7 +189,7 @@ void Index::evict(Id id) {
 }
 
 void Index::forget(Id id) {
-  credit_.evicted(hash(id), table_[id].history, rounded(table_[id].nbytes));
+  credit_.evicted(hash(id), table_[id].history);
   remove(id);
 }
 

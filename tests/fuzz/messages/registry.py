@@ -10,7 +10,7 @@ from kvflow.proxy import discovery
 from kvflow.registry.messages import PURPOSE
 from kvflow.registry.tcp import _TcpSession
 from kvflow.registry.view import CachedView
-from kvflow.store.client import Client
+from kvflow.store.fleet import Fleet
 
 from ..doubles import admitted, hearing
 from ..variants import packed, unpacked
@@ -21,7 +21,7 @@ def listings(_):
     engine = {"name": "far", "address": "far.invalid:1", "since": 1}
     return [
         packed(engine, engine | {"since": 2}),
-        packed([1, "ab", "a", "a:1", 256], [2, "cd", "b", "b:1", 512]),
+        packed(["1", "ab", "a", "a:1", "m", 256, 0], ["2", "cd", "b", "b:1", "m", 512, 1024]),
         packed({"role": "prefill", "url": "http://a:1"}),
     ]
 
@@ -33,9 +33,12 @@ async def members_publish_entries(stage, data):
     directory._changed(view)
     directory.find("far")
     discovery._read(view, from_another_host=True)
-    store._client = Client(LowLevel(stage.engine))
-    store._members_changed(view)
-    assert await store.exists(["a", "b"]) == [False, False]
+    store._fleet = Fleet(LowLevel(stage.engine))
+    try:
+        store._fleet.update(view)
+        assert await store.exists(["a", "b"]) == [False, False]
+    finally:
+        await store._fleet.close()
 
 
 @TARGET.case(lambda _: [packed([PURPOSE, {"lease": 10.0}])], raises=[KVFlowError])

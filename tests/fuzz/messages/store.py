@@ -1,73 +1,125 @@
-"""What a store's clients and nodes say to each other."""
+"""What a store's nodes answer. `frames.cpp` has what they are asked."""
 
+import contextlib
 from unittest import mock
 
+import numpy
+
+import kvflow
 from kvflow import KVFlowError, PeerLostError
-from kvflow.engine.lowlevel import LowLevel
-from kvflow.store.arena import rounded
-from kvflow.store.client import Client
-from kvflow.store.node import Node
-from kvflow.store.placement import Member
-from kvflow.store.values import Buffers
+from kvflow.store import wire
+from kvflow.store.catalogue import Catalogue
+from kvflow.store.catching_up import Position, catch_up
+from kvflow.store.formats import Origin, format_of
 
-from ..doubles import answering
 from ..variants import packed, unpacked
-from .stage import TARGET, WAIT_TIMEOUT, ask
+from .stage import TARGET
 
-KEYS = [bytes([number]) * 16 for number in range(3)]
+KEYS = ["a", "b"]
 
 
-def queries(_):
-    def node(*queries):
-        return packed(*(["node", *query] for query in queries))
+def numbers(dtype, *values):
+    return numpy.array(values, dtype).tobytes()
 
-    put = [("write", b"loan", 60.0, KEYS[:2], [300, 10], 1.0), ("commit", b"loan", [b"ab", b"ac"])]
+
+@contextlib.asynccontextmanager
+async def answered_by(stage, data):
+    """A store whose node seems to give these answers in turn, each a list of its fields."""
+    answers = iter(unpacked(data))
+
+    def answer():
+        fields = next(answers, None)
+        if not isinstance(fields, list):
+            return PeerLostError("it has no more to say")
+        return wire.joined(field if isinstance(field, bytes) else packed(field) for field in fields)
+
+    async def ask_nodes(requests, _):
+        return [answer() for _ in requests]
+
+    @contextlib.asynccontextmanager
+    async def claim_at_node(*_):
+        if isinstance(given := answer(), KVFlowError):
+            raise given
+        yield bytes(8) + given
+
+    async with kvflow.Store(stage.engine, namespace="model", capacity=1024, drain_timeout=0) as store:
+        with mock.patch.multiple(store._lowlevel, ask_nodes=ask_nodes, claim_at_node=claim_at_node):
+            yield store
+        if store._fleet._backoffs:
+            raise PeerLostError("the node was given up on")
+
+
+def found(format, nbytes):
+    """The first of two keys."""
+    columns = numbers("<u4", 1, 0), numbers("<i8", nbytes, -1), numbers("<i4", 0, 0), b"\1\0"
+    return [*columns, numbers("<u4", 0, 1), numbers("<u8", format)]
+
+
+def lent(stage, *spans):
+    """The first of two keys, from the stage's region."""
+    sizes = numbers("<i8", sum(nbytes for _, nbytes in spans), -1)
     return [
-        node(*put, ("has", KEYS, True), ("leased", KEYS, 5.0), ("labels", b"a", 0)),
-        node(*put, ("read", b"next", 60.0, KEYS), ("remove", KEYS[:1]), ("return", b"next")),
-        node(put[0], ("return", b"loan"), ("write", b"next", 60.0, KEYS[2:], [1000], 0), ("commit", b"next")),
+        stage.region._grant.encode(),
+        sizes,
+        numbers("<u4", len(spans), 0),
+        numbers("<u8", *spans),
+        b"\1\0",
     ]
 
 
-@TARGET.case(queries, raises=[KVFlowError])
-async def a_client_asks_a_node(stage, data):
-    node, handlers = Node(LowLevel(stage.engine), bytearray(1024)), stage.context.queries.handlers
-    try:
-        with mock.patch.dict(handlers, node=handlers[node.name]):
-            await ask(stage, data)
-    finally:
-        assert node.index.used_nbytes == sum(rounded(entry[0]) for entry in node.index._entries.values())
-        await node.close()
+def about_buffers(stage):
+    room = [stage.region._grant.encode(), b"\0\1", numbers("<u4", 1, 0), numbers("<u8", 512, 10)]
+    removed, labels = [b"\1\0", b"\0\0\0"], [numbers("<u4", 0), b"", b"", wire.joined([b"a"])]
+    calls = (
+        found(0, 10),
+        lent(stage, (512, 10)),
+        room,
+        [b"\0\1"],
+        [b"\0\0"],
+        removed,
+        [b"\0", b"\0\0\0"],
+        labels,
+    )
+    return [packed(*calls)]
 
 
-def node_answers(stage):
-    grant, entry = stage.region._grant.encode(), [10, 512, 256]
-    put, listing = [[grant, [entry, "exists"]], [True]], [[KEYS[0]], [[b"a"], 0]]
-    return [packed([10, -1], [grant, [entry, None]], *put, [True, False], *listing)]
+@TARGET.case(about_buffers, raises=[KVFlowError])
+async def a_node_answers_about_buffers(stage, data):
+    buffers = [bytearray(10), bytearray(10)]
+    async with answered_by(stage, data) as store:
+        results = await store.exists(KEYS) + await store.batch_get(KEYS, buffers)
+        assert len(results) == 4 and set(map(type, results)) == {bool}
+        assert set(await store.batch_put(KEYS, buffers)) <= {"stored", "exists", "full", "failed"}
+        assert len(await Catalogue(store).remove([b"a", b"b"], 1)) == 2
+        assert set(map(type, await Catalogue(store).names_to_remove())) <= {bytes}
 
 
-@TARGET.case(node_answers, raises=[KVFlowError])
-async def a_store_node_answers(stage, data):
-    client, keys = Client(LowLevel(stage.engine)), KEYS[:2]
-    client.members = [Member(1, "ab", stage.engine._settings.incarnation, None, 1024)]
-    values = Buffers([bytearray(10), bytearray(10)], True, None)
+def about_blocks(stage):
+    layout = stage.own.layout._replace(axes="block head kv token dim", shard=None)
+    layout = layout._replace(layers=tuple((key, (("float16", (2, 2, 4, 2)),)) for key, _ in layout.layers))
+    format = format_of(layout, Origin())
+    missed = [b"", numbers("<i8", -1, -1), numbers("<u4", 0, 0), b"", b"\0\0"]
+    return [
+        packed(missed, found(format.id, 128), [format.description], lent(stage, *spans))
+        for spans in ([(256, 128)], [(0, 100), (512, 28)])
+    ]
 
-    def afresh():
-        client._backoffs.clear()
-        return client
 
-    with answering(stage.peer, unpacked(data)):
-        async with values.granted(LowLevel(stage.engine)) as grant:
-            sizes = await client.sizes(keys, True, WAIT_TIMEOUT) + await afresh().get(
-                keys, values, grant, WAIT_TIMEOUT
-            )
-            stored = await afresh().put(keys, [0, 1], values, grant, 1, 0, WAIT_TIMEOUT)
-        removed = await client.remove(keys, WAIT_TIMEOUT)
-        leased = await client.ask_all(client.members, ["leased", keys, 1], WAIT_TIMEOUT)
-        pages = await client.ask_all(client.members, ["labels", b"", 0], WAIT_TIMEOUT)
-    assert len(sizes) == 4 and all(type(nbytes) is int and nbytes >= -1 for nbytes in sizes)
-    assert len(stored) == len(removed) == 2 and set(stored.values()) <= {"stored", "exists", "full", "failed"}
-    assert all(type(key) is bytes for answer in leased.values() for key in answer)
-    assert all(start >= 0 and set(map(type, page)) <= {bytes} for page, start in pages.values())
-    if not pages:
-        raise PeerLostError("the node was given up on")
+@TARGET.case(about_blocks, raises=[KVFlowError])
+async def a_node_has_a_block_in_another_layout(stage, data):
+    async with answered_by(stage, data) as store:
+        store.declare_same(stage.own, stage.alike)
+        if not any(await store.get_blocks(KEYS, stage.own, [0, 1])):
+            raise PeerLostError("nothing was loaded")
+
+
+def about_removals(_):
+    removal = numbers("<f8", 5) + numbers("<u8", 1) + wire.joined([numbers("<u8", 2), bytes(16)])
+    labels = [numbers("<u4", 0), bytes(16), numbers("<u8", 9), b""]
+    return [packed([numbers("<f8", 10, 1), wire.joined([removal])], labels)]
+
+
+@TARGET.case(about_removals, raises=[KVFlowError])
+async def a_node_tells_another_what_it_missed(stage, data):
+    async with answered_by(stage, data) as store:
+        await catch_up(store._fleet, store._node, store._fleet.members, Position(0, 1))

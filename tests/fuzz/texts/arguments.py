@@ -15,7 +15,7 @@ from kvflow.memory.dtypes import dtype_of
 from kvflow.memory.layout import Layout, name_dimensions, parse_axes
 from kvflow.proxy import urls
 from kvflow.registry import urls as registry_urls
-from kvflow.store.keys import scope_of
+from kvflow.store.formats import Origin, described, format_of
 
 from .target import check_usable, json_case, never_refused, text_case
 
@@ -101,7 +101,8 @@ def layout(value):
     with never_refused():
         assert Layout.parse(json.loads(json.dumps(parsed))) == parsed
         str(parsed)
-        scope_of("namespace", parsed)
+        stored = format_of(parsed, Origin())
+        assert described(stored.id, stored.description).layout == stored.layout
 
 
 @json_case(TransferParams([f"kvflow:{ENDPOINT}/a"], "digest", [16]).encode(), raises=())
