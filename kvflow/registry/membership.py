@@ -186,9 +186,13 @@ class Membership:
                 log.warning("waiting for %s: %s", self._name, error)
         self._last_error = str(error)
 
-    async def _use(self, session: Session) -> None:
+    def _announce_contact(self) -> None:
+        """Not a part of `_use`, whose frame would keep the last callback's owner for the whole session."""
         for callback in self.on_contact:
             callback()
+
+    async def _use(self, session: Session) -> None:
+        self._announce_contact()
         # Views go first, so that a publish that was waiting shows in them when it returns.
         first = [*((self._sync_view, prefix) for prefix in self._views), (self._mark_in_touch, "")]
         self._pending = {update: [] for update in first} | self._pending

@@ -38,8 +38,8 @@ async def enter(side, url, lease):
     side.engine = membership_of(url, b"", lease)  # A side closes its `engine`.
     side.seen = await watching(side.engine)
     await side.engine.publish("nodes/paused", 1)
-    side.gaps = []
-    side.engine.on_gap.add(lambda: side.gaps.append(None))
+    side.returns = []
+    side.engine.on_contact.add(lambda: side.returns.append(None))
 
 
 @contextlib.asynccontextmanager
@@ -75,7 +75,7 @@ async def test_a_paused_member_stays_listed_and_keeps_its_session(lab, kind, url
     await child.run(lambda side: side.seen.becomes({"paused": 1, "meanwhile": 2}))
     assert await seen.stays(LEASES[kind])
     assert seen.views == [{"paused": 1}, {"paused": 1, "meanwhile": 2}]
-    assert await child.run(lambda side: side.gaps) == []
+    assert await child.run(lambda side: side.returns) == []
 
 
 @pytest.mark.parametrize("kind", ["tcp", "etcd"])
@@ -94,12 +94,12 @@ async def test_a_member_whose_loop_never_runs_goes_in_the_end_and_can_come_back(
 
 async def test_a_registry_on_the_blocked_loop_keeps_its_members_there(join):
     async with Registry() as registry:
-        member, gaps = join(registry.url, lease=LEASES["tcp"]), []
+        member, returns = join(registry.url, lease=LEASES["tcp"]), []
         await member.publish("nodes/a", 1)
-        member.on_gap.add(lambda: gaps.append(None))
+        member.on_contact.add(lambda: returns.append(None))
         time.sleep(2 * LEASES["tcp"])
         await member.publish("nodes/a", 2)
-        assert gaps == []
+        assert returns == []
 
 
 async def test_messages_stay_whole_between_beats_when_the_socket_is_full(lab):

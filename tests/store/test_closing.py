@@ -34,9 +34,11 @@ async def test_a_cache_that_is_unregistered_during_a_get_is_not_reported_as_the_
     cache = engine.register_cache("own", [bytearray(8)])
     async with kvflow.Store(engine, namespace="model", capacity="1MiB") as store:
         await store.put_blocks(["key"], cache, [0])
+        store._node.pause(True)
         getting = asyncio.ensure_future(store.get_blocks(["key"], cache, [1]))
         await asyncio.sleep(0)
         await engine.unregister(cache)
+        store._node.pause(False)
         with pytest.raises(kvflow.NotFoundError, match=r"^the memory was unregistered") as raised:
             await getting
     assert (raised.value.peer, raised.value.name) == (None, None)

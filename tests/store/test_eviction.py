@@ -39,9 +39,9 @@ async def test_eviction_takes_the_least_recent_and_a_prefixs_tail(fleet):
 
 async def test_keys_that_came_back_outlive_a_scan(fleet):
     store, _ = await fleet.client(capacity=100 * 2048)
-    await put(store, keys_in(range(50)))
-    await put(store, keys_in(range(100, 140)))
+    await put(store, keys_in(range(20)))
     assert await hits(store, keys_in(range(20))) == 20
+    await put(store, keys_in(range(20, 50)))
     for first in range(200, 320, 10):
         await put(store, keys_in(range(first, first + 10)))
     assert await store.exists(keys_in(range(50))) == [True] * 20 + [False] * 30
