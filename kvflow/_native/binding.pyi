@@ -328,7 +328,9 @@ class Core:
 class Storage:
     """What a store node holds. Making one with folders reads their indexes, without the GIL."""
 
-    def __new__(cls, memory: Any, folders: list[bytes], disk_capacity: int, write_rate: int) -> Self: ...
+    def __new__(cls, capacity: int, folders: list[bytes], disk_capacity: int, write_rate: int) -> Self: ...
+    def set_memory(self, memory: Any) -> None:
+        """Call it once, before `open_node`."""
     @property
     def identity(self) -> int:
         """Of its disk, or 0."""

@@ -44,7 +44,8 @@ cdef extern from "store/storage.h" namespace "kvflow::store" nogil:
         uint64_t capacity, write_rate
 
     cdef cppclass Storage:
-        Storage(char* memory, uint64_t capacity, DiskOptions) except +raise_failure
+        Storage(uint64_t capacity, DiskOptions) except +raise_failure
+        void set_memory(char*)
         uint64_t identity()
         void close(double timeout)
 

@@ -12,18 +12,20 @@ cdef class Storage:
     cdef object memory
     cdef readonly uint64_t identity
 
-    def __cinit__(self, memory, vector[string] folders, uint64_t disk_capacity,
-                  uint64_t write_rate):
+    def __cinit__(self, uint64_t capacity, vector[string] folders, uint64_t disk_capacity, uint64_t write_rate):
         cdef cpp.DiskOptions disk
         cdef cpp.Storage* opened
         disk.folders.swap(folders)
         disk.capacity, disk.write_rate = disk_capacity, write_rate
-        self.memory, self.generation = memoryview(memory), cpp.fork_generation()
-        cdef Py_buffer* buffer = PyMemoryView_GET_BUFFER(self.memory)
+        self.generation = cpp.fork_generation()
         with nogil:
-            opened = new cpp.Storage(<char*>buffer.buf, buffer.len, disk)
+            opened = new cpp.Storage(capacity, disk)
         self.storage = new shared_ptr[cpp.Storage](opened)
         self.identity = opened.identity()
+
+    def set_memory(self, memory):
+        self.memory = memoryview(memory)
+        self.storage.get().set_memory(<char*>PyMemoryView_GET_BUFFER(self.memory).buf)
 
     def __dealloc__(self):
         if self.generation == cpp.fork_generation():  # A forked child lacks the disk's threads.

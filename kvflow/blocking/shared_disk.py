@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from ..errors import InvalidArgumentError
+from ..errors import CapacityError, InvalidArgumentError
 from .engine import Engine
 from .store import Store
 
@@ -32,7 +32,9 @@ class SharedDisk:
             _nbytes_in(folder) + shutil.disk_usage(folder).free / devices.count(device) / self.fit_among
             for folder, device in zip(folders, devices, strict=True)
         ]
-        return min(self.capacity, int(_USABLE * min(rooms) * len(rooms)))
+        if not (room := int(_USABLE * min(rooms) * len(rooms))):
+            raise CapacityError(f"the disk of {folders[rooms.index(min(rooms))]} has no room for the store")
+        return min(self.capacity, room)
 
 
 def start_store(engine: Engine, namespace: str, capacity: int | str, disk: SharedDisk | None) -> Store:

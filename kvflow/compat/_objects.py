@@ -269,7 +269,7 @@ class ObjectStore:
     _client: StoreClient
 
     def close(self) -> int:
-        """Leave the store. The values that this member held are lost."""
+        """Hand this member's values to the others, for up to 10 s, and leave the store."""
         return self._client.close()
 
     def register_buffer(self, buffer_ptr: int, size: int) -> int:

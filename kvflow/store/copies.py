@@ -11,6 +11,7 @@ import numpy
 
 from .._util.threads import in_thread
 from ..engine.lowlevel import Grant, Plan
+from ..errors import PeerLostError
 from . import wire
 from .fleet import Fleet
 from .formats import Format
@@ -49,19 +50,28 @@ class _Listing(NamedTuple):
 class Copier:
     """One drain, or one round of repairs. A copy keeps its pin and rank, and evicts only colder values."""
 
-    def __init__(self, fleet: Fleet, node: Node, rate: float = math.inf) -> None:
+    def __init__(
+        self, fleet: Fleet, node: Node, *, rate: float = math.inf, drain_timeout: float = math.inf
+    ) -> None:
         """With no `rate`, it drains."""
         self._fleet, self._node, self._rate, self._draining = fleet, node, rate, math.isinf(rate)
+        # A silent node must not use up the time of a drain.
+        self._search_timeout = min(fleet.lowlevel.liveness, drain_timeout / 4)
 
     async def drain(self) -> None:
         """Hand over what is in memory, hottest first."""
         pages = [page async for page in self._scan()]
         ids, ranks = map(numpy.concatenate, zip(*pages, strict=True))
         hottest = ids[await in_thread("kvflow-sort", lambda: numpy.argsort(-ranks, kind="stable"))]
+        failed = 0
         async for listing in self._listings(hottest):
             for _ in range(_ATTEMPTS):
                 if await self._copy(listing):
                     break
+            else:
+                failed += len(listing.keys)
+        if failed:
+            raise PeerLostError(f"no other node could be reached for {failed:,} of them")
 
     async def repair(self) -> bool:
         """Give whether it is done. If not, a node failed on the way."""
@@ -95,19 +105,26 @@ class Copier:
 
     async def _copy(self, listing: _Listing) -> bool:
         """Give whether no node failed."""
-        fleet, own, timeout = self._fleet, self._node.member, self._fleet.lowlevel.liveness
-        others = tuple(member for member in fleet.working(timeout) if member != own)
-        if not others:
-            return len(fleet.members) <= 1
+        fleet, own = self._fleet, self._node.member
+        if self._node.paused or not fleet.lowlevel.membership.in_touch:
+            raise PeerLostError("it has been out of touch with the registry, and may have missed removals")
+        others = tuple(member for member in fleet.working(self._search_timeout) if member != own)
         id, family = int(listing.formats[0]), int(listing.families[0])
         format = Format(id, family, *wire.parse(self._node.ask(Verb.DESCRIBE, (id,)), bytes))
-        session, ranking = Session(fleet, timeout, others), Ranking((*others, own), listing.keys)
-        search = Search(session, listing.keys, [family], False)
+        asking = Session(fleet, self._search_timeout, others)
+        search = Search(asking, listing.keys, [family], False)
         await search.everywhere(numpy.arange(len(listing.keys)))
         # A node that is listed but silent has not lost its copies.
-        complete = not session.failed and len(others) + 1 >= len(fleet.members)
-        if not (complete or self._draining):
+        complete = not asking.failed and len(others) + 1 >= len(fleet.members)
+        if not (complete or (self._draining and asking.working)):
             return False
+        # One that is leaving too may be counting on this one's copy.
+        gone = search.leaving.union(asking.failed) if self._draining else set()
+        others = tuple(member for member in others if member not in gone)
+        session, ranking = (
+            Session(fleet, fleet.lowlevel.liveness, others),
+            Ranking((*others, own), listing.keys),
+        )
         lacking = self._lacking(listing, search.holdings, ranking, others)
         copied = 0
 
@@ -146,7 +163,7 @@ class Copier:
         ranking.exclude(own)
         for holding in set(holdings):
             rows = numpy.fromiter(itertools.compress(itertools.count(), map(holding.__eq__, holdings)), int)
-            holders = [member for member, format in holding if format.id == listing.formats[0]]
+            holders = [each for each, format in holding if format.id == listing.formats[0] and each in others]
             for member in (*holders, *staying):
                 ranking.exclude(member, rows)
                 ranking.count_copy(member, rows)

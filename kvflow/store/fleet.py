@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import math
+import operator
 import time
 
 from .._util.log import log
@@ -17,10 +19,13 @@ from ..registry import View
 from .formats import BUFFERS, Format
 from .placement import Member, members_among
 
+PREFIX = "store/"
+
 # For this long, a node with a disk that has left is expected back.
 ABSENCE = 600
 _LOST_NODE_BACKOFF = 1
 _LINKS_AT_ONCE = 8
+_SECONDS_BETWEEN_ASKS = 1
 
 
 class Fleet:
@@ -32,10 +37,13 @@ class Fleet:
         self._absent: dict[str, float] = {}  # By seed, until when.
         # By node: until when it is left out, of calls with up to which timeout.
         self._backoffs: dict[Member, tuple[float, float]] = {}
-        self._linking, self._link_slots = (
-            lowlevel.tasks("kvflow-store-link"),
-            asyncio.Semaphore(_LINKS_AT_ONCE),
-        )
+        self._tasks = lowlevel.tasks("kvflow-store")
+        self._link_slots, self._asking = asyncio.Semaphore(_LINKS_AT_ONCE), False
+
+    @property
+    def view(self) -> int:
+        """A digest of which nodes are listed."""
+        return functools.reduce(operator.xor, (int(member.name, 16) for member in self.members), 0)
 
     @property
     def absence_left(self) -> float:
@@ -57,13 +65,13 @@ class Fleet:
         self._absent = {seed: end for seed, end in self._absent.items() if seed not in listed and end > now}
         for member in self.members:
             if member not in before and member.incarnation != own:
-                self._linking.start(self._link_ahead(member))
+                self._tasks.start(self._link_ahead(member))
         if len(self.members) != len(before):
             log.info("the store's nodes went from %d to %d", len(before), len(self.members))
 
     async def close(self) -> None:
-        self._linking.cancel()
-        await self._linking.wait()
+        self._tasks.cancel()
+        await self._tasks.wait()
 
     def working(self, timeout: float) -> tuple[Member, ...]:
         """Those that a call with that timeout tries."""
@@ -90,6 +98,21 @@ class Fleet:
             self._backoffs[member] = now + min(spent * 4, self.lowlevel.liveness), timeout
         elif not isinstance(error, ExpiredError):
             self._backoffs[member] = now + _LOST_NODE_BACKOFF, math.inf
+
+    def ask_for_repairs(self) -> None:
+        """For replicas that a put could not make, on a node that is silent but still listed."""
+        if not self._asking:
+            self._asking = True
+            self._tasks.start(self._ask_for_repairs())
+
+    async def _ask_for_repairs(self) -> None:
+        await asyncio.sleep(_SECONDS_BETWEEN_ASKS)
+        self._asking = False
+        # Any change under the prefix starts a round of repairs on every node.
+        with contextlib.suppress(KVFlowError):  # So does the registry's return.
+            await self.lowlevel.membership.publish(
+                f"{PREFIX}repairs/{self.lowlevel.incarnation}", time.time()
+            )
 
     async def _link_ahead(self, member: Member) -> None:
         """A new link needs the node's event loop, which may be blocked by the time that a call comes."""

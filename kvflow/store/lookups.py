@@ -32,6 +32,7 @@ class _Answer(NamedTuple):
     ranks: Array
     replicas: Array
     formats: list[list[int]]
+    leaving: bool
 
 
 def formats_in(holding: Holding) -> frozenset[Format]:
@@ -46,6 +47,7 @@ class Search:
         self.holdings = [_NOWHERE] * len(keys)
         self.sizes = numpy.full(len(keys), wire.MISSING)  # Of use only where a key has one format.
         self.ranks = numpy.full(len(keys), wire.TOP_RANK, numpy.int32)
+        self.leaving = set[Member]()  # Those that said so.
         self._session, self._keys, self._uses = session, keys, uses
         self._families = numpy.array(list(families), numpy.uint64)
 
@@ -94,6 +96,8 @@ class Search:
         requests = {member: self._request(rows, self._uses) for member, rows in asked.items()}
         answers = await self._session.ask(requests, lambda member, data: _parse(data, len(asked[member])))
         for member, answer in answers.items():
+            if answer.leaving:
+                self.leaving.add(member)
             if len(answer.formats) > 1:
                 self._add(member, asked[member], answer, await self._formats(member, answer.formats))
         return answers
@@ -129,11 +133,11 @@ async def describe(session: Session, member: Member, id: int) -> Format | None:
 
 
 def _parse(data: bytes, count: int) -> _Answer:
-    holdings, sizes, ranks, replicas, lengths, ids = wire.parse(data, "<u4", "<i8", "<i4", "u1", "<u4", "<u8")
-    wire.check_lengths(count, holdings, sizes, ranks, replicas)
+    *columns, lengths, ids, leaving = wire.parse(data, "<u4", "<i8", "<i4", "u1", "<u4", "<u8", bytes)
+    wire.check_lengths(count, *columns)
+    holdings, sizes, ranks, replicas = columns
     if holdings.max(initial=0) >= len(lengths):
         raise wire.malformed("a key names no list of formats")
     ends, every = itertools.accumulate(lengths.tolist(), initial=0), ids.tolist()
-    return _Answer(
-        holdings, sizes, ranks, replicas, [every[start:end] for start, end in itertools.pairwise(ends)]
-    )
+    formats = [every[start:end] for start, end in itertools.pairwise(ends)]
+    return _Answer(holdings, sizes, ranks, replicas, formats, any(leaving))

@@ -61,15 +61,22 @@ class Node:
             options.disk_capacity,
         )
         self.paused = self._leaving = False
-        self._absence_ends = 0.0
+        self._absence_ends, self._view = 0.0, 0
         self._grant = lowlevel.open_node(self._name, storage, memory, len(memory) // wire.GRANULE)
         lowlevel.metric_set.probes.append(self._readings)
 
     @classmethod
     async def open(cls, lowlevel: LowLevel, options: NodeOptions) -> Self:
         def prepare() -> tuple[Any, Storage]:
-            memory = empty(options.capacity, "uint8")
-            return memory, Storage(memory, options.folders, options.disk_capacity, options.disk_write_rate)
+            storage = Storage(
+                options.capacity, options.folders, options.disk_capacity, options.disk_write_rate
+            )
+            try:
+                storage.set_memory(memory := empty(options.capacity, "uint8"))
+            except BaseException:
+                storage.close(_CLOSE_TIMEOUT)
+                raise
+            return memory, storage
 
         # Committing gigabytes takes seconds, and so may reading a disk's indexes.
         return cls(lowlevel, options, *await in_thread("kvflow-allocate", prepare))
@@ -96,9 +103,9 @@ class Node:
         self._leaving = True
         self._send_state()
 
-    def note_absence(self, seconds: float) -> None:
-        """For that long, it tells those who remove that a node with a disk is away."""
-        self._absence_ends = time.monotonic() + seconds
+    def note_fleet(self, view: int, absence: float) -> None:
+        """It tells those who remove which nodes it sees, and for `absence` that one with a disk is away."""
+        self._view, self._absence_ends = view, time.monotonic() + absence
         self._send_state()
 
     def stats(self) -> dict[str, int]:
@@ -106,7 +113,8 @@ class Node:
 
     def _send_state(self) -> None:
         if self._lowlevel.usable:
-            self.ask(Verb.SET_STATE, (self.paused, self._leaving, self._absence_ends - time.monotonic()))
+            absence = self._absence_ends - time.monotonic()
+            self.ask(Verb.SET_STATE, (self.paused, self._leaving, absence, self._view))
 
     def _readings(self, metrics: dict[str, tuple[str, ...]] = _GAUGES | _COUNTERS) -> Iterator[Reading]:
         with contextlib.suppress(KVFlowError):  # A scrape may have begun before the node closed.

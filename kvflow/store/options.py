@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .._util.sizes import nbytes_of
 from .._util.time import seconds
-from ..errors import InvalidArgumentError
+from ..errors import CapacityError, InvalidArgumentError
 from .wire import GRANULE
 
 Folder = str | os.PathLike[str]
@@ -43,6 +43,8 @@ def node_options(
     )
     if 0 < options.capacity < GRANULE:
         raise InvalidArgumentError(f"capacity must be 0, or at least {GRANULE} bytes, not {capacity!r}")
+    if options.capacity >= _MAX_NBYTES:
+        raise CapacityError(f"no host has a capacity of {capacity!r}")
     if options.folders and not options.capacity:
         raise InvalidArgumentError("a disk is read and written through memory, so it needs a capacity too")
     if options.folders and not 0 < options.disk_capacity < _MAX_NBYTES:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..errors import InvalidArgumentError, KVFlowError
 from ..memory.geometry import Geometry, packed_geometry
-from ..memory.layout import LayerKey, Layout, parse_axes
+from ..memory.layout import OPAQUE, LayerKey, Layout, name_dimensions, parse_axes
 from ..memory.planner import Route, route
 from .formats import BUFFERS, Format, Origin, family_of, stored_layout
 from .wire import GRANULE
@@ -74,7 +74,7 @@ def converts(reader: Reader, value: Format) -> bool:
         value.origin.whole_model and own_layers - their_layers
     ):
         return False
-    return not reader.origin.aliases and overlap(ours, theirs)
+    return not (reader.origin.aliases or value.origin.aliases) and overlap(ours, theirs)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -86,16 +86,28 @@ def overlap(one: Layout, other: Layout) -> bool:
         dict(one.layers).keys() & dict(other.layers),
     )
     try:
-        # The planner would pair opaque axes with named ones. Here nobody has said that they match.
-        same_axes = {*parse_axes(one.axes), "kv"} == {*parse_axes(other.axes), "kv"}
+        # The planner would pair any opaque axes of one size. Here nobody has said that they match.
         return bool(
-            same_axes
+            {*parse_axes(one.axes), "kv"} == {*parse_axes(other.axes), "kv"}
             and layers
+            and all(_opaque_shapes(one, key) == _opaque_shapes(other, key) for key in layers)
             and heads[0] < heads[1]
             and _route(_packed(one), _packed(other), layers, heads)
         )
     except KVFlowError:
         return False
+
+
+def _opaque_shapes(layout: Layout, key: LayerKey) -> set[tuple[int, ...]]:
+    axes = [name for name in parse_axes(layout.axes) if name != "block"]
+    return {
+        tuple(
+            size
+            for size, name in zip(shape, name_dimensions(axes, len(shape)), strict=True)
+            if name == OPAQUE
+        )
+        for _, shape in dict(layout.layers)[key]
+    }
 
 
 def _converted(reader: Reader, layout: Layout, sources: list[Format]) -> tuple[Part, ...]:

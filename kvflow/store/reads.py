@@ -105,7 +105,9 @@ class Read:
         while missing := [row for row in tried if self._sizes[row] < 0]:
             if failures < len(session.failed):
                 await search.everywhere(numpy.array(missing))
-                failures = len(session.failed)
+                if failures := len(session.failed):
+                    # A node that has just left may have handed its values to one that was tried before.
+                    tried = {row: set() for row in missing}
             if not await self._load_found(search, missing, tried):
                 break
         return self._sizes

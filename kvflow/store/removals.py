@@ -1,7 +1,9 @@
 """Removes keys from every node, and says so if one of them may yet bring a key back."""
 
+import asyncio
 import secrets
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy
 
@@ -14,7 +16,15 @@ from .wire import Array, Verb
 # A removal of this family names namespaces in place of keys, and stands for any of their labelled values.
 LABELLED = 2
 
-_MAX_PASSES = 8
+_MAX_PASSES = 10
+_FIRST_DELAY = 0.005  # It doubles with each pass.
+
+
+class _Answer(NamedTuple):
+    copied: int
+    disk_failed: int
+    absence: int
+    view: int
 
 
 class UnconfirmedError(PeerLostError):
@@ -39,26 +49,32 @@ async def remove(
     chosen = numpy.array(list(families), numpy.uint64), keys, numpy.array(list(formats), numpy.uint64)
     request = wire.request(Verb.REMOVE, (secrets.randbits(64),), *chosen)
     fleet, found = session.fleet, numpy.zeros(len(keys), bool)
-    confirmed: dict[Member, Array] = {}
+    confirmed: dict[Member, _Answer] = {}
 
-    def parse(_: Member, answer: bytes) -> Array:
-        there, flags = wire.parse(answer, "u1", "u1")
+    def parse(_: Member, answer: bytes) -> _Answer:
+        there, flags, view = wire.parse(answer, "u1", "u1", "<u8")
         wire.check_lengths(len(keys), there)
         wire.check_lengths(3, flags)
+        wire.check_lengths(1, view)
         found[there > 0] = True
-        return flags  # type: ignore[no-any-return]
+        return _Answer(*flags.tolist(), *view.tolist())
 
-    for _ in range(_MAX_PASSES):
+    for passes in range(1, _MAX_PASSES + 1):
         session.members = fleet.members
         confirmed |= (answers := await session.ask_all(request, parse))
-        # A copy that was on its way may have reached a node just after the removal did.
-        copied = any(copied for copied, _, _ in answers.values())
-        if not copied and all(each in confirmed or each in session.failed for each in fleet.members):
+        if any(answer.copied for answer in answers.values()):
+            # A copy that was on its way may have reached a node just after the removal did.
+            doubt = "the keys are being put and copied again as fast as they are removed"
+        elif not all(each in confirmed or each in session.failed for each in fleet.members):
+            doubt = "nodes keep joining"
+        elif any(answer.view != fleet.view for answer in answers.values()):
+            # This member may not have heard of a node yet, and nothing would tell that one later.
+            doubt = "the members do not yet agree on which nodes there are"
+            await asyncio.sleep(min(_FIRST_DELAY * 2**passes, session.left))
+        else:
             break
-        if not session.left:
-            raise UnconfirmedError("its time ran out")
-    else:
-        raise UnconfirmedError("the keys are being put and copied again as fast as they are removed")
+        if passes == _MAX_PASSES or not session.left:
+            raise UnconfirmedError(doubt)
     for member, error in session.failed.items():
         if member in fleet.members or member.disk_capacity or not confirmed:
             raise UnconfirmedError(f"the node at {member.address} did not confirm it: {error}")
@@ -66,7 +82,7 @@ async def remove(
         raise UnconfirmedError("no node is listed to keep it for those that may be away")
     if not fleet.lowlevel.membership.in_touch:
         raise UnconfirmedError("this member is out of touch with the registry, and may not know every node")
-    for member, (_, disk_failed, absence) in confirmed.items():
+    for member, (_, disk_failed, absence, _) in confirmed.items():
         if disk_failed:
             raise UnconfirmedError(f"the node at {member.address} could not erase it from its disk")
         if (absence or fleet.absence_left) and not despite_absence:

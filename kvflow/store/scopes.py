@@ -95,7 +95,11 @@ class Scope:
         self.check_named(layout)
         own = [cache for cache in self._lowlevel.caches() if cache.layout == layout]
         whole_model = any(geometry_of(cache).whole_model for cache in own)
-        exact = any(self._has_rival(layout, self._users.get(layout) or _Users({cache.name})) for cache in own)
+        exact = any(
+            geometry_of(cache).aliases
+            or self._has_rival(layout, self._users.get(layout) or _Users({cache.name}))
+            for cache in own
+        )
         return reader_of(layout, Origin(whole_model=whole_model, exact=exact))
 
     def _check(self, cache: Cache, same: Sequence[Cache]) -> _Users:
@@ -113,17 +117,23 @@ class Scope:
     def _has_rival(self, layout: Layout, users: _Users) -> bool:
         """Whether the engine has, or has used, a cache that converts to this one but may hold something else.
 
-        That may be V beside K, in another order, or a draft model beside a larger one. Ranks of one model
-        differ in their shards alone.
+        That may be V beside K, in another order, or a draft model beside a larger one.
         """
         others = [cache.layout for cache in self._lowlevel.caches() if cache.name not in users.names]
         others += [other for other, theirs in self._users.items() if not theirs.names <= users.names]
         return any(
             other.tag == layout.tag
-            and (other.axes != layout.axes or dict(other.layers).keys() != dict(layout.layers).keys())
+            and other != layout
+            and not _are_ranks(layout, other)
             and overlap(layout, other)
             for other in others
         )
+
+
+def _are_ranks(one: Layout, other: Layout) -> bool:
+    """Whether they could be two ranks of one model."""
+    alike = one.axes == other.axes and dict(one.layers).keys() == dict(other.layers).keys()
+    return alike and bool(one.shard and other.shard) and one.shard != other.shard
 
 
 def _on_device(cache: Cache) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 from collections.abc import Awaitable, Callable
 
@@ -12,13 +13,11 @@ from ..errors import KVFlowError
 from . import wire
 from .catching_up import Position, catch_up, position_of
 from .copies import Copier
-from .fleet import Fleet
+from .fleet import PREFIX, Fleet
 from .node import Node
 from .options import NodeOptions
 from .placement import Member
 from .session import addressed
-
-PREFIX = "store/"
 
 # Nodes often leave or join several at a time, and one round of repairs then serves for all.
 _REPAIR_DELAY = 1
@@ -46,7 +45,7 @@ class Service:
         self._tasks.start(self._repeat(self._repair_due, self._repair, _REPAIR_DELAY))
 
     def members_changed(self) -> None:
-        self._node.note_absence(self._fleet.absence_left)
+        self._node.note_fleet(self._fleet.view, self._fleet.absence_left)
         self._catch_up_due.set()
         self._repair_due.set()
 
@@ -56,15 +55,18 @@ class Service:
         if not self._fleet.lowlevel.usable:
             return
         self._node.refuse_values()
-        steps: list[Callable[[], Awaitable[object]]] = [self._flush] if self._options.folders else []
-        # One that has not caught up would hand over values that were removed.
-        if self._others() and not self._node.paused:
-            steps.append(Copier(self._fleet, self._node).drain)
-        try:
-            async with deadline(timeout, lambda: "handing them over"):
-                await together(steps)
-        except KVFlowError as error:
-            log.warning("the store node leaves some values behind: %s", error)
+
+        async def within_time(step: Callable[[], Awaitable[None]]) -> None:
+            try:
+                async with deadline(timeout, lambda: "handing them over"):
+                    await step()
+            except KVFlowError as error:
+                log.warning("the store node leaves some values behind: %s", error)
+
+        steps: list[Callable[[], Awaitable[None]]] = [self._flush] if self._options.folders else []
+        if self._others():
+            steps.append(Copier(self._fleet, self._node, drain_timeout=timeout).drain)
+        await together(functools.partial(within_time, step) for step in steps)
 
     async def leave(self) -> None:
         self._membership.on_contact.discard(self._returned)
@@ -108,9 +110,8 @@ class Service:
         return not self._behind and all(each in answered for each in due if each.disk_capacity)
 
     async def _repair(self) -> bool:
-        if self._node.paused or not self._others():
-            return True
-        return await Copier(self._fleet, self._node, self._options.repair_rate).repair()
+        copier = Copier(self._fleet, self._node, rate=self._options.repair_rate)
+        return not self._others() or await copier.repair()
 
     async def _flush(self) -> None:
         lowlevel, member = self._fleet.lowlevel, self._node.member

@@ -19,7 +19,7 @@ from ..memory.layout import Layout
 from ..metrics import Reading
 from ..registry import View
 from . import removals, writes
-from .fleet import Fleet
+from .fleet import PREFIX, Fleet
 from .formats import BUFFERS, Format
 from .keys import Continuation, Key, continuation, digests
 from .lookups import Holding, Search, formats_in
@@ -28,7 +28,7 @@ from .options import Folders, Size, node_options
 from .readers import Reader, converts, cover
 from .reads import Read
 from .scopes import Scope
-from .service import PREFIX, Service
+from .service import Service
 from .session import Session
 from .values import Buffers, CacheBlocks, Values
 from .wire import Array

@@ -49,7 +49,7 @@ _NUMBERS = {
     verb: struct.Struct("<B" + codes)
     for verb, codes in zip(
         Verb,
-        ["B", "BddQ", "BddQQ", "Q", "", "Q", "Q", "d", "IQ", "IB", "", "", "", "dQ", "Id", "", "BBd"],
+        ["B", "BddQ", "BddQQ", "Q", "", "Q", "Q", "d", "IQ", "IB", "", "", "", "dQ", "Id", "", "BBdQ"],
         strict=True,
     )
 }

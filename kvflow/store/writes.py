@@ -73,6 +73,8 @@ async def put(
         values.labels,
     )
     results = await write(session, batch, ranking_of(session.members, keys), lacking)
+    if len(session.working) < len(session.fleet.members) and lacking[results < wire.FULL].any():
+        session.fleet.ask_for_repairs()
     return list(map(_RESULTS.__getitem__, results.tolist()))
 
 

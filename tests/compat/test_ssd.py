@@ -5,6 +5,7 @@ import shutil
 from contextlib import ExitStack, closing
 
 import pytest
+from support.disks import wait_until_written
 
 from kvflow.blocking.shared_disk import SharedDisk
 from kvflow.compat import memcache_hybrid
@@ -63,8 +64,9 @@ def test_members_that_share_a_path_serve_from_it_after_eviction_and_a_restart(jo
     for restarted in False, True:
         with ExitStack() as stack:
             first, second = (stack.enter_context(closing(join())) for _ in range(2))
-            if not restarted:
-                assert {first.put(key, value) for key, value in VALUES.items()} == {0}
+            for count, (key, value) in enumerate({} if restarted else VALUES.items(), 1):
+                assert first.put(key, value) == 0
+                wait_until_written(count * len(value))
             assert [key for key, value in VALUES.items() if second.get(key) != value] == []
     assert sorted(folder.name[-2:] for folder in disk.iterdir()) == ["-0", "-1"]
 

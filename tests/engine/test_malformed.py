@@ -7,7 +7,7 @@ import pytest
 import kvflow
 from kvflow.control.address import parse_address
 from kvflow.memory.geometry import peers_geometry
-from kvflow.store.service import PREFIX
+from kvflow.store.fleet import PREFIX
 
 
 @pytest.mark.parametrize(

@@ -196,7 +196,7 @@ Seeds store_seeds() {
                         ask(15, Verb::kRemove, 1ul, all, keys, all) + frame(Frame::kEnd, 11, Status{})},
       {"store-copy", put + ask(7, Verb::kScan, 0u, '\0') + ask(9, Verb::kList, std::vector{1u, 2u}) +
                          write(11, true, {{5, 6}, {1, 2}}, 10) + ask(13, Verb::kCommit, 11ul) +
-                         ask(15, Verb::kFlush) + ask(17, Verb::kSetState, '\1', '\1', 1.0)},
+                         ask(15, Verb::kFlush) + ask(17, Verb::kSetState, '\1', '\1', 1.0, 1ul)},
       {"store-catch-up", put + ask(7, Verb::kLeased, 5.0, keys) + ask(9, Verb::kLabels, 0u, 0ul, "a") +
                              ask(11, Verb::kKnown) + ask(13, Verb::kSupersede, keys, std::vector{8ul, 10ul}) +
                              ask(15, Verb::kApply, 1e10, 2ul, family, keys) + ask(17, Verb::kUnheard, all) +

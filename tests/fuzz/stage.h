@@ -42,8 +42,6 @@ class Registration {
     CHECK(core.grant(kBlocks, tensors, access, "a layout").grant == id);
   }
 
-  char* data() { return tensors_[0].data(); }
-
   void forbid() {
     for (auto& bytes : tensors_) ASAN_POISON_MEMORY_REGION(bytes.data(), bytes.size());
   }
@@ -107,8 +105,8 @@ class Stage {
   }
 
   void open_node() {
-    char* memory = add(kNodeMemory, 1, kNodeNbytes, kPrivate, true).data();
-    const auto storage = std::make_shared<store::Storage>(memory, kNodeNbytes, store::Disk::Options{});
+    add(kNodeMemory, 1, kNodeNbytes, kPrivate, true);
+    const auto storage = std::make_shared<store::Storage>(kNodeNbytes, store::Disk::Options{});
     core.open_node(kNodeName, storage, kNodeMemory);
   }
 

@@ -164,7 +164,7 @@ async def test_look_ups_behind_a_blocked_loop(pair, nbytes, tmp_path):
     await pair.far.run(cap_memory, 384 * MIB)
     blocked = pair.far.run(block)
     await eventually((tmp_path / "begun").exists)
-    count, total = LIMITS["Look-ups or store calls behind a blocked loop"]
+    count, total = LIMITS["Look-ups behind a blocked loop"]
     try:
         await ask_in_vain(pair, bytes(nbytes), min(count, total // nbytes) - 1)
         last = post(pair.peer, Call.QUERY, bytes(nbytes))

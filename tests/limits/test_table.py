@@ -22,7 +22,7 @@ CONSTANTS = {
     "Registrations, and selections that are offered or reserved": "_native/core/grant_table.h:kSlots",
     "Worker threads": "engine/settings.py:_MAX_WORKERS",
     "Look-ups waiting for a name": "engine/registrations.py:_MAX_WAITERS",
-    "Look-ups or store calls behind a blocked loop": "_native/core/events.h:kMaxQueries,kMaxQueryNbytes",
+    "Look-ups behind a blocked loop": "_native/core/events.h:kMaxQueries,kMaxQueryNbytes",
     "Links of an engine, with those being negotiated": "engine/links.py:_MAX_LINKS",
     "Connections not yet authenticated": "control/acceptor.py:_MAX_PENDING",
     "Time to authenticate": "control/acceptor.py:AUTH_TIMEOUT",

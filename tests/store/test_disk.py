@@ -75,6 +75,9 @@ async def test_a_full_disk_drops_its_oldest_but_not_what_is_used_or_pinned(fleet
     assert await hits(store, KEYS[:32], NBYTES) == 2
     assert await hits(store, keys_in(range(1540, 1640)), NBYTES) == 100
     assert sum(map(len, files_in(tmp_path).values())) <= 2 << 20
+    await store.close()
+    await store.start()
+    assert await hits(store, KEYS[:2], NBYTES) == 2
 
 
 @any_transport
@@ -114,6 +117,25 @@ async def test_a_key_that_was_removed_meanwhile_does_not_come_back_from_a_disk(f
     assert await away.exists(KEYS) == [False, True] * 128
 
 
+@any_transport
+async def test_a_folder_that_was_left_out_for_a_run_brings_no_removed_key_back(fleet, tmp_path):
+    engine = (await fleet.client())[1].engine
+
+    def node(names):
+        return kvflow.Store(engine, capacity="4MiB", **on(*(tmp_path / name for name in names)))
+
+    async with node("ab") as store:
+        await put(store, KEYS)
+        await store.remove(KEYS[:8])
+        await put(store, KEYS[:8])
+    async with node("a") as store:
+        await store.remove(KEYS[128:])
+    for again in KEYS[128:130], []:
+        async with node("ab") as store:
+            await put(store, again)
+            assert await store.exists(KEYS) == [True] * 130 + [False] * 126
+
+
 def damage(folder, draw):
     for path in draw.sample(files := sorted(files_in(folder)), min(len(files), 6)):
         data = bytearray(path.read_bytes())
@@ -129,7 +151,10 @@ def damage(folder, draw):
 
 
 @any_transport
-async def test_a_node_that_is_killed_as_it_writes_starts_again_with_no_wrong_byte(fleet, tmp_path):
+async def test_a_node_that_is_killed_as_it_writes_starts_again_with_no_wrong_byte(
+    fleet, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("kvflow.store.fleet.ABSENCE", 0)  # With a damaged header, it returns as another node.
     (store, _), draw, numbers = await fleet.client(), random.Random(19), itertools.count(1000)
     safe, removed, keys = [], [], []
 

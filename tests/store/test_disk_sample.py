@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import kvflow
-from kvflow.store.catalogue import Catalogue
 from kvflow.store import wire
+from kvflow.store.catalogue import Catalogue
+from kvflow.store.keys import digests
 from kvflow.store.values import Buffers
 
 SAMPLE = Path(__file__).with_name("disk-v1")
@@ -22,14 +23,20 @@ def store_on(engine, folder):
 
 
 def register(engine, name, layers, shard=None):
-    return engine.register_cache(name, dict(enumerate(layers)), axes="block token head dim", shard=shard, tag="a")
+    return engine.register_cache(
+        name, dict(enumerate(layers)), axes="block token head dim", shard=shard, tag="a"
+    )
 
 
 async def write_sample(folder):
     async with kvflow.Engine() as engine, store_on(engine, folder) as store:
-        await store.batch_put(["text é", b"\xff\0bytes", "removed"], [b"one", b"two" * 100, b"three"], replicas=2)
+        await store.batch_put(
+            ["text é", b"\xff\0bytes", "removed"], [b"one", b"two" * 100, b"three"], replicas=2
+        )
         for rank in range(2):
-            cache = register(engine, f"rank {rank}", KV[:, :, :, rank : rank + 1].copy(), kvflow.Shard(rank, 2, 2))
+            cache = register(
+                engine, f"rank {rank}", KV[:, :, :, rank : rank + 1].copy(), kvflow.Shard(rank, 2, 2)
+            )
             await store.put_blocks(BLOCK_KEYS, cache, [0, 1])
         await Catalogue(store).put([b"named"], Buffers([b"four"], False, None), [0], 1, 0, False)
         await store._service._flush()
@@ -54,7 +61,7 @@ async def test_a_sample_opens_whole(folder):
         assert await store.get_blocks(BLOCK_KEYS, register(engine, "whole", whole), [0, 1]) == [True, True]
         assert np.array_equal(whole, KV)
         _, removals = wire.parse(store._node.ask(wire.Verb.UNHEARD, (), b""), bytes, bytes)
-        assert len(wire.split(removals)) == 1
+        assert digests("sample", ["removed"]).tobytes() in removals
         assert await Catalogue(store).get([b"named"]) == [b"four"]
         assert await Catalogue(store).names_to_remove() == [b"named"]
 

@@ -7,6 +7,8 @@ import pytest
 from support import Spec, any_transport, every_path
 from support.model import HEAD_MAJOR
 
+import kvflow
+
 from .values import keys_in, put, until_all_see
 
 KEYS = keys_in(range(4))
@@ -139,3 +141,33 @@ async def test_caches_of_one_engine_are_converted_only_if_declared_the_same(flee
     assert not any(await store.get_blocks(KEYS, other.cache, other.blocks))
     store.declare_same(first.cache, other.cache)
     await assert_loads(store, [other])
+
+
+@any_transport
+@pytest.mark.parametrize(
+    ("axes", "shape", "shard", "engines"),
+    [("block ...", (1, 1, 4, 2), None, 2), ("block token head dim", (1, 4, 1, 2), kvflow.Shard(0, 1, 1), 1)],
+    ids=["other unnamed axes", "a shard beside none"],
+)
+async def test_caches_that_only_fit_each_other_are_not_converted(fleet, axes, shape, shard, engines):
+    writer, one = await fleet.client("1MiB")
+    reader, other = (writer, one) if engines == 1 else await fleet.client()
+    keys = one.engine.register_cache("K", [np.ones((1, 4, 1, 2))], axes=axes)
+    values = other.engine.register_cache("V", [np.zeros(shape)], axes=axes, shard=shard)
+    await writer.put_blocks(["key"], keys, [0])
+    assert await reader.get_blocks(["key"], values, [0]) == [False]
+
+
+@any_transport
+async def test_a_match_does_not_promise_to_convert_layers_that_share_a_tensor(fleet):
+    (writer, one), (asker, other) = await fleet.client("1MiB"), await fleet.client()
+
+    def register(engine, shard):
+        layers = dict.fromkeys("ab", np.ones((1, 4, len(shard.held), 2)))
+        return engine.register_cache(str(shard), layers, axes="block token head dim", shard=shard)
+
+    for rank in range(2):
+        await writer.put_blocks(["key"], register(one.engine, kvflow.Shard(rank, 2, 2)), [0])
+    whole = register(other.engine, kvflow.Shard(0, 1, 2))
+    for store in writer, asker:
+        assert await store.match_prefix(["key"], [whole.layout]) == 0

@@ -99,7 +99,75 @@ async def test_a_drain_hands_over_the_hottest_and_evicts_nothing_hotter(fleet):
 
 
 @any_transport
-async def test_a_drain_that_cannot_finish_ends_at_its_timeout_and_says_so(fleet, caplog):
+async def test_a_drain_does_not_count_on_a_node_that_is_leaving_too(fleet):
+    nodes = []
+    for _ in range(2):
+        nodes.append((await fleet.client("4MiB"))[0])
+        await until_all_see(len(nodes), *nodes)
+        await put(nodes[0], KEYS)  # Those whose home is the second then lie on both.
+    staying, _ = await fleet.client("4MiB")
+    await until_all_see(3, *nodes)
+    nodes[1]._node.refuse_values()
+    await nodes[0].close()
+    assert held_by([staying]) == 200
+
+
+@any_transport
+async def test_a_silent_node_does_not_use_up_a_drain(fleet):
+    leaving, _ = await fleet.client("4MiB", {"drain_timeout": 4})
+    await put(leaving, KEYS)
+    silent, (staying, _) = await fleet.node(), await fleet.client("4MiB")
+    await until_all_see(3, leaving)
+    await silent.freeze()
+    await leaving.close()
+    silent.thaw()
+    assert held_by([staying]) == 200
+
+
+@any_transport
+async def test_a_node_that_may_have_missed_removals_hands_nothing_over(fleet, caplog):
+    away, relay = await cut_off_node(fleet)
+    await put(away, KEYS)
+    other, _ = await fleet.client("4MiB")
+    await until_all_see(2, away)
+    await relay.cut()
+    await until_all_see(1, other)
+    await eventually(lambda: not away._lowlevel.membership.in_touch)
+    await other.remove(KEYS)
+    await away.close()
+    assert held_by([other]) == 0 and "may have missed removals" in caplog.text
+
+
+@any_transport
+async def test_a_member_that_has_not_heard_of_a_node_cannot_make_sure_of_a_removal(fleet):
+    relay = await fleet.lab.relay(fleet.url.removeprefix("tcp://"))
+    (first, _), (late, _) = await fleet.client("4MiB"), await fleet.client(registry=relay.address)
+    relay.inbound.pause()
+    await fleet.client("4MiB")
+    await until_all_see(2, first)
+    await put(first, KEYS)
+    with pytest.raises(kvflow.PeerLostError, match="could not make sure"):
+        await late.remove(KEYS, timeout=0.3)
+    removing = await started(late.remove(KEYS))
+    relay.inbound.resume()
+    await removing
+    assert not any(await first.exists(KEYS))
+
+
+@any_transport
+async def test_replicas_that_a_put_could_not_make_are_made_later(fleet):
+    silent, (node, _) = await fleet.node(), await fleet.client("4MiB", NO_DRAIN)
+    await until_all_see(2, node)
+    store, _ = await fleet.client()
+    await asyncio.sleep(1.5)  # No round of repairs is still due from the joins.
+    await silent.freeze()
+    assert await put(store, KEYS, replicas=2, timeout=2) == ["stored"] * 200
+    silent.thaw()
+    await silent.run(lambda side: eventually(lambda: held_by([side.store]) == 200))
+
+
+@any_transport
+async def test_a_drain_that_no_node_answers_says_so(fleet, caplog):
     leaving, _ = await fleet.client("4MiB", {"drain_timeout": 0.2})
     await put(leaving, KEYS)
     other = await fleet.node()
@@ -107,6 +175,15 @@ async def test_a_drain_that_cannot_finish_ends_at_its_timeout_and_says_so(fleet,
     await other.freeze()
     await leaving.close()
     other.thaw()
+    assert "leaves some values behind" in caplog.text
+
+
+@any_transport
+async def test_a_drain_ends_at_its_timeout(fleet, tmp_path, caplog):
+    options = {"drain_timeout": 0.2, "disk": tmp_path, "disk_capacity": "8MiB", "disk_write_rate": "1KiB/s"}
+    leaving, _ = await fleet.client("4MiB", options)
+    await put(leaving, KEYS)
+    await leaving.close()
     assert "leaves some values behind: handing them over: timed out after 0.2 s" in caplog.text
 
 
@@ -201,13 +278,13 @@ async def test_a_node_that_missed_more_removals_than_are_kept_drops_its_values(f
 @any_transport
 async def test_a_removal_that_is_not_sure_says_so(fleet, tmp_path):
     store, _ = await fleet.client()
-    with pytest.raises(kvflow.PeerLostError, match="could not make sure.*no node"):
+    with pytest.raises(kvflow.PeerLostError, match=r"could not make sure.*no node"):
         await store.remove(["1"])
     frozen, (node, _) = await fleet.node(), await fleet.client("1MiB")
     await until_all_see(2, store)
     await put(store, ["1"], replicas=2)
     await frozen.freeze()
-    with pytest.raises(kvflow.PeerLostError, match="could not make sure.*did not confirm"):
+    with pytest.raises(kvflow.PeerLostError, match=r"could not make sure.*did not confirm"):
         await store.remove(["1"], timeout=0.5)
     assert held_by([node]) == 0
     frozen.thaw()
@@ -217,7 +294,7 @@ async def test_a_removal_that_is_not_sure_says_so(fleet, tmp_path):
     await durable.close()
     await until_all_see(2, store, node)
     for client in store, (await fleet.client())[0]:
-        with pytest.raises(kvflow.PeerLostError, match="could not make sure.*with a disk is away"):
+        with pytest.raises(kvflow.PeerLostError, match=r"could not make sure.*with a disk is away"):
             await client.remove(["1"])
     await fleet.client("1MiB", {"disk": tmp_path, "disk_capacity": "8MiB"})
     await until_all_see(3, store, node)

@@ -107,6 +107,15 @@ bool Index::admit(Id id) {
   return true;
 }
 
+void Index::end_admission(Id id, bool keeps_memory) {
+  table_[id].place = Entry::kInMemory;
+  if (!keeps_memory) {
+    held_nbytes_ -= rounded(table_[id].nbytes);
+    deallocate(id);
+  }
+  release(id);
+}
+
 bool Index::is_queued(const Entry& entry) const {
   return entry.state == Entry::kStored && entry.place == Entry::kInMemory && entry.holders == 0;
 }

@@ -64,6 +64,8 @@ class Index {
   Id recover(const Record& record, Disk::Location location);
   // Gives such a value room to be loaded into, and holds it. False if there is too little.
   bool admit(Id id);
+  // Releases it. If it does not keep its memory, it lies on the disk alone again.
+  void end_admission(Id id, bool keeps_memory);
 
   // While a value is held, its memory is not evicted or reused.
   void hold(Id id);

@@ -37,7 +37,7 @@ bool LookUp::step(bool) {
   for (const Id id : held_) index_.use(id, true);
   Buffer out;
   out.put_array(holdings).put_array(sizes).put_array(ranks).put_array(replicas);
-  reply(out.put_array(lengths).put_array(formats).view());
+  reply(out.put_array(lengths).put_array(formats).put_array(std::vector{node_->state.leaving}).view());
   return true;
 }
 

@@ -82,7 +82,7 @@ void Node::called(Link& link, uint64_t id, Reader& body) {
 std::string Node::answer(Verb verb, Reader& body) {
   changed();
   if (verb != Verb::kSetState) return upkeep(*this, verb, body);
-  state = {body.get<uint8_t>(), body.get<uint8_t>(), now() + body.get<Seconds>()};
+  state = {body.get<uint8_t>(), body.get<uint8_t>(), now() + body.get<Seconds>(), body.get<uint64_t>()};
   return {};
 }
 
@@ -123,6 +123,7 @@ void Node::stop_exports() {
 
 void Node::disk_was_slow() {
   ++disk_timeouts_;
+  if (!stopped_) storage->tier->abandon_loads();
   if (now() - std::exchange(last_disk_timeout_, now()) > kQuietBetweenWarnings)
     warn("the store's disk is too slow for its readers' timeouts, so they get misses");
 }

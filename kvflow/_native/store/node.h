@@ -43,6 +43,7 @@ class Node : public std::enable_shared_from_this<Node>, Counted {
     uint8_t paused = false;     // It may have missed removals, so only those are answered.
     uint8_t leaving = false;    // It takes no more values.
     Seconds absence_until = 0;  // Until then, a node with a disk counts as away.
+    uint64_t view = 0;          // A digest of which nodes are listed.
   };
 
   // `memory` is the grant of the storage's memory.
@@ -64,7 +65,7 @@ class Node : public std::enable_shared_from_this<Node>, Counted {
   void ended(Visit& visit);
   // Stops copies to other nodes, since one of them holds a value that has been removed.
   void stop_exports();
-  // Counts a load that a client gave up on.
+  // A client has given up on a load.
   void disk_was_slow();
 
   Runtime& runtime;

@@ -27,10 +27,15 @@ bool Read::step(bool overdue) {
     }
     if (!awaited_.empty() || ready == 0) return wait_at_most(wait_), false;
   }
-  if (more_to_come && ready == 0 && node_->storage->tier->is_loading()) node_->disk_was_slow();
+  gave_up_ = more_to_come && ready == 0 && node_->storage->tier->is_loading();
   // A client that got nothing in all that time is not asked to come back.
   answer(ids, more_to_come && ready > 0);
   return true;
+}
+
+void Read::finish() {
+  release_all();
+  if (gave_up_) node_->disk_was_slow();
 }
 
 bool Read::awaits_a_load() {

@@ -22,6 +22,7 @@ class Read final : public Visit {
 
  private:
   bool step(bool overdue) override;
+  void finish() override;
   bool awaits_a_load();
   // Holds each key's entry, and gives it, or 0.
   std::vector<Id> find_all();
@@ -34,6 +35,7 @@ class Read final : public Visit {
   const uint64_t format_;
   const std::vector<Key> keys_;
   std::vector<Id> awaited_;
+  bool gave_up_ = false;
 };
 
 }  // namespace kvflow::store

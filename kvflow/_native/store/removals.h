@@ -16,6 +16,9 @@ inline Seconds wall_time() {
   return std::chrono::duration<Seconds>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
+// A removal of this family names the first bytes of labels. Mirrors store/removals.py.
+constexpr uint64_t kLabelled = 2;
+
 // One call's keys, in all formats of some families, or with none named, of all.
 struct Removal {
   Seconds time = 0;

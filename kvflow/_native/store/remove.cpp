@@ -34,7 +34,7 @@ Remove::Remove(Link& link, Node& node, Reader& in) : Visit(link, node) {
 bool Remove::step(bool) {
   if (node_->synced < sync_) return false;
   const std::vector<uint8_t> flags{copied_, node_->certain < sync_, now() < node_->state.absence_until};
-  reply(Buffer().put_array(found_).put_array(flags).view());
+  reply(Buffer().put_array(found_).put_array(flags).put_array(std::vector{node_->state.view}).view());
   return true;
 }
 

@@ -1,18 +1,47 @@
 #include "store/storage.h"
 
+#include "core/segment.h"
+
 namespace kvflow::store {
 
-Storage::Storage(char* memory, uint64_t capacity, const Disk::Options& disk) : index(capacity) {
+Storage::Storage(uint64_t capacity, const Disk::Options& disk) : index(capacity) {
   if (disk.folders.empty()) return;
-  tier.emplace(index, memory, disk);
+  tier.emplace(index, disk);
+  Seconds applied_until = 0;  // To every folder that has values.
   for (const std::string& note : tier->disk().take_notes()) {
     attempt([&] {
       Reader in(note);
+      const bool applied = tier->disk().found_only_in(in.get_array<uint64_t>());
       removals.forget_before(in.get<Seconds>());
+      const auto heard = in.get<Seconds>();
       // The disk may have dropped the notes before this one.
-      if (const auto heard = in.get<Seconds>(); heard > removals.heard()) removals.forget_before(heard);
-      removals.add(Removal::decode(in));
+      if (heard > removals.heard()) removals.forget_before(heard);
+      Removal removal = Removal::decode(in);
+      if (applied) applied_until = std::max({applied_until, heard, removal.time});
+      removals.add(std::move(removal));
     });
+  }
+  if (removals.heard() > applied_until) apply_again(applied_until);
+  // This says that all are now applied to these folders.
+  if (removals.heard() > 0) record({removals.heard(), random_word(), {}, {}});
+}
+
+void Storage::apply_again(Seconds since) {
+  std::set<std::string> scopes;
+  for (const Removal& removal : removals.all()) {
+    if (removal.time <= since) continue;
+    for (const Key& key : removal.keys) {
+      if (removal.families == std::vector{kLabelled}) scopes.emplace(Buffer().put(key).view());
+      index.table().each(key, [&](Id id) {
+        if (is_among(index.format_of(id), removal.families)) index.remove(id);
+      });
+    }
+  }
+  for (Id id = 1; id < index.table().end(); ++id) {
+    if (index[id].state != Entry::kStored) continue;
+    const bool named =
+        index[id].labelled && scopes.count(index.labels().at(id).label.text.substr(0, sizeof(Key)));
+    if (named || removals.horizon() > since) index.remove(id);
   }
 }
 
@@ -20,7 +49,7 @@ void Storage::record(Removal removal) {
   if (tier) {
     tier->advance();  // The note counts as having applied the removal, so it follows the erasures.
     Buffer note;
-    removal.encode(note.put(removals.horizon()).put(removals.heard()));
+    removal.encode(note.put_array(tier->disk().identities()).put(removals.horizon()).put(removals.heard()));
     tier->disk().erase({}, std::string(note.view()));
   }
   removals.add(std::move(removal));

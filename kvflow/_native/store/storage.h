@@ -11,7 +11,11 @@ namespace kvflow::store {
 class Storage : Counted {
  public:
   // With no folders, there is no disk.
-  Storage(char* memory, uint64_t capacity, const Disk::Options& disk);
+  Storage(uint64_t capacity, const Disk::Options& disk);
+  // It comes afterwards, since committing it takes long, and a folder may be refused.
+  void set_memory(char* memory) {
+    if (tier) tier->memory = memory;
+  }
 
   // Keeps a removal that has been applied, on the disk too.
   void record(Removal removal);
@@ -30,6 +34,9 @@ class Storage : Counted {
   Removals removals;
 
  private:
+  // For removals that were made while a folder was left out.
+  void apply_again(Seconds since);
+
   const Seconds opened_ = wall_time();
 };
 

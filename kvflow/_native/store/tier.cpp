@@ -10,8 +10,8 @@ constexpr int kMaxWrites = 4096;
 
 }  // namespace
 
-Tier::Tier(Index& index, char* memory, const Disk::Options& options)
-    : index_(index), memory_(memory), max_rewritable_nbytes_(options.capacity / 4) {
+Tier::Tier(Index& index, const Disk::Options& options)
+    : index_(index), max_rewritable_nbytes_(options.capacity / 4) {
   disk_.emplace(options,
                 [this](const Record& record, Disk::Location location) { return found(record, location); });
   index_.below = this;
@@ -30,7 +30,7 @@ Disk::Pieces Tier::pieces_of(Id id) const {
   std::vector<Span> spans;
   index_.add_spans(id, spans);
   Disk::Pieces pieces;
-  for (const Span& span : spans) pieces.push_back({memory_ + span.offset, span.nbytes});
+  for (const Span& span : spans) pieces.push_back({memory + span.offset, span.nbytes});
   return pieces;
 }
 
@@ -55,9 +55,13 @@ void Tier::stored(Id id) {
 
 void Tier::used(Id id) {
   const Entry& entry = index_[id];
+  if (!entry.location || disk_->is_old(entry.location)) rewrite(id);
+}
+
+void Tier::rewrite(Id id) {
+  const Entry& entry = index_[id];
   if (entry.place != Entry::kInMemory || entry.unwritten || rounded(entry.nbytes) > rewritable_nbytes_)
     return;
-  if (entry.location && !disk_->is_old(entry.location)) return;
   rewritable_nbytes_ -= rounded(entry.nbytes);
   enqueue(id);
 }
@@ -65,7 +69,8 @@ void Tier::used(Id id) {
 bool Tier::keeps(Id id) {
   Entry& entry = index_[id];
   dequeue(id);
-  if (entry.location && disk_->release(entry.location)) return true;
+  if (entry.location) entry.location = disk_->release(entry.location);
+  if (entry.location) return true;
   skipped_nbytes_ += entry.nbytes;
   return false;
 }
@@ -73,10 +78,7 @@ bool Tier::keeps(Id id) {
 void Tier::removed(Id id) {
   Entry& entry = index_[id];
   dequeue(id);
-  if (entry.location) {
-    disk_->release(entry.location);
-    erased_.push_back(std::exchange(entry.location, {}));
-  }
+  if (entry.location) erased_.push_back(disk_->release(std::exchange(entry.location, {})));
   if (entry.place == Entry::kLoading) end_load(id);
 }
 
@@ -84,15 +86,24 @@ bool Tier::may_load() const { return loading_nbytes_ <= std::min(kMaxLoadingNbyt
 
 bool Tier::load(Id id) {
   if (!index_.admit(id)) return false;
+  loading_.insert(id);
   loading_nbytes_ += rounded(index_[id].nbytes);
   disk_->read(index_[id].location, pieces_of(id));
   return true;
 }
 
-void Tier::end_load(Id id) {
-  index_[id].place = Entry::kInMemory;
+void Tier::end_load(Id id, bool keeps_memory) {
+  loading_.erase(id);
   loading_nbytes_ -= rounded(index_[id].nbytes);
-  index_.release(id);
+  index_.end_admission(id, keeps_memory);
+}
+
+void Tier::abandon_loads() {
+  for (const Id id : decltype(loading_)(loading_)) {
+    if (index_[id].holders > 1 || index_[id].pinned) continue;
+    disk_->release(index_[id].location);
+    end_load(id, false);
+  }
 }
 
 bool Tier::advance() {
@@ -105,10 +116,8 @@ bool Tier::advance() {
     if (!entry.unwritten) continue;
     dequeue(id);
     // An earlier write may still be reading the same memory, and nothing would stop it after this one.
-    if (entry.location) disk_->release(entry.location);
-    if (const auto location = disk_->write(index_.record(id), pieces_of(id), id, entry.location)) {
-      entry.location = location;
-    }
+    const Disk::Location before = entry.location ? disk_->release(entry.location) : Disk::Location{};
+    entry.location = disk_->write(index_.record(id), pieces_of(id), id, before);
   }
   return false;
 }
@@ -121,7 +130,8 @@ Disk::News Tier::take_news() {
     if (kind == Disk::Event::Kind::kLoaded) {
       if (entry.place == Entry::kLoading) end_load(id);
     } else if (entry.place == Entry::kInMemory) {
-      disk_->release(std::exchange(entry.location, {}));
+      entry.location = {};
+      if (entry.pinned) rewrite(id);
     } else {
       index_.forget(id);
     }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <deque>
+#include <unordered_set>
 
 #include "store/index.h"
 
@@ -12,8 +13,8 @@ namespace kvflow::store {
 
 class Tier final : Index::Below {
  public:
-  // Fills `index` with what the folders hold. `memory` is where the index's spans lie.
-  Tier(Index& index, char* memory, const Disk::Options& options);
+  // Fills `index` with what the folders hold.
+  Tier(Index& index, const Disk::Options& options);
 
   Disk& disk() { return *disk_; }
 
@@ -22,6 +23,9 @@ class Tier final : Index::Below {
   bool may_load() const;
   // Starts to load a value that lies on the disk alone. False if memory has too little room.
   bool load(Id id);
+  // Gives up those that nobody waits for. A folder that has stalled would otherwise keep all others from
+  // loading.
+  void abandon_loads();
 
   // Hands the disk the values and the erasures that wait. Call it after each change to the index.
   // Gives whether it stopped short, and should be called again soon.
@@ -31,6 +35,8 @@ class Tier final : Index::Below {
   bool has_unwritten() const { return unwritten_nbytes_ > 0; }
 
   std::map<std::string, uint64_t> stats() const;
+
+  char* memory = nullptr;  // Where the index's spans lie.
 
  private:
   void stored(Id id) override;
@@ -42,10 +48,11 @@ class Tier final : Index::Below {
   Disk::Pieces pieces_of(Id id) const;
   void enqueue(Id id);
   void dequeue(Id id);
-  void end_load(Id id);
+  void rewrite(Id id);
+  void end_load(Id id, bool keeps_memory = true);
 
   Index& index_;
-  char* const memory_;
+  std::unordered_set<Id> loading_;
   std::deque<Id> queue_;  // Of values to write, and some that no longer wait.
   std::vector<Disk::Location> erased_;
   uint64_t unwritten_nbytes_ = 0, loading_nbytes_ = 0, skipped_nbytes_ = 0;

@@ -10,6 +10,7 @@ from kvflow import KVFlowError, PeerLostError
 from kvflow.store import wire
 from kvflow.store.catalogue import Catalogue
 from kvflow.store.catching_up import Position, catch_up
+from kvflow.store.fleet import Fleet
 from kvflow.store.formats import Origin, format_of
 
 from ..variants import packed, unpacked
@@ -43,7 +44,10 @@ async def answered_by(stage, data):
         yield bytes(8) + given
 
     async with kvflow.Store(stage.engine, namespace="model", capacity=1024, drain_timeout=0) as store:
-        with mock.patch.multiple(store._lowlevel, ask_nodes=ask_nodes, claim_at_node=claim_at_node):
+        with (
+            mock.patch.multiple(store._lowlevel, ask_nodes=ask_nodes, claim_at_node=claim_at_node),
+            mock.patch.object(Fleet, "view", 1),
+        ):
             yield store
         if store._fleet._backoffs:
             raise PeerLostError("the node was given up on")
@@ -52,7 +56,7 @@ async def answered_by(stage, data):
 def found(format, nbytes):
     """The first of two keys."""
     columns = numbers("<u4", 1, 0), numbers("<i8", nbytes, -1), numbers("<i4", 0, 0), b"\1\0"
-    return [*columns, numbers("<u4", 0, 1), numbers("<u8", format)]
+    return [*columns, numbers("<u4", 0, 1), numbers("<u8", format), b"\0"]
 
 
 def lent(stage, *spans):
@@ -69,18 +73,9 @@ def lent(stage, *spans):
 
 def about_buffers(stage):
     room = [stage.region._grant.encode(), b"\0\1", numbers("<u4", 1, 0), numbers("<u8", 512, 10)]
-    removed, labels = [b"\1\0", b"\0\0\0"], [numbers("<u4", 0), b"", b"", wire.joined([b"a"])]
-    calls = (
-        found(0, 10),
-        lent(stage, (512, 10)),
-        room,
-        [b"\0\1"],
-        [b"\0\0"],
-        removed,
-        [b"\0", b"\0\0\0"],
-        labels,
-    )
-    return [packed(*calls)]
+    labels = [numbers("<u4", 0), b"", b"", wire.joined([b"a"])]
+    removals = [[there, b"\0\0\0", numbers("<u8", 1)] for there in (b"\1\0", b"\0")]
+    return [packed(found(0, 10), lent(stage, (512, 10)), room, [b"\0\1"], [b"\0\0"], *removals, labels)]
 
 
 @TARGET.case(about_buffers, raises=[KVFlowError])

@@ -1,10 +1,10 @@
 """The vLLM connector's use of the store."""
 
 import contextlib
-import threading
 from types import SimpleNamespace
 
 import pytest
+from support.disks import wait_until_written
 
 import kvflow
 from kvflow.integrations.vllm import prompts
@@ -54,8 +54,8 @@ def test_a_stalled_store_holds_only_a_part_of_the_cache(servers):
     first, second = servers
     with contextlib.ExitStack() as stack:
         for worker in first.workers:
-            stack.callback((stalled := threading.Event()).set)
-            worker._engine._runner._running[0].call_soon_threadsafe(stalled.wait)
+            worker._store._inner._node.pause(True)
+            stack.callback(worker._store._inner._node.pause, False)
         made = [second.prefill(range(start, start + 160), params={})[0] for start in (0, 200, 400)]
         second.release(made[2])
         assert not second.released[made[0].request_id]
@@ -128,8 +128,13 @@ def test_servers_that_share_a_path_load_from_it_after_eviction_and_a_restart(rig
     prompts = [range(start, start + 65) for start in range(0, 2000, 100)]
     for restarted in False, True:
         first, second = rig.server(**options, **disk), rig.server(**options, **disk)
-        for prompt in [] if restarted else prompts:
-            first.release(first.prefill(prompt, params={})[0])
+        block_nbytes = sum(
+            cache.cache.block_nbytes for worker in first.workers for _, cache in worker._caches
+        )
+        for count, prompt in enumerate([] if restarted else prompts, 1):
+            first.release(made := first.prefill(prompt, params={})[0])
+            first.free += first.blocks[made.request_id][0]
+            wait_until_written(count * 4 * block_nbytes)
         waiting = second.queue(prompts[0])
         assert second.admit(waiting) == 64
         assert second.load(waiting) and second.holds(waiting, range(64))

@@ -56,6 +56,7 @@ class Disk::State : public disk::Ledger, public std::enable_shared_from_this<Sta
   }
 
   uint64_t identity = 0;
+  std::vector<uint64_t> with_values;  // The folders in which any were found.
   std::vector<std::string> recovered_notes;
 
  private:
@@ -91,6 +92,9 @@ Disk::Disk(const Options& options, const std::function<Owner(const Record&, Loca
   for (const Volume& volume : state_->volumes) state_->identity += volume.folder->identity();
   if (state_->identity == 0) state_->identity = 1;
   state_->recovered_notes = recover(*state_, found);
+  for (const Volume& volume : state_->volumes) {
+    if (!volume.segments.empty()) state_->with_values.push_back(volume.folder->identity());
+  }
   try {
     state_->start();
   } catch (...) {
@@ -102,6 +106,18 @@ Disk::Disk(const Options& options, const std::function<Owner(const Record&, Loca
 Disk::~Disk() { close(0); }
 
 uint64_t Disk::identity() const { return state_->identity; }
+
+std::vector<uint64_t> Disk::identities() const {
+  std::vector<uint64_t> all;
+  for (const Volume& volume : state_->volumes) all.push_back(volume.folder->identity());
+  return all;
+}
+
+bool Disk::found_only_in(const std::vector<uint64_t>& identities) const {
+  return std::all_of(state_->with_values.begin(), state_->with_values.end(), [&](uint64_t identity) {
+    return std::count(identities.begin(), identities.end(), identity) > 0;
+  });
+}
 
 std::vector<std::string> Disk::take_notes() { return std::exchange(state_->recovered_notes, {}); }
 
@@ -124,7 +140,7 @@ void Disk::read(Location location, Pieces destination) {
   State::Change(*state_)->read(location, std::move(destination));
 }
 
-bool Disk::release(Location location) { return State::Change(*state_)->release(location); }
+Disk::Location Disk::release(Location location) { return State::Change(*state_)->release(location); }
 
 bool Disk::is_old(Location location) const {
   Lock lock(state_->mutex);

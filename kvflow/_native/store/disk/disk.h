@@ -64,6 +64,10 @@ class Disk {
 
   // The same each time that the same folders are opened. Never 0.
   uint64_t identity() const;
+  // Of each folder.
+  std::vector<uint64_t> identities() const;
+  // Whether all that was found lay in these.
+  bool found_only_in(const std::vector<uint64_t>& identities) const;
   // The notes that earlier runs gave to `erase`, oldest first: at least the last `kNotesNbytes` of them,
   // or about as many as fit in an eighth of one folder's share.
   std::vector<std::string> take_notes();
@@ -82,8 +86,9 @@ class Disk {
   // It may follow the `write` at once. It leads to one event for `location`, unless it is released first.
   void read(Location location, Pieces destination);
   // After this, the memory that `write` or `read` was given is not touched. It waits for at most one short
-  // memory copy. Gives false if the value had not been copied yet, and so is gone, with no event.
-  bool release(Location location);
+  // memory copy. Gives where the value lies. If it had not been copied yet, that is where it lay before, or
+  // nowhere.
+  Location release(Location location);
   // Whether it is in the older half of what the disk can hold, so that it should be written again if in use.
   bool is_old(Location location) const;
 

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <random>
+#include <thread>
 
 #include "core/status.h"
 
@@ -15,6 +16,7 @@ namespace kvflow::store::disk {
 namespace {
 
 constexpr uint64_t kMinShareNbytes = 256 << 10;
+constexpr Seconds kMaxWaitForDescriptor = 60;
 
 void check(int result, const std::string& doing) {
   if (result != 0) throw system_failure(Code::kInvalid, doing.c_str());
@@ -182,7 +184,7 @@ void Folder::check_space(const std::vector<std::unique_ptr<Folder>>& folders, ui
 }
 
 void Folder::open_header(int flags) {
-  header_ = open(Header::kName, flags);
+  header_ = open(Header::kName, flags, 0);
   lock(header_);
 }
 
@@ -195,18 +197,27 @@ void Folder::write_header() {
   sync();
 }
 
-File Folder::open(const std::string& name, int flags) const {
+File Folder::open(const std::string& name, int flags, Seconds patience) const {
   const std::string doing = "opening " + name;
-  File file(openat(directory_.get(), name.c_str(), flags | O_RDWR | O_NOFOLLOW | O_CLOEXEC, 0600), doing);
+  const Seconds deadline = now() + patience;
+  int fd;
+  // A process that is short of descriptors for a moment must not lose a segment for it.
+  while ((fd = openat(directory_.get(), name.c_str(), flags | O_RDWR | O_NOFOLLOW | O_CLOEXEC, 0600)) < 0 &&
+         (errno == EMFILE || errno == ENFILE) && now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  File file(fd, doing);
   struct stat found;
   check(fstat(file.get(), &found), doing);
   check_private(found, name);
   return file;
 }
 
-File Folder::create(FileName name) const { return open(name.text(), O_CREAT | O_EXCL); }
+File Folder::create(FileName name) const {
+  return open(name.text(), O_CREAT | O_EXCL, kMaxWaitForDescriptor);
+}
 
-File Folder::open(FileName name) const { return open(name.text(), 0); }
+File Folder::open(FileName name) const { return open(name.text(), 0, kMaxWaitForDescriptor); }
 
 void Folder::remove(FileName name) const {
   const std::string text = name.text(), doing = "removing " + text;

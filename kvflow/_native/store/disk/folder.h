@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "core/clock.h"
 #include "store/disk/file.h"
 #include "store/disk/format.h"
 
@@ -45,7 +46,7 @@ class Folder {
   void list();
   void open_header(int flags);
   void write_header();
-  File open(const std::string& name, int flags) const;
+  File open(const std::string& name, int flags, Seconds patience) const;
   static void check_space(const std::vector<std::unique_ptr<Folder>>& folders, uint64_t share);
 
   const std::string path_;

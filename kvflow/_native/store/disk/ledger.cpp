@@ -20,11 +20,15 @@ std::shared_ptr<Segment> Ledger::find(Location location) const {
   return found != segments_.end() && location.slot < found->second->slots.size() ? found->second : nullptr;
 }
 
-void Ledger::read(Location location, Disk::Pieces destination) {
+bool Ledger::is_live(Location location) const {
   const auto segment = find(location);
+  return segment && !segment->dropped && segment->slots[location.slot].is_live();
+}
+
+void Ledger::read(Location location, Disk::Pieces destination) {
   // The event for a value that is lost already is on its way.
-  if (stopped || !segment || segment->dropped || !segment->slots[location.slot].is_live()) return;
-  const auto read = std::make_shared<Read>(segment, location, std::move(destination));
+  if (stopped || !is_live(location)) return;
+  const auto read = std::make_shared<Read>(find(location), location, std::move(destination));
   end_read(location);
   reads_[key(location)] = read;
   if (read->slot().state == Slot::kStored) begin_read(read);
@@ -42,12 +46,14 @@ void Ledger::end_read(Location location) {
   if (const auto found = reads_.extract(key(location))) found.mapped()->destination.end();
 }
 
-bool Ledger::release(Location location) {
+Location Ledger::release(Location location) {
   end_read(location);
   const auto found = writes_.find(key(location));
-  if (found == writes_.end() || found->second->source.end()) return true;
+  if (found == writes_.end() || found->second->source.end()) return location;
+  const Location before =
+      is_live(found->second->replaces) ? std::exchange(found->second->replaces, {}) : Location{};
   erase(location, next_sequence());
-  return false;
+  return before;
 }
 
 void Ledger::erase(Location location, uint64_t sequence) {

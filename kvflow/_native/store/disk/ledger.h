@@ -33,7 +33,7 @@ class Ledger : Counted {
 
   // Values, in ledger.cpp.
   void read(Location location, Disk::Pieces destination);
-  bool release(Location location);
+  Location release(Location location);
   void erase(Location location, uint64_t sequence);
   // Ends the volume's oldest write.
   void end_write(Volume& volume, bool stored);
@@ -81,6 +81,7 @@ class Ledger : Counted {
 
   static uint64_t key(Location location) { return uint64_t{location.segment} << 32 | location.slot; }
   std::shared_ptr<Segment> find(Location location) const;
+  bool is_live(Location location) const;
   bool has_room(const Volume& volume, Seconds time) const;
   Volume& choose_volume();
   void begin_read(std::shared_ptr<Read> read);
