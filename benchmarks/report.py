@@ -16,7 +16,7 @@ def line(result: Result) -> str:
         f"{name}={value}" if isinstance(value, str) else f"{name}={value:.2f}"
         for name, value in result.figures.items()
     )
-    return f"{result.row:27}{result.workload:12}{result.case:32}{figures}"
+    return f"{result.row:27}{result.workload:12}{result.case:34}{figures}"
 
 
 def table(checks: Sequence[Check]) -> str:

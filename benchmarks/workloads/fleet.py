@@ -1,6 +1,5 @@
 """Stores with many keys, and with many nodes. Each runs in this process."""
 
-import mmap
 import multiprocessing
 import random
 import time
@@ -41,7 +40,9 @@ def spread(_: Row, sizes: Sizes) -> Cases:
 
 
 def _resident_nbytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    """Proportional, since a node's pages are mapped a second time for its own client."""
+    fields = Path("/proc/self/smaps_rollup").read_text().split()
+    return sum(1024 * int(fields[fields.index(name) + 1]) for name in ("Pss_Anon:", "Pss_Shmem:"))
 
 
 async def _member(stack: AsyncExitStack, registry: str, capacity: int) -> kvflow.Store:

@@ -200,5 +200,5 @@ cdef class AddressBatch:
             add_span(their_plan, offset, piece.nbytes, INT64_MAX, "region")
         for ends, in_tensors in by_regions.values():
             if in_tensors:
-                ends[1].add_each(Pattern(in_tensors, 1), [0])
+                ends[1].add_each(Pattern(in_tensors, 1), bytes(4))
         return [ends if self.write else ends[2:] + ends[:2] for ends, _ in by_regions.values()]

@@ -66,6 +66,9 @@ cdef class Blocks:
     def tolist(self):
         return self.ids
 
+    def tobytes(self):
+        return (<char*>self.ids.data())[:self.ids.size() * sizeof(uint32_t)]
+
     def keep_first(self, size_t count):
         self.ids.resize(min(count, self.ids.size()))
 

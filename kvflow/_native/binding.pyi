@@ -145,6 +145,7 @@ class Blocks:
 
     def __len__(self) -> int: ...
     def tolist(self) -> list[int]: ...
+    def tobytes(self) -> bytes: ...
     def keep_first(self, count: int) -> None: ...
     def check_distinct(self, what: str) -> None: ...
 
@@ -169,8 +170,8 @@ class Plan:
     """One side of a transfer."""
 
     def add(self, pattern: Pattern, blocks: Blocks) -> Self: ...
-    def add_each(self, pattern: Pattern, blocks: Sequence[int]) -> Self:
-        """Add one whole block after another, where `add` goes piece by piece."""
+    def add_each(self, pattern: Pattern, blocks: bytes) -> Self:
+        """Add one whole block after another, where `add` goes piece by piece. Each id has 32 bits."""
     def add_spans(self, spans: bytes) -> Self:
         """Add parts of the first tensor, each a 64-bit offset and a 64-bit length."""
     def add_units(self, pattern: Pattern, blocks: Blocks, first: int, count: int) -> None:
@@ -346,10 +347,14 @@ def node_stats(core: Core, name: int) -> dict[str, int]: ...
 
 BLOCK_KEY_MARK: bytes
 
-def key_digests(
-    digest: Callable[[bytes], bytes], scope: bytes, keys: Iterable[object], max_nbytes: int
-) -> bytes:
+def key_digests(scope: bytes, keys: list[Any], max_nbytes: int) -> bytes:
     """Check each key, and join their digests. That of a key from `block_keys` leaves out its parent."""
+
+def join_fields(fields: Iterable[Any]) -> bytes:
+    """The bytes or arrays of a call on a node, each after its length."""
+
+def split_fields(data: bytes, start: int = 0) -> list[bytes]:
+    """The reverse of `join_fields`."""
 
 def submit_all(
     core: Core, submissions: Sequence[Callable[[float], Operation]], timeout: float

@@ -38,6 +38,13 @@ cdef extern from "core/cursor.h":
     pass
 
 
+cdef extern from "store/digest.h" namespace "kvflow::store" nogil:
+    cdef struct Key:
+        uint64_t low, high
+
+    Key digest(Key scope, string_view text)
+
+
 cdef extern from "store/storage.h" namespace "kvflow::store" nogil:
     cdef cppclass DiskOptions "kvflow::store::Disk::Options":
         vector[string] folders

@@ -24,8 +24,11 @@ cdef class Plan:
         self.plan.add(pattern.pattern, blocks.ids)
         return self
 
-    def add_each(self, Pattern pattern not None, vector[uint32_t] blocks):
-        self.plan.add(pattern.pattern, move(blocks), cpp.Order.kByUnit)
+    def add_each(self, Pattern pattern not None, bytes blocks not None):
+        cdef const uint32_t* first = <const uint32_t*><char*>blocks
+        cdef vector[uint32_t] ids
+        ids.assign(first, first + len(blocks) // sizeof(uint32_t))
+        self.plan.add(pattern.pattern, move(ids), cpp.Order.kByUnit)
         return self
 
     def add_spans(self, bytes spans not None):

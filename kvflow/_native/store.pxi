@@ -1,7 +1,9 @@
 # A store node's storage, and the work on each key that its clients cannot afford in Python.
 
 # Those of `block_keys`: a block's own id, its parent's, and a mark. Mirrors store/keys.py.
-cdef Py_ssize_t BLOCK_ID_NBYTES = 14, BLOCK_KEY_NBYTES = 32
+cdef enum:
+    BLOCK_ID_NBYTES = 14
+    MARK_NBYTES = 4
 BLOCK_KEY_MARK = b"\xf7kv\x01"
 
 
@@ -54,16 +56,53 @@ def node_stats(Core core not None, uint64_t name):
     return {key.decode(): value for key, value in dict(core.open().node_stats(name)).items()}
 
 
-def key_digests(digest, bytes scope not None, keys, Py_ssize_t max_nbytes):
-    cdef list digests = []
-    cdef bytes text
+def key_digests(bytes scope not None, list keys not None, Py_ssize_t max_nbytes):
+    cdef cpp.Key seed
+    cdef vector[cpp.Key] digests
+    cdef const char* text = NULL
+    cdef const char* mark = BLOCK_KEY_MARK
+    cdef char[BLOCK_ID_NBYTES + MARK_NBYTES] own
+    cdef Py_ssize_t nbytes
+    memcpy(&seed, <const char*>scope, min(sizeof(seed), <size_t>len(scope)))
+    digests.reserve(len(keys))
     for key in keys:
+        nbytes = 0
         if isinstance(key, str):
-            key = PyUnicode_AsEncodedString(key, "utf-8", "surrogatepass")
-        if not (isinstance(key, bytes) and 0 < len(key) <= max_nbytes):
+            try:
+                text = PyUnicode_AsUTF8AndSize(key, &nbytes)
+            except UnicodeEncodeError:
+                key = PyUnicode_AsEncodedString(key, "utf-8", "surrogatepass")
+        if isinstance(key, bytes):
+            text, nbytes = PyBytes_AS_STRING(key), PyBytes_GET_SIZE(key)
+        if not 0 < nbytes <= max_nbytes:
             raise InvalidArgumentError(f"a key is text or bytes, of 1 to {max_nbytes:,} bytes, not {key!r:.80}")
-        text = bytes(key)
-        if len(text) == BLOCK_KEY_NBYTES and text.endswith(BLOCK_KEY_MARK):
-            text = text[:BLOCK_ID_NBYTES] + BLOCK_KEY_MARK
-        digests.append(digest(scope + text))
-    return b"".join(digests)
+        if nbytes == 2 * BLOCK_ID_NBYTES + MARK_NBYTES and memcmp(text + 2 * BLOCK_ID_NBYTES, mark, MARK_NBYTES) == 0:
+            memcpy(own, text, BLOCK_ID_NBYTES)
+            memcpy(own + <int>BLOCK_ID_NBYTES, mark, MARK_NBYTES)
+            text, nbytes = own, sizeof(own)
+        digests.push_back(cpp.digest(seed, cpp.string_view(text, nbytes)))
+    return (<char*>digests.data())[:digests.size() * sizeof(cpp.Key)]
+
+
+def join_fields(fields):
+    cdef string joined
+    cdef bytes data
+    cdef uint32_t nbytes
+    for field in fields:
+        data = field if isinstance(field, bytes) else field.tobytes()
+        nbytes = len(data)
+        joined.append(<char*>&nbytes, sizeof(nbytes)).append(<char*>data, nbytes)
+    return joined
+
+
+def split_fields(bytes data not None, size_t start=0):
+    cdef list fields = []
+    cdef size_t end = len(data)
+    cdef uint32_t nbytes = 0
+    while start < end:
+        memcpy(&nbytes, <char*>data + start, min(sizeof(nbytes), end - start))
+        start += sizeof(nbytes) + nbytes
+        if start > end:
+            raise ProtocolError("a store node's answer is malformed: it is cut short")
+        fields.append((<char*>data)[start - nbytes:start])
+    return fields

@@ -26,8 +26,10 @@ from .._native import (
     claim_id,
     fenced,
     host_buffer,
+    join_fields,
     key_digests,
     span_plans,
+    split_fields,
 )
 from .._util.schema import Schema
 from .._util.tasks import Tasks
@@ -82,12 +84,14 @@ __all__ = [
     "grant_of",
     "host_buffer",
     "in_this_process",
+    "join_fields",
     "key_digests",
     "ordered",
     "parse_ticket",
     "producers_of",
     "record_events",
     "span_plans",
+    "split_fields",
 ]
 
 # A name that has just been published may take this long to show in our view of the registry.
@@ -251,9 +255,10 @@ class LowLevel:
                 calls.append(core.call(peer._owner.link, Call.STORE, request, timeout, len(requests) == 1))
             except KVFlowError as error:
                 calls.append(error.with_traceback(None))
-        made = [call for call in calls if isinstance(call, Operation)]
-        await operations.wait(made, stop_at_error=False)
-        await operations.make_way(_SECONDS_PER_NODE_CALL)
+        if pending := [call for call in calls if isinstance(call, Operation) and not call.ended]:
+            await operations.wait(pending, stop_at_error=False)
+        else:
+            await operations.make_way(_SECONDS_PER_NODE_CALL)
         return [call.error or call.payload if isinstance(call, Operation) else call for call in calls]
 
     def tell_node(self, peer: Peer, request: bytes) -> None:

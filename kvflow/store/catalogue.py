@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy
 
+from ..engine.lowlevel import split_fields
 from ..errors import PeerLostError
 from . import removals, wire, writes
 from .formats import BUFFERS
@@ -66,7 +67,7 @@ class Catalogue:
                 lacking = numpy.zeros(len(keys), int)
                 lacking[due] = min(replicas, 1 << 31)
                 got = await writes.put(session, keys, values, grant, lacking, pin)
-                results |= {row: got[row] for row in due}
+                results |= {row: writes.RESULTS[got[row]] for row in due}
         if replace:
             results = {row: "failed" if got == "exists" else got for row, got in results.items()}
         return {row: results[winners[names[row]]] for row in rows}
@@ -133,7 +134,7 @@ class Catalogue:
                 )
                 cursor, _, _, page = wire.parse(answer, "<u4", bytes, bytes, bytes)
                 wire.check_lengths(1, cursor)
-                found.update(wire.split(page))
+                found.update(split_fields(page))
                 start = cursor[0]
         return list(found)
 

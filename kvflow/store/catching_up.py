@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy
 
+from ..engine.lowlevel import split_fields
 from . import wire
 from .fleet import Fleet
 from .node import Node
@@ -47,7 +48,7 @@ async def catch_up(fleet: Fleet, node: Node, others: Iterable[Member], position:
         shift = time.time() - times[0]
         if times[1] and times[1] + shift > position.heard:
             await _clear(node, times[1] + shift, b"")
-        for removal in wire.split(removals):
+        for removal in split_fields(removals):
             await _apply(node, removal, shift)
         # A put of a name whose holder was away may have given it a second value.
         start = None if position.stamp else 0

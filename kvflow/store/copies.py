@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy
 
 from .._util.threads import in_thread
-from ..engine.lowlevel import Grant, Plan
+from ..engine.lowlevel import Grant, Plan, split_fields
 from ..errors import PeerLostError
 from . import wire
 from .fleet import Fleet
@@ -97,7 +97,7 @@ class Copier:
             *columns, labels = wire.parse(
                 answer, wire.KEY, "<u8", "<u8", "<i8", "<f8", "<i4", "u1", "<u8", bytes
             )
-            listing = _Listing(*columns, numpy.array(wire.split(labels), object))  # type: ignore[call-arg]
+            listing = _Listing(*columns, numpy.array(split_fields(labels), object))  # type: ignore[call-arg]
             steps = (listing.sizes.cumsum() - listing.sizes) // most
             for step, format in dict.fromkeys(zip(steps.tolist(), listing.formats.tolist(), strict=True)):
                 yield listing.only((steps == step) & (listing.formats == format))

@@ -59,7 +59,7 @@ def digests(namespace: str, keys: Sequence[Key], max_nbytes: int = _MAX_KEY_NBYT
         raise InvalidArgumentError(f"keys must be a list of text or bytes, not {type(keys).__name__}")
     if len(keys) > MAX_KEYS:
         raise InvalidArgumentError(f"one call takes at most {MAX_KEYS:,} keys, not {len(keys):,}")
-    return numpy.frombuffer(key_digests(xxhash.xxh3_128_digest, scope_of(namespace), keys, max_nbytes), KEY)
+    return numpy.frombuffer(key_digests(scope_of(namespace), list(keys), max_nbytes), KEY)
 
 
 @functools.lru_cache(maxsize=256)

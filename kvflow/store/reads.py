@@ -23,6 +23,11 @@ from .wire import Array, Verb
 _PATTERN_REACH = wire.GRANULE << 32
 
 
+def _all(flags: Array) -> bool:
+    """Several times as fast as `flags.all()`, on a batch's keys."""
+    return bool(numpy.count_nonzero(flags) == len(flags))
+
+
 class Loan(NamedTuple):
     """Some values in a node's memory, while its lease on them lasts. The arrays have an item for each."""
 
@@ -34,7 +39,7 @@ class Loan(NamedTuple):
     spans: Array
 
     def only(self, chosen: Array) -> "Loan":
-        if chosen.all():
+        if _all(chosen):
             return self
         spans = self.spans[chosen.repeat(self.counts)]
         return Loan(self.peer, self.grant, self.rows[chosen], self.sizes[chosen], self.counts[chosen], spans)
@@ -47,7 +52,7 @@ class Loan(NamedTuple):
 def loan_of(peer: Peer, lent: bytes, rows: Array, sizes: Array, counts: Array, spans: Array) -> Loan:
     """From a node's answer, which it checks."""
     wire.check_lengths(counts.sum(), spans)
-    if not counts.all() or spans[:, 1].sum() != sizes.sum(dtype=numpy.uint64):
+    if not _all(counts) or spans[:, 1].sum() != sizes.sum(dtype=numpy.uint64):
         raise wire.malformed("its spans do not add up to its values")
     return Loan(peer, Grant.decode(lent), rows, sizes, counts, spans)
 
@@ -65,12 +70,12 @@ async def borrow(
     """Give `use` what the node has, with their numbers of replicas. A disk gives them in several loans."""
     while len(rows):
         numbers = exporting, session.ask_timeout / 2, session.left, format.id
-        async with session.claim(member, wire.request(Verb.READ, numbers, keys[rows])) as (peer, answer):
+        async with session.claim(member, wire.request(Verb.READ, numbers, keys.take(rows))) as (peer, answer):
             lent, sizes, counts, spans, replicas = wire.parse(
                 answer, bytes, "<i8", "<u4", wire.SPAN, "u1", start=8
             )
             wire.check_lengths(len(rows), sizes, counts, replicas)
-            if not (ready := sizes >= 0).any():
+            if not len(ready := numpy.flatnonzero(sizes >= 0)):
                 return
             await use(loan_of(peer, lent, rows[ready], sizes[ready], counts[ready], spans), replicas[ready])
         rows = rows[sizes == wire.LATER]
@@ -81,7 +86,7 @@ class Read:
 
     def __init__(self, session: Session, keys: Array, into: Values, grant: Grant) -> None:
         self._session, self._keys, self._into, self._grant = session, keys, into, grant
-        self._room = numpy.array(into.sizes, numpy.int64)
+        self._room = into.sizes
         self._sizes = numpy.full(len(keys), wire.MISSING)
         self._replicated = numpy.zeros(len(keys), bool)
 
@@ -91,7 +96,7 @@ class Read:
         ranking = ranking_of(session.members, self._keys)
         homes = ranking.next_homes(numpy.arange(len(self._keys)))
         await self._load({member: {own: rows} for member, rows in homes.items()})
-        if len(session.members) == 1 and (self._into.reader.layout is None or (self._sizes >= 0).all()):
+        if len(session.members) == 1 and (self._into.reader.layout is None or _all(self._sizes >= 0)):
             return self._sizes
         search = Search(session, self._keys, [self._into.reader.family], True)
         for member, rows in homes.items():
@@ -117,8 +122,9 @@ class Read:
     ) -> bool:
         """Try one way to fill each of those rows. False if there is none left."""
         alike, working = defaultdict[Holding, list[int]](list), set(self._session.working)
+        holdings = search.holdings
         for row in missing:
-            alike[search.holdings[row] - tried[row]].append(row)
+            alike[holdings[row] - tried[row]].append(row)
         loads = defaultdict[Member, dict[Part, list[int]]](lambda: defaultdict(list))
         for holding, rows in alike.items():
             holders = {format: member for member, format in holding if member in working}
@@ -132,20 +138,20 @@ class Read:
         )
         for member, parts in loads.items():
             for part, rows in parts.items():
-                for row in set(rows) - loaded[member, part]:
+                for row in set(rows).difference(*loaded[member, part]):
                     tried[row].add((member, part.format))
                     self._sizes[row] = wire.MISSING  # Whatever its other parts brought.
         return bool(loads)
 
-    async def _load(self, loads: dict[Member, dict[Part, Array]]) -> dict[tuple[Member, Part], set[int]]:
+    async def _load(self, loads: dict[Member, dict[Part, Array]]) -> dict[tuple[Member, Part], list[Array]]:
         """Gives the rows that each brought."""
-        loaded = defaultdict[tuple[Member, Part], set[int]](set)
+        loaded = defaultdict[tuple[Member, Part], list[Array]](list)
 
         async def take(member: Member, part: Part, loan: Loan, replicas: Array) -> None:
             await (self._convert(part, loan) if part.route else self._copy(loan))
             self._sizes[loan.rows] = self._room[loan.rows] if part.route else loan.sizes
             self._replicated[loan.rows] = replicas > 1
-            loaded[member, part].update(loan.rows.tolist())
+            loaded[member, part].append(loan.rows)
 
         async def visit(member: Member) -> None:
             for part, rows in loads[member].items():
@@ -158,12 +164,12 @@ class Read:
 
     async def _copy(self, loan: Loan) -> None:
         into, taken = self._into, loan.sizes == self._room[loan.rows]
-        if not taken.all():
+        if not _all(taken):
             for at in numpy.flatnonzero(~taken):
                 taken[at] = into.takes(int(loan.rows[at]), int(loan.sizes[at]))
             loan = loan.only(taken)
         if len(loan.rows):
-            ours = into.fronts(loan.rows.tolist(), loan.sizes.tolist())
+            ours = into.fronts(loan.rows, loan.sizes)
             await self._session.move(PULL, loan.peer, loan.end(), (self._grant, ours))
 
     async def _convert(self, part: Part, loan: Loan) -> None:
@@ -174,8 +180,10 @@ class Read:
         starts = loan.spans[loan.counts.cumsum() - loan.counts, 0]
         direct = (loan.counts == 1) & (starts < _PATTERN_REACH)
         if direct.any():
-            theirs = Plan().add_each(route.src, (starts[direct] // wire.GRANULE).tolist())
-            ours = into.plan(loan.rows[direct].tolist(), route.dst)
+            theirs = Plan().add_each(
+                route.src, (starts[direct] // wire.GRANULE).astype(numpy.uint32).tobytes()
+            )
+            ours = into.plan(loan.rows[direct], route.dst)
             await move(PULL, loan.peer, (loan.grant, theirs), (self._grant, ours))
         if direct.all():
             return
@@ -191,6 +199,6 @@ class Read:
                 await move(
                     PULL,
                     None,
-                    (whole, Plan().add_each(route.src, [0])),
-                    (self._grant, into.plan([row], route.dst)),
+                    (whole, Plan().add_each(route.src, bytes(4))),
+                    (self._grant, into.plan(numpy.array([row]), route.dst)),
                 )

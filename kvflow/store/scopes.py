@@ -42,8 +42,24 @@ class _Users:
         return len(others) > 1 or any(_on_device(other) in self.on_device for other in others)
 
 
-# All stores of an engine share one record, which outlives them because the values do.
-_USERS = weakref.WeakKeyDictionary[Engine, dict[str, dict[Layout, _Users]]]()
+@dataclass(slots=True)
+class _Record:
+    """A namespace's users, and what has been worked out from them and from the engine's `caches`."""
+
+    users: dict[Layout, _Users] = field(default_factory=lambda: defaultdict(_Users))
+    caches: list[weakref.ref[Cache]] = field(default_factory=list)
+    # By id, since hashing a large model's layout takes longer than a look-up. A layout is kept for its id.
+    admitted: dict[int, tuple[Format, Reader]] = field(default_factory=dict)
+    askers: dict[int, tuple[Layout, Reader]] = field(default_factory=dict)
+
+    def forget(self) -> None:
+        self.admitted.clear()
+        self.askers.clear()
+
+
+# All stores of an engine share its records, which outlive them because the values do.
+_RECORDS = weakref.WeakKeyDictionary[Engine, dict[str, _Record]]()
+_MAX_ASKERS = 1024
 
 
 class Scope:
@@ -51,7 +67,8 @@ class Scope:
 
     def __init__(self, lowlevel: LowLevel, namespace: str) -> None:
         self._lowlevel, self._namespace = lowlevel, namespace
-        self._users = _USERS.setdefault(lowlevel.engine, {}).setdefault(namespace, defaultdict(_Users))
+        self._record = _RECORDS.setdefault(lowlevel.engine, {}).setdefault(namespace, _Record())
+        self._users = self._record.users
 
     def check_named(self, layout: Layout) -> None:
         if self._namespace == "default" and not layout.tag:
@@ -75,11 +92,34 @@ class Scope:
         for layout in layouts:
             for cache in caches:
                 self._users[layout].add(cache)
+        self._record.forget()
 
     def admit(self, cache: Cache) -> tuple[Format, Reader]:
-        """Give the format that the cache puts, and the cache as a destination."""
+        """Give the format that a registered cache puts, and the cache as a destination."""
+        record = self._current()
+        if id(cache) not in record.admitted:
+            record.admitted[id(cache)] = self._admit(cache)
+        return record.admitted[id(cache)]
+
+    def asker(self, layout: Layout) -> Reader:
+        """For a look-up."""
+        askers = self._current().askers
+        if id(layout) not in askers:
+            askers[id(layout)] = layout, self._asker(layout)
+        return askers[id(layout)][1]
+
+    def _current(self) -> _Record:
+        record, caches = self._record, list(map(weakref.ref, self._lowlevel.caches()))
+        if caches != record.caches or len(record.askers) > _MAX_ASKERS:
+            record.caches = caches
+            record.forget()
+        return record
+
+    def _admit(self, cache: Cache) -> tuple[Format, Reader]:
         users, geometry = self._check(cache, [cache]), geometry_of(cache)
-        users.add(cache)
+        if cache.name not in users.names or _on_device(cache) not in users.on_device:
+            users.add(cache)
+            self._record.forget()
         origin = Origin(
             tuple(sorted(users.names)),
             xxhash.xxh32_intdigest(repr(geometry.aliases).encode()) | 1 if geometry.aliases else 0,
@@ -90,8 +130,8 @@ class Scope:
         put = origin if users.has_lookalike(self._lowlevel, cache) else origin._replace(names=())
         return format_of(cache.layout, put), reader_of(cache.layout, origin, geometry)
 
-    def asker(self, layout: Layout) -> Reader:
-        """For a look-up. A layout does not say whether it is a whole model, but a cache here may."""
+    def _asker(self, layout: Layout) -> Reader:
+        """A layout does not say whether it is a whole model, but a cache here may."""
         self.check_named(layout)
         own = [cache for cache in self._lowlevel.caches() if cache.layout == layout]
         whole_model = any(geometry_of(cache).whole_model for cache in own)

@@ -48,12 +48,17 @@ class Session:
         self, requests: Mapping[Member, bytes], parse: Callable[[Member, bytes], T]
     ) -> dict[Member, T]:
         """Ask them side by side. Gives what `parse` makes of the answers of those that work."""
-        peers = {member: self.lowlevel.linked(member.incarnation) for member in requests}
-        if unlinked := [member for member, peer in peers.items() if not peer]:
-            peers |= await self.visit({member: partial(self._reach, member) for member in unlinked})
-        calls = {
-            member: (peer, addressed(member.name, requests[member])) for member, peer in peers.items() if peer
-        }
+        calls, unlinked = {}, []
+        for member, request in requests.items():
+            if peer := self.lowlevel.linked(member.incarnation):
+                calls[member] = peer, addressed(member.name, request)
+            else:
+                unlinked.append(member)
+        if unlinked:
+            peers = await self.visit({member: partial(self._reach, member) for member in unlinked})
+            calls |= {
+                member: (peer, addressed(member.name, requests[member])) for member, peer in peers.items()
+            }
         self.fleet.messages += len(calls)
         results = {}
         answers = await self.lowlevel.ask_nodes(list(calls.values()), self.ask_timeout)

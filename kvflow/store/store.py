@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import itertools
 import operator
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from typing import Any, Self, TypeVar
@@ -22,7 +21,7 @@ from . import removals, writes
 from .fleet import PREFIX, Fleet
 from .formats import BUFFERS, Format
 from .keys import Continuation, Key, continuation, digests
-from .lookups import Holding, Search, formats_in
+from .lookups import Holding, Search, first_miss, formats_in
 from .node import Node
 from .options import Folders, Size, node_options
 from .readers import Reader, converts, cover
@@ -31,8 +30,8 @@ from .scopes import Scope
 from .service import Service
 from .session import Session
 from .values import Buffers, CacheBlocks, Values
-from .wire import Array
-from .writes import PutResult
+from .wire import STORED, Array
+from .writes import RESULTS, PutResult
 
 T = TypeVar("T")
 Pending = Coroutine[Any, Any, T]
@@ -286,7 +285,7 @@ class Store:
         """
         with self._timing("match_prefix"):
             held = await self._look_up(keys, layouts, True, timeout)
-        count = [*held, False].index(False)
+        count = first_miss(held)
         self._count_lookups("match_prefix", count, len(held))
         return count
 
@@ -296,8 +295,8 @@ class Store:
         """Say which keys are held. `layouts` is as for `match_prefix`. It does not count as using them."""
         with self._timing("exists"):
             held = await self._look_up(keys, layouts, False, timeout)
-        self._count_lookups("exists", held.count(True), len(held))
-        return held
+        self._count_lookups("exists", int(numpy.count_nonzero(held)), len(held))
+        return held.tolist()  # type: ignore[no-any-return]
 
     async def remove(
         self, keys: Sequence[Key], *, layouts: Sequence[Layout] | None = None, timeout: float | None = None
@@ -380,7 +379,7 @@ class Store:
 
     async def _look_up(
         self, keys: Sequence[Key], layouts: Sequence[Layout] | None, prefix: bool, timeout: float | None
-    ) -> list[bool]:
+    ) -> Array:
         session, found, readers = self._session(timeout), self._digests(keys), self._askers(keys, layouts)
 
         def loadable(holding: Holding) -> bool:
@@ -411,11 +410,12 @@ class Store:
         with self._timing("put"):
             async with self._granted(values, timeout) as (session, grant):
                 results = await writes.put(session, keys, values, grant, lacking, pin, continued)
-        for result in set(results):
-            self._metric_set.count("store_puts", self._namespace, result, by=results.count(result))
-        stored = itertools.compress(values.sizes, map("stored".__eq__, results))
-        self._metric_set.count("store_bytes", self._namespace, "put", by=sum(stored))
-        return results
+        for number, result in enumerate(RESULTS):
+            if count := results.count(number):
+                self._metric_set.count("store_puts", self._namespace, result, by=count)
+        stored = values.sizes.dot(numpy.frombuffer(results, numpy.uint8) == STORED)
+        self._metric_set.count("store_bytes", self._namespace, "put", by=int(stored))
+        return [RESULTS[number] for number in results]
 
     async def _get(self, keys: Array, into: Values, timeout: float | None) -> list[bool]:
         with self._timing("get"):
@@ -424,12 +424,10 @@ class Store:
 
     def _count_loads(self, sizes: Array) -> list[bool]:
         """Gives which keys were loaded."""
-        loaded: list[bool] = (sizes >= 0).tolist()
-        self._count_lookups("get", loaded.count(True), len(loaded))
-        self._metric_set.count(
-            "store_bytes", self._namespace, "get", by=int(sizes.sum()) + loaded.count(False)
-        )
-        return loaded
+        loaded = sizes >= 0
+        self._count_lookups("get", int(numpy.count_nonzero(loaded)), len(loaded))
+        self._metric_set.count("store_bytes", self._namespace, "get", by=int(sizes.dot(loaded)))
+        return loaded.tolist()  # type: ignore[no-any-return]
 
     @contextlib.asynccontextmanager
     async def _granted(self, values: Values, timeout: float | None) -> AsyncIterator[tuple[Session, Grant]]:

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
+
 from ..engine.lowlevel import (
     Grant,
     LowLevel,
@@ -30,6 +32,7 @@ from ..memory.tensors import tensor_of
 from ..memory.views import any_overlap, view_of
 from .formats import BUFFERS
 from .readers import OF_BUFFERS
+from .wire import Array
 
 MAX_PIECES = 1 << 18
 FIRST_BLOCK = block_ids([0], 1, False, "")
@@ -38,7 +41,7 @@ FIRST_BLOCK = block_ids([0], 1, False, "")
 class Values:
     """Made on the caller's thread, before the first await, so that its events are on the caller's stream."""
 
-    sizes: list[int]
+    sizes: Array
     events: StreamEvents
     labels: Sequence[bytes] = ()  # For a `Catalogue`: what nodes keep beside each value.
     format = BUFFERS
@@ -47,7 +50,7 @@ class Values:
     def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
         raise NotImplementedError
 
-    def plan(self, rows: Sequence[int]) -> Plan:
+    def plan(self, rows: Array) -> Plan:
         """Those values, one after another."""
         raise NotImplementedError
 
@@ -57,7 +60,7 @@ class Values:
             f"the value of key {row} has {nbytes:,} bytes, but its destination {self.sizes[row]:,}"
         )
 
-    def fronts(self, rows: Sequence[int], sizes: Sequence[int]) -> Plan:
+    def fronts(self, rows: Array, sizes: Array) -> Plan:
         """As `plan`, for only the first `sizes` bytes of each: sizes that it `takes`."""
         return self.plan(rows)
 
@@ -67,17 +70,19 @@ class CacheBlocks(Values):
         if writing:
             check_writable(cache)
         self.cache, self.writing = cache, writing
-        self._ids = block_ids(blocks, cache.num_blocks, writing, "blocks").tolist()
+        self._ids = numpy.frombuffer(
+            block_ids(blocks, cache.num_blocks, writing, "blocks").tobytes(), numpy.uint32
+        )
         self._pattern = logical_pattern(geometry_of(cache))
-        self.sizes = [cache.block_nbytes] * len(self._ids)
+        self.sizes = numpy.full(len(self._ids), cache.block_nbytes)
         self.events = record_events([device_of(cache)], stream, producers_of(cache))
 
     def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
         return contextlib.nullcontext(grant_of(self.cache))
 
-    def plan(self, rows: Sequence[int], pattern: Pattern | None = None) -> Plan:
+    def plan(self, rows: Array, pattern: Pattern | None = None) -> Plan:
         """With a `pattern`, only that of each block."""
-        return Plan().add_each(pattern or self._pattern, [self._ids[row] for row in rows])
+        return Plan().add_each(pattern or self._pattern, self._ids[rows].tobytes())
 
 
 class Buffers(Values):
@@ -94,13 +99,14 @@ class Buffers(Values):
         self._devices: set[Device] = set()
         self._producers: list[Producer] = []
         self._pieces: list[list[Piece]] = []
-        self.sizes = []
+        sizes = []
         for value in values:
             buffers = value if isinstance(value, list | tuple) else (value,)
             self._pieces.append([])
-            self.sizes.append(sum([self._add(buffer, writing) for buffer in buffers]))
+            sizes.append(sum([self._add(buffer, writing) for buffer in buffers]))
             if len(self._extents) > MAX_PIECES:
                 raise InvalidArgumentError(f"one call takes at most {MAX_PIECES:,} buffers")
+        self.sizes = numpy.array(sizes, numpy.int64)
         check_access(self._foreign, writing=writing)
         if writing and self._overlap():
             raise InvalidArgumentError("the destinations overlap in memory; give each value its own buffer")
@@ -110,8 +116,10 @@ class Buffers(Values):
     def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
         return lowlevel.private_grant(self._owners, self._extents, self._device)
 
-    def plan(self, rows: Sequence[int]) -> Plan:
-        return Plan().add(Pattern([piece for row in rows for piece in self._pieces[row]], 1), FIRST_BLOCK)
+    def plan(self, rows: Array) -> Plan:
+        return Plan().add(
+            Pattern([piece for row in rows.tolist() for piece in self._pieces[row]], 1), FIRST_BLOCK
+        )
 
     def _overlap(self) -> bool:
         pieces = [piece for pieces in self._pieces for piece in pieces]

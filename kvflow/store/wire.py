@@ -1,13 +1,13 @@
 """The calls on a node, as bytes. `_native/store/` is the other end, and docs/protocol.md lists them."""
 
 import struct
-from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any
 
 import numpy
 from numpy.typing import NDArray
 
+from ..engine.lowlevel import join_fields, split_fields
 from ..errors import ProtocolError
 
 Array = NDArray[Any]
@@ -20,8 +20,6 @@ TOP_RANK = 2**31 - 1
 MISSING, LATER = -1, -2
 # What a write gives for a key.
 STORED, EXISTS, FULL, FAILED = range(4)
-
-_LENGTH = struct.Struct("<I")
 
 
 class Verb(IntEnum):
@@ -57,34 +55,13 @@ _NUMBERS = {
 
 def request(verb: Verb, numbers: tuple[float, ...] = (), *arrays: Array | bytes) -> bytes:
     """All of a call but the name of its node."""
-    return _NUMBERS[verb].pack(verb, *numbers) + joined(arrays)
-
-
-def joined(fields: Iterable[Array | bytes]) -> bytes:
-    """Each field after its length."""
-    parts: list[bytes] = []
-    for field in fields:
-        data = field if isinstance(field, bytes) else field.tobytes()
-        parts += _LENGTH.pack(len(data)), data
-    return b"".join(parts)
-
-
-def split(data: bytes, start: int = 0) -> list[bytes]:
-    """The reverse of `joined`."""
-    fields = []
-    while start < len(data):
-        end = start + 4 + int.from_bytes(data[start : start + 4], "little")
-        if end > len(data):
-            raise malformed("it is cut short")
-        fields.append(data[start + 4 : end])
-        start = end
-    return fields
+    return _NUMBERS[verb].pack(verb, *numbers) + join_fields(arrays)
 
 
 def parse(answer: bytes, *dtypes: Any, start: int = 0) -> list[Any]:
     """An answer's fields: each an array of that dtype, or bytes."""
     try:
-        fields = zip(split(answer, start), dtypes, strict=True)
+        fields = zip(split_fields(answer, start), dtypes, strict=True)
         return [field if dtype is bytes else numpy.frombuffer(field, dtype) for field, dtype in fields]
     except ValueError as error:
         raise malformed(str(error)) from None

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 import numpy
 
-from ..engine.lowlevel import PUSH, Grant, Plan
+from ..engine.lowlevel import PUSH, Grant, Plan, join_fields
 from . import wire
 from .formats import Format
 from .keys import Continuation
@@ -25,7 +25,7 @@ _MAX_REPLICAS = 255  # That a node remembers, for repairs.
 _NO_CEILING = numpy.array([wire.TOP_RANK], numpy.int32)
 
 PutResult = Literal["stored", "exists", "full", "failed"]
-_RESULTS: tuple[PutResult, ...] = get_args(PutResult)
+RESULTS: tuple[PutResult, ...] = get_args(PutResult)
 
 
 @dataclass(slots=True)
@@ -52,20 +52,20 @@ async def put(
     lacking: Array,
     pin: float,
     continuation: Continuation | None = None,
-) -> list[PutResult]:
-    """Store a caller's values, each on as many nodes as `lacking` says, which may be 0."""
+) -> bytes:
+    """Store a caller's values, each on as many nodes as `lacking` says. Gives their numbers in `RESULTS`."""
     ranks = _NO_CEILING
     if continuation:
         # A block is of no use without the one before it, so it must not outlive that.
         parent = Search(session, continuation.parent, [values.format.family], False)
         await parent.at_homes()
         ranks = numpy.full(len(keys), wire.TOP_RANK, numpy.int32)
-        ranks[: continuation.length] = parent.ranks[0]
+        ranks[: continuation.length] = parent.lowest_rank
     batch = Batch(
         values.format,
         keys,
-        numpy.array(values.sizes, numpy.int64),
-        lambda rows: (grant, values.plan(rows.tolist())),
+        values.sizes,
+        lambda rows: (grant, values.plan(rows)),
         numpy.array([min(lacking.max(initial=0), _MAX_REPLICAS)], numpy.uint8),
         numpy.array([pin], float),
         ranks,
@@ -75,7 +75,7 @@ async def put(
     results = await write(session, batch, ranking_of(session.members, keys), lacking)
     if len(session.working) < len(session.fleet.members) and lacking[results < wire.FULL].any():
         session.fleet.ask_for_repairs()
-    return list(map(_RESULTS.__getitem__, results.tolist()))
+    return results.tobytes()
 
 
 async def write(session: Session, batch: Batch, ranking: Ranking, lacking: Array) -> Array:
@@ -83,11 +83,11 @@ async def write(session: Session, batch: Batch, ranking: Ranking, lacking: Array
     results = numpy.full(len(lacking), wire.FAILED, numpy.uint8)
     # A node is sent again what it took before, so that the batch never evicts its own keys.
     sent: dict[Member, Array] = {}
-    while (copies := min(lacking.max(initial=0), len(session.members))) and session.left:
+    while numpy.count_nonzero(lacking) and session.left:
         for member in session.failed:
             ranking.exclude(member)
         chosen = []
-        for copy in range(copies):
+        for copy in range(min(lacking.max(), len(session.members))):
             for member, rows in ranking.next_homes(numpy.flatnonzero(lacking > copy)).items():
                 chosen.append((member, rows))
                 sent[member] = numpy.union1d(sent[member], rows) if member in sent else rows
@@ -98,16 +98,13 @@ async def write(session: Session, batch: Batch, ranking: Ranking, lacking: Array
             {member: partial(_write, session, member, batch, sent[member]) for member, _ in chosen}
         )
         for member, rows in chosen:
-            got = (
-                answers[member][sent[member].searchsorted(rows)]
-                if member in answers
-                else wire.FAILED + 0 * rows
-            )
-            results[rows] = numpy.where(
-                results[rows] < wire.FULL, results[rows], numpy.minimum(results[rows], got)
-            )
-            lacking[rows] -= (taken := got < wire.FULL)
-            if not taken.all():
+            got = answers[member] if member in answers else numpy.full(len(sent[member]), wire.FAILED)
+            if len(got) > len(rows):
+                got = got[sent[member].searchsorted(rows)]
+            before, taken = results[rows], got < wire.FULL
+            results[rows] = numpy.where(before < wire.FULL, before, numpy.minimum(before, got))
+            lacking[rows] -= taken
+            if numpy.count_nonzero(taken) < len(rows):
                 ranking.count_copy(member, rows[~taken], -1)
         for member, answer in answers.items():
             sent[member] = sent[member][answer < wire.FULL]
@@ -121,14 +118,14 @@ async def _write(session: Session, member: Member, batch: Batch, rows: Array) ->
         Verb.WRITE,
         (batch.copying, wait, session.left, format.id, format.family),
         format.description,
-        batch.keys[rows],
+        batch.keys.take(rows),
         *(column if len(column) == 1 else column[rows] for column in columns),
-        wire.joined(batch.labels[row] for row in rows.tolist()) if batch.labels else b"",
+        join_fields(batch.labels[row] for row in rows.tolist()) if batch.labels else b"",
     )
     async with session.claim(member, request) as (peer, answer):
         lent, results, counts, spans = wire.parse(answer, bytes, "u1", "<u4", wire.SPAN, start=8)
         wire.check_lengths(len(rows), results, counts)
-        if (room := results == wire.STORED).any():
+        if len(room := numpy.flatnonzero(results == wire.STORED)):
             due = rows[room]
             loan = loan_of(peer, lent, due, batch.sizes[due], counts[room], spans)
             await session.move(PUSH, peer, batch.source(due), loan.end())

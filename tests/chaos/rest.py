@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from typing import NamedTuple
 
+from kvflow.engine.lowlevel import split_fields
 from kvflow.store import wire
 
 from ..support import hixl, leaks, standin
@@ -157,7 +158,7 @@ def _removals_nbytes(member):
     if member.name not in STORES:
         return 0
     _, removals = wire.parse(member.store._node.ask(wire.Verb.UNHEARD, (), b""), bytes, bytes)
-    return sum(_NBYTES_PER_REMOVAL + len(removal) for removal in wire.split(removals))
+    return sum(_NBYTES_PER_REMOVAL + len(removal) for removal in split_fields(removals))
 
 
 async def footprint(member):

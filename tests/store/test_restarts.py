@@ -231,9 +231,8 @@ async def test_repairs_keep_to_their_rate(fleet):
     await put(first, KEYS, replicas=2)
     second, _ = await fleet.client("4MiB")
     await eventually(lambda: held_by([second]))
-    assert await still_pending(
-        everything := await started(eventually(lambda: held_by([second]) > 20)), seconds=0.3
-    )
+    everything = await started(eventually(lambda: held_by([second]) > 20))
+    assert await still_pending(everything, seconds=0.3)
     everything.cancel()
 
 

@@ -39,6 +39,8 @@ class Credit {
   // A value leaves the node for lack of room.
   void evicted(uint64_t key, History history);
 
+  // For `stored` or `evicted`.
+  void prefetch(uint64_t key) { ghosts_.prefetch(key); }
   // Of its own tables.
   size_t nbytes() const { return sizeof(reuse_) + ghosts_.nbytes(); }
 

@@ -25,6 +25,8 @@ class Ghosts {
     at(added) = at(added - half);
   }
 
+  void prefetch(uint64_t key) { __builtin_prefetch(&slots_of(key)); }
+
   void add(uint64_t key, uint16_t note) {
     auto& slots = slots_of(key);
     std::copy_backward(slots.begin(), slots.end() - 1, slots.end());

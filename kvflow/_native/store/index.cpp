@@ -65,6 +65,7 @@ Id Index::reserve(const Record& record, Tick rank) {
   allocate(id);
   table_[id].place = Entry::kInMemory;
   hold(id);
+  credit_.prefetch(hash(id));
   return id;
 }
 
@@ -192,6 +193,8 @@ bool Index::make_room(uint64_t nbytes, Tick rank) {
 
 void Index::evict(Id id) {
   ++evictions_;
+  // A batch evicts many in a row, and each would wait for memory twice.
+  if (const Id next = table_[id].higher) table_.prefetch(table_[next].key), credit_.prefetch(hash(next));
   if (!below || !below->keeps(id)) return forget(id);
   dequeue(id);
   deallocate(id);

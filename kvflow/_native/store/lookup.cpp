@@ -7,11 +7,13 @@ bool LookUp::step(bool) {
   const size_t count = keys_.size();
   // Most keys have the same formats, so each list of them is sent once, and a key names it by number.
   std::map<std::vector<uint64_t>, uint32_t> numbers{{{}, 0}};
-  std::vector<uint32_t> holdings(count), lengths{0};
-  std::vector<uint64_t> formats, own;
+  std::vector<uint32_t> holdings(count);
+  std::vector<uint64_t> own, previous;
+  Buffer lists;
   std::vector<int64_t> sizes(count, -1);
   std::vector<int32_t> ranks(count, kTopRank);
   std::vector<uint8_t> replicas(count);
+  held_.reserve(count);
   index_.table().prefetch(keys_);
   for (size_t row = 0; row < count; ++row) {
     own.clear();
@@ -26,18 +28,21 @@ bool LookUp::step(bool) {
       if (entry.place == Entry::kInMemory) ranks[row] = std::min(ranks[row], relative_rank(index_, id));
       if (uses_) hold(id);
     });
+    ++(own.empty() ? node_->looked_up.misses : node_->looked_up.hits);
+    if (row > 0 && own == previous) {
+      holdings[row] = holdings[row - 1];
+      continue;
+    }
+    previous = own;
     std::sort(own.begin(), own.end());
     const auto [found, fresh] = numbers.try_emplace(own, numbers.size());
     holdings[row] = found->second;
-    ++(own.empty() ? node_->looked_up.misses : node_->looked_up.hits);
-    if (!fresh) continue;
-    lengths.push_back(own.size());
-    formats.insert(formats.end(), own.begin(), own.end());
+    if (fresh) lists.put_array(own);
   }
   for (const Id id : held_) index_.use(id, true);
   Buffer out;
   out.put_array(holdings).put_array(sizes).put_array(ranks).put_array(replicas);
-  reply(out.put_array(lengths).put_array(formats).put_array(std::vector{node_->state.leaving}).view());
+  reply(out.put_text(lists.view()).put_array(std::vector{node_->state.leaving}).view());
   return true;
 }
 

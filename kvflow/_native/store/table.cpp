@@ -14,7 +14,7 @@ Table::Table() {
 void Table::prefetch(const std::vector<Key>& keys) const {
   constexpr size_t kDepth = 3;  // Few chains are longer.
   std::vector<Id> ids(keys.size());
-  for (const Key& key : keys) __builtin_prefetch(&bucket(key));
+  for (const Key& key : keys) prefetch(key);
   for (size_t depth = 0; depth < kDepth; ++depth) {
     for (size_t i = 0; i < keys.size(); ++i) {
       ids[i] = depth == 0 ? bucket(keys[i]) : entries_[ids[i]].next;

@@ -61,6 +61,7 @@ class Table {
   }
   // Fetches what looking up these keys will need, side by side. One at a time, each waits for memory twice.
   void prefetch(const std::vector<Key>& keys) const;
+  void prefetch(const Key& key) const { __builtin_prefetch(&bucket(key)); }
 
   // All of its fields are 0, except `key` and `queued`.
   Id add(const Key& key);

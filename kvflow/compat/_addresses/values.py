@@ -16,6 +16,7 @@ from ...memory.access import is_writable
 from ...memory.devices import HOST, Device, common_device, device_at
 from ...memory.keepalive import keep_alive
 from ...store.values import FIRST_BLOCK, MAX_PIECES, Values
+from ...store.wire import Array
 from .grants import Granted, grant_pieces, grant_ranges
 from .ranges import Column, check_apart, overlap
 
@@ -136,7 +137,7 @@ class Addresses(Values):
             raise InvalidArgumentError("a buffer's address is 0")
         self._bounds = _totals(filled)[_totals(counts)]  # Of each value's pieces.
         self._before = _totals(self._runs)  # The bytes of all earlier pieces.
-        self.sizes = numpy.diff(self._before[self._bounds]).tolist()
+        self.sizes = numpy.diff(self._before[self._bounds])
         self._device = device_at(int(self._starts[0])) if len(self._starts) else HOST
         self.events = record_events([self._device], None)
 
@@ -158,15 +159,14 @@ class Addresses(Values):
             yield grant
 
     def takes(self, row: int, nbytes: int) -> bool:
-        return self._takes_smaller and nbytes < self.sizes[row]
+        return self._takes_smaller and nbytes < int(self.sizes[row])
 
-    def plan(self, rows: Sequence[int]) -> Plan:
-        return self.fronts(rows, [self.sizes[row] for row in rows])
+    def plan(self, rows: Array) -> Plan:
+        return self.fronts(rows, self.sizes[rows])
 
-    def fronts(self, rows: Sequence[int], sizes: Sequence[int]) -> Plan:
-        chosen = numpy.array(rows)
-        firsts = self._bounds[chosen]
-        counts = self._bounds[chosen + 1] - firsts
+    def fronts(self, rows: Array, sizes: Array) -> Plan:
+        firsts = self._bounds[rows]
+        counts = self._bounds[rows + 1] - firsts
         pieces = numpy.arange(counts.sum()) + (firsts - _totals(counts)[:-1]).repeat(counts)
         left = (self._before[firsts] + sizes).repeat(counts) - self._before[pieces]
         pieces, left = pieces[left > 0], left[left > 0]

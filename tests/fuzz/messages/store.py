@@ -7,7 +7,7 @@ import numpy
 
 import kvflow
 from kvflow import KVFlowError, PeerLostError
-from kvflow.store import wire
+from kvflow.engine.lowlevel import join_fields
 from kvflow.store.catalogue import Catalogue
 from kvflow.store.catching_up import Position, catch_up
 from kvflow.store.fleet import Fleet
@@ -32,7 +32,7 @@ async def answered_by(stage, data):
         fields = next(answers, None)
         if not isinstance(fields, list):
             return PeerLostError("it has no more to say")
-        return wire.joined(field if isinstance(field, bytes) else packed(field) for field in fields)
+        return join_fields(field if isinstance(field, bytes) else packed(field) for field in fields)
 
     async def ask_nodes(requests, _):
         return [answer() for _ in requests]
@@ -56,7 +56,7 @@ async def answered_by(stage, data):
 def found(format, nbytes):
     """The first of two keys."""
     columns = numbers("<u4", 1, 0), numbers("<i8", nbytes, -1), numbers("<i4", 0, 0), b"\1\0"
-    return [*columns, numbers("<u4", 0, 1), numbers("<u8", format), b"\0"]
+    return [*columns, join_fields([numbers("<u8", format)]), b"\0"]
 
 
 def lent(stage, *spans):
@@ -73,7 +73,7 @@ def lent(stage, *spans):
 
 def about_buffers(stage):
     room = [stage.region._grant.encode(), b"\0\1", numbers("<u4", 1, 0), numbers("<u8", 512, 10)]
-    labels = [numbers("<u4", 0), b"", b"", wire.joined([b"a"])]
+    labels = [numbers("<u4", 0), b"", b"", join_fields([b"a"])]
     removals = [[there, b"\0\0\0", numbers("<u8", 1)] for there in (b"\1\0", b"\0")]
     return [packed(found(0, 10), lent(stage, (512, 10)), room, [b"\0\1"], [b"\0\0"], *removals, labels)]
 
@@ -109,9 +109,9 @@ async def a_node_has_a_block_in_another_layout(stage, data):
 
 
 def about_removals(_):
-    removal = numbers("<f8", 5) + numbers("<u8", 1) + wire.joined([numbers("<u8", 2), bytes(16)])
+    removal = numbers("<f8", 5) + numbers("<u8", 1) + join_fields([numbers("<u8", 2), bytes(16)])
     labels = [numbers("<u4", 0), bytes(16), numbers("<u8", 9), b""]
-    return [packed([numbers("<f8", 10, 1), wire.joined([removal])], labels)]
+    return [packed([numbers("<f8", 10, 1), join_fields([removal])], labels)]
 
 
 @TARGET.case(about_removals, raises=[KVFlowError])
