@@ -18,7 +18,7 @@ from .placement import Member
 from .session import addressed
 from .wire import Array, Verb
 
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 # For a disk that has stopped answering.
 _CLOSE_TIMEOUT = 5
 
@@ -56,7 +56,7 @@ class Node:
             f"{storage.identity or self._name:x}",
             lowlevel.incarnation,
             lowlevel.engine.address,
-            _BOOT_ID.read_text().strip(),
+            _BOOT_ID,
             options.capacity,
             options.disk_capacity,
         )

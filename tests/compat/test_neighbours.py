@@ -100,7 +100,7 @@ async def test_a_value_lies_in_two_allocations_of_one_device(fleet, kinds, on_on
 def join_with(side, capacity, options):
     """Mooncake's arguments cannot ask for RDMA within one host."""
     side.store = MooncakeDistributedStore()
-    side.store._client.join(blocking.Engine(**options), "mooncake/default", capacity)
+    side.store._client.join(blocking.Engine(**options), "mooncake/default", capacity, None)
 
 
 def get_beside_read_only_memory(side):

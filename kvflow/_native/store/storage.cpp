@@ -11,7 +11,8 @@ Storage::Storage(uint64_t capacity, const Disk::Options& disk) : index(capacity)
   for (const std::string& note : tier->disk().take_notes()) {
     attempt([&] {
       Reader in(note);
-      const bool applied = tier->disk().found_only_in(in.get_array<uint64_t>());
+      // A lone folder holds only notes that were made with it, even if damage has changed its identity.
+      const bool applied = tier->disk().found_only_in(in.get_array<uint64_t>()) || disk.folders.size() == 1;
       removals.forget_before(in.get<Seconds>());
       const auto heard = in.get<Seconds>();
       // The disk may have dropped the notes before this one.
