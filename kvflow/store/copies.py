@@ -71,7 +71,9 @@ class Copier:
             else:
                 failed += len(listing.keys)
         if failed:
-            raise PeerLostError(f"no other node could be reached for {failed:,} of them")
+            raise PeerLostError(
+                f"the other nodes did not answer for {failed:,} of them, or no longer list this one"
+            )
 
     async def repair(self) -> bool:
         """Give whether it is done. If not, a node failed on the way."""
@@ -104,10 +106,10 @@ class Copier:
             await asyncio.sleep(len(listing.keys) * _NBYTES_PER_KEY / self._rate)
 
     async def _copy(self, listing: _Listing) -> bool:
-        """Give whether no node failed."""
+        """Give whether no node failed or refused."""
         fleet, own = self._fleet, self._node.member
-        if self._node.paused or not fleet.lowlevel.membership.in_touch:
-            raise PeerLostError("it has been out of touch with the registry, and may have missed removals")
+        if self._node.paused:
+            raise PeerLostError("it has not yet caught up on the removals that it missed")
         others = tuple(member for member in fleet.working(self._search_timeout) if member != own)
         id, family = int(listing.formats[0]), int(listing.families[0])
         format = Format(id, family, *wire.parse(self._node.ask(Verb.DESCRIBE, (id,)), bytes))
@@ -126,10 +128,10 @@ class Copier:
             Ranking((*others, own), listing.keys),
         )
         lacking = self._lacking(listing, search.holdings, ranking, others)
-        copied = 0
+        copied, refused = 0, False
 
         async def send(loan: Loan, _: Array) -> None:
-            nonlocal copied
+            nonlocal copied, refused
 
             def source(rows: Array) -> tuple[Grant, Plan]:
                 return loan.only(numpy.isin(loan.rows, rows)).end()
@@ -138,10 +140,17 @@ class Copier:
             due[loan.rows] = lacking[loan.rows]
             columns = listing.replicas, listing.pins, listing.ranks, listing.stamps
             batch = Batch(
-                format, listing.keys, listing.sizes, source, *columns, listing.labels.tolist(), True
+                format,
+                listing.keys,
+                listing.sizes,
+                source,
+                *columns,
+                listing.labels.tolist(),
+                int(own.name, 16),
             )
-            stored = await write(session, batch, ranking, due) == wire.STORED
-            copied += int((listing.sizes * (lacking - due))[stored].sum())
+            results = await write(session, batch, ranking, due)
+            copied += int((listing.sizes * (lacking - due))[results == wire.STORED].sum())
+            refused |= wire.FAILED in results[loan.rows]
 
         rows = numpy.flatnonzero(lacking)
         if len(rows):
@@ -151,7 +160,7 @@ class Copier:
             "node_copied_bytes", "drain" if self._draining else "repair", by=copied
         )
         await asyncio.sleep(copied / self._rate)
-        return not session.failed
+        return not (session.failed or refused)
 
     def _lacking(
         self, listing: _Listing, holdings: list[Holding], ranking: Ranking, others: tuple[Member, ...]

@@ -1,9 +1,10 @@
 """Opens and closes a member's native node, and asks it what only its own member needs."""
 
+import array
 import contextlib
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -61,7 +62,7 @@ class Node:
             options.disk_capacity,
         )
         self.paused = self._leaving = False
-        self._absence_ends, self._view = 0.0, 0
+        self._absence_ends, self._listed = 0.0, b""
         self._grant = lowlevel.open_node(self._name, storage, memory, len(memory) // wire.GRANULE)
         lowlevel.metric_set.probes.append(self._readings)
 
@@ -103,9 +104,10 @@ class Node:
         self._leaving = True
         self._send_state()
 
-    def note_fleet(self, view: int, absence: float) -> None:
-        """It tells those who remove which nodes it sees, and for `absence` that one with a disk is away."""
-        self._view, self._absence_ends = view, time.monotonic() + absence
+    def note_fleet(self, members: Iterable[Member], absence: float) -> None:
+        """It takes copies only from `members`. For `absence`, it says that a node with a disk is away."""
+        self._listed = array.array("Q", sorted(int(member.name, 16) for member in members)).tobytes()
+        self._absence_ends = time.monotonic() + absence
         self._send_state()
 
     def stats(self) -> dict[str, int]:
@@ -114,7 +116,7 @@ class Node:
     def _send_state(self) -> None:
         if self._lowlevel.usable:
             absence = self._absence_ends - time.monotonic()
-            self.ask(Verb.SET_STATE, (self.paused, self._leaving, absence, self._view))
+            self.ask(Verb.SET_STATE, (self.paused, self._leaving, absence), self._listed)
 
     def _readings(self, metrics: dict[str, tuple[str, ...]] = _GAUGES | _COUNTERS) -> Iterator[Reading]:
         with contextlib.suppress(KVFlowError):  # A scrape may have begun before the node closed.

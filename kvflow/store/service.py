@@ -45,7 +45,7 @@ class Service:
         self._tasks.start(self._repeat(self._repair_due, self._repair, _REPAIR_DELAY))
 
     def members_changed(self) -> None:
-        self._node.note_fleet(self._fleet.view, self._fleet.absence_left)
+        self._node.note_fleet(self._fleet.members, self._fleet.absence_left)
         self._catch_up_due.set()
         self._repair_due.set()
 

@@ -47,7 +47,7 @@ _NUMBERS = {
     verb: struct.Struct("<B" + codes)
     for verb, codes in zip(
         Verb,
-        ["B", "BddQ", "BddQQ", "Q", "", "Q", "Q", "d", "IQ", "IB", "", "", "", "dQ", "Id", "", "BBdQ"],
+        ["B", "BddQ", "QddQQ", "Q", "", "Q", "Q", "d", "IQ", "IB", "", "", "", "dQ", "Id", "", "BBd"],
         strict=True,
     )
 }

@@ -41,7 +41,7 @@ class Batch:
     ranks: Array  # The highest that each may get, or for copies, the one that it has.
     stamps: Array
     labels: Sequence[bytes] = ()
-    copying: bool = False
+    sender: int = 0  # For copies, the name of their node.
 
 
 async def put(
@@ -116,7 +116,7 @@ async def _write(session: Session, member: Member, batch: Batch, rows: Array) ->
     columns = batch.sizes, batch.pins, batch.ranks, batch.replicas, batch.stamps
     request = wire.request(
         Verb.WRITE,
-        (batch.copying, wait, session.left, format.id, format.family),
+        (batch.sender, wait, session.left, format.id, format.family),
         format.description,
         batch.keys.take(rows),
         *(column if len(column) == 1 else column[rows] for column in columns),

@@ -180,13 +180,13 @@ Seeds store_seeds() {
     const Call kind = verb == Verb::kRead || verb == Verb::kWrite ? Call::kStoreClaim : Call::kStore;
     return frame(Frame::kCall, id, kind, kNodeName, verb, rest...);
   };
-  const auto write = [&](uint64_t id, char copying, std::vector<store::Key> keys, uint64_t nbytes) {
+  const auto write = [&](uint64_t id, uint64_t sender, std::vector<store::Key> keys, uint64_t nbytes) {
     const std::string label(Buffer().put_text("ab").put_text("ac").view());
-    return ask(id, Verb::kWrite, copying, 0.0, 60.0, 5ul, 7ul, "a format", keys, std::vector{nbytes},
+    return ask(id, Verb::kWrite, sender, 0.0, 60.0, 5ul, 7ul, "a format", keys, std::vector{nbytes},
                std::vector{0.0, 1.0}, std::vector{-1, store::kTopRank}, std::vector{'\2'}, std::vector{9ul},
                uint32_t(label.size()), label);
   };
-  const std::string put = std::string{kWithNode} + write(1, false, keys, 300) +
+  const std::string put = std::string{kWithNode} + write(1, 0, keys, 300) +
                           frame(Frame::kPush, 3, kFirstLoan, first(8), Protocol::kInline, 0ul) +
                           ask(5, Verb::kCommit, 1ul);
   return {
@@ -195,8 +195,9 @@ Seeds store_seeds() {
                         frame(Frame::kPull, 13, kFirstLoan + 1, first(8), Protocol::kInline) +
                         ask(15, Verb::kRemove, 1ul, all, keys, all) + frame(Frame::kEnd, 11, Status{})},
       {"store-copy", put + ask(7, Verb::kScan, 0u, '\0') + ask(9, Verb::kList, std::vector{1u, 2u}) +
-                         write(11, true, {{5, 6}, {1, 2}}, 10) + ask(13, Verb::kCommit, 11ul) +
-                         ask(15, Verb::kFlush) + ask(17, Verb::kSetState, '\1', '\1', 1.0, 1ul)},
+                         ask(19, Verb::kSetState, '\0', '\0', 0.0, family) +
+                         write(11, 7, {{5, 6}, {1, 2}}, 10) + ask(13, Verb::kCommit, 11ul) +
+                         ask(15, Verb::kFlush) + ask(17, Verb::kSetState, '\1', '\1', 1.0, all)},
       {"store-catch-up", put + ask(7, Verb::kLeased, 5.0, keys) + ask(9, Verb::kLabels, 0u, 0ul, "a") +
                              ask(11, Verb::kKnown) + ask(13, Verb::kSupersede, keys, std::vector{8ul, 10ul}) +
                              ask(15, Verb::kApply, 1e10, 2ul, family, keys) + ask(17, Verb::kUnheard, all) +

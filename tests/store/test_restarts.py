@@ -127,15 +127,27 @@ async def test_a_silent_node_does_not_use_up_a_drain(fleet):
 @any_transport
 async def test_a_node_that_may_have_missed_removals_hands_nothing_over(fleet, caplog):
     away, relay = await cut_off_node(fleet)
-    await put(away, KEYS)
+    await put(away, KEYS, replicas=2)
     other, _ = await fleet.client("4MiB")
     await until_all_see(2, away)
     await relay.cut()
     await until_all_see(1, other)
-    await eventually(lambda: not away._lowlevel.membership.in_touch)
     await other.remove(KEYS)
+    assert not await away._service._repair()
     await away.close()
-    assert held_by([other]) == 0 and "may have missed removals" in caplog.text
+    assert held_by([other]) == 0 and "no longer list this one" in caplog.text
+
+
+@any_transport
+async def test_a_node_hands_its_values_over_while_the_registry_is_down(fleet):
+    leaving, _ = await fleet.client("4MiB")
+    await put(leaving, KEYS)
+    staying, _ = await fleet.client("4MiB")
+    await until_all_see(2, leaving)
+    await fleet.registry.close()
+    await eventually(lambda: not leaving._lowlevel.membership.in_touch)
+    await leaving.close()
+    assert held_by([staying]) == 200
 
 
 @any_transport

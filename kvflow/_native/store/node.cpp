@@ -82,7 +82,8 @@ void Node::called(Link& link, uint64_t id, Reader& body) {
 std::string Node::answer(Verb verb, Reader& body) {
   changed();
   if (verb != Verb::kSetState) return upkeep(*this, verb, body);
-  state = {body.get<uint8_t>(), body.get<uint8_t>(), now() + body.get<Seconds>(), body.get<uint64_t>()};
+  state = {body.get<uint8_t>(), body.get<uint8_t>(), now() + body.get<Seconds>(), body.get_array<uint64_t>()};
+  if (state.paused) stop_exports();
   return {};
 }
 

@@ -40,10 +40,10 @@ class Node : public std::enable_shared_from_this<Node>, Counted {
  public:
   // What its member tells it about the fleet.
   struct State {
-    uint8_t paused = false;     // It may have missed removals, so only those are answered.
-    uint8_t leaving = false;    // It takes no more values.
-    Seconds absence_until = 0;  // Until then, a node with a disk counts as away.
-    uint64_t view = 0;          // A digest of which nodes are listed.
+    uint8_t paused = false;        // It may have missed removals, so only those are answered.
+    uint8_t leaving = false;       // It takes no more values.
+    Seconds absence_until = 0;     // Until then, a node with a disk counts as away.
+    std::vector<uint64_t> listed;  // The names of the nodes, in order.
   };
 
   // `memory` is the grant of the storage's memory.
@@ -63,7 +63,7 @@ class Node : public std::enable_shared_from_this<Node>, Counted {
   // Has waiting visits try again, and the disk take what there is to write, once this call has unwound.
   void changed();
   void ended(Visit& visit);
-  // Stops copies to other nodes, since one of them holds a value that has been removed.
+  // Stops copies to other nodes, since one of them may hold a value that has been removed.
   void stop_exports();
   // A client has given up on a load.
   void disk_was_slow();

@@ -1,5 +1,7 @@
 #include "store/remove.h"
 
+#include <numeric>
+
 namespace kvflow::store {
 
 void remove_value(Node& node, Id id) {
@@ -34,7 +36,9 @@ Remove::Remove(Link& link, Node& node, Reader& in) : Visit(link, node) {
 bool Remove::step(bool) {
   if (node_->synced < sync_) return false;
   const std::vector<uint8_t> flags{copied_, node_->certain < sync_, now() < node_->state.absence_until};
-  reply(Buffer().put_array(found_).put_array(flags).put_array(std::vector{node_->state.view}).view());
+  const auto& listed = node_->state.listed;
+  const uint64_t view = std::accumulate(listed.begin(), listed.end(), uint64_t{0}, std::bit_xor());
+  reply(Buffer().put_array(found_).put_array(flags).put_array(std::vector{view}).view());
   return true;
 }
 

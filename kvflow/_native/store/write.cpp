@@ -13,7 +13,7 @@ std::shared_ptr<const Format> get_format(Reader& in) {
 
 Write::Write(Link& link, Node& node, Reader& in)
     : Visit(link, node),
-      copying_(in.get<uint8_t>()),
+      sender_(in.get<uint64_t>()),
       wait_(get_seconds(in)),
       ttl_(get_seconds(in)),
       format_(get_format(in)),
@@ -37,7 +37,7 @@ bool Write::step(bool overdue) {
   if (!overdue && overlaps_another()) return wait_at_most(wait_), false;
   results_.assign(keys_.size(), kFailed);
   ids_.assign(keys_.size(), 0);
-  if (!node_->state.leaving) admit();
+  if (is_welcome()) admit();
   std::vector<uint32_t> counts;
   std::vector<Span> spans;
   for (size_t row = 0; row < keys_.size(); ++row) {
@@ -53,6 +53,12 @@ bool Write::step(bool overdue) {
 bool Write::overlaps_another() const {
   return std::any_of(keys_.begin(), keys_.end(),
                      [&](const Key& key) { return index_.find(key, format_->id, Entry::kWriting); });
+}
+
+bool Write::is_welcome() const {
+  // A node that is leaving has listed what it will hand over. One that is not listed is told of no removals.
+  const auto& listed = node_->state.listed;
+  return !node_->state.leaving && (!copying_ || std::binary_search(listed.begin(), listed.end(), sender_));
 }
 
 void Write::admit() {
@@ -99,7 +105,7 @@ void Write::finish() {
   for (size_t row = ids_.size(); row-- > 0;) {
     if (ids_[row] && results_[row] == kStored) publish(row);
     // The key is repeated, and its first row has failed.
-    if (!ids_[row] && results_[row] == kExists && node_->state.leaving) results_[row] = kFailed;
+    if (!ids_[row] && results_[row] == kExists && !is_welcome()) results_[row] = kFailed;
   }
   settle_ranks();
   if (commit_call_) link_->answer(*commit_call_, {}, Buffer().put_array(results_).view());
@@ -107,8 +113,8 @@ void Write::finish() {
 
 void Write::publish(size_t row) {
   const Id id = ids_[row];
-  // A node that is leaving has listed what it will hand over. A copy may have been removed on its way.
-  const bool wanted = commit_call_ && !node_->state.leaving && index_[id].state == Entry::kWriting;
+  // A copy may have been removed on its way.
+  const bool wanted = commit_call_ && is_welcome() && index_[id].state == Entry::kWriting;
   const Id first = wanted ? index_.find(keys_[row], format_->id) : 0;
   if (wanted && !first) {
     Label label{labels_.empty() ? "" : std::move(labels_[row]), stamps_[row]};

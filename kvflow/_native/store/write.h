@@ -19,6 +19,7 @@ class Write final : public Visit {
   bool step(bool overdue) override;
   void finish() override;
   bool overlaps_another() const;
+  bool is_welcome() const;
   void admit();
   // For a value that is there already.
   Result keep(Id id, size_t row);
@@ -27,7 +28,8 @@ class Write final : public Visit {
   // The highest rank that a value may get.
   Tick ceiling(size_t row) const { return ranks_[row] == kTopRank ? kAnyRank : started_ + ranks_[row]; }
 
-  const bool copying_;  // The values come from another node, with their ranks.
+  const uint64_t sender_;  // The name of the node that the values are copied from, with their ranks; or 0.
+  const bool copying_ = sender_ != 0;
   const Seconds wait_, ttl_;
   const std::shared_ptr<const Format> format_;
   const std::vector<Key> keys_;
