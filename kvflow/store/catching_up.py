@@ -28,7 +28,7 @@ _REMOVAL = struct.Struct("<dQ")
 class Position(NamedTuple):
     """How far a node is known to be up to date."""
 
-    heard: float  # When its latest removal was made.
+    heard: float  # It has applied every removal up to this time.
     stamp: int  # When its latest labelled value was put, or 0.
 
 
@@ -37,14 +37,21 @@ def position_of(node: Node) -> Position:
     return Position(float(heard), int(stamp))
 
 
-async def catch_up(fleet: Fleet, node: Node, others: Iterable[Member], position: Position) -> set[Member]:
-    """Give the nodes that answered."""
+class Source(NamedTuple):
+    """A node that answered."""
 
-    async def learn_from(member: Member) -> None:
+    lists_asker: int  # If not, a removal that comes after its answer may pass the asker by.
+    behind: int
+
+
+async def catch_up(
+    fleet: Fleet, node: Node, others: Iterable[Member], position: Position
+) -> dict[Member, Source]:
+    async def learn_from(member: Member) -> Source:
         ask = functools.partial(_ask, fleet, member)
-        request = wire.request(Verb.UNHEARD, (), numpy.sort(_known(node)[2]))
-        times, removals = wire.parse(await ask(request), "<f8", bytes)
-        wire.check_lengths(2, times)
+        request = wire.request(Verb.UNHEARD, (int(node.member.name, 16),), numpy.sort(_known(node)[2]))
+        times, removals, flags = wire.parse(await ask(request), "<f8", bytes, "u1")
+        wire.check_lengths(2, times, flags)
         shift = time.time() - times[0]
         if times[1] and times[1] + shift > position.heard:
             await _clear(node, times[1] + shift, b"")
@@ -58,11 +65,10 @@ async def catch_up(fleet: Fleet, node: Node, others: Iterable[Member], position:
             wire.check_lengths(1, cursor)
             node.ask(Verb.SUPERSEDE, (), keys, stamps)
             start = cursor[0]
+        return Source(*flags.tolist())
 
     session = Session(fleet, _TIMEOUT, tuple(others))
-    return set(
-        await session.visit({member: functools.partial(learn_from, member) for member in session.members})
-    )
+    return await session.visit({member: functools.partial(learn_from, member) for member in session.members})
 
 
 def _known(node: Node) -> list[wire.Array]:

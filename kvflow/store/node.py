@@ -61,7 +61,7 @@ class Node:
             options.capacity,
             options.disk_capacity,
         )
-        self.paused = self._leaving = False
+        self._behind, self.paused, self._leaving = True, False, False
         self._absence_ends, self._listed = 0.0, b""
         self._grant = lowlevel.open_node(self._name, storage, memory, len(memory) // wire.GRANULE)
         lowlevel.metric_set.probes.append(self._readings)
@@ -95,8 +95,12 @@ class Node:
     def ask(self, verb: Verb, numbers: tuple[float, ...] = (), *arrays: Array | bytes) -> bytes:
         return self._lowlevel.ask_own_node(addressed(self.member.name, wire.request(verb, numbers, *arrays)))
 
+    def set_behind(self, behind: bool) -> None:
+        """Whether it may have missed removals. If it has values too, it answers only removals meanwhile."""
+        self._behind = behind
+        self.pause(behind and (self.paused or self.stats()["keys"] > 0))
+
     def pause(self, paused: bool) -> None:
-        """While it is paused, it answers only removals. Other calls wait."""
         self.paused = paused
         self._send_state()
 
@@ -116,7 +120,7 @@ class Node:
     def _send_state(self) -> None:
         if self._lowlevel.usable:
             absence = self._absence_ends - time.monotonic()
-            self.ask(Verb.SET_STATE, (self.paused, self._leaving, absence), self._listed)
+            self.ask(Verb.SET_STATE, (self._behind, self.paused, self._leaving, absence), self._listed)
 
     def _readings(self, metrics: dict[str, tuple[str, ...]] = _GAUGES | _COUNTERS) -> Iterator[Reading]:
         with contextlib.suppress(KVFlowError):  # A scrape may have begun before the node closed.

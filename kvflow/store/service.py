@@ -22,6 +22,8 @@ from .session import addressed
 # Nodes often leave or join several at a time, and one round of repairs then serves for all.
 _REPAIR_DELAY = 1
 _RETRY_DELAY = 1
+# The others hear of a new node a moment after it has joined.
+_JOINING_DELAYS = 0, 0.02, 0.2
 
 
 class Service:
@@ -39,8 +41,11 @@ class Service:
         self._returned()
         await self._publish()
         # With no values it has missed nothing, and learns the removals only to pass them on.
-        if self._node.stats()["keys"]:
+        for delay in _JOINING_DELAYS if self._node.paused else ():
+            await asyncio.sleep(delay)
             await self._catch_up()
+            if not self._behind:
+                break
         self._tasks.start(self._repeat(self._catch_up_due, self._catch_up, 0))
         self._tasks.start(self._repeat(self._repair_due, self._repair, _REPAIR_DELAY))
 
@@ -89,7 +94,7 @@ class Service:
         if self._fleet.lowlevel.usable:
             self._absences += 1
             self._behind = self._behind or position_of(self._node)
-            self._node.pause(self._node.paused or self._node.stats()["keys"] > 0)
+            self._node.set_behind(True)
             self._catch_up_due.set()
 
     async def _catch_up(self) -> bool:
@@ -98,16 +103,18 @@ class Service:
             await self._publish()  # From here on it is told, so only what came before is missing.
         # A node that comes back from its disk may remember removals that no other does.
         due = [each for each in self._others() if behind or (each.disk_capacity and each not in self._met)]
-        answered = (
-            await catch_up(self._fleet, self._node, due, behind or position_of(self._node)) if due else set()
+        sources = (
+            await catch_up(self._fleet, self._node, due, behind or position_of(self._node)) if due else {}
         )
-        self._met = self._met.intersection(self._fleet.members) | answered
-        # Every node is told of every removal, so one answer is enough to serve again.
-        if behind and absences == self._absences and (answered or not due):
+        self._met = self._met.intersection(self._fleet.members).union(sources)
+        # One that is up to date has every removal. After a restart of the registry none is, and all must answer.
+        informed = len(sources) == len(due) or not all(each.behind for each in sources.values())
+        listed = not due or any(each.lists_asker for each in sources.values())
+        if behind and absences == self._absences and informed and listed:
             self._behind = None
-            self._node.pause(False)
+            self._node.set_behind(False)
             self._repair_due.set()
-        return not self._behind and all(each in answered for each in due if each.disk_capacity)
+        return not self._behind and all(each in sources for each in due if each.disk_capacity)
 
     async def _repair(self) -> bool:
         copier = Copier(self._fleet, self._node, rate=self._options.repair_rate)

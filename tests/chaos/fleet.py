@@ -56,9 +56,7 @@ class Fleet:
                 await child.run(_start_registry, addresses[name])
             else:
                 seed = self._seed, self._starts[name]
-                await child.run(
-                    _start_member, name, self.path, seed, addresses[name], addresses[REGISTRY], outfit
-                )
+                await child.run(_start_member, name, self.path, seed, addresses, outfit)
         self.children[name] = child
         ending = child.run(lambda side: asyncio.Future() if name == REGISTRY else side.member.watch.failure)
         ending.add_done_callback(functools.partial(self._ended, name, child))

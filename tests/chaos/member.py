@@ -18,7 +18,7 @@ from . import handoffs, loans, removing, rest, storing
 from .blocks import SIZES, Blocks, NoRoom
 from .calls import LIVENESS, Calls
 from .findings import Finding, Watch
-from .paths import PREFILLS, STORES
+from .paths import PREFILLS, REGISTRY, STORES
 
 EAGER_NBYTES = 64 << 10
 _WIDTH = 6
@@ -57,7 +57,9 @@ class Member:
         self._totals = Counter()
         self._errors = _Errors(self.watch)
 
-    async def start(self, address, registry, outfit):
+    async def start(self, addresses, outfit):
+        address, registry, self.keeper = addresses[self.name], addresses[REGISTRY], addresses[STORES[0]]
+        removing.catch_up_only_with(self.keeper)
         self.outfit = outfit
         logging.getLogger("kvflow").addHandler(self._errors)
         if "hixl" in outfit.transports:

@@ -1,8 +1,13 @@
-"""Keys that only one member puts and removes, so that it knows which of them must stay removed."""
+"""Keys that only one member puts and removes, so that it knows which of them must stay removed.
+
+That is promised as long as a returning node finds one listed that heard of the removal. Here that is the keeper,
+the node that is never killed.
+"""
 
 from collections import deque
 
 import kvflow
+from kvflow.store.service import Service
 
 from . import storing
 from .blocks import SIZES
@@ -12,6 +17,19 @@ _SHARED_KEYS = max(size.keys for size in SIZES.values())
 _BATCH, _BATCHES = 4, 64
 # This many batches wait for their removal, so that a node that goes away has some of them.
 _KEPT = 6
+
+
+def _lists(fleet, address):
+    return any(node.address == address for node in fleet.members)
+
+
+def catch_up_only_with(keeper):
+    async def with_the_keeper(service, catch_up=Service._catch_up):
+        if service._behind:
+            await service._publish()
+        return _lists(service._fleet, keeper) and await catch_up(service)
+
+    Service._catch_up = with_the_keeper
 
 
 class OwnKeys:
@@ -48,11 +66,12 @@ class OwnKeys:
     async def _remove(self, label):
         member = self._member
         keys, layouts = storing.keys_of(label, _BATCH), [member.pools["small"].cache.layout]
+        told = _lists(member.store._fleet, member.keeper)
         found = await member.calls.make(
             "remove", "small", member.store.remove, keys, layouts=member.rng.choice([None, layouts])
         )
         member.tally["remove", "failed" if found is None else "found" if any(found) else "missing"] += 1
-        if found is not None:
+        if found is not None and told and _lists(member.store._fleet, member.keeper):
             self._removed.add(label)
 
 

@@ -157,7 +157,7 @@ def _removals_nbytes(member):
     """What a node's list of removals takes. It has a bound of its own, which few runs reach."""
     if member.name not in STORES:
         return 0
-    _, removals = wire.parse(member.store._node.ask(wire.Verb.UNHEARD, (), b""), bytes, bytes)
+    _, removals, _ = wire.parse(member.store._node.ask(wire.Verb.UNHEARD, (0,), b""), bytes, bytes, bytes)
     return sum(_NBYTES_PER_REMOVAL + len(removal) for removal in split_fields(removals))
 
 

@@ -195,13 +195,13 @@ Seeds store_seeds() {
                         frame(Frame::kPull, 13, kFirstLoan + 1, first(8), Protocol::kInline) +
                         ask(15, Verb::kRemove, 1ul, all, keys, all) + frame(Frame::kEnd, 11, Status{})},
       {"store-copy", put + ask(7, Verb::kScan, 0u, '\0') + ask(9, Verb::kList, std::vector{1u, 2u}) +
-                         ask(19, Verb::kSetState, '\0', '\0', 0.0, family) +
+                         ask(19, Verb::kSetState, '\0', '\0', '\0', 0.0, family) +
                          write(11, 7, {{5, 6}, {1, 2}}, 10) + ask(13, Verb::kCommit, 11ul) +
-                         ask(15, Verb::kFlush) + ask(17, Verb::kSetState, '\1', '\1', 1.0, all)},
+                         ask(15, Verb::kFlush) + ask(17, Verb::kSetState, '\1', '\1', '\1', 1.0, all)},
       {"store-catch-up", put + ask(7, Verb::kLeased, 5.0, keys) + ask(9, Verb::kLabels, 0u, 0ul, "a") +
                              ask(11, Verb::kKnown) + ask(13, Verb::kSupersede, keys, std::vector{8ul, 10ul}) +
-                             ask(15, Verb::kApply, 1e10, 2ul, family, keys) + ask(17, Verb::kUnheard, all) +
-                             ask(19, Verb::kClear, 0u, 1e10, "")},
+                             ask(15, Verb::kApply, 1e10, 2ul, family, keys) +
+                             ask(17, Verb::kUnheard, 7ul, all) + ask(19, Verb::kClear, 0u, 1e10, "")},
   };
 }
 

@@ -271,6 +271,24 @@ async def test_a_node_that_was_away_learns_what_was_removed(fleet, replaced):
 
 
 @any_transport
+async def test_a_node_that_was_away_does_not_take_the_word_of_one_that_is_behind_too(fleet):
+    away, relay = await cut_off_node(fleet)
+    await put(away, KEYS)
+    informed, (store, _) = await fleet.node(), await fleet.client()
+    await relay.cut()
+    await until_all_see(1, store)
+    await store.remove(KEYS)
+    await informed.freeze()
+    await fleet.client("4MiB")
+    relay.restore()
+    await until_all_see(3, store)
+    assert not await away._service._catch_up() and away._node.paused
+    informed.thaw()
+    await eventually(lambda: not away._node.paused)
+    assert held_by([away]) == 0
+
+
+@any_transport
 async def test_a_node_that_missed_more_removals_than_are_kept_drops_its_values(fleet):
     away, relay = await cut_off_node(fleet)
     await put(away, KEYS)

@@ -82,6 +82,7 @@ void Node::called(Link& link, uint64_t id, Reader& body) {
 std::string Node::answer(Verb verb, Reader& body) {
   changed();
   if (verb != Verb::kSetState) return upkeep(*this, verb, body);
+  storage->set_behind(body.get<uint8_t>());
   state = {body.get<uint8_t>(), body.get<uint8_t>(), now() + body.get<Seconds>(), body.get_array<uint64_t>()};
   if (state.paused) stop_exports();
   return {};

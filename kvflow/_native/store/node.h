@@ -40,6 +40,8 @@ class Node : public std::enable_shared_from_this<Node>, Counted {
  public:
   // What its member tells it about the fleet.
   struct State {
+    bool lists(uint64_t name) const { return std::binary_search(listed.begin(), listed.end(), name); }
+
     uint8_t paused = false;        // It may have missed removals, so only those are answered.
     uint8_t leaving = false;       // It takes no more values.
     Seconds absence_until = 0;     // Until then, a node with a disk counts as away.

@@ -1,7 +1,5 @@
 #include "store/storage.h"
 
-#include "core/segment.h"
-
 namespace kvflow::store {
 
 Storage::Storage(uint64_t capacity, const Disk::Options& disk) : index(capacity) {
@@ -13,6 +11,7 @@ Storage::Storage(uint64_t capacity, const Disk::Options& disk) : index(capacity)
       Reader in(note);
       // A lone folder holds only notes that were made with it, even if damage has changed its identity.
       const bool applied = tier->disk().found_only_in(in.get_array<uint64_t>()) || disk.folders.size() == 1;
+      current_until_ = std::max(current_until_, in.get<Seconds>());
       removals.forget_before(in.get<Seconds>());
       const auto heard = in.get<Seconds>();
       // The disk may have dropped the notes before this one.
@@ -24,7 +23,7 @@ Storage::Storage(uint64_t capacity, const Disk::Options& disk) : index(capacity)
   }
   if (removals.heard() > applied_until) apply_again(applied_until);
   // This says that all are now applied to these folders.
-  if (removals.heard() > 0) record({removals.heard(), random_word(), {}, {}});
+  if (removals.heard() > 0) mark();
 }
 
 void Storage::apply_again(Seconds since) {
@@ -46,11 +45,20 @@ void Storage::apply_again(Seconds since) {
   }
 }
 
+void Storage::set_behind(bool behind) {
+  behind_ = behind;
+  if (!behind && current_until_ < removals.heard()) mark();
+}
+
 void Storage::record(Removal removal) {
+  if (!behind_) current_until_ = std::max({current_until_, removals.heard(), removal.time});
   if (tier) {
     tier->advance();  // The note counts as having applied the removal, so it follows the erasures.
     Buffer note;
-    removal.encode(note.put_array(tier->disk().identities()).put(removals.horizon()).put(removals.heard()));
+    removal.encode(note.put_array(tier->disk().identities())
+                       .put(current_until_)
+                       .put(removals.horizon())
+                       .put(removals.heard()));
     tier->disk().erase({}, std::string(note.view()));
   }
   removals.add(std::move(removal));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/counted.h"
+#include "core/segment.h"
 #include "store/removals.h"
 #include "store/tier.h"
 
@@ -19,6 +20,11 @@ class Storage : Counted {
 
   // Keeps a removal that has been applied, on the disk too.
   void record(Removal removal);
+  // Whether it may have missed removals. Those that it hears meanwhile say nothing about earlier ones.
+  bool is_behind() const { return behind_; }
+  void set_behind(bool behind);
+  // It has applied every removal up to this time.
+  Seconds current_until() const { return current_until_; }
   // Whether a value was here when something happened at `time`, as far as can be told.
   bool predates(Id id, Seconds time) const { return index[id].recovered || opened_ <= time; }
 
@@ -37,7 +43,12 @@ class Storage : Counted {
   // For removals that were made while a folder was left out.
   void apply_again(Seconds since);
 
+  // A removal of nothing, which takes the node's state to its disk.
+  void mark() { record({removals.heard(), random_word(), {}, {}}); }
+
   const Seconds opened_ = wall_time();
+  bool behind_ = true;
+  Seconds current_until_ = 0;
 };
 
 // Whether a format is of one of these families, or there are none.

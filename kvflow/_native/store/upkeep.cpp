@@ -1,6 +1,5 @@
 #include "store/upkeep.h"
 
-#include "core/segment.h"
 #include "store/fields.h"
 #include "store/remove.h"
 
@@ -103,12 +102,15 @@ void list(const Index& index, Reader& in, Buffer& out) {
 void known(const Storage& storage, Buffer& out) {
   std::vector<uint64_t> ids;
   for (const Removal& removal : storage.removals.all()) ids.push_back(removal.id);
-  out.put_array(std::vector{storage.removals.heard()}).put_array(std::vector{storage.index.newest_stamp()});
+  out.put_array(std::vector{storage.current_until()}).put_array(std::vector{storage.index.newest_stamp()});
   out.put_array(ids);
 }
 
-// The removals that the asker lacks, with this node's time and horizon.
-void unheard(const Removals& removals, Reader& in, Buffer& out) {
+// The removals that the asker lacks, with this node's time and horizon; whether it lists the asker, so that
+// no later removal can pass that by; and whether it is behind itself.
+void unheard(const Node& node, Reader& in, Buffer& out) {
+  const Removals& removals = node.storage->removals;
+  const std::vector<uint8_t> flags{node.state.lists(in.get<uint64_t>()), node.storage->is_behind()};
   const auto known = in.get_array<uint64_t>();  // Sorted.
   Buffer lacking;
   for (const Removal& removal : removals.all()) {
@@ -117,15 +119,14 @@ void unheard(const Removals& removals, Reader& in, Buffer& out) {
     removal.encode(encoded);
     lacking.put_text(encoded.view());
   }
-  out.put_array(std::vector{wall_time(), removals.horizon()}).put_text(lacking.view());
+  out.put_array(std::vector{wall_time(), removals.horizon()}).put_text(lacking.view()).put_array(flags);
 }
 
 // One of those, with its time by this host's clock.
 void apply(Node& node, Reader& in) {
   Storage& storage = *node.storage;
   Removal removal = Removal::decode(in);
-  // One from before the horizon has been applied and forgotten, or a `clear` stood in for it.
-  if (storage.removals.has(removal.id) || !(removal.time > storage.removals.horizon())) return;
+  if (storage.removals.has(removal.id) || !(removal.time > 0)) return;
   for (const Key& key : removal.keys) {
     storage.index.table().each(key, [&](Id id) {
       if (storage.index[id].state == Entry::kStored && storage.predates(id, removal.time) &&
@@ -148,10 +149,7 @@ void clear(Node& node, Reader& in, Buffer& out) {
     if (storage.predates(id, time) && starts_with(storage.index.record(id).label, prefix))
       remove_value(node, id);
   });
-  if (cursor[0] == 0 && prefix.empty()) {
-    storage.removals.forget_before(time);
-    storage.record({time, random_word(), {}, {}});  // This takes the new horizon to the disk.
-  }
+  if (cursor[0] == 0 && prefix.empty()) storage.removals.forget_before(time);
   out.put_array(cursor);
 }
 
@@ -192,7 +190,7 @@ std::string upkeep(Node& node, Verb verb, Reader& body) {
       known(storage, out);
       break;
     case Verb::kUnheard:
-      unheard(storage.removals, body, out);
+      unheard(node, body, out);
       break;
     case Verb::kApply:
       apply(node, body);

@@ -57,8 +57,7 @@ bool Write::overlaps_another() const {
 
 bool Write::is_welcome() const {
   // A node that is leaving has listed what it will hand over. One that is not listed is told of no removals.
-  const auto& listed = node_->state.listed;
-  return !node_->state.leaving && (!copying_ || std::binary_search(listed.begin(), listed.end(), sender_));
+  return !node_->state.leaving && (!copying_ || node_->state.lists(sender_));
 }
 
 void Write::admit() {
