@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy
@@ -37,17 +37,22 @@ class UnconfirmedError(PeerLostError):
 async def remove(
     session: Session,
     keys: Array,
-    families: Iterable[int] = (),
-    formats: Iterable[int] = (),
+    families: Collection[int] = (),
+    formats: Collection[int] = (),
     *,
     despite_absence: bool = False,
 ) -> Array:
     """Say which were there. With no `families` or no `formats`, it removes all.
 
-    Every node keeps the removal, and one that was away catches up from them before it serves again.
+    `formats` are from a search of the session's members. Every node keeps the removal, and one that was away catches up from them before it serves again.
     """
-    chosen = numpy.array(list(families), numpy.uint64), keys, numpy.array(list(formats), numpy.uint64)
-    request = wire.request(Verb.REMOVE, (secrets.randbits(64),), *chosen)
+    id, searched = secrets.randbits(64), session.members
+
+    def request(member: Member) -> bytes:
+        # One that has joined since may have formats that the caller did not see.
+        chosen = numpy.array(list(formats if member in searched else ()), numpy.uint64)
+        return wire.request(Verb.REMOVE, (id,), numpy.array(list(families), numpy.uint64), keys, chosen)
+
     fleet, found = session.fleet, numpy.zeros(len(keys), bool)
     confirmed: dict[Member, _Answer] = {}
 
@@ -61,7 +66,7 @@ async def remove(
 
     for passes in range(1, _MAX_PASSES + 1):
         session.members = fleet.members
-        confirmed |= (answers := await session.ask_all(request, parse))
+        confirmed |= (answers := await session.ask({each: request(each) for each in session.working}, parse))
         if any(answer.copied for answer in answers.values()):
             # A copy that was on its way may have reached a node just after the removal did.
             doubt = "the keys are being put and copied again as fast as they are removed"

@@ -167,6 +167,21 @@ async def test_a_member_that_has_not_heard_of_a_node_cannot_make_sure_of_a_remov
 
 
 @any_transport
+async def test_a_removal_by_layout_covers_a_node_that_joins_during_it(fleet):
+    relay = await fleet.lab.relay(fleet.url.removeprefix("tcp://"))
+    (first, _), (late, near) = await fleet.client("4MiB"), await fleet.client(registry=relay.address)
+    relay.inbound.pause()
+    second, other = await fleet.client("4MiB")
+    await until_all_see(2, first)
+    own, theirs = (side.engine.register_cache("kv", [np.ones((1, 8))]) for side in (near, other))
+    first._node.refuse_values()
+    assert await second.put_blocks(["key"], theirs, [0]) == ["stored"]
+    removing = await started(late.remove(["key"], layouts=[own.layout]))
+    relay.inbound.resume()
+    assert await removing == [True] and held_by([second]) == 0
+
+
+@any_transport
 async def test_replicas_that_a_put_could_not_make_are_made_later(fleet):
     silent, (node, _) = await fleet.node(), await fleet.client("4MiB", NO_DRAIN)
     await until_all_see(2, node)
