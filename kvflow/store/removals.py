@@ -44,7 +44,8 @@ async def remove(
 ) -> Array:
     """Say which were there. With no `families` or no `formats`, it removes all.
 
-    `formats` are from a search of the session's members. Every node keeps the removal, and one that was away catches up from them before it serves again.
+    `formats` are from a search of the session's members. Every node keeps the removal, and one that was away
+    catches up from them before it serves again.
     """
     id, searched = secrets.randbits(64), session.members
 

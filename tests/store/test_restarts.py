@@ -174,6 +174,7 @@ async def test_a_removal_by_layout_covers_a_node_that_joins_during_it(fleet):
     second, other = await fleet.client("4MiB")
     await until_all_see(2, first)
     own, theirs = (side.engine.register_cache("kv", [np.ones((1, 8))]) for side in (near, other))
+    await eventually(lambda: not second._service._behind)
     first._node.refuse_values()
     assert await second.put_blocks(["key"], theirs, [0]) == ["stored"]
     removing = await started(late.remove(["key"], layouts=[own.layout]))
