@@ -67,7 +67,6 @@ _KEPT_FOR_A_DISK = Counter(
         "native object": 1,
     }
 )
-_NBYTES_PER_REMOVAL = 130  # Beside its encoded form.
 
 
 class _MallocInfo(ctypes.Structure):
@@ -158,7 +157,7 @@ def _removals_nbytes(member):
     if member.name not in STORES:
         return 0
     _, removals, _ = wire.parse(member.store._node.ask(wire.Verb.UNHEARD, (0,), b""), bytes, bytes, bytes)
-    return sum(_NBYTES_PER_REMOVAL + len(removal) for removal in split_fields(removals))
+    return len(removals) + 8 * len(split_fields(removals))
 
 
 async def footprint(member):

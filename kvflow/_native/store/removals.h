@@ -3,8 +3,7 @@
 // Times are by this host's clock, in seconds since 1970. Whoever passes removals to another host shifts them.
 #pragma once
 
-#include <deque>
-#include <set>
+#include <algorithm>
 
 #include "core/clock.h"
 #include "core/wire.h"
@@ -30,37 +29,57 @@ struct Removal {
   static Removal decode(Reader& in) {
     return {in.get<Seconds>(), in.get<uint64_t>(), in.get_array<uint64_t>(), in.get_array<Key>()};
   }
-  // With about what it takes to keep it.
-  size_t nbytes() const { return 160 + sizeof(uint64_t) * families.size() + sizeof(Key) * keys.size(); }
 };
 
+// They lie end to end. As objects of their own, each would keep a page of the heap from being given back.
 class Removals {
  public:
-  const std::deque<Removal>& all() const { return removals_; }
-  bool has(uint64_t id) const { return ids_.count(id) > 0; }
+  const std::vector<uint64_t>& ids() const { return ids_; }
+  bool has(uint64_t id) const { return std::find(ids_.begin(), ids_.end(), id) != ids_.end(); }
   // Removals from before this may have been forgotten.
   Seconds horizon() const { return horizon_; }
   // When the latest was made.
   Seconds heard() const { return std::max(newest_, horizon_); }
 
-  void add(Removal removal) {
-    if (!ids_.insert(removal.id).second) return;
+  // Shows `visit` each one's id and its encoding, in the order that they were added.
+  template <class Visit>
+  void each(Visit&& visit) const {
+    Reader in(log_);
+    for (const uint64_t id : ids_) visit(id, in.get_text());
+  }
+
+  void add(const Removal& removal) {
+    if (has(removal.id)) return;
+    Buffer encoded;
+    removal.encode(encoded);
+    log_ += Buffer().put_text(encoded.view()).view();
+    ids_.push_back(removal.id);
     newest_ = std::max(newest_, removal.time);
-    nbytes_ += removal.nbytes();
-    removals_.push_back(std::move(removal));
-    for (; nbytes_ > Disk::kNotesNbytes; removals_.pop_front()) {
-      forget_before(removals_.front().time);
-      nbytes_ -= removals_.front().nbytes();
-      ids_.erase(removals_.front().id);
-    }
+    if (is_over(1, ids_.size(), log_.size())) forget_oldest();
   }
 
   void forget_before(Seconds time) { horizon_ = std::max(horizon_, time); }
 
  private:
-  std::deque<Removal> removals_;
-  std::set<uint64_t> ids_;
-  size_t nbytes_ = 0;
+  // The count bounds what `has` takes.
+  static bool is_over(double share, size_t count, size_t nbytes) {
+    return count > share * 32768 || nbytes > share * Disk::kNotesNbytes;
+  }
+
+  // Many at a time, since the rest are moved.
+  void forget_oldest() {
+    size_t count = 0, nbytes = 0;
+    for (Reader in(log_); is_over(0.875, ids_.size() - count, log_.size() - nbytes); ++count) {
+      const std::string_view encoded = in.get_text();
+      forget_before(Reader(encoded).get<Seconds>());
+      nbytes += sizeof(uint32_t) + encoded.size();
+    }
+    ids_.erase(ids_.begin(), ids_.begin() + count);
+    log_.erase(0, nbytes);
+  }
+
+  std::string log_;
+  std::vector<uint64_t> ids_;
   Seconds horizon_ = 0, newest_ = 0;
 };
 

@@ -12,7 +12,7 @@ void remove_value(Node& node, Id id) {
 }
 
 Remove::Remove(Link& link, Node& node, Reader& in) : Visit(link, node) {
-  Removal removal{wall_time(), in.get<uint64_t>(), in.get_array<uint64_t>(), get_keys(in)};
+  const Removal removal{wall_time(), in.get<uint64_t>(), in.get_array<uint64_t>(), get_keys(in)};
   const auto formats = in.get_array<uint64_t>();  // With none, all.
   index_.table().prefetch(removal.keys);
   for (const Key& key : removal.keys) {
@@ -29,7 +29,7 @@ Remove::Remove(Link& link, Node& node, Reader& in) : Visit(link, node) {
       remove_value(node, id);
     });
   }
-  node.storage->record(std::move(removal));
+  node.storage->record(removal);
   if (node.storage->tier) sync_ = node.storage->tier->disk().sync(false);
 }
 

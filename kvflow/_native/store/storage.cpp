@@ -1,5 +1,7 @@
 #include "store/storage.h"
 
+#include <set>
+
 namespace kvflow::store {
 
 Storage::Storage(uint64_t capacity, const Disk::Options& disk) : index(capacity) {
@@ -16,9 +18,9 @@ Storage::Storage(uint64_t capacity, const Disk::Options& disk) : index(capacity)
       const auto heard = in.get<Seconds>();
       // The disk may have dropped the notes before this one.
       if (heard > removals.heard()) removals.forget_before(heard);
-      Removal removal = Removal::decode(in);
+      const Removal removal = Removal::decode(in);
       if (applied) applied_until = std::max({applied_until, heard, removal.time});
-      removals.add(std::move(removal));
+      removals.add(removal);
     });
   }
   if (removals.heard() > applied_until) apply_again(applied_until);
@@ -28,15 +30,17 @@ Storage::Storage(uint64_t capacity, const Disk::Options& disk) : index(capacity)
 
 void Storage::apply_again(Seconds since) {
   std::set<std::string> scopes;
-  for (const Removal& removal : removals.all()) {
-    if (removal.time <= since) continue;
+  removals.each([&](uint64_t, std::string_view encoded) {
+    Reader in(encoded);
+    const Removal removal = Removal::decode(in);
+    if (removal.time <= since) return;
     for (const Key& key : removal.keys) {
       if (removal.families == std::vector{kLabelled}) scopes.emplace(Buffer().put(key).view());
       index.table().each(key, [&](Id id) {
         if (is_among(index.format_of(id), removal.families)) index.remove(id);
       });
     }
-  }
+  });
   for (Id id = 1; id < index.table().end(); ++id) {
     if (index[id].state != Entry::kStored) continue;
     const bool named =
@@ -50,7 +54,7 @@ void Storage::set_behind(bool behind) {
   if (!behind && current_until_ < removals.heard()) mark();
 }
 
-void Storage::record(Removal removal) {
+void Storage::record(const Removal& removal) {
   if (!behind_) current_until_ = std::max({current_until_, removals.heard(), removal.time});
   if (tier) {
     tier->advance();  // The note counts as having applied the removal, so it follows the erasures.
@@ -61,7 +65,7 @@ void Storage::record(Removal removal) {
                        .put(removals.heard()));
     tier->disk().erase({}, std::string(note.view()));
   }
-  removals.add(std::move(removal));
+  removals.add(removal);
 }
 
 }  // namespace kvflow::store

@@ -19,7 +19,7 @@ class Storage : Counted {
   }
 
   // Keeps a removal that has been applied, on the disk too.
-  void record(Removal removal);
+  void record(const Removal& removal);
   // Whether it may have missed removals. Those that it hears meanwhile say nothing about earlier ones.
   bool is_behind() const { return behind_; }
   void set_behind(bool behind);

@@ -100,10 +100,8 @@ void list(const Index& index, Reader& in, Buffer& out) {
 
 // What this node has heard, for another's `unheard`.
 void known(const Storage& storage, Buffer& out) {
-  std::vector<uint64_t> ids;
-  for (const Removal& removal : storage.removals.all()) ids.push_back(removal.id);
   out.put_array(std::vector{storage.current_until()}).put_array(std::vector{storage.index.newest_stamp()});
-  out.put_array(ids);
+  out.put_array(storage.removals.ids());
 }
 
 // The removals that the asker lacks, with this node's time and horizon; whether it lists the asker, so that
@@ -113,19 +111,16 @@ void unheard(const Node& node, Reader& in, Buffer& out) {
   const std::vector<uint8_t> flags{node.state.lists(in.get<uint64_t>()), node.storage->is_behind()};
   const auto known = in.get_array<uint64_t>();  // Sorted.
   Buffer lacking;
-  for (const Removal& removal : removals.all()) {
-    if (std::binary_search(known.begin(), known.end(), removal.id)) continue;
-    Buffer encoded;
-    removal.encode(encoded);
-    lacking.put_text(encoded.view());
-  }
+  removals.each([&](uint64_t id, std::string_view encoded) {
+    if (!std::binary_search(known.begin(), known.end(), id)) lacking.put_text(encoded);
+  });
   out.put_array(std::vector{wall_time(), removals.horizon()}).put_text(lacking.view()).put_array(flags);
 }
 
 // One of those, with its time by this host's clock.
 void apply(Node& node, Reader& in) {
   Storage& storage = *node.storage;
-  Removal removal = Removal::decode(in);
+  const Removal removal = Removal::decode(in);
   if (storage.removals.has(removal.id) || !(removal.time > 0)) return;
   for (const Key& key : removal.keys) {
     storage.index.table().each(key, [&](Id id) {
@@ -135,7 +130,7 @@ void apply(Node& node, Reader& in) {
       }
     });
   }
-  storage.record(std::move(removal));
+  storage.record(removal);
 }
 
 // One page of dropping the values that a removal at some time may have named: those whose labels have a
