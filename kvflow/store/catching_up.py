@@ -49,14 +49,19 @@ async def catch_up(
 ) -> dict[Member, Source]:
     async def learn_from(member: Member) -> Source:
         ask = functools.partial(_ask, fleet, member)
-        request = wire.request(Verb.UNHEARD, (int(node.member.name, 16),), numpy.sort(_known(node)[2]))
-        times, removals, flags = wire.parse(await ask(request), "<f8", bytes, "u1")
-        wire.check_lengths(2, times, flags)
-        shift = time.time() - times[0]
-        if times[1] and times[1] + shift > position.heard:
-            await _clear(node, times[1] + shift, b"")
-        for removal in split_fields(removals):
-            await _apply(node, removal, shift)
+        known, cleared_until, start = numpy.sort(_known(node)[2]), position.heard, None
+        while start != 0:
+            request = wire.request(Verb.UNHEARD, (int(node.member.name, 16), start or 0), known)
+            times, removals, flags, cursor = wire.parse(await ask(request), "<f8", bytes, "u1", "<u8")
+            wire.check_lengths(2, times, flags)
+            wire.check_lengths(1, cursor)
+            if start is None:
+                shift = time.time() - times[0]
+            if times[1] and times[1] + shift > cleared_until:
+                await _clear(node, cleared_until := times[1] + shift, b"")
+            for removal in split_fields(removals):
+                await _apply(node, removal, shift)
+            start = cursor[0]
         # A put of a name whose holder was away may have given it a second value.
         start = None if position.stamp else 0
         while start != 0:

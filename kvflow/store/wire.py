@@ -47,7 +47,7 @@ _NUMBERS = {
     verb: struct.Struct("<B" + codes)
     for verb, codes in zip(
         Verb,
-        ["B", "BddQ", "QddQQ", "Q", "", "Q", "Q", "d", "IQ", "IB", "", "", "Q", "dQ", "Id", "", "BBBd"],
+        ["B", "BddQ", "QddQQ", "Q", "", "Q", "Q", "d", "IQ", "IB", "", "", "QQ", "dQ", "Id", "", "BBBd"],
         strict=True,
     )
 }

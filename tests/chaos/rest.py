@@ -7,7 +7,6 @@ import sys
 from collections import Counter
 from typing import NamedTuple
 
-from kvflow.engine.lowlevel import split_fields
 from kvflow.store import wire
 
 from ..support import hixl, leaks, standin
@@ -156,8 +155,12 @@ def _removals_nbytes(member):
     """What a node's list of removals takes. It has a bound of its own, which few runs reach."""
     if member.name not in STORES:
         return 0
-    _, removals, _ = wire.parse(member.store._node.ask(wire.Verb.UNHEARD, (0,), b""), bytes, bytes, bytes)
-    return len(removals) + 8 * len(split_fields(removals))
+    nbytes, start = 0, None
+    while start != 0:
+        answer = member.store._node.ask(wire.Verb.UNHEARD, (0, start or 0), b"")
+        _, removals, _, (start,) = wire.parse(answer, bytes, bytes, bytes, "<u8")
+        nbytes += len(removals)
+    return nbytes
 
 
 async def footprint(member):
@@ -176,7 +179,7 @@ async def footprint(member):
     heap = _LIBC.mallinfo2()
     return Footprint(
         status_nbytes(None, "RssAnon") - removals,
-        heap.uordblks + heap.hblkhd - removals,
+        heap.uordblks + heap.hblkhd,
         sys.getallocatedblocks(),
         len(leaks.descriptors()),
         len(leaks.thread_names()),

@@ -201,7 +201,7 @@ Seeds store_seeds() {
       {"store-catch-up", put + ask(7, Verb::kLeased, 5.0, keys) + ask(9, Verb::kLabels, 0u, 0ul, "a") +
                              ask(11, Verb::kKnown) + ask(13, Verb::kSupersede, keys, std::vector{8ul, 10ul}) +
                              ask(15, Verb::kApply, 1e10, 2ul, family, keys) +
-                             ask(17, Verb::kUnheard, 7ul, all) + ask(19, Verb::kClear, 0u, 1e10, "")},
+                             ask(17, Verb::kUnheard, 7ul, 0ul, all) + ask(19, Verb::kClear, 0u, 1e10, "")},
   };
 }
 

@@ -60,7 +60,7 @@ async def test_a_sample_opens_whole(folder):
         whole = np.zeros_like(KV)
         assert await store.get_blocks(BLOCK_KEYS, register(engine, "whole", whole), [0, 1]) == [True, True]
         assert np.array_equal(whole, KV)
-        _, removals, _ = wire.parse(store._node.ask(wire.Verb.UNHEARD, (0,), b""), bytes, bytes, bytes)
+        removals = store._node.ask(wire.Verb.UNHEARD, (0, 0), b"")
         assert digests("sample", ["removed"]).tobytes() in removals
         assert await Catalogue(store).get([b"named"]) == [b"four"]
         assert await Catalogue(store).names_to_remove() == [b"named"]

@@ -272,6 +272,7 @@ async def test_a_node_that_was_away_learns_what_was_removed(fleet, replaced):
     await put(store, KEYS, replicas=2)
     await relay.cut()
     await until_all_see(1, store)
+    await store.remove(keys_in(range(1000, 11000)))  # The next comes on a later page.
     assert all(await store.remove(KEYS[:150]))
     await put(store, KEYS[100:150])
     if replaced:

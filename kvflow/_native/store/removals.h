@@ -41,17 +41,18 @@ class Removals {
   // When the latest was made.
   Seconds heard() const { return std::max(newest_, horizon_); }
 
-  // Shows `visit` each one's id and its encoding, in the order that they were added.
+  // Shows `visit` each one's number, id and encoding, in the order that they were added.
   template <class Visit>
   void each(Visit&& visit) const {
     Reader in(log_);
-    for (const uint64_t id : ids_) visit(id, in.get_text());
+    for (size_t at = 0; at < ids_.size(); ++at) visit(forgotten_ + at, ids_[at], in.get_text());
   }
 
   void add(const Removal& removal) {
     if (has(removal.id)) return;
     Buffer encoded;
     removal.encode(encoded);
+    if (log_.empty()) log_.reserve(Disk::kNotesNbytes);  // Its pages are committed only as they are used.
     log_ += Buffer().put_text(encoded.view()).view();
     ids_.push_back(removal.id);
     newest_ = std::max(newest_, removal.time);
@@ -76,10 +77,12 @@ class Removals {
     }
     ids_.erase(ids_.begin(), ids_.begin() + count);
     log_.erase(0, nbytes);
+    forgotten_ += count;
   }
 
   std::string log_;
   std::vector<uint64_t> ids_;
+  uint64_t forgotten_ = 0;
   Seconds horizon_ = 0, newest_ = 0;
 };
 

@@ -30,7 +30,7 @@ Storage::Storage(uint64_t capacity, const Disk::Options& disk) : index(capacity)
 
 void Storage::apply_again(Seconds since) {
   std::set<std::string> scopes;
-  removals.each([&](uint64_t, std::string_view encoded) {
+  removals.each([&](uint64_t, uint64_t, std::string_view encoded) {
     Reader in(encoded);
     const Removal removal = Removal::decode(in);
     if (removal.time <= since) return;

@@ -6,7 +6,7 @@
 namespace kvflow::store {
 namespace {
 
-constexpr uint64_t kPageEntries = 8192, kPageLabels = 2048;
+constexpr uint64_t kPageEntries = 8192, kPageLabels = 2048, kPageNbytes = 128 << 10;
 
 bool starts_with(const Label& label, std::string_view prefix) {
   return label.text.compare(0, prefix.size(), prefix) == 0;
@@ -104,17 +104,23 @@ void known(const Storage& storage, Buffer& out) {
   out.put_array(storage.removals.ids());
 }
 
-// The removals that the asker lacks, with this node's time and horizon; whether it lists the asker, so that
-// no later removal can pass that by; and whether it is behind itself.
+// One page of the removals that the asker lacks, with this node's time and horizon; whether it lists the
+// asker, so that no later removal can pass that by; and whether it is behind itself.
 void unheard(const Node& node, Reader& in, Buffer& out) {
   const Removals& removals = node.storage->removals;
   const std::vector<uint8_t> flags{node.state.lists(in.get<uint64_t>()), node.storage->is_behind()};
+  const auto start = in.get<uint64_t>();
   const auto known = in.get_array<uint64_t>();  // Sorted.
+  std::vector<uint64_t> cursor{0};
   Buffer lacking;
-  removals.each([&](uint64_t id, std::string_view encoded) {
-    if (!std::binary_search(known.begin(), known.end(), id)) lacking.put_text(encoded);
+  removals.each([&](uint64_t number, uint64_t id, std::string_view encoded) {
+    if (number < start || cursor[0] || std::binary_search(known.begin(), known.end(), id)) return;
+    if (lacking.put_text(encoded).size() >= kPageNbytes) cursor[0] = number + 1;
   });
-  out.put_array(std::vector{wall_time(), removals.horizon()}).put_text(lacking.view()).put_array(flags);
+  out.put_array(std::vector{wall_time(), removals.horizon()})
+      .put_text(lacking.view())
+      .put_array(flags)
+      .put_array(cursor);
 }
 
 // One of those, with its time by this host's clock.

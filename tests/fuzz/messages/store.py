@@ -111,7 +111,7 @@ async def a_node_has_a_block_in_another_layout(stage, data):
 def about_removals(_):
     removal = numbers("<f8", 5) + numbers("<u8", 1) + join_fields([numbers("<u8", 2), bytes(16)])
     labels = [numbers("<u4", 0), bytes(16), numbers("<u8", 9), b""]
-    return [packed([numbers("<f8", 10, 1), join_fields([removal]), b"\1\0"], labels)]
+    return [packed([numbers("<f8", 10, 1), join_fields([removal]), b"\1\0", bytes(8)], labels)]
 
 
 @TARGET.case(about_removals, raises=[KVFlowError])
