@@ -107,7 +107,7 @@ class Service:
             await catch_up(self._fleet, self._node, due, behind or position_of(self._node)) if due else {}
         )
         self._met = self._met.intersection(self._fleet.members).union(sources)
-        # One that is up to date has every removal. After a restart of the registry none is, and all must answer.
+        # One that is up to date has every removal. After a registry's restart none is, so all must answer.
         informed = len(sources) == len(due) or not all(each.behind for each in sources.values())
         listed = not due or any(each.lists_asker for each in sources.values())
         if behind and absences == self._absences and informed and listed:

@@ -1,7 +1,7 @@
 """Keys that only one member puts and removes, so that it knows which of them must stay removed.
 
-That is promised as long as a returning node finds one listed that heard of the removal. Here that is the keeper,
-the node that is never killed.
+That is promised as long as a returning node finds one listed that heard of the removal. Here that is the
+keeper, the node that is never killed.
 """
 
 from collections import deque

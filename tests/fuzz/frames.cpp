@@ -5,6 +5,7 @@
 #include "backends/rdma/keys.h"
 #include "seeds.h"
 #include "stage.h"
+#include "store/fields.h"
 
 namespace kvflow::testing {
 namespace {
@@ -186,7 +187,7 @@ Seeds store_seeds() {
                std::vector{0.0, 1.0}, std::vector{-1, store::kTopRank}, std::vector{'\2'}, std::vector{9ul},
                uint32_t(label.size()), label);
   };
-  const std::string put = std::string{kWithNode} + write(1, 0, keys, 300) +
+  const std::string put = std::string{kWithNode} + write(1, 0, keys, 200) +
                           frame(Frame::kPush, 3, kFirstLoan, first(8), Protocol::kInline, 0ul) +
                           ask(5, Verb::kCommit, 1ul);
   return {

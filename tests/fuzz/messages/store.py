@@ -59,23 +59,20 @@ def found(format, nbytes):
     return [*columns, join_fields([numbers("<u8", format)]), b"\0"]
 
 
-def lent(stage, *spans):
-    """The first of two keys, from the stage's region."""
-    sizes = numbers("<i8", sum(nbytes for _, nbytes in spans), -1)
-    return [
-        stage.region._grant.encode(),
-        sizes,
-        numbers("<u4", len(spans), 0),
-        numbers("<u8", *spans),
-        b"\1\0",
-    ]
+def lent(stage, *spans, missing=0):
+    """One key, from a cache of the stage, and some that are missing."""
+    sizes = numbers("<i8", sum(nbytes for _, nbytes in spans), *[-1] * missing)
+    counts = numbers("<u4", len(spans), *[0] * missing)
+    return [stage.alike._grant.encode(), sizes, counts, numbers("<u8", *spans), bytes(1 + missing)]
 
 
 def about_buffers(stage):
-    room = [stage.region._grant.encode(), b"\0\1", numbers("<u4", 1, 0), numbers("<u8", 512, 10)]
+    room = [stage.alike._grant.encode(), b"\0\1", numbers("<u4", 1, 0), numbers("<u8", 64, 10)]
     labels = [numbers("<u4", 0), b"", b"", join_fields([b"a"])]
     removals = [[there, b"\0\0\0", numbers("<u8", 1)] for there in (b"\1\0", b"\0")]
-    return [packed(found(0, 10), lent(stage, (512, 10)), room, [b"\0\1"], [b"\0\0"], *removals, labels)]
+    return [
+        packed(found(0, 10), lent(stage, (64, 10), missing=1), room, [b"\0\1"], [b"\0\0"], *removals, labels)
+    ]
 
 
 @TARGET.case(about_buffers, raises=[KVFlowError])
@@ -92,11 +89,11 @@ async def a_node_answers_about_buffers(stage, data):
 def about_blocks(stage):
     layout = stage.own.layout._replace(axes="block head kv token dim", shard=None)
     layout = layout._replace(layers=tuple((key, (("float16", (2, 2, 4, 2)),)) for key, _ in layout.layers))
-    format = format_of(layout, Origin())
+    format = format_of(kvflow.Layout.parse(layout), Origin())
     missed = [b"", numbers("<i8", -1, -1), numbers("<u4", 0, 0), b"", b"\0\0"]
     return [
         packed(missed, found(format.id, 128), [format.description], lent(stage, *spans))
-        for spans in ([(256, 128)], [(0, 100), (512, 28)])
+        for spans in ([(0, 128)], [(28, 100), (0, 28)])
     ]
 
 

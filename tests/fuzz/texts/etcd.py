@@ -42,7 +42,7 @@ async def etcds_replies(_, data):
     url = registry_urls.parse_url("etcd://user:password@etcd.invalid:1/k")
     with mock.patch("aiohttp.ClientSession", dict), mock.patch("aiohttp.TCPConnector", dict):
         gateway = Gateway(url, url.endpoints[0], None, 600)
-    gateway._post = post
+    gateway._post, gateway.repeat = post, mock.AsyncMock(return_value=mock.Mock())
     session, view = _EtcdSession(gateway, url.prefix, _Lease(5)), CachedView("", 600)
     await gateway.log_in()
     assert isinstance(gateway._token, str | None)
