@@ -9,15 +9,17 @@ import time
 from collections import Counter
 
 import msgpack
+import numpy as np
 import pytest
 from support import WAIT_TIMEOUT, any_transport, eventually, outcome, started, tcp_only
 from support.scarcity import MIB, cap_memory
 
 import kvflow
 from kvflow import CapacityError, InvalidArgumentError, PeerLostError
-from kvflow._native import Call
+from kvflow._native import Access, Call
 from kvflow._native.binding import encode_claim, encode_renew
 from kvflow.control.address import parse_address
+from kvflow.memory.devices import HOST
 
 from .table import LIMITS, most
 
@@ -197,9 +199,9 @@ async def test_remembered_tickets(pair):
 @tcp_only
 async def test_registrations_and_selections(lab):
     async def fill(side, count):
-        lend = side.engine._context.core.lend
+        grant, byte = side.engine._context.core.grant, np.zeros(1, "uint8")
         for _ in range(count - 2):
-            lend(side.cache._grant, 1, float("inf"))
+            grant(byte, 1, [(byte.ctypes.data, 0, 1)], Access.PRIVATE, b"", HOST, transient=True)
         offer = side.engine.offer(side.cache.select([0]))
         with pytest.raises(CapacityError, match=f"{count:,} registrations"):
             side.engine.register_region("more", b"x")

@@ -17,11 +17,11 @@ SUITES = [
     ),
     *(f"device/cuda/test_{name}" for name in ("copies", "ipc", "streams")),
     "backends/test_hixl",
-    *(f"store/test_{name}" for name in ("store", "fleet")),
+    *(f"store/test_{name}" for name in ("store", "fleet", "layouts", "restarts", "disk")),
 ]
 # These move 128 MiB or make thousands of calls. The C++ tests cancel and revoke at full speed too.
 SLOW = ["full_speed", "midway", "cancelled_copy", "thousand", "interleavings", "test_fleet"]
-SLOW += ["sender_has_ended", "on_its_retry"]
+SLOW += ["sender_has_ended", "on_its_retry", "test_restarts", "killed_as_it_writes"]
 _NOT_FOR_THREAD = [
     # ThreadSanitizer runs a thread of its own, and only a process with one may enter a user namespace.
     "control/test_authentication.py::test_listening_beyond_loopback_needs_a_secret_or_consent",
