@@ -43,9 +43,13 @@ def members_among(entries: Iterable[object]) -> Iterator[Member]:
                 yield member
 
 
-@functools.lru_cache(maxsize=8192)
 def host_of(member: Member) -> tuple[str, str]:
-    return member.machine, parse_address(member.address).host if member.address else ""
+    return member.machine, _host_at(member.address)
+
+
+@functools.lru_cache(maxsize=8192)
+def _host_at(address: str | None) -> str:
+    return parse_address(address).host if address else ""
 
 
 class _Table(NamedTuple):
