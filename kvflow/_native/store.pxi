@@ -60,7 +60,7 @@ def key_digests(bytes scope not None, list keys not None, Py_ssize_t max_nbytes)
     cdef cpp.Key seed
     cdef vector[cpp.Key] digests
     cdef const char* text = NULL
-    cdef const char* mark = BLOCK_KEY_MARK
+    cdef bytes mark = BLOCK_KEY_MARK
     cdef char[BLOCK_ID_NBYTES + MARK_NBYTES] own
     cdef Py_ssize_t nbytes
     memcpy(&seed, <const char*>scope, min(sizeof(seed), <size_t>len(scope)))
@@ -76,9 +76,9 @@ def key_digests(bytes scope not None, list keys not None, Py_ssize_t max_nbytes)
             text, nbytes = PyBytes_AS_STRING(key), PyBytes_GET_SIZE(key)
         if not 0 < nbytes <= max_nbytes:
             raise InvalidArgumentError(f"a key is text or bytes, of 1 to {max_nbytes:,} bytes, not {key!r:.80}")
-        if nbytes == 2 * BLOCK_ID_NBYTES + MARK_NBYTES and memcmp(text + 2 * BLOCK_ID_NBYTES, mark, MARK_NBYTES) == 0:
+        if nbytes == 2 * BLOCK_ID_NBYTES + MARK_NBYTES and memcmp(text + 2 * BLOCK_ID_NBYTES, <char*>mark, MARK_NBYTES) == 0:
             memcpy(own, text, BLOCK_ID_NBYTES)
-            memcpy(own + <int>BLOCK_ID_NBYTES, mark, MARK_NBYTES)
+            memcpy(own + <int>BLOCK_ID_NBYTES, <char*>mark, MARK_NBYTES)
             text, nbytes = own, sizeof(own)
         digests.push_back(cpp.digest(seed, cpp.string_view(text, nbytes)))
     return (<char*>digests.data())[:digests.size() * sizeof(cpp.Key)]
