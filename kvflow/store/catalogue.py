@@ -118,7 +118,7 @@ class Catalogue:
             leased[flags[0] > 0] = True
 
         if lease:
-            await session.ask_all(wire.request(Verb.LEASED, (lease,), keys), note)
+            await session.ask(dict.fromkeys(session.working, wire.request(Verb.LEASED, (lease,), keys)), note)
         there = iter(await removals.remove(session, keys[~leased], [BUFFERS.family]))
         return ["leased" if stays else "removed" if next(there) else "missing" for stays in leased]
 

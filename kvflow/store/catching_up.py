@@ -51,7 +51,7 @@ async def catch_up(
         ask = functools.partial(_ask, fleet, member)
         known, cleared_until, start = numpy.sort(_known(node)[2]), position.heard, None
         while start != 0:
-            request = wire.request(Verb.UNHEARD, (int(node.member.name, 16), start or 0), known)
+            request = wire.request(Verb.UNHEARD, (node.member.id, start or 0), known)
             times, removals, flags, cursor = wire.parse(await ask(request), "<f8", bytes, "u1", "<u8")
             wire.check_lengths(2, times, flags)
             wire.check_lengths(1, cursor)

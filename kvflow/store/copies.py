@@ -146,7 +146,7 @@ class Copier:
                 source,
                 *columns,
                 listing.labels.tolist(),
-                int(own.name, 16),
+                own.id,
             )
             results = await write(session, batch, ranking, due)
             copied += int((listing.sizes * (lacking - due))[results == wire.STORED].sum())

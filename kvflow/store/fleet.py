@@ -43,7 +43,7 @@ class Fleet:
     @property
     def view(self) -> int:
         """A digest of which nodes are listed."""
-        return functools.reduce(operator.xor, (int(member.name, 16) for member in self.members), 0)
+        return functools.reduce(operator.xor, (member.id for member in self.members), 0)
 
     @property
     def absence_left(self) -> float:

@@ -93,7 +93,7 @@ class Node:
             await in_thread("kvflow-allocate", lambda: self._storage.close(_CLOSE_TIMEOUT))
 
     def ask(self, verb: Verb, numbers: tuple[float, ...] = (), *arrays: Array | bytes) -> bytes:
-        return self._lowlevel.ask_own_node(addressed(self.member.name, wire.request(verb, numbers, *arrays)))
+        return self._lowlevel.ask_own_node(addressed(self.member, wire.request(verb, numbers, *arrays)))
 
     def set_behind(self, behind: bool) -> None:
         """Whether it may have missed removals. If it has values too, it answers only removals meanwhile."""
@@ -110,7 +110,7 @@ class Node:
 
     def note_fleet(self, members: Iterable[Member], absence: float) -> None:
         """It takes copies only from `members`. For `absence`, it says that a node with a disk is away."""
-        self._listed = array.array("Q", sorted(int(member.name, 16) for member in members)).tobytes()
+        self._listed = array.array("Q", sorted(member.id for member in members)).tobytes()
         self._absence_ends = time.monotonic() + absence
         self._send_state()
 

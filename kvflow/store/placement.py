@@ -30,6 +30,11 @@ class Member(NamedTuple):
     capacity: Count
     disk_capacity: Count
 
+    @property
+    def id(self) -> int:
+        """Its name, as nodes know it."""
+        return int(self.name, 16)
+
 
 _MEMBER = Schema("a member's entry", Member)
 

@@ -86,7 +86,6 @@ class Read:
 
     def __init__(self, session: Session, keys: Array, into: Values, grant: Grant) -> None:
         self._session, self._keys, self._into, self._grant = session, keys, into, grant
-        self._room = into.sizes
         self._sizes = numpy.full(len(keys), wire.MISSING)
         self._replicated = numpy.zeros(len(keys), bool)
 
@@ -149,7 +148,7 @@ class Read:
 
         async def take(member: Member, part: Part, loan: Loan, replicas: Array) -> None:
             await (self._convert(part, loan) if part.route else self._copy(loan))
-            self._sizes[loan.rows] = self._room[loan.rows] if part.route else loan.sizes
+            self._sizes[loan.rows] = self._into.sizes[loan.rows] if part.route else loan.sizes
             self._replicated[loan.rows] = replicas > 1
             loaded[member, part].append(loan.rows)
 
@@ -163,7 +162,7 @@ class Read:
         return loaded
 
     async def _copy(self, loan: Loan) -> None:
-        into, taken = self._into, loan.sizes == self._room[loan.rows]
+        into, taken = self._into, loan.sizes == self._into.sizes[loan.rows]
         if not _all(taken):
             for at in numpy.flatnonzero(~taken):
                 taken[at] = into.takes(int(loan.rows[at]), int(loan.sizes[at]))

@@ -1,5 +1,6 @@
 """Removes keys from every node, and says so if one of them may yet bring a key back."""
 
+import array
 import asyncio
 import secrets
 from collections.abc import Collection
@@ -47,13 +48,14 @@ async def remove(
     `formats` are from a search of the session's members. Every node keeps the removal, and one that was away
     catches up from them before it serves again.
     """
-    id, searched = secrets.randbits(64), session.members
-
-    def request(member: Member) -> bytes:
-        # One that has joined since may have formats that the caller did not see.
-        chosen = numpy.array(list(formats if member in searched else ()), numpy.uint64)
-        return wire.request(Verb.REMOVE, (id,), numpy.array(list(families), numpy.uint64), keys, chosen)
-
+    id, searched = secrets.randbits(64), set(session.members)
+    # One that has joined since may have formats that the caller did not see, so it removes all.
+    of_formats, of_all = (
+        wire.request(
+            Verb.REMOVE, (id,), array.array("Q", families).tobytes(), keys, array.array("Q", chosen).tobytes()
+        )
+        for chosen in (formats, ())
+    )
     fleet, found = session.fleet, numpy.zeros(len(keys), bool)
     confirmed: dict[Member, _Answer] = {}
 
@@ -67,13 +69,14 @@ async def remove(
 
     for passes in range(1, _MAX_PASSES + 1):
         session.members = fleet.members
-        confirmed |= (answers := await session.ask({each: request(each) for each in session.working}, parse))
+        requests = {each: of_formats if each in searched else of_all for each in session.working}
+        confirmed |= (answers := await session.ask(requests, parse))
         if any(answer.copied for answer in answers.values()):
             # A copy that was on its way may have reached a node just after the removal did.
             doubt = "the keys are being put and copied again as fast as they are removed"
         elif not all(each in confirmed or each in session.failed for each in fleet.members):
             doubt = "nodes keep joining"
-        elif any(answer.view != fleet.view for answer in answers.values()):
+        elif {answer.view for answer in answers.values()} - {fleet.view}:
             # This member may not have heard of a node yet, and nothing would tell that one later.
             doubt = "the members do not yet agree on which nodes there are"
             await asyncio.sleep(min(_FIRST_DELAY * 2**passes, session.left))

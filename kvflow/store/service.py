@@ -123,7 +123,7 @@ class Service:
     async def _flush(self) -> None:
         lowlevel, member = self._fleet.lowlevel, self._node.member
         peer = await self._fleet.reach(member, lowlevel.liveness)
-        await lowlevel.ask_nodes([(peer, addressed(member.name, wire.request(wire.Verb.FLUSH)))], math.inf)
+        await lowlevel.ask_nodes([(peer, addressed(member, wire.request(wire.Verb.FLUSH)))], math.inf)
 
     async def _repeat(self, due: asyncio.Event, work: Callable[[], Awaitable[bool]], delay: float) -> None:
         """Do the work whenever it is due, and again until it says that it is done."""

@@ -19,8 +19,8 @@ T = TypeVar("T")
 _CALLERS_ERRORS = (AccessDeniedError, ClosedError, InvalidArgumentError, NotFoundError)
 
 
-def addressed(name: str, request: bytes) -> bytes:
-    return int(name, 16).to_bytes(8, "little") + request
+def addressed(member: Member, request: bytes) -> bytes:
+    return member.id.to_bytes(8, "little") + request
 
 
 class Session:
@@ -51,14 +51,12 @@ class Session:
         calls, unlinked = {}, []
         for member, request in requests.items():
             if peer := self.lowlevel.linked(member.incarnation):
-                calls[member] = peer, addressed(member.name, request)
+                calls[member] = peer, addressed(member, request)
             else:
                 unlinked.append(member)
         if unlinked:
             peers = await self.visit({member: partial(self._reach, member) for member in unlinked})
-            calls |= {
-                member: (peer, addressed(member.name, requests[member])) for member, peer in peers.items()
-            }
+            calls |= {member: (peer, addressed(member, requests[member])) for member, peer in peers.items()}
         self.fleet.messages += len(calls)
         results = {}
         answers = await self.lowlevel.ask_nodes(list(calls.values()), self.ask_timeout)
@@ -71,15 +69,12 @@ class Session:
                 self._fail(member, error)
         return results
 
-    async def ask_all(self, request: bytes, parse: Callable[[Member, bytes], T]) -> dict[Member, T]:
-        return await self.ask(dict.fromkeys(self.working, request), parse)
-
     def tell(self, requests: Iterable[tuple[Member, bytes]]) -> None:
         """Send these to the nodes that are linked, and wait for no answer."""
         for member, request in requests:
             if peer := self.lowlevel.linked(member.incarnation):
                 self.fleet.messages += 1
-                self.lowlevel.tell_node(peer, addressed(member.name, request))
+                self.lowlevel.tell_node(peer, addressed(member, request))
 
     async def visit(self, visits: Mapping[Member, Callable[[], Awaitable[T]]]) -> dict[Member, T]:
         """Run each one's work, side by side. Gives the results of those that work."""
@@ -101,14 +96,12 @@ class Session:
     async def claim(self, member: Member, request: bytes) -> AsyncIterator[tuple[Peer, bytes]]:
         peer = await self._reach(member)
         self.fleet.messages += 1
-        async with self.lowlevel.claim_at_node(
-            peer, addressed(member.name, request), self.ask_timeout
-        ) as answer:
+        async with self.lowlevel.claim_at_node(peer, addressed(member, request), self.ask_timeout) as answer:
             yield peer, answer
 
     async def ask_one(self, member: Member, request: bytes) -> bytes:
         self.fleet.messages += 1
-        call = await self._reach(member), addressed(member.name, request)
+        call = await self._reach(member), addressed(member, request)
         (answer,) = await self.lowlevel.ask_nodes([call], self.ask_timeout)
         if isinstance(answer, KVFlowError):
             raise answer

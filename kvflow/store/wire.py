@@ -43,14 +43,22 @@ class Verb(IntEnum):
 
 
 # The numbers that each call begins with. Its arrays follow.
-_NUMBERS = {
-    verb: struct.Struct("<B" + codes)
-    for verb, codes in zip(
-        Verb,
-        ["B", "BddQ", "QddQQ", "Q", "", "Q", "Q", "d", "IQ", "IB", "", "", "QQ", "dQ", "Id", "", "BBBd"],
-        strict=True,
-    )
+_CODES = {
+    Verb.LOOK_UP: "B",
+    Verb.READ: "BddQ",
+    Verb.WRITE: "QddQQ",
+    Verb.REMOVE: "Q",
+    Verb.COMMIT: "Q",
+    Verb.DESCRIBE: "Q",
+    Verb.LEASED: "d",
+    Verb.LABELS: "IQ",
+    Verb.SCAN: "IB",
+    Verb.UNHEARD: "QQ",
+    Verb.APPLY: "dQ",
+    Verb.CLEAR: "Id",
+    Verb.SET_STATE: "BBBd",
 }
+_NUMBERS = {verb: struct.Struct("<B" + _CODES.get(verb, "")) for verb in Verb}
 
 
 def request(verb: Verb, numbers: tuple[float, ...] = (), *arrays: Array | bytes) -> bytes:

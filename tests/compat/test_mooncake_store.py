@@ -22,13 +22,7 @@ from kvflow.engine.lowlevel import LowLevel
 
 from .originals import on_kvflow, on_original
 from .signatures import assert_same_parameters
-from .stores import mooncake, registry
-
-
-@pytest.fixture(scope="module")
-def master():
-    with registry() as address:
-        yield address
+from .stores import mooncake
 
 
 @pytest.fixture

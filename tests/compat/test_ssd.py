@@ -11,17 +11,11 @@ from kvflow.blocking.shared_disk import SharedDisk
 from kvflow.compat import memcache_hybrid
 from kvflow.compat.mooncake.store import MooncakeDistributedStore
 
-from .stores import mooncake, registry
+from .stores import mooncake
 
 MEMORY = 1 << 20
 # Four times what the memory of two members holds.
 VALUES = {f"key {seed}": random.Random(seed).randbytes(1 << 17) for seed in range(64)}
-
-
-@pytest.fixture(scope="module")
-def master():
-    with registry() as address:
-        yield address
 
 
 @pytest.fixture

@@ -55,14 +55,16 @@ void Tier::stored(Id id) {
 
 void Tier::used(Id id) {
   const Entry& entry = index_[id];
-  if (!entry.location || disk_->is_old(entry.location)) rewrite(id);
+  // The disk is asked last, since that takes its lock.
+  if (may_rewrite(entry) && (!entry.location || disk_->is_old(entry.location))) rewrite(id);
+}
+
+bool Tier::may_rewrite(const Entry& entry) const {
+  return entry.place == Entry::kInMemory && !entry.unwritten && rounded(entry.nbytes) <= rewritable_nbytes_;
 }
 
 void Tier::rewrite(Id id) {
-  const Entry& entry = index_[id];
-  if (entry.place != Entry::kInMemory || entry.unwritten || rounded(entry.nbytes) > rewritable_nbytes_)
-    return;
-  rewritable_nbytes_ -= rounded(entry.nbytes);
+  rewritable_nbytes_ -= rounded(index_[id].nbytes);
   enqueue(id);
 }
 
@@ -131,7 +133,7 @@ Disk::News Tier::take_news() {
       if (entry.place == Entry::kLoading) end_load(id);
     } else if (entry.place == Entry::kInMemory) {
       entry.location = {};
-      if (entry.pinned) rewrite(id);
+      if (entry.pinned && may_rewrite(entry)) rewrite(id);
     } else {
       index_.forget(id);
     }

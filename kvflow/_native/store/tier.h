@@ -48,6 +48,7 @@ class Tier final : Index::Below {
   Disk::Pieces pieces_of(Id id) const;
   void enqueue(Id id);
   void dequeue(Id id);
+  bool may_rewrite(const Entry& entry) const;
   void rewrite(Id id);
   void end_load(Id id, bool keeps_memory = true);
 
