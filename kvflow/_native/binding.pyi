@@ -429,3 +429,31 @@ def open_lease(
     """
 
 def renew_lease(core: Core, key: bytes, ttl: float) -> None: ...
+
+PREFIX_BLOCK_NBYTES: int
+
+@final
+class SharedCounters:
+    def __new__(cls, memory: memoryview, row: int) -> Self:
+        """`memory` has a row of 64-bit integers for each process. This one writes only `row`."""
+    def add(self, column: int, amount: int) -> int:
+        """Gives the new total."""
+    def total(self, column: int) -> int: ...
+    def raise_to(self, column: int, value: int) -> None: ...
+    def highest(self, column: int) -> int:
+        """The most that any process has raised it to."""
+
+@final
+class PrefixTable:
+    def __new__(cls, words: memoryview) -> Self: ...
+
+@final
+class Prefixes:
+    """A cache is its id, the number of blocks that it has computed, and the number that it holds."""
+
+    def __new__(cls, table: PrefixTable, prompt: bytes) -> Self: ...
+    def match(self, caches: list[tuple[int, int, int]]) -> list[int]:
+        """How many of the prompt's bytes each has seen. Less than a block counts as none."""
+    def remember(self, cache: tuple[int, int, int]) -> None: ...
+    def count_fork(self, nbytes: int, scope: int) -> int:
+        """Count one more prompt that goes its own way after `nbytes`, and give the count."""

@@ -6,6 +6,7 @@ It prints its URL, and on SIGTERM or SIGINT finishes the requests in flight. A s
 import argparse
 import asyncio
 import contextlib
+import functools
 import gc
 import inspect
 import os
@@ -14,12 +15,16 @@ import signal
 
 from kvflow import InvalidArgumentError
 from kvflow._util.log import log
+from kvflow._util.sizes import whole_number
 from kvflow._util.text import words_of
 from kvflow.cli import serving
 from kvflow.control.address import parse_address
 from kvflow.proxy import Proxy
 from kvflow.proxy.flows import FLOWS, flow_name
-from kvflow.proxy.settings import check_token
+from kvflow.proxy.processes.supervisor import MAX_PROCESSES, Seat, Supervisor
+from kvflow.proxy.processes.team import Team
+from kvflow.proxy.service import Service
+from kvflow.proxy.settings import Settings, check_token
 
 # Each is the `Proxy` argument of the same name, whose default applies.
 _OPTIONS = {
@@ -38,6 +43,8 @@ _OPTIONS = {
     "max_waiting_checks": (int, "N", "for an added worker to come up (no limit)"),
     "worker_timeout": (float, "SECONDS", "how long a worker may be silent on a request"),
     "drain_timeout": (float, "SECONDS", "how long requests get to finish after a signal"),
+    "min_prefill_tokens": (int, "N", "a shorter prompt goes straight to decode"),
+    "access_log": (str, "PATH", "append a line of JSON for each request; - is the standard output"),
 }
 _VLLM_ASCEND_FLAGS = {
     "health_interval": ["--waiting-retry-interval"],
@@ -48,6 +55,7 @@ _FROM_ENVIRONMENT = {
     "admin_token": "KVFLOW_ADMIN_TOKEN",
     "worker_api_key": "OPENAI_API_KEY",
 }
+_OTLP_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,23 +83,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, (kind, metavar, text) in _OPTIONS.items():
         flags, default = [f"--{name.replace('_', '-')}", *_VLLM_ASCEND_FLAGS.get(name, [])], defaults[name]
         add(*flags, type=kind, metavar=metavar, help=text if default is None else f"{text} ({default})")
+    add("--prefill-optional", action="store_true", help="while no prefill worker is up, decode does without")
+    add("--workers", type=int, default=1, metavar="N", help="the proxy's own processes (%(default)s)")
     serving.add_arguments(parser)
     ascend = parser.add_argument_group("as in vllm-ascend's example proxy")
     for role in ("prefiller", "decoder"):
         ascend.add_argument(f"--{role}-hosts", nargs="+", default=[], metavar="HOST")
         ascend.add_argument(f"--{role}-ports", nargs="+", default=[], metavar="PORT")
-    ascend.add_argument("--workers", type=int, default=1, metavar="N", help="ignored: it is one process")
 
 
 async def run(args: argparse.Namespace) -> None:
     with serving.observed(args, (args.host, args.port)) as announce:
-        proxy, task = _proxy(args), asyncio.current_task()
+        settings, task = _proxy(args)._settings, asyncio.current_task()
         assert task
-        _tune_process()
+        size = whole_number(args.workers, "--workers", 1, MAX_PROCESSES)
+        team = Supervisor(size, functools.partial(_follow, settings, args.log_level)) if size > 1 else Team()
+        service = Service(settings, team)
+        _set_up_process()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         with contextlib.suppress(asyncio.CancelledError):
-            async with proxy.serve((args.host, args.port)) as url:
+            async with service.lead(parse_address((args.host, args.port))) as url:
                 announce(url)
                 try:
                     await asyncio.Event().wait()
@@ -100,17 +112,22 @@ async def run(args: argparse.Namespace) -> None:
                         raise
 
 
+async def _follow(settings: Settings, log_level: str, seat: Seat) -> None:
+    serving.set_up_logging(log_level)
+    service = Service(settings, Team(seat.size, seat.number, seat.memory))
+    _set_up_process()
+    await service.follow(seat)
+
+
 def _proxy(args: argparse.Namespace) -> Proxy:
-    if args.workers != 1:
-        log.warning("--workers is ignored: the proxy is one process")
     given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     for name, variable in _FROM_ENVIRONMENT.items():
         if name not in given:
             given[name] = check_token(os.environ.get(variable), variable)
     workers = _workers(args)
-    if not (all(workers) or args.registry):
+    if not ((workers[0] or args.prefill_optional) and workers[1]) and not args.registry:
         log.warning("it needs workers of both roles, and answers 503 until /instances/add has given it them")
-    return Proxy(*workers, flow=args.flow, **given)
+    return Proxy(*workers, flow=args.flow, prefill_optional=args.prefill_optional, **given)
 
 
 def _workers(args: argparse.Namespace) -> tuple[list[str], list[str]]:
@@ -124,7 +141,7 @@ def _workers(args: argparse.Namespace) -> tuple[list[str], list[str]]:
                 "a bootstrap port, add --flow bootstrap or --flow transfer-id"
             )
         elif word.isdigit():  # SGLang's router takes "none" for the default.
-            prefill[-1] += f"?bootstrap_port={word}"
+            prefill[-1] += f"{'&' if '?' in prefill[-1] else '?'}bootstrap_port={word}"
     # If no workers are given in any way, vllm-ascend's defaults apply.
     defaults = not (args.prefill or args.decode or args.registry)
     return (
@@ -152,10 +169,29 @@ def _with_port(host: str, port: str) -> str:
     return f"{scheme}{separator}{parse_address((host.removesuffix('/'), port))}"
 
 
-def _tune_process() -> None:
-    """Allow for many streams: each takes two descriptors, and makes many short-lived objects."""
+def _set_up_process() -> None:
+    if any(os.environ.get(name) for name in _OTLP_ENDPOINTS):
+        _export_spans()
+    # Allow for many streams: each takes two descriptors, and makes many short-lived objects.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+def _export_spans() -> None:
+    """OpenTelemetry reads the rest of its own variables."""
+    try:
+        from opentelemetry import trace
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    except ImportError:
+        return log.warning("an OTLP endpoint is set, but the proxy adds no spans without kvflow[otel]")
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):  # Or its launcher has set one.
+        name = os.environ.get("OTEL_SERVICE_NAME", "kvflow-proxy")
+        provider = TracerProvider(resource=Resource.create({"service.name": name}))
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        trace.set_tracer_provider(provider)

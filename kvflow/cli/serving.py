@@ -28,14 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def set_up_logging(level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.addFilter(make_safe)  # Other libraries' records may quote what a peer sent.
+    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
+
+
 @contextlib.contextmanager
 def observed(args: argparse.Namespace, listen: AddressLike) -> Iterator[Callable[[str], None]]:
     """Give a function that prints the server's first line, and after it the metrics' URL."""
-    handler = logging.StreamHandler()
-    handler.addFilter(make_safe)  # aiohttp's records quote the requests that it could not parse.
-    logging.basicConfig(
-        level=args.log_level, format="%(asctime)s %(levelname)s %(message)s", handlers=[handler]
-    )
+    set_up_logging(args.log_level)
     if (given := args.metrics_port) is None:
         yield lambda line: print(line, flush=True)
         return

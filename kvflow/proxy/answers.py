@@ -1,80 +1,80 @@
 """Workers' answers, whole or as server-sent events, on their way to the client."""
 
 import asyncio
+import copy
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
-from .encoding import decode, encode
-from .failures import Headers, bad_answer, cut_short
-from .upstream import UpstreamRequest
-
-_T = TypeVar("_T")
-
-DONE = b"data: [DONE]\n\n"
+from .failures import WorkerError, cut_short
+from .http.downstream import Sink
+from .http.upstream import UpstreamRequest
+from .protocols import Protocol, may_have_error, status_in
 
 _MAX_HELD_NBYTES = 4 << 20
-_MAX_EVENT_NBYTES = 64 << 20
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
-_EVENT_END = re.compile(rb"\r?\n\r?\n")
-_UNFINISHED = re.compile(rb'"finish_reason"\s*:\s*null')
-_ENDING = re.compile(rb'\ndata:\s*(\[DONE\]|\{\s*"error")')
+_COMMENTS = re.compile(rb"(?:\s|:.*\n)*+")
+_DATA = re.compile(rb"(?m)^data: ?(.*?)\r?$")
 # The blank line that ends an event may begin in the last bytes of the previous read.
-_OVERLAP = 3
+OVERLAP = 3
 
 
 class Answer(NamedTuple):
-    """A whole body, or with `rest` the start of a stream. `rest` gives nothing at the end, or raises."""
+    """A whole body, or with `rest` the start of a stream. `rest` gives its sink all that follows, or raises."""
 
     status: int
-    headers: Headers
+    headers: bytes
     body: bytes
-    rest: Callable[[], Awaitable[bytes]] | None = None
+    rest: Callable[[Sink], Awaitable[None]] | None = None
 
 
-async def answer_of(upstream: UpstreamRequest) -> Answer:
-    """Wait until the worker has something to pass on."""
+async def play(answer: Answer, sink: Sink) -> None:
+    """Give `sink` all of a stream."""
+    assert answer.rest
+    await give(sink, answer.body)
+    await answer.rest(sink)
+
+
+async def give(sink: Sink, chunk: bytes) -> None:
+    if chunk and (behind := sink(chunk)):
+        await behind
+
+
+async def answer_of(
+    upstream: UpstreamRequest,
+    protocol: Protocol,
+    keep_alive: Callable[[bytes, bytes], asyncio.Future[None] | None],
+) -> Answer:
+    """Wait for the first token. Until then the request can start again, and the client sees no trace of it.
+
+    Comments that come meanwhile go to `keep_alive`, with the stream's headers.
+    """
     await upstream.begin()
     if not upstream.streams:
         return Answer(upstream.status, upstream.headers, upstream.body)
-    stream = _WholeEvents(upstream)
-    if not (first := await stream.read()):
-        raise cut_short(upstream.server)
-    return Answer(upstream.status, upstream.headers, first, stream.read)
+    stream, opening = _Stream(upstream, protocol), b""
+    while len(opening) < _MAX_HELD_NBYTES:
+        try:
+            events = await stream.read()
+        except WorkerError as error:
+            error.events = opening + error.events
+            raise
+        if not _COMMENTS.fullmatch(events):
+            opening += events
+            if not protocol.opening.fullmatch(events):
+                break
+        elif behind := keep_alive(upstream.headers, events):
+            await behind
+    return Answer(upstream.status, upstream.headers, opening, stream.relay)
 
 
-class _WholeEvents:
-    """Holds back an unfinished event, so that an error event can follow whatever has been sent."""
-
-    def __init__(self, upstream: UpstreamRequest) -> None:
-        self._upstream = upstream
-        self._held = b""
-        self._last = b""  # The last read that had more than comments.
-
-    async def read(self) -> bytes:
-        while True:
-            chunk = await self._upstream.chunk()
-            start = max(len(self._held) - _OVERLAP, 0)
-            data, self._held = self._held + chunk, b""
-            if data and not (chunk or self._upstream.framed):
-                raise cut_short(self._upstream.server)
-            if not chunk and _ends_mid_answer(self._last + data):
-                raise cut_short(self._upstream.server)
-            if chunk and not data.endswith(_EVENT_ENDS) and len(data) <= _MAX_HELD_NBYTES:
-                cut = start_of_event(data, len(data), start)
-                data, self._held = data[:cut], data[cut:]
-            if b"data:" in data:
-                self._last = data
-            if data or not chunk:
-                return data
-
-
-def _ends_mid_answer(data: bytes) -> bool:
-    """A gateway may end a stream cleanly when its worker has died, and few clients check for [DONE]."""
-    if not data:  # It had only keep-alive comments.
-        return True
-    last = data.rfind(b'"finish_reason"')
-    return last >= 0 and bool(_UNFINISHED.match(data, last)) and not _ENDING.search(data, last)
+def error_in(events: bytes, upstream: UpstreamRequest, protocol: Protocol) -> WorkerError | None:
+    """The first error among a stream's events, with all that follows it."""
+    if not (found := protocol.error.search(events)):
+        return None
+    events = events[start_of_event(events, found.start()) :]
+    body = data[1] if (data := _DATA.search(events)) else b""
+    return WorkerError(upstream.server, status_in(body), upstream.headers, body, events)
 
 
 def start_of_event(data: bytes, position: int, search_from: int = 0) -> int:
@@ -83,81 +83,67 @@ def start_of_event(data: bytes, position: int, search_from: int = 0) -> int:
     return max(ends, default=0)
 
 
-async def chunks_of(answer: Answer) -> AsyncGenerator[bytes, None]:
-    assert answer.rest
-    chunk = answer.body
-    while chunk:
-        yield chunk
-        chunk = await answer.rest()
+class _Stream:
+    """Holds back an unfinished event, so that an error event can follow whatever has been sent.
 
-
-async def events_of(answer: Answer) -> AsyncGenerator[dict[str, Any], None]:
-    """The JSON events of a stream, for the few cases in which the proxy has to edit them.
-
-    Raises Failure if it ends without [DONE], since the proxy's own [DONE] would hide that from the client.
+    A worker's error event is raised, once the events before it have been passed on.
     """
-    parser = _EventParser()
-    async for chunk in chunks_of(answer):
-        for event in parser.feed(chunk):
-            yield event
-    if not parser.done:
-        raise cut_short("a worker")
 
+    __slots__ = ("_error", "_held", "_last", "_protocol", "_upstream")
 
-async def events_in(chunks: Iterable[bytes]) -> AsyncGenerator[dict[str, Any], None]:
-    """The JSON events in chunks that have already been read."""
-    parser = _EventParser()
-    for chunk in chunks:
-        for event in parser.feed(chunk):
-            yield event
-        await asyncio.sleep(0)  # There may be megabytes of them, and other streams are waiting.
-
-
-class _EventParser:
-    def __init__(self) -> None:
-        self.done = False
+    def __init__(self, upstream: UpstreamRequest, protocol: Protocol) -> None:
+        self._upstream, self._protocol = upstream, protocol
         self._held = b""
+        self._last = b""  # The last read that had more than comments.
+        self._error: WorkerError | None = None
 
-    def feed(self, chunk: bytes) -> Iterator[dict[str, Any]]:
-        pieces = _EVENT_END.split(self._held[-_OVERLAP:] + chunk)
-        pieces[0] = self._held[:-_OVERLAP] + pieces[0]
-        *events, self._held = pieces
-        if len(pieces[0]) > _MAX_EVENT_NBYTES + (0 if events else _OVERLAP):
-            raise bad_answer("a worker", f"an event of more than {_MAX_EVENT_NBYTES:,} bytes")
-        for lines in events:
-            data = b"\n".join(line[5:] for line in lines.splitlines() if line.startswith(b"data:")).strip()
-            if data == b"[DONE]":
-                self.done = True
-            elif data:
-                yield object_of(data)
+    async def read(self) -> bytes:
+        """The next events, of which there must be some."""
+        while True:
+            self._raise_any_error()
+            chunk = await self._upstream.chunk()
+            if events := self._whole_events(chunk) if chunk else self._remainder():
+                return events
+            if not (chunk or self._error):
+                raise cut_short(self._upstream.server)
 
+    async def relay(self, sink: Sink) -> None:
+        def pass_on(chunk: bytes) -> asyncio.Future[None] | None:
+            behind = sink(events) if (events := self._whole_events(chunk)) else None
+            if self._error:
+                raise copy.copy(self._error)
+            return behind
 
-def object_of(data: bytes) -> dict[str, Any]:
-    return parsed(data, dict[str, Any])
+        self._raise_any_error()
+        await self._upstream.relay(pass_on)
+        await give(sink, self._remainder())
+        self._raise_any_error()
 
+    def _raise_any_error(self) -> None:
+        if self._error:
+            raise copy.copy(self._error)
 
-def objects_at(holder: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    values = holder.get(key) or []
-    if not (isinstance(values, list) and all(isinstance(value, dict) for value in values)):
-        raise bad_answer("a worker", f"{key} that are not a list of objects")
-    return values
+    def _whole_events(self, data: bytes) -> bytes:
+        if self._held or not data.endswith(_EVENT_ENDS):
+            start = max(len(self._held) - OVERLAP, 0)
+            data = self._held + data
+            cut = start_of_event(data, len(data), start) if len(data) <= _MAX_HELD_NBYTES else len(data)
+            data, self._held = data[:cut], data[cut:]
+        if b"data:" in data:
+            self._last = data
+        return self._up_to_any_error(data) if may_have_error(data) else data
 
+    def _up_to_any_error(self, events: bytes) -> bytes:
+        self._error = error_in(events, self._upstream, self._protocol)
+        return events[: -len(self._error.events)] if self._error else events
 
-def parsed(data: bytes, schema: type[_T]) -> _T:
-    try:
-        value: _T = decode(data, schema)
-    except ValueError as error:
-        raise bad_answer("a worker", f"JSON that cannot be used: {error}") from None
-    return value
-
-
-def rewritten(value: object) -> bytes:
-    """A worker's JSON after an edit. Nesting that could be decoded may be too deep to encode from here."""
-    try:
-        return encode(value)
-    except RecursionError:
-        raise bad_answer("a worker", "JSON that is nested too deeply") from None
-
-
-def encode_event(value: object) -> bytes:
-    return b"data: %b\n\n" % rewritten(value)
+    def _remainder(self) -> bytes:
+        """A gateway may end a stream cleanly when its worker has died, and few clients check for its end."""
+        held, self._held = self._held, b""
+        if held and not self._upstream.framed:
+            raise cut_short(self._upstream.server)
+        remainder = self._up_to_any_error(held)
+        self._last += held
+        if not (self._error or self._protocol.has_ended(self._last)):
+            raise cut_short(self._upstream.server)
+        return remainder

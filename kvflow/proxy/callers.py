@@ -1,31 +1,29 @@
 """Whether a request comes from the OS user who runs the proxy."""
 
-import asyncio
 import socket
 import struct
 import weakref
-
-from aiohttp import web
 
 from ..control.address import Address
 from ..control.connection import OUT_OF_RESOURCES
 from ..control.users import is_own_user, remote_owner
 from .failures import RETRY_SOON, ProxyError
+from .http.downstream import Downstream
 
 # These mark a browser or a reverse proxy, which may run as this user but acts for someone else.
-_RELAY_HEADERS = ("Origin", "Sec-Fetch-Site", "Forwarded", "Via", "X-Forwarded-For", "X-Real-IP")
+_RELAY_HEADERS = frozenset(b"origin sec-fetch-site forwarded via x-forwarded-for x-real-ip".split())
 _UCRED = struct.Struct("iII")
 
-# By the task that serves the connection, so that the kernel is asked once for each.
-_known: weakref.WeakKeyDictionary[asyncio.Task[None], bool] = weakref.WeakKeyDictionary()
+# By connection, so that the kernel is asked once for each.
+_known: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
 
 
-def is_from_own_user(request: web.Request) -> bool:
-    if any(name in request.headers for name in _RELAY_HEADERS):
+def is_from_own_user(client: Downstream) -> bool:
+    if not _RELAY_HEADERS.isdisjoint(client.headers):
         return False
-    if request.task not in _known:
-        _known[request.task] = _peer_is_own_user(request.get_extra_info("socket"))
-    return _known[request.task]
+    if client.connection not in _known:
+        _known[client.connection] = _peer_is_own_user(client.extra_info("socket"))
+    return _known[client.connection]
 
 
 def _peer_is_own_user(sock: socket.socket | None) -> bool:

@@ -1,43 +1,45 @@
-"""The state that a proxy's routes and its flow share."""
+"""The state that a process's routes and its flow share."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
 
-from ..metrics import MetricSet, Reading
+from ..metrics import MetricSet
 from .auth import Authorizer
+from .engines import ServingEngine
 from .failures import bad_request, shutting_down, too_many
-from .fleet import Fleet
+from .fleet.fleet import Fleet
+from .observers import Observers
+from .processes.shared import DRAINING, IN_FLIGHT
+from .processes.team import Team
 from .settings import Settings
 
 
 class Context:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, engine: ServingEngine, team: Team) -> None:
+        self.settings, self.engine, self.team = settings, engine, team
         self.auth = Authorizer(settings)
-        self.fleet = Fleet(settings)
-        self.admission = Admission(settings.max_in_flight)
+        self.fleet = Fleet(settings, team.shared.counters)
+        self.admission = Admission(settings.max_in_flight, team)
         self.seen_preemption = False
         self.metric_set = MetricSet()
-        self.metric_set.probes.append(self._readings)
-        self.metric_set.count("proxy_retries", by=0)
-
-    def _readings(self) -> Iterator[Reading]:
-        yield "proxy_in_flight", (), [self.admission.in_flight]
-        for worker in self.fleet.workers:
-            labels = worker.role, worker.url.name
-            yield "proxy_worker_ready", labels, [worker.healthy and not worker.draining]
-            yield "proxy_worker_load", labels, [worker.load]
+        self.observers = Observers(self.metric_set)
 
 
 class Admission:
-    """Counts hand-offs in flight, and turns away those beyond the bound or during a drain."""
+    """Counts requests in flight, and turns away those beyond the bound or during a drain."""
 
-    def __init__(self, limit: int) -> None:
-        self.in_flight = 0
-        self.draining = False
-        self._limit = limit
-        self._drained = asyncio.Event()
+    def __init__(self, limit: int, team: Team) -> None:
+        self._limit, self._team, self._counters = limit, team, team.shared.counters
+        self._own = 0
+        self._idle: asyncio.Event | None = None
+        team.procedures["idle"] = self._until_idle
+
+    @property
+    def in_flight(self) -> int:
+        return self._counters.total(IN_FLIGHT)
+
+    @property
+    def draining(self) -> bool:
+        return bool(self._counters.total(DRAINING))
 
     def enter(self) -> None:
         if self.draining:
@@ -51,17 +53,22 @@ class Admission:
         self._take(count)
 
     def _take(self, count: int) -> None:
-        if self.in_flight + count > self._limit:
+        self._own += count
+        if self._counters.add(IN_FLIGHT, count) > self._limit:
+            self.leave(count)
             raise too_many(f"the proxy takes {self._limit:,} requests at once, and counts each choice as one")
-        self.in_flight += count
 
     def leave(self, count: int) -> None:
-        self.in_flight -= count
-        if self.draining and not self.in_flight:
-            self._drained.set()
+        self._counters.add(IN_FLIGHT, -count)
+        self._own -= count
+        if self._idle and not self._own:
+            self._idle.set()
 
-    async def drain(self, timeout: float) -> None:
-        self.draining = True
-        if self.in_flight:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._drained.wait(), timeout)
+    async def drain(self) -> None:
+        self._counters.add(DRAINING, 1)
+        await self._team.call_all("idle")
+
+    async def _until_idle(self) -> None:
+        self._idle = asyncio.Event()
+        if self._own:
+            await self._idle.wait()

@@ -1,56 +1,53 @@
-"""Why a request gets no answer, in the form that its client is told."""
+"""Why a request gets no answer. Its protocol says how the client is told."""
 
-from collections.abc import Sequence
-from typing import Self
+import re
+from typing import Any
 
-from aiohttp import web
+# Headers are lines, as on the wire.
+JSON = b"Content-Type: application/json\r\n"
+RETRY_SOON = b"Retry-After: 1\r\n"
 
-from .encoding import encode
-
-Headers = Sequence[tuple[str, str]]
-
-JSON: Headers = (("Content-Type", "application/json"),)
-RETRY_SOON: Headers = (("Retry-After", "1"),)
-
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# How kvflow's vLLM connector gives back a request that decode will not prefill.
+_GIVEN_BACK = re.compile(rb'"message": ?"(kvflow needs a new prefill(?:[^"\\]|\\.)*)"')
 
 
 class Failure(Exception):
     """An HTTP error. `culprit` is the worker that it came from or is about, if there is one."""
 
     cause = "worker_error"  # One of a few words, for the metrics.
+    blamed = False  # It has been counted against its culprit.
 
-    def __init__(self, message: str, status: int, headers: Headers, body: bytes, culprit: object) -> None:
+    def __init__(self, message: str, status: int, headers: bytes, culprit: object) -> None:
         super().__init__(message)
         self.status = status
         self.headers = headers
-        self.body = body
         self.culprit = culprit
 
-    def __copy__(self) -> Self:
-        """The same failure, with no traceback."""
-        twin = type(self).__new__(type(self), *self.args)
-        vars(twin).update(vars(self))
-        return twin
-
-    def response(self) -> web.Response:
-        return web.Response(status=self.status, headers=self.headers, body=self.body)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no traceback."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
 
 
 class WorkerError(Failure):
-    """A worker's own error, with its status and body."""
+    """A worker's own error, with its status and body. If it came in a stream, `events` has it as it came."""
+
+    def __init__(self, worker: object, status: int, headers: bytes, body: bytes, events: bytes = b"") -> None:
+        message = f"{worker} answered {status}{' in a stream' if events else ''}"
+        if found := _GIVEN_BACK.search(body):
+            message, status = f"{worker} said: {found[1].decode(errors='replace')}", 503
+        super().__init__(message, status, headers, worker)
+        self.body = body
+        self.events = events
+        self.given_back = bool(found)
 
 
 class ProxyError(Failure):
-    """An error of the proxy's, in OpenAI's format."""
+    """An error of the proxy's."""
 
     def __init__(
-        self, status: int, code: str, message: str, *, culprit: object = None, headers: Headers = ()
+        self, status: int, code: str, message: str, *, culprit: object = None, headers: bytes = b""
     ) -> None:
-        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        error = {"message": message.encode(errors="replace").decode(), "type": kind, "param": None}
-        body = encode({"error": error | {"code": code}})
-        super().__init__(message, status, [*JSON, *headers], body, culprit)
+        super().__init__(message, status, JSON + headers, culprit)
         self.cause = code
 
 
@@ -68,6 +65,14 @@ def too_many(message: str) -> ProxyError:
 
 def shutting_down() -> ProxyError:
     return ProxyError(503, "shutting_down", "the proxy is shutting down")
+
+
+def no_worker(message: str) -> ProxyError:
+    return ProxyError(503, "no_healthy_worker", message, headers=RETRY_SOON)
+
+
+def internal_error() -> ProxyError:
+    return ProxyError(500, "internal_error", "the proxy failed; its log has the cause")
 
 
 def bad_answer(worker: object, what: str) -> ProxyError:

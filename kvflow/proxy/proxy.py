@@ -1,32 +1,28 @@
-"""`Proxy`: its options, its routes, and starting and stopping it."""
+"""`Proxy`: its options, and the two ways to run it."""
 
 import contextlib
-import errno
 import functools
+import os
 from collections.abc import AsyncIterator, Iterable
-
-from aiohttp import web
-from aiohttp.typedefs import Handler
+from typing import TYPE_CHECKING
 
 from .._util.sizes import nbytes_of, whole_number
+from .._util.switches import is_on
 from .._util.time import seconds
-from ..control.address import Address, AddressLike, parse_address, resolve
+from ..control.address import AddressLike, parse_address
 from ..control.trust import secret_of
 from ..errors import InvalidArgumentError
-from ..metrics import Metrics
-from . import discovery
-from .completions import Completions
-from .context import Context
-from .failures import Failure, ProxyError
-from .fleet_routes import FleetRoutes
+from ..metrics import MetricSet
+from .engines import SGLANG
+from .fleet import discovery
 from .flows import FLOWS, flow_name
-from .runner import running
+from .processes.team import Team
+from .service import Service
 from .settings import Settings, check_token
-from .urls import Role, Url, parse_url, parse_urls
+from .urls import ROLES, parse_url, parse_urls
 
-_BACKLOG = 4096
-# How long requests that a drain has aborted get to send their errors.
-_SHUTDOWN_TIMEOUT = 1.0
+if TYPE_CHECKING:
+    from aiohttp import web
 
 
 class Proxy:
@@ -65,13 +61,29 @@ class Proxy:
         max_waiting_checks: int | None = None,
         worker_timeout: float = 1800,
         drain_timeout: float = 30,
+        min_prefill_tokens: int = 0,
+        prefill_optional: bool = False,
+        access_log: str | os.PathLike[str] | None = None,
     ) -> None:
         if flow_name(flow) not in FLOWS:
             raise InvalidArgumentError(f"flow must be one of {', '.join(FLOWS)}, not {flow!r:.80}")
         worker_key = check_token(worker_api_key, "worker_api_key")
         if max_waiting_checks is not None:
             whole_number(max_waiting_checks, "max_waiting_checks", 1)
-        settings = Settings(
+        if (min_prefill_tokens or prefill_optional) and FLOWS[flow_name(flow)].engine is SGLANG:
+            raise InvalidArgumentError(
+                "min_prefill_tokens and prefill_optional are not for the bootstrap flow: SGLang's decode "
+                "workers refuse a request that has no prefill worker"
+            )
+        if not isinstance(access_log, str | os.PathLike | None) or access_log == "":
+            raise InvalidArgumentError(f"access_log is a file's path or '-', not {access_log!r:.80}")
+        if registry is not None:
+            discovery.member_of(registry, secret)  # This only checks them.
+        given = zip(ROLES, map(parse_urls, (prefill, decode)), strict=True)
+        self._settings = Settings(
+            given=tuple((role, url) for role, urls in given for url in urls),
+            flow=flow_name(flow),
+            registry=registry,
             advertise=None if advertise is None else parse_url(advertise, here=False),
             bootstrap_port=whole_number(bootstrap_port, "bootstrap_port", 1, 65535),
             max_in_flight=whole_number(max_in_flight, "max_in_flight", 1),
@@ -83,27 +95,40 @@ class Proxy:
             max_waiting_checks=max_waiting_checks,
             worker_timeout=seconds(worker_timeout, "worker_timeout", positive=True),
             drain_timeout=seconds(drain_timeout, "drain_timeout"),
+            min_prefill_tokens=whole_number(min_prefill_tokens, "min_prefill_tokens", 0),
+            prefill_optional=is_on(prefill_optional, "prefill_optional"),
+            access_log=access_log and os.path.expanduser(access_log),
             worker_authorization=f"Authorization: Bearer {worker_key}\r\n".encode() if worker_key else b"",
             secret=secret_of(secret),
             api_key=check_token(api_key, "api_key"),
             admin_token=check_token(admin_token, "admin_token"),
         )
-        self._given: dict[Role, list[Url]] = {"prefill": parse_urls(prefill), "decode": parse_urls(decode)}
-        self._registry = registry
-        self._membership = None if registry is None else discovery.member_of(registry, secret)
-        self._context = Context(settings)
-        self._metric_set = self._context.metric_set  # Where `Metrics` looks for it.
-        self._flow = FLOWS[flow_name(flow)](self._context)
-        self._app = self._make_app()
+
+    @functools.cached_property
+    def _service(self) -> Service:
+        return Service(self._settings, Team())
 
     @property
-    def app(self) -> web.Application:
+    def _metric_set(self) -> MetricSet:
+        """Where `Metrics` looks for it."""
+        return self._service.context.metric_set
+
+    @functools.cached_property
+    def app(self) -> "web.Application":
         """The aiohttp application, to run or to mount in another.
 
         Its startup begins the health checks and joins the registry, and raises as `serve` does for those.
-        It neither drains nor checks addresses at the start, which only `serve` does.
+        It neither drains nor checks addresses at the start, which only `serve` does, and it is slower.
         """
-        return self._app
+        from .http.mounted import application  # `serve` needs no aiohttp.
+
+        async def running(_: object) -> AsyncIterator[None]:
+            async with self._service.running():
+                yield
+
+        app = application(self._service.front.handle)
+        app.cleanup_ctx.append(running)
+        return app
 
     @contextlib.asynccontextmanager
     async def serve(self, listen: AddressLike = "127.0.0.1:8000") -> AsyncIterator[str]:
@@ -114,88 +139,10 @@ class Proxy:
         Either way, it then waits for the blocks of abandoned hand-offs to be released.
 
         Raises:
-            InvalidArgumentError: it cannot listen on `listen`, or a decode worker could not reach an
-                address that the flow would have it dial.
+            InvalidArgumentError: it cannot listen on `listen` or write the access log, or a decode worker
+                could not reach an address that the flow would have it dial.
             AccessDeniedError: the registry refused this process's secret or user.
-            DeadlineError: the registry was not reached in 30 s.
             CapacityError: the process has no descriptor or thread left for the flow's engine.
         """
-        address = parse_address(listen)
-        await self._flow.check_addresses(address, self._given)
-        async with running(self._app, _SHUTDOWN_TIMEOUT) as runner:
-            try:
-                yield f"http://{await self._listen(runner, address)}"
-                # The port stays open meanwhile, because requests in flight may await a callback.
-                await self._context.admission.drain(self._context.settings.drain_timeout)
-            finally:
-                self._context.fleet.abort_requests()
-
-    async def _listen(self, runner: web.BaseRunner, address: Address) -> Address:
-        try:
-            hosts = list(dict.fromkeys(where[0] for _, where in await resolve(address)))
-            self._context.auth.exposed = not all(Address(host, 0).loopback for host in hosts)
-            if not (self._context.auth.exposed or address.loopback):
-                raise InvalidArgumentError(
-                    f"{address.host} stands for loopback here, so no other host could reach the proxy; "
-                    "listen on an address of its network, or on localhost"
-                )
-            for host in hosts:
-                try:
-                    await web.TCPSite(runner, host, address.port, backlog=_BACKLOG).start()
-                except OSError as error:
-                    # A name such as localhost may stand for IPv6 too, where the machine has none.
-                    if len(hosts) == 1 or ":" not in host or error.errno == errno.EADDRINUSE:
-                        raise
-                else:
-                    address = address._replace(port=runner.addresses[0][1])
-        except OSError as error:
-            raise InvalidArgumentError(f"cannot listen on {address}: {error.strerror}") from error
-        return address
-
-    def _make_app(self) -> web.Application:
-        completions, fleet = Completions(self._flow), FleetRoutes(self._context, Metrics(self))
-        routes = [
-            *(web.post(path, functools.partial(completions.handle, path)) for path in self._flow.routes),
-            *self._flow.callbacks(),
-            web.get("/v1/models", fleet.models),
-            web.get("/health", fleet.health),
-            web.get("/healthcheck", fleet.healthcheck),
-            web.get("/metrics", fleet.metrics),
-            web.post("/instances/add", fleet.add),
-            web.post("/instances/remove", fleet.remove),
-            web.post("/reset_prefix_cache", fleet.reset_prefix_cache),
-        ]
-        methods = {route.path: route.method for route in routes}
-        routes.append(web.route("*", "/{route:.*}", functools.partial(_no_such_route, methods)))
-        app = web.Application()
-        app.cleanup_ctx.append(self._running)
-        app.add_routes(web.route(r.method, r.path, functools.partial(_answer, r.handler)) for r in routes)
-        return app
-
-    async def _running(self, _: web.Application) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as stack:
-            self._metric_set.open()
-            stack.callback(self._metric_set.close)
-            stack.push_async_callback(self._context.fleet.close)
-            await self._flow.start(stack)
-            for role, urls in self._given.items():
-                for url in urls:
-                    self._context.fleet.add(role, url, trusted=True)
-            if self._membership:
-                stack.push_async_callback(self._membership.close)
-                await discovery.follow(self._registry, self._membership, self._context.fleet)
-            yield
-
-
-async def _answer(handler: Handler, request: web.Request) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except Failure as failure:
-        return failure.response()
-
-
-async def _no_such_route(methods: dict[str, str], request: web.Request) -> web.Response:
-    if method := methods.get(f"/{request.match_info['route']}"):
-        message = f"{request.path} takes {method}"
-        raise ProxyError(405, "method_not_allowed", message, headers=[("Allow", method)])
-    raise ProxyError(404, "not_found", f"the proxy has no route {request.path!r:.200}")
+        async with self._service.lead(parse_address(listen)) as url:
+            yield url

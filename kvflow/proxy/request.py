@@ -3,16 +3,15 @@
 import contextlib
 import functools
 import re
-import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
-from aiohttp import web
 
 from .encoding import decode, encode
 from .failures import ProxyError, bad_request
-from .upstream import HOP_HEADERS
+from .http.downstream import HOP_HEADERS, Downstream
+from .protocols import Protocol
 
 # Values stay as they were written, so what the proxy does not know passes through unchanged and unparsed.
 Fields = dict[str, msgspec.Raw]
@@ -22,46 +21,45 @@ _HANDOFF_FIELDS = frozenset(
     {"kv_transfer_params", "batch_kv_transfer_params", "ec_transfer_params", "disagg_prefill_dp_rank"}
     | {"bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key"}
 )
+# SGLang takes these in the place of the header.
+_RANK_FIELDS = ("routed_dp_rank", "data_parallel_rank")
+_ROUTING_FIELDS = _HANDOFF_FIELDS | {*_RANK_FIELDS, "vllm_xargs"}
+_RANK_HEADER = b"x-data-parallel-rank"
 _OWN_HEADERS = HOP_HEADERS | {
-    "accept-encoding",
-    "authorization",
-    "content-encoding",
-    "content-type",
-    "x-data-parallel-rank",
-    "x-request-id",
+    *(b"accept-encoding", b"content-encoding", b"content-type"),
+    *(b"authorization", b"x-api-key", b"x-request-id", _RANK_HEADER),
 }
 _LIST_OF_PROMPTS = re.compile(rb'\s*\[\s*["\[]')
-_PLAIN_ID = re.compile(r"[!-~]{1,200}")
 # A parsed field takes far more memory than its text.
 _MAX_FIELDS = 1024
-# A request adds 1 to a worker's load, and 1 more for each of these in its body: about 4,000 tokens.
-_NBYTES_PER_WEIGHT = 16 << 10
 
 
 @dataclass(slots=True)
-class CompletionRequest:
-    http: web.Request
-    route: str  # Without the prefix that a host application may have put in front.
+class Request:
+    protocol: Protocol
+    method: str
+    target: str  # Without the prefix that a host application may have put in front.
     id: str
     fields: Fields
-    weight: float
+    nbytes: int
     passed_headers: bytes
+    model: str | None
+    rank: int | None  # The data-parallel rank that the client chose.
     prompt_ids: list[int] | None = None  # Of a chat, in place of what its messages would be rendered to.
-
-    @property
-    def target(self) -> str:
-        return with_query(self.route, self.http)
 
     @property
     def headers(self) -> bytes:
         return b"%bX-Request-Id: %b\r\n" % (self.passed_headers, self.id.encode())
 
     @property
-    def prompt(self) -> memoryview:
-        for name in ("messages", "prompt", "text", "input_ids"):
-            if name in self.fields:
-                return memoryview(self.fields[name])
-        return memoryview(b"")
+    def prompt(self) -> bytes:
+        """Its JSON, after all else that a cache's keys depend on. A chat's next turn begins with the same."""
+        fields = self.fields
+        if not (parts := [fields[name] for name in self.protocol.prompt if name in fields]):
+            return b""
+        return b"".join([fields.get("model", b""), fields.get("cache_salt", b""), *parts]).rstrip(
+            b'"]} \t\r\n'
+        )
 
     def value(self, name: str) -> Any:
         return value_of(self.fields, name)
@@ -76,21 +74,19 @@ class CompletionRequest:
             return [prompt for prompt in msgspec.structs.astuple(first) if prompt is not None]
         return []
 
-    def changed(self, **changes: object) -> "CompletionRequest":
+    def changed(self, **changes: object) -> "Request":
         fields = self.fields | {name: msgspec.Raw(encode(value)) for name, value in changes.items()}
         return replace(self, fields=fields)
 
     def body(self, **changes: object) -> bytes:
-        return self._encode({**self.fields, **changes})
+        return self._encode({**self.fields, **changes}) if self.nbytes else b""
 
     def prefill_body(self, handoff: object) -> bytes:
-        """Ask for one token. `min_tokens` makes it end on length, as some connectors require."""
-        fields: dict[str, object] = {**self.fields, "stream": False, "max_tokens": 1, "min_tokens": 1}
+        fields: dict[str, object] = {**self.fields, **self.protocol.one_token, "kv_transfer_params": handoff}
         fields.pop("stream_options", None)
         fields.pop("return_token_ids", None)
         if "max_completion_tokens" in fields:
             fields["max_completion_tokens"] = 1
-        fields["kv_transfer_params"] = handoff
         return self._encode(fields)
 
     def _encode(self, fields: dict[str, object]) -> bytes:
@@ -111,27 +107,40 @@ def nbytes_in(fields: Fields) -> int:
     return sum(len(name.encode()) + len(value) for name, value in fields.items())
 
 
-def parse_request(request: web.Request, route: str, body: bytes, authorization: bytes) -> CompletionRequest:
-    fields = parse_object(body)
-    _drop_handoff(fields)
-    lines = [
-        b"%b: %b\r\n" % (name, value)
-        for name, value in request.raw_headers
-        if name.decode("latin-1").lower() not in _OWN_HEADERS
-    ]
-    headers = b"".join(lines) + authorization + b"Content-Type: application/json\r\n"
-    given = request.headers.get("X-Request-Id", "")
-    request_id = given if _PLAIN_ID.fullmatch(given) else new_id()
-    return CompletionRequest(request, route, request_id, fields, 1 + len(body) / _NBYTES_PER_WEIGHT, headers)
+def parse_request(
+    client: Downstream, protocol: Protocol, request_id: str, body: bytes | None, authorization: bytes
+) -> Request:
+    """`body` is None for a route that takes none."""
+    fields = {} if body is None else parse_object(body)
+    rank: object = client.headers.get(_RANK_HEADER)
+    if not _ROUTING_FIELDS.isdisjoint(fields):
+        ranks = (rank, *(value_of(fields, name) for name in _RANK_FIELDS))
+        rank = next((each for each in ranks if each is not None), None)
+        _drop_routing(fields)
+    lines = [b"%b: %b\r\n" % line for line in client.lines if line[0] not in _OWN_HEADERS]
+    model = value_of(fields, "model")
+    return Request(
+        protocol,
+        "GET" if client.method == "HEAD" else client.method,
+        with_query(client.path, client),
+        request_id,
+        fields,
+        len(body or b""),
+        b"%b%bContent-Type: application/json\r\n" % (b"".join(lines), authorization),
+        model if model and isinstance(model, str) else None,
+        None if rank is None else _rank_of(rank),
+    )
 
 
-def with_query(route: str, request: web.Request) -> str:
-    query = request.rel_url.raw_query_string
-    return f"{route}?{query}" if query else route
+def _rank_of(given: object) -> int:
+    text = given.decode("latin-1") if isinstance(given, bytes) else str(given)
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise bad_request(f"a data-parallel rank is a whole number, not {text!r:.40}")
+    return int(text)
 
 
-def new_id() -> str:
-    return secrets.token_hex(16)
+def with_query(route: str, client: Downstream) -> str:
+    return f"{route}?{client.query}" if client.query else route
 
 
 def parse_object(body: bytes) -> Fields:
@@ -153,9 +162,9 @@ def value_of(fields: Fields, name: str, schema: Any = Any) -> Any:
         raise bad_request(f"{name!r} is not valid JSON: {error}") from None
 
 
-def _drop_handoff(fields: Fields) -> None:
-    for name in _HANDOFF_FIELDS.intersection(fields):
-        del fields[name]
+def _drop_routing(fields: Fields) -> None:
+    for name in (*_HANDOFF_FIELDS, *_RANK_FIELDS):
+        fields.pop(name, None)
     if "vllm_xargs" in fields:  # vLLM looks for hand-off fields here too.
         with contextlib.suppress(ValueError):
             extra = decode(fields["vllm_xargs"], Fields)

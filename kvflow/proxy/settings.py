@@ -4,11 +4,14 @@ from dataclasses import dataclass, field
 
 from ..control.trust import read_secret
 from ..errors import InvalidArgumentError
-from .urls import Url
+from .urls import Role, Url
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    given: tuple[tuple[Role, Url], ...]
+    flow: str
+    registry: str | None
     advertise: Url | None
     bootstrap_port: int
     max_in_flight: int
@@ -20,6 +23,9 @@ class Settings:
     max_waiting_checks: int | None
     worker_timeout: float
     drain_timeout: float
+    min_prefill_tokens: int
+    prefill_optional: bool
+    access_log: str | None
     secret: bytes = field(repr=False)
     api_key: str | None = field(repr=False)
     admin_token: str | None = field(repr=False)

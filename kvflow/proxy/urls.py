@@ -12,7 +12,9 @@ Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, Role] = ("prefill", "decode")
 
 _URL = re.compile(
-    r"(?:(https?)://)?([^/?#@\s]+)((?:/+[\w.~%-]+)*)/*(?:\?bootstrap_port=(\d{1,5}))?", re.I | re.A
+    r"(dns\+)?(?:(https?)://)?([^/?#@\s]+)((?:/+[\w.~%-]+)*)/*"
+    r"(?:[?&]bootstrap_port=(\d{1,5})|[?&]weights=([^?&#\s]+))*",
+    re.I | re.A,
 )
 _ROUTE = re.compile(r"/v1(/(chat/)?completions|/models)?$")
 
@@ -24,6 +26,9 @@ class Url(NamedTuple):
     tls: bool = False
     path: str = ""
     bootstrap_port: int | None = None
+    weights: str = ""  # A name for them, in place of what the server says.
+    many: bool = False  # It stands for a server at each address that its host resolves to.
+    host_name: str = ""  # For one of those, the name that led to it.
 
     def __str__(self) -> str:
         return f"{'https' if self.tls else 'http'}://{self.address}{self.path}"
@@ -31,7 +36,7 @@ class Url(NamedTuple):
     @property
     def name(self) -> str:
         """`host:port`, where that says it all."""
-        return str(self) if self.tls or self.path else str(self.address)
+        return "dns+" * self.many + (str(self) if self.tls or self.path else str(self.address))
 
 
 def parse_urls(given: Any) -> list[Url]:
@@ -50,7 +55,7 @@ def parse_url(text: object, *, here: bool = True) -> Url:
     if not found:
         shown = "text with a password" if isinstance(text, str) and "@" in text else f"{text!r:.100}"
         raise InvalidArgumentError(f"expected 'host:port' or an http(s) URL, not {shown}")
-    scheme, where, path, bootstrap = found.groups()
+    many, scheme, where, path, bootstrap, weights = found.groups()
     tls = (scheme or "").lower() == "https"
     address = parse_address(where, default_port=(443 if tls else 80) if scheme else None)
     if address.wildcard:  # As servers print it.
@@ -59,7 +64,9 @@ def parse_url(text: object, *, here: bool = True) -> Url:
         address = Address("::1" if ":" in address.host else "127.0.0.1", address.port)
     if not address.port or not 0 < int(bootstrap or 1) <= 65535:
         raise InvalidArgumentError(f"{text!r} needs a port from 1 to 65535")
-    return Url(address, tls, _ROUTE.sub("", path), int(bootstrap) if bootstrap else None)
+    return Url(
+        address, tls, _ROUTE.sub("", path), int(bootstrap) if bootstrap else None, weights or "", bool(many)
+    )
 
 
 def check_role(role: object) -> Role:

@@ -19,6 +19,7 @@ from kvflow.control.address import Address
 
 BLOCKS = 1024
 TOKENS = 4
+GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 
 
 class Seen(NamedTuple):
@@ -97,6 +98,10 @@ class Fake:
         self.always = self.work
         self.health = 200
         self.models = 200
+        self.cards = [{"id": "m"}]
+        self.info = {}  # What other routes answer to a GET: text, or a value for JSON.
+        self.asked = collections.Counter()
+        self.aborts = []
         self.checks = 0
         self.active = 0
         self.detokenize = None
@@ -130,13 +135,16 @@ class Fake:
             await runner.cleanup()
 
     async def _handle(self, request):
+        sglang = self.rig.flow == "bootstrap"
+        self.asked[request.path] += 1
         match request.method, request.path:
-            case "GET", "/health":
+            case "GET", path if path == ("/ready" if sglang else "/health"):
                 self.checks += 1
                 return await hangs(request, None) if self.health is None else web.Response(status=self.health)
             case "GET", "/v1/models":
                 self.listings.append(request.headers)
-                return web.json_response({"data": [{"id": "m", "owned_by": self.name}]}, status=self.models)
+                cards = [card | {"owned_by": self.name} for card in self.cards]
+                return web.json_response({"data": cards}, status=self.models or await hangs(request, None))
             case "GET", "/query":
                 self.rig.queries += 1
                 return web.json_response({rank: {"engine_id": f"{self.engine_id}-{rank}"} for rank in (0, 1)})
@@ -144,17 +152,33 @@ class Fake:
                 return web.json_response({"prompt": self.detokenize((await request.json())["tokens"])})
             case "POST", "/detokenize":
                 return web.Response(status=404)
-            case "POST", "/reset_prefix_cache":
+            case "POST", "/reset_prefix_cache" if not sglang and self.reset_works is not None:
                 self.resets.append(request.query_string)
                 return web.json_response({"success": self.reset_works})
+            case "POST", "/flush_cache" if sglang:
+                self.resets.append(request.query_string)
+                return web.Response(status=200 if self.reset_works else 400)
+            case "POST", "/abort_request" if sglang:
+                self.aborts.append(await request.json())
+                return web.Response()
+            case "POST", "/reset_prefix_cache":
+                return web.Response(status=404)
+            case ("GET" | "DELETE", path) | ("POST", path) if request.method != "POST" or path in self.info:
+                if (info := self.info.get(path)) is None:
+                    assert path != "/health", "SGLang's /health is a forward pass"
+                    return web.json_response({"error": {"message": "no such thing"}}, status=404)
+                self.seen += [Seen(request.raw_path, request.headers, await request.read(), None)] * (
+                    request.method == "POST"
+                )
+                return web.Response(text=info) if isinstance(info, str) else web.json_response(info)
         self.active += 1
         try:
             raw = await request.read()
             assert request.content_type == "application/json"
-            assert request.path in ("/v1/completions", "/v1/chat/completions", "/generate")
+            assert request.path in (*GENERATING, "/generate")
             body = json.loads(raw)
             self.seen.append(Seen(request.raw_path, request.headers, raw, body))
-            if body.get("model", "m") != "m":
+            if "model" in body and body["model"] not in [card["id"] for card in self.cards]:
                 return await answers(404)(request, body)
             return await (self.script.popleft() if self.script else self.always)(request, body)
         except ConnectionError:  # It wrote before it saw the proxy hang up.

@@ -81,7 +81,8 @@ class Model:
             await response.write(b": keep-alive\n\n")
             await self.begun.wait()
         if chat:
-            await say({"delta": {"role": "assistant", "content": ""}, "finish_reason": None}, **opening)
+            role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+            await response.write(event(head | opening | {"choices": [role]}))
         # Runs differ in how many tokens share an event, as they do under load.
         starts = [*range(0, len(ids), 1 + run % 3), len(ids)]
         for start, stop in itertools.pairwise([*starts, len(ids)]):

@@ -104,7 +104,8 @@ class Rig:
         """Start workers and a proxy, and give the first prefill and the first decode."""
         firsts = await self.workers(prefills, decodes)
         await self.serve(listen=listen, **options)
-        await eventually(lambda: all(fake.checks for fake in self.prefills + self.decodes))
+        for fake in self.prefills + self.decodes:
+            fake.listings.clear()
         return firsts
 
     async def serve(self, *, listen=None, **options):

@@ -293,5 +293,5 @@ async def test_a_stream_from_a_host_that_has_vanished_ends_in_an_error(rig, monk
     await reader.readuntil(WORD)
     # Its kept connection falls silent, and a new one times out sooner than a check does.
     decode.health = None
-    monkeypatch.setattr("kvflow.proxy.upstream._CONNECT_TIMEOUT", 0)
+    monkeypatch.setattr("kvflow.proxy.http.upstream._CONNECT_TIMEOUT", 0)
     await asyncio.wait_for(reader.readuntil(b"worker_timeout"), WAIT_TIMEOUT)

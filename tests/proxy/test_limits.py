@@ -158,7 +158,7 @@ async def test_a_small_body_that_inflates_to_far_more_than_there_is_memory(rig, 
 
 
 async def test_a_pause_in_a_body(rig, capped):
-    await capped(16, {"bodies._MAX_PAUSE_IN_BODY": 1})
+    await capped(16, {"http.bodies._MAX_PAUSE_IN_BODY": 1})
     header = f"Content-Length: {len(PROMPT)}"
     stalled = asyncio.create_task(status_of(rig, COMPLETIONS, header, [PROMPT[:-1]]))
     reader, writer = await begin(rig, COMPLETIONS, header)
@@ -220,12 +220,12 @@ async def test_all_bodies_at_once(rig, capped):
 
 @only("layerwise")
 async def test_all_callbacks_at_once(rig, capped):
-    await capped(64, {"bodies._MIN_NBYTES": 0}, max_body="1MiB")
+    await capped(64, {"http.bodies._MIN_NBYTES": 0}, max_body="1MiB")
     await assert_holds(rig, 32 * MIB, most("The body of a worker's callback"), "/v1/metaserver")
 
 
 async def test_a_body_counts_once_for_each_choice(rig, capped):
-    prefill, _ = await capped(48, {"bodies._MIN_NBYTES": 0}, max_body="64KiB")
+    prefill, _ = await capped(48, {"http.bodies._MIN_NBYTES": 0}, max_body="64KiB")
     assert (await post(rig, prompt_of(33 << 10, n=2))).error == (413, "body_too_large")
     assert (await rig.complete(n=2, **{"k" * (33 << 10): 1})).error == (413, "body_too_large")
     prefill.always = hangs
@@ -342,7 +342,7 @@ async def test_an_event_that_is_edited(rig, capped):
 
 
 async def test_a_client_that_stops_reading_is_dropped(rig, capped):
-    _, decode = await capped(32, {"completions._MAX_PAUSE_IN_READING": 0.5})
+    _, decode = await capped(32, {"http.downstream._MAX_PAUSE_IN_READING": 0.5})
     decode.always = streams(*[event("x" * MIB)] * 256, then=hangs)
     await rig.dial(stream=True)
     await eventually(lambda: decode.active)

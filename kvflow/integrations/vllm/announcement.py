@@ -7,14 +7,18 @@ from ...blocking.runner import Runner
 
 
 @contextlib.contextmanager
-def announced(registry: str, url: str, produces: bool, consumes: bool, *, insecure: bool) -> Iterator[None]:
-    from ...proxy import announce  # It brings aiohttp.
+def announced(registry: str, url: str, roles: list[str], weights: str, *, insecure: bool) -> Iterator[None]:
+    from ...proxy import announce  # It brings all of the proxy.
 
     runner, listings = Runner(), contextlib.AsyncExitStack()
     runner.start()
     try:
-        for role in ["prefill"] * produces + ["decode"] * consumes:
-            runner.run(listings.enter_async_context(announce(registry, role, url, insecure=insecure)))
+        for role in roles:
+            runner.run(
+                listings.enter_async_context(
+                    announce(registry, role, url, weights=weights, insecure=insecure)
+                )
+            )
         yield
     finally:
         runner.run(listings.aclose())

@@ -78,12 +78,8 @@ class Scheduler:
             self._engine = stack.enter_context(options.engine())
             store = blocking.Store(self._engine, namespace=STORE_NAMESPACE)
             self._store = stack.enter_context(store) if options.store else None
-            if options.registry and options.announce:
-                listing = announced(
-                    options.registry, options.announce, produces, consumes, insecure=options.insecure
-                )
-                stack.enter_context(listing)
-            self.close = stack.pop_all().close
+            self._stack = stack.pop_all()
+        self.close = self._stack.close
 
     def set_workers(self, workers: Iterable[WorkerInfo]) -> None:
         self._workers = list(workers)
@@ -99,6 +95,13 @@ class Scheduler:
                 f"vllm-ascend has freed weights that a prefill needs, and {why}, so a prefill would kill "
                 f"this server; {refusals.KEEP_PREFILL_WEIGHTS}"
             )
+        options = self._options
+        if options.registry and options.announce:  # Only now is it known which weights it has.
+            roles = ["prefill"] * self._produces + ["decode"] * self._consumes
+            listing = announced(
+                options.registry, options.announce, roles, weights[0], insecure=options.insecure
+            )
+            self._stack.enter_context(listing)
 
     def disable_store(self) -> None:
         """From now on, nothing is looked up or saved."""

@@ -6,7 +6,7 @@ from ...control.address import Address, resolve
 from ...control.interfaces import is_local
 from ...errors import InvalidArgumentError
 from ..failures import ProxyError
-from ..routing import Worker
+from ..fleet.workers import Worker
 from ..urls import Url
 
 

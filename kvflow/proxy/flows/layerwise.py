@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import re
 import weakref
-
-from aiohttp import web
+from collections.abc import Awaitable, Callable
 
 from ..._util.log import Throttle
 from ...control.address import Address
@@ -14,101 +14,125 @@ from ...errors import InvalidArgumentError
 from ..answers import Answer
 from ..attempt import Attempt
 from ..auth import local_address
-from ..bodies import Budget, Charge, read_body
+from ..calls import Call
 from ..context import Context
-from ..failures import ProxyError
-from ..request import CompletionRequest, Fields, new_id, parse_object, value_of
-from ..routing import Worker
-from ..urls import Role, Url
-from .base import Flow, finish_and_close
+from ..exchange import Exchange, new_id
+from ..failures import Failure, ProxyError
+from ..fleet.workers import Worker
+from ..http.bodies import Budget, Charge, read_body
+from ..processes.shared import CALLBACK_NBYTES
+from ..protocols import RESPONSES
+from ..request import Request, parse_object, value_of
+from ..urls import Url
+from .base import Flow, run_beside
 from .dialling import DialTarget
 
 _ROUTE = "/v1/metaserver"
 _MAX_CALLBACK_NBYTES = 16 << 20
 _CALLBACK_DUE = 5.0
 _REMEDY = "listen on one address that the decode workers can reach, or give one as advertise"
+# In the id that decode gives a request: the process that has it, and the token that it is known by there.
+_TOKEN = re.compile(r".*kvflow([0-9a-f]{2})([0-9a-f]{32})", re.S)
 
 
-class _PendingCallback:
+@dataclasses.dataclass
+class _Pending:
     """A request that awaits decode's callback. Callbacks can repeat, and only the first one counts."""
 
-    def __init__(self) -> None:
-        self.handoff: asyncio.Future[Fields] = asyncio.get_running_loop().create_future()
-        self.done = asyncio.Event()
-        self.prefilled = False
+    attempt: Attempt
+    request: Request
+    decode: Call
+    prefill: Call | None = None
 
 
 class Layerwise(Flow):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._pending: dict[str, _PendingCallback] = {}
+        self._pending: dict[str, _Pending] = {}
         self._have_called: weakref.WeakSet[Worker] = weakref.WeakSet()
         self._warnings = Throttle(logging.WARNING)
         # Separate, since requests that have filled the main budget need their callbacks in order to end.
-        self._callbacks_budget = Budget(context.settings.max_body_nbytes)
+        self._budget = Budget(context.settings.max_body_nbytes, context.team.shared.counters, CALLBACK_NBYTES)
+        context.team.procedures["prefill"] = self._prefill
 
-    def callbacks(self) -> list[web.RouteDef]:
-        return [web.post(_ROUTE, self._called_back)]
+    def callbacks(self) -> dict[str, Callable[[Exchange], Awaitable[None]]]:
+        return {_ROUTE: self._called_back}
 
-    async def check_addresses(self, listen: Address, given: dict[Role, list[Url]]) -> None:
+    async def check_addresses(self, listen: Address) -> None:
         address = self._settings.advertise.address if self._settings.advertise else listen
         if address.wildcard:
             raise InvalidArgumentError(f"decode workers cannot call back to {address.host}; {_REMEDY}")
-        await DialTarget(address, "the proxy", _REMEDY).check_at_start(given["decode"])
+        await DialTarget(address, "the proxy", _REMEDY).check_at_start(self._given("decode"))
 
-    async def begin(self, attempt: Attempt) -> Answer:
-        # The id is all that authenticates a callback, so the client must not know it beforehand.
-        request = dataclasses.replace(attempt.request, id=new_id())
-        name = f"cmpl-{request.id}-0" if request.route == "/v1/completions" else f"chatcmpl-{request.id}"
-        own, decoder = self._own_url(request), self._fleet.decode.pick(request, attempt.failed)
+    async def hand_over(self, attempt: Attempt) -> Answer:
+        # The token is all that authenticates a callback, so the client must not know it beforehand.
+        token, client = new_id(), attempt.exchange.client
+        mark = f"kvflow{self.context.team.index:02x}{token}"
+        request = dataclasses.replace(attempt.request, id=f"{attempt.request.id}-{mark}")
+        if request.protocol is RESPONSES:  # There, vLLM takes a request's id from its body.
+            request = request.changed(request_id=f"resp_{mark}")
+        own = self._settings.advertise or Url(local_address(client), path=client.prefix)
         handoff = {"do_remote_decode": False, "do_remote_prefill": True, "metaserver": f"{own}{_ROUTE}"}
-        decode = await attempt.open(decoder)
-        DialTarget(own.address, "the proxy", _REMEDY).check(decoder)
-        pending = self._pending[name] = _PendingCallback()
-        overdue = asyncio.get_running_loop().call_later(_CALLBACK_DUE, self._warn_if_silent, decoder, own)
-        pending.handoff.add_done_callback(lambda _: overdue.cancel())
+        decode = attempt.call_decode()
+        await decode.connect()
+        DialTarget(own.address, "the proxy", _REMEDY).check(decode.worker)
+        self._pending[token] = _Pending(attempt, request, decode)
+        overdue = asyncio.get_running_loop().call_later(
+            _CALLBACK_DUE, self._warn_if_silent, decode.worker, own
+        )
         try:
-            decode.send("POST", request.target, request.headers, request.body(kv_transfer_params=handoff))
-            prefilling = self._prefill(request, attempt, decoder, pending)
-            return await self._answer_during(attempt, decode, prefilling)
+            decode.ask(request, request.body(kv_transfer_params=handoff))
+            return await decode.answer()
         finally:
-            del self._pending[name]
-            pending.handoff.cancel()
-
-    def _own_url(self, request: CompletionRequest) -> Url:
-        prefix = request.http.rel_url.raw_path.removesuffix(request.route)
-        return self._settings.advertise or Url(local_address(request.http), path=prefix)
+            del self._pending[token]
+            overdue.cancel()
 
     def _warn_if_silent(self, decoder: Worker, own: Url) -> None:
         """A worker that cannot reach the proxy leaves its requests waiting, and reports no error."""
         if decoder not in self._have_called:
             self._warnings.log("%s has never called back to %s; unless it is busy, %s", decoder, own, _REMEDY)
 
-    async def _prefill(
-        self, request: CompletionRequest, attempt: Attempt, decoder: Worker, pending: _PendingCallback
-    ) -> None:
-        try:
-            body = request.prefill_body(await pending.handoff)
-            self._have_called.add(decoder)
-            upstream = await self._fleet.prefill.pick(request, attempt.failed).open(request.weight)
-            upstream.send("POST", request.target, request.headers, body)
-            await finish_and_close(upstream)
-            pending.prefilled = True
-        finally:
-            pending.done.set()
+    async def _called_back(self, exchange: Exchange) -> None:
+        team = self.context.team
+        with contextlib.closing(Charge(self._budget)) as charge:
+            handoff = await read_body(exchange.client, _MAX_CALLBACK_NBYTES, charge)
+            name = value_of(parse_object(handoff), "request_id")
+            found = _TOKEN.match(name) if isinstance(name, str) else None
+            if not found or int(found[1], 16) >= team.size:
+                raise _unknown_request()
+            await team.call(int(found[1], 16), "prefill", found[2], handoff)
+        await exchange.send_json({"status": "ok"})
 
-    async def _called_back(self, request: web.Request) -> web.Response:
-        with contextlib.closing(Charge(self._callbacks_budget)) as charge:
-            handoff = parse_object(await read_body(request, _MAX_CALLBACK_NBYTES, charge))
-            return await self._wait_for_prefill(handoff)
+    async def _prefill(self, token: str, handoff: bytes) -> None:
+        pending = self._pending.get(token)
+        if not pending or pending.decode.ended:
+            raise _unknown_request()
+        self._have_called.add(pending.decode.worker)
+        if not pending.prefill:
+            try:
+                pending.prefill = pending.attempt.call_prefill()
+            except Failure as failure:
+                pending.decode.fail(failure)
+                raise _prefill_failed() from None
+            run_beside(pending.attempt, pending.prefill, pending.decode)
+            # In a task, since it goes on even if decode gives up waiting for this answer.
+            self._tasks.start(_ask(pending.prefill, pending.request, handoff))
+        await pending.prefill.until_ended()
+        if pending.prefill.failure():
+            raise _prefill_failed()
 
-    async def _wait_for_prefill(self, handoff: Fields) -> web.Response:
-        name = value_of(handoff, "request_id")
-        if not (pending := self._pending.get(name) if isinstance(name, str) else None):
-            raise ProxyError(404, "unknown_request", "no request with that request_id awaits a callback")
-        if not pending.handoff.done():
-            pending.handoff.set_result(handoff)
-        await pending.done.wait()
-        if not pending.prefilled:
-            raise ProxyError(502, "prefill_failed", "the request's prefill failed, or was given up")
-        return web.json_response({"status": "ok"})
+
+async def _ask(prefill: Call, request: Request, handoff: bytes) -> None:
+    try:
+        await prefill.connect()
+        prefill.ask(request, request.prefill_body(parse_object(handoff)))
+    except Exception as error:  # Of any kind, or decode would wait for blocks that never come.
+        prefill.fail(error)
+
+
+def _unknown_request() -> ProxyError:
+    return ProxyError(404, "unknown_request", "no request with that request_id awaits a callback")
+
+
+def _prefill_failed() -> ProxyError:
+    return ProxyError(502, "prefill_failed", "the request's prefill failed, or was given up")

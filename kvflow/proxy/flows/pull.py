@@ -9,13 +9,12 @@ from ..._util.log import log
 from ...engine.engine import Engine
 from ...errors import KVFlowError
 from .. import encoding
-from ..answers import Answer, answer_of
+from ..answers import Answer
 from ..attempt import Attempt
-from ..failures import Failure, WorkerError, bad_answer
-from ..request import CompletionRequest, Fields
-from ..restarts import find_restart, restart_error
-from ..routing import Worker
-from ..upstream import UpstreamRequest
+from ..calls import Call
+from ..failures import Failure, bad_answer
+from ..http.upstream import UpstreamRequest
+from ..request import Fields, Request
 from .base import LINGER, Flow
 
 _TO_PREFILL = msgspec.Raw(
@@ -31,59 +30,52 @@ class _Tickets(msgspec.Struct):
 
 
 class Pull(Flow):
+    serves_background = True
+
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
         self._engine = Engine(secret=self._settings.secret or None, timeout=LINGER)
         await stack.enter_async_context(self._engine)
         await super().start(stack)
 
-    async def begin(self, attempt: Attempt) -> Answer:
+    async def hand_over(self, attempt: Attempt) -> Answer:
         request = attempt.request
-        prefiller = self._fleet.prefill.pick(request, attempt.failed)
-        handoff = await self._prefill(request, prefiller)
-        decode: UpstreamRequest | None = None
-        served = False
+        handoff = await self._prefill(request, attempt.call_prefill())
+        decode: Call | None = None
 
         def release_unless_taken() -> None:
-            if handoff and not (served and decode and decode.complete):
+            if handoff and not (decode and decode.answered and decode.complete):
                 self._tasks.start(self._release(request, handoff, told_decode=_reached_engine(decode)))
 
         attempt.add_cleanup(release_unless_taken)
-        decode = await attempt.open(self._fleet.decode.pick(request, attempt.failed))
-        body = request.body(kv_transfer_params=handoff) if handoff else request.body()
-        decode.send("POST", request.target, request.headers, body)
-        # A stream has its status before the engine sees the request, so a refusal is its first event.
-        try:
-            answer = await answer_of(decode)
-            found = find_restart(answer.body)
-        except WorkerError as error:
-            if not (found := find_restart(error.body)):
-                raise
-        if found:
-            attempt.failed.add(prefiller)  # Decode may be unable to reach it.
-            raise restart_error(found, decode.server)
-        served = bool(answer.body) and b'"error"' not in answer.body[:24]
-        return answer
+        call = attempt.call_decode()
+        await call.connect()
+        decode = call
+        decode.ask(request, request.body(kv_transfer_params=handoff) if handoff else request.body())
+        return await decode.answer()
 
-    async def _prefill(self, request: CompletionRequest, worker: Worker) -> msgspec.Raw | None:
-        body = request.prefill_body(_TO_PREFILL)
-        upstream = await worker.open(request.weight)
-        upstream.send("POST", request.target, request.headers, body)
+    async def _prefill(self, request: Request, call: Call) -> msgspec.Raw | None:
         try:
-            await upstream.finish()
-        except asyncio.CancelledError:
-            upstream.half_close()
-            self._tasks.start(self._release_if_answered(request, upstream))
+            await call.connect()
+            call.ask(request, request.prefill_body(_TO_PREFILL))
+        except BaseException:
+            call.close()
             raise
-        return _handoff_of(upstream)
+        try:
+            await call.finish()
+        except asyncio.CancelledError:
+            call.half_close()
+            self._tasks.start(self._release_if_answered(request, call))
+            raise
+        return _handoff_of(call)
 
-    async def _release_if_answered(self, request: CompletionRequest, upstream: UpstreamRequest) -> None:
+    async def _release_if_answered(self, request: Request, upstream: UpstreamRequest) -> None:
         """Prefill may have answered before it saw the half-close, and only that answer has the ticket."""
         with contextlib.suppress(Failure, TimeoutError), contextlib.closing(upstream):
             await asyncio.wait_for(upstream.finish(), LINGER)
             if handoff := _handoff_of(upstream):
                 await self._release(request, handoff, told_decode=False)
 
-    async def _release(self, request: CompletionRequest, handoff: msgspec.Raw, *, told_decode: bool) -> None:
+    async def _release(self, request: Request, handoff: msgspec.Raw, *, told_decode: bool) -> None:
         try:
             if tickets := encoding.decode(handoff, _Tickets).kvflow_tickets:
                 await self._engine.decline(tickets)
@@ -100,10 +92,13 @@ class Pull(Flow):
         else:
             self.context.metric_set.count("proxy_releases", "released")
 
-    async def _release_by_refusal(self, request: CompletionRequest, handoff: msgspec.Raw) -> None:
+    async def _release_by_refusal(self, request: Request, handoff: msgspec.Raw) -> None:
         """Send another connector's hand-off to decode in a bad request: vLLM releases what it refuses."""
         fields = {"model": "kvflow-release", "prompt": "-", "max_tokens": 1, "kv_transfer_params": handoff}
-        worker = min(self._fleet.decode.require(), key=lambda each: (each.consecutive_failures, each.load))
+        pool = self.context.fleet.pool(request.model)
+        if not pool.workers["decode"]:
+            raise pool.lacking("decode")
+        worker = min(pool.workers["decode"], key=lambda each: (each.failing, each.load))
         try:
             await worker.ask("POST", "/v1/completions", request.headers, encoding.encode(fields))
         except Failure as failure:

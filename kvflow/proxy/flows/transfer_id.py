@@ -1,6 +1,5 @@
 """Prefill and decode at once, joined by an id: vLLM's Mooncake connector."""
 
-import asyncio
 import itertools
 import weakref
 from collections.abc import Iterator
@@ -12,12 +11,12 @@ from .. import encoding
 from ..answers import Answer
 from ..attempt import Attempt
 from ..context import Context
-from ..failures import Failure, ProxyError
-from ..request import new_id
-from ..routing import Worker
-from ..upstream import UpstreamServer
+from ..exchange import new_id
+from ..failures import Failure, ProxyError, bad_request
+from ..fleet.workers import Worker
+from ..http.upstream import UpstreamServer
 from ..urls import Url
-from .base import BootstrappedFlow, finish_and_close
+from .base import BootstrappedFlow
 
 
 class _RankInfo(msgspec.Struct):
@@ -25,9 +24,10 @@ class _RankInfo(msgspec.Struct):
 
 
 class _Ranks(NamedTuple):
-    """A prefill worker's data-parallel ranks, which are used round robin."""
+    """A prefill worker's data-parallel ranks."""
 
-    round_robin: Iterator[tuple[int, _RankInfo]]
+    engines: dict[int, _RankInfo]
+    round_robin: Iterator[int]  # For a worker whose ranks the routing does not know.
     failed_checks: int  # The worker's count at the query. If it grows, a restart may have changed the ids.
 
 
@@ -36,22 +36,27 @@ class TransferId(BootstrappedFlow):
         super().__init__(context)
         self._ranks: weakref.WeakKeyDictionary[Worker, _Ranks] = weakref.WeakKeyDictionary()
 
-    async def begin(self, attempt: Attempt) -> Answer:
-        request, prefiller = attempt.request, self._fleet.prefill.pick(attempt.request, attempt.failed)
+    async def hand_over(self, attempt: Attempt) -> Answer:
+        request = attempt.request
+        prefill, decode = await self._reach_both(attempt)
+        prefiller = prefill.worker
         ranks = self._ranks.get(prefiller)
-        if not ranks or ranks.failed_checks != prefiller.failed_checks:
+        if not ranks or ranks.failed_checks != prefiller.state.failed_checks:
             ranks = self._ranks[prefiller] = await self._query(prefiller)
-        rank, engine = next(ranks.round_robin)
+        if prefill.rank is None or prefill.rank not in ranks.engines:
+            if prefill.rank is not None and prefill.rank == request.rank:
+                raise bad_request(f"{prefiller} has no data-parallel rank {request.rank}")
+            prefill.rank = next(ranks.round_robin)
         transfer = {"transfer_id": f"xfer-{new_id()}"}
         to_prefill = {"do_remote_decode": True, "do_remote_prefill": False, **transfer}
         to_decode = {"do_remote_decode": False, "do_remote_prefill": True, **transfer}
-        to_decode["remote_engine_id"] = engine.engine_id
+        to_decode["remote_engine_id"] = ranks.engines[prefill.rank].engine_id
         to_decode["remote_bootstrap_addr"] = f"http://{self._bootstrap_server(prefiller.url).address}"
         bodies = request.prefill_body(to_prefill), request.body(kv_transfer_params=to_decode)
-        header = b"X-data-parallel-rank: %d\r\n" % rank
+        for call, body in zip((prefill, decode), bodies, strict=True):
+            call.ask(request, body)
         try:
-            prefill, decode = await self._send_to_both(attempt, prefiller, *bodies, header)
-            return await self._answer_during(attempt, decode, finish_and_close(prefill))
+            return await decode.answer()
         except Failure as failure:
             if failure.status >= 500:
                 self._ranks.pop(prefiller, None)
@@ -60,13 +65,12 @@ class TransferId(BootstrappedFlow):
     async def _query(self, worker: Worker) -> _Ranks:
         server = UpstreamServer(Url(self._bootstrap_server(worker.url).address), "bootstrap server")
         try:
-            async with asyncio.timeout(self._settings.health_timeout):
-                upstream = await server.ask("GET", "/query", b"")
+            upstream = await server.ask("GET", "/query", b"", timeout=self._settings.health_timeout)
             if engines := encoding.decode(upstream.body, dict[int, _RankInfo]):
-                return _Ranks(itertools.cycle(sorted(engines.items())), worker.failed_checks)
+                return _Ranks(engines, itertools.cycle(sorted(engines)), worker.state.failed_checks)
             cause = f"{server} lists none"
-        except (Failure, TimeoutError, ValueError) as error:
-            cause = str(error) or "timed out"
+        except (Failure, ValueError) as error:
+            cause = str(error)
         finally:
             server.close_idle(older_than=0)
         raise ProxyError(

@@ -4,19 +4,19 @@ They are the worker's own token ids, since text may be tokenised differently fro
 """
 
 import dataclasses
-from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
 
-from ..answers import DONE, encode_event, object_of
+from ..answers import Answer
 from ..encoding import decode, encode
-from ..request import CompletionRequest
-from ..upstream import UpstreamServer
-from .events import Event, choice_of, fragments_of, is_empty, object_at
+from ..events import Event, edited, encode_event, object_at, object_of
+from ..http.upstream import UpstreamServer
+from ..protocols import CHAT
+from ..request import Request
+from .events import choice_of, fragments_of, is_empty
 from .transcript import SentAnswer
 
-_CHAT = "/v1/chat/completions"
 _DEFAULT_MAX_TOKENS = 16  # Of a completion. A chat runs to the end of the context.
 
 # Moving tokens from the answer to the prompt changes nothing for these, or is made up for below.
@@ -55,8 +55,8 @@ class _Limits(msgspec.Struct):
     stop: str | list[str] | None = None
 
 
-def can_continue(request: CompletionRequest) -> bool:
-    chat = request.route == _CHAT
+def can_continue(request: Request) -> bool:
+    chat = request.protocol is CHAT
     # A completion's log-probabilities have offsets into its text, which would start again.
     others = request.fields.keys() - _CONTINUABLE_FIELDS - ({"logprobs"} if chat else set())
     if any(request.value(name) not in (None, _NEUTRAL_VALUES.get(name)) for name in others):
@@ -71,14 +71,12 @@ def can_continue(request: CompletionRequest) -> bool:
     return all(item.type == "text" for content in contents for item in content)
 
 
-async def continuing_request(
-    request: CompletionRequest, sent: SentAnswer, worker: UpstreamServer
-) -> CompletionRequest | None:
+async def continuing_request(request: Request, sent: SentAnswer, worker: UpstreamServer) -> Request | None:
     """The request for the rest of the answer, unless that might differ. Raises Failure."""
     ids = sent.answer_ids
     if not (ids and sent.prompt_ids and can_continue(request)):
         return None
-    chat, limits = request.route == _CHAT, _limits_of(request)
+    chat, limits = request.protocol is CHAT, _limits_of(request)
     text = "".join(map(str, sent.items.get(("delta", "content") if chat else ("text",), ())))
     max_tokens = (limits.max_completion_tokens or limits.max_tokens) if chat else limits.max_tokens
     max_tokens = max_tokens or (None if chat else _DEFAULT_MAX_TOKENS)
@@ -96,22 +94,23 @@ async def continuing_request(
     return request.changed(**changes, prompt=sent.prompt_ids + ids)
 
 
-async def continued(
-    events: AsyncGenerator[Event, None], sent: SentAnswer, preemption: Event
-) -> AsyncGenerator[bytes, None]:
+def continued(answer: Answer, sent: SentAnswer, preemption: Event) -> Answer:
     """`sent` already includes `preemption`, the event with the text that the worker was holding back."""
+
+    def edit(event: Event) -> bytes:
+        if (choice := choice_of(event)) and is_empty(choice):
+            return b""
+        sent.relabel(event)
+        _recount(object_at(event, "usage"), len(sent.prompt_ids), len(sent.answer_ids))
+        return encode_event(event)
+
+    held_back = b""
     if any(fragments_of(choice := choice_of(preemption))):
         choice |= {"finish_reason": None, "stop_reason": None}
         preemption.pop("kv_transfer_params", None)
         sent.relabel(preemption)
-        yield encode_event(preemption)
-    async for event in events:
-        choice = choice_of(event)
-        if not (choice and is_empty(choice)):
-            sent.relabel(event)
-            _recount(object_at(event, "usage"), len(sent.prompt_ids), len(sent.answer_ids))
-            yield encode_event(event)
-    yield DONE
+        held_back = encode_event(preemption)
+    return edited(answer, edit)._replace(body=held_back)
 
 
 def _recount(usage: dict[str, Any], prompt_tokens: int, earlier_tokens: int) -> None:
@@ -128,9 +127,7 @@ def _may_begin_a_stop(text: str, stop: str | list[str] | None) -> bool:
     return any(text.endswith(each[:end]) for each in stops for end in range(1, min(len(each), len(text) + 1)))
 
 
-async def _detokenizes_to(
-    worker: UpstreamServer, request: CompletionRequest, ids: list[Any], text: str
-) -> bool:
+async def _detokenizes_to(worker: UpstreamServer, request: Request, ids: list[Any], text: str) -> bool:
     """Whether the tokens are just that text. If not, a parser has taken some, or they end mid-character."""
     body = encode({"model": request.value("model"), "tokens": ids})
     decoded = object_of((await worker.ask("POST", "/detokenize", request.headers, body)).body).get("prompt")
@@ -138,7 +135,7 @@ async def _detokenizes_to(
     return text in (decoded, f" {decoded}") and not text.endswith("\N{REPLACEMENT CHARACTER}")
 
 
-def _limits_of(request: CompletionRequest) -> _Limits:
+def _limits_of(request: Request) -> _Limits:
     return msgspec.convert(
         {name: request.value(name) for name in _Limits.__struct_fields__}, _Limits, strict=False
     )

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..answers import encode_event, objects_at, start_of_event
+from ..answers import start_of_event
+from ..events import Event, encode_event, object_at, objects_at
 from ..failures import bad_answer
 
-Event = dict[str, Any]
 FieldPath = tuple[object, ...]
 
 STOP_REASON = "recomputed"
@@ -53,12 +53,6 @@ def choice_of(event: Event) -> dict[str, Any]:
     if len(choices) > 1:
         raise bad_answer("a worker", "several choices for one sequence")
     return choices[0] if choices else {}
-
-
-def object_at(holder: dict[str, Any], key: str) -> dict[str, Any]:
-    if not isinstance(value := holder.get(key) or {}, dict):
-        raise bad_answer("a worker", f"{key} that is not an object")
-    return value
 
 
 def tool_calls_of(choice: dict[str, Any]) -> list[dict[str, Any]]:

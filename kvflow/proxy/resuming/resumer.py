@@ -2,46 +2,52 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable
+import functools
 
 from ..._util.log import log
-from ..answers import Answer, chunks_of, encode_event, events_in, events_of, rewritten
+from ..answers import Answer, play
 from ..attempt import Attempt
-from ..failures import JSON, RETRY_SOON, Failure, ProxyError, WorkerError, cut_short
+from ..engines import VLLM
+from ..events import Event, edited, events_in
+from ..failures import RETRY_SOON, Failure, ProxyError, WorkerError, cut_short
+from ..fleet.workers import Worker
 from ..flows import Flow
-from ..request import CompletionRequest
+from ..http.downstream import Sink
+from ..request import Request
 from .continuation import can_continue, continued, continuing_request
-from .empty_streams import with_dropped_preemption
+from .empty_streams import is_empty_stream
 from .events import (
     PREEMPTED,
     STOP_REASON,
-    Event,
     has_preemption,
     prompt_ids_of,
     split_at_preemption,
     without_token_ids,
 )
-from .given_back import with_restart_as_preemption
-from .replay import replayed
+from .replay import Replay
 from .transcript import SentAnswer, Transcript
 
 _MAX_RESUMES = 8
 
 
+class _Preempted(Exception):
+    """Its argument is a stream's events from the preemption on."""
+
+
 class ResumableAnswer:
+    """For a protocol that has choices."""
+
+    __slots__ = ("_attempt", "_flow", "_hides_ids", "_request", "_resumes", "_transcript")
+    _transcript: Transcript
+
     def __init__(self, flow: Flow, attempt: Attempt) -> None:
-        self._flow, self._context = flow, flow.context
-        self._hides_ids = flow.is_vllm and _lacks_ids(attempt.request)
+        self._flow, self._attempt = flow, attempt
+        self._hides_ids = flow.engine is VLLM and _lacks_ids(attempt.request)
         self._request = attempt.request.changed(return_token_ids=True) if self._hides_ids else attempt.request
-        self._attempt = Attempt(self._request)  # Ended at each hand-off, unlike the caller's.
-        attempt.add_cleanup(self._attempt.end)
         self._resumes = 0
-        self._transcript: Transcript
-        self._rest: Callable[[], Awaitable[bytes]]
-        self._preemption = b""  # The events from a preemption on, until the stream is resumed.
 
     async def begin(self) -> Answer:
-        """Like `Flow.dispatch`, but a preempted answer is resumed."""
+        """Like `Flow.begin`, but with retries, and a preempted answer is resumed."""
         answer = await self._hand_off(self._request)
         # While the client has been sent nothing, starting again is exact for any request.
         while has_preemption(answer.body) and self._was_preempted(answer.body):
@@ -50,34 +56,41 @@ class ResumableAnswer:
             answer = await self._hand_off(self._request)
         if not answer.rest:
             return answer
-        self._transcript, self._rest = Transcript(answer.body), answer.rest
-        return answer._replace(body=self._for_client(answer.body) or await self._read(), rest=self._read)
+        self._transcript = Transcript(answer.body)
+        body = without_token_ids(answer.body) if self._hides_ids else answer.body
+        return answer._replace(body=body, rest=functools.partial(self._relay, answer._replace(body=b"")))
 
-    async def _read(self) -> bytes:
-        while True:
-            if self._preemption:
-                await self._resume()
-            chunk = await self._rest()
-            if not chunk:
-                return chunk
+    async def _relay(self, answer: Answer, sink: Sink) -> None:
+        def pass_on(chunk: bytes) -> asyncio.Future[None] | None:
             if has_preemption(chunk) and self._was_preempted(chunk):
-                chunk, self._preemption = split_at_preemption(chunk)
+                chunk, preemption = split_at_preemption(chunk)
+                pass_on(chunk)
+                raise _Preempted(preemption)
             self._transcript.add(chunk)
-            if chunk := self._for_client(chunk):
-                return chunk
+            if self._hides_ids:
+                chunk = without_token_ids(chunk)
+            return sink(chunk) if chunk else None
 
-    def _for_client(self, chunk: bytes) -> bytes:
-        return without_token_ids(chunk) if self._hides_ids else chunk
+        while True:
+            try:
+                return await play(answer, pass_on)
+            except _Preempted as preempted:
+                [preemption] = preempted.args
+            except WorkerError as error:
+                if not (error.given_back and self._was_preempted(PREEMPTED)):
+                    raise
+                preemption = PREEMPTED
+            answer = await self._resume(preemption)
 
     def _was_preempted(self, preemption: bytes) -> bool:
         """A request that meets the stop string "recomputed" ends with the same fields as a preempted one."""
-        stop = self._request.value("stop")
+        stop, context = self._request.value("stop"), self._flow.context
         if STOP_REASON in (stop if isinstance(stop, list) else [stop]) and PREEMPTED not in preemption:
-            if self._context.seen_preemption:
+            if context.seen_preemption:
                 raise self._failure(f"it may instead have met its stop string {STOP_REASON!r}")
             return False
-        self._context.seen_preemption = True
-        self._attempt.failed.add(self._attempt.decoder)  # It is out of blocks, so the others come first.
+        context.seen_preemption = True
+        self._attempt.failed.add(self._decoder)  # It is out of blocks, so the others come first.
         return True
 
     def _spend_resume(self) -> None:
@@ -85,81 +98,69 @@ class ResumableAnswer:
             raise self._failure(f"it has been resumed {_MAX_RESUMES} times already")
         self._resumes += 1
 
-    async def _resume(self) -> None:
+    async def _resume(self, events: bytes) -> Answer:
         self._spend_resume()
         if not self._transcript.whole:
             raise self._failure("its answer is too long for the proxy to have kept")
-        preemption, self._preemption = await anext(events_in([self._preemption]), None), b""
-        if not preemption:
-            raise cut_short(self._attempt.decoder)
-        sent = await self._transcript.read()
+        if not (preemption := next(events_in(events), None)):
+            raise cut_short(self._decoder)
         try:
-            if sent.begun:
-                chunks = await self._continue(sent, preemption) or await self._replay()
-            else:
-                self._count("restart")
-                chunks = chunks_of(await self._stream(self._request))
-        except WorkerError as error:  # Its body may not be JSON, so it cannot be sent as an event.
+            return await self._continue(await self._transcript.read(), preemption) or await self._replay()
+        except WorkerError as error:
+            if error.events:
+                raise
             raise self._failure(str(error)) from None
-        self._rest = lambda: anext(chunks, b"")
 
-    async def _continue(self, sent: SentAnswer, preemption: Event) -> AsyncGenerator[bytes, None] | None:
-        request, worker = None, self._attempt.decoder
+    async def _continue(self, sent: SentAnswer, preemption: Event) -> Answer | None:
+        request, worker = None, self._decoder
         assert worker
         sent.add(preemption)
         with contextlib.suppress(Failure, TimeoutError):  # A replay needs no /detokenize.
-            async with asyncio.timeout(self._context.settings.health_timeout):
+            async with asyncio.timeout(self._flow.context.settings.health_timeout):
                 request = await continuing_request(self._request, sent, worker)
         if not request:
             return None
         with contextlib.suppress(WorkerError):
-            events = _events(await self._stream(request))
-            first: Event = await anext(events, {})
+            answer = await self._stream(request)
+            first = next(events_in(answer.body), {})
             # A worker that cannot take a chat as token ids ignores them, and answers from the start.
-            if prompt_ids_of(first) == sent.prompt_ids + sent.answer_ids or encode_event(first) == PREEMPTED:
+            if prompt_ids_of(first) == sent.prompt_ids + sent.answer_ids or answer.body.startswith(PREEMPTED):
                 self._count("continue")
-                return continued(_chain(first, events), sent, preemption)
+                return continued(answer, sent, preemption)
         return None
 
-    async def _replay(self) -> AsyncGenerator[bytes, None]:
-        sent = await self._transcript.read()
-        diverged = self._failure("it gave another answer when it was run again")
+    async def _replay(self) -> Answer:
+        replay = Replay(
+            await self._transcript.read(), self._failure("it gave another answer when it was run again")
+        )
         self._count("replay")
-        return replayed(_events(await self._stream(self._request)), sent, diverged)
+        return edited(await self._stream(self._request), replay.edit, replay.end)
 
-    async def _stream(self, request: CompletionRequest) -> Answer:
+    async def _stream(self, request: Request) -> Answer:
         if not (answer := await self._hand_off(request)).rest:
             raise self._failure("the next answer was not a stream")
         return answer
 
-    async def _hand_off(self, request: CompletionRequest) -> Answer:
+    async def _hand_off(self, request: Request) -> Answer:
         self._attempt.end()
         self._attempt.request = request
-        answer = await self._flow.dispatch(self._attempt)
-        return with_dropped_preemption(with_restart_as_preemption(answer)) if self._flow.is_vllm else answer
+        answer = await self._attempt.run(self._flow.begin)
+        if answer.rest and self._flow.engine is VLLM and is_empty_stream(answer.body, request.protocol):
+            return answer._replace(body=PREEMPTED)
+        return answer
+
+    @property
+    def _decoder(self) -> Worker | None:
+        return self._attempt.decode and self._attempt.decode.worker
 
     def _count(self, method: str) -> None:
         log.info("request %s was preempted, and is resumed by %s", self._request.id, method)
-        self._context.metric_set.count("proxy_resumes", method)
+        self._flow.context.metric_set.count("proxy_resumes", method)
 
     def _failure(self, why: str) -> ProxyError:
-        worker = self._attempt.decoder
-        message = f"{worker} preempted the request, which cannot be resumed: {why}; send it again"
-        return ProxyError(503, "preempted", message, culprit=worker, headers=RETRY_SOON)
+        message = f"{self._decoder or 'a worker'} preempted the request, which cannot be resumed: {why}; send it again"
+        return ProxyError(503, "preempted", message, culprit=self._decoder, headers=RETRY_SOON)
 
 
-def _lacks_ids(request: CompletionRequest) -> bool:
+def _lacks_ids(request: Request) -> bool:
     return bool(request.value("stream")) and not request.value("return_token_ids") and can_continue(request)
-
-
-async def _events(answer: Answer) -> AsyncGenerator[Event, None]:
-    async for event in events_of(answer):
-        if event.get("error"):
-            raise WorkerError("a resumed stream had an error", 502, JSON, rewritten(event), None)
-        yield event
-
-
-async def _chain(first: Event, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
-    yield first
-    async for event in events:
-        yield event

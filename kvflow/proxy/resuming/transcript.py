@@ -1,12 +1,13 @@
 """What a client has been sent of a stream."""
 
+import asyncio
 import itertools
 import zlib
 from collections import defaultdict
 from typing import Any
 
-from ..answers import events_in
-from .events import Event, FieldPath, choice_of, fragments_of, object_at, prompt_ids_of
+from ..events import Event, EventParser, object_at
+from .events import FieldPath, choice_of, fragments_of, prompt_ids_of
 
 _PAGE_NBYTES = 16 << 10
 _MAX_KEPT_NBYTES = 2 << 20
@@ -36,9 +37,11 @@ class Transcript:
             self._last_page.clear()
 
     async def read(self) -> "SentAnswer":
-        sent, pages = SentAnswer(), (zlib.decompress(page) for page in self._pages)
-        async for event in events_in(itertools.chain([self._first], pages, [bytes(self._last_page)])):
-            sent.add(event)
+        sent, parser, pages = SentAnswer(), EventParser(), (zlib.decompress(page) for page in self._pages)
+        for chunk in itertools.chain([self._first], pages, [bytes(self._last_page)]):
+            for event in parser.feed(chunk):
+                sent.add(event)
+            await asyncio.sleep(0)  # There may be megabytes of them, and other streams are waiting.
         return sent
 
 
@@ -46,7 +49,6 @@ class SentAnswer:
     """The answer so far, whichever way it was divided into events."""
 
     def __init__(self) -> None:
-        self.begun = False  # Keep-alive comments do not count.
         self.prompt_ids: list[Any] = []
         self.items: defaultdict[FieldPath, list[Any]] = defaultdict(list)
         self._identity: Event = {}
@@ -56,7 +58,6 @@ class SentAnswer:
         return self.items.get(("token_ids",), [])
 
     def add(self, event: Event) -> None:
-        self.begun = True
         self._identity = self._identity or {key: event[key] for key in ("id", "created") if key in event}
         self.prompt_ids = self.prompt_ids or prompt_ids_of(event)
         for path, holder, key in fragments_of(choice_of(event)):

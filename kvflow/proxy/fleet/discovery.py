@@ -1,23 +1,25 @@
 """Workers that are listed in a registry."""
 
+import asyncio
 import contextlib
 import math
 import secrets
 from collections.abc import AsyncIterator
 
-from .._util.log import log
-from .._util.text import unquoted
-from .._util.time import deadline, timeout_or
-from ..control.trust import secret_of
-from ..errors import InvalidArgumentError
-from ..registry import Membership, View, membership_of
-from ..registry.routes import route_to_registry
-from .fleet import Fleet
-from .urls import Role, Url, check_role, parse_url
+from ..._util.log import log
+from ..._util.text import unquoted
+from ..._util.time import deadline, timeout_or
+from ...control.trust import secret_of
+from ...errors import InvalidArgumentError, KVFlowError
+from ...registry import Membership, View, membership_of
+from ...registry.routes import route_to_registry
+from ..urls import Role, Url, check_role, parse_url
+from .roster import Roster
 
 _PREFIX = "workers/"
 _LEASE = 10.0
 _REACH_TIMEOUT = 30.0
+_REFUSAL_DELAY = 10.0
 
 
 @contextlib.asynccontextmanager
@@ -26,6 +28,7 @@ async def announce(
     role: str,
     url: str,
     *,
+    weights: str | None = None,
     secret: str | bytes | None = None,
     insecure: bool = False,
     timeout: float | None = _REACH_TIMEOUT,
@@ -35,7 +38,7 @@ async def announce(
     Proxies on that registry use it once it is healthy, and drain it when the block ends or this process dies.
     The block is entered once the registry has the entry, which is put back after an outage. Leaving the
     block in any way, or cancelling the wait to enter it, withdraws the entry. `timeout` bounds only that
-    wait, and None is no limit.
+    wait, and None is no limit. Two workers that both name their `weights` are paired only if they agree.
 
     Raises:
         InvalidArgumentError: an argument is not valid, or other hosts could not reach `url`: it is a
@@ -46,6 +49,10 @@ async def announce(
     """
     address = parse_url(url, here=False).address
     entry = {"role": check_role(role), "url": unquoted(url)}
+    if weights is not None:
+        if not (isinstance(weights, str) and weights):
+            raise InvalidArgumentError(f"weights must be a name, not {weights!r:.80}")
+        entry["weights"] = weights
     membership = member_of(registry, secret, insecure=insecure)
     try:
         async with deadline(timeout_or(timeout), lambda: f"announcing a worker in {membership}"):
@@ -66,25 +73,43 @@ def member_of(registry: str, secret: str | bytes | None, *, insecure: bool = Fal
     return membership_of(registry, secret_of(secret), _LEASE, insecure=insecure)
 
 
-async def follow(registry: str | None, membership: Membership, fleet: Fleet) -> None:
-    """Keep the fleet in step with the registry. Workers that the fleet already has are never removed."""
-    fixed = {(worker.role, worker.url.name) for worker in fleet.workers}
-    listed: set[tuple[Role, Url]] = set()
+@contextlib.asynccontextmanager
+async def following(registry: str, secret: bytes, roster: Roster, timeout: float) -> AsyncIterator[None]:
+    """Keep the roster in step with the registry. After `timeout`, it is waited for in the background.
 
-    def changed(view: View) -> None:
-        nonlocal listed
-        workers = _read(view, route.leaves_host)
-        before, listed = listed, {(role, url) for role, url in workers if (role, url.name) not in fixed}
-        staying = {(role, url.name) for role, url in listed}
-        for role, url in before:
-            if (role, url.name) not in staying:
-                fleet.remove(role, url)
-        for role, url in listed - before:
-            fleet.add(role, url)
+    Raises AccessDeniedError if it refuses before that.
+    """
 
-    async with deadline(_REACH_TIMEOUT, lambda: f"reaching {membership}"):
+    async def watch() -> None:
         route = await route_to_registry(registry, math.inf)
-        await membership.watch(_PREFIX, changed)
+        await membership.watch(_PREFIX, lambda view: roster.replace(registry, _read(view, route.leaves_host)))
+
+    async def keep_trying() -> None:
+        while True:
+            try:
+                return await watch()
+            except KVFlowError as error:
+                if not started:
+                    raise
+                log.error("the proxy cannot use the workers in %s: %s", membership, error)
+            await asyncio.sleep(_REFUSAL_DELAY)
+
+    membership, started = member_of(registry, secret or None), False
+    task = asyncio.create_task(keep_trying(), name="kvflow-proxy")
+    try:
+        await asyncio.wait([task], timeout=timeout)
+        started = True
+        if task.done():
+            task.result()
+        else:
+            log.warning(
+                "%s has not been reached; the proxy serves without its workers until it is", membership
+            )
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+        await membership.close()
 
 
 def _read(view: View, from_another_host: bool) -> list[tuple[Role, Url]]:
@@ -94,6 +119,7 @@ def _read(view: View, from_another_host: bool) -> list[tuple[Role, Url]]:
             continue
         try:
             role, url = check_role(entry["role"]), parse_url(entry["url"])
+            url = url._replace(weights=url.weights or str(entry.get("weights", "")))
         except (InvalidArgumentError, KeyError, TypeError):
             log.warning("the registry's entry %.80r is not a worker, and is ignored", _PREFIX + key)
             continue

@@ -15,9 +15,10 @@ from typing import cast
 
 import httptools
 
-from ..control.address import Address
-from .failures import Failure, ProxyError, WorkerError, bad_answer, cut_short
-from .urls import Url
+from ...control.address import Address
+from ..failures import Failure, ProxyError, WorkerError, bad_answer, cut_short
+from ..urls import Url
+from .downstream import HOP_HEADERS, Sink
 
 _CONNECT_TIMEOUT = 5.0
 # Below uvicorn's 5 s, so that a connection is not reused just as the server closes it.
@@ -26,11 +27,8 @@ _MAX_UNREAD_NBYTES = 64 << 10
 _MAX_WHOLE_NBYTES = 256 << 20
 _MAX_HEAD_NBYTES = 1 << 20
 
-# These describe one connection or one message's framing, so they do not cross the proxy.
-HOP_HEADERS = frozenset(
-    {"connection", "content-length", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
-    | {"date", "expect", "host", "proxy-authenticate", "proxy-authorization", "proxy-connection", "server"}
-)
+# The client gets the proxy's own id.
+_OWN_HEADERS = HOP_HEADERS | {b"x-request-id"}
 
 # Making one reads the system's certificates, which takes tens of milliseconds.
 _tls_context = functools.cache(ssl.create_default_context)
@@ -40,32 +38,30 @@ class UpstreamServer:
     def __init__(self, url: Url, title: str) -> None:
         self.url = url
         self.requests: set[UpstreamRequest] = set()
-        self.load = 0.0
-        self.consecutive_failures = 0  # Failed connects and health checks since the last good check.
         self.on_another_host = False  # As of the last connection.
         self._title = title
         self._idle: dict[_Connection, float] = {}
-        self._host = f"Host: {url.address}\r\n".encode()
+        self._host = f"Host: {Address(url.host_name or url.address.host, url.address.port)}\r\n".encode()
 
     def __str__(self) -> str:
         return f"{self._title} {self.url.name}"
 
-    async def open(self, weight: float = 0) -> "UpstreamRequest":
-        """Connect for a request that is not sent yet. It adds `weight` to the load until it ends."""
-        request = UpstreamRequest(self, weight)
-        try:
-            request._attach(self._reuse() or await self._connect())
-        except BaseException:
-            request.close()
-            raise
-        return request
-
-    async def ask(self, method: str, target: str, headers: bytes, body: bytes = b"") -> "UpstreamRequest":
+    async def ask(
+        self, method: str, target: str, headers: bytes, body: bytes = b"", *, timeout: float | None = None
+    ) -> "UpstreamRequest":
         """Send a request, and read all of its answer. Raises Failure unless it succeeds."""
-        with contextlib.closing(await self.open()) as request:
-            request.send(method, target, headers, body)
-            await request.finish()
-            return request
+        try:
+            with contextlib.closing(UpstreamRequest(self)) as request:
+                async with asyncio.timeout(timeout):
+                    await request.connect()
+                    request.send(method, target, headers, body)
+                    await request.finish()
+                return request
+        except TimeoutError as error:
+            raise ProxyError(504, "worker_timeout", f"{self} did not answer in time", culprit=self) from error
+
+    def could_not_connect(self) -> None:
+        pass
 
     def abort_requests(self, error: Failure, *, silent_for: float = 0) -> None:
         since = time.monotonic() - silent_for
@@ -89,13 +85,13 @@ class UpstreamServer:
 
     async def _connect(self) -> "_Connection":
         connection, (host, port) = _Connection(), self.url.address
-        tls = _tls_context() if self.url.tls else None
+        tls, name = (_tls_context(), self.url.host_name or host) if self.url.tls else (None, None)
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 loop = asyncio.get_running_loop()
-                await loop.create_connection(lambda: connection, host, port, ssl=tls)
+                await loop.create_connection(lambda: connection, host, port, ssl=tls, server_hostname=name)
         except OSError as error:
-            self.consecutive_failures += 1
+            self.could_not_connect()
             cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else error
             message = f"cannot reach {self}: {str(cause) or 'timed out'}"
             raise ProxyError(502, "worker_unreachable", message, culprit=self) from error
@@ -124,28 +120,33 @@ class _Connection(asyncio.Protocol):
 
 
 class UpstreamRequest:
-    """One request and its answer. It has one reader at a time."""
+    """One request and its answer. It has one reader at a time, and lasts until it is answered or closed."""
 
-    def __init__(self, server: UpstreamServer, weight: float) -> None:
+    status = 0
+    headers = b""
+    streams = False  # The answer is a successful event stream.
+    framed = False  # It has a length or chunks. Otherwise it ends when the connection does.
+    complete = False
+    ended = False
+    paced = True  # A stream that nobody reads holds up its server.
+    error: Exception | None = None
+
+    _connection: _Connection | None = None
+    _reader: asyncio.Future[None] | None = None
+    _sink: Sink | None = None
+    _from_sink: asyncio.Future[None] | Exception | None = None
+    _declared_nbytes = 0
+    _paused = _half_closed = _keep_alive = False
+
+    def __init__(self, server: UpstreamServer) -> None:
         self.server = server
-        self.status = 0
-        self.headers: list[tuple[str, str]] = []
-        self.streams = False  # The answer is a successful event stream.
-        self.framed = False  # It has a length or chunks. Otherwise it ends when the connection does.
-        self.complete = False
-        self._weight = weight
-        self._connection: _Connection | None = None
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._lines: list[bytes] = []
         self._unread: list[bytes] = []
         self._unread_nbytes = 0
-        self._declared_nbytes = 0
         self._head_nbytes = 0  # All that has come since the last piece of the body, so trailers too.
-        self._error: Exception | None = None
-        self._reader: asyncio.Future[None] | None = None
         self._last_heard = time.monotonic()
-        self._paused = self._half_closed = self._keep_alive = False
         server.requests.add(self)
-        server.load += weight
 
     @property
     def body(self) -> bytes:
@@ -155,11 +156,15 @@ class UpstreamRequest:
             self._unread = [body]  # Frees the pieces.
         return body
 
+    async def connect(self) -> None:
+        """Nothing is sent yet. Raises Failure."""
+        self._attach(self.server._reuse() or await self.server._connect())
+
     def send(self, method: str, target: str, headers: bytes, body: bytes) -> None:
         """If the connection has broken meanwhile, the error is raised by the next read."""
         if self._connection and not self._connection.transport.is_closing():
             line = f"{method} {self.server.url.path}{target} HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
-            head = line.encode(errors="surrogateescape") + self.server._host + headers + b"\r\n"
+            head = b"%b%b%b\r\n" % (line.encode(errors="surrogateescape"), self.server._host, headers)
             self._connection.transport.writelines((head, body))
 
     async def begin(self) -> None:
@@ -167,24 +172,45 @@ class UpstreamRequest:
         while not (self.complete or (self.streams and self._unread)):
             await self._wait_for_data()
         if self.status >= 300:
-            message = f"{self.server} answered {self.status}"
-            raise WorkerError(message, self.status, self.headers, self.body, self.server)
+            raise WorkerError(self.server, self.status, self.headers, self.body)
 
     async def finish(self) -> None:
         """Wait for all of the answer, which stays in `body`. Raises Failure."""
-        await self.begin()
+        self.paced = False
         while not self.complete:
-            self._resume_reading()
             await self._wait_for_data()
+        if self.status >= 300:
+            raise WorkerError(self.server, self.status, self.headers, self.body)
 
     async def chunk(self) -> bytes:
         """Take what has arrived, waiting if there is nothing. Empty at the end. Raises Failure."""
         while not (self._unread or self.complete):
             await self._wait_for_data()
+        return self._take()
+
+    async def relay(self, sink: Sink) -> None:
+        """Give `sink` the rest as it arrives. If that raises, so does this, and it may be called again."""
+        while self._unread or not self.complete:
+            if self._unread:
+                if behind := sink(self._take()):
+                    await behind
+                continue
+            self._sink = sink
+            try:
+                await self._wait_for_data()
+                if isinstance(self._from_sink, Exception):
+                    raise self._from_sink
+                if self._from_sink:
+                    await self._from_sink
+            finally:
+                self._sink = self._from_sink = None
+
+    def _take(self) -> bytes:
         chunk = b"".join(self._unread)
         self._unread.clear()
         self._unread_nbytes = 0
-        self._resume_reading()
+        if self._paused:
+            self._resume_reading()
         return chunk
 
     def half_close(self) -> None:
@@ -198,34 +224,35 @@ class UpstreamRequest:
 
     def fail(self, error: Exception) -> None:
         """End the request, unless it has ended. Its reader gets `error`."""
-        if self._parser:
+        if not self.ended:
             # A traceback would put the callers' frames, with their bodies, in a reference cycle.
-            self._error = copy.copy(error)
+            self.error = copy.copy(error)
             self._end(reusable=False)
 
     def close(self) -> None:
-        if self._parser:
+        if not self.ended:
             self.fail(ProxyError(502, "worker_lost", f"the call to {self.server} was given up"))
 
     def on_message_begin(self) -> None:
         if self.complete:
             raise httptools.HttpParserError("a second answer")
 
-    def on_header(self, raw_name: bytes, raw_value: bytes) -> None:
-        name, value = raw_name.decode("latin-1"), raw_value.decode(errors="replace")
+    def on_header(self, name: bytes, value: bytes) -> None:
         lower = name.lower()
-        if lower not in HOP_HEADERS:
-            self.headers.append((name, value))
-            self.streams |= lower == "content-type" and value.lower().startswith("text/event-stream")
-        elif lower in ("content-length", "transfer-encoding"):
+        if lower not in _OWN_HEADERS:
+            self._lines += (name, b": ", value, b"\r\n")
+            if lower == b"content-type":
+                self.streams = value.lower().startswith(b"text/event-stream")
+        elif lower == b"content-length":
+            self.framed, self._declared_nbytes = True, int(value)
+        elif lower == b"transfer-encoding":
             self.framed = True
-            if lower == "content-length" and value.strip().isdecimal():
-                self._declared_nbytes = int(value)
 
     def on_headers_complete(self) -> None:
         assert self._parser
         self.status, self._keep_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
         self.streams &= self.status == 200
+        self.headers, self._lines = b"".join(self._lines), []
 
     def on_body(self, piece: bytes) -> None:
         self._unread.append(piece)
@@ -237,11 +264,11 @@ class UpstreamRequest:
 
     def _attach(self, connection: _Connection) -> None:
         self._connection, connection.request = connection, self
-        if self._error or connection.transport.is_closing():
+        if self.error or connection.transport.is_closing():
             self._connection_lost(cleanly=False)
             connection.transport.abort()
-            assert self._error
-            raise copy.copy(self._error)
+            assert self.error
+            raise copy.copy(self.error)
 
     def _feed(self, data: bytes) -> None:
         assert self._parser and self._connection
@@ -253,26 +280,37 @@ class UpstreamRequest:
             self._keep_alive = False
             if not self.complete:
                 return self.fail(bad_answer(self.server, "something that is not HTTP"))
-        if excess := self._excess():
-            self._unread.clear()  # Freed now, since the client's request may go on to another try.
-            self.complete = False
-            self.fail(bad_answer(self.server, excess))
+        if self._head_nbytes > _MAX_HEAD_NBYTES:
+            self._refuse(f"more than {_MAX_HEAD_NBYTES:,} bytes of headers")
+        elif self._unread_nbytes > _MAX_WHOLE_NBYTES or (
+            self._declared_nbytes > _MAX_WHOLE_NBYTES and self.status and not self.streams
+        ):
+            self._refuse(f"more than {_MAX_WHOLE_NBYTES:,} bytes at once")
         elif self.complete:
             self._resume_reading()
             self._end(reusable=self._keep_alive and not self._half_closed)
+        elif self._sink and self._unread:
+            self._push(self._sink)
         elif self.streams and self._unread:
-            if self._unread_nbytes > _MAX_UNREAD_NBYTES:
+            if self.paced and self._unread_nbytes > _MAX_UNREAD_NBYTES:
                 self._paused = True
                 self._connection.transport.pause_reading()
             self._wake()
 
-    def _excess(self) -> str | None:
-        declared = self._declared_nbytes if self.status and not self.streams else 0
-        if max(self._unread_nbytes, declared) > _MAX_WHOLE_NBYTES:
-            return f"more than {_MAX_WHOLE_NBYTES:,} bytes at once"
-        if self._head_nbytes > _MAX_HEAD_NBYTES:
-            return f"more than {_MAX_HEAD_NBYTES:,} bytes of headers"
-        return None
+    def _push(self, sink: Sink) -> None:
+        """The reader is woken only if it has something to wait for, or to raise."""
+        try:
+            self._from_sink = sink(self._take())
+        except Exception as error:
+            self._from_sink = error
+        if self._from_sink:
+            self._sink = None
+            self._wake()
+
+    def _refuse(self, excess: str) -> None:
+        self._unread.clear()  # Freed now, since the client's request may go on to another try.
+        self.complete = False
+        self.fail(bad_answer(self.server, excess))
 
     def _connection_lost(self, *, cleanly: bool) -> None:
         self.complete = cleanly and self.status >= 200 and not self.framed
@@ -286,8 +324,8 @@ class UpstreamRequest:
     def _end(self, *, reusable: bool) -> None:
         server, connection = self.server, self._connection
         self._parser = self._connection = None
+        self.ended = True
         server.requests.remove(self)
-        server.load = server.load - self._weight if server.requests else 0.0
         if connection:
             connection.request = None
             # A server may answer before it has read the whole request.
@@ -298,8 +336,8 @@ class UpstreamRequest:
         self._wake()
 
     def _wait_for_data(self) -> asyncio.Future[None]:
-        if self._error:
-            raise copy.copy(self._error)
+        if self.error:
+            raise copy.copy(self.error)
         self._reader = asyncio.get_running_loop().create_future()
         return self._reader
 

@@ -1,0 +1,46 @@
+// Counters in memory that a proxy's processes share. Each process writes a row of its own, so what a dead
+// process had counted can be taken away.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+namespace kvflow::proxy {
+
+class SharedCounters {
+ public:
+  SharedCounters() = default;
+  SharedCounters(int64_t* memory, size_t rows, size_t columns, size_t row)
+      : memory_(memory), own_(memory + row * columns), rows_(rows), columns_(columns) {}
+
+  // Gives the total. Of two processes that add at once, at least one sees what both have added.
+  int64_t add(size_t column, int64_t amount) {
+    __atomic_fetch_add(own_ + column, amount, __ATOMIC_SEQ_CST);
+    return total(column);
+  }
+
+  int64_t total(size_t column) const {
+    int64_t sum = 0;
+    for (size_t row = 0; row < rows_; ++row) sum += at(row, column);
+    return sum;
+  }
+
+  void raise_to(size_t column, int64_t value) { __atomic_store_n(own_ + column, value, __ATOMIC_RELAXED); }
+
+  int64_t highest(size_t column) const {
+    int64_t most = 0;
+    for (size_t row = 0; row < rows_; ++row) most = std::max(most, at(row, column));
+    return most;
+  }
+
+ private:
+  int64_t at(size_t row, size_t column) const {
+    return __atomic_load_n(memory_ + row * columns_ + column, __ATOMIC_SEQ_CST);
+  }
+
+  int64_t *memory_ = nullptr, *own_ = nullptr;
+  size_t rows_ = 0, columns_ = 0;
+};
+
+}  // namespace kvflow::proxy

@@ -1,0 +1,88 @@
+"""A call to a worker on a client's behalf."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .answers import Answer, answer_of, error_in
+from .exchange import Exchange
+from .failures import Failure, WorkerError
+from .fleet.workers import Rank
+from .http.upstream import UpstreamRequest
+from .protocols import may_have_error
+from .request import Request
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+
+class Call(UpstreamRequest):
+    """It adds to its rank's load until it ends. `rank` is the one that the worker is told to use, if any."""
+
+    prefills = False
+    answered = False
+    _sent = 0.0
+    _span: "Span | None" = None
+    _when_ended: tuple[Callable[[], object], ...] = ()
+
+    def __init__(self, exchange: Exchange, place: Rank, load: int, rank: int | None) -> None:
+        super().__init__(place.worker)
+        self.worker, self.rank = place.worker, rank
+        self._exchange, self._place, self._load = exchange, place, load
+        place.add_load(load)
+
+    def ask(self, request: Request, body: bytes) -> None:
+        exchange, headers, self._sent = self._exchange, request.headers, time.monotonic()
+        exchange.calling(self.worker, self._sent)
+        if self.rank is not None:
+            headers += b"X-data-parallel-rank: %d\r\n" % self.rank
+        if exchange.span and exchange.observers.spans and not self.ended:
+            self._span, parent = exchange.observers.spans.of_call(
+                exchange.span, self.worker.role, self.worker.name
+            )
+            headers += parent
+        self.send(request.method, request.target, headers, body)
+
+    async def answer(self) -> Answer:
+        answer = await answer_of(self, self._exchange.protocol, self._exchange.keep_alive)
+        self.answered = True
+        self._exchange.has_token(self.worker)
+        return answer
+
+    def failure(self) -> Exception | None:
+        """Why a call that nobody has read from has failed, once it has ended."""
+        if not self.complete:
+            return self.error
+        if self.status >= 300:
+            return WorkerError(self.worker, self.status, self.headers, self.body)
+        if self.streams and may_have_error(self.body):
+            return error_in(self.body, self, self._exchange.protocol)
+        return None
+
+    def when_ended(self, callback: Callable[[], object]) -> None:
+        if self.ended:
+            callback()
+        else:
+            self._when_ended += (callback,)
+
+    async def until_ended(self, timeout: float | None = None) -> None:
+        """Any number of tasks may wait so, beside its reader."""
+        if not self.ended:
+            ended = asyncio.Event()
+            self.when_ended(ended.set)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(ended.wait(), timeout)
+
+    def _end(self, *, reusable: bool) -> None:
+        super()._end(reusable=reusable)
+        self._place.add_load(-self._load)
+        if self.prefills and self.complete and self.status == 200:
+            self._exchange.prefilled(self.worker, time.monotonic() - self._sent)
+        if self._span and (spans := self._exchange.observers.spans):
+            failure = self.failure()
+            spans.end(self._span, self.status, failure.cause if isinstance(failure, Failure) else None)
+        callbacks, self._when_ended = self._when_ended, ()
+        for callback in callbacks:
+            callback()

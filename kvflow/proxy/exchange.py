@@ -1,0 +1,180 @@
+"""One client's request from its arrival to its end: what the client is sent, and what is recorded of it."""
+
+import asyncio
+import os
+import re
+import time
+from typing import TYPE_CHECKING, cast
+
+from .answers import Answer, play
+from .encoding import encode
+from .failures import JSON, Failure, WorkerError, bad_answer
+from .fleet.workers import Worker
+from .http.downstream import Downstream
+from .observers import Observers
+from .protocols import Protocol
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+CLIENT_LEFT = 499
+
+_PLAIN_ID = re.compile(rb"[!-~]{1,200}")
+_ANSWERS_ID = re.compile(rb'"id": ?"([^"\\]{1,300})"')
+_CLIENTS_FAULTS = (400, 413, 422)
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+def id_in(answer: bytes) -> str | None:
+    return found[1].decode(errors="replace") if (found := _ANSWERS_ID.search(answer)) else None
+
+
+class Exchange:
+    status = CLIENT_LEFT
+    model: str | None = None
+    aborted = was_cut_off = False  # By an operator.
+    span: "Span | None" = None
+    entry: dict[str, object] | None = None  # For the access log.
+
+    _cause: str | None = None
+    _stream_headers = b""
+    _first = _last = b""  # Of a stream's chunks.
+    _begun = _dispatched = _has_token = False
+
+    def __init__(self, client: Downstream, route: str, protocol: Protocol, observers: Observers) -> None:
+        self.client, self.route, self.protocol, self.observers = client, route, protocol, observers
+        self.began, self.task = time.monotonic(), cast("asyncio.Task[None]", asyncio.current_task())
+        given = client.headers.get(b"x-request-id")
+        self.id = given.decode() if given and _PLAIN_ID.fullmatch(given) else new_id()
+
+    def observe(self) -> None:
+        """Give it a span and a line in the access log, where those are on."""
+        if self.observers.spans:
+            self.span = self.observers.spans.of_request(self.client, self.route, self.id)
+        if self.observers.access_log:
+            self.entry = dict.fromkeys(["prefill", "decode", "queue_s", "prefill_s", "first_token_s"])
+
+    async def send(self, answer: Answer) -> None:
+        """A slow client holds up its worker, and the request is in flight until the client has it all."""
+        if answer.rest:
+            self._stream_headers = answer.headers
+            await play(answer, self._write)
+            self._begin()
+            behind = self.client.end()
+        elif self._begun:
+            raise bad_answer("a worker", "a whole answer, after another had begun a stream")
+        else:
+            behind = self.client.respond(answer.status, self._with_id(answer.headers), answer.body)
+        if behind:
+            await behind
+        self.status = answer.status
+
+    async def send_json(self, value: object, status: int = 200) -> None:
+        await self.send(Answer(status, JSON, encode(value)))
+
+    def keep_alive(self, headers: bytes, comments: bytes) -> asyncio.Future[None] | None:
+        self._stream_headers = headers
+        self._begin()
+        return self.client.write(comments)
+
+    async def fail(self, failure: Failure) -> None:
+        """Tell the client, in its protocol's words. A worker's own error goes as it came."""
+        self.blame(failure)
+        self.status, self._cause = failure.status, failure.cause
+        if failure.culprit and failure.status >= 500:
+            what = "a stream broke off" if self._begun else "a request failed"
+            self.observers.failures.log("%s: %s (request %s)", what, failure, self.id)
+        protocol, own = self.protocol, failure if isinstance(failure, WorkerError) else None
+        if own and own.events and (self._begun or not own.given_back):
+            self._stream_headers, events = own.headers, own.events
+        elif self._begun:
+            events = protocol.error_event(protocol.error_object(failure), self._last)
+        else:
+            headers = JSON if own and own.events else failure.headers
+            body = own.body if own else encode(protocol.error_object(failure))
+            if behind := self.client.respond(failure.status, self._with_id(headers), body):
+                await behind
+            return
+        self._write(events if b"[DONE]" in events[-16:] else events + protocol.done)
+        if behind := self.client.end():
+            await behind
+
+    def blame(self, failure: Failure) -> None:
+        """Count it against its worker, once, unless any worker would have said the same."""
+        worker = failure.culprit
+        if isinstance(worker, Worker) and not failure.blamed and failure.status not in _CLIENTS_FAULTS:
+            failure.blamed = True
+            if failure.status != 404 or self.model in worker.state.description.models:
+                worker.add_errors(1)
+                worker.metric_set.count("proxy_worker_errors")
+
+    def calling(self, worker: Worker, now: float) -> None:
+        if not self._dispatched:
+            self._dispatched = True
+            self._time("queue", worker, now - self.began)
+        if self.entry is not None:
+            names = self.entry[worker.role] = self.entry[worker.role] or []
+            assert isinstance(names, list)
+            names += [worker.name] * (worker.name not in names)
+
+    def prefilled(self, worker: Worker, seconds: float) -> None:
+        self._time("prefill", worker, seconds)
+
+    def has_token(self, worker: Worker) -> None:
+        if not self._has_token:
+            self._has_token = True
+            self._time("first_token", worker, seconds := time.monotonic() - self.began)
+            self.observers.metric_set.observe("proxy_first_byte_seconds", seconds)
+
+    @property
+    def answers_id(self) -> str | None:
+        """The id that a stream has shown its client."""
+        return id_in(self._first)
+
+    def cut_off(self) -> None:
+        if not self.was_cut_off:
+            self.was_cut_off = True
+            self.task.cancel()
+
+    def count(self) -> None:
+        metric_set = self.observers.metric_set
+        metric_set.count("proxy_requests", self.route, str(self.status))
+        metric_set.count("proxy_bytes", "out", by=self.client.sent_nbytes)
+        metric_set.observe("proxy_request_seconds", time.monotonic() - self.began)
+        if self._cause:
+            metric_set.count("proxy_failures", self._cause)
+
+    def end(self) -> None:
+        spans, access_log = self.observers.spans, self.observers.access_log
+        if spans and self.span:
+            spans.end(self.span, self.status, self._cause if self.status >= 500 else None)
+        if access_log and self.entry is not None:
+            what = {"id": self.id, "route": self.route, "model": self.model and self.model[:200]}
+            ending = {"status": self.status, "error": self._cause}
+            access_log.write(
+                what | ending | self.entry | {"total_s": round(time.monotonic() - self.began, 6)}
+            )
+
+    def _time(self, what: str, worker: Worker, seconds: float) -> None:
+        worker.metric_set.observe(f"proxy_{what}_seconds", seconds)
+        if self.entry is not None:
+            self.entry[f"{what}_s"] = round(seconds, 6)
+
+    def _with_id(self, headers: bytes) -> bytes:
+        return b"%bX-Request-Id: %b\r\n" % (headers, self.id.encode())
+
+    def _begin(self) -> None:
+        """Not before there is something to send, so that until then a failure has its own status."""
+        if not self._begun:
+            self._begun = True
+            self.client.begin(self._with_id(self._stream_headers))
+
+    def _write(self, chunk: bytes) -> asyncio.Future[None] | None:
+        if not self._first:
+            self._first = chunk[:1024]
+            self._begin()
+        self._last = chunk
+        return self.client.write(chunk)

@@ -1,0 +1,131 @@
+"""The workers that a process knows, and the pool of them that serves each model."""
+
+import asyncio
+from collections.abc import Iterable
+
+from ..._native import SharedCounters
+from ..failures import ProxyError, bad_request, no_worker, shutting_down
+from ..settings import Settings
+from ..urls import ROLES, Role
+from .workers import State, Worker
+
+Key = tuple[Role, str]
+
+
+class Pool:
+    """Workers that serve one model."""
+
+    def __init__(self, workers: Iterable[Worker], model: str | None = None) -> None:
+        everyone, self._model = list(workers), model
+        self.workers = {role: [each for each in everyone if each.role == role] for role in ROLES}
+        # For each worker, those of the other role that have its weights. Workers that say the same share a list.
+        self.partners: dict[Worker, list[Worker]] = {}
+        kinds: dict[object, list[Worker]] = {}
+        for worker in everyone:
+            said = worker.state.description
+            if (kind := (worker.role, worker.url.weights, said.path, said.version)) not in kinds:
+                kinds[kind] = [
+                    each for each in everyone if each.role != worker.role and worker.has_weights_of(each)
+                ]
+            self.partners[worker] = kinds[kind]
+        self.paired = {role: [each for each in self.workers[role] if self.partners[each]] for role in ROLES}
+        self.mixed = any(
+            len(self.partners[each]) < len(self.workers["decode"]) for each in self.workers["prefill"]
+        )
+
+    def lacking(self, role: Role) -> ProxyError:
+        return no_worker(f"no {role} worker {f'of {self._model!r:.100} ' if self._model else ''}is healthy")
+
+    def unpaired(self) -> ProxyError:
+        for role in ROLES:
+            if not self.workers[role]:
+                return self.lacking(role)
+        prefill, decode = (_weights_of(self.workers[role][0]) for role in ROLES)
+        return no_worker(
+            f"no prefill worker has the weights of a decode worker: one has {prefill}, and the other "
+            f"{decode}; if only their paths differ, add the same '?weights=NAME' to the address of each"
+        )
+
+
+def _weights_of(worker: Worker) -> str:
+    said = worker.state.description
+    return " ".join(f"{each!r:.200}" for each in (worker.url.weights, said.path, said.version) if each)
+
+
+class Fleet:
+    def __init__(self, settings: Settings, counters: SharedCounters) -> None:
+        self.workers: dict[Key, Worker] = {}
+        self._settings, self._counters = settings, counters
+        self._leaving: set[Worker] = set()  # No longer listed, but this process still has calls to them.
+        self._models: set[str] = set()  # Also those that are gone, whose requests must not get another model.
+        self._pools: dict[str | None, Pool] = {}
+
+    def ready(self, role: Role) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.role == role and worker.ready]
+
+    def pool(self, model: str | None) -> Pool:
+        """Raises Failure if the model is not known, and there are several."""
+        if pool := self._pools.get(model):
+            return pool
+        listings = [models for each in self.workers.values() if (models := each.state.description.models)]
+        workers = [worker for worker in self.workers.values() if worker.ready]
+        if model in self._models:
+            workers = [each for each in workers if model in (each.state.description.models or {model})]
+        elif model and (base := model.partition(":")[0]) in self._models:  # As SGLang names an adapter.
+            return self.pool(base)
+        elif not listings or frozenset.intersection(*listings):  # The answer is then the workers' to give.
+            if model is not None:  # Clients may send any number of names.
+                return self.pool(None)
+        elif model is None:
+            raise bad_request("the proxy serves several models, so a request must name its model")
+        else:
+            raise ProxyError(404, "model_not_found", f"no worker serves the model {model!r:.200}")
+        return self._pools.setdefault(model, Pool(workers, model))
+
+    def set(self, state: State) -> Worker:
+        worker = self.workers.get(key := (state.role, state.url.name))
+        if worker and worker.state.slot != state.slot:
+            self.drop(worker)
+            worker = None
+        if not worker:
+            worker = self.workers[key] = Worker(state, self._counters)
+        elif worker.state != state:
+            worker.update(state)
+        self._models |= state.description.models
+        self._pools.clear()
+        return worker
+
+    def drop(self, worker: Worker) -> None:
+        self._leaving.add(self.workers.pop((worker.role, worker.name)))
+        self._pools.clear()
+
+    async def adopt(self, states: list[State]) -> None:
+        """Take the leader's list."""
+        for worker in set(self.workers.values()) - {self.set(state) for state in states}:
+            self.drop(worker)
+
+    async def tend(self) -> None:
+        """End the calls that have been silent for too long, and close the connections that are not in use."""
+        settings = self._settings
+        while True:
+            await asyncio.sleep(settings.health_interval)
+            for worker in [*self.workers.values(), *self._leaving]:
+                limit = settings.health_timeout if worker.state.frozen else settings.worker_timeout
+                error = ProxyError(
+                    504, "worker_timeout", f"{worker} was silent for {limit:g} s", culprit=worker
+                )
+                worker.abort_requests(error, silent_for=limit)
+                worker.close_idle()
+            for worker in [each for each in self._leaving if not each.requests]:
+                self._leaving.remove(worker)
+                worker.close_idle(older_than=0)
+
+    def abort_requests(self) -> None:
+        for worker in [*self.workers.values(), *self._leaving]:
+            worker.abort_requests(shutting_down())
+            worker.close_idle(older_than=0)
+
+    def close(self) -> None:
+        self.abort_requests()
+        for each in self.workers, self._leaving, self._pools:
+            each.clear()

@@ -1,0 +1,169 @@
+"""What only prefill knows of a prompt, put into decode's answer."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from typing import Any
+
+from .answers import Answer, give
+from .calls import Call
+from .events import (
+    Event,
+    edited,
+    encode_event,
+    events_in,
+    object_at,
+    object_of,
+    objects_at,
+    parsed,
+    rewritten,
+)
+from .failures import bad_answer
+from .http.downstream import Sink
+from .protocols import COMPLETIONS, GENERATE, Protocol
+from .request import Request
+
+# Prefill answers at about the time of decode's first token.
+_USAGE_TIMEOUT = 5.0
+_CACHED = re.compile(rb'"(?:cached|cache_read_input)_tokens"')
+_DATA = re.compile(rb"(?m)^(data: ?)(\{.*\})(?=\r?\n)")
+
+
+class _HasUsage(Exception):
+    """Its argument is a chunk that may have to wait for prefill."""
+
+
+async def with_cached_tokens(answer: Answer, prefill: Call, protocol: Protocol) -> Answer:
+    """To decode, all that was handed over looks cached."""
+    rest = answer.rest
+
+    async def joined(data: bytes) -> bytes:
+        await prefill.until_ended(_USAGE_TIMEOUT)
+        if not (prefill.complete and prefill.status == 200 and (theirs := _usage_of(prefill, protocol))):
+            return data
+        if not rest:
+            return _with_usage(data, theirs, protocol)
+        return _DATA.sub(lambda event: event[1] + _with_usage(event[2], theirs, protocol), data)
+
+    async def joined_rest(sink: Sink) -> None:
+        def pass_on(chunk: bytes) -> asyncio.Future[None] | None:
+            if b'"cache' in chunk and _CACHED.search(chunk):
+                raise _HasUsage(chunk)
+            return sink(chunk)
+
+        assert rest
+        while True:
+            try:
+                return await rest(pass_on)
+            except _HasUsage as found:
+                [chunk] = found.args
+            await give(sink, await joined(chunk))
+
+    body = await joined(answer.body) if _CACHED.search(answer.body) else answer.body
+    return Answer(answer.status, answer.headers, body, rest and joined_rest)
+
+
+def _usage_of(prefill: Call, protocol: Protocol) -> Event:
+    usage: Event = {}
+    for message in _messages_of(prefill):
+        usage |= _usage_in(message, protocol)
+    # vLLM's hand-off tells decode the count, which it reports even if prefill was not started to.
+    unsaid = b'"remote_prefill_cached_tokens"' in prefill.body and not _CACHED.search(prefill.body)
+    return {} if unsaid else usage
+
+
+def _usage_in(message: Event, protocol: Protocol) -> Event:
+    return object_at(object_at(message, protocol.envelope) or message, "usage")
+
+
+def _with_usage(data: bytes, theirs: Event, protocol: Protocol) -> bytes:
+    if not _CACHED.search(data):
+        return data
+    usage = _usage_in(message := object_of(data), protocol)
+    differing = [name for name in protocol.prompt_usage if name in usage and usage[name] != theirs.get(name)]
+    usage |= {name: theirs.get(name) for name in differing}
+    return rewritten(message) if differing else data
+
+
+def wants_prompt_logprobs(request: Request) -> bool:
+    fields = request.fields
+    if request.protocol is GENERATE:
+        return bool(request.value("return_logprob"))
+    if "prompt_logprobs" in fields and request.value("prompt_logprobs") is not None:
+        return True
+    return "echo" in fields and bool(request.value("echo")) and _is_set(request.value("logprobs"))
+
+
+def _is_set(logprobs: object) -> bool:
+    """A completion's 0 asks for those of the tokens themselves."""
+    return logprobs is not None and logprobs is not False
+
+
+def with_prompt_logprobs(answer: Answer, prefill: Call, protocol: Protocol) -> Answer:
+    """SGLang's decode has not seen the prompt's logits, so prefill's log-probabilities go before its own."""
+    joiner = {GENERATE: _joiner_of_items, COMPLETIONS: _joiner_of_choices}.get(protocol)
+    if not joiner:
+        return answer
+    join = joiner(_messages_of(prefill))
+    if answer.rest:
+        return edited(answer, lambda event: encode_event(join(event, event.get("index") or 0)))
+    items = [join(item, index) for index, item in enumerate(_items_of(answer.body))]
+    return answer._replace(body=rewritten(items if _is_list(answer.body) else items[0]))
+
+
+def _joiner_of_items(messages: list[Event]) -> Callable[[Event, object], Event]:
+    """Each event of `/generate` has all of its item so far."""
+    prompts: dict[int, Event] = {}
+    for position, item in enumerate(messages):
+        prompts.setdefault(_index(item.get("index", position)), object_at(item, "meta_info"))
+
+    def join(item: Event, index: object) -> Event:
+        meta, theirs = object_at(item, "meta_info"), prompts.get(_index(index), {})
+        for name in theirs:
+            if meta and name.startswith("input_") and name.endswith("_logprobs"):
+                meta[name] = _list_at(theirs, name) + _list_at(meta, name)
+        return item
+
+    return join
+
+
+def _joiner_of_choices(messages: list[Event]) -> Callable[[Event, object], Event]:
+    """Prefill's lists end with the one token that it generated, which decode has too."""
+    found = (
+        object_at(choice, "logprobs") for message in messages for choice in objects_at(message, "choices")
+    )
+    theirs = next(filter(None, found), {})
+
+    def join(message: Event, _: object) -> Event:
+        for choice in objects_at(message, "choices"):
+            ours = object_at(choice, "logprobs")
+            for name in list(theirs) if ours else ():
+                ours[name] = _list_at(theirs, name)[:-1] + _list_at(ours, name)
+                del theirs[name]
+        return message
+
+    return join
+
+
+def _messages_of(prefill: Call) -> list[Event]:
+    return list(events_in(prefill.body)) if prefill.streams else _items_of(prefill.body)
+
+
+def _is_list(body: bytes) -> bool:
+    return body.lstrip().startswith(b"[")
+
+
+def _items_of(body: bytes) -> list[Event]:
+    return parsed(body, list[Event]) if _is_list(body) else [object_of(body)]
+
+
+def _index(index: object) -> int:
+    if not isinstance(index, int):
+        raise bad_answer("a worker", "an index that is not an integer")
+    return index
+
+
+def _list_at(holder: Event, name: str) -> list[Any]:
+    if not isinstance(values := holder.get(name) or [], list):
+        raise bad_answer("a worker", f"{name} that are not a list")
+    return values
