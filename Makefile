@@ -12,7 +12,7 @@ GUEST := tests/backends/rdma/test_guest.py
 TESTS ?= $(addprefix tests/,blocking cli control engine limits memory metrics util)
 
 .PHONY: demo test test-all test-heavy test-wheel test-installs test-python test-oldest test-rdma test-chaos test-mutants test-vllm test-vllm-slow lint format bench
-.PHONY: test-sanitizers test-sanitizers-all fuzz ptx
+.PHONY: test-sglang test-sanitizers test-sanitizers-all fuzz ptx
 
 demo: .venv-demo/ready
 	.venv-demo/bin/kvflow demo
@@ -64,6 +64,9 @@ test-mutants: .venv/ready
 
 test-vllm: .venv/ready
 	.venv/bin/python -m pytest tests/integrations/vllm/live
+
+test-sglang: .venv/ready
+	.venv/bin/python -m pytest tests/integrations/sglang/live
 
 test-vllm-slow: .venv/ready
 	.venv/bin/python -m pytest tests/integrations/vllm/slow

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ START_SECONDS = 900  # The first start downloads the model.
 VLLM = ROOT / ".venv-vllm" / "bin" / "vllm"
 VLLM_ARGUMENTS = shlex.split(
     "--host 127.0.0.1 --dtype float32 --enforce-eager --max-model-len 1024 --max-num-seqs 8 --block-size 32 "
-    "--kv-cache-memory-bytes 268435456 --served-model-name model"
+    "--kv-cache-memory-bytes 268435456 --served-model-name model --enable-prompt-tokens-details"
 )
 VLLM_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -54,7 +54,7 @@ class Stack(contextlib.ExitStack):
 
     def store(self, capacity: str) -> str:
         """Start a registry and a store node, and give the registry's URL."""
-        address = f"127.0.0.1:{self._free_port()}"
+        address = f"127.0.0.1:{self.free_port()}"
         url = f"tcp://{address}"
         self._kvflow(url, "registry", "--listen", address)
         self._kvflow(url, "store", "--registry", url, "--capacity", capacity)
@@ -68,19 +68,19 @@ class Stack(contextlib.ExitStack):
             "kv_load_failure_policy": "recompute",
             "kv_connector_extra_config": options,
         }
-        port = self._free_port()
+        port = self.free_port()
         command = [VLLM, "serve", model, "--port", str(port), *VLLM_ARGUMENTS, *arguments]
-        return self._start(
+        return self.start(
             name, f"http://127.0.0.1:{port}", [*command, "--kv-transfer-config", json.dumps(connector)]
         )
 
-    def proxy(self, prefill: Server, decode: Server, port: int = 0) -> Server:
+    def proxy(self, prefill: Server, decode: Server, port: int = 0, *arguments: str) -> Server:
         """Start it once both servers are ready, and wait until it is too."""
         self.wait(prefill, "/health")
         self.wait(decode, "/health")
-        port = port or self._free_port()
+        port = port or self.free_port()
         workers = "--prefill", prefill.url, "--decode", decode.url
-        proxy = self._kvflow(f"http://127.0.0.1:{port}", "proxy", "--port", str(port), *workers)
+        proxy = self._kvflow(f"http://127.0.0.1:{port}", "proxy", "--port", str(port), *workers, *arguments)
         self.wait(proxy, "/healthcheck")
         return proxy
 
@@ -94,20 +94,20 @@ class Stack(contextlib.ExitStack):
         raise RuntimeError(f"{server.log.stem} did not start:\n{server.log.read_text()[-8000:]}")
 
     def _kvflow(self, url: str, command: str, *arguments: str) -> Server:
-        return self._start(command, url, [sys.executable, "-m", "kvflow", command, *arguments])
+        return self.start(command, url, [sys.executable, "-m", "kvflow", command, *arguments])
 
-    def _start(self, name: str, url: str, command: Sequence[str | Path]) -> Server:
+    def start(self, name: str, url: str, command: Sequence[str | Path], environment: Mapping[str, str] = VLLM_ENVIRONMENT) -> Server:
         path = self._logs / f"{name}.log"
         with path.open("w") as log:
             process = subprocess.Popen(
-                command, stdout=log, stderr=log, env=os.environ | VLLM_ENVIRONMENT, start_new_session=True
+                command, stdout=log, stderr=log, env={**os.environ, **environment}, start_new_session=True
             )
         self.callback(_stop, process)
         server = Server(url, process.pid, path)
         self._processes[server] = process
         return server
 
-    def _free_port(self) -> int:
+    def free_port(self) -> int:
         """It stays bound, so that nobody else is given it before its server listens."""
         holder = self.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -1,6 +1,7 @@
 """What only prefill knows of a prompt, put into decode's answer."""
 
 import asyncio
+import copy
 import re
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,7 @@ from .request import Request
 # Prefill answers at about the time of decode's first token.
 _USAGE_TIMEOUT = 5.0
 _CACHED = re.compile(rb'"(?:cached|cache_read_input)_tokens"')
+_CHOSEN = "output_token_ids_logprobs"
 _DATA = re.compile(rb"(?m)^(data: ?)(\{.*\})(?=\r?\n)")
 
 
@@ -34,7 +36,7 @@ class _HasUsage(Exception):
 
 
 async def with_cached_tokens(answer: Answer, prefill: Call, protocol: Protocol) -> Answer:
-    """To decode, all that was handed over looks cached."""
+    """To decode, all that was handed over looks cached. `answer` is as it came from decode."""
     rest = answer.rest
 
     async def joined(data: bytes) -> bytes:
@@ -99,11 +101,14 @@ def _is_set(logprobs: object) -> bool:
     return logprobs is not None and logprobs is not False
 
 
-def with_prompt_logprobs(answer: Answer, prefill: Call, protocol: Protocol) -> Answer:
+async def with_prompt_logprobs(answer: Answer, prefill: Call, protocol: Protocol) -> Answer:
     """SGLang's decode has not seen the prompt's logits, so prefill's log-probabilities go before its own."""
     joiner = {GENERATE: _joiner_of_items, COMPLETIONS: _joiner_of_choices}.get(protocol)
     if not joiner:
         return answer
+    await prefill.until_ended()
+    if failure := prefill.failure():
+        raise copy.copy(failure)
     join = joiner(_messages_of(prefill))
     if answer.rest:
         return edited(answer, lambda event: encode_event(join(event, event.get("index") or 0)))
@@ -119,9 +124,12 @@ def _joiner_of_items(messages: list[Event]) -> Callable[[Event, object], Event]:
 
     def join(item: Event, index: object) -> Event:
         meta, theirs = object_at(item, "meta_info"), prompts.get(_index(index), {})
-        for name in theirs:
-            if meta and name.startswith("input_") and name.endswith("_logprobs"):
+        for name in meta.keys() & theirs.keys():
+            if name.startswith("input_") and name.endswith("_logprobs"):
                 meta[name] = _list_at(theirs, name) + _list_at(meta, name)
+        # Prefill sampled the first token, and does not hand these over.
+        if (chosen := _list_at(meta, _CHOSEN)) and not chosen[0]:
+            chosen[:1] = _list_at(theirs, _CHOSEN)[:1] or chosen[:1]
         return item
 
     return join

@@ -14,7 +14,7 @@ from ..context import Context
 from ..engines import VLLM
 from ..exchange import Exchange
 from ..fleet.workers import NBYTES_PER_TOKEN
-from ..joining import wants_prompt_logprobs, with_cached_tokens
+from ..joining import wants_prompt_logprobs, with_cached_tokens, with_prompt_logprobs
 from ..urls import Role, Url
 from .dialling import DialTarget
 
@@ -37,11 +37,15 @@ class Flow(abc.ABC):
 
     async def begin(self, attempt: Attempt) -> Answer:
         """Make one try, and return when the decode worker begins to answer. Raises Failure."""
-        if attempt.only or (self.engine is VLLM and self._skips_prefill(attempt)):
+        protocol, with_logprobs = attempt.request.protocol, wants_prompt_logprobs(attempt.request)
+        # For the prompt's log-probabilities, vLLM's decode computes the whole prompt anyway.
+        if attempt.only or (self.engine is VLLM and (with_logprobs or self._skips_prefill(attempt))):
             return await attempt.ask_alone("decode")
-        answer, protocol = await self.hand_over(attempt), attempt.request.protocol
+        answer = await self.hand_over(attempt)
         if attempt.prefill and protocol.prompt_usage and (answer.rest or b'"cache' in answer.body):
-            return await with_cached_tokens(answer, attempt.prefill, protocol)
+            answer = await with_cached_tokens(answer, attempt.prefill, protocol)
+        if attempt.prefill and with_logprobs:
+            answer = await with_prompt_logprobs(answer, attempt.prefill, protocol)
         return answer
 
     @abc.abstractmethod
@@ -61,8 +65,7 @@ class Flow(abc.ABC):
     def _skips_prefill(self, attempt: Attempt) -> bool:
         request, least = attempt.request, self._settings.min_prefill_tokens
         return bool(
-            wants_prompt_logprobs(request)  # For those, vLLM's decode computes the whole prompt anyway.
-            or (not self.serves_background and request.value("background"))
+            (not self.serves_background and request.value("background"))
             or (least and len(request.prompt) < least * NBYTES_PER_TOKEN)
             or (
                 self._settings.prefill_optional

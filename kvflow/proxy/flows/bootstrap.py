@@ -1,6 +1,5 @@
 """One body to both workers at once, which meet in a room on prefill's bootstrap server: SGLang."""
 
-import copy
 import functools
 import os
 
@@ -9,7 +8,6 @@ from ..answers import Answer
 from ..attempt import Attempt
 from ..engines import SGLANG
 from ..failures import bad_request
-from ..joining import wants_prompt_logprobs, with_prompt_logprobs
 from ..protocols import GENERATE
 from ..request import Request
 from .base import BootstrappedFlow
@@ -23,7 +21,6 @@ class Bootstrap(BootstrappedFlow):
     async def hand_over(self, attempt: Attempt) -> Answer:
         request = attempt.request
         size = _batch_size(request) if request.protocol is GENERATE else 0
-        with_logprobs = wants_prompt_logprobs(request)
         prefill, decode = await self._reach_both(attempt)
         url = prefill.worker.url
         host, port = _bracketed(url.address), url.bootstrap_port or self._settings.bootstrap_port
@@ -44,13 +41,7 @@ class Bootstrap(BootstrappedFlow):
             call.ask(
                 request, body if call.rank is None else request.body(**meeting, routed_dp_rank=call.rank)
             )
-        answer = await decode.answer()
-        if not with_logprobs:
-            return answer
-        await prefill.until_ended()
-        if failure := prefill.failure():
-            raise copy.copy(failure)
-        return with_prompt_logprobs(answer, prefill, request.protocol)
+        return await decode.answer()
 
 
 def _room() -> int:

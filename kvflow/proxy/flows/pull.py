@@ -41,9 +41,10 @@ class Pull(Flow):
         request = attempt.request
         handoff = await self._prefill(request, attempt.call_prefill())
         decode: Call | None = None
+        served = False
 
         def release_unless_taken() -> None:
-            if handoff and not (decode and decode.answered and decode.complete):
+            if handoff and not (served and decode and decode.complete):
                 self._tasks.start(self._release(request, handoff, told_decode=_reached_engine(decode)))
 
         attempt.add_cleanup(release_unless_taken)
@@ -51,7 +52,9 @@ class Pull(Flow):
         await call.connect()
         decode = call
         decode.ask(request, request.body(kv_transfer_params=handoff) if handoff else request.body())
-        return await decode.answer()
+        answer = await decode.answer()
+        served = bool(answer.body)
+        return answer
 
     async def _prefill(self, request: Request, call: Call) -> msgspec.Raw | None:
         try:

@@ -18,6 +18,7 @@ from aiohttp.test_utils import TestServer
 
 from kvflow.proxy import Proxy
 
+from ...differences import CHAT, REQUESTS, TEXT, cached_tokens, check_same_answers, post, salted
 from ..clients import (
     EXAMPLES,
     answer,
@@ -39,7 +40,8 @@ pytestmark = pytest.mark.timeout(1200)  # The first may install vLLM, and downlo
 def served(tmp_path_factory):
     logs, servers = tmp_path_factory.mktemp("logs"), {}
     command = [sys.executable, EXAMPLES / "vllm_stack.py", "--logs", logs]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as example:
+    routes = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | routes) as example:
         try:
             while not (line := example.stdout.readline()).startswith("Try:"):
                 assert line, "the example ended"
@@ -154,10 +156,60 @@ async def test_a_list_of_prompts_is_never_served_from_one_prompts_blocks(served)
     assert [choice.token_ids for choice in proxied.choices] == alone
 
 
-async def test_a_prompts_logprobs_cover_all_of_it(served):
-    asked = (answer(server, shelves(4), echo=True, logprobs=1) for server in (served.proxy, served.decode))
-    proxied, alone = (reply.choices[0].logprobs.token_logprobs for [reply] in await asyncio.gather(*asked))
-    assert len(proxied) > 40 and proxied[1:] == pytest.approx(alone[1:], abs=1e-3)
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("name", REQUESTS)
+async def test_the_proxy_gives_the_answer_of_one_server(served, name, stream):
+    route, body = REQUESTS[name]
+    body = body | {"model": "model"}
+    cold, warm = await check_same_answers(served.proxy, served.prefill, route, body, stream, salted)
+    if name in ("completion", "chat", "responses", "messages"):
+        assert cached_tokens(cold) == 0 < cached_tokens(warm)
+
+
+@pytest.mark.parametrize("name", ["responses", "messages"])
+async def test_decode_computes_only_the_last_token_on_the_other_routes_too(served, name):
+    route, body = REQUESTS[name]
+    async with counting(served.decode) as grown:
+        await post(served.proxy, route, body | {"model": "model", "cache_salt": fresh()})
+    assert grown["local_compute"] == 1 and grown["external_kv_transfer"] > 64
+
+
+async def test_a_stored_response_is_found_again_and_gone_on_from(served):
+    said = []
+    for server in served.proxy, served.decode:
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+            options = {"model": "model", "temperature": 0, "max_output_tokens": 4}
+            first = await client.responses.create(input=CHAT, **options)
+            assert (await client.responses.retrieve(first.id)).output_text == first.output_text
+            second = await client.responses.create(input="Why?", previous_response_id=first.id, **options)
+            said.append((first.output_text, second.output_text, second.usage.input_tokens))
+    assert said[0] == said[1]
+
+
+async def test_a_route_that_generates_nothing_passes(served):
+    body = {"model": "model", "prompt": TEXT}
+    assert await post(served.proxy, "/tokenize", body) == await post(served.decode, "/tokenize", body)
+
+
+async def test_a_flush_empties_both_prefix_caches(served):
+    salt = fresh()
+    await tokens(served.proxy, shelves(4), salt)
+    await idle(served.prefill, served.decode)
+    assert await post(served.proxy, "/flush_cache", {}) == (200, [{"status": "ok"}])
+    async with counting(served.prefill) as there, counting(served.decode) as here:
+        await tokens(served.proxy, shelves(4), salt)
+    assert there["prompt_tokens_total"] > 32 and there["local_cache_hit"] == here["local_cache_hit"] == 0
+
+
+async def test_an_aborted_request_stops_in_the_engine(served):
+    body = {"prompt": "1, 2,", "max_tokens": 900, "ignore_eos": True, "stream": True}
+    async with aiohttp.ClientSession(served.proxy.url) as session, counting(served.decode) as grown:
+        reply = await session.post("/v1/completions", json=body)
+        first = json.loads((await reply.content.readline()).removeprefix(b"data:"))
+        aborted = await post(served.proxy, "/abort_requests", {"request_ids": [first["id"]]})
+        assert aborted == (200, [{"status": "aborted", "aborted": 1}])
+        assert b'"code":"aborted"' in await reply.read()
+    assert grown["generation_tokens_total"] < 450
 
 
 async def test_the_command_that_the_example_suggests_works(served):
