@@ -116,8 +116,11 @@ _ROWS = (
     Row("kvflow-package", "", ("import",), third_party=False),
     Row("kvflow-chain", "", ("requests",), third_party=False),
     Row("kvflow-proxy", "", ("proxy",), {"flow": "pull"}, third_party=False),
-    Row("kvflow-bootstrap", "", ("proxy",), {"flow": "bootstrap"}, third_party=False),
-    Row("sglang-router", "", ("proxy",), {"flow": "bootstrap"}),
+    Row("kvflow-bootstrap", "", ("proxy", "routing"), {"flow": "bootstrap"}, third_party=False),
+    Row("kvflow-bootstrap-x2", "", ("proxy",), {"flow": "bootstrap", "processes": "2"}, third_party=False),
+    Row("sglang-router", "", ("proxy", "routing"), {"flow": "bootstrap"}),
+    Row("round-robin", "", ("routing",), {"rule": "round robin"}, third_party=False),
+    Row("least-calls", "", ("routing",), {"rule": "least calls"}, third_party=False),
     *_GPU_ROWS,
 )
 ROWS = {row.name: row for row in _ROWS}

@@ -34,7 +34,8 @@ class Sizes(shared.Sizes):
     stored_keys: int  # `keys` also has a node with a hundredth as many
     replay_requests: int  # in the seeded trace
     replay_blocks: int  # the small memory; the large one and the disk hold ten times as many
-    streams: int
+    streams: int  # `proxy` also opens five times as many
+    time_scale: int  # how many times faster `routing` plays a trace
     peers: int  # the usual number; `scale` also takes ten times as many
     registrations: int  # likewise
     layer_regions: int  # likewise, for `registering`
@@ -54,6 +55,7 @@ FULL = Sizes(
     replay_requests=8000,
     replay_blocks=2000,
     streams=2000,
+    time_scale=60,
     peers=20,
     registrations=100,
     layer_regions=200,
@@ -71,6 +73,7 @@ SMOKE = Sizes(
     replay_requests=200,
     replay_blocks=200,
     streams=20,
+    time_scale=600,
     peers=1,
     registrations=4,
     layer_regions=4,

@@ -13,6 +13,7 @@ from benchmarks.workloads.disk import NO_DISK, WRITING
 from benchmarks.workloads.fleet import MANY
 from benchmarks.workloads.handoff import ORDERS, SPLITS
 from benchmarks.workloads.replay import MEMORIES
+from benchmarks.workloads.routing import LONG_PROMPT, SPEEDS, case_of
 from benchmarks.workloads.scale import AMOUNTS, KINDS
 from kvflow.cli.harness.sizes import PINGS
 
@@ -41,6 +42,7 @@ _WORK = {
     ("paged", "cpu_s_per_gb"): "Paged, CPU s/GB",
     ("store", "gb_s"): "Put / get, GB/s",
 }
+_PROXIES = ("kvflow-proxy", "kvflow-bootstrap", "kvflow-bootstrap-x2", "sglang-router")
 _PATHS = {"tcp": "TCP", "local": "One host, ordinary memory", "shared": "One host, `kvflow.empty`"}
 _BLOCKS = dict(zip(MEMORIES, ("2,000", "20,000", "2,000 and a disk of 20,000"), strict=True))
 _CONDITIONS = {
@@ -389,12 +391,42 @@ TABLES: dict[str, Callable[..., str]] = {
     ),
     "proxy": partial(
         _by_row,
-        ["kvflow-proxy", "kvflow-bootstrap", "sglang-router"],
+        _PROXIES,
         ("Added to a request, µs", "proxy", ["one at a time"], "added_us"),
         ("Requests a second", "proxy", ["requests"], "per_s"),
+        ("CPU µs a request", "proxy", ["requests"], "cpu_us"),
         ("Chunks a second", "proxy", ["chunks"], "per_s"),
-        ("2,000 streams: lost", "proxy", ["many streams"], "lost"),
-        ("Peak MiB", "proxy", ["many streams"], "peak_mib"),
-        ("CPU µs a chunk", "proxy", ["many streams"], "cpu_us"),
+        ("CPU µs a chunk", "proxy", ["chunks"], "cpu_us"),
+    ),
+    "streams": partial(
+        _by_row,
+        _PROXIES,
+        *(
+            (title, "proxy", ["many streams", "most streams"], figure)
+            for title, figure in (
+                ("Streams", "streams"),
+                ("Lost", "lost"),
+                ("Peak MiB", "peak_mib"),
+                ("CPU µs a chunk", "cpu_us"),
+            )
+        ),
+    ),
+    "routing": partial(
+        _by_row,
+        ["kvflow-bootstrap", "sglang-router", "least-calls", "round-robin"],
+        *(
+            (title, "routing", [case_of("conversation_trace", speed) for speed in SPEEDS], figure)
+            for title, figure in (
+                ("Mean time to first token, s", "mean_s"),
+                ("p99, s", "p99_s"),
+                ("Tokens cached, %", "percent"),
+            )
+        ),
+    ),
+    "placing": partial(
+        _by_row,
+        ["kvflow-bootstrap"],
+        ("Routing a 1 MB prompt, p50 µs", "routing", [LONG_PROMPT], "p50_us"),
+        ("p99, µs", "routing", [LONG_PROMPT], "p99_us"),
     ),
 }

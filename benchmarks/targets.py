@@ -15,6 +15,7 @@ from benchmarks.workloads.disk import NO_DISK, WRITING
 from benchmarks.workloads.fleet import CALLS, FEW, MANY
 from benchmarks.workloads.handoff import ORDERS, SPLITS, UNSHARDED
 from benchmarks.workloads.replay import LARGE, MEMORIES, SMALL, WITH_DISK
+from benchmarks.workloads.routing import LONG_PROMPT, SPEEDS, case_of
 from benchmarks.workloads.scale import AMOUNTS, KINDS
 from kvflow.cli.harness.pair import OPS
 from kvflow.cli.harness.sizes import PINGS, RANKS
@@ -257,9 +258,33 @@ def _of_proxy(row: str) -> Iterator[Target]:
     yield Target("added to a request, p50", (row, "proxy", "one at a time", "added_us"), "<=", 1000.0, " us")
     yield Target("streams lost", (row, "proxy", "many streams", "lost"), "<=", 0.0, "")
     yield Target("memory with many streams", (row, "proxy", "many streams", "peak_mib"), "<", 200.0, " MiB")
-    for case in "requests", "chunks":
-        rival = ("sglang-router", "proxy", case, "per_s")
-        yield Target(f"{case} a second", (row, "proxy", case, "per_s"), ">=", None, baselines=(rival,))
+    yield Target("most streams, lost", (row, "proxy", "most streams", "lost"), "<=", 0.0, "")
+
+
+def of_router() -> Iterator[Target]:
+    """On the work that `sglang-router` does too."""
+    for work, case, figure, relation in (
+        ("requests a second", "requests", "per_s", ">="),
+        ("CPU for a request, us", "requests", "cpu_us", "<="),
+        ("CPU for a chunk in a flood, us", "chunks", "cpu_us", "<="),
+        ("CPU for a chunk at a model's pace, us", "most streams", "cpu_us", "<="),
+    ):
+        ours, rival = ((row, "proxy", case, figure) for row in ("kvflow-bootstrap", "sglang-router"))
+        yield Target(work, ours, relation, 1.0, baselines=(rival,))
+    yield Target(
+        "routing a 1 MB prompt, p50",
+        ("kvflow-bootstrap", "routing", LONG_PROMPT, "p50_us"),
+        "<",
+        1000.0,
+        " us",
+    )
+
+
+def of_routing(trace: str) -> Iterator[Target]:
+    for case in (case_of(trace, speed) for speed in SPEEDS):
+        for row, bound in ("round-robin", 0.75), ("least-calls", 0.75), ("sglang-router", 1.0):
+            ours, rival = ((each, "routing", case, "mean_s") for each in ("kvflow-bootstrap", row))
+            yield Target(f"first token against {row}, {case}", ours, "<=", bound, baselines=(rival,))
 
 
 def of_cuda(measured: Collection[Key]) -> Iterator[Target]:
@@ -321,7 +346,15 @@ def every_target(measured: Collection[Key]) -> list[Target]:
     )
     for trace, case in product(dict.fromkeys([SEEDED, _CONVERSATIONS, *traces_in(measured)]), MEMORIES):
         targets += of_replay(trace, case)
-    targets += [*_of_proxy("kvflow-proxy"), *_of_proxy("kvflow-bootstrap")]
+    targets += [
+        *_of_proxy("kvflow-proxy"),
+        *_of_proxy("kvflow-bootstrap"),
+        *of_router(),
+        *of_routing(_CONVERSATIONS),
+    ]
+    targets.append(
+        Target("most streams, lost", ("kvflow-bootstrap-x2", "proxy", "most streams", "lost"), "<=", 0.0, "")
+    )
     targets += [*_of_datadist("tcp"), *_of_datadist("local")]
     targets += [*_of_mooncake_engine(), *of_overheads(), *of_cuda(measured)]
     for case in "paged", "small":

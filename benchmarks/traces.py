@@ -4,18 +4,35 @@ import json
 import random
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, islice
 from pathlib import Path
+from typing import NamedTuple
 
 BLOCK_TOKENS = 512
 SEEDED = "seeded"
+_INTERVAL = 0.3  # seconds between requests that have no time of their own
+
+
+class Request(NamedTuple):
+    seconds: float  # when it arrives
+    tokens: int
+    blocks: list[int]  # an id stands for all the tokens up to its block's end; the last may not be whole
 
 
 @dataclass(frozen=True)
 class Trace:
     name: str
-    prompts: list[list[int]]  # each one's whole blocks; an id stands for all the tokens up to its block's end
-    tokens: int  # in all prompts, with those that fill no block
+    requests: list[Request]
+
+    @cached_property
+    def prompts(self) -> list[list[int]]:
+        """Each one's whole blocks."""
+        return [request.blocks[: request.tokens // BLOCK_TOKENS] for request in self.requests]
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(request.tokens for request in self.requests)
 
     def percent(self, blocks: int) -> float:
         return 100 * blocks * BLOCK_TOKENS / self.tokens
@@ -23,21 +40,21 @@ class Trace:
 
 def read(path: Path) -> Trace:
     """JSON lines with `input_length` and `hash_ids`. Raises OSError, or ValueError naming the bad line."""
-    prompts, tokens = [], 0
+    requests = []
     for number, line in enumerate(path.read_text().splitlines(), 1):
         try:
             request = json.loads(line)
-            prompts.append(
-                [int(each) for each in request["hash_ids"][: request["input_length"] // BLOCK_TOKENS]]
+            seconds = request["timestamp"] / 1000 if "timestamp" in request else number * _INTERVAL
+            requests.append(
+                Request(seconds, int(request["input_length"]), list(map(int, request["hash_ids"])))
             )
         except (ValueError, KeyError, TypeError):
             raise ValueError(
                 f"line {number} is not JSON with an input_length and a list of hash_ids"
             ) from None
-        tokens += request["input_length"]
-    if not any(prompts):
+    if not any((trace := Trace(path.stem, requests)).prompts):
         raise ValueError(f"no request has a whole block of {BLOCK_TOKENS} tokens")
-    return Trace(path.stem, prompts, tokens)
+    return trace
 
 
 def seeded(requests: int) -> Trace:
@@ -54,8 +71,11 @@ def seeded(requests: int) -> Trace:
             if rng.random() < 0.45:
                 break
             when, mean_blocks = when + rng.lognormvariate(5, 1.5), 3
-    prompts = [prompt for _, prompt in sorted(turns)[:requests]]
-    return Trace(SEEDED, prompts, sum(len(each) * BLOCK_TOKENS + BLOCK_TOKENS // 2 for each in prompts))
+    prompts = enumerate(prompt for _, prompt in sorted(turns)[:requests])
+    half = BLOCK_TOKENS // 2
+    return Trace(
+        SEEDED, [Request(at * _INTERVAL, len(each) * BLOCK_TOKENS + half, each) for at, each in prompts]
+    )
 
 
 def lru_percent(trace: Trace, blocks: int) -> float:

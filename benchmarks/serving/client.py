@@ -9,6 +9,7 @@ import httptools
 class Client(asyncio.Protocol):
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
+        self.answering = asyncio.Event()  # It has had the head of some answer, or has lost its connection.
         self._pieces: list[bytes] = []
         self._answer: asyncio.Future[bytes] | None = None
 
@@ -30,10 +31,14 @@ class Client(asyncio.Protocol):
         self._transport = transport
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.answering.set()
         self.on_message_complete()
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
+
+    def on_headers_complete(self) -> None:
+        self.answering.set()
 
     def on_body(self, piece: bytes) -> None:
         self._pieces.append(piece)

@@ -9,11 +9,11 @@ import json
 import sys
 from typing import Any
 
-import httptools
 import uvloop
 
+from benchmarks.serving.server import Server
+
 _HANDOFF = {"do_remote_prefill": True, "do_remote_decode": False, "kvflow_tickets": [f"kvflow:{'0' * 60}"]}
-_INFO = {"data": [{"id": "m"}], "model_path": "m", "served_model_name": "m", "is_generation": True}
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 _EVENT = (
     b'data: {"id":"%b","object":"text_completion","created":1700000000,"model":"m",'
@@ -30,59 +30,37 @@ def streamed_answer(mark: bytes, events: int) -> bytes:
     return b"".join(_EVENT % (mark, number) for number in range(events)) + _DONE
 
 
-def _response(body: bytes) -> bytes:
-    return b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (
-        len(body),
-        body,
-    )
-
-
 def _chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-class Worker(asyncio.Protocol):
+class Worker(Server):
     """One connection to a prefill worker or, given a batch, to a decode worker."""
 
     def __init__(self, batch: "list[Worker] | None") -> None:
+        super().__init__()
         self._batch = batch
-        self._parser = httptools.HttpRequestParser(self)
-        self._body = b""
 
-    def connection_made(self, transport: Any) -> None:
-        self._write = transport.write
-
-    def data_received(self, data: bytes) -> None:
-        self._parser.feed_data(data)
-
-    def on_body(self, piece: bytes) -> None:
-        self._body += piece
-
-    def on_message_complete(self) -> None:
-        body, self._body = self._body, b""
-        if not body:
-            self._write(_response(json.dumps(_INFO).encode()))
-            return
-        request = json.loads(body)
+    def serve(self, request: dict[str, Any]) -> None:
         self._mark = request["prompt"].partition(" ")[0].encode()
         if self._batch is None:
-            self._write(_response(json.dumps({"choices": [], "kv_transfer_params": _HANDOFF}).encode()))
+            self.respond(json.dumps({"choices": [], "kv_transfer_params": _HANDOFF}).encode())
         elif "bootstrap_room" not in request and request.get("kv_transfer_params") != _HANDOFF:
-            self._write(_response(b'{"error": "there was no hand-off"}'))
+            self.respond(b'{"error": "there was no hand-off"}')
         elif request.get("stream"):
-            self._write(_STREAM_HEAD + _chunk(_EVENT % (self._mark, 0)))
+            self.write(_STREAM_HEAD + _chunk(_EVENT % (self._mark, 0)))
             self._batch.append(self)
             streams, pause = request["user"].split()
             if len(self._batch) == int(streams):
                 _step(self._batch.copy(), 1, request["max_tokens"], float(pause))
                 self._batch.clear()
         else:
-            self._write(_response(whole_answer(self._mark)))
+            self.respond(whole_answer(self._mark))
 
 
 def _step(batch: list[Worker], number: int, events: int, pause: float) -> None:
     for stream in batch:
-        stream._write(
+        stream.write(
             _chunk(_EVENT % (stream._mark, number)) if number < events else _chunk(_DONE) + _chunk(b"")
         )
     if number < events:

@@ -20,6 +20,7 @@ from benchmarks.workloads import (
     proxy,
     rdma,
     replay,
+    routing,
     scale,
     stalls,
     startup,
@@ -67,6 +68,7 @@ ALONE: dict[str, Callable[[Row, Sizes], Cases]] = {
     "spread": fleet.spread,
     "barrier": barrier.measure,
     "proxy": proxy.measure,
+    "routing": routing.measure,
     "product": cuda.product,
     "faults": faults.measure,
 }

@@ -4,19 +4,17 @@ import asyncio
 import json
 import re
 import resource
-import subprocess
-import sys
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from statistics import median
 
 import uvloop
 
-from benchmarks.environment import PACKAGE, interpreter, log_path
 from benchmarks.results import Cases, Figures
 from benchmarks.rows import Row
+from benchmarks.serving import processes
 from benchmarks.serving.client import Client
 from benchmarks.serving.workers import streamed_answer, whole_answer
 from benchmarks.sizes import Sizes
@@ -24,54 +22,32 @@ from kvflow.cli.harness.errors import MeasurementError
 from kvflow.cli.harness.pair import free_port
 from kvflow.cli.harness.timing import cpu_seconds, percentiles
 
-_WAIT_TIMEOUT = 120
 _WORDS = " word" * 400
-# Seconds between a stream's events, when many are open.
-_PACE = 0.1
+# When many streams are open, they have this many events a second between them, or at most 10 each.
+_EVENTS_PER_S = 20_000
+# They are opened so many at a time. A proxy needs two descriptors for each, and one more while it opens.
+_WAVE = 250
 
 
 def measure(row: Row, sizes: Sizes) -> Cases:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    port, prefill, decode = free_port(), free_port(), free_port()
-    with _running(row, [sys.executable, "-m", "benchmarks.serving.workers", str(prefill), str(decode)]):
-        uvloop.run(_until_up(decode))
-        with _running(row, _command(row, port, prefill, decode)) as pid:
-            uvloop.run(_until_up(port))
-            load = _Load(port, pid, sizes)
-            for case, work in (
-                ("one at a time", lambda: load.latency(prefill, decode, row.options["flow"] == "pull")),
-                ("many streams", load.streams),  # Before heavier loads: memory is the peak so far.
-                ("requests", load.requests),
-                ("chunks", load.chunks),
-            ):
-                try:
-                    yield case, uvloop.run(asyncio.wait_for(work(), _WAIT_TIMEOUT))
-                except OSError as error:
-                    raise MeasurementError(f"{case}: {error!r}") from None
-
-
-def _command(row: Row, port: int, prefill: int, decode: int) -> list[str]:
-    shared = f"--host 127.0.0.1 --port {port}"
-    shared += f" --prefill http://127.0.0.1:{prefill} --decode http://127.0.0.1:{decode}"
-    if row.third_party:
-        own = "sglang_router.launch_router --pd-disaggregation --policy round_robin --log-level warn"
-        own += f" --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
-    else:
-        own = f"kvflow proxy --flow {row.options['flow']}"
-    return [interpreter(row), "-m", *own.split(), *shared.split()]
-
-
-@contextmanager
-def _running(row: Row, command: list[str]) -> Iterator[int]:
+    prefill, decode = free_port(), free_port()
     with (
-        log_path(row).open("a") as log,
-        subprocess.Popen(command, cwd=PACKAGE.parent, stdout=log, stderr=log) as child,
+        processes.workers(row, "workers", decode, prefill, decode),
+        processes.proxy(row, [prefill], decode, "--policy round_robin") as (port, pids),
     ):
-        try:
-            yield child.pid
-        finally:
-            child.kill()
+        load = _Load(port, pids, sizes)
+        room = len(pids) * (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 4 * _WAVE) // 2
+        for case, work in (
+            ("one at a time", lambda: load.latency(prefill, decode, row.options["flow"] == "pull")),
+            ("many streams", lambda: load.streams(sizes.streams)),  # First: memory is the peak so far.
+            ("requests", load.requests),
+            ("chunks", load.chunks),
+            ("most streams", lambda: load.streams(min(5 * sizes.streams, room))),
+        ):
+            try:
+                yield case, uvloop.run(asyncio.wait_for(work(), processes.WAIT_TIMEOUT))
+            except OSError as error:
+                raise MeasurementError(f"{case}: {error!r}") from None
 
 
 def _request(number: int, **fields: object) -> bytes:
@@ -95,21 +71,10 @@ async def _clients(*ports: int) -> AsyncIterator[list[Client]]:
             client.close()
 
 
-async def _until_up(port: int) -> None:
-    give_up = time.monotonic() + _WAIT_TIMEOUT
-    while time.monotonic() < give_up:
-        with suppress(OSError):
-            async with _clients(port) as [client]:
-                if await client.post(_request(0, bootstrap_room=0)) == whole_answer(b"0"):
-                    return
-        await asyncio.sleep(0.05)
-    raise MeasurementError("a server did not come up")
-
-
 class _Load:
-    def __init__(self, port: int, pid: int, sizes: Sizes) -> None:
+    def __init__(self, port: int, pids: list[int], sizes: Sizes) -> None:
         self._port = port
-        self._pid = pid
+        self._pids = pids
         self._sizes = sizes
 
     async def latency(self, prefill_port: int, decode_port: int, in_turn: bool) -> Figures:
@@ -160,26 +125,32 @@ class _Load:
                 raise MeasurementError(f"{lost} streams were wrong")
         return _medians(rounds[1:])
 
-    async def streams(self) -> Figures:
+    async def streams(self, count: int) -> Figures:
         """No stream gets its second event until all are open."""
         rounds: list[Figures] = []
-        lost = await self._stream(self._sizes.streams, self._sizes.pings // 8 + 1, _PACE, rounds)
-        peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._pid}/status").read_text())[0]
-        return {"lost": lost, "peak_mib": int(peak) / 1024, "cpu_us": rounds[0]["cpu_us"]}
+        lost = await self._stream(count, self._sizes.pings // 8 + 1, max(count / _EVENTS_PER_S, 0.1), rounds)
+        status = "".join(Path(f"/proc/{pid}/status").read_text() for pid in self._pids)
+        peak = sum(map(int, re.findall(r"VmHWM:\s*(\d+)", status)))
+        return {"streams": count, "lost": lost, "peak_mib": peak / 1024, "cpu_us": rounds[0]["cpu_us"]}
 
     async def _stream(self, count: int, events: int, pause: float, rounds: list[Figures]) -> int:
         fields = {"stream": True, "max_tokens": events, "user": f"{count} {pause}"}
         bodies = [_request(number, **fields) for number in range(count)]
         async with _clients(*[self._port] * count) as clients:
             with self._timed(count * events, rounds):
-                answers = await asyncio.gather(*map(Client.post, clients, bodies))
+                asked = []
+                for first in range(0, count, _WAVE):
+                    wave = clients[first : first + _WAVE]
+                    asked += map(Client.post, wave, bodies[first:])
+                    await asyncio.gather(*(client.answering.wait() for client in wave))
+                answers = await asyncio.gather(*asked)
         return sum(answer != streamed_answer(b"%d" % number, events) for number, answer in enumerate(answers))
 
     @contextmanager
     def _timed(self, count: int, rounds: list[Figures]) -> Iterator[None]:
-        began, cpu = time.perf_counter(), cpu_seconds([self._pid])
+        began, cpu = time.perf_counter(), cpu_seconds(self._pids)
         yield
-        elapsed, used = time.perf_counter() - began, cpu_seconds([self._pid]) - cpu
+        elapsed, used = time.perf_counter() - began, cpu_seconds(self._pids) - cpu
         rounds.append({"per_s": count / elapsed, "cpu_us": used / count * 1e6})
 
 

@@ -96,7 +96,13 @@ class Stack(contextlib.ExitStack):
     def _kvflow(self, url: str, command: str, *arguments: str) -> Server:
         return self.start(command, url, [sys.executable, "-m", "kvflow", command, *arguments])
 
-    def start(self, name: str, url: str, command: Sequence[str | Path], environment: Mapping[str, str] = VLLM_ENVIRONMENT) -> Server:
+    def start(
+        self,
+        name: str,
+        url: str,
+        command: Sequence[str | Path],
+        environment: Mapping[str, str] = VLLM_ENVIRONMENT,
+    ) -> Server:
         path = self._logs / f"{name}.log"
         with path.open("w") as log:
             process = subprocess.Popen(

@@ -22,6 +22,7 @@ class Attempt:
 
     prefill: Call | None = None
     decode: Call | None = None  # Or the one call of a request that is not handed over.
+    first_prefill: Call | None = None  # Of an earlier try. To a later one, its work looks cached.
     only: Worker | None = None  # The request needs something that no other worker has.
 
     def __init__(self, context: Context, exchange: Exchange, request: Request) -> None:
@@ -38,6 +39,8 @@ class Attempt:
         settings, observers = self.context.settings, self.context.observers
         retries, delay = settings.max_retries, settings.retry_delay
         while True:
+            if self.prefill and self.prefill.succeeded:
+                self.first_prefill = self.first_prefill or self.prefill
             self.prefill = self.decode = None
             try:
                 return await begin(self)

@@ -51,6 +51,10 @@ class Call(UpstreamRequest):
         self._exchange.has_token(self.worker)
         return answer
 
+    @property
+    def succeeded(self) -> bool:
+        return self.complete and self.status == 200
+
     def failure(self) -> Exception | None:
         """Why a call that nobody has read from has failed, once it has ended."""
         if not self.complete:
@@ -78,7 +82,7 @@ class Call(UpstreamRequest):
     def _end(self, *, reusable: bool) -> None:
         super()._end(reusable=reusable)
         self._place.add_load(-self._load)
-        if self.prefills and self.complete and self.status == 200:
+        if self.prefills and self.succeeded:
             self._exchange.prefilled(self.worker, time.monotonic() - self._sent)
         if self._span and (spans := self._exchange.observers.spans):
             failure = self.failure()

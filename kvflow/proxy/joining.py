@@ -41,7 +41,7 @@ async def with_cached_tokens(answer: Answer, prefill: Call, protocol: Protocol) 
 
     async def joined(data: bytes) -> bytes:
         await prefill.until_ended(_USAGE_TIMEOUT)
-        if not (prefill.complete and prefill.status == 200 and (theirs := _usage_of(prefill, protocol))):
+        if not (prefill.succeeded and (theirs := _usage_of(prefill, protocol))):
             return data
         if not rest:
             return _with_usage(data, theirs, protocol)
@@ -82,9 +82,17 @@ def _with_usage(data: bytes, theirs: Event, protocol: Protocol) -> bytes:
     if not _CACHED.search(data):
         return data
     usage = _usage_in(message := object_of(data), protocol)
-    differing = [name for name in protocol.prompt_usage if name in usage and usage[name] != theirs.get(name)]
-    usage |= {name: theirs.get(name) for name in differing}
-    return rewritten(message) if differing else data
+    ours = {name: usage[name] for name in protocol.prompt_usage if name in usage}
+    counts = {name: _like(ours[name], theirs.get(name)) for name in ours}
+    usage |= counts
+    return data if counts == ours else rewritten(message)
+
+
+def _like(ours: object, theirs: object) -> object:
+    """A stream leaves out the nulls that prefill's whole answer has."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return {name: count for name, count in theirs.items() if count is not None or name in ours}
+    return theirs
 
 
 def wants_prompt_logprobs(request: Request) -> bool:

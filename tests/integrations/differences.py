@@ -7,7 +7,7 @@ import secrets
 import aiohttp
 import pytest
 
-FACTS = " ".join(f"Shelf {shelf} holds {shelf * 7 % 31} boxes." for shelf in range(1, 6))
+FACTS = " ".join(f"Shelf {shelf} holds {shelf * 7 % 31} boxes." for shelf in range(1, 12))
 TEXT = f"{FACTS} As we said, shelf 1 holds"
 CHAT = [{"role": "user", "content": f"{FACTS} How many does shelf 1 hold?"}]
 GREEDY = {"temperature": 0, "seed": 7, "max_tokens": 4}
@@ -16,7 +16,8 @@ WITH_USAGE = {"stream_options": {"include_usage": True}}
 # What both engines serve. Each is a route and a body.
 REQUESTS = {
     "completion": ("/v1/completions", {"prompt": TEXT, "logprobs": 2, **GREEDY}),
-    "prompts": ("/v1/completions", {"prompt": [TEXT, "1, 2, 3,"], **GREEDY}),
+    # Shorter than a block, since one vLLM counts the cached tokens of only one prompt in a list.
+    "prompts": ("/v1/completions", {"prompt": ["A, B, C,", "1, 2, 3,"], **GREEDY}),
     "echo": ("/v1/completions", {"prompt": TEXT, "echo": True, "logprobs": 1, **GREEDY}),
     "chat": ("/v1/chat/completions", {"messages": CHAT, "logprobs": True, "top_logprobs": 1, **GREEDY}),
     "responses": ("/v1/responses", {"input": CHAT, "temperature": 0, "max_output_tokens": 4}),

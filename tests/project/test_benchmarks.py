@@ -165,10 +165,11 @@ def test_mooncakes_store_driver_runs_on_the_compatible_layer(tmp_path: Path) -> 
 
 
 def test_the_proxy_rows_give_a_figure_for_every_target(tmp_path: Path) -> None:
-    done = run_benchmarks(tmp_path, "--rows", "kvflow-proxy,kvflow-bootstrap", "--json")
+    done = run_benchmarks(tmp_path, "--rows", "kvflow-proxy,kvflow-bootstrap,least-calls", "--json")
     assert done.returncode == 0, done.stderr
-    checks = json.loads(done.stdout)["targets"]
-    assert len(checks) == 10
+    checks, results = (json.loads(done.stdout)[key] for key in ("targets", "results"))
+    assert len(checks) == 13
+    assert [each["figures"]["percent"] > 0 for each in results if "tokens/s" in each["case"]] == [True] * 4
     assert [check["measured"] for check in checks if check["work"] == "streams lost"] == [0, 0]
 
 

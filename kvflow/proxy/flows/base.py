@@ -43,7 +43,7 @@ class Flow(abc.ABC):
             return await attempt.ask_alone("decode")
         answer = await self.hand_over(attempt)
         if attempt.prefill and protocol.prompt_usage and (answer.rest or b'"cache' in answer.body):
-            answer = await with_cached_tokens(answer, attempt.prefill, protocol)
+            answer = await with_cached_tokens(answer, attempt.first_prefill or attempt.prefill, protocol)
         if attempt.prefill and with_logprobs:
             answer = await with_prompt_logprobs(answer, attempt.prefill, protocol)
         return answer

@@ -26,6 +26,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "PATH": f"{BIN}:{os.environ['PATH']}",
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # Without it, each rank needs a NUMA node.
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_USE_CPU_ENGINE": "1",
 }
@@ -35,13 +36,18 @@ LOGPROBS = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 
 OWN_REQUESTS = {
     "generate": ("/generate", {"text": TEXT, **SAMPLING, **LOGPROBS}),
     "batch": ("/generate", {"text": [TEXT, "1, 2, 3,"], **SAMPLING, **LOGPROBS}),
-    "lists": ("/v1/completions", {"prompt": [TEXT, "1, 2,"], "rid": ["a", "b"], "extra_key": ["c", "d"], **GREEDY}),
+    "lists": (
+        "/v1/completions",
+        {"prompt": [TEXT, "1, 2,"], "rid": ["a", "b"], "extra_key": ["c", "d"], **GREEDY},
+    ),
 }
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    subprocess.run([Path(__file__).parents[1] / "install"], env=os.environ | {"PYTHON": sys.executable}, check=True)
+    subprocess.run(
+        [Path(__file__).parents[1] / "install"], env=os.environ | {"PYTHON": sys.executable}, check=True
+    )
     with stack.Stack(tmp_path_factory.mktemp("logs")) as servers:
 
         def sglang(name, arguments=""):
@@ -51,8 +57,13 @@ def served(tmp_path_factory):
 
         bootstrap = servers.free_port()
         alone = sglang("alone")
-        prefill = sglang("prefill", f"--disaggregation-mode prefill --disaggregation-bootstrap-port {bootstrap} --dp-size 2")
-        decode = sglang("decode", "--disaggregation-mode decode --disaggregation-decode-retraction-backup cpu_tensor")
+        prefill = sglang(
+            "prefill",
+            f"--disaggregation-mode prefill --disaggregation-bootstrap-port {bootstrap} --dp-size 2",
+        )
+        decode = sglang(
+            "decode", "--disaggregation-mode decode --disaggregation-decode-retraction-backup cpu_tensor"
+        )
         for server in alone, prefill, decode:
             servers.wait(server, "/ready")
         proxy = servers.proxy(prefill, decode, 0, "--flow", "bootstrap", "--bootstrap-port", str(bootstrap))
@@ -86,7 +97,9 @@ async def test_a_chosen_rank_is_the_one_that_prefills(served):
     await flushed(served.proxy)
     found = []
     for rank in "1", "0", "1", "0":
-        _, [answer] = await post(served.proxy, "/generate", {"text": TEXT, **SAMPLING}, **{"X-Data-Parallel-Rank": rank})
+        _, [answer] = await post(
+            served.proxy, "/generate", {"text": TEXT, **SAMPLING}, **{"X-Data-Parallel-Rank": rank}
+        )
         found.append(answer["meta_info"]["cached_tokens"] > 0)
     assert found == [False, False, True, True]
 
@@ -97,8 +110,16 @@ async def test_a_route_that_generates_nothing_passes(served):
 
 
 async def test_an_aborted_request_ends_with_what_it_has(served):
-    body = {"text": "1, 2,", "rid": "long", "stream": True, "sampling_params": {"max_new_tokens": 900, "ignore_eos": True}}
-    async with aiohttp.ClientSession(served.proxy.url) as session, session.post("/generate", json=body) as reply:
+    body = {
+        "text": "1, 2,",
+        "rid": "long",
+        "stream": True,
+        "sampling_params": {"max_new_tokens": 900, "ignore_eos": True},
+    }
+    async with (
+        aiohttp.ClientSession(served.proxy.url) as session,
+        session.post("/generate", json=body) as reply,
+    ):
         await reply.content.readline()
         aborting = asyncio.create_task(post(served.proxy, "/abort_request", {"rid": "long"}))
         assert b'"finish_reason":{"type":"abort"' in await reply.read()
