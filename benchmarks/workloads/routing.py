@@ -1,4 +1,4 @@
-"""A trace against prefill workers that have a cache and a speed: what a routing rule does to the first token."""
+"""What a routing rule does to the time to first token, on prefill workers with a cache and a speed."""
 
 import asyncio
 import itertools
@@ -98,7 +98,7 @@ def _round_robin(workers: list[_Ask]) -> _Ask:
 
 
 def _least_calls(workers: list[_Ask]) -> _Ask:
-    """A call counts 1, and 1 for each 16 KiB. A prefix stays with its last worker unless that is far behind."""
+    """A call counts 1, and 1 for each 16 KiB. A prefix keeps its worker unless that is far behind."""
     loads, turns, last = [0.0] * len(workers), itertools.count(1), [0] * len(workers)
     holders: dict[int, int] = {}
 

@@ -432,6 +432,9 @@ def renew_lease(core: Core, key: bytes, ttl: float) -> None: ...
 
 PREFIX_BLOCK_NBYTES: int
 
+def contains(data: bytes, mark: bytes, /) -> bool:
+    """`mark in data`, several times as fast. Each chunk of a stream is searched for a few marks."""
+
 @final
 class SharedCounters:
     def __new__(cls, memory: memoryview, row: int) -> Self:
@@ -439,9 +442,6 @@ class SharedCounters:
     def add(self, column: int, amount: int) -> int:
         """Gives the new total."""
     def total(self, column: int) -> int: ...
-    def raise_to(self, column: int, value: int) -> None: ...
-    def highest(self, column: int) -> int:
-        """The most that any process has raised it to."""
 
 @final
 class PrefixTable:

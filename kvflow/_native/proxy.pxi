@@ -4,8 +4,6 @@ cdef extern from "proxy/shared_counters.h" nogil:
         NativeSharedCounters(int64_t* memory, size_t rows, size_t columns, size_t row)
         int64_t add(size_t column, int64_t amount)
         int64_t total(size_t column)
-        void raise_to(size_t column, int64_t value)
-        int64_t highest(size_t column)
 
 
 cdef extern from "proxy/prefix_table.h" nogil:
@@ -30,7 +28,15 @@ cdef extern from "proxy/prefix_table.h" nogil:
         uint32_t count_fork(size_t nbytes, uint64_t scope)
 
 
+cdef extern from "<string.h>" nogil:
+    void* memmem(const void* data, size_t nbytes, const void* mark, size_t mark_nbytes)
+
+
 PREFIX_BLOCK_NBYTES = prefix_block_nbytes
+
+
+def contains(bytes data not None, bytes mark not None, /):
+    return memmem(<const char*>data, len(data), <const char*>mark, len(mark)) != NULL
 
 
 @cython.final
@@ -54,12 +60,6 @@ cdef class SharedCounters:
 
     def total(self, size_t column):
         return self.counters.total(self.checked(column))
-
-    def raise_to(self, size_t column, int64_t value):
-        self.counters.raise_to(self.checked(column), value)
-
-    def highest(self, size_t column):
-        return self.counters.highest(self.checked(column))
 
 
 @cython.final

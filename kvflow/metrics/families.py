@@ -83,6 +83,7 @@ FAMILIES = {
     "proxy_retries": _counter("", "Tries after a request's first"),
     "proxy_resumes": _counter("method", "Times that a preempted request was taken up again"),
     "proxy_releases": _counter("outcome", "Hand-offs that the proxy gave up"),
+    "proxy_skipped_prefills": _counter("cause", "Answers for which decode computed the prompt itself"),
     "proxy_worker_ready": _gauge("role worker", "1 if it gets requests"),
     "proxy_worker_load": _gauge("role worker", "The tokens of its calls that it has still to compute"),
     "proxy_worker_errors": _counter("role worker", "Its calls that failed, also those that were retried"),

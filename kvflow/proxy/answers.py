@@ -6,6 +6,7 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from .._native import contains
 from .failures import WorkerError, cut_short
 from .http.downstream import Sink
 from .http.upstream import UpstreamRequest
@@ -20,7 +21,7 @@ OVERLAP = 3
 
 
 class Answer(NamedTuple):
-    """A whole body, or with `rest` the start of a stream. `rest` gives its sink all that follows, or raises."""
+    """A whole body, or with `rest` the start of a stream. `rest` gives its sink what follows, or raises."""
 
     status: int
     headers: bytes
@@ -89,7 +90,7 @@ class _Stream:
     A worker's error event is raised, once the events before it have been passed on.
     """
 
-    __slots__ = ("_error", "_held", "_last", "_protocol", "_upstream")
+    __slots__ = ("_error", "_held", "_last", "_protocol", "_sink", "_upstream")
 
     def __init__(self, upstream: UpstreamRequest, protocol: Protocol) -> None:
         self._upstream, self._protocol = upstream, protocol
@@ -108,16 +109,20 @@ class _Stream:
                 raise cut_short(self._upstream.server)
 
     async def relay(self, sink: Sink) -> None:
-        def pass_on(chunk: bytes) -> asyncio.Future[None] | None:
-            behind = sink(events) if (events := self._whole_events(chunk)) else None
-            if self._error:
-                raise copy.copy(self._error)
-            return behind
-
         self._raise_any_error()
-        await self._upstream.relay(pass_on)
+        self._sink = sink
+        try:
+            await self._upstream.relay(self._pass_on)
+        finally:
+            del self._sink
         await give(sink, self._remainder())
         self._raise_any_error()
+
+    def _pass_on(self, chunk: bytes) -> asyncio.Future[None] | None:
+        behind = self._sink(events) if (events := self._whole_events(chunk)) else None
+        if self._error:
+            raise copy.copy(self._error)
+        return behind
 
     def _raise_any_error(self) -> None:
         if self._error:
@@ -129,7 +134,7 @@ class _Stream:
             data = self._held + data
             cut = start_of_event(data, len(data), start) if len(data) <= _MAX_HELD_NBYTES else len(data)
             data, self._held = data[:cut], data[cut:]
-        if b"data:" in data:
+        if contains(data, b"data:"):
             self._last = data
         return self._up_to_any_error(data) if may_have_error(data) else data
 

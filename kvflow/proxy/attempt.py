@@ -9,7 +9,7 @@ from .context import Context
 from .exchange import Exchange
 from .failures import Failure, WorkerError, bad_request
 from .fleet.fleet import Pool
-from .fleet.routing import fittest, place
+from .fleet.routing import fittest, load_of, place
 from .fleet.workers import Worker
 from .request import Request
 from .urls import Role
@@ -110,11 +110,12 @@ class Attempt:
 
     def _call(self, workers: list[Worker]) -> Call:
         chosen = self.request.rank
-        if len(workers) > 1:
+        if len(workers) == 1 == len(workers[0].ranks):
+            rank, load = workers[0].ranks[0], load_of(workers[0].role, self.request.nbytes)
+        else:
             if chosen is not None:
                 workers = [each for each in workers if each.has_rank(chosen)] or workers
-            workers = fittest(workers, self.failed)
-        rank, load = place(self.request, workers, self.context.team.shared.prefixes)
+            rank, load = place(self.request, fittest(workers, self.failed), self.context.team.shared.prefixes)
         honoured = chosen is not None and rank.worker.has_rank(chosen)
         return Call(self.exchange, rank, load, chosen if honoured else rank.number)
 

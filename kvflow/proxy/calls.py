@@ -21,16 +21,19 @@ if TYPE_CHECKING:
 class Call(UpstreamRequest):
     """It adds to its rank's load until it ends. `rank` is the one that the worker is told to use, if any."""
 
-    prefills = False
-    answered = False
-    _sent = 0.0
-    _span: "Span | None" = None
-    _when_ended: tuple[Callable[[], object], ...] = ()
+    __slots__ = (
+        *("_exchange", "_load", "_place", "_sent", "_span", "_when_ended"),
+        *("answered", "prefills", "rank", "worker"),
+    )
 
     def __init__(self, exchange: Exchange, place: Rank, load: int, rank: int | None) -> None:
         super().__init__(place.worker)
         self.worker, self.rank = place.worker, rank
         self._exchange, self._place, self._load = exchange, place, load
+        self.prefills = self.answered = False
+        self._sent = 0.0
+        self._span: Span | None = None
+        self._when_ended: tuple[Callable[[], object], ...] = ()
         place.add_load(load)
 
     def ask(self, request: Request, body: bytes) -> None:

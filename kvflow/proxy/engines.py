@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -42,12 +42,15 @@ def _size_of_vllm(metrics: bytes) -> Size:
     return Size(ranks, cache.get(b"kv_cache_size_tokens", tokens))
 
 
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
+
+
 class _ServerInfo(msgspec.Struct):
-    dp_size: int = 0
-    attn_dp_size: int | None = None
-    max_total_num_tokens: int = 0
+    dp_size: _Count = 0
+    attn_dp_size: _Count | None = None
+    max_total_num_tokens: _Count = 0
     enable_hierarchical_cache: bool = False
-    hicache_ratio: float | None = None
+    hicache_ratio: Annotated[float, msgspec.Meta(ge=0, le=1e6)] | None = None
 
 
 def _size_of_sglang(server_info: bytes) -> Size:

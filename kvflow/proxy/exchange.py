@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import time
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from .answers import Answer, play
 from .encoding import encode
@@ -33,22 +33,25 @@ def id_in(answer: bytes) -> str | None:
 
 
 class Exchange:
-    status = CLIENT_LEFT
-    model: str | None = None
-    aborted = was_cut_off = False  # By an operator.
-    span: "Span | None" = None
-    entry: dict[str, object] | None = None  # For the access log.
-
-    _cause: str | None = None
-    _stream_headers = b""
-    _first = _last = b""  # Of a stream's chunks.
-    _begun = _dispatched = _has_token = False
+    __slots__ = (
+        *("_begun", "_cause", "_dispatched", "_first", "_has_token", "_last", "_stream_headers", "aborted"),
+        *("began", "client", "entry", "id", "model", "observers", "protocol", "route", "span", "status"),
+        *("task", "was_cut_off"),
+    )
 
     def __init__(self, client: Downstream, route: str, protocol: Protocol, observers: Observers) -> None:
         self.client, self.route, self.protocol, self.observers = client, route, protocol, observers
         self.began, self.task = time.monotonic(), cast("asyncio.Task[None]", asyncio.current_task())
         given = client.headers.get(b"x-request-id")
         self.id = given.decode() if given and _PLAIN_ID.fullmatch(given) else new_id()
+        self.status = CLIENT_LEFT
+        self.model: str | None = None
+        self.aborted = self.was_cut_off = False  # By an operator.
+        self.span: Span | None = None
+        self.entry: dict[str, Any] | None = None  # For the access log.
+        self._cause: str | None = None
+        self._stream_headers = self._first = self._last = b""  # The last two are chunks.
+        self._begun = self._dispatched = self._has_token = False
 
     def observe(self) -> None:
         """Give it a span and a line in the access log, where those are on."""
@@ -62,7 +65,6 @@ class Exchange:
         if answer.rest:
             self._stream_headers = answer.headers
             await play(answer, self._write)
-            self._begin()
             behind = self.client.end()
         elif self._begun:
             raise bad_answer("a worker", "a whole answer, after another had begun a stream")
@@ -77,8 +79,7 @@ class Exchange:
 
     def keep_alive(self, headers: bytes, comments: bytes) -> asyncio.Future[None] | None:
         self._stream_headers = headers
-        self._begin()
-        return self.client.write(comments)
+        return self.client.write(comments) if self._begun else self._begin(comments)
 
     async def fail(self, failure: Failure) -> None:
         """Tell the client, in its protocol's words. A worker's own error goes as it came."""
@@ -105,7 +106,9 @@ class Exchange:
     def blame(self, failure: Failure) -> None:
         """Count it against its worker, once, unless any worker would have said the same."""
         worker = failure.culprit
-        if isinstance(worker, Worker) and not failure.blamed and failure.status not in _CLIENTS_FAULTS:
+        if isinstance(worker, Worker) and not (
+            failure.blamed or self.aborted or failure.status in _CLIENTS_FAULTS
+        ):
             failure.blamed = True
             if failure.status != 404 or self.model in worker.state.description.models:
                 worker.add_errors(1)
@@ -117,7 +120,6 @@ class Exchange:
             self._time("queue", worker, now - self.began)
         if self.entry is not None:
             names = self.entry[worker.role] = self.entry[worker.role] or []
-            assert isinstance(names, list)
             names += [worker.name] * (worker.name not in names)
 
     def prefilled(self, worker: Worker, seconds: float) -> None:
@@ -166,15 +168,15 @@ class Exchange:
     def _with_id(self, headers: bytes) -> bytes:
         return b"%bX-Request-Id: %b\r\n" % (headers, self.id.encode())
 
-    def _begin(self) -> None:
+    def _begin(self, chunk: bytes) -> asyncio.Future[None] | None:
         """Not before there is something to send, so that until then a failure has its own status."""
-        if not self._begun:
-            self._begun = True
-            self.client.begin(self._with_id(self._stream_headers))
+        self._begun = True
+        return self.client.begin(self._with_id(self._stream_headers), chunk)
 
     def _write(self, chunk: bytes) -> asyncio.Future[None] | None:
+        self._last = chunk
         if not self._first:
             self._first = chunk[:1024]
-            self._begin()
-        self._last = chunk
+            if not self._begun:
+                return self._begin(chunk)
         return self.client.write(chunk)

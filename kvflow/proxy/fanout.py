@@ -15,7 +15,7 @@ from .flows import Flow
 from .http.downstream import Sink
 from .protocols import COMPLETIONS, DONE
 from .request import Request, nbytes_in
-from .resuming import ResumableAnswer
+from .resuming import answer_for
 
 _MAX_CHOICES = 256
 # In SGLang, each of these may be a list with a value for each prompt.
@@ -93,7 +93,7 @@ def _integer(value: object) -> int | None:
 async def join(attempts: list[Attempt], n: int, flow: Flow) -> Answer:
     """Run the choices side by side, and merge their answers. If one fails, all do."""
     merger = _Merger(n)
-    answers = await together(ResumableAnswer(flow, attempt).begin for attempt in attempts)
+    answers = await together(functools.partial(answer_for, attempt, flow) for attempt in attempts)
     first = answers[0]
     if any(bool(answer.rest) != bool(first.rest) for answer in answers):
         raise bad_answer("the workers", "a stream for some choices and none for others")

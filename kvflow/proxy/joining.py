@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from .._native import contains
 from .answers import Answer, give
 from .calls import Call
 from .events import (
@@ -35,6 +36,10 @@ class _HasUsage(Exception):
     """Its argument is a chunk that may have to wait for prefill."""
 
 
+def has_cached_tokens(data: bytes) -> bool:
+    return contains(data, b'"cache') and bool(_CACHED.search(data))
+
+
 async def with_cached_tokens(answer: Answer, prefill: Call, protocol: Protocol) -> Answer:
     """To decode, all that was handed over looks cached. `answer` is as it came from decode."""
     rest = answer.rest
@@ -49,7 +54,7 @@ async def with_cached_tokens(answer: Answer, prefill: Call, protocol: Protocol) 
 
     async def joined_rest(sink: Sink) -> None:
         def pass_on(chunk: bytes) -> asyncio.Future[None] | None:
-            if b'"cache' in chunk and _CACHED.search(chunk):
+            if has_cached_tokens(chunk):
                 raise _HasUsage(chunk)
             return sink(chunk)
 
@@ -61,7 +66,7 @@ async def with_cached_tokens(answer: Answer, prefill: Call, protocol: Protocol) 
                 [chunk] = found.args
             await give(sink, await joined(chunk))
 
-    body = await joined(answer.body) if _CACHED.search(answer.body) else answer.body
+    body = await joined(answer.body) if has_cached_tokens(answer.body) else answer.body
     return Answer(answer.status, answer.headers, body, rest and joined_rest)
 
 
@@ -70,7 +75,7 @@ def _usage_of(prefill: Call, protocol: Protocol) -> Event:
     for message in _messages_of(prefill):
         usage |= _usage_in(message, protocol)
     # vLLM's hand-off tells decode the count, which it reports even if prefill was not started to.
-    unsaid = b'"remote_prefill_cached_tokens"' in prefill.body and not _CACHED.search(prefill.body)
+    unsaid = b'"remote_prefill_cached_tokens"' in prefill.body and not has_cached_tokens(prefill.body)
     return {} if unsaid else usage
 
 
@@ -79,7 +84,7 @@ def _usage_in(message: Event, protocol: Protocol) -> Event:
 
 
 def _with_usage(data: bytes, theirs: Event, protocol: Protocol) -> bytes:
-    if not _CACHED.search(data):
+    if not has_cached_tokens(data):
         return data
     usage = _usage_in(message := object_of(data), protocol)
     ours = {name: usage[name] for name in protocol.prompt_usage if name in usage}

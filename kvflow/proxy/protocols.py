@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._native import contains
 from .encoding import encode
 from .failures import Failure
 
@@ -100,7 +101,7 @@ class Protocol:
 
 def may_have_error(events: bytes) -> bool:
     """A quick test, which is true wherever a protocol's `error` matches."""
-    return b"error" in events or b'"abort"' in events
+    return contains(events, b"error") or contains(events, b'"abort"')
 
 
 def status_in(error: bytes) -> int:

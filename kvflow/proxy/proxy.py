@@ -97,7 +97,7 @@ class Proxy:
             drain_timeout=seconds(drain_timeout, "drain_timeout"),
             min_prefill_tokens=whole_number(min_prefill_tokens, "min_prefill_tokens", 0),
             prefill_optional=is_on(prefill_optional, "prefill_optional"),
-            access_log=access_log and os.path.expanduser(access_log),
+            access_log=None if access_log is None else os.path.expanduser(access_log),
             worker_authorization=f"Authorization: Bearer {worker_key}\r\n".encode() if worker_key else b"",
             secret=secret_of(secret),
             api_key=check_token(api_key, "api_key"),

@@ -11,7 +11,7 @@ from ..metrics import Metrics, Reading
 from .context import Context
 from .processes.team import LEADER
 
-# `--metrics-port` is served by a thread, which waits for no other process. So it shows what was last gathered.
+# `--metrics-port` has a thread that waits for no other process, so it shows what was last gathered.
 _GATHER_INTERVAL = 1.0
 
 

@@ -34,9 +34,8 @@ _FRAGMENTS = ("text", "content", "delta")
 
 
 async def post(server, route, body, **headers):
-    async with aiohttp.ClientSession() as session:
-        async with session.post(server.url + route, json=body, headers=headers) as reply:
-            text = await reply.text()
+    async with aiohttp.request("POST", server.url + route, json=body, headers=headers) as reply:
+        text = await reply.text()
     if reply.content_type == "text/event-stream":
         return reply.status, [json.loads(data) for data in re.findall(r"(?m)^data: (\{.*)", text)]
     return reply.status, [json.loads(text)]

@@ -60,7 +60,7 @@ class Model:
         end = {"finish_reason": "length", "stop_reason": None}
         if cut is not None:
             end = {"finish_reason": "stop", "stop_reason": "recomputed"}
-        head = {"id": f"{engine_request_id(request)}-{run}", "created": run}
+        head = {"id": f"{engine_request_id(request, body)}-{run}", "created": run}
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
         usage |= {"total_tokens": len(prompt + ids), "prompt_tokens_details": {"cached_tokens": len(prompt)}}
         if not body.get("stream"):

@@ -20,6 +20,7 @@ from .fakes import Caches, Decode, Prefill
 
 FLOWS = ["pull", "transfer-id", "layerwise", "bootstrap"]
 every_flow = pytest.mark.parametrize("flow", FLOWS)
+vllms_flows = pytest.mark.parametrize("flow", FLOWS[:3])
 streaming_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
 
 COMPLETIONS = "/v1/completions"
@@ -71,6 +72,7 @@ class Rig:
         self.host = "127.0.0.1"
         self.complaints = []
         self.queries = 0
+        self.ranks = 2  # That a bootstrap server lists.
         self.callbacks_each = 1
         self.callbacks = []
         self.prefills, self.decodes = [], []

@@ -38,7 +38,7 @@ async def hosts(lab):
 
 async def start_stub(side):
     async def answer(request):
-        side.asked.append((request.path, request.headers.get("Authorization")))
+        side.asked.append((request.method, request.headers.get("Authorization")))
         return web.json_response({"0": {"engine_id": "e"}})
 
     os.environ["KVFLOW_SECRET"] = "shared"
@@ -81,7 +81,7 @@ async def test_loopback_is_not_given_to_a_decode_worker_on_another_host(hosts, f
     await here.run(post, "http://127.0.0.1:8000/instances/add", type="decode", instances=f"{THERE}:8100")
     error = (await here.run(post, "http://127.0.0.1:8000/v1/completions", prompt="a"))["error"]
     assert error["code"] == "loopback_address" and "on another host" in error["message"]
-    assert {path for path, _ in await there.run(lambda side: side.asked)} == {"/health"}
+    assert {method for method, _ in await there.run(lambda side: side.asked)} == {"GET"}
 
     # This host's own address is no other host.
     await here.do(serve, "127.0.0.1:8001", decode=f"{HERE}:8100", **options)
@@ -107,7 +107,7 @@ async def test_a_caller_from_beyond_loopback_is_not_lent_the_workers_key(hosts):
     await here.do(serve, "0.0.0.0:8000", prefill=f"{HERE}:8100", decode=f"{HERE}:8100", worker_api_key="k")
     for caller, host in (there, HERE), (here, HERE), (here, "127.0.0.1"):
         await caller.run(post, f"http://{host}:8000/v1/completions", prompt="a")
-    keys = [key for path, key in await here.run(lambda side: side.asked) if path != "/health"]
+    keys = [key for method, key in await here.run(lambda side: side.asked) if method == "POST"]
     assert keys == [None] * 4 + ["Bearer k"] * 2
 
 

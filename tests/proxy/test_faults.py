@@ -281,7 +281,7 @@ async def test_a_silent_worker_is_a_504(rig):
 
 async def test_requests_on_a_frozen_worker_move_to_another(rig):
     _, frozen = await rig.start(1, 2, health_interval=0.01, health_timeout=0.2)
-    frozen.always, frozen.health = hangs, None
+    frozen.always, frozen.health, frozen.models = hangs, None, None
     assert (await rig.complete()).texts == [text_for("hello")]
     assert await rig.outcomes() == ["declined", "done"]
 
@@ -292,6 +292,6 @@ async def test_a_stream_from_a_host_that_has_vanished_ends_in_an_error(rig, monk
     reader, _ = await rig.dial(stream=True)
     await reader.readuntil(WORD)
     # Its kept connection falls silent, and a new one times out sooner than a check does.
-    decode.health = None
+    decode.health = decode.models = None
     monkeypatch.setattr("kvflow.proxy.http.upstream._CONNECT_TIMEOUT", 0)
     await asyncio.wait_for(reader.readuntil(b"worker_timeout"), WAIT_TIMEOUT)

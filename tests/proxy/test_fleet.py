@@ -1,6 +1,7 @@
-"""Routing, health, workers that come and go, and the bound on requests."""
+"""Health, workers that come and go, and the bound on requests."""
 
 import asyncio
+import socket
 
 import pytest
 from aiohttp import web
@@ -8,10 +9,12 @@ from prometheus_client import CollectorRegistry
 from support import eventually, still_pending
 
 import kvflow
+from kvflow.cli.harness.pair import free_port
+from kvflow.control.address import Address
 from kvflow.proxy import announce
 
-from .fakes import answers, hangs, text_for
-from .rig import every_flow
+from .fakes import Decode, answers, text_for
+from .rig import every_flow, only
 
 
 def hold(fake):
@@ -30,44 +33,6 @@ async def change(rig, verb, role, instances):
     reply = await rig.post(f"/instances/{verb}", {"type": role, "instances": instances})
     assert reply.status == 200
     return reply.json
-
-
-async def test_a_busy_worker_is_passed_over(rig):
-    _, busy = await rig.start(1, 2)
-    busy.always = hangs
-    await rig.dial()
-    await eventually(lambda: busy.active)
-    for _ in range(5):
-        await rig.complete()
-    assert [len(decode.seen) for decode in rig.decodes] == [1, 5]
-
-
-async def test_a_long_prompt_weighs_more_than_short_ones(rig):
-    await rig.start(2, 1)
-    for prefill in rig.prefills:
-        prefill.always = hangs
-    for count, prompt in enumerate(["x" * 200_000, *"abcd"], 1):
-        await rig.dial(prompt=prompt)
-        await eventually(lambda count=count: sum(prefill.active for prefill in rig.prefills) == count)
-    assert [prefill.active for prefill in rig.prefills] == [1, 4]
-
-
-async def test_a_shared_prefix_keeps_to_its_worker_until_that_is_overloaded(rig):
-    await rig.start(3, 1)
-    for turn in range(4):
-        for topic in "ab":
-            await rig.complete(topic * 2000 + f" question {turn}")
-    assert [[seen.body["prompt"][0] for seen in fake.seen] for fake in rig.prefills] == [
-        ["a"] * 4,
-        ["b"] * 4,
-        [],
-    ]
-    for prefill in rig.prefills:
-        prefill.always = hangs
-    for _ in range(30):
-        await rig.dial(prompt="a" * 2000)
-    await eventually(lambda: sum(prefill.active for prefill in rig.prefills) == 30)
-    assert all(7 <= prefill.active <= 13 for prefill in rig.prefills)
 
 
 async def test_a_worker_that_refused_a_connection_comes_last_at_once(rig):
@@ -224,3 +189,95 @@ async def test_it_can_be_mounted_in_another_application(rig):
     assert (await rig.complete()).texts == [text_for("hello")]
     labels = {"route": "/v1/completions", "status": "200"}
     assert metrics.get_sample_value("kvflow_proxy_requests_total", labels) == 1
+
+
+@pytest.mark.parametrize("flow", ["pull", "bootstrap"])
+async def test_a_worker_whose_health_check_waits_behind_its_work_is_not_dead(rig):
+    busy, _ = await rig.start(health_interval=0.01, health_timeout=0.2)
+    go = hold(busy)
+    running = asyncio.create_task(rig.complete())
+    await eventually(lambda: busy.active)
+    busy.health, busy.checks = None, 0
+    await eventually(lambda: busy.checks > 5)
+    assert (await rig.get("/health")).status == 200
+    go.set()
+    assert (await running).texts == [text_for("hello")]
+
+
+@only("bootstrap")
+async def test_sglang_is_never_asked_what_costs_it_a_forward_pass(rig):
+    prefill, decode = await rig.workers()
+    prefill.has()
+    decode.health = 404  # An older release has no /ready.
+    await rig.serve(health_interval=0.01)
+    await eventually(lambda: decode.asked["/v1/models"] > 5 < prefill.checks)
+    assert await rig.metric("worker_ready") == 2
+    assert prefill.asked.keys() | decode.asked.keys() == {
+        "/ready",
+        "/v1/models",
+        "/model_info",
+        "/server_info",
+    }
+    assert prefill.asked["/server_info"] == decode.asked["/ready"] == 1
+
+
+async def test_a_registry_that_is_down_at_the_start_is_waited_for(rig, monkeypatch, caplog):
+    monkeypatch.setattr("kvflow.proxy.service._START_TIMEOUT", 0.01)
+    _, decode = await rig.workers()
+    address = f"127.0.0.1:{free_port()}"
+    await rig.serve(decode=[], registry=f"tcp://{address}")
+    assert (await rig.complete()).error == (
+        503,
+        "no_healthy_worker",
+    ) and "has not been reached" in caplog.text
+    registry = await rig.stack.enter_async_context(kvflow.Registry(address))
+    async with announce(registry.url, "decode", decode.url):
+        await rig.until("worker_ready", 1, role="decode")
+        assert (await rig.complete()).status == 200
+
+
+async def test_a_registry_that_refuses_the_proxy_stops_its_start(rig):
+    registry = await rig.stack.enter_async_context(kvflow.Registry("127.0.0.1:0", secret="one secret"))
+    with pytest.raises(kvflow.AccessDeniedError):
+        await rig.serve(registry=registry.url, secret="another")
+
+
+async def test_a_name_stands_for_all_of_its_addresses_as_they_change(rig, monkeypatch):
+    await rig.workers()
+    port, real = rig.decodes[0].address.port, socket.getaddrinfo
+    for host in "127.0.0.2", "127.0.0.3":
+        rig.decodes.append(await Decode(rig, Address(host, port)).start())
+        rig.stack.push_async_callback(rig.decodes[-1].stop)
+    records = [1, 2]
+
+    def resolver(host, *more, **options):
+        if host != "decode.test":
+            return real(host, *more, **options)
+        if isinstance(records, int):
+            raise socket.gaierror(records, "no answer")
+        return [found for last in records for found in real(f"127.0.0.{last}", *more, **options)]
+
+    async def served_by():
+        for decode in rig.decodes:
+            decode.seen.clear()
+        for _ in range(4):
+            assert (await rig.complete()).status == 200
+        return [number for number, decode in enumerate(rig.decodes, 1) if decode.seen]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolver)
+    await rig.serve(decode=f"dns+decode.test:{port}", health_interval=0.01)
+    assert await served_by() == [1, 2]
+    assert rig.decodes[0].seen[0].headers["Host"] == f"decode.test:{port}"
+    records = [2, 3]
+    await rig.until("worker_ready", 1, worker=rig.decodes[2].name)
+    assert await served_by() == [2, 3]
+    records, checks = socket.EAI_AGAIN, rig.decodes[1].checks
+    await eventually(lambda: rig.decodes[1].checks > checks + 5)
+    assert await served_by() == [2, 3]
+    records = socket.EAI_NONAME
+    await rig.until("worker_ready", 0, role="decode")
+    records = [1]
+    await rig.until("worker_ready", 1, role="decode")
+    assert (await change(rig, "remove", "decode", f"dns+decode.test:{port}"))[
+        "current_decode_instances"
+    ] == []

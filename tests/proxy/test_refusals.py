@@ -36,10 +36,9 @@ async def test_a_body_that_is_not_a_json_object_is_a_400(rig):
     assert prefill.seen == []
 
 
-async def test_a_body_that_does_not_match_its_encoding_is_a_400(rig, caplog):
+async def test_a_body_that_does_not_match_its_encoding_is_a_400(rig):
     await rig.start()
-    caplog.set_level("CRITICAL", "aiohttp.server")  # It logs the same fault when it reads on.
-    for encoding in "gzip", "br", "zstd":  # Without their packages, aiohttp's parser refuses the last two.
+    for encoding in "gzip", "deflate", "br":
         headers = {"Content-Encoding": encoding}
         reply = await rig.request("POST", COMPLETIONS, data=b'{"prompt": "a"}', headers=headers)
         assert reply.error == (400, "invalid_request") and "Encoding" in reply.json["error"]["message"]
@@ -47,7 +46,7 @@ async def test_a_body_that_does_not_match_its_encoding_is_a_400(rig, caplog):
 
 async def test_a_request_that_cannot_be_parsed_is_a_400_and_stays_out_of_the_log(rig, caplog):
     await rig.start()
-    headers = {"Authorization": "Bearer " + "sesame" * 2000}
+    headers = {"Authorization": "Bearer " + "sesame" * 20_000}
     assert (await rig.request("POST", COMPLETIONS, headers=headers)).error == (400, "invalid_request")
     assert "sesame" not in caplog.text
 

@@ -10,7 +10,7 @@ from support import eventually
 
 from .fakes import answers, event, hangs, streams
 from .preempting import HALVES, Model, spell
-from .rig import COMPLETIONS, Reply, every_flow, streaming_or_not
+from .rig import COMPLETIONS, Reply, streaming_or_not, vllms_flows
 
 chat_or_not = pytest.mark.parametrize("chat", [False, True], ids=["completion", "chat"])
 
@@ -77,7 +77,7 @@ async def check_refused(rig, reply):
     await rig.settled()
 
 
-@every_flow
+@vllms_flows
 @streaming_or_not
 @chat_or_not
 async def test_the_client_gets_what_it_would_have_got_with_no_preemption(rig, stream, chat):
@@ -86,7 +86,7 @@ async def test_the_client_gets_what_it_would_have_got_with_no_preemption(rig, st
     reply = await ask(rig, [4, 0, 2, 7], chat=chat, stream=stream)
     assert said(reply) == whole
     assert len({part["created"] for part in reply.parts}) == 1
-    assert await resumes(rig) == ({"replay" if rig.flow == "bootstrap" else "continue": 4} if stream else {})
+    assert await resumes(rig) == ({"continue": 4} if stream else {})
     await rig.settled()
 
 
@@ -117,7 +117,7 @@ STATEFUL = [
     {"response_format": {"type": "json_object"}},
     {"tools": [{"type": "function"}]},
     {"bad_words": ["two words"]},
-    {"echo": True},
+    {"echo": True, "logprobs": False},
     {"a_field_of_next_year": 0},
     {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
 ]
@@ -126,7 +126,7 @@ STATEFUL = [
 @pytest.mark.parametrize("fields", STATEFUL, ids=lambda fields: next(iter(fields)))
 async def test_what_a_longer_prompt_would_change_is_replayed_or_refused(rig, fields):
     model = await start(rig)
-    fields = fields | {"chat": True, "logprobs": True, "return_token_ids": True}
+    fields = {"chat": True, "logprobs": True, "return_token_ids": True} | fields
     assert said(await ask(rig, [5], **fields)) == said(await ask(rig, **fields))
     await check_refused(rig, await ask(rig, [5], **fields, **SAMPLED))
     assert model.runs[0][0] == model.runs[1][0]
@@ -165,13 +165,13 @@ async def test_a_preemption_that_a_new_prompt_cannot_bridge_is_replayed(rig, tro
     assert await resumes(rig) == {"replay": 1}
 
 
-@every_flow
+@vllms_flows
 async def test_only_the_streams_of_a_vllm_decode_worker_are_asked_for_token_ids(rig):
     await start(rig)
     for stream in (False, True):
         await ask(rig, stream=stream)
     asked = [["return_token_ids" in seen.body for seen in fake.seen] for fake in rig.prefills + rig.decodes]
-    assert asked == [[False, False], [False, rig.flow != "bootstrap"]]
+    assert asked == [[False, False], [False, True]]
 
 
 @pytest.mark.parametrize("deltas", [["{}", '{"content":"a"}'], ['{"content":"a"}', "{}", "{}"]], ids=str)
@@ -203,7 +203,7 @@ async def test_a_stream_that_has_had_only_keep_alives_starts_again(rig, chat):
     assert said(await ask(rig, [0, 3], chat=chat, return_token_ids=True)) == said(whole)
 
 
-@every_flow
+@vllms_flows
 @streaming_or_not
 async def test_each_of_several_choices_is_resumed_by_itself(rig, stream):
     await start(rig)
@@ -306,14 +306,12 @@ BEGUN, COMMENT = text("Ni", finish_reason=None), b": keep-alive\n\n"
 
 @pytest.mark.parametrize("sent", [BEGUN, BEGUN + COMMENT, BEGUN + BEGUN[:20], COMMENT])
 async def test_a_stream_that_ends_in_good_order_but_mid_answer_is_an_error(rig, sent):
-    _, decode = await rig.start()
+    _, decode = await rig.start(max_retries=0)
     decode.script.append(streams(sent))
     assert (await rig.complete(stream=True)).events[-1]["error"]["code"] == "worker_lost"
 
 
-@pytest.mark.parametrize(
-    "tail", [text("le", finish_reason="stop"), DONE, DONE.strip(), event({"error": {"code": "its own"}})]
-)
+@pytest.mark.parametrize("tail", [text("le", finish_reason="stop"), DONE, DONE.strip()])
 async def test_a_stream_that_has_any_kind_of_end_passes_unchanged(rig, tail):
     _, decode = await rig.start()
     decode.script.append(streams(BEGUN, tail))

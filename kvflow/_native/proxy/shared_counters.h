@@ -2,7 +2,6 @@
 // process had counted can be taken away.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -22,23 +21,13 @@ class SharedCounters {
 
   int64_t total(size_t column) const {
     int64_t sum = 0;
-    for (size_t row = 0; row < rows_; ++row) sum += at(row, column);
+    for (size_t row = 0; row < rows_; ++row) {
+      sum += __atomic_load_n(memory_ + row * columns_ + column, __ATOMIC_SEQ_CST);
+    }
     return sum;
   }
 
-  void raise_to(size_t column, int64_t value) { __atomic_store_n(own_ + column, value, __ATOMIC_RELAXED); }
-
-  int64_t highest(size_t column) const {
-    int64_t most = 0;
-    for (size_t row = 0; row < rows_; ++row) most = std::max(most, at(row, column));
-    return most;
-  }
-
  private:
-  int64_t at(size_t row, size_t column) const {
-    return __atomic_load_n(memory_ + row * columns_ + column, __ATOMIC_SEQ_CST);
-  }
-
   int64_t *memory_ = nullptr, *own_ = nullptr;
   size_t rows_ = 0, columns_ = 0;
 };

@@ -18,7 +18,7 @@ class Pool:
     def __init__(self, workers: Iterable[Worker], model: str | None = None) -> None:
         everyone, self._model = list(workers), model
         self.workers = {role: [each for each in everyone if each.role == role] for role in ROLES}
-        # For each worker, those of the other role that have its weights. Workers that say the same share a list.
+        # For each worker, those of the other role that have its weights. Alike workers share a list.
         self.partners: dict[Worker, list[Worker]] = {}
         kinds: dict[object, list[Worker]] = {}
         for worker in everyone:
@@ -65,22 +65,22 @@ class Fleet:
 
     def pool(self, model: str | None) -> Pool:
         """Raises Failure if the model is not known, and there are several."""
-        if pool := self._pools.get(model):
+        name = model
+        if name and name not in self._models:
+            base = name.partition(":")[0]  # As SGLang names an adapter.
+            name = base if base in self._models else None
+        if pool := self._pools.get(name):
             return pool
         listings = [models for each in self.workers.values() if (models := each.state.description.models)]
-        workers = [worker for worker in self.workers.values() if worker.ready]
-        if model in self._models:
-            workers = [each for each in workers if model in (each.state.description.models or {model})]
-        elif model and (base := model.partition(":")[0]) in self._models:  # As SGLang names an adapter.
-            return self.pool(base)
-        elif not listings or frozenset.intersection(*listings):  # The answer is then the workers' to give.
-            if model is not None:  # Clients may send any number of names.
-                return self.pool(None)
-        elif model is None:
-            raise bad_request("the proxy serves several models, so a request must name its model")
-        else:
+        # With one model, what another name means is for its workers to say.
+        if name is None and listings and not frozenset.intersection(*listings):
+            if model is None:
+                raise bad_request("the proxy serves several models, so a request must name its model")
             raise ProxyError(404, "model_not_found", f"no worker serves the model {model!r:.200}")
-        return self._pools.setdefault(model, Pool(workers, model))
+        workers = [
+            each for each in self.workers.values() if each.ready and (name is None or each.serves(name))
+        ]
+        return self._pools.setdefault(name, Pool(workers, name))
 
     def set(self, state: State) -> Worker:
         worker = self.workers.get(key := (state.role, state.url.name))

@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
 
     @property
     def silent(self) -> bool:
-        """A timeout, or no route. A refused connection is not: a stopping server still finishes its requests."""
+        """A timeout, or no route. A refused connection is not: a stopping server finishes its requests."""
         cause = self.problem and self.problem.__cause__
         no_route = isinstance(cause, OSError) and cause.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH)
         return no_route or isinstance(cause, TimeoutError)

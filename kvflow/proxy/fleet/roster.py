@@ -143,13 +143,15 @@ class Roster:
             log.info("%s is healthy", worker)
         if verdict.busy and not state.busy:
             log.warning("%s is too busy to answer its health check, and comes last in line", worker)
-        before = state.description
-        if not state.healthy or (before.path or said.path, before.version or said.version) != (
-            said.path,
-            said.version,
+        peers = [rank.computed for each in self._fleet.ready(worker.role) for rank in each.ranks]
+        self.update(worker, healthy=True, frozen=False, busy=verdict.busy, description=said)
+        if not state.healthy or (said.path, said.version) != (
+            state.description.path,
+            state.description.version,
         ):
             self.update(worker, cache_id=new_cache_id())
-        self.update(worker, healthy=True, frozen=False, busy=verdict.busy, description=said)
+            for rank in worker.ranks:  # Or it would win every tie until it had caught up with them.
+                rank.add_computed(min(peers, default=0) - rank.computed)
         return verdict
 
     async def _monitor(self, worker: Worker, max_checks: int | None, looked: asyncio.Future[None]) -> None:

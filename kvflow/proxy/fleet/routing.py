@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..._native import Prefixes, PrefixTable
+from ..._native import PREFIX_BLOCK_NBYTES, Prefixes, PrefixTable
 from ..request import Request
 from ..urls import ROLES, Role
 from .workers import NBYTES_PER_TOKEN, Rank, Worker
@@ -45,23 +45,26 @@ def place(request: Request, workers: list[Worker], table: PrefixTable) -> tuple[
     seen = prefixes.match([rank.cache for rank in ranks])
     chosen = _cheapest(ranks, _worth(seen, prefixes, len(prompt), role), costs) if len(ranks) > 1 else 0
     rank, new_nbytes = ranks[chosen], len(prompt) - seen[chosen]
-    rank.picked(new_nbytes)
+    rank.add_computed(1 + new_nbytes // PREFIX_BLOCK_NBYTES)
     prefixes.remember(rank.cache)
     # Decode reads all of its prompt's KV at each step, cached or not.
     nbytes = new_nbytes if role == "prefill" and prompt else len(prompt) or request.nbytes
-    return rank, costs.call + nbytes // NBYTES_PER_TOKEN
+    return rank, load_of(role, nbytes)
+
+
+def load_of(role: Role, nbytes: int) -> int:
+    return _COSTS[role].call + nbytes // NBYTES_PER_TOKEN
 
 
 def _worth(seen: list[int], prefixes: Prefixes, nbytes: int, role: Role) -> list[int]:
     """What each rank's match counts for. Or the first to see a system prompt would get every chat."""
-    if 0 < (longest := max(seen)) < nbytes:
-        if prefixes.count_fork(longest, ROLES.index(role)) >= _FORKS_PER_COPY * seen.count(longest):
-            return [0] * len(seen)
-    return seen
+    longest = max(seen)
+    forks = prefixes.count_fork(longest, ROLES.index(role)) if 0 < longest < nbytes else 0
+    return seen if forks < _FORKS_PER_COPY * seen.count(longest) else [0] * len(seen)
 
 
 def _cheapest(ranks: list[Rank], seen: list[int], costs: _Costs) -> int:
-    """Ties go round robin."""
+    """A tie goes to the one that has computed least, so that the caches fill evenly."""
     longest = max(seen)
     each = [
         rank.load
@@ -70,4 +73,4 @@ def _cheapest(ranks: list[Rank], seen: list[int], costs: _Costs) -> int:
         for rank, nbytes in zip(ranks, seen, strict=True)
     ]
     least = min(each)
-    return min((at for at, cost in enumerate(each) if cost == least), key=lambda at: ranks[at].last_picked)
+    return min((at for at, cost in enumerate(each) if cost == least), key=lambda at: ranks[at].computed)

@@ -1,6 +1,5 @@
 """A worker and its data-parallel ranks. Their counts are those of all the proxy's processes."""
 
-import time
 from typing import NamedTuple
 
 from ..._native import PREFIX_BLOCK_NBYTES, SharedCounters
@@ -15,7 +14,7 @@ NBYTES_PER_TOKEN = 4
 
 # The counters in a worker's slot: its own, and then each rank's.
 _ERRORS, _FAILURES, _FIRST_RANK = range(3)
-_LOAD, _BLOCKS_COMPUTED, _LAST_PICKED, _RANK_SIZE = range(4)
+_LOAD, _COMPUTED, _RANK_SIZE = range(3)
 _MAX_RANKS = (SLOT_SIZE - _FIRST_RANK) // _RANK_SIZE
 _NO_LIMIT = (1 << 31) - 1
 
@@ -87,6 +86,10 @@ class Worker(UpstreamServer):
         counter = self.first_counter + _FAILURES
         self.counters.add(counter, failing - self.counters.total(counter))
 
+    def serves(self, model: str) -> bool:
+        models = self.state.description.models
+        return model in models or not models
+
     def has_rank(self, number: int) -> bool:
         ranks = self.state.description.size.ranks
         return number < ranks or not ranks
@@ -124,14 +127,14 @@ class Rank:
         self._counters.add(self._first + _LOAD, tokens)
 
     @property
-    def last_picked(self) -> int:
-        return self._counters.highest(self._first + _LAST_PICKED)
+    def computed(self) -> int:
+        """The blocks that have gone into its cache."""
+        return self._counters.total(self._first + _COMPUTED)
+
+    def add_computed(self, blocks: int) -> None:
+        self._counters.add(self._first + _COMPUTED, blocks)
 
     @property
     def cache(self) -> tuple[int, int, int]:
         """As `Prefixes` takes it."""
-        return self._cache_id, self._counters.total(self._first + _BLOCKS_COMPUTED), self._blocks
-
-    def picked(self, new_nbytes: int) -> None:
-        self._counters.raise_to(self._first + _LAST_PICKED, time.monotonic_ns())
-        self._counters.add(self._first + _BLOCKS_COMPUTED, new_nbytes // PREFIX_BLOCK_NBYTES)
+        return self._cache_id, self.computed, self._blocks

@@ -3,8 +3,10 @@
 import abc
 import asyncio
 import contextlib
+import logging
 from collections.abc import Awaitable, Callable
 
+from ..._util.log import Throttle
 from ..._util.tasks import Tasks
 from ...control.address import Address
 from ..answers import Answer
@@ -14,7 +16,7 @@ from ..context import Context
 from ..engines import VLLM
 from ..exchange import Exchange
 from ..fleet.workers import NBYTES_PER_TOKEN
-from ..joining import wants_prompt_logprobs, with_cached_tokens, with_prompt_logprobs
+from ..joining import has_cached_tokens, wants_prompt_logprobs, with_cached_tokens, with_prompt_logprobs
 from ..urls import Role, Url
 from .dialling import DialTarget
 
@@ -30,6 +32,7 @@ class Flow(abc.ABC):
         self.context = context
         self._settings = context.settings
         self._tasks = Tasks("kvflow-proxy")
+        self._warnings = Throttle(logging.WARNING)
 
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
         """Closing `stack` waits for the work that requests have left behind."""
@@ -37,14 +40,15 @@ class Flow(abc.ABC):
 
     async def begin(self, attempt: Attempt) -> Answer:
         """Make one try, and return when the decode worker begins to answer. Raises Failure."""
-        protocol, with_logprobs = attempt.request.protocol, wants_prompt_logprobs(attempt.request)
-        # For the prompt's log-probabilities, vLLM's decode computes the whole prompt anyway.
-        if attempt.only or (self.engine is VLLM and (with_logprobs or self._skips_prefill(attempt))):
-            return await attempt.ask_alone("decode")
+        protocol = attempt.request.protocol
+        if cause := self._why_decode_alone(attempt):
+            answer = await attempt.ask_alone("decode")
+            self.context.metric_set.count("proxy_skipped_prefills", cause)
+            return answer
         answer = await self.hand_over(attempt)
-        if attempt.prefill and protocol.prompt_usage and (answer.rest or b'"cache' in answer.body):
+        if attempt.prefill and protocol.prompt_usage and (answer.rest or has_cached_tokens(answer.body)):
             answer = await with_cached_tokens(answer, attempt.first_prefill or attempt.prefill, protocol)
-        if attempt.prefill and with_logprobs:
+        if attempt.prefill and wants_prompt_logprobs(attempt.request):
             answer = await with_prompt_logprobs(answer, attempt.prefill, protocol)
         return answer
 
@@ -62,20 +66,29 @@ class Flow(abc.ABC):
     def _given(self, role: Role) -> list[Url]:
         return [url for its_role, url in self._settings.given if its_role == role]
 
-    def _skips_prefill(self, attempt: Attempt) -> bool:
-        request, least = attempt.request, self._settings.min_prefill_tokens
-        return bool(
-            (not self.serves_background and request.value("background"))
-            or (least and len(request.prompt) < least * NBYTES_PER_TOKEN)
-            or (
-                self._settings.prefill_optional
-                and all(each.failing for each in attempt.pool.paired["prefill"])
-            )
-        )
+    def _why_decode_alone(self, attempt: Attempt) -> str | None:
+        request, settings = attempt.request, self._settings
+        if attempt.only:
+            return "stored_response"
+        if self.engine is not VLLM:
+            return None
+        if wants_prompt_logprobs(request):  # For those, decode computes the whole prompt anyway.
+            return "prompt_logprobs"
+        if not self.serves_background and request.value("background"):
+            return "background"
+        if (
+            settings.min_prefill_tokens
+            and len(request.prompt) < settings.min_prefill_tokens * NBYTES_PER_TOKEN
+        ):
+            return "short_prompt"
+        if settings.prefill_optional and all(each.failing for each in attempt.pool.paired["prefill"]):
+            self._warnings.log("no prefill worker is up for request %s, so decode does without", request.id)
+            return "no_prefill_worker"
+        return None
 
 
 def run_beside(attempt: Attempt, prefill: Call, decode: Call) -> None:
-    """Prefill's failure is decode's too, which would wait for blocks that never come, unless it has a token."""
+    """Until decode has a token, it fails if prefill does. Or it would wait for blocks that never come."""
 
     def pass_on_failure() -> None:
         if not decode.answered and (failure := prefill.failure()):

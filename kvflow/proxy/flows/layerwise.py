@@ -3,12 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
-import logging
 import re
 import weakref
 from collections.abc import Awaitable, Callable
 
-from ..._util.log import Throttle
 from ...control.address import Address
 from ...errors import InvalidArgumentError
 from ..answers import Answer
@@ -50,7 +48,6 @@ class Layerwise(Flow):
         super().__init__(context)
         self._pending: dict[str, _Pending] = {}
         self._have_called: weakref.WeakSet[Worker] = weakref.WeakSet()
-        self._warnings = Throttle(logging.WARNING)
         # Separate, since requests that have filled the main budget need their callbacks in order to end.
         self._budget = Budget(context.settings.max_body_nbytes, context.team.shared.counters, CALLBACK_NBYTES)
         context.team.procedures["prefill"] = self._prefill

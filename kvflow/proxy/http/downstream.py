@@ -54,11 +54,11 @@ class Downstream(abc.ABC):
 
     @abc.abstractmethod
     def respond(self, status: int, headers: bytes, body: bytes) -> asyncio.Future[None] | None:
-        """Send a whole answer. Like the two calls below, it gives a future if the client is behind."""
+        """Send a whole answer. Like the calls below, it gives a future if the client is behind."""
 
     @abc.abstractmethod
-    def begin(self, headers: bytes) -> None:
-        """Start a stream."""
+    def begin(self, headers: bytes, chunk: bytes) -> asyncio.Future[None] | None:
+        """Start a stream. No chunk may be empty."""
 
     @abc.abstractmethod
     def write(self, chunk: bytes) -> asyncio.Future[None] | None: ...

@@ -62,10 +62,14 @@ class _Request(Downstream):
     def respond(self, status: int, headers: bytes, body: bytes) -> asyncio.Future[None]:
         self.response.set_status(status)
         self.response.content_length = self.sent_nbytes = len(body)
-        self.begin(headers)
+        self._add(headers)
         return self._in_turn(self.response.write_eof, b"" if self.method == "HEAD" else body)
 
-    def begin(self, headers: bytes) -> None:
+    def begin(self, headers: bytes, chunk: bytes) -> asyncio.Future[None]:
+        self._add(headers)
+        return self.write(chunk)
+
+    def _add(self, headers: bytes) -> None:
         self.sent_nbytes += len(headers)
         for line in headers.splitlines():
             name, _, value = line.decode(errors="replace").partition(": ")
@@ -79,7 +83,7 @@ class _Request(Downstream):
         return self._in_turn(self.response.write_eof, b"")
 
     def _in_turn(self, write: Callable[[bytes], Awaitable[None]], data: bytes) -> asyncio.Future[None]:
-        """A sink may be called again before its last future is done, and aiohttp takes one write at a time."""
+        """A sink may be called again before its last future is done, but aiohttp takes one at a time."""
 
         async def after(earlier: asyncio.Future[None] | None) -> None:
             if earlier:

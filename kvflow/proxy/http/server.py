@@ -6,7 +6,6 @@ import http
 import socket
 import time
 import zlib
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, cast
 
@@ -31,6 +30,10 @@ _LINGER = 10.0
 # How long requests that a drain has aborted get to send their errors.
 _SHUTDOWN_TIMEOUT = 1.0
 
+# A smaller body is copied, so that it goes in one write with its head.
+_MAX_COPIED_NBYTES = 64 << 10
+
+_CHUNK = b"%x\r\n%b\r\n"
 _PHRASES = {status.value: status.phrase.encode() for status in http.HTTPStatus}
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 
@@ -41,13 +44,15 @@ async def serving(handler: Handler, listeners: list[socket.socket]) -> AsyncIter
     loop = asyncio.get_running_loop()
     connections: set[_Connection] = set()
 
-    def close_idle() -> None:
-        nonlocal sweep
-        for connection in [each for each in connections if each.idle_since < time.monotonic() - _MAX_IDLE]:
-            connection.transport.abort()
-        sweep = loop.call_later(_MAX_IDLE / 60, close_idle)
+    async def close_idle() -> None:
+        while True:
+            await asyncio.sleep(_MAX_IDLE / 60)
+            for connection in [
+                each for each in connections if each.idle_since < time.monotonic() - _MAX_IDLE
+            ]:
+                connection.transport.abort()
 
-    sweep, servers = loop.call_later(0, close_idle), []
+    sweep, servers = asyncio.create_task(close_idle(), name="kvflow-proxy"), []
     try:
         for sock in listeners:
             made = loop.create_server(lambda: _Connection(handler, connections), sock=sock, backlog=BACKLOG)
@@ -64,11 +69,23 @@ async def serving(handler: Handler, listeners: list[socket.socket]) -> AsyncIter
             tasks = [each.task for each in connections if each.task]
             for connection in list(connections):
                 connection.shut()
-        if tasks:
-            await asyncio.wait(tasks)
+        await asyncio.wait([sweep, *tasks])
 
 
 class _Connection(asyncio.Protocol):
+    __slots__ = (
+        *(
+            "__weakref__",
+            "_arriving",
+            "_connections",
+            "_handler",
+            "_head_nbytes",
+            "_lines",
+            "_loop",
+            "_parser",
+        ),
+        *("_paused", "_url", "_waiting", "_writers", "idle_since", "task", "transport"),
+    )
     transport: asyncio.Transport
 
     def __init__(self, handler: Handler, connections: set["_Connection"]) -> None:
@@ -81,7 +98,7 @@ class _Connection(asyncio.Protocol):
         self._lines: list[tuple[bytes, bytes]] = []
         self._head_nbytes = 0  # All that has come since the last head or piece of a body, so trailers too.
         self._arriving: _Request | None = None
-        self._waiting: deque[_Request] = deque()
+        self._waiting: list[_Request] = []
         self._writers: list[asyncio.Future[None]] | None = None  # While the client is behind.
         self._paused = False
 
@@ -170,7 +187,7 @@ class _Connection(asyncio.Protocol):
             self.pause_reading()
         else:
             self.idle_since = float("inf")
-            self.task = self._loop.create_task(self._serve(self._waiting.popleft()), name="kvflow-proxy")
+            self.task = self._loop.create_task(self._serve(self._waiting.pop(0)), name="kvflow-proxy")
 
     async def _serve(self, request: "_Request") -> None:
         try:
@@ -306,17 +323,21 @@ class _Request(Downstream):
     def respond(self, status: int, headers: bytes, body: bytes) -> asyncio.Future[None] | None:
         head = self._head(status, b"%bContent-Length: %d\r\n" % (headers, len(body)))
         self.sent_nbytes, self.answered = len(head) + len(body), True
-        self.connection.send(head)
-        return self.connection.send(b"" if self.method == "HEAD" else body)
+        if self.method == "HEAD":
+            return self.connection.send(head)
+        if len(body) > _MAX_COPIED_NBYTES:
+            self.connection.send(head)
+            return self.connection.send(body)
+        return self.connection.send(head + body)
 
-    def begin(self, headers: bytes) -> None:
+    def begin(self, headers: bytes, chunk: bytes) -> asyncio.Future[None] | None:
         head = self._head(200, headers + b"Transfer-Encoding: chunked\r\n" * self._chunked)
-        self.sent_nbytes = len(head)
-        self.connection.send(head)
+        self.sent_nbytes = len(head) + len(chunk)
+        return self.connection.send(head + (_CHUNK % (len(chunk), chunk) if self._chunked else chunk))
 
     def write(self, chunk: bytes) -> asyncio.Future[None] | None:
         self.sent_nbytes += (nbytes := len(chunk))
-        return self.connection.send(b"%x\r\n%b\r\n" % (nbytes, chunk) if self._chunked else chunk)
+        return self.connection.send(_CHUNK % (nbytes, chunk) if self._chunked else chunk)
 
     def end(self) -> asyncio.Future[None] | None:
         self.answered = True

@@ -102,8 +102,11 @@ class UpstreamServer:
 
 
 class _Connection(asyncio.Protocol):
+    __slots__ = ("request", "transport")
     transport: asyncio.Transport
-    request: "UpstreamRequest | None" = None
+
+    def __init__(self) -> None:
+        self.request: UpstreamRequest | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -122,24 +125,27 @@ class _Connection(asyncio.Protocol):
 class UpstreamRequest:
     """One request and its answer. It has one reader at a time, and lasts until it is answered or closed."""
 
-    status = 0
-    headers = b""
-    streams = False  # The answer is a successful event stream.
-    framed = False  # It has a length or chunks. Otherwise it ends when the connection does.
-    complete = False
-    ended = False
-    paced = True  # A stream that nobody reads holds up its server.
-    error: Exception | None = None
-
-    _connection: _Connection | None = None
-    _reader: asyncio.Future[None] | None = None
-    _sink: Sink | None = None
-    _from_sink: asyncio.Future[None] | Exception | None = None
-    _declared_nbytes = 0
-    _paused = _half_closed = _keep_alive = False
+    __slots__ = (
+        *("_connection", "_declared_nbytes", "_from_sink", "_half_closed", "_head_nbytes", "_keep_alive"),
+        *("_last_heard", "_lines", "_parser", "_paused", "_reader", "_sink", "_unread", "_unread_nbytes"),
+        *("complete", "ended", "error", "framed", "headers", "paced", "server", "status", "streams"),
+    )
 
     def __init__(self, server: UpstreamServer) -> None:
         self.server = server
+        self.status = 0
+        self.headers = b""
+        self.streams = False  # The answer is a successful event stream.
+        self.framed = False  # It has a length or chunks. Otherwise it ends when the connection does.
+        self.paced = True  # A stream that nobody reads holds up its server.
+        self.complete = self.ended = False
+        self.error: Exception | None = None
+        self._connection: _Connection | None = None
+        self._reader: asyncio.Future[None] | None = None
+        self._sink: Sink | None = None
+        self._from_sink: asyncio.Future[None] | Exception | None = None
+        self._declared_nbytes = 0
+        self._paused = self._half_closed = self._keep_alive = False
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._lines: list[bytes] = []
         self._unread: list[bytes] = []
@@ -290,21 +296,17 @@ class UpstreamRequest:
             self._resume_reading()
             self._end(reusable=self._keep_alive and not self._half_closed)
         elif self._sink and self._unread:
-            self._push(self._sink)
+            try:
+                self._from_sink = self._sink(self._take())
+            except Exception as error:
+                self._from_sink = error
+            if self._from_sink:  # The reader is woken only if it has something to wait for, or to raise.
+                self._sink = None
+                self._wake()
         elif self.streams and self._unread:
             if self.paced and self._unread_nbytes > _MAX_UNREAD_NBYTES:
                 self._paused = True
                 self._connection.transport.pause_reading()
-            self._wake()
-
-    def _push(self, sink: Sink) -> None:
-        """The reader is woken only if it has something to wait for, or to raise."""
-        try:
-            self._from_sink = sink(self._take())
-        except Exception as error:
-            self._from_sink = error
-        if self._from_sink:
-            self._sink = None
             self._wake()
 
     def _refuse(self, excess: str) -> None:

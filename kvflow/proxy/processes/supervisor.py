@@ -46,7 +46,7 @@ class Supervisor(Team):
 
     @contextlib.asynccontextmanager
     async def followers(self, listeners: list[list[socket.socket]]) -> AsyncIterator[None]:
-        """The leader keeps their sockets open too, so that connections wait for one that is being replaced."""
+        """The leader keeps their sockets too, so that connections wait for one that is being replaced."""
         tasks = Tasks("kvflow-proxy")
         try:
             for index in range(1, self.size):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..._native import contains
 from ..answers import start_of_event
 from ..events import Event, encode_event, object_at, objects_at
 from ..failures import bad_answer
@@ -29,7 +30,7 @@ class Fragment(NamedTuple):
 
 
 def has_preemption(data: bytes) -> bool:
-    return b'"recomputed"' in data and bool(_PREEMPTION.search(data))
+    return contains(data, b'"recomputed"') and bool(_PREEMPTION.search(data))
 
 
 def split_at_preemption(chunk: bytes) -> tuple[bytes, bytes]:
@@ -42,7 +43,7 @@ def split_at_preemption(chunk: bytes) -> tuple[bytes, bytes]:
 
 def without_token_ids(chunk: bytes) -> bytes:
     """What vLLM would have sent if it had not been asked for them, which may be nothing."""
-    if b'"delta":{},' in chunk:  # A parser is holding its text back.
+    if contains(chunk, b'"delta":{},'):  # A parser is holding its text back.
         chunk = _ONLY_TOKEN_IDS.sub(b"", chunk)
     return _TOKEN_IDS.sub(b'token_ids":null', chunk)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from collections.abc import Awaitable
 
 from ..._util.log import log
 from ..answers import Answer, play
@@ -34,20 +35,24 @@ class _Preempted(Exception):
     """Its argument is a stream's events from the preemption on."""
 
 
-class ResumableAnswer:
-    """For a protocol that has choices."""
+def answer_for(attempt: Attempt, flow: Flow) -> Awaitable[Answer]:
+    """Like `Flow.begin`, but with retries, and an answer that vLLM preempts is resumed."""
+    if flow.engine is VLLM and attempt.request.protocol.has_choices:
+        return _ResumableAnswer(flow, attempt).begin()
+    return attempt.run(flow.begin)
 
+
+class _ResumableAnswer:
     __slots__ = ("_attempt", "_flow", "_hides_ids", "_request", "_resumes", "_transcript")
     _transcript: Transcript
 
     def __init__(self, flow: Flow, attempt: Attempt) -> None:
         self._flow, self._attempt = flow, attempt
-        self._hides_ids = flow.engine is VLLM and _lacks_ids(attempt.request)
+        self._hides_ids = _lacks_ids(attempt.request)
         self._request = attempt.request.changed(return_token_ids=True) if self._hides_ids else attempt.request
         self._resumes = 0
 
     async def begin(self) -> Answer:
-        """Like `Flow.begin`, but with retries, and a preempted answer is resumed."""
         answer = await self._hand_off(self._request)
         # While the client has been sent nothing, starting again is exact for any request.
         while has_preemption(answer.body) and self._was_preempted(answer.body):
@@ -145,21 +150,22 @@ class ResumableAnswer:
         self._attempt.end()
         self._attempt.request = request
         answer = await self._attempt.run(self._flow.begin)
-        if answer.rest and self._flow.engine is VLLM and is_empty_stream(answer.body, request.protocol):
+        if answer.rest and is_empty_stream(answer.body, request.protocol):
             return answer._replace(body=PREEMPTED)
         return answer
 
     @property
     def _decoder(self) -> Worker | None:
-        return self._attempt.decode and self._attempt.decode.worker
+        return self._attempt.decode.worker if self._attempt.decode else None
 
     def _count(self, method: str) -> None:
         log.info("request %s was preempted, and is resumed by %s", self._request.id, method)
         self._flow.context.metric_set.count("proxy_resumes", method)
 
     def _failure(self, why: str) -> ProxyError:
-        message = f"{self._decoder or 'a worker'} preempted the request, which cannot be resumed: {why}; send it again"
-        return ProxyError(503, "preempted", message, culprit=self._decoder, headers=RETRY_SOON)
+        worker = self._decoder
+        message = f"{worker or 'a worker'} preempted the request, which cannot be resumed: {why}"
+        return ProxyError(503, "preempted", f"{message}; send it again", culprit=worker, headers=RETRY_SOON)
 
 
 def _lacks_ids(request: Request) -> bool:

@@ -170,4 +170,10 @@ class Admin:
 def _names(exchange: Exchange, attempts: list[Attempt]) -> set[object]:
     """The ids that its client may know it by."""
     rids = [each.request.fields.get("rid") for each in attempts]
-    return {exchange.id, exchange.answers_id, *(bytes(rid).strip(b'"').decode() for rid in rids if rid)}
+    vllms = f"cmpl-{exchange.id}", f"chatcmpl-{exchange.id}"
+    return {
+        exchange.id,
+        exchange.answers_id,
+        *vllms,
+        *(bytes(rid).strip(b'"').decode() for rid in rids if rid),
+    }

@@ -10,7 +10,7 @@ from ..flows import Flow
 from ..http.bodies import Budget, Charge, read_body
 from ..processes.shared import BODY_NBYTES
 from ..request import nbytes_in, parse_request
-from ..resuming import ResumableAnswer
+from ..resuming import answer_for
 from .stored import StoredResponses
 
 
@@ -65,11 +65,9 @@ class Completions:
         request, protocol = attempt.request, attempt.request.protocol
         if protocol.follows:
             return await self._respond(attempt)
-        if not protocol.has_choices:
-            return await attempt.run(self._flow.begin)
         choices, n = fanout.split(request, context.settings.max_body_nbytes)
         if len(choices) == 1:
-            return await ResumableAnswer(self._flow, attempt).begin()
+            return await answer_for(attempt, self._flow)
         parts = [Attempt(context, attempt.exchange, choice) for choice in choices]
         context.admission.add_choices(len(choices) - 1)
         attempts[:] = parts
@@ -80,7 +78,7 @@ class Completions:
         """Only the decode worker that stored a response can make the prompt that goes on from it."""
         if (previous := attempt.request.value(attempt.request.protocol.follows)) is not None:
             attempt.only = await self._stored.holder(previous, attempt.request)
-        answer = await attempt.run(self._flow.begin)
+        answer = await answer_for(attempt, self._flow)
         assert attempt.decode
         self._stored.remember(answer, attempt.decode.worker)
         return answer

@@ -18,7 +18,7 @@ _ID = re.compile(RESPONSE_ID, re.A)
 
 
 class StoredResponses:
-    """The proxy's memory is only a hint. So another proxy, or this one after a restart, finds a response too."""
+    """What it remembers is only a hint, so another proxy finds a response too, as does a restarted one."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

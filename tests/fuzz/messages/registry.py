@@ -6,7 +6,7 @@ import kvflow
 from kvflow import KVFlowError, PeerLostError, ProtocolError
 from kvflow.engine.directory import Directory
 from kvflow.engine.lowlevel import LowLevel
-from kvflow.proxy import discovery
+from kvflow.proxy.fleet import discovery
 from kvflow.registry.messages import PURPOSE
 from kvflow.registry.tcp import _TcpSession
 from kvflow.registry.view import CachedView

@@ -1,13 +1,19 @@
 """What the proxy's clients and workers send it."""
 
 import asyncio
+import contextlib
+import gzip
+import itertools
 import json
 from types import SimpleNamespace
 from unittest import mock
 
-from kvflow.proxy import answers, fanout, upstream, urls
+from kvflow.proxy import answers, events, fanout, joining, protocols, urls
+from kvflow.proxy.engines import SGLANG, VLLM
 from kvflow.proxy.failures import Failure
-from kvflow.proxy.flows import bootstrap, pull
+from kvflow.proxy.flows import pull
+from kvflow.proxy.http import server, upstream
+from kvflow.proxy.http.bodies import read_body
 from kvflow.proxy.request import parse_request
 
 from .target import TARGET
@@ -18,12 +24,14 @@ CUT = b"|"  # Where one read of a stream ends, and the next begins.
 def requests(_):
     prompts = {"prompt": ["a", [1, 2]], "n": 2, "seed": 7, "vllm_xargs": {"kv_transfer_params": 1, "a": 2}}
     chat = {"messages": [{"content": "a"}], "n": "2", "max_completion_tokens": 9, "bootstrap_host": "a"}
-    return [json.dumps(body).encode() for body in (prompts, chat, {"prompt_embeds": ["a"]})]
+    lists = {"prompt": ["a", "b"], "rid": ["c", "d"], "best_of": 1, "routed_dp_rank": 1, "model": "m"}
+    return [json.dumps(body).encode() for body in (prompts, chat, {"prompt_embeds": ["a"]}, lists)]
 
 
 @TARGET.case(requests, raises=[Failure])
 async def a_clients_request(_, data):
-    request = parse_request(SimpleNamespace(raw_headers=(), headers={}), "/v1/completions", data, b"")
+    client = SimpleNamespace(lines=(), headers={}, method="POST", path="/", query="")
+    request = parse_request(client, protocols.COMPLETIONS, "id", data, b"")
     for choice in fanout.split(request, 1 << 20)[0]:
         choice.prefill_body(None)
         choice.body()
@@ -37,7 +45,7 @@ def completions(_):
 
 @TARGET.case(completions, raises=[Failure])
 async def answers_to_merge(_, data):
-    fanout._Merger(2).whole([answers.object_of(data) for _ in range(3)])
+    fanout._Merger(2).whole([events.object_of(data) for _ in range(3)])
 
 
 @TARGET.case(lambda _: [b'{"kv_transfer_params": {"a": 1}}'], raises=[Failure])
@@ -46,26 +54,76 @@ async def prefills_handoff(_, data):
         assert bytes(handoff) in data
 
 
-@TARGET.case(
-    lambda _: [b'{"index": 1, "meta_info": {"input_token_logprobs": [[-1.5, 7]]}}'], raises=[Failure]
-)
-async def logprobs_to_join(_, data):
-    async def ended():
-        return b""
+def prefills(_):
+    usage = {"usage": {"prompt_tokens_details": {"cached_tokens": 1}}}
+    item = {"index": 1, "meta_info": {"input_token_logprobs": [[-1.5, 7]], "output_token_ids_logprobs": [[]]}}
+    return [
+        json.dumps(each).encode() for each in (item, usage | {"choices": [{"logprobs": {"tokens": ["a"]}}]})
+    ]
 
-    whole = answers.Answer(200, (), data)
-    stream = answers.Answer(200, (), b"data: %b\n\n%b" % (data, answers.DONE), ended)
-    await bootstrap._with_prompt_logprobs(whole, whole)
-    joined = await bootstrap._with_prompt_logprobs(stream, stream)
-    while await joined.rest():
+
+@TARGET.case(prefills, raises=[Failure])
+async def answers_to_join(_, data):
+    async def nothing(*_):
         pass
+
+    stream = answers.Answer(200, b"", b"data: %b\n\n%b" % (data, protocols.DONE), nothing)
+    for answer, protocol in itertools.product(
+        (answers.Answer(200, b"", data), stream), (protocols.GENERATE, protocols.COMPLETIONS)
+    ):
+        prefill = SimpleNamespace(body=answer.body, streams=answer.rest, succeeded=True)
+        prefill.until_ended, prefill.failure = nothing, bool
+        answer = await joining.with_cached_tokens(answer, prefill, protocol)
+        if (answer := await joining.with_prompt_logprobs(answer, prefill, protocol)).rest:
+            await answers.play(answer, lambda _: None)
+
+
+def sizes(_):
+    return [b'{"dp_size": 2, "hicache_ratio": 2.0}', b'vllm:cache_config_info{block_size="16"} 1.0']
+
+
+@TARGET.case(sizes, raises=[ValueError])
+async def a_workers_size(_, data):
+    assert min(VLLM.read_size(data)) >= 0 and min(SGLANG.read_size(data)) >= 0
+
+
+def heads(_):
+    post, packed = b"POST /a?b HTTP/1.1\r\nHost: x\r\n", gzip.compress(b"{}", mtime=0)
+    return [
+        post + b"Content-Len|gth: 2\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n{|}GET / HTTP/1.0\r\n\r\n",
+        post + b"Transfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n|2\r\n{}\r\n0\r\nA: b\r\n\r\n",
+        post + b"Content-Encoding: gzip\r\nContent-Length: %d\r\n\r\n%b" % (len(packed), packed),
+    ]
+
+
+@TARGET.case(heads, raises=[])
+async def a_clients_connection(_, data):
+    """Whatever comes, no call raises, and nothing is left once the client has gone."""
+
+    async def handle(client):
+        with contextlib.suppress(Failure):
+            client.respond(200, b"", await read_body(client, 1 << 20))
+
+    connections, lost = set(), []
+    connection = server._Connection(handle, connections)
+    connection.connection_made(mock.NonCallableMock(is_closing=lambda: bool(lost)))
+    with mock.patch.object(server, "_LINGER", 0):
+        for read in data.split(CUT):
+            connection.data_received(read)
+            await asyncio.sleep(0)
+        lost.append(connection.task)
+        connection.connection_lost(None)
+        for ended in await asyncio.gather(*filter(None, lost), return_exceptions=True):
+            assert not isinstance(ended, Exception)
+    await asyncio.sleep(0)
+    assert not connections
 
 
 async def hear(reads):
     """What the proxy makes of a worker's answer that comes in these reads: its events, or else its body."""
     connection = upstream._Connection()
     connection.transport = mock.NonCallableMock(is_closing=bool, get_write_buffer_size=int)
-    request = upstream.UpstreamRequest(upstream.UpstreamServer(urls.parse_url("worker:1"), "a worker"), 0)
+    request = upstream.UpstreamRequest(upstream.UpstreamServer(urls.parse_url("worker:1"), "a worker"))
     request._attach(connection)
 
     async def feed():
@@ -76,8 +134,12 @@ async def hear(reads):
 
     feeding = asyncio.create_task(feed())
     try:
-        answer = await answers.answer_of(request)
-        return repr([event async for event in answers.events_of(answer)]) if answer.rest else answer.body
+        answer = await answers.answer_of(request, protocols.CHAT, lambda *_: None)
+        if not answer.rest:
+            return answer.body
+        heard = []
+        await answers.play(events.edited(answer, heard.append), lambda _: None)
+        return repr(heard)
     finally:
         await feeding
 
