@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import random
 
 import pytest
@@ -65,18 +66,25 @@ async def test_a_shared_prefix_keeps_to_its_worker_until_that_is_overloaded(rig)
 @pytest.mark.parametrize("at_once", [1, 32])
 async def test_chats_behind_a_long_system_prompt_stay_with_their_prefill_and_are_spread(rig, at_once):
     await rig.start(4, 1)
-    rng, room = random.Random(0), asyncio.Semaphore(at_once)
+    rng, all_there = random.Random(0), asyncio.Barrier(at_once)
     system = {"role": "system", "content": rng.randbytes(50_000).hex()}
+    chats = [[system] for _ in range(32)]
 
-    async def chat(number):
-        messages = [system]
-        for turn in range(4):
-            messages.append({"role": "user", "content": f"Question {turn} of chat {number}"})
-            async with room:
-                await rig.post("/v1/chat/completions", {"messages": messages, "user": str(number)})
-            messages.append({"role": "assistant", "content": "word " * rng.randrange(100)})
+    async def together(request, body, prefill):
+        await all_there.wait()
+        return await prefill.work(request, body)
 
-    await asyncio.gather(*map(chat, range(32)))
+    async def ask(number, turn):
+        chats[number].append({"role": "user", "content": f"Question {turn} of chat {number}"})
+        await rig.post("/v1/chat/completions", {"messages": chats[number], "user": str(number)})
+        chats[number].append({"role": "assistant", "content": "word " * (number * turn % 100)})
+
+    for prefill in rig.prefills:
+        prefill.always = functools.partial(together, prefill=prefill)
+    for turn in range(4):
+        numbers = rng.sample(range(32), 32)
+        for first in range(0, 32, at_once):
+            await asyncio.gather(*(ask(number, turn) for number in numbers[first : first + at_once]))
     turns = {
         (seen.body["user"], len(seen.body["messages"])): fake for fake in rig.prefills for seen in fake.seen
     }

@@ -58,7 +58,7 @@ def worker_url(text):
     url = urls.parse_url(text)
     check_usable(url.address)
     with never_refused():
-        assert urls.parse_url(f"{url}/v1") == url._replace(bootstrap_port=None)
+        assert urls.parse_url(f"{url}/v1") == url._replace(bootstrap_port=None, weights="", many=False)
 
 
 @text_case("4GiB", " 1_000.5 kb", "7", "2T")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from kvflow.proxy.discovery import member_of
+from kvflow.proxy.fleet.discovery import member_of
 from support import WAIT_TIMEOUT
 from support.leaks import thread_names
 from support.ports import holding_a_port
