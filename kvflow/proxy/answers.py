@@ -27,6 +27,7 @@ class Answer(NamedTuple):
     headers: bytes
     body: bytes
     rest: Callable[[Sink], Awaitable[None]] | None = None
+    worker: object = "a worker"
 
 
 async def play(answer: Answer, sink: Sink) -> None:
@@ -58,7 +59,7 @@ async def answer_of(
         try:
             events = await stream.read()
         except WorkerError as error:
-            error.events = opening + error.events
+            error.opening = opening
             raise
         if not _COMMENTS.fullmatch(events):
             opening += events
@@ -66,7 +67,7 @@ async def answer_of(
                 break
         elif behind := keep_alive(upstream.headers, events):
             await behind
-    return Answer(upstream.status, upstream.headers, opening, stream.relay)
+    return Answer(upstream.status, upstream.headers, opening, stream.relay, upstream.server)
 
 
 def error_in(events: bytes, upstream: UpstreamRequest, protocol: Protocol) -> WorkerError | None:

@@ -9,7 +9,7 @@ from .context import Context
 from .exchange import Exchange
 from .failures import Failure, WorkerError, bad_request
 from .fleet.fleet import Pool
-from .fleet.routing import fittest, load_of, place
+from .fleet.routing import fittest, keeping_up, load_of, place
 from .fleet.workers import Worker
 from .request import Request
 from .urls import Role
@@ -91,7 +91,7 @@ class Attempt:
             if workers is None:  # It has left the pool since it was picked.
                 workers = [each for each in pool.workers[role] if each.has_weights_of(partner.worker)]
         elif (workers := pool.paired[role]) and pool.mixed:  # This choice limits the next.
-            fit = set(fittest(pool.paired["decode" if role == "prefill" else "prefill"], self.failed))
+            fit = keeping_up(fittest(pool.paired["decode" if role == "prefill" else "prefill"], self.failed))
             workers = [each for each in workers if not fit.isdisjoint(pool.partners[each])]
         if not workers:
             raise pool.lacking(role) if partner else pool.unpaired()

@@ -7,7 +7,7 @@ import weakref
 from ..control.address import Address
 from ..control.connection import OUT_OF_RESOURCES
 from ..control.users import is_own_user, remote_owner
-from .failures import RETRY_SOON, ProxyError
+from .failures import out_of_resources
 from .http.downstream import Downstream
 
 # These mark a browser or a reverse proxy, which may run as this user but acts for someone else.
@@ -39,6 +39,5 @@ def _peer_is_own_user(sock: socket.socket | None) -> bool:
         return owner is not None and owner.is_this_user()
     except OSError as error:
         if error.errno in OUT_OF_RESOURCES:
-            message = f"the proxy cannot ask which OS user is calling: {error.strerror}"
-            raise ProxyError(503, "out_of_resources", message, headers=RETRY_SOON) from error
+            raise out_of_resources("ask which OS user is calling", error) from error
         return False  # The client has left.

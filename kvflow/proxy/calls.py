@@ -22,8 +22,8 @@ class Call(UpstreamRequest):
     """It adds to its rank's load until it ends. `rank` is the one that the worker is told to use, if any."""
 
     __slots__ = (
-        *("_exchange", "_load", "_place", "_sent", "_span", "_when_ended"),
-        *("answered", "prefills", "rank", "worker"),
+        *("_exchange", "_load", "_place", "_sent", "_span", "_when_ended", "answered", "prefills", "rank"),
+        *("worker",),
     )
 
     def __init__(self, exchange: Exchange, place: Rank, load: int, rank: int | None) -> None:

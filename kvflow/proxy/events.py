@@ -36,7 +36,7 @@ def edited(answer: Answer, edit: Callable[[Event], bytes], end: Callable[[], byt
         parser = EventParser()
         await play(answer, pass_on)
         if not parser.done:
-            raise cut_short("a worker")
+            raise cut_short(answer.worker)
         await give(sink, end())
 
     return answer._replace(body=b"", rest=rest)

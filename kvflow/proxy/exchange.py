@@ -34,9 +34,9 @@ def id_in(answer: bytes) -> str | None:
 
 class Exchange:
     __slots__ = (
-        *("_begun", "_cause", "_dispatched", "_first", "_has_token", "_last", "_stream_headers", "aborted"),
-        *("began", "client", "entry", "id", "model", "observers", "protocol", "route", "span", "status"),
-        *("task", "was_cut_off"),
+        *("_begun", "_cause", "_dispatched", "_finished", "_first", "_has_token", "_last"),
+        *("_stream_headers", "aborted", "began", "client", "entry", "id", "model", "observers", "protocol"),
+        *("route", "span", "status", "task", "was_cut_off"),
     )
 
     def __init__(self, client: Downstream, route: str, protocol: Protocol, observers: Observers) -> None:
@@ -51,7 +51,7 @@ class Exchange:
         self.entry: dict[str, Any] | None = None  # For the access log.
         self._cause: str | None = None
         self._stream_headers = self._first = self._last = b""  # The last two are chunks.
-        self._begun = self._dispatched = self._has_token = False
+        self._begun = self._finished = self._dispatched = self._has_token = False
 
     def observe(self) -> None:
         """Give it a span and a line in the access log, where those are on."""
@@ -64,12 +64,18 @@ class Exchange:
         """A slow client holds up its worker, and the request is in flight until the client has it all."""
         if answer.rest:
             self._stream_headers = answer.headers
-            await play(answer, self._write)
+            try:
+                await play(answer, self._write)
+            except asyncio.CancelledError:
+                if self.protocol.is_closed_by(self._last):  # Many clients hang up once they have that.
+                    self.status = answer.status
+                raise
             behind = self.client.end()
         elif self._begun:
             raise bad_answer("a worker", "a whole answer, after another had begun a stream")
         else:
             behind = self.client.respond(answer.status, self._with_id(answer.headers), answer.body)
+        self._finished = True
         if behind:
             await behind
         self.status = answer.status
@@ -85,12 +91,17 @@ class Exchange:
         """Tell the client, in its protocol's words. A worker's own error goes as it came."""
         self.blame(failure)
         self.status, self._cause = failure.status, failure.cause
-        if failure.culprit and failure.status >= 500:
+        if (failure.culprit and failure.status >= 500) or failure.cause == "out_of_resources":
             what = "a stream broke off" if self._begun else "a request failed"
             self.observers.failures.log("%s: %s (request %s)", what, failure, self.id)
+        if self._finished:
+            return
         protocol, own = self.protocol, failure if isinstance(failure, WorkerError) else None
         if own and own.events and (self._begun or not own.given_back):
-            self._stream_headers, events = own.headers, own.events
+            self._stream_headers, events = (
+                own.headers,
+                own.events if self._first else own.opening + own.events,
+            )
         elif self._begun:
             events = protocol.error_event(protocol.error_object(failure), self._last)
         else:
@@ -105,14 +116,16 @@ class Exchange:
 
     def blame(self, failure: Failure) -> None:
         """Count it against its worker, once, unless any worker would have said the same."""
-        worker = failure.culprit
-        if isinstance(worker, Worker) and not (
-            failure.blamed or self.aborted or failure.status in _CLIENTS_FAULTS
+        worker, status = failure.culprit, failure.status
+        if not isinstance(worker, Worker) or failure.blamed or self.aborted or status in _CLIENTS_FAULTS:
+            return
+        failure.blamed = True
+        # A client may ask for a model, or for a kind of work, that no worker has.
+        if status not in (404, 501) or (
+            self.protocol.prompt and self.model in worker.state.description.models
         ):
-            failure.blamed = True
-            if failure.status != 404 or self.model in worker.state.description.models:
-                worker.add_errors(1)
-                worker.metric_set.count("proxy_worker_errors")
+            worker.add_error()
+            worker.metric_set.count("proxy_worker_errors")
 
     def calling(self, worker: Worker, now: float) -> None:
         if not self._dispatched:

@@ -38,6 +38,7 @@ class WorkerError(Failure):
         super().__init__(message, status, headers, worker)
         self.body = body
         self.events = events
+        self.opening = b""  # The events before it, if they were held back.
         self.given_back = bool(found)
 
 
@@ -69,6 +70,12 @@ def shutting_down() -> ProxyError:
 
 def no_worker(message: str) -> ProxyError:
     return ProxyError(503, "no_healthy_worker", message, headers=RETRY_SOON)
+
+
+def out_of_resources(to_do: str, error: OSError) -> ProxyError:
+    return ProxyError(
+        503, "out_of_resources", f"the proxy cannot {to_do}: {error.strerror}", headers=RETRY_SOON
+    )
 
 
 def internal_error() -> ProxyError:

@@ -44,7 +44,8 @@ def split(request: Request, max_nbytes: int) -> tuple[list[Request], int]:
     seed, rid, choices = _seed(request), request.value("rid"), []
     for index in range(count):
         changes: dict[str, object] = {"n": 1} | {name: values[index // n] for name, values in lists.items()}
-        if seed is not None:  # As vLLM numbers them. With one seed, all choices would be the same.
+        # As vLLM numbers them, to which -1 is no seed. With one seed, all choices would be the same.
+        if seed is not None and seed != -1:
             changes["seed"] = seed + index % n
         if index and rid:  # SGLang refuses an id that is in use.
             own = rid[index // n] if isinstance(rid, list) else rid

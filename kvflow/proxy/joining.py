@@ -43,14 +43,18 @@ def has_cached_tokens(data: bytes) -> bool:
 async def with_cached_tokens(answer: Answer, prefill: Call, protocol: Protocol) -> Answer:
     """To decode, all that was handed over looks cached. `answer` is as it came from decode."""
     rest = answer.rest
+    theirs: Event | None = None
 
     async def joined(data: bytes) -> bytes:
-        await prefill.until_ended(_USAGE_TIMEOUT)
-        if not (prefill.succeeded and (theirs := _usage_of(prefill, protocol))):
+        nonlocal theirs
+        if theirs is None:
+            await prefill.until_ended(_USAGE_TIMEOUT)
+            theirs = _usage_of(prefill, protocol) if prefill.succeeded else {}
+        if not (usage := theirs):
             return data
         if not rest:
-            return _with_usage(data, theirs, protocol)
-        return _DATA.sub(lambda event: event[1] + _with_usage(event[2], theirs, protocol), data)
+            return _with_usage(data, usage, protocol)
+        return _DATA.sub(lambda event: event[1] + _with_usage(event[2], usage, protocol), data)
 
     async def joined_rest(sink: Sink) -> None:
         def pass_on(chunk: bytes) -> asyncio.Future[None] | None:
@@ -67,7 +71,7 @@ async def with_cached_tokens(answer: Answer, prefill: Call, protocol: Protocol) 
             await give(sink, await joined(chunk))
 
     body = await joined(answer.body) if has_cached_tokens(answer.body) else answer.body
-    return Answer(answer.status, answer.headers, body, rest and joined_rest)
+    return Answer(answer.status, answer.headers, body, rest and joined_rest, answer.worker)
 
 
 def _usage_of(prefill: Call, protocol: Protocol) -> Event:

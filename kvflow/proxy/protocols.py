@@ -23,6 +23,7 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {
 }
 _ANTHROPIC_STATUSES = {kind.encode(): status for status, kind in _ANTHROPIC_TYPES.items()}
 _STATUS = re.compile(rb'"(?:status_)?code": ?"?([45]\d\d)\b')
+_INVALID = re.compile(rb'"error": ?\{[^{}]*"code": ?"invalid_')
 _TYPE = re.compile(rb'"type": ?"(\w+_(?:error|large))"')
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 
@@ -98,6 +99,9 @@ class Protocol:
     error_object: Callable[[Failure], dict[str, Any]] = _openai_error
     error_event: Callable[[dict[str, Any], bytes], bytes] = _data_event
 
+    def is_closed_by(self, events: bytes) -> bool:
+        return bool(events.endswith(self.done) if self.done else self.has_ended(events))
+
 
 def may_have_error(events: bytes) -> bool:
     """A quick test, which is true wherever a protocol's `error` matches."""
@@ -108,6 +112,8 @@ def status_in(error: bytes) -> int:
     """The status that an error event stands for."""
     if found := _STATUS.search(error):
         return int(found[1])
+    if _INVALID.search(error):
+        return 400
     return _ANTHROPIC_STATUSES.get(found[1], 500) if (found := _TYPE.search(error)) else 500
 
 

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from ..metrics import Metrics, Reading
+from ..metrics.families import FAMILIES
 from .context import Context
 from .processes.team import LEADER
 
@@ -34,7 +35,9 @@ class Readings:
             await self._gather()
 
     async def _gather(self) -> None:
-        self._gathered = self._gathered | dict(await self._context.team.call_others("readings"))
+        self._gathered = self._gathered | dict(
+            await self._context.team.call_others("readings", timeout=_GATHER_INTERVAL)
+        )
 
     async def _own(self) -> tuple[int, list[Reading]]:
         return os.getpid(), list(self._metric_set.read())
@@ -54,5 +57,8 @@ class Readings:
         for worker in list(self._context.fleet.workers.values()):
             yield "proxy_worker_ready", (worker.role, worker.name), [worker.ready]
             yield "proxy_worker_load", (worker.role, worker.name), [worker.load]
+        known = set(self._context.fleet.workers)
         for readings in self._gathered.values():
-            yield from readings
+            for name, labels, values in readings:
+                if "worker" not in FAMILIES[name].labels or labels in known:
+                    yield name, labels, values

@@ -28,6 +28,9 @@ _RANK_HEADER = b"x-data-parallel-rank"
 _OWN_HEADERS = HOP_HEADERS | {
     *(b"accept-encoding", b"content-encoding", b"content-type"),
     *(b"authorization", b"x-api-key", b"x-request-id", _RANK_HEADER),
+    # SGLang can be set to let these override the hand-off's fields.
+    *(b"x-override-bootstrap-%b" % name for name in (b"host", b"port", b"room")),
+    *(b"x-override-%b-dp-rank" % name for name in (b"routed", b"disagg-prefill")),
 }
 _LIST_OF_PROMPTS = re.compile(rb'\s*\[\s*["\[]')
 # A parsed field takes far more memory than its text.

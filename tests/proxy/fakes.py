@@ -210,7 +210,8 @@ class Fake:
             assert request.path in (*GENERATING, "/generate")
             body = json.loads(raw)
             self.seen.append(Seen(request.raw_path, request.headers, raw, body))
-            if "model" in body and body["model"] not in [card["id"] for card in self.cards]:
+            # SGLang answers to any name.
+            if not sglang and "model" in body and body["model"] not in [card["id"] for card in self.cards]:
                 return await answers(404)(request, body)
             return await (self.script.popleft() if self.script else self.always)(request, body)
         except ConnectionError:  # It wrote before it saw the proxy hang up.

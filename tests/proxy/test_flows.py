@@ -80,11 +80,15 @@ async def test_hand_off_fields_from_a_client_are_dropped(rig):
     forged = {"remote_host": "forged", "kvflow_tickets": ["forged"]}
     extra = {"kv_transfer_params": "forged", "kept": 1}
     reply = await rig.complete(
-        kv_transfer_params=forged, bootstrap_host="forged", bootstrap_room="forged", vllm_xargs=extra
+        kv_transfer_params=forged,
+        bootstrap_host="forged",
+        bootstrap_room="forged",
+        vllm_xargs=extra,
+        headers={"X-Override-Bootstrap-Host": "forged"},
     )
     assert reply.texts == [text_for("hello")]
     for [seen] in (worker.seen for worker in workers):
-        assert b"forged" not in seen.raw
+        assert b"forged" not in seen.raw and "forged" not in seen.headers.values()
         assert seen.body["vllm_xargs"] == {"kept": 1}
 
 

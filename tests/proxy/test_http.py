@@ -1,6 +1,7 @@
 """HTTP as clients really speak it, to the proxy's own server and through `Proxy.app`."""
 
 import asyncio
+import errno
 import gzip
 import json
 import re
@@ -154,3 +155,45 @@ async def test_only_an_idle_connection_is_closed_in_the_end(rig, monkeypatch):
     await eventually(lambda: decode.active)
     reader, _ = await send(rig, b"POST /v1/comp")
     assert await reader.read() == b"" and decode.active
+
+
+async def test_an_abort_adds_nothing_to_an_answer_that_a_slow_client_is_still_reading(rig):
+    _, decode = await rig.start()
+
+    async def large(request, body):
+        return web.Response(body=bytes(16 << 20))
+
+    decode.script.append(large)
+    reader, writer = await rig.dial()
+    await rig.until("first_byte_seconds_count", 1)
+    assert (await rig.post("/abort_requests", {})).json["aborted"] == 1
+    writer.write(post())
+    assert [(await answer(reader))[0] for _ in range(2)] == [200, 200]
+
+
+async def test_a_client_that_hangs_up_on_the_last_event_was_served(rig):
+    _, decode = await rig.start()
+    decode.always = streams(event({}), b"data: [DONE]\n\n", then=hangs)
+    reader, writer = await send(rig, post() * 2)
+    await reader.readuntil(b"[DONE]")
+    writer.close()
+    await rig.until("requests_total", 1, status="200")
+    await rig.settled()
+
+
+async def test_the_proxys_own_lack_of_descriptors_is_not_held_against_a_worker(rig, monkeypatch):
+    await rig.start(health_interval=0.01)
+    await rig.get("/health")
+
+    async def no_descriptor(*_, **__):
+        asked.append(None)
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    asked = []
+    with monkeypatch.context() as patch:
+        patch.setattr("kvflow.proxy.http.upstream._MAX_IDLE", 0)
+        patch.setattr(type(asyncio.get_running_loop()), "create_connection", no_descriptor)
+        await eventually(lambda: len(asked) > 20)
+        assert (await rig.complete()).error == (503, "out_of_resources")
+        assert (await rig.get("/health")).status == 200
+    assert await rig.metric("worker_errors_total") == 0

@@ -1,13 +1,15 @@
 """Several models, and several versions of one, in a fleet."""
 
+import asyncio
+
 import pytest
 from support import eventually
 
 import kvflow
 from kvflow.proxy import announce
 
-from .fakes import answers
-from .rig import COMPLETIONS, every_flow
+from .fakes import answers, hangs
+from .rig import COMPLETIONS, every_flow, only
 
 engines = pytest.mark.parametrize("flow", ["pull", "bootstrap"])
 
@@ -119,3 +121,64 @@ async def test_announced_weights_count_for_more_than_paths(rig):
     for _ in range(6):
         assert (await rig.complete()).status == 200
     assert pairs(rig) == {(0, 0), (1, 1)}
+
+
+@only("bootstrap")
+async def test_sglang_answers_to_any_name_unless_that_may_be_a_model_that_is_not_up_yet(rig):
+    await rig.workers(2, 2)
+    await rig.prefills[1].stop()
+    await rig.serve()
+    assert (await rig.complete(model="other")).status == 200
+    await rig.decodes[1].stop()
+    await rig.serve()
+    assert (await rig.complete(model="other")).error == (503, "no_healthy_worker")
+    assert (await rig.complete()).status == 200
+
+
+@pytest.mark.parametrize("trouble", ["down", "unlisted"])
+async def test_a_worker_is_not_used_before_it_has_said_what_it_has(rig, trouble):
+    prefill, decode = await rig.workers()
+    prefill.has(path="/v1")
+    decode.has(path="/v2")
+    if trouble == "down":
+        await decode.stop()
+        await rig.serve()
+        await decode.start()
+    else:
+        decode.models = 500
+        await rig.serve(health_interval=0.01)
+        await rig.until("worker_ready", 1)
+    assert (await rig.complete()).error == (503, "no_healthy_worker")
+
+
+async def test_a_name_for_weights_goes_with_its_announcement(rig):
+    prefill, decode = await rig.workers()
+    prefill.has(path="/v1")
+    decode.has(path="/v2")
+    registry = await rig.stack.enter_async_context(kvflow.Registry("127.0.0.1:0"))
+    async with announce(registry.url, "decode", decode.url, weights="same"):
+        await rig.serve(prefill=f"{prefill.url}?weights=same", registry=registry.url)
+        assert (await rig.complete()).status == 200
+    while (await rig.get("/health")).status == 200:
+        await asyncio.sleep(0.005)
+    assert await rig.metric("worker_ready") == 2
+
+
+async def test_workers_that_share_no_model_are_no_healthy_fleet(rig):
+    _, decode = await rig.workers()
+    decode.cards = [{"id": "mistyped"}]
+    await rig.serve()
+    assert "'mistyped'" in (await rig.get("/health")).json["error"]["message"]
+
+
+async def test_during_an_upgrade_the_version_with_fewer_decode_workers_is_not_overloaded(rig):
+    await rig.workers(2, 4)
+    for fake in rig.prefills + rig.decodes:
+        fake.has(version="2" if fake in (rig.prefills[0], rig.decodes[0]) else "1")
+    await rig.serve()
+    for decode in rig.decodes:
+        decode.always = hangs
+    for count in range(1, 61):
+        await rig.dial()
+        await eventually(lambda count=count: sum(decode.active for decode in rig.decodes) == count)
+    assert 15 <= rig.decodes[0].active <= 22

@@ -99,6 +99,7 @@ async def test_the_parts_of_a_split_request_are_valid_for_the_engine(rig):
     for part in await parts(["a", "b"], **lists):
         assert [part[name] for name in lists] == [f"{name}-{part['prompt']}" for name in lists]
     assert len({part["rid"] for part in await parts(["a", "b"], n=2, **lists)}) == 4
+    assert [part["seed"] for part in await parts("a", n=2, seed=-1)] == [-1, -1]
     for fields in {"rid": ["only one"]}, {"best_of": 3}:
         assert (await rig.complete(["a", "b"], **fields)).error == (400, "invalid_request")
 

@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 from support import eventually
 
-from .fakes import RESPONSES, answers, hangs, text_for
+from .fakes import RESPONSES, Decode, Prefill, answers, hangs, text_for
 from .rig import only
 from .test_command import draining
 from .test_fleet import change, hold
@@ -141,3 +141,19 @@ async def test_a_port_that_another_proxy_has_is_refused(rig, count):
     await start(rig, 1, 1)
     second = await rig.command("--workers", count, "--port", rig.url.rpartition(":")[2])
     assert b"in use" in (await second.communicate())[1] and second.returncode == 1
+
+
+@pytest.mark.heavy
+@only("bootstrap")
+async def test_a_process_that_is_stuck_is_replaced_by_one_that_knows_which_models_have_gone(rig):
+    process = await start(rig, 1, 1)
+    others = await Prefill(rig).start(), await Decode(rig).start()
+    for role, fake in zip(("prefill", "decode"), others, strict=True):
+        rig.stack.push_async_callback(fake.stop)
+        fake.cards = [{"id": "other"}]
+        await change(rig, "add", role, fake.name)
+        await change(rig, "remove", role, fake.name)
+    os.kill(followers(process)[0], signal.SIGSTOP)
+    assert await asyncio.gather(*(rig.metric("worker_ready") for _ in range(20))) == [2] * 20
+    assert b"is replaced" in await process.stderr.readline()
+    assert {(await rig.complete(model="other")).status for _ in range(30)} == {503}

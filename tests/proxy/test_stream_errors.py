@@ -102,12 +102,14 @@ async def test_an_error_that_is_the_clients_fault_is_not_retried_or_held_against
     refusals = {
         COMPLETIONS: event({"error": {"message": "too long", "code": 400}}) + DONE,
         MESSAGES: named("error", error={"type": "invalid_request_error", "message": "too long"}),
+        RESPONSES: named("response.failed", response={"error": {"code": "invalid_prompt"}}),
     }
     for route, refusal in refusals.items():
         for decode in rig.decodes:
             decode.always = streams(refusal)
         assert (await rig.post(route, ASKED)).raw == refusal
-    assert await rig.metric("requests_total", status="400") == 2
+    assert await rig.metric("requests_total", status="400") == 3
+    assert (await rig.post("/detokenize", {"model": "m"})).status == 404
     assert await rig.metric("retries_total") == await rig.metric("worker_errors_total") == 0
 
 

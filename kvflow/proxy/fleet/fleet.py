@@ -23,7 +23,7 @@ class Pool:
         kinds: dict[object, list[Worker]] = {}
         for worker in everyone:
             said = worker.state.description
-            if (kind := (worker.role, worker.url.weights, said.path, said.version)) not in kinds:
+            if (kind := (worker.role, worker.url.weights, said.models, said.path, said.version)) not in kinds:
                 kinds[kind] = [
                     each for each in everyone if each.role != worker.role and worker.has_weights_of(each)
                 ]
@@ -49,7 +49,11 @@ class Pool:
 
 def _weights_of(worker: Worker) -> str:
     said = worker.state.description
-    return " ".join(f"{each!r:.200}" for each in (worker.url.weights, said.path, said.version) if each)
+    return " ".join(
+        f"{each!r:.200}"
+        for each in (min(said.models, default=""), worker.url.weights, said.path, said.version)
+        if each
+    )
 
 
 class Fleet:
@@ -58,6 +62,7 @@ class Fleet:
         self._settings, self._counters = settings, counters
         self._leaving: set[Worker] = set()  # No longer listed, but this process still has calls to them.
         self._models: set[str] = set()  # Also those that are gone, whose requests must not get another model.
+        self._may_have_more_models = False  # A worker of each role has yet to say what it serves.
         self._pools: dict[str | None, Pool] = {}
 
     def ready(self, role: Role) -> list[Worker]:
@@ -69,10 +74,12 @@ class Fleet:
         if name and name not in self._models:
             base = name.partition(":")[0]  # As SGLang names an adapter.
             name = base if base in self._models else None
+        if model and not name and self._may_have_more_models:
+            raise no_worker(f"no worker that has come up serves the model {model!r:.200}")
         if pool := self._pools.get(name):
             return pool
         listings = [models for each in self.workers.values() if (models := each.state.description.models)]
-        # With one model, what another name means is for its workers to say.
+        # With one model, another name gets what one server would give it.
         if name is None and listings and not frozenset.intersection(*listings):
             if model is None:
                 raise bad_request("the proxy serves several models, so a request must name its model")
@@ -89,18 +96,31 @@ class Fleet:
             worker = None
         if not worker:
             worker = self.workers[key] = Worker(state, self._counters)
-        elif worker.state != state:
+        elif worker.state == state:
+            return worker
+        else:
             worker.update(state)
         self._models |= state.description.models
-        self._pools.clear()
+        self._changed()
         return worker
 
     def drop(self, worker: Worker) -> None:
         self._leaving.add(self.workers.pop((worker.role, worker.name)))
-        self._pools.clear()
+        self._changed()
 
-    async def adopt(self, states: list[State]) -> None:
-        """Take the leader's list."""
+    def _changed(self) -> None:
+        self._pools.clear()
+        unheard = {
+            each.role for each in self.workers.values() if not (each.state.described or each.state.draining)
+        }
+        self._may_have_more_models = bool(self._models) and len(unheard) == len(ROLES)
+
+    def snapshot(self) -> tuple[list[State], list[str]]:
+        return [worker.state for worker in self.workers.values()], list(self._models)
+
+    async def adopt(self, states: list[State], models: list[str]) -> None:
+        """Take the leader's snapshot."""
+        self._models.update(models)
         for worker in set(self.workers.values()) - {self.set(state) for state in states}:
             self.drop(worker)
 

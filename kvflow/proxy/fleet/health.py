@@ -38,6 +38,11 @@ class Verdict(NamedTuple):
     busy: bool = False
 
     @property
+    def refused(self) -> bool:
+        """No server is there. The next one may have other weights, so it is checked before it is used."""
+        return isinstance(self.problem and self.problem.__cause__, ConnectionRefusedError)
+
+    @property
     def silent(self) -> bool:
         """A timeout, or no route. A refused connection is not: a stopping server finishes its requests."""
         cause = self.problem and self.problem.__cause__
@@ -52,11 +57,14 @@ class Checker:
         self._warned = False
 
     async def check(self) -> Verdict:
-        said = self._worker.state.description
+        worker = self._worker
+        said = worker.state.description
         health, listing = await asyncio.gather(self._get(self._engine.health), self._get("/v1/models"))
         listed = isinstance(listing, bytes) or listing.status in _NO_KEY
         if isinstance(health, WorkerError) and health.status in _NO_SUCH_ROUTE:
             health = b"" if listed else listing
+        elif isinstance(listing, Failure) and listing.status >= 500 and not worker.state.described:
+            health = listing  # Or it would get every model's requests.
         # A health check may wait behind a long prefill. The list of models never does.
         busy = (
             isinstance(health, Failure)

@@ -11,7 +11,6 @@ from ..._util.tasks import Tasks
 from ...control.connection import REACH_ADVICE
 from ...errors import CapacityError
 from ..engines import ServingEngine
-from ..failures import Failure
 from ..processes.shared import MAX_WORKERS
 from ..processes.team import Team
 from ..settings import Settings
@@ -31,7 +30,7 @@ OPERATOR = "the operator"
 class Roster:
     def __init__(self, fleet: Fleet, team: Team, engine: ServingEngine, settings: Settings) -> None:
         self._fleet, self._team, self._engine, self._settings = fleet, team, engine, settings
-        self._sources: dict[Key, set[object]] = {}
+        self._sources: dict[Key, dict[object, Url]] = {}
         self._listed: dict[object, dict[Key, Url]] = {}
         self._names: dict[Key, asyncio.Task[None]] = {}
         self._checkers: dict[Worker, Checker] = {}
@@ -57,12 +56,10 @@ class Roster:
 
     async def publish(self) -> None:
         """On return, every process has the list as it was at the call, or a later one."""
-        for index in list(self._team.channels):
-            with contextlib.suppress(Failure):
-                await self.publish_to(index)
+        await self._team.call_others("adopt", *self._fleet.snapshot())
 
     async def publish_to(self, index: int) -> None:
-        await self._team.call(index, "adopt", [worker.state for worker in self._fleet.workers.values()])
+        await self._team.call(index, "adopt", *self._fleet.snapshot())
 
     def add(
         self,
@@ -82,16 +79,17 @@ class Roster:
             if key not in self._names:
                 self._names[key] = self._tasks.start(self._follow(role, url, self._first_look()))
         elif worker := self._fleet.workers.get(key):
-            port, weights = url.bootstrap_port or worker.url.bootstrap_port, url.weights or worker.url.weights
-            self.update(worker, draining=False, url=url._replace(bootstrap_port=port, weights=weights))
+            self.update(worker, draining=False)
         else:
             worker = self._fleet.set(State(role, url, self._free_slot(), new_cache_id(), healthy=trusted))
-            worker.add_errors(-worker.errors)  # Its slot may have been another's.
+            worker.scale_errors(0)  # Its slot may have been another's.
             worker.set_failing(False)
             self._checkers[worker] = Checker(worker, self._engine, self._settings)
             self._tasks.start(self._monitor(worker, max_checks, self._first_look()))
             self._changed.set()
-        self._sources.setdefault(key, set()).add(source)
+        sources = self._sources.setdefault(key, {})
+        sources[source] = _merged([url, sources.get(source, url)]) if source == OPERATOR else url
+        self._restate(key)
 
     def remove(self, role: Role, url: Url) -> bool:
         """It gets no new request, and is dropped once its current ones have ended. Says if it was known."""
@@ -107,8 +105,10 @@ class Roster:
         """These are now all that `source` lists."""
         before, now = self._listed.pop(source, {}), {(role, url.name): url for role, url in workers}
         for key in before.keys() - now.keys():
-            self._sources.get(key, set()).discard(source)
-            if not self._sources.get(key):
+            self._sources.get(key, {}).pop(source, None)
+            if self._sources.get(key):
+                self._restate(key)
+            else:
                 self.remove(key[0], before[key])
         for key, url in now.items():
             if before.get(key) != url:
@@ -132,6 +132,8 @@ class Roster:
     async def check(self, worker: Worker) -> Verdict:
         """Mark the worker healthy if it passes."""
         verdict = await self._checkers[worker].check()
+        if verdict.problem and not verdict.problem.culprit:  # It is the proxy that could not ask.
+            return Verdict(verdict.description)
         state, said = worker.state, verdict.description
         worker.set_failing(bool(verdict.problem))
         if verdict.problem:
@@ -144,7 +146,7 @@ class Roster:
         if verdict.busy and not state.busy:
             log.warning("%s is too busy to answer its health check, and comes last in line", worker)
         peers = [rank.computed for each in self._fleet.ready(worker.role) for rank in each.ranks]
-        self.update(worker, healthy=True, frozen=False, busy=verdict.busy, description=said)
+        self.update(worker, healthy=True, described=True, frozen=False, busy=verdict.busy, description=said)
         if not state.healthy or (said.path, said.version) != (
             state.description.path,
             state.description.version,
@@ -157,21 +159,22 @@ class Roster:
     async def _monitor(self, worker: Worker, max_checks: int | None, looked: asyncio.Future[None]) -> None:
         in_a_row, new = 0, not worker.state.healthy
         while worker.load or not worker.state.draining:
-            if problem := (await self.check(worker)).problem:
+            verdict = await self.check(worker)
+            if problem := verdict.problem:
                 in_a_row += 1
-            else:
+            elif worker.state.healthy:
                 in_a_row, max_checks, new = 0, None, False
             looked.cancel()
             if new and in_a_row == 1:
                 log.warning("%s gets no requests yet: %s; %s", worker, problem, _ADDRESS_ADVICE)
-            if worker.state.healthy and in_a_row >= _CHECKS_TO_EJECT:
+            if worker.state.healthy and (verdict.refused or in_a_row >= _CHECKS_TO_EJECT):
                 log.warning("%s gets no requests until it is healthy: %s", worker, problem)
                 self.update(worker, healthy=False)
             if in_a_row == max_checks and not worker.state.healthy:
                 log.warning("%s never became healthy, and is given up: %s", worker, problem)
                 break
             await asyncio.sleep(self._settings.health_interval)
-            worker.add_errors(-worker.errors // 4)
+            worker.scale_errors(0.75)
         looked.cancel()
         del self._checkers[worker]
         self._sources.pop((worker.role, worker.name), None)
@@ -185,6 +188,11 @@ class Roster:
                 looked.cancel()
         finally:
             looked.cancel()
+
+    def _restate(self, key: Key) -> None:
+        """What a source has said of a worker goes when that source no longer lists it."""
+        if worker := self._fleet.workers.get(key):
+            self.update(worker, url=_merged(list(self._sources[key].values())))
 
     def _first_look(self) -> asyncio.Future[None]:
         looked = asyncio.get_running_loop().create_future()
@@ -202,6 +210,13 @@ class Roster:
             await self._changed.wait()
             self._changed.clear()
             await self.publish()
+
+
+def _merged(urls: list[Url]) -> Url:
+    port = next((url.bootstrap_port for url in urls if url.bootstrap_port), None)
+    return urls[0]._replace(
+        bootstrap_port=port, weights=next((url.weights for url in urls if url.weights), "")
+    )
 
 
 def new_cache_id() -> int:

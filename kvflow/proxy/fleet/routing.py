@@ -35,6 +35,13 @@ def fittest(workers: list[Worker], failed: Collection[object]) -> list[Worker]:
     return [each for each in workers if not each.state.busy] or workers
 
 
+def keeping_up(workers: list[Worker]) -> set[Worker]:
+    """Those whose load is not far above the least."""
+    loads = [each.load for each in workers]
+    most = 1.25 * min(loads) + 2 * _SLACK
+    return {each for each, load in zip(workers, loads, strict=True) if load <= most}
+
+
 def place(request: Request, workers: list[Worker], table: PrefixTable) -> tuple[Rank, int]:
     """Give a rank of one of `workers`, which have one role, and the load that the request will be there."""
     role, ranks = workers[0].role, [rank for worker in workers for rank in worker.ranks]

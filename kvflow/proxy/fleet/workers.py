@@ -36,6 +36,7 @@ class State(NamedTuple):
     slot: int
     cache_id: int  # It changes when the worker's prefix cache has been lost or flushed.
     healthy: bool
+    described: bool = False  # It has passed a check.
     draining: bool = False
     busy: bool = False  # It is alive, but its health check waits behind its work.
     frozen: bool = False  # It is ejected and silent, so its requests would hang.
@@ -71,8 +72,11 @@ class Worker(UpstreamServer):
         """Recent ones. They fade with each health check."""
         return max(self.counters.total(self.first_counter + _ERRORS), 0)
 
-    def add_errors(self, count: int) -> None:
-        self.counters.add(self.first_counter + _ERRORS, count)
+    def add_error(self) -> None:
+        self.counters.add(self.first_counter + _ERRORS, 1)
+
+    def scale_errors(self, factor: float) -> None:
+        self._set(_ERRORS, int(self.errors * factor))
 
     @property
     def failing(self) -> bool:
@@ -83,8 +87,12 @@ class Worker(UpstreamServer):
         self.counters.add(self.first_counter + _FAILURES, 1)
 
     def set_failing(self, failing: bool) -> None:
-        counter = self.first_counter + _FAILURES
-        self.counters.add(counter, failing - self.counters.total(counter))
+        self._set(_FAILURES, failing)
+
+    def _set(self, offset: int, value: int) -> None:
+        """This also mends a total that is negative, since a process has died and its part was taken away."""
+        counter = self.first_counter + offset
+        self.counters.add(counter, value - self.counters.total(counter))
 
     def serves(self, model: str) -> bool:
         models = self.state.description.models
@@ -97,6 +105,8 @@ class Worker(UpstreamServer):
     def has_weights_of(self, other: "Worker") -> bool:
         """Unless both have said something that tells them apart. A given name counts for more than a path."""
         ours, theirs = self.state.description, other.state.description
+        if ours.models and theirs.models and ours.models.isdisjoint(theirs.models):
+            return False
         named = self.url.weights and other.url.weights
         names = (self.url.weights, other.url.weights) if named else (ours.path, theirs.path)
         return all(a == b or not (a and b) for a, b in (names, (ours.version, theirs.version)))

@@ -20,14 +20,7 @@ _MAX_PAUSE_IN_READING = 60.0
 
 class Downstream(abc.ABC):
     __slots__ = (
-        "connection",
-        "declared_nbytes",
-        "headers",
-        "lines",
-        "method",
-        "path",
-        "query",
-        "sent_nbytes",
+        *("connection", "declared_nbytes", "headers", "lines", "method", "path", "query", "sent_nbytes"),
     )
 
     method: str

@@ -58,6 +58,8 @@ class _Request(Downstream):
         except web.RequestPayloadError:
             self.response.force_close()
             raise bad_encoding() from None
+        except ConnectionError:  # The client has left, and aiohttp was not told to cancel for that.
+            raise asyncio.CancelledError from None
 
     def respond(self, status: int, headers: bytes, body: bytes) -> asyncio.Future[None]:
         self.response.set_status(status)

@@ -23,6 +23,7 @@ BACKLOG = 4096
 
 _MAX_HEAD_NBYTES = 64 << 10
 _MAX_UNREAD_NBYTES = 1 << 20
+_MAX_SENT_AHEAD = 4
 # Above load balancers' own, so that it is they who close a connection, and no request is lost on it.
 _MAX_IDLE = 3600.0
 # How long a client may go on sending after its answer. Closing at once could take the answer from it.
@@ -74,17 +75,8 @@ async def serving(handler: Handler, listeners: list[socket.socket]) -> AsyncIter
 
 class _Connection(asyncio.Protocol):
     __slots__ = (
-        *(
-            "__weakref__",
-            "_arriving",
-            "_connections",
-            "_handler",
-            "_head_nbytes",
-            "_lines",
-            "_loop",
-            "_parser",
-        ),
-        *("_paused", "_url", "_waiting", "_writers", "idle_since", "task", "transport"),
+        *("__weakref__", "_arriving", "_connections", "_handler", "_head_nbytes", "_lines", "_loop"),
+        *("_parser", "_paused", "_url", "_waiting", "_writers", "idle_since", "task", "transport"),
     )
     transport: asyncio.Transport
 
@@ -183,9 +175,11 @@ class _Connection(asyncio.Protocol):
             self._finish()
 
     def _serve_next(self) -> None:
-        if self.task:  # The client has sent ahead.
+        if (
+            len(self._waiting) > _MAX_SENT_AHEAD
+        ):  # No sooner, since a client's leaving is seen only by reading.
             self.pause_reading()
-        else:
+        if not self.task:
             self.idle_since = float("inf")
             self.task = self._loop.create_task(self._serve(self._waiting.pop(0)), name="kvflow-proxy")
 
@@ -237,8 +231,8 @@ class _Connection(asyncio.Protocol):
 
 class _Request(Downstream):
     __slots__ = (
-        *("_chunked", "_failure", "_inflater", "_reader", "_unread", "_unread_nbytes"),
-        *("answered", "complete", "keeps_alive"),
+        *("_chunked", "_failure", "_inflater", "_reader", "_unread", "_unread_nbytes", "answered"),
+        *("complete", "keeps_alive"),
     )
     connection: _Connection
 

@@ -16,7 +16,8 @@ from typing import cast
 import httptools
 
 from ...control.address import Address
-from ..failures import Failure, ProxyError, WorkerError, bad_answer, cut_short
+from ...control.connection import OUT_OF_RESOURCES
+from ..failures import Failure, ProxyError, WorkerError, bad_answer, cut_short, out_of_resources
 from ..urls import Url
 from .downstream import HOP_HEADERS, Sink
 
@@ -91,6 +92,8 @@ class UpstreamServer:
                 loop = asyncio.get_running_loop()
                 await loop.create_connection(lambda: connection, host, port, ssl=tls, server_hostname=name)
         except OSError as error:
+            if error.errno in OUT_OF_RESOURCES:
+                raise out_of_resources(f"call {self}", error) from error
             self.could_not_connect()
             cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else error
             message = f"cannot reach {self}: {str(cause) or 'timed out'}"

@@ -16,7 +16,10 @@ class Team:
         self.size, self.index = size, index
         self.shared = Shared(size, index, fd)
         self.channels: dict[int, Channel] = {}  # The leader has one to each other process.
-        self.procedures: dict[str, Callable[..., Awaitable[Any]]] = {"relay": self.call}
+        self.procedures: dict[str, Callable[..., Awaitable[Any]]] = {
+            "relay": self.call,
+            "ping": lambda: asyncio.sleep(0),
+        }
 
     async def call(self, index: int, name: str, *args: object) -> Any:
         """Run one of `procedures` in that process. Raises Failure."""
@@ -28,13 +31,14 @@ class Team:
             raise process_lost()
         return await self.channels[index].call(name, *args)
 
-    async def call_others(self, name: str, *args: object) -> list[Any]:
-        """The results from the other processes that are alive. The procedure must raise nothing."""
+    async def call_others(self, name: str, *args: object, timeout: float | None = None) -> list[Any]:
+        """The results from the other processes that answer. The procedure must raise nothing."""
 
         async def results(index: int) -> list[Any]:
             try:
-                return [await self.call(index, name, *args)]
-            except Failure:
+                async with asyncio.timeout(timeout):
+                    return [await self.call(index, name, *args)]
+            except (Failure, TimeoutError):
                 return []
 
         each = await asyncio.gather(*(results(index) for index in range(self.size) if index != self.index))

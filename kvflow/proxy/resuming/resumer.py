@@ -149,7 +149,11 @@ class _ResumableAnswer:
     async def _hand_off(self, request: Request) -> Answer:
         self._attempt.end()
         self._attempt.request = request
-        answer = await self._attempt.run(self._flow.begin)
+        try:
+            answer = await self._attempt.run(self._flow.begin)
+        except WorkerError as error:
+            error.opening = without_token_ids(error.opening) if self._hides_ids else error.opening
+            raise
         if answer.rest and is_empty_stream(answer.body, request.protocol):
             return answer._replace(body=PREEMPTED)
         return answer

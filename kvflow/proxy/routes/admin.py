@@ -1,6 +1,7 @@
 """The routes with which an operator changes the fleet, flushes its caches, and aborts requests."""
 
 import asyncio
+import contextlib
 import re
 from typing import Any
 
@@ -63,15 +64,21 @@ class Admin:
         if not (ids or everything):
             raise bad_request('send {"rid": an id} or {"abort_all": true}')
         count = sum(await self._team.call_all("condemn", None if everything else set(ids)))
-        try:
-            if route := self._context.engine.abort:
-                bodies = [{"abort_all": True}] if everything else [{"rid": each} for each in ids]
-                for body in bodies:
-                    await asyncio.gather(
-                        *(self._post(each, route, encode(body)) for each in self._fleet.workers.values())
-                    )
-        finally:
-            await asyncio.shield(self._team.call_all("cut_off", _ABORT_GRACE if route else 0))
+        route, bodies = (
+            self._context.engine.abort,
+            [{"abort_all": True}] if everything else [{"rid": each} for each in ids],
+        )
+
+        async def tell(worker: Worker) -> None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_ABORT_GRACE):
+                    for body in bodies:
+                        await self._post(worker, route, encode(body))
+
+        telling = map(tell, self._fleet.workers.values() if route else ())
+        await asyncio.shield(
+            asyncio.gather(self._team.call_all("cut_off", _ABORT_GRACE if route else 0), *telling)
+        )
         await exchange.send_json({"status": "aborted", "aborted": count})
 
     async def _add(self, role: Role, urls: list[Url]) -> dict[str, Any]:
@@ -83,20 +90,11 @@ class Admin:
             raise bad_request(str(error)) from None
         for url in urls:
             self._roster.add(role, url, max_checks=self._settings.max_waiting_checks)
-        workers = [self._fleet.workers.get((role, url.name)) for url in urls]
-        await asyncio.gather(
-            *(self._roster.check(each) for each in workers if each and not each.state.healthy)
-        )
-        return await self._report(
-            {
-                url.name: "followed"
-                if not worker
-                else "added"
-                if worker.state.healthy
-                else "waiting to be healthy"
-                for url, worker in zip(urls, workers, strict=True)
-            }
-        )
+        workers = [self._fleet.workers[role, url.name] for url in urls if not url.many]
+        await asyncio.gather(*(self._roster.check(each) for each in workers if not each.state.healthy))
+        states = {url.name: "followed" for url in urls}  # A name for many is no worker itself.
+        states |= {each.name: "added" if each.state.healthy else "waiting to be healthy" for each in workers}
+        return await self._report(states)
 
     async def _remove(self, role: Role, urls: list[Url]) -> dict[str, Any]:
         states = {}

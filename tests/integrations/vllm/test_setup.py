@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from kvflow.proxy.fleet.discovery import member_of
 from support import WAIT_TIMEOUT
 from support.leaks import thread_names
 from support.ports import holding_a_port
@@ -16,6 +15,7 @@ from kvflow.integrations.vllm.caches import GroupCache, Model
 from kvflow.integrations.vllm.groups import KVCacheGroup, groups_of
 from kvflow.integrations.vllm.identity import Identity
 from kvflow.integrations.vllm.options import Options
+from kvflow.proxy.fleet.discovery import member_of
 
 
 @pytest.mark.parametrize(
