@@ -32,18 +32,26 @@ def workers(row: Row, module: str, port: int, *arguments: int) -> Iterator[None]
 
 
 @contextmanager
-def proxy(row: Row, prefills: Sequence[int], decode: int, policy: str) -> Iterator[tuple[int, list[int]]]:
-    """Give its port and its processes. `policy` has the flags with which `sglang-router` picks a worker."""
-    port = free_port()
-    shared = f"--host 127.0.0.1 --port {port} --decode http://127.0.0.1:{decode}"
-    shared += "".join(f" --prefill http://127.0.0.1:{prefill}" for prefill in prefills)
+def proxy(
+    row: Row, prefills: Sequence[int], decode: int, *, by_cache: bool = False
+) -> Iterator[tuple[int, list[int]]]:
+    """Give its port and its processes."""
+    port, urls = free_port(), [f"http://127.0.0.1:{prefill}" for prefill in prefills]
+    fleet = f"--prefill {' --prefill '.join(urls)} --decode http://127.0.0.1:{decode}"
     if row.third_party:
-        own = f"sglang_router.launch_router --pd-disaggregation {policy} --log-level warn"
+        own = "sglang_router.launch_router --log-level warn"
         own += f" --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
+        # With --pd-disaggregation, its cache-aware policy picks at random. So it gets only prefill.
+        if by_cache:
+            fleet = f"--policy cache_aware --eviction-interval-secs 1 --worker-urls {' '.join(urls)}"
+        else:
+            fleet += " --pd-disaggregation --policy round_robin"
     else:
         own = f"kvflow proxy --flow {row.options['flow']} --max-in-flight 20000"
         own += f" --workers {row.options.get('processes', 1)}"
-    with _running(row, [interpreter(row), "-m", *own.split(), *shared.split()]) as pid:
+    with _running(
+        row, [interpreter(row), "-m", *f"{own} {fleet} --host 127.0.0.1 --port {port}".split()]
+    ) as pid:
         uvloop.run(_until_up(port, json.dumps({"model": "m", "prompt": "0"}).encode(), b'"choices"'))
         yield port, [pid, *map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())]
 

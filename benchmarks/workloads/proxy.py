@@ -33,7 +33,7 @@ def measure(row: Row, sizes: Sizes) -> Cases:
     prefill, decode = free_port(), free_port()
     with (
         processes.workers(row, "workers", decode, prefill, decode),
-        processes.proxy(row, [prefill], decode, "--policy round_robin") as (port, pids),
+        processes.proxy(row, [prefill], decode) as (port, pids),
     ):
         load = _Load(port, pids, sizes)
         room = len(pids) * (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 4 * _WAVE) // 2

@@ -53,8 +53,7 @@ def measure(row: Row, sizes: Sizes) -> Cases:
             if rule := row.options.get("rule"):
                 ask = _RULES[rule]([_caller(port) for port in prefills])
             else:
-                policy = f"--policy cache_aware --eviction-interval-secs {max(120 // sizes.time_scale, 1)}"
-                ask = _caller(stack.enter_context(processes.proxy(row, prefills, decode, policy))[0])
+                ask = _caller(stack.enter_context(processes.proxy(row, prefills, decode, by_cache=True))[0])
             yield case_of(trace.name, speed), uvloop.run(_replay(trace, ask, sizes.time_scale))
 
 

@@ -451,7 +451,10 @@ class PrefixTable:
 class Prefixes:
     """A cache is its id, the number of blocks that it has computed, and the number that it holds."""
 
-    def __new__(cls, table: PrefixTable, prompt: bytes) -> Self: ...
+    def __new__(cls, table: PrefixTable, parts: Iterable[bytes | memoryview]) -> Self:
+        """The prompt is its parts, one after another. They are not copied."""
+    @property
+    def nbytes(self) -> int: ...
     def match(self, caches: list[tuple[int, int, int]]) -> list[int]:
         """How many of the prompt's bytes each has seen. Less than a block counts as none."""
     def remember(self, cache: tuple[int, int, int]) -> None: ...

@@ -18,11 +18,9 @@ cdef extern from "proxy/prefix_table.h" nogil:
         uint32_t clock
         uint32_t blocks
 
-    cdef cppclass PromptView "std::string_view":
-        PromptView(const char* data, size_t size)
-
     cdef cppclass NativePrefixes "kvflow::proxy::Prefixes":
-        NativePrefixes(NativePrefixTable table, PromptView prompt) except +
+        NativePrefixes(NativePrefixTable table, vector[cpp.string_view] parts) except +
+        size_t size()
         vector[size_t] match(const vector[PrefixCache]& caches) except +
         void remember(const PrefixCache& cache)
         uint32_t count_fork(size_t nbytes, uint64_t scope)
@@ -80,17 +78,21 @@ cdef PrefixCache prefix_cache_of(tuple cache) except *:
 @cython.final
 cdef class Prefixes:
     cdef PrefixTable table
-    cdef bytes prompt
+    cdef list parts
     cdef unique_ptr[NativePrefixes] prefixes
 
-    def __cinit__(self, PrefixTable table not None, bytes prompt not None):
-        self.table, self.prompt = table, prompt
-        self.prefixes.reset(
-            new NativePrefixes(
-                NativePrefixTable(&table.words[0], table.words.shape[0]),
-                PromptView(PyBytes_AS_STRING(prompt), PyBytes_GET_SIZE(prompt)),
-            )
-        )
+    def __cinit__(self, PrefixTable table not None, parts):
+        cdef vector[cpp.string_view] views
+        cdef Py_buffer* view
+        self.table, self.parts = table, [memoryview(part).cast("B") for part in parts]
+        for part in self.parts:
+            view = PyMemoryView_GET_BUFFER(part)
+            views.push_back(cpp.string_view(<const char*>view.buf, view.len))
+        self.prefixes.reset(new NativePrefixes(NativePrefixTable(&table.words[0], table.words.shape[0]), views))
+
+    @property
+    def nbytes(self):
+        return self.prefixes.get().size()
 
     def match(self, list caches not None):
         cdef vector[PrefixCache] native

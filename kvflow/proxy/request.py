@@ -33,6 +33,7 @@ _OWN_HEADERS = HOP_HEADERS | {
     *(b"x-override-%b-dp-rank" % name for name in (b"routed", b"disagg-prefill")),
 }
 _LIST_OF_PROMPTS = re.compile(rb'\s*\[\s*["\[]')
+_MAX_CLOSING_NBYTES = 64  # The quotes and brackets that end a prompt's JSON.
 # A parsed field takes far more memory than its text.
 _MAX_FIELDS = 1024
 
@@ -55,14 +56,14 @@ class Request:
         return b"%bX-Request-Id: %b\r\n" % (self.passed_headers, self.id.encode())
 
     @property
-    def prompt(self) -> bytes:
+    def prompt(self) -> list[memoryview]:
         """Its JSON, after all else that a cache's keys depend on. A chat's next turn begins with the same."""
-        fields = self.fields
-        if not (parts := [fields[name] for name in self.protocol.prompt if name in fields]):
-            return b""
-        return b"".join([fields.get("model", b""), fields.get("cache_salt", b""), *parts]).rstrip(
-            b'"]} \t\r\n'
-        )
+        if self.fields.keys().isdisjoint(self.protocol.prompt):
+            return []
+        names = "model", "cache_salt", *self.protocol.prompt
+        *first, last = (memoryview(self.fields[name]) for name in names if name in self.fields)
+        end = bytes(last[-_MAX_CLOSING_NBYTES:])
+        return [*first, last[: len(last) - len(end) + len(end.rstrip(b'"]} \t\r\n'))]]
 
     def value(self, name: str) -> Any:
         return value_of(self.fields, name)

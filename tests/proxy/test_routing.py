@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import functools
+import itertools
 import random
 
 import pytest
@@ -147,8 +148,10 @@ def test_a_match_is_the_longest_remembered_prefix():
         prompt = earlier[: rng.choice([None, rng.randint(0, len(earlier))])] + rng.randbytes(
             rng.randrange(600)
         )
-        assert Prefixes(table, prompt).match(caches) == expected(prompt)
-        Prefixes(table, prompt).remember(caches[at := rng.randrange(4)])
+        cuts = sorted(rng.randint(0, len(prompt)) for _ in range(3))
+        parts = [prompt[start:end] for start, end in itertools.pairwise([0, *cuts, None])]
+        assert Prefixes(table, parts).match(caches) == expected(prompt)
+        Prefixes(table, [prompt]).remember(caches[at := rng.randrange(4)])
         seen[at].append(prompt)
         prompts.append(prompt)
 

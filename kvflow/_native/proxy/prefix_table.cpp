@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace kvflow::proxy {
 namespace {
@@ -43,16 +44,19 @@ void PrefixTable::put(uint64_t key, uint32_t value) {
   }
 }
 
-Prefixes::Prefixes(PrefixTable table, std::string_view prompt)
-    : table_(table), prompt_(prompt), blocks_(prompt.size() / kBlockBytes) {
+Prefixes::Prefixes(PrefixTable table, std::vector<std::string_view> parts)
+    : table_(table), parts_(std::move(parts)) {
+  for (std::string_view part : parts_) size_ += part.size();
+  blocks_.resize(size_ / kBlockBytes);
   uint64_t hash = 0, words[2];
-  const char* next = prompt.data();
-  for (uint64_t& block : blocks_) {
-    for (const char* end = next + kBlockBytes; next < end; next += sizeof words) {
-      std::memcpy(words, next, sizeof words);
+  char scratch[kBlockBytes];
+  for (size_t i = 0; i < blocks_.size(); ++i) {
+    const char* block = piece(i * kBlockBytes, kBlockBytes, scratch).data();
+    for (size_t at = 0; at < kBlockBytes; at += sizeof words) {
+      std::memcpy(words, block + at, sizeof words);
       hash = mix(words[0], words[1] ^ hash);
     }
-    block = hash;
+    blocks_[i] = hash;
   }
 }
 
@@ -70,7 +74,8 @@ std::vector<size_t> Prefixes::match(const std::vector<PrefixCache>& caches) cons
 
   std::vector<uint64_t> endings;
   uint64_t hash = hash_of(deepest);
-  for (char byte : prompt_.substr(deepest, kBlockBytes - 1)) {
+  char scratch[kBlockBytes];
+  for (char byte : piece(deepest, kBlockBytes - 1, scratch)) {
     endings.push_back(hash = with_byte(hash, byte));
     table_.prefetch(mix(hash, kAnyCache));
   }
@@ -89,16 +94,28 @@ void Prefixes::remember(const PrefixCache& cache) {
     if (i + kLookAhead < blocks_.size()) table_.prefetch(mix(blocks_[i + kLookAhead], cache.id));
     table_.put(mix(blocks_[i], cache.id), cache.clock);
   }
-  const uint64_t whole = hash_of(prompt_.size());
+  const uint64_t whole = hash_of(size_);
   table_.put(mix(whole, kAnyCache), 0);
   table_.put(mix(whole, cache.id), cache.clock);
 }
 
 uint32_t Prefixes::count_fork(size_t bytes, uint64_t scope) {
-  const uint64_t key = mix(hash_of(std::min(bytes, prompt_.size())), ~scope);
+  const uint64_t key = mix(hash_of(std::min(bytes, size_)), ~scope);
   const uint32_t count = table_.get(key).value_or(0) + 1;
   table_.put(key, count);
   return count;
+}
+
+std::string_view Prefixes::piece(size_t offset, size_t bytes, char* scratch) const {
+  size_t filled = 0;
+  for (std::string_view part : parts_) {
+    const size_t skipped = std::min(offset, part.size());
+    const std::string_view next = part.substr(skipped, bytes - filled);
+    if (next.size() == bytes) return next;
+    offset -= skipped;
+    filled += next.copy(scratch + filled, next.size());
+  }
+  return {scratch, filled};
 }
 
 bool Prefixes::holds(const PrefixCache& cache, uint64_t prefix) const {
@@ -110,7 +127,8 @@ bool Prefixes::holds(const PrefixCache& cache, uint64_t prefix) const {
 uint64_t Prefixes::hash_of(size_t bytes) const {
   const size_t whole = bytes / kBlockBytes;
   uint64_t hash = whole ? blocks_[whole - 1] : 0;
-  for (char byte : prompt_.substr(whole * kBlockBytes, bytes % kBlockBytes)) hash = with_byte(hash, byte);
+  char scratch[kBlockBytes];
+  for (char byte : piece(whole * kBlockBytes, bytes % kBlockBytes, scratch)) hash = with_byte(hash, byte);
   return hash;
 }
 

@@ -41,7 +41,10 @@ class Prefixes {
  public:
   static constexpr size_t kBlockBytes = 256;
 
-  Prefixes(PrefixTable table, std::string_view prompt);
+  // The prompt is its parts, one after another. They are not copied.
+  Prefixes(PrefixTable table, std::vector<std::string_view> parts);
+
+  size_t size() const { return size_; }
 
   // How many bytes each cache has seen.
   std::vector<size_t> match(const std::vector<PrefixCache>& caches) const;
@@ -50,11 +53,14 @@ class Prefixes {
   uint32_t count_fork(size_t bytes, uint64_t scope);
 
  private:
+  // Up to a block of the prompt, from `offset`. It lies in `scratch` if it spans parts.
+  std::string_view piece(size_t offset, size_t bytes, char* scratch) const;
   bool holds(const PrefixCache& cache, uint64_t prefix) const;
   uint64_t hash_of(size_t bytes) const;
 
   PrefixTable table_;
-  std::string_view prompt_;
+  std::vector<std::string_view> parts_;
+  size_t size_ = 0;
   std::vector<uint64_t> blocks_;
 };
 

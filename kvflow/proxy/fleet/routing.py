@@ -47,15 +47,14 @@ def place(request: Request, workers: list[Worker], table: PrefixTable) -> tuple[
     role, ranks = workers[0].role, [rank for worker in workers for rank in worker.ranks]
     if request.rank is not None:
         ranks = [rank for rank in ranks if rank.number in (request.rank, None)] or ranks
-    costs, prompt = _COSTS[role], request.prompt
-    prefixes = Prefixes(table, prompt)
+    costs, prefixes = _COSTS[role], Prefixes(table, request.prompt)
     seen = prefixes.match([rank.cache for rank in ranks])
-    chosen = _cheapest(ranks, _worth(seen, prefixes, len(prompt), role), costs) if len(ranks) > 1 else 0
-    rank, new_nbytes = ranks[chosen], len(prompt) - seen[chosen]
+    chosen = _cheapest(ranks, _worth(seen, prefixes, role), costs) if len(ranks) > 1 else 0
+    rank, new_nbytes = ranks[chosen], prefixes.nbytes - seen[chosen]
     rank.add_computed(1 + new_nbytes // PREFIX_BLOCK_NBYTES)
     prefixes.remember(rank.cache)
     # Decode reads all of its prompt's KV at each step, cached or not.
-    nbytes = new_nbytes if role == "prefill" and prompt else len(prompt) or request.nbytes
+    nbytes = new_nbytes if role == "prefill" and prefixes.nbytes else prefixes.nbytes or request.nbytes
     return rank, load_of(role, nbytes)
 
 
@@ -63,10 +62,10 @@ def load_of(role: Role, nbytes: int) -> int:
     return _COSTS[role].call + nbytes // NBYTES_PER_TOKEN
 
 
-def _worth(seen: list[int], prefixes: Prefixes, nbytes: int, role: Role) -> list[int]:
+def _worth(seen: list[int], prefixes: Prefixes, role: Role) -> list[int]:
     """What each rank's match counts for. Or the first to see a system prompt would get every chat."""
     longest = max(seen)
-    forks = prefixes.count_fork(longest, ROLES.index(role)) if 0 < longest < nbytes else 0
+    forks = prefixes.count_fork(longest, ROLES.index(role)) if 0 < longest < prefixes.nbytes else 0
     return seen if forks < _FORKS_PER_COPY * seen.count(longest) else [0] * len(seen)
 
 

@@ -76,10 +76,9 @@ class Flow(abc.ABC):
             return "prompt_logprobs"
         if not self.serves_background and request.value("background"):
             return "background"
-        if (
-            settings.min_prefill_tokens
-            and len(request.prompt) < settings.min_prefill_tokens * NBYTES_PER_TOKEN
-        ):
+        if (least := settings.min_prefill_tokens) and sum(
+            map(len, request.prompt)
+        ) < least * NBYTES_PER_TOKEN:
             return "short_prompt"
         if settings.prefill_optional and all(each.failing for each in attempt.pool.paired["prefill"]):
             self._warnings.log("no prefill worker is up for request %s, so decode does without", request.id)

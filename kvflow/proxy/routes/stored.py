@@ -64,7 +64,7 @@ class StoredResponses:
     def _hint(self, response_id: str) -> Prefixes:
         """An id is kept as a prompt of one block. No prompt has a NUL, which JSON escapes."""
         block = response_id.encode(errors="replace")[:200].ljust(PREFIX_BLOCK_NBYTES, b"\0")
-        return Prefixes(self._context.team.shared.prefixes, block)
+        return Prefixes(self._context.team.shared.prefixes, [block])
 
 
 def _shelf(worker: Worker) -> tuple[int, int, int]:
