@@ -38,12 +38,12 @@ class Call(UpstreamRequest):
 
     def ask(self, request: Request, body: bytes) -> None:
         exchange, headers, self._sent = self._exchange, request.headers, time.monotonic()
-        exchange.calling(self.worker, self._sent)
+        exchange.record.calling(self.worker, self._sent)
         if self.rank is not None:
             headers += b"X-data-parallel-rank: %d\r\n" % self.rank
-        if exchange.span and exchange.observers.spans and not self.ended:
+        if exchange.record.span and exchange.observers.spans and not self.ended:
             self._span, parent = exchange.observers.spans.of_call(
-                exchange.span, self.worker.role, self.worker.name
+                exchange.record.span, self.worker.role, self.worker.name
             )
             headers += parent
         self.send(request.method, request.target, headers, body)
@@ -51,7 +51,8 @@ class Call(UpstreamRequest):
     async def answer(self) -> Answer:
         answer = await answer_of(self, self._exchange.protocol, self._exchange.keep_alive)
         self.answered = True
-        self._exchange.has_token(self.worker)
+        if self._exchange.protocol.prompt:
+            self._exchange.record.has_token(self.worker)
         return answer
 
     @property
@@ -86,7 +87,7 @@ class Call(UpstreamRequest):
         super()._end(reusable=reusable)
         self._place.add_load(-self._load)
         if self.prefills and self.succeeded:
-            self._exchange.prefilled(self.worker, time.monotonic() - self._sent)
+            self._exchange.record.prefilled(self.worker, time.monotonic() - self._sent)
         if self._span and (spans := self._exchange.observers.spans):
             failure = self.failure()
             spans.end(self._span, self.status, failure.cause if isinstance(failure, Failure) else None)

@@ -1,10 +1,9 @@
-"""One client's request from its arrival to its end: what the client is sent, and what is recorded of it."""
+"""One client's request from its arrival to its end, and what the client is sent."""
 
 import asyncio
 import os
 import re
-import time
-from typing import TYPE_CHECKING, Any, cast
+from typing import cast
 
 from .answers import Answer, play
 from .encoding import encode
@@ -13,11 +12,7 @@ from .fleet.workers import Worker
 from .http.downstream import Downstream
 from .observers import Observers
 from .protocols import Protocol
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import Span
-
-CLIENT_LEFT = 499
+from .record import Record
 
 _PLAIN_ID = re.compile(rb"[!-~]{1,200}")
 _ANSWERS_ID = re.compile(rb'"id": ?"([^"\\]{1,300})"')
@@ -34,31 +29,18 @@ def id_in(answer: bytes) -> str | None:
 
 class Exchange:
     __slots__ = (
-        *("_begun", "_cause", "_dispatched", "_finished", "_first", "_has_token", "_last"),
-        *("_stream_headers", "aborted", "began", "client", "entry", "id", "model", "observers", "protocol"),
-        *("route", "span", "status", "task", "was_cut_off"),
+        *("_begun", "_finished", "_first", "_last", "_stream_headers", "aborted", "client", "id"),
+        *("observers", "protocol", "record", "task", "was_cut_off"),
     )
 
     def __init__(self, client: Downstream, route: str, protocol: Protocol, observers: Observers) -> None:
-        self.client, self.route, self.protocol, self.observers = client, route, protocol, observers
-        self.began, self.task = time.monotonic(), cast("asyncio.Task[None]", asyncio.current_task())
+        self.client, self.protocol, self.observers = client, protocol, observers
+        self.record, self.task = Record(route, observers), cast("asyncio.Task[None]", asyncio.current_task())
         given = client.headers.get(b"x-request-id")
         self.id = given.decode() if given and _PLAIN_ID.fullmatch(given) else new_id()
-        self.status = CLIENT_LEFT
-        self.model: str | None = None
         self.aborted = self.was_cut_off = False  # By an operator.
-        self.span: Span | None = None
-        self.entry: dict[str, Any] | None = None  # For the access log.
-        self._cause: str | None = None
         self._stream_headers = self._first = self._last = b""  # The last two are chunks.
-        self._begun = self._finished = self._dispatched = self._has_token = False
-
-    def observe(self) -> None:
-        """Give it a span and a line in the access log, where those are on."""
-        if self.observers.spans:
-            self.span = self.observers.spans.of_request(self.client, self.route, self.id)
-        if self.observers.access_log:
-            self.entry = dict.fromkeys(["prefill", "decode", "queue_s", "prefill_s", "first_token_s"])
+        self._begun = self._finished = False
 
     async def send(self, answer: Answer) -> None:
         """A slow client holds up its worker, and the request is in flight until the client has it all."""
@@ -68,7 +50,7 @@ class Exchange:
                 await play(answer, self._write)
             except asyncio.CancelledError:
                 if self.protocol.is_closed_by(self._last):  # Many clients hang up once they have that.
-                    self.status = answer.status
+                    self.record.status = answer.status
                 raise
             behind = self.client.end()
         elif self._begun:
@@ -78,7 +60,7 @@ class Exchange:
         self._finished = True
         if behind:
             await behind
-        self.status = answer.status
+        self.record.status = answer.status
 
     async def send_json(self, value: object, status: int = 200) -> None:
         await self.send(Answer(status, JSON, encode(value)))
@@ -90,7 +72,7 @@ class Exchange:
     async def fail(self, failure: Failure) -> None:
         """Tell the client, in its protocol's words. A worker's own error goes as it came."""
         self.blame(failure)
-        self.status, self._cause = failure.status, failure.cause
+        self.record.status, self.record.cause = failure.status, failure.cause
         if (failure.culprit and failure.status >= 500) or failure.cause == "out_of_resources":
             what = "a stream broke off" if self._begun else "a request failed"
             self.observers.failures.log("%s: %s (request %s)", what, failure, self.id)
@@ -98,10 +80,8 @@ class Exchange:
             return
         protocol, own = self.protocol, failure if isinstance(failure, WorkerError) else None
         if own and own.events and (self._begun or not own.given_back):
-            self._stream_headers, events = (
-                own.headers,
-                own.events if self._first else own.opening + own.events,
-            )
+            self._stream_headers = own.headers
+            events = own.events if self._first else own.opening + own.events
         elif self._begun:
             events = protocol.error_event(protocol.error_object(failure), self._last)
         else:
@@ -121,28 +101,10 @@ class Exchange:
             return
         failure.blamed = True
         # A client may ask for a model, or for a kind of work, that no worker has.
-        if status not in (404, 501) or (
-            self.protocol.prompt and self.model in worker.state.description.models
-        ):
+        claimed = self.protocol.prompt and self.record.model in worker.state.description.models
+        if claimed or status not in (404, 501):
             worker.add_error()
             worker.metric_set.count("proxy_worker_errors")
-
-    def calling(self, worker: Worker, now: float) -> None:
-        if not self._dispatched:
-            self._dispatched = True
-            self._time("queue", worker, now - self.began)
-        if self.entry is not None:
-            names = self.entry[worker.role] = self.entry[worker.role] or []
-            names += [worker.name] * (worker.name not in names)
-
-    def prefilled(self, worker: Worker, seconds: float) -> None:
-        self._time("prefill", worker, seconds)
-
-    def has_token(self, worker: Worker) -> None:
-        if not self._has_token:
-            self._has_token = True
-            self._time("first_token", worker, seconds := time.monotonic() - self.began)
-            self.observers.metric_set.observe("proxy_first_byte_seconds", seconds)
 
     @property
     def answers_id(self) -> str | None:
@@ -154,29 +116,9 @@ class Exchange:
             self.was_cut_off = True
             self.task.cancel()
 
-    def count(self) -> None:
-        metric_set = self.observers.metric_set
-        metric_set.count("proxy_requests", self.route, str(self.status))
-        metric_set.count("proxy_bytes", "out", by=self.client.sent_nbytes)
-        metric_set.observe("proxy_request_seconds", time.monotonic() - self.began)
-        if self._cause:
-            metric_set.count("proxy_failures", self._cause)
-
     def end(self) -> None:
-        spans, access_log = self.observers.spans, self.observers.access_log
-        if spans and self.span:
-            spans.end(self.span, self.status, self._cause if self.status >= 500 else None)
-        if access_log and self.entry is not None:
-            what = {"id": self.id, "route": self.route, "model": self.model and self.model[:200]}
-            ending = {"status": self.status, "error": self._cause}
-            access_log.write(
-                what | ending | self.entry | {"total_s": round(time.monotonic() - self.began, 6)}
-            )
-
-    def _time(self, what: str, worker: Worker, seconds: float) -> None:
-        worker.metric_set.observe(f"proxy_{what}_seconds", seconds)
-        if self.entry is not None:
-            self.entry[f"{what}_s"] = round(seconds, 6)
+        del self.task  # If it was cancelled, its traceback leads back here, and to the request's body.
+        self.record.end()
 
     def _with_id(self, headers: bytes) -> bytes:
         return b"%bX-Request-Id: %b\r\n" % (headers, self.id.encode())

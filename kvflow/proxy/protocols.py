@@ -5,7 +5,7 @@ No pattern here can match a model's text, in which JSON escapes every quote and 
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._native import contains
@@ -169,6 +169,7 @@ GENERATE = Protocol(
     prompt=("text", "input_ids"),
     error=_lines(rb'data:.*"finish_reason": ?\{"type": ?"abort".*"status_code": ?5\d\d|' + _ERROR_OBJECT),
 )
+STORED = replace(RESPONSES, prompt=())  # A response that is fetched again.
 PLAIN = Protocol()
 
 # These routes are handed from prefill to decode.

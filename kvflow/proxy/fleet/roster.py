@@ -147,10 +147,8 @@ class Roster:
             log.warning("%s is too busy to answer its health check, and comes last in line", worker)
         peers = [rank.computed for each in self._fleet.ready(worker.role) for rank in each.ranks]
         self.update(worker, healthy=True, described=True, frozen=False, busy=verdict.busy, description=said)
-        if not state.healthy or (said.path, said.version) != (
-            state.description.path,
-            state.description.version,
-        ):
+        before = state.description
+        if not state.healthy or (said.path, said.version) != (before.path, before.version):
             self.update(worker, cache_id=new_cache_id())
             for rank in worker.ranks:  # Or it would win every tie until it had caught up with them.
                 rank.add_computed(min(peers, default=0) - rank.computed)

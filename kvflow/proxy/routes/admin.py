@@ -59,7 +59,7 @@ class Admin:
         )
         ids += [rid] if rid else []
         everything = value_of(fields, "abort_all", bool | None) or (
-            exchange.route == "/abort_requests" and not ids
+            exchange.client.path == "/abort_requests" and not ids
         )
         if not (ids or everything):
             raise bad_request('send {"rid": an id} or {"abort_all": true}')

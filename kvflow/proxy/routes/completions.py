@@ -50,7 +50,7 @@ class Completions:
                 body = await read_body(client, context.settings.max_body_nbytes, charge)
                 context.metric_set.count("proxy_bytes", "in", by=len(body))
             request = parse_request(client, exchange.protocol, exchange.id, body, authorization)
-            exchange.model = request.model
+            exchange.record.model = request.model
             attempts.append(Attempt(context, exchange, request))
             await exchange.send(await begin(attempts, charge))
         finally:

@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from ..._util.log import log
-from ..exchange import CLIENT_LEFT, Exchange
+from ..exchange import Exchange
 from ..failures import Failure, ProxyError, internal_error
 from ..fleet.roster import Roster
 from ..flows import Flow
 from ..http.downstream import Downstream
-from ..protocols import PASSING, PLAIN, RESPONSES, Protocol
+from ..protocols import PASSING, PLAIN, STORED, Protocol
+from ..record import CLIENT_LEFT
 from .admin import Admin
 from .completions import Completions
 from .status import Status
@@ -32,7 +33,7 @@ class Front:
         self._observers = flow.context.observers
         completions, status = Completions(flow), Status(flow.context)
         admin = Admin(flow.context, roster, completions.running)
-        stored = _Route(completions.pass_to_holder, RESPONSES, counted=True)
+        stored = _Route(completions.pass_to_holder, STORED, counted=True)
         routes = {
             **{
                 ("POST", path): _Route(completions.generate, each, True)
@@ -69,7 +70,7 @@ class Front:
         exchange = Exchange(client, path, route.protocol, self._observers)
         try:
             if route.observed:
-                exchange.observe()
+                exchange.record.follow(client, exchange.id)
             await route.handler(exchange)
         except Failure as failure:
             await exchange.fail(_aborted() if exchange.aborted else failure)
@@ -82,7 +83,7 @@ class Front:
             await exchange.fail(internal_error())
         finally:
             if route.counted:
-                exchange.count()
+                exchange.record.count(client.sent_nbytes)
             exchange.end()
 
     def _template_of(self, path: str) -> str:
