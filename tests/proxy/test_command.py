@@ -116,3 +116,18 @@ async def test_a_bad_flag_is_one_line(rig):
     _, complaint = await process.communicate()
     assert complaint == b"kvflow proxy: --prefiller-hosts has 2, but --prefiller-ports has 1\n"
     assert process.returncode == 1
+
+
+async def test_a_drain_waits_until_a_slow_client_has_all_of_its_answer(rig):
+    prefill, decode = await rig.workers()
+    process = await rig.command("--prefill", prefill.url, "--decode", decode.url)
+    word = event("x" * 1000)
+    decode.always = streams(*[word] * 8000, b"data: [DONE]\n\n")
+    reader, _ = await rig.dial(stream=True)
+    pieces = [await reader.read(1)]
+    process.terminate()
+    while piece := await reader.read(4096):
+        pieces.append(piece)
+        await asyncio.sleep(0)
+    raw = b"".join(pieces)
+    assert raw.count(word) == 8000 and raw.endswith(b"\r\n0\r\n\r\n") and await process.wait() == 0

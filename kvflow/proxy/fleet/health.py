@@ -66,12 +66,7 @@ class Checker:
         elif isinstance(listing, Failure) and listing.status >= 500 and not worker.state.described:
             health = listing  # Or it would get every model's requests.
         # A health check may wait behind a long prefill. The list of models never does.
-        busy = (
-            isinstance(health, Failure)
-            and not isinstance(health, WorkerError)
-            and health.status == 504
-            and listed
-        )
+        busy = listed and isinstance(health, Failure) and health.cause == "worker_timeout"
         if isinstance(health, Failure) and not busy:
             self._settled.clear()
             return Verdict(said, health)

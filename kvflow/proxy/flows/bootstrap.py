@@ -22,8 +22,8 @@ class Bootstrap(BootstrappedFlow):
         request = attempt.request
         size = _batch_size(request) if request.protocol is GENERATE else 0
         prefill, decode = await self._reach_both(attempt)
-        url = prefill.worker.url
-        host, port = _bracketed(url.address), url.bootstrap_port or self._settings.bootstrap_port
+        server = self._bootstrap_server(prefill.worker.url).address
+        host, port = _bracketed(server), server.port
         meeting: dict[str, object] = {
             "bootstrap_host": host,
             "bootstrap_port": port,

@@ -1,4 +1,4 @@
-"""The server for clients. A general one costs more for each request and chunk than all else in the proxy."""
+"""The server for clients. Its writes are plain calls, so a stream's chunk needs no task to be woken."""
 
 import asyncio
 import contextlib
@@ -48,9 +48,8 @@ async def serving(handler: Handler, listeners: list[socket.socket]) -> AsyncIter
     async def close_idle() -> None:
         while True:
             await asyncio.sleep(_MAX_IDLE / 60)
-            for connection in [
-                each for each in connections if each.idle_since < time.monotonic() - _MAX_IDLE
-            ]:
+            since = time.monotonic() - _MAX_IDLE
+            for connection in [each for each in connections if each.idle_since < since]:
                 connection.transport.abort()
 
     sweep, servers = asyncio.create_task(close_idle(), name="kvflow-proxy"), []
@@ -96,6 +95,8 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        # So a request is in flight until the kernel has all of its answer, and a drain cuts off no tail.
+        self.transport.set_write_buffer_limits(0)
         self._connections.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -175,9 +176,8 @@ class _Connection(asyncio.Protocol):
             self._finish()
 
     def _serve_next(self) -> None:
-        if (
-            len(self._waiting) > _MAX_SENT_AHEAD
-        ):  # No sooner, since a client's leaving is seen only by reading.
+        # No sooner, since a client's leaving is seen only by reading.
+        if len(self._waiting) > _MAX_SENT_AHEAD:
             self.pause_reading()
         if not self.task:
             self.idle_since = float("inf")

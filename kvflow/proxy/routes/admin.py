@@ -31,7 +31,7 @@ class Admin:
         self._context, self._roster, self._running = context, roster, running
         self._fleet, self._settings, self._team = context.fleet, context.settings, context.team
         self._team.procedures |= {"add": self._add, "remove": self._remove, "flush": self._flush}
-        self._team.procedures |= {"condemn": self._condemn, "cut_off": self._cut_off}
+        self._team.procedures |= {"mark_aborted": self._mark_aborted, "cut_off": self._cut_off}
 
     async def add(self, exchange: Exchange) -> None:
         await exchange.send_json(await self._team.call(LEADER, "add", *await self._instances(exchange)))
@@ -52,22 +52,10 @@ class Admin:
 
     async def abort(self, exchange: Exchange) -> None:
         """It takes SGLang's body and vLLM's, for either engine."""
-        fields = await self._fields(exchange)
-        rid, ids = (
-            value_of(fields, "rid", str | None),
-            value_of(fields, "request_ids", list[str] | None) or [],
-        )
-        ids += [rid] if rid else []
-        everything = value_of(fields, "abort_all", bool | None) or (
-            exchange.client.path == "/abort_requests" and not ids
-        )
-        if not (ids or everything):
-            raise bad_request('send {"rid": an id} or {"abort_all": true}')
-        count = sum(await self._team.call_all("condemn", None if everything else set(ids)))
-        route, bodies = (
-            self._context.engine.abort,
-            [{"abort_all": True}] if everything else [{"rid": each} for each in ids],
-        )
+        ids = _ids_to_abort(await self._fields(exchange), exchange.client.path)
+        count = sum(await self._team.call_all("mark_aborted", ids))
+        route = self._context.engine.abort
+        bodies = [{"abort_all": True}] if ids is None else [{"rid": each} for each in ids]
 
         async def tell(worker: Worker) -> None:
             with contextlib.suppress(TimeoutError):
@@ -126,7 +114,7 @@ class Admin:
         await self._roster.publish()
         return failed
 
-    async def _condemn(self, ids: set[str] | None) -> int:
+    async def _mark_aborted(self, ids: set[str] | None) -> int:
         """From now on, these requests are not tried again."""
         found = [
             each for each, attempts in self._running.items() if ids is None or ids & _names(each, attempts)
@@ -165,13 +153,19 @@ class Admin:
             raise bad_request(f'send {{"type": ..., "instances": ...}}: {error}') from None
 
 
+def _ids_to_abort(fields: Fields, route: str) -> set[str] | None:
+    """None is all of them."""
+    ids = set(value_of(fields, "request_ids", list[str] | None) or ())
+    if rid := value_of(fields, "rid", str | None):
+        ids.add(rid)
+    if value_of(fields, "abort_all", bool | None) or (route == "/abort_requests" and not ids):
+        return None
+    if not ids:
+        raise bad_request('send {"rid": an id} or {"abort_all": true}')
+    return ids
+
+
 def _names(exchange: Exchange, attempts: list[Attempt]) -> set[object]:
     """The ids that its client may know it by."""
-    rids = [each.request.fields.get("rid") for each in attempts]
-    vllms = f"cmpl-{exchange.id}", f"chatcmpl-{exchange.id}"
-    return {
-        exchange.id,
-        exchange.answers_id,
-        *vllms,
-        *(bytes(rid).strip(b'"').decode() for rid in rids if rid),
-    }
+    rids = [bytes(rid).strip(b'"').decode() for each in attempts if (rid := each.request.fields.get("rid"))]
+    return {exchange.id, f"cmpl-{exchange.id}", f"chatcmpl-{exchange.id}", exchange.answers_id, *rids}
