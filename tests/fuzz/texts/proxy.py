@@ -78,13 +78,14 @@ async def answers_to_join(_, data):
             await answers.play(answer, lambda _: None)
 
 
-def sizes(_):
-    return [b'{"dp_size": 2, "hicache_ratio": 2.0}', b'vllm:cache_config_info{block_size="16"} 1.0']
+@TARGET.case(lambda _: [b'{"dp_size": 2, "hicache_ratio": 2.0}'], raises=[ValueError])
+async def sglangs_size(_, data):
+    assert min(SGLANG.read_size(data)) >= 0
 
 
-@TARGET.case(sizes, raises=[ValueError])
-async def a_workers_size(_, data):
-    assert min(VLLM.read_size(data)) >= 0 and min(SGLANG.read_size(data)) >= 0
+@TARGET.case(lambda _: [b'vllm:cache_config_info{block_size="16",num_gpu_blocks="9"} 1.0'], raises=[])
+async def vllms_size(_, data):
+    assert min(VLLM.read_size(data)) >= 0
 
 
 def heads(_):
