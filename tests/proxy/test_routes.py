@@ -189,15 +189,18 @@ async def test_an_abort_ends_just_the_requests_that_it_names(rig):
     await reader.readuntil(b'"aborted"')
     assert (await waiting[0]).error == (499, "aborted")
     assert (await rig.post("/abort_request", {"rid": "cmpl-b"})).json["aborted"] == 1
-    for body in {}, {"rid": ""}, {"rid": 5}, {"request_ids": "c"}:
-        assert (await rig.post("/abort_request", body)).error == (400, "invalid_request")
+    assert (await rig.post("/abort_request", {})).error == (400, "invalid_request")
+    for body in {"rid": ""}, {"rid": 5}, {"request_ids": "c"}, {"request_id": "c"}, {"abort_all": False}:
+        for route in "/abort_request", "/abort_requests":
+            assert (await rig.post(route, body)).error == (400, "invalid_request")
     assert (await rig.post("/abort_request", {"abort_all": True})).json["aborted"] == 1
     assert [reply.status for reply in await asyncio.gather(*waiting)] == [499] * 3
     await rig.settled()
 
 
 @only("bootstrap")
-async def test_sglang_is_told_of_an_abort_and_its_error_is_not_retried(rig):
+@pytest.mark.parametrize("rid", ["mine", '我的 "own"'])
+async def test_sglang_is_told_of_an_abort_and_its_error_is_not_retried(rig, rid):
     await rig.start(1, 2)
 
     async def until_aborted(request, body):
@@ -205,11 +208,11 @@ async def test_sglang_is_told_of_an_abort_and_its_error_is_not_retried(rig):
         return await answers(500)(request, body)
 
     rig.decodes[0].always = until_aborted
-    waiting = asyncio.create_task(rig.complete(rid="mine"))
+    waiting = asyncio.create_task(rig.complete(rid=rid))
     await eventually(lambda: rig.decodes[0].active)
-    assert (await rig.post("/abort_request", {"rid": "mine"})).json["aborted"] == 1
+    assert (await rig.post("/abort_request", {"rid": rid})).json["aborted"] == 1
     assert (await waiting).error == (499, "aborted")
-    assert rig.prefills[0].aborts == [{"rid": "mine"}] and rig.decodes[1].seen == []
+    assert rig.prefills[0].aborts == [{"rid": rid}] and rig.decodes[1].seen == []
     assert await rig.metric("worker_errors_total") == 0
 
 

@@ -158,14 +158,19 @@ def _ids_to_abort(fields: Fields, route: str) -> set[str] | None:
     ids = set(value_of(fields, "request_ids", list[str] | None) or ())
     if rid := value_of(fields, "rid", str | None):
         ids.add(rid)
-    if value_of(fields, "abort_all", bool | None) or (route == "/abort_requests" and not ids):
+    # vLLM takes no ids for all. With any other field, that is more likely a slip.
+    names_nothing = not ids and fields.keys() <= {"request_ids"}
+    if value_of(fields, "abort_all", bool | None) or (route == "/abort_requests" and names_nothing):
         return None
     if not ids:
-        raise bad_request('send {"rid": an id} or {"abort_all": true}')
+        raise bad_request('send {"rid": an id}, {"request_ids": a list} or {"abort_all": true}')
     return ids
 
 
 def _names(exchange: Exchange, attempts: list[Attempt]) -> set[object]:
     """The ids that its client may know it by."""
-    rids = [bytes(rid).strip(b'"').decode() for each in attempts if (rid := each.request.fields.get("rid"))]
-    return {exchange.id, f"cmpl-{exchange.id}", f"chatcmpl-{exchange.id}", exchange.answers_id, *rids}
+    names: set[object] = {exchange.id, f"cmpl-{exchange.id}", f"chatcmpl-{exchange.id}", exchange.answers_id}
+    for attempt in attempts:
+        with contextlib.suppress(Failure):  # A batch has a list, and SGLang aborts its items one by one.
+            names.add(value_of(attempt.request.fields, "rid", str | None))
+    return names
