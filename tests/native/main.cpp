@@ -12,6 +12,7 @@ int main() {
   test_send_queue();
   test_rotation();
   test_races();
+  test_pauses();
   test_second_runtime();
   CHECK(kvflow::Counted::alive() == 0);
   std::puts("passed");

@@ -112,6 +112,7 @@ void test_credit();
 void test_cursor();
 void test_disk();
 void test_numa();
+void test_pauses();
 void test_chain();
 void test_rails();
 void test_send_queue();

@@ -52,21 +52,21 @@ void IncomingPushes::confirm_abort(uint64_t id, const Status& why) {
 
 size_t IncomingPushes::read() {
   if (!withdrawn_.empty()) withdrawn_.clear();
-  const Seconds time = now();
-  const bool stale = time - emptied_at_ > interval();
-  const size_t nbytes = stale ? catch_up() : link_.channel().read();
-  if (stale || nbytes < Channel::kReadNbytes) emptied_at_ = time;
+  const Seconds began = now();
+  size_t nbytes = link_.channel().read();
+  // The process may have been paused just before the read, so what came is judged by a later time.
+  const bool stale = (nbytes ? now() : began) - emptied_at_ > interval();
+  if (stale) nbytes = catch_up(nbytes);
+  if (stale || nbytes < Channel::kReadNbytes) emptied_at_ = began;
   return nbytes;
 }
 
 // The link has not been read for a while, so the peer may have given up waiting for us to stop a push.
 // Everything that has come is read, and those pushes are stopped before any frame is handled.
-size_t IncomingPushes::catch_up() {
+size_t IncomingPushes::catch_up(size_t fresh) {
   Channel& channel = link_.channel();
-  size_t total = 0, fresh;
-  do {
-    total += fresh = channel.read();
-  } while (fresh == Channel::kReadNbytes && total < Channel::kMaxFrameNbytes);
+  size_t total = fresh;
+  while (fresh == Channel::kReadNbytes && total < Channel::kMaxFrameNbytes) total += fresh = channel.read();
   std::unordered_set<uint64_t> pushes = open_;
   bool leaving = false;
   channel.peek([&](Frame type, uint64_t id, Reader&) {

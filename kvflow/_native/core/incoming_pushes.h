@@ -29,7 +29,8 @@ class IncomingPushes {
 
  private:
   Seconds interval() const;
-  size_t catch_up();
+  // Goes on from a read that gave `fresh` bytes, and gives how many came in all.
+  size_t catch_up(size_t fresh);
   void read_by(Seconds when);
   void beat_soon();
 
