@@ -7,8 +7,8 @@ from ... import blocking
 from ...errors import InvalidArgumentError
 from ...memory.layout import Shard
 from ...memory.selection import Selection
+from ..common.identity import Identity
 from .groups import KVCacheGroup, Span
-from .identity import Identity
 
 # Their kernels transpose or tile the tokens within each head, whatever the tensor's shape says.
 _PACKING_BACKENDS = {"CPU_ATTN", "AMX_MLA"}

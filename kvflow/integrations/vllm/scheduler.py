@@ -11,9 +11,9 @@ from ... import blocking
 from ..._util.log import log
 from ...engine.handoff.tickets import ticket
 from ...errors import InvalidArgumentError, KVFlowError
+from ..common.announcement import announced
 from . import prompts, refusals
 from .adapters import Adapters
-from .announcement import announced
 from .groups import KVCacheGroup
 from .metadata import Fetch, Hold, Offer, Prefix, StepMetadata, WorkerInfo
 from .options import STORE_NAMESPACE, Options

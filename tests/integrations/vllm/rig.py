@@ -11,10 +11,10 @@ from support import WAIT_TIMEOUT
 
 import kvflow
 from kvflow.blocking.runner import Runner
+from kvflow.integrations.common.identity import Identity
 from kvflow.integrations.vllm.adapters import Adapters
 from kvflow.integrations.vllm.caches import Model
 from kvflow.integrations.vllm.groups import KVCacheGroup
-from kvflow.integrations.vllm.identity import Identity
 from kvflow.integrations.vllm.options import Options
 from kvflow.integrations.vllm.scheduler import Scheduler
 from kvflow.integrations.vllm.worker import Worker, WorkerRank

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import kvflow
-from kvflow.integrations.vllm.fingerprints import fingerprint
+from kvflow.integrations.common.fingerprints import fingerprint
 from kvflow.integrations.vllm.identity import identity_of
 from kvflow.integrations.vllm.options import Options
 

@@ -11,9 +11,9 @@ from support.leaks import thread_names
 from support.ports import holding_a_port
 
 import kvflow
+from kvflow.integrations.common.identity import Identity
 from kvflow.integrations.vllm.caches import GroupCache, Model
 from kvflow.integrations.vllm.groups import KVCacheGroup, groups_of
-from kvflow.integrations.vllm.identity import Identity
 from kvflow.integrations.vllm.options import Options
 from kvflow.proxy.fleet.discovery import member_of
 

@@ -1,0 +1,1 @@
+"""What the integrations share. Nothing here knows an engine's classes."""

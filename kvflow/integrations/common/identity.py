@@ -1,0 +1,39 @@
+"""Names the model whose KV a server holds. Servers exchange KV only if the names are equal."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import xxhash
+
+# What transformers and engines note in a model's configuration, beside the keys that begin with "_".
+_NOTES = {"transformers_version", "name_or_path", "max_model_len"}
+
+
+class Identity(NamedTuple):
+    weights: str
+    settings: str
+
+    def __str__(self) -> str:
+        return f"{self.weights}, {self.settings}"
+
+
+def digest_of(settings: object) -> str:
+    """The same in every process, and whatever the order of a mapping's keys."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(_plain(settings), sort_keys=True).encode())
+
+
+def _plain(value: Any) -> object:
+    if hasattr(value, "to_dict"):
+        value = value.to_dict()
+    elif dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        items = ((str(key), each) for key, each in value.items())
+        return {key: _plain(each) for key, each in items if not key.startswith("_") and key not in _NOTES}
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value if isinstance(value, int | float | None) else str(value)
