@@ -1,4 +1,4 @@
-"""Stand-ins for the kernels that vLLM 0.35.0 and 0.27.1 call. Their names are private to vLLM.
+"""Stand-ins for the kernels that vLLM 0.36.0 and the older releases call. Their names are private to vLLM.
 
 `requests` maps each row of a batch to its request's row in the runner's tables, and `starts` gives each row's
 first token in the batch.
