@@ -153,6 +153,10 @@ class Runner:
         """Return once the call has read its arguments, so that the caller may change them."""
         return self._follow(work, Call._once_begun, undo)
 
+    def post(self, work: Coroutine[Any, Any, T]) -> Call[T]:
+        """Return at once, with no wait for the loop's thread. The call's arguments must not change."""
+        return self._follow(work, lambda call: call, None)
+
     def run(self, work: Coroutine[Any, Any, T], undo: Undo[T] | None = None) -> T:
         """`undo` takes back a result that Ctrl-C kept from the caller. It may be called more than once."""
         return self._follow(work, Call.result, undo)

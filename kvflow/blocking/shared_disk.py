@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -37,10 +37,16 @@ class SharedDisk:
         return min(self.capacity, room)
 
 
-def start_store(engine: Engine, namespace: str, capacity: int | str, disk: SharedDisk | None) -> Store:
+def start_store(
+    engine: Engine,
+    namespace: str,
+    capacity: int | str,
+    disk: SharedDisk | None,
+    make: Callable[..., Store] = Store,
+) -> Store:
     """Take the first number that no node has locked. So after a restart the same folders are taken."""
     if disk is None:
-        return Store(engine, namespace=namespace, capacity=capacity).start()
+        return make(engine, namespace=namespace, capacity=capacity).start()
     for number in range(_MAX_NODES):
         folders = [path / f"kvflow-{quote(namespace, safe='')}-{number}" for path in disk.paths]
         try:
@@ -50,7 +56,7 @@ def start_store(engine: Engine, namespace: str, capacity: int | str, disk: Share
         except (OSError, ValueError) as error:
             raise InvalidArgumentError(f"cannot make a folder for the store's disk: {error}") from error
         try:
-            return Store(
+            return make(
                 engine,
                 namespace=namespace,
                 capacity=capacity,

@@ -10,6 +10,8 @@ from .threaded import Twin, sync_twin, twin
 class Store(Twin[AsyncStore]):
     """`kvflow.Store`, whose calls block. It runs on its engine's thread."""
 
+    _wrapped = AsyncStore
+
     def __init__(
         self,
         engine: Engine,
@@ -24,7 +26,7 @@ class Store(Twin[AsyncStore]):
     ) -> None:
         if not isinstance(engine, Engine):
             raise InvalidArgumentError(f"expected a kvflow.blocking.Engine, not {engine!r}")
-        inner = AsyncStore(
+        inner = self._wrapped(
             engine._inner,
             namespace=namespace,
             capacity=capacity,

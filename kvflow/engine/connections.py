@@ -14,7 +14,7 @@ from ..control.connection import LOOPBACK_ADVICE, Connection
 from ..control.listener import Listener
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError, PeerLostError
 from ..metrics import MetricSet, cause_of
-from ..registry.routes import route_to_registry
+from ..registry.routes import route_if_any, route_to_registry
 from .directory import Directory
 from .links import Links
 from .negotiation import HELLO, LANE_REQUEST, Hello
@@ -51,7 +51,8 @@ class ConnectionManager:
         """`advertise` takes the place of the engine's own, for this listener."""
         advertise = advertise or self._settings.advertise
         self._check_not_listening()
-        route = await route_to_registry(self._settings.registry, timeout)
+        find_route = route_if_any if self._settings.registry_optional else route_to_registry
+        route = await find_route(self._settings.registry, timeout)
         async with deadline(timeout, lambda: f"resolving {address}"):
             listener = await self.open_listener(address)
         try:

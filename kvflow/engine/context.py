@@ -33,7 +33,9 @@ class EngineContext:
     ) -> None:
         self.membership = membership
         self.metric_set = metric_set
-        self.directory = None if settings.registry is None else Directory(membership, settings)
+        self._has_registry = settings.registry is not None
+        listed = self._has_registry and not settings.registry_optional
+        self.directory = Directory(membership, settings) if listed else None
         self.operations = Operations(settings.workers, settings.timeout)
         self.core = self.operations.core
         self.devices = Devices(self.operations, settings, open_devices)
@@ -112,7 +114,7 @@ class EngineContext:
         if self._names_hixl:  # Only then, since this reading takes the core's lock.
             with suppress(ClosedError):  # A scrape may have begun before the engine closed.
                 yield "hixl_retired_bytes", (), [self.core.stats().get("hixl_retired_nbytes", 0)]
-        if self.directory:
+        if self._has_registry and self.membership.in_use:
             yield "registry_in_touch", (), [self.membership.in_touch]
 
     def _message(self, link: int, _: int, payload: bytes, __: KVFlowError | None) -> None:

@@ -115,6 +115,7 @@ class LowLevel:
         self.incarnation = engine._settings.incarnation  # Names this run of the engine.
         self.liveness = engine._settings.liveness
         self.has_registry = engine._has_registry
+        self.registry = engine._settings.registry  # Its URL.
         self.devices = engine._open_devices  # Those that it has opened so far.
         self.metric_set = engine._metric_set
 
@@ -122,6 +123,10 @@ class LowLevel:
     def _context(self) -> EngineContext:
         """Kept, so that a layer can still tidy up while the engine closes, and afterwards."""
         return self.engine._running()
+
+    def make_registry_optional(self) -> None:
+        """Call it before the start. The engine then never waits for its registry, and uses no names."""
+        self.engine._settings.registry_optional = True
 
     # State
 

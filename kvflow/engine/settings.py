@@ -62,6 +62,7 @@ class Settings:
         self.backend_options = {"rdma": rdma._as_text()} if rdma else {}
         self.staging = _staging(staging)
         self.registry = registry
+        self.registry_optional = False  # See `LowLevel.make_registry_optional`.
         self.timeout = math.inf if timeout is None else seconds(timeout, "timeout", positive=True)
         self.liveness = seconds(liveness, "liveness", positive=True)
         self.workers = whole_number(workers, "workers", 1, _MAX_WORKERS)

@@ -47,6 +47,11 @@ class Membership:
     def __repr__(self) -> str:
         return f"{self._name} ({self._last_error})" if self._last_error else self._name
 
+    @property
+    def in_use(self) -> bool:
+        """Whether it holds or watches anything. It connects only then."""
+        return bool(self._held or self._views)
+
     async def publish(self, key: str, value: Any) -> None:
         """Hold a msgpack value under `key` while this member lives, through restarts of the registry.
 
@@ -165,7 +170,7 @@ class Membership:
         loop, pause = asyncio.get_running_loop(), _FIRST_RETRY
         # Well within a lease, which is how long the others wait for this member after a restart.
         longest = min(_MAX_RETRY, self._lease / 4)
-        while self._held or self._views:
+        while self.in_use:
             began = loop.time()
             try:
                 async with contextlib.aclosing(await self._connect()) as session:
@@ -179,7 +184,8 @@ class Membership:
     def _report(self, error: KVFlowError) -> None:
         if final := type(error) is not PeerLostError or self._closed:
             self._answer_all(error)
-        if str(error) != self._last_error:
+        # An outage is logged once, though its cause changes, as from a reset to a refused connection.
+        if self._last_error is None or (final and str(error) != self._last_error):
             if any(view.loaded for view in self._views.values()):
                 log.warning("out of touch with %s, and keeping the last view: %s", self._name, error)
             elif not final:

@@ -1,5 +1,6 @@
 """This host's route to a registry."""
 
+import asyncio
 from typing import NamedTuple
 
 from .._util.threads import in_thread
@@ -33,6 +34,15 @@ async def route_to_registry(registry: str | None, timeout: float) -> RegistryRou
     attempts = Attempts("finding the address that faces the registry", "its name has not resolved")
     async with deadline(timeout, attempts.describe):
         return await attempts.repeat(lambda: in_thread("kvflow-resolve", lambda: best_route(endpoints)))
+
+
+async def route_if_any(registry: str | None, timeout: float) -> RegistryRoute:
+    """Looks once. A registry that has no route yet counts as none."""
+    try:
+        async with asyncio.timeout(timeout):
+            return await in_thread("kvflow-resolve", lambda: best_route(_endpoints(registry)))
+    except (PeerLostError, TimeoutError):
+        return RegistryRoute()
 
 
 def _endpoints(registry: str | None) -> tuple[Address, ...]:

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import math
 import operator
 import time
+from collections.abc import Callable, Collection
 
 from .._util.log import log
 from .._util.time import deadline
@@ -32,6 +34,8 @@ class Fleet:
     def __init__(self, lowlevel: LowLevel) -> None:
         self.lowlevel = lowlevel
         self.members: tuple[Member, ...] = ()
+        self.failing: set[Member] = set()  # Those that have not answered since they failed a call.
+        self.on_change: Callable[[], None] | None = None  # Of either.
         self.messages = 0
         self.formats: dict[int, Format] = {BUFFERS.id: BUFFERS}  # Those that nodes have described.
         self._absent: dict[str, float] = {}  # By seed, until when.
@@ -68,6 +72,7 @@ class Fleet:
                 self._tasks.start(self._link_ahead(member))
         if len(self.members) != len(before):
             log.info("the store's nodes went from %d to %d", len(before), len(self.members))
+        self._set_failing(self.failing.intersection(self.members))
 
     async def close(self) -> None:
         self._tasks.cancel()
@@ -91,19 +96,32 @@ class Fleet:
 
     def back_off(self, member: Member, error: KVFlowError, spent: float, timeout: float) -> None:
         self.lowlevel.metric_set.count("store_visit_failures", cause_of(error))
-        log.warning("store node at %s failed a call: %r", member.address, str(error))
+        level = logging.DEBUG if member in self.failing else logging.WARNING
+        log.log(level, "store node at %s failed a call: %r", member.address, str(error))
+        if isinstance(error, ExpiredError):  # It has answered.
+            return
         now = time.monotonic()
         if isinstance(error, DeadlineError):
             # A frozen node would cost every call its whole timeout. A longer timeout may still succeed.
             self._backoffs[member] = now + min(spent * 4, self.lowlevel.liveness), timeout
-        elif not isinstance(error, ExpiredError):
+        else:
             self._backoffs[member] = now + _LOST_NODE_BACKOFF, math.inf
+        self._set_failing(self.failing | {member})
+
+    def answered(self, members: Collection[Member]) -> None:
+        if self.failing and not self.failing.isdisjoint(members):
+            self._set_failing(self.failing.difference(members))
 
     def ask_for_repairs(self) -> None:
         """For replicas that a put could not make, on a node that is silent but still listed."""
         if not self._asking:
             self._asking = True
             self._tasks.start(self._ask_for_repairs())
+
+    def _set_failing(self, failing: set[Member]) -> None:
+        self.failing = failing
+        if self.on_change:
+            self.on_change()
 
     async def _ask_for_repairs(self) -> None:
         await asyncio.sleep(_SECONDS_BETWEEN_ASKS)

@@ -67,6 +67,7 @@ class Session:
                 results[member] = parse(member, answer)
             except KVFlowError as error:
                 self._fail(member, error)
+        self.fleet.answered(results)
         return results
 
     def tell(self, requests: Iterable[tuple[Member, bytes]]) -> None:
@@ -97,6 +98,7 @@ class Session:
         peer = await self._reach(member)
         self.fleet.messages += 1
         async with self.lowlevel.claim_at_node(peer, addressed(member, request), self.ask_timeout) as answer:
+            self.fleet.answered([member])
             yield peer, answer
 
     async def ask_one(self, member: Member, request: bytes) -> bytes:

@@ -17,6 +17,7 @@ from ..memory.handles import Cache
 from ..memory.layout import Layout
 from ..metrics import Reading
 from ..registry import View
+from ..registry.background import Step
 from . import removals, writes
 from .fleet import PREFIX, Fleet
 from .formats import BUFFERS, Format
@@ -142,15 +143,23 @@ class Store:
                 self._node = await Node.open(lowlevel, self._options)
                 leaving.push_async_callback(self._node.close)
                 self._service = Service(fleet, self._node, self._options)
-            async with deadline(limit, lambda: "joining the store"):
-                changed = functools.partial(self._members_changed, fleet, self._service)
-                leaving.callback(await lowlevel.membership.watch(PREFIX, changed))
-                if self._service:
-                    leaving.push_async_callback(self._service.leave)
-                    await self._service.join()
+            watch = functools.partial(self._watch, fleet, self._service)
+            await self._join(fleet, [watch, self._service.join] if self._service else [watch], limit)
         except BaseException:
             await self._leave(0)
             raise
+
+    async def _join(self, fleet: Fleet, steps: Sequence[Step], timeout: float) -> None:
+        """Take the steps that wait for the registry."""
+        async with deadline(timeout, lambda: "joining the store"):
+            for step in steps:
+                await step()
+
+    async def _watch(self, fleet: Fleet, service: Service | None) -> None:
+        changed = functools.partial(self._members_changed, fleet, service)
+        self._on_leaving.callback(await self._lowlevel.membership.watch(PREFIX, changed))
+        if service:
+            self._on_leaving.push_async_callback(service.leave)
 
     async def _leave(self, drain_timeout: float) -> None:
         fleet, service = self._fleet, self._service

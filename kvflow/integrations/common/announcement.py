@@ -1,25 +1,31 @@
 """Lists a server in the registry, where proxies find it."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
+from ..._util.log import log
 from ...blocking.runner import Runner
+from ...registry.background import joining
 
 
 @contextlib.contextmanager
 def announced(registry: str, url: str, roles: list[str], weights: str, *, insecure: bool) -> Iterator[None]:
+    """If the registry is down, the block is entered all the same, and the server is listed once it is up."""
     from ...proxy import announce  # It brings all of the proxy.
 
-    runner, listings = Runner(), contextlib.AsyncExitStack()
+    async def list_as(role: str) -> None:
+        listing = announce(registry, role, url, weights=weights, insecure=insecure, timeout=None)
+        await listings.enter_async_context(listing)
+
+    runner, listings, attempts = Runner(), contextlib.AsyncExitStack(), contextlib.AsyncExitStack()
+    steps = [functools.partial(list_as, role) for role in roles]
     runner.start()
     try:
-        for role in roles:
-            runner.run(
-                listings.enter_async_context(
-                    announce(registry, role, url, weights=weights, insecure=insecure)
-                )
-            )
+        if not runner.run(attempts.enter_async_context(joining(steps, "This server cannot be announced"))):
+            log.warning("The registry has not been reached, so no proxy finds this server until it is")
         yield
     finally:
+        runner.run(attempts.aclose())
         runner.run(listings.aclose())
         runner.stop()

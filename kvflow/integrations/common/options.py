@@ -12,13 +12,16 @@ from ..._util.sizes import nbytes_of, whole_number
 from ..._util.switches import is_on
 from ..._util.time import seconds
 from ...blocking.shared_disk import SharedDisk
+from ...blocking.threaded import unwrap
 from ...control.address import Address, parse_address
 from ...control.trust import is_insecure, secret_of
+from ...engine.lowlevel import LowLevel
 from ...engine.rdma import RdmaOptions
-from ...errors import InvalidArgumentError
+from ...errors import InvalidArgumentError, PeerLostError
 from ...registry import host_facing
 
 _LOOPBACK = "127.0.0.1"
+_MAX_REPLICAS = 255  # That a node remembers, for repairs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,7 @@ class CommonOptions:
     store_disk: Sequence[str] | str | None = None
     store_disk_capacity: int | str | None = None
     store_disk_write_rate: int | str | None = None
+    replicas: int = 1
     lookup_timeout: float = 2
     metrics_port: int | None = None
 
@@ -71,6 +75,8 @@ class CommonOptions:
             raise InvalidArgumentError(f"model_id must be text that is not blank, not {self.model_id!r}")
         if nbytes_of(self.store_capacity, "store_capacity") and not self.store:
             raise InvalidArgumentError('store_capacity needs "store": true')
+        if whole_number(self.replicas, "replicas", 1, _MAX_REPLICAS) > 1 and not self.store:
+            raise InvalidArgumentError('replicas needs "store": true')
         self.disk()
         if self.metrics_port is not None:
             whole_number(self.metrics_port, "metrics_port", 0, 65535)
@@ -106,8 +112,11 @@ class CommonOptions:
 
     @contextlib.contextmanager
     def engine(self, worker: int | None = None) -> Iterator[blocking.Engine]:
-        """The engine of a server's `worker`-th worker, or its scheduler's, which does not listen."""
-        with blocking.Engine(
+        """The engine of a server's `worker`-th worker, or its scheduler's, which does not listen.
+
+        It does not wait for the registry.
+        """
+        engine = blocking.Engine(
             advertise=_of_worker(self.advertise, worker) if self.advertise and worker is not None else None,
             insecure=self.insecure,
             transports=self.transports,
@@ -116,9 +125,10 @@ class CommonOptions:
             workers=self.workers,
             registry=self.registry,
             timeout=self.timeout,
-        ) as engine:
+        )
+        LowLevel(unwrap(engine)[0]).make_registry_optional()
+        with engine:
             if worker is not None:
-                # The engine has waited for its registry, whose name may not have resolved before.
                 engine.listen(_of_worker(self.listen or str(Address(self._default_host(), 0)), worker))
             yield engine
 
@@ -127,11 +137,15 @@ class CommonOptions:
             advertised = parse_address(self.advertise, default_port=0)
             wildcard = "::" if ":" in advertised.host else "0.0.0.0"
             return advertised.host if advertised.loopback else wildcard
-        secret, facing = secret_of(None), host_facing(self.registry)
+        secret, outward = secret_of(None), os.environ.get(self.HOST_VARIABLE, "").strip() or "0.0.0.0"
+        try:
+            facing = host_facing(self.registry)
+        except PeerLostError:  # The name of a registry that is down may not resolve.
+            facing = outward
         if (secret or is_insecure(self.insecure)) and not Address(facing, 0).loopback:
             return facing
         # Nothing says where the other servers are. Only with a secret is it safe to let all hosts in.
-        return (os.environ.get(self.HOST_VARIABLE, "").strip() or "0.0.0.0") if secret else _LOOPBACK
+        return outward if secret else _LOOPBACK
 
 
 def _of_worker(address: str, worker: int) -> str:

@@ -12,6 +12,7 @@ from ..._util.log import log
 from ...engine.handoff.tickets import ticket
 from ...errors import InvalidArgumentError, KVFlowError
 from ..common.announcement import announced
+from ..common.store import opened
 from . import prompts, refusals
 from .adapters import Adapters
 from .groups import KVCacheGroup
@@ -74,11 +75,8 @@ class Scheduler:
         self._tickets_in_use: set[str | None] = set()  # Each request's `ticket`.
         self._renewals: dict[str, tuple[float, list[str]]] = {}  # When, and which, by queued request.
         self._metadata = StepMetadata()
-        with contextlib.ExitStack() as stack:
-            self._engine = stack.enter_context(options.engine())
-            store = blocking.Store(self._engine, namespace=STORE_NAMESPACE)
-            self._store = stack.enter_context(store) if options.store else None
-            self._stack = stack.pop_all()
+        self._stack = contextlib.ExitStack()
+        self._engine, self._store = self._stack.enter_context(opened(options, STORE_NAMESPACE))
         self.close = self._stack.close
 
     def set_workers(self, workers: Iterable[WorkerInfo]) -> None:

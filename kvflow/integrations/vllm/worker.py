@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 from ... import blocking
 from ..._util.log import log
-from ...blocking.shared_disk import start_store
 from ...control.address import parse_address
 from ...engine.lowlevel import parse_ticket
 from ...errors import AccessDeniedError, InvalidArgumentError, KVFlowError, PeerLostError, ProtocolError
 from ...memory.selection import Selection
-from ...metrics import Metrics
-from ...metrics.server import serving
+from ..common.store import opened
 from .caches import GroupCache, Model, split_by_heads
 from .groups import KVCacheGroup, Span
 from .metadata import Fetch, Hold, Prefix, Report, StepMetadata, WorkerInfo
@@ -68,20 +66,9 @@ class Worker:
         self._steps, self._steps_to_hear_a_cause = 0, steps_in_flight + 1
         self._failed: dict[str, tuple[int, list[int]]] = {}  # The step that reports each, and its blocks.
         self._holds: dict[str, _Holding] = {}
-        with contextlib.ExitStack() as stack:
-            number = worker.replica * worker.size + worker.rank
-            self._engine = stack.enter_context(options.engine(number))
-            if options.metrics_port is not None:
-                url = stack.enter_context(serving(Metrics(self._engine), options.metrics_address(number)))
-                log.info("Metrics at %s", url)
-            if options.store:
-                self._store = start_store(
-                    self._engine, STORE_NAMESPACE, options.store_capacity, options.disk()
-                )
-                stack.callback(self._store.close)
-            else:
-                self._store = blocking.Store(self._engine, namespace=STORE_NAMESPACE)
-            self.close = stack.pop_all().close
+        stack, number = contextlib.ExitStack(), worker.replica * worker.size + worker.rank
+        self._engine, self._store = stack.enter_context(opened(options, STORE_NAMESPACE, number, quiet=True))
+        self.close = stack.close
 
     def register(self, kv_caches: Mapping[str, Any], model: Model) -> None:
         self._weights, self._can_prefill = model.identity.weights, model.can_prefill
@@ -147,7 +134,7 @@ class Worker:
             if isinstance(load, Fetch):
                 into = self._select(load.spans)
                 calls.append(engine.submit(engine.fetch, load.tickets, into, reader=self._reader))
-            else:
+            elif store:
                 for _, each in self._caches:
                     calls.append(store.submit(store.get_blocks, load.keys, each.cache, load.blocks))
         except KVFlowError as error:
@@ -160,7 +147,7 @@ class Worker:
         try:
             if hold.offer:
                 offer = engine.offer(self._select(hold.offer.spans), ttl=self._ttl, key=hold.offer.key)
-            if hold.save and self._may_save():
+            if hold.save and store and self._may_save():
                 for _, each in self._caches:
                     saves.append(store.submit(store.put_blocks, hold.save.keys, each.cache, hold.save.blocks))
         except KVFlowError as error:

@@ -1,6 +1,5 @@
 """Workers that are listed in a registry."""
 
-import asyncio
 import contextlib
 import math
 import secrets
@@ -10,8 +9,9 @@ from ..._util.log import log
 from ..._util.text import unquoted
 from ..._util.time import deadline, timeout_or
 from ...control.trust import secret_of
-from ...errors import InvalidArgumentError, KVFlowError
+from ...errors import InvalidArgumentError
 from ...registry import Membership, View, membership_of
+from ...registry.background import joining
 from ...registry.routes import route_to_registry
 from ..urls import Role, Url, check_role, parse_url
 from .roster import Roster
@@ -19,7 +19,6 @@ from .roster import Roster
 _PREFIX = "workers/"
 _LEASE = 10.0
 _REACH_TIMEOUT = 30.0
-_REFUSAL_DELAY = 10.0
 
 
 @contextlib.asynccontextmanager
@@ -84,31 +83,16 @@ async def following(registry: str, secret: bytes, roster: Roster, timeout: float
         route = await route_to_registry(registry, math.inf)
         await membership.watch(_PREFIX, lambda view: roster.replace(registry, _read(view, route.leaves_host)))
 
-    async def keep_trying() -> None:
-        while True:
-            try:
-                return await watch()
-            except KVFlowError as error:
-                if not started:
-                    raise
-                log.error("the proxy cannot use the workers in %s: %s", membership, error)
-            await asyncio.sleep(_REFUSAL_DELAY)
-
-    membership, started = member_of(registry, secret or None), False
-    task = asyncio.create_task(keep_trying(), name="kvflow-proxy")
+    membership = member_of(registry, secret or None)
+    failure = f"the proxy cannot use the workers in {membership}"
     try:
-        await asyncio.wait([task], timeout=timeout)
-        started = True
-        if task.done():
-            task.result()
-        else:
-            log.warning(
-                "%s has not been reached; the proxy serves without its workers until it is", membership
-            )
-        yield
+        async with joining([watch], failure, timeout) as reached:
+            if not reached:
+                log.warning(
+                    "%s has not been reached; the proxy serves without its workers until it is", membership
+                )
+            yield
     finally:
-        task.cancel()
-        await asyncio.wait([task])
         await membership.close()
 
 
