@@ -1,17 +1,21 @@
 """Finds the files that an engine loaded a model's weights from."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from .fingerprints import fingerprint, last_change
 
+# From a hub's name, a revision and a download directory, to the folder that the engine has already filled.
+Hub = Callable[[str, str | None, str | None], str]
+
 _SAFETENSORS, _CONSOLIDATED = "*.safetensors", "consolidated*.safetensors"
 _INDEX = "model.safetensors.index.json"
 _INDEXED = (_INDEX, _SAFETENSORS)
 # A loader takes the first that it finds. The other loaders may get their weights from anywhere.
-LOADERS = {
+_SOURCES = {
     "auto": (_CONSOLIDATED, *_INDEXED, "*.bin", "*.pt"),
     "hf": (*_INDEXED, "*.bin", "*.pt"),
     "bitsandbytes": (*_INDEXED, "*.bin", "*.pt"),
@@ -33,21 +37,39 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def weights_in(folder: Path, loader: str, config: Any, *, media: bool, started: int | None) -> str:
-    """The fingerprint of what `loader` read there for transformers' `config`. Raises OSError or ValueError.
+class Checkpoint(NamedTuple):
+    """Where an engine was told to find a model."""
 
-    The files must be older than `started`, a `time.time_ns()`. That is None for a hub's snapshot, which
-    never changes, and may have been downloaded a moment ago.
-    """
-    unread = _REPEATS_OF_CONFIG if getattr(config, "quantization_config", None) else ()
-    files = _weight_files(folder, LOADERS[loader])
-    files += (file for file in folder.glob("*quant*.json") if file.name not in unread)
-    if media:  # The hash of an image leaves out how it is scaled and normalised.
-        files += folder.glob("*processor_config.json")
-    found = fingerprint(files)
-    if started is not None and last_change(files) > started:
-        raise ValueError(f"{folder} has changed since the server started, so it may not hold what was loaded")
-    return found
+    name: str  # A folder, or a hub's name.
+    config: Any  # transformers'.
+    loader: str = "auto"
+    revision: str | None = None
+    download_dir: str | None = None
+    subfolder: str | None = None
+    remote: str | None = None  # The weights' URL, if they are not beside the configuration.
+    media: bool = False
+
+    def weights(self, hub: Hub, started: int) -> str:
+        """The fingerprint of what was loaded after `started`. Raises OSError or ValueError."""
+        if self.loader == "dummy":
+            return "dummy"
+        if self.loader not in _SOURCES or self.remote:
+            raise ValueError(f"they come from {self.remote or f'the {self.loader} loader'}")
+        local = Path(self.name).exists()
+        root = self.name if local else hub(self.name, self.revision, self.download_dir)
+        folder = Path(root, self.subfolder or "")
+        unread = _REPEATS_OF_CONFIG if getattr(self.config, "quantization_config", None) else ()
+        files = _weight_files(folder, _SOURCES[self.loader])
+        files += (file for file in folder.glob("*quant*.json") if file.name not in unread)
+        if self.media:  # The hash of an image leaves out how it is scaled and normalised.
+            files += folder.glob("*processor_config.json")
+        found = fingerprint(files)
+        # A hub's snapshot never changes, and may have been downloaded a moment ago.
+        if local and last_change(files) > started:
+            raise ValueError(
+                f"{folder} has changed since the server started, so it may not hold what was loaded"
+            )
+        return found
 
 
 def _weight_files(folder: Path, sources: tuple[str, ...]) -> list[Path]:

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from ...errors import InvalidArgumentError
+from .checkpoints import Checkpoint, Hub
+
 # What transformers and engines note in a model's configuration, beside the keys that begin with "_".
 _NOTES = {"transformers_version", "name_or_path", "max_model_len"}
 
@@ -17,6 +20,23 @@ class Identity(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.weights}, {self.settings}"
+
+
+def weights_of(model: Checkpoint, draft: Checkpoint | None, hub: Hub, started: int, options: str) -> str:
+    """Name what a server has loaded since `started`, a `time.time_ns()`.
+
+    `options` says where an operator can name it instead.
+    """
+    try:
+        named = f"weights {model.weights(hub, started)}"
+        return (
+            f"{named}, draft {draft.weights(hub, started)}" if draft and draft.name != model.name else named
+        )
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"kvflow cannot tell these weights from another model's: {error}; name them with "
+            f'"model_id" in {options}, and give other weights another name'
+        ) from error
 
 
 def digest_of(settings: object) -> str:

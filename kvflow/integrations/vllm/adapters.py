@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ..._util.log import log
+from ..common.checkpoints import Hub
 from ..common.fingerprints import fingerprint, last_change
 from ..common.identity import digest_of
-from .checkpoints import Hub
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # vLLM takes the first.
 _FIELDS = ("lora_dtype", "target_modules", "enable_embedding_modules", "enable_tower_connector_lora")

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from ...errors import InvalidArgumentError
-from ..common.identity import Identity, digest_of
-from .checkpoints import Hub, weights_of
+from ..common.checkpoints import Checkpoint, Hub
+from ..common.identity import Identity, digest_of, weights_of
 from .configuration import started_at
 from .options import Options
 
@@ -28,18 +27,22 @@ def identity_of(config: Any, options: Options, hub: Hub) -> Identity:
 
 
 def _weights(config: Any, hub: Hub) -> str:
-    model, speculative, started = config.model_config, config.speculative_config, started_at(config)
-    try:
-        named = f"weights {weights_of(model, config.load_config, hub, started)}"
-        draft = speculative and speculative.draft_model_config
-        if draft and draft.model != model.model:
-            load = speculative.draft_load_config or config.load_config
-            named += (
-                f", draft {weights_of(draft, load, hub, started, getattr(speculative, 'subfolder', None))}"
-            )
-    except (OSError, ValueError) as error:
-        raise InvalidArgumentError(
-            f"kvflow's connector cannot tell these weights from another model's: {error}; name them with "
-            '"model_id" in kv_connector_extra_config, and give other weights another name'
-        ) from error
-    return named
+    speculative, draft = config.speculative_config, None
+    if speculative and speculative.draft_model_config:
+        load = speculative.draft_load_config or config.load_config
+        draft = _checkpoint(speculative.draft_model_config, load, getattr(speculative, "subfolder", None))
+    model = _checkpoint(config.model_config, config.load_config)
+    return weights_of(model, draft, hub, started_at(config), Options.SOURCE)
+
+
+def _checkpoint(model: Any, load: Any, subfolder: str | None = None) -> Checkpoint:
+    return Checkpoint(
+        model.model,
+        model.hf_config,
+        load.load_format,
+        model.revision,
+        load.download_dir,
+        subfolder,
+        remote=model.model_weights,
+        media=bool(model.multimodal_config),
+    )
