@@ -48,8 +48,9 @@ def block_keys(tokens: Any, block_size: int, *, salt: str | bytes = "") -> list[
             "block_keys takes a flat list of token ids, a block size above 0, and text as salt"
         )
     names = [_NO_PARENT]
-    for block in ids[: len(ids) // size * size].astype("<i8").reshape(-1, size):
-        chain = hashlib.sha256(chain + block.tobytes()).digest()
+    data, step = ids.astype("<i8").tobytes(), 8 * size
+    for end in range(step, len(data) + 1, step):
+        chain = hashlib.sha256(chain + data[end - step : end]).digest()
         names.append(chain[:_ID_NBYTES])
     return [own + parent + BLOCK_KEY_MARK for parent, own in itertools.pairwise(names)]
 

@@ -1,5 +1,6 @@
 """What a server has moved, for its engine's own log and `/metrics`."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self, get_args
 
@@ -63,6 +64,12 @@ class Stats(msgspec.Struct):
         self.hit_tokens += other.hit_tokens
         self.lookup_failures += other.lookup_failures
         return self
+
+    def take(self) -> "Stats":
+        """Give the tally so far, and start this one again."""
+        taken = copy.copy(self)
+        self.transfers, self.queried_tokens, self.hit_tokens, self.lookup_failures = {}, 0, 0, 0
+        return taken
 
     def summary(self) -> dict[str, int | float]:
         """The figures of a log line, by name. Kinds that did not occur are left out."""

@@ -43,6 +43,13 @@ def can_prefill(layers: Iterable[Any]) -> bool:
     return all(getattr(projection, "weight", True) is not None for projection in projections)
 
 
+def draft_lookahead(config: Any) -> int:
+    """On how many of the tokens after a position the KV of a draft model there depends."""
+    if hasattr(config, "num_hash_lookahead_tokens"):
+        return int(config.num_hash_lookahead_tokens)
+    return int(bool(config.speculative_config and config.speculative_config.use_eagle()))  # vLLM 0.27.
+
+
 def started_at(config: Any) -> int:
     """The `time.time_ns()` at which the server was configured, which was before it loaded any weights."""
     return int(config.instance_id.partition("_")[0])

@@ -1,26 +1,29 @@
-"""vLLM's connector interface, for 0.35 and 0.27, over `Scheduler` and `Worker`."""
+"""vLLM's connector interface, for 0.36, 0.35 and 0.27, over `Scheduler` and `Worker`."""
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.logger import init_logger
 from vllm.transformers_utils.repo_utils import hf_api
 
 from ...errors import InvalidArgumentError
 from ...memory.layout import Shard
+from ..common import logs
 from .adapters import Adapters
 from .caches import Model
-from .configuration import cache_access, can_prefill, check_supported, started_at
+from .configuration import cache_access, can_prefill, check_supported, draft_lookahead, started_at
 from .groups import groups_of
 from .heads import total_heads
 from .identity import identity_of
 from .metadata import Report, StepMetadata, WorkerInfo
 from .options import Options
 from .refusals import Refusal
+from .reporting import ConnectorMetrics, ConnectorStats, stored_events
 from .request_errors import calling_scheduler, refuse
 from .scheduler import Scheduler
 from .worker import Worker, WorkerRank
@@ -41,12 +44,16 @@ class _Handshake(base.KVConnectorHandshakeMetadata):
 
 @dataclass
 class _Failures(base.KVConnectorWorkerMetadata):
-    causes: dict[str, Refusal]
+    causes: dict[str, Refusal] = field(default_factory=dict)
+    short_saves: dict[str, int] = field(default_factory=dict)
 
     def aggregate(self, other: "_Failures") -> "_Failures":
         """One worker's lasting fault counts for more than another's passing one."""
         lasting = {name: cause for name, cause in self.causes.items() if not cause.retryable}
-        return _Failures(self.causes | other.causes | lasting)
+        fewer = {
+            name: min(count, other.short_saves.get(name, count)) for name, count in self.short_saves.items()
+        }
+        return _Failures(self.causes | other.causes | lasting, other.short_saves | fewer)
 
 
 class KVFlowConnector(base.KVConnectorBase_V1):
@@ -61,6 +68,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        logs.follow(init_logger("vllm"))
         transfer = vllm_config.kv_transfer_config
         self._options = options = Options.parse(transfer.kv_connector_extra_config)
         groups = groups_of(kv_cache_config)
@@ -68,7 +76,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         if len(groups) > 1 and not _FAILS_BY_REQUEST:
             raise InvalidArgumentError("with several KV cache groups, kvflow's connector needs vLLM 0.35")
         self._failed_blocks: set[int] = set()
-        self._causes: dict[str, Refusal] = {}
+        self._failures: _Failures | None = None
         if role == base.KVConnectorRole.SCHEDULER:
             adapters = Adapters(
                 vllm_config.lora_config,
@@ -76,7 +84,7 @@ class KVFlowConnector(base.KVConnectorBase_V1):
                 started_at(vllm_config),
                 immutable=options.immutable_adapters,
             )
-            owner = calling_scheduler()
+            owner, events = calling_scheduler(), vllm_config.kv_events_config
             self._scheduler = Scheduler(
                 options,
                 groups,
@@ -87,12 +95,16 @@ class KVFlowConnector(base.KVConnectorBase_V1):
                 refuse=functools.partial(refuse, owner) if owner else None,
                 # MultiConnector gives each of its connectors a copy of the configuration.
                 only_connector=not owner or owner.vllm_config is vllm_config,
+                lookahead=draft_lookahead(vllm_config),
+                checksums=getattr(transfer, "enable_kv_checksum", False),
+                publishes_events=bool(events and events.enable_kv_cache_events),
             )
-            self._close = self._scheduler.close
+            self._block_size = groups[0].block_size
+            self._close, self._stats = self._scheduler.close, self._scheduler.stats
         else:
             steps_in_flight = getattr(vllm_config, "max_concurrent_batches", 1)
             self._worker = Worker(options, groups, _worker_rank(vllm_config), steps_in_flight)
-            self._close = self._worker.close
+            self._close, self._stats = self._worker.close, self._worker.stats
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
@@ -109,7 +121,29 @@ class KVFlowConnector(base.KVConnectorBase_V1):
     def shutdown(self) -> None:
         self._close()
 
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
+        return ConnectorStats(self._stats.take().to_dict()) if self._stats else None
+
+    # The API server's calls.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: Any,
+        metric_types: Any,
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> ConnectorMetrics:
+        return ConnectorMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
     # The scheduler's calls.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._block_pool = gpu_block_pool
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], _Handshake]) -> None:
         self._scheduler.set_workers(metadata[rank].info for rank in sorted(metadata))
@@ -124,6 +158,12 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         tokens = self._scheduler.matched_tokens(request, num_computed_tokens)
         return tokens, bool(tokens)
 
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        """A store node serves from its host's memory, also what it has just read from its disk."""
+        sources = base.CacheHitSource
+        source = sources.P2P if self._scheduler.is_handed_over(request) else sources.HOST
+        return {source: num_external_tokens} if num_external_tokens else {}
+
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
 
@@ -135,9 +175,14 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         return _Step(self._scheduler.take_metadata())
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if failures := connector_output.kv_connector_worker_meta:
-            self._scheduler.failed(failures.causes)
+        failures = connector_output.kv_connector_worker_meta or _Failures()
+        self._scheduler.failed(failures.causes)
         self._scheduler.loaded(connector_output.finished_recving or ())
+        self._scheduler.released(connector_output.finished_sending or (), failures.short_saves)
+
+    def take_events(self) -> Sequence[Any]:
+        saved = self._scheduler.take_saved()
+        return stored_events(self._block_pool, saved, self._block_size) if saved else ()
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self._scheduler.finish(request, [block_ids])
@@ -198,12 +243,15 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         return blocks
 
     def build_connector_worker_meta(self) -> _Failures | None:
-        causes, self._causes = self._causes, {}
-        return _Failures(causes) if causes else None
+        failures, self._failures = self._failures, None
+        return failures
 
     def _poll(self, finished: set[str]) -> Report:
         report = self._worker.poll(finished)
-        self._causes |= report.causes
+        if report.causes or report.short_saves:
+            self._failures = _Failures(report.causes, report.short_saves).aggregate(
+                self._failures or _Failures()
+            )
         return report
 
     # No transfer touches a running request's blocks, so the forward pass waits for none.

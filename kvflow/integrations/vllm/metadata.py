@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ...memory.layout import Layout
 from .groups import Span
+from .prompts import Tokens
 from .refusals import Refusal
 
 
@@ -32,17 +33,29 @@ class Offer(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    """Whole blocks to get from the store, or put there."""
+    """Whole blocks to get from the store."""
 
     keys: list[bytes]
     blocks: list[int]
+
+
+class Save(NamedTuple):
+    """A request's leading blocks, to put in the store."""
+
+    tokens: Tokens
+    blocks: list[int]
+    block_size: int
+    lookahead: int
+
+    def keys(self) -> list[bytes]:
+        return self.tokens.keys(len(self.blocks), self.block_size, self.lookahead)
 
 
 class Hold(NamedTuple):
     """Why a finished request keeps its blocks."""
 
     offer: Offer | None
-    save: Prefix | None
+    save: Save | None
 
 
 @dataclass
@@ -59,3 +72,5 @@ class Report:
     loaded: set[str] = field(default_factory=set)  # Nothing more is written for them.
     failed: dict[str, list[int]] = field(default_factory=dict)  # The loads that failed, and their blocks.
     causes: dict[str, Refusal] = field(default_factory=dict)  # Of loads that a later report has as failed.
+    # For each save that fell short, how many of its leading blocks the store has. It is released no earlier.
+    short_saves: dict[str, int] = field(default_factory=dict)

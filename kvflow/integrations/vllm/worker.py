@@ -1,22 +1,32 @@
 """A worker's half: moves the bytes, and reports each load and hold once, when its blocks are left alone."""
 
-import asyncio
 import contextlib
+import logging
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ... import blocking
-from ..._util.log import log
+from ..._util.log import Throttle, log
 from ...control.address import parse_address
 from ...engine.lowlevel import parse_ticket
-from ...errors import AccessDeniedError, InvalidArgumentError, KVFlowError, PeerLostError, ProtocolError
+from ...errors import (
+    AccessDeniedError,
+    CapacityError,
+    InvalidArgumentError,
+    KVFlowError,
+    PeerLostError,
+    ProtocolError,
+)
 from ...memory.selection import Selection
+from ..common.stats import Stats
 from ..common.store import opened
 from .caches import GroupCache, Model, split_by_heads
 from .groups import KVCacheGroup, Span
 from .metadata import Fetch, Hold, Prefix, Report, StepMetadata, WorkerInfo
 from .options import STORE_NAMESPACE, Options
 from .refusals import Refusal, incompatible, needs_new_prefill
+from .transfers import Ended, Result, Transfers
 
 _LOOPBACK_ADVICE = (
     "; prefill listens on loopback, so if decode is on another host, give both one KVFLOW_SECRET, and set "
@@ -36,18 +46,7 @@ class WorkerRank(NamedTuple):
 
 class _Loading(NamedTuple):
     load: Fetch | Prefix
-    calls: list[blocking.Call[Any]]
-    failure: Refusal | None = None  # Why it could not all be started.
-
-
-class _Holding(NamedTuple):
-    offer: blocking.Offer | None
-    saves: list[blocking.Call[Any]]
-    saved_blocks: int
-
-    @property
-    def ended(self) -> bool:
-        return (not self.offer or self.offer.outcome is not None) and _done(self.saves)
+    call: blocking.Call[None] | None  # None if it could not be started.
 
 
 class Worker:
@@ -56,7 +55,8 @@ class Worker:
     def __init__(
         self, options: Options, groups: list[KVCacheGroup], worker: WorkerRank, steps_in_flight: int = 1
     ) -> None:
-        self._ttl, self._groups, self._reader = options.ttl, groups, (worker.rank, worker.size)
+        self.stats = Stats()
+        self._options, self._groups, self._reader = options, groups, (worker.rank, worker.size)
         self._caches: list[tuple[int, GroupCache]] = []  # Each with the number of its group.
         self._weights, self._can_prefill = "", True
         self._loads: dict[str, _Loading] = {}
@@ -65,9 +65,12 @@ class Worker:
         # A cause that is found between two steps belongs to the second.
         self._steps, self._steps_to_hear_a_cause = 0, steps_in_flight + 1
         self._failed: dict[str, tuple[int, list[int]]] = {}  # The step that reports each, and its blocks.
-        self._holds: dict[str, _Holding] = {}
+        self._holds = Counter[str]()  # By request: how many of its transfers have not ended.
+        self._saving: dict[str, int] = {}  # By request: its blocks that are being saved.
+        self._save_failures = Throttle(logging.WARNING)
         stack, number = contextlib.ExitStack(), worker.replica * worker.size + worker.rank
         self._engine, self._store = stack.enter_context(opened(options, STORE_NAMESPACE, number, quiet=True))
+        self._transfers = Transfers(self._engine, self._store)
         self.close = stack.close
 
     def register(self, kv_caches: Mapping[str, Any], model: Model) -> None:
@@ -98,9 +101,9 @@ class Worker:
         """Call this on the model's thread: work on a device is ordered after that thread's stream."""
         self._steps += 1
         for name, hold in metadata.holds.items():
-            self._holds[name] = self._hold(name, hold)
+            self._hold(name, hold)
         for name, load in metadata.loads.items():
-            self._loads[name] = self._load(name, load)
+            self._loads[name] = _Loading(load, self._load(name, load))
 
     def poll(self, finished: Iterable[str]) -> Report:
         """Say what has ended since the last call. Loads for `finished` requests are cut short.
@@ -108,88 +111,83 @@ class Worker:
         A failure's cause comes some steps ahead of it, so that the scheduler acts on it before vLLM does.
         """
         for name in finished:
-            for call in self._loads[name].calls if name in self._loads else ():
-                call.cancel()
+            if (loading := self._loads.get(name)) and loading.call:
+                loading.call.cancel()
         due = [name for name, (step, _) in self._failed.items() if step <= self._steps]
         report = Report(loaded=set(due), failed={name: self._failed.pop(name)[1] for name in due})
-        for name, (load, calls, failure) in list(self._loads.items()):
-            if _done(calls):
-                del self._loads[name]
-                if failure := failure or _first_failure(name, load, calls):
-                    report.causes[name] = failure
-                    self._failed[name] = self._steps + self._steps_to_hear_a_cause, load.blocks
-                else:
-                    report.loaded.add(name)
-        for name, holding in list(self._holds.items()):
-            if holding.ended:
-                del self._holds[name]
-                report.released.add(name)
-                self._log_end(name, holding)
+        for ended in self._transfers.ended():
+            if ended.result.failure:
+                self.stats.record_failure(ended.kind)
+            elif not ended.result.abandoned:
+                self.stats.record(ended.kind, ended.result.nbytes, ended.seconds)
+            if ended.kind in ("handoff_load", "store_load"):
+                self._end_load(ended, report)
+            else:
+                self._end_hold(ended, report)
         return report
 
-    def _load(self, name: str, load: Fetch | Prefix) -> _Loading:
-        engine, store = self._engine, self._store
-        calls: list[blocking.Call[Any]] = []
-        try:
+    def _load(self, name: str, load: Fetch | Prefix) -> blocking.Call[None] | None:
+        with self._transfers.starting(name, "handoff_load" if isinstance(load, Fetch) else "store_load"):
             if isinstance(load, Fetch):
-                into = self._select(load.spans)
-                calls.append(engine.submit(engine.fetch, load.tickets, into, reader=self._reader))
-            elif store:
-                for _, each in self._caches:
-                    calls.append(store.submit(store.get_blocks, load.keys, each.cache, load.blocks))
-        except KVFlowError as error:
-            return _Loading(load, calls, _failure(name, load, error))
-        return _Loading(load, calls)
+                return self._transfers.fetch(name, load.tickets, self._select(load.spans), self._reader)
+            return self._transfers.get(name, load, *(each.cache for _, each in self._caches))
+        return None
 
-    def _hold(self, name: str, hold: Hold) -> _Holding:
-        engine, store, offer = self._engine, self._store, None
-        saves: list[blocking.Call[Any]] = []
-        try:
-            if hold.offer:
-                offer = engine.offer(self._select(hold.offer.spans), ttl=self._ttl, key=hold.offer.key)
-            if hold.save and store and self._may_save():
-                for _, each in self._caches:
-                    saves.append(store.submit(store.put_blocks, hold.save.keys, each.cache, hold.save.blocks))
-        except KVFlowError as error:
-            log.warning("The KV of request %r could not be shared: %s", name, error)
-        return _Holding(offer, saves, len(hold.save.blocks) if hold.save else 0)
-
-    def _may_save(self) -> bool:
-        """A slow store must not keep the cache from new requests."""
-        saving = sum(each.saved_blocks for each in self._holds.values() if not _done(each.saves))
-        return saving < self._caches[0][1].cache.num_blocks / 4
+    def _hold(self, name: str, hold: Hold) -> None:
+        if offer := hold.offer:
+            self._holds[name] += 1
+            with self._transfers.starting(name, "handoff_send"):
+                spans = offer.spans
+                nbytes = sum(
+                    len(spans[number].blocks) * each.cache.block_nbytes for number, each in self._caches
+                )
+                self._transfers.offer(name, offer.key, self._select(spans), nbytes, self._options.ttl)
+        if save := hold.save:
+            self._holds[name] += 1
+            with self._transfers.starting(name, "store_save"):
+                # A slow store must not keep the cache from new requests.
+                if sum(self._saving.values()) >= self._caches[0][1].cache.num_blocks / 4:
+                    raise CapacityError("a quarter of the cache is being saved already")
+                self._saving[name] = len(save.blocks)
+                self._transfers.put(
+                    name, save, self._options.replicas, *(each.cache for _, each in self._caches)
+                )
 
     def _select(self, spans: list[Span]) -> list[Selection]:
         return [cache.select(spans[number]) for number, cache in self._caches]
 
-    def _log_end(self, name: str, holding: _Holding) -> None:
-        if holding.offer and holding.offer.outcome == "expired":
+    def _end_load(self, ended: Ended, report: Report) -> None:
+        name, load = ended.request, self._loads.pop(ended.request).load
+        if refusal := _refusal(name, load, ended.result):
+            report.causes[name] = refusal
+            self._failed[name] = self._steps + self._steps_to_hear_a_cause, load.blocks
+        else:
+            report.loaded.add(name)
+
+    def _end_hold(self, ended: Ended, report: Report) -> None:
+        name, failure = ended.request, ended.result.failure
+        if ended.kind == "store_save":
+            self._saving.pop(name, None)
+            if failure or ended.result.abandoned:
+                report.short_saves[name] = ended.result.saved_blocks
+            if failure and not (self._store and self._store.outage):  # The scheduler logs that, once.
+                self._save_failures.log("The KV of request %r could not be stored: %s", name, failure)
+        elif failure == "expired":
             unseen = parse_address(self._engine.address).loopback and not self._engine.peers
             log.warning("Nobody fetched the KV of request %r in time%s", name, _LOOPBACK_ADVICE * unseen)
-        try:
-            for save in holding.saves:
-                save.result()
-        except KVFlowError as error:
-            log.warning("The KV of request %r could not be stored: %s", name, error)
+        elif isinstance(failure, KVFlowError):
+            log.warning("The KV of request %r could not be shared: %s", name, failure)
+        self._holds[name] -= 1
+        if not self._holds[name]:
+            del self._holds[name]
+            report.released.add(name)
 
 
-def _done(calls: list[blocking.Call[Any]]) -> bool:
-    return all(call.done() for call in calls)
-
-
-def _first_failure(name: str, load: Fetch | Prefix, calls: list[blocking.Call[Any]]) -> Refusal | None:
-    try:
-        results = [call.result() for call in calls]
-    except asyncio.CancelledError:
+def _refusal(name: str, load: Fetch | Prefix, result: Result) -> Refusal | None:
+    if result.abandoned:
         return needs_new_prefill("its load was cancelled")
-    except KVFlowError as error:
-        return _failure(name, load, error)
-    if any(isinstance(result, list) and not all(result) for result in results):
-        return _failure(name, load, "it has left the store")
-    return None
-
-
-def _failure(name: str, load: Fetch | Prefix, error: KVFlowError | str) -> Refusal:
+    if not (error := result.failure):
+        return None
     unseen = isinstance(load, Fetch) and isinstance(error, PeerLostError) and _on_loopback(load.tickets)
     cause = f"{error}{_LOOPBACK_ADVICE * unseen}"
     log.warning("The KV of request %r could not be loaded: %s", name, cause)

@@ -1,5 +1,6 @@
 """The connector's two halves on real engines, with a test in the place of vLLM's engine loop."""
 
+import functools
 import itertools
 import random
 import time
@@ -12,6 +13,7 @@ from support import WAIT_TIMEOUT
 import kvflow
 from kvflow.blocking.runner import Runner
 from kvflow.integrations.common.identity import Identity
+from kvflow.integrations.common.stats import Stats
 from kvflow.integrations.vllm.adapters import Adapters
 from kvflow.integrations.vllm.caches import Model
 from kvflow.integrations.vllm.groups import KVCacheGroup
@@ -87,6 +89,8 @@ class Server:
         recomputes=True,
         refuses=True,
         steps_in_flight=1,
+        lookahead=0,
+        checksums=False,
         **options,
     ):
         # No hold ends by expiry within a test's patience, unless the test asks for it.
@@ -106,6 +110,9 @@ class Server:
             only_connector=only_connector,
             recomputes=recomputes,
             refuse=self._refuse if refuses else None,
+            lookahead=lookahead,
+            checksums=checksums,
+            publishes_events=True,
         )
         self.workers, self.memory, self.blocks, self.finished = [], [], {}, []
         self.loaded, self.released, self.failed = Counter(), Counter(), {}
@@ -156,6 +163,8 @@ class Server:
             self.released.update(report.released)
             self.failed |= report.failed
             self.scheduler.failed(report.causes)
+            released = [name for name in report.released if self.released[name] == len(self.workers)]
+            self.scheduler.released(released, report.short_saves)
         self.scheduler.loaded(name for name, count in self.loaded.items() if count == len(self.workers))
         assert all(count <= len(self.workers) for count in (self.loaded | self.released).values())
 
@@ -178,7 +187,7 @@ class Server:
 
     def admit(self, made, local_tokens=0):
         """Give a request its blocks, and say how many tokens it loads."""
-        until(lambda: self.scheduler.matched_tokens(made, local_tokens) is not None)
+        until(lambda: self.scheduler.matched_tokens(made, local_tokens) is not None or self.step())
         tokens = self.scheduler.matched_tokens(made, local_tokens)
         self._allocate(made, local_tokens + tokens if tokens else made.num_prompt_tokens)
         self.scheduler.allocated(made, self.blocks[made.request_id], tokens)
@@ -190,6 +199,7 @@ class Server:
             lambda: (
                 self.scheduler.matched_tokens(made, local_tokens) is not None
                 or made.request_id in self.refused
+                or self.step()
             )
         )
         assert self.scheduler.matched_tokens(made, local_tokens) is None
@@ -207,6 +217,10 @@ class Server:
 
     def release(self, made):
         until(lambda: self.step() or self.released[made.request_id] == len(self.workers))
+
+    def stats(self):
+        """What it has counted since the last call, as vLLM would merge it."""
+        return functools.reduce(Stats.merge, (half.stats.take() for half in (self.scheduler, *self.workers)))
 
     def holds(self, made, tokens):
         return all((cells == value).all() for cells, value in self._cells(made, tokens))

@@ -153,7 +153,7 @@ def test_a_queued_request_keeps_its_blocks_and_a_forgotten_one_does_not(rig):
 def test_renewal_is_repeated_until_the_request_is_admitted(rig, monkeypatch):
     prefill, decode, now, calls = rig.server(), rig.server(ttl=30), time.monotonic(), []
     waiting = decode.queue(PROMPT, prefill.prefill(PROMPT)[1])
-    monkeypatch.setattr(decode.scheduler._engine, "submit", lambda *_: calls.append(second))
+    monkeypatch.setattr(decode.scheduler._background, "add", lambda _: calls.append(second))
     for second in range(50):
         with monkeypatch.context() as patch:
             patch.setattr(time, "monotonic", lambda second=second: int(now) + second)

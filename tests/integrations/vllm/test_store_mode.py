@@ -7,8 +7,8 @@ import pytest
 from support.disks import wait_until_written
 
 import kvflow
-from kvflow.integrations.vllm import prompts
 from kvflow.integrations.vllm.options import STORE_NAMESPACE
+from kvflow.integrations.vllm.prompts import Tokens
 
 PROMPT = range(100, 175)
 
@@ -70,7 +70,7 @@ def test_a_shard_that_is_evicted_after_the_lookup_fails_the_load(servers):
         kvflow.blocking.Engine(registry=first.options.registry) as engine,
         kvflow.blocking.Store(engine, namespace=STORE_NAMESPACE) as store,
     ):
-        keys = prompts.prefix_keys(waiting, "", 64, 16)
+        keys = Tokens.of(waiting, "").keys(4, 16)
         assert store.remove(keys[2:3], layouts=second.workers[1].info().layouts) == [True]
     assert not second.load(waiting)
     assert second.admit(waiting) == 0
@@ -101,7 +101,7 @@ def test_a_hand_off_and_a_save_are_released_together(servers):
 
 def test_a_store_with_no_node_only_misses(rig):
     server = rig.server(store=True, registry=rig.registry())
-    server.release(server.prefill(PROMPT, params={})[0])
+    assert not server.prefill(PROMPT, params={})[0].held
     assert server.admit(server.queue(PROMPT)) == 0
 
 

@@ -21,6 +21,7 @@ from kvflow.integrations.vllm.metadata import StepMetadata
 
 BLOCKS, BLOCK_SIZE, PROMPT = 8, 128, list(range(200))
 SINCE_0_35 = {
+    "get_external_cache_hit_sources",
     "get_loaded_kv_cache_group_ids",
     "get_transfer_results",
     "kv_cache_access",
@@ -60,6 +61,7 @@ def server(spec, dims, ranks):
         cache_config=vllm.config.CacheConfig(),
         additional_config={},
         instance_id=str(time.time_ns()),
+        kv_events_config=None,
         lora_config=None,
         speculative_config=None,
         load_config=vllm.config.LoadConfig(),
