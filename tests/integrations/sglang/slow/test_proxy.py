@@ -1,35 +1,14 @@
-"""`kvflow proxy` in front of real SGLang servers, which hand KV over through the Mooncake drop-in."""
+"""`kvflow proxy` in front of real SGLang servers, by difference from one server."""
 
 import asyncio
-import os
-import subprocess
-import sys
-from pathlib import Path
-from types import SimpleNamespace
 
 import aiohttp
 import pytest
 
 from ...differences import CHAT, GREEDY, REQUESTS, TEXT, cached_tokens, check_same_answers, post
-from ...vllm.clients import stack
+from .pairs import pair
 
 pytestmark = pytest.mark.timeout(1800)  # The first may install SGLang, and download the model.
-
-BIN = stack.ROOT / ".venv-sglang" / "bin"
-ARGUMENTS = (
-    "--model-path HuggingFaceTB/SmolLM2-135M-Instruct --served-model-name model --host 127.0.0.1 "
-    "--device cpu --dtype float32 --attention-backend torch_native --grammar-backend none "
-    "--disable-overlap-schedule --sleep-on-idle --page-size 16 --max-total-tokens 4096 --context-length 1024 "
-    "--max-running-requests 8 --watchdog-timeout 1200 --enable-cache-report"
-)
-ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-    "PATH": f"{BIN}:{os.environ['PATH']}",
-    "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # Without it, each rank needs a NUMA node.
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "SGLANG_USE_CPU_ENGINE": "1",
-}
 
 SAMPLING = {"sampling_params": {"temperature": 0, "max_new_tokens": 4}}
 LOGPROBS = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2, "token_ids_logprob": [5]}
@@ -45,29 +24,8 @@ OWN_REQUESTS = {
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    subprocess.run(
-        [Path(__file__).parents[1] / "install"], env=os.environ | {"PYTHON": sys.executable}, check=True
-    )
-    with stack.Stack(tmp_path_factory.mktemp("logs")) as servers:
-
-        def sglang(name, arguments=""):
-            port = servers.free_port()
-            command = [BIN / "sglang", "serve", "--port", str(port), *f"{ARGUMENTS} {arguments}".split()]
-            return servers.start(name, f"http://127.0.0.1:{port}", command, ENVIRONMENT)
-
-        bootstrap = servers.free_port()
-        alone = sglang("alone")
-        prefill = sglang(
-            "prefill",
-            f"--disaggregation-mode prefill --disaggregation-bootstrap-port {bootstrap} --dp-size 2",
-        )
-        decode = sglang(
-            "decode", "--disaggregation-mode decode --disaggregation-decode-retraction-backup cpu_tensor"
-        )
-        for server in alone, prefill, decode:
-            servers.wait(server, "/ready")
-        proxy = servers.proxy(prefill, decode, 0, "--flow", "bootstrap", "--bootstrap-port", str(bootstrap))
-        yield SimpleNamespace(alone=alone, prefill=prefill, decode=decode, proxy=proxy)
+    with pair(tmp_path_factory.mktemp("logs"), "--dp-size 2") as servers:
+        yield servers
 
 
 async def flushed(server):
