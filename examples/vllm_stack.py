@@ -6,6 +6,7 @@ Plain torch stands in for vLLM's kernels, so it is slow, and sampling is always 
 
 import argparse
 import contextlib
+import json
 import signal
 import tempfile
 from pathlib import Path
@@ -15,12 +16,14 @@ from common.stack import Stack, install_vllm
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def serve(port: int, logs: Path) -> None:
+def serve(port: int, logs: Path, kv_events: str | None) -> None:
     install_vllm()
     print(f"Starting, which takes about a minute. The logs are in {logs}", flush=True)
     with Stack(logs) as stack:
         options = {"store": True, "registry": stack.store("512MiB")}
-        prefill = stack.vllm("prefill", "kv_producer", MODEL, **options)
+        events = {"enable_kv_cache_events": True, "endpoint": kv_events}
+        publishing = ["--kv-events-config", json.dumps(events)] if kv_events else []
+        prefill = stack.vllm("prefill", "kv_producer", MODEL, *publishing, **options)
         decode = stack.vllm("decode", "kv_consumer", MODEL, **options)
         proxy = stack.proxy(prefill, decode, port)
         for server in (prefill, decode, proxy):
@@ -35,8 +38,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=0, help="the proxy's (default: a free one)")
     parser.add_argument("--logs", type=Path, help="a directory (default: a new temporary one)")
+    parser.add_argument("--kv-events", metavar="ENDPOINT", help="ZeroMQ's, for prefill's KV events")
     args = parser.parse_args()
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
-        serve(args.port, args.logs or Path(tempfile.mkdtemp(prefix="kvflow-stack-")))
+        serve(args.port, args.logs or Path(tempfile.mkdtemp(prefix="kvflow-stack-")), args.kv_events)

@@ -78,14 +78,19 @@ def lost(params):
     return params | {"kvflow_tickets": [ticket.replace(incarnation, "0" * len(incarnation), 1)]}
 
 
-async def metrics(server):
-    """vLLM's own, by name; and its prompt tokens, by where their KV came from."""
+async def scrape(server):
     async with aiohttp.ClientSession() as session, session.get(f"{server.url}/metrics") as response:
-        families = text_string_to_metric_families(await response.text())
-    found = Counter()
+        return await response.text()
+
+
+async def metrics(server):
+    """By name, and by name with a `source` or `kind`; and its prompt tokens, by where their KV came from."""
+    found, families = Counter(), text_string_to_metric_families(await scrape(server))
     for sample in (sample for family in families for sample in family.samples):
         by_source = sample.name == "vllm:prompt_tokens_by_source_total"
         found[sample.labels["source"] if by_source else sample.name.removeprefix("vllm:")] += sample.value
+        if label := sample.labels.get("source") or sample.labels.get("kind"):
+            found[sample.name.removeprefix("vllm:"), label] += sample.value
     return found
 
 

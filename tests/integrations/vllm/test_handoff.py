@@ -88,6 +88,15 @@ def test_a_local_hit_is_not_written(rig):
     assert decode.untouched(decode.blocks[waiting.request_id][0][:2])
 
 
+@pytest.mark.parametrize("length", [2, 17, 75])
+def test_for_vllms_checksums_the_last_token_is_handed_over_too(rig, length):
+    prefill, decode = rig.server(checksums=True), rig.server(checksums=True)
+    waiting = decode.queue(PROMPT[:length], prefill.prefill(PROMPT[:length])[1])
+    prefill.step()
+    assert decode.admit(waiting) == length and decode.scheduler.is_handed_over(waiting)
+    assert decode.load(waiting) and decode.holds(waiting, range(length))
+
+
 def test_a_fetch_may_come_before_the_offer(rig):
     prefill, decode = rig.server(), rig.server()
     computed, params = prefill.prefill(PROMPT)

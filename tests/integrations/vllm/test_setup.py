@@ -29,6 +29,8 @@ from kvflow.proxy.fleet.discovery import member_of
         ({"store": True}, "store needs a registry"),
         ({"announce": "host:8000"}, "announce needs a registry"),
         ({"store_capacity": "1GiB"}, 'needs "store": true'),
+        ({"replicas": 2}, 'replicas needs "store": true'),
+        ({"replicas": 0}, "replicas must be an integer from 1"),
         ({"store_disk": "/kv", "store_disk_capacity": "1GiB"}, "store_disk needs store_capacity"),
         ({"store": True, "store_capacity": "1GiB", "store_disk": ["/kv"]}, "needs store_disk_capacity"),
         ({"store_disk_write_rate": "1GiB"}, "needs store_disk"),

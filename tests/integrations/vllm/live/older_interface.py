@@ -7,19 +7,31 @@ import inspect
 import time
 from types import SimpleNamespace
 
+import prometheus_client
 import torch
 import vllm
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
+from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_request_block_hasher, init_none_hash
+from vllm.v1.metrics.prometheus import unregister_vllm_metrics
 from vllm.v1.request import Request, RequestStatus
 
 from kvflow.integrations.vllm import KVFlowConnector, connector
 from kvflow.integrations.vllm.metadata import StepMetadata
+from kvflow.integrations.vllm.reporting import stored_events
 
 BLOCKS, BLOCK_SIZE, PROMPT = 8, 128, list(range(200))
+TRANSFER = KVTransferConfig(
+    kv_connector="KVFlowConnector",
+    kv_connector_module_path="kvflow.integrations.vllm",
+    kv_role="kv_both",
+    kv_connector_extra_config={"model_id": "model"},
+)
 SINCE_0_35 = {
     "get_external_cache_hit_sources",
     "get_loaded_kv_cache_group_ids",
@@ -54,9 +66,7 @@ def server(spec, dims, ranks):
         get_attn_backend=lambda: Backend, **{"kv_lora_rank": 512} if mla else {"num_kv_heads": heads}
     )
     config = SimpleNamespace(
-        kv_transfer_config=KVTransferConfig(
-            kv_connector="KVFlowConnector", kv_role="kv_both", kv_connector_extra_config={"model_id": "model"}
-        ),
+        kv_transfer_config=TRANSFER,
         parallel_config=vllm.config.ParallelConfig(),
         cache_config=vllm.config.CacheConfig(),
         additional_config={},
@@ -119,6 +129,34 @@ def load(decode, readers, name, params, blocks):
     return reports
 
 
+def check_stats(readers):
+    """Each reader has had one load that worked, and one that failed."""
+    first, second = (reader.get_kv_connector_stats() for reader in readers)
+    data, lines = first.aggregate(second).data, []
+    logger = KVConnectorLogging(TRANSFER)
+    logger.observe(data)
+    logger.log(lambda text, *arguments: lines.append(text % arguments))
+    assert "handoff_loads=4, handoff_load_failures=2" in lines[0]
+    unregister_vllm_metrics()
+    KVConnectorProm(SimpleNamespace(kv_transfer_config=TRANSFER), ["engine"], {0: ["0"]}).observe(data)
+    labels = {"engine": "0", "kind": "handoff_load"}
+    assert prometheus_client.REGISTRY.get_sample_value("vllm:kvflow_transfer_failures_total", labels) == 2
+
+
+def check_events():
+    init_none_hash(sha256)
+    hasher = get_request_block_hasher(BLOCK_SIZE, sha256)
+    request = Request("saved", PROMPT, vllm.SamplingParams(max_tokens=1), None, block_hasher=hasher)
+    pool = BlockPool(BLOCKS, True, BLOCK_SIZE, enable_kv_cache_events=True)
+    pool.cache_full_blocks(request, pool.get_new_blocks(1), 0, 1, BLOCK_SIZE, 0)
+    [stored], [own] = stored_events(pool, [(request, 1)], BLOCK_SIZE), pool.take_events()
+    assert (stored.medium, stored.block_hashes, stored.token_ids) == (
+        "STORAGE",
+        own.block_hashes,
+        own.token_ids,
+    )
+
+
 def check_handoff(spec, dims):
     prefill, [holder], [computed] = server(spec, dims, ranks=1)
     decode, readers, received = server(spec, dims, ranks=2)
@@ -138,12 +176,14 @@ def check_handoff(spec, dims):
 
     # The tickets have been used, so this load fails.
     assert load(decode, readers, "second", params, [6, 7]) == [(set(), {"second"}, {6, 7})] * 2
+    check_stats(readers)
     for each in (prefill, holder, decode, *readers):
         each.shutdown()
 
 
 if __name__ == "__main__":
     check_signatures()
+    check_events()
     common = {"block_size": BLOCK_SIZE, "dtype": torch.bfloat16}
     check_handoff(specs.FullAttentionSpec(num_kv_heads=4, head_size=128, **common), dims=(128, 128))
     check_handoff(specs.MLAAttentionSpec(num_kv_heads=1, head_size=576, **common), dims=(512, 64))

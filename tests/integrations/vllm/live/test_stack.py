@@ -8,6 +8,8 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
@@ -19,14 +21,20 @@ from aiohttp.test_utils import TestServer
 from kvflow.proxy import Proxy
 
 from ...differences import CHAT, REQUESTS, TEXT, cached_tokens, check_same_answers, post, salted
+from .. import queries
 from ..clients import (
     EXAMPLES,
+    WAIT_TIMEOUT,
     answer,
     check_handoff,
     counting,
     fresh,
     idle,
+    lost,
+    metrics,
+    new_stack,
     receipt,
+    scrape,
     shelves,
     stack,
     tokens,
@@ -36,18 +44,52 @@ from ..clients import (
 pytestmark = pytest.mark.timeout(1200)  # The first may install vLLM, and download the model.
 
 
+BLOCK_NBYTES = 30 * 49_152  # Of SmolLM2-135M's layers.
+LOST, BACK = "The store is out of reach", "The store is in use again"
+
+
+def wait_for_line(log, pattern):
+    deadline = time.monotonic() + WAIT_TIMEOUT
+    while not (found := log.exists() and re.search(pattern, log.read_text())):
+        assert time.monotonic() < deadline, f"{log.name} has no {pattern!r}"
+        time.sleep(0.05)
+    return found
+
+
+def child_of(process, command):
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    [pid] = (pid for pid in children if f"\0kvflow\0{command}\0" in Path(f"/proc/{pid}/cmdline").read_text())
+    return int(pid)
+
+
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def events(tmp_path_factory):
+    """A subscriber's log, and its endpoint."""
+    with new_stack(tmp_path_factory.mktemp("events")) as own:
+        command = [stack.VLLM.with_name("python"), Path(__file__).with_name("subscriber.py")]
+        log = own.start("subscriber", "", command).log
+        yield SimpleNamespace(log=log, endpoint=wait_for_line(log, r"(tcp:.*)\n")[1])
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, events):
+    """The registry is frozen from before the servers start until they have served a request."""
     logs, servers = tmp_path_factory.mktemp("logs"), {}
-    command = [sys.executable, EXAMPLES / "vllm_stack.py", "--logs", logs]
+    command = [sys.executable, EXAMPLES / "vllm_stack.py", "--logs", logs, "--kv-events", events.endpoint]
     routes = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_SERVER_DEV_MODE": "1"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | routes) as example:
         try:
+            wait_for_line(logs / "store.log", r"127\.0\.0\.1:\d+\n")
+            os.kill(registry := child_of(example, "registry"), signal.SIGSTOP)
             while not (line := example.stdout.readline()).startswith("Try:"):
                 assert line, "the example ended"
                 if found := re.fullmatch(r"(\w+): (\S+) \(pid (\d+)\)\n", line):
                     servers[found[1]] = stack.Server(found[2], int(found[3]), logs / f"{found[1]}.log")
             chain = servers["proxy"], servers["prefill"], servers["decode"]
+            asyncio.run(check_handoff(*chain, [shelves(4)]))
+            os.kill(registry, signal.SIGCONT)
+            for server in chain[1:]:
+                wait_for_line(server.log, BACK)
             yield SimpleNamespace(**servers, all=chain, suggestion=line)
         finally:
             example.terminate()
@@ -61,6 +103,34 @@ async def no_block_is_held_afterwards(served):
     await idle(served.decode)
     if not hasattr(served, "killed"):
         await idle(served.prefill)
+
+
+async def test_the_registrys_absence_at_the_start_was_counted_and_logged_once_in_vllms_format(served):
+    for server in served.prefill, served.decode:
+        assert (await metrics(server))["kvflow_transfer_failures_total", "store_save"] > 0
+        pattern = rf"(\w+) \d\d-\d\d [\d:]+ \[\w+\.py:\d+\] ({LOST}|{BACK})"
+        assert re.findall(pattern, server.log.read_text()) == [("WARNING", LOST), ("INFO", BACK)]
+    assert (await metrics(served.prefill))["kvflow_store_lookup_failures_total"] == 1
+
+
+async def test_hand_offs_that_work_and_fail_show_in_vllms_metrics_and_log(served):
+    proxy, prefill, decode = served.all
+    before = await scrape(decode)
+    async with counting(prefill) as there, counting(decode) as here:
+        await tokens(proxy, shelves(4))
+        params = await receipt(prefill, shelves(2), salt := fresh())
+        await tokens(decode, shelves(2), salt, params=lost(params))
+        await tokens(decode, shelves(2), salt, params=params)  # It frees prefill's blocks.
+    names = "transfers_total", "transfer_failures_total", "transfer_seconds_count"
+    assert [here[f"kvflow_{name}", "handoff_load"] for name in names] == [3, 1, 2]
+    query = queries.documented("vllm:kvflow_transfer_failures_total")
+    assert queries.evaluate(query, before, await scrape(decode)) == 1 / 3
+    moved = here["kvflow_transfer_bytes_total", "handoff_load"]
+    assert moved == there["kvflow_transfer_bytes_total", "handoff_send"] == 3 * BLOCK_NBYTES
+    assert (
+        here["prompt_tokens_cached_by_source_total", "p2p"] == here["external_prefix_cache_hits_total"] > 32
+    )
+    wait_for_line(decode.log, r"INFO .* KV Transfer metrics: handoff_loads=\d+, handoff_load_failures=1, ")
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -140,10 +210,27 @@ async def test_one_server_reuses_what_another_put_in_the_store(served):
     salt, prompt = fresh(), shelves(7)
     alone = await tokens(served.prefill, prompt, salt)
     await idle(served.prefill)
+    before = await scrape(served.decode)
     async with counting(served.decode) as grown:
         assert await tokens(served.decode, prompt, salt) == alone
-    assert grown["external_kv_transfer"] == 64
+    assert grown["external_kv_transfer"] == grown["prompt_tokens_cached_by_source_total", "host"] == 64
+    assert grown["kvflow_transfer_bytes_total", "store_load"] == 2 * BLOCK_NBYTES
     assert grown["local_compute"] == grown["prompt_tokens_total"] - 64
+
+    await tokens(served.decode, shelves(4), max_tokens=1)  # One block, which the store lacks.
+    await idle(served.decode)
+    query = queries.documented("vllm:kvflow_store_hit_tokens_total")
+    assert queries.evaluate(query, before, await scrape(served.decode)) == 2 / 3
+
+
+async def test_what_is_stored_is_published_under_the_hashes_of_vllms_own_events(served, events):
+    prompt = list(range(2000, 2070))
+    await tokens(served.prefill, prompt, max_tokens=1)
+    wait_for_line(events.log, r'\[2000,2001,.*"STORAGE".*\n')
+    own, stored = (json.loads(line) for line in events.log.read_text().splitlines() if "[2000,2001," in line)
+    assert (stored["type"], stored["token_ids"], stored["locality"]) == ("BlockStored", prompt[:64], "REMOTE")
+    for field in "block_hashes", "parent_block_hash", "extra_keys", "block_size", "group_idx":
+        assert stored[field] == own[field], field
 
 
 async def test_a_list_of_prompts_is_never_served_from_one_prompts_blocks(served):
