@@ -43,10 +43,11 @@ class BootstrapServer(conn.BaseKVBootstrapServer):
         options = HandoffOptions.from_environment()
         if not (secret_of(None) or is_insecure(options.insecure)):
             host = _LOOPBACKS.get(host, host)
-        # Nobody is given this engine's address by it.
-        own = {"listen": str(Address(host, port)), "advertise": _LOOPBACKS.get(host), "registry": None}
+        # With a wildcard, an engine would look for an address to give out. Nobody is given this one's.
+        listen, advertise = str(Address(host, port)), _LOOPBACKS.get(host)
+        own = dataclasses.replace(options, listen=listen, advertise=advertise, registry=None, announce=None)
         self._stack = contextlib.ExitStack()
-        engine = self._stack.enter_context(dataclasses.replace(options, announce=None, **own).engine(0))
+        engine = self._stack.enter_context(own.engine(0))
         self._node = Bootstrap(engine, envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get())
 
 

@@ -46,8 +46,8 @@ class Bootstrap(Node):
         # The first to join keeps its place: the ranks of a server that was given our port come here too.
         members = {member.rank: member for member in reversed(self._members.values())}
         first = next(iter(self._members.values()), None)
-        ours = [each for each in members.values() if first and each.rank.count == first.rank.count]
-        if first and len(ours) == first.rank.count:
+        ours = [each for each in members.values() if first and each.rank.total == first.rank.total]
+        if first and len(ours) == first.rank.total:
             while self._askers:
                 self.tell(self._askers.pop(), Roster(ours))
 

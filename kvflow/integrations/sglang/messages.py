@@ -1,12 +1,19 @@
 """What the bootstrap server, prefill's ranks and decode's tell each other."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from ..._util.schema import Count
 from .ranks import Rank
 
 
-class _Message(Struct, tag=True, frozen=True):
+class Failure(NamedTuple):
+    cause: str
+    aborted: bool = False  # Somebody asked for it, so it is no fault.
+
+
+class _Message(Struct, tag=True):
     pass
 
 
@@ -58,8 +65,8 @@ class Cancel(_Message):
     """From a decode rank that wants nothing more."""
 
     room: int
-    cause: str
-    aborted: bool
+    ticket: str | None  # None if it has not reserved.
+    failure: Failure
 
 
 class Refuse(_Message):

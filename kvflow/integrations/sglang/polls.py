@@ -8,6 +8,7 @@ from typing import Any
 from ... import blocking
 from ..._util.log import log
 from ...errors import KVFlowError
+from .messages import Failure
 from .node import Node
 
 FAILED, BOOTSTRAPPING, WAITING_FOR_INPUT, TRANSFERRING, SUCCESS = range(5)  # SGLang's `KVPoll`.
@@ -31,29 +32,28 @@ class Polled:
         self.bootstrap_room = room
         self._node = node
         self._state = BOOTSTRAPPING
-        self._cause: str | None = None
-        self._aborted = False
+        self._failure: Failure | None = None
         self._uses_memory = False
         self._call: blocking.Call[None] | None = None
 
-    def fail(self, cause: str, *, aborted: bool = False) -> None:
+    def fail(self, cause: str, aborted: bool = False) -> None:
         """The first cause counts."""
-        if self._cause is None:
-            self._aborted, self._cause = aborted, cause
+        if self._failure is None:
+            self._failure = Failure(cause, aborted)
             if self._call:
                 self._call.cancel()
 
     def poll(self) -> int:
-        return self._state if self._cause is None else FAILED
+        return self._state if self._failure is None else FAILED
 
     def abort(self) -> None:
         self.fail("the request was aborted", aborted=True)
 
     def failed_by_requested_abort(self) -> bool:
-        return self._aborted
+        return self._failure is not None and self._failure.aborted
 
     def failure_exception(self) -> None:
-        cause = self._cause
+        cause = self._failure.cause if self._failure else None
         self._stop("it failed on another rank")
         raise HandoffError(cause)
 
@@ -63,7 +63,7 @@ class Polled:
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._call = self._node.post(self._run(work))
-        if self._cause is not None:
+        if self._failure is not None:
             self._call.cancel()
 
     def _stop(self, cause: str) -> None:

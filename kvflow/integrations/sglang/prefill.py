@@ -9,7 +9,7 @@ from ..._util.log import log
 from ...errors import KVFlowError
 from ..common.stats import Stats
 from .caches import Caches
-from .messages import Arrived, Cancel, Member, Message, Placed, Refuse, Want
+from .messages import Arrived, Cancel, Failure, Member, Message, Placed, Refuse, Want
 from .node import Node
 from .polls import Polled
 from .ranks import Rank
@@ -26,7 +26,11 @@ class Room:
         self.wants: dict[Peer, Want] = {}
         self.all_wanted, self.all_arrived = asyncio.Event(), asyncio.Event()
         self.arrived: set[Peer] = set()
-        self.failure: Cancel | None = None
+        self.failure: Failure | None = None
+
+    def is_taken(self, peer: Peer, ticket: str | None) -> bool:
+        """Whether a request of decode's other than the one with `ticket` came here first."""
+        return self.wants[peer].ticket != ticket if peer in self.wants else self.all_wanted.is_set()
 
 
 class Prefill(Node):
@@ -73,14 +77,14 @@ class Prefill(Node):
         """After a success, the number may be used again at once, as SGLang does after a retraction."""
         del self._rooms[room.number]
 
-    def fail(self, room: Room, failure: Cancel) -> None:
+    def fail(self, room: Room, failure: Failure) -> None:
         if room.failure:
             return
         room.failure = failure
         room.expiry.cancel()
         room.expiry = self._expiry(room.number)
         if room.sender:
-            room.sender.fail(failure.cause, aborted=failure.aborted)
+            room.sender.fail(*failure)
         for peer, want in room.wants.items():
             self.tell(peer, Refuse(want.ticket, failure.cause))
         room.sender, room.wants = None, {}
@@ -89,9 +93,9 @@ class Prefill(Node):
         match message:
             case Want():
                 self._wanted(peer, message)
-            case Cancel():
-                cause = f"decode gave up: {message.cause}"
-                self.fail(self.room(message.room), Cancel(message.room, cause, message.aborted))
+            case Cancel(failure=(cause, aborted)):
+                if not self.room(message.room).is_taken(peer, message.ticket):
+                    self.fail(self.room(message.room), Failure(f"decode gave up: {cause}", aborted))
             case Arrived() if room := self._rooms.get(message.room):
                 room.arrived.add(peer)
                 if room.arrived >= room.wants.keys():
@@ -100,13 +104,13 @@ class Prefill(Node):
     def lost(self, peer: Peer) -> None:
         for room in self._rooms.values():
             if peer in room.wants and peer not in room.arrived:
-                self.fail(room, Cancel(room.number, "the link to decode has ended", aborted=False))
+                self.fail(room, Failure("the link to decode has ended"))
 
     def _wanted(self, peer: Peer, want: Want) -> None:
         room = self.room(want.room)
         if room.failure:
             self.tell(peer, Refuse(want.ticket, room.failure.cause))
-        elif room.all_wanted.is_set() or peer in room.wants:
+        elif room.is_taken(peer, want.ticket):
             self.tell(peer, Refuse(want.ticket, f"another request has room {want.room}"))
         else:
             room.wants[peer] = want

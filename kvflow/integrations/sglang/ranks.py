@@ -18,7 +18,7 @@ class Rank(NamedTuple):
         return (self.dp * self.stages + self.stage) * self.tp_size + self.tp
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return self.dp_size * self.stages * self.tp_size
 
     @property

@@ -52,16 +52,16 @@ class Receiver(Polled):
         state_indices: Sequence[Any] | None = None,
         decode_prefix_len: int | None = None,
     ) -> None:
-        if self._cause is None:
+        if self._failure is None:
             self._uses_memory, self._state = True, TRANSFERRING
             destination = _Destination(kv_indices, aux_index, state_indices, decode_prefix_len or 0)
             self._decode.loop.call_soon_threadsafe(self._destinations.put_nowait, destination)
 
     def poll(self) -> int:
         # A reservation ends natively, so this does not wait for the loop's thread to be given the GIL.
-        if self._slot is not None and self._slot.outcome == "done" and not self._aborted:
-            return SUCCESS
-        return self._state if self._cause is None else FAILED
+        if self._slot is not None and self._slot.outcome == "done":
+            return FAILED if self.failed_by_requested_abort() else SUCCESS
+        return self._state if self._failure is None else FAILED
 
     async def recompute(self, request: dict[str, Any]) -> None:
         """Have prefill compute a retracted request again. No router takes part in that."""
@@ -109,9 +109,9 @@ class Receiver(Polled):
             stats.record("handoff_load", self._nbytes, time.perf_counter() - self._reserved_at)
             for peer in route.stages[0] if len(route.stages) > 1 else ():
                 decode.tell(peer, Arrived(self.bootstrap_room))
-        else:
-            if not self._aborted:
+        elif self._failure:
+            if not self._failure.aborted:
                 stats.record_failure("handoff_load")
             for peer in route.peers if route else ():
-                decode.tell(peer, Cancel(self.bootstrap_room, str(self._cause), self._aborted))
+                decode.tell(peer, Cancel(self.bootstrap_room, slot.ticket if slot else None, self._failure))
         decode.observe(stats)

@@ -10,7 +10,7 @@ from ...engine.lowlevel import StreamEvents
 from ...errors import InvalidArgumentError
 from ..common.stats import Stats
 from .caches import Indices, flat
-from .messages import Cancel, Want
+from .messages import Want
 from .polls import SUCCESS, TRANSFERRING, WAITING_FOR_INPUT, Polled
 from .prefill import Prefill, Room
 
@@ -71,14 +71,14 @@ class Sender(Polled):
     ) -> None:
         self._sent_all = state_indices is not None
         computed, self._next_send_wait_event = self._next_send_wait_event, None
-        if self._cause is None:
+        if self._failure is None:
             self._uses_memory = True
             chunk = _Chunk(kv_indices, state_indices, self._prefill.caches.after_stream(), computed)
             self._prefill.loop.call_soon_threadsafe(self._chunks.put_nowait, chunk)
 
     def clear(self) -> None:
         # With no failure, all has arrived, though a later stage may not have heard so yet.
-        if self._cause is not None or not self._sent_all:
+        if self._failure is not None or not self._sent_all:
             super().clear()
 
     def get_transfer_metric(self) -> TransferMetric:
@@ -88,7 +88,7 @@ class Sender(Polled):
         prefill = self._prefill
         room = prefill.room(self.bootstrap_room)
         if room.failure:
-            return self.fail(room.failure.cause, aborted=room.failure.aborted)
+            return self.fail(*room.failure)
         if room.sender:
             raise InvalidArgumentError(f"another request has room {room.number}")
         self._room, room.sender = room, self
@@ -133,10 +133,10 @@ class Sender(Polled):
         stats, room = Stats(), self._room
         if self._state == SUCCESS:
             stats.record("handoff_send", self._nbytes, self._seconds)
-        elif not self._aborted:
+        elif not self.failed_by_requested_abort():
             stats.record_failure("handoff_send")
         if room and self._state == SUCCESS and not room.failure:
             self._prefill.close(room)
-        elif room:
-            self._prefill.fail(room, Cancel(room.number, str(self._cause), self._aborted))
+        elif room and self._failure:
+            self._prefill.fail(room, self._failure)
         self._prefill.observe(stats)
