@@ -12,7 +12,7 @@ GUEST := tests/backends/rdma/test_guest.py
 TESTS ?= $(addprefix tests/,blocking cli control engine limits memory metrics util)
 
 .PHONY: demo test test-all test-heavy test-wheel test-installs test-python test-oldest test-rdma test-chaos test-mutants test-vllm test-vllm-slow lint format bench
-.PHONY: test-sglang test-sanitizers test-sanitizers-all fuzz ptx
+.PHONY: test-sglang test-sglang-slow test-sanitizers test-sanitizers-all fuzz ptx
 
 demo: .venv-demo/ready
 	.venv-demo/bin/kvflow demo
@@ -20,7 +20,7 @@ demo: .venv-demo/ready
 test: .venv/ready
 	.venv/bin/python -m pytest $(SIDE_BY_SIDE)
 
-test-all: test test-heavy test-sanitizers test-wheel test-vllm
+test-all: test test-heavy test-sanitizers test-wheel test-vllm test-sglang
 
 test-heavy: .venv/ready
 	.venv/bin/python -m pytest -m heavy $(SIDE_BY_SIDE) --ignore $(GUEST) --ignore tests/packaging
@@ -65,11 +65,14 @@ test-mutants: .venv/ready
 test-vllm: .venv/ready
 	.venv/bin/python -m pytest tests/integrations/vllm/live
 
+test-vllm-slow: .venv/ready
+	.venv/bin/python -m pytest tests/integrations/vllm/slow
+
 test-sglang: .venv/ready
 	.venv/bin/python -m pytest tests/integrations/sglang/live
 
-test-vllm-slow: .venv/ready
-	.venv/bin/python -m pytest tests/integrations/vllm/slow
+test-sglang-slow: .venv/ready
+	.venv/bin/python -m pytest tests/integrations/sglang/slow
 
 lint: .venv/ready
 	.venv/bin/ruff check
