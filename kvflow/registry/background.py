@@ -9,13 +9,14 @@ from ..errors import KVFlowError
 
 Step = Callable[[], Awaitable[object]]
 
-# Long enough for a registry that is up to refuse a wrong setting, which then stops the server's start.
+# For how long a serving engine's start waits. That is long enough for a registry that is up to refuse a
+# wrong setting, which then stops the start.
 START_TIMEOUT = 2.0
 _REFUSAL_DELAY = 10.0
 
 
 @contextlib.asynccontextmanager
-async def joining(steps: Iterable[Step], failure: str, timeout: float = START_TIMEOUT) -> AsyncIterator[bool]:
+async def joining(steps: Iterable[Step], failure: str, timeout: float) -> AsyncIterator[bool]:
     """Run the steps in order, and enter once they are done or after `timeout`. Gives whether they are done.
 
     An error before that is raised. A later one is logged after the words of `failure`, and its step is tried

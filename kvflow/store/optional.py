@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .._util.log import log
 from ..control.address import parse_address
 from ..errors import InvalidArgumentError
-from ..registry.background import Step, joining
+from ..registry import background
 from ..registry.routes import route_to_registry
 from .fleet import Fleet
 from .store import Store
@@ -25,14 +25,15 @@ class OptionalStore(Store):
     outage: str | None = None  # Why no node serves it now.
     _joining: contextlib.AsyncExitStack | None = None
 
-    async def _join(self, fleet: Fleet, steps: Sequence[Step], timeout: float) -> None:
+    async def _join(self, fleet: Fleet, steps: Sequence[background.Step], timeout: float) -> None:
         async def follow() -> None:
             fleet.on_change = lambda: self._note(fleet)
             self._note(fleet)
 
         self._joining = contextlib.AsyncExitStack()
         steps = [self._check_address, *steps, follow]
-        if not await self._joining.enter_async_context(joining(steps, "the store cannot be used")):
+        attempts = background.joining(steps, "the store cannot be used", background.START_TIMEOUT)
+        if not await self._joining.enter_async_context(attempts):
             self._set_outage(f"{self._lowlevel.membership} has not been reached")
 
     async def _leave(self, drain_timeout: float) -> None:

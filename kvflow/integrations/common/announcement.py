@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..._util.log import log
 from ...blocking.runner import Runner
-from ...registry.background import joining
+from ...registry import background
 
 
 @contextlib.contextmanager
@@ -20,9 +20,10 @@ def announced(registry: str, url: str, roles: list[str], weights: str, *, insecu
 
     runner, listings, attempts = Runner(), contextlib.AsyncExitStack(), contextlib.AsyncExitStack()
     steps = [functools.partial(list_as, role) for role in roles]
+    joining = background.joining(steps, "This server cannot be announced", background.START_TIMEOUT)
     runner.start()
     try:
-        if not runner.run(attempts.enter_async_context(joining(steps, "This server cannot be announced"))):
+        if not runner.run(attempts.enter_async_context(joining)):
             log.warning("The registry has not been reached, so no proxy finds this server until it is")
         yield
     finally:

@@ -178,10 +178,10 @@ class KVFlowConnector(base.KVConnectorBase_V1):
         failures = connector_output.kv_connector_worker_meta or _Failures()
         self._scheduler.failed(failures.causes)
         self._scheduler.loaded(connector_output.finished_recving or ())
-        self._scheduler.released(connector_output.finished_sending or (), failures.short_saves)
+        self._scheduler.saves.update(connector_output.finished_sending or (), failures.short_saves)
 
     def take_events(self) -> Sequence[Any]:
-        saved = self._scheduler.take_saved()
+        saved = self._scheduler.saves.take_ended()
         return stored_events(self._block_pool, saved, self._block_size) if saved else ()
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:

@@ -9,6 +9,7 @@ from vllm.distributed.kv_events import MEDIUM_STORAGE
 from vllm.distributed.kv_transfer.kv_connector.v1 import metrics
 
 from ..common.stats import PrometheusMetrics, Stats
+from .saves import Saved
 
 
 class ConnectorStats(metrics.KVConnectorStats):  # type: ignore[misc]
@@ -43,8 +44,8 @@ class ConnectorMetrics(metrics.KVConnectorPromMetrics):  # type: ignore[misc]
         self._observers[engine_idx](Stats.from_dict(transfer_stats_data))
 
 
-def stored_events(block_pool: Any, saved: Iterable[tuple[Any, int]], block_size: int) -> list[Any]:
-    """A `BlockStored` for each request's leading blocks, which are counted in `saved`.
+def stored_events(block_pool: Any, saved: Iterable[Saved], block_size: int) -> list[Any]:
+    """A `BlockStored` for each save.
 
     The block pool makes them, so that a router finds the same hashes and extra keys as in vLLM's own events.
     """

@@ -23,6 +23,7 @@ from .options import STORE_NAMESPACE, Options
 from .prefixes import Lookup, Prefixes
 from .prompts import Tokens
 from .refusals import Refusal
+from .saves import Saves
 from .tickets import Tickets
 from .transfer_params import TransferParams, is_foreign, offer_key
 
@@ -51,7 +52,7 @@ class Scheduler:
     `recomputes` is vLLM's policy for a failed load. `refuse` ends a request, if this vLLM has a way to.
     Unless this is the server's `only_connector`, a hand-off that it cannot take part in may be another's.
     A draft model's KV depends on the `lookahead` tokens after each position. With `checksums`, vLLM compares
-    the two sides of a hand-off. `take_saved` has something only if the server `publishes_events`.
+    the two sides of a hand-off. Its `saves` are followed only if the server `publishes_events`.
     """
 
     def __init__(
@@ -85,13 +86,11 @@ class Scheduler:
         if checksums and self._keeps_every_token and lookahead <= 1:
             # vLLM compares only blocks that are as full on both sides. It computes the last token again.
             self._left_to_decode = 0
-        self.stats = Stats()
+        self.stats, self.saves = Stats(), Saves()
         self._workers: list[WorkerInfo] = []
         self._can_prefill = True
         self._requests: dict[str, _RequestState] = {}
         self._tickets_in_use: set[str | None] = set()  # Each request's `ticket`.
-        self._saving: dict[str, tuple[Any, int]] = {}  # By name: a request, and its leading blocks.
-        self._saved: list[tuple[Any, int]] = []
         self._metadata = StepMetadata()
         self._stack = contextlib.ExitStack()
         self._engine, self._store = self._stack.enter_context(opened(options, STORE_NAMESPACE))
@@ -207,19 +206,6 @@ class Scheduler:
             if not (cause.retryable and self._recomputes and self._can_prefill):
                 self._refuse(name, cause)
 
-    def released(self, names: Iterable[str], short_saves: Mapping[str, int]) -> None:
-        """`short_saves` has a count of leading blocks for each save that fell short on some worker."""
-        for name, count in short_saves.items():
-            if name in self._saving:
-                request, blocks = self._saving[name]
-                self._saving[name] = request, min(blocks, count)
-        self._saved += (self._saving.pop(name) for name in names if name in self._saving)
-
-    def take_saved(self) -> list[tuple[Any, int]]:
-        """The requests whose saves have ended, and how many of their leading blocks every worker stored."""
-        saved, self._saved = self._saved, []
-        return saved
-
     def finish(self, request: Any, blocks: Sequence[Sequence[int]]) -> tuple[bool, dict[str, Any] | None]:
         """Whether its blocks stay held until the workers release them, and its `kv_transfer_params`."""
         name = request.request_id
@@ -238,7 +224,7 @@ class Scheduler:
         offer, params = self._offer(state, blocks) if computed >= state.handoff_tokens else (None, None)
         save = self._prefixes.to_save(request, state.adapter, blocks[0], computed) if self._prefixes else None
         if save and self._publishes_events:
-            self._saving[name] = request, len(save.blocks)
+            self.saves.add(request, len(save.blocks))
         if offer or save:
             self._metadata.holds[name] = Hold(offer, save)
         return bool(offer or save), params

@@ -100,20 +100,7 @@ class Server:
             for number, kind in enumerate(kinds)
         ]
         adapters = Adapters(None, no_hub, time.time_ns(), immutable=self.options.immutable_adapters)
-        self.dtype, self.refused = dtype, {}
-        self.scheduler = Scheduler(
-            self.options,
-            self.groups,
-            adapters,
-            produces=produces,
-            consumes=consumes,
-            only_connector=only_connector,
-            recomputes=recomputes,
-            refuse=self._refuse if refuses else None,
-            lookahead=lookahead,
-            checksums=checksums,
-            publishes_events=True,
-        )
+        self.dtype, self.refused, self.scheduler = dtype, {}, None
         self.workers, self.memory, self.blocks, self.finished = [], [], {}, []
         self.loaded, self.released, self.failed = Counter(), Counter(), {}
         self.free = random.Random(next(NUMBERS)).sample(range(1, BLOCKS), BLOCKS - 1)
@@ -142,16 +129,32 @@ class Server:
             )
             self.workers.append(worker)
             self.memory.append((shards, tensors))
+        self._make_scheduler = functools.partial(
+            Scheduler,
+            self.options,
+            self.groups,
+            adapters,
+            produces=produces,
+            consumes=consumes,
+            only_connector=only_connector,
+            recomputes=recomputes,
+            refuse=self._refuse if refuses else None,
+            lookahead=lookahead,
+            checksums=checksums,
+            publishes_events=True,
+        )
 
     def registered(self, tensors):
         """What a worker is given for its layers of `memory`."""
         return tensors
 
     def start(self):
+        """As in vLLM, the scheduler comes after the workers, and so finds their store nodes listed."""
+        self.scheduler = self._make_scheduler()
         self.scheduler.set_workers(worker.info() for worker in self.workers)
 
     def close(self):
-        for half in (self.scheduler, *self.workers):
+        for half in filter(None, (self.scheduler, *self.workers)):
             half.close()
 
     def step(self):
@@ -164,7 +167,7 @@ class Server:
             self.failed |= report.failed
             self.scheduler.failed(report.causes)
             released = [name for name in report.released if self.released[name] == len(self.workers)]
-            self.scheduler.released(released, report.short_saves)
+            self.scheduler.saves.update(released, report.short_saves)
         self.scheduler.loaded(name for name, count in self.loaded.items() if count == len(self.workers))
         assert all(count <= len(self.workers) for count in (self.loaded | self.released).values())
 

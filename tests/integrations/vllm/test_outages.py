@@ -19,7 +19,9 @@ LOST, BACK = "The store is out of reach", "The store is in use again"
 
 
 @pytest.fixture
-def address():
+def address(rig, monkeypatch):
+    """Where no registry listens yet, and none is waited for."""
+    monkeypatch.setattr(background, "START_TIMEOUT", 0.05)
     with holding_a_port() as port:
         yield f"127.0.0.1:{port}"
 
@@ -133,11 +135,12 @@ def test_each_loss_of_the_nodes_is_logged_once_and_counted_for_every_request(rig
     until(lambda: len(said(caplog, LOST)) == 2)
 
 
-def test_a_node_that_is_listed_but_cannot_be_reached_is_a_loss_too(rig, address, caplog):
+def test_a_node_that_is_listed_but_cannot_be_reached_is_a_loss_too(rig, caplog):
     caplog.set_level("INFO", "kvflow")
     url = rig.registry()
     with (
-        kvflow.blocking.Engine(listen=address, registry=url) as engine,
+        holding_a_port() as port,
+        kvflow.blocking.Engine(listen=(address := f"127.0.0.1:{port}"), registry=url) as engine,
         kvflow.blocking.Store(engine, capacity="1MiB"),
     ):
         engine.stop_listening()

@@ -4,14 +4,17 @@ import contextlib
 import io
 import logging
 import os
+import re
+import socket
 
 import pytest
-from support import any_transport
+from support import WAIT_TIMEOUT, any_transport
 from support.confine import HOSTS, two_hosts
 
 import kvflow
+from kvflow.registry import background
 
-from .rig import Rig
+from .rig import Rig, until
 
 pytestmark = any_transport
 
@@ -30,7 +33,8 @@ async def hosts(lab):
         await host.run(stop)
 
 
-def start(side, environment, with_registry=False, **options):
+def start(side, environment, with_registry=False, start_timeout=WAIT_TIMEOUT, **options):
+    background.START_TIMEOUT = start_timeout
     for name in ("KVFLOW_SECRET", "KVFLOW_INSECURE", "VLLM_HOST_IP"):
         os.environ.pop(name, None)
     os.environ.update(environment)
@@ -46,6 +50,21 @@ def start(side, environment, with_registry=False, **options):
 def stop(side):
     if hasattr(side, "stack"):
         side.stack.close()
+
+
+def resolve_registry_to(side, host):
+    real = vars(side).setdefault("getaddrinfo", socket.getaddrinfo)
+
+    def resolver(name, *arguments, **options):
+        if name == "registry.test" and not host:
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return real(host if name == "registry.test" else name, *arguments, **options)
+
+    socket.getaddrinfo = resolver
+
+
+def wait_for_record(side, pattern):
+    until(lambda: re.search(pattern, side.log.getvalue()))
 
 
 def prefill(side):
@@ -89,6 +108,24 @@ async def test_loopback_is_not_published_to_a_fleet(hosts, options):
     await there.run(start, SECRET, with_registry=True)
     with pytest.raises(kvflow.InvalidArgumentError, match=f"loopback.*{HERE}"):
         await here.run(start, SECRET, registry=REGISTRY, **options)
+
+
+async def test_a_registry_whose_name_resolves_only_later_is_given_no_loopback_address(hosts):
+    here, there = hosts
+    await there.run(start, SECRET, with_registry=True)
+    options = {
+        "registry": "tcp://registry.test:26500",
+        "store": True,
+        "store_capacity": "1MiB",
+        "start_timeout": 0.05,
+    }
+    await here.run(resolve_registry_to, None)
+    assert await here.run(start, SECRET, listen="127.0.0.1:0", **options) == "127.0.0.1"
+    await here.run(resolve_registry_to, THERE)
+    await here.run(wait_for_record, f"the store cannot be used: .*loopback; listen on {HERE}")
+    await here.run(stop)
+    await here.run(resolve_registry_to, None)
+    assert await here.run(start, SECRET, **options) == HERE
 
 
 async def test_an_insecure_server_joins_another_hosts_registry(hosts):

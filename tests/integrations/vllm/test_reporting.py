@@ -135,15 +135,15 @@ def test_tallies_travel_merge_and_feed_the_metrics(labels):
 def test_a_save_is_published_once_every_worker_has_stored_it(rig, options):
     server = rig.server(**options, tp=2, store_capacity="1MiB")
     made, _ = server.prefill(PROMPT, params={})
-    assert not server.scheduler.take_saved()
+    assert not server.scheduler.saves.take_ended()
     server.release(made)
-    assert server.scheduler.take_saved() == [(made, 4)] and not server.scheduler.take_saved()
+    assert server.scheduler.saves.take_ended() == [(made, 4)] and not server.scheduler.saves.take_ended()
 
 
 def test_only_the_blocks_that_a_full_store_took_are_published(rig, options, caplog):
     server = rig.server(**options, store_capacity=2 * BLOCK_NBYTES)
     server.release(made := server.prefill(PROMPT, params={})[0])
-    assert server.scheduler.take_saved() == [(made, 2)]
+    assert server.scheduler.saves.take_ended() == [(made, 2)]
     assert tally(server) == {"store_save": (1, 1, 0)} and "the store is full" in caplog.text
     assert server.admit(server.queue(PROMPT)) == 32
 
