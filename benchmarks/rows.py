@@ -114,6 +114,7 @@ _ROWS = (
     Row("kvflow-fleet", "", ("keys", "spread", "replay"), third_party=False),
     Row("kvflow-group", "kvflow_group", ("barrier",), {"loop": "uvloop"}, third_party=False),
     Row("kvflow-package", "", ("import",), third_party=False),
+    Row("kvflow-vllm", "", ("steps",), third_party=False),
     Row("kvflow-chain", "", ("requests",), third_party=False),
     Row("kvflow-proxy", "", ("proxy",), {"flow": "pull"}, third_party=False),
     Row("kvflow-bootstrap", "", ("proxy", "routing"), {"flow": "bootstrap"}, third_party=False),

@@ -15,6 +15,7 @@ from benchmarks.workloads.handoff import ORDERS, SPLITS
 from benchmarks.workloads.replay import MEMORIES
 from benchmarks.workloads.routing import LONG_PROMPT, SPEEDS, case_of
 from benchmarks.workloads.scale import AMOUNTS, KINDS
+from benchmarks.workloads.vllm import STATES, TURNOVERS
 from kvflow.cli.harness.sizes import PINGS
 
 # A title, a workload, its cases, and the figure that each gives.
@@ -358,6 +359,11 @@ TABLES: dict[str, Callable[..., str]] = {
         _by_row,
         ["kvflow-chain"],
         ("Paged / small blocks, ns a piece", "requests", ["paged", "small"], "ns_per_piece"),
+    ),
+    "steps": partial(
+        _by_row,
+        ["kvflow-vllm"],
+        *((f"{case.capitalize()}, µs", "steps", [case], "p50_us") for case in (*STATES, *TURNOVERS)),
     ),
     "store": partial(
         _by_row,

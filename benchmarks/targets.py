@@ -17,6 +17,7 @@ from benchmarks.workloads.handoff import ORDERS, SPLITS, UNSHARDED
 from benchmarks.workloads.replay import LARGE, MEMORIES, SMALL, WITH_DISK
 from benchmarks.workloads.routing import LONG_PROMPT, SPEEDS, case_of
 from benchmarks.workloads.scale import AMOUNTS, KINDS
+from benchmarks.workloads.vllm import STATES, TURNOVERS
 from kvflow.cli.harness.pair import OPS
 from kvflow.cli.harness.sizes import PINGS, RANKS
 
@@ -360,6 +361,8 @@ def every_target(measured: Collection[Key]) -> list[Target]:
     for case in "paged", "small":
         figure = ("kvflow-chain", "requests", case, "ns_per_piece")
         targets.append(Target(f"building requests, {case}", figure, "<", 100.0, " ns"))
+    for case in *STATES, *TURNOVERS:
+        targets.append(Target(f"a step, {case}", ("kvflow-vllm", "steps", case, "p50_us"), "<", 200.0, " us"))
     return targets
 
 

@@ -26,6 +26,7 @@ from benchmarks.workloads import (
     startup,
     store,
     throughput,
+    vllm,
 )
 
 # These share a row's two processes. The largest pools come first, so that the later ones fit.
@@ -69,6 +70,7 @@ ALONE: dict[str, Callable[[Row, Sizes], Cases]] = {
     "barrier": barrier.measure,
     "proxy": proxy.measure,
     "routing": routing.measure,
+    "steps": vllm.measure,
     "product": cuda.product,
     "faults": faults.measure,
 }
