@@ -1,13 +1,21 @@
 """Addresses as the originals' users write them, and the one that a layer listens on."""
 
+import contextlib
+import functools
 import ipaddress
 import re
 import socket
 
 from .._util.text import unquoted
-from ..control.address import Address, parse_address
+from .._util.threads import in_thread
+from ..control.address import Address, parse_address, route_to
+from ..control.interfaces import is_local
 from ..control.trust import is_insecure, secret_of
+from ..engine.lowlevel import LowLevel
+from ..errors import InvalidArgumentError, PeerLostError
 from ..registry import host_facing
+from ..registry.routes import leaves_host
+from ._failures import log
 
 _SCHEME = re.compile(r"\Atcp6?://", re.I)
 # As a host in a URL or in a list of endpoints, with the port after it.
@@ -48,15 +56,68 @@ def dialable(url: str) -> str:
     return _WILDCARD.sub(lambda found: "[::1]" if found[1] else "127.0.0.1", url)
 
 
+def registry_url(url: str) -> str:
+    """As `dialable`, and with no secret a `kvflow registry` on this host is on loopback. etcd need not be."""
+    url = dialable(url)
+    if not may_serve_other_hosts():
+        with contextlib.suppress(InvalidArgumentError):
+            if loopback := _loopback_for(parse_address(url)):
+                return f"tcp://{loopback}"
+    return url
+
+
 def may_serve_other_hosts() -> bool:
     return bool(secret_of(None)) or is_insecure(False)
+
+
+def confined(address: Address, registry: str | None = None) -> Address:
+    """Where to listen. With no secret, loopback stands for this host's own addresses, here and in `dialed`.
+
+    Engines give the originals a LAN address even on one host. A wildcard, or a registry on another host,
+    shows that loopback will not do. The address then stays as it is, and the listener refuses it.
+    """
+    if may_serve_other_hosts() or not (loopback := _loopback_for(address)):
+        return address
+    with contextlib.suppress(InvalidArgumentError, PeerLostError):
+        if leaves_host(registry):
+            return address
+    _say_confined(address.host)
+    return loopback
+
+
+async def dialed(lowlevel: LowLevel, address: Address) -> Address:
+    """Where the peer that was given `address` listens."""
+    if lowlevel.guarded or address.loopback:
+        return address
+    return await in_thread("kvflow-resolve", lambda: _loopback_for(address)) or address
+
+
+def _loopback_for(address: Address) -> Address | None:
+    """None for a wildcard, another host, or what leads to loopback anyway. A name blocks to be resolved."""
+    try:
+        # A route needs a port, and any will do.
+        _, host = route_to(address._replace(port=9))
+        if address.wildcard or Address(host, 0).loopback or not is_local(host):
+            return None
+    except OSError:
+        return None
+    return Address("::1" if ":" in address.host else "127.0.0.1", address.port)
+
+
+@functools.cache
+def _say_confined(host: str) -> None:
+    log.warning(
+        "listening on loopback in place of %s, since there is no secret; to be reached from other hosts or "
+        "by other OS users, give every process the same KVFLOW_SECRET",
+        host,
+    )
 
 
 def listening_address(named: Address, registry: str) -> Address:
     """Where a member listens, if its peers learn that from the registry.
 
     The originals listen everywhere, so their users leave the host at "localhost" or give a mere label.
-    Such a member takes the address that faces the registry.
+    Such a member takes the address that faces the registry. It is yet to be `confined`.
     """
     usable = may_serve_other_hosts() if named.wildcard else not named.loopback and _resolves(named.host)
     return Address(named.host if usable else host_facing(registry), 0)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import NoReturn, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from .._util.log import child_log
 from ..errors import KVFlowError
@@ -36,12 +36,3 @@ def on_error(
         return with_code
 
     return decorate
-
-
-def unsupported(call: str, why: str) -> Callable[..., NoReturn]:
-    """Stands where the original has a call that kvflow cannot serve."""
-
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(f"kvflow does not support {call}: {why}")
-
-    return refuse

@@ -15,16 +15,18 @@ from ..blocking.shared_disk import SharedDisk, start_store
 from ..blocking.threaded import unwrap
 from ..engine.lowlevel import LowLevel
 from ..errors import ClosedError, InvalidArgumentError, KVFlowError
-from ..store.catalogue import MAX_NAME_NBYTES, MAX_NAMES, Catalogue
+from ..store.catalogue import MAX_NAME_NBYTES, MAX_NAMES, Catalogue, PutOptions
+from ..store.drafts import Drafts
+from ..store.holds import Holds
 from ..store.values import MAX_PIECES, Buffers, Values
+from ._addresses.buffers import RegisteredBuffers
 from ._addresses.ranges import OverlappingPiecesError
-from ._addresses.values import Addresses, RegisteredBuffers, check_destinations
+from ._addresses.values import Addresses, Pieces, check_destinations
 from ._failures import Codes, code_for, log, on_error
 from ._lifetime import close_with
 
 T = TypeVar("T")
 Keys = Sequence[str | bytes]
-Lists = Sequence[Sequence[int]]
 Views = Sequence[Sequence[memoryview]]  # For each key, the pieces of its value.
 
 
@@ -42,28 +44,9 @@ class Conventions:
     stores_empty: bool
 
 
-@dataclass(frozen=True)
-class PutOptions:
-    replicas: int = 1
-    pin: float = 0
-    replace: bool = False
-
-
-@dataclass(frozen=True)
-class Pieces:
-    """For each key, its buffers' addresses and their sizes."""
-
-    addresses: Lists
-    sizes: Lists
-
-    @classmethod
-    def flat(cls, addresses: Sequence[int], sizes: Sequence[int]) -> "Pieces":
-        return cls([[address] for address in addresses], [[nbytes] for nbytes in sizes])
-
-
 class _Member:
     def __init__(
-        self, engine: blocking.Engine, namespace: str, capacity: int, disk: SharedDisk | None
+        self, engine: blocking.Engine, namespace: str, capacity: int, disk: SharedDisk | None, protocol: str
     ) -> None:
         self.engine, self.close_engine = engine, close_with(self, engine)
         try:
@@ -72,7 +55,8 @@ class _Member:
             self.close_engine()
             raise
         inner, self.runner = unwrap(self.store)
-        self.catalogue, self.buffers = Catalogue(inner), RegisteredBuffers()
+        self.catalogue, self.buffers, self.protocol = Catalogue(inner), RegisteredBuffers(), protocol
+        self.holds, self.drafts = Holds(self.catalogue), Drafts(self.catalogue)
 
     def close(self) -> int:
         try:
@@ -99,9 +83,25 @@ class StoreClient:
     def address(self) -> str | None:
         return member.engine.address if (member := self._joined) else None
 
-    def join(self, engine: blocking.Engine, namespace: str, capacity: int, disk: SharedDisk | None) -> None:
-        """Raises KVFlowError."""
-        self._joined = _Member(engine, namespace, capacity, disk)
+    def join(
+        self,
+        engine: blocking.Engine,
+        namespace: str,
+        capacity: int,
+        disk: SharedDisk | None,
+        protocol: str = "",
+    ) -> None:
+        """`protocol` is Mooncake's. Raises KVFlowError."""
+        self._joined = _Member(engine, namespace, capacity, disk, protocol)
+
+    def announce(self, aliases: list[str]) -> None:
+        """The last step of joining: say what writers may call this member. Raises KVFlowError, and leaves."""
+        member = self._member()
+        try:
+            member.runner.run(member.catalogue.announce(aliases))
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> int:
         with self.changing:
@@ -130,17 +130,14 @@ class StoreClient:
         codes = {"stored": 0, "exists": 0, "full": self._codes.full, "failed": errors[KVFlowError]}
 
         def put() -> Iterator[int]:
-            if options.replicas < 1:
-                raise InvalidArgumentError(f"a value needs at least one replica, not {options.replicas}")
+            check_replicas(options)
             member, stores_empty = self._member(), self._codes.stores_empty
             for names, batch in self._batches(member, keys, values, writing=False):
                 rows = [row for row, name in enumerate(names) if name and (batch.sizes[row] or stores_empty)]
-                _warn("a put", len(names) - len(rows), "the key or the value is empty")
-                answers = member.runner.run(
-                    member.catalogue.put(names, batch, rows, options.replicas, options.pin, options.replace)
-                )
-                _warn("a put", [*answers.values()].count("full"), "no node has room")
-                _warn("a put", [*answers.values()].count("failed"), "no node took the value")
+                warn_of("a put", len(names) - len(rows), "the key or the value is empty")
+                answers = member.runner.run(member.catalogue.put(names, batch, rows, options))
+                warn_of("a put", [*answers.values()].count("full"), "no node has room")
+                warn_of("a put", [*answers.values()].count("failed"), "no node took the value")
                 for row in range(len(names)):
                     yield codes[answers[row]] if row in answers else errors[InvalidArgumentError]
 
@@ -158,7 +155,7 @@ class StoreClient:
                     elif nbytes == (room := batch.sizes[row]) or batch.takes(row, nbytes):
                         yield nbytes
                     else:
-                        _warn("a get", 1, f"the value has {nbytes:,} bytes, but its destination {room:,}")
+                        warn_of("a get", 1, f"the value has {nbytes:,} bytes, but its destination {room:,}")
                         yield self._codes.wrong_size
 
         return self._collect("a get", keys, get())
@@ -248,7 +245,7 @@ class StoreClient:
     ) -> list[tuple[list[bytes], Values]]:
         """The call in parts that the store takes, all checked before a byte moves."""
         names = names_of(keys)
-        lists = (values.addresses, values.sizes) if isinstance(values, Pieces) else (values,)
+        lists = values.lists if isinstance(values, Pieces) else [values]
         if any(len(each) != len(names) for each in lists):
             raise InvalidArgumentError(f"the lists differ in length: {[len(names), *map(len, lists)]}")
         widest = max(map(len, lists[0]), default=0)
@@ -257,8 +254,8 @@ class StoreClient:
         def batch(rows: slice) -> Values:
             if not isinstance(values, Pieces):
                 return Buffers(values[rows], writing, None)
-            addresses, sizes = values.addresses[rows], values.sizes[rows]
-            return Addresses(addresses, sizes, member.buffers, writing, self._codes.takes_smaller)
+            pieces = Pieces(*(each[rows] for each in values.lists))
+            return Addresses(pieces, member.buffers, member.protocol, writing, self._codes.takes_smaller)
 
         return [(names[at : at + step], batch(slice(at, at + step))) for at in range(0, len(names), step)]
 
@@ -295,6 +292,11 @@ def names_of(keys: Keys) -> list[bytes]:
     return names
 
 
+def check_replicas(options: PutOptions) -> None:
+    if options.replicas < 1:
+        raise InvalidArgumentError(f"a value needs at least one replica, not {options.replicas}")
+
+
 def views_of(values: Iterable[Any]) -> list[list[memoryview]]:
     """Each buffer as a value of one piece."""
     return [[memoryview(value)] for value in values]
@@ -310,12 +312,12 @@ def binary_nbytes(size: object, what: str) -> int:
 
 
 @functools.cache
-def not_followed(hint: str, why: str = "a key's hash decides which nodes hold it") -> None:
+def not_followed(hint: str, why: str) -> None:
     """Says so once."""
     log.warning("%s is not followed: %s", hint, why)
 
 
-def _warn(call: str, count: int, why: str) -> None:
+def warn_of(call: str, count: int, why: str) -> None:
     if count:
         log.warning("%s failed for %d of its keys: %s", call, count, why)
 

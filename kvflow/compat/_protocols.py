@@ -1,11 +1,13 @@
 """Which transports a layer uses: the originals' names for them, and KVFLOW_TRANSPORTS."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import TypeVar
 
 from .._util.text import unquoted, words_of
 from ..engine.engine import Engine
+from ..engine.lowlevel import DEFAULT_TRANSPORTS
 from ..engine.rdma import RdmaOptions
 from ..errors import DeviceError, InvalidArgumentError
 from ._failures import log
@@ -45,11 +47,24 @@ def _named_transports() -> list[str] | None:
     return words_of(text.lower())
 
 
-def preferring_rdma(devices: str, start: Callable[[RdmaOptions | None], T]) -> T:
-    """Start on the RDMA devices that are named, if any. If they cannot be used, start without them."""
-    if devices:
-        try:
-            return start(RdmaOptions(devices=devices))
-        except DeviceError as error:
-            log.warning("taking the best transport without the RDMA devices %r: %s", devices, str(error))
-    return start(None)
+def preferring_rdma(transports: list[str] | None, rdma: RdmaOptions | None, start: Callable[..., T]) -> T:
+    """Call `start` with an engine's `transports=` and `rdma=`, and again with less if they cannot be used.
+
+    Other devices may stand in for those that are named. The other options say which network to use and how,
+    so there is no RDMA without them.
+    """
+    others = [name for name in transports or DEFAULT_TRANSPORTS if name != "rdma"]
+    try:
+        return start(transports=transports, rdma=rdma)
+    except DeviceError as error:
+        if not rdma or not (rdma.devices or others):
+            raise
+        cause = str(error)
+    if rdma.devices:
+        log.warning(
+            "taking the best transport without the RDMA devices %r: %s", ",".join(rdma.devices), cause
+        )
+        rest = dataclasses.replace(rdma, devices=())
+        return preferring_rdma(transports, None if rest == RdmaOptions() else rest, start)
+    log.warning("going without RDMA, since its options cannot be used: %s", cause)
+    return start(transports=others, rdma=None)

@@ -64,8 +64,7 @@ class ConnectionManager:
         self._listener = listener
 
     async def open_listener(self, address: Address) -> Listener:
-        guarded = bool(self._settings.secret) or self._settings.insecure
-        return await Listener.open(address, self._acceptor.accept, guarded=guarded)
+        return await Listener.open(address, self._acceptor.accept, guarded=self._settings.guarded)
 
     @property
     def bound_address(self) -> Address | None:

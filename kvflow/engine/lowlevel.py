@@ -11,6 +11,7 @@ from typing import Any
 from .. import _native
 from .._native import (
     BLOCK_KEY_MARK,
+    DEFAULT_TRANSPORTS,
     Access,
     AddressBatch,
     AddressMap,
@@ -54,6 +55,7 @@ from .transfers import COPY, PULL, PUSH, Direction, Prepared, Transfers
 __all__ = [
     "BLOCK_KEY_MARK",
     "COPY",
+    "DEFAULT_TRANSPORTS",
     "PULL",
     "PUSH",
     "AddressBatch",
@@ -114,6 +116,7 @@ class LowLevel:
         self.engine = engine
         self.incarnation = engine._settings.incarnation  # Names this run of the engine.
         self.liveness = engine._settings.liveness
+        self.guarded = engine._settings.guarded
         self.has_registry = engine._has_registry
         self.registry = engine._settings.registry  # Its URL.
         self.devices = engine._open_devices  # Those that it has opened so far.

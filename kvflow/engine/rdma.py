@@ -23,6 +23,7 @@ class RdmaOptions:
     mtu: int | None = None
     traffic_class: int = 0
     service_level: int = 0
+    pkey_index: int = 0
 
     def __post_init__(self) -> None:
         given = words_of(self.devices) if isinstance(self.devices, str) else self.devices
@@ -40,6 +41,7 @@ class RdmaOptions:
             ("mtu", (None, *_MTUS), f"one of {_MTUS}"),
             ("traffic_class", range(256), "0 to 255"),
             ("service_level", range(16), "0 to 15"),
+            ("pkey_index", range(1 << 16), "0 to 65535"),
         ):
             value = getattr(self, name)
             if isinstance(value, bool | float) or value not in allowed:

@@ -58,6 +58,7 @@ class Settings:
         self.advertise = None if advertise is None else _advertised(advertise)
         self.secret = secret_of(secret)
         self.insecure = is_insecure(insecure)
+        self.guarded = bool(self.secret) or self.insecure  # Whether it may listen beyond loopback.
         self.transports = _transports(transports)
         self.backend_options = {"rdma": rdma._as_text()} if rdma else {}
         self.staging = _staging(staging)

@@ -26,8 +26,17 @@ def is_started() -> bool:
     return True
 
 
+def _torch_npu() -> Any:
+    return sys.modules["torch"].npu if "torch_npu" in sys.modules else None
+
+
+def on_default_stream(index: int) -> bool:
+    # Not by their handles: reading one waits until torch_npu's queue of tasks is empty.
+    return not (npu := _torch_npu()) or bool(npu.current_stream(index) == npu.default_stream(index))
+
+
 def stream_handle(index: int, stream: Any) -> int | None:
-    npu = sys.modules["torch"].npu if "torch_npu" in sys.modules else None
+    npu = _torch_npu()
     if npu and (stream is None or isinstance(stream, npu.Stream)):
         # Reading the handle gives ACL the tasks that torch_npu has queued, but only the current device's.
         with npu.device(index):

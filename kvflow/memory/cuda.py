@@ -36,6 +36,10 @@ def ipc_kinds() -> list[str]:
     return words_of(os.environ.get(IPC_VARIABLE, "").lower())
 
 
+def on_default_stream(index: int) -> bool:
+    return stream_handle(index, None) == 0
+
+
 def stream_handle(index: int, stream: Any) -> int:
     if stream is None:
         # The default stream also comes after every blocking stream, such as CuPy's and Numba's.

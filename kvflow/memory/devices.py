@@ -45,6 +45,9 @@ class Accelerator(Protocol):
     def is_started(self) -> bool:
         """Whether this process may have streams of this kind. Asking starts nothing."""
 
+    def on_default_stream(self, index: int) -> bool:
+        """Whether this thread has chosen no stream of its own. Asking waits for nothing."""
+
     def stream_handle(self, index: int, stream: Any) -> int | None:
         """The vendor's handle for `stream`, or for the current stream if that is None.
 

@@ -26,6 +26,11 @@ def host_facing(registry: str | None) -> str:
     return best_route(_endpoints(registry)).source
 
 
+def leaves_host(registry: str | None) -> bool:
+    """Whether the registry is on another host. A name blocks to be resolved."""
+    return best_route(_endpoints(registry)).leaves_host
+
+
 async def route_to_registry(registry: str | None, timeout: float) -> RegistryRoute:
     """Waits for a route, since the name of a registry that is down may not resolve."""
     endpoints = _endpoints(registry)

@@ -3,17 +3,22 @@
 A member that is out of touch with the registry may not know every node, so its calls fail.
 """
 
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy
 
+from .._util.time import deadline
 from ..engine.lowlevel import split_fields
 from ..errors import PeerLostError
+from ..registry import View
 from . import removals, wire, writes
 from .formats import BUFFERS
 from .keys import digests, scope_of
 from .lookups import Search
-from .placement import Member
+from .placement import Member, Preferred
 from .reads import Read
 from .session import Session
 from .store import Store
@@ -28,31 +33,66 @@ MAX_NAMES = 2048
 MAX_NAME_NBYTES = 8192
 _NEVER_STORED = bytes(MAX_NAME_NBYTES + 1)
 _ATTEMPTS = 8
+_ALIASES = "aliases/"
 
 
 class OutOfTouchError(PeerLostError):
     pass
 
 
+@dataclass(frozen=True)
+class PutOptions:
+    replicas: int = 1
+    pin: float = 0
+    replace: bool = False
+    preferred: Sequence[str] = ()  # Nodes to try first, by their aliases. An unknown one is skipped.
+
+
 class Catalogue:
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store, self.lowlevel = store, store._joined_fleet().lowlevel
         self._scope = scope_of(store._namespace)
+        self._aliases: View = {}  # By incarnation, what each member goes by.
+
+    async def announce(self, aliases: list[str]) -> None:
+        """Let writers prefer this member's node by any of these names, and learn the other members' names."""
+        lowlevel, membership = self.lowlevel, self.lowlevel.membership
+
+        def changed(view: View) -> None:
+            self._aliases = view
+
+        async with deadline(lowlevel.timeout(), lambda: f"publishing this member's names in {membership}"):
+            await membership.watch(_ALIASES, changed)
+            if aliases:
+                await membership.publish(_ALIASES + lowlevel.incarnation, aliases)
+
+    def preferred(self, options: PutOptions) -> Preferred:
+        """Several nodes may go by one alias, such as their host's. This member's own then stands for it."""
+        groups = []
+        for alias in options.preferred:
+            named = [
+                member
+                for member in self.session().members
+                if isinstance(aliases := self._aliases.get(member.incarnation), list | tuple)
+                and alias in aliases
+            ]
+            groups.append([each for each in named if each.incarnation == self.lowlevel.incarnation] or named)
+        return groups
 
     async def put(
-        self, names: list[bytes], values: Values, rows: list[int], replicas: int, pin: float, replace: bool
+        self, names: list[bytes], values: Values, rows: list[int], options: PutOptions
     ) -> dict[int, PutResult]:
-        """Store those rows. A name that is held keeps its value, unless `replace`."""
-        if not (members := self._session().fleet.members):
+        """Store those rows. A name that is held keeps its value, unless it is to be replaced."""
+        if not (members := self.session().fleet.members):
             return dict.fromkeys(rows, "full")
-        keys, values.labels = self._keys(names), [self._scope + name for name in names]
+        keys, values.labels, replace = self.keys(names), list(map(self.label, names)), options.replace
         # Of rows with one name, the last wins if each replaces the one before.
         winners = {names[row]: row for row in (rows if replace else reversed(rows))}
         results: dict[int, PutResult] = dict.fromkeys(sorted(winners.values()), "exists")
         # A value that no node could hold must not remove the old one.
         most = max(member.capacity for member in members)
         results.update({row: "full" for row in results if replace and values.sizes[row] > most})
-        async with self._store._granted(values, None) as (session, grant):
+        async with self.granted(values) as session:
             for _ in range(_ATTEMPTS if replace else 1):
                 # After a replacement, "exists" says that another writer came in between.
                 if not (due := [row for row in results if results[row] == "exists"]):
@@ -65,8 +105,10 @@ class Catalogue:
                     held = await Search(session, keys[due], [BUFFERS.family], False).until(bool)
                     due = [row for row, there in zip(due, held, strict=True) if not there]
                 lacking = numpy.zeros(len(keys), int)
-                lacking[due] = min(replicas, 1 << 31)
-                got = await writes.put(session, keys, values, grant, lacking, pin)
+                lacking[due] = min(options.replicas, 1 << 31)
+                got = await writes.put(
+                    session, keys, values, lacking, options.pin, None, self.preferred(options)
+                )
                 results |= {row: writes.RESULTS[got[row]] for row in due}
         if replace:
             results = {row: "failed" if got == "exists" else got for row, got in results.items()}
@@ -74,10 +116,9 @@ class Catalogue:
 
     async def get_into(self, names: list[bytes], into: Values) -> list[int]:
         """Each value's size, or -1. A value that `into` does not take is not loaded."""
-        self._session()
-        async with self._store._granted(into, None) as (session, grant):
-            sizes: list[int] = (await Read(session, self._keys(names), into, grant).run()).tolist()
-        self._session()  # A process that was frozen learns only now that it lost touch.
+        async with self.granted(into) as session:
+            sizes: list[int] = (await Read(session, self.keys(names), into).run()).tolist()
+        self.session()  # A process that was frozen learns only now that it lost touch.
         return sizes
 
     async def get(self, names: list[bytes]) -> list[bytearray | None]:
@@ -96,13 +137,13 @@ class Catalogue:
 
     async def sizes(self, names: list[bytes]) -> list[int]:
         """-1 for a name that is not held. This counts as using them."""
-        await (search := Search(self._session(), self._keys(names), [BUFFERS.family], True)).until(bool)
-        self._session()
+        await (search := Search(self.session(), self.keys(names), [BUFFERS.family], True)).until(bool)
+        self.session()
         return search.sizes.tolist()  # type: ignore[no-any-return]
 
     async def holders(self, names: list[bytes]) -> list[dict[Member, int]]:
         """For each name, the size of its value on each member that has one."""
-        search = Search(self._session(), self._keys(names), [BUFFERS.family], False)
+        search = Search(self.session(), self.keys(names), [BUFFERS.family], False)
         await search.everywhere(numpy.arange(len(names)))
         return [
             dict.fromkeys(sorted(member for member, _ in holding), nbytes)
@@ -111,7 +152,7 @@ class Catalogue:
 
     async def remove(self, names: list[bytes], lease: float) -> list[Removal]:
         """A value stays, with all its replicas, if one was asked for in the last `lease` seconds."""
-        session, keys, leased = self._session(), self._keys(names), numpy.zeros(len(names), bool)
+        session, keys, leased = self.session(), self.keys(names), numpy.zeros(len(names), bool)
 
         def note(_: Member, answer: bytes) -> None:
             wire.check_lengths(len(keys), *(flags := wire.parse(answer, "u1")))
@@ -124,12 +165,12 @@ class Catalogue:
 
     async def names_to_remove(self) -> list[bytes]:
         """Every name that is held throughout the call. A node that is away will drop all that it has."""
-        session, found = self._session(), set[bytes]()
+        session, found = self.session(), set[bytes]()
         await removals.remove(session, numpy.frombuffer(self._scope, wire.KEY), [removals.LABELLED])
         for member in session.members:
             start = None
             while start != 0:
-                answer = await self._session().ask_one(
+                answer = await self.session().ask_one(
                     member, wire.request(Verb.LABELS, (start or 0, 0), self._scope)
                 )
                 cursor, _, _, page = wire.parse(answer, "<u4", bytes, bytes, bytes)
@@ -138,11 +179,20 @@ class Catalogue:
                 start = cursor[0]
         return list(found)
 
-    def _keys(self, names: list[bytes]) -> Array:
+    # These are also for `Drafts` and `Holds`.
+
+    def label(self, name: bytes) -> bytes:
+        return self._scope + name
+
+    def granted(self, values: Values) -> AbstractAsyncContextManager[Session]:
+        self.session()
+        return self._store._granted(values, None)
+
+    def keys(self, names: list[bytes]) -> Array:
         # The empty name is never stored, but may be asked for.
         return digests(self._store._namespace, [name or _NEVER_STORED for name in names], MAX_NAME_NBYTES + 1)
 
-    def _session(self) -> Session:
+    def session(self) -> Session:
         session = self._store._session(None)
         if not session.lowlevel.membership.in_touch:
             raise OutOfTouchError("this member is out of touch with the registry, and is reconnecting")

@@ -10,16 +10,18 @@ from typing import NamedTuple
 import numpy
 
 from .._util.threads import in_thread
-from ..engine.lowlevel import Grant, Plan, split_fields
+from ..engine.lowlevel import split_fields
 from ..errors import PeerLostError
 from . import wire
 from .fleet import Fleet
 from .formats import Format
+from .loans import Loan
 from .lookups import Holding, Search
 from .node import Node
 from .placement import Member, Ranking, host_of
-from .reads import Loan, borrow
+from .reads import borrow
 from .session import Session
+from .values import Portion
 from .wire import Array, Verb
 from .writes import Batch, write
 
@@ -133,8 +135,8 @@ class Copier:
         async def send(loan: Loan, _: Array) -> None:
             nonlocal copied, refused
 
-            def source(rows: Array) -> tuple[Grant, Plan]:
-                return loan.only(numpy.isin(loan.rows, rows)).end()
+            def source(rows: Array) -> list[Portion]:
+                return [Portion(loan.only(numpy.isin(loan.rows, rows)).end())]
 
             due = numpy.zeros_like(lacking)
             due[loan.rows] = lacking[loan.rows]

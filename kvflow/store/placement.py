@@ -17,6 +17,8 @@ _Hex = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,16}\Z")]
 
 # Far more than any two scores differ by.
 _NEIGHBOUR_PENALTY = 1000
+# Far more than any penalties add up to.
+_PREFERENCE = 1_000_000
 
 
 class Member(NamedTuple):
@@ -35,6 +37,9 @@ class Member(NamedTuple):
         """Its name, as nodes know it."""
         return int(self.name, 16)
 
+
+# Groups of members that a writer wants its values on, the best first. Within a group, the keys decide.
+Preferred = Sequence[Sequence[Member]]
 
 _MEMBER = Schema("a member's entry", Member)
 
@@ -76,7 +81,7 @@ def _table_of(members: tuple[Member, ...]) -> _Table:
 class Ranking:
     """Some keys' scores on each member. `rows` are positions among those keys."""
 
-    def __init__(self, members: tuple[Member, ...], keys: Array) -> None:
+    def __init__(self, members: tuple[Member, ...], keys: Array, preferred: Preferred = ()) -> None:
         self._members, self._table = members, _table_of(members)
         # The last steps of splitmix64.
         mixed = keys.view("<u8")[::2, None] ^ self._table.seeds
@@ -84,6 +89,8 @@ class Ranking:
             mixed = (mixed ^ mixed >> numpy.uint64(shift)) * numpy.uint64(factor)
         uniform = ((mixed >> numpy.uint64(12)) + 0.5) / 2.0**52
         self._scores = self._table.weights - numpy.log(-numpy.log(uniform))
+        for order, group in enumerate(preferred):
+            self._scores[:, [each in group for each in members]] += _PREFERENCE * (len(preferred) - order)
 
     def exclude(self, member: Member, rows: Array | slice = slice(None)) -> None:
         self._scores[rows, self._members.index(member)] = -numpy.inf
@@ -133,5 +140,5 @@ class _AtMostOne(Ranking):
         return {}
 
 
-def ranking_of(members: tuple[Member, ...], keys: Array) -> Ranking:
-    return Ranking(members, keys) if len(members) > 1 else _AtMostOne(members)
+def ranking_of(members: tuple[Member, ...], keys: Array, preferred: Preferred = ()) -> Ranking:
+    return Ranking(members, keys, preferred) if len(members) > 1 else _AtMostOne(members)

@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy
 
-from ..engine.lowlevel import PULL, Grant, Plan
+from ..engine.lowlevel import PULL, Plan
 from ..engine.peer import Peer
 from ..memory.devices import HOST
 from . import wire
 from .formats import Format
+from .loans import Loan, all_of, loan_of
 from .lookups import Holding, Search
 from .placement import Member, ranking_of
 from .readers import Part, cover
@@ -23,38 +23,17 @@ from .wire import Array, Verb
 _PATTERN_REACH = wire.GRANULE << 32
 
 
-def _all(flags: Array) -> bool:
-    """Several times as fast as `flags.all()`, on a batch's keys."""
-    return bool(numpy.count_nonzero(flags) == len(flags))
+def read_request(session: Session, keys: Array, format: Format, ttl: float, exporting: bool = False) -> bytes:
+    return wire.request(Verb.READ, (exporting, session.ask_timeout / 2, ttl, format.id), keys)
 
 
-class Loan(NamedTuple):
-    """Some values in a node's memory, while its lease on them lasts. The arrays have an item for each."""
-
-    peer: Peer
-    grant: Grant
-    rows: Array
-    sizes: Array
-    counts: Array  # Of its spans.
-    spans: Array
-
-    def only(self, chosen: Array) -> "Loan":
-        if _all(chosen):
-            return self
-        spans = self.spans[chosen.repeat(self.counts)]
-        return Loan(self.peer, self.grant, self.rows[chosen], self.sizes[chosen], self.counts[chosen], spans)
-
-    def end(self) -> tuple[Grant, Plan]:
-        """As one end of a transfer: the values, one after another."""
-        return self.grant, Plan().add_spans(self.spans.tobytes())
-
-
-def loan_of(peer: Peer, lent: bytes, rows: Array, sizes: Array, counts: Array, spans: Array) -> Loan:
-    """From a node's answer, which it checks."""
-    wire.check_lengths(counts.sum(), spans)
-    if not _all(counts) or spans[:, 1].sum() != sizes.sum(dtype=numpy.uint64):
-        raise wire.malformed("its spans do not add up to its values")
-    return Loan(peer, Grant.decode(lent), rows, sizes, counts, spans)
+def lent_in(peer: Peer, answer: bytes, rows: Array) -> tuple[Loan | None, Array, Array]:
+    """What a read brought: a loan, its values' numbers of replicas, and the rows to ask for again."""
+    lent, sizes, counts, spans, replicas = wire.parse(answer, bytes, "<i8", "<u4", wire.SPAN, "u1", start=8)
+    wire.check_lengths(len(rows), sizes, counts, replicas)
+    ready = numpy.flatnonzero(sizes >= 0)
+    loan = loan_of(peer, lent, rows[ready], sizes[ready], counts[ready], spans) if len(ready) else None
+    return loan, replicas[ready], rows[sizes == wire.LATER]
 
 
 async def borrow(
@@ -69,23 +48,19 @@ async def borrow(
 ) -> None:
     """Give `use` what the node has, with their numbers of replicas. A disk gives them in several loans."""
     while len(rows):
-        numbers = exporting, session.ask_timeout / 2, session.left, format.id
-        async with session.claim(member, wire.request(Verb.READ, numbers, keys.take(rows))) as (peer, answer):
-            lent, sizes, counts, spans, replicas = wire.parse(
-                answer, bytes, "<i8", "<u4", wire.SPAN, "u1", start=8
-            )
-            wire.check_lengths(len(rows), sizes, counts, replicas)
-            if not len(ready := numpy.flatnonzero(sizes >= 0)):
+        request = read_request(session, keys.take(rows), format, session.left, exporting)
+        async with session.claim(member, request) as (peer, answer):
+            loan, replicas, rows = lent_in(peer, answer, rows)
+            if not loan:
                 return
-            await use(loan_of(peer, lent, rows[ready], sizes[ready], counts[ready], spans), replicas[ready])
-        rows = rows[sizes == wire.LATER]
+            await use(loan, replicas)
 
 
 class Read:
     """One get. Each key's home is asked for the destination's own format. The rest are searched for."""
 
-    def __init__(self, session: Session, keys: Array, into: Values, grant: Grant) -> None:
-        self._session, self._keys, self._into, self._grant = session, keys, into, grant
+    def __init__(self, session: Session, keys: Array, into: Values) -> None:
+        self._session, self._keys, self._into = session, keys, into
         self._sizes = numpy.full(len(keys), wire.MISSING)
         self._replicated = numpy.zeros(len(keys), bool)
 
@@ -95,7 +70,7 @@ class Read:
         ranking = ranking_of(session.members, self._keys)
         homes = ranking.next_homes(numpy.arange(len(self._keys)))
         await self._load({member: {own: rows} for member, rows in homes.items()})
-        if len(session.members) == 1 and (self._into.reader.layout is None or _all(self._sizes >= 0)):
+        if len(session.members) == 1 and (self._into.reader.layout is None or all_of(self._sizes >= 0)):
             return self._sizes
         search = Search(session, self._keys, [self._into.reader.family], True)
         for member, rows in homes.items():
@@ -163,13 +138,13 @@ class Read:
 
     async def _copy(self, loan: Loan) -> None:
         into, taken = self._into, loan.sizes == self._into.sizes[loan.rows]
-        if not _all(taken):
+        if not all_of(taken):
             for at in numpy.flatnonzero(~taken):
                 taken[at] = into.takes(int(loan.rows[at]), int(loan.sizes[at]))
             loan = loan.only(taken)
         if len(loan.rows):
-            ours = into.fronts(loan.rows, loan.sizes)
-            await self._session.move(PULL, loan.peer, loan.end(), (self._grant, ours))
+            for ours, ranges in into.portions(loan.rows, loan.sizes):
+                await self._session.move(PULL, loan.peer, loan.end(ranges), ours)
 
     async def _convert(self, part: Part, loan: Loan) -> None:
         into, route, move = self._into, part.route, self._session.move
@@ -183,7 +158,7 @@ class Read:
                 route.src, (starts[direct] // wire.GRANULE).astype(numpy.uint32).tobytes()
             )
             ours = into.plan(loan.rows[direct], route.dst)
-            await move(PULL, loan.peer, (loan.grant, theirs), (self._grant, ours))
+            await move(PULL, loan.peer, (loan.grant, theirs), (into.grant, ours))
         if direct.all():
             return
         # Strides cannot follow a value across extents, so such a one comes whole into a buffer first.
@@ -199,5 +174,5 @@ class Read:
                     PULL,
                     None,
                     (whole, Plan().add_each(route.src, bytes(4))),
-                    (self._grant, into.plan(numpy.array([row]), route.dst)),
+                    (into.grant, into.plan(numpy.array([row]), route.dst)),
                 )

@@ -102,9 +102,12 @@ class Session:
             yield peer, answer
 
     async def ask_one(self, member: Member, request: bytes) -> bytes:
+        return await self.ask_holder(member, await self._reach(member), request)
+
+    async def ask_holder(self, member: Member, peer: Peer, request: bytes) -> bytes:
+        """On the link that holds a claim. On a later link, the claim's id may be another's."""
         self.fleet.messages += 1
-        call = await self._reach(member), addressed(member, request)
-        (answer,) = await self.lowlevel.ask_nodes([call], self.ask_timeout)
+        (answer,) = await self.lowlevel.ask_nodes([(peer, addressed(member, request))], self.ask_timeout)
         if isinstance(answer, KVFlowError):
             raise answer
         return answer

@@ -11,7 +11,7 @@ import numpy
 
 from .._util.time import deadline, seconds, timeout_or
 from ..engine.engine import Engine
-from ..engine.lowlevel import Grant, Integers, LowLevel, Stream, check_name
+from ..engine.lowlevel import Integers, LowLevel, Stream, check_name
 from ..errors import ClosedError, InvalidArgumentError, NotFoundError
 from ..memory.handles import Cache
 from ..memory.layout import Layout
@@ -281,8 +281,8 @@ class Store:
             sizes = search.sizes
             if sizes[0] >= 0:
                 into = Buffers([value := bytearray(int(sizes[0]))], True, None)
-                async with self._granted(into, session.left) as (session, grant):
-                    sizes = await Read(session, keys, into, grant).run()
+                async with self._granted(into, session.left) as session:
+                    sizes = await Read(session, keys, into).run()
         return bytes(value) if self._count_loads(sizes)[0] else None
 
     async def match_prefix(
@@ -417,8 +417,8 @@ class Store:
             raise InvalidArgumentError(f"replicas must be a whole number above 0, not {replicas!r}")
         pin, lacking = seconds(pin, "pin"), numpy.full(len(keys), min(operator.index(replicas), 1 << 31))
         with self._timing("put"):
-            async with self._granted(values, timeout) as (session, grant):
-                results = await writes.put(session, keys, values, grant, lacking, pin, continued)
+            async with self._granted(values, timeout) as session:
+                results = await writes.put(session, keys, values, lacking, pin, continued)
         for number, result in enumerate(RESULTS):
             if count := results.count(number):
                 self._metric_set.count("store_puts", self._namespace, result, by=count)
@@ -428,8 +428,8 @@ class Store:
 
     async def _get(self, keys: Array, into: Values, timeout: float | None) -> list[bool]:
         with self._timing("get"):
-            async with self._granted(into, timeout) as (session, grant):
-                return self._count_loads(await Read(session, keys, into, grant).run())
+            async with self._granted(into, timeout) as session:
+                return self._count_loads(await Read(session, keys, into).run())
 
     def _count_loads(self, sizes: Array) -> list[bool]:
         """Gives which keys were loaded."""
@@ -439,7 +439,7 @@ class Store:
         return loaded.tolist()  # type: ignore[no-any-return]
 
     @contextlib.asynccontextmanager
-    async def _granted(self, values: Values, timeout: float | None) -> AsyncIterator[tuple[Session, Grant]]:
+    async def _granted(self, values: Values, timeout: float | None) -> AsyncIterator[Session]:
         """Open the values to transfers, and wait for the caller's stream."""
         session = self._session(timeout)
         if not session.members:
@@ -448,10 +448,10 @@ class Store:
             if not self._lowlevel.is_registered(self._own(values.cache)):
                 raise NotFoundError(f"{values.cache} was unregistered")
             values.format, values.reader = self._scope.admit(values.cache)
-        async with values.granted(self._lowlevel) as grant:
+        async with values.granted(self._lowlevel):
             if values.events:
                 await self._lowlevel.wait_for_streams(values.events, session.left)
-            yield session, grant
+            yield session
 
     def _own(self, cache: Cache) -> Cache:
         if not self._lowlevel.is_own(_cache(cache)):

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -31,11 +31,19 @@ from ..memory.planner import Piece, logical_pattern, walk
 from ..memory.tensors import tensor_of
 from ..memory.views import any_overlap, view_of
 from .formats import BUFFERS
+from .loans import Ranges
 from .readers import OF_BUFFERS
 from .wire import Array
 
 MAX_PIECES = 1 << 18
 FIRST_BLOCK = block_ids([0], 1, False, "")
+
+
+class Portion(NamedTuple):
+    """What one transfer moves of some values."""
+
+    end: tuple[Grant, Plan]  # The caller's.
+    ranges: Ranges | None = None  # Of the values. None stands for all of their bytes.
 
 
 class Values:
@@ -47,11 +55,12 @@ class Values:
     format = BUFFERS
     reader = OF_BUFFERS
 
-    def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
+    def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[None]:
+        """Opens the memory to transfers."""
         raise NotImplementedError
 
-    def plan(self, rows: Array) -> Plan:
-        """Those values, one after another."""
+    def portions(self, rows: Array, sizes: Array) -> list[Portion]:
+        """Those values, one portion for each device that they lie on. `sizes` are ones that it `takes`."""
         raise NotImplementedError
 
     def takes(self, row: int, nbytes: int) -> bool:
@@ -60,16 +69,12 @@ class Values:
             f"the value of key {row} has {nbytes:,} bytes, but its destination {self.sizes[row]:,}"
         )
 
-    def fronts(self, rows: Array, sizes: Array) -> Plan:
-        """As `plan`, for only the first `sizes` bytes of each: sizes that it `takes`."""
-        return self.plan(rows)
-
 
 class CacheBlocks(Values):
     def __init__(self, cache: Cache, blocks: object, writing: bool, stream: object) -> None:
         if writing:
             check_writable(cache)
-        self.cache, self.writing = cache, writing
+        self.cache, self.grant, self.writing = cache, grant_of(cache), writing
         self._ids = numpy.frombuffer(
             block_ids(blocks, cache.num_blocks, writing, "blocks").tobytes(), numpy.uint32
         )
@@ -77,8 +82,11 @@ class CacheBlocks(Values):
         self.sizes = numpy.full(len(self._ids), cache.block_nbytes)
         self.events = record_events([device_of(cache)], stream, producers_of(cache))
 
-    def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
-        return contextlib.nullcontext(grant_of(self.cache))
+    def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[None]:
+        return contextlib.nullcontext()
+
+    def portions(self, rows: Array, sizes: Array) -> list[Portion]:
+        return [Portion((self.grant, self.plan(rows)))]
 
     def plan(self, rows: Array, pattern: Pattern | None = None) -> Plan:
         """With a `pattern`, only that of each block."""
@@ -113,13 +121,14 @@ class Buffers(Values):
         self._device = common_device(self._devices or {HOST}, (address for address, _, _ in self._extents))
         self.events = record_events([self._device], stream, self._producers)
 
-    def granted(self, lowlevel: LowLevel) -> contextlib.AbstractAsyncContextManager[Grant]:
-        return lowlevel.private_grant(self._owners, self._extents, self._device)
+    @contextlib.asynccontextmanager
+    async def granted(self, lowlevel: LowLevel) -> AsyncIterator[None]:
+        async with lowlevel.private_grant(self._owners, self._extents, self._device) as self._grant:
+            yield
 
-    def plan(self, rows: Array) -> Plan:
-        return Plan().add(
-            Pattern([piece for row in rows.tolist() for piece in self._pieces[row]], 1), FIRST_BLOCK
-        )
+    def portions(self, rows: Array, sizes: Array) -> list[Portion]:
+        pattern = Pattern([piece for row in rows.tolist() for piece in self._pieces[row]], 1)
+        return [Portion((self._grant, Plan().add(pattern, FIRST_BLOCK)))]
 
     def _overlap(self) -> bool:
         pieces = [piece for pieces in self._pieces for piece in pieces]

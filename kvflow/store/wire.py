@@ -20,6 +20,8 @@ TOP_RANK = 2**31 - 1
 MISSING, LATER = -1, -2
 # What a write gives for a key.
 STORED, EXISTS, FULL, FAILED = range(4)
+# How much of a draft its writer has written.
+GIVEN_UP, PART, WHOLE = range(3)
 
 
 class Verb(IntEnum):
@@ -40,6 +42,9 @@ class Verb(IntEnum):
     CLEAR = 14
     SUPERSEDE = 15
     SET_STATE = 16
+    RESERVE = 17
+    SETTLE = 18
+    SPOIL = 19
 
 
 # The numbers that each call begins with. Its arrays follow.
@@ -57,6 +62,8 @@ _CODES = {
     Verb.APPLY: "dQ",
     Verb.CLEAR: "Id",
     Verb.SET_STATE: "BBBd",
+    Verb.RESERVE: "BddB",
+    Verb.SETTLE: "QQ",
 }
 _NUMBERS = {verb: struct.Struct("<B" + _CODES.get(verb, "")) for verb in Verb}
 

@@ -8,20 +8,20 @@ from typing import Literal, get_args
 
 import numpy
 
-from ..engine.lowlevel import PUSH, Grant, Plan, join_fields
+from ..engine.lowlevel import PUSH, join_fields
 from . import wire
 from .formats import Format
 from .keys import Continuation
+from .loans import loan_of
 from .lookups import Search
-from .placement import Member, Ranking, ranking_of
-from .reads import loan_of
+from .placement import Member, Preferred, Ranking, ranking_of
 from .session import Session
-from .values import Values
+from .values import Portion, Values
 from .wire import Array, Verb
 
 # A rank that is putting the same values is waited for this long, rather than move them twice.
 _WAIT_FOR_WRITER = 0.25
-_MAX_REPLICAS = 255  # That a node remembers, for repairs.
+MAX_REPLICAS = 255  # That a node remembers, for repairs.
 _NO_CEILING = numpy.array([wire.TOP_RANK], numpy.int32)
 
 PutResult = Literal["stored", "exists", "full", "failed"]
@@ -35,7 +35,7 @@ class Batch:
     format: Format
     keys: Array
     sizes: Array
-    source: Callable[[Array], tuple[Grant, Plan]]  # Of some rows, which are in order.
+    source: Callable[[Array], list[Portion]]  # Of some rows, which are in order.
     replicas: Array
     pins: Array
     ranks: Array  # The highest that each may get, or for copies, the one that it has.
@@ -48,10 +48,10 @@ async def put(
     session: Session,
     keys: Array,
     values: Values,
-    grant: Grant,
     lacking: Array,
     pin: float,
     continuation: Continuation | None = None,
+    preferred: Preferred = (),
 ) -> bytes:
     """Store a caller's values, each on as many nodes as `lacking` says. Gives their numbers in `RESULTS`."""
     ranks = _NO_CEILING
@@ -65,14 +65,14 @@ async def put(
         values.format,
         keys,
         values.sizes,
-        lambda rows: (grant, values.plan(rows)),
-        numpy.array([min(lacking.max(initial=0), _MAX_REPLICAS)], numpy.uint8),
+        lambda rows: values.portions(rows, values.sizes[rows]),
+        numpy.array([min(lacking.max(initial=0), MAX_REPLICAS)], numpy.uint8),
         numpy.array([pin], float),
         ranks,
         numpy.array([time.time_ns()], numpy.uint64),
         values.labels,
     )
-    results = await write(session, batch, ranking_of(session.members, keys), lacking)
+    results = await write(session, batch, ranking_of(session.members, keys, preferred), lacking)
     if len(session.working) < len(session.fleet.members) and lacking[results < wire.FULL].any():
         session.fleet.ask_for_repairs()
     return results.tobytes()
@@ -128,7 +128,8 @@ async def _write(session: Session, member: Member, batch: Batch, rows: Array) ->
         if len(room := numpy.flatnonzero(results == wire.STORED)):
             due = rows[room]
             loan = loan_of(peer, lent, due, batch.sizes[due], counts[room], spans)
-            await session.move(PUSH, peer, batch.source(due), loan.end())
+            for ours, ranges in batch.source(due):
+                await session.move(PUSH, peer, ours, loan.end(ranges))
             commit = wire.request(Verb.COMMIT, (int.from_bytes(answer[:8], "little"),))
             (results,) = wire.parse(await session.ask_one(member, commit), "u1")
             wire.check_lengths(len(rows), results)

@@ -1,3 +1,5 @@
+from contextlib import ExitStack, closing
+
 import pytest
 from support import LOOPS
 
@@ -13,3 +15,14 @@ def pytest_asyncio_loop_factories(config, item):
 def master():
     with registry() as address:
         yield address
+
+
+@pytest.fixture
+def members(master):
+    """Makes members of a store in this process."""
+    with ExitStack() as stack:
+
+        def member(library, capacity=1 << 20, **options):
+            return stack.enter_context(closing(library(master, capacity, **options)))
+
+        yield member

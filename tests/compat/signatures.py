@@ -4,6 +4,8 @@ import ast
 import inspect
 import re
 
+import pytest
+
 
 def declared(doc):
     """Each parameter's name, and its default as text or ""."""
@@ -21,6 +23,14 @@ def parameters(call):
     else:
         found = [f"{name}={default}" if default else name for name, default in declared(call.__doc__)]
     return [each for each in found if each not in ("self", "arg-1")]
+
+
+def assert_absent(owner, name, why=""):
+    """Each way that engines probe finds nothing, and asking for it says why."""
+    assert not hasattr(owner, name) and name not in dir(owner)
+    assert inspect.getattr_static(owner, name, None) is None
+    with pytest.raises(NotImplementedError, match=f"kvflow does not support {name}: .*{why}"):
+        getattr(owner, name)
 
 
 def assert_same_parameters(ours, doc):

@@ -1,5 +1,6 @@
 """Members of the two compatible stores, in this process or in a child."""
 
+import itertools
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -21,9 +22,9 @@ def registry():
             process.terminate()
 
 
-def mooncake(master, capacity=4 << 20, protocol="tcp", **options):
+def mooncake(master, capacity=4 << 20, protocol="tcp", name="127.0.0.1:12345", **options):
     store = MooncakeDistributedStore()
-    assert store.setup("127.0.0.1:12345", "P2PHANDSHAKE", capacity, 0, protocol, "", master, **options) == 0
+    assert store.setup(name, "P2PHANDSHAKE", capacity, 0, protocol, "", master, **options) == 0
     return store
 
 
@@ -42,12 +43,20 @@ def call(side, name, *args):
     return getattr(side.store, name)(*args)
 
 
+def nodes_seen(store):
+    return store._client._member().store.stats()["nodes"]
+
+
 class Paged:
-    """Layers of unequal blocks, each layer an allocation of its own, known by addresses."""
+    """Layers of unequal blocks, each layer an allocation of its own, known by addresses.
+
+    With a `memory` such as "npu+host", the layers take turns.
+    """
 
     def __init__(self, sizes, blocks, memory):
         self.sizes = list(sizes)
-        self.layers = [new_memory((blocks, nbytes), "uint8", memory) for nbytes in sizes]
+        kinds = zip(sizes, itertools.cycle(memory.split("+")))
+        self.layers = [new_memory((blocks, nbytes), "uint8", kind) for nbytes, kind in kinds]
         self.bases = [layer.address() for layer in self.layers]
 
     def register(self, store):

@@ -8,6 +8,7 @@ from kvflow.compat import llm_datadist as ld
 from kvflow.compat.llm_datadist._rank_table import rank_addresses
 
 from .datadist_rig import described, status_of
+from .signatures import assert_absent
 
 Code = ld.LLMStatusCode
 
@@ -55,7 +56,6 @@ def test_a_config_gives_only_what_was_set():
         (lambda: ld.Cache.create_cpu_cache(described(), [1, 2, 3, 4]), ld.LLMException),
         (lambda: ld.TransferWithCacheKeyConfig(ld.BlocksCacheKey(0), range(1), range(2)), ld.LLMException),
         (lambda: ld.TransferConfig(0, [-1]), ValueError),
-        (lambda: ld.Tensor(), NotImplementedError),
     ],
 )
 def test_a_mistake_raises_the_originals_kind_of_error(mistake, error):
@@ -110,10 +110,9 @@ def test_a_bad_option_leaves_it_ready_for_another_init(datadist, options, cause)
 def test_what_cannot_be_served_says_so(datadist):
     datadist.init({})
     manager = datadist.cache_manager
-    with pytest.raises(NotImplementedError, match="older interface"):
-        _ = datadist.kv_cache_manager
-    with pytest.raises(NotImplementedError, match="remap_registered_memory"):
-        manager.remap_registered_memory([])
+    assert_absent(datadist, "kv_cache_manager", "older interface")
+    assert_absent(ld, "Tensor", "older interface")
+    assert_absent(manager, "remap_registered_memory", "register the repaired memory")
     with pytest.raises(ld.LLMException, match="mem_pool_cfg"):
         manager.allocate_cache(described())
     with pytest.raises(ld.LLMException, match="outermost"):

@@ -14,7 +14,7 @@ from kvflow.compat import memcache_hybrid as layer
 from kvflow.compat.memcache_hybrid import AUTO, G2H, G2L, H2G, L2G, DistributedObjectStore, ReplicateConfig
 
 from .originals import folder, on_original
-from .signatures import assert_same_parameters
+from .signatures import assert_absent, assert_same_parameters
 from .stores import memcache, registry
 
 
@@ -169,11 +169,10 @@ def test_what_is_not_supported_says_so(store, tmp_path, monkeypatch, meta):
         lambda: DistributedObjectStore().init(0),
         lambda: store.setup(layer.LocalConfig(hcom_tls_enable=True)),
         lambda: layer.MetaService.setup(layer.MetaConfig(ha_enable=True)),
-        lambda: store.batch_alloc(["a"], [1]),
-        lambda: store.get_key_info("a").gva_list(),
     ):
         with pytest.raises(NotImplementedError, match="kvflow does not support"):
             refused()
+    assert_absent(store, "prefetch", "by itself")
 
 
 def values_in(module):
@@ -204,8 +203,10 @@ def test_names_defaults_and_signatures_are_the_wheels():
     assert values_in(layer) == values
     assert len(calls) > 30
     for (kind, name), doc in calls.items():
-        if (ours := getattr(getattr(layer, kind), name)).__name__ != "refuse":
-            assert_same_parameters(ours, doc)
+        if name in ("prefetch", "evict"):
+            assert_absent(DistributedObjectStore(), name)
+        else:
+            assert_same_parameters(getattr(getattr(layer, kind), name), doc)
 
 
 @pytest.mark.heavy

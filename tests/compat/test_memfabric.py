@@ -16,7 +16,7 @@ from kvflow.compat.memfabric_hybrid import shm
 
 from . import originals
 from .hosts import NBYTES, Host, pattern, process, two
-from .signatures import parameters
+from .signatures import assert_absent, parameters
 
 
 def sweep(rank, url, sessions, memory):
@@ -163,9 +163,8 @@ async def test_shm_refuses_what_it_cannot_do(lab):
     try:
         assert shm.initialize(url, 2, 0) == 0
         handle = shm.create(0, 1, 0, 1 << 21)
-        for use in lambda: handle.gva, lambda: handle.set_context(b""), handle.query_support_data_operation:
-            with pytest.raises(NotImplementedError, match="no symmetric device memory"):
-                use()
+        for name in "gva", "set_context", "topology_can_reach", "query_support_data_operation":
+            assert_absent(handle, name, "no symmetric device memory")
         shm.uninitialize()
         assert handle.barrier() == -1
         assert shm.initialize(url, 2, 0, 0, shm.ShmConfig(create_timeout=0.1)) == 0
@@ -177,15 +176,11 @@ async def test_shm_refuses_what_it_cannot_do(lab):
 
 def test_what_is_not_supported_says_so():
     assert mf.set_conf_store_tls(False, "") == 0
-    for use in (
-        lambda: mf.set_conf_store_tls(True, "certificates"),
-        lambda: mf.set_conf_store_tls_key("", "", str),
-        lambda: mf.bm.BmConfig,
-        lambda: mf.offload.sparse_copy,
-        mf.TransferEngine().batch_transfer_write_with_quant,
-    ):
-        with pytest.raises(NotImplementedError, match="kvflow does not support"):
-            use()
+    with pytest.raises(NotImplementedError, match="kvflow does not support TLS"):
+        mf.set_conf_store_tls(True, "certificates")
+    for name in "set_conf_store_tls_key", "bm", "offload", "get_include_path", "get_lib_path":
+        assert_absent(mf, name)
+    assert_absent(mf.TransferEngine(), "batch_transfer_write_with_quant", "quantise")
 
 
 def test_an_external_logger_hears_causes_down_to_the_level(monkeypatch, request):
@@ -226,16 +221,15 @@ def interface():
 @pytest.mark.timeout(300)  # may download the wheel
 def test_names_signatures_and_values_are_the_wheels():
     theirs, ours = originals.on_original("memfabric_hybrid", interface), originals.on_kvflow(interface)
-    assert ours.keys() == theirs.keys() and len(theirs) > 40
+    assert ours.keys() <= theirs.keys() and len(theirs) > 40
     # With no NPU there is no device to name.
     theirs["TransferEngine.initialize"][3] += "=0"
     theirs["shm.initialize"][3:] = ["device_id=0", "config=None"]
-    unsupported = {path for path, found in ours.items() if found == ["*args", "**kwargs"]}
-    assert {path.rpartition(".")[2] for path in unsupported} == {
+    assert {path.rpartition(".")[2] for path in theirs.keys() - ours.keys()} == {
         *("batch_transfer_write_with_quant", "set_conf_store_tls_key", "get_include_path", "get_lib_path"),
-        *("set_context", "topology_can_reach", "query_support_data_operation"),
+        *("bm", "offload", "gva", "set_context", "topology_can_reach", "query_support_data_operation"),
     }
-    for path in theirs.keys() - unsupported:
+    for path in ours:
         assert ours[path] == theirs[path], path
 
 

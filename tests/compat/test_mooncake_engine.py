@@ -16,7 +16,7 @@ from kvflow.compat.mooncake import engine as mooncake
 
 from . import originals
 from .hosts import NBYTES, FarHost, Host, pattern, two
-from .signatures import parameters
+from .signatures import assert_absent, parameters
 
 
 @any_transport
@@ -44,8 +44,8 @@ async def test_initialize_takes_names_as_sglang_and_vllm_ascend_give_them(lab, c
     assert "without the RDMA devices" in caplog.text
     assert mooncake.TransferEngine().initialize("127.0.0.1", "redis://127.0.0.1:6379", "tcp", "") == -1
     assert "unknown scheme 'redis'" in caplog.text
-    with pytest.raises(NotImplementedError):
-        engine.get_engine_ptr()
+    assert_absent(engine, "get_engine_ptr")
+    assert_absent(mooncake, "RpcInterface", "kvflow.Engine.send")
 
 
 @any_transport
@@ -273,7 +273,7 @@ def calls():
 def test_the_engines_calls_are_the_wheels():
     theirs, ours = originals.on_original("mooncake", calls), originals.on_kvflow(calls)
     for unsupported in "get_engine_ptr", "get_local_topology":
-        assert ours.pop(unsupported) != theirs.pop(unsupported)
+        del theirs[unsupported]
     for name in itertools.product(["transfer", "batch_transfer"], ["write", "read"]):
         # Only its CUDA builds have these, which cannot be imported without CUDA's libraries.
         *before, hint = theirs["{}_sync_{}".format(*name)]

@@ -21,7 +21,7 @@ from kvflow.compat.mooncake import store as layer
 from kvflow.engine.lowlevel import LowLevel
 
 from .originals import on_kvflow, on_original
-from .signatures import assert_same_parameters
+from .signatures import assert_absent, assert_same_parameters
 from .stores import mooncake
 
 
@@ -69,9 +69,28 @@ def test_a_key_that_was_read_is_leased_for_a_while(store, monkeypatch):
     assert store.put_batch(["read", "found", "idle", "other"], [b"x"] * 4) == 0
     assert (store.get("read"), store.is_exist("found")) == (b"x", 1)
     assert store.batch_remove(["read", "found", "idle", "idle"]) == [-706, -706, 0, -704]
-    assert (store.remove_all(), store.remove("read", force=True)) == (1, 0)
+    assert (store.remove_by_regex(""), store.remove("read", force=True)) == (1, 0)
     monkeypatch.setattr(layer, "_LEASE_SECONDS", 1e-6)
     assert store.remove("found") == 0
+
+
+def test_remove_all_takes_keys_that_were_just_read(store):
+    """SGLang clears its storage so, and does not look at the result."""
+    assert store.put_batch(["read", "found", "idle"], [b"x"] * 3) == 0
+    assert (store.get("read"), store.is_exist("found")) == (b"x", 1)
+    assert store.remove_all() == 3 and store.batch_is_exist(["read", "found", "idle"]) == [0] * 3
+
+
+def test_the_host_allocators_memory_outlives_it_and_is_freed_once(store):
+    source, target = (layer.MooncakeHostMemAllocator().alloc(5) for _ in range(2))
+    gc.collect()
+    ctypes.memmove(source, b"value", 5)
+    assert store.register_buffer(source, 5) == store.put_from("key", source, 5) == 0
+    assert store.get_into("key", target, 5) == 5 and ctypes.string_at(target, 5) == b"value"
+    assert store.unregister_buffer(source) == 0
+    allocator = layer.MooncakeHostMemAllocator()
+    assert [allocator.free(each) for each in (source, target, source)] == [0, 0, -1]
+    assert allocator.alloc(0) == allocator.alloc(1 << 60) == 0
 
 
 def test_a_removal_that_a_lease_refuses_takes_no_replica(store, master):
@@ -227,13 +246,14 @@ def test_a_call_with_more_pieces_than_one_transfer_takes(store):
 
 
 def test_what_is_not_supported_says_so(store, master, caplog):
-    with pytest.raises(NotImplementedError, match="put_tensor"):
-        store.put_tensor("a", None)
+    assert_absent(store, "put_tensor", "values are bytes")
+    assert_absent(layer, "BufferPool")
+    assert "kvflow does not support BufferPool" in caplog.text  # An import statement hides the error's text.
     with pytest.raises(NotImplementedError, match="enable_client_http_server"):
         mooncake(master, enable_client_http_server=True)
     assert not hasattr(store, "no_such_call") and not hasattr(layer.ReplicateConfig(), "group_ids")
-    assert store.put("a", b"x", layer.ReplicateConfig(preferred_segments=["elsewhere"])) == 0
-    assert "preferred_segments is not followed" in caplog.text
+    assert store.put("a", b"x", layer.ReplicateConfig(prefer_alloc_in_same_node=True)) == 0
+    assert "prefer_alloc_in_same_node is not followed" in caplog.text
 
 
 def start_master(module, port):
@@ -282,7 +302,8 @@ def random_call(rng, source, target):
             ("remove", key, force),
             ("batch_remove", keys, force),
             ("remove_by_regex", rng.choice(["^a", "[12]$", "b3|c0", "z"]), force),
-            ("remove_all", force),
+            ("remove_all", True),  # Ours never leaves a leased key.
+            ("remove_by_regex", ".", force),
             ("batch_get_into", keys, [], []),
             ("unregister_buffer", source[1]),
             ("register_buffer", source[1], 8),
@@ -347,6 +368,47 @@ def test_every_call_of_the_original_is_served_or_refused():
     calls, data_types = on_original("mooncake", signatures)
     assert data_types == dict(layer.ObjectDataType.__members__)
     for name, doc in calls.items():
-        assert hasattr(layer.MooncakeDistributedStore(), name)
-        if name != "setup" and (ours := getattr(layer.MooncakeDistributedStore, name, None)):
+        if not (ours := getattr(layer.MooncakeDistributedStore, name, None)):
+            assert_absent(layer.MooncakeDistributedStore(), name)
+        elif name != "setup":
             assert_same_parameters(ours, doc)
+
+
+def run_sessions():
+    import mooncake.store as module
+
+    with holding_a_port() as port:
+        master = start_master(module, port)
+    first, second = stores = [module.MooncakeDistributedStore() for _ in range(2)]
+    memory = np.random.default_rng(0).integers(0, 256, (2, 100), "uint8")
+    source, target = (row.ctypes.data for row in memory)
+    for store, capacity in zip(stores, (64 << 20, 0), strict=True):
+        assert store.setup("127.0.0.1", "P2PHANDSHAKE", capacity, 16 << 20, "tcp", "", master) == 0
+        assert store.register_buffer(source, memory.nbytes) == 0
+    keys = ["a", "b", "absent"]
+    write, read = second.batch_put_from_multi_buffer_ranges, second.batch_get_into_multi_buffer_ranges
+    return [
+        second.batch_put_session_start(["a", "b", "huge"], [30, 30, 1 << 30]),
+        second.batch_put_session_start(["a"], [30]),
+        second.batch_put_session_start(["c"], []),
+        first.batch_put_session_start(["a"], [30]),
+        write(keys, [[source, source + 50]] * 3, [[10, 20]] * 3, [[20, 0], [0, 11], [0, 10]]),
+        first.batch_is_exist(keys),
+        second.batch_put_session_revoke(["b", "absent"]),
+        second.batch_put_session_end(keys),
+        second.batch_put_session_start(["a"], [30]),
+        first.batch_is_exist(keys),
+        read(["a"], [[target]], [[5]], [[0]]),
+        second.batch_get_session_start(keys),
+        read(["a", "b"], [[target, target + 40], [target + 80]], [[5, 12], [1]], [[25, 13], [0]]),
+        read(["a"], [[target]], [[5]], [[26]]),
+        first.remove("a"),
+        second.batch_get_session_end(keys),
+        read(["a"], [[target]], [[5]], [[0]]),
+        memory.tobytes(),
+    ]
+
+
+@pytest.mark.heavy
+def test_sessions_give_what_the_original_gives():
+    assert on_kvflow(run_sessions) == on_original("mooncake", run_sessions)

@@ -86,15 +86,12 @@ def put_and_get(side, kinds):
 
 @pytest.mark.standin
 @any_transport
-@pytest.mark.parametrize(
-    ("kinds", "on_one_device"), [("npu+npu", True), ("npu+npu_other", False), ("npu+ordinary", False)]
-)
-async def test_a_value_lies_in_two_allocations_of_one_device(fleet, kinds, on_one_device):
+@pytest.mark.parametrize("kinds", ["npu+npu", "npu+npu_other", "npu+ordinary"])
+async def test_a_value_lies_in_two_allocations(fleet, kinds):
     member = await process(fleet.lab)
     await member.run(join, mooncake, fleet.url)
     put, got, found = await member.run(put_and_get, kinds)
-    assert (put, got) == ((0, NBYTES) if on_one_device else (-600, -600))
-    assert np.array_equal(found, pattern(1 if on_one_device else 2))
+    assert (put, got) == (0, NBYTES) and np.array_equal(found, pattern(1))
 
 
 def join_with(side, capacity, options):

@@ -9,7 +9,7 @@ from support import any_transport, eventually
 import kvflow
 
 from .hosts import process
-from .stores import Paged, call, join, memcache, mooncake
+from .stores import Paged, call, join, memcache, mooncake, nodes_seen
 
 pytestmark = any_transport
 
@@ -53,6 +53,8 @@ async def member(fleet, library, *args):
         (mooncake, "ascend", "npu/npu", False),
         (memcache, "device_sdma", "npu/npu", True),
         (mooncake, "rdma", "cuda/cuda", True),
+        (mooncake, "ascend", "npu+host/host+npu+pinned", True),
+        pytest.param(memcache, "host_rdma", "host+cuda/cuda+host", False, marks=pytest.mark.heavy),
         pytest.param(mooncake, "tcp", "cuda_pinned/cuda_vmm", False, marks=pytest.mark.heavy),
         pytest.param(memcache, "device_rdma", "cuda/host", False, marks=pytest.mark.heavy),
         pytest.param(mooncake, "ascend", "pinned/npu", True, marks=pytest.mark.heavy),
@@ -67,12 +69,8 @@ async def test_layers_come_back_into_other_blocks(fleet, library, protocol, memo
     assert await node.run(call, "get_batch", KEYS) == sent
 
 
-def nodes_seen(side):
-    return side.store._client._member().store.stats()["nodes"]
-
-
 async def until_it_sees(child, count):
-    await child.run(lambda side: eventually(lambda: nodes_seen(side) == count))
+    await child.run(lambda side: eventually(lambda: nodes_seen(side.store) == count))
 
 
 async def test_a_join_changes_no_value_and_a_death_revives_none(fleet):

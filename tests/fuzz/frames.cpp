@@ -178,14 +178,17 @@ Seeds store_seeds() {
   const std::vector<store::Key> keys{{1, 2}, {3, 4}};
   const std::vector<uint64_t> all, family{7};
   const auto ask = [](uint64_t id, Verb verb, auto... rest) {
-    const Call kind = verb == Verb::kRead || verb == Verb::kWrite ? Call::kStoreClaim : Call::kStore;
-    return frame(Frame::kCall, id, kind, kNodeName, verb, rest...);
+    const bool claims = verb == Verb::kRead || verb == Verb::kWrite || verb == Verb::kReserve;
+    return frame(Frame::kCall, id, claims ? Call::kStoreClaim : Call::kStore, kNodeName, verb, rest...);
   };
   const auto write = [&](uint64_t id, uint64_t sender, std::vector<store::Key> keys, uint64_t nbytes) {
     const std::string label(Buffer().put_text("ab").put_text("ac").view());
     return ask(id, Verb::kWrite, sender, 0.0, 60.0, 5ul, 7ul, "a format", keys, std::vector{nbytes},
                std::vector{0.0, 1.0}, std::vector{-1, store::kTopRank}, std::vector{'\2'}, std::vector{9ul},
                uint32_t(label.size()), label);
+  };
+  const auto reserve = [&](uint64_t id) {
+    return ask(id, Verb::kReserve, '\1', 60.0, 1.0, '\1', keys, std::vector{200ul}, "");
   };
   const std::string put = std::string{kWithNode} + write(1, 0, keys, 200) +
                           frame(Frame::kPush, 3, kFirstLoan, first(8), Protocol::kInline, 0ul) +
@@ -199,6 +202,10 @@ Seeds store_seeds() {
                          ask(19, Verb::kSetState, '\0', '\0', '\0', 0.0, family) +
                          write(11, 7, {{5, 6}, {1, 2}}, 10) + ask(13, Verb::kCommit, 11ul) +
                          ask(15, Verb::kFlush) + ask(17, Verb::kSetState, '\1', '\1', '\1', 1.0, all)},
+      {"store-drafts", std::string{kWithNode} + reserve(1) + reserve(3) +
+                           ask(5, Verb::kSettle, 1ul, 9ul, std::vector{0u, 1u}, std::vector{'\2', '\1'}) +
+                           ask(7, Verb::kSpoil, keys) +
+                           ask(9, Verb::kSettle, 3ul, 9ul, std::vector{0u}, std::vector{'\1'})},
       {"store-catch-up", put + ask(7, Verb::kLeased, 5.0, keys) + ask(9, Verb::kLabels, 0u, 0ul, "a") +
                              ask(11, Verb::kKnown) + ask(13, Verb::kSupersede, keys, std::vector{8ul, 10ul}) +
                              ask(15, Verb::kApply, 1e10, 2ul, family, keys) +

@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 
 #include <cstring>
+#include <map>
 #include <set>
 
 #include "backends/rdma/verbs.h"
@@ -39,11 +40,13 @@ class FakeVerbs {
     };
     lib.ibv_query_port = [](Context*, uint8_t, PortAttr* attr) {
       attr->state = kPortActive;
+      attr->active_mtu = kMtu256 + 2;
+      attr->pkey_tbl_len = 4;
       attr->max_msg_sz = 1;  // So each byte of a read takes one request.
       return 0;
     };
-    lib._ibv_query_gid_ex = [](Context*, uint32_t, uint32_t, GidEntry* entry, uint32_t, size_t) {
-      return *entry = {}, 0;
+    lib._ibv_query_gid_ex = [](Context*, uint32_t, uint32_t index, GidEntry* entry, uint32_t, size_t) {
+      return *entry = {}, entry->gid_index = index, 0;
     };
     lib.ibv_get_async_event = [](Context*, AsyncEvent* event) {
       *event = {1, 0, kPortDown, 0};
@@ -62,6 +65,7 @@ class FakeVerbs {
     lib.ibv_modify_qp = [](Qp* qp, QpAttr* attr, int) {
       const Lock lock(self->mutex_);
       queue(qp).failed |= attr->qp_state == kError;
+      self->entered[attr->qp_state] = *attr;
       return 0;
     };
     lib.ibv_destroy_qp = [](Qp* qp) { return Lock(self->mutex_), queue(qp).requests.clear(), 0; };
@@ -99,7 +103,8 @@ class FakeVerbs {
 
   verbs::Library lib{};
   std::atomic<int> posted{0};
-  std::set<int> vectors;  // Those that completion queues were given.
+  std::map<int, verbs::QpAttr> entered;  // By state, what the last queue pair entered it with.
+  std::set<int> vectors;                 // Those that completion queues were given.
 
  private:
   using Lock = std::lock_guard<std::mutex>;

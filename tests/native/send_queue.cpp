@@ -175,9 +175,25 @@ void stops_and_closing_race_with_the_nic(unsigned seed) {
   nic.join();
 }
 
+void a_queue_pair_takes_the_options() {
+  FakeVerbs fake;
+  RdmaOptions options{{}, 2, 4096, 106, 5, 3};
+  const auto nics = Nic::find_all(options, fake.lib);
+  QueuePair queue_pair(*nics[0], QueuePair::Role::kReader);
+  queue_pair.open();
+  queue_pair.connect(queue_pair.conn_info());
+  const verbs::QpAttr& ready = fake.entered[verbs::kReadyToReceive];
+  CHECK(fake.entered[verbs::kInit].pkey_index == 3 && ready.ah_attr.sl == 5);
+  CHECK(ready.ah_attr.grh.sgid_index == 2 && ready.ah_attr.grh.traffic_class == 106);
+  CHECK(ready.path_mtu == verbs::kMtu256 + 2);  // The port's, which is lower.
+  options.pkey_index = 4;
+  CHECK(!attempt([&] { Nic::find_all(options, fake.lib); }).ok());
+}
+
 }  // namespace
 
 void test_send_queue() {
+  a_queue_pair_takes_the_options();
   posts_and_polls_while_the_lock_is_held_elsewhere();
   a_stop_posts_no_more_and_waits_only_for_its_own_chains();
   work_that_is_due_on_entry_runs_before_the_next_chain();

@@ -8,7 +8,7 @@ import pytest
 
 import kvflow
 from kvflow.store import wire
-from kvflow.store.catalogue import Catalogue
+from kvflow.store.catalogue import Catalogue, PutOptions
 from kvflow.store.keys import digests
 from kvflow.store.values import Buffers
 
@@ -38,7 +38,7 @@ async def write_sample(folder):
                 engine, f"rank {rank}", KV[:, :, :, rank : rank + 1].copy(), kvflow.Shard(rank, 2, 2)
             )
             await store.put_blocks(BLOCK_KEYS, cache, [0, 1])
-        await Catalogue(store).put([b"named"], Buffers([b"four"], False, None), [0], 1, 0, False)
+        await Catalogue(store).put([b"named"], Buffers([b"four"], False, None), [0], PutOptions())
         await store._service._flush()
         await store.remove(["removed"])
 

@@ -3,6 +3,7 @@
 #include "store/lookup.h"
 #include "store/read.h"
 #include "store/remove.h"
+#include "store/reserve.h"
 #include "store/upkeep.h"
 #include "store/write.h"
 
@@ -63,6 +64,8 @@ std::shared_ptr<Visit> Node::visit_for(Verb verb, Link& link, Reader& body) {
       return std::make_shared<Write>(link, *this, body);
     case Verb::kRemove:
       return std::make_shared<Remove>(link, *this, body);
+    case Verb::kReserve:
+      return std::make_shared<Reserve>(link, *this, body);
     default:
       return std::make_shared<Flush>(link, *this);
   }
@@ -70,7 +73,8 @@ std::shared_ptr<Visit> Node::visit_for(Verb verb, Link& link, Reader& body) {
 
 void Node::called(Link& link, uint64_t id, Reader& body) {
   const auto verb = body.get<Verb>();
-  if (verb > Verb::kCommit) return link.answer(id, {}, answer(verb, body));
+  if (verb == Verb::kSettle) return link.answer(id, {}, Reserve::settle(link, body));
+  if (verb > Verb::kCommit && verb != Verb::kReserve) return link.answer(id, {}, answer(verb, body));
   if (verb == Verb::kCommit) return Write::commit(link, id, body);
   const auto visit = visit_for(verb, link, body);
   link.adopt(visit, id);
@@ -81,6 +85,7 @@ void Node::called(Link& link, uint64_t id, Reader& body) {
 
 std::string Node::answer(Verb verb, Reader& body) {
   changed();
+  if (verb == Verb::kSpoil) return Reserve::spoil(*this, body);
   if (verb != Verb::kSetState) return upkeep(*this, verb, body);
   storage->set_behind(body.get<uint8_t>());
   state = {body.get<uint8_t>(), body.get<uint8_t>(), now() + body.get<Seconds>(), body.get_array<uint64_t>()};

@@ -20,7 +20,7 @@ enum class Verb : uint8_t {
   kRemove,
   kFlush,
   kCommit,
-  // The rest are answered at once.
+  // These are answered at once.
   kDescribe,
   kLeased,
   kLabels,
@@ -32,6 +32,10 @@ enum class Verb : uint8_t {
   kClear,
   kSupersede,
   kSetState,
+  // For drafts. The first is a `Visit`.
+  kReserve,
+  kSettle,
+  kSpoil,
 };
 
 class Visit;
@@ -46,6 +50,12 @@ class Node : public std::enable_shared_from_this<Node>, Counted {
     uint8_t leaving = false;       // It takes no more values.
     Seconds absence_until = 0;     // Until then, a node with a disk counts as away.
     std::vector<uint64_t> listed;  // The names of the nodes, in order.
+  };
+
+  // A value that is being written in ranges.
+  struct Draft {
+    uint32_t writers = 0;
+    bool spoiled = false;  // A part of it will not arrive.
   };
 
   // `memory` is the grant of the storage's memory.
@@ -75,6 +85,7 @@ class Node : public std::enable_shared_from_this<Node>, Counted {
   const std::shared_ptr<Storage> storage;
   const uint64_t memory;
   State state;
+  std::map<Id, Draft> drafts;
   uint64_t synced = 0, certain = 0;  // As the disk last said.
   struct Lookups {
     uint64_t hits = 0, misses = 0;

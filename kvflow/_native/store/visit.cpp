@@ -61,8 +61,8 @@ void Visit::halt() {
 }
 
 void Visit::hold(Id id) {
-  // The count has 24 bits, and one call holds a value at most once for each of its keys.
-  if (index_[id].holders > (1 << 23)) throw Failure(Code::kCapacity, "too many calls are reading one value");
+  if (index_[id].holders > kMaxHolders)
+    throw Failure(Code::kCapacity, "too many calls are reading one value");
   held_.push_back(id);
   index_.hold(id);
 }

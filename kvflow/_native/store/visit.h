@@ -20,6 +20,9 @@ class Visit : public Claim {
   virtual bool exports() const { return false; }
 
  protected:
+  // The count has 24 bits, and one call holds a value at most once for each of its keys.
+  static constexpr uint32_t kMaxHolders = 1 << 23;
+
   // Answers, or gives false to be called again after the node's next change. `overdue` is true once the time
   // of `wait_at_most` has passed.
   virtual bool step(bool overdue) = 0;

@@ -3,8 +3,6 @@
 namespace kvflow::store {
 namespace {
 
-constexpr size_t kMaxLabelNbytes = 8192 + 16;
-
 std::shared_ptr<const Format> get_format(Reader& in) {
   return std::make_shared<Format>(Format{in.get<uint64_t>(), in.get<uint64_t>(), std::string(in.get_text())});
 }
@@ -22,13 +20,8 @@ Write::Write(Link& link, Node& node, Reader& in)
       pins_(in, keys_.size()),
       ranks_(in, keys_.size()),
       replicas_(in, keys_.size()),
-      stamps_(in, keys_.size()) {
-  const std::string_view labels = in.get_text();
-  for (Reader each(labels); !labels.empty() && labels_.size() < keys_.size();) {
-    if (labels_.emplace_back(each.get_text()).size() > kMaxLabelNbytes)
-      throw malformed("a label that is too long");
-  }
-}
+      stamps_(in, keys_.size()),
+      labels_(get_labels(in, keys_.size())) {}
 
 bool Write::step(bool overdue) {
   if (node_->state.paused) return false;
@@ -82,7 +75,7 @@ void Write::admit() {
   for (const Id id : ids_) index_[id].in_batch = false;
 }
 
-Write::Result Write::keep(Id id, size_t row) {
+WriteResult Write::keep(Id id, size_t row) {
   Entry& entry = index_[id];
   // The disk drops whole segments, so a pin needs memory.
   if (pins_[row] > 0 && entry.place == Entry::kOnDisk && !node_->storage->tier->load(id)) return kFull;

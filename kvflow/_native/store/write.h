@@ -13,16 +13,13 @@ class Write final : public Visit {
   static void commit(Link& link, uint64_t id, Reader& body);
 
  private:
-  // Mirrors store/wire.py. Until the commit, `kStored` says that there is room.
-  enum Result : uint8_t { kStored, kExists, kFull, kFailed };
-
   bool step(bool overdue) override;
   void finish() override;
   bool overlaps_another() const;
   bool is_welcome() const;
   void admit();
   // For a value that is there already.
-  Result keep(Id id, size_t row);
+  WriteResult keep(Id id, size_t row);
   void publish(size_t row);
   void settle_ranks();
   // The highest rank that a value may get.
@@ -42,7 +39,7 @@ class Write final : public Visit {
 
   Tick started_ = 0;
   std::vector<Id> ids_;  // For each key, what is held for it, or 0.
-  std::vector<Result> results_;
+  std::vector<WriteResult> results_;
   std::optional<uint64_t> commit_call_;
 };
 

@@ -9,7 +9,7 @@ from ..._util.time import deadline
 from ...engine.lowlevel import AddressBatch, AddressMap, LowLevel, Query
 from ...engine.peer import Peer
 from ...memory.handles import Region
-from .._endpoints import endpoint_of, without_device
+from .._endpoints import dialed, endpoint_of, without_device
 
 # A region's name begins with its address, which is how peers learn it.
 _NAME = re.compile(r"(0x[0-9a-f]+) #\d+")
@@ -76,9 +76,11 @@ class Peers:
     async def _dial(self, name: str) -> Peer:
         """Unlike `Engine.link`, it tries once. A peer listens before it gives out its name, so it is gone."""
         lowlevel = self._lowlevel
-        if name in self._own_names:
-            return await lowlevel.reach(None, lowlevel.incarnation, repr(name))
-        return await lowlevel.link_once(name if lowlevel.has_registry else endpoint_of(name))
+        if name not in self._own_names:
+            target = name if lowlevel.has_registry else await dialed(lowlevel, endpoint_of(name))
+            if str(target) not in self._own_names:
+                return await lowlevel.link_once(target)
+        return await lowlevel.reach(None, lowlevel.incarnation, repr(name))
 
     def _forget(self, peer: Peer) -> None:
         self._remotes = {name: each for name, each in self._remotes.items() if each.peer is not peer}

@@ -9,6 +9,9 @@ from ...errors import InvalidArgumentError
 
 Column: TypeAlias = NDArray[numpy.int64]
 
+BEYOND_ANY_ADDRESS = 1 << 62
+BEYOND_ANY_SIZE = 1 << 44
+
 
 class OverlappingPiecesError(InvalidArgumentError):
     """Two pieces would land on one byte."""

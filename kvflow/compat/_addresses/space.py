@@ -19,7 +19,7 @@ from .grants import grant_pieces
 from .memory import Memory
 from .peers import Peers, Remote
 from .ranges import Column
-from .streams import QueuedWork, Stream
+from .streams import QueuedWork, Stream, followed
 
 # A batch has this long for each byte, on top of the engine's timeout.
 _SECONDS_PER_BYTE = 1e-9
@@ -33,8 +33,9 @@ _Unregistered = dict[Device, list[tuple[int, int, int, int]]]
 class AddressSpace:
     """Any thread may call. It is closed with its last reference, or when the process exits."""
 
-    def __init__(self, listen: Address, *, may_overlap: bool, **options: Any) -> None:
-        """`options` are the engine's."""
+    def __init__(self, listen: Address, *, may_overlap: bool, protocol: str = "", **options: Any) -> None:
+        """`protocol` is Mooncake's, and `options` are the engine's."""
+        self._protocol = protocol
         engine = self._engine = Engine(listen=listen, **options).start()
         self.close = close_with(self, engine)
         self.port = parse_address(engine.address).port
@@ -89,7 +90,9 @@ class AddressSpace:
         if not unregistered and stream is None and not self._lowlevel.devices:
             return unregistered, None
         devices = [*unregistered, *map(device_of, filter(None, set(batch.own_regions)))]
-        return unregistered, QueuedWork(devices, stream) or None
+        return unregistered, QueuedWork(
+            devices if stream else followed({*devices}, self._protocol), stream
+        ) or None
 
     def _plan(self, remote: Remote, batch: AddressBatch) -> list[Prepared]:
         plans, transfers = batch.plans(remote.regions, remote.peer.name), self._lowlevel.transfers

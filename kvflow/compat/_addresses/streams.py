@@ -1,5 +1,6 @@
 """Waiting for the work that the caller has queued on devices."""
 
+import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,6 +20,24 @@ class Stream(NamedTuple):
 
 def cuda_stream(handle: int) -> Stream:
     return Stream(handle, "cuda", torch.cuda.current_device() if (torch := started_torch()) else 0)
+
+
+def followed(devices: Iterable[Device], protocol: str = "") -> list[Device]:
+    """Those of `devices` whose current stream a transfer comes after, if its caller names none.
+
+    The originals wait for no stream. Engines rely on that: a background thread waits for its own event, and
+    then sends while the model runs on the default stream. Any other stream has only the caller's own work.
+    """
+    in_background = threading.current_thread() is not threading.main_thread()
+    return [
+        device
+        for device in devices
+        if device.on_host
+        or not in_background
+        # Mooncake's TCP transport copies with cudaMemcpy, which does wait for the default stream.
+        or (protocol, device.kind) == ("tcp", "cuda")
+        or not ACCELERATORS[device.kind].on_default_stream(device.index)
+    ]
 
 
 class QueuedWork:

@@ -1,6 +1,6 @@
 """LLM-DataDist's cache-manager interface, on kvflow."""
 
-from .._failures import unsupported as _unsupported
+from .._absent import absent_names as _absent_names
 from ._caches import Cache, CacheDesc, DataType, KvCache, MemInfo, Memtype, Placement
 from ._collective import RegisterMemStatus
 from ._config import LLMClusterInfo, LlmConfig, LLMRole
@@ -12,9 +12,7 @@ from ._status import LLMException, LLMStatusCode, Status
 from ._transfer_configs import TransferConfig, TransferWithCacheKeyConfig
 
 LLMConfig = LlmConfig
-KvCacheManager = _unsupported("KvCacheManager", _OLD_INTERFACE)
-Tensor = _unsupported("Tensor", _OLD_INTERFACE)
-TensorDesc = _unsupported("TensorDesc", _OLD_INTERFACE)
+__getattr__ = _absent_names(__name__, {"KvCacheManager|Tensor|TensorDesc": _OLD_INTERFACE})
 
 __all__ = [
     "BlocksCacheKey",
@@ -25,7 +23,6 @@ __all__ = [
     "CacheTask",
     "DataType",
     "KvCache",
-    "KvCacheManager",
     "LLMClusterInfo",
     "LLMConfig",
     "LLMDataDist",
@@ -39,8 +36,6 @@ __all__ = [
     "Placement",
     "RegisterMemStatus",
     "Status",
-    "Tensor",
-    "TensorDesc",
     "TransferConfig",
     "TransferWithCacheKeyConfig",
 ]

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from enum import Enum
 
 from ..._util.tasks import Tasks
+from ..._util.threads import in_thread
 from ..._util.time import deadline
 from ...control.address import Address
 from ...control.listener import Listener
 from ...engine.lowlevel import LowLevel, Query
 from ...engine.peer import Peer
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
+from .._endpoints import confined
 from .._failures import log
 from ._links import ClusterLinks
 from ._rank_table import rank_addresses
@@ -57,7 +59,7 @@ class Communicators:
         lower = {cluster: addresses[rank] for cluster, rank in ranks.items() if rank < own}
         higher = [cluster for cluster, rank in ranks.items() if rank > own]
         if higher:
-            await self._listen(addresses[own])
+            await self._listen(await in_thread("kvflow-resolve", lambda: confined(addresses[own])))
         comm_id, joined = next(self._ids), dict[int, Peer]()
         joining = self._tasks.start(self._join(name, lower, higher, joined))
         self._comms[comm_id] = _Communicator({*lower, *higher}, joined, joining)

@@ -3,9 +3,9 @@
 import atexit
 import threading
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NoReturn
+from typing import ClassVar
 
-from .._failures import unsupported
+from .._absent import absent_members
 from ._checks import INT32, UINT32, UINT64, each_typed, integer, require, typed
 from ._cluster import LocalCluster
 from ._collective import RegisterMemStatus
@@ -50,9 +50,7 @@ class LLMDataDist:
             raise RuntimeError("this LLMDataDist is not initialized; call init() first")
         return self._manager
 
-    @property
-    def kv_cache_manager(self) -> NoReturn:
-        unsupported("kv_cache_manager", OLD_INTERFACE)()
+    __getattr__ = absent_members({"kv_cache_manager": OLD_INTERFACE})
 
     @property
     def _cluster(self) -> LocalCluster:

@@ -11,6 +11,7 @@ from ...control.address import Address, nominal_address, parse_address
 from ...engine.lowlevel import LowLevel
 from ...engine.peer import Peer
 from ...errors import DeadlineError, InvalidArgumentError, KVFlowError, PeerLostError
+from .._endpoints import dialed
 from .._failures import code_for, log
 from ._status import LLMException, LLMStatusCode
 
@@ -52,7 +53,7 @@ class ClusterLinks:
 
     async def link(self, cluster_id: int, address: Address, timeout: float) -> Peer:
         before = self._engine.peers.values()
-        peer = await self._engine.link(address, timeout=timeout)
+        peer = await self._engine.link(await dialed(self._lowlevel, address), timeout=timeout)
         if peer.name != engine_name(cluster_id):
             if peer not in before:
                 await self._engine.unlink(peer, force=True)

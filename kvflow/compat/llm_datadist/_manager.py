@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ...errors import KVFlowError
 from ...memory.handles import Cache as Handle
-from .._failures import unsupported
+from .._absent import absent_members
 from ._caches import UNREGISTERED, Cache, CacheDesc, Placement, addresses_for, check_layout
 from ._checks import INT64, UINT32, UINT64, each_typed, integer, integers, layer_range, require, typed
 from ._cluster import LocalCluster
@@ -25,7 +25,8 @@ _Rows = dict[KeyId, int]  # The row that each of a cache's keys names.
 class CacheManager:
     """`LLMDataDist.cache_manager`. The rules and errors of `LLMDataDist` apply.
 
-    A pull, push, copy or swap comes after the thread's current stream, and returns once the bytes are there.
+    A pull, push, copy or swap returns once the bytes are there. It comes after the thread's current stream,
+    unless that is the default one and the thread is not the main one.
     Leave its memory alone until then. After an error or Ctrl-C the destination may be partly written, but
     nothing more is written in this process. For the other end of a push, see docs/guarantees.md.
 
@@ -234,7 +235,7 @@ class CacheManager:
         with self._registered(src_cache) as src, self._registered(dst_cache) as dst:
             TransferPlan(Tensors(src), Tensors(dst)).blocks(src_ids, dst_ids).run(self._cluster.lowlevel)
 
-    remap_registered_memory = unsupported("remap_registered_memory", "register the repaired memory again")
+    __getattr__ = absent_members({"remap_registered_memory": "register the repaired memory again"})
 
     def _tensors(self, cache: Cache, what: str, *, paged: bool, numbers: range | None = None) -> Tensors:
         return Tensors(self._caches.handle_of(_of_kind(cache, what, paged=paged)), numbers)

@@ -6,6 +6,7 @@ from ..._util.switches import is_on
 from ..._util.text import unquoted
 from ...control.address import Address, parse_address
 from ...errors import InvalidArgumentError
+from .._endpoints import confined
 from .._failures import log
 from .._objects import binary_nbytes
 from .._protocols import transports_for
@@ -38,7 +39,7 @@ class Options:
 
 
 def listen_address(options: dict[str, str]) -> Address | None:
-    return parse_address(text) if (text := options.get("llm.listenIpInfo")) else None
+    return confined(parse_address(text)) if (text := options.get("llm.listenIpInfo")) else None
 
 
 def _number(options: dict[str, str], key: str) -> int | None:

@@ -12,6 +12,7 @@ from ...engine.lowlevel import LowLevel, Pattern, Plan, block_ids, device_of, ge
 from ...errors import InvalidArgumentError
 from ...memory.handles import Cache as Handle
 from ...memory.planner import check_aliases
+from .._addresses.streams import followed
 
 
 class Tensors:
@@ -76,7 +77,7 @@ class TransferPlan:
         """Move the bytes on this thread. `timeout` begins once its current streams have done their work."""
         transfers, src, dst = lowlevel.transfers, self._src.cache, self._dst.cache
         prepared = transfers.planned(src, self._src_plan, dst, self._dst_plan)
-        if after_streams and (events := record_events({device_of(src), device_of(dst)}, None)):
+        if after_streams and (events := record_events(followed({device_of(src), device_of(dst)}), None)):
             transfers.wait_for_streams_blocking(prepared, events)
         transfers.run_blocking(prepared, timeout)
 

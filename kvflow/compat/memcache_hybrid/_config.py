@@ -12,8 +12,9 @@ from ..._util.switches import is_on
 from ..._util.text import unquoted
 from ...blocking.shared_disk import SharedDisk
 from ...errors import InvalidArgumentError
+from .._absent import refuse
 from .._disks import disk_at
-from .._failures import log, unsupported
+from .._failures import log
 from .._objects import not_followed
 
 Text = builtins.str  # The configurations have a method named `str`.
@@ -144,7 +145,7 @@ _REFUSED = {
 def refuse_unsupported(config: LocalConfig | MetaConfig) -> None:
     for name, why in _REFUSED.values():
         if is_on(getattr(config, name, None), name):
-            unsupported(name, why)()
+            refuse(name, why)
 
 
 def from_file(kind: type[C], variable: str) -> C | None:
@@ -154,7 +155,7 @@ def from_file(kind: type[C], variable: str) -> C | None:
     config, lines = kind(), _read(path, variable)
     for line, (_, why) in _REFUSED.items():
         if is_on(lines.get(_PREFIX + line), f"{path}: {_PREFIX}{line}"):
-            unsupported(_PREFIX + line, why)()
+            refuse(_PREFIX + line, why)
     for line, name in _FIELDS.items():
         if hasattr(config, name) and (text := lines.get(line)) is not None:
             try:

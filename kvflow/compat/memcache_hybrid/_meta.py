@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from ...errors import KVFlowError
 from ...registry import Registry
-from .._endpoints import endpoint_of
+from .._endpoints import confined, endpoint_of
 from .._failures import on_error
 from ._config import MetaConfig, from_file, refuse_unsupported
 
@@ -37,5 +37,5 @@ async def _serve(url: str) -> None:
     if threading.current_thread() is threading.main_thread():
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    async with Registry(endpoint_of(url, default_port=None)):
+    async with Registry(confined(endpoint_of(url, default_port=None))):
         await stopped.wait()

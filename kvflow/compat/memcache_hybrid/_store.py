@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import enum
+import functools
 import ipaddress
 import re
 from collections.abc import Callable, Sequence
@@ -12,67 +12,26 @@ from typing import Any
 from ... import blocking
 from ...control.address import Address, host_towards
 from ...control.interfaces import interface_hosts
-from ...errors import ClosedError, InvalidArgumentError, KVFlowError
-from ...store.catalogue import OutOfTouchError
-from .._endpoints import dialable, endpoint_of, listening_address
-from .._failures import Codes, code_for, on_error, unsupported
-from .._objects import (
-    Conventions,
-    Keys,
-    Lists,
-    ObjectStore,
-    Pieces,
-    PutOptions,
-    StoreClient,
-    Views,
-    binary_nbytes,
-    first_failure,
-    names_of,
-    not_followed,
-    views_of,
-)
+from ...errors import InvalidArgumentError, KVFlowError
+from ...store.catalogue import PutOptions
+from .._absent import absent_members
+from .._addresses.values import Lists, Pieces
+from .._endpoints import confined, endpoint_of, listening_address, registry_url
+from .._failures import code_for, on_error
+from .._objects import Keys, Views, binary_nbytes, first_failure, names_of, not_followed, views_of
 from .._protocols import protocol_of, store_transports_for
 from ._config import LocalConfig, LocalFile, disk_of, from_file, refuse_unsupported
+from ._conventions import ERROR, ERRORS, G2H, GETS, H2G, INVALID, PUTS, BmCopyType, checked_names
+from ._global_addresses import ENTRY
+from ._layerwise import LayerwiseStore
 
-_ERROR, _INVALID = -1, -3000
-_ERRORS: Codes[int] = {
-    KVFlowError: _ERROR,
-    InvalidArgumentError: _INVALID,
-    ClosedError: -3019,
-    OutOfTouchError: -3017,
-}
-_CONVENTIONS = Conventions(
-    errors=_ERRORS,
-    full=-3013,
-    missing=-3102,
-    not_loaded=_ERROR,
-    wrong_size=_ERROR,
-    leased=-3104,
-    takes_smaller=False,
-    stores_empty=True,
-)
-_MAX_KEYS, _MAX_KEY_NBYTES, _MAX_PIECES, _MAX_REPLICAS = 16384, 256, 255, 8
+_MAX_PIECES, _MAX_REPLICAS = 255, 8
 _DRAM = 1
 _PROTOCOLS = (
     *("host_rdma", "host_tcp", "host_shm", "host_urma"),
     *("device_rdma", "device_sdma", "device_urma", "device_uboe"),
 )
 _NETMASK = re.compile(r"(?<=[\d\]])/\d+")
-_NO_GLOBAL_ADDRESSES = "values have no global address; use batch_put_from_layers and batch_get_into_layers"
-_NO_MOVES = "each node moves values between its memory and its disk by itself"
-
-
-class BmCopyType(enum.IntEnum):
-    L2G = 0
-    G2L = 1
-    G2H = 2
-    H2G = 3
-    AUTO = 9
-
-
-L2G, G2L, G2H, H2G, AUTO = BmCopyType
-# Where memory lies is found from its address, so only the direction counts.
-_PUTS, _GETS = (L2G, H2G, AUTO), (G2L, G2H, AUTO)
 
 
 @dataclass(slots=True)
@@ -82,8 +41,8 @@ class ReplicateConfig:
 
 
 class KeyInfo:
-    def __init__(self, sizes: dict[int, int]) -> None:
-        self._sizes = sizes
+    def __init__(self, sizes: dict[int, int], address: Callable[[], int]) -> None:
+        self._sizes, self._address = sizes, address
 
     def __repr__(self) -> str:
         return f"KeyInfo(size={self.size()}, loc_list={self.loc_list()})"
@@ -98,27 +57,29 @@ class KeyInfo:
     def type_list(self) -> list[int]:
         return [_DRAM] * len(self._sizes)
 
-    gva_list = unsupported("gva_list", _NO_GLOBAL_ADDRESSES)
+    def gva_list(self) -> list[int]:
+        """The value's global address, once for each copy. Take a lease on the key before using it."""
+        return [address] * len(self._sizes) if self._sizes and (address := self._address()) else []
 
 
-class DistributedObjectStore(ObjectStore):
+class DistributedObjectStore(LayerwiseStore):
     """Calls give 0 or a negative code, and the cause of a failure is logged. Any thread may call.
 
     Leave a call's buffers alone until it returns. A get that fails may leave them partly written.
     """
 
     def __init__(self) -> None:
-        self._client = StoreClient(_CONVENTIONS)
+        super().__init__()
         self._config: LocalConfig | None = None
 
-    @on_error("setup", _ERRORS)
+    @on_error("setup", ERRORS)
     def setup(self, config: LocalConfig) -> int:
         refuse_unsupported(config)
         _engine_for(config, _capacity_of(config))  # It checks its arguments, and starts nothing.
         self._config = copy.copy(config)
         return 0
 
-    @on_error("init", _ERRORS)
+    @on_error("init", ERRORS)
     def init(self, device_id: int = 0, init_bm: bool = True) -> int:
         """Join the store, and with `init_bm` give it memory. Without `setup`, read MMC_LOCAL_CONFIG_PATH."""
         with self._client.changing:
@@ -128,6 +89,7 @@ class DistributedObjectStore(ObjectStore):
                 capacity = _capacity_of(config) if init_bm else 0
                 disk = disk_of(config) if capacity else None
                 self._client.join(_engine_for(config, capacity), "memcache", capacity, disk)
+                self._client.announce([str(self.get_local_service_id())] if capacity else [])
         return 0
 
     def get_local_service_id(self) -> int:
@@ -137,15 +99,15 @@ class DistributedObjectStore(ObjectStore):
         return self._client.unregister(buffer_ptr)
 
     def put(self, key: str, buf: Any, replicateConfig: ReplicateConfig | None = None) -> int:
-        return self._put([key], views_of([buf]), H2G, replicateConfig, _ERROR)[0]
+        return self._put([key], views_of([buf]), H2G, replicateConfig, ERROR)[0]
 
     def put_batch(
         self, keys: Keys, values: Sequence[Any], replicateConfig: ReplicateConfig | None = None
     ) -> int:
         views = views_of(values)
         if len(keys) != len(views):
-            return _refused("a put", "the lists of keys and values differ in length", _INVALID, 1)[0]
-        return first_failure(self._put(keys, views, H2G, replicateConfig, _INVALID))
+            return _refused("a put", "the lists of keys and values differ in length", INVALID, 1)[0]
+        return first_failure(self._put(keys, views, H2G, replicateConfig, INVALID))
 
     def put_from(
         self,
@@ -165,7 +127,7 @@ class DistributedObjectStore(ObjectStore):
         direct: int = H2G,
         replicateConfig: ReplicateConfig | None = None,
     ) -> list[int]:
-        return self._put(keys, Pieces.flat(buffer_ptrs, sizes), direct, replicateConfig, _ERROR)
+        return self._put(keys, Pieces.flat(buffer_ptrs, sizes), direct, replicateConfig, ERROR)
 
     def put_from_layers(
         self,
@@ -185,7 +147,7 @@ class DistributedObjectStore(ObjectStore):
         direct: int = H2G,
         replicateConfig: ReplicateConfig | None = None,
     ) -> list[int]:
-        return self._put(keys, Pieces(buffer_ptrs, sizes), direct, replicateConfig, _INVALID)
+        return self._put(keys, Pieces(buffer_ptrs, sizes), direct, replicateConfig, INVALID)
 
     def get_into(self, key: str, buffer_ptr: int, size: int, direct: int = G2H) -> int:
         return self.batch_get_into([key], [buffer_ptr], [size], direct)[0]
@@ -193,7 +155,7 @@ class DistributedObjectStore(ObjectStore):
     def batch_get_into(
         self, keys: Keys, buffer_ptrs: Sequence[int], sizes: Sequence[int], direct: int = G2H
     ) -> list[int]:
-        return self._get(keys, Pieces.flat(buffer_ptrs, sizes), direct, _ERROR)
+        return self._get(keys, Pieces.flat(buffer_ptrs, sizes), direct, ERROR)
 
     def get_into_layers(
         self, key: str, buffer_ptrs: Sequence[int], sizes: Sequence[int], direct: int = G2H
@@ -203,7 +165,7 @@ class DistributedObjectStore(ObjectStore):
     def batch_get_into_layers(
         self, keys: Keys, buffer_ptrs: Lists, sizes: Lists, direct: int = G2H
     ) -> list[int]:
-        return self._get(keys, Pieces(buffer_ptrs, sizes), direct, _INVALID)
+        return self._get(keys, Pieces(buffer_ptrs, sizes), direct, INVALID)
 
     def is_exist(self, key: str) -> int:
         return self.batch_is_exist([key])[0]
@@ -215,7 +177,16 @@ class DistributedObjectStore(ObjectStore):
         return self.batch_get_key_info([key], flag)[0]
 
     def batch_get_key_info(self, keys: Keys, flag: int = 1) -> list[KeyInfo]:
-        return list(map(KeyInfo, self._client.holders(keys)))
+        holders, keys = self._client.holders(keys), list(keys)
+
+        @functools.cache  # Giving out addresses writes to the store, and most callers want only the sizes.
+        def addresses() -> list[int]:
+            return self._addresses.assign(names_of(keys), [max(each.values(), default=0) for each in holders])
+
+        def address(row: int) -> int:
+            return addresses()[row]
+
+        return [KeyInfo(sizes, functools.partial(address, row)) for row, sizes in enumerate(holders)]
 
     def remove(self, key: str) -> int:
         return self.remove_batch([key])[0]
@@ -224,16 +195,12 @@ class DistributedObjectStore(ObjectStore):
         return _checked("a removal", keys, self._client.remove)
 
     def remove_all(self) -> int:
-        return min(self._client.remove_where(lambda _: True), 0)
+        # Leases and writes that are under way still need their addresses.
+        return min(self._client.remove_where(lambda name: not name.startswith(ENTRY)), 0)
 
-    batch_alloc = unsupported("batch_alloc", _NO_GLOBAL_ADDRESSES)
-    batch_copy = unsupported("batch_copy", _NO_GLOBAL_ADDRESSES)
-    batch_copy_layers = unsupported("batch_copy_layers", _NO_GLOBAL_ADDRESSES)
-    batch_write_finish = unsupported("batch_write_finish", _NO_GLOBAL_ADDRESSES)
-    batch_add_lease = unsupported("batch_add_lease", _NO_GLOBAL_ADDRESSES)
-    batch_remove_lease = unsupported("batch_remove_lease", _NO_GLOBAL_ADDRESSES)
-    prefetch = unsupported("prefetch", _NO_MOVES)
-    evict = unsupported("evict", _NO_MOVES)
+    __getattr__ = absent_members(
+        {"prefetch|evict": "each node moves values between its memory and its disk by itself"}
+    )
 
     def _put(
         self,
@@ -244,19 +211,16 @@ class DistributedObjectStore(ObjectStore):
         refusal: int,
     ) -> list[int]:
         config = config or ReplicateConfig()
-        mistake = _mistake(keys, values, direct, _PUTS)
+        mistake = _mistake(keys, values, direct, PUTS)
         if not 0 < config.replicaNum <= _MAX_REPLICAS or len(config.preferredLocalServiceIDs) > _MAX_REPLICAS:
             mistake = f"a value has 1 to {_MAX_REPLICAS} replicas, which {config} does not fit"
         if mistake:
             return _refused("a put", mistake, refusal, len(keys))
-        if config.preferredLocalServiceIDs:
-            not_followed("preferredLocalServiceIDs")
-        return _checked(
-            "a put", keys, lambda names: self._client.put(names, values, PutOptions(config.replicaNum))
-        )
+        options = PutOptions(config.replicaNum, preferred=list(map(str, config.preferredLocalServiceIDs)))
+        return _checked("a put", keys, lambda names: self._client.put(names, values, options))
 
     def _get(self, keys: Keys, into: Pieces, direct: int, refusal: int) -> list[int]:
-        if mistake := _mistake(keys, into, direct, _GETS):
+        if mistake := _mistake(keys, into, direct, GETS):
             return _refused("a get", mistake, refusal, len(keys))
         return [
             min(got, 0) for got in _checked("a get", keys, lambda names: self._client.get_into(names, into))
@@ -264,15 +228,11 @@ class DistributedObjectStore(ObjectStore):
 
 
 def _checked(call: str, keys: Keys, work: Callable[[list[bytes]], list[int]]) -> list[int]:
-    if len(keys) > _MAX_KEYS:
-        # For each key: the original's one code would leave the rest unanswered in a `zip`.
-        return _refused(call, f"a call takes at most {_MAX_KEYS:,} keys", _INVALID, len(keys))
     try:
-        names = names_of(keys)
-        if not all(0 < len(name) <= _MAX_KEY_NBYTES for name in names):
-            raise InvalidArgumentError(f"a key has 1 to {_MAX_KEY_NBYTES} bytes")
+        names = checked_names(keys)
     except InvalidArgumentError as error:
-        return [code_for(call, error, _ERRORS)] * len(keys)
+        # For each key: the original's one code would leave the rest unanswered in a `zip`.
+        return [code_for(call, error, ERRORS)] * len(keys)
     return work(names)
 
 
@@ -301,9 +261,10 @@ def _capacity_of(config: LocalConfig) -> int:
 def _engine_for(config: LocalConfig, capacity: int) -> blocking.Engine:
     if protocol_of(config.protocol) not in _PROTOCOLS:
         raise InvalidArgumentError(f"protocol must be one of {_PROTOCOLS}, not {config.protocol!r}")
-    registry = dialable(config.meta_service_url)
+    registry = registry_url(config.meta_service_url)
+    listen = listening_address(_hcom_address(config.hcom_url), registry) if capacity else None
     return blocking.Engine(
-        listen=listening_address(_hcom_address(config.hcom_url), registry) if capacity else None,
+        listen=listen and confined(listen, registry),
         registry=registry,
         transports=store_transports_for(config.protocol),
         timeout=config.client_timeout_seconds,

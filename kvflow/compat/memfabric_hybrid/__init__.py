@@ -1,9 +1,10 @@
 """`memfabric_hybrid`: MemFabric's transfer engine and its control collectives."""
 
-from types import ModuleType as _ModuleType
-from typing import NoReturn as _NoReturn
+from typing import Any as _Any
 
-from .._failures import unsupported as _unsupported
+from .._absent import absent_names as _absent_names
+from .._absent import refuse as _refuse
+from .._imports import original_of as _original_of
 from . import shm
 from ._config_store import create_config_store
 from ._engine import TransDataOpType, TransferEngine, TransferOpcode
@@ -13,16 +14,11 @@ __all__ = [
     "TransDataOpType",
     "TransferEngine",
     "TransferOpcode",
-    "bm",
     "create_config_store",
     "get_and_clear_last_err_msg",
-    "get_include_path",
     "get_last_err_msg",
-    "get_lib_path",
     "initialize",
-    "offload",
     "set_conf_store_tls",
-    "set_conf_store_tls_key",
     "set_extern_logger",
     "set_log_level",
     "shm",
@@ -30,38 +26,40 @@ __all__ = [
 ]
 
 _NO_TLS = "peers prove KVFLOW_SECRET to each other instead, and nothing is encrypted"
-_NO_C_API = "it has no C interface"
+_NEEDS_THE_ORIGINAL = "it comes from MemFabric itself; install that, and call kvflow.compat.install()"
+_FROM_THE_ORIGINAL = ("bm", "offload", "get_include_path", "get_lib_path")
+_absent = _absent_names(
+    __name__, {"|".join(_FROM_THE_ORIGINAL): _NEEDS_THE_ORIGINAL, "set_conf_store_tls_key": _NO_TLS}
+)
+
+
+def __getattr__(name: str) -> _Any:
+    if name in _FROM_THE_ORIGINAL and (original := _original_of("memfabric_hybrid")):
+        return getattr(original, name)
+    return _absent(name)
 
 
 def initialize(flags: int = 0) -> int:
     """kvflow has no state of the whole process to set up."""
-    return 0
+    return _tell_the_original("initialize", flags)
 
 
 def uninitialize() -> None:
     """Each engine and each `shm` handle is closed by its own call."""
+    _tell_the_original("uninitialize")
 
 
 def set_conf_store_tls(enable: bool, tls_info: str) -> int:
     """Only turning it off is supported."""
     if enable:
-        _unsupported("TLS for the config store", _NO_TLS)()
-    return 0
+        _refuse("TLS for the config store", _NO_TLS)
+    return _tell_the_original("set_conf_store_tls", enable, tls_info)
 
 
-set_conf_store_tls_key = _unsupported("set_conf_store_tls_key", _NO_TLS)
-get_include_path = _unsupported("get_include_path", _NO_C_API)
-get_lib_path = _unsupported("get_lib_path", _NO_C_API)
-
-
-class _Absent(_ModuleType):
-    """Can be imported, as programs do at their top, and says so when it is used."""
-
-    def __getattr__(self, name: str) -> _NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        _unsupported(f"{self.__name__}.{name}", self.__doc__ or "")()
-
-
-bm = _Absent("memfabric_hybrid.bm", "it has no global address space; use kvflow.Store")
-offload = _Absent("memfabric_hybrid.offload", "it has no device kernels; use Engine.copy_blocks")
+def _tell_the_original(call: str, *args: object) -> int:
+    """An installed original's `bm` and `offload` depend on its own state of the process."""
+    try:
+        function = getattr(_original_of("memfabric_hybrid"), call, None)
+    except Exception:  # The layer works without it, and asking for `bm` or `offload` raises this again.
+        return 0
+    return (function and function(*args)) or 0

@@ -5,7 +5,7 @@ import threading
 from ...blocking.threaded import Threaded
 from ...control.address import Address
 from ...registry import Registry
-from .._endpoints import endpoint_of
+from .._endpoints import confined, endpoint_of
 from ._reports import reports_errors
 
 _lock = threading.Lock()
@@ -24,7 +24,7 @@ def open_store(address: Address) -> bool:
     with _lock:
         if address in _stores:
             return False
-        _stores[address] = Threaded(Registry(address)).start()
+        _stores[address] = Threaded(Registry(confined(address))).start()
         return True
 
 

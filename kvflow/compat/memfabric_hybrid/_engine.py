@@ -8,11 +8,11 @@ from ...control.address import Address, nominal_address
 from ...engine.lowlevel import AddressBatch
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from ...registry.routes import RegistryRoute, best_route
+from .._absent import absent_members
 from .._addresses.memory import unsigned
 from .._addresses.space import AddressEngine, AddressSpace
 from .._addresses.streams import Stream
-from .._endpoints import endpoint_of
-from .._failures import unsupported
+from .._endpoints import confined, endpoint_of, may_serve_other_hosts
 from .._protocols import transports_for
 from ._reports import failed, reports_errors
 
@@ -168,8 +168,8 @@ class TransferEngine(AddressEngine):
     ) -> int:
         return self._transfer(dest_session, buffers, peer_buffers, lengths, write=False, stream=stream)
 
-    batch_transfer_write_with_quant = unsupported(
-        "batch_transfer_write_with_quant", "it moves bytes unchanged; quantise them first"
+    __getattr__ = absent_members(
+        {"batch_transfer_write_with_quant": "it moves bytes unchanged; quantise them first"}
     )
 
     def _transfer(
@@ -195,11 +195,13 @@ def _session_address(session_id: str, store_url: str) -> Address:
     """In MemFabric a session id is only a label, so programs for several hosts leave it at loopback."""
     address = endpoint_of(session_id)
     route = RegistryRoute()
-    if address.loopback:
+    if address.loopback or not may_serve_other_hosts():
         # The engine itself never dials the store, so its URL need not be usable.
         with contextlib.suppress(InvalidArgumentError, PeerLostError):
             route = best_route((endpoint_of(store_url),))
-    if route.leaves_host:
+    if not route.leaves_host:
+        return confined(address)
+    if address.loopback:
         raise InvalidArgumentError(
             f"the config store is on another host, and no other host can reach {address}, which is "
             f"loopback; peers dial the session_id, so make it {address._replace(host=route.source)}"

@@ -14,7 +14,7 @@ from ...errors import PeerLostError
 from ...group import Group
 from ...group.messages import MAX_RANKS
 from ...registry import View, membership_of
-from .._endpoints import dialable, may_serve_other_hosts
+from .._endpoints import may_serve_other_hosts, registry_url
 
 _LEASE = 10
 
@@ -27,12 +27,12 @@ class Rendezvous:
     def __init__(self, store: Address, number: int, rank: int, size: int) -> None:
         self._size = whole_number(size, "rank_size", 1, MAX_RANKS)
         self._rank = whole_number(rank, "rank_id", 0, size - 1)
-        self._store = store
+        self._store, self._url = store, registry_url(f"tcp://{store}")
         self._prefix = f"memfabric/shm/{number}/"
         self._stack = contextlib.AsyncExitStack()
 
     async def start(self, *, timeout: float | None = None) -> Self:
-        member = membership_of(dialable(f"tcp://{self._store}"), secret_of(None), _LEASE)
+        member = membership_of(self._url, secret_of(None), _LEASE)
         listed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
         def changed(view: View) -> None:
@@ -66,7 +66,9 @@ class Rendezvous:
     async def _free_port(self) -> contextlib.AbstractContextManager[str]:
         """On the interface that leads to the store, or on all if the store listens on all of this host's."""
         try:
-            family, where = min(await resolve(self._store), key=lambda found: found[0] != socket.AF_INET)
+            family, where = min(
+                await resolve(parse_address(self._url)), key=lambda found: found[0] != socket.AF_INET
+            )
             host = host_towards(Address(*where[:2]))
             # A wildcard or this host's own name resolves to loopback, which other hosts cannot reach.
             if Address(host, 0).loopback and not self._store.loopback and may_serve_other_hosts():

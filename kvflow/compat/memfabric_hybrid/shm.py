@@ -8,8 +8,8 @@ from ...blocking.threaded import Threaded, unwrap
 from ...control.address import Address
 from ...errors import ClosedError, InvalidArgumentError, KVFlowError
 from ...group.messages import MAX_RANKS
+from .._absent import absent_members
 from .._endpoints import endpoint_of
-from .._failures import unsupported
 from ._config_store import close_store, open_store
 from ._rendezvous import Rendezvous
 from ._reports import failed, reports_errors
@@ -90,10 +90,9 @@ class ShareMemory:
         self._rendezvous.close()
         return 0
 
-    gva = property(unsupported("gva", _NO_MEMORY))
-    set_context = unsupported("set_context", _NO_MEMORY)
-    topology_can_reach = unsupported("topology_can_reach", _NO_MEMORY)
-    query_support_data_operation = unsupported("query_support_data_operation", _NO_MEMORY)
+    __getattr__ = absent_members(
+        {"gva|set_context|topology_can_reach|query_support_data_operation": _NO_MEMORY}
+    )
 
 
 @reports_errors("shm.initialize")

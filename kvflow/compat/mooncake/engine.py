@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ from ...blocking import Call
 from ...control.address import nominal_address
 from ...engine.lowlevel import AddressBatch
 from ...errors import ClosedError, DeadlineError, InvalidArgumentError, KVFlowError, NotFoundError
+from .._absent import absent_members, absent_names
 from .._addresses.memory import OverlapError, check_host, unsigned
 from .._addresses.space import AddressEngine, AddressSpace
 from .._addresses.streams import cuda_stream
-from .._endpoints import endpoint_of, without_device
-from .._failures import Codes, code_for, on_error, unsupported
+from .._endpoints import confined, endpoint_of, without_device
+from .._failures import Codes, code_for, on_error
 from .._protocols import preferring_rdma, transports_for
-from ._settings import chosen_protocol, member_address, metadata_registry, rdma_devices_for, transfer_timeout
+from ._settings import chosen_protocol, member_address, metadata_registry, rdma_options, transfer_timeout
 
 __all__ = ["InnerTransferEngine", "Read", "TransferEngine", "TransferNotify", "TransferOpcode", "Write"]
 
@@ -89,17 +91,16 @@ class TransferEngine(AddressEngine):
         if self._opened:
             raise InvalidArgumentError("this engine is initialized already")
         protocol = chosen_protocol(protocol)
-        options: dict[str, Any] = {"transports": transports_for(protocol), "timeout": transfer_timeout()}
+        options: dict[str, Any] = {"protocol": protocol, "timeout": transfer_timeout()}
         if (registry := metadata_registry(metadata_server, metadata_type)) is None:
-            listen = endpoint_of(local_hostname)._replace(port=0)  # The original also picks its own port.
+            # The original also picks its own port.
+            listen = confined(endpoint_of(local_hostname)._replace(port=0))
             options["advertise"] = nominal_address(listen)
         else:
-            listen = member_address(local_hostname, registry)
+            listen = confined(member_address(local_hostname, registry), registry)
             options |= {"name": without_device(local_hostname), "registry": registry}
-        self._opened = preferring_rdma(
-            rdma_devices_for(protocol, device_name),
-            lambda rdma: AddressSpace(listen, may_overlap=False, rdma=rdma, **options),
-        )
+        start = functools.partial(AddressSpace, listen, may_overlap=False, **options)
+        self._opened = preferring_rdma(transports_for(protocol), rdma_options(protocol, device_name), start)
         return 0
 
     def get_engine(self) -> InnerTransferEngine | None:
@@ -341,8 +342,12 @@ class TransferEngine(AddressEngine):
         """Does nothing, as in the original's builds without EFA."""
         return 0
 
-    get_engine_ptr = unsupported("get_engine_ptr", "there is no C++ engine of Mooncake's to point to")
-    get_local_topology = unsupported("get_local_topology", "it chooses RDMA devices by itself")
+    __getattr__ = absent_members(
+        {
+            "get_engine_ptr": "there is no C++ engine of Mooncake's to point to",
+            "get_local_topology": "it chooses RDMA devices by itself",
+        }
+    )
 
     def _on_cuda(
         self,
@@ -387,6 +392,10 @@ def _text(value: str | bytes) -> str:
 
 
 _NO_RPC = "its coroutine RPC is not part of the Transfer Engine; use kvflow.Engine.send"
-RpcInterface = CoroRPCInterface = unsupported("RpcInterface", _NO_RPC)
-create_rpc_client = unsupported("create_rpc_client", _NO_RPC)
-create_rpc_server = unsupported("create_rpc_server", _NO_RPC)
+__getattr__ = absent_names(
+    __name__,
+    {
+        "(CoroRPC|Rpc)Interface|create_rpc_(client|server)": _NO_RPC,
+        "SharedSegment": "use kvflow.empty for memory that peers on one host can map",
+    },
+)

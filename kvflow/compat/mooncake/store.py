@@ -1,11 +1,9 @@
 """`mooncake.store`, on kvflow's store. `kvflow registry` takes the master's place."""
 
-import enum
-import math
+import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -14,46 +12,30 @@ from ... import blocking
 from ..._util.switches import is_on
 from ..._util.text import unquoted
 from ...blocking.shared_disk import SharedDisk
-from ...engine.rdma import RdmaOptions
-from ...errors import ClosedError, InvalidArgumentError, KVFlowError
-from ...store.catalogue import OutOfTouchError
+from ...control.address import parse_address
+from ...errors import InvalidArgumentError
+from ...store.catalogue import PutOptions
+from .._absent import absent_members, absent_names, refuse
+from .._addresses.values import Lists, Pieces
 from .._disks import disk_at
-from .._endpoints import dialable
-from .._failures import Codes, on_error, unsupported
-from .._objects import (
-    Conventions,
-    Keys,
-    Lists,
-    ObjectStore,
-    Pieces,
-    PutOptions,
-    StoreClient,
-    binary_nbytes,
-    first_failure,
-    not_followed,
-    views_of,
-)
+from .._endpoints import confined, registry_url, without_device
+from .._failures import on_error
+from .._objects import Keys, binary_nbytes, first_failure, not_followed, views_of
 from .._protocols import preferring_rdma, store_transports_for
-from ._settings import chosen_protocol, member_address, rdma_devices_for
+from ._allocator import MooncakeHostMemAllocator
+from ._conventions import ERRORS, ObjectDataType, ReplicateConfig, SoftPinAction, put_options
+from ._sessions import SessionStore
+from ._settings import chosen_protocol, member_address, rdma_options
 
-__all__ = ["BufferHandle", "MooncakeDistributedStore", "ObjectDataType", "ReplicateConfig", "SoftPinAction"]
+__all__ = [
+    "BufferHandle",
+    "MooncakeDistributedStore",
+    "MooncakeHostMemAllocator",
+    "ObjectDataType",
+    "ReplicateConfig",
+    "SoftPinAction",
+]
 
-_ERRORS: Codes[int] = {
-    KVFlowError: -800,
-    InvalidArgumentError: -600,
-    ClosedError: -600,
-    OutOfTouchError: -900,
-}
-_CONVENTIONS = Conventions(
-    errors=_ERRORS,
-    full=-200,
-    missing=-704,
-    not_loaded=-704,
-    wrong_size=-600,
-    leased=-706,
-    takes_smaller=True,
-    stores_empty=False,
-)
 _LEASE_SECONDS = 10
 _DEFAULTS = {
     "global_segment_size": 16 << 20,
@@ -72,47 +54,14 @@ _DISK_LIMITS = {
 }
 # As Mooncake's configuration files spell them.
 _SYNONYMS = {"master_server_address": "master_server_addr", "device_name": "rdma_devices"}
-_OTHER_FAMILIES = re.compile(
-    r"\w*(_tensor|_ranges|_session_|mount_|_task|replica_)\w*"
-    r"|setup_dummy|init_all|alloc_from_mem_pool|health_check|put_from_with_metadata"
-    r"|unmount_and_free_segment|get_offload_rpc_read_count"
-)
-
-
-class SoftPinAction(enum.IntEnum):
-    PRESERVE = 0
-    ENABLE = 1
-    DISABLE = 2
-
-
-class ObjectDataType(enum.IntEnum):
-    UNKNOWN = 0
-    KVCACHE = 1
-    TENSOR = 2
-    WEIGHT = 3
-    SAMPLE = 4
-    ACTIVATION = 5
-    GRADIENT = 6
-    OPTIMIZER_STATE = 7
-    METADATA = 8
-    GENERAL = 9
-
-
-@dataclass(slots=True)
-class ReplicateConfig:
-    """It has no `group_ids`: programs look for that field to learn whether groups are supported."""
-
-    replica_num: int = 1
-    with_hard_pin: bool = False
-    soft_pin_action: SoftPinAction = SoftPinAction.PRESERVE
-    soft_pin_ttl_ms: int | None = None
-    preferred_segment: str = ""
-    preferred_segments: list[str] = field(default_factory=list)
-    prefer_alloc_in_same_node: bool = False
-    data_type: ObjectDataType = ObjectDataType.UNKNOWN
-    dfs_replica_num: int = 0
-    nof_replica_num: int = 0
-    preferred_nof_segments: list[str] = field(default_factory=list)
+_ABSENT = {
+    r"\w*_tensor\w*|put_from_with_metadata": "values are bytes; use put_from and get_into",
+    r"\w*_ranges\w*": "use batch_get_session_start and batch_get_into_multi_buffer_ranges",
+    r"\w*(mount_|_task|replica_)\w*|unmount_and_free_segment": "members place and move values by themselves",
+    "setup_dummy|init_all|alloc_from_mem_pool": "there is no separate client process; use setup",
+    "health_check|get_offload_rpc_read_count": "see kvflow's metrics instead",
+}
+__getattr__ = absent_names(__name__, {"BufferPool": "any memory can be put from; use register_buffer"})
 
 
 class BufferHandle(bytearray):
@@ -125,51 +74,103 @@ class BufferHandle(bytearray):
         return len(self)
 
 
-class MooncakeDistributedStore(ObjectStore):
+def _also_from_a_dict(setup: Callable[..., int]) -> Callable[..., int]:
+    """It keeps the signature, in which vllm-ascend looks for the options that are supported."""
+
+    @functools.wraps(setup)
+    def either(self: object, *args: Any, **kwargs: Any) -> int:
+        if len(args) + len(kwargs) == 1 and kwargs.keys() <= {"config"}:
+            args, kwargs = (), _arguments_in(*args, **kwargs)
+        return setup(self, *args, **kwargs)
+
+    return either
+
+
+def _arguments_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(config, Mapping):
+        raise TypeError(f"setup takes one dict, or at least seven arguments, not {type(config).__name__}")
+    required = ("local_hostname", "metadata_server")
+    if lacking := [name for name in required if not config.get(name)]:
+        raise InvalidArgumentError(f"the configuration has no {lacking[0]}")
+    synonyms = {_SYNONYMS[name]: config[name] for name in _SYNONYMS if name in config}
+    given = {name: config[name] for name in (*required, *_DEFAULTS, *_OPTIONAL) if name in config}
+    return _DEFAULTS | synonyms | given
+
+
+class MooncakeDistributedStore(SessionStore):
     """Calls give 0, a count or a negative code, and the cause of a failure is logged. Any thread may call.
 
     Leave a call's buffers alone until it returns. A get that fails may leave them partly written.
     """
 
-    def __init__(self) -> None:
-        self._client = StoreClient(_CONVENTIONS)
+    _hostname = ""
 
-    def __getattr__(self, name: str) -> Any:
-        if _OTHER_FAMILIES.fullmatch(name):
-            return unsupported(name, "only the calls on bytes and on raw buffers are served")
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+    __getattr__ = absent_members(_ABSENT)
 
-    @on_error("setup", _ERRORS)
-    def setup(self, *args: Any, **kwargs: Any) -> int:
-        """Join the store. It takes one dict, `config`, or these:
+    @on_error("setup", ERRORS)
+    @_also_from_a_dict
+    def setup(
+        self,
+        local_hostname: str,
+        metadata_server: str,
+        global_segment_size: int | str,
+        local_buffer_size: int | str,
+        protocol: str,
+        rdma_devices: str,
+        master_server_addr: str,
+        engine: object = None,
+        enable_ssd_offload: bool = False,
+        ssd_offload_path: str = "",
+        tenant_id: str = "default",
+        enable_client_http_server: bool = False,
+        client_http_port: int = 9300,
+    ) -> int:
+        """Join the store. The arguments may also come as one dict, `config`."""
+        if is_on(enable_client_http_server, "enable_client_http_server"):
+            refuse("enable_client_http_server", "a member serves no HTTP")
+        capacity = binary_nbytes(global_segment_size, "global_segment_size")
+        registry, protocol = registry_url(master_server_addr), chosen_protocol(protocol)
+        named = member_address(local_hostname, registry) if capacity else None
+        listen, namespace = named and confined(named, registry), f"mooncake/{tenant_id or 'default'}"
+        offloads = is_on(enable_ssd_offload, "enable_ssd_offload")
+        if offloads and not capacity:
+            not_followed("enable_ssd_offload", "a member with no global_segment_size holds no values")
+        disk = _disk_for(ssd_offload_path) if offloads and capacity else None
 
-        local_hostname, metadata_server, global_segment_size, local_buffer_size, protocol, rdma_devices,
-        master_server_addr, engine=None, and the optional ones after it, such as tenant_id="default".
-        """
-        if len(args) + len(kwargs) == 1 and kwargs.keys() <= {"config"}:
-            args, kwargs = (), _arguments_in(*args, **kwargs)
+        def join(**transports: Any) -> None:
+            ours = blocking.Engine(listen=listen, registry=registry, **transports)
+            self._client.join(ours, namespace, capacity, disk, protocol)
+
         with self._client.changing:
-            self._join(*args, **kwargs)
+            if self._client.joined:
+                raise InvalidArgumentError("the store is set up already; close it first")
+            preferring_rdma(store_transports_for(protocol), rdma_options(protocol, rdma_devices), join)
+            self._hostname = self._client.address or local_hostname
+            if named and named != listen:
+                self._hostname = str(named._replace(port=parse_address(self._hostname).port))
+            self._client.announce(
+                [self._hostname, local_hostname, without_device(local_hostname)] if named else []
+            )
         return 0
 
     def get_hostname(self) -> str:
-        """Where this member listens. It is empty for one that holds no values, or is not set up."""
-        return self._client.address or ""
+        """This member's name as a `preferred_segment`: its host and its port. It is empty before `setup`."""
+        return self._hostname if self._client.joined else ""
 
     def unregister_buffer(self, buffer_ptr: int) -> int:
         return self._client.unregister(buffer_ptr)
 
     def put(self, key: str, value: Any, config: ReplicateConfig | None = None) -> int:
-        return self._client.put([key], views_of([value]), _options(config))[0]
+        return self._client.put([key], views_of([value]), put_options(config))[0]
 
     def put_parts(self, key: str, *parts: Any, config: ReplicateConfig | None = None) -> int:
         views = [memoryview(part) for part in parts]
         if not any(view.nbytes for view in views):
             return 0  # The original has nothing to do either.
-        return self._client.put([key], [views], _options(config))[0]
+        return self._client.put([key], [views], put_options(config))[0]
 
     def put_batch(self, keys: Keys, values: Sequence[Any], config: ReplicateConfig | None = None) -> int:
-        return self._put_batch(keys, values, _options(config))
+        return self._put_batch(keys, values, put_options(config))
 
     def put_from(self, key: str, buffer_ptr: int, size: int, config: ReplicateConfig | None = None) -> int:
         return self.batch_put_from([key], [buffer_ptr], [size], config)[0] if size else 0
@@ -181,22 +182,22 @@ class MooncakeDistributedStore(ObjectStore):
         sizes: Sequence[int],
         config: ReplicateConfig | None = None,
     ) -> list[int]:
-        return self._client.put(keys, Pieces.flat(buffer_ptrs, sizes), _options(config))
+        return self._client.put(keys, Pieces.flat(buffer_ptrs, sizes), put_options(config))
 
     def batch_put_from_multi_buffers(
         self, keys: Keys, all_buffer_ptrs: Lists, all_sizes: Lists, config: ReplicateConfig | None = None
     ) -> list[int]:
-        return self._client.put(keys, Pieces(all_buffer_ptrs, all_sizes), _options(config))
+        return self._client.put(keys, Pieces(all_buffer_ptrs, all_sizes), put_options(config))
 
     def upsert(self, key: str, value: Any, config: ReplicateConfig | None = None) -> int:
         return self.upsert_parts(key, value, config=config)
 
     def upsert_parts(self, key: str, *parts: Any, config: ReplicateConfig | None = None) -> int:
         views = [memoryview(part) for part in parts]
-        return self._client.put([key], [views], _options(config, replace=True))[0]
+        return self._client.put([key], [views], put_options(config, replace=True))[0]
 
     def upsert_batch(self, keys: Keys, values: Sequence[Any], config: ReplicateConfig | None = None) -> int:
-        return self._put_batch(keys, values, _options(config, replace=True))
+        return self._put_batch(keys, values, put_options(config, replace=True))
 
     def upsert_from(self, key: str, buffer_ptr: int, size: int, config: ReplicateConfig | None = None) -> int:
         return self.batch_upsert_from([key], [buffer_ptr], [size], config)[0]
@@ -208,7 +209,7 @@ class MooncakeDistributedStore(ObjectStore):
         sizes: Sequence[int],
         config: ReplicateConfig | None = None,
     ) -> list[int]:
-        return self._client.put(keys, Pieces.flat(buffer_ptrs, sizes), _options(config, replace=True))
+        return self._client.put(keys, Pieces.flat(buffer_ptrs, sizes), put_options(config, replace=True))
 
     def get_buffer(self, key: str) -> BufferHandle | None:
         return self.batch_get_buffer([key])[0]
@@ -242,7 +243,7 @@ class MooncakeDistributedStore(ObjectStore):
     def batch_remove(self, keys: Keys, force: bool = False) -> list[int]:
         return self._client.remove(keys, 0 if force else _LEASE_SECONDS)
 
-    @on_error("remove_by_regex", _ERRORS)
+    @on_error("remove_by_regex", ERRORS)
     def remove_by_regex(self, regex_pattern: str, force: bool = False) -> int:
         try:
             pattern = re.compile(regex_pattern, re.ASCII)
@@ -253,61 +254,15 @@ class MooncakeDistributedStore(ObjectStore):
         )
 
     def remove_all(self, force: bool = False) -> int:
-        return self.remove_by_regex("", force)
+        """Leases keep nothing: SGLang clears its cache without `force`, and takes that for done."""
+        return self.remove_by_regex("", force=True)
 
-    def _join(
-        self,
-        local_hostname: str,
-        metadata_server: str,
-        global_segment_size: int | str,
-        local_buffer_size: int | str,
-        protocol: str,
-        rdma_devices: str,
-        master_server_addr: str,
-        engine: object = None,
-        enable_ssd_offload: bool = False,
-        ssd_offload_path: str = "",
-        tenant_id: str = "default",
-        enable_client_http_server: bool = False,
-        client_http_port: int = 9300,
-    ) -> None:
-        if is_on(enable_client_http_server, "enable_client_http_server"):
-            unsupported("enable_client_http_server", "a member serves no HTTP")()
-        if self._client.joined:
-            raise InvalidArgumentError("the store is set up already; close it first")
-        capacity = binary_nbytes(global_segment_size, "global_segment_size")
-        registry, protocol = dialable(master_server_addr), chosen_protocol(protocol)
-        listen = member_address(local_hostname, registry) if capacity else None
-        offloads = is_on(enable_ssd_offload, "enable_ssd_offload")
-        if offloads and not capacity:
-            not_followed("enable_ssd_offload", "a member with no global_segment_size holds no values")
-        disk = _disk_for(ssd_offload_path) if offloads and capacity else None
-
-        def join(rdma: RdmaOptions | None) -> None:
-            ours = blocking.Engine(
-                listen=listen, registry=registry, transports=store_transports_for(protocol), rdma=rdma
-            )
-            self._client.join(ours, f"mooncake/{tenant_id or 'default'}", capacity, disk)
-
-        preferring_rdma(rdma_devices_for(protocol, rdma_devices), join)
-
-    @on_error("a put", _ERRORS)
+    @on_error("a put", ERRORS)
     def _put_batch(self, keys: Keys, values: Sequence[Any], options: PutOptions) -> int:
         views = views_of(values)
         if len(keys) != len(views) or not all(view.nbytes for (view,) in views):
             raise InvalidArgumentError("each key needs one value that is not empty")
         return first_failure(self._client.put(keys, views, options))
-
-
-def _arguments_in(config: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(config, Mapping):
-        raise TypeError(f"setup takes one dict, or at least seven arguments, not {type(config).__name__}")
-    required = ("local_hostname", "metadata_server")
-    if lacking := [name for name in required if not config.get(name)]:
-        raise InvalidArgumentError(f"the configuration has no {lacking[0]}")
-    synonyms = {_SYNONYMS[name]: config[name] for name in _SYNONYMS if name in config}
-    given = {name: config[name] for name in (*required, *_DEFAULTS, *_OPTIONAL) if name in config}
-    return _DEFAULTS | synonyms | given
 
 
 def _disk_for(path: str) -> SharedDisk:
@@ -317,16 +272,3 @@ def _disk_for(path: str) -> SharedDisk:
         for name, default in _DISK_LIMITS.items()
     ]
     return disk_at([path], f"ssd_offload_path or {_DISK_PATH}", limit=min(filter(None, limits)))
-
-
-def _options(config: ReplicateConfig | None, *, replace: bool = False) -> PutOptions:
-    if config is None:
-        return PutOptions(replace=replace)
-    if config.dfs_replica_num or config.nof_replica_num:
-        unsupported("dfs_replica_num and nof_replica_num", "values are held only by members")()
-    for hint in "preferred_segment", "preferred_segments", "prefer_alloc_in_same_node":
-        if getattr(config, hint):
-            not_followed(hint)
-    if config.soft_pin_action == SoftPinAction.ENABLE:
-        not_followed("a soft pin", "the least recently used value goes first; with_hard_pin is followed")
-    return PutOptions(config.replica_num, math.inf if config.with_hard_pin else 0, replace)

@@ -96,6 +96,7 @@ async def test_options_override_what_is_found(lab):
         (RdmaOptions(devices=["rxe0", "mlx5_0"]), "mlx5_0 cannot be used; this host has rxe"),
         (RdmaOptions(devices=["rxe0:2"]), "rxe0:2 cannot be used"),
         (RdmaOptions(gid_index=200), "has no GID 200"),
+        (RdmaOptions(pkey_index=200), "has no partition key 200"),
     ]:
         with pytest.raises(kvflow.DeviceError, match=cause):
             await lab.near(rdma=wrong, **WITH_TCP)

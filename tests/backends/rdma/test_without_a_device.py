@@ -57,6 +57,7 @@ async def test_options_for_a_device_that_is_not_there_stop_the_start(lab):
         {"mtu": 1500},
         {"traffic_class": 256},
         {"service_level": "3"},
+        {"pkey_index": 1 << 16},
     ],
     ids=str,
 )

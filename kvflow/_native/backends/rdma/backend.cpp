@@ -17,6 +17,7 @@ RdmaOptions parse(const std::map<std::string, std::string>& given) {
     if (name == "mtu") in >> options.mtu;
     if (name == "traffic_class") in >> options.traffic_class;
     if (name == "service_level") in >> options.service_level;
+    if (name == "pkey_index") in >> options.pkey_index;
     for (std::string device; name == "devices" && std::getline(in, device);)
       options.devices.push_back(device);
   }

@@ -117,7 +117,10 @@ Nic::Nic(const verbs::Library& lib, Owned<verbs::Context> opened, std::string de
   const verbs::DeviceAttr attr = query_device(lib, context.get());
   if (attr.max_qp_rd_atom < 1 || attr.max_qp_init_rd_atom < 1) throw unusable(name + " has no RDMA READ");
   max_region_nbytes = attr.max_mr_size;
-  max_read_nbytes = query_port().max_msg_sz;
+  const verbs::PortAttr port_attr = query_port();
+  if (options.pkey_index && options.pkey_index >= port_attr.pkey_tbl_len)
+    throw unusable("port " + name + " has no partition key " + std::to_string(options.pkey_index));
+  max_read_nbytes = port_attr.max_msg_sz;
   depth = std::min({kMaxDepth, attr.max_qp_wr, attr.max_cqe});
   scatter = std::clamp(std::min(attr.max_sge, attr.max_sge_rd), 1, kMaxScatter);
   reads_out = std::min(attr.max_qp_init_rd_atom, 128);
@@ -161,9 +164,7 @@ PortAddress Nic::query_address() const {
   here.routed = here.ethernet || (attr.flags & verbs::kGrhRequired);
   here.reads_in = reads_in;
   const int wanted = options.mtu ? verbs::kMtu256 + __builtin_ctz(options.mtu / 256) : attr.active_mtu;
-  if (wanted > attr.active_mtu)
-    throw unusable("port " + name + " has an MTU of only " + std::to_string(128 << attr.active_mtu));
-  here.mtu = static_cast<uint8_t>(wanted);
+  here.mtu = static_cast<uint8_t>(std::min(wanted, attr.active_mtu));
   return here;
 }
 

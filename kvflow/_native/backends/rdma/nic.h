@@ -18,7 +18,7 @@ struct RdmaOptions {
   std::vector<std::string> devices;  // "name" or "name:port". Empty stands for all.
   int gid_index = -1;
   int mtu = 0;
-  int traffic_class = 0, service_level = 0;
+  int traffic_class = 0, service_level = 0, pkey_index = 0;
 };
 
 // What a peer needs to know about a port.

@@ -26,6 +26,7 @@ void QueuePair::open() {
   QpAttr init{};
   init.qp_state = kInit;
   init.port_num = nic.port;
+  init.pkey_index = static_cast<uint16_t>(nic.options.pkey_index);
   init.qp_access_flags = reader ? 0 : kRemoteRead;
   modify(init, kSetState | kSetPartition | kSetPort | kSetAccess, "initialising a queue pair");
 }

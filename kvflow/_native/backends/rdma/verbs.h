@@ -76,8 +76,8 @@ struct DeviceAttr {  // ibv_device_attr
 struct PortAttr {  // start of ibv_port_attr
   int state, max_mtu, active_mtu, gid_tbl_len;
   uint32_t port_cap_flags, max_msg_sz;
-  char unused1[10];
-  uint16_t lid;
+  char unused1[8];
+  uint16_t pkey_tbl_len, lid;
   char unused2[10];
   uint8_t link_layer, flags;
   char unused_room_to_grow[80];

@@ -63,6 +63,11 @@ _streams = Streams(Stream())
 current_stream, stream, synchronize = _streams.current_stream, _streams.stream, _streams.synchronize
 
 
+def default_stream(device=None):
+    check_index(device)
+    return _streams._default
+
+
 def set_device(device):
     """Whichever device a process takes is npu:0 from then on, as under ASCEND_RT_VISIBLE_DEVICES."""
 
