@@ -16,7 +16,9 @@ class PlainCpu(CpuPlatform):
         importlib.import_module("plain_cpu.kernels")
 
     @classmethod
-    def get_attn_backend_cls(cls, selected_backend, *args, **kwargs):
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, *args, **kwargs):
         if selected_backend:
-            return super().get_attn_backend_cls(selected_backend, *args, **kwargs)
+            return super().get_attn_backend_cls(selected_backend, attn_selector_config, *args, **kwargs)
+        if attn_selector_config.use_mla:
+            return "plain_cpu.mla.PlainMla"
         return "plain_cpu.backend.PlainAttention"
