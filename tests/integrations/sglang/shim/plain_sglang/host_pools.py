@@ -1,13 +1,14 @@
-"""A plug-in with what SGLang lacks on a plain CPU."""
+"""HiCache's copies between a KV pool and its host pool."""
 
 
 def register():
-    from sglang.srt.mem_cache.pool_host import common, mha, mla
+    from sglang.srt.mem_cache.pool_host import base, common, mamba, mha, mla
 
     for copy in transfer_kv_all_layer_direct_lf_pf, transfer_kv_per_layer_direct_pf_lf:
-        for module in mha, mla:
+        for module in mamba, mha, mla:
             setattr(module, copy.__name__, copy)
     common.ALLOC_MEMORY_FUNCS["cpu"] = _unpinned
+    base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # Or even a tiny pool needs 10 GB free.
 
 
 def transfer_kv_all_layer_direct_lf_pf(src_ptrs, dst_ptrs, src_indices, dst_indices, page_size):
