@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 from huggingface_hub import snapshot_download
 from sglang.srt import runtime_context as context
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.model_config import ModelConfig
 
 from ...errors import InvalidArgumentError
@@ -58,6 +59,9 @@ def identity(options: CommonOptions) -> Identity:
         with open(settings.quantization_param_path, "rb") as scales:
             named.append(f"scales {digest_of(scales.read())}")
     named += [f"dtype {model.dtype}", f"cache dtype {settings.kv_cache_dtype}"]
+    if recurrent := mambaish_config(model):
+        dtypes = recurrent.mamba2_cache_params.dtype
+        named.append(f"state dtypes {dtypes.conv} and {dtypes.temporal}")
     named.append(f"pages of {context.get_schedule().page_size}")
     return Identity(options.model_id or _weights(options.SOURCE), ", ".join(named))
 

@@ -9,7 +9,7 @@ import socket
 import aiohttp
 import pytest
 
-from ...vllm.clients import fresh
+from ...differences import post
 from ..clients import (
     OUTPUT_TOKENS,
     check_handoff,
@@ -18,6 +18,7 @@ from ..clients import (
     generate,
     metrics,
     new_stack,
+    request,
     sglang,
     until,
 )
@@ -27,8 +28,11 @@ from .pairs import CHUNKED, PROMPTS, pair
 pytestmark = pytest.mark.timeout(1800)
 
 PROMPT = PROMPTS[-1]  # It has 11 pages, and a window of 40 tokens lies in the last 3.
+PREFIX_TOKENS, SALT = 10 * sglang.PAGE_SIZE, "shared"
 TWO_RANKS = "--tp-size 2"
 FEW_STATES = "--max-mamba-cache-size 32"  # Or they would take half of the free memory.
+# With pages, a prefix cache needs states from within a chunk, which the shim does not keep.
+NO_PREFIX_CACHE = f"{FEW_STATES} --disable-radix-cache"
 
 
 @pytest.fixture(autouse=True)
@@ -101,26 +105,61 @@ async def test_only_the_window_of_a_sliding_layer_moves(tmp_path):
 @pytest.mark.parametrize(("prefill", "decode"), [(2, 1), (1, 2)])
 async def test_recurrent_states_are_joined_and_split(tmp_path, prefill, decode):
     model = Model(tmp_path / "model", GATED_DELTA)
-    # With pages, a prefix cache needs states from within a chunk, which the shim does not keep.
-    both = f"{FEW_STATES} --disable-radix-cache"
-    with pair(tmp_path, f"--tp-size {prefill}", f"--tp-size {decode}", both, model=model.path) as served:
+    sides = f"--tp-size {prefill}", f"--tp-size {decode}"
+    with pair(tmp_path, *sides, NO_PREFIX_CACHE, model=model.path) as served:
         await check_model(served, model, 2 * 11 * PAGE_NBYTES + 2 * STATE_NBYTES)
+
+
+async def test_states_of_another_dtype_are_refused(tmp_path):
+    """They have the same size, so only the servers' identities tell them apart."""
+    model, both = Model(tmp_path / "model", GATED_DELTA), NO_PREFIX_CACHE.split()
+    with new_stack(tmp_path) as stack:
+        prefill = sglang.prefill(stack, *both, model=model.path, SGLANG_MAMBA_CONV_DTYPE="bfloat16")
+        decode = sglang.decode(stack, *both, model=model.path, SGLANG_MAMBA_CONV_DTYPE="float16")
+        status, [answer] = await post(sglang.proxy(stack, prefill, decode), "/generate", request(PROMPT))
+    assert status == 500 and "state dtypes torch.bfloat16" in answer["message"], answer
+
+
+def drafting(model, folder):
+    return (
+        f"--speculative-algorithm EAGLE --speculative-draft-model-path {model.save_draft(folder)} "
+        "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+    )
+
+
+async def check_same_acceptance(server, reference, salt=None):
+    """A draft with wrong KV changes no token of the answer. It is only accepted less often."""
+    answers = [await generate(each, PROMPT, salt, max_tokens=32) for each in (server, reference)]
+    check_same(*answers)
+    # How many chains had 0, 1, 2 and all 3 of their tokens accepted.
+    found, expected = (answer["meta_info"]["spec_correct_drafts_histogram"] for answer in answers)
+    assert found == expected and expected[3] > 0
 
 
 async def test_a_draft_is_accepted_as_often_as_on_one_server(tmp_path):
     model = Model(tmp_path / "model", PLAIN)
-    draft = model.save_draft(tmp_path / "draft")
-    both = (
-        f"--speculative-algorithm EAGLE --speculative-draft-model-path {draft} "
-        f"--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4 {CHUNKED}"
-    )
+    both = f"{drafting(model, tmp_path / 'draft')} {CHUNKED}"
     with pair(tmp_path, TWO_RANKS, "", both, model=model.path) as served:
         await check_model(served, model, (4 + 4) * 11 * PAGE_NBYTES)
-        answers = [await generate(server, PROMPT, max_tokens=32) for server in (served.proxy, served.alone)]
-        check_same(*answers)
-        # How many chains had 0, 1, 2 and all 3 of their tokens accepted.
-        handed_over, alone = (answer["meta_info"]["spec_correct_drafts_histogram"] for answer in answers)
-        assert handed_over == alone and alone[3] > 0
+        await check_same_acceptance(served.proxy, served.alone)
+
+
+@contextlib.asynccontextmanager
+async def sharing(logs, model, saving, loading, prefix, nbytes):
+    """Gives two servers with these arguments, once the first has saved `nbytes` for `prefix`."""
+    with new_stack(logs) as stack:
+        hicache = sglang.hicache(stack.store("256MiB"))
+        saver = sglang.serve(stack, "saver", *hicache, *saving.split(), model=model.path)
+        loader = sglang.serve(stack, "loader", *hicache, *loading.split(), model=model.path)
+        stack.wait(saver, "/ready")
+        stack.wait(loader, "/ready")
+
+        async def saved():
+            return (await metrics(saver))["kvflow_transfer_bytes store_save"] >= nbytes
+
+        await generate(saver, prefix, SALT, max_tokens=1)
+        await until(saved)
+        yield saver, loader
 
 
 STATES_BY_TOKEN = f"{TWO_RANKS} {FEW_STATES} --page-size 1"
@@ -136,20 +175,24 @@ PREFIXES = {
 @pytest.mark.parametrize("name", PREFIXES)
 async def test_a_second_server_loads_a_prefix_from_the_store(tmp_path, name):
     config, saving, loading, saved_nbytes, loaded_nbytes = PREFIXES[name]
-    model, prefix, salt = Model(tmp_path / "model", config), PROMPT[: 10 * sglang.PAGE_SIZE], fresh()
-    with new_stack(tmp_path) as stack:
-        hicache = sglang.hicache(stack.store("256MiB"))
-        saver = sglang.serve(stack, "saver", *hicache, *saving.split(), model=model.path)
-        loader = sglang.serve(stack, "loader", *hicache, *loading.split(), model=model.path)
-        stack.wait(saver, "/ready")
-        stack.wait(loader, "/ready")
+    model, prefix = Model(tmp_path / "model", config), PROMPT[:PREFIX_TOKENS]
+    async with (
+        sharing(tmp_path, model, saving, loading, prefix, saved_nbytes) as (_, loader),
+        counting(loader) as grown,
+    ):
+        check_same(await generate(loader, PROMPT, SALT), model.answer(PROMPT, OUTPUT_TOKENS))
+    assert grown["realtime_tokens prefill_cache"] == PREFIX_TOKENS
+    assert grown["kvflow_transfer_bytes store_load"] == loaded_nbytes
 
-        async def saved():
-            return (await metrics(saver))["kvflow_transfer_bytes store_save"] >= saved_nbytes
 
-        await generate(saver, prefix, salt, max_tokens=1)
-        await until(saved)
-        async with counting(loader) as grown:
-            check_same(await generate(loader, PROMPT, salt), model.answer(PROMPT, OUTPUT_TOKENS))
-        assert grown["realtime_tokens prefill_cache"] == len(prefix)
-        assert grown["kvflow_transfer_bytes store_load"] == loaded_nbytes
+async def test_a_second_server_loads_a_drafts_prefix_too(tmp_path):
+    model, nbytes = Model(tmp_path / "model", PLAIN), (4 + 4) * 10 * PAGE_NBYTES
+    both = drafting(model, tmp_path / "draft")
+    prefix = PROMPT[: PREFIX_TOKENS + 1]  # A draft's KV at a position is that of the next token.
+    async with (
+        sharing(tmp_path, model, both, f"{both} {TWO_RANKS}", prefix, nbytes) as (saver, loader),
+        counting(loader) as grown,
+    ):
+        await check_same_acceptance(loader, saver, SALT)
+    assert grown["realtime_tokens prefill_cache"] == PREFIX_TOKENS
+    assert grown["kvflow_transfer_bytes store_load"] == nbytes
