@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ... import Peer, blocking
+from ... import blocking
+from ...engine.peer import Peer
 from .messages import Ask, Member, Message, Placed, Roster
 from .node import Node
 

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import Cache, Selection, blocking
+from ... import blocking
 from ...engine.lowlevel import StreamEvents, device_of, geometry_of, record_events
 from ...errors import InvalidArgumentError
+from ...memory.handles import Cache
+from ...memory.selection import Selection
 from .pools import Pool
 from .ranks import Rank
 

@@ -5,10 +5,11 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ... import Peer, blocking
+from ... import blocking
 from ..._util.tasks import together
 from ..._util.time import deadline
 from ...control.address import parse_address
+from ...engine.peer import Peer
 from ...errors import DeadlineError, InvalidArgumentError, PeerLostError
 from ..common.stats import Stats
 from .caches import Caches

@@ -7,11 +7,12 @@ from typing import Any
 
 import msgspec
 
-from ... import Peer, blocking
+from ... import blocking
 from ..._util.log import log
 from ..._util.schema import Schema
 from ..._util.tasks import Tasks
 from ...blocking.threaded import unwrap
+from ...engine.peer import Peer
 from ...errors import ClosedError, KVFlowError, ProtocolError
 from .messages import Message
 

@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ... import Cache, Pointer, Shard, blocking
+from ... import blocking
 from ...errors import InvalidArgumentError
+from ...memory.handles import Cache
+from ...memory.layout import Shard
+from ...memory.pointer import Pointer
 from .ranks import Rank
 
 

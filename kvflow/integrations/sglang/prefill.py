@@ -4,8 +4,9 @@ import asyncio
 import math
 from collections.abc import Callable
 
-from ... import Peer, blocking
+from ... import blocking
 from ..._util.log import log
+from ...engine.peer import Peer
 from ...errors import KVFlowError
 from ..common.stats import Stats
 from .caches import Caches

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from ... import Reservation
 from ..._util.tasks import together
 from ...control.address import Address, parse_address
+from ...engine.handoff.handles import Reservation
 from ...engine.lowlevel import StreamEvents
 from ...errors import InvalidArgumentError
 from ..common.stats import Stats

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ... import Cache, blocking
+from ... import blocking
 from ..._util.log import log
 from ...engine.lowlevel import geometry_of
 from ...errors import InvalidArgumentError, KVFlowError
+from ...memory.handles import Cache
 from ..common.options import CommonOptions
 from ..common.stats import Kind, Stats
 from ..common.store import OptionalStore
