@@ -10,6 +10,7 @@ from benchmarks import environment, page, report, targets
 from benchmarks.measure import measure
 from benchmarks.results import Result, medians
 from benchmarks.settings import parse_settings
+from benchmarks.workloads import sglang
 from kvflow import DeviceError
 from kvflow.cli.machine import describe
 
@@ -17,6 +18,8 @@ from kvflow.cli.machine import describe
 def main() -> int:
     settings = parse_settings()
     environment.CACHE.mkdir(parents=True, exist_ok=True)
+    if any("sglang" in row.workloads for row in settings.rows):
+        sglang.install()
     if any(row.third_party for row in settings.rows) and not settings.isolated:
         environment.install_peers()
         environment.restart_on_loopback()

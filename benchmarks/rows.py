@@ -13,7 +13,7 @@ class Row:
     workloads: tuple[str, ...]
     options: dict[str, str] = field(default_factory=dict)
     third_party: bool = True
-    by_name_only: bool = False  # it needs hardware, or runs under a condition
+    by_name_only: bool = False  # it needs hardware or an engine, or runs under a condition
     compat: bool = False  # a peer's driver, run after kvflow.compat.install()
 
     @property
@@ -115,6 +115,17 @@ _ROWS = (
     Row("kvflow-group", "kvflow_group", ("barrier",), {"loop": "uvloop"}, third_party=False),
     Row("kvflow-package", "", ("import",), third_party=False),
     Row("kvflow-vllm", "", ("steps",), third_party=False),
+    Row("kvflow-sglang", "", ("polls",), third_party=False),
+    Row("sglang-local", "", ("sglang",), {"backend": "kvflow"}, third_party=False, by_name_only=True),
+    Row(
+        "sglang-tcp",
+        "",
+        ("sglang",),
+        {"backend": "kvflow", "path": "tcp"},
+        third_party=False,
+        by_name_only=True,
+    ),
+    Row("sglang-mooncake", "", ("sglang",), {"backend": "mooncake_tcp"}, by_name_only=True),
     Row("kvflow-chain", "", ("requests",), third_party=False),
     Row("kvflow-proxy", "", ("proxy",), {"flow": "pull"}, third_party=False),
     Row("kvflow-bootstrap", "", ("proxy", "routing"), {"flow": "bootstrap"}, third_party=False),

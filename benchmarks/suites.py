@@ -19,7 +19,7 @@ def _each(rows: Iterable[str], workloads: str) -> frozenset[tuple[str, str]]:
 _LAYERS = ["kvflow-mooncake", "kvflow-mooncake-store", "kvflow-datadist-tcp", "kvflow-datadist-local"]
 _BESIDE_LAYERS = ["kvflow-tcp", "kvflow-local", "kvflow-store-tcp", "mooncake-tcp", "mooncake-store"]
 _NATIVE = [name for name in PLAIN if name not in _LAYERS]
-_FEATURES = "threaded regions idle memory stalls fetch reshard overlap offers requests steps"
+_FEATURES = "threaded regions idle memory stalls fetch reshard overlap offers requests"
 _OURS, _ONE_HOST = ["kvflow-tcp", "kvflow-local", "kvflow-shared"], ["kvflow-local", "kvflow-shared"]
 _OVERHEADS = (
     _each(_OURS, "paged concurrent lock")
@@ -38,5 +38,6 @@ SUITES = {
     "overheads": Suite(_OVERHEADS),
     "store": Suite(_each(_NATIVE, "store lookups writing cold replay keys spread")),
     "proxy": Suite(_each(_NATIVE, "proxy routing")),
+    "engines": Suite(_each(ROWS, "steps polls sglang")),
     "cuda": Suite(_each(ON_GPU, "offload paged reshard store product"), rounds=3),
 }

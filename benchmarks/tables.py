@@ -15,6 +15,8 @@ from benchmarks.workloads.handoff import ORDERS, SPLITS
 from benchmarks.workloads.replay import MEMORIES
 from benchmarks.workloads.routing import LONG_PROMPT, SPEEDS, case_of
 from benchmarks.workloads.scale import AMOUNTS, KINDS
+from benchmarks.workloads.sglang import PROMPTS
+from benchmarks.workloads.sglang_steps import ROLES
 from benchmarks.workloads.vllm import STATES, TURNOVERS
 from kvflow.cli.harness.sizes import PINGS
 
@@ -364,6 +366,19 @@ TABLES: dict[str, Callable[..., str]] = {
         _by_row,
         ["kvflow-vllm"],
         *((f"{case.capitalize()}, µs", "steps", [case], "p50_us") for case in (*STATES, *TURNOVERS)),
+    ),
+    "polls": partial(
+        _by_row,
+        ["kvflow-sglang"],
+        ("Prefill / decode, p50 µs", "polls", ROLES, "p50_us"),
+        ("p99, µs", "polls", ROLES, "p99_us"),
+    ),
+    "sglang": partial(
+        _by_row,
+        ["sglang-local", "sglang-tcp", "sglang-mooncake"],
+        ("Last chunk to first step, ms", "sglang", [*PROMPTS], "p50_ms"),
+        ("The schedulers' CPU, µs", "sglang", [*PROMPTS], "scheduler_us"),
+        ("Their other threads' CPU, ms", "sglang", [*PROMPTS], "threads_ms"),
     ),
     "store": partial(
         _by_row,

@@ -1,5 +1,6 @@
 """kvflow's targets, judged from the results of one invocation."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -17,6 +18,8 @@ from benchmarks.workloads.handoff import ORDERS, SPLITS, UNSHARDED
 from benchmarks.workloads.replay import LARGE, MEMORIES, SMALL, WITH_DISK
 from benchmarks.workloads.routing import LONG_PROMPT, SPEEDS, case_of
 from benchmarks.workloads.scale import AMOUNTS, KINDS
+from benchmarks.workloads.sglang import PROMPTS
+from benchmarks.workloads.sglang_steps import ROLES
 from benchmarks.workloads.vllm import STATES, TURNOVERS
 from kvflow.cli.harness.pair import OPS
 from kvflow.cli.harness.sizes import PINGS, RANKS
@@ -363,7 +366,18 @@ def every_target(measured: Collection[Key]) -> list[Target]:
         targets.append(Target(f"building requests, {case}", figure, "<", 100.0, " ns"))
     for case in *STATES, *TURNOVERS:
         targets.append(Target(f"a step, {case}", ("kvflow-vllm", "steps", case, "p50_us"), "<", 200.0, " us"))
-    return targets
+    for role in ROLES:
+        targets.append(
+            Target(f"a step, {role}", ("kvflow-sglang", "polls", role, "p50_us"), "<", 200.0, " us")
+        )
+    return [*targets, *_of_sglang()]
+
+
+def _of_sglang() -> Iterator[Target]:
+    for row, case in itertools.product(("sglang-local", "sglang-tcp"), PROMPTS):
+        for work, figure in ("to decode's first step", "p50_ms"), ("the schedulers' CPU", "scheduler_us"):
+            ours, rival = ((each, "sglang", case, figure) for each in (row, "sglang-mooncake"))
+            yield Target(f"{work}, {case}", ours, "<=", 0.5, baselines=(rival,))
 
 
 def evaluate(results: Iterable[Result]) -> list[Check]:

@@ -22,6 +22,8 @@ from benchmarks.workloads import (
     replay,
     routing,
     scale,
+    sglang,
+    sglang_steps,
     stalls,
     startup,
     store,
@@ -71,6 +73,8 @@ ALONE: dict[str, Callable[[Row, Sizes], Cases]] = {
     "proxy": proxy.measure,
     "routing": routing.measure,
     "steps": vllm.measure,
+    "polls": sglang_steps.measure,
+    "sglang": sglang.measure,
     "product": cuda.product,
     "faults": faults.measure,
 }
