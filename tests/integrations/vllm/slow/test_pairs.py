@@ -1,6 +1,7 @@
 """Pairs of real vLLM servers whose caches differ, or have several groups."""
 
 import asyncio
+import os
 
 import pytest
 
@@ -93,13 +94,14 @@ async def test_requests_that_queue_and_are_preempted_get_their_own_tokens(stack)
     assert served == await asyncio.gather(*(tokens(prefill, prompt, max_tokens=90) for prompt in prompts))
 
 
-async def test_the_older_vllm_hands_over_recomputes_and_shares_a_store(stack, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", older.python_path())
+@pytest.mark.parametrize("version", older.VERSIONS)
+async def test_an_older_vllm_hands_over_recomputes_and_shares_a_store(stack, monkeypatch, version):
+    monkeypatch.setenv("PYTHONPATH", older.python_path(version), prepend=os.pathsep)
     options = {"store": True, "registry": stack.store("256MiB")}
     prefill = stack.vllm("prefill", "kv_producer", GPT2, **options)
     decode = stack.vllm("decode", "kv_consumer", GPT2, **options)
     alone = await check_handoff(stack.proxy(prefill, decode), prefill, decode, TEXTS)
-    assert f"version {older.VERSION}" in decode.log.read_text()
+    assert f"version {version}" in decode.log.read_text()
 
     await tokens(prefill, TEXTS[-1], salt := fresh())
     await idle(prefill)

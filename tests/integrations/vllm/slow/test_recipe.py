@@ -62,10 +62,10 @@ def served(tmp_path_factory):
 
     def start(name, role, **plugins):
         path = installed(folder / name, **declared_plugins(), **plugins)
-        port, transfer = servers._free_port(), json.dumps(RECIPE | {"kv_role": role})
+        port, transfer = servers.free_port(), json.dumps(RECIPE | {"kv_role": role})
         command = ["env", f"PYTHONPATH={path}:{Path(__file__).parent}", stack.VLLM, "serve", model]
         command += [*stack.VLLM_ARGUMENTS, *ARGUMENTS, "--port", str(port), "--kv-transfer-config", transfer]
-        return servers._start(name, f"http://127.0.0.1:{port}", command)
+        return servers.start(name, f"http://127.0.0.1:{port}", command)
 
     with new_stack(folder) as servers:
         prefill, decode = (
