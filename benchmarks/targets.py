@@ -1,6 +1,5 @@
 """kvflow's targets, judged from the results of one invocation."""
 
-import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -374,7 +373,7 @@ def every_target(measured: Collection[Key]) -> list[Target]:
 
 
 def _of_sglang() -> Iterator[Target]:
-    for row, case in itertools.product(("sglang-local", "sglang-tcp"), PROMPTS):
+    for row, case in product(("sglang-local", "sglang-tcp"), PROMPTS):
         for work, figure in ("to decode's first step", "p50_ms"), ("the schedulers' CPU", "scheduler_us"):
             ours, rival = ((each, "sglang", case, figure) for each in (row, "sglang-mooncake"))
             yield Target(f"{work}, {case}", ours, "<=", 0.5, baselines=(rival,))

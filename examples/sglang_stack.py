@@ -4,6 +4,7 @@ It runs until Ctrl-C. Its first run installs SGLang in .venv-sglang (2 GB), and 
 HiCache needs g++ and OpenSSL's headers. Plain torch stands in for SGLang's kernels, so it is slow.
 """
 
+import argparse
 from pathlib import Path
 
 from common import sglang
@@ -23,4 +24,4 @@ def serve(port: int, logs: Path) -> None:
 
 
 if __name__ == "__main__":
-    run(serve, __doc__)
+    run(serve, argparse.ArgumentParser(description=__doc__))

@@ -5,12 +5,10 @@ Plain torch stands in for vLLM's kernels, so it is slow, and sampling is always 
 """
 
 import argparse
-import contextlib
 import json
-import signal
-import tempfile
 from pathlib import Path
 
+from common.demo import run, show
 from common.stack import Stack, install_vllm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,22 +23,10 @@ def serve(port: int, logs: Path, kv_events: str | None) -> None:
         publishing = ["--kv-events-config", json.dumps(events)] if kv_events else []
         prefill = stack.vllm("prefill", "kv_producer", MODEL, *publishing, **options)
         decode = stack.vllm("decode", "kv_consumer", MODEL, **options)
-        proxy = stack.proxy(prefill, decode, port)
-        for server in (prefill, decode, proxy):
-            print(f"{server.log.stem}: {server.url} (pid {server.pid})")
-        question = '{"model": "model", "prompt": "The capital of France is", "max_tokens": 8}'
-        curl = f"curl -H 'Content-Type: application/json' {proxy.url}/v1/completions -d '{question}'"
-        print(f"Try: {curl}", flush=True)
-        signal.pause()
+        show(prefill, decode, stack.proxy(prefill, decode, port))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--port", type=int, default=0, help="the proxy's (default: a free one)")
-    parser.add_argument("--logs", type=Path, help="a directory (default: a new temporary one)")
     parser.add_argument("--kv-events", metavar="ENDPOINT", help="ZeroMQ's, for prefill's KV events")
-    args = parser.parse_args()
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt):
-        serve(args.port, args.logs or Path(tempfile.mkdtemp(prefix="kvflow-stack-")), args.kv_events)
+    run(serve, parser)

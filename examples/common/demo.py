@@ -10,15 +10,16 @@ from pathlib import Path
 from .stack import Server
 
 
-def run(serve: Callable[[int, Path], None], description: str | None) -> None:
-    parser = argparse.ArgumentParser(description=description)
+def run(serve: Callable[..., None], parser: argparse.ArgumentParser) -> None:
+    """`serve` is given `port`, `logs`, and the options that `parser` has already."""
     parser.add_argument("--port", type=int, default=0, help="the proxy's (default: a free one)")
     parser.add_argument("--logs", type=Path, help="a directory (default: a new temporary one)")
     args = parser.parse_args()
+    args.logs = args.logs or Path(tempfile.mkdtemp(prefix="kvflow-stack-"))
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
-        serve(args.port, args.logs or Path(tempfile.mkdtemp(prefix="kvflow-stack-")))
+        serve(**vars(args))
 
 
 def show(prefill: Server, decode: Server, proxy: Server) -> None:

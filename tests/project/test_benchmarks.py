@@ -92,10 +92,11 @@ def test_the_store_rows_fill_their_tables(trace: Path, tmp_path: Path) -> None:
     assert all("| 30.7 | 30.7 |" in line for line in lines[3:])
 
 
-def test_the_connectors_steps_fill_their_table(tmp_path: Path) -> None:
-    done = run_benchmarks(tmp_path, "--rows", "kvflow-vllm", "--json")
+@pytest.mark.parametrize(("row", "table"), [("kvflow-vllm", "steps"), ("kvflow-sglang", "polls")])
+def test_a_schedulers_steps_fill_their_table(tmp_path: Path, row: str, table: str) -> None:
+    done = run_benchmarks(tmp_path, "--rows", row, "--json")
     assert done.returncode == 0, done.stderr
-    assert len(TABLES["steps"](record=Record([json.loads(done.stdout)])).splitlines()) == 2 + 1
+    assert len(TABLES[table](record=Record([json.loads(done.stdout)])).splitlines()) == 2 + 1
 
 
 def test_a_get_from_files_in_memory_is_not_called_cold(tmp_path: Path) -> None:

@@ -132,7 +132,7 @@ def test_the_blocking_twins_differ_only_as_the_page_says():
 
 def test_the_page_has_the_other_modules_names():
     found = {}
-    for path in [*PACKAGE.glob("compat/**/*.py"), PACKAGE / "integrations/vllm/__init__.py"]:
+    for path in [*PACKAGE.glob("compat/**/*.py"), *PACKAGE.glob("integrations/**/*.py")]:
         module = ".".join(("kvflow", *path.relative_to(PACKAGE).with_suffix("").parts))
         if "._" not in (module := module.removesuffix(".__init__")) and (names := names_in(path)):
             found[module] = names

@@ -61,6 +61,7 @@ class Checkpoint(NamedTuple):
         unread = _REPEATS_OF_CONFIG if getattr(self.config, "quantization_config", None) else ()
         files = _weight_files(folder, _SOURCES[self.loader])
         files += (file for file in folder.glob("*quant*.json") if file.name not in unread)
+        files += folder.glob("adapter_config.json")  # It has the scale of a LoRA adapter.
         if self.media:  # The hash of an image leaves out how it is scaled and normalised.
             files += folder.glob("*processor_config.json")
         found = fingerprint(files)

@@ -18,6 +18,8 @@ from .options import StorageOptions
 from .plugin import check_version, hook_now
 from .storage import HostPool, Storage
 
+__all__ = ["KVFlowStorage"]
+
 STORE_NAMESPACE = "sglang"  # Layouts, with their tags, keep models apart.
 _KV = "kv"
 _HEADS_LAST = "layer_first", "page_first", "page_first_direct"

@@ -1,6 +1,7 @@
 """Reads SGLang's `KVArgs`: flat lists of addresses, which its pools' own objects explain."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -125,7 +126,8 @@ class _Reader:
         """This stage's, if the pool is known to list them one by one."""
         if self._args.mla_compression_ratios:  # DeepSeek V4 lists its buffers by their ratio.
             return []
-        return [layer for layer in layers if layer >= self._model.pool.start_layer][: view.layer_num]
+        later = (layer for layer in layers if layer >= self._model.pool.start_layer)
+        return list(itertools.islice(later, view.layer_num))
 
     def _indexed(self, entries: _Entries, repeats: int) -> list[int | str]:
         """An indexer lists the model's layers, and then its draft's."""

@@ -58,6 +58,8 @@ def identity(options: CommonOptions) -> Identity:
     if settings.quantization_param_path:  # It has the scales of an 8-bit cache.
         with open(settings.quantization_param_path, "rb") as scales:
             named.append(f"scales {digest_of(scales.read())}")
+    if context.get_lora().enable_lora:
+        named.append(f"adapters {_adapters()}")
     named += [f"dtype {model.dtype}", f"cache dtype {settings.kv_cache_dtype}"]
     if recurrent := mambaish_config(model):
         dtypes = recurrent.mamba2_cache_params.dtype
@@ -85,8 +87,24 @@ def _weights(options: str) -> str:
     load_format = context.get_model().load_format
     loaders = load_format, context.get_spec().speculative_draft_load_format or load_format
     model, *draft = map(_checkpoint, models(), loaders)
-    started = int(psutil.Process().create_time() * 1e9)
-    return weights_of(model, next(iter(draft), None), _downloaded, started, options)
+    return weights_of(model, next(iter(draft), None), _downloaded, _started(), options)
+
+
+def _adapters() -> str:
+    """SGLang knows those of `--lora-paths` by name and path alone."""
+    weights = {}
+    for adapter in context.get_lora().lora_paths or ():
+        try:
+            weights[adapter.lora_id] = Checkpoint(adapter.lora_path, None).weights(_downloaded, _started())
+        except (OSError, ValueError) as error:
+            raise InvalidArgumentError(
+                f"kvflow cannot tell the adapter {adapter.lora_name!r} from another: {error}"
+            ) from error
+    return digest_of(weights)
+
+
+def _started() -> int:
+    return int(psutil.Process().create_time() * 1e9)
 
 
 def _checkpoint(model: Any, loader: str) -> Checkpoint:

@@ -1,6 +1,7 @@
 """Small random models, one for each kind of cache. Each has four layers."""
 
 import copy
+import json
 
 import torch
 from safetensors.torch import save_file
@@ -96,6 +97,20 @@ class Model:
         weights["fc.weight"] = torch.eye(config.hidden_size, 2 * config.hidden_size)
         weights["fc.bias"] = torch.zeros(config.hidden_size)
         save_file(weights, folder / "model.safetensors")
+        return str(folder)
+
+    def save_adapter(self, folder, seed):
+        """A LoRA adapter of every layer's queries and values."""
+        folder.mkdir(exist_ok=True)
+        config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        torch.manual_seed(seed)
+        weights = {}
+        for name, module in self._model.named_modules(prefix="base_model.model"):
+            if name.endswith(("q_proj", "v_proj")):
+                weights[f"{name}.lora_A.weight"] = torch.randn(8, module.in_features) / 8
+                weights[f"{name}.lora_B.weight"] = torch.randn(module.out_features, 8) / 8
+        save_file(weights, folder / "adapter_model.safetensors")
         return str(folder)
 
     def answer(self, prompt, count):

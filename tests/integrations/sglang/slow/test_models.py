@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import random
 import socket
@@ -144,6 +145,10 @@ async def test_a_draft_is_accepted_as_often_as_on_one_server(tmp_path):
         await check_same_acceptance(served.proxy, served.alone)
 
 
+async def has_saved(server, nbytes):
+    return (await metrics(server))["kvflow_transfer_bytes store_save"] >= nbytes
+
+
 @contextlib.asynccontextmanager
 async def sharing(logs, model, saving, loading, prefix, nbytes):
     """Gives two servers with these arguments, once the first has saved `nbytes` for `prefix`."""
@@ -153,12 +158,8 @@ async def sharing(logs, model, saving, loading, prefix, nbytes):
         loader = sglang.serve(stack, "loader", *hicache, *loading.split(), model=model.path)
         stack.wait(saver, "/ready")
         stack.wait(loader, "/ready")
-
-        async def saved():
-            return (await metrics(saver))["kvflow_transfer_bytes store_save"] >= nbytes
-
         await generate(saver, prefix, SALT, max_tokens=1)
-        await until(saved)
+        await until(functools.partial(has_saved, saver, nbytes))
         yield saver, loader
 
 
@@ -196,3 +197,20 @@ async def test_a_second_server_loads_a_drafts_prefix_too(tmp_path):
         await check_same_acceptance(loader, saver, SALT)
     assert grown["realtime_tokens prefill_cache"] == PREFIX_TOKENS
     assert grown["kvflow_transfer_bytes store_load"] == nbytes
+
+
+async def test_an_adapter_that_is_trained_again_at_its_path_shares_no_prefix(tmp_path):
+    model, found = Model(tmp_path / "model", PLAIN), []
+    with new_stack(tmp_path) as stack:
+        arguments = [*sglang.hicache(stack.store("256MiB")), "--lora-backend", "torch_native"]
+        for number, seed in enumerate((1, 1, 2)):
+            adapter = f"tuned={model.save_adapter(tmp_path / 'adapter', seed)}"
+            server = sglang.serve(stack, f"{number}", *arguments, "--lora-paths", adapter, model=model.path)
+            stack.wait(server, "/ready")
+            async with counting(server) as grown:
+                answer = await generate(server, PROMPT, SALT, lora_path="tuned")
+            found.append((grown["realtime_tokens prefill_cache"], answer["output_ids"]))
+            if not number:
+                await until(functools.partial(has_saved, server, 4 * 10 * PAGE_NBYTES))
+    assert [cached for cached, _ in found] == [0, PREFIX_TOKENS, 0]
+    assert found[0][1] == found[1][1] != found[2][1]
