@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
@@ -28,21 +28,26 @@ from .writes import MAX_REPLICAS, RESULTS, PutResult
 
 DraftResult = PutResult | Literal["open", "not open"]
 
+_MAX_ORPHANS = 1 << 16
+
 
 @dataclass
 class _Draft:
     shared: bool
-    places: list[Place] = field(default_factory=list)  # One for each replica.
-    starts: int = 1  # That have not been finished.
+    places: list[Place]  # One for each replica.
+    starts: int  # That have not been finished.
+    orphans: int  # Of those, the starts of an earlier draft of this name, which may never be finished.
 
 
 class Drafts:
-    """Its calls take turns, so that no value is published while a write to it is under way."""
+    """A finish waits for other calls, so that no value is published while a write to it is under way."""
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
         self._drafts: dict[bytes, _Draft] = {}
-        self._turn = asyncio.Lock()
+        # By name, the unfinished starts of a dropped draft. Their finishes must not publish the next one.
+        self._orphans: dict[bytes, int] = {}
+        self._starting, self._writing = asyncio.Lock(), asyncio.Lock()
         self._tasks = catalogue.lowlevel.tasks("kvflow-store")
 
     async def start(
@@ -53,7 +58,7 @@ class Drafts:
         With `shared`, whoever else starts the name writes to the same room, and may write only a part of it.
         The value then appears once one of them has written all of it, or all of them have finished.
         """
-        async with self._turn:
+        async with self._starting:
             firsts = {name: row for row, name in reversed([*enumerate(names)]) if name not in self._drafts}
             rows = sorted(firsts.values())
             fresh, nbytes = [names[row] for row in rows], numpy.array(sizes, numpy.int64)[rows]
@@ -71,18 +76,19 @@ class Drafts:
 
     async def write(self, names: list[bytes], values: Values) -> list[RangeResult]:
         """A failure on the way drops the drafts that were started with its own, on that node."""
-        async with self._catalogue.granted(values) as session, self._turn:
+        async with self._writing, self._catalogue.granted(values) as session:
             places = [draft.places if (draft := self._drafts.get(name)) else [] for name in names]
             return await move_ranges(session, PUSH, values, places)
 
     async def finish(self, names: list[bytes], wanted: list[bool]) -> list[DraftResult]:
         """Publish those that are `wanted`, and drop the rest, which gives "failed"."""
-        async with self._turn:
-            session, results = self._catalogue.session(), dict[bytes, DraftResult]()
+        async with self._writing, self._starting:
+            results: dict[bytes, DraftResult] = {}
             wholes: dict[LongLoan, Array] = {}
             due: dict[bytes, tuple[_Draft, int]] = {}
             for name, keep in zip(names, wanted, strict=True):
                 if not (draft := self._drafts.get(name)):
+                    self._remember(name, self._orphans.pop(name, 0) - 1)
                     continue
                 lent, index = draft.places[0]
                 if draft.shared and lent not in wholes:
@@ -92,8 +98,8 @@ class Drafts:
                 results[name] = "stored"
                 if whole or not keep or not draft.starts:
                     verdict = wire.GIVEN_UP if not keep else wire.WHOLE if whole else wire.PART
-                    due[name] = self._drafts.pop(name), verdict
-            results |= await self._settle(session, due)
+                    due[name] = self._end(name), verdict
+            results |= await self._settle(due)
             return [results.get(name, "not open") for name in names]
 
     async def _place(
@@ -123,7 +129,10 @@ class Drafts:
                     opened = [names[row] for row in rows[room].tolist()]
                     lent.keep(self._tasks, claim, ttl, partial(self._forget, lent, opened))
                     for index, name in enumerate(opened):
-                        self._drafts.setdefault(name, _Draft(shared)).places.append(Place(lent, index))
+                        if name not in self._drafts:
+                            orphans = self._orphans.pop(name, 0)
+                            self._drafts[name] = _Draft(shared, [], 1 + orphans, orphans)
+                        self._drafts[name].places.append(Place(lent, index))
             return got  # type: ignore[no-any-return]
 
         ranking = ranking_of(session.members, keys, self._catalogue.preferred(options))
@@ -139,7 +148,7 @@ class Drafts:
                 ranking.count_copy(member, rows[got == wire.STORED])
         return [RESULTS[number] for number in results.tolist()]
 
-    async def _settle(self, session: Session, due: dict[bytes, tuple[_Draft, int]]) -> dict[bytes, PutResult]:
+    async def _settle(self, due: dict[bytes, tuple[_Draft, int]]) -> dict[bytes, PutResult]:
         results = dict.fromkeys(due, wire.FAILED)
         nodes = defaultdict[Member, dict[LongLoan, dict[bytes, int]]](lambda: defaultdict(dict))
         for name, (draft, _) in due.items():
@@ -147,7 +156,7 @@ class Drafts:
                 nodes[lent.member][lent][name] = index
         unsettled = {lent for loans in nodes.values() for lent in loans}
 
-        async def settle(member: Member) -> None:
+        async def settle(session: Session, member: Member) -> None:
             for lent, indexes in nodes[member].items():
                 verdicts = bytes(wire.GIVEN_UP if name in split else due[name][1] for name in indexes)
                 rows = lent.loan.rows[[*indexes.values()]].astype("<u4")
@@ -159,19 +168,22 @@ class Drafts:
                 unsettled.remove(lent)
 
         try:
-            parts = {name: draft for name, (draft, verdict) in due.items() if verdict == wire.PART}
+            session = self._catalogue.session()
+            parts = {
+                name: draft for name, (draft, said) in due.items() if draft.shared and said != wire.WHOLE
+            }
             split = await self._split_among_nodes(session, parts)
-            await session.visit({member: partial(settle, member) for member in nodes})
+            await session.visit({member: partial(settle, session, member) for member in nodes})
         finally:
             await give_back(unsettled)
             await release(place.lent for draft, _ in due.values() for place in draft.places)
         return {name: RESULTS[number] for name, number in results.items()}
 
     async def _split_among_nodes(self, session: Session, parts: dict[bytes, _Draft]) -> set[bytes]:
-        """Those whose other writers went to another node, as when one has just joined. It spoils theirs."""
+        """Those whose other writers may be on another node, as when one has just joined. It spoils theirs."""
         asked = {
             member: names
-            for member in session.working
+            for member in session.fleet.members
             if (names := [name for name, draft in parts.items() if draft.places[0].lent.member != member])
         }
 
@@ -179,16 +191,29 @@ class Drafts:
             wire.check_lengths(len(asked[member]), *(found := wire.parse(answer, "u1")))
             return [name for name, there in zip(asked[member], found[0], strict=True) if there]
 
-        keys = self._catalogue.keys
-        requests = {member: wire.request(Verb.SPOIL, (), keys(names)) for member, names in asked.items()}
-        return set().union(*(await session.ask(requests, parse)).values()) if requests else set()
+        keys, working = self._catalogue.keys, set(session.working)
+        requests = {each: wire.request(Verb.SPOIL, (), keys(asked[each])) for each in asked.keys() & working}
+        answers = await session.ask(requests, parse) if requests else {}
+        return set().union(*(asked | answers).values())
+
+    def _end(self, name: bytes) -> _Draft:
+        draft = self._drafts.pop(name)
+        if draft.shared:
+            self._remember(name, draft.starts - draft.orphans)
+        return draft
+
+    def _remember(self, name: bytes, orphans: int) -> None:
+        if orphans > 0:
+            self._orphans[name] = orphans
+            if len(self._orphans) > _MAX_ORPHANS:
+                del self._orphans[next(iter(self._orphans))]
 
     def _forget(self, lent: LongLoan, names: list[bytes]) -> None:
         for name in names:
             if draft := self._drafts.get(name):
                 draft.places = [place for place in draft.places if place.lent is not lent]
                 if not draft.places:
-                    del self._drafts[name]
+                    self._end(name)
 
 
 def _covered(sizes: Array, written: list[Ranges]) -> Array:

@@ -116,7 +116,7 @@ class Session:
         self, direction: Direction, peer: Peer | None, src: tuple[Grant, Plan], dst: tuple[Grant, Plan]
     ) -> Awaitable[None]:
         # A caller cannot name a node's memory, so the two cannot overlap.
-        return self.lowlevel.move(direction, peer, src, dst, self.left / min(len(self.members), 2))
+        return self.lowlevel.move(direction, peer, src, dst, self.left / (1 + (len(self.members) > 1)))
 
     def _reach(self, member: Member) -> Awaitable[Peer]:
         return self.fleet.reach(member, self.ask_timeout)

@@ -237,7 +237,8 @@ def test_a_value_that_several_members_write_appears_when_all_have_finished(membe
     assert ranks[0].is_exist("given up") == 0
 
 
-async def test_shards_that_went_to_different_nodes_are_never_published(members):
+@pytest.mark.parametrize("ending", ["finished", "given up", "silent"])
+async def test_shards_that_went_to_different_nodes_are_never_published(members, ending):
     first, keys = members(memcache), [str(number) for number in range(40)]
     for key in keys:
         write_shard(first, key, 0)
@@ -245,11 +246,63 @@ async def test_shards_that_went_to_different_nodes_are_never_published(members):
     await eventually(lambda: nodes_seen(first) == 2)
     for key in keys:
         write_shard(second, key, 1)
-    first.batch_write_finish(keys, [0] * 40)
+    if ending == "silent":
+        fleet = second._client._member().catalogue.session().fleet
+        fleet.working = lambda _: tuple(
+            m for m in fleet.members if m.incarnation == fleet.lowlevel.incarnation
+        )
+    else:
+        first.batch_write_finish(keys, [0 if ending == "finished" else -1] * 40)
     results, values = second.batch_write_finish(keys, [0] * 40), first.get_batch(keys)
-    assert set(results) == {0, -1} and [bool(value) for value in values] == [code == 0 for code in results]
+    assert set(results) == ({-1} if ending == "given up" else {0, -1})
+    assert [bool(value) for value in values] == [code == 0 and ending == "finished" for code in results]
     shards = {(value[:1000], value[1024:2024]) for value in values if value}
-    assert shards == {(SOURCE[:1000].tobytes(), SOURCE[1024:2024].tobytes())}
+    assert shards <= {(SOURCE[:1000].tobytes(), SOURCE[1024:2024].tobytes())}
+
+
+@pytest.mark.parametrize("published", [False, True])
+@pytest.mark.parametrize("wrote", [False, True])
+async def test_a_writer_that_never_finishes_takes_the_value_with_it_if_it_wrote(members, wrote, published):
+    """Its push may have been cut short, and then brings any bytes."""
+    fast, slow = members(memcache), members(memcache, 0)
+    (address,) = fast.batch_alloc(["key"], [30])
+    assert slow.batch_alloc(["key", "witness"], [30, 600_000])[0] == address
+    for store in (fast, slow)[: 1 + wrote]:
+        assert store.batch_copy([address], [AT], [30], H2G) == 0
+    assert not published or fast.batch_write_finish(["key"], [0]) == [0]
+    assert slow.close() == 0
+    await eventually(lambda: fast.put("the witness's room", bytes(600_000)) == 0)
+    assert published or fast.batch_write_finish(["key"], [0]) == [-1 if wrote else 0]
+    assert fast.is_exist("key") == (not wrote)
+
+
+def test_the_late_finish_of_a_dropped_value_does_not_publish_the_next_one(members):
+    store = members(memcache)
+    write_shard(store, "key", 0), write_shard(store, "key", 0)
+    assert store.batch_write_finish(["key"], [-1]) == [0]
+    write_shard(store, "key", 0)
+    assert store.batch_write_finish(["key"], [0]) == [0] and store.is_exist("key") == 0
+    assert store.batch_write_finish(["key"], [0]) == [0] and store.is_exist("key") == 1
+
+
+@any_transport
+async def test_reads_give_a_code_once_the_only_node_has_died(fleet):
+    node, reader = await process(fleet.lab), await process(fleet.lab)
+    await node.run(join, mooncake, fleet.url)
+    await reader.run(join, mooncake, fleet.url, 0)
+    assert await reader.run(call, "put", "key", b"value") == 0
+    assert await reader.run(call, "batch_get_session_start", ["key"]) == [0]
+    await node.kill()
+    assert await reader.run(lambda side: [read(side.store, "key", 0, 5) for _ in range(3)]) == [-800] * 3
+
+
+def test_a_session_is_revoked_while_the_registry_is_away(members, monkeypatch):
+    store = members(mooncake)
+    assert store.batch_put_session_start(["key"], [8]) == [0]
+    with monkeypatch.context() as patch:
+        patch.setattr(store._client._member().catalogue.lowlevel.membership, "in_touch", False)
+        assert store.batch_put_session_revoke(["key"]) == [-900]
+    assert store.batch_put_session_start(["key"], [8]) == [0]
 
 
 def test_a_writer_of_the_whole_value_waits_for_no_other_and_later_writes_are_skipped(members):

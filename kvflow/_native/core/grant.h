@@ -47,6 +47,7 @@ class Grant : Counted {
 
   // What a ticket's holder is told about the memory. Only Python reads it.
   std::shared_ptr<const std::string> description;
+  bool pushed_to = false;  // By a peer, at any time.
 
  private:
   friend class Grants;

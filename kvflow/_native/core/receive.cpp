@@ -27,6 +27,7 @@ void Receive::serve(Link& link, uint64_t id, Reader& body) {
   auto grant = link.grants().find(body.get<uint64_t>());
   Plan plan = link.decode_plan(body);
   grant->check(plan, kWrite);
+  grant->pushed_to = true;
   const auto protocol = body.get<Protocol>();
   if (protocol == Protocol::kInline) {
     link.runtime().workers.yield_policy().note_small_transfer();

@@ -56,6 +56,7 @@ class Node : public std::enable_shared_from_this<Node>, Counted {
   struct Draft {
     uint32_t writers = 0;
     bool spoiled = false;  // A part of it will not arrive.
+    bool torn = false;     // Wrong bytes may have arrived.
   };
 
   // `memory` is the grant of the storage's memory.

@@ -1,5 +1,7 @@
 #include "store/reserve.h"
 
+#include "store/remove.h"
+
 namespace kvflow::store {
 namespace {
 
@@ -86,7 +88,19 @@ std::string Reserve::spoil(Node& node, Reader& body) {
 }
 
 void Reserve::finish() {
-  for (size_t row = 0; row < ids_.size(); ++row) leave(row, kGivenUp, 0);
+  for (size_t row = 0; row < ids_.size(); ++row) {
+    if (ids_[row] && lent_ && lent_->pushed_to) tear(ids_[row]);
+    leave(row, kGivenUp, 0);
+  }
+}
+
+// A push that was cut short may have brought whatever its source held later, over another writer's bytes.
+void Reserve::tear(Id id) {
+  if (const auto found = node_->drafts.find(id); found != node_->drafts.end()) {
+    found->second.torn = true;
+  } else if (index_[id].state == Entry::kStored) {
+    remove_value(*node_, id);
+  }
 }
 
 WriteResult Reserve::leave(size_t row, Verdict verdict, uint64_t stamp) {
@@ -97,7 +111,7 @@ WriteResult Reserve::leave(size_t row, Verdict verdict, uint64_t stamp) {
     Node::Draft& draft = found->second;
     draft.spoiled |= verdict != kPart && verdict != kWhole;
     const bool last = --draft.writers == 0;
-    if (!node_->state.leaving && (verdict == kWhole || (last && !draft.spoiled))) {
+    if (!node_->state.leaving && !draft.torn && (verdict == kWhole || (last && !draft.spoiled))) {
       node_->drafts.erase(found);
       result = publish(row, stamp);
     } else if (last) {

@@ -23,6 +23,7 @@ class Reserve final : public Visit {
   bool step(bool overdue) override;
   void finish() override;
   WriteResult admit(size_t row);
+  void tear(Id id);
   WriteResult leave(size_t row, Verdict verdict, uint64_t stamp);
   WriteResult publish(size_t row, uint64_t stamp);
 

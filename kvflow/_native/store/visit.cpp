@@ -42,7 +42,8 @@ void Visit::lend(uint8_t access, Seconds ttl, const Buffer& rest) {
   std::string lent;
   if (access) {
     auto lease = std::make_shared<Lease>(runtime_, node_->grants);
-    lent = lease->add(node_->memory, std::nullopt, access).descriptor().encoded();
+    lent_ = node_->grants.find(lease->add(node_->memory, std::nullopt, access).descriptor().grant);
+    lent = lent_->descriptor().encoded();
     lease_ = std::move(lease);
     lease_->on_end = [this](Operation& ended) {
       const auto keep = shared_from_this();

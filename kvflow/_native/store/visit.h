@@ -43,6 +43,7 @@ class Visit : public Claim {
   const std::shared_ptr<Node> node_;
   Index& index_;
   std::vector<Id> held_;
+  std::shared_ptr<const Grant> lent_;
 
  private:
   void halt() override;

@@ -57,7 +57,7 @@ class LayerwiseStore(ObjectStore):
         direct: int = G2L.value,
         flag: int = 0,
     ) -> int:
-        """Whatever `flag` says, a read may use another's lease. A write to a finished value is skipped."""
+        """Whatever `flag` says, a read may use another's lease. A write after its finish is skipped."""
         if (direct in PUTS) == (direct in GETS):
             raise InvalidArgumentError(f"direct must be L2G, G2L, G2H or H2G, not {direct!r}")
         if not len(gva_ptrs) == len(buffer_ptrs) == len(sizes):
