@@ -27,12 +27,14 @@ from .receiver import ANY_RANK, Receiver
 from .sender import Sender
 
 _LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # By wildcard.
+_QUEUE = "sglang.srt.disaggregation.decode.DecodePreallocQueue"
 
 
 def class_of(kind: str) -> Any:
     if kind == "kvargs":  # A scheduler asks for this first.
         hook_now("sglang.srt.disaggregation.utils.setup_state_kv_args", _keep_pools)
-        hook_now("sglang.srt.disaggregation.decode.DecodePreallocQueue._resolve_prefill_dp_rank", _named_rank)
+        hook_now(f"{_QUEUE}._resolve_prefill_dp_rank", _named_rank)
+        hook_now(f"{_QUEUE}._init_receiver", _with_request)
         return conn.KVArgs
     classes = {"manager": Manager, "sender": Sender, "receiver": Receiver}
     return classes.get(kind, BootstrapServer)
@@ -122,6 +124,11 @@ def _named_rank(_: object, queue: Any, request: Any) -> int:
     """A receiver finds the rank by itself, where SGLang would ask its own bootstrap server over HTTP."""
     named: int | None = request.disagg_prefill_dp_rank
     return ANY_RANK if named is None else named
+
+
+def _with_request(original: Callable[..., None], queue: Any, queued: Any, prefill_dp_rank: int) -> None:
+    queued.kv_receiver.request = queued.req
+    original(queue, queued, prefill_dp_rank)
 
 
 def _model_of(args: Any) -> Model:

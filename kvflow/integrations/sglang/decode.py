@@ -1,6 +1,7 @@
 """A decode rank's links: it finds its partners on each prefill server, and notices when they go."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,10 +11,10 @@ from ..._util.tasks import together
 from ..._util.time import deadline
 from ...control.address import parse_address
 from ...engine.peer import Peer
-from ...errors import DeadlineError, InvalidArgumentError, PeerLostError
+from ...errors import DeadlineError, InvalidArgumentError, KVFlowError, PeerLostError
 from ..common.stats import Stats
 from .caches import Caches
-from .messages import Ask, Member, Message, Placed, Refuse, Roster
+from .messages import Ask, Cancel, Member, Message, Placed, Refuse, Roster
 from .node import Node
 from .polls import Polled
 from .ranks import Rank
@@ -76,6 +77,12 @@ class Decode(Node):
             server.routes[dp] = await self._link([each for each in server.members if each.rank.dp == dp])
         return server.routes[dp]
 
+    async def cancel(self, address: str, dp: int | None, message: Cancel) -> None:
+        """For a request that ended before it knew its route."""
+        with contextlib.suppress(KVFlowError):
+            for peer in (await self.route(address, message.room, dp)).peers:
+                self.tell(peer, message)
+
     def is_split_alike(self, address: str) -> bool:
         """Whether a rank of that prefill server is known to hold just what this one does."""
         members = server.members if (server := self._servers.get(address)) else []
@@ -84,8 +91,8 @@ class Decode(Node):
 
     def heard(self, peer: Peer, message: Message) -> None:
         match message:
-            case Refuse() if receiver := self.reserved.get(message.ticket):
-                receiver.fail(f"prefill gave up: {message.cause}")
+            case Refuse(failure=(cause, aborted)) if receiver := self.reserved.get(message.ticket):
+                receiver.fail(f"prefill gave up: {cause}", aborted)
             case Roster() | Placed():
                 room = message.room if isinstance(message, Placed) else None
                 for server in self._servers.values():

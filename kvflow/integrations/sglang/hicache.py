@@ -73,7 +73,7 @@ class KVFlowStorage(base.HiCacheStorage):
             self._storage.register(self._described(name, host_pool), self._stage)
 
     def batch_exists(self, keys: list[str], extra_info: object = None) -> int:
-        return self._storage.match(_KV, keys) if self._has_kv else len(keys)
+        return self._counted(keys, self._match(keys))
 
     def batch_get_v1(self, keys: list[str], host_indices: Any, extra_info: object = None) -> list[bool]:
         return self._storage.load(_KV, keys, host_indices) if self._has_kv else [True] * len(keys)
@@ -84,13 +84,13 @@ class KVFlowStorage(base.HiCacheStorage):
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: list[Any] | None = None, extra_info: object = None
     ) -> Any:
-        keys = keys[: self.batch_exists(keys)]
-        hits, ends = {base.PoolName.KV: len(keys)}, set(range(1, len(keys) + 1))
+        found = keys[: self._match(keys)]
+        hits, ends = {base.PoolName.KV: len(found)}, set(range(1, len(found) + 1))
         for transfer in pool_transfers or ():
-            own = ends_of(transfer, self._storage.exist(str(transfer.name), keys))
+            own = ends_of(transfer, self._storage.exist(str(transfer.name), found))
             hits[transfer.name] = max(own, default=0)
             ends.intersection_update(own)
-        return base.PoolTransferResult(max(ends, default=0), hits, sorted(ends))
+        return base.PoolTransferResult(self._counted(keys, max(ends, default=0)), hits, sorted(ends))
 
     def batch_get_v2(self, transfers: list[Any], extra_info: object = None) -> dict[Any, list[bool]]:
         return {t.name: self._storage.load(str(t.name), t.keys, t.host_indices) for t in transfers}
@@ -106,6 +106,14 @@ class KVFlowStorage(base.HiCacheStorage):
 
     get = set = batch_get = batch_set = _by_value
 
+    def _match(self, keys: list[str]) -> int:
+        return self._storage.match(_KV, keys) if self._has_kv else len(keys)
+
+    def _counted(self, keys: list[str], hits: int) -> int:
+        page_size = self.mem_pool_host.page_size
+        self._storage.count_lookup(len(keys) * page_size, hits * page_size)
+        return hits
+
     def _described(self, name: str, pool: Any) -> HostPool:
         page_size = getattr(pool, "storage_page_span", None) or pool.page_size
 
@@ -113,9 +121,12 @@ class KVFlowStorage(base.HiCacheStorage):
             slots = torch.arange(page * page_size, (page + 1) * page_size)
             return list(zip(*pool.get_page_buffer_meta(slots), strict=True))
 
-        form = f"{type(pool).__name__} {pool.layout}"
+        # Pages keep the order that they have on the device, where it may be head-major or tiled.
+        tiled = getattr(getattr(pool, "device_pool", None), "use_fia_nz", False)
+        order = "NZ" if tiled else getattr(pool, "storage_format_tag", None)
+        form = " ".join(filter(None, (type(pool).__name__, pool.layout, order)))
         described = HostPool(name, pool.size // page_size, page_size, pieces, self._rank.tp_size, form)
-        if type(pool) is MHATokenToKVPoolHost and pool.layout in _HEADS_LAST:
+        if type(pool) is MHATokenToKVPoolHost and pool.layout in _HEADS_LAST and not order:
             row_nbytes = pool.head_num * pool.head_dim * pool.dtype.itemsize
             return described._replace(heads=server.heads(pool.head_num), row_nbytes=row_nbytes)
         own = name == "mamba" or isinstance(pool, MHATokenToKVPoolHost)

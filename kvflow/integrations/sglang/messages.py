@@ -73,7 +73,7 @@ class Refuse(_Message):
     """From a prefill rank that will send nothing more."""
 
     ticket: str
-    cause: str
+    failure: Failure
 
 
 Message = Member | Placed | Ask | Roster | Want | Arrived | Cancel | Refuse

@@ -35,7 +35,11 @@ class HandoffOptions(CommonOptions):
 @dataclasses.dataclass(frozen=True)
 class StorageOptions(CommonOptions):
     SOURCE = "--hicache-storage-backend-extra-config"
-    FOREIGN_KEYS = "backend_name", "module_path", "class_name", "interface_v1"
+    FOREIGN_KEYS = (
+        *("backend_name", "module_path", "class_name", "interface_v1", "file_storage_path"),
+        *("prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token"),
+        "hicache_storage_pass_prefix_keys",
+    )
     HOST_VARIABLE = "SGLANG_HOST_IP"
 
     store: bool = True

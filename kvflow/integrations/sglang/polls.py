@@ -12,13 +12,14 @@ from .messages import Failure
 from .node import Node
 
 FAILED, BOOTSTRAPPING, WAITING_FOR_INPUT, TRANSFERRING, SUCCESS = range(5)  # SGLang's `KVPoll`.
+_ELSEWHERE = "it failed on another rank"
 
 
 class HandoffError(Exception):
     """`is_from_another_rank` keeps SGLang from logging what that rank has logged."""
 
     def __init__(self, cause: str | None) -> None:
-        super().__init__(cause or "it failed on another rank")
+        super().__init__(cause or _ELSEWHERE)
         self.is_from_another_rank = cause is None
 
 
@@ -54,12 +55,17 @@ class Polled:
 
     def failure_exception(self) -> None:
         cause = self._failure.cause if self._failure else None
-        self._stop("it failed on another rank")
+        self._stop(_ELSEWHERE)
         raise HandoffError(cause)
 
     def clear(self) -> None:
         if self.poll() != SUCCESS:
             self._stop("the request has ended")
+
+    @property
+    def _counts_as_failure(self) -> bool:
+        """An abort does not. Another rank's failure is counted there."""
+        return self._failure is not None and not self._failure.aborted and self._failure.cause != _ELSEWHERE
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._call = self._node.post(self._run(work))

@@ -47,7 +47,8 @@ class Prefill(Node):
     ) -> None:
         self.caches, self.rank, self.patience, self.observe = caches, rank, patience, observe
         self._rooms: dict[int, Room] = {}
-        self._bootstrap: Peer | None = None
+        self._bootstrap: Peer  # While `_joined` is set.
+        self._joined = asyncio.Event()
         super().__init__(engine)
 
     async def join(self, bootstrap: str, http_port: int) -> None:
@@ -58,15 +59,18 @@ class Prefill(Node):
             try:
                 self._bootstrap = await self.engine.link(bootstrap, timeout=math.inf)
                 await self.send(self._bootstrap, member)
+                self._joined.set()
                 await self._bootstrap.closed()
+                self._joined.clear()
             except KVFlowError as error:
                 if self.engine.address:
                     log.error("No decode server can find this rank: %s", error)
                     await asyncio.sleep(_SECONDS_BETWEEN_JOINS)
 
-    def place(self, room: int) -> None:
+    async def place(self, room: int) -> None:
         """Tell the bootstrap server, for a decode server that was not told this request's rank."""
-        if self.rank.dp_size > 1 and self.rank.leads and self._bootstrap:
+        if self.rank.dp_size > 1 and self.rank.leads:
+            await self._joined.wait()
             self.tell(self._bootstrap, Placed(room, self.rank.dp))
 
     def room(self, number: int) -> Room:
@@ -87,7 +91,7 @@ class Prefill(Node):
         if room.sender:
             room.sender.fail(*failure)
         for peer, want in room.wants.items():
-            self.tell(peer, Refuse(want.ticket, failure.cause))
+            self.tell(peer, Refuse(want.ticket, failure))
         room.sender, room.wants = None, {}
 
     def heard(self, peer: Peer, message: Message) -> None:
@@ -110,9 +114,9 @@ class Prefill(Node):
     def _wanted(self, peer: Peer, want: Want) -> None:
         room = self.room(want.room)
         if room.failure:
-            self.tell(peer, Refuse(want.ticket, room.failure.cause))
+            self.tell(peer, Refuse(want.ticket, room.failure))
         elif room.is_taken(peer, want.ticket):
-            self.tell(peer, Refuse(want.ticket, f"another request has room {want.room}"))
+            self.tell(peer, Refuse(want.ticket, Failure(f"another request has room {want.room}")))
         else:
             room.wants[peer] = want
             if len(room.wants) == len(self.rank.partners(want.rank.tp_size)) * want.rank.stages:

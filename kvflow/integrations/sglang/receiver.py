@@ -32,18 +32,21 @@ class _Destination(NamedTuple):
 class Receiver(Polled):
     # SGLang reads these, for features of its own back ends.
     require_staging = supports_host_destination = abort_notified = False
+    request: Any = None  # SGLang's.
 
     def __init__(self, mgr: Any, bootstrap_addr: str, bootstrap_room: int) -> None:
         self.kv_mgr, self._address = mgr, bootstrap_addr
         self._decode: Decode = mgr.node
         super().__init__(self._decode, bootstrap_room)
         self._destinations: asyncio.Queue[_Destination] = asyncio.Queue()
+        self._dp: int | None = None
         self._route: Route | None = None
         self._slot: Reservation | None = None
         self._nbytes, self._reserved_at = 0, 0.0
 
     def init(self, prefill_dp_rank: int) -> None:
-        self._start(self._serve(None if prefill_dp_rank == ANY_RANK else prefill_dp_rank))
+        self._dp = None if prefill_dp_rank == ANY_RANK else prefill_dp_rank
+        self._start(self._serve())
 
     def send_metadata(
         self,
@@ -77,9 +80,11 @@ class Receiver(Polled):
         except (aiohttp.ClientError, TimeoutError) as error:
             self.fail(f"prefill did not compute the retracted request again: {error!r}")
 
-    async def _serve(self, dp: int | None) -> None:
+    async def _serve(self) -> None:
         decode, room = self._decode, self.bootstrap_room
-        route = self._route = decode.routed[self] = await decode.route(self._address, room, dp)
+        route = self._route = decode.routed[self] = await decode.route(self._address, room, self._dp)
+        if self.request:  # If it is retracted, that rank computes it again, and is not asked for.
+            self.request.disagg_prefill_dp_rank = route.member.rank.dp
         if route.mismatch:
             raise InvalidArgumentError(route.mismatch)
         self._state = WAITING_FOR_INPUT
@@ -110,8 +115,12 @@ class Receiver(Polled):
             for peer in route.stages[0] if len(route.stages) > 1 else ():
                 decode.tell(peer, Arrived(self.bootstrap_room))
         elif self._failure:
-            if not self._failure.aborted:
+            if self._counts_as_failure:
                 stats.record_failure("handoff_load")
-            for peer in route.peers if route else ():
-                decode.tell(peer, Cancel(self.bootstrap_room, slot.ticket if slot else None, self._failure))
+            cancel = Cancel(self.bootstrap_room, slot.ticket if slot else None, self._failure)
+            if route:
+                for peer in route.peers:
+                    decode.tell(peer, cancel)
+            elif self._failure.aborted:
+                decode.tasks.start(decode.cancel(self._address, self._dp, cancel))
         decode.observe(stats)

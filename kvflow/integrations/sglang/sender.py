@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 from ..._util.time import deadline
 from ...engine.lowlevel import StreamEvents
-from ...errors import InvalidArgumentError
+from ...errors import ExpiredError, InvalidArgumentError
 from ..common.stats import Stats
 from .caches import Indices, flat
 from .messages import Want
 from .polls import SUCCESS, TRANSFERRING, WAITING_FOR_INPUT, Polled
 from .prefill import Prefill, Room
+
+# Decode ends its reservation first, and then says why, which ends the request here.
+_SECONDS_FOR_THE_CAUSE = 1
 
 
 class _Chunk(NamedTuple):
@@ -93,16 +96,20 @@ class Sender(Polled):
             raise InvalidArgumentError(f"another request has room {room.number}")
         self._room, room.sender = room, self
         room.expiry.cancel()
-        if not placed:
-            prefill.place(room.number)
         async with deadline(prefill.patience, lambda: "waiting for decode to reserve its pages"):
+            if not placed:
+                await prefill.place(room.number)
             await room.all_wanted.wait()
         wants = list(room.wants.values())
         if len({(want.cached_tokens, want.pages) for want in wants}) > 1:
             raise InvalidArgumentError("decode's ranks want different pages")
         self._want, self._state = wants[0], WAITING_FOR_INPUT
         self._bootstrapped.set()
-        await self._deliver(wants)
+        try:
+            await self._deliver(wants)
+        except ExpiredError:
+            await asyncio.sleep(_SECONDS_FOR_THE_CAUSE)
+            raise
         if prefill.rank.stage == 0 and prefill.rank.stages > 1:
             async with deadline(prefill.patience, lambda: "waiting for the other stages' KV to arrive"):
                 await room.all_arrived.wait()
@@ -133,7 +140,7 @@ class Sender(Polled):
         stats, room = Stats(), self._room
         if self._state == SUCCESS:
             stats.record("handoff_send", self._nbytes, self._seconds)
-        elif not self.failed_by_requested_abort():
+        elif self._counts_as_failure:
             stats.record_failure("handoff_send")
         if room and self._state == SUCCESS and not room.failure:
             self._prefill.close(room)

@@ -61,6 +61,8 @@ def identity(options: CommonOptions) -> Identity:
     if context.get_lora().enable_lora:
         named.append(f"adapters {_adapters()}")
     named += [f"dtype {model.dtype}", f"cache dtype {settings.kv_cache_dtype}"]
+    if draft_dtype := context.get_spec().speculative_draft_kv_cache_dtype:
+        named.append(f"draft's cache dtype {draft_dtype}")
     if recurrent := mambaish_config(model):
         dtypes = recurrent.mamba2_cache_params.dtype
         named.append(f"state dtypes {dtypes.conv} and {dtypes.temporal}")

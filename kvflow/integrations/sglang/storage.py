@@ -1,11 +1,12 @@
 """HiCache's pools of host memory, in the store."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ... import blocking
-from ..._util.log import log
+from ..._util.log import Throttle, log
 from ...engine.lowlevel import geometry_of
 from ...errors import InvalidArgumentError, KVFlowError
 from ...memory.handles import Cache
@@ -56,6 +57,7 @@ class Storage:
         self._rank, self._identity, self._observe = rank, identity, observe
         self._pools: dict[str, tuple[Cache, int]] = {}  # Each with its page size.
         self._disabled = False
+        self._errors = Throttle(logging.WARNING)
 
     def register(self, pool: HostPool, stage: str) -> None:
         """`stage` names the layers that the pool has."""
@@ -72,49 +74,65 @@ class Storage:
 
     def match(self, name: str, keys: Sequence[str]) -> int:
         """How many leading pages can be loaded."""
-        cache, page_size = self._pools[name]
-        found = self._ask(self._store.match_prefix, keys, cache)
-        stats, failed = Stats(), found is None or self._store.outage is not None
-        stats.record_lookup(len(keys) * page_size, (found or 0) * page_size, failed=failed)
-        self._observe(stats)
-        return found or 0
+        return self._ask(self._store.match_prefix, name, keys) or 0
 
     def exist(self, name: str, keys: Sequence[str]) -> list[bool]:
-        return self._ask(self._store.exists, keys, self._pools[name][0]) or [False] * len(keys)
+        return self._ask(self._store.exists, name, keys) or [False] * len(keys)
+
+    def count_lookup(self, queried_tokens: int, hit_tokens: int) -> None:
+        """Once all the pools that a prefix needs have been asked."""
+        (stats := Stats()).record_lookup(queried_tokens, hit_tokens)
+        self._observe(stats)
 
     def load(self, name: str, keys: Sequence[str], slots: Any) -> list[bool]:
-        return self._move("store_load", self._store.get_blocks, name, keys, slots)
+        return self._move("store_load", self._get, name, keys, slots)
 
     def save(self, name: str, keys: Sequence[str], slots: Any) -> list[bool]:
         return self._move("store_save", self._put, name, keys, slots)
 
-    def _put(self, keys: Sequence[str], cache: Cache, pages: Any) -> list[bool]:
-        results = self._store.put_blocks(keys, cache, pages, replicas=self._options.replicas)
-        return [result in _STORED for result in results]
+    # These two give whether each page is where it should be, and how many were moved for that.
 
-    def _ask(self, question: Callable[..., Any], keys: Sequence[str], cache: Cache) -> Any:
-        """None if it could not be asked."""
-        if self._disabled:
+    def _get(self, keys: Sequence[str], cache: Cache, pages: Any) -> tuple[list[bool], int]:
+        return self._store.get_blocks(keys, cache, pages), len(keys)
+
+    def _put(self, keys: Sequence[str], cache: Cache, pages: Any) -> tuple[list[bool], int]:
+        results = self._store.put_blocks(keys, cache, pages, replicas=self._options.replicas)
+        return [result in _STORED for result in results], results.count("stored")
+
+    def _ask(self, question: Callable[..., Any], name: str, keys: Sequence[str]) -> Any:
+        """None if it was not asked, or failed."""
+        if self._disabled or not keys:
             return None
+        answer = None
         try:
-            return question(keys, layouts=[cache.layout], timeout=self._options.lookup_timeout)
+            answer = question(
+                keys, layouts=[self._pools[name][0].layout], timeout=self._options.lookup_timeout
+            )
         except KVFlowError as error:
-            log.warning("The store could not be asked: %s", error)
-            return None
+            self._errors.log("The store could not be asked: %s", error)
+        if answer is None or self._store.outage is not None:
+            (stats := Stats()).record_lookup(0, 0, failed=True)
+            self._observe(stats)
+        return answer
 
     def _move(
-        self, kind: Kind, call: Callable[..., list[bool]], name: str, keys: Sequence[str], slots: Any
+        self,
+        kind: Kind,
+        call: Callable[..., tuple[list[bool], int]],
+        name: str,
+        keys: Sequence[str],
+        slots: Any,
     ) -> list[bool]:
-        (cache, page_size), results = self._pools[name], [False] * len(keys)
+        (cache, page_size), results, moved = self._pools[name], [False] * len(keys), 0
         if self._disabled:
             return results
         stats, started = Stats(), time.perf_counter()
         try:
-            results = call(keys, cache, slots[::page_size] // page_size)
+            results, moved = call(keys, cache, slots[::page_size] // page_size)
         except KVFlowError as error:
-            log.warning("Pages of %s could not be moved to or from the store: %s", name, error)
+            self._errors.log("Pages of %s could not be moved to or from the store: %s", name, error)
         if all(results):
-            stats.record(kind, len(keys) * geometry_of(cache).block_nbytes, time.perf_counter() - started)
+            stats.record(kind, moved * geometry_of(cache).block_nbytes, time.perf_counter() - started)
         else:
             stats.record_failure(kind)
         self._observe(stats)

@@ -25,7 +25,7 @@ from .prompts import Tokens
 from .refusals import Refusal
 from .saves import Saves
 from .tickets import Tickets
-from .transfer_params import TransferParams, is_foreign, offer_key
+from .transfer_params import TransferParams, is_foreign, offer_key, prompt_name
 
 _COMPLETED = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
 
@@ -267,20 +267,29 @@ class Scheduler:
     def _take_params(self, request: Any, state: _RequestState, params: TransferParams) -> None:
         # vLLM gives the same params to every prompt of a list, and to every sample of a prompt.
         name, first = request.request_id, params.tickets[0]
-        if not params.is_for(Tokens.of(request, state.adapter).digest()):
+        if not params.is_for(digest := Tokens.of(request, state.adapter).digest()):
             self.stats.record_failure("handoff_load")
             log.warning("Request %r has tickets for another prompt or adapter, so it loads nothing", name)
-        elif len(params.block_sizes) != len(self._groups):
-            cause = (
-                f"prefill has {len(params.block_sizes)} KV cache groups, and decode {len(self._groups)}; "
-                "give both one model and draft, and --disable-hybrid-kv-cache-manager to both or to neither"
-            )
+        elif cause := self._mismatch(params, prompt_name(digest, state.handoff_tokens)):
             self.stats.record_failure("handoff_load")
             self._refuse(name, refusals.incompatible(cause))
         elif first not in self._tickets_in_use:
             state.ticket = first
             self._tickets_in_use.add(first)
             self._tickets.keep(name, params.tickets)
+
+    def _mismatch(self, params: TransferParams, prompt: str) -> str | None:
+        if len(params.block_sizes) != len(self._groups):
+            return (
+                f"prefill has {len(params.block_sizes)} KV cache groups, and decode {len(self._groups)}; "
+                "give both one model and draft, and --disable-hybrid-kv-cache-manager to both or to neither"
+            )
+        if params.prompt != prompt:
+            return (
+                "prefill and decode leave different numbers of the prompt's tokens to decode; give both one "
+                "version of kvflow, one --speculative-config and one enable_kv_checksum"
+            )
+        return None
 
     def _refuse(self, name: str, refusal: Refusal) -> None:
         state = self._requests.get(name)
@@ -309,10 +318,11 @@ class Scheduler:
     ) -> tuple[Offer, dict[str, Any]] | tuple[None, None]:
         if not state.offer_digest:
             return None, None
-        key, tokens = offer_key(state.offer_digest), range(state.handoff_tokens)
+        prompt = prompt_name(state.offer_digest, state.handoff_tokens)
+        key, tokens = offer_key(prompt), range(state.handoff_tokens)
         spans = [group.span(ids, tokens) for group, ids in zip(self._groups, blocks, strict=True)]
         tickets = [ticket(worker.endpoint, key) for worker in self._workers]
-        params = TransferParams(tickets, state.offer_digest, [group.block_size for group in self._groups])
+        params = TransferParams(tickets, prompt, [group.block_size for group in self._groups])
         return Offer(key, spans), params.encode()
 
 

@@ -6,8 +6,12 @@ from typing import Any, NamedTuple, Self
 from ..._util.log import log
 
 
+def prompt_name(digest: str, handoff_tokens: int) -> str:
+    return f"{digest}{handoff_tokens:08x}"
+
+
 def offer_key(prompt: str) -> str:
-    """It begins with the prompt's digest, so that edited params cannot give its blocks to another prompt."""
+    """It begins with the prompt's name, so that edited params cannot give its blocks to another prompt."""
     return prompt + secrets.token_hex(12)
 
 
@@ -21,12 +25,12 @@ def is_foreign(request: Any) -> bool:
 
 class TransferParams(NamedTuple):
     tickets: list[str]  # One for each of prefill's workers.
-    prompt: str  # A digest of the tokens that the blocks hold.
+    prompt: str  # Its `prompt_name`.
     block_sizes: list[int]  # One for each group.
 
-    def is_for(self, prompt: str) -> bool:
+    def is_for(self, digest: str) -> bool:
         keys = (ticket.partition("/")[2] for ticket in self.tickets)
-        return self.prompt == prompt and all(key.startswith(prompt) for key in keys)
+        return self.prompt.startswith(digest) and all(key.startswith(self.prompt) for key in keys)
 
     def encode(self) -> dict[str, Any]:
         return {

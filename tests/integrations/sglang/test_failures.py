@@ -1,6 +1,5 @@
 """A hand-off that fails ends on both sides at once, with its cause, and then leaves the pages alone."""
 
-import re
 import threading
 from types import SimpleNamespace
 
@@ -30,21 +29,46 @@ def test_an_abort_on_decode_ends_prefill_and_nothing_lands_afterwards(rig, step)
     request.zero()
     if step != "before-allocating":
         request.send(2)
-    assert re.search("decode gave up|revoked", request.prefill.failure())
+    assert "decode gave up: the request was aborted" in request.prefill.failure()
     assert request.untouched()
     rig.request(prefill, decode).begin().send().finish()
     assert not decode.stats.summary()["handoff_load_failures"]
+    assert not prefill.stats.summary()["handoff_send_failures"]
+
+
+def test_an_abort_in_the_middle_of_a_chunk_is_no_failure(rig):
+    prefill, decode = rig.pair()
+    for _ in range(50):
+        request = rig.request(prefill, decode).begin().send(0, 2)
+        request.decode.abort()
+        request.send(2, 3).decode.failure()
+        assert "aborted" in request.prefill.failure()
+
+
+def test_prefill_hears_of_an_abort_that_came_before_decode_knew_its_rank(rig):
+    request = rig.request(rig.server("prefill", dp=2), rig.server("decode"), dp=1, named=False)
+    request.reach_decode().decode.abort()
+    assert "decode gave up: the request was aborted" in request.reach_prefill().prefill.failure()
+
+
+def test_a_request_learns_its_rank_for_a_retraction(rig):
+    request = rig.request(rig.server("prefill", dp=2), rig.server("decode"), dp=1, named=False)
+    request.reach_decode().decode.ends[0].request = sglangs = SimpleNamespace()
+    request.reach_prefill().routed()
+    assert sglangs.disagg_prefill_dp_rank == 1
 
 
 @pytest.mark.parametrize("step", STEPS)
 def test_an_abort_on_prefill_ends_decode(rig, step):
-    request = rig.request(*rig.pair(tp=2))
-    STEPS[step](request)
+    prefill, decode = rig.pair(tp=2)
+    STEPS[step](request := rig.request(prefill, decode))
     request.prefill.abort()
     assert request.prefill.failure() and request.prefill.ends[0].failed_by_requested_abort()
     if step == "before-allocating":
         request.allocate()
-    assert request.decode.failure()
+    assert "aborted" in request.decode.failure()
+    rig.request(prefill, decode).begin().send().finish()
+    assert not decode.stats.summary()["handoff_load_failures"]
 
 
 def test_pages_that_prefill_reuses_after_an_abort_never_arrive_as_a_success(rig):

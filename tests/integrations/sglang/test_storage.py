@@ -77,8 +77,13 @@ def test_another_server_loads_the_pages_whatever_its_parallel_size(scheduler, sa
         assert reader.storage.load("kv", KEYS, slots(7, 0, 3)) == [True] * 3
         assert np.array_equal(reader.pool[:, [7, 0, 3]], WHOLE[..., reader.held, :])
         assert not reader.pool[:, [1, 2, 4, 5, 6]].any()
-        assert reader.stats.summary()["store_hit_percent"] == 50
         assert reader.stats.transfers["store_load"].nbytes == WHOLE.nbytes // loading
+
+
+def test_pages_that_the_store_had_count_as_no_bytes(scheduler):
+    saver = scheduler()
+    assert saver.save() == saver.save() == [True] * 3
+    assert saver.stats.transfers["store_save"].nbytes == WHOLE.nbytes
 
 
 def test_another_model_layout_or_pool_has_no_hit_and_nor_has_half_of_the_heads(scheduler):

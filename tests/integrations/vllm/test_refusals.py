@@ -117,6 +117,14 @@ def test_another_secret_is_refused_even_where_loads_are_recomputed(rig, monkeypa
     assert refusal.status == 500 and "secret" in refusal.message
 
 
+@pytest.mark.parametrize("settings", [{"lookahead": 3}, {"checksums": True}])
+@pytest.mark.parametrize("swapped", [False, True])
+def test_servers_that_leave_other_tokens_to_decode_are_refused(rig, settings, swapped):
+    prefill, decode = [rig.server(**settings), rig.server()][:: -1 if swapped else 1]
+    refusal = decode.refusal(decode.queue(PROMPT, prefill.prefill(PROMPT)[1]))
+    assert refusal.status == 500 and "--speculative-config" in refusal.message
+
+
 def test_other_cache_groups_are_refused_and_their_tickets_given_back(rig):
     prefill, decode = rig.server(), rig.server(kinds=("full", "window"))
     computed, params = prefill.prefill(PROMPT)

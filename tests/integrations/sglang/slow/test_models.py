@@ -72,7 +72,7 @@ async def test_every_data_parallel_attention_rank_hands_over_to_every_other(tmp_
             check_same(answers[1], await generate(served.alone, PROMPT))
 
 
-def free_runs_of_ports(length=8):
+def free_runs_of_ports(length=16):
     """Such a server listens on the ports after a given one. These are below those that the kernel gives."""
     for first in range(random.randrange(20000, 30000), 32000, length):
         with contextlib.suppress(OSError):
@@ -184,6 +184,7 @@ async def test_a_second_server_loads_a_prefix_from_the_store(tmp_path, name):
         check_same(await generate(loader, PROMPT, SALT), model.answer(PROMPT, OUTPUT_TOKENS))
     assert grown["realtime_tokens prefill_cache"] == PREFIX_TOKENS
     assert grown["kvflow_transfer_bytes store_load"] == loaded_nbytes
+    assert grown["kvflow_store_hit_tokens"] == PREFIX_TOKENS * (2 if TWO_RANKS in loading else 1)
 
 
 async def test_a_second_server_loads_a_drafts_prefix_too(tmp_path):
