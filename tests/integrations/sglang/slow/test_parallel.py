@@ -7,11 +7,13 @@ import pytest
 
 from ...vllm.clients import fresh, stack
 from ..clients import check_handoff, generate, metrics, until
+from .models import PLAIN, Model
 from .pairs import PROMPTS, pair
 
 pytestmark = pytest.mark.timeout(1800)
 
 DROP_IN = {"SGLANG_PLUGINS": "drop_in,plain_cpu"}
+KEY = "for-pausing"
 
 
 async def test_three_ranks_hand_over_to_one_less_what_it_has_cached(tmp_path):
@@ -25,16 +27,17 @@ async def test_three_ranks_hand_over_to_one_less_what_it_has_cached(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("prefill", "decode"), [("--pp-size 2", "--tp-size 3"), ("", "--pp-size 2")], ids=["2x1-to-1x3", "1-to-2"]
+    ("prefill", "decode"), [("--pp-size 2", "--tp-size 2"), ("", "--pp-size 2")], ids=["2x1-to-1x2", "1-to-2"]
 )
 async def test_pipelines(tmp_path, prefill, decode):
-    with pair(tmp_path, prefill, decode) as served:
+    """SGLang's Llama cannot be split into stages if its embeddings are tied, as SmolLM2's are."""
+    with pair(tmp_path, prefill, decode, model=Model(tmp_path / "model", PLAIN).path) as served:
         await check_handoff(*served.all, PROMPTS)
 
 
 async def test_decode_finds_a_rank_that_the_request_does_not_name(tmp_path):
     """The proxy names no rank for a batch, and here the room does not decide it."""
-    with pair(tmp_path, "--dp-size 2 --load-balance-method round_robin") as served:
+    with pair(tmp_path, "--dp-size 2 --load-balance-method round_robin", f"--admin-api-key {KEY}") as served:
         await check_handoff(*served.all, PROMPTS)
         for answer, prompt in zip(await batch(served.proxy), PROMPTS, strict=True):
             assert answer["output_ids"] == (await generate(served.alone, prompt))["output_ids"]
@@ -56,7 +59,10 @@ async def test_decode_finds_a_rank_that_the_request_does_not_name(tmp_path):
 
 
 async def tell(server, route, **body):
-    async with aiohttp.request("POST", server.url + route, json=body, raise_for_status=True) as response:
+    headers = {"Authorization": f"Bearer {KEY}"}
+    async with aiohttp.request(
+        "POST", server.url + route, json=body, headers=headers, raise_for_status=True
+    ) as response:
         return await response.json()
 
 
