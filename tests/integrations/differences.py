@@ -29,6 +29,7 @@ REQUESTS = {
 # Ids and times, and what names the server or its part in the hand-off.
 _VARYING = re.compile(
     r"id|item_id|sequence_number|created|.*_(at|ts|time|latency)|system_fingerprint|kv_transfer_params"
+    r"|(before|other)_queue|after_prefill|storage_.*_wait|decode_throughput"  # SGLang's, with its metrics on.
 )
 _FRAGMENTS = ("text", "content", "delta")
 
