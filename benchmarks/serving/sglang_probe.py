@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kvflow.integrations.sglang import plugin
+
 FOLDER_VARIABLE = "PROBE_FOLDER"
 _CALLS = "__init__", "init", "pop_decode_prefix_len", "send", "send_metadata", "get_transfer_metric", "clear"
 
@@ -31,6 +33,7 @@ _found = _Findings()
 def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    plugin.register()  # First, so that its classes are timed too.
     scheduler = "sglang.srt.managers.scheduler.Scheduler"
     HookRegistry.register("sglang.srt.disaggregation.utils.get_kv_class", _class_found, HookType.AFTER)
     HookRegistry.register(f"{scheduler}.run_batch", _stepping, HookType.BEFORE)

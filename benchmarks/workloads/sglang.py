@@ -79,7 +79,7 @@ def _environment(row: Row, folder: Path) -> dict[str, str]:
             (folder / package.name).symlink_to(package)
     return {
         "PYTHONPATH": str(folder),
-        "SGLANG_PLUGINS": "kvflow,probe",
+        "SGLANG_PLUGINS": "probe",
         "KVFLOW_SGLANG_OPTIONS": json.dumps({"transports": row.options.get("path")}),
         sglang_probe.FOLDER_VARIABLE: str(folder),
     }
