@@ -110,5 +110,6 @@ async def test_an_older_vllm_hands_over_recomputes_and_shares_a_store(stack, mon
     assert grown["local_compute"] <= 32
 
     params = await receipt(prefill, TEXTS[-1], salt := fresh())
-    assert await tokens(decode, TEXTS[-1], salt, params=lost(params)) == alone[-1]
-    assert "Recovered from KV load failure" in decode.log.read_text()
+    async with counting(decode) as grown:
+        assert await tokens(decode, TEXTS[-1], salt, params=lost(params)) == alone[-1]
+    assert grown["local_compute"] > 32 and "could not be loaded" in decode.log.read_text()
