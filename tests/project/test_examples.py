@@ -60,12 +60,20 @@ def test_pipeline_loses_no_block_to_aborts_or_a_restart() -> None:
     assert served >= 200 and aborted > 0 and retried > 0
 
 
-@pytest.mark.parametrize("engine", ["vLLM", "SGLang"])
-def test_a_stack_explains_itself_before_it_installs_anything(engine) -> None:
-    """Each is the stack of its engine's tests in tests/integrations/*/live."""
-    command = [sys.executable, EXAMPLES / f"{engine.lower()}_stack.py", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "") and f"installs {engine}" in " ".join(done.stdout.split())
+def help_of(example) -> str:
+    done = subprocess.run([sys.executable, EXAMPLES / example, "--help"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return " ".join(done.stdout.split())
+
+
+def test_vllm_stack_explains_itself_before_it_installs_anything() -> None:
+    """`make test-vllm` runs it, as the stack of tests/integrations/vllm/live."""
+    assert "installs vLLM" in help_of("vllm_stack.py")
+
+
+def test_sglang_stack_explains_itself_before_it_installs_anything() -> None:
+    """`make test-sglang` runs it."""
+    assert "installs SGLang" in help_of("sglang_stack.py")
 
 
 def test_comm_groups_gathers_in_every_group() -> None:

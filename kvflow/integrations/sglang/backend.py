@@ -19,9 +19,9 @@ from . import server
 from .bootstrap import Bootstrap
 from .caches import Caches
 from .decode import Decode
+from .hooks import hook_now
 from .kv_args import Model, memory_of
 from .options import HandoffOptions
-from .plugin import hook_now
 from .prefill import Prefill
 from .receiver import ANY_RANK, Receiver
 from .sender import Sender

@@ -14,8 +14,8 @@ from ...errors import InvalidArgumentError
 from ..common.store import opened
 from . import server
 from .hits import ends_of
+from .hooks import check_version, hook_now
 from .options import StorageOptions
-from .plugin import check_version, hook_now
 from .storage import HostPool, Storage
 
 __all__ = ["KVFlowStorage"]

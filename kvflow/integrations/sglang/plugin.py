@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import InvalidArgumentError
+from .hooks import check_version, hook
 
 NAME = "kvflow"
-# SGLang's schedulers use more of a back end than its base classes declare, and that changes between series.
-_SERIES = "1.0."
 _UTILS = "sglang.srt.disaggregation.utils"
 
 
@@ -28,32 +27,6 @@ def register() -> None:
     add_disagg_transfer_backend_choices([NAME])
     hook(f"{_UTILS}.TransferBackend._missing_", _member_named)
     hook(f"{_UTILS}.get_kv_class", _class_of)
-
-
-def check_version() -> None:
-    from sglang import __version__
-
-    if not __version__.startswith(_SERIES):
-        raise InvalidArgumentError(
-            f"kvflow's back ends fit SGLang {_SERIES}x, and this is {__version__}; install that, or run "
-            "SGLang's mooncake back end on kvflow.compat"
-        )
-
-
-@functools.cache
-def hook(target: str, around: Callable[..., Any]) -> None:
-    """From now on, `around` is called in the place of `target`, with it as its first argument."""
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-
-    HookRegistry.register(target, around, HookType.AROUND)
-
-
-def hook_now(target: str, around: Callable[..., Any]) -> None:
-    """For hooks that only a server which has chosen kvflow gets."""
-    from sglang.srt.plugins.hook_registry import HookRegistry
-
-    hook(target, around)
-    HookRegistry.apply_hooks()
 
 
 def _member_named(original: Callable[[object], Any], value: object) -> Any:
