@@ -13,6 +13,7 @@ from .node import Node
 
 FAILED, BOOTSTRAPPING, WAITING_FOR_INPUT, TRANSFERRING, SUCCESS = range(5)  # SGLang's `KVPoll`.
 _ELSEWHERE = "it failed on another rank"
+_SECONDS_FOR_THE_CAUSE = 1
 
 
 class HandoffError(Exception):
@@ -89,6 +90,10 @@ class Polled:
             log.exception("The hand-off of room %d failed", self.bootstrap_room)
             self.fail(repr(error))
         self._ended()
+
+    async def _wait_for_the_cause(self) -> None:
+        """The other side ends a transfer first, and then says why, which cancels this."""
+        await asyncio.sleep(_SECONDS_FOR_THE_CAUSE)
 
     def _ended(self) -> None:
         """On the loop, once nothing touches the request's memory."""

@@ -12,7 +12,7 @@ from ..._util.tasks import together
 from ...control.address import Address, parse_address
 from ...engine.handoff.handles import Reservation
 from ...engine.lowlevel import StreamEvents
-from ...errors import InvalidArgumentError
+from ...errors import InvalidArgumentError, KVFlowError
 from ..common.stats import Stats
 from .caches import Indices, flat, nbytes_in
 from .decode import Decode, Route
@@ -102,6 +102,10 @@ class Receiver(Polled):
             for peers in filter(None, (route.peers[len(route.stages[0]) :], route.stages[0])):
                 await together(functools.partial(decode.send, peer, want) for peer in peers)
             await slot
+        except KVFlowError:
+            if slot.outcome == "failed":
+                await self._wait_for_the_cause()
+            raise
         finally:
             await slot.revoke()
 

@@ -14,9 +14,6 @@ from .messages import Want
 from .polls import SUCCESS, TRANSFERRING, WAITING_FOR_INPUT, Polled
 from .prefill import Prefill, Room
 
-# Decode ends its reservation first, and then says why, which ends the request here.
-_SECONDS_FOR_THE_CAUSE = 1
-
 
 class _Chunk(NamedTuple):
     pages: Indices
@@ -108,7 +105,7 @@ class Sender(Polled):
         try:
             await self._deliver(wants)
         except ExpiredError:
-            await asyncio.sleep(_SECONDS_FOR_THE_CAUSE)
+            await self._wait_for_the_cause()
             raise
         if prefill.rank.stage == 0 and prefill.rank.stages > 1:
             async with deadline(prefill.patience, lambda: "waiting for the other stages' KV to arrive"):

@@ -1,6 +1,8 @@
 """A hand-off that fails ends on both sides at once, with its cause, and then leaves the pages alone."""
 
+import functools
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -36,13 +38,20 @@ def test_an_abort_on_decode_ends_prefill_and_nothing_lands_afterwards(rig, step)
     assert not prefill.stats.summary()["handoff_send_failures"]
 
 
-def test_an_abort_in_the_middle_of_a_chunk_is_no_failure(rig):
+@pytest.mark.parametrize(("aborting", "other"), [("prefill", "decode"), ("decode", "prefill")])
+def test_an_abort_in_the_middle_of_a_chunk_is_known_for_one(rig, aborting, other):
     prefill, decode = rig.pair()
-    for _ in range(50):
+    for node in (each.groups[0][0].node for each in (prefill, decode)):
+        node.tell = functools.partial(
+            node.loop.call_later, 0.005, node.tell
+        )  # The transfer's end comes first.
+    for number in range(100):
         request = rig.request(prefill, decode).begin().send(0, 2)
-        request.decode.abort()
-        request.send(2, 3).decode.failure()
-        assert "aborted" in request.prefill.failure()
+        time.sleep(number * 5e-6)  # To meet each stage of the transfer.
+        getattr(request, aborting).abort()
+        assert getattr(request, aborting).failure()
+        request.send(2, 3)
+        assert "aborted" in getattr(request, other).failure()
 
 
 def test_prefill_hears_of_an_abort_that_came_before_decode_knew_its_rank(rig):
