@@ -48,9 +48,9 @@ def block_keys(tokens: Any, block_size: int, *, salt: str | bytes = "") -> list[
             "block_keys takes a flat list of token ids, a block size above 0, and text as salt"
         )
     names = [_NO_PARENT]
-    data, step = ids.astype("<i8").tobytes(), 8 * size
-    for end in range(step, len(data) + 1, step):
-        chain = hashlib.sha256(chain + data[end - step : end]).digest()
+    whole = ids[: len(ids) // size * size].astype("<i8").data
+    for start in range(0, len(whole), size):
+        chain = hashlib.sha256(chain + whole[start : start + size]).digest()
         names.append(chain[:_ID_NBYTES])
     return [own + parent + BLOCK_KEY_MARK for parent, own in itertools.pairwise(names)]
 
