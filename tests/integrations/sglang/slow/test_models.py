@@ -215,3 +215,19 @@ async def test_an_adapter_that_is_trained_again_at_its_path_shares_no_prefix(tmp
                 await until(functools.partial(has_saved, server, 4 * 10 * PAGE_NBYTES))
     assert [cached for cached, _ in found] == [0, PREFIX_TOKENS, 0]
     assert found[0][1] == found[1][1] != found[2][1]
+
+
+async def test_a_server_with_head_major_pages_finds_none_of_anothers(tmp_path):
+    """Its host pool has the same class, layout and sizes."""
+    model = Model(tmp_path / "model", PLAIN)
+    with new_stack(tmp_path) as stack:
+        hicache = sglang.hicache(stack.store("256MiB"))
+        saver = sglang.serve(stack, "saver", *hicache, model=model.path)
+        loader = sglang.serve(stack, "loader", *hicache, model=model.path, SGLANG_USE_HND_KVCACHE="1")
+        stack.wait(saver, "/ready")
+        stack.wait(loader, "/ready")
+        await generate(saver, PROMPT, SALT)
+        await until(functools.partial(has_saved, saver, 4 * 10 * PAGE_NBYTES))
+        async with counting(loader) as grown:
+            check_same(await generate(loader, PROMPT, SALT), model.answer(PROMPT, OUTPUT_TOKENS))
+    assert grown["kvflow_store_queried_tokens"] > 0 == grown["kvflow_store_hit_tokens"]

@@ -1,4 +1,4 @@
-"""Extends SGLang's `torch_native` attention to window pools, MLA, data parallelism and a chain of drafts."""
+"""Extends SGLang's `torch_native` attention to window pools, head-major pages, MLA, data parallelism and drafts."""
 
 import copy
 
@@ -49,14 +49,23 @@ class Attention(TorchNativeAttnBackend):
 
     def _run_sdpa_forward_extend(self, query, output, keys, values, slots, *more, **named):
         slots = self._in_own_pool(slots, named["sliding_window_size"])
-        return super()._run_sdpa_forward_extend(query, output, keys, values, slots, *more, **named)
+        return super()._run_sdpa_forward_extend(
+            query, output, *_by_token(keys, values), slots, *more, **named
+        )
 
     def _run_sdpa_forward_decode(self, query, output, keys, values, slots, *more, **named):
         slots = self._in_own_pool(slots, named["sliding_window_size"])
-        return super()._run_sdpa_forward_decode(query, output, keys, values, slots, *more, **named)
+        return super()._run_sdpa_forward_decode(
+            query, output, *_by_token(keys, values), slots, *more, **named
+        )
 
     def _in_own_pool(self, slots, window):
         """SGLang's class writes a window's KV to its own pool's slots, but reads it from the full pool's."""
         if window is None or not self.use_sliding_window_kv_pool:
             return slots
         return self.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots)
+
+
+def _by_token(*caches):
+    """Head-major ones are (page, head, token, dim)."""
+    return [cache.transpose(1, 2).flatten(0, 1) if cache.dim() == 4 else cache for cache in caches]
