@@ -1,4 +1,4 @@
-"""Extends SGLang's `torch_native` attention to window pools, head-major pages, MLA, data parallelism and drafts."""
+"""Extends `torch_native` attention to windows, head-major pages, MLA, data parallelism and drafts."""
 
 import copy
 
