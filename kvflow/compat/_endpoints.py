@@ -10,7 +10,7 @@ from .._util.text import unquoted
 from .._util.threads import in_thread
 from ..control.address import Address, parse_address, route_to
 from ..control.interfaces import is_local
-from ..control.trust import is_insecure, secret_of
+from ..control.trust import may_serve_other_hosts
 from ..engine.lowlevel import LowLevel
 from ..errors import InvalidArgumentError, PeerLostError
 from ..registry import host_facing
@@ -64,10 +64,6 @@ def registry_url(url: str) -> str:
             if loopback := _loopback_for(parse_address(url)):
                 return f"tcp://{loopback}"
     return url
-
-
-def may_serve_other_hosts() -> bool:
-    return bool(secret_of(None)) or is_insecure(False)
 
 
 def confined(address: Address, registry: str | None = None) -> Address:

@@ -34,3 +34,8 @@ def secret_of(secret: str | bytes | None) -> bytes:
 
 def is_insecure(chosen: object) -> bool:
     return is_on(chosen, "insecure") or is_on(os.environ.get("KVFLOW_INSECURE"), "KVFLOW_INSECURE")
+
+
+def may_serve_other_hosts(insecure: object = False) -> bool:
+    """For a listener that takes its secret from the environment."""
+    return bool(secret_of(None)) or is_insecure(insecure)

@@ -5,6 +5,7 @@ import enum
 from collections.abc import Sequence
 
 from ...control.address import Address, nominal_address
+from ...control.trust import may_serve_other_hosts
 from ...engine.lowlevel import AddressBatch
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from ...registry.routes import RegistryRoute, best_route
@@ -12,7 +13,7 @@ from .._absent import absent_members
 from .._addresses.memory import unsigned
 from .._addresses.space import AddressEngine, AddressSpace
 from .._addresses.streams import Stream
-from .._endpoints import confined, endpoint_of, may_serve_other_hosts
+from .._endpoints import confined, endpoint_of
 from .._protocols import transports_for
 from ._reports import failed, reports_errors
 

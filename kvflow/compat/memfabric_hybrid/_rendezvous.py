@@ -9,12 +9,12 @@ from typing import Self
 from ..._util.sizes import whole_number
 from ..._util.time import deadline, timeout_or
 from ...control.address import Address, host_towards, parse_address, resolve
-from ...control.trust import secret_of
+from ...control.trust import may_serve_other_hosts, secret_of
 from ...errors import PeerLostError
 from ...group import Group
 from ...group.messages import MAX_RANKS
 from ...registry import View, membership_of
-from .._endpoints import may_serve_other_hosts, registry_url
+from .._endpoints import registry_url
 
 _LEASE = 10
 

@@ -14,14 +14,14 @@ from ..._util.time import seconds
 from ...blocking.shared_disk import SharedDisk
 from ...blocking.threaded import unwrap
 from ...control.address import Address, parse_address
-from ...control.trust import is_insecure, secret_of
+from ...control.trust import may_serve_other_hosts, secret_of
 from ...engine.lowlevel import LowLevel
 from ...engine.rdma import RdmaOptions
 from ...errors import InvalidArgumentError, PeerLostError
 from ...registry import host_facing
+from ...store.writes import MAX_REPLICAS
 
 _LOOPBACK = "127.0.0.1"
-_MAX_REPLICAS = 255  # That a node remembers, for repairs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ class CommonOptions:
             raise InvalidArgumentError(f"model_id must be text that is not blank, not {self.model_id!r}")
         if nbytes_of(self.store_capacity, "store_capacity") and not self.store:
             raise InvalidArgumentError('store_capacity needs "store": true')
-        if whole_number(self.replicas, "replicas", 1, _MAX_REPLICAS) > 1 and not self.store:
+        if whole_number(self.replicas, "replicas", 1, MAX_REPLICAS) > 1 and not self.store:
             raise InvalidArgumentError('replicas needs "store": true')
         self.disk()
         if self.metrics_port is not None:
@@ -142,7 +142,7 @@ class CommonOptions:
             facing = host_facing(self.registry)
         except PeerLostError:  # The name of a registry that is down may not resolve.
             facing = outward
-        if (secret or is_insecure(self.insecure)) and not Address(facing, 0).loopback:
+        if may_serve_other_hosts(self.insecure) and not Address(facing, 0).loopback:
             return facing
         # Nothing says where the other servers are. Only with a secret is it safe to let all hosts in.
         return outward if secret else _LOOPBACK

@@ -11,7 +11,7 @@ from sglang.srt.disaggregation.utils import is_mla_backend
 from sglang.srt.environ import envs
 
 from ...control.address import Address, parse_address
-from ...control.trust import is_insecure, secret_of
+from ...control.trust import may_serve_other_hosts
 from ...errors import InvalidArgumentError
 from ..common.announcement import announced
 from ..common.store import opened
@@ -43,7 +43,7 @@ def class_of(kind: str) -> Any:
 class BootstrapServer(conn.BaseKVBootstrapServer):
     def __init__(self, host: str, port: int) -> None:
         options = HandoffOptions.from_environment()
-        if not (secret_of(None) or is_insecure(options.insecure)):
+        if not may_serve_other_hosts(options.insecure):
             host = _LOOPBACKS.get(host, host)
         # With a wildcard, an engine would look for an address to give out. Nobody is given this one's.
         listen, advertise = str(Address(host, port)), _LOOPBACKS.get(host)

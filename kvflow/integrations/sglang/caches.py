@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import blocking
-from ...engine.lowlevel import StreamEvents, device_of, geometry_of, record_events
+from ...engine.lowlevel import StreamEvents, device_of, record_events
 from ...errors import InvalidArgumentError
 from ...memory.handles import Cache
 from ...memory.selection import Selection
@@ -99,4 +99,4 @@ class Caches:
 
 
 def nbytes_in(selections: Sequence[Selection]) -> int:
-    return sum(len(each.tokens) * geometry_of(each.cache).block_nbytes for each in selections)
+    return sum(len(each.tokens) * each.cache.block_nbytes for each in selections)

@@ -3,21 +3,17 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ... import blocking
 from ..._util.tasks import together
 from ..._util.time import deadline
 from ...control.address import parse_address
 from ...engine.peer import Peer
 from ...errors import DeadlineError, InvalidArgumentError, KVFlowError, PeerLostError
-from ..common.stats import Stats
-from .caches import Caches
 from .messages import Ask, Cancel, Member, Message, Placed, Refuse, Roster
-from .node import Node
+from .node import RankNode
 from .polls import Polled
-from .ranks import Rank
 
 _ADVICE = (
     "; prefill must run kvflow's back end too, and it listens beyond loopback only if both servers have one "
@@ -47,22 +43,13 @@ class _Server:
         self.questions: dict[int | None, set[asyncio.Future[Message]]] = {}  # By room.
 
 
-class Decode(Node):
+@dataclass(eq=False)
+class Decode(RankNode):
     """A request waits `patience` seconds for prefill's part."""
 
-    def __init__(
-        self,
-        engine: blocking.Engine,
-        caches: Caches,
-        rank: Rank,
-        patience: float,
-        observe: Callable[[Stats], None],
-    ) -> None:
-        self.caches, self.rank, self.patience, self.observe = caches, rank, patience, observe
-        self.routed: dict[Polled, Route] = {}
-        self.reserved: dict[str, Polled] = {}  # By ticket.
-        self._servers: dict[str, _Server] = {}
-        super().__init__(engine)
+    routed: dict[Polled, Route] = field(default_factory=dict)
+    reserved: dict[str, Polled] = field(default_factory=dict)  # By ticket.
+    _servers: dict[str, _Server] = field(default_factory=dict)
 
     async def route(self, address: str, room: int, dp: int | None) -> Route:
         server = await self._server(address)

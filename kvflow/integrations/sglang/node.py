@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from dataclasses import InitVar, dataclass
 from typing import Any
 
 import msgspec
@@ -14,7 +15,10 @@ from ..._util.tasks import Tasks
 from ...blocking.threaded import unwrap
 from ...engine.peer import Peer
 from ...errors import ClosedError, KVFlowError, ProtocolError
+from ..common.stats import Stats
+from .caches import Caches
 from .messages import Message
+from .ranks import Rank
 
 _MESSAGE = Schema("a message of SGLang's hand-off", Message)
 
@@ -73,3 +77,17 @@ class Node:
             await peer.closed()
         self._watched.remove(peer)
         self.lost(peer)
+
+
+@dataclass(eq=False)
+class RankNode(Node):
+    """A scheduler's. It begins to listen once its fields, and those of its subclass, are set."""
+
+    blocking_engine: InitVar[blocking.Engine]
+    caches: Caches
+    rank: Rank
+    patience: float
+    observe: Callable[[Stats], None]
+
+    def __post_init__(self, blocking_engine: blocking.Engine) -> None:
+        super().__init__(blocking_engine)

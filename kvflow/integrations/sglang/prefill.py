@@ -2,18 +2,14 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from ... import blocking
 from ..._util.log import log
 from ...engine.peer import Peer
 from ...errors import KVFlowError
-from ..common.stats import Stats
-from .caches import Caches
 from .messages import Arrived, Cancel, Failure, Member, Message, Placed, Refuse, Want
-from .node import Node
+from .node import RankNode
 from .polls import Polled
-from .ranks import Rank
 
 _SECONDS_BETWEEN_JOINS = 5
 
@@ -34,22 +30,13 @@ class Room:
         return self.wants[peer].ticket != ticket if peer in self.wants else self.all_wanted.is_set()
 
 
-class Prefill(Node):
+@dataclass(eq=False)
+class Prefill(RankNode):
     """A room that one side has not come to, or that has failed, is remembered for `patience` seconds."""
 
-    def __init__(
-        self,
-        engine: blocking.Engine,
-        caches: Caches,
-        rank: Rank,
-        patience: float,
-        observe: Callable[[Stats], None],
-    ) -> None:
-        self.caches, self.rank, self.patience, self.observe = caches, rank, patience, observe
-        self._rooms: dict[int, Room] = {}
-        self._bootstrap: Peer  # While `_joined` is set.
-        self._joined = asyncio.Event()
-        super().__init__(engine)
+    _rooms: dict[int, Room] = field(default_factory=dict)
+    _bootstrap: Peer = field(init=False, repr=False)  # While `_joined` is set.
+    _joined: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def join(self, bootstrap: str, http_port: int) -> None:
         """Stay on the bootstrap server's roster. SGLang starts that server after its schedulers."""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ... import blocking
 from ..._util.log import Throttle, log
-from ...engine.lowlevel import geometry_of
 from ...errors import InvalidArgumentError, KVFlowError
 from ...memory.handles import Cache
 from ..common.options import CommonOptions
@@ -79,9 +78,9 @@ class Storage:
     def exist(self, name: str, keys: Sequence[str]) -> list[bool]:
         return self._ask(self._store.exists, name, keys) or [False] * len(keys)
 
-    def count_lookup(self, queried_tokens: int, hit_tokens: int) -> None:
-        """Once all the pools that a prefix needs have been asked."""
-        (stats := Stats()).record_lookup(queried_tokens, hit_tokens)
+    def count_lookup(self, queried_tokens: int, hit_tokens: int, *, failed: bool = False) -> None:
+        """Tokens count once all the pools that a prefix needs have been asked."""
+        (stats := Stats()).record_lookup(queried_tokens, hit_tokens, failed=failed)
         self._observe(stats)
 
     def load(self, name: str, keys: Sequence[str], slots: Any) -> list[bool]:
@@ -111,8 +110,7 @@ class Storage:
         except KVFlowError as error:
             self._errors.log("The store could not be asked: %s", error)
         if answer is None or self._store.outage is not None:
-            (stats := Stats()).record_lookup(0, 0, failed=True)
-            self._observe(stats)
+            self.count_lookup(0, 0, failed=True)
         return answer
 
     def _move(
@@ -132,7 +130,7 @@ class Storage:
         except KVFlowError as error:
             self._errors.log("Pages of %s could not be moved to or from the store: %s", name, error)
         if all(results):
-            stats.record(kind, moved * geometry_of(cache).block_nbytes, time.perf_counter() - started)
+            stats.record(kind, moved * cache.block_nbytes, time.perf_counter() - started)
         else:
             stats.record_failure(kind)
         self._observe(stats)

@@ -13,9 +13,8 @@ class Tickets:
 
     def __init__(self, engine: Engine, background: Background, ttl: float) -> None:
         self._engine, self._background, self._ttl = engine, background, ttl
-        self._renewals = OrderedDict[
-            str, tuple[float, list[str]]
-        ]()  # By request, in the order they fall due.
+        # By request, in the order they fall due.
+        self._renewals = OrderedDict[str, tuple[float, list[str]]]()
 
     def keep(self, name: str, tickets: list[str]) -> None:
         """Renew them at the end of this step, and then every third of the `ttl`."""

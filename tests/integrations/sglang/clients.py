@@ -1,21 +1,21 @@
 """Talking to real SGLang servers, and checking them against one that serves alone."""
 
 import asyncio
-import contextlib
+import functools
 from collections import Counter
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from ..differences import post
-from ..vllm.clients import fresh, stack
+from ..vllm import clients
+from ..vllm.clients import WAIT_TIMEOUT, fresh, scrape, stack
 
 from common import sglang  # isort: skip
 
 OUTPUT_TOKENS = 6
 # Less than the 30 s for which SGLang's own back ends hold the pages of a failed hand-off.
 FREE_TIMEOUT = 20
-WAIT_TIMEOUT = 120
 
 
 def new_stack(logs):
@@ -37,9 +37,7 @@ async def generate(server, prompt, salt=None, **fields):
 
 async def metrics(server):
     """SGLang's own, summed over its ranks, by name and by "name kind" or "name mode"."""
-    async with aiohttp.request("GET", f"{server.url}/metrics") as response:
-        families = text_string_to_metric_families(await response.text())
-    found = Counter()
+    found, families = Counter(), text_string_to_metric_families(await scrape(server))
     for sample in (sample for family in families for sample in family.samples):
         name = sample.name.removeprefix("sglang:").removesuffix("_total")
         found[f"{name} {sample.labels.get('kind') or sample.labels.get('mode', '')}".strip()] += sample.value
@@ -66,13 +64,7 @@ async def idle(*servers):
     await until(all_free, FREE_TIMEOUT)
 
 
-@contextlib.asynccontextmanager
-async def counting(server):
-    """Gives a Counter that ends up with the growth of the server's metrics."""
-    grown, before = Counter(), await metrics(server)
-    yield grown
-    await idle(server)
-    grown.update(await metrics(server) - before)
+counting = functools.partial(clients.counting, metrics=metrics, idle=idle)
 
 
 def check_same(served, expected):

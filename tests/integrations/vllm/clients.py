@@ -110,7 +110,7 @@ async def idle(*servers):
 
 
 @contextlib.asynccontextmanager
-async def counting(server):
+async def counting(server, metrics=metrics, idle=idle):
     """Gives a Counter that ends up with the growth of the server's metrics."""
     grown, before = Counter(), await metrics(server)
     yield grown
