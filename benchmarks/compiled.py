@@ -18,10 +18,12 @@ def _directory() -> TemporaryDirectory[str]:
 
 
 @cache
-def compiled(source: Path) -> str:
+def compiled(source: Path, *libraries: str) -> str:
     program = Path(_directory().name, source.stem)
     try:
-        subprocess.run([*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, "-o", program, source], check=True)
+        subprocess.run(
+            [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, "-o", program, source, *libraries], check=True
+        )
     except (OSError, subprocess.CalledProcessError) as error:
         raise MeasurementError(f"cannot build {source.name}: {error}") from error
     return str(program)

@@ -95,7 +95,8 @@ _ROWS = (
     ),
     Row("nixl-tcp", "nixl_ucx", _FROM_ASYNCIO, {"path": "tcp"}),
     Row("kvflow-datadist-tcp", "kvflow_datadist", ("paged",), {"path": "tcp"}, third_party=False),
-    _kvflow("kvflow-tcp", path="tcp"),
+    _kvflow("kvflow-tcp", path="tcp", encrypt="off"),
+    replace(_kvflow("kvflow-tls", path="tcp", encrypt="always"), by_name_only=True),
     Row(LIMITS, "", ("paged", "small", "latency", "sweep"), third_party=False),
     _kvflow("kvflow-shared", path="local", memory="shared"),
     _kvflow("kvflow-local", path="local"),
@@ -144,8 +145,8 @@ _UNDER = {
     "torch": ("kvflow-tcp", "kvflow-local"),
     "one-core": (*_OURS, "nixl-shm"),
     "quota": _OURS,
-    "veth": ("kvflow-tcp", "nixl-tcp", LIMITS),
-    "delay": ("kvflow-tcp", "nixl-tcp", LIMITS),
+    "veth": ("kvflow-tcp", "kvflow-tls", "nixl-tcp", LIMITS),
+    "delay": ("kvflow-tcp", "kvflow-tls", "nixl-tcp", LIMITS),
 }
 CONDITIONED = [f"{base}@{condition}" for condition, bases in _UNDER.items() for base in bases]
 ROWS |= {
@@ -154,3 +155,4 @@ ROWS |= {
     )
     for name in CONDITIONED
 }
+ROWS["kvflow-tls@veth"] = replace(ROWS["kvflow-tls@veth"], workloads=("paged", "small", "latency", "link"))

@@ -38,7 +38,12 @@ class Driver(EngineWorker, BaseDriver):
     def new_engine(self, listen: str | None) -> Engine:
         # A "host" is in a private network that holds only the two ends.
         transports = transports_for(self.options["path"])
-        return Engine(listen=listen, transports=transports, insecure="host" in self.options)
+        return Engine(
+            listen=listen,
+            transports=transports,
+            insecure="host" in self.options,
+            encrypt=self.options.get("encrypt"),
+        )
 
     async def connect(self, remote: str | None) -> None:
         if remote is not None:

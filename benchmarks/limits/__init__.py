@@ -28,6 +28,8 @@ METHODS = {
     "tcp writev": "tcp",
     "tcp zerocopy": "tcp",
     "tcp vmsplice": "tcp",
+    "aes-gcm direct": "tls",
+    "aes-gcm streamed": "tls",
 }
 # As many as an engine has here.
 _THREADS = _workers(usable_cores())
@@ -38,6 +40,10 @@ _LIKELY_WAYS = (
     ("tcp vmsplice", _LANES, True),
     ("tcp vmsplice", _LANES, False),
     ("tcp writev", _LANES, False),
+)
+# Only between two networks, since kvflow does not encrypt on loopback.
+_ENCRYPTED_WAYS = tuple(
+    (method, _LANES, pinned) for method, path in METHODS.items() if path == "tls" for pinned in (True, False)
 )
 _OTHER_WAYS = (
     *((method, _THREADS, False) for method in ("non-temporal", "vm_readv", "vm_writev")),
@@ -83,11 +89,19 @@ class Programs(ExitStack):
         for way in dict.fromkeys((*_LIKELY_WAYS, *_OTHER_WAYS) if every_way else _LIKELY_WAYS):
             if METHODS[way[0]] == "tcp" or not self.network():
                 yield way
+        if self.network():
+            yield from _ENCRYPTED_WAYS
 
     def _start(self, pool_nbytes: int) -> None:
         if self._child is None:
             network, huge = self.network(), int(self._options.get("thp") != "0")
-            command = [_program("throughput.c"), str(pool_nbytes), str(huge), str(_LANES), *network]
+            command = [
+                _program("throughput.c", "-lcrypto"),
+                str(pool_nbytes),
+                str(huge),
+                str(_LANES),
+                *network,
+            ]
             self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             self.enter_context(suppress(BrokenPipeError))
             self.enter_context(self._child)
@@ -130,8 +144,8 @@ def _latency(programs: Programs, _: Sizes) -> Cases:
         yield figures.pop("case"), figures
 
 
-def _program(source: str) -> str:
-    return compiled(Path(__file__).with_name(source))
+def _program(source: str, *libraries: str) -> str:
+    return compiled(Path(__file__).with_name(source), *libraries)
 
 
 WORKLOADS: dict[str, Callable[[Programs, Sizes], Cases]] = {

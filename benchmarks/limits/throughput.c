@@ -4,6 +4,7 @@
 // Each line of output is its seconds, and the CPU seconds of both processes.
 #include <errno.h>
 #include <limits.h>
+#include <openssl/evp.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -15,10 +16,10 @@
 
 #include "support.h"
 
-enum { MAX_TENSORS = 256, MAX_PIECES = 1 << 16, BATCH_BYTES = 1024 * KIB };
+enum { MAX_TENSORS = 256, MAX_PIECES = 1 << 16, BATCH_BYTES = 1024 * KIB, RECORD_BYTES = 256 * KIB };
 
 // As in __init__.py. MEMCPY and STREAM copy between two pools of one process, as a shared mapping allows.
-typedef enum { MEMCPY, STREAM, VM_READ, VM_WRITE, TCP, TCP_ZEROCOPY, TCP_SPLICE } Method;
+typedef enum { MEMCPY, STREAM, VM_READ, VM_WRITE, TCP, TCP_ZEROCOPY, TCP_SPLICE, GCM, GCM_STREAM } Method;
 
 typedef struct {
   int method, threads, pinned, blocks, moved, tensors, sizes[MAX_TENSORS];
@@ -138,6 +139,45 @@ static void stream_lane(int lane) {
   }
 }
 
+// The same with AES-128-GCM, through a buffer that stays in the cache. GCM opens straight into the blocks.
+// GCM_STREAM opens in place, and then writes past the cache.
+static void seal_lane(int lane) {
+  static _Thread_local _Alignas(64) unsigned char record[RECORD_BYTES];
+  unsigned char key[16] = {lane}, nonce[12] = {0}, tag[16];
+  memcpy(nonce, &now.seed, sizeof now.seed);
+  EVP_CIPHER_CTX* cipher = EVP_CIPHER_CTX_new();
+  CHECK(EVP_CipherInit_ex(cipher, EVP_aes_128_gcm(), NULL, key, nonce, sending));
+  int taken;
+  for (int at = pieces * lane / now.threads, end = pieces * (lane + 1) / now.threads; at < end;) {
+    ssize_t size = 0;
+    for (int p = at; p < end && size < RECORD_BYTES; p++) size = MIN(size + ours[p].iov_len, RECORD_BYTES);
+    if (!sending) CHECK(recv(links[lane], record, size, MSG_WAITALL) == size);
+    int streaming = !sending && now.method == GCM_STREAM;
+    if (streaming) CHECK(EVP_CipherUpdate(cipher, record, &taken, record, size));
+    for (unsigned char* next = record; next < record + size;) {
+      size_t run = MIN(ours[at].iov_len, (size_t)(record + size - next));
+      void* block = ours[at].iov_base;
+      if (streaming)
+        stream_copy(block, (char*)next, run, (char*)record);
+      else
+        CHECK(EVP_CipherUpdate(cipher, sending ? next : block, &taken, sending ? block : next, run));
+      next += run, at += advance(ours + at, run);
+    }
+    if (sending) CHECK(write(links[lane], record, size) == size);
+  }
+  if (!sending) {
+    CHECK(recv(links[lane], tag, sizeof tag, MSG_WAITALL) == sizeof tag);
+    CHECK(EVP_CIPHER_CTX_ctrl(cipher, EVP_CTRL_AEAD_SET_TAG, sizeof tag, tag));
+  }
+  CHECK(EVP_CipherFinal_ex(cipher, tag, &taken) > 0);
+  if (sending) {
+    CHECK(EVP_CIPHER_CTX_ctrl(cipher, EVP_CTRL_AEAD_GET_TAG, sizeof tag, tag));
+    CHECK(write(links[lane], tag, sizeof tag) == sizeof tag);
+  }
+  EVP_CIPHER_CTX_free(cipher);
+  atomic_thread_fence(memory_order_seq_cst);
+}
+
 // Pinned, the two ends of a connection share a core and its cache, and no core runs two lanes.
 static void place(int lane) {
   cpu_set_t chosen = allowed;
@@ -151,7 +191,7 @@ static void* work(void* argument) {
   place(lane);
   pthread_barrier_wait(&gate);  // ready
   pthread_barrier_wait(&gate);  // go
-  now.method >= TCP ? stream_lane(lane) : copy();
+  now.method >= GCM ? seal_lane(lane) : now.method >= TCP ? stream_lane(lane) : copy();
   pthread_barrier_wait(&gate);  // done
   return NULL;
 }

@@ -1,7 +1,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self, TypeAlias, TypeVar, final
+from typing import Any, Protocol, Self, TypeAlias, TypeVar, final, type_check_only
 
 from kvflow.errors import InvalidArgumentError, KVFlowError, NotFoundError
 
@@ -99,10 +99,29 @@ def fenced(work: Callable[[], _T], fence: Callable[[], object]) -> _T:
     """
 
 @final
+class Tls:
+    """See core/tls.h. Bytes that are not the other end's raise PeerLostError."""
+
+    def __new__(cls, key: bytes, dialing: bool) -> Self: ...
+    def shake_hands(self, flight: bytes) -> tuple[bytes, bool]:
+        """Gives this end's next flight, and whether the handshake is over."""
+    def seal(self, plain: bytes) -> bytes: ...
+    def open(self, sealed: bytes) -> bytes: ...
+
+def openssl_version() -> str:
+    """Raises InvalidArgumentError if no libssl can be loaded."""
+
+@type_check_only
+class _Connection(Protocol):
+    @property
+    def tls(self) -> Tls | None: ...
+    def fileno(self) -> int: ...
+
+@final
 class Heartbeat:
     """See core/heartbeat.h. Once it is closed, or in a forked child, it is broken and does nothing."""
 
-    def __new__(cls, socket: int, interval: float, discard_replies: bool) -> Self: ...
+    def __new__(cls, socket: int, tls: Tls | None, interval: float, discard_replies: bool) -> Self: ...
     @property
     def queued(self) -> int: ...
     @property
@@ -283,8 +302,8 @@ class Core:
     def open_backend(self, name: str, options: dict[str, str]) -> Operation: ...
     def link(
         self,
-        control: int,
-        lanes: list[int],
+        control: _Connection,
+        lanes: Iterable[_Connection],
         endpoints: Iterable[Endpoint],
         dialed: bool,
         complete: bool,

@@ -192,14 +192,16 @@ cdef class Core:
         encoded = {key.encode(): value.encode() for key, value in options.items()}
         return self.track(self.open().open_backend(name.encode(), encoded))
 
-    def link(self, int control, vector[int] lanes, endpoints, bint dialed, bint complete, double liveness,
-             double heartbeat):
+    def link(self, control, lanes, endpoints, bint dialed, bint complete, double liveness, double heartbeat):
         cdef cpp.Terms terms
         terms.dialed, terms.complete, terms.liveness, terms.heartbeat = dialed, complete, liveness, heartbeat
         cdef vector[cpp.Endpoint*] agreed
         for endpoint in endpoints:
             agreed.push_back((<Endpoint?>endpoint).open())
-        return self.open().link(terms, control, lanes, agreed)
+        cdef vector[cpp.Connection] opened
+        for lane in lanes:
+            opened.push_back(native_connection(lane))
+        return self.open().link(terms, native_connection(control), opened, agreed)
 
     def ready(self, uint64_t link):
         return self.track(self.open().ready(link))

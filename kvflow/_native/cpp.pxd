@@ -38,6 +38,20 @@ cdef extern from "core/cursor.h":
     pass
 
 
+cdef extern from "core/tls.h" namespace "kvflow" nogil:
+    string openssl_version "kvflow::openssl::version"() except +raise_failure
+
+    cdef cppclass Buffer:
+        char* data()
+        size_t size()
+
+    cdef cppclass Tls:
+        Tls(string key, bint dialing) except +raise_failure
+        bint shake_hands(string_view flight, Buffer& reply) except +raise_failure
+        void seal(string_view plain, Buffer& sealed) except +raise_failure
+        void open(string_view sealed, Buffer& plain) except +raise_failure
+
+
 cdef extern from "store/digest.h" namespace "kvflow::store" nogil:
     cdef struct Key:
         uint64_t low, high
@@ -232,6 +246,10 @@ cdef extern from "engine/core.h" namespace "kvflow" nogil:
         Coverage probe(Reader) except +raise_failure
         int lanes()
 
+    cdef cppclass Connection "kvflow::Core::Connection":
+        int fd
+        shared_ptr[Tls] tls
+
     cdef cppclass Core:
         Core(int workers) except +raise_failure
         void stop()
@@ -255,7 +273,7 @@ cdef extern from "engine/core.h" namespace "kvflow" nogil:
         Event revoke(uint64_t grant) except +raise_failure
         Event open_backend(string name, map[string, string] options) except +raise_failure
         unique_ptr[Endpoint] endpoint(string backend) except +raise_failure
-        uint64_t link(Terms, int control, vector[int] lanes, vector[Endpoint*]) except +raise_failure
+        uint64_t link(Terms, Connection control, vector[Connection] lanes, vector[Endpoint*]) except +raise_failure
         Event recall(double timeout) except +raise_failure
         Event wind_down() except +raise_failure
         Event ready(uint64_t link) except +raise_failure

@@ -1,6 +1,6 @@
 cdef extern from "core/heartbeat.h" nogil:
     cdef cppclass NativeHeartbeat "kvflow::Heartbeat":
-        NativeHeartbeat(int socket, double interval, bint discard_replies) except +
+        NativeHeartbeat(int socket, shared_ptr[cpp.Tls], double interval, bint discard_replies) except +
         void queue(string beat) except +
         size_t queued()
         void send(const string& message) except +
@@ -12,9 +12,9 @@ cdef class Heartbeat:
     cdef NativeHeartbeat* heartbeat
     cdef int generation
 
-    def __cinit__(self, int socket, double interval, bint discard_replies):
+    def __cinit__(self, int socket, Tls tls, double interval, bint discard_replies):
         self.generation = cpp.fork_generation()
-        self.heartbeat = new NativeHeartbeat(socket, interval, discard_replies)
+        self.heartbeat = new NativeHeartbeat(socket, native_tls(tls), interval, discard_replies)
 
     def __dealloc__(self):
         self.stop()

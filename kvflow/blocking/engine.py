@@ -77,6 +77,7 @@ class Peer:
 
     def __init__(self, runner: Runner, inner: AsyncPeer) -> None:
         self.name = inner.name
+        self.encrypted = inner.encrypted
         self._runner = runner
         self._inner = inner
 

@@ -10,7 +10,7 @@ from .._util.text import unquoted
 from .._util.threads import in_thread
 from ..control.address import Address, parse_address, route_to
 from ..control.interfaces import is_local
-from ..control.trust import may_serve_other_hosts
+from ..control.trust import Trust
 from ..engine.lowlevel import LowLevel
 from ..errors import InvalidArgumentError, PeerLostError
 from ..registry import host_facing
@@ -59,7 +59,7 @@ def dialable(url: str) -> str:
 def registry_url(url: str) -> str:
     """As `dialable`, and with no secret a `kvflow registry` on this host is on loopback. etcd need not be."""
     url = dialable(url)
-    if not may_serve_other_hosts():
+    if not Trust().serves_other_hosts:
         with contextlib.suppress(InvalidArgumentError):
             if loopback := _loopback_for(parse_address(url)):
                 return f"tcp://{loopback}"
@@ -72,7 +72,7 @@ def confined(address: Address, registry: str | None = None) -> Address:
     Engines give the originals a LAN address even on one host. A wildcard, or a registry on another host,
     shows that loopback will not do. The address then stays as it is, and the listener refuses it.
     """
-    if may_serve_other_hosts() or not (loopback := _loopback_for(address)):
+    if Trust().serves_other_hosts or not (loopback := _loopback_for(address)):
         return address
     with contextlib.suppress(InvalidArgumentError, PeerLostError):
         if leaves_host(registry):
@@ -115,7 +115,7 @@ def listening_address(named: Address, registry: str) -> Address:
     The originals listen everywhere, so their users leave the host at "localhost" or give a mere label.
     Such a member takes the address that faces the registry. It is yet to be `confined`.
     """
-    usable = may_serve_other_hosts() if named.wildcard else not named.loopback and _resolves(named.host)
+    usable = Trust().serves_other_hosts if named.wildcard else not named.loopback and _resolves(named.host)
     return Address(named.host if usable else host_facing(registry), 0)
 
 

@@ -12,6 +12,7 @@ from .._util.tasks import Tasks
 from .._util.time import deadline
 from ..errors import DeadlineError, KVFlowError, PeerLostError
 from .connection import Connection
+from .trust import Trust
 
 AUTH_TIMEOUT = 10
 _MAX_PENDING = 512
@@ -27,16 +28,14 @@ class Acceptor:
 
     def __init__(
         self,
-        secret: bytes,
+        trust: Trust,
         serve: Callable[[Connection, str, Any], Awaitable[None]],
         *,
-        insecure: bool,
         timeout: float = AUTH_TIMEOUT,
         max_pending: int = _MAX_PENDING,
         refused: Callable[[KVFlowError], None] = lambda _: None,
     ) -> None:
-        self._secret = secret
-        self._insecure = insecure
+        self._trust = trust
         self._serve = serve
         self._timeout = timeout
         self._max_pending = max_pending
@@ -75,7 +74,7 @@ class Acceptor:
             whom = str(connection.far_end)
         try:
             async with deadline(self._timeout, lambda: "authenticating"):
-                request = await connection.admit(self._secret, insecure=self._insecure)
+                request = await connection.admit(self._trust)
             purpose, details = _REQUEST.check(request)
             self._pending.pop(connection, None)
             await self._serve(connection, purpose, details)

@@ -8,11 +8,21 @@ import socket
 import weakref
 from typing import Any, Self
 
+from .._native import Tls
 from .._util.schema import Schema
-from ..errors import AccessDeniedError, CapacityError, KVFlowError, PeerLostError, _code_of, _error_for
+from ..errors import (
+    AccessDeniedError,
+    CapacityError,
+    InvalidArgumentError,
+    KVFlowError,
+    PeerLostError,
+    _code_of,
+    _error_for,
+)
 from . import handshake
 from .address import Address, resolve
 from .interfaces import is_local
+from .trust import Trust
 from .users import remote_owner
 
 OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -20,6 +30,7 @@ REACH_ADVICE = "it must listen on, and be known by, an address that this host ca
 LOOPBACK_ADVICE = f"this address is loopback, so if the other end runs on another host, {REACH_ADVICE}"
 
 _FRAME = Schema("the other end's frame", tuple[int, Any])  # An error's code and text, or 0 and a value.
+_FLIGHT = Schema("the other end's part of the TLS handshake", bytes)
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -45,9 +56,11 @@ def out_of_resources(error: OSError) -> CapacityError:
 
 
 class Connection:
-    """Reads exactly what it needs and buffers nothing, so that the socket can be handed on at any point."""
+    """Reads exactly what it needs, so that the socket and its `tls` can be handed on after any frame."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, tls: Tls | None = None) -> None:
+        self.tls = tls
+        self._opened = b""  # The rest of the last TLS record. No record holds parts of two frames.
         self._socket = adopt(sock)
         self._proofs: handshake.Proofs | None = None
 
@@ -99,7 +112,7 @@ class Connection:
 
     def detach(self) -> Self:
         """Move the socket to a new owner. Closing this object then does nothing."""
-        return type(self)(socket.socket(fileno=self._socket.detach()))
+        return type(self)(socket.socket(fileno=self._socket.detach()), self.tls)
 
     def take_socket(self) -> socket.socket:
         """The same, for an owner that needs the socket itself."""
@@ -111,30 +124,35 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def introduce(self, secret: bytes, request: object, *, insecure: bool = False) -> Any:
+    async def introduce(self, trust: Trust, request: object) -> Any:
         """As the dialer, prove the secret first. Gives the reply of a listener that has proved it too.
 
         `request` is `[purpose, details]`. The details and the reply are maps with text keys. Each end ignores
         the names that it does not know, so that a later release can add some.
         """
-        proofs = await self._greet(secret, dialing=True)
-        # Only now has the listener accepted the connection, which gives its end an owner.
-        if not (secret or insecure):
-            try:
+        proofs = await self._greet(trust, dialing=True)
+        try:
+            # Only now has the listener accepted the connection, which gives its end an owner.
+            if not trust.serves_other_hosts:
                 self._check_user(other_hosts=True)
-            except AccessDeniedError as error:
-                self.refuse(error)  # For the listener's log.
-                raise
+            if proofs.uses_tls:
+                await self._start_tls(proofs, None)
+        except (AccessDeniedError, InvalidArgumentError) as error:
+            self.refuse(error)  # For the listener's log.
+            raise
         self.send(proofs.sign(request))
         return proofs.verify(await self.receive())
 
-    async def admit(self, secret: bytes, *, insecure: bool = False) -> Any:
+    async def admit(self, trust: Trust) -> Any:
         """As the listener, give the request of a dialer that has proved the secret. `reply` must follow."""
-        self._proofs = await self._greet(secret, dialing=False)
-        request = self._proofs.verify(await self.receive())
-        if not (secret or insecure):
+        proofs = self._proofs = await self._greet(trust, dialing=False)
+        statement = proofs.verify(await self.receive())
+        if not trust.serves_other_hosts:
             self._check_user(other_hosts=False)
-        return request
+        if not proofs.uses_tls:
+            return statement
+        await self._start_tls(proofs, _FLIGHT.check(statement))
+        return proofs.verify(await self.receive())
 
     def reply(self, value: object) -> None:
         assert self._proofs is not None
@@ -155,16 +173,32 @@ class Connection:
             raise _error_for(code, str(value)[:1000])
         return value
 
-    async def _greet(self, secret: bytes, *, dialing: bool) -> handshake.Proofs:
-        proofs = handshake.Proofs(secret, dialing=dialing)
+    async def _greet(self, trust: Trust, *, dialing: bool) -> handshake.Proofs:
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            wants_tls = trust.encrypt == "always" or (trust.encrypt == "on" and self._leaves_host())
         except OSError as error:
             raise _broken() from error
-        self._write(handshake.preamble() + handshake.frame([0, proofs.nonce]))
+        proofs = handshake.Proofs(trust.secrets(), dialing=dialing, wants_tls=wants_tls)
+        self._write(handshake.preamble() + handshake.frame([0, proofs.greeting]))
         handshake.check_preamble(await self._read(handshake.PREAMBLE.size))
         proofs.challenge(await self.receive())
         return proofs
+
+    def _leaves_host(self) -> bool:
+        far = self.far_end
+        return not far.loopback and far.host != Address.of(self._socket.getsockname()).host
+
+    async def _start_tls(self, proofs: handshake.Proofs, client_hello: bytes | None) -> None:
+        """Each flight travels as a signed statement, so a stranger's bytes never reach OpenSSL."""
+        tls = Tls(proofs.tls_key(), client_hello is None)
+        flight, over = tls.shake_hands(client_hello or b"")
+        while not over:
+            self.send(proofs.sign(flight))
+            flight, over = tls.shake_hands(_FLIGHT.check(proofs.verify(await self.receive())))
+        if flight:
+            self.send(proofs.sign(flight))
+        self.tls = tls
 
     def _check_user(self, *, other_hosts: bool) -> None:
         """With no secret, both ends must be one OS user. `other_hosts` also passes an end on another host."""
@@ -194,11 +228,21 @@ class Connection:
     def _write(self, data: bytes) -> None:
         # The ends take turns with small frames, so the socket's buffer always has room.
         try:
-            self._socket.sendall(data, socket.MSG_NOSIGNAL)
+            self._socket.sendall(self.tls.seal(data) if self.tls else data, socket.MSG_NOSIGNAL)
         except OSError as error:
             raise _broken() from error
 
     async def _read(self, nbytes: int) -> bytes:
+        if not self.tls:
+            return await self._read_socket(nbytes)
+        while len(self._opened) < nbytes:
+            header = await self._read_socket(handshake.TLS_RECORD_HEADER.size)
+            body = await self._read_socket(*handshake.TLS_RECORD_HEADER.unpack(header))
+            self._opened += self.tls.open(header + body)
+        data, self._opened = self._opened[:nbytes], self._opened[nbytes:]
+        return data
+
+    async def _read_socket(self, nbytes: int) -> bytes:
         data = bytearray()
         while len(data) < nbytes:
             try:

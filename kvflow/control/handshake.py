@@ -3,6 +3,7 @@
 import hmac
 import secrets
 import struct
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgpack
@@ -11,16 +12,17 @@ from msgspec import Meta
 from .._util.schema import Schema
 from ..errors import AccessDeniedError, ProtocolError
 
-VERSION = 2
+VERSION = 3
 MAX_FRAME_NBYTES = 64 << 10
 PREAMBLE = struct.Struct("<6sH")
 FRAME_HEADER = struct.Struct("<I")
+TLS_RECORD_HEADER = struct.Struct(">3xH")
 
 _MAGIC = b"KVFLOW"
 _NONCE_NBYTES = 32
-_NONCE = Schema(
-    "the other end's challenge", Annotated[bytes, Meta(min_length=_NONCE_NBYTES, max_length=_NONCE_NBYTES)]
-)
+_Nonce = Annotated[bytes, Meta(min_length=_NONCE_NBYTES, max_length=_NONCE_NBYTES)]
+_GREETING = Schema("the other end's challenge", tuple[_Nonce, bool])
+_FOR_TLS = 2  # The listener's proofs are 0, and the dialer's 1.
 _SIGNED = Schema("the other end's statement", tuple[bytes, bytes])
 
 
@@ -59,29 +61,40 @@ def unpack(body: bytes) -> Any:
 
 
 class Proofs:
-    """One end's half of a mutual challenge. The secret never travels, and no proof can be replayed."""
+    """One end's half of a mutual challenge. The secret never travels, and no proof can be replayed.
 
-    def __init__(self, secret: bytes, *, dialing: bool) -> None:
-        self.nonce = secrets.token_bytes(_NONCE_NBYTES)
-        self._secret = secret
+    Each proof covers both greetings, so neither end's wish for TLS can be changed on its way. The dialer uses
+    the first of its `accepted` secrets, and the listener whichever of its own that one is.
+    """
+
+    def __init__(self, accepted: Sequence[bytes], *, dialing: bool, wants_tls: bool) -> None:
+        self.greeting = secrets.token_bytes(_NONCE_NBYTES), wants_tls
+        self.uses_tls = wants_tls
+        self._accepted = accepted[:1] if dialing else accepted
         self._dialing = dialing
-        self._nonces = b""
+        self._greetings = b""
 
-    def challenge(self, their_nonce: object) -> None:
-        theirs = _NONCE.check(their_nonce)
-        self._nonces = self.nonce + theirs if self._dialing else theirs + self.nonce
+    def challenge(self, their_greeting: object) -> None:
+        theirs = _GREETING.check(their_greeting)
+        self.uses_tls |= theirs[1]
+        both = (self.greeting, theirs) if self._dialing else (theirs, self.greeting)
+        self._greetings = b"".join(nonce + bytes([wants_tls]) for nonce, wants_tls in both)
 
     def sign(self, statement: object) -> list[bytes]:
         body = msgpack.packb(statement)
-        return [body, self._digest(body, self._dialing)]
+        return [body, self._digest(self._accepted[0], int(self._dialing), body)]
 
     def verify(self, signed: object) -> Any:
         body, proof = _SIGNED.check(signed)
-        if not hmac.compare_digest(proof, self._digest(body, not self._dialing)):
-            raise AccessDeniedError(
-                "the two ends' secrets differ; give both the same secret= or KVFLOW_SECRET"
-            )
-        return unpack(body)
+        for secret in self._accepted:
+            if hmac.compare_digest(proof, self._digest(secret, int(not self._dialing), body)):
+                self._accepted = [secret]
+                return unpack(body)
+        raise AccessDeniedError("the two ends' secrets differ; give both the same secret= or KVFLOW_SECRET")
 
-    def _digest(self, body: bytes, by_dialer: bool) -> bytes:
-        return hmac.digest(self._secret, bytes([by_dialer]) + self._nonces + body, "sha256")
+    def tls_key(self) -> bytes:
+        """The pre-shared key of this one connection. A listener has it once it has verified a statement."""
+        return self._digest(self._accepted[0], _FOR_TLS, b"")
+
+    def _digest(self, secret: bytes, use: int, body: bytes) -> bytes:
+        return hmac.digest(secret, bytes([use]) + self._greetings + body, "sha256")

@@ -51,6 +51,7 @@ class MessageStream(asyncio.BufferedProtocol):
         self._silence: Countdown | None = None
         self._transport: asyncio.Transport | None = None
         self._early: list[Callable[[], None]] = []  # What was asked for before the transport existed.
+        self._tls = connection.tls
         self._loop, self._socket = asyncio.get_running_loop(), connection.take_socket()
         opening = self._loop.create_connection(lambda: self, sock=self._socket)
         self._opening = self._loop.create_task(opening, name="kvflow-stream")
@@ -67,7 +68,9 @@ class MessageStream(asyncio.BufferedProtocol):
             self._early.append(lambda: self.send(packed))
         elif not self._transport.is_closing():
             try:
-                self._transport.write(packed)
+                self._transport.write(self._tls.seal(packed) if self._tls else packed)
+            except KVFlowError as error:
+                self.abort(error)
             except MemoryError:
                 self.abort(CapacityError("there is no memory to send a message"))
 
@@ -113,9 +116,10 @@ class MessageStream(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self._restart_silence_timer()
         try:
-            self._unpacker.feed(_per_thread.buffer[:nbytes])
+            fresh = _per_thread.buffer[:nbytes]
+            self._unpacker.feed(self._tls.open(bytes(fresh)) if self._tls else fresh)
             self._received(list(map(self._schema.check, self._unpacker)))
-        except ProtocolError as error:
+        except KVFlowError as error:
             self.abort(error)
         except msgpack.BufferFull:
             self.abort(ProtocolError("the other end sent a message that is too long"))

@@ -1,41 +1,41 @@
-"""Reads the secret and the `insecure` switch, from arguments or the environment."""
+"""Whom an end talks to, and whether it encrypts: its arguments, or else the environment."""
 
 import os
+from typing import Literal
 
 from .._util.switches import is_on
 from .._util.text import unquoted
 from ..errors import InvalidArgumentError
+from .secret import SecretLike, Secrets, secrets_of
+
+Encrypt = bool | Literal["on", "off", "always"] | None
 
 
-def read_secret(given: object, what: str) -> str:
-    """A secret or a key, without the whitespace that a file or a shell leaves around it.
+class Trust:
+    def __init__(self, secret: SecretLike = None, insecure: object = False, encrypt: object = None) -> None:
+        self.secrets: Secrets = secrets_of(secret)
+        self.insecure = is_on(insecure, "insecure") or is_on(
+            os.environ.get("KVFLOW_INSECURE"), "KVFLOW_INSECURE"
+        )
+        self.encrypt = encryption_of(encrypt)
 
-    Bytes that are not UTF-8 come back as surrogates, which `surrogateescape` encodes again.
-    """
-    if not isinstance(given, str | bytes):
-        raise InvalidArgumentError(f"{what} must be text or bytes, not {type(given).__name__}")
-    text = given if isinstance(given, str) else given.decode(errors="surrogateescape")
-    # `KVFLOW_SECRET=""` in a file for `docker --env-file` gives the two quotes.
-    if not unquoted(text := text.strip()):
-        raise InvalidArgumentError(f"{what} is blank; give it a long random value, or leave it unset")
-    return text
+    @property
+    def has_secret(self) -> bool:
+        return any(self.secrets())
+
+    @property
+    def serves_other_hosts(self) -> bool:
+        """If not, it talks only to its own OS user, and listens only on loopback."""
+        return self.has_secret or self.insecure
 
 
-def secret_of(secret: str | bytes | None) -> bytes:
-    """The secret that is given, or else KVFLOW_SECRET. It is empty if there is none."""
-    what = "KVFLOW_SECRET" if secret is None else "secret"
-    if (given := os.environ.get(what) if secret is None else secret) is None:
-        return b""
+def encryption_of(chosen: object) -> Literal["on", "off", "always"]:
+    """What is chosen, or else KVFLOW_ENCRYPT."""
+    what = "KVFLOW_ENCRYPT" if chosen is None else "encrypt"
+    given = os.environ.get(what) if chosen is None else chosen
+    if unquoted(str(given)).lower() == "always":
+        return "always"
     try:
-        return read_secret(given, what).encode(errors="surrogateescape")
-    except UnicodeEncodeError:
-        raise InvalidArgumentError(f"{what} is not valid text; give it as bytes") from None
-
-
-def is_insecure(chosen: object) -> bool:
-    return is_on(chosen, "insecure") or is_on(os.environ.get("KVFLOW_INSECURE"), "KVFLOW_INSECURE")
-
-
-def may_serve_other_hosts(insecure: object = False) -> bool:
-    """For a listener that takes its secret from the environment."""
-    return bool(secret_of(None)) or is_insecure(insecure)
+        return "on" if is_on(given, what, default=True) else "off"
+    except InvalidArgumentError:
+        raise InvalidArgumentError(f"{what} must be on, off or always, not {given!r:.80}") from None

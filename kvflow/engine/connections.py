@@ -36,9 +36,8 @@ class ConnectionManager:
         self._dials = KeyedLocks()
         self._handshakes = Tasks("kvflow-handshake")
         self._acceptor = Acceptor(
-            settings.secret,
+            settings.trust,
             self._admit,
-            insecure=settings.insecure,
             timeout=min(settings.liveness, AUTH_TIMEOUT),
             refused=lambda error: metric_set.count("connections_refused", cause_of(error)),
         )
@@ -64,7 +63,9 @@ class ConnectionManager:
         self._listener = listener
 
     async def open_listener(self, address: Address) -> Listener:
-        return await Listener.open(address, self._acceptor.accept, guarded=self._settings.guarded)
+        return await Listener.open(
+            address, self._acceptor.accept, guarded=self._settings.trust.serves_other_hosts
+        )
 
     @property
     def bound_address(self) -> Address | None:
@@ -106,8 +107,8 @@ class ConnectionManager:
 
     async def introduce(self, control: Connection) -> Hello:
         """Prove the secret to the engine that was dialed, and hear who it is."""
-        own, request = self._settings, ["link", self._links.negotiator.hello]
-        hello: Hello = HELLO.check(await control.introduce(own.secret, request, insecure=own.insecure))
+        request = ["link", self._links.negotiator.hello]
+        hello: Hello = HELLO.check(await control.introduce(self._settings.trust, request))
         return hello
 
     async def close(self) -> None:

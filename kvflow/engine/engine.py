@@ -8,6 +8,8 @@ from .._native import Call
 from .._util.switches import is_on
 from .._util.time import deadline, timeout_or
 from ..control.address import AddressLike, parse_address
+from ..control.secret import SecretLike
+from ..control.trust import Encrypt, Trust
 from ..errors import ClosedError
 from ..memory.devices import Device
 from ..memory.handles import Cache, Region
@@ -57,8 +59,9 @@ class Engine:
         *,
         listen: AddressLike | None = None,
         advertise: str | None = None,
-        secret: str | bytes | None = None,
+        secret: SecretLike = None,
         insecure: bool = False,
+        encrypt: Encrypt = None,
         transports: Iterable[str] | None = None,
         rdma: RdmaOptions | None = None,
         staging: int | str = "256MiB",
@@ -67,13 +70,12 @@ class Engine:
         liveness: float = 10,
         workers: int | None = None,
     ) -> None:
+        trust = Trust(secret, insecure, encrypt)
         settings = self._settings = Settings(
-            name, advertise, secret, insecure, transports, rdma, staging, registry, timeout, liveness, workers
+            name, advertise, trust, transports, rdma, staging, registry, timeout, liveness, workers
         )
         self._listen = None if listen is None else parse_address(listen)
-        self._membership = membership_of(
-            registry, settings.secret, settings.liveness, insecure=settings.insecure
-        )
+        self._membership = membership_of(registry, trust, settings.liveness)
         self._has_registry = registry is not None
         self._open_devices: set[Device] = set()
         self._metric_set = MetricSet(self.name)

@@ -15,7 +15,7 @@ from .._native import BACKENDS, DEFAULT_TRANSPORTS, Coverage, Endpoint
 from .._util.log import log
 from .._util.schema import Schema
 from .._util.tasks import together
-from ..control.connection import Connection, adopt, out_of_resources
+from ..control.connection import Connection, out_of_resources
 from ..errors import InvalidArgumentError, KVFlowError, ProtocolError
 from .operations import Operations
 from .settings import TRANSPORTS, Settings
@@ -52,6 +52,7 @@ class Agreement(NamedTuple):
     link: int
     token: bytes  # The link's name at both ends.
     transport: str
+    encrypted: bool = False
 
 
 class _Choice(NamedTuple):
@@ -60,6 +61,7 @@ class _Choice(NamedTuple):
     endpoints: list[Endpoint]  # Best first.
     transport: str
     complete: bool  # Whether that transport reaches all host memory, both ways.
+    only_tcp: bool
 
 
 class Negotiator:
@@ -114,15 +116,18 @@ class Negotiator:
                 )
             open_lanes = self._dial_lanes if dialed else self._await_lanes
             token, lanes = await open_lanes(control, max(each.lanes for each in choice.endpoints), cleanup)
-            descriptors = [connection.fileno() for connection in (control, *lanes)]
-            link = self._start(descriptors, choice, theirs["liveness"], dialed=dialed)
-            return Agreement(link, token, choice.transport)
+            if control.tls and not all(lane.tls for lane in lanes):
+                raise ProtocolError("the link is encrypted, and one of its lanes is not")
+            link = self._start([control, *lanes], choice, theirs["liveness"], dialed=dialed)
+            return Agreement(link, token, choice.transport, bool(control.tls) and choice.only_tcp)
 
     def loop_back(self) -> list[Agreement]:
         """Both ends of a link from this engine to itself, which serves its own tickets like any others."""
         with ExitStack() as cleanup:
             try:
-                pairs = [[cleanup.enter_context(adopt(end)) for end in socket.socketpair()] for _ in range(2)]
+                pairs = [
+                    [cleanup.enter_context(Connection(end)) for end in socket.socketpair()] for _ in range(2)
+                ]
             except OSError as error:
                 raise out_of_resources(error) from error
             ends = [self._endpoints(("local", "tcp"), cleanup) for _ in range(2)]
@@ -134,7 +139,7 @@ class Negotiator:
             for end, endpoints in enumerate(ends):
                 choice = _choose(endpoints, *coverages)
                 assert choice, "tcp always works"
-                link = self._start([pair[end].fileno() for pair in pairs], choice, math.inf, dialed=bool(end))
+                link = self._start([pair[end] for pair in pairs], choice, math.inf, dialed=bool(end))
                 agreements.append(Agreement(link, b"", choice.transport))
             return agreements
 
@@ -152,23 +157,24 @@ class Negotiator:
         names = (name for name in self._opened if BACKENDS[name] in transports)
         return {name: cleanup.enter_context(closing(Endpoint(self._core, name))) for name in names}
 
-    def _start(self, descriptors: list[int], choice: _Choice, their_liveness: float, *, dialed: bool) -> int:
+    def _start(
+        self, connections: list[Connection], choice: _Choice, their_liveness: float, *, dialed: bool
+    ) -> int:
         liveness = self._settings.liveness
         heartbeat = min(liveness, their_liveness) / _BEATS_PER_LIVENESS
         heartbeat = min(max(heartbeat, _MIN_HEARTBEAT), _MAX_HEARTBEAT)
-        control, *lanes = descriptors
+        control, *lanes = connections
         return self._core.link(control, lanes, choice.endpoints, dialed, choice.complete, liveness, heartbeat)
 
     async def _dial_lanes(
         self, control: Connection, count: int, cleanup: ExitStack
     ) -> tuple[bytes, list[Connection]]:
         token = _TOKEN.check(await control.receive())["token"]
-        own = self._settings
 
         async def dial(index: int) -> Connection:
             lane = cleanup.enter_context(await Connection.dial(control.far_end))
             request = LaneRequest(token=token, index=index)
-            await lane.introduce(own.secret, ["lane", request], insecure=own.insecure)
+            await lane.introduce(self._settings.trust, ["lane", request])
             return lane
 
         lanes = await together(partial(dial, index) for index in range(count))
@@ -205,4 +211,4 @@ def _choose(endpoints: Mapping[str, Endpoint], *coverages: Mapping[str, int]) ->
     if best is None:
         return None
     kept = [endpoints[name] for name in chosen if BACKENDS[name] in chosen]
-    return _Choice(kept, best, chosen[best] == Coverage.ALL)
+    return _Choice(kept, best, chosen[best] == Coverage.ALL, len(kept) == 1 and best == "tcp")

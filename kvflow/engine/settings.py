@@ -13,11 +13,13 @@ from .._util.sizes import at_most, nbytes_of, whole_number
 from .._util.text import unquoted, words_of
 from .._util.time import seconds
 from ..control.address import Address, parse_address
-from ..control.trust import is_insecure, secret_of
+from ..control.trust import Trust
 from ..errors import InvalidArgumentError
 from .rdma import RdmaOptions
 
 TRANSPORTS = tuple(dict.fromkeys(BACKENDS.values()))  # Best first.
+# What these carry stays on the host, or can be encrypted. The others' payloads bypass the CPU.
+PRIVATE_TRANSPORTS = "local", "tcp"
 _MAX_NAME_LENGTH = 255
 _MAX_WORKERS = 256
 _SURROGATE = re.compile("[\ud800-\udfff]")  # UTF-8 cannot encode one.
@@ -36,8 +38,7 @@ class Settings:
         self,
         name: str | None,
         advertise: str | None,
-        secret: str | bytes | None,
-        insecure: bool,
+        trust: Trust,
         transports: Iterable[str] | None,
         rdma: RdmaOptions | None,
         staging: int | str,
@@ -56,10 +57,10 @@ class Settings:
             workers = _workers(usable_cores())
         self.name = check_name(name, "an engine's name")
         self.advertise = None if advertise is None else _advertised(advertise)
-        self.secret = secret_of(secret)
-        self.insecure = is_insecure(insecure)
-        self.guarded = bool(self.secret) or self.insecure  # Whether it may listen beyond loopback.
+        self.trust = trust
         self.transports = _transports(transports)
+        if trust.encrypt == "always":
+            self.transports = _private(self.transports)
         self.backend_options = {"rdma": rdma._as_text()} if rdma else {}
         self.staging = _staging(staging)
         self.registry = registry
@@ -96,3 +97,11 @@ def _transports(chosen: Iterable[str] | None) -> tuple[str, ...]:
     if not names or any(name not in TRANSPORTS for name in names):
         raise InvalidArgumentError(f"transports must be some of {TRANSPORTS}, not {chosen!r}")
     return tuple(name for name in TRANSPORTS if name in names)
+
+
+def _private(transports: tuple[str, ...]) -> tuple[str, ...]:
+    if kept := tuple(name for name in transports if name in PRIVATE_TRANSPORTS):
+        return kept
+    raise InvalidArgumentError(
+        f'{" and ".join(transports)} cannot be encrypted, and encrypt is "always"; allow "tcp" in transports'
+    )

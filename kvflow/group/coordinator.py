@@ -31,9 +31,7 @@ class Coordinator:
         self._options = options
         self._pending = pending
         self._rounds = Rounds(options.size)
-        self._acceptor = Acceptor(
-            options.secret, self._admit, insecure=options.insecure, max_pending=MAX_RANKS
-        )
+        self._acceptor = Acceptor(options.trust, self._admit, max_pending=MAX_RANKS)
         self._listener: Listener | None = None
         self._streams: dict[int, MessageStream] = {}
         self._packer = msgpack.Packer()
@@ -42,7 +40,7 @@ class Coordinator:
         self._ended = False
 
     async def open(self, timeout: float) -> None:
-        address, guarded = self._options.address, bool(self._options.secret) or self._options.insecure
+        address, guarded = self._options.address, self._options.trust.serves_other_hosts
         try:
             async with deadline(timeout, lambda: f"resolving {address}"):
                 self._listener = await Listener.open(address, self._acceptor.accept, guarded=guarded)

@@ -8,6 +8,8 @@ from typing import Any, Self
 from .._util.sizes import whole_number
 from .._util.time import timeout_or
 from ..control.address import AddressLike
+from ..control.secret import SecretLike
+from ..control.trust import Encrypt, Trust
 from ..engine.mailbox import pack_message
 from ..errors import ClosedError, InvalidArgumentError
 from .coordinator import Coordinator
@@ -22,8 +24,8 @@ _NOT_RUNNING = "the group is not started, is closed, or belongs to the parent of
 class Group:
     """One rank of `size` that meet at `address`, where rank 0 listens. Use it from the loop that started it.
 
-    `secret` and `insecure` are as for `Engine`. Every awaitable takes `timeout=` in seconds, which defaults
-    to the group's. A bad option raises InvalidArgumentError.
+    `secret`, `insecure` and `encrypt` are as for `Engine`. Every awaitable takes `timeout=` in seconds, which
+    defaults to the group's. A bad option raises InvalidArgumentError.
 
     Every rank makes the same collectives in the same order: the nth to begin on each belongs to round n.
     They may overlap. One that times out or is cancelled uses up its round, which fails with DeadlineError on
@@ -46,11 +48,12 @@ class Group:
         *,
         rank: int,
         size: int,
-        secret: str | bytes | None = None,
+        secret: SecretLike = None,
         insecure: bool = False,
+        encrypt: Encrypt = None,
         timeout: float | None = 30,
     ) -> None:
-        self._options = Options(address, rank, size, secret, insecure, timeout)
+        self._options = Options(address, rank, size, Trust(secret, insecure, encrypt), timeout)
         self._pid = os.getpid()
         self._running: tuple[PendingCollectives, Coordinator | Participant] | None = None
         self._joining: asyncio.Task[None] | None = None

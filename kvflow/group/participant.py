@@ -54,4 +54,4 @@ class Participant:
 
 async def introduce(connection: Connection, options: Options) -> None:
     hello = {"rank": options.rank, "size": options.size}
-    await connection.introduce(options.secret, [PURPOSE, hello], insecure=options.insecure)
+    await connection.introduce(options.trust, [PURPOSE, hello])

@@ -10,7 +10,8 @@ from .._util.sizes import nbytes_of, whole_number
 from .._util.switches import is_on
 from .._util.time import seconds
 from ..control.address import AddressLike, parse_address
-from ..control.trust import secret_of
+from ..control.secret import SecretLike
+from ..control.trust import Encrypt, Trust
 from ..errors import InvalidArgumentError
 from ..metrics import MetricSet
 from .engines import SGLANG
@@ -46,7 +47,8 @@ class Proxy:
         *,
         flow: str = "pull",
         registry: str | None = None,
-        secret: str | bytes | None = None,
+        secret: SecretLike = None,
+        encrypt: Encrypt = None,
         api_key: str | None = None,
         admin_token: str | None = None,
         worker_api_key: str | None = None,
@@ -77,8 +79,9 @@ class Proxy:
             )
         if not isinstance(access_log, str | os.PathLike | None) or access_log == "":
             raise InvalidArgumentError(f"access_log is a file's path or '-', not {access_log!r:.80}")
+        trust = Trust(secret, encrypt=encrypt)
         if registry is not None:
-            discovery.member_of(registry, secret)  # This only checks them.
+            discovery.member_of(registry, trust)  # This only checks the URL.
         given = zip(ROLES, map(parse_urls, (prefill, decode)), strict=True)
         self._settings = Settings(
             given=tuple((role, url) for role, urls in given for url in urls),
@@ -99,7 +102,8 @@ class Proxy:
             prefill_optional=is_on(prefill_optional, "prefill_optional"),
             access_log=None if access_log is None else os.path.expanduser(access_log),
             worker_authorization=f"Authorization: Bearer {worker_key}\r\n".encode() if worker_key else b"",
-            secret=secret_of(secret),
+            encrypt=trust.encrypt,
+            secret=secret,
             api_key=check_token(api_key, "api_key"),
             admin_token=check_token(admin_token, "admin_token"),
         )

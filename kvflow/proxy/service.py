@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 
 from .._util.tasks import Tasks
 from ..control.address import Address
+from ..control.trust import Trust
 from .context import Context
 from .failures import Failure
 from .fleet import discovery
@@ -55,7 +56,12 @@ class Service:
                 self._roster.start()
                 if settings.registry:
                     await stack.enter_async_context(
-                        discovery.following(settings.registry, settings.secret, self._roster, _START_TIMEOUT)
+                        discovery.following(
+                            settings.registry,
+                            Trust(settings.secret, encrypt=settings.encrypt),
+                            self._roster,
+                            _START_TIMEOUT,
+                        )
                     )
                 await self._roster.settled(_START_TIMEOUT)
             yield

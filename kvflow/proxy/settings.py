@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ..control.trust import read_secret
+from ..control.secret import SecretLike, read_secret
+from ..control.trust import Encrypt
 from ..errors import InvalidArgumentError
 from .urls import Role, Url
 
@@ -26,7 +27,8 @@ class Settings:
     min_prefill_tokens: int
     prefill_optional: bool
     access_log: str | None
-    secret: bytes = field(repr=False)
+    encrypt: Encrypt
+    secret: SecretLike = field(repr=False)
     api_key: str | None = field(repr=False)
     admin_token: str | None = field(repr=False)
     worker_authorization: bytes = field(repr=False)  # A header line, or nothing.

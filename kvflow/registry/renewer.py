@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from .._native import Heartbeat
+from .._native import Heartbeat, Tls
 from .session import BEATS_PER_LEASE
 
 # A loop that has stopped for good cannot say so. Its member is unlisted when these have been used up.
@@ -11,16 +11,23 @@ _LEASES_AHEAD = 100
 
 
 class Renewer:
-    """Keeps the thread supplied with messages from `beat`. Over TLS no two are alike, so each is made ahead.
+    """Keeps the thread supplied with messages from `beat`. For etcd over TLS, no two are alike.
 
     The thread has a duplicate of `socket`, and is its only writer: other messages go through `send`.
+    With `tls` it seals them all.
     """
 
     def __init__(
-        self, socket: int, lease: float, beat: Callable[[], bytes], *, discard_replies: bool
+        self,
+        socket: int,
+        lease: float,
+        beat: Callable[[], bytes],
+        *,
+        tls: Tls | None = None,
+        discard_replies: bool = False,
     ) -> None:
         self._lease, self._beat = lease, beat
-        self._heartbeat = Heartbeat(socket, lease / BEATS_PER_LEASE, discard_replies)
+        self._heartbeat = Heartbeat(socket, tls, lease / BEATS_PER_LEASE, discard_replies)
         self._refill()
 
     @property

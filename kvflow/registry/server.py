@@ -13,8 +13,9 @@ from ..control.acceptor import Acceptor
 from ..control.address import AddressLike, parse_address
 from ..control.connection import Connection
 from ..control.listener import Listener
+from ..control.secret import SecretLike
 from ..control.stream import READ_NBYTES, MessageStream
-from ..control.trust import is_insecure, secret_of
+from ..control.trust import Encrypt, Trust
 from ..errors import CapacityError, ClosedError, KVFlowError, ProtocolError, _code_of
 from ..metrics import MetricSet, Reading, cause_of
 from .backlog import Backlog
@@ -30,29 +31,29 @@ _MAX_UNPARSED_NBYTES = 2 * READ_NBYTES  # The start of the longest request, and 
 class Registry:
     """Where engines and stores find each other. It keeps nothing on disk: members restore it after a restart.
 
-    `secret` and `insecure` are as for `Engine`. A bad option raises InvalidArgumentError. It serves its
-    members from the event loop that started it, so they lose contact if that loop is blocked for a lease.
+    `secret`, `insecure` and `encrypt` are as for `Engine`. A bad option raises InvalidArgumentError. It serves
+    its members from the event loop that started it, so they lose contact if that loop is blocked for a lease.
     """
 
     def __init__(
         self,
         listen: AddressLike = "127.0.0.1:0",
         *,
-        secret: str | bytes | None = None,
+        secret: SecretLike = None,
         insecure: bool = False,
+        encrypt: Encrypt = None,
     ) -> None:
         self._listen = parse_address(listen)
-        secret, insecure = secret_of(secret), is_insecure(insecure)
-        self._guarded = insecure or bool(secret)
+        trust = Trust(secret, insecure, encrypt)
+        self._guarded = trust.serves_other_hosts
         self._table = Table()
         self._members: set[MessageStream] = set()
         self._backlog = Backlog(self._members)
         self._listener: Listener | None = None
         self._metric_set = metric_set = MetricSet()
         self._acceptor = Acceptor(
-            secret,
+            trust,
             self._serve,
-            insecure=insecure,
             refused=lambda error: metric_set.count("registry_connections_refused", cause_of(error)),
         )
         self._closed = False

@@ -8,6 +8,7 @@ import msgpack
 from ..control.address import Address
 from ..control.connection import Connection
 from ..control.stream import MessageStream
+from ..control.trust import Trust
 from ..errors import PeerLostError, ProtocolError, _error_for
 from .messages import CHANGES, LISTING, MAX_UNREAD_NBYTES, NOTICE, PURPOSE, Notice
 from .renewer import Renewer
@@ -17,11 +18,11 @@ from .view import CachedView
 _BEAT: bytes = msgpack.packb(("beat", "", b""))
 
 
-async def connect(address: Address, secret: bytes, insecure: bool, lease: float) -> Session:
+async def connect(address: Address, trust: Trust, lease: float) -> Session:
     try:
         async with asyncio.timeout(lease):
             with await Connection.dial(address) as connection:
-                await connection.introduce(secret, [PURPOSE, {"lease": lease}], insecure=insecure)
+                await connection.introduce(trust, [PURPOSE, {"lease": lease}])
                 return _TcpSession(connection, lease)
     except TimeoutError:
         raise PeerLostError("no answer") from None
@@ -31,7 +32,7 @@ async def connect(address: Address, secret: bytes, insecure: bool, lease: float)
 
 class _TcpSession:
     def __init__(self, connection: Connection, lease: float) -> None:
-        self._renewer = Renewer(connection.fileno(), lease, lambda: _BEAT, discard_replies=False)
+        self._renewer = Renewer(connection.fileno(), lease, lambda: _BEAT, tls=connection.tls)
         self.stream = MessageStream(
             connection, NOTICE, self._received, max_nbytes=MAX_UNREAD_NBYTES, max_silence=lease
         )

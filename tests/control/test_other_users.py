@@ -11,6 +11,7 @@ from support.confine import CLONE_NEWUSER, libc
 import kvflow
 from kvflow.control.address import parse_address
 from kvflow.control.connection import Connection
+from kvflow.control.trust import Trust
 
 pytestmark = [pytest.mark.heavy, any_transport]
 
@@ -66,7 +67,7 @@ async def test_engines_do_not_link(users, listener, dialer):
 async def test_a_lane_is_checked_like_the_first_connection(users):
     async def open_a_lane(side, address):
         with await Connection.dial(parse_address(address)) as lane:
-            await lane.introduce(b"", ["lane", {"token": bytes(16), "index": 0}], insecure=True)
+            await lane.introduce(Trust(insecure=True), ["lane", {"token": bytes(16), "index": 0}])
 
     server, client = users
     await server.start("server", listen="127.0.0.1:0")

@@ -27,9 +27,7 @@ def become_a_later_release(side):
     send, reply, introduce = Connection.send, Connection.reply, Connection.introduce
     Connection.send = lambda self, value: send(self, with_more(value))
     Connection.reply = lambda self, value: reply(self, with_more(value))
-    Connection.introduce = lambda self, secret, request, **how: introduce(
-        self, secret, with_more(request), **how
-    )
+    Connection.introduce = lambda self, trust, request: introduce(self, trust, with_more(request))
 
 
 @both_wires

@@ -9,11 +9,13 @@ import msgpack
 
 from kvflow.control import acceptor, handshake
 from kvflow.control.connection import Connection
+from kvflow.control.trust import Trust
 
 from .variants import unpacked
 
-SECRET = b"a secret"
-NONCE = bytes(32)
+SECRET = "a secret"
+TRUST = Trust(SECRET, encrypt=False)
+GREETING = bytes(32), False
 
 
 class _Socket(socket.socket):
@@ -24,12 +26,12 @@ class _Socket(socket.socket):
         return "far.invalid", 1
 
 
-def opening(statement, *, dialing):
+def opening(statement, *, dialing, wants_tls=False):
     """What an end that knows the secret says first. `fixed_nonces` lets it know the other's nonce."""
-    proofs = handshake.Proofs(SECRET, dialing=dialing)
-    proofs.nonce = NONCE
-    proofs.challenge(NONCE)
-    return handshake.preamble() + frames([0, NONCE], [0, proofs.sign(statement)])
+    proofs = handshake.Proofs(TRUST.secrets(), dialing=dialing, wants_tls=wants_tls)
+    proofs.greeting = GREETING[0], wants_tls
+    proofs.challenge(GREETING)
+    return handshake.preamble() + frames([0, proofs.greeting], [0, proofs.sign(statement)])
 
 
 def frames(*values):
@@ -55,7 +57,7 @@ async def admitted(data, encode):
     """What an acceptor hands on, for a dialer whose request is the first value. `encode` sends the others."""
     request, *rest = unpacked(data) or [None]
     with hearing(opening(request, dialing=True) + encode(*rest)) as connection:
-        yield connection, *acceptor._REQUEST.check(await connection.admit(SECRET))
+        yield connection, *acceptor._REQUEST.check(await connection.admit(TRUST))
 
 
 @contextlib.contextmanager

@@ -177,7 +177,7 @@ class Stage {
     const auto tcp = open("tcp");
     if (!local) {
       far.channel.emplace(std::make_unique<SocketStream>(far.poller, std::move(socket)));
-      return core.link(terms, control.near.get(), {far.lane.near.get()}, {tcp.get()});
+      return core.link(terms, {control.near.get()}, {{far.lane.near.get()}}, {tcp.get()});
     }
     const auto ours = open("local"), ipc = open("ipc");
     auto ring = std::make_unique<Segment>(RingStream::segment_nbytes());
@@ -189,7 +189,8 @@ class Stage {
     ProcFiles files(getpid());
     far.channel.emplace(std::make_unique<RingStream>(far.poller, std::move(socket), std::move(ring),
                                                      Mapping::of_peer(files, our_ring, true)));
-    return core.link(terms, control.near.get(), {far.lane.near.get()}, {ipc.get(), ours.get(), tcp.get()});
+    return core.link(terms, {control.near.get()}, {{far.lane.near.get()}},
+                     {ipc.get(), ours.get(), tcp.get()});
   }
 
   void collect() {

@@ -10,6 +10,7 @@ import kvflow
 from kvflow import AccessDeniedError, ClosedError, InvalidArgumentError, PeerLostError
 from kvflow.control.address import parse_address
 from kvflow.control.connection import Connection
+from kvflow.control.trust import Trust
 
 from .ranks import assert_all, outcomes
 
@@ -93,7 +94,7 @@ async def test_a_rank_that_sends_nonsense_is_named(ranks, sent):
     hosting = await started(ranks.new(0, 2).start())
     await asyncio.sleep(0)  # lets rank 0 open its port
     with await Connection.dial(parse_address(ranks.address)) as connection:
-        await connection.introduce(b"", ["group", {"rank": 1, "size": 2}])
+        await connection.introduce(Trust(), ["group", {"rank": 1, "size": 2}])
         connection._write(sent)
         assert_all(await outcomes(hosting), PeerLostError, "rank 1 sent a malformed message")
 
@@ -103,7 +104,7 @@ async def test_rank_0_ignores_fields_of_a_hello_that_it_does_not_know(ranks):
     await asyncio.sleep(0)  # lets rank 0 open its port
     with await Connection.dial(parse_address(ranks.address)) as connection:
         hello = {"later": {"release": [3]}, "size": 2, "rank": 1}
-        assert await connection.introduce(b"", ["group", hello]) == {}
+        assert await connection.introduce(Trust(), ["group", hello]) == {}
         connection._write(msgpack.packb([0, "start", 0, b"\xc0"]))
         await hosting
 
@@ -120,5 +121,5 @@ async def test_a_malformed_hello_is_refused_and_harms_nobody(ranks, hello):
     await asyncio.sleep(0)  # lets rank 0 open its port
     connection = await Connection.dial(parse_address(ranks.address))
     with connection, pytest.raises(kvflow.ProtocolError, match="hello is malformed"):
-        await connection.introduce(b"", ["group", hello])
+        await connection.introduce(Trust(), ["group", hello])
     await asyncio.gather(hosting, ranks.new(1, 2).start())

@@ -13,6 +13,7 @@ import kvflow
 from kvflow import CapacityError, InvalidArgumentError
 from kvflow.control.address import parse_address
 from kvflow.control.connection import Connection
+from kvflow.control.trust import Trust
 from kvflow.registry import membership_of
 
 from .table import LIMITS, most
@@ -35,14 +36,14 @@ class Capped:
         return self.child.run(cap_memory, spare)
 
     def join(self):
-        member = membership_of(self.url, b"", LEASE)
+        member = membership_of(self.url, Trust(), LEASE)
         self._stack.push_async_callback(member.close)
         return member
 
     async def dial(self):
         """A member that says and reads only what the test has it."""
         connection = self._stack.enter_context(await Connection.dial(parse_address(self.url)))
-        await connection.introduce(b"", ["registry", {"lease": LEASE}])
+        await connection.introduce(Trust(), ["registry", {"lease": LEASE}])
         return connection._socket
 
     async def fill(self, keys, nbytes):
@@ -88,7 +89,7 @@ async def registry(lab):
 
 async def test_a_key_and_a_value(lab, registry):
     async def publish(side, url):
-        member, enormous = membership_of(url, b"", LEASE), "x" * (64 * MIB)
+        member, enormous = membership_of(url, Trust(), LEASE), "x" * (64 * MIB)
         key, value = "é" * (KEY_NBYTES // 2), bytes(VALUE_NBYTES - 3)
         with spare_memory(8 * MIB):
             await member.publish(key, value)

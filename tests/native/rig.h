@@ -96,13 +96,13 @@ inline void link(Node& dialer, Node& listener, const std::vector<std::string>& b
   }
   SocketPair control;
   std::vector<SocketPair> lanes(lane_count);
-  std::vector<int> near_lanes, far_lanes;
+  std::vector<Core::Connection> near_lanes, far_lanes;
   for (const SocketPair& lane : lanes) {
-    near_lanes.push_back(lane.near.get());
-    far_lanes.push_back(lane.far.get());
+    near_lanes.push_back({lane.near.get()});
+    far_lanes.push_back({lane.far.get()});
   }
-  dialer.link = dialer.core.link(kDialer, control.near.get(), near_lanes, near);
-  listener.link = listener.core.link(kListener, control.far.get(), far_lanes, far);
+  dialer.link = dialer.core.link(kDialer, {control.near.get()}, near_lanes, near);
+  listener.link = listener.core.link(kListener, {control.far.get()}, far_lanes, far);
 }
 
 void test_awkward_backend();

@@ -4,6 +4,7 @@ import pytest
 from registry.members import LEASE
 from registry.servers import server_of
 
+from kvflow.control.trust import Trust
 from kvflow.registry import membership_of
 
 
@@ -29,8 +30,8 @@ async def join(lab):
     """Make members, and close them afterwards."""
     members = []
 
-    def join(url, *, secret=b"", lease=LEASE):
-        members.append(membership_of(url, secret, lease))
+    def join(url, *, lease=LEASE):
+        members.append(membership_of(url, Trust(), lease))
         return members[-1]
 
     yield join

@@ -4,6 +4,7 @@ import asyncio
 
 from support import WAIT_TIMEOUT
 
+from kvflow.control.trust import Trust
 from kvflow.registry import membership_of
 
 LEASE = 2
@@ -45,5 +46,5 @@ async def watching(member, prefix="nodes/"):
 
 async def publish_from(side, url, key):
     """For `Child.run`: hold `key` from that process."""
-    side.member = membership_of(url, b"", LEASE)
+    side.member = membership_of(url, Trust(), LEASE)
     await side.member.publish(key, "far")

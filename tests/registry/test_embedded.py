@@ -40,8 +40,8 @@ async def test_a_registry_and_an_engine_are_not_taken_for_each_other(lab):
 async def test_both_ends_ignore_fields_of_the_handshake_that_they_do_not_know(join, monkeypatch):
     introduce, reply, later = Connection.introduce, Connection.reply, {"later": {"release": [3]}}
 
-    def introduce_with_more(self, secret, request, **options):
-        return introduce(self, secret, [request[0], later | request[1]], **options)
+    def introduce_with_more(self, trust, request):
+        return introduce(self, trust, [request[0], later | request[1]])
 
     monkeypatch.setattr(Connection, "introduce", introduce_with_more)
     monkeypatch.setattr(Connection, "reply", lambda self, fields: reply(self, later | fields))

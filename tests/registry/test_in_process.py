@@ -6,6 +6,7 @@ import threading
 
 from registry.members import LEASE, watching
 
+from kvflow.control.trust import Trust
 from kvflow.registry import membership_of
 
 
@@ -13,7 +14,7 @@ def test_threads_with_their_own_loops_share_it():
     together, agreed = threading.Barrier(4), []
 
     async def take_part(name):
-        member = membership_of(None, b"", LEASE)
+        member = membership_of(None, Trust(), LEASE)
         seen = await watching(member)
         for number in range(200):
             await member.publish(f"nodes/{name}", number)
@@ -31,17 +32,17 @@ def test_threads_with_their_own_loops_share_it():
 
 
 async def view():
-    return (await watching(membership_of(None, b"", LEASE))).now
+    return (await watching(membership_of(None, Trust(), LEASE))).now
 
 
 def test_a_member_goes_with_its_loop():
-    asyncio.run(membership_of(None, b"", LEASE).publish("nodes/a", 1))
+    asyncio.run(membership_of(None, Trust(), LEASE).publish("nodes/a", 1))
     assert asyncio.run(view()) == {}
 
 
 async def test_a_forked_child_finds_it_empty(lab):
     async def entries_after_a_fork(side):
-        member = membership_of(None, b"", LEASE)
+        member = membership_of(None, Trust(), LEASE)
         await member.publish("nodes/a", 1)
         if (pid := os.fork()) == 0:
             found = []

@@ -15,6 +15,7 @@ from registry.servers import EtcdServer, TcpServer, make_certificates
 from support import eventually
 from support.leaks import descriptors
 
+from kvflow.control.trust import Trust
 from kvflow.registry import Registry, membership_of, renewer
 
 # The shortest that are safe on a busy host. etcd rounds up to whole seconds.
@@ -35,7 +36,7 @@ async def url(lab, kind, tmp_path):
 
 
 async def enter(side, url, lease):
-    side.engine = membership_of(url, b"", lease)  # A side closes its `engine`.
+    side.engine = membership_of(url, Trust(), lease)  # A side closes its `engine`.
     side.seen = await watching(side.engine)
     await side.engine.publish("nodes/paused", 1)
     side.returns = []

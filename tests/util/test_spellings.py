@@ -9,7 +9,7 @@ from support import any_transport
 import kvflow
 from kvflow._util.sizes import nbytes_of
 from kvflow.control.address import parse_address
-from kvflow.control.trust import is_insecure
+from kvflow.control.trust import Trust
 
 TAKERS_OF_A_SECRET = [
     kvflow.Engine,
@@ -105,9 +105,9 @@ async def test_a_list_of_transports_is_read(lab, written):
 )
 def test_a_switch_is_read_from_an_argument_and_the_environment(monkeypatch, written, meant):
     monkeypatch.setenv("KVFLOW_INSECURE", "")
-    assert is_insecure(written) is meant
+    assert Trust(insecure=written).insecure is meant
     monkeypatch.setenv("KVFLOW_INSECURE", written)
-    assert is_insecure(False) is meant
+    assert Trust().insecure is meant
 
 
 def test_a_word_that_is_no_switch_is_refused(monkeypatch):

@@ -15,8 +15,9 @@ constexpr Seconds kRetryInterval = 0.005;
 
 }  // namespace
 
-Heartbeat::Heartbeat(int socket, Seconds interval, bool discard_replies)
+Heartbeat::Heartbeat(int socket, std::shared_ptr<Tls> tls, Seconds interval, bool discard_replies)
     : socket_(fcntl(socket, F_DUPFD_CLOEXEC, 0), "duplicating a socket"),
+      tls_(std::move(tls)),
       interval_(interval),
       discard_replies_(discard_replies),
       thread_(start_thread("kvflow-beat", [this] { run(); })) {}
@@ -44,7 +45,7 @@ size_t Heartbeat::queued() {
 void Heartbeat::send(const std::string& message) {
   std::lock_guard lock(mutex_);
   if (broken_) return;
-  unsent_ += message;
+  write(message);
   flush();
   if (!unsent_.empty()) changed_.notify_one();
 }
@@ -59,7 +60,7 @@ void Heartbeat::run() {
   Seconds due = now();
   while (!stopping_ && !broken_) {
     if (unsent_.empty() && !beats_.empty() && now() >= due) {
-      unsent_ = std::move(beats_.front());
+      write(beats_.front());
       beats_.pop_front();
       due = now() + interval_;
       if (discard_replies_) discard();
@@ -73,11 +74,15 @@ void Heartbeat::run() {
   }
 }
 
+void Heartbeat::write(std::string_view message) {
+  if (!attempt([&] { tls_ ? tls_->seal(message, unsent_) : void(unsent_.put_raw(message)); }).ok()) fail();
+}
+
 void Heartbeat::flush() {
   if (unsent_.empty()) return;
   const ssize_t nbytes = ::send(socket_.get(), unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
   if (nbytes >= 0) {
-    unsent_.erase(0, nbytes);
+    unsent_.consume(nbytes);
   } else if (errno != EAGAIN) {
     fail();
   }
@@ -91,7 +96,7 @@ void Heartbeat::discard() {
 
 void Heartbeat::fail() {
   broken_ = true;
-  unsent_.clear();
+  unsent_ = {};
   shutdown(socket_.get(), SHUT_RDWR);  // Whoever reads the socket must not wait for an answer.
 }
 

@@ -9,13 +9,15 @@
 #include "core/clock.h"
 #include "core/counted.h"
 #include "core/fd.h"
+#include "core/tls.h"
 
 namespace kvflow {
 
 class Heartbeat : Counted {
  public:
   // Works on a duplicate of `socket`, to which nobody else may write. With `discard_replies` it also reads.
-  Heartbeat(int socket, Seconds interval, bool discard_replies);
+  // With `tls` it seals what it writes.
+  Heartbeat(int socket, std::shared_ptr<Tls> tls, Seconds interval, bool discard_replies);
   ~Heartbeat();
 
   // Adds a beat after those that are queued. Each is written once.
@@ -28,17 +30,19 @@ class Heartbeat : Counted {
 
  private:
   void run();
+  void write(std::string_view message);
   void flush();
   void discard();
   void fail();
 
   const Fd socket_;
+  const std::shared_ptr<Tls> tls_;
   const Seconds interval_;
   const bool discard_replies_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::string> beats_;
-  std::string unsent_;
+  Buffer unsent_;
   bool broken_ = false;
   bool stopping_ = false;
   std::thread thread_;

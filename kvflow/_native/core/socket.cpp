@@ -41,7 +41,7 @@ void avoid_pacing(int fd) {
 
 }  // namespace
 
-Socket::Socket(Fd fd) : fd_(std::move(fd)) {
+Socket::Socket(Fd fd, std::shared_ptr<Tls> tls) : fd_(std::move(fd)), tls_(std::move(tls)) {
   const int on = 1;
   setsockopt(fd_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   avoid_pacing(fd_.get());

@@ -8,11 +8,15 @@
 
 namespace kvflow {
 
+class Tls;
+
 class Socket {
  public:
-  explicit Socket(Fd fd);
+  explicit Socket(Fd fd, std::shared_ptr<Tls> tls = nullptr);
 
   int fd() const { return fd_.get(); }
+  // Set if the handshake agreed on encryption. Whoever takes the socket over does the encrypting.
+  const std::shared_ptr<Tls>& tls() const { return tls_; }
   explicit operator bool() const { return static_cast<bool>(fd_); }
 
   // These return 0 rather than wait, and throw once the connection has ended.
@@ -34,6 +38,7 @@ class Socket {
 
  private:
   Fd fd_;
+  std::shared_ptr<Tls> tls_;
 };
 
 class SocketStream : public Stream {

@@ -19,6 +19,7 @@ class Buffer {
  public:
   char* data() { return bytes_.get() + begin_; }
   size_t size() const { return end_ - begin_; }
+  bool empty() const { return size() == 0; }
   std::string_view view() const { return {bytes_.get() + begin_, size()}; }
 
   // Makes room for `nbytes` more, which `commit` then adds.

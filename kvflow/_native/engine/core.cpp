@@ -7,6 +7,7 @@
 #include "core/pinning.h"
 #include "core/receive.h"
 #include "core/send.h"
+#include "core/tls_stream.h"
 #include "staging/through_host.h"
 
 namespace kvflow {
@@ -72,21 +73,23 @@ std::unique_ptr<Endpoint> Core::endpoint(const std::string& name) {
   return backend->endpoint();
 }
 
-uint64_t Core::link(Link::Terms terms, int control, const std::vector<int>& lanes,
+uint64_t Core::link(Link::Terms terms, const Connection& control, const std::vector<Connection>& lanes,
                     const std::vector<Endpoint*>& endpoints) {
-  const auto duplicate = [](int fd) {
-    return Socket(Fd(fcntl(fd, F_DUPFD_CLOEXEC, 0), "taking over a socket"));
+  const auto duplicate = [](const Connection& connection) {
+    return Socket(Fd(fcntl(connection.fd, F_DUPFD_CLOEXEC, 0), "taking over a socket"), connection.tls);
   };
   Monitor::Lock lock(runtime_.monitor);
   LinkSockets sockets{duplicate(control), {}, nullptr, nullptr};
-  for (const int lane : lanes) sockets.lanes.push_back(duplicate(lane));
+  for (const Connection& lane : lanes) sockets.lanes.push_back(duplicate(lane));
   const auto link = std::make_shared<Link>(runtime_, static_cast<Link::Owner&>(*this), ++last_id_, terms);
   link->router().set_staging(std::make_shared<DeviceStaging>(runtime_, pools_, link.get()),
                              std::make_shared<HostStaging>(pools_, *link));
   for (auto worst = endpoints.rbegin(); worst != endpoints.rend(); ++worst)
     link->router().prefer((*worst)->connect(*link, sockets));
-  if (!sockets.stream)
+  if (!sockets.stream) {
     sockets.stream = std::make_unique<SocketStream>(runtime_.reactor.poller(), std::move(sockets.control));
+    if (control.tls) sockets.stream = std::make_unique<TlsStream>(std::move(sockets.stream), control.tls);
+  }
   link->open(std::move(sockets.stream));
   links_.emplace(link->id(), link);
   return link->id();

@@ -37,10 +37,15 @@ class Core final : Link::Owner, Counted {
   MemoryDescriptor grant(uint64_t blocks, std::vector<Tensor> tensors, uint8_t access,
                          std::string description = {}, Device device = {}, bool transient = false);
 
+  struct Connection {
+    int fd;
+    std::shared_ptr<Tls> tls = nullptr;  // Null if it is not encrypted.
+  };
+
   // For a handshake. The back end must have been opened.
   std::unique_ptr<Endpoint> endpoint(const std::string& backend);
   // `endpoints` are those that both ends agreed on, best first. The descriptors are duplicated.
-  uint64_t link(Link::Terms terms, int control, const std::vector<int>& lanes,
+  uint64_t link(Link::Terms terms, const Connection& control, const std::vector<Connection>& lanes,
                 const std::vector<Endpoint*>& endpoints);
 
   // Each of these gives the operation's last event if it has ended already. Otherwise it gives a

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Sequence
 
 from ...control.address import Address, nominal_address
-from ...control.trust import may_serve_other_hosts
+from ...control.trust import Trust
 from ...engine.lowlevel import AddressBatch
 from ...errors import InvalidArgumentError, KVFlowError, PeerLostError
 from ...registry.routes import RegistryRoute, best_route
@@ -196,7 +196,7 @@ def _session_address(session_id: str, store_url: str) -> Address:
     """In MemFabric a session id is only a label, so programs for several hosts leave it at loopback."""
     address = endpoint_of(session_id)
     route = RegistryRoute()
-    if address.loopback or not may_serve_other_hosts():
+    if address.loopback or not Trust().serves_other_hosts:
         # The engine itself never dials the store, so its URL need not be usable.
         with contextlib.suppress(InvalidArgumentError, PeerLostError):
             route = best_route((endpoint_of(store_url),))

@@ -9,7 +9,7 @@ from typing import Self
 from ..._util.sizes import whole_number
 from ..._util.time import deadline, timeout_or
 from ...control.address import Address, host_towards, parse_address, resolve
-from ...control.trust import may_serve_other_hosts, secret_of
+from ...control.trust import Trust
 from ...errors import PeerLostError
 from ...group import Group
 from ...group.messages import MAX_RANKS
@@ -32,7 +32,7 @@ class Rendezvous:
         self._stack = contextlib.AsyncExitStack()
 
     async def start(self, *, timeout: float | None = None) -> Self:
-        member = membership_of(self._url, secret_of(None), _LEASE)
+        member = membership_of(self._url, Trust(), _LEASE)
         listed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
         def changed(view: View) -> None:
@@ -71,7 +71,7 @@ class Rendezvous:
             )
             host = host_towards(Address(*where[:2]))
             # A wildcard or this host's own name resolves to loopback, which other hosts cannot reach.
-            if Address(host, 0).loopback and not self._store.loopback and may_serve_other_hosts():
+            if Address(host, 0).loopback and not self._store.loopback and Trust().serves_other_hosts:
                 host = "0.0.0.0" if family == socket.AF_INET else "::"
             return _reserved_port(family, host)
         except OSError as error:

@@ -14,7 +14,7 @@ from ..._util.time import seconds
 from ...blocking.shared_disk import SharedDisk
 from ...blocking.threaded import unwrap
 from ...control.address import Address, parse_address
-from ...control.trust import may_serve_other_hosts, secret_of
+from ...control.trust import Encrypt, Trust, encryption_of
 from ...engine.lowlevel import LowLevel
 from ...engine.rdma import RdmaOptions
 from ...errors import InvalidArgumentError, PeerLostError
@@ -35,6 +35,7 @@ class CommonOptions:
     listen: str | None = None
     advertise: str | None = None
     insecure: bool = False
+    encrypt: Encrypt = None
     transports: Sequence[str] | str | None = None
     rdma: RdmaOptions | None = None
     staging: int | str = "256MiB"
@@ -78,6 +79,7 @@ class CommonOptions:
         if whole_number(self.replicas, "replicas", 1, MAX_REPLICAS) > 1 and not self.store:
             raise InvalidArgumentError('replicas needs "store": true')
         self.disk()
+        encryption_of(self.encrypt)
         if self.metrics_port is not None:
             whole_number(self.metrics_port, "metrics_port", 0, 65535)
         for name in ("store", "announce"):
@@ -105,6 +107,9 @@ class CommonOptions:
             None if rate is None else nbytes_of(rate, "store_disk_write_rate"),
         )
 
+    def trust(self) -> Trust:
+        return Trust(insecure=self.insecure, encrypt=self.encrypt)
+
     def metrics_address(self, worker: int) -> Address:
         """Metrics have no password, so they leave loopback only if `listen` says so."""
         host = parse_address(self.listen or _LOOPBACK, default_port=0).host
@@ -119,6 +124,7 @@ class CommonOptions:
         engine = blocking.Engine(
             advertise=_of_worker(self.advertise, worker) if self.advertise and worker is not None else None,
             insecure=self.insecure,
+            encrypt=self.encrypt,
             transports=self.transports,
             rdma=self.rdma,
             staging=self.staging,
@@ -137,15 +143,15 @@ class CommonOptions:
             advertised = parse_address(self.advertise, default_port=0)
             wildcard = "::" if ":" in advertised.host else "0.0.0.0"
             return advertised.host if advertised.loopback else wildcard
-        secret, outward = secret_of(None), os.environ.get(self.HOST_VARIABLE, "").strip() or "0.0.0.0"
+        trust, outward = self.trust(), os.environ.get(self.HOST_VARIABLE, "").strip() or "0.0.0.0"
         try:
             facing = host_facing(self.registry)
         except PeerLostError:  # The name of a registry that is down may not resolve.
             facing = outward
-        if may_serve_other_hosts(self.insecure) and not Address(facing, 0).loopback:
+        if trust.serves_other_hosts and not Address(facing, 0).loopback:
             return facing
         # Nothing says where the other servers are. Only with a secret is it safe to let all hosts in.
-        return outward if secret else _LOOPBACK
+        return outward if trust.has_secret else _LOOPBACK
 
 
 def _of_worker(address: str, worker: int) -> str:

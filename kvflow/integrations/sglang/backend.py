@@ -11,7 +11,6 @@ from sglang.srt.disaggregation.utils import is_mla_backend
 from sglang.srt.environ import envs
 
 from ...control.address import Address, parse_address
-from ...control.trust import may_serve_other_hosts
 from ...errors import InvalidArgumentError
 from ..common.announcement import announced
 from ..common.store import opened
@@ -43,7 +42,7 @@ def class_of(kind: str) -> Any:
 class BootstrapServer(conn.BaseKVBootstrapServer):
     def __init__(self, host: str, port: int) -> None:
         options = HandoffOptions.from_environment()
-        if not may_serve_other_hosts(options.insecure):
+        if not options.trust().serves_other_hosts:
             host = _LOOPBACKS.get(host, host)
         # With a wildcard, an engine would look for an address to give out. Nobody is given this one's.
         listen, advertise = str(Address(host, port)), _LOOPBACKS.get(host)
@@ -86,9 +85,7 @@ class Manager(conn.BaseKVManager):
         self.deregister_buffer_to_engine, self.register_buffer_to_engine = caches.unregister, caches.register
         if options.registry and options.announce and rank.number == 0:
             self._stack.enter_context(
-                announced(
-                    options.registry, options.announce, [role], identity.weights, insecure=options.insecure
-                )
+                announced(options.registry, options.announce, [role], identity.weights, options.trust())
             )
 
     def register_to_bootstrap(self) -> None:

@@ -121,9 +121,7 @@ class Scheduler:
         options = self._options
         if options.registry and options.announce:  # Only now is it known which weights it has.
             roles = ["prefill"] * self._produces + ["decode"] * self._consumes
-            listing = announced(
-                options.registry, options.announce, roles, weights[0], insecure=options.insecure
-            )
+            listing = announced(options.registry, options.announce, roles, weights[0], options.trust())
             self._stack.enter_context(listing)
 
     def disable_store(self) -> None:

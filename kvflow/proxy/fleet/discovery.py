@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator
 from ..._util.log import log
 from ..._util.text import unquoted
 from ..._util.time import deadline, timeout_or
-from ...control.trust import secret_of
+from ...control.secret import SecretLike
+from ...control.trust import Encrypt, Trust
 from ...errors import InvalidArgumentError
 from ...registry import Membership, View, membership_of
 from ...registry.background import joining
@@ -28,8 +29,9 @@ async def announce(
     url: str,
     *,
     weights: str | None = None,
-    secret: str | bytes | None = None,
+    secret: SecretLike = None,
     insecure: bool = False,
+    encrypt: Encrypt = None,
     timeout: float | None = _REACH_TIMEOUT,
 ) -> AsyncIterator[None]:
     """List the server at `url` as a "prefill" or "decode" worker, for as long as the block runs.
@@ -52,7 +54,7 @@ async def announce(
         if not (isinstance(weights, str) and weights):
             raise InvalidArgumentError(f"weights must be a name, not {weights!r:.80}")
         entry["weights"] = weights
-    membership = member_of(registry, secret, insecure=insecure)
+    membership = member_of(registry, Trust(secret, insecure, encrypt))
     try:
         async with deadline(timeout_or(timeout), lambda: f"announcing a worker in {membership}"):
             if address.loopback and (route := await route_to_registry(registry, math.inf)).leaves_host:
@@ -66,14 +68,14 @@ async def announce(
         await membership.close()
 
 
-def member_of(registry: str, secret: str | bytes | None, *, insecure: bool = False) -> Membership:
+def member_of(registry: str, trust: Trust) -> Membership:
     if not isinstance(registry, str):
         raise InvalidArgumentError(f"a registry is a URL such as 'tcp://host:26500', not {registry!r:.80}")
-    return membership_of(registry, secret_of(secret), _LEASE, insecure=insecure)
+    return membership_of(registry, trust, _LEASE)
 
 
 @contextlib.asynccontextmanager
-async def following(registry: str, secret: bytes, roster: Roster, timeout: float) -> AsyncIterator[None]:
+async def following(registry: str, trust: Trust, roster: Roster, timeout: float) -> AsyncIterator[None]:
     """Keep the roster in step with the registry. After `timeout`, it is waited for in the background.
 
     Raises AccessDeniedError if it refuses before that.
@@ -83,7 +85,7 @@ async def following(registry: str, secret: bytes, roster: Roster, timeout: float
         route = await route_to_registry(registry, math.inf)
         await membership.watch(_PREFIX, lambda view: roster.replace(registry, _read(view, route.leaves_host)))
 
-    membership = member_of(registry, secret or None)
+    membership = member_of(registry, trust)
     failure = f"the proxy cannot use the workers in {membership}"
     try:
         async with joining([watch], failure, timeout) as reached:

@@ -33,7 +33,7 @@ class Pull(Flow):
     serves_background = True
 
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
-        self._engine = Engine(secret=self._settings.secret or None, timeout=LINGER)
+        self._engine = Engine(secret=self._settings.secret, encrypt=self._settings.encrypt, timeout=LINGER)
         await stack.enter_async_context(self._engine)
         await super().start(stack)
 

@@ -7,13 +7,13 @@ from kvflow.group.options import Options
 from kvflow.group.participant import Participant
 from kvflow.group.pending import PendingCollectives
 
-from ..doubles import SECRET, admitted, hearing, turns
+from ..doubles import TRUST, admitted, hearing, turns
 from ..variants import packed
 from .stage import TARGET, WAIT_TIMEOUT
 
 
 def group_options(rank):
-    return Options("127.0.0.1:1", rank, 2, SECRET, False, None)
+    return Options("127.0.0.1:1", rank, 2, TRUST, None)
 
 
 def rank_calls(_):

@@ -4,10 +4,11 @@ import contextlib
 from unittest import mock
 
 from kvflow import KVFlowError, PeerLostError
+from kvflow._native import Tls
 from kvflow.engine.negotiation import Hello
 
 from ..cases import NO_DIALS
-from ..doubles import SECRET, admitted, frames, hearing, opening
+from ..doubles import TRUST, admitted, frames, hearing, opening
 from ..variants import packed, unpacked
 from .stage import TARGET
 
@@ -16,16 +17,21 @@ CONN_INFO = {"local": b"\x0c\0\0\0another host", "ipc": bytes(4), "tcp": b"\1\0\
 PROBES = [0, {}], [0, CONN_INFO], [0, {"local": 0, "ipc": 1, "tcp": 2}]
 
 
-@TARGET.case(lambda _: [opening(["link", {}], dialing=True)], raises=[KVFlowError])
+def dialers_openings(_):
+    client_hello, _ = Tls(b"another key", True).shake_hands(b"")
+    return [opening(["link", {}], dialing=True), opening(client_hello, dialing=True, wants_tls=True)]
+
+
+@TARGET.case(dialers_openings, raises=[KVFlowError])
 async def a_stranger_dials(_, data):
     with hearing(data) as connection:
-        await connection.admit(SECRET)
+        await connection.admit(TRUST)
 
 
 @TARGET.case(lambda _: [opening(["a reply"], dialing=False)], raises=[KVFlowError])
 async def a_stranger_listens(_, data):
     with hearing(data) as connection:
-        await connection.introduce(SECRET, None)
+        await connection.introduce(TRUST, None)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ async def stage():
     """An engine that is linked to itself, so that what the fuzzer describes can really be moved."""
     async with (
         kvflow.Engine(transports=["tcp"], timeout=WAIT_TIMEOUT, liveness=WAIT_TIMEOUT) as engine,
-        kvflow.Engine(secret=SECRET, transports=["local", "tcp"]) as listener,
+        kvflow.Engine(secret=SECRET, encrypt=False, transports=["local", "tcp"]) as listener,
     ):
         context, axes = engine._context, "kv block token head dim"
         with fixed_nonces():

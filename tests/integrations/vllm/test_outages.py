@@ -9,6 +9,7 @@ from support import WAIT_TIMEOUT
 from support.ports import holding_a_port
 
 import kvflow
+from kvflow.control.trust import Trust
 from kvflow.proxy.fleet.discovery import member_of
 from kvflow.registry import background
 
@@ -71,7 +72,7 @@ def test_the_store_and_the_announcement_begin_when_the_registry_does(
         assert (stats.lookup_failures, stats.transfers["store_save"].failures) == (1, 1)
 
     names["registry.test"] = "127.0.0.1"
-    membership, views = member_of(rig.registry(address), None), queue.Queue()
+    membership, views = member_of(rig.registry(address), Trust()), queue.Queue()
     check_store_works(server)
     try:
         rig.runner.run(membership.watch("workers/", lambda view: views.put(list(view.values()))))

@@ -11,6 +11,7 @@ from support.leaks import thread_names
 from support.ports import holding_a_port
 
 import kvflow
+from kvflow.control.trust import Trust
 from kvflow.integrations.common.identity import Identity
 from kvflow.integrations.vllm.caches import GroupCache, Model
 from kvflow.integrations.vllm.groups import KVCacheGroup, groups_of
@@ -102,7 +103,7 @@ def test_the_store_is_refused_for_a_hybrid_model(rig):
 def test_a_server_is_announced_while_it_runs(rig):
     url, views = rig.registry(), queue.Queue()
     server = rig.server(registry=url, announce="127.0.0.1:8000")
-    membership = member_of(url, None)
+    membership = member_of(url, Trust())
     try:
         rig.runner.run(membership.watch("workers/", lambda view: views.put(list(view.values()))))
         listed = sorted((entry["role"], entry["url"]) for entry in views.get(timeout=WAIT_TIMEOUT))

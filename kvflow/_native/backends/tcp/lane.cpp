@@ -1,59 +1,17 @@
 #include "backends/tcp/lane.h"
 
-#include "host/scratch.h"
-#include "host/wide_copy.h"
-
 namespace kvflow {
 namespace {
 
-constexpr int kVectors = 256;
 constexpr size_t kMaxOutgoing = 65536;
-
-// Each of these moves what the socket allows of up to `limit` bytes. `end` is null if the bytes are padding,
-// or are to be discarded.
-
-size_t receive_into(Socket& socket, const End* end, uint64_t offset, size_t limit) {
-  if (!end) return socket.receive(scratch(), std::min(limit, kScratchNbytes));
-  Cursor cursor = end->cursor(offset);
-  iovec vectors[kVectors];
-  const auto batch = Cursor(cursor).fill(vectors, kVectors, limit);
-  if (!short_runs(batch, kVectors)) return socket.receive(vectors, batch.count);
-  const size_t received = socket.receive(scratch(), std::min(limit, kScratchNbytes));
-  const Run staged{scratch(), received};
-  stream_runs(cursor, &staged, 1);
-  return received;
-}
-
-size_t send_from(Socket& socket, Pipe* pipe, const End* end, uint64_t offset, size_t limit) {
-  if (pipe && !pipe->drain(socket)) return 0;
-  const size_t staged = std::min(limit, kScratchNbytes);
-  if (!end) return socket.send(std::memset(scratch(), 0, staged), staged);
-  Cursor cursor = end->cursor(offset);
-  iovec vectors[kVectors];
-  const auto batch = Cursor(cursor).fill(vectors, kVectors, limit);
-  if (short_runs(batch, kVectors)) {
-    cursor.gather(scratch(), staged);
-    return socket.send(scratch(), staged);
-  }
-  const size_t lent = pipe ? pipe->fill(vectors, batch.count) : 0;
-  return lent ? lent : socket.send(vectors, batch.count);
-}
-
-template <class Progress, class Step>
-void move_bytes(const YieldPolicy& policy, Progress& progress, Step step) {
-  while (progress.announced && progress.left > 0) {
-    const size_t nbytes = step(progress.offset, std::min(progress.left, policy.step_nbytes()));
-    if (nbytes == 0) return;
-    policy.yield_if_due();
-    progress.offset += nbytes;
-    progress.left -= nbytes;
-  }
-}
 
 }  // namespace
 
-Lane::Lane(Runtime& runtime, Socket socket, std::shared_ptr<Pipes> pipes, Reports reports)
-    : runtime_(runtime), socket_(std::move(socket)), pipes_(std::move(pipes)), reports_(std::move(reports)) {}
+Lane::Lane(Runtime& runtime, Socket socket, std::unique_ptr<Framing> framing, Reports reports)
+    : runtime_(runtime),
+      socket_(std::move(socket)),
+      framing_(std::move(framing)),
+      reports_(std::move(reports)) {}
 
 void Lane::open() {
   runtime_.workers.poller().watch(socket_.fd(), EPOLLONESHOT, [self = shared_from_this()] { self->work(); });
@@ -67,7 +25,7 @@ void Lane::close() {
   // Pages that were lent to the kernel must not be sent once their owner has them back.
   if (socket_.unacknowledged() > 0) socket_.reset_on_close();
   socket_.close();
-  pipes_->give_back(std::move(pipe_));
+  framing_.reset();
   outgoing_.clear();
 }
 
@@ -131,25 +89,15 @@ void Lane::receive_some() {
   Progress& progress = incoming.progress;
   const End* const end = incoming.slice.move ? &incoming.slice.move->dst : nullptr;
   const uint64_t left_before = progress.left;
+  bool whole = false;
   Status status;
   writing_memory_ = true;
   {
     Monitor::Unlock unlock(runtime_.monitor);
-    status = attempt([&] {
-      uint8_t follows;
-      if (!progress.announced && socket_.receive(&follows, 1)) {
-        if (end) runtime_.workers.move_near(end->cursor(progress.offset).next(1).at);
-        progress.announced = true;
-        progress.withheld = !follows;
-        if (!follows) progress.left = 0;
-      }
-      move_bytes(runtime_.workers.yield_policy(), progress,
-                 [&](uint64_t offset, size_t left) { return receive_into(socket_, end, offset, left); });
-    });
+    status = attempt([&] { whole = framing_->receive(socket_, progress, end); });
   }
   writing_memory_ = false;
   if (progress.left < left_before) silent_beats_ = 0;
-  const bool whole = progress.left == 0;
   const bool fenced = std::exchange(fenced_meanwhile_, false), withheld = progress.withheld && !fenced;
   const Slice slice = fenced || whole ? std::exchange(incoming.slice, {}) : Slice{};
   if (whole) incoming_.pop_front();
@@ -161,24 +109,14 @@ void Lane::send_some() {
   const std::shared_ptr<Source> send = outgoing_.front().send;
   Progress& progress = outgoing_.front().progress;
   const bool readable = send && send->begin_read();
-  if (!pipe_) pipe_ = pipes_->borrow();
+  framing_->before_sending();
   bool sent = false;
   Status status;
   {
     Monitor::Unlock unlock(runtime_.monitor);
-    status = attempt([&] {
-      const uint8_t follows = readable;
-      if (!progress.announced && socket_.send(&follows, 1)) {
-        progress.announced = true;
-        if (!follows) progress.left = 0;
-      }
-      move_bytes(runtime_.workers.yield_policy(), progress, [&](uint64_t offset, size_t left) {
-        return send_from(socket_, pipe_.get(), readable ? &send->source() : nullptr, offset, left);
-      });
-      sent = (!pipe_ || pipe_->drain(socket_)) && progress.left == 0;
-    });
+    status = attempt([&] { sent = framing_->send(socket_, progress, readable ? &send->source() : nullptr); });
   }
-  if (pipe_ && pipe_->empty()) pipes_->give_back(std::move(pipe_));
+  framing_->after_sending();
   if (sent) outgoing_.pop_front();
   if (readable) send->end_read();
   if (!status.ok()) throw Failure(status);

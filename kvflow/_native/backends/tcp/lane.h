@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "backends/tcp/pipe.h"
+#include "backends/tcp/framing.h"
 #include "core/source.h"
 
 namespace kvflow {
@@ -15,7 +15,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
     std::function<void(const Status&)> failed;
   };
 
-  Lane(Runtime& runtime, Socket socket, std::shared_ptr<Pipes> pipes, Reports reports);
+  Lane(Runtime& runtime, Socket socket, std::unique_ptr<Framing> framing, Reports reports);
 
   void open();
   void close();
@@ -30,11 +30,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
   int beat();
 
  private:
-  // A slice starts with one byte, which says whether its bytes follow or its source has let go.
-  struct Progress {
-    uint64_t offset, left;
-    bool announced = false, withheld = false;
-  };
+  using Progress = Framing::Progress;
   struct Incoming {
     Slice slice;  // Its move is null once fenced.
     Progress progress;
@@ -52,8 +48,7 @@ class Lane : public std::enable_shared_from_this<Lane>, Counted {
 
   Runtime& runtime_;
   Socket socket_;
-  std::shared_ptr<Pipes> pipes_;
-  std::unique_ptr<Pipe> pipe_;
+  std::unique_ptr<Framing> framing_;
   Reports reports_;
   std::deque<Incoming> incoming_;
   std::deque<Outgoing> outgoing_;

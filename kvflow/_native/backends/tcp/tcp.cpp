@@ -1,5 +1,8 @@
 #include "backends/tcp/tcp.h"
 
+#include "backends/tcp/plain_framing.h"
+#include "backends/tcp/sealed_framing.h"
+
 namespace kvflow {
 namespace {
 
@@ -22,12 +25,19 @@ TcpMover::TcpMover(Link& link, std::vector<Socket> sockets)
   try {
     for (Socket& socket : sockets) {
       socket.expect_bursts(kSliceNbytes);
-      lanes_.emplace_back(std::make_shared<Lane>(runtime_, std::move(socket), pipes_, reports))->open();
+      auto framing = framing_for(socket);
+      lanes_.push_back(std::make_shared<Lane>(runtime_, std::move(socket), std::move(framing), reports));
+      lanes_.back()->open();
     }
   } catch (...) {
     disconnect();
     throw;
   }
+}
+
+std::unique_ptr<Framing> TcpMover::framing_for(const Socket& socket) const {
+  if (socket.tls()) return std::make_unique<SealedFraming>(runtime_.workers, socket.tls());
+  return std::make_unique<PlainFraming>(runtime_.workers, pipes_);
 }
 
 void TcpMover::post(const Slice& slice) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/tcp/lane.h"
+#include "backends/tcp/pipe.h"
 #include "core/link.h"
 
 namespace kvflow {
@@ -19,6 +20,7 @@ class TcpMover : public Mover, public Supplier {
  private:
   void post(const Slice& slice) override;
   void fence(Move& move) override;
+  std::unique_ptr<Framing> framing_for(const Socket& socket) const;
 
   Link& link_;
   std::shared_ptr<Pipes> pipes_;
