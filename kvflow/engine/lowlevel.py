@@ -116,7 +116,7 @@ class LowLevel:
         self.engine = engine
         self.incarnation = engine._settings.incarnation  # Names this run of the engine.
         self.liveness = engine._settings.liveness
-        self.guarded = engine._settings.guarded
+        self.guarded = engine._settings.trust.serves_other_hosts
         self.has_registry = engine._has_registry
         self.registry = engine._settings.registry  # Its URL.
         self.devices = engine._open_devices  # Those that it has opened so far.
