@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("support", "group.ranks")
 
 from support import LOOPS, SMALL, Lab, real, require, warm_up  # noqa: E402
 from support.fleet import Fleet  # noqa: E402
+from support.marks import TLS  # noqa: E402
 from support.memory import VENDORS, vendors_of  # noqa: E402
 from support.sampling import Sample  # noqa: E402
 
@@ -32,6 +33,7 @@ def pytest_configure(config):
     if salt := config.getoption("sample"):
         config.pluginmanager.register(Sample(salt, config.getoption("spare")))
     config.addinivalue_line("markers", "standin: needs a stand-in's controls; --device leaves it out")
+    config.addinivalue_line("markers", "encrypted: the lab's engines encrypt, although they are on loopback")
     # A background job starts with SIGINT ignored, and so would each program that a test interrupts.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -72,10 +74,10 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if (parameters(item).get("transport") == "rdma") != config.getoption("rdma"):
             return False
-        if not vendors(item):
-            return not real.is_real()
-        # Nothing in the device code depends on the kind of loop, so one is enough.
+        # Nothing in the device code or in a link's encryption depends on the kind of loop, so one is enough.
         on_asyncio = any(value is LOOPS["asyncio"] for value in parameters(item).values())
+        if not vendors(item):
+            return not real.is_real() and not (on_asyncio and item.get_closest_marker("encrypted"))
         return not ("lab" in item.fixturenames and on_asyncio) and (
             not real.is_real() or runs_on_the_real_device(item)
         )
@@ -96,7 +98,7 @@ def pytest_runtest_makereport(item):
     return report
 
 
-@pytest.fixture(params=["tcp", "local", "rdma"])
+@pytest.fixture(params=["tcp", "local", "rdma", TLS])
 def transport(request):
     return request.param
 
@@ -114,13 +116,16 @@ def block_nbytes():
 @pytest.fixture
 def new_lab(request, monkeypatch, transport, memory, block_nbytes):
     """A lab that has not been entered, for a test that runs its own event loop."""
-    monkeypatch.delenv("KVFLOW_SECRET", raising=False)
-    monkeypatch.delenv("KVFLOW_INSECURE", raising=False)
+    for name in ("KVFLOW_SECRET", "KVFLOW_SECRET_FILE", "KVFLOW_INSECURE", "KVFLOW_ENCRYPT"):
+        monkeypatch.delenv(name, raising=False)
     warm_up()
     for vendor in vendors(request.node):
         vendor.library()
+    encrypted = bool(request.node.get_closest_marker("encrypted"))
     # A failed test's traceback keeps its objects alive, which would be reported as a second failure.
-    return Lab(transport, memory, block_nbytes, audit=lambda: FAILED not in request.node.stash)
+    return Lab(
+        transport, memory, block_nbytes, encrypted=encrypted, audit=lambda: FAILED not in request.node.stash
+    )
 
 
 @pytest.fixture

@@ -25,11 +25,17 @@ _COMMANDS = {
     "registry": "Run a registry, where engines and stores meet",
     "store": "Run a store node",
 }
+_ENCRYPT = (
+    "on: TCP that leaves this host; off: only if the other end asks; always: loopback too, and no rdma or "
+    "hixl (default: KVFLOW_ENCRYPT, or on)"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return its exit status."""
     args = _parse(sys.argv[1:] if argv is None else argv)
+    if args.encrypt:
+        os.environ["KVFLOW_ENCRYPT"] = args.encrypt  # The command's other processes follow it too.
     try:
         if coroutine := args.run(args):
             import uvloop  # Only now, since `harness/` must import where there is only NumPy.
@@ -62,6 +68,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             command.description = module.__doc__
             command.set_defaults(command=name, run=module.run)
             module.add_arguments(command)
+            command.add_argument("--encrypt", type=str.lower, choices=["on", "off", "always"], help=_ENCRYPT)
             # Its own parser, so that a mistyped option is answered with the options that it has.
             return command.parse_args(argv[1:])
     parser.parse_args(argv)  # Gives the help or the version, or says what is wrong.

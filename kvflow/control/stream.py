@@ -69,7 +69,7 @@ class MessageStream(asyncio.BufferedProtocol):
         elif not self._transport.is_closing():
             try:
                 self._transport.write(self._tls.seal(packed) if self._tls else packed)
-            except KVFlowError as error:
+            except (PeerLostError, CapacityError) as error:
                 self.abort(error)
             except MemoryError:
                 self.abort(CapacityError("there is no memory to send a message"))
@@ -119,7 +119,7 @@ class MessageStream(asyncio.BufferedProtocol):
             fresh = _per_thread.buffer[:nbytes]
             self._unpacker.feed(self._tls.open(bytes(fresh)) if self._tls else fresh)
             self._received(list(map(self._schema.check, self._unpacker)))
-        except KVFlowError as error:
+        except (PeerLostError, CapacityError) as error:
             self.abort(error)
         except msgpack.BufferFull:
             self.abort(ProtocolError("the other end sent a message that is too long"))

@@ -26,7 +26,7 @@ class Peer:
     """One link to one run of another engine. Once the link ends, so do this object and its handles.
 
     `transport` is the best that the link has now; `Transfer.transport` says which one moved the bytes.
-    `encrypted` says whether all that the link carries is. It is false if the link has any transport but `tcp`.
+    `encrypted` says whether all that the link carries is, which takes `tcp` as its only transport.
 
     Look-ups are answered by the peer's event loop, and cancelling one changes nothing. Each raises
     InvalidArgumentError for a wrong argument, PeerLostError if the link ends, ProtocolError for a malformed

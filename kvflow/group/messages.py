@@ -71,7 +71,7 @@ def failure(kind: type[KVFlowError], text: str, rank: int | None) -> Failure:
 
 def loss_of(rank: int, reason: KVFlowError) -> Failure:
     """`reason` is why the stream to `rank` ended."""
-    return failure(PeerLostError, f"rank {rank} {_HOW_LOST[type(reason)]}", rank)
+    return failure(PeerLostError, f"rank {rank} {_HOW_LOST[type(reason)]} ({reason})", rank)
 
 
 def no_memory_for(number: int) -> Outcome:

@@ -31,8 +31,8 @@ _MAX_UNPARSED_NBYTES = 2 * READ_NBYTES  # The start of the longest request, and 
 class Registry:
     """Where engines and stores find each other. It keeps nothing on disk: members restore it after a restart.
 
-    `secret`, `insecure` and `encrypt` are as for `Engine`. A bad option raises InvalidArgumentError. It serves
-    its members from the event loop that started it, so they lose contact if that loop is blocked for a lease.
+    `secret`, `insecure` and `encrypt` are as for `Engine`. A bad option raises InvalidArgumentError. It
+    serves its members from the loop that started it, so they lose contact if that is blocked for a lease.
     """
 
     def __init__(

@@ -84,4 +84,5 @@ class Calls:
         if done:
             self._tally["call", company] += 1
             self._tally["transport", done.transport] += 1
+            self._tally["link", "encrypted" if peer.encrypted else "plain"] += 1
         return done

@@ -28,6 +28,10 @@ def missing(path, tally):
     if path.restarted_nodes:
         wanted += [("store", f"bytes {how}") for how in ("read from disks", "drained", "repaired")]
         wanted += [("store", "keys recovered"), ("remove", "failed")]
+    if "tcp" in path.transports and "hixl" not in path.transports:
+        wanted.append(("link", "encrypted"))
+    if not all(outfit.encrypt for outfit in path.outfits):
+        wanted.append(("link", "plain"))
     if path.partitions:
         wanted.append(("network", "dropped packets"))
     return [key for key in wanted if not tally[key]]

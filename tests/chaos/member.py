@@ -69,6 +69,7 @@ class Member:
             self.name,
             listen=address,
             registry=registry,
+            encrypt=outfit.encrypt,
             transports=outfit.transports,
             rdma=kvflow.RdmaOptions(devices=[cable_end]) if "rdma" in outfit.transports else None,
             staging=rest.STAGING_NBYTES,

@@ -19,6 +19,7 @@ def survives(name):
 class Outfit(NamedTuple):
     transports: tuple[str, ...]
     memory: str
+    encrypt: bool = True  # A link is plain only if neither end has this.
 
 
 class Path(NamedTuple):
@@ -51,7 +52,7 @@ class Path(NamedTuple):
 _TCP, _EITHER = ("tcp",), ("local", "tcp")
 
 PATHS = {
-    "tcp": Path([Outfit(_TCP, "ordinary")], ["tcp"]),
+    "tcp": Path([Outfit(_TCP, "ordinary", encrypt) for encrypt in (True, False, False)], ["tcp"]),
     "local": Path([Outfit(("local",), "ordinary")], ["local"]),
     "shared": Path([Outfit(("local",), "shared")], ["local"]),
     "npu": Path([Outfit(_EITHER, "npu"), Outfit(_EITHER, "npu"), Outfit(_TCP, "npu")], ["local", "tcp"]),

@@ -185,12 +185,20 @@ async def test_an_npu_that_fails_is_told_from_the_others(lab, fault, cause):
     await child.kill()
 
 
-@pytest.mark.parametrize("only", [None, "tcp"])
-def test_an_address_gives_the_transport_and_the_round_trip(only):
+@pytest.mark.parametrize(
+    ("only", "encrypt", "how", "encryption"),
+    [
+        (None, "off", "local, within this host", "limited: .*turned off"),
+        ("tcp", "on", "tcp, not encrypted", "ok: TLS 1.3 works, with OpenSSL.*rdma and hixl .* in the clear"),
+        ("tcp", "always", "tcp, encrypted", "ok: .*all TCP"),
+    ],
+)
+def test_an_address_gives_the_transport_and_the_round_trip(only, encrypt, how, encryption):
     with kvflow.blocking.Engine("far\n", listen="127.0.0.1:0", secret="hush", transports=only) as far:
-        report = Report(far.address, KVFLOW_SECRET="hush")
+        report = Report(far.address, "--encrypt", encrypt, KVFLOW_SECRET="hush")
+        report.says("encryption", encryption)
         assert (report.status, report.complaint, far.stats()["messages"]) == (0, "", 0)
-        over = f"ok: 'far\\\\n' at {far.address}, over {only or 'local'}; round trip [1-9][\\d,]* us"
+        over = f"ok: 'far\\\\n' at {far.address}, over {how}; round trip [1-9][\\d,]* us"
         report.says("link", over + (".*not local: that engine lacks it.*not rdma" if only else "$"))
 
 

@@ -178,3 +178,28 @@ def test_ctrl_c_that_does_not_wake_a_blocked_caller_still_ends_its_call():
         other.start()
         engine.receive()
     other.join()
+
+
+# The handler that is registered first runs last, so the engines' threads go on after OpenSSL's clean-up.
+EXITS_WHILE_ENCRYPTING = """
+import ctypes
+libc = ctypes.CDLL(None)
+libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(200_000), None)
+
+import asyncio, numpy, kvflow
+async def main():
+    options = {"transports": "tcp", "encrypt": "always", "liveness": 0.2}
+    far, near = await kvflow.Engine(listen="127.0.0.1:0", **options).start(), await kvflow.Engine(**options).start()
+    blocks = numpy.ones((64, 1 << 20), numpy.uint8)
+    far.register_cache("kv", [blocks], access="r")
+    remote, cache = await (await near.link(far.address)).cache("kv"), near.register_cache("kv", [blocks.copy()])
+    pulls = [asyncio.ensure_future(near.pull_blocks(remote, cache, range(64), range(64))) for _ in range(50)]
+    await pulls[0]
+    libc.exit(7)
+asyncio.run(main())
+"""
+
+
+async def test_an_exit_in_the_middle_of_encrypting_does_not_crash():
+    async with running("-c", EXITS_WHILE_ENCRYPTING) as process:
+        assert await ended(process) == (7, "")

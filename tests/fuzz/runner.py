@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from native.builds import FIXED_ADDRESSES, ROOT, build
 
-NATIVE, PYTHON = ("frames", "plans", "segments"), ("messages", "texts")
+NATIVE, PYTHON = ("frames", "plans", "segments", "slices"), ("messages", "texts")
 PACKAGES = ROOT / "build" / "fuzz" / "packages"
 # The time limit is for hangs. It is in wall time, so it leaves room for a busy machine.
 FLAGS = ["-max_len=2048", "-timeout=300", "-rss_limit_mb=3072", "-print_final_stats=1"]

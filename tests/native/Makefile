@@ -7,7 +7,7 @@ FLAGS_address := -O1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-r
 	-fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS
 # The sanitizer does not model the fences around the grant table, and says so.
 FLAGS_thread := -fsanitize=thread -Wno-tsan
-FLAGS_aarch64 := -O2 -static
+FLAGS_aarch64 := -O2 -static -DSTATIC
 
 COMPILER := $(CXX) -std=c++17 -g1 -fPIC -fvisibility=hidden -pthread -Wall -Wextra -Werror \
 	-Ikvflow/_native $(FLAGS_$(BUILD))

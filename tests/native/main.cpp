@@ -11,6 +11,7 @@ int main() {
   test_awkward_backend();
   test_send_queue();
   test_rotation();
+  test_tls();
   test_races();
   test_pauses();
   test_second_runtime();

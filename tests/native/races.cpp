@@ -7,11 +7,11 @@
 namespace kvflow::testing {
 namespace {
 
-void race(const std::vector<std::string>& backends, int rounds) {
+void race(const std::vector<std::string>& backends, int rounds, bool encrypted = false) {
   constexpr size_t kNbytes = 5 << 20;
   Node a(kNbytes), b(kNbytes);
   a.fill(1);
-  link(a, b, backends);
+  link(a, b, backends, encrypted);
   const auto pattern = a.bytes;
 
   std::mt19937 random(1);
@@ -48,6 +48,7 @@ void race(const std::vector<std::string>& backends, int rounds) {
 
 void test_races() {
   race({"tcp"}, 200);
+  if (kHasOpenSsl) race({"tcp"}, 100, true);
   // qemu-user has no process_vm_readv, so there `local` carries only the frames.
   race({"local", "tcp"}, 60);
 }

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "core/tls.h"
 #include "engine/core.h"
 
 #define CHECK(condition) ((condition) ? void() : kvflow::testing::fail(__FILE__, __LINE__, #condition))
@@ -18,6 +19,12 @@ namespace kvflow::testing {
   std::fprintf(stderr, "%s:%d: failed: %s\n", file, line, condition);
   std::abort();
 }
+
+#ifdef STATIC  // The emulated Arm build can load no library.
+constexpr bool kHasOpenSsl = false;
+#else
+constexpr bool kHasOpenSsl = true;
+#endif
 
 constexpr Seconds kTimeout = 60;
 constexpr Link::Terms kDialer{true, false, kTimeout, 1}, kListener{false, false, kTimeout, 1};
@@ -30,6 +37,19 @@ struct SocketPair {
     far = Fd(ends[1], "pairing");
   }
   Fd near, far;
+};
+
+struct TlsPair {
+  static TlsPair connected() {
+    TlsPair pair{std::make_shared<Tls>("a key", true), std::make_shared<Tls>("a key", false)};
+    Buffer flight;
+    for (const auto& end : {pair.near, pair.far, pair.near, pair.far}) {
+      const Buffer heard = std::exchange(flight, {});
+      end->shake_hands(heard.view(), flight);
+    }
+    return pair;
+  }
+  std::shared_ptr<Tls> near, far;
 };
 
 inline Plan bytes_at(uint64_t offset, uint64_t nbytes) {
@@ -80,7 +100,8 @@ struct Node {
 };
 
 // Links two nodes over these back ends, best first, as the handshake would.
-inline void link(Node& dialer, Node& listener, const std::vector<std::string>& backends) {
+inline void link(Node& dialer, Node& listener, const std::vector<std::string>& backends,
+                 bool encrypted = false) {
   std::vector<std::unique_ptr<Endpoint>> owned;
   std::vector<Endpoint*> near, far;
   int lane_count = 0;
@@ -94,20 +115,21 @@ inline void link(Node& dialer, Node& listener, const std::vector<std::string>& b
     far.push_back(&other);
     lane_count = std::max(lane_count, one.lanes());
   }
-  SocketPair control;
-  std::vector<SocketPair> lanes(lane_count);
-  std::vector<Core::Connection> near_lanes, far_lanes;
-  for (const SocketPair& lane : lanes) {
-    near_lanes.push_back({lane.near.get()});
-    far_lanes.push_back({lane.far.get()});
+  const std::vector<SocketPair> sockets(1 + lane_count);
+  std::vector<Core::Connection> ours, theirs;
+  for (const SocketPair& pair : sockets) {
+    const TlsPair tls = encrypted ? TlsPair::connected() : TlsPair{};
+    ours.push_back({pair.near.get(), tls.near});
+    theirs.push_back({pair.far.get(), tls.far});
   }
-  dialer.link = dialer.core.link(kDialer, {control.near.get()}, near_lanes, near);
-  listener.link = listener.core.link(kListener, {control.far.get()}, far_lanes, far);
+  dialer.link = dialer.core.link(kDialer, ours[0], {ours.begin() + 1, ours.end()}, near);
+  listener.link = listener.core.link(kListener, theirs[0], {theirs.begin() + 1, theirs.end()}, far);
 }
 
 void test_awkward_backend();
 void test_rotation();
 void test_races();
+void test_tls();
 void test_credit();
 void test_cursor();
 void test_disk();

@@ -10,6 +10,7 @@ SUITES = [
     "engine/handoff/test_handoff_interleavings",
     "blocking/test_blocking",
     "control/test_authentication",
+    "control/test_tampering",
     "memory/test_layouts",
     *(
         f"device/test_{name}"

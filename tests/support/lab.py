@@ -20,11 +20,12 @@ from .side import Side
 class Lab:
     """Makes what a test needs. On exit it closes all of it, and fails if any process leaked."""
 
-    def __init__(self, transport, memory, block_nbytes, *, audit):
+    def __init__(self, transport, memory, block_nbytes, *, encrypted, audit):
         self.transport = transport
         near, _, far = memory.partition("/")
         self._near_memory, self._far_memory = near, far or near
         self.block_nbytes = block_nbytes
+        self._encryption = {"encrypt": "always"} if encrypted else {}
         self._should_audit = audit
         self._owned = []
         self._ports = contextlib.ExitStack()
@@ -61,7 +62,11 @@ class Lab:
 
     def options(self, **options):
         """Engine arguments: loopback, any port and this test's transport, unless overridden."""
-        return {"listen": "127.0.0.1:0", "transports": self.transport and [self.transport]} | options
+        return (
+            {"listen": "127.0.0.1:0", "transports": self.transport and [self.transport]}
+            | self._encryption
+            | options
+        )
 
     async def near(self, name="near", *, seed=NEAR, **options):
         """Start an engine in the test's own process."""

@@ -6,7 +6,8 @@ import pytest
 SMALL = 1024
 LARGE = 128 * 1024
 
-tcp_only = pytest.mark.parametrize("transport", ["tcp"])
+TLS = pytest.param("tcp", id="tls", marks=[pytest.mark.encrypted, pytest.mark.heavy])
+tcp_only = pytest.mark.parametrize("transport", ["tcp", TLS])
 local_only = pytest.mark.parametrize("transport", ["local"])
 rdma_only = pytest.mark.parametrize("transport", ["rdma"])
 both_wires = pytest.mark.parametrize("transport", ["tcp", "local"])
@@ -31,16 +32,18 @@ STAGED_PATHS = [
     pytest.param("local", "host/npu", marks=pytest.mark.heavy),
     pytest.param("local", "npu_keyless/npu_keyless", marks=pytest.mark.heavy),
     ("rdma", "npu/npu"),
+    pytest.param("tcp", "npu/npu", id="tls-npu/npu", marks=[pytest.mark.encrypted, pytest.mark.heavy]),
     pytest.param("tcp", "cuda/cuda", marks=pytest.mark.heavy),
     pytest.param("local", "cuda/host", marks=pytest.mark.heavy),
 ]
 _MAPPED_PATH = pytest.param("local", "cuda_vmm/cuda_vmm", marks=pytest.mark.heavy)
 IPC_PATHS = BACKEND_PATHS["ipc"]
-host_paths = pytest.mark.parametrize(("transport", "memory"), HOST_PATHS)
+_TLS_PATH = pytest.param("tcp", "ordinary", id="tls-ordinary", marks=pytest.mark.encrypted)
+host_paths = pytest.mark.parametrize(("transport", "memory"), [*HOST_PATHS, _TLS_PATH])
 # The device layer is shared, so the quick suite takes it through most of these on one vendor only.
 _MARKED = [pytest.param(*path, marks=[pytest.mark.heavy] * ("cuda" in path[1])) for path in _DIRECT_PATHS]
-every_path = pytest.mark.parametrize(("transport", "memory"), _MARKED + STAGED_PATHS)
-every_backend = pytest.mark.parametrize(("transport", "memory"), [*_DIRECT_PATHS, _MAPPED_PATH])
+every_path = pytest.mark.parametrize(("transport", "memory"), [*_MARKED, _TLS_PATH, *STAGED_PATHS])
+every_backend = pytest.mark.parametrize(("transport", "memory"), [*_DIRECT_PATHS, _TLS_PATH, _MAPPED_PATH])
 
 on_npu = pytest.mark.parametrize("memory", ["npu"])
 on_gpu = pytest.mark.parametrize("memory", ["cuda"])

@@ -22,6 +22,7 @@ class Direction:
         self._rate = None
         self._discarding = False
         self._recording = None
+        self._edit = None
         self._resumed = asyncio.Event()
         self._holding = asyncio.Event()
 
@@ -57,6 +58,10 @@ class Direction:
         self._recording = []
         return self._recording
 
+    def edit(self, change):
+        """Pass on `change(data, number)` in the place of each read. `number` is as for `pause`."""
+        self._edit = change
+
     async def pump(self, reader, writer):
         copy, number = None, next(self._numbers)
         if self._recording is not None:
@@ -65,6 +70,8 @@ class Direction:
             while data := await reader.read(CHUNK_NBYTES):
                 if copy is not None:
                     copy += data
+                if self._edit:
+                    data = self._edit(data, number)
                 if self._only not in (None, number):
                     writer.write(data)
                     continue
@@ -96,7 +103,7 @@ class Direction:
 
 
 class Relay:
-    """Forwards every connection made to `address` on to `target`, a loopback address.
+    """Forwards every connection made to `address` on to `target`.
 
     `outbound` carries what the dialling side sends, and `inbound` what it receives.
     """
@@ -108,9 +115,9 @@ class Relay:
         self._is_cut = False
         self._connections = set()
 
-    async def start(self):
-        self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
-        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+    async def start(self, host="127.0.0.1"):
+        self._server = await asyncio.start_server(self._accept, host, 0)
+        self.address = f"{host}:{self._server.sockets[0].getsockname()[1]}"
 
     def refuse(self):
         """Drop each new connection until `restore`."""

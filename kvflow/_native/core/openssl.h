@@ -6,8 +6,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "core/status.h"
-
 namespace kvflow::openssl {
 
 constexpr int kTls13 = 0x0304;                  // TLS1_3_VERSION
@@ -73,39 +71,6 @@ struct Library {
 #define KVFLOW_DECLARE(name, signature) std::add_pointer_t<signature> name;
   KVFLOW_OPENSSL(KVFLOW_DECLARE)
 #undef KVFLOW_DECLARE
-};
-
-// Calls go through one of these. OpenSSL frees its state when the process exits, while an engine that was
-// not closed still has its threads. So the exit waits for each use, and after it a new one throws.
-class Use {
- public:
-  // It also throws if the library cannot be loaded.
-  Use();
-  ~Use();
-  Use(const Use&) = delete;
-
-  const Library* operator->() const { return &library_; }
-
-  // Throws what OpenSSL says went wrong in this thread's last call, if it did not succeed.
-  void check(bool succeeded, const char* doing, Code code = Code::kPeerLost) const;
-
- private:
-  const Library& library_;
-};
-
-// As in "OpenSSL 3.0.2 15 Mar 2022". It throws if the library cannot be loaded.
-inline const char* version() { return Use()->OpenSSL_version(0); }
-
-// For a `std::unique_ptr`. Nothing needs freeing once the process exits.
-template <void (*Library::*kFree)(void*)>
-class Free {
- public:
-  void operator()(void* object) const noexcept {
-    try {
-      (Use().operator->()->*kFree)(object);
-    } catch (...) {
-    }
-  }
 };
 
 }  // namespace kvflow::openssl

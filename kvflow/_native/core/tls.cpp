@@ -87,8 +87,9 @@ void Tls::seal(std::string_view plain, Buffer& sealed) {
     if (++records_ % kRecordsPerKey == 0) {
       ssl.check(ssl->SSL_key_update(connection_.get(), openssl::kUpdateOwnKey), "changing the key");
     }
-    ssl.check(ssl->SSL_write(connection_.get(), piece.data(), piece.size()) > 0, "encrypting");
+    const int result = ssl->SSL_write(connection_.get(), piece.data(), piece.size());
     take_outgoing(ssl, sealed);
+    ssl.check(result > 0, "encrypting");
   });
 }
 

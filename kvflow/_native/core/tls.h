@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "core/counted.h"
-#include "core/openssl.h"
+#include "core/openssl_use.h"
 #include "core/wire.h"
 
 namespace kvflow {
@@ -21,7 +21,8 @@ class Tls : Counted {
   // handshake is over. The dialer begins, with an empty one.
   bool shake_hands(std::string_view flight, Buffer& reply);
 
-  // Adds records to `sealed`. They must be sent in the order in which they were made.
+  // Adds records to `sealed`. They must be sent in the order in which they were made. Once `open` has
+  // thrown, so does this, and what it adds is the alert that tells the other end why.
   void seal(std::string_view plain, Buffer& sealed);
   // Adds to `plain` what the records hold that `sealed` completes. After it has thrown, it always does.
   void open(std::string_view sealed, Buffer& plain);

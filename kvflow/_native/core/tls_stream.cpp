@@ -34,6 +34,7 @@ size_t TlsStream::write(std::string_view bytes) {
       const std::string_view plain = bytes.substr(written, kSealNbytes);
       if (Status status = attempt([&] { tls_->seal(plain, unsent_); }); !status.ok()) {
         if (ended_.ok()) ended_ = std::move(status);
+        if (!unsent_.empty()) unsent_.consume(carrier_->write(unsent_.view()));
         return bytes.size();
       }
       sealing_ = plain.size();

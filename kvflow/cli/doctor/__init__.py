@@ -28,6 +28,7 @@ async def run(args: argparse.Namespace) -> None:
     async for finding in transports.examine():
         usable |= finding.works
         finding.show()
+    (await transports.examine_encryption()).show()
     gpus, npus = await asyncio.gather(cuda.examine(), npu.examine())
     for finding in gpus + npus:
         finding.show()

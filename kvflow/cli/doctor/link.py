@@ -24,29 +24,37 @@ _WHY_UNUSED = {
 async def examine(address: Address, timeout: float) -> Finding:
     try:
         async with kvflow.Engine(timeout=timeout) as engine:
-            theirs = await _greet(engine, address, timeout)
+            theirs, tls = await _greet(engine, address, timeout)
             peer = await engine.link(address)
             seconds, ours = await _round_trip(peer, timeout), engine._running().links.negotiator.hello
             await engine.unlink(peer, force=True)
     except kvflow.KVFlowError as error:
         raise type(error)(safe_line(f"no link to {address}: {error}")) from None
     better = DEFAULT_TRANSPORTS[: DEFAULT_TRANSPORTS.index(peer.transport)]
-    text = f"{peer.name!r} at {address}, over {peer.transport}; round trip {seconds * 1e6:,.0f} us"
+    text = f"{peer.name!r} at {address}, over {peer.transport}, {_secrecy(peer, tls)}; round trip {seconds * 1e6:,.0f} us"
     notes = [f"not {name}: {_why_not(name, ours, theirs)}" for name in better]
     if "hixl" in theirs["transports"]:
         notes.append("it also offers hixl, which is not tried on a running engine; `kvflow qualify` tries it")
     return Finding("link", "ok", text, notes)
 
 
-async def _greet(engine: kvflow.Engine, address: Address, timeout: float) -> Hello:
-    """One try, where `link` would wait for a listener to come up."""
+def _secrecy(peer: kvflow.Peer, tls: bool) -> str:
+    if peer.encrypted:
+        return "encrypted"
+    if peer.transport == "local":
+        return "within this host"
+    return "with encrypted messages and plain payloads" if tls else "not encrypted"
+
+
+async def _greet(engine: kvflow.Engine, address: Address, timeout: float) -> tuple[Hello, bool]:
+    """One try, where `link` would wait for a listener to come up. Also gives whether it was encrypted."""
     doing = "connecting (a firewall may drop the packets)"
     async with deadline(timeout, lambda: doing):
         connection = await Connection.dial(address)
         doing = "something listens there, but it is no kvflow engine, or its event loop is blocked"
         with connection:
             try:
-                return await engine._running().connections.introduce(connection)
+                return await engine._running().connections.introduce(connection), bool(connection.tls)
             except kvflow.ProtocolError:
                 raise
             except kvflow.PeerLostError as error:

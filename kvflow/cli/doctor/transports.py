@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kvflow
-from kvflow._native import DEFAULT_TRANSPORTS
+from kvflow._native import DEFAULT_TRANSPORTS, openssl_version
 from kvflow._util.time import deadline
 from kvflow.cli.harness.process import Process
+from kvflow.control.trust import Encrypt, encryption_of
 
 from .finding import Finding
 from .kernel import refusal_of, setting
@@ -34,6 +35,21 @@ async def examine() -> AsyncIterator[Finding]:
     judges: dict[str, Callable[[_Trial], Finding]] = {"local": _local, "rdma": _rdma, "tcp": _tcp}
     for transport in DEFAULT_TRANSPORTS:
         yield judges[transport](await _try(transport))
+
+
+async def examine_encryption() -> Finding:
+    trial, chosen = await _try("tcp", "always"), encryption_of(None)
+    if failure := trial.unlinked or trial.ordinary:
+        return Finding("encryption", "no", failure)
+    works = f"TLS 1.3 works, with {' '.join(openssl_version().split()[:2])}"
+    if chosen == "off":
+        note = "it is turned off, so a connection is plain unless the other end asks for it"
+        return Finding("encryption", "limited", works, [note])
+    if chosen == "always":
+        return Finding("encryption", "ok", f"{works}; it covers all TCP, and rdma and hixl are left out")
+    covers = "it covers TCP that leaves this host"
+    note = "rdma and hixl carry their payloads in the clear; KVFLOW_ENCRYPT=always leaves them out"
+    return Finding("encryption", "ok", f"{works}; {covers}", [note])
 
 
 def _local(trial: _Trial) -> Finding:
@@ -85,12 +101,12 @@ def _tcp(trial: _Trial) -> Finding:
     return Finding.working("tcp", "works between two processes", notes)
 
 
-async def _try(transport: str) -> _Trial:
+async def _try(transport: str, encrypt: Encrypt = None) -> _Trial:
     secret = secrets.token_hex(16)
     try:
         async with (
             deadline(_TIMEOUT, lambda: "trying it"),
-            kvflow.Engine("doctor", transports=[transport], secret=secret) as engine,
+            kvflow.Engine("doctor", transports=[transport], secret=secret, encrypt=encrypt) as engine,
         ):
             with Process(_Peer) as other:
                 other.send("listen", transport, secret)

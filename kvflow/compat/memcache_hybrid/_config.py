@@ -131,7 +131,7 @@ _FIELDS = {
     "ubsio.standalone.device_count": "device_count",
     "ubsio.standalone.force_new_disk": "force_new_disk",
 }
-_NO_TLS = "data is not encrypted; members prove KVFLOW_SECRET to each other"
+_NO_TLS = "it takes no certificates; TCP between hosts is encrypted with keys from KVFLOW_SECRET"
 # What cannot be switched on: by line, its field and the reason.
 _REFUSED = {
     "tls.enable": ("tls_enable", _NO_TLS),

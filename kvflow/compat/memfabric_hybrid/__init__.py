@@ -25,7 +25,7 @@ __all__ = [
     "uninitialize",
 ]
 
-_NO_TLS = "peers prove KVFLOW_SECRET to each other instead, and nothing is encrypted"
+_NO_TLS = "it takes no certificates; TCP between hosts is encrypted with keys from KVFLOW_SECRET"
 _NEEDS_THE_ORIGINAL = "it comes from MemFabric itself; install that, and call kvflow.compat.install()"
 _FROM_THE_ORIGINAL = ("bm", "offload", "get_include_path", "get_lib_path")
 _absent = _absent_names(

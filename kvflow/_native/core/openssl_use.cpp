@@ -1,4 +1,4 @@
-#include "core/openssl.h"
+#include "core/openssl_use.h"
 
 #include <dlfcn.h>
 #include <sched.h>
