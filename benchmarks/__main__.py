@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from contextlib import redirect_stdout
+from pathlib import Path
 
 from benchmarks import environment, page, report, targets
 from benchmarks.measure import measure
@@ -42,6 +43,8 @@ def main() -> int:
         runs.append([])
         for result in measure(settings):
             runs[-1].append(result)
+            if settings.output:
+                _save(report.as_json(machine, settings, runs), settings.output)
             print(report.line(result), file=out, flush=True)
         print(f"That took {time.monotonic() - start:.0f} s", file=out)
     results = medians(result for each in runs for result in each)
@@ -55,13 +58,19 @@ def main() -> int:
         print("\nThese were --smoke sizes: the figures and verdicts say nothing about speed.", file=out)
     if machine["gpu"] == report.STAND_IN:
         print("\nThat was no GPU: the bytes were checked, but the times and verdicts mean nothing.", file=out)
-    document = report.as_json(machine, settings, runs, results, checks)
+    document = report.as_json(machine, settings, runs)
     if settings.json:
         print(document)
     if settings.page:
         with redirect_stdout(out):
             page.publish([json.loads(document)])
     return int(any(result.failed for result in results))
+
+
+def _save(document: str, path: Path) -> None:
+    """An interruption leaves the last whole document."""
+    (draft := path.with_name(f"{path.name}.new")).write_text(document)
+    draft.replace(path)
 
 
 if __name__ == "__main__":

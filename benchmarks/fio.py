@@ -1,4 +1,7 @@
-"""What the disk can do at best: direct reads of 1 MiB, by fio."""
+"""What the disk can do at best: direct reads of 1 MiB, by fio.
+
+Its buffers are reused, and not checked.
+"""
 
 import json
 import subprocess

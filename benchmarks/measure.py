@@ -1,5 +1,6 @@
 """One run: every chosen workload on every chosen row."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import zip_longest
@@ -61,3 +62,7 @@ def _results(row: Row, workload: str, cases: Callable[[], Cases]) -> Iterator[Re
         yield Result(row.name, workload, NOT_RUN, {"reason": str(error)})
     except KVFlowError as error:
         yield Result(row.name, workload, "FAILED", {"error": f"{error}; see {log_path(row)}"})
+    except Exception as error:  # a fault in one workload must not cost a long run the others
+        with log_path(row).open("a") as log:
+            traceback.print_exc(file=log)
+        yield Result(row.name, workload, "FAILED", {"error": f"{error!r}; see {log_path(row)}"})

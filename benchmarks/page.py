@@ -12,15 +12,15 @@ from benchmarks.environment import PACKAGE
 from benchmarks.record import Record
 
 PAGES = PACKAGE.parent / "README.md", PACKAGE.parent / "docs" / "performance.md"
-MARKED = re.compile(r"(<!-- table (\w+) -->\n)(.*?)(<!-- end -->)", re.S)
+MARKED = re.compile(r"(<!-- table (\w+) -->\n).*?(<!-- end -->)", re.S)
 _CHART = PACKAGE.parent / "docs" / "bandwidth.svg"
 
 
 def rewrite(text: str, record: Record) -> str:
     def table(match: re.Match[str]) -> str:
-        start, name, previous, end = match.groups()
+        start, name, end = match.groups()
         try:
-            made = tables.missed(record, previous) if name == "missed" else tables.TABLES[name](record=record)
+            made = tables.TABLES[name](record=record)
         except KeyError as missing:
             print(f"The table {name} stays as it is: the results lack {missing}.")
             return match[0]
@@ -39,7 +39,7 @@ def main(paths: Sequence[str]) -> None:
 
 def publish(documents: Sequence[Mapping[str, Any]]) -> None:
     if not documents or any(document["smoke"] for document in documents):
-        sys.exit("Give the --json output of one or more runs without --smoke.")
+        sys.exit("Give the JSON of one or more runs without --smoke.")
     if any(document["machine"].get("gpu") == report.STAND_IN for document in documents):
         sys.exit("A run on the stand-in for libcuda gives no figures.")
     record = Record(documents)

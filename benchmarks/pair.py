@@ -1,4 +1,9 @@
-"""A row's two drivers, under the row's condition."""
+"""A row's two drivers, under the row's condition.
+
+The pair and its workers come from `kvflow/cli/harness/`, which kvflow's own commands use too. The peers
+import it from the checkout, with none of kvflow's dependencies but NumPy, so only `harness/engine.py` may use
+the rest of kvflow.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext

@@ -1,62 +1,30 @@
-"""The `--json` output of several invocations, read together."""
+"""The JSON of one or more invocations, read together."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from benchmarks import targets
 from benchmarks.results import NOT_RUN, Result
-from benchmarks.targets import Check, Key, Target
-
-
-class _Invocation:
-    def __init__(self, document: Mapping[str, Any]) -> None:
-        self.results = _results(document["results"])
-        self.figures = targets.numbers(self.results)
-        self.runs = [targets.numbers(_results(run)) for run in document.get("each_run", [])]
+from benchmarks.targets import Key, numbers
 
 
 class Record:
     """Where two invocations have the same row and workload, the earlier one counts."""
 
-    def __init__(self, documents: Iterable[Mapping[str, Any]]) -> None:
-        self._invocations = [_Invocation(document) for document in documents]
+    def __init__(self, documents: Sequence[Mapping[str, Any]]) -> None:
+        self.documents = documents
+        invocations = [[Result(**entry) for entry in document["results"]] for document in documents]
+        self._figures_of_each = [numbers(results) for results in invocations]
         self.results: list[Result] = []
-        for invocation in self._invocations:
+        for results in invocations:
             taken = {(result.row, result.workload) for result in self.results}
-            self.results += [each for each in invocation.results if (each.row, each.workload) not in taken]
-        self.figures = targets.numbers(self.results)
-        self.not_run = {result.row for result in self.results if result.case == NOT_RUN}
+            self.results += [each for each in results if (each.row, each.workload) not in taken]
+        self.figures = numbers(self.results)
+        self.not_run = {(result.row, result.workload) for result in self.results if result.case == NOT_RUN}
 
-    def judge(self, bounds: Sequence[Target]) -> list[Check]:
-        """By the first invocation that has all their figures, so that no ratio spans two."""
-        figures = self._having(bounds).figures
-        return [targets.judge(target, figures) for target in bounds]
-
-    def spread(self, bounds: Sequence[Target]) -> list[float]:
-        """What each of that invocation's runs gave for them."""
-        runs = [run for run in self._having(bounds).runs if run.keys() >= _keys(bounds)]
-        values = (targets.judge(target, run).value for run in runs for target in bounds)
-        return [value for value in values if value is not None]
-
-    def checks(self) -> list[Check]:
-        """Each target that was measured, by the first invocation that can judge it."""
-        found: dict[tuple[str, str, float | None], Check] = {}
-        for invocation in self._invocations:
-            for check in targets.evaluate(invocation.results):
-                if check.value is not None:
-                    found.setdefault((check.row, check.work, check.bound), check)
-        return list(found.values())
-
-    def _having(self, bounds: Sequence[Target]) -> _Invocation:
-        for invocation in self._invocations:
-            if invocation.figures.keys() >= _keys(bounds):
-                return invocation
-        raise KeyError(min(_keys(bounds) - self.figures.keys(), default="both halves of a ratio in one file"))
-
-
-def _results(entries: Iterable[Mapping[str, Any]]) -> list[Result]:
-    return [Result(**entry) for entry in entries]
-
-
-def _keys(bounds: Sequence[Target]) -> set[Key]:
-    return {key for target in bounds for key in (target.figure, *target.baselines)}
+    def together(self, keys: Iterable[Key]) -> list[float]:
+        """From the first invocation that has them all, so that no ratio spans two."""
+        keys = list(keys)
+        for figures in self._figures_of_each:
+            if all(key in figures for key in keys):
+                return [figures[key] for key in keys]
+        raise KeyError(min(set(keys) - self.figures.keys(), default="both halves of a ratio in one file"))

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from benchmarks.results import Result
+from benchmarks.results import Result, medians
 from benchmarks.settings import Settings
-from benchmarks.targets import Check
+from benchmarks.targets import Check, evaluate
 
 STAND_IN = "stand-in"  # the name that the tests' libcuda gives its GPUs
 
@@ -42,21 +42,16 @@ def _cells(check: Check) -> list[str]:
     ]
 
 
-def as_json(
-    machine: dict[str, object],
-    settings: Settings,
-    runs: Sequence[Sequence[Result]],
-    results: Sequence[Result],
-    checks: Sequence[Check],
-) -> str:
+def as_json(machine: dict[str, object], settings: Settings, runs: Sequence[Sequence[Result]]) -> str:
+    results = medians(result for run in runs for result in run)
     document = {
         "machine": machine,
         "options": settings.options,
-        "runs": settings.runs,
+        "runs": len(runs),
         "rounds": settings.sizes.rounds,
         "smoke": settings.smoke,
         "results": [asdict(result) for result in results],
         "each_run": [[asdict(result) for result in run] for run in runs],
-        "targets": [asdict(check) for check in checks],
+        "targets": [asdict(check) for check in evaluate(results)],
     }
     return json.dumps(document, indent=1)

@@ -23,6 +23,7 @@ class Settings:
     runs: int
     smoke: bool
     json: bool
+    output: Path | None
     page: bool
     isolated: bool
 
@@ -33,6 +34,8 @@ def parse_settings() -> Settings:
     options = dict(args.option)
     if (on_gpu := args.device.startswith("cuda")) and not (args.suite or args.rows):
         args.suite = "cuda"
+    if args.page and not (args.suite or args.rows):
+        args.suite = "page"
     if not (rows := _rows(args)):
         parser.error("none of those rows has any of those workloads")
     if not on_gpu and (needy := [row.name for row in rows if row.name in ON_GPU]):
@@ -45,6 +48,9 @@ def parse_settings() -> Settings:
         options["disk"] = args.disk
     if args.page and args.smoke:
         parser.error("--smoke gives no figures for --page")
+    needs_trace = args.page and any("routing" in row.workloads for row in rows)
+    if needs_trace and traces.CONVERSATIONS not in (trace.name for trace in args.trace):
+        parser.error(f"--page needs --trace {traces.CONVERSATIONS}.jsonl; see docs/benchmarks.md")
     sizes = SMOKE if args.smoke else FULL
     rounds = args.rounds or min(sizes.rounds, (args.suite and SUITES[args.suite].rounds) or sizes.rounds)
     return Settings(
@@ -54,6 +60,7 @@ def parse_settings() -> Settings:
         runs=args.runs,
         smoke=args.smoke,
         json=args.json,
+        output=args.output,
         page=args.page,
         isolated=args.isolated,
     )
@@ -96,7 +103,8 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="for every row: thp=0, loop=asyncio, progress=both",
+        help="for every row: thp=0 turns huge pages off, loop=asyncio runs kvflow on asyncio's own loop, "
+        "and progress=both gives both NIXL agents a progress thread",
     )
     add(
         "--patience",
@@ -117,9 +125,14 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="PATH",
-        help="replay: requests as JSON lines, beside the seeded ones",
+        help="requests as JSON lines: for replay beside the seeded ones, and for routing in their place",
     )
-    add("--page", action="store_true", help="rewrite the tables of docs/performance.md that this run fills")
+    add(
+        "--page",
+        action="store_true",
+        help="rewrite the tables of docs/performance.md that this run fills; the default suite is then page",
+    )
+    add("--output", type=_file, metavar="FILE", help="keep the JSON there, up to date after each result")
     add("--smoke", action="store_true", help="tiny sizes, to see that everything runs")
     add("--json", action="store_true", help="JSON on stdout, the tables on stderr")
     add("--isolated", action="store_true", help=argparse.SUPPRESS)  # set by restart_on_loopback
@@ -155,6 +168,13 @@ def _folder(text: str) -> str:
     if not (os.path.isdir(text) and os.access(text, os.W_OK)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a folder that can be written")
     return os.path.abspath(text)
+
+
+def _file(text: str) -> Path:
+    _folder(str(Path(text).parent))
+    if Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is a folder")
+    return Path(text)
 
 
 def _trace(text: str) -> traces.Trace:

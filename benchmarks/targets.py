@@ -1,4 +1,9 @@
-"""kvflow's targets, judged from the results of one invocation."""
+"""kvflow's targets, judged from the results of one invocation.
+
+The best peer is the best of `TCP_PEERS`, and on one host also `nixl-shm`. A verdict is `met`, `missed`, `no
+target`, `no baseline` (nothing to compare with was measured) or `incomplete` (ahead of the peers that ran,
+but one was left out or failed). None of them changes the exit status.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +14,7 @@ from benchmarks.drivers.offload import TO_DEVICE, TO_HOST, WAYS
 from benchmarks.limits import path_of
 from benchmarks.results import Result
 from benchmarks.rows import LIMITS
-from benchmarks.traces import SEEDED
+from benchmarks.traces import CONVERSATIONS, SEEDED
 from benchmarks.workloads.cuda import ALONE
 from benchmarks.workloads.disk import NO_DISK, WRITING
 from benchmarks.workloads.fleet import CALLS, FEW, MANY
@@ -93,7 +98,6 @@ UNITS = {"gb_s": "GB/s", "cpu_s_per_gb": "CPU s/GB", "p50_us": "p50 us"}
 TCP_PEERS = ("nixl-tcp", "mooncake-tcp", "gloo")
 STORES = ("kvflow-store-tcp", "kvflow-store-local")
 FIO, LMCACHE = ("fio-uring", "fio-aio", "fio-threads"), ("lmcache-buffered", "lmcache-direct")
-_CONVERSATIONS = "conversation_trace"  # the public trace for which the hit rates are set
 _ALL_PEERS = ("nixl-shm", *TCP_PEERS)
 _PEERS = {"kvflow-tcp": TCP_PEERS, "kvflow-local": _ALL_PEERS, "kvflow-shared": _ALL_PEERS}
 
@@ -206,7 +210,7 @@ def traces_in(measured: Collection[Key]) -> list[str]:
 def of_replay(trace: str, case: str) -> Iterator[Target]:
     name = f"{trace}, {case}"
     found, lead = (("kvflow-fleet", "replay", name, figure) for figure in ("percent", "over_lru"))
-    if trace == _CONVERSATIONS:
+    if trace == CONVERSATIONS:
         yield Target(
             f"{name}: tokens found", found, ">=", {SMALL: 8.0, LARGE: 29.0, WITH_DISK: 26.0}[case], "%"
         )
@@ -347,13 +351,13 @@ def every_target(measured: Collection[Key]) -> list[Target]:
     targets.append(
         Target("memory for a key", ("kvflow-fleet", "keys", MANY, "nbytes_per_key"), "<", 120.0, " B")
     )
-    for trace, case in product(dict.fromkeys([SEEDED, _CONVERSATIONS, *traces_in(measured)]), MEMORIES):
+    for trace, case in product(dict.fromkeys([SEEDED, CONVERSATIONS, *traces_in(measured)]), MEMORIES):
         targets += of_replay(trace, case)
     targets += [
         *_of_proxy("kvflow-proxy"),
         *_of_proxy("kvflow-bootstrap"),
         *of_router(),
-        *of_routing(_CONVERSATIONS),
+        *of_routing(CONVERSATIONS),
     ]
     targets.append(
         Target("most streams, lost", ("kvflow-bootstrap-x2", "proxy", "most streams", "lost"), "<=", 0.0, "")

@@ -1,4 +1,9 @@
-"""Requests to replay, and what plain LRU finds among them."""
+"""Requests to replay, and what plain LRU finds among them.
+
+A trace has a line of JSON for each request, with `input_length` in tokens and `hash_ids`, which name its
+prefixes in blocks of 512 tokens. `timestamp` is in ms, and may be left out. A trace's name is its file's,
+less the suffix.
+"""
 
 import json
 import random
@@ -11,6 +16,7 @@ from typing import NamedTuple
 
 BLOCK_TOKENS = 512
 SEEDED = "seeded"
+CONVERSATIONS = "conversation_trace"  # Mooncake's public one, which the page and the targets name
 _INTERVAL = 0.3  # seconds between requests that have no time of their own
 
 

@@ -1,4 +1,9 @@
-"""What a row can be run under. The row `kvflow-tcp@one-core` is `kvflow-tcp` under `one-core`."""
+"""What a row can be run under. The row `kvflow-tcp@one-core` is `kvflow-tcp` under `one-core`.
+
+`small-pages` sets PR_SET_THP_DISABLE in both processes. With `torch`, each pool is one plain `torch.empty`
+tensor, with the alignment and the pages that torch gives it. A condition that the machine or the user's
+rights do not allow is reported as not run, and does not change the exit status.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

@@ -20,6 +20,7 @@ def one_core() -> Iterator[Stage]:
 
 @contextmanager
 def quota() -> Iterator[Stage]:
+    """It needs root. A round that is shorter than a period can burst on every core, as in a container."""
     with ExitStack() as stack:
         try:
             near, far = (stack.enter_context(_limited_cgroup()) for _ in range(2))

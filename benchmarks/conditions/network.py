@@ -1,4 +1,8 @@
-"""Two new network namespaces, joined to each other and to nothing else."""
+"""Two new network namespaces, joined to each other and to nothing else.
+
+They need root, or the user namespace that the peers run in. The MTU is 1,500. The forwarder of `delay` costs
+two more copies on the same cores, so read those rates against `limits@delay`, whose `link` says what ran.
+"""
 
 import os
 import subprocess

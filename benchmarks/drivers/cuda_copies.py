@@ -1,4 +1,7 @@
-"""NVIDIA's driver alone: one copy for each run of bytes, or with `path=batch` one call for them all."""
+"""NVIDIA's driver alone: one copy for each run of bytes, or with `path=batch` one call for them all.
+
+The calls are made through ctypes, whose cost counts against these rows. The batch call needs CUDA 12.8.
+"""
 
 import ctypes
 from ctypes import CFUNCTYPE, byref, c_int, c_size_t, c_uint, c_uint64, c_void_p

@@ -1,4 +1,7 @@
-"""PyTorch's gloo: a send and a receive for each piece, all posted at once."""
+"""PyTorch's gloo: a send and a receive for each piece, all posted at once.
+
+It is two-sided, and the target is told the block ids for free.
+"""
 
 import os
 from collections.abc import Callable

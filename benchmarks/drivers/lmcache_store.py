@@ -1,4 +1,7 @@
-"""LMCache's disk back end, which has no server: the initiator holds it. Each block is one chunk."""
+"""LMCache's disk back end, which has no server: the initiator holds it. Each block is one chunk.
+
+`batched_get_blocking` reads the chunks, and NumPy copies them into the blocks, under the clock.
+"""
 
 import asyncio
 import os

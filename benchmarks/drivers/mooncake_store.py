@@ -1,4 +1,7 @@
-"""Mooncake Store over TCP: each block is one object, scattered over every tensor. The target stores them."""
+"""Mooncake Store over TCP: each block is one object, scattered over every tensor. The target stores them.
+
+For `cold`, its SSD tier is on, and `batch_replica_clear` empties its memory.
+"""
 
 import asyncio
 import os

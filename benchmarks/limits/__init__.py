@@ -1,4 +1,13 @@
-"""The C programs that show what the machine can do at best."""
+"""The C programs that show what the machine can do at best.
+
+They have the workloads' shapes, rounds and checks, and list their pieces under the clock. One figure stands
+for both pull and push. `memcpy` and non-temporal stores stand for a pool that both processes map. Threads are
+started beforehand, and are tried both pinned and free.
+
+Their sockets leave BBR as kvflow's do, and start their receive buffers as kvflow's lanes do: a low-water mark
+of 4 MiB, set and then taken back, grows the buffer and leaves autotuning on. The benchmark does neither for
+the peers' sockets.
+"""
 
 import json
 import subprocess

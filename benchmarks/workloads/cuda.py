@@ -1,4 +1,7 @@
-"""What only a GPU has: the bus to the host, and a model that runs meanwhile."""
+"""What only a GPU has: the bus to the host, and a model that runs meanwhile.
+
+Patterns are made and checked on the host, so each round uploads and downloads a whole pool off the clock.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +21,7 @@ ALONE = "alone"
 
 
 def offload(row: Row, sizes: Sizes) -> Cases:
+    """`paged` and `small` blocks each way, in one process. `tasks` are a round's launches and copies."""
     for name, geometry in ("paged", sizes.paged), ("small", sizes.small):
         flat = Geometry((geometry.moved_nbytes,), blocks=1, moved=1)
         with _opened(row, flat if row.options.get("path") == "flat" else geometry) as process:
@@ -29,6 +33,7 @@ def offload(row: Row, sizes: Sizes) -> Cases:
 
 
 def product(row: Row, sizes: Sizes) -> Cases:
+    """Products of two bfloat16 matrices, alone and while the process copies blocks without a pause."""
     cases = {ALONE: None} | {f"beside paged {way}": way for way in WAYS}
     with _opened(row, sizes.paged) as process:
         process.call("make_matrices", sizes.matrix_side)

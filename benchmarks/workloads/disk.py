@@ -22,7 +22,11 @@ _GETS = 3  # in a round of `writing`
 
 
 def cold(row: Row, sizes: Sizes) -> Cases:
-    """Yields after each round, so that rows can take turns. No value is read twice."""
+    """Yields after each round, so that rows can take turns. No value is read twice.
+
+    The values are only on the disk: kvflow's node has started again, and the page cache is dropped for the
+    row's files. A row is not run unless the kernel counts every byte as read from a block device.
+    """
     # All the rows are alive at once, so their pools are no larger than they must be.
     geometry, count = replace(sizes.paged, blocks=sizes.paged.moved), sweep_rounds(sizes) + 1
     with disk_folder(row) as folder:
@@ -33,6 +37,10 @@ def cold(row: Row, sizes: Sizes) -> Cases:
 
 
 def writing(row: Row, sizes: Sizes) -> Cases:
+    """A put and at once some gets of its values, in turn on a node with a disk and one without.
+
+    With the disk, a get counts only if the node still has bytes to write when it ends.
+    """
     with (
         disk_folder(row) as folder,
         _linked_with_disk(row, folder, sizes.paged, sizes.rounds + 1) as with_disk,

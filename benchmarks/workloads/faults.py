@@ -1,4 +1,8 @@
-"""Kills or freezes the target mid-transfer, and watches from outside what still lands in the destination."""
+"""Kills or freezes the target mid-transfer, and watches from outside what still lands in the destination.
+
+The signal is sent once the first bytes of a `paged` transfer are in. Bytes are counted through /proc/PID/mem:
+when the call has returned or been cancelled, and again a while after a frozen target is resumed.
+"""
 
 import os
 import time

@@ -26,6 +26,10 @@ _NODES = 32
 
 
 def keys(_: Row, sizes: Sizes) -> Cases:
+    """Two full nodes, one with a hundred times the other's keys, take turns to match, get and put.
+
+    The memory for a key is the growth of proportional resident memory, beyond its value.
+    """
     # In a new process: memory that an earlier run left free would be reused, and not counted.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         yield from process.submit(_run_keys, sizes.stored_keys, 40 * sizes.rounds).result().items()
@@ -36,6 +40,7 @@ def _run_keys(count: int, turns: int) -> dict[str, Figures]:
 
 
 def spread(_: Row, sizes: Sizes) -> Cases:
+    """How evenly keys fall on the nodes, and how many messages a look-up takes."""
     yield f"{_NODES} nodes", uvloop.run(_spread(min(sizes.stored_keys, 32768)))
 
 

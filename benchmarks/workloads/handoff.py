@@ -26,6 +26,7 @@ _LAYER_SECONDS = 0.002
 
 
 def fetch(row: Row, sizes: Sizes) -> Cases:
+    """`paged`'s blocks, in turn by `pull_blocks` and by ticket."""
     with linked(replace(row, driver="kvflow_tickets"), sizes.paged) as pair:
         rounds = [(pair.round("pull"), pair.round("fetch")) for _ in range(3 * sizes.rounds + 1)][1:]
     for op, timings in zip(("pull", "fetch"), zip(*rounds, strict=True), strict=True):
@@ -33,6 +34,7 @@ def fetch(row: Row, sizes: Sizes) -> Cases:
 
 
 def reshard(row: Row, sizes: Sizes) -> Cases:
+    """A prompt of `sizes.model`. Each side's ranks share a process, and all fetch at once."""
     for order, axes in ORDERS.items():
         with ExitStack() as stack:
             sides = {
@@ -48,6 +50,10 @@ def reshard(row: Row, sizes: Sizes) -> Cases:
 
 
 def overlap(row: Row, sizes: Sizes) -> Cases:
+    """The same prompt, delivered after its last layer or layer by layer.
+
+    The host sleeps while a layer is computed, as it does for an accelerator.
+    """
     with _sides(row, sizes.model, _WHOLE, _WHOLE) as (prefill, decode):
         for case, by_layer in ("after the last layer", False), ("layer by layer", True):
             totals, tails = [], []
@@ -64,6 +70,7 @@ def overlap(row: Row, sizes: Sizes) -> Cases:
 
 
 def offers(row: Row, sizes: Sizes) -> Cases:
+    """An offer and a 4 KiB fetch, with few and with many other offers alive."""
     model = replace(sizes.model, tokens=16)
     with _sides(row, model, _WHOLE, _WHOLE) as few, _sides(row, model, _WHOLE, _WHOLE) as many:
         cases = {"few": (few, 100), "many": (many, sizes.live_offers)}

@@ -1,4 +1,7 @@
-"""The CPU that two linked processes use between transfers."""
+"""The CPU that two linked processes use between transfers.
+
+They have made a pull and a push. The figure is both processes together, as a share of one core.
+"""
 
 import time
 from dataclasses import replace

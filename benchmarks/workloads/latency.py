@@ -15,11 +15,13 @@ _PAUSE_SECONDS = 0.003
 
 
 def back_to_back(pairs: Pairs, sizes: Sizes) -> Cases:
+    """kvflow awaits `pull_blocks` and `push_blocks`. The peers block."""
     for case, (op, nbytes) in PINGS.items():
         yield case, latency(pairs.of(sizes.ping(nbytes)), sizes.rounds, op)
 
 
 def regions(row: Row, sizes: Sizes) -> Cases:
+    """`back_to_back`, through kvflow's `read` and `write`."""
     for case, (op, nbytes) in PINGS.items():
         with linked(replace(row, driver="kvflow_regions"), sizes.ping(nbytes)) as pair:
             yield case, latency(pair, sizes.rounds, op)
@@ -42,6 +44,7 @@ def pushes(pairs: Pairs, sizes: Sizes) -> Cases:
 
 
 def paused(pairs: Pairs, sizes: Sizes) -> Cases:
+    """`back_to_back`, with a sleep before each call, so that the cores have to wake."""
     for case, (op, nbytes) in PINGS.items():
         pair = pairs.of(replace(sizes.ping(nbytes), moved=sizes.pings // 8))
         rounds = pair.rounds(sizes.rounds, op, ("after_pauses", _PAUSE_SECONDS), block_by_block=True)

@@ -1,4 +1,9 @@
-"""The resident memory that a library adds to a process, apart from the pools."""
+"""The resident memory that a library adds to a process, apart from the pools.
+
+kvflow moves the `bulk` pool each way, as one request and as one for each block. The figure is the growth of
+either process since just before its engine was made, with `kvflow.Engine` already loaded. It is sampled from
+/proc/PID/smaps, so the kernel's socket buffers and page tables are not part of it.
+"""
 
 import threading
 from collections.abc import Iterator, Sequence

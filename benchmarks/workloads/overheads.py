@@ -14,6 +14,7 @@ from kvflow.cli.harness.timing import Timing, percentiles
 
 
 def blocking(row: Row, sizes: Sizes) -> Cases:
+    """A 4 KiB read, in turn awaited and through `kvflow.blocking` from a thread with no loop."""
     commands = {"awaited": ONE_BY_ONE, "blocking": ("blocking_pulls",)}
     with linked(replace(row, driver="kvflow_blocking"), sizes.ping(4 * KIB)) as pair:
         rounds = [
@@ -24,6 +25,7 @@ def blocking(row: Row, sizes: Sizes) -> Cases:
 
 
 def tickets(row: Row, sizes: Sizes) -> Cases:
+    """A 4 KiB read, in turn by `pull_blocks` and by `fetch`."""
     ops = ["pull", "fetch"]
     with linked(replace(row, driver="kvflow_tickets"), sizes.ping(4 * KIB)) as pair:
         rounds = [[_offered_first(pair, op) for op in ops] for _ in range(sizes.rounds + 1)]
@@ -31,6 +33,7 @@ def tickets(row: Row, sizes: Sizes) -> Cases:
 
 
 def registering(row: Row, sizes: Sizes) -> Cases:
+    """Regions of 4 KiB, with one `register_memory` call each. A pull into them all follows, untimed."""
     counts = [factor * sizes.layer_regions for factor in AMOUNTS.values()]
     with linked(replace(row, driver="mooncake_regions"), Geometry((4 * KIB,), 2 * max(counts), 0)) as pair:
 
@@ -45,6 +48,12 @@ def registering(row: Row, sizes: Sizes) -> Cases:
 
 
 def lock(row: Row, sizes: Sizes) -> Cases:
+    """The time for which each engine's lock is held, for each GB.
+
+    Two cores cannot show contention, but this carries over to larger machines: at 1 ms for each GB, the lock
+    alone would limit an engine to 1,000 GB/s. A hold over 20 µs counts for no more than its thread's CPU
+    time.
+    """
     for name, geometry in ("paged", sizes.paged), ("small", sizes.small):
         # Soft-RoCE does not register the whole of the usual pool.
         with linked(row, replace(geometry, blocks=3 * geometry.moved)) as pair:

@@ -1,4 +1,9 @@
-"""A proxy between fake workers and clients: what it adds to a request, and how much it carries."""
+"""A proxy between fake workers and clients: what it adds to a request, and how much it carries.
+
+Requests are 2 KiB. The one prefill and one decode worker write each event by itself, and share the cores with
+the clients and the proxy. A proxy that falls behind sends all waiting events in one write, so a chunk costs
+less in the flood of `chunks` than at the pace of `streams`.
+"""
 
 import asyncio
 import json

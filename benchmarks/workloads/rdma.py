@@ -22,6 +22,7 @@ _SOURCES = [
 
 
 def requests(_: Row, sizes: Sizes) -> Cases:
+    """Builds the work requests of `paged` and `small`, with a registration for each tensor and no device."""
     with TemporaryDirectory() as directory:
         program, compiler = Path(directory, "requests"), shlex.split(os.environ.get("CXX", "c++"))
         try:
@@ -36,6 +37,7 @@ def requests(_: Row, sizes: Sizes) -> Cases:
 
 
 def doorbells(row: Row, sizes: Sizes) -> Cases:
+    """Counts one `paged` and one `small` pull. A cold start is a doorbell that found its queue empty."""
     for case, geometry in ("paged", sizes.paged), ("small", sizes.small):
         # Soft-RoCE does not register the whole of the usual pool.
         with linked(row, replace(geometry, blocks=3 * geometry.moved)) as pair:

@@ -1,4 +1,9 @@
-"""A trace's requests at full speed, through the public calls of a node in this process."""
+"""A trace's requests at full speed, through the public calls of a node in this process.
+
+Each request calls `match_prefix` on its whole blocks, `get_blocks` on the hits, and `put_blocks` on the rest.
+The figure is the tokens in leading blocks that were loaded, as a share of all input tokens, from an empty
+store. The LRU model holds as many blocks as the memory and the disk together.
+"""
 
 import time
 from contextlib import nullcontext

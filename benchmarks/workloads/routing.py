@@ -1,4 +1,9 @@
-"""What a routing rule does to the time to first token, on prefill workers with a cache and a speed."""
+"""What a routing rule does to the time to first token, on prefill workers with a cache and a speed.
+
+The trace is played `time_scale` times as fast, so a proxy's own time counts that many times over. Each fake
+worker has an LRU cache, says how large, and computes one request at a time. A token is 4 characters. The
+plain rules are applied by the client, and pay for no proxy.
+"""
 
 import asyncio
 import itertools

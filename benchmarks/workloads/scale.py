@@ -1,4 +1,9 @@
-"""The usual amount of each kind of work, then ten times as much: time, memory and threads."""
+"""The usual amount of each kind of work, then ten times as much: time, memory and threads.
+
+The kinds are `small` blocks in one call; requests of one such block, all in flight; engines that each link to
+the target and pull 4 KiB; and caches that are each registered and pulled into. Memory is the growth since
+linking, in the process that grew more.
+"""
 
 import os
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""Hand-offs between real SGLang servers on this machine's CPU, one at a time, on a row's back end."""
+"""Hand-offs between real SGLang servers on this machine's CPU, one at a time, on a row's back end.
+
+A plug-in times whichever back end runs: from the `send` of prefill's last chunk to decode's first step; both
+schedulers' CPU time in the back end's calls other than `poll`; and that of their processes' other threads.
+"""
 
 import json
 import sys

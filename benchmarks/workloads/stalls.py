@@ -1,4 +1,7 @@
-"""The longest that a task and a thread are held up while a large pool is registered and moved."""
+"""The longest that a task and a thread are held up while a large pool is registered and moved.
+
+Both tick every millisecond, in both processes, while kvflow starts, registers, links, pulls and pushes.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

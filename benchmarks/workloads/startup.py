@@ -28,6 +28,7 @@ _IMPORT_CASES = "beyond NumPy", "up to the engine", "asyncio's share"
 
 
 def importing(_: Row, sizes: Sizes) -> Cases:
+    """In a fresh process that has imported NumPy, with bytecode cached."""
     command, environment = [sys.executable, "-c", _IMPORT], caching_bytecode()
     try:
         lines = [
@@ -42,6 +43,7 @@ def importing(_: Row, sizes: Sizes) -> Cases:
 
 
 def link(row: Row, sizes: Sizes) -> Cases:
+    """A started engine links to a listening one for the first time. A pull then proves the link."""
     with linked(replace(row, driver="kvflow_crowd"), replace(sizes.ping(4 * KIB), moved=1)) as pair:
         times = [pair.round("pull", ("from_new_peers",)).samples[0] * 1e3 for _ in range(8 * sizes.rounds)]
     yield "a new engine", {"ms": median(times), "max": max(times)}

@@ -1,6 +1,10 @@
 """What the connector's two halves take of each of vLLM's steps, with many requests in flight.
 
 This stands in for vLLM's engine loop, and makes the calls that `KVFlowConnector` passes on.
+
+The requests are all queued with tickets, waiting for a frozen store node, loading, or held, and each waiting
+one is asked about on every step. In a turnover they are running, while on each step one arrives and is
+admitted, and one finishes and is saved. Keys are hashed on other threads, off this clock.
 """
 
 import contextlib

@@ -8,7 +8,7 @@ import pytest
 from support import FAR, Side, moved, standin
 
 pytestmark = pytest.mark.standin
-DOC = Path(__file__).parents[2] / "docs" / "performance.md"
+DOC = Path(__file__).parents[2] / "docs" / "ascend.md"
 MIB = 1 << 20
 
 
@@ -37,6 +37,6 @@ async def test_the_docs_give_the_counts(lab, row):
         f"| {source[0]:,} | {receiver[0]:,} | {receiver[1]:,} | {(source[2] + receiver[2]) / MIB:,.0f} MiB |"
     )
     [documented] = re.findall(
-        rf"(?m)^\| {row}[^|]*(.*MiB \|)$", DOC.read_text().partition("## Ascend")[2]
+        rf"(?m)^\| {row}[^|]*(.*MiB \|)$", DOC.read_text().partition("### What a pull costs")[2]
     ) or [""]
     assert found == documented

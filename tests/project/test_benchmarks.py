@@ -3,9 +3,9 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +14,7 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # the benchmarks are not installed
 
-from benchmarks import page, report, targets, traces
+from benchmarks import measure, report, targets, traces
 from benchmarks.conditions.cpu import cpu_cgroup
 from benchmarks.record import Record
 from benchmarks.results import Result, medians
@@ -70,7 +70,7 @@ def test_the_rows_that_move_no_blocks_give_their_figures(tmp_path: Path) -> None
 def trace(tmp_path: Path) -> Path:
     """Of its 5,000 tokens, three leading whole blocks come back: the first's 3 is not whole."""
     requests = (1500, [1, 2, 3]), (100, [9]), (1600, [1, 2, 3, 4]), (1800, [1, 5, 6, 7])
-    path = tmp_path / "four.jsonl"
+    path = tmp_path / "conversation_trace.jsonl"
     path.write_text("\n".join(json.dumps({"input_length": n, "hash_ids": ids}) for n, ids in requests))
     return path
 
@@ -88,7 +88,7 @@ def test_the_store_rows_fill_their_tables(trace: Path, tmp_path: Path) -> None:
     assert {result.workload for result in record.results if result.case == "not run"} <= {"cold", "writing"}
     assert len(TABLES["fleet"](record=record).splitlines()) == 2 + 1
     lines = TABLES["replay"](record=record).splitlines()[2:]
-    assert [line.split(" | ")[0] for line in lines] == ["| `seeded`"] * 3 + ["| `four`"] * 3
+    assert [line.split(" | ")[0] for line in lines] == ["| `seeded`"] * 3 + ["| `conversation_trace`"] * 3
     assert all("| 30.7 | 30.7 |" in line for line in lines[3:])
 
 
@@ -137,7 +137,7 @@ def test_mooncakes_engine_driver_runs_on_the_compatible_layer(tmp_path: Path) ->
     assert not (tmp_path / "kvflow-peers" / "venv").exists()
 
 
-def test_the_overheads_suite_fills_its_tables(tmp_path: Path) -> None:
+def test_the_overheads_suite_gives_a_figure_for_every_target(tmp_path: Path) -> None:
     done = run_benchmarks(tmp_path, "--suite", "overheads", "--rows", "kvflow", "--json")
     assert done.returncode == 0, done.stderr
     document = json.loads(done.stdout)
@@ -146,15 +146,6 @@ def test_the_overheads_suite_fills_its_tables(tmp_path: Path) -> None:
     held = [result["figures"] for result in document["results"] if result["workload"] == "lock"]
     assert all(ms >= 0 for figures in held for ms in figures.values())
     assert all(figures["receiver_ms_per_gb"] > 0 for figures in held)
-
-    # The peers are not installed here, so kvflow's figures stand in for theirs.
-    peers = {"kvflow-mooncake": "mooncake-tcp", "kvflow-local": "nixl-shm"}
-    document["results"] += [
-        each | {"row": peers[each["row"]]} for each in document["results"] if each["row"] in peers
-    ]
-    record = Record([document])
-    assert len(TABLES["overheads"](record=record).splitlines()) == 2 + len(list(targets.of_overheads()))
-    assert len(TABLES["lock"](record=record).splitlines()) == 2 + 3
 
 
 def test_the_drivers_base_imports_with_only_numpy() -> None:
@@ -194,12 +185,35 @@ def test_a_failed_measurement_fails_the_command(tmp_path: Path) -> None:
     assert "pigeon" in done.stdout
 
 
+def test_any_fault_of_a_workload_is_a_failed_result(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(measure, "log_path", lambda row: tmp_path / "log")
+    monkeypatch.setattr(measure, "ALONE", {"keys": lambda *_: 1 / 0, "spread": lambda *_: [("next", {})]})
+    failed, following = measure.measure(SimpleNamespace(rows=[ROWS["kvflow-fleet"]], sizes=SMOKE))
+    assert (failed.failed, following.case) == (True, "next")
+    assert "ZeroDivisionError" in (tmp_path / "log").read_text()
+
+
+def test_an_interrupted_run_leaves_its_results_so_far(tmp_path: Path) -> None:
+    output = tmp_path / "results.json"
+    arguments = f"-m benchmarks --smoke --rows kvflow-package --runs 1000 --output {output}".split()
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    with subprocess.Popen(
+        [sys.executable, *arguments], cwd=ROOT, env=environment, stdout=subprocess.PIPE
+    ) as run:
+        next(line for line in run.stdout if b"beyond NumPy" in line)
+        run.send_signal(signal.SIGTERM)
+    assert run.returncode != 0
+    assert (
+        Record([json.loads(output.read_text())]).figures["kvflow-package", "import", "beyond NumPy", "ms"] > 0
+    )
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
         (["--rows", "kvflow-udp"], "'kvflow-udp' is not among"),
         (["--workloads", "paged,"], "not among paged"),
-        (["--suite", "strain", "--workloads", "store"], "none of those rows"),
+        (["--suite", "proxy", "--workloads", "store"], "none of those rows"),
         (["--rows", "cuda-flat"], "cuda-flat needs --device cuda:N"),
         (["--rows", "gloo", "--device", "cuda"], "only kvflow's rows"),
         (["--runs", "0"], "at least 1"),
@@ -208,6 +222,8 @@ def test_a_failed_measurement_fails_the_command(tmp_path: Path) -> None:
         (["--trace", "README.md"], "line 1 is not JSON"),
         (["--disk", "README.md"], "not a folder"),
         (["--page"], "no figures for --page"),
+        (["--output", "absent/results.json"], "not a folder"),
+        (["--output", "docs"], "is a folder"),
     ],
 )
 def test_bad_arguments_are_explained(arguments: list[str], complaint: str, tmp_path: Path) -> None:
@@ -347,58 +363,3 @@ def test_the_cgroup_that_rules_the_cpu_is_found(memberships: str, directory: str
 @pytest.mark.parametrize(("seconds", "count"), [(0.01, 7), (0.15, 3), (5.0, 2)])
 def test_slow_rounds_are_fewer(seconds: float, count: int) -> None:
     assert len(repeat(7, lambda: Timing(1, seconds, 0, []))) == count
-
-
-def document_of(*runs: list[Result]) -> dict[str, object]:
-    return {
-        "results": [asdict(result) for result in medians(result for run in runs for result in run)],
-        "each_run": [[asdict(result) for result in run] for run in runs],
-    }
-
-
-def test_the_page_changes_only_the_tables_that_it_has_figures_for() -> None:
-    cases = "beyond NumPy", "up to the engine", "asyncio's share"
-    newer, older = (
-        document_of(
-            [Result("kvflow-package", "import", case, {"ms": ms + at}) for at, case in enumerate(cases)]
-        )
-        for ms in (31.0, 77.0)
-    )
-    text = "<!-- table import -->\nstale\n<!-- end -->\n<!-- table proxy -->\nkept\n<!-- end -->\n"
-    rewritten = page.rewrite(text, Record([newer, older]))
-    assert "| `kvflow-package` | 31 | 32 | 33 |" in rewritten
-    assert "stale" not in rewritten
-    assert "kept" in rewritten
-
-
-def test_a_miss_stays_listed_until_it_is_measured_again() -> None:
-    def rewritten(text: str, result: Result) -> str:
-        return page.rewrite(text, Record([document_of([result])]))
-
-    slow, quick = (Result("kvflow-package", "import", "beyond NumPy", {"ms": ms}) for ms in (77.0, 31.0))
-    listed = rewritten("<!-- table missed -->\n<!-- end -->", slow)
-    assert "77.00 ms" in listed
-    assert rewritten(listed, Result("kvflow-tcp", "link", "a new engine", {"ms": 1.0})) == listed
-    assert "import" not in rewritten(listed, quick)
-    assert "77.00 ms" not in rewritten(listed.replace("beyond NumPy", "which is no target"), quick)
-
-
-def test_every_marker_on_the_pages_names_a_table() -> None:
-    marked = {match[2] for path in page.PAGES for match in page.MARKED.finditer(path.read_text())}
-    assert marked <= {*TABLES, "missed"}
-
-
-def test_a_ratio_comes_from_one_file_and_shows_its_spread() -> None:
-    def run(**rates: float) -> list[Result]:
-        return [Result(row, "paged", "pull", {"gb_s": rate}) for row, rate in rates.items()]
-
-    bounds = [
-        targets.Target(
-            "", ("a", "paged", "pull", "gb_s"), ">=", 2, baselines=(("b", "paged", "pull", "gb_s"),)
-        )
-    ]
-    record = Record([document_of(run(a=100)), document_of(run(a=6, b=2), run(a=2, b=2))])
-    assert [check.value for check in record.judge(bounds)] == [2]
-    assert record.spread(bounds) == [3, 1]
-    with pytest.raises(KeyError):
-        Record([document_of(run(a=6)), document_of(run(b=2))]).judge(bounds)
