@@ -45,7 +45,7 @@ CONDITIONS = {
     "torch": "`torch.empty`",
     "one-core": "One core each",
     "veth": "Two network namespaces",
-    "delay": "The same, 1 ms apart",
+    "delay": "The same, 1 ms slower",
 }
 UNDER_CONDITIONS = [row for row in CONDITIONED if row.partition("@")[2] in CONDITIONS]
 _PROXIES = ("kvflow-proxy", "kvflow-bootstrap", "kvflow-bootstrap-x2", "sglang-router")

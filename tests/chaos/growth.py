@@ -1,4 +1,8 @@
-"""Judges the memory of the processes that live for the whole run."""
+"""Judges the memory of the processes that live for the whole run.
+
+Pinned staging buffers are not counted here: more of them than `staging` allows is a leak. Nor are the pages
+of a node's log of removals, which has its own bound.
+"""
 
 from .findings import Finding
 from .paths import PREFILLS, survives

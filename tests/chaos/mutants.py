@@ -1,4 +1,7 @@
-"""Shows that the chaos run can fail: takes one safeguard at a time out of a copy of the source."""
+"""Shows that the chaos run can fail: takes one safeguard at a time out of a copy of the source.
+
+It passes if the unchanged copy passes, and each mutant gives its finding with one of the seeds.
+"""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""The table of limits, as docs/deployment.md states it."""
+"""The table of limits, as docs/limits.md states it."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 
 def stated():
     """Each row's figures, by its name."""
-    page = (ROOT / "docs/deployment.md").read_text().partition("## Limits")[2].partition("\n## ")[0]
+    page = (ROOT / "docs/limits.md").read_text().partition("\n## ")[0]
     rows = [line.split("|")[2:4] for line in page.splitlines() if line.startswith("|")][2:]
     return {
         what.strip(): [

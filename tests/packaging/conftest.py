@@ -1,4 +1,8 @@
-"""The distributions of this checkout, and a user who has nothing else."""
+"""The distributions of this checkout, and a user who has nothing else.
+
+The installs run outside the checkout, as `nobody` under root, in a mount namespace that hides libibverbs and
+libascendcl.
+"""
 
 import os
 import pwd

@@ -1,4 +1,9 @@
-"""The test harness; docs/testing.md describes it."""
+"""The test harness; docs/testing.md describes it.
+
+The folders of tests/ use `lab`, `pair` and `fleet` from conftest.py. By default a case has ordinary memory
+and 1 KiB blocks; marks.py changes that. `ports.holding_a_port` stands in for `Lab.silent_address` where there
+is no lab.
+"""
 
 from .child import LOOPS, Child, warm_up
 from .lab import Lab, Pair

@@ -99,6 +99,8 @@ class Relay:
     """Forwards every connection made to `address` on to `target`, a loopback address.
 
     `outbound` carries what the dialling side sends, and `inbound` what it receives.
+
+    It cannot hold up a `local` link, whose frames go through shared memory: freeze the peer instead.
     """
 
     def __init__(self, target):

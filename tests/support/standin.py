@@ -1,4 +1,16 @@
-"""Builds the stand-ins for the vendors' libraries, and works their controls, which act on this process."""
+"""Builds the stand-ins for the vendors' libraries, and works their controls, which act on this process.
+
+A program takes its settings from STANDIN_SETTINGS. A broken rule is recorded, and fails the test when its lab
+closes, unless `Lab.excuse` names it. Each stand-in has two devices, and allocations that touch one another.
+
+- ACL's has the calls that kvflow makes and those that it must not make. Contexts are per thread, and IPC
+  keys work between processes. The kernel cannot pin its pinned memory.
+- HIXL's READs land late, backwards and newest first, and go on after a failure or a `Disconnect`. One from
+  a dead source waits for ever. Copying or freeing a buffer whose READ was not seen to complete breaks a
+  rule, as does any WRITE.
+- CUDA's follows CUDA_VISIBLE_DEVICES, and has the rules of graph capture, legacy IPC and VMM. A bad access
+  is a fault that lasts. Imported memory outlives its exporter, which only a real GPU can confirm.
+"""
 
 import ctypes
 import fcntl
