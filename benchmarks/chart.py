@@ -24,6 +24,8 @@ _PANELS = {
     "TCP": (
         Line("kvflow", "kvflow-tcp", _BLUE, "o"),
         Line("plain C", LIMITS, _BLUE, path="tcp"),
+        Line("kvflow, encrypted", "kvflow-tls", _GREEN, "D"),
+        Line("plain C, encrypted", LIMITS, _GREEN, path="tls"),
         Line("NIXL", "nixl-tcp", _ORANGE, "s"),
         Line("Mooncake", "mooncake-tcp", _PINK, "^"),
         Line("gloo", "gloo", _INK, "v"),

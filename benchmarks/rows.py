@@ -96,7 +96,7 @@ _ROWS = (
     Row("nixl-tcp", "nixl_ucx", _FROM_ASYNCIO, {"path": "tcp"}),
     Row("kvflow-datadist-tcp", "kvflow_datadist", ("paged",), {"path": "tcp"}, third_party=False),
     _kvflow("kvflow-tcp", path="tcp", encrypt="off"),
-    replace(_kvflow("kvflow-tls", path="tcp", encrypt="always"), by_name_only=True),
+    _kvflow("kvflow-tls", path="tcp", encrypt="always"),
     Row(LIMITS, "", ("paged", "small", "latency", "sweep"), third_party=False),
     _kvflow("kvflow-shared", path="local", memory="shared"),
     _kvflow("kvflow-local", path="local"),
@@ -149,10 +149,16 @@ _UNDER = {
     "delay": ("kvflow-tcp", "kvflow-tls", "nixl-tcp", LIMITS),
 }
 CONDITIONED = [f"{base}@{condition}" for condition, bases in _UNDER.items() for base in bases]
+
+
+def _workloads_under(name: str) -> tuple[str, ...]:
+    links = name.startswith("kvflow") and name.endswith("@veth")
+    return "paged", "small", "latency", *(["link"] if links else [])
+
+
 ROWS |= {
     name: replace(
-        ROWS[name.partition("@")[0]], name=name, workloads=("paged", "small", "latency"), by_name_only=True
+        ROWS[name.partition("@")[0]], name=name, workloads=_workloads_under(name), by_name_only=True
     )
     for name in CONDITIONED
 }
-ROWS["kvflow-tls@veth"] = replace(ROWS["kvflow-tls@veth"], workloads=("paged", "small", "latency", "link"))

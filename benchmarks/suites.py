@@ -37,6 +37,7 @@ _PAGE = (
     | _each(FROM_ASYNCIO, "concurrent idle")
     | _each(OURS, "link memory stalls beside fetch reshard overlap")
     | _each([*UNDER_CONDITIONS, *_LAYERS], "paged small latency store")
+    | _each(UNDER_CONDITIONS, "link")
     | _each(_NATIVE, "barrier")
     | _STORE
     | _PROXY
@@ -47,6 +48,9 @@ SUITES = {
     "page": Suite(_PAGE),
     "speed": Suite(_each([*_NATIVE, LIMITS], "paged small concurrent latency sweep store lookups barrier")),
     "conditions": Suite(_each(CONDITIONED, "paged small latency"), rounds=3),
+    "encryption": Suite(
+        _each([row for row in CONDITIONED if row.endswith("@veth")], "paged small latency link")
+    ),
     "overheads": Suite(_OVERHEADS),
     "store": Suite(_STORE),
     "proxy": Suite(_PROXY),

@@ -25,7 +25,16 @@ from kvflow.cli.harness.sizes import PINGS
 Column = tuple[str, str, Sequence[str], str]
 
 OURS = ("kvflow-tcp", "kvflow-local", "kvflow-shared")
-EVERYONE = ("kvflow-tcp", "nixl-tcp", "mooncake-tcp", "gloo", "kvflow-local", "kvflow-shared", "nixl-shm")
+EVERYONE = (
+    "kvflow-tls",
+    "kvflow-tcp",
+    "nixl-tcp",
+    "mooncake-tcp",
+    "gloo",
+    "kvflow-local",
+    "kvflow-shared",
+    "nixl-shm",
+)
 FROM_ASYNCIO = tuple(row for row in EVERYONE if row != "gloo")
 BOTH, ON_THE_LOOP = ("pull", "push"), ("pull on the loop", "push on the loop")
 PAGED: Column = "Paged, GB/s", "paged", BOTH, "gb_s"
@@ -33,6 +42,7 @@ SMALL: Column = "Small blocks, GB/s", "small", BOTH, "gb_s"
 READ: Column = "4 KiB read, µs", "latency", ["read 4 KiB"], "p50_us"
 WRITE: Column = "32 KiB write, µs", "latency", ["write 32 KiB"], "p50_us"
 IDLE: Column = "Idle, % of a core", "idle", ["linked"], "cpu_percent"
+LINK: Column = "Linking, ms", "link", ["a new engine"], "ms"
 STORE: Column = "Paged put / get, GB/s", "store", ["put", "get"], "gb_s"
 # A layer's row, its work, and the rows of the original and of the native calls.
 LAYERS = (
@@ -49,7 +59,12 @@ CONDITIONS = {
 }
 UNDER_CONDITIONS = [row for row in CONDITIONED if row.partition("@")[2] in CONDITIONS]
 _PROXIES = ("kvflow-proxy", "kvflow-bootstrap", "kvflow-bootstrap-x2", "sglang-router")
-_PATHS = {"tcp": "TCP", "local": "One host, ordinary memory", "shared": "One host, `kvflow.empty`"}
+_PATHS = {
+    "tls": "TCP, encrypted",
+    "tcp": "TCP, plain",
+    "local": "One host, ordinary memory",
+    "shared": "One host, `kvflow.empty`",
+}
 _BLOCKS = dict(zip(MEMORIES, ("2,000", "20,000", "2,000, disk 20,000"), strict=True))
 
 
@@ -80,7 +95,7 @@ def _machine(record: Record) -> str:
 
 def _ratios(record: Record) -> str:
     def line(path: str) -> list[str]:
-        row, peers = f"kvflow-{path}", TCP_PEERS if path == "tcp" else (*TCP_PEERS, "nixl-shm")
+        row, peers = f"kvflow-{path}", TCP_PEERS if path in ("tls", "tcp") else (*TCP_PEERS, "nixl-shm")
         ways = _ways_of_c(record, LIMITS, "paged", path)
         rates = (record.together([(row, "paged", op, "gb_s"), *ways]) for op in BOTH)
         return [
@@ -114,6 +129,8 @@ def _conditions(record: Record) -> str:
         for row in UNDER_CONDITIONS:
             base, _, condition = row.partition("@")
             yield [unnamed.pop(condition, ""), "Plain C" if base == LIMITS else f"`{base}`", *cells(row)]
+            if base == LIMITS and (row, "paged") not in record.not_run:
+                yield ["", "Plain C, encrypted", *_best_of_c(record, row, "tls"), "", ""]
 
     return _table(["Condition", "Row", *(column[0] for column in (PAGED, SMALL, READ, WRITE))], lines())
 
@@ -207,12 +224,13 @@ TABLES: dict[str, Callable[..., str]] = {
     "engine": partial(
         _by_work,
         OURS,
-        ("Linking, ms", "link", ["a new engine"], "ms"),
+        LINK,
         ("The engine's own memory, MiB", "memory", ["peak"], "own_mib"),
         ("The loop's longest stall, ms", "stalls", ["worst"], "task_gap_ms"),
         ("4 KiB read beside a 1 GiB transfer, p99 µs", "beside", BOTH, "p99_us"),
     ),
     "conditions": _conditions,
+    "linking": partial(_by_row, ["kvflow-tls@veth", "kvflow-tcp@veth"], LINK),
     "handoff": partial(
         _by_work,
         OURS,

@@ -80,14 +80,11 @@ class Goal:
     def against_c(self, measured: Collection[Key]) -> Iterator[Target]:
         if self.path is None:
             return
-        ways = tuple(
-            key
-            for key in measured
-            if (key[0], key[1], path_of(key[2]), key[3]) == (LIMITS, self.workload, self.path, self.figure)
-        )
+        wanted = LIMITS + "".join(self.row.partition("@")[1:]), self.workload, self.path, self.figure
+        ways = tuple(key for key in measured if (key[0], key[1], path_of(key[2]), key[3]) == wanted)
         for case in self.cases:
             ours = (self.row, self.workload, case, self.figure)
-            rivals = ways or ((LIMITS, self.workload, self.path, self.figure),)  # which gives "no baseline"
+            rivals = ways or (wanted,)  # which gives "no baseline"
             yield Target(f"{self._work(case)}, against C", ours, ">=", self.share_of_c, baselines=rivals)
 
     def _work(self, case: str) -> str:
@@ -112,6 +109,7 @@ def _goals() -> Iterator[Goal]:
         ("shared", "small", 8.0, 0.85),
     ):
         yield Goal(f"kvflow-{path}", workload, OPS, "gb_s", _PEERS[f"kvflow-{path}"], ratio, path, share)
+    yield Goal("kvflow-tls@veth", "paged", OPS, "gb_s", ("nixl-tcp@veth",), 1.0, "tls", 0.85)
     for row, peers in _PEERS.items():
         yield Goal(row, "latency", tuple(PINGS), "p50_us", peers, 0.7 if row == "kvflow-tcp" else 0.5)
     for row, peers in _PEERS.items():

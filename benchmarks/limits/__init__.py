@@ -49,10 +49,7 @@ _LIKELY_WAYS = (
     ("tcp vmsplice", _LANES, True),
     ("tcp vmsplice", _LANES, False),
     ("tcp writev", _LANES, False),
-)
-# Only between two networks, since kvflow does not encrypt on loopback.
-_ENCRYPTED_WAYS = tuple(
-    (method, _LANES, pinned) for method, path in METHODS.items() if path == "tls" for pinned in (True, False)
+    *((f"aes-gcm {how}", _LANES, pinned) for how in ("direct", "streamed") for pinned in (True, False)),
 )
 _OTHER_WAYS = (
     *((method, _THREADS, False) for method in ("non-temporal", "vm_readv", "vm_writev")),
@@ -96,10 +93,8 @@ class Programs(ExitStack):
 
     def _ways(self, every_way: bool) -> Iterator[tuple[str, int, bool]]:
         for way in dict.fromkeys((*_LIKELY_WAYS, *_OTHER_WAYS) if every_way else _LIKELY_WAYS):
-            if METHODS[way[0]] == "tcp" or not self.network():
+            if METHODS[way[0]] in ("tcp", "tls") or not self.network():
                 yield way
-        if self.network():
-            yield from _ENCRYPTED_WAYS
 
     def _start(self, pool_nbytes: int) -> None:
         if self._child is None:

@@ -142,7 +142,7 @@ async def test_within_a_host_only_tcp_is_encrypted_and_only_if_asked(lab, transp
 async def test_always_leaves_out_what_cannot_be_encrypted(lab):
     pair = await lab.pair(options={"transports": "hixl,rdma,tcp", "encrypt": "always"})
     assert pair.engine._running().links.negotiator.hello["transports"] == ["tcp"] and pair.peer.encrypted
-    with pytest.raises(kvflow.InvalidArgumentError, match='hixl and rdma cannot be encrypted.*"tcp"'):
+    with pytest.raises(kvflow.InvalidArgumentError, match=r'hixl and rdma cannot be encrypted.*"tcp"'):
         kvflow.Engine(transports="rdma,hixl", encrypt="always")
 
 

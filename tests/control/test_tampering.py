@@ -135,9 +135,9 @@ async def test_nobody_in_between_can_turn_encryption_off(lab, asking):
 async def test_a_dialer_that_knows_the_secret_cannot_skip_tls(lab, monkeypatch):
     far = await lab.far(**OPTIONS)
     monkeypatch.setattr(Connection, "_start_tls", lambda *_: asyncio.sleep(0))
-    with await Connection.dial(parse_address(far.address)) as connection:
-        with pytest.raises(kvflow.ProtocolError, match="TLS handshake"):
-            await connection.introduce(Trust(OPTIONS["secret"]), ["link", {}])
+    connection = await Connection.dial(parse_address(far.address))
+    with connection, pytest.raises(kvflow.ProtocolError, match="TLS handshake"):
+        await connection.introduce(Trust(OPTIONS["secret"]), ["link", {}])
 
 
 async def test_no_changed_byte_of_a_handshake_gives_a_link(lab):

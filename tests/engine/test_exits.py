@@ -189,10 +189,12 @@ libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(200_000), None)
 import asyncio, numpy, kvflow
 async def main():
     options = {"transports": "tcp", "encrypt": "always", "liveness": 0.2}
-    far, near = await kvflow.Engine(listen="127.0.0.1:0", **options).start(), await kvflow.Engine(**options).start()
+    far = await kvflow.Engine(listen="127.0.0.1:0", **options).start()
+    near = await kvflow.Engine(**options).start()
     blocks = numpy.ones((64, 1 << 20), numpy.uint8)
     far.register_cache("kv", [blocks], access="r")
-    remote, cache = await (await near.link(far.address)).cache("kv"), near.register_cache("kv", [blocks.copy()])
+    remote = await (await near.link(far.address)).cache("kv")
+    cache = near.register_cache("kv", [blocks.copy()])
     pulls = [asyncio.ensure_future(near.pull_blocks(remote, cache, range(64), range(64))) for _ in range(50)]
     await pulls[0]
     libc.exit(7)

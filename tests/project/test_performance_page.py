@@ -102,15 +102,16 @@ def test_a_gpus_results_leave_the_machine_of_the_other_tables_named():
 
 
 def test_ratios_are_against_the_best_peer_on_that_path_and_the_best_of_c():
-    figures = {"kvflow-tcp": 6, "kvflow-local": 8, "kvflow-shared": 12}
+    figures = {"kvflow-tls": 3, "kvflow-tcp": 6, "kvflow-local": 8, "kvflow-shared": 12}
     figures |= {"nixl-tcp": 2, "mooncake-tcp": 3, "gloo": 1, "nixl-shm": 4}
     cases = [(work, op, "gb_s") for work in ("paged", "small") for op in ("pull", "push")]
     cases += [("latency", case, "p50_us") for case in ("read 4 KiB", "write 32 KiB")]
     results = [Result(row, work, case, {name: figures[row]}) for row in figures for work, case, name in cases]
-    of_c = {"tcp writev": 6, "tcp vmsplice": 8, "vm_readv": 10, "memcpy": 12}
+    of_c = {"tcp writev": 6, "tcp vmsplice": 8, "vm_readv": 10, "memcpy": 12, "aes-gcm direct": 5}
     results += [Result(LIMITS, "paged", way, {"gb_s": rate}) for way, rate in of_c.items()]
-    assert TABLES["ratios"](record=Record([document_of(*results)])).splitlines()[2:4] == [
-        "| TCP | 2.0× / 2.0× | 2.0× / 2.0× | 6.00× / 6.00× | 75% / 75% |",
+    assert TABLES["ratios"](record=Record([document_of(*results)])).splitlines()[2:5] == [
+        "| TCP, encrypted | 1.0× / 1.0× | 1.0× / 1.0× | 3.00× / 3.00× | 60% / 60% |",
+        "| TCP, plain | 2.0× / 2.0× | 2.0× / 2.0× | 6.00× / 6.00× | 75% / 75% |",
         "| One host, ordinary memory | 2.0× / 2.0× | 2.0× / 2.0× | 8.00× / 8.00× | 80% / 80% |",
     ]
 

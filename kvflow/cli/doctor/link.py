@@ -31,7 +31,8 @@ async def examine(address: Address, timeout: float) -> Finding:
     except kvflow.KVFlowError as error:
         raise type(error)(safe_line(f"no link to {address}: {error}")) from None
     better = DEFAULT_TRANSPORTS[: DEFAULT_TRANSPORTS.index(peer.transport)]
-    text = f"{peer.name!r} at {address}, over {peer.transport}, {_secrecy(peer, tls)}; round trip {seconds * 1e6:,.0f} us"
+    how = f"over {peer.transport}, {_secrecy(peer, tls)}"
+    text = f"{peer.name!r} at {address}, {how}; round trip {seconds * 1e6:,.0f} us"
     notes = [f"not {name}: {_why_not(name, ours, theirs)}" for name in better]
     if "hixl" in theirs["transports"]:
         notes.append("it also offers hixl, which is not tried on a running engine; `kvflow qualify` tries it")
