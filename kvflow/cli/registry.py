@@ -1,7 +1,7 @@
 """Run a registry, where engines and stores find each other.
 
-It prints its URL and runs until SIGTERM. Members must prove the secret in KVFLOW_SECRET. With none, it serves
-only its own OS user.
+It prints its URL and runs until SIGTERM. Members must prove the secret in KVFLOW_SECRET or
+KVFLOW_SECRET_FILE. With none, it serves only its own OS user.
 """
 
 import argparse

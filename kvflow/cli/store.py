@@ -1,7 +1,7 @@
 """Run a store node until SIGTERM, and then hand its values to the others.
 
 It holds values for every namespace. It listens on the address that faces its registry, unless --listen says
-otherwise. Beyond loopback it needs KVFLOW_SECRET, or --insecure.
+otherwise. Beyond loopback it needs KVFLOW_SECRET, KVFLOW_SECRET_FILE or --insecure.
 """
 
 import argparse

@@ -40,8 +40,8 @@ def _named_transports() -> list[str] | None:
     if not (text := unquoted(os.environ.get(_VARIABLE, ""))):
         return None
     try:
-        # It is never started. With these two arguments it reads no other variable that could be at fault.
-        Engine(transports=text, secret=_VARIABLE, insecure=True)
+        # It is never started. With these arguments it reads no other variable that could be at fault.
+        Engine(transports=text, secret=_VARIABLE, insecure=True, encrypt=True)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{_VARIABLE}: {error}") from None
     return words_of(text.lower())

@@ -107,6 +107,10 @@ class Connection:
         except OSError as error:
             raise _broken() from error
 
+    @property
+    def far_end_wants_tls(self) -> bool:
+        return bool(self._proofs and self._proofs.they_want_tls)
+
     def close(self) -> None:
         self._socket.close()
 
@@ -130,7 +134,7 @@ class Connection:
         `request` is `[purpose, details]`. The details and the reply are maps with text keys. Each end ignores
         the names that it does not know, so that a later release can add some.
         """
-        proofs = await self._greet(trust, dialing=True)
+        proofs = self._proofs = await self._greet(trust, dialing=True)
         try:
             # Only now has the listener accepted the connection, which gives its end an owner.
             if not trust.serves_other_hosts:

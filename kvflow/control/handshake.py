@@ -69,14 +69,18 @@ class Proofs:
 
     def __init__(self, accepted: Sequence[bytes], *, dialing: bool, wants_tls: bool) -> None:
         self.greeting = secrets.token_bytes(_NONCE_NBYTES), wants_tls
-        self.uses_tls = wants_tls
+        self.they_want_tls = False
         self._accepted = accepted[:1] if dialing else accepted
         self._dialing = dialing
         self._greetings = b""
 
+    @property
+    def uses_tls(self) -> bool:
+        return self.greeting[1] or self.they_want_tls
+
     def challenge(self, their_greeting: object) -> None:
         theirs = _GREETING.check(their_greeting)
-        self.uses_tls |= theirs[1]
+        self.they_want_tls = theirs[1]
         both = (self.greeting, theirs) if self._dialing else (theirs, self.greeting)
         self._greetings = b"".join(nonce + bytes([wants_tls]) for nonce, wants_tls in both)
 
@@ -90,7 +94,9 @@ class Proofs:
             if hmac.compare_digest(proof, self._digest(secret, int(not self._dialing), body)):
                 self._accepted = [secret]
                 return unpack(body)
-        raise AccessDeniedError("the two ends' secrets differ; give both the same secret= or KVFLOW_SECRET")
+        raise AccessDeniedError(
+            "the two ends' secrets differ; give both the same secret=, KVFLOW_SECRET or KVFLOW_SECRET_FILE"
+        )
 
     def tls_key(self) -> bytes:
         """The pre-shared key of this one connection. A listener has it once it has verified a statement."""

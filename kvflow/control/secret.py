@@ -28,6 +28,8 @@ def secrets_of(secret: SecretLike) -> Secrets:
         return _Fixed(text, "KVFLOW_SECRET")
     if text is not None:
         raise InvalidArgumentError("KVFLOW_SECRET and KVFLOW_SECRET_FILE are both set; unset one")
+    if not unquoted(path):
+        raise InvalidArgumentError("KVFLOW_SECRET_FILE is blank; give it a file's path, or leave it unset")
     return _SecretFile(unquoted(path))
 
 

@@ -103,5 +103,5 @@ def _private(transports: tuple[str, ...]) -> tuple[str, ...]:
     if kept := tuple(name for name in transports if name in PRIVATE_TRANSPORTS):
         return kept
     raise InvalidArgumentError(
-        f'{" and ".join(transports)} cannot be encrypted, and encrypt is "always"; allow "tcp" in transports'
+        f'{" and ".join(transports)} cannot be encrypted, and encrypt is "always", which needs "tcp"'
     )

@@ -200,6 +200,8 @@ def test_an_address_gives_the_transport_and_the_round_trip(only, encrypt, how, e
         assert (report.status, report.complaint, far.stats()["messages"]) == (0, "", 0)
         over = f"ok: 'far\\\\n' at {far.address}, over {how}; round trip [1-9][\\d,]* us"
         report.says("link", over + (".*not local: that engine lacks it.*not rdma" if only else "$"))
+        if encrypt == "always":
+            report.says("link", '.*not rdma: encrypt is "always" here.*only this end asked for encryption')
 
 
 def test_a_wrong_secret_is_one_line_and_status_1():

@@ -50,6 +50,10 @@ async def test_the_variable_names_a_file_for_engines_and_registries(lab, path, m
     monkeypatch.setenv("KVFLOW_SECRET", OLD)
     with pytest.raises(kvflow.InvalidArgumentError, match="both set"):
         kvflow.Engine()
+    monkeypatch.delenv("KVFLOW_SECRET")
+    monkeypatch.setenv("KVFLOW_SECRET_FILE", "")
+    with pytest.raises(kvflow.InvalidArgumentError, match="KVFLOW_SECRET_FILE is blank"):
+        kvflow.Engine()
 
 
 async def test_a_file_that_is_being_rewritten_opens_nothing_and_locks_nobody_out(lab, path, caplog):

@@ -140,29 +140,32 @@ async def test_a_dialer_that_knows_the_secret_cannot_skip_tls(lab, monkeypatch):
         await connection.introduce(Trust(OPTIONS["secret"]), ["link", {}])
 
 
-async def test_no_changed_byte_of_a_handshake_gives_a_link(lab):
-    options = OPTIONS | {"liveness": 600}
-    near, far = await lab.near(**options), await lab.far(**options)
-    rng = random.Random(1)
-    for way in ("outbound", "inbound"):
-        relay = await lab.relay(far.address)
-        recorded = getattr(relay, way).record()
-        peer = await near.engine.link(relay.address)
-        nbytes = len(recorded[CONTROL])
-        await near.engine.unlink(peer)
-        for at in rng.sample(range(nbytes), 12):
-            relay, seen = await lab.relay(far.address), bytearray()
+@pytest.mark.parametrize("way", ["outbound", "inbound"])
+async def test_no_changed_byte_of_a_handshake_gives_a_link(lab, way):
+    near, far = await lab.near(**OPTIONS), await lab.far(**OPTIONS, liveness=2)
 
-            def change(data, number, at=at, seen=seen):
-                if number != CONTROL:
-                    return data
-                seen += data
-                return flip(data, at - len(seen)) if len(seen) - len(data) <= at < len(seen) else data
+    async def link(changed_byte):
+        """Gives how many bytes went that way."""
+        relay, seen = await lab.relay(far.address), bytearray()
 
-            getattr(relay, way).edit(change)
-            # A changed length leaves an end waiting for more.
-            with pytest.raises((kvflow.KVFlowError, TimeoutError)):
-                async with asyncio.timeout(0.5):
-                    peer = await near.engine._running().connections.link_once(parse_address(relay.address))
-                    await peer.regions()
+        def change(data, number):
+            if number != CONTROL:
+                return data
+            at = changed_byte - len(seen)
+            seen.extend(data)
+            return flip(data, at) if 0 <= at < len(data) else data
+
+        getattr(relay, way).edit(change)
+        try:
+            peer = await near.engine._running().connections.link_once(parse_address(relay.address))
+            nbytes = len(seen)
+            await peer.regions()
+            await near.engine.unlink(peer)
+            return nbytes
+        finally:
             await relay.cut()
+
+    for at in random.Random(1).sample(range(await link(-1)), 20):
+        # A length that has grown leaves an end waiting, until the listener gives up.
+        with pytest.raises((kvflow.PeerLostError, kvflow.AccessDeniedError)):
+            await link(at)

@@ -26,6 +26,7 @@ from support import (
     every_path,
     moved,
     outcome,
+    plain_tcp_only,
     started,
     tcp_only,
 )
@@ -329,7 +330,7 @@ async def test_running_out_of_memory_fails_one_call_and_not_the_process(lab):
     await pair.assert_unharmed()
 
 
-@tcp_only
+@plain_tcp_only
 async def test_an_idle_engine_gives_its_pipes_back(lab):
     def pipes():
         return sum(target.startswith("pipe") for target in descriptors())

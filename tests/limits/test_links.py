@@ -11,7 +11,7 @@ from collections import Counter
 import msgpack
 import numpy as np
 import pytest
-from support import WAIT_TIMEOUT, any_transport, eventually, outcome, started, tcp_only
+from support import WAIT_TIMEOUT, any_transport, eventually, outcome, plain_tcp_only, started
 from support.scarcity import MIB, cap_memory
 
 import kvflow
@@ -90,7 +90,7 @@ async def endings(operations):
     return Counter(type(operation.error) for operation in operations if operation.error)
 
 
-@tcp_only
+@plain_tcp_only
 async def test_unread_messages(pair):
     await pair.far.run(cap_memory, 64 * MIB)
     sent = [post(pair.peer, Call.MESSAGE, b"\0") for _ in range(most("Unread messages") + 1)]
@@ -100,7 +100,7 @@ async def test_unread_messages(pair):
 
 
 @pytest.mark.heavy
-@tcp_only
+@plain_tcp_only
 async def test_calls_waiting_their_turn(lab):
     async def queue_up(side, count):
         side.waiting = [post(side.peer, Call.RENEW, encode_renew(b"key", 0)) for _ in range(count)]
@@ -117,7 +117,7 @@ async def test_calls_waiting_their_turn(lab):
     await caller.run(lambda side: side.engine.send(side.peer, "there is room again"))
 
 
-@tcp_only
+@plain_tcp_only
 async def test_calls_waiting_for_tickets(pair):
     await pair.far.run(cap_memory, 192 * MIB)
     claim = encode_claim(b"late", (0, 1), [])
@@ -143,7 +143,7 @@ async def ask_in_vain(pair, query, count):
         await pair.pull([0], [1])
 
 
-@tcp_only
+@plain_tcp_only
 async def test_look_ups_waiting_for_a_name(pair):
     await pair.far.run(cap_memory, 128 * MIB)
     query = msgpack.packb(["find", "cache", "late", math.inf])
@@ -155,7 +155,7 @@ async def test_look_ups_waiting_for_a_name(pair):
     assert (await last).name == "late"
 
 
-@tcp_only
+@plain_tcp_only
 @pytest.mark.parametrize("nbytes", [1, MIB], ids=["many", "large"])
 async def test_look_ups_behind_a_blocked_loop(pair, nbytes, tmp_path):
     def block(side):
@@ -180,7 +180,7 @@ async def test_look_ups_behind_a_blocked_loop(pair, nbytes, tmp_path):
     assert not await pair.peer.regions()
 
 
-@tcp_only
+@plain_tcp_only
 async def test_remembered_tickets(pair):
     def ending(side, key):
         return side.engine.offer(side.cache.select([0]), key=key).outcome
@@ -196,7 +196,7 @@ async def test_remembered_tickets(pair):
 
 
 @pytest.mark.heavy
-@tcp_only
+@plain_tcp_only
 async def test_registrations_and_selections(lab):
     async def fill(side, count):
         grant, byte = side.engine._context.core.grant, np.zeros(1, "uint8")
@@ -214,7 +214,7 @@ async def test_registrations_and_selections(lab):
     await far.run(fill, most("Registrations, and selections that are offered or reserved"))
 
 
-@tcp_only
+@plain_tcp_only
 async def test_frames_each_way(pair):
     def answer_with(side):
         side.engine._context.queries.handlers["bytes"] = lambda query, nbytes, _: query.answer(bytes(nbytes))
@@ -275,7 +275,7 @@ async def assert_cut_and_serving(pair):
 
 
 @pytest.mark.heavy
-@tcp_only
+@plain_tcp_only
 async def test_calls_served_for_one_peer(lab):
     pair, say = await tapped(lab)
     await pair.far.run(cap_memory, 768 * MIB)
@@ -286,7 +286,7 @@ async def test_calls_served_for_one_peer(lab):
         await pair.pull([0], [1])
 
 
-@tcp_only
+@plain_tcp_only
 async def test_answers_that_a_peer_has_not_read(lab):
     pair, say = await tapped(lab, block_nbytes=4096)
     await pair.far.run(cap_memory, 512 * MIB)
@@ -300,7 +300,7 @@ async def test_answers_that_a_peer_has_not_read(lab):
     assert isinstance(await outcome(sending), PeerLostError)
 
 
-@tcp_only
+@plain_tcp_only
 async def test_slices_that_a_peer_has_not_read(lab):
     pair, say = await tapped(lab, layers=8, block_nbytes=MIB)
     await pair.far.run(cap_memory, 64 * MIB)

@@ -40,8 +40,9 @@ struct SocketPair {
 };
 
 struct TlsPair {
-  static TlsPair connected() {
-    TlsPair pair{std::make_shared<Tls>("a key", true), std::make_shared<Tls>("a key", false)};
+  static TlsPair connected(uint64_t records_per_key = Tls::kRecordsPerKey) {
+    TlsPair pair{std::make_shared<Tls>("a key", true, records_per_key),
+                 std::make_shared<Tls>("a key", false)};
     Buffer flight;
     for (const auto& end : {pair.near, pair.far, pair.near, pair.far}) {
       const Buffer heard = std::exchange(flight, {});

@@ -81,6 +81,18 @@ void what_came_before_a_changed_record_is_read_first() {
   }
 }
 
+void the_other_end_follows_a_change_of_key() {
+  const TlsPair tls = TlsPair::connected(3);
+  size_t first_nbytes = 0;
+  for (int record = 1; record < 10; ++record) {
+    Buffer sealed, plain;
+    tls.near->seal("text", sealed);
+    tls.far->open(sealed.view(), plain);
+    if (record == 1) first_nbytes = sealed.size();
+    CHECK(plain.view() == "text" && (sealed.size() > first_nbytes) == (record % 3 == 0));
+  }
+}
+
 void another_key_fails_the_handshake() {
   Tls dialer("a key", true), listener("another", false);
   Buffer hello, reply;
@@ -132,6 +144,7 @@ void test_tls() {
   a_record_is_delivered_whole_or_not_at_all();
   bytes_survive_short_writes_and_reads();
   what_came_before_a_changed_record_is_read_first();
+  the_other_end_follows_a_change_of_key();
   another_key_fails_the_handshake();
   slices_are_sealed_as_documented_and_never_alike();
 }

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 
 import numpy
-from support import started, tcp_only
+from support import plain_tcp_only, started
 from support.child import ChildGoneError
 
 import kvflow
@@ -19,7 +19,7 @@ async def in_a_child(lab, fault):
     await child.kill()
 
 
-@tcp_only
+@plain_tcp_only
 async def test_address(lab):
     async def copy_from_freed_memory(side):
         malloc, free = ctypes.CDLL(None).malloc, ctypes.CDLL(None).free
@@ -34,7 +34,7 @@ async def test_address(lab):
     await in_a_child(lab, copy_from_freed_memory)
 
 
-@tcp_only
+@plain_tcp_only
 async def test_thread(lab):
     async def write_to_a_block_in_flight(side):
         blocks = numpy.zeros((2, BLOCK_NBYTES), "uint8")

@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 from registry.servers import KINDS, server_of
-from support import WAIT_TIMEOUT, any_transport, eventually, noise, outcome, started, tcp_only
+from support import WAIT_TIMEOUT, any_transport, eventually, noise, outcome, plain_tcp_only, started, tcp_only
 
 import kvflow
 
@@ -173,7 +173,7 @@ async def test_the_command_runs_a_node_until_sigterm(fleet):
 
 
 @pytest.mark.heavy
-@tcp_only
+@plain_tcp_only
 async def test_a_value_above_four_gibibytes(fleet):
     piece, count = noise(4, 1 << 20), 4097
     await fleet.node(count + 1 << 20)

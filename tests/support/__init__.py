@@ -21,6 +21,7 @@ from .marks import (
     on_devices,
     on_gpu,
     on_npu,
+    plain_tcp_only,
     rdma_only,
     tcp_only,
 )
@@ -62,6 +63,7 @@ __all__ = [
     "on_gpu",
     "on_npu",
     "outcome",
+    "plain_tcp_only",
     "rdma_only",
     "require",
     "started",

@@ -8,6 +8,7 @@ LARGE = 128 * 1024
 
 TLS = pytest.param("tcp", id="tls", marks=[pytest.mark.encrypted, pytest.mark.heavy])
 tcp_only = pytest.mark.parametrize("transport", ["tcp", TLS])
+plain_tcp_only = pytest.mark.parametrize("transport", ["tcp"])
 local_only = pytest.mark.parametrize("transport", ["local"])
 rdma_only = pytest.mark.parametrize("transport", ["rdma"])
 both_wires = pytest.mark.parametrize("transport", ["tcp", "local"])

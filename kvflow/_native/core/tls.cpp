@@ -5,9 +5,6 @@ namespace {
 
 using openssl::kRecordNbytes;
 
-// At most 64 GiB. RFC 8446 allows AES-GCM about six times as many, and OpenSSL does not count them.
-constexpr uint64_t kRecordsPerKey = 1 << 22;
-
 // A record's worth at a time, since OpenSSL's buffers keep the largest size that they have had.
 template <class Take>
 void for_each_piece(std::string_view bytes, Take take) {
@@ -52,7 +49,8 @@ unsigned Tls::copy_key(void* connection, char* into, unsigned capacity) {
   return nbytes;
 }
 
-Tls::Tls(std::string key, bool dialing) : key_(std::move(key)), dialing_(dialing) {
+Tls::Tls(std::string key, bool dialing, uint64_t records_per_key)
+    : key_(std::move(key)), dialing_(dialing), records_per_key_(records_per_key) {
   const openssl::Use ssl;
   connection_.reset(ssl->SSL_new(context(ssl)));
   if (!connection_) throw std::bad_alloc();
@@ -84,7 +82,7 @@ void Tls::seal(std::string_view plain, Buffer& sealed) {
   const std::lock_guard lock(mutex_);
   const openssl::Use ssl;
   for_each_piece(plain, [&](std::string_view piece) {
-    if (++records_ % kRecordsPerKey == 0) {
+    if (++records_ % records_per_key_ == 0) {
       ssl.check(ssl->SSL_key_update(connection_.get(), openssl::kUpdateOwnKey), "changing the key");
     }
     const int result = ssl->SSL_write(connection_.get(), piece.data(), piece.size());

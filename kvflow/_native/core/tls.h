@@ -13,7 +13,10 @@ class Tls : Counted {
  public:
   static constexpr const char* kChanged = "encrypted bytes were changed on their way, or came out of order";
 
-  Tls(std::string key, bool dialing);
+  // At most 64 GiB. RFC 8446 allows AES-GCM about six times as many, and OpenSSL does not count them.
+  static constexpr uint64_t kRecordsPerKey = 1 << 22;
+
+  Tls(std::string key, bool dialing, uint64_t records_per_key = kRecordsPerKey);
 
   bool dialing() const { return dialing_; }
 
@@ -38,6 +41,7 @@ class Tls : Counted {
 
   const std::string key_;
   const bool dialing_;
+  const uint64_t records_per_key_;
   std::mutex mutex_;
   std::unique_ptr<void, openssl::Free<&openssl::Library::SSL_free>> connection_;
   void *incoming_, *outgoing_;  // The connection owns these buffers.

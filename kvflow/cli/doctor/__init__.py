@@ -1,7 +1,7 @@
 """Say which transports and devices work here, why the others do not, and what to change.
 
 Each is really tried. The exit status is 0 if any transport works. With an address it also links to the
-engine there, with the secret in KVFLOW_SECRET, and the status is 0 only if that works too.
+engine there, with the environment's secret, and the status is 0 only if that works too.
 """
 
 import argparse

@@ -51,7 +51,7 @@ async def lacking_transports() -> dict[str, str]:
         try:
             async with kvflow.Engine(transports=[name]):
                 pass
-        except kvflow.DeviceError as error:
+        except (kvflow.DeviceError, kvflow.InvalidArgumentError) as error:
             lacks[name] = str(error).removeprefix(f"starting the {name} transport: ")
     return lacks
 
