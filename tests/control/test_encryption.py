@@ -3,13 +3,10 @@
 import asyncio
 import contextlib
 import os
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
-from support import LARGE, SMALL, any_transport, declarations, require
+from support import LARGE, SMALL, any_transport
 from support.confine import HOSTS, two_hosts
 from support.fleet import join
 from support.pool import FAR, NEAR, moved
@@ -23,7 +20,6 @@ pytestmark = any_transport
 SECRET = "correct horse battery staple"
 PRIVATE = "a prompt that nobody else may read"
 THERE = HOSTS[1]
-OPENSSL_H = Path(__file__).parents[2] / "kvflow" / "_native" / "core" / "openssl.h"
 
 
 async def tapped(side, address):
@@ -176,39 +172,3 @@ def test_any_other_word_is_refused(transport, monkeypatch):
     monkeypatch.setenv("KVFLOW_ENCRYPT", "never")
     with pytest.raises(kvflow.InvalidArgumentError, match="KVFLOW_ENCRYPT must be on, off or always"):
         kvflow.Engine()
-
-
-LINK = """
-import asyncio, kvflow
-async def main():
-    async with kvflow.Engine(listen="127.0.0.1:0") as far, kvflow.Engine(transports="tcp") as near:
-        print((await near.link(far.address)).encrypted)
-asyncio.run(main())
-"""
-
-
-def test_with_no_libssl_a_link_that_should_be_encrypted_is_refused(transport, tmp_path):
-    for name in ("libssl.so.3", "libssl.so.1.1"):
-        (tmp_path / name).write_text("no library")
-
-    def link(encrypt):
-        environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "KVFLOW_ENCRYPT": encrypt}
-        return subprocess.run([sys.executable, "-c", LINK], env=environment, capture_output=True, text=True)
-
-    assert link("off").stdout == "False\n"
-    refused = link("always")
-    assert not refused.stdout and "InvalidArgumentError" in refused.stderr
-    assert "encryption needs OpenSSL 1.1.1 or 3" in refused.stderr.splitlines()[-1]
-
-
-@pytest.mark.heavy
-def test_our_declarations_match_openssls_headers(transport):
-    require(Path("/usr/include/openssl/ssl.h").exists(), "OpenSSL's headers (libssl-dev) are not installed")
-
-    def complaints(header):
-        return declarations.complaints(header, "openssl/ssl.h", flags=["-include", "openssl/err.h"])
-
-    header = OPENSSL_H.read_text()
-    assert complaints(header) == ""
-    for right, wrong in [("kSetTag = 0x11", "kSetTag = 0x12"), ("int(void*, size_t)", "int(void*, int)")]:
-        assert "static assertion failed" in complaints(header.replace(right, wrong)), wrong

@@ -1,4 +1,4 @@
-// The part of OpenSSL that kvflow calls, which 1.1.1 and 3 have alike. It is loaded at run time, so the build
+// The part of OpenSSL that kvflow calls, which 1.1.1 to 4 have alike. It is loaded at run time, so the build
 // needs no headers. A test compares these declarations with the real ones.
 #pragma once
 

@@ -23,14 +23,19 @@ void end_uses() {
 }
 
 Failure unusable(const std::string& why) {
-  return Failure(Code::kInvalid, "encryption needs OpenSSL 1.1.1 or 3, but " + why +
+  return Failure(Code::kInvalid, "encryption needs OpenSSL 1.1.1, 3 or 4, but " + why +
                                      "; install it, or set KVFLOW_ENCRYPT=off at both ends");
 }
 
+void* open_newest() {
+  for (const char* name : {"libssl.so.4", "libssl.so.3", "libssl.so.1.1"}) {
+    if (void* const handle = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return handle;
+  }
+  throw unusable("no libssl can be loaded");
+}
+
 Library load() {
-  void* handle = dlopen("libssl.so.3", RTLD_NOW | RTLD_LOCAL);
-  if (!handle) handle = dlopen("libssl.so.1.1", RTLD_NOW | RTLD_LOCAL);
-  if (!handle) throw unusable("neither libssl.so.3 nor libssl.so.1.1 can be loaded");
+  void* const handle = open_newest();
   const auto find = [&](const char* name) {
     if (void* const function = dlsym(handle, name)) return function;
     throw unusable(std::string("this libssl lacks ") + name);
