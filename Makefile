@@ -57,7 +57,7 @@ test-rdma: .venv/ready
 	tests/backends/rdma/vm --mem 6144 --timeout 0 .venv/bin/python -m pytest --rdma --timeout 900
 
 test-chaos: .venv/ready
-	.venv/bin/python -m tests.chaos --transfers 1000000 --faults 1000 --rounds 10
+	.venv/bin/python -m tests.chaos --path every-stand-in --transfers 1000000 --faults 1000 --rounds 10
 
 test-mutants: .venv/ready
 	.venv/bin/python -m tests.chaos.mutants

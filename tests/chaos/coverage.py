@@ -28,7 +28,7 @@ def missing(path, tally):
     if path.restarted_nodes:
         wanted += [("store", f"bytes {how}") for how in ("read from disks", "drained", "repaired")]
         wanted += [("store", "keys recovered"), ("remove", "failed")]
-    if "tcp" in path.transports and "hixl" not in path.transports:
+    if any(outfit.transports == ("tcp",) for outfit in path.outfits):
         wanted.append(("link", "encrypted"))
     if not all(outfit.encrypt for outfit in path.outfits):
         wanted.append(("link", "plain"))

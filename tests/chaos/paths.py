@@ -72,6 +72,18 @@ PATHS = {
         ],
         ["local", "tcp"],
     ),
+    "every-stand-in": Path(
+        [
+            Outfit(("hixl", "tcp"), "npu"),
+            Outfit(_EITHER, "cuda"),
+            Outfit(_TCP, "npu"),
+            Outfit(("hixl", "tcp"), "npu"),
+            Outfit(_EITHER, "cuda_vmm"),
+            Outfit(_EITHER, "npu"),
+            Outfit(_TCP, "ordinary"),
+        ],
+        ["local", "hixl", "tcp"],
+    ),
     # The guest is emulated, has no nftables, and keeps Soft-RoCE's packets in its first network namespace.
     "rdma": Path(
         [Outfit(("rdma",), "ordinary")],
