@@ -51,6 +51,19 @@ def adopt(sock: socket.socket) -> socket.socket:
     return sock
 
 
+def avoid_pacing(sock: socket.socket) -> None:
+    """Transfers are too short for BBR to estimate the bandwidth, and its pacing costs a third of the rate.
+
+    This must come before the connection, since a socket that has ever run BBR stays paced. Any other
+    congestion control that the operator chose is kept.
+    """
+    option = socket.IPPROTO_TCP, socket.TCP_CONGESTION
+    for other in (b"cubic", b"reno"):
+        with contextlib.suppress(OSError):  # Not every user may choose CUBIC.
+            if sock.getsockopt(*option, 16).startswith(b"bbr"):
+                sock.setsockopt(*option, other)
+
+
 def out_of_resources(error: OSError) -> CapacityError:
     return CapacityError(f"cannot open a socket: {error.strerror}; see `ulimit -n`")
 
@@ -82,7 +95,7 @@ class Connection:
     @classmethod
     async def _connect(cls, family: int, where: Any) -> Self:
         connection = cls(socket.socket(family, socket.SOCK_STREAM))
-        sock = connection._socket
+        avoid_pacing(sock := connection._socket)
         try:
             # Not `sock_connect`: uvloop's starts resolver threads even for a numeric address.
             if (code := sock.connect_ex(where)) == errno.EINPROGRESS:

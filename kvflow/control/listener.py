@@ -9,7 +9,7 @@ from typing import Self
 
 from ..errors import InvalidArgumentError
 from .address import Address, reachable_address, resolve
-from .connection import OUT_OF_RESOURCES, Connection, adopt, out_of_resources
+from .connection import OUT_OF_RESOURCES, Connection, adopt, avoid_pacing, out_of_resources
 
 _PAUSE_WHEN_EXHAUSTED = 0.05
 
@@ -49,6 +49,7 @@ class Listener:
                 raise out_of_resources(error) from error
             reason = "the port is already in use" if error.errno == errno.EADDRINUSE else error.strerror
             raise InvalidArgumentError(f"cannot listen on {address}: {reason}") from error
+        avoid_pacing(sock)  # Its connections inherit that.
         return cls(adopt(sock), accepted)
 
     def close(self) -> None:

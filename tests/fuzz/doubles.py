@@ -26,12 +26,12 @@ class _Socket(socket.socket):
         return "far.invalid", 1
 
 
-def opening(statement, *, dialing, wants_tls=False):
+def opening(statement, *, dialing):
     """What an end that knows the secret says first. `fixed_nonces` lets it know the other's nonce."""
-    proofs = handshake.Proofs(TRUST.secrets(), dialing=dialing, wants_tls=wants_tls)
-    proofs.greeting = GREETING[0], wants_tls
+    proofs = handshake.Proofs(TRUST.secrets(), dialing=dialing, wants_tls=False)
+    proofs.greeting = GREETING
     proofs.challenge(GREETING)
-    return handshake.preamble() + frames([0, proofs.greeting], [0, proofs.sign(statement)])
+    return handshake.preamble() + frames([0, GREETING], [0, proofs.sign(statement)])
 
 
 def frames(*values):

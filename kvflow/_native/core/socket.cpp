@@ -27,24 +27,11 @@ msghdr message_of(iovec* vectors, int count) {
   return message;
 }
 
-// Transfers are too short for BBR to estimate the bandwidth, and its pacing then costs a third of the rate.
-// Any other congestion control that the operator chose is kept.
-void avoid_pacing(int fd) {
-  char current[16] = {};
-  socklen_t nbytes = sizeof current - 1;
-  getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, current, &nbytes);
-  if (std::string_view(current).substr(0, 3) != "bbr") return;
-  for (const std::string_view other : {"cubic", "reno"}) {
-    if (setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, other.data(), other.size()) == 0) return;
-  }
-}
-
 }  // namespace
 
 Socket::Socket(Fd fd, std::shared_ptr<Tls> tls) : fd_(std::move(fd)), tls_(std::move(tls)) {
   const int on = 1;
   setsockopt(fd_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-  avoid_pacing(fd_.get());
 }
 
 size_t Socket::receive(iovec* vectors, int count) {

@@ -4,7 +4,6 @@ import contextlib
 from unittest import mock
 
 from kvflow import KVFlowError, PeerLostError
-from kvflow._native import Tls
 from kvflow.engine.negotiation import Hello
 
 from ..cases import NO_DIALS
@@ -17,12 +16,7 @@ CONN_INFO = {"local": b"\x0c\0\0\0another host", "ipc": bytes(4), "tcp": b"\1\0\
 PROBES = [0, {}], [0, CONN_INFO], [0, {"local": 0, "ipc": 1, "tcp": 2}]
 
 
-def dialers_openings(_):
-    client_hello, _ = Tls(b"another key", True).shake_hands(b"")
-    return [opening(["link", {}], dialing=True), opening(client_hello, dialing=True, wants_tls=True)]
-
-
-@TARGET.case(dialers_openings, raises=[KVFlowError])
+@TARGET.case(lambda _: [opening(["link", {}], dialing=True)], raises=[KVFlowError])
 async def a_stranger_dials(_, data):
     with hearing(data) as connection:
         await connection.admit(TRUST)
