@@ -5,11 +5,14 @@ cdef extern from "<sys/mman.h>" nogil:
 cdef extern from "core/numa.h" nogil:
     void place_on_home_node "kvflow::Numa::host().place"(void* address, size_t nbytes) except +
 
+cdef extern from "core/segment.h" nogil:
+    size_t huge_page_nbytes "kvflow::huge_page_nbytes"()
+
 # Older C libraries lack these names. Older kernels refuse them, which costs only speed.
 cdef int MADV_POPULATE_WRITE_ = 23, MADV_COLLAPSE_ = 25
 
-cdef Py_ssize_t HUGE_PAGE_NBYTES = 2 << 20
-cdef Py_ssize_t NBYTES_BETWEEN_CHECKS = 32 << 20
+cdef Py_ssize_t HUGE_PAGE_NBYTES = huge_page_nbytes()
+cdef Py_ssize_t NBYTES_BETWEEN_CHECKS = max(32 << 20, HUGE_PAGE_NBYTES)
 cdef object numpy_array = numpy.ndarray
 
 

@@ -5,10 +5,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <fstream>
 #include <map>
 
 namespace kvflow {
 namespace {
+
+constexpr size_t kMinAlignment = 2 << 20;
 
 std::map<uint64_t, const Segment*>& segments_by_address() {
   static auto* const segments = new std::map<uint64_t, const Segment*>;
@@ -32,6 +35,17 @@ Fd sealed_file(uint64_t id, size_t nbytes) {
 
 }  // namespace
 
+size_t huge_page_nbytes() {
+  static const size_t nbytes = [] {
+    size_t stated = 0;
+    std::ifstream("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size") >> stated;
+    // Where /sys is hidden: a huge page is what one page of 8-byte entries maps.
+    const size_t page = getpagesize();
+    return stated ? stated : page / 8 * page;
+  }();
+  return nbytes;
+}
+
 uint64_t random_word() {
   uint64_t word;
   if (getentropy(&word, sizeof word) < 0) throw system_failure(Code::kCapacity, "drawing a random number");
@@ -39,11 +53,12 @@ uint64_t random_word() {
 }
 
 Mapping::Mapping(int fd, size_t nbytes, bool writable) : nbytes_(whole_pages(nbytes)) {
-  const size_t padded = nbytes_ + kHugePageNbytes;
+  const size_t alignment = nbytes_ >= huge_page_nbytes() ? huge_page_nbytes() : kMinAlignment;
+  const size_t padded = nbytes_ + alignment;
   void* const area = mmap(nullptr, padded, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (area == MAP_FAILED) throw system_failure(Code::kCapacity, "mapping shared memory");
   char* const begin = static_cast<char*>(area);
-  data_ = reinterpret_cast<char*>(round_up(reinterpret_cast<size_t>(area), kHugePageNbytes));
+  data_ = reinterpret_cast<char*>(round_up(reinterpret_cast<size_t>(area), alignment));
   const int protection = writable ? PROT_READ | PROT_WRITE : PROT_READ;
   if (mmap(data_, nbytes_, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
     const Failure failure = system_failure(Code::kCapacity, "mapping shared memory");

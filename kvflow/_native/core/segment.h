@@ -7,7 +7,8 @@
 
 namespace kvflow {
 
-constexpr size_t kHugePageNbytes = 2 << 20;
+// The size of a transparent huge page: 2 MiB with 4 KiB pages, but 512 MiB with 64 KiB ones.
+size_t huge_page_nbytes();
 
 // Never 0.
 uint64_t random_word();
