@@ -1,10 +1,11 @@
-// A table of verbs for one device that lives in this process, so that the sanitizers see the RDMA threads.
-// Its READs are carried out only when a test says so.
+// A table of verbs for InfiniBand ports that live in this process. It lets the sanitizers see the RDMA
+// threads, and has what Soft-RoCE lacks: LIDs, partitions and routers. Its READs are carried out only when a
+// test says so, and one that reaches nobody never times out.
 #pragma once
 
 #include <sys/eventfd.h>
 
-#include <cstring>
+#include <list>
 #include <map>
 #include <set>
 
@@ -13,154 +14,107 @@
 
 namespace kvflow::testing {
 
+template <class Condition>
+void until(Condition holds) {
+  for (const Seconds deadline = now() + 60; !holds(); std::this_thread::yield()) CHECK(now() < deadline);
+}
+
+// A device with one port, as its subnet manager has set it up.
+struct FakePort {
+  std::string name;
+  int rail = 0;  // Packets never pass from one rail to another.
+  uint16_t lid = 1;
+  uint8_t subnet = 0;         // Packets leave it only through a router.
+  uint16_t floating_lid = 0;  // By which routers know the port, if they do.
+  std::vector<uint16_t> pkeys{0xffff};
+  bool up = true;
+  uint32_t max_read_nbytes = 1 << 30;
+  uint64_t max_region_nbytes = UINT64_MAX;
+  uint32_t largest_passing = UINT32_MAX;  // A READ of more bytes from this port is lost.
+};
+
 class FakeVerbs {
  public:
   static constexpr int kDepth = 16, kVectors = 3;
 
-  FakeVerbs() {
-    using namespace verbs;
-    self = this;
-    context_.cmd_fd = command_.fd();
-    context_.async_fd = async_.fd();
-    context_.num_comp_vectors = kVectors;
-    context_.poll_cq = poll_cq;
-    context_.post_send = post_send;
-    context_.req_notify_cq = [](Cq* cq, int) { return Lock(self->mutex_), queue(cq).armed = true, 0; };
-    channel_.fd = completions_.fd();
+  explicit FakeVerbs(const std::vector<FakePort>& ports);
+  ~FakeVerbs();
 
-    lib.ibv_get_device_list = [](int* count) { return *count = 1, &self->device_; };
-    lib.ibv_free_device_list = [](verbs::Device**) {};
-    lib.ibv_get_device_name = [](verbs::Device*) { return "fake0"; };
-    lib.ibv_open_device = [](verbs::Device*) { return &self->context_; };
-    lib.ibv_close_device = [](Context*) { return 0; };
-    lib.ibv_query_device = [](Context*, DeviceAttr* attr) {
-      attr->max_qp_wr = attr->max_cqe = kDepth;
-      attr->max_qp_rd_atom = attr->max_qp_init_rd_atom = attr->phys_port_cnt = 1;
-      return 0;
-    };
-    lib.ibv_query_port = [](Context*, uint8_t, PortAttr* attr) {
-      attr->state = kPortActive;
-      attr->active_mtu = kMtu256 + 2;
-      attr->pkey_tbl_len = 4;
-      attr->max_msg_sz = 1;  // So each byte of a read takes one request.
-      return 0;
-    };
-    lib._ibv_query_gid_ex = [](Context*, uint32_t, uint32_t index, GidEntry* entry, uint32_t, size_t) {
-      return *entry = {}, entry->gid_index = index, 0;
-    };
-    lib.ibv_get_async_event = [](Context*, AsyncEvent* event) {
-      *event = {1, 0, kPortDown, 0};
-      return self->async_.clear() ? 0 : -1;
-    };
-    lib.ibv_ack_async_event = [](AsyncEvent*) {};
-    lib.ibv_alloc_pd = [](Context*) { return reinterpret_cast<Pd*>(self); };
-    lib.ibv_dealloc_pd = [](Pd*) { return 0; };
-    lib.ibv_create_comp_channel = [](Context*) { return &self->channel_; };
-    lib.ibv_destroy_comp_channel = [](CompChannel*) { return 0; };
-    lib.ibv_create_cq = create_cq;
-    lib.ibv_destroy_cq = [](Cq*) { return 0; };
-    lib.ibv_get_cq_event = get_cq_event;
-    lib.ibv_ack_cq_events = [](Cq*, unsigned) {};
-    lib.ibv_create_qp = [](Pd*, QpInitAttr* attr) -> Qp* { return &queue(attr->send_cq); };
-    lib.ibv_modify_qp = [](Qp* qp, QpAttr* attr, int) {
-      const Lock lock(self->mutex_);
-      queue(qp).failed |= attr->qp_state == kError;
-      self->entered[attr->qp_state] = *attr;
-      return 0;
-    };
-    lib.ibv_destroy_qp = [](Qp* qp) { return Lock(self->mutex_), queue(qp).requests.clear(), 0; };
-    lib.ibv_wc_status_str = [](int) { return "a fake error"; };
-  }
+  // Carries out the oldest request of each queue pair that reaches its peer, or flushes it if that has
+  // failed. With an error for `status`, the request fails instead, and its queue pair with it. False if there
+  // was none.
+  bool step(int status = verbs::kSuccess);
+  // Changes a port, and sends its contexts that event, unless it is 0.
+  void change(const std::string& name, int event, const std::function<void(FakePort&)>& edit);
 
-  // Carries out the oldest request of each queue pair, or flushes it if that has failed. With an error for
-  // `status`, the request fails instead, and its queue pair with it. False if there was none.
-  bool step(int status = verbs::kSuccess) {
-    const Lock lock(mutex_);
-    bool any = false;
-    for (Queue& queue : queues_) {
-      if (queue.requests.empty()) continue;
-      const auto [request, to] = queue.requests.front();
-      queue.requests.pop_front();
-      const int outcome = queue.failed ? verbs::kFlushed : status;
-      queue.failed = outcome != verbs::kSuccess;
-      if (!queue.failed) *reinterpret_cast<char*>(to) = *reinterpret_cast<char*>(request.remote_addr);
-      if (queue.failed || request.send_flags) queue.completions.push_back({request.wr_id, outcome, {}});
-      if (!queue.completions.empty() && std::exchange(queue.armed, false)) {
-        events_.push_back(&queue);
-        completions_.signal();
-      }
-      any = true;
-    }
-    return any;
-  }
-
-  void port_down() { async_.signal(); }
-
-  bool all_failed() {
-    const Lock lock(mutex_);
-    return std::all_of(queues_.begin(), queues_.end(), [](const Queue& queue) { return queue.failed; });
-  }
+  size_t failed_queue_pairs();
+  size_t queue_pairs();
+  size_t registrations(const std::string& name);
 
   verbs::Library lib{};
   std::atomic<int> posted{0};
+  int fork_state = verbs::kForkUnsafe + 2, fork_error = 0;
   std::map<int, verbs::QpAttr> entered;  // By state, what the last queue pair entered it with.
   std::set<int> vectors;                 // Those that completion queues were given.
 
  private:
   using Lock = std::lock_guard<std::mutex>;
+  struct Queue;
+
+  // A context, which is also its one protection domain.
+  struct Opened : verbs::Context {
+    FakePort* port;
+    EventFd command, async{EFD_SEMAPHORE}, completions{EFD_SEMAPHORE};
+    verbs::CompChannel channel;
+    std::deque<int> port_events;
+    std::deque<Queue*> queue_events;
+  };
+
+  struct Region : verbs::Mr {
+    Opened* domain;
+    uint64_t begin, end;
+  };
+
+  struct Request {
+    verbs::SendWr read;
+    std::vector<verbs::Sge> into;
+  };
 
   // A queue pair and its completion queue.
   struct Queue : verbs::Qp {
+    Opened* opened;
     void* cq_context;
-    std::deque<std::pair<verbs::SendWr, uint64_t>> requests;  // Each with its destination.
+    verbs::QpAttr init, receive, send;
+    int state;
+    std::deque<Request> requests;
     std::deque<verbs::Completion> completions;
-    bool armed, failed;
+    bool armed, exists;
   };
 
+  static Opened& opened(void* handle) { return *static_cast<Opened*>(handle); }
   static Queue& queue(void* handle) { return *static_cast<Queue*>(handle); }
 
-  static verbs::Cq* create_cq(verbs::Context*, int, void* context, verbs::CompChannel*, int vector) {
-    const Lock lock(self->mutex_);
-    self->vectors.insert(vector);
-    self->queues_.emplace_back().cq_context = context;
-    return reinterpret_cast<verbs::Cq*>(&self->queues_.back());
-  }
-
-  static int get_cq_event(verbs::CompChannel*, verbs::Cq** cq, void** context) {
-    const Lock lock(self->mutex_);
-    if (!self->completions_.clear()) return -1;
-    *cq = reinterpret_cast<verbs::Cq*>(self->events_.front());
-    *context = self->events_.front()->cq_context;
-    self->events_.pop_front();
-    return 0;
-  }
-
-  static int poll_cq(verbs::Cq* cq, int limit, verbs::Completion* into) {
-    const Lock lock(self->mutex_);
-    auto& completions = queue(cq).completions;
-    const int count = std::min<int>(limit, completions.size());
-    std::copy_n(completions.begin(), count, into);
-    completions.erase(completions.begin(), completions.begin() + count);
-    return count;
-  }
-
-  static int post_send(verbs::Qp* qp, verbs::SendWr* request, verbs::SendWr**) {
-    const Lock lock(self->mutex_);
-    for (; request; request = request->next, ++self->posted)
-      queue(qp).requests.emplace_back(*request, request->sg_list->addr);
-    CHECK(queue(qp).requests.size() <= kDepth);
-    return 0;
-  }
+  void declare_devices();
+  void declare_queues();
+  static verbs::Context* open_device(verbs::Device* device);
+  static int query_gid(verbs::Context*, uint32_t, uint32_t index, verbs::GidEntry* entry, uint32_t, size_t);
+  static int modify_qp(verbs::Qp* qp, verbs::QpAttr* attr, int mask);
+  static int post_send(verbs::Qp* qp, verbs::SendWr* request, verbs::SendWr**);
+  static int poll_cq(verbs::Cq* cq, int limit, verbs::Completion* into);
+  static bool delivers(const Queue& from, const Queue& to);
+  Queue* peer_of(const Queue& reader);
+  bool covers(const Opened* domain, uint32_t key, uint64_t address, uint64_t nbytes) const;
+  int carry_out(const Request& request, const Queue& reader, Queue& source);
 
   static inline FakeVerbs* self;
 
   std::mutex mutex_;
-  EventFd command_, async_, completions_{EFD_SEMAPHORE};
-  verbs::Device* device_ = nullptr;
-  verbs::Context context_{};
-  verbs::CompChannel channel_{};
-  std::deque<Queue> queues_;
-  std::deque<Queue*> events_;
+  std::vector<FakePort> ports_;
+  std::vector<verbs::Device*> devices_;
+  std::list<Opened> contexts_;
+  std::map<uint32_t, Region> regions_;  // By key.
+  uint32_t last_key_ = 0;
+  std::deque<Queue> queues_;  // By number.
 };
 
 }  // namespace kvflow::testing

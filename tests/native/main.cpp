@@ -10,6 +10,7 @@ int main() {
   test_rails();
   test_awkward_backend();
   test_send_queue();
+  test_fabrics();
   test_rotation();
   test_races();
   test_pauses();

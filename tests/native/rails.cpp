@@ -4,20 +4,36 @@
 #include "rig.h"
 
 namespace kvflow::testing {
+namespace {
+
+PortAddress roce(uint8_t subnet, uint8_t host, uint8_t prefix_nbits = 24) {
+  PortAddress port;
+  port.gid = {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, subnet, host}};
+  port.ethernet = 1;
+  port.prefix_nbits = 96 + prefix_nbits;
+  return port;
+}
+
+// The peer's ports, in the order in which port 1 would try them.
+std::vector<size_t> order(const PortAddress& own, std::vector<Addresses> theirs) {
+  std::vector<size_t> nics;
+  for (const Path& path : likely_paths(1, {own}, {std::move(theirs)})) nics.push_back(path.their_nic);
+  return nics;
+}
+
+}  // namespace
 
 void test_rails() {
   CHECK(Rails::numa_distance(0, 0, 1, 1) < Rails::numa_distance(0, 0, 0, 1));
   CHECK(Rails::numa_distance(0, 0, 0, 1) < Rails::numa_distance(1, 0, 1, 1));
   CHECK(Rails::numa_distance(-1, 0, 1, -1) == 0);
-  const auto roce = [](uint8_t subnet, uint8_t host) {
-    PortAddress port;
-    port.gid = {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, subnet, host}};
-    port.ethernet = 1;
-    return port;
-  };
   CHECK(roce(2, 1).affinity(roce(2, 200)) == roce(2, 1).affinity(roce(2, 1)));
   CHECK(roce(2, 1).affinity(roce(2, 200)) > roce(2, 1).affinity(roce(3, 1)));
   CHECK(roce(2, 1).affinity(PortAddress{}) < 0);
+  // The interface's own mask decides. Within a wide subnet, near numbers are chance.
+  CHECK((order(roce(2, 1, 26), {{roce(2, 2)}, {roce(2, 66)}}) == std::vector<size_t>{0, 1}));
+  CHECK((order(roce(2, 1, 16), {{roce(2, 2)}, {roce(9, 2)}}) == std::vector<size_t>{1, 0}));
+  CHECK((order(roce(2, 1), {{roce(2, 2)}, {}, {roce(2, 3)}}) == std::vector<size_t>{2, 0}));
 }
 
 }  // namespace kvflow::testing

@@ -79,13 +79,12 @@ struct Node {
   std::map<uint64_t, Status> ended;
 };
 
-// Links two nodes over these back ends, best first, as the handshake would.
-inline void link(Node& dialer, Node& listener, const std::vector<std::string>& backends) {
+// Links two nodes over these back ends, best first, as the handshake would. Both have opened them.
+inline void link_opened(Node& dialer, Node& listener, const std::vector<std::string>& backends) {
   std::vector<std::unique_ptr<Endpoint>> owned;
   std::vector<Endpoint*> near, far;
   int lane_count = 0;
   for (const std::string& name : backends) {
-    for (Node* node : {&dialer, &listener}) CHECK(node->finish(node->core.open_backend(name, {})).ok());
     Endpoint& one = *owned.emplace_back(dialer.core.endpoint(name));
     Endpoint& other = *owned.emplace_back(listener.core.endpoint(name));
     CHECK(one.probe(Reader(other.conn_info())) != Endpoint::Coverage::kNone);
@@ -105,6 +104,13 @@ inline void link(Node& dialer, Node& listener, const std::vector<std::string>& b
   listener.link = listener.core.link(kListener, control.far.get(), far_lanes, far);
 }
 
+inline void link(Node& dialer, Node& listener, const std::vector<std::string>& backends) {
+  for (const std::string& name : backends) {
+    for (Node* node : {&dialer, &listener}) CHECK(node->finish(node->core.open_backend(name, {})).ok());
+  }
+  link_opened(dialer, listener, backends);
+}
+
 void test_awkward_backend();
 void test_rotation();
 void test_races();
@@ -115,6 +121,7 @@ void test_numa();
 void test_pauses();
 void test_chain();
 void test_rails();
+void test_fabrics();
 void test_send_queue();
 void test_second_runtime();
 

@@ -1,9 +1,11 @@
 // A send queue and its progress thread, over a fake NIC: when a read is posted, and when it is reported.
 #include "backends/rdma/send_queue.h"
 
+#include <cmath>
 #include <list>
 #include <random>
 
+#include "backends/rdma/find_nics.h"
 #include "fake_verbs.h"
 
 namespace kvflow::testing {
@@ -12,9 +14,11 @@ namespace {
 using Result = Read::Result;
 constexpr int kLong = 10 * FakeVerbs::kDepth;
 
-template <class Condition>
-void until(Condition holds) {
-  for (const Seconds deadline = now() + 60; !holds(); std::this_thread::yield()) CHECK(now() < deadline);
+// Each byte of a read takes one request.
+FakePort slow_port() {
+  FakePort port{"fake0"};
+  port.max_read_nbytes = 1;
+  return port;
 }
 
 // A read and its memory. Once it is done its destination is reused, which a late write would spoil.
@@ -35,7 +39,7 @@ struct Transfer {
   std::string src, dst;
   const Plan plan;
   const Bases src_bases{src.data()}, dst_bases{dst.data()};
-  const Keys keys{{{0, UINT64_MAX}}, {0}};
+  const Keys keys{{{0, UINT64_MAX}}, {1}};  // The first that the fake gives out, which is the rig's.
   const std::shared_ptr<Read> read = std::make_shared<Read>();
   Result result{};
   std::atomic<bool> done{false};
@@ -43,9 +47,14 @@ struct Transfer {
 
 struct Rig {
   explicit Rig(int queue_count = 1) {
+    const PortAddress address = fabric.ports().addresses().ports[0][0];
     while (queue_count-- > 0) {
-      auto queue_pair = fabric.make<QueuePair>(*fabric.nics()[0], QueuePair::Role::kReader);
+      auto queue_pair = fabric.make<QueuePair>(*fabric.nics()[0], QueuePair::Role::kReader, address);
+      QueuePair& source = sources.emplace_back(*fabric.nics()[0], QueuePair::Role::kSource, address);
       queue_pair->open();
+      source.open();
+      queue_pair->connect(source.conn_info());
+      source.connect(queue_pair->conn_info());
       Monitor::Lock lock(runtime.monitor);
       queues.push_back(std::make_shared<SendQueue>(fabric, fabric.progress_thread(0), std::move(queue_pair),
                                                    [this](const std::string&, bool) { ++breaks; }));
@@ -60,6 +69,8 @@ struct Rig {
     });
     run_until([&] { return locked([&] { return !runtime.monitor.work_pending(); }); });
     runtime.reactor.stop();
+    sources.clear();
+    nic.lib.ibv_dereg_mr(all_memory);
     fabric.stop();
     CHECK(!nic.step());
   }
@@ -94,11 +105,14 @@ struct Rig {
     until([&] { return settled.load(); });
   }
 
-  FakeVerbs nic;
+  FakeVerbs nic{{slow_port()}};
   std::list<Transfer> transfers;
   Runtime runtime{1};
   Grants grants;
-  Fabric fabric{runtime, grants, Nic::find_all({}, nic.lib)};
+  Fabric fabric{runtime, grants, find_nics(nic.lib, {})};
+  verbs::Mr* const all_memory =
+      nic.lib.ibv_reg_mr_iova2(fabric.nics()[0]->domain.get(), nullptr, SIZE_MAX, 0, 0);
+  std::list<QueuePair> sources;
   std::vector<std::shared_ptr<SendQueue>> queues;
   std::atomic<int> breaks{0};
 };
@@ -152,8 +166,8 @@ void a_read_that_is_never_flushed_ends_with_its_queue_pair() {
   Rig rig;
   Transfer& transfer = rig.start(kLong);
   rig.settle();
-  rig.nic.port_down();
-  until([&] { return rig.nic.all_failed(); });
+  rig.nic.change("fake0", verbs::kPortDown, [](FakePort& port) { port.up = false; });
+  until([&] { return rig.nic.failed_queue_pairs() == 1; });
   until([&] { return transfer.done.load(); });
   CHECK(rig.breaks == 1 && transfer.result == Result::kInterrupted && !rig.nic.step());
 }
@@ -176,18 +190,24 @@ void stops_and_closing_race_with_the_nic(unsigned seed) {
 }
 
 void a_queue_pair_takes_the_options() {
-  FakeVerbs fake;
-  RdmaOptions options{{}, 2, 4096, 106, 5, 3};
-  const auto nics = Nic::find_all(options, fake.lib);
-  QueuePair queue_pair(*nics[0], QueuePair::Role::kReader);
+  FakePort port{"fake0"};
+  port.pkeys = {0xffff, 0, 0, 0x8003};
+  port.subnet = 1;
+  port.floating_lid = 7;
+  FakeVerbs fake({port});
+  RdmaOptions options{{}, {{"", 3}, {"fake0", 2}, {"fake0:1", 1}}, 3, 4096, 106, 5, 2, 30};
+  const auto nics = find_nics(fake.lib, options);
+  QueuePair queue_pair(*nics[0], QueuePair::Role::kReader, query_port_state(*nics[0]).own.at(0));
   queue_pair.open();
   queue_pair.connect(queue_pair.conn_info());
   const verbs::QpAttr& ready = fake.entered[verbs::kReadyToReceive];
   CHECK(fake.entered[verbs::kInit].pkey_index == 3 && ready.ah_attr.sl == 5);
-  CHECK(ready.ah_attr.grh.sgid_index == 2 && ready.ah_attr.grh.traffic_class == 106);
+  CHECK(ready.ah_attr.grh.sgid_index == 1 && ready.ah_attr.grh.traffic_class == 106);
   CHECK(ready.path_mtu == verbs::kMtu256 + 2);  // The port's, which is lower.
+  const verbs::QpAttr& sending = fake.entered[verbs::kReadyToSend];
+  CHECK(std::lround(4.096e-6 * (1 << sending.timeout) * (sending.retry_cnt + 1)) == 30);
   options.pkey_index = 4;
-  CHECK(!attempt([&] { Nic::find_all(options, fake.lib); }).ok());
+  CHECK(!attempt([&] { find_nics(fake.lib, options); }).ok());
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ _YAMA = "/proc/sys/kernel/yama/ptrace_scope"
 
 
 class _Trial(NamedTuple):
-    ports: list[str]
+    ports: dict[str, int]  # How many addresses each RDMA port has.
     # Why the two could not link, or what each kind of memory failed with.
     unlinked: str | None = None
     ordinary: str | None = None
@@ -63,9 +63,14 @@ def _why_unreadable() -> str:
 def _rdma(trial: _Trial) -> Finding:
     notes = []
     for path in sorted(Path("/sys/class/infiniband").glob("*/ports/*/state")):
-        if "ACTIVE" not in (state := setting(path)):
-            port, word = f"{path.parents[2].name}:{path.parent.name}", state.rpartition(" ")[2]
-            notes.append(f"port {port} is {word}; check its cable, and `ip link` or the subnet manager")
+        port, state = f"{path.parents[2].name}:{path.parent.name}", setting(path).rpartition(" ")[2]
+        if state != "ACTIVE":
+            notes.append(f"port {port} is {state}; check its cable, and `ip link` or the subnet manager")
+        elif trial.ports.get(port) == 0:
+            notes.append(
+                f"port {port} has no address to use; give it an interface in this network namespace, "
+                "or on InfiniBand a partition"
+            )
     if (limit := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) != resource.RLIM_INFINITY:
         notes.append(
             f"the memlock limit is {limit >> 10:,} KiB, and RDMA locks each cache once for each port; "
@@ -73,7 +78,8 @@ def _rdma(trial: _Trial) -> Finding:
         )
     if failure := trial.unlinked or trial.ordinary:
         return Finding("rdma", "no", failure, notes)
-    return Finding.working("rdma", f"works between two processes, with {', '.join(trial.ports)}", notes)
+    usable = ", ".join(port for port, addresses in trial.ports.items() if addresses)
+    return Finding.working("rdma", f"works between two processes, with {usable}", notes)
 
 
 def _tcp(trial: _Trial) -> Finding:
@@ -97,10 +103,11 @@ async def _try(transport: str) -> _Trial:
                 peer = await engine.link(await other.async_reply())
                 kinds = _kinds(transport)
                 failures = {kind: await _round_trip(engine, peer, kind, kinds[kind]) for kind in kinds}
-            ports = [key.split()[1] for key in engine.stats() if key.startswith("rdma_nbytes ")]
+            stats = engine.stats()
+            ports = {key.split()[1]: stats[key] for key in stats if key.startswith("rdma_addresses ")}
             return _Trial(ports, **failures)
     except kvflow.KVFlowError as error:
-        return _Trial([], unlinked=str(error).removeprefix("starting the rdma transport: "))
+        return _Trial({}, unlinked=str(error).removeprefix("starting the rdma transport: "))
 
 
 def _kinds(transport: str) -> dict[str, Callable[[int, str], Any]]:

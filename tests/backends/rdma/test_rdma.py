@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import ctypes
 import logging
-import os
 import re
 import resource
 import subprocess
@@ -12,12 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FAR, LARGE, REUSED, Spec, both_ways, eventually, moved, outcome, rdma_only, started
+from support import FAR, LARGE, REUSED, Spec, both_ways, eventually, moved, outcome, started
 
 import kvflow
 from kvflow import RdmaOptions
 
-pytestmark = [rdma_only, pytest.mark.skipif("RDMA_VM" not in os.environ, reason="it cuts the guest's cables")]
+from .guest import QUEUE_PAIRS, by_nic, connected, counted, in_the_guest
+
+pytestmark = in_the_guest
 
 ALL = range(16)
 SEVERAL_SLICES = {"block_nbytes": LARGE}
@@ -60,14 +61,6 @@ def has_address(device):
     )
 
 
-def counted(engine, name):
-    return engine.stats()[f"rdma_{name}"]
-
-
-def by_nic(engine):
-    return {key.split()[1]: count for key, count in engine.stats().items() if key.startswith("rdma_nbytes ")}
-
-
 def pinned_kib(*_):
     return int(re.search(r"VmPin:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
@@ -87,7 +80,9 @@ async def test_a_peer_with_no_rdma_is_reached_over_tcp(lab):
 
 
 async def test_options_override_what_is_found(lab):
-    options = RdmaOptions(devices="rxe2:1", gid_index=1, mtu=1024, traffic_class=106, service_level=3)
+    options = RdmaOptions(
+        devices="rxe2:1", gid_index={"rxe2": 1}, mtu=1024, traffic_class=106, service_level=3
+    )
     pair = await lab.pair(options={"rdma": options}, **SEVERAL_SLICES)
     await pair.pull([1], [2])
     assert by_nic(pair.engine) == {"rxe2:1": 2 * LARGE}
@@ -96,6 +91,8 @@ async def test_options_override_what_is_found(lab):
         (RdmaOptions(devices=["rxe0", "mlx5_0"]), "mlx5_0 cannot be used; this host has rxe"),
         (RdmaOptions(devices=["rxe0:2"]), "rxe0:2 cannot be used"),
         (RdmaOptions(gid_index=200), "has no GID 200"),
+        (RdmaOptions(devices="rxe0, rxe2", gid_index={"rxe0": 1, "rxe2:1": 9}), "rxe2:1 has no GID 9"),
+        (RdmaOptions(gid_index={"mlx5_0": 3}), "mlx5_0 cannot be used"),
         (RdmaOptions(pkey_index=200), "has no partition key 200"),
     ]:
         with pytest.raises(kvflow.DeviceError, match=cause):
@@ -105,6 +102,7 @@ async def test_options_override_what_is_found(lab):
 async def test_requests_are_chained_and_never_outnumber_the_queues_slots(lab):
     pair = await lab.pair(layers=8, blocks=1024, block_nbytes=2048)
     engine, blocks = pair.engine, np.arange(0, 1024, 2)
+    await connected(engine)
     before = engine.stats()
     await pair.pull(blocks, blocks[::-1])
     requests, doorbells, completions = (
@@ -188,6 +186,7 @@ async def test_a_key_that_goes_bad_fails_its_own_transfer_alone(lab):
     spare, doomed = pair.near.add_cache("spare", **SEVERAL_SLICES), await pair.peer.cache("doomed")
     await pair.engine.pull_blocks(doomed, spare, [0], [0])
     await pair.pull([0], [0])
+    await connected(pair.engine)
     connections = counted(pair.engine, "connections")
     pair.relay.inbound.pause()  # so that the READs meet the bad key before FORGET arrives
     await pair.far.run(lambda side: side.engine.unregister(side.caches["doomed"]))
@@ -201,6 +200,7 @@ async def test_a_key_that_goes_bad_fails_its_own_transfer_alone(lab):
     assert isinstance(await outcome(bad), kvflow.NotFoundError)
     assert (await good).transport == "rdma"
     assert pair.pool.received() == moved(FAR, ALL, ALL)
+    await connected(pair.engine)
     assert counted(pair.engine, "connections") == connections + 1
 
 
@@ -215,7 +215,8 @@ async def test_a_cancelled_transfer_drains_and_breaks_no_connection(lab):
     pair.pool.fill(REUSED)
     await neighbour
     assert pair.near.received("spare") == moved(FAR, ALL, ALL) and pair.pool.received() == {}
-    assert counted(pair.engine, "connections") == 1
+    await connected(pair.engine)
+    assert counted(pair.engine, "connections") == QUEUE_PAIRS
 
 
 @pytest.mark.parametrize("name", ["link down", "loss", "delay"])
@@ -251,11 +252,23 @@ async def test_a_failed_path_with_no_fallback_fails_its_calls_and_writes_nothing
     assert pair.pool.received() == moved(FAR, [2], [3])
 
 
+async def test_a_longer_retry_timeout_outlasts_a_delay(lab):
+    far, near = await lab.far(), await lab.near(rdma=RdmaOptions(devices="rxe0", retry_timeout=30))
+    await far.add_cache()
+    near.add_cache()
+    await near.connect(far.address)
+    await connected(near.engine)
+    async with fault("delay"):
+        await near.engine.pull_blocks(near.remote, near.cache, [1], [2])
+    assert near.received() == moved(FAR, [1], [2])
+    assert counted(near.engine, "connections") == QUEUE_PAIRS
+
+
 async def test_a_path_that_passes_only_small_packets_is_given_up(lab):
     pair = await lab.pair(options={"transports": ["rdma", "tcp"]}, blocks=64, **SEVERAL_SLICES)
     async with fault("large packets lost"):
         assert (await pair.pull(range(64), range(64))).transport == "tcp"
-    assert counted(pair.engine, "connections") <= 5
+    assert counted(pair.engine, "connections") <= 5 * QUEUE_PAIRS
     assert pair.pool.received() == moved(FAR, range(64), range(64))
 
 
@@ -303,7 +316,7 @@ async def test_slices_are_striped_over_two_devices_and_fail_over(lab, name):
     await far.add_cache(blocks=64, **SEVERAL_SLICES)
     near.add_cache(blocks=64, **SEVERAL_SLICES)
     await near.connect(far.address)
-    await eventually(lambda: counted(engine, "connections") == 2)
+    await connected(engine, ports=2)
     await engine.pull_blocks(near.remote, near.cache, blocks, blocks)
     striped = by_nic(engine)
     assert min(striped.values()) >= 2 << 20 and sum(striped.values()) == 128 * LARGE

@@ -1,8 +1,8 @@
-// The `rdma` back end. Its handshake swaps the addresses of the two engines' ports.
-#include "backends/backend.h"
+#include "backends/rdma/backend.h"
 
 #include <sstream>
 
+#include "backends/rdma/find_nics.h"
 #include "backends/rdma/rdma.h"
 
 namespace kvflow {
@@ -13,46 +13,63 @@ RdmaOptions parse(const std::map<std::string, std::string>& given) {
   RdmaOptions options;
   for (const auto& [name, value] : given) {
     std::istringstream in(value);
-    if (name == "gid_index") in >> options.gid_index;
+    in.imbue(std::locale::classic());
     if (name == "mtu") in >> options.mtu;
     if (name == "traffic_class") in >> options.traffic_class;
     if (name == "service_level") in >> options.service_level;
-    if (name == "pkey_index") in >> options.pkey_index;
+    if (name == "pkey_index") in >> options.pkey_index.emplace();
+    if (name == "queue_pairs") in >> options.queue_pairs;
+    if (name == "retry_timeout") in >> options.retry_timeout;
     for (std::string device; name == "devices" && std::getline(in, device);)
       options.devices.push_back(device);
+    // Each line is an index, a space and a port's name, which may be empty.
+    for (std::string line; name == "gid_index" && std::getline(in, line);)
+      options.gid_indexes[line.substr(line.find(' ') + 1)] = std::stoi(line);
   }
   return options;
 }
 
 class RdmaEndpoint : public Endpoint {
  public:
-  explicit RdmaEndpoint(Fabric& fabric) : fabric_(fabric) {}
+  explicit RdmaEndpoint(Fabric& fabric) : fabric_(fabric) {
+    Monitor::Lock lock(fabric.runtime.monitor);
+    own_ = fabric.ports().addresses();
+  }
 
   std::string conn_info() const override {
-    std::vector<PortAddress> ports;
-    for (const auto& nic : fabric_.nics()) ports.push_back(nic->initial_address);
-    return std::string(Buffer().put_array(ports).view());
+    Addresses best;
+    for (const Addresses& addresses : own_.ports)
+      best.push_back(addresses.empty() ? PortAddress{} : addresses[0]);
+    Buffer out;
+    own_.encode(out.put_array(best));
+    return std::string(out.view());
   }
 
   // Whether a path works is known only once the link is up and has dialed it.
   Coverage probe(Reader theirs) override {
-    their_ports_ = theirs.get_array<PortAddress>();
+    const auto best = theirs.get_array<PortAddress>();
+    if (best.size() > AddressBook::kMaxPorts) throw malformed("too many RDMA ports");
+    for (const PortAddress& address : best) theirs_.ports.push_back({address});
+    const std::string_view book = theirs.rest();
+    if (Reader in(book); (has_book_ = !book.empty())) theirs_ = AddressBook::decode(in, best.size());
     return Coverage::kSome;
   }
 
   std::shared_ptr<Mover> connect(Link& link, LinkSockets&) override {
-    return std::make_shared<RdmaMover>(fabric_, link, std::move(their_ports_), link.router().two_sided());
+    return std::make_shared<RdmaMover>(fabric_, RdmaPeer{link, std::move(theirs_), has_book_},
+                                       std::move(own_), link.router().two_sided());
   }
 
  private:
   Fabric& fabric_;
-  std::vector<PortAddress> their_ports_;
+  AddressBook own_, theirs_;
+  bool has_book_ = false;
 };
 
 class RdmaBackend : public Backend {
  public:
-  explicit RdmaBackend(const Context& context)
-      : fabric_(context.runtime, context.grants, Nic::find_all(parse(context.options))) {}
+  RdmaBackend(const Context& context, Nics nics)
+      : fabric_(context.runtime, context.grants, std::move(nics)) {}
 
   std::unique_ptr<Endpoint> endpoint() override { return std::make_unique<RdmaEndpoint>(fabric_); }
   void register_memory(const Grant& grant) override { fabric_.granted(grant.memory().id); }
@@ -63,7 +80,24 @@ class RdmaBackend : public Backend {
   Fabric fabric_;
 };
 
-const BackendType kRdma{"rdma", "rdma", 30, BackendType::make<RdmaBackend>};
+const BackendType kRdma{"rdma", "rdma", 30, [](const Backend::Context& context) {
+                          return open_rdma_backend(context, verbs::library());
+                        }};
 
 }  // namespace
+
+std::shared_ptr<Backend> open_rdma_backend(const Backend::Context& context, const verbs::Library& lib) {
+  // On older kernels a fork moves the parent off its registered pages, and READs then succeed with stale
+  // bytes. The guard must be set before any device is opened, but matters only if there is one.
+  const bool fork_safe = lib.ibv_is_fork_initialized() != verbs::kForkUnsafe || lib.ibv_fork_init() == 0;
+  Nics nics = find_nics(lib, parse(context.options));
+  if (fork_safe) return std::make_shared<RdmaBackend>(context, std::move(nics));
+  const Status unsafe{
+      Code::kDevice,
+      "RDMA is not used: this kernel needs ibv_fork_init, which failed, as it does once another "
+      "library has used RDMA; start the process with RDMAV_FORK_SAFE=1"};
+  context.runtime.events.post(Event::Kind::kWarned, 0, 0, {}, unsafe);
+  throw Failure(unsafe);
+}
+
 }  // namespace kvflow

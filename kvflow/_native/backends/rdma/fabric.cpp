@@ -2,19 +2,43 @@
 
 namespace kvflow {
 
-Fabric::Fabric(Runtime& runtime, Grants& grants, std::vector<std::unique_ptr<Nic>> nics)
+namespace {
+
+// On RoCE, connecting blocks for a second if nobody has the peer's address, as on each wrong rail of a
+// search.
+int thread_count(Fabric::TaskKind kind, size_t nics) {
+  return kind == Fabric::kConnecting ? static_cast<int>(std::min<size_t>(4 * nics, 32)) : 1;
+}
+
+}  // namespace
+
+Fabric::Fabric(Runtime& runtime, Grants& grants, Nics nics)
     : runtime(runtime), grants(grants), nics_(std::move(nics)) {
-  counters.nbytes_by_nic.resize(nics_.size());
-  for (const TaskKind kind : {kRegistering, kConnecting, kStopping}) {
-    threads_[kind] = std::make_unique<Workers>(runtime.monitor, kind == kConnecting ? 2 : 1, "kvflow-verbs");
+  counters.by_nic.resize(nics_.size());
+  try {
+    start_threads();
+  } catch (...) {
+    stop();
+    throw;
   }
-  for (size_t i = 0; i < nics_.size(); ++i) {
+}
+
+void Fabric::start_threads() {
+  for (const TaskKind kind : {kRegistering, kOpening, kConnecting, kStopping}) {
+    threads_[kind] =
+        std::make_unique<Workers>(runtime.monitor, thread_count(kind, nics_.size()), "kvflow-verbs");
+  }
+  for (const auto& nic : nics_) {
     progress_threads_.push_back(
-        std::make_unique<ProgressThread>(runtime.monitor, *nics_[i], [this, i] { port_came_up(i); }));
+        std::make_unique<ProgressThread>(runtime.monitor, *nic, [this] { ports_.refresh([] {}); }));
   }
 }
 
 void Fabric::stop() {
+  {
+    Monitor::Lock lock(runtime.monitor);
+    ports_.stop();
+  }
   progress_threads_.clear();
   for (auto& threads : threads_) threads.reset();
   nics_.clear();
@@ -23,6 +47,7 @@ void Fabric::stop() {
 void Fabric::report(std::map<std::string, uint64_t>& stats) const {
   stats["rdma_connections"] = counters.connections;
   stats["rdma_registrations"] = counters.registrations;
+  stats["rdma_detours"] = counters.detours;
   for (size_t i = 0; i < nics_.size(); ++i) {
     const ProgressThread::Counters& counted = progress_threads_[i]->counters;
     stats["rdma_requests"] += counted.requests;
@@ -31,7 +56,9 @@ void Fabric::report(std::map<std::string, uint64_t>& stats) const {
     stats["rdma_cold_starts"] += counted.cold_starts;
     stats["rdma_most_slots"] = std::max<uint64_t>(stats["rdma_most_slots"], counted.max_slots);
     stats["rdma_depth " + nics_[i]->name] = nics_[i]->depth;
-    stats["rdma_nbytes " + nics_[i]->name] = counters.nbytes_by_nic[i];
+    stats["rdma_nbytes " + nics_[i]->name] = counters.by_nic[i].nbytes;
+    stats["rdma_queue_pairs " + nics_[i]->name] = counters.by_nic[i].queue_pairs;
+    stats["rdma_addresses " + nics_[i]->name] = ports_.addresses().ports[i].size();
   }
 }
 
@@ -57,8 +84,8 @@ void Fabric::register_memory(uint64_t memory, OnRegistered done) {
   entry.region->hold.take(grant, [this, memory](const Status& why) { finish_registering(memory, why); });
   offload(
       kRegistering,
-      [this, region = entry.region, whole = grant->descriptor().memory] {
-        region->open(whole->tensors, nics_);
+      [this, region = entry.region, whole = grant->descriptor().memory, numbers = ports_.in_use()] {
+        region->open(whole->tensors, nics_, numbers);
       },
       [this, memory](const Status& status) { finish_registering(memory, status); });
 }
@@ -74,10 +101,21 @@ void Fabric::finish_registering(uint64_t memory, const Status& status) {
   for (const OnRegistered& callback : waiting) callback(region, status);
 }
 
-void Fabric::port_came_up(size_t nic) {
-  for (const auto& [listener, callback] : decltype(on_port_up)(on_port_up)) {
-    if (on_port_up.count(listener)) callback(nic);
-  }
+void Fabric::register_all_with(size_t nic, std::function<void(const Status&)> done) {
+  // Those that are still being opened are ahead of this in the one thread's queue.
+  std::vector<std::shared_ptr<MemoryRegion>> regions;
+  for (const auto& [memory, entry] : regions_) regions.push_back(entry.region);
+  offload(
+      kRegistering,
+      [this, nic, regions] {
+        const Status status = attempt([&] {
+          for (const auto& region : regions) region->add(*nics_[nic], nic);
+        });
+        if (status.ok()) return;
+        for (const auto& region : regions) region->remove(nic);
+        throw Failure(status);
+      },
+      std::move(done));
 }
 
 }  // namespace kvflow

@@ -1,8 +1,10 @@
-// What an engine's RDMA links share: its NICs and their progress threads, its registered memory, and
-// threads for the verbs calls that block.
+// What an engine's RDMA links share: its NICs with their addresses and progress threads, its registered
+// memory, and threads for the verbs calls that block.
 #pragma once
 
 #include "backends/rdma/memory_region.h"
+#include "backends/rdma/paths.h"
+#include "backends/rdma/ports.h"
 #include "backends/rdma/progress_thread.h"
 #include "core/runtime.h"
 
@@ -14,21 +16,28 @@ class Fabric {
   using OnRegistered = std::function<void(std::shared_ptr<MemoryRegion>, const Status&)>;
 
   struct Counters {
+    struct OfNic {
+      uint64_t nbytes = 0;
+      uint64_t queue_pairs = 0;  // Readers that are up now.
+    };
+
     uint64_t connections = 0, registrations = 0;
-    std::vector<uint64_t> nbytes_by_nic;
+    uint64_t detours = 0;  // Searches that ended on another path than the one that they tried first.
+    std::vector<OfNic> by_nic;
   };
 
-  Fabric(Runtime& runtime, Grants& grants, std::vector<std::unique_ptr<Nic>> nics);
+  Fabric(Runtime& runtime, Grants& grants, Nics nics);
 
   void granted(uint64_t memory);
   void report(std::map<std::string, uint64_t>& stats) const;
   void stop();
 
-  const std::vector<std::unique_ptr<Nic>>& nics() const { return nics_; }
+  const Nics& nics() const { return nics_; }
+  Ports& ports() { return ports_; }
   ProgressThread& progress_thread(size_t nic) { return *progress_threads_[nic]; }
 
   // Each kind has threads of its own, so that none waits behind a large registration or an unreachable host.
-  enum TaskKind { kRegistering, kConnecting, kStopping };
+  enum TaskKind { kRegistering, kOpening, kConnecting, kStopping, kTaskKinds };
 
   // Runs `work` without the lock, and then `done` with it.
   void offload(TaskKind kind, std::function<void()> work, std::function<void(const Status&)> done = nullptr) {
@@ -46,17 +55,18 @@ class Fabric {
             }};
   }
 
-  // Calls back when the memory is registered with every NIC. The first call registers it, until it is
+  // Calls back when the memory is registered with the NICs. The first call registers it, until it is
   // revoked.
   void register_memory(uint64_t memory, OnRegistered done);
   // Registers all that the engine has, and all that is `granted` from now on, so that no transfer waits for
   // that.
   void register_ahead();
-
-  std::unordered_map<void*, std::function<void(size_t nic)>> on_port_up;  // By listener.
+  // Adds one more NIC to every registration, or to none.
+  void register_all_with(size_t nic, std::function<void(const Status&)> done);
 
   Runtime& runtime;
   Grants& grants;
+  PathHistory history;
   Counters counters;
 
  private:
@@ -66,11 +76,12 @@ class Fabric {
     bool ready = false;
   };
 
+  void start_threads();
   void finish_registering(uint64_t memory, const Status& status);
-  void port_came_up(size_t nic);
 
-  std::vector<std::unique_ptr<Nic>> nics_;
-  std::unique_ptr<Workers> threads_[3];
+  Nics nics_;
+  Ports ports_{*this};
+  std::unique_ptr<Workers> threads_[kTaskKinds];
   std::unordered_map<uint64_t, Entry> regions_;
   bool ahead_ = false;
   std::vector<std::unique_ptr<ProgressThread>> progress_threads_;

@@ -1,5 +1,8 @@
-// Memory that is registered with every NIC. Peers may read it, and never write to it.
+// Memory that is registered with the NICs. Peers may read it, and never write to it.
 #pragma once
+
+#include <mutex>
+#include <set>
 
 #include "backends/rdma/keys.h"
 #include "backends/rdma/nic.h"
@@ -7,20 +10,24 @@
 
 namespace kvflow {
 
-// It does not change between `open` and `close`, so any thread may read its keys.
 class MemoryRegion : Counted {
  public:
-  // These two may block, and are called without the engine's lock.
-  void open(const std::vector<Tensor>& tensors, const std::vector<std::unique_ptr<Nic>>& nics);
+  // These four may block. One thread calls them all, without the engine's lock.
+  void open(const std::vector<Tensor>& tensors, const Nics& nics, const std::set<size_t>& numbers);
+  void add(const Nic& nic, size_t number);
+  void remove(size_t number) { registrations_.erase(number); }
   void close() { registrations_.clear(); }
 
-  Keys local, remote;
+  void encode_remote_keys(Buffer& out) const;
+
+  // A NIC's keys are set before any connection uses that NIC, so any thread may read them.
+  Keys local;
   Hold hold;  // Keeps the memory alive until it has been closed.
 
  private:
-  void add(const Nic& nic, Keys::Range range);
-
-  std::vector<Owned<verbs::Mr>> registrations_;
+  std::map<size_t, std::vector<Owned<verbs::Mr>>> registrations_;  // By NIC.
+  mutable std::mutex mutex_;  // Guards `remote_`, which is sent whole, also while a NIC is being added.
+  Keys remote_;
 };
 
 }  // namespace kvflow

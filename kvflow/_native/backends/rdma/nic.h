@@ -1,38 +1,31 @@
-// One active port of an RDMA device. Opening, closing and querying it may block.
+// One port of an RDMA device, whether it is up or not. Opening and closing it may block.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "backends/rdma/verbs.h"
+#include "core/clock.h"
 #include "core/counted.h"
 #include "core/fd.h"
 #include "core/status.h"
 
 namespace kvflow {
 
+// `kvflow.RdmaOptions` describes them.
 struct RdmaOptions {
-  std::vector<std::string> devices;  // "name" or "name:port". Empty stands for all.
-  int gid_index = -1;
+  std::vector<std::string> devices;        // "name" or "name:port". Empty stands for all.
+  std::map<std::string, int> gid_indexes;  // By such a name. The empty one stands for all.
+  std::optional<int> pkey_index;
   int mtu = 0;
-  int traffic_class = 0, service_level = 0, pkey_index = 0;
-};
-
-// What a peer needs to know about a port.
-struct PortAddress {
-  verbs::Gid gid{};
-  int32_t numa_node = -1;
-  uint16_t lid = 0;
-  uint8_t gid_index = 0, mtu = 0;
-  uint8_t ethernet = 0, routed = 0;
-  uint8_t reads_in = 0;
-  uint8_t padding[5] = {};
-
-  // How likely two ports are to share a switch: more is better, and below 0 they cannot connect.
-  int affinity(const PortAddress& other) const;
+  int traffic_class = 0, service_level = 0;
+  size_t queue_pairs = 2;
+  Seconds retry_timeout = 0.5;
 };
 
 template <class T>
@@ -50,15 +43,13 @@ Owned<T> owned(T* made, int (*destroy)(T*), const std::string& doing) {
 // Only its atomics change after the constructor, so any thread may use it.
 class Nic : Counted {
  public:
-  // Throws if no port is usable, or if one that `options` names is not.
-  static std::vector<std::unique_ptr<Nic>> find_all(const RdmaOptions& options,
-                                                    const verbs::Library& lib = verbs::library());
-
   Nic(const verbs::Library& lib, Owned<verbs::Context> context, std::string device, uint8_t port,
       const RdmaOptions& options);
 
-  // The address now, which may differ from `initial_address`. Throws if the port is down.
-  PortAddress query_address() const;
+  // Its attributes now. The state is 0 if the device has failed. It may block.
+  verbs::PortAttr query_port() const;
+  // What the options say for this port.
+  std::optional<int> gid_index() const;
   // The completion vector for a new queue. They are used in rotation, to spread interrupts over cores.
   int next_vector() const { return vectors_given_++ % std::max(context->num_comp_vectors, 1); }
 
@@ -71,7 +62,7 @@ class Nic : Counted {
   const Owned<verbs::CompChannel> channel;
 
   std::atomic<bool> dead{false};  // The device has failed, or was removed.
-  PortAddress initial_address;
+  int32_t numa_node = -1;
   uint64_t max_region_nbytes, max_read_nbytes;
   uint32_t depth, scatter;
   uint8_t reads_out, reads_in;
@@ -79,9 +70,10 @@ class Nic : Counted {
  private:
   mutable std::atomic<unsigned> vectors_given_;
   const ClosedAtFork descriptors_{{context->cmd_fd, context->async_fd, channel->fd}};
-
-  verbs::PortAttr query_port() const;
-  verbs::GidEntry choose_gid(const verbs::PortAttr& attr) const;
 };
+
+using Nics = std::vector<std::unique_ptr<Nic>>;
+
+verbs::DeviceAttr query_device(const verbs::Library& lib, verbs::Context* context);
 
 }  // namespace kvflow

@@ -4,10 +4,10 @@
 
 namespace kvflow {
 
-ProgressThread::ProgressThread(Monitor& monitor, Nic& nic, Task port_came_up)
+ProgressThread::ProgressThread(Monitor& monitor, Nic& nic, Task port_changed)
     : monitor_(monitor),
       nic_(nic),
-      port_came_up_(std::move(port_came_up)),
+      port_changed_(std::move(port_changed)),
       thread_(start_thread("kvflow-rdma", [this] { run(); })) {}
 
 ProgressThread::~ProgressThread() {
@@ -69,7 +69,9 @@ bool ProgressThread::handle_async_event() {
   if (fatal || is(verbs::kPortDown)) {
     for (const auto& [queue_pair, queue] : decltype(queues)(queues)) queue->port_went_down();
   }
-  if (is(verbs::kPortUp)) report(port_came_up_);
+  const auto changes = {verbs::kPortUp, verbs::kPortDown, verbs::kLidChanged, verbs::kPkeyChanged,
+                        verbs::kGidChanged};
+  if (fatal || std::any_of(changes.begin(), changes.end(), is)) report(port_changed_);
   return true;
 }
 

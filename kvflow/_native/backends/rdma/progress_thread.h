@@ -33,8 +33,8 @@ class ProgressThread {
     std::atomic<uint64_t> cold_starts{0};  // Doorbells that found their queue empty.
   };
 
-  // `port_came_up` is called under the lock.
-  ProgressThread(Monitor& monitor, Nic& nic, Task port_came_up);
+  // `port_changed` is called under the lock, when the port's state or addresses may have changed.
+  ProgressThread(Monitor& monitor, Nic& nic, Task port_changed);
   // Call without the lock. Tasks that were submitted still run.
   ~ProgressThread();
 
@@ -61,7 +61,7 @@ class ProgressThread {
 
   Monitor& monitor_;
   Nic& nic_;
-  const Task port_came_up_;
+  const Task port_changed_;
   std::vector<Task> reports_;
   bool stopping_ = false;
 

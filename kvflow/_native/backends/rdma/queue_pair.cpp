@@ -1,16 +1,33 @@
 #include "backends/rdma/queue_pair.h"
 
+#include <cmath>
+
+#include "backends/rdma/port_state.h"
 #include "core/segment.h"
 
 namespace kvflow {
 
 using namespace verbs;
 
+namespace {
+
+// Soft-RoCE takes 7 retries to mean for ever.
+constexpr int kRetries = 6;
+
+// Each try waits for 4.096 microseconds times two to this power. 0 would mean for ever.
+uint8_t timeout_exponent(Seconds in_all) {
+  return static_cast<uint8_t>(
+      std::clamp(std::lround(std::log2(in_all / (kRetries + 1) / 4.096e-6)), 1L, 31L));
+}
+
+}  // namespace
+
 void QueuePair::open() {
+  check_wanted();
   const Library& lib = nic.lib;
   const bool reader = role_ == Role::kReader;
   const uint32_t depth = reader ? nic.depth : 1;
-  conn_info_.port = nic.query_address();
+  conn_info_.port = confirm_address(nic, conn_info_.port);
   // After a failure every request completes, signalled or not, and a queue that overflows is dead.
   Cq* const cq =
       lib.ibv_create_cq(nic.context.get(), depth, this, nic.channel.get(), reader ? nic.next_vector() : 0);
@@ -26,12 +43,13 @@ void QueuePair::open() {
   QpAttr init{};
   init.qp_state = kInit;
   init.port_num = nic.port;
-  init.pkey_index = static_cast<uint16_t>(nic.options.pkey_index);
+  init.pkey_index = find_pkey_index(nic, conn_info_.port);
   init.qp_access_flags = reader ? 0 : kRemoteRead;
   modify(init, kSetState | kSetPartition | kSetPort | kSetAccess, "initialising a queue pair");
 }
 
 void QueuePair::connect(const ConnInfo& theirs) {
+  check_wanted();
   QpAttr receive{};
   receive.qp_state = kReadyToReceive;
   receive.path_mtu = std::min(conn_info_.port.mtu, theirs.port.mtu);
@@ -39,22 +57,15 @@ void QueuePair::connect(const ConnInfo& theirs) {
   receive.rq_psn = theirs.psn;
   receive.max_dest_rd_atomic = nic.reads_in;
   receive.min_rnr_timer = 12;
-  AhAttr& path = receive.ah_attr;
-  path.port_num = nic.port;
-  path.dlid = theirs.port.lid;
-  path.sl = static_cast<uint8_t>(nic.options.service_level);
-  path.is_global = conn_info_.port.routed || theirs.port.routed;
-  path.grh = {theirs.port.gid, 0, conn_info_.port.gid_index, 64,
-              static_cast<uint8_t>(nic.options.traffic_class)};
+  receive.ah_attr = route_to(theirs.port);
   modify(receive, kSetState | kSetPath | kSetMtu | kSetPeer | kSetReceivePsn | kSetReadsIn | kSetRnrTimer,
          "finding a route to the peer's port");
 
   QpAttr send{};
   send.qp_state = kReadyToSend;
   send.sq_psn = conn_info_.psn;
-  // About half a second in all. Soft-RoCE takes 7 retries to mean for ever.
-  send.timeout = 14;
-  send.retry_cnt = 6;
+  send.timeout = timeout_exponent(nic.options.retry_timeout);
+  send.retry_cnt = kRetries;
   send.max_rd_atomic = std::min(nic.reads_out, theirs.port.reads_in);
   modify(send, kSetState | kSetTimeout | kSetRetries | kSetRnrRetries | kSetSendPsn | kSetReadsOut,
          "starting a queue pair");
@@ -74,6 +85,24 @@ void QueuePair::close() {
 bool QueuePair::post(SendWr* chain) {
   SendWr* refused = nullptr;
   return nic.context->post_send(qp_.get(), chain, &refused) == 0;
+}
+
+void QueuePair::check_wanted() const {
+  if (abandoned_) throw Failure(Code::kDevice, "the connection is no longer wanted");
+}
+
+AhAttr QueuePair::route_to(const PortAddress& theirs) const {
+  const PortAddress& own = conn_info_.port;
+  const bool abroad = !own.shares_subnet(theirs);
+  AhAttr route{};
+  route.port_num = nic.port;
+  route.dlid = abroad && theirs.floating_lid() ? theirs.floating_lid() : theirs.lid;
+  route.sl = static_cast<uint8_t>(nic.options.service_level);
+  route.is_global = abroad || own.routed || theirs.routed;
+  // With no flow label, each queue pair gets a UDP source port of its own, by which bonds and switches spread
+  // them.
+  route.grh = {theirs.gid, 0, own.gid_index, 64, static_cast<uint8_t>(nic.options.traffic_class)};
+  return route;
 }
 
 void QueuePair::modify(QpAttr attr, int mask, const char* doing) {

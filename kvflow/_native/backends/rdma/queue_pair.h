@@ -3,12 +3,13 @@
 
 #include <functional>
 
+#include "backends/rdma/address.h"
 #include "backends/rdma/nic.h"
 
 namespace kvflow {
 
-// No call may be made under the engine's lock. Fabric's threads make those that block, and the NIC's progress
-// thread posts and polls, from after `connect` until before `close`.
+// No verbs call may be made under the engine's lock. Fabric's threads make those that block, and the NIC's
+// progress thread posts and polls, from after `connect` until before `close`.
 class QueuePair : Counted {
  public:
   enum class Role { kReader, kSource };
@@ -19,7 +20,9 @@ class QueuePair : Counted {
     uint32_t number = 0, psn = 0;
   };
 
-  QueuePair(const Nic& nic, Role role) : nic(nic), role_(role) {}
+  // `address` is one of the NIC's.
+  QueuePair(const Nic& nic, Role role, const PortAddress& address)
+      : nic(nic), role_(role), conn_info_{address} {}
   ~QueuePair() {
     if (after_closing) after_closing();
   }
@@ -29,6 +32,9 @@ class QueuePair : Counted {
   void connect(const ConnInfo& theirs);
   void fail();
   void close();
+
+  // Has an `open` or `connect` that still waits for a thread fail at once. Any thread may call this.
+  void abandon() { abandoned_ = true; }
 
   const ConnInfo& conn_info() const { return conn_info_; }
   bool post(verbs::SendWr* chain);
@@ -40,10 +46,13 @@ class QueuePair : Counted {
   std::function<void()> after_closing;  // Set and called under the lock.
 
  private:
+  void check_wanted() const;
+  verbs::AhAttr route_to(const PortAddress& theirs) const;
   void modify(verbs::QpAttr attr, int mask, const char* doing);
 
   const Role role_;
   ConnInfo conn_info_;
+  std::atomic<bool> abandoned_{false};
   Owned<verbs::Cq> cq_{nullptr, nullptr};
   Owned<verbs::Qp> qp_{nullptr, nullptr};
 };

@@ -24,25 +24,21 @@ bool has_short_runs(const End& end) {
 
 }  // namespace
 
-RdmaMover::RdmaMover(Fabric& fabric, Link& link, std::vector<PortAddress> theirs,
-                     std::shared_ptr<Mover> fallback)
-    : JobMover(link.runtime(), {"rdma", "rdma", Mode::kOneSided, kSliceNbytes,
+RdmaMover::RdmaMover(Fabric& fabric, RdmaPeer peer, AddressBook told, std::shared_ptr<Mover> fallback)
+    : JobMover(fabric.runtime, {"rdma", "rdma", Mode::kOneSided, kSliceNbytes,
                                 kSlicesPerNic * static_cast<int>(fabric.nics().size())}),
       fabric_(fabric),
-      link_(link),
+      link_(peer.link),
       fallback_(std::move(fallback)),
-      rails_(std::make_shared<Rails>(fabric, link, std::move(theirs), [this] { rails_changed(); })),
-      responder_(std::make_shared<Responder>(fabric, link)) {}
+      rails_(std::make_shared<Rails>(fabric, std::move(peer), std::move(told), [this] { rails_changed(); })),
+      responder_(std::make_shared<Responder>(fabric, link_)) {}
 
 bool RdmaMover::needs_packing(const End& src) const {
   // Each run of the source would cost a request.
   return src.descriptor.memory && (!src.pinnable() || has_short_runs(src));
 }
 
-void RdmaMover::open() {
-  rails_->open();
-  rails_changed();
-}
+void RdmaMover::open() { rails_->open(); }
 
 void RdmaMover::when_ready(std::function<void(const Status&)> ready) {
   ready_.push_back(std::move(ready));
@@ -51,28 +47,29 @@ void RdmaMover::when_ready(std::function<void(const Status&)> ready) {
 
 void RdmaMover::rails_changed() {
   const auto keep = self();
-  const bool up = rails_->any(&Rails::Rail::up), expected = rails_->any(&Rails::Rail::expected);
+  const bool up = rails_->any_up(), expected = rails_->any_expected();
   if (up) fabric_.register_ahead();
   if (std::exchange(was_usable_, expected) != expected) {
     link_.notice(expected ? "RDMA works again" : no_path().text + (fallback_ ? "; falling back to tcp" : ""));
   }
-  if (up || !expected) {
-    for (const auto& ready : std::exchange(ready_, {})) ready(up || fallback_ ? Status{} : no_path());
-  }
-  if (!up && (fallback_ ? expected : rails_->any(&Rails::Rail::dialing))) return;
+  // With no fallback, even a slight hope is worth the wait.
+  if (!up && (fallback_ ? expected : rails_->any_searching())) return;
+  for (const auto& ready : std::exchange(ready_, {})) ready(up || fallback_ ? Status{} : no_path());
   for_each_job([&](const JobPointer& job) {
     if (std::exchange(job->wants_rail, false)) up ? advance(job) : give_up(job, no_path());
   });
 }
 
-Status RdmaMover::no_path() const {
-  return {Code::kDevice, "no RDMA path works (" + rails_->last_fault() + ")"};
-}
+Status RdmaMover::no_path() const { return {Code::kDevice, "no RDMA path works (" + rails_->fault() + ")"}; }
 
 void RdmaMover::called(uint64_t id, uint8_t verb, Reader& body) {
   if (verb == kConnectCall.verb) return responder_->connect(id, body);
   if (verb == kKeysCall.verb) return responder_->send_keys(id, body);
-  Mover::called(id, verb, body);
+  if (verb == kDisconnectCall.verb) return responder_->disconnect(id, body);
+  if (verb != kPortsCall.verb) return Mover::called(id, verb, body);
+  // The keys that we have lack those of a port that has just come up.
+  for (const auto& [memory, known] : decltype(keys_)(keys_)) forget(memory);
+  rails_->ports_called(id, body);
 }
 
 void RdmaMover::forget(uint64_t memory) {
@@ -97,7 +94,7 @@ void RdmaMover::advance(const JobPointer& job) {
   if (!usable()) return give_up(job, no_path());
   if (!job->destination) return register_destination(job);
   if (!job->source_keys) return fetch_keys(job);
-  if (const auto* rail = rails_->best(job->destination->local.numa_node, job->source_keys->numa_node)) {
+  if (Rail* const rail = rails_->best(job->destination->local.numa_node, job->source_keys->numa_node)) {
     return start_read(job, *rail);
   }
   job->wants_rail = true;
@@ -136,20 +133,20 @@ void RdmaMover::fetch_keys(const JobPointer& job) {
       });
 }
 
-void RdmaMover::start_read(const JobPointer& job, const Rails::Rail& rail) {
+void RdmaMover::start_read(const JobPointer& job, Rail& rail) {
   const auto& [move, offset, nbytes] = job->slice;
   const auto read = job->read = std::make_shared<Read>();
-  read->src = KeyedCursor{move->src.cursor(offset), job->source_keys.get(), rail.their_nic};
+  read->src = KeyedCursor{move->src.cursor(offset), job->source_keys.get(), rail.path().their_nic};
   read->dst = KeyedCursor{move->dst.cursor(offset), &job->destination->local, rail.nic};
   read->left = nbytes;
   read->done = [self = self(), job, nic = rail.nic](Read::Result result) {
     if (result == Read::Result::kLanded) {
-      self->fabric_.counters.nbytes_by_nic[nic] += job->slice.nbytes;
-      self->rails_->slice_landed(nic);
+      self->fabric_.counters.by_nic[nic].nbytes += job->slice.nbytes;
+      (*self->rails_)[nic].slice_landed();
     }
     self->read_ended(job, result);
   };
-  job->send_queue = rail.send_queue;
+  job->send_queue = rail.next_queue();
   job->send_queue->start(read);
 }
 

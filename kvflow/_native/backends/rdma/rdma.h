@@ -20,13 +20,13 @@ struct RdmaSlice {
 // The engine's lock guards all of it. Each slice goes to a NIC's progress thread as a `Read`.
 class RdmaMover : public JobMover<RdmaSlice> {
  public:
-  // `fallback` takes the slices that RDMA cannot move. It may be null.
-  RdmaMover(Fabric& fabric, Link& link, std::vector<PortAddress> theirs, std::shared_ptr<Mover> fallback);
+  // `fallback` takes the slices that RDMA cannot move. It may be null. `told` is as for `Rails`.
+  RdmaMover(Fabric& fabric, RdmaPeer peer, AddressBook told, std::shared_ptr<Mover> fallback);
 
   bool needs_packing(const End& src) const override;
   bool needs_bounce(const End& dst) const override { return !dst.pinnable(); }
   void open() override;
-  bool usable() const override { return !fallback_ || rails_->any(&Rails::Rail::expected); }
+  bool usable() const override { return !fallback_ || rails_->any_expected(); }
   void when_ready(std::function<void(const Status&)> ready) override;
   bool attach(Move& move) override { return move.src.descriptor.memory != nullptr; }
   void called(uint64_t id, uint8_t verb, Reader& body) override;
@@ -48,7 +48,7 @@ class RdmaMover : public JobMover<RdmaSlice> {
   void advance(const JobPointer& job);
   void register_destination(const JobPointer& job);
   void fetch_keys(const JobPointer& job);
-  void start_read(const JobPointer& job, const Rails::Rail& rail);
+  void start_read(const JobPointer& job, Rail& rail);
   void read_ended(const JobPointer& job, Read::Result result);
   void give_up(const JobPointer& job, const Status& why);
   Slice drop(Job& job);

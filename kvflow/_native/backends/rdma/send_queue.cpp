@@ -32,6 +32,13 @@ void SendQueue::stop(std::shared_ptr<Read> read) {
   thread_.submit([this, keep = shared_from_this(), read = std::move(read)] { interrupt(read); });
 }
 
+void SendQueue::time_out() {
+  thread_.submit([this, keep = shared_from_this()] {
+    if (!retired_) poll();
+    if (!posted_.empty()) fail("the peer's port does not answer", true);
+  });
+}
+
 void SendQueue::close() {
   on_broken_ = nullptr;
   thread_.submit([this, keep = shared_from_this()] { fail({}, false); });

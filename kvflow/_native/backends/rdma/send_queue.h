@@ -44,6 +44,8 @@ class SendQueue final : public ProgressThread::Queue,
   void start(std::shared_ptr<Read> read);
   // Begins no further chain of it. What is posted drains, since failing the queue pair would hit other reads.
   void stop(std::shared_ptr<Read> read);
+  // Breaks the queue if a request is still out. What has completed counts, however late the thread runs.
+  void time_out();
   // Interrupts every read, and does not call `on_broken`. The engine cannot stop until it is closed or
   // broken.
   void close();

@@ -21,8 +21,6 @@ Library load() {
 #define KVFLOW_LOAD(name, signature) \
   found.name = reinterpret_cast<std::add_pointer_t<signature>>(find(#name));
   KVFLOW_VERBS(KVFLOW_LOAD)
-  // On older kernels a fork would move the parent off its registered pages.
-  if (found.ibv_is_fork_initialized() == kForkUnsafe) found.ibv_fork_init();
   return found;
 }
 

@@ -47,6 +47,9 @@ constexpr int kAccessRefused = 10;       // IBV_WC_REM_ACCESS_ERR
 constexpr int kDeviceFatal = 8;          // IBV_EVENT_DEVICE_FATAL
 constexpr int kPortUp = 9;               // IBV_EVENT_PORT_ACTIVE
 constexpr int kPortDown = 10;            // IBV_EVENT_PORT_ERR
+constexpr int kLidChanged = 11;          // IBV_EVENT_LID_CHANGE
+constexpr int kPkeyChanged = 12;         // IBV_EVENT_PKEY_CHANGE
+constexpr int kGidChanged = 18;          // IBV_EVENT_GID_CHANGE
 
 struct Device;
 struct Pd;
@@ -183,6 +186,7 @@ struct Context {  // start of ibv_context
   X(ibv_query_device, int(Context*, DeviceAttr*))                                      \
   X(ibv_query_port, int(Context*, uint8_t, PortAttr*))                                 \
   X(_ibv_query_gid_ex, int(Context*, uint32_t, uint32_t, GidEntry*, uint32_t, size_t)) \
+  X(ibv_query_pkey, int(Context*, uint8_t, int, uint16_t*))                            \
   X(ibv_get_async_event, int(Context*, AsyncEvent*))                                   \
   X(ibv_ack_async_event, void(AsyncEvent*))                                            \
   X(ibv_alloc_pd, Pd*(Context*))                                                       \
