@@ -17,8 +17,7 @@ from .guest import by_nic, cables, connected, counted, in_the_guest, ip
 
 pytestmark = in_the_guest
 
-CLONE_NEWNS, CLONE_NEWNET, MS_BIND, MS_PRIVATE_TREE = 0x20000, 0x40000000, 0x1000, 0x44000
-SYS_MBIND, MPOL_BIND = 237, 2
+CLONE_NEWNET, MS_BIND, SYS_MBIND, MPOL_BIND = 0x40000000, 0x1000, 237, 2
 ONE_SUBNET = ["addr add 10.78.0.1/24 dev near0", "addr add 10.78.0.2/24 dev far0"]
 
 
@@ -42,13 +41,17 @@ async def link(lab, **options):
     return near
 
 
+def carried_since(before, engine):
+    return {port for port, nbytes in by_nic(engine).items() if nbytes > before[port]}
+
+
 async def pull_all(near):
     """Give the ports that carried any of it."""
     before, blocks = by_nic(near.engine), range(len(near.pool.blocks))
     near.pool.fill(REUSED)
     await near.engine.pull_blocks(near.remote, near.cache, blocks, blocks)
     assert near.received() == moved(FAR, blocks, blocks)
-    return {port for port, nbytes in by_nic(near.engine).items() if nbytes > before[port]}
+    return carried_since(before, near.engine)
 
 
 @pytest.fixture
@@ -160,50 +163,42 @@ async def test_queue_pairs_spread_over_the_links_of_a_bond(bond, lab):
         assert int(Path(f"/sys/class/net/near-{leg}/statistics/rx_bytes").read_text()) >= 1 << 20
 
 
-def give_ports_numa_nodes(folder):
-    """Soft-RoCE has none. This process sees near0 on node 0, and near1 on node 1."""
-    devices = Path("/sys/class/infiniband")
-    for node in (0, 1):
-        (folder / f"near{node}/device").mkdir(parents=True)
-        (folder / f"near{node}/device/numa_node").write_text(f"{node}\n")
-        for entry in (devices / f"near{node}").resolve().iterdir():
-            (folder / f"near{node}" / entry.name).symlink_to(entry)
-    libc = ctypes.CDLL(None)
-    assert libc.unshare(CLONE_NEWNS) == 0
-    libc.mount(None, b"/sys", None, ctypes.c_ulong(MS_PRIVATE_TREE), None)
-    assert libc.mount(bytes(folder), bytes(devices), None, ctypes.c_ulong(MS_BIND), None) == 0
-
-
-async def read_into_nodes(side, address, nodes):
-    """Read a peer's region into memory with a MiB on each of these nodes. Give the bytes and the ports."""
-    memory = np.frombuffer(mmap.mmap(-1, len(nodes) << 20, mmap.MAP_PRIVATE), "uint8")
-    for place, node in enumerate(nodes):
-        span = [memory.ctypes.data + (place << 20), 1 << 20, MPOL_BIND]
-        mask = ctypes.byref(ctypes.c_ulong(1 << node))
-        assert (
-            ctypes.CDLL(None).syscall(SYS_MBIND, *map(ctypes.c_ulong, span), mask, ctypes.c_ulong(8), 0) == 0
-        )
-    engine = side.engine
-    ours = engine.register_region(str(nodes), memory)
-    theirs = await (await engine.link(address)).region("source")
-    await connected(engine, ports=2)
-    before = by_nic(engine)
-    await engine.read(theirs, ours, [(0, 0, memory.nbytes)])
-    return memory.tobytes(), {port for port, nbytes in by_nic(engine).items() if nbytes > before[port]}
-
-
 @pytest.fixture
-def two_rails():
+def a_port_on_each_node(tmp_path):
+    """Soft-RoCE has no NUMA node, so a copy of its folder says that near0 is on 0, and near1 on 1."""
+    devices, libc = Path("/sys/class/infiniband"), ctypes.CDLL(None)
     second = ["addr add 10.79.0.1/24 dev near1", "addr add 10.79.0.2/24 dev far1"]
     with cables(("near0", "far0"), ("near1", "far1"), setup=ONE_SUBNET + second):
+        for device in devices.iterdir():
+            (tmp_path / device.name / "device").mkdir(parents=True)
+            for entry in device.resolve().iterdir():
+                (tmp_path / device.name / entry.name).symlink_to(entry)
+        for node in (0, 1):
+            (tmp_path / f"near{node}/device/numa_node").write_text(f"{node}\n")
+        assert libc.mount(bytes(tmp_path), bytes(devices), None, ctypes.c_ulong(MS_BIND), None) == 0
         yield
+        assert libc.umount(bytes(devices)) == 0
 
 
-async def test_memory_takes_the_ports_of_its_numa_node_or_all_if_it_spans_nodes(two_rails, lab, tmp_path):
-    source = await lab.near(rdma=RdmaOptions(devices="far0, far1"))
-    reader = await lab.process(prepare=lambda: give_ports_numa_nodes(tmp_path))
-    data = np.random.default_rng(0).integers(256, size=2 << 20, dtype="uint8")
-    source.engine.register_region("source", data, access="r")
-    await reader.start("reader", **lab.options(rdma=RdmaOptions(devices="near0, near1")))
+def memory_on(nodes):
+    """A MiB on each."""
+    memory = np.frombuffer(mmap.mmap(-1, len(nodes) << 20, mmap.MAP_PRIVATE), "uint8")
+    for place, node in enumerate(nodes):
+        span = map(ctypes.c_ulong, [memory.ctypes.data + (place << 20), 1 << 20, MPOL_BIND])
+        mask = ctypes.byref(ctypes.c_ulong(1 << node))
+        assert ctypes.CDLL(None).syscall(SYS_MBIND, *span, mask, ctypes.c_ulong(8), 0) == 0
+    return memory
+
+
+async def test_memory_takes_the_ports_of_its_numa_node_or_all_if_it_spans_nodes(a_port_on_each_node, lab):
+    near, far = await start(lab, ports=2)
+    engine, data = near.engine, np.random.default_rng(0).integers(256, size=2 << 20, dtype="uint8")
+    await far.run(lambda side: side.engine.register_region("source", data, access="r").name)
+    source = await (await engine.link(far.address)).region("source")
+    await connected(engine, ports=2)
     for nodes, ports in [([1, 1], {"near1:1"}), ([0, 1], {"near0:1", "near1:1"})]:
-        assert await reader.run(read_into_nodes, source.engine.address, nodes) == (data.tobytes(), ports)
+        memory, before = memory_on(nodes), by_nic(engine)
+        await engine.read(
+            source, engine.register_region(f"from-node-{nodes[0]}", memory), [(0, 0, memory.nbytes)]
+        )
+        assert np.array_equal(memory, data) and carried_since(before, engine) == ports
