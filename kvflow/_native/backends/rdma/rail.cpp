@@ -52,6 +52,11 @@ void Rail::retry() {
 }
 
 void Rail::close() {
+  disconnect();
+  expected_ = false;
+}
+
+void Rail::disconnect() {
   close_if([](auto&) { return true; });
   path_.reset();
   head_start_.clear();
@@ -77,7 +82,7 @@ const std::shared_ptr<SendQueue>& Rail::next_queue() {
 }
 
 void Rail::search() {
-  close();
+  disconnect();
   order_ = fabric_.history.in_order(*paths_);
   if (order_.empty()) {
     fault_ = why_no_paths();
@@ -174,7 +179,6 @@ void Rail::give_up() {
   close();
   // With no path to try, it waits for an address to change.
   if (has_paths()) back_off();
-  expected_ = false;
   changed_();
 }
 

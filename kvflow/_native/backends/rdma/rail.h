@@ -41,6 +41,7 @@ class Rail final : RdmaConnection::Owner {
   void dial_failed(RdmaConnection& connection, const std::string& why) override;
   void broke(RdmaConnection& connection, const std::string& why, bool path_failed) override;
 
+  void disconnect();
   void search();
   void widen_search();
   void adopt(const Path& path);

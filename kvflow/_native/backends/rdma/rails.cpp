@@ -18,7 +18,7 @@ void Rails::open() {
 }
 
 void Rails::close() {
-  open_ = false;
+  open_ = refreshing_ = false;
   fabric_.ports().on_change.erase(this);
   for (Rail& rail : rails_) rail.close();
 }
