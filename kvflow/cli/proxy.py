@@ -43,6 +43,7 @@ _OPTIONS = {
     "max_waiting_checks": (int, "N", "for an added worker to come up (no limit)"),
     "worker_timeout": (float, "SECONDS", "how long a worker may be silent on a request"),
     "drain_timeout": (float, "SECONDS", "how long requests get to finish after a signal"),
+    "drain_quiet": (float, "SECONDS", "after a signal, serve new requests too, until idle for so long"),
     "min_prefill_tokens": (int, "N", "a shorter prompt goes straight to decode"),
     "access_log": (str, "PATH", "append a line of JSON for each request; - is the standard output"),
 }

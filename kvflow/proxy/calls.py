@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .answers import Answer, answer_of, error_in
 from .exchange import Exchange
-from .failures import Failure, WorkerError
+from .failures import Failure, WorkerError, turned_away
 from .fleet.workers import Rank
 from .http.upstream import UpstreamRequest
 from .protocols import may_have_error
@@ -50,10 +50,16 @@ class Call(UpstreamRequest):
 
     async def answer(self) -> Answer:
         answer = await answer_of(self, self._exchange.protocol, self._exchange.keep_alive)
+        self.check_taken(answer.body)
         self.answered = True
         if self._exchange.protocol.prompt:
             self._exchange.record.has_token(self.worker)
         return answer
+
+    def check_taken(self, start: bytes) -> None:
+        """Raise if an answer that begins so is only the worker's way of refusing the request."""
+        if self._exchange.protocol.was_turned_away(start) and not self._exchange.aborted:
+            raise turned_away(self.worker)
 
     @property
     def succeeded(self) -> bool:

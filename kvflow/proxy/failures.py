@@ -86,5 +86,10 @@ def bad_answer(worker: object, what: str) -> ProxyError:
     return ProxyError(502, "bad_worker_answer", f"{worker} answered with {what}", culprit=worker)
 
 
+def turned_away(worker: object) -> ProxyError:
+    message = f"{worker} aborted the request before its first token, as vLLM does while it stops"
+    return ProxyError(502, "worker_lost", message, culprit=worker)
+
+
 def cut_short(worker: object) -> ProxyError:
     return ProxyError(502, "worker_lost", f"{worker} stopped before the end of its answer", culprit=worker)

@@ -89,6 +89,9 @@ class Protocol:
     envelope: str = ""  # The field in which an event holds the answer, with its usage.
     prompt_usage: tuple[str, ...] = ()  # The fields of the usage that depend on what was cached.
 
+    # How an answer begins, after a stream's opening, if vLLM aborted it before its first token.
+    aborted: re.Pattern[bytes] | None = None
+
     # A stream.
     opening: re.Pattern[bytes] = field(default_factory=_run_of)  # What may come before the first token.
     error: re.Pattern[bytes] = field(default_factory=lambda: _lines(_ERROR_OBJECT))
@@ -101,6 +104,13 @@ class Protocol:
 
     def is_closed_by(self, events: bytes) -> bool:
         return bool(events.endswith(self.done) if self.done else self.has_ended(events))
+
+    def was_turned_away(self, start: bytes) -> bool:
+        """A vLLM that drains passes its health checks, and gives new requests a 200 with no token."""
+        if not (self.aborted and (contains(start, b'"abort"') or contains(start, b'"output_tokens":0'))):
+            return False
+        opening = self.opening.match(start)
+        return bool(opening and self.aborted.match(start, opening.end()))
 
 
 def may_have_error(events: bytes) -> bool:
@@ -119,15 +129,21 @@ def status_in(error: bytes) -> int:
 
 # Some connectors hand over only a prefill that ended on its length, so it may not stop sooner.
 _ONE_TOKEN = {"stream": False, "max_tokens": 1, "min_tokens": 1}
+_CHOICE_ABORTED = re.compile(rb'(?:data:|(?=\{.*"completion_tokens":0\b)).*"finish_reason":"abort"')
 
 COMPLETIONS = Protocol(
-    prompt=("prompt",), one_token=_ONE_TOKEN, has_choices=True, prompt_usage=("prompt_tokens_details",)
+    prompt=("prompt",),
+    one_token=_ONE_TOKEN,
+    has_choices=True,
+    prompt_usage=("prompt_tokens_details",),
+    aborted=_CHOICE_ABORTED,
 )
 CHAT = Protocol(
     prompt=("tools", "documents", "messages"),
     one_token=_ONE_TOKEN,
     has_choices=True,
     prompt_usage=("prompt_tokens_details",),
+    aborted=_CHOICE_ABORTED,
     # The search for the role stops early, since all of the prompt's token ids may follow it.
     opening=_run_of(
         rb'data:.{0,1000}?"delta": ?\{(?:"\w+": ?null, ?)*"role": ?"\w+", ?"content": ?""'
@@ -146,6 +162,9 @@ RESPONSES = Protocol(
     follows="previous_response_id",
     envelope="response",
     prompt_usage=("input_tokens_details",),
+    aborted=re.compile(
+        rb'(?:\{|event: response\.completed\ndata:).*"output_tokens":0,"output_tokens_details"'
+    ),
     opening=_run_of(rb"event: ?response\.(?:created|queued|in_progress)\r?\ndata:.*\n"),
     error=_lines(rb"event: ?(?:error|response\.failed)\r?$|" + _ERROR_OBJECT),
     has_ended=re.compile(rb'"type": ?"response\.(?:completed|incomplete|cancelled)"|\[DONE\]\s*$').search,
@@ -157,6 +176,7 @@ MESSAGES = Protocol(
     one_token=_ONE_TOKEN,
     envelope="message",
     prompt_usage=("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
+    aborted=re.compile(rb'(?:\{|event: message_delta\ndata:)(?!.*"stop_reason":").*"output_tokens":0\b'),
     opening=_run_of(rb"event: ?(?:message_start|ping)\r?\ndata:.*\n"),
     error=_lines(rb"event: ?error\r?$|" + _ERROR_OBJECT),
     has_ended=re.compile(rb'"type": ?"message_stop"|\[DONE\]\s*$').search,
@@ -169,7 +189,7 @@ GENERATE = Protocol(
     prompt=("text", "input_ids"),
     error=_lines(rb'data:.*"finish_reason": ?\{"type": ?"abort".*"status_code": ?5\d\d|' + _ERROR_OBJECT),
 )
-STORED = replace(RESPONSES, prompt=())  # A response that is fetched again.
+STORED = replace(RESPONSES, prompt=(), aborted=None)  # A response that is fetched again.
 PLAIN = Protocol()
 
 # These routes are handed from prefill to decode.

@@ -61,6 +61,7 @@ class Proxy:
         max_waiting_checks: int | None = None,
         worker_timeout: float = 1800,
         drain_timeout: float = 30,
+        drain_quiet: float = 0,
         min_prefill_tokens: int = 0,
         prefill_optional: bool = False,
         access_log: str | os.PathLike[str] | None = None,
@@ -95,6 +96,7 @@ class Proxy:
             max_waiting_checks=max_waiting_checks,
             worker_timeout=seconds(worker_timeout, "worker_timeout", positive=True),
             drain_timeout=seconds(drain_timeout, "drain_timeout"),
+            drain_quiet=seconds(drain_quiet, "drain_quiet"),
             min_prefill_tokens=whole_number(min_prefill_tokens, "min_prefill_tokens", 0),
             prefill_optional=is_on(prefill_optional, "prefill_optional"),
             access_log=None if access_log is None else os.path.expanduser(access_log),
@@ -135,8 +137,9 @@ class Proxy:
         """Listen, and give the URL. Port 0 picks a free one.
 
         Leaving the block normally drains the proxy: new requests get 503, and those in flight get
-        `drain_timeout` to finish. An error or a cancellation, also during the drain, aborts them at once.
-        Either way, it then waits for the blocks of abandoned hand-offs to be released.
+        `drain_timeout` to finish. With `drain_quiet`, new ones are served too, until it has been idle for so
+        long. An error or a cancellation, also during the drain, aborts them at once. Either way, it then
+        waits for the blocks of abandoned hand-offs to be released.
 
         Raises:
             InvalidArgumentError: it cannot listen on `listen` or write the access log, or a decode worker

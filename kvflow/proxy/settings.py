@@ -23,6 +23,7 @@ class Settings:
     max_waiting_checks: int | None
     worker_timeout: float
     drain_timeout: float
+    drain_quiet: float
     min_prefill_tokens: int
     prefill_optional: bool
     access_log: str | None

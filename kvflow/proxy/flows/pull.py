@@ -69,6 +69,7 @@ class Pull(Flow):
             call.half_close()
             self._tasks.start(self._release_if_answered(request, call))
             raise
+        call.check_taken(call.body)
         return _handoff_of(call)
 
     async def _release_if_answered(self, request: Request, upstream: UpstreamRequest) -> None:

@@ -46,6 +46,10 @@ class Downstream(abc.ABC):
         """Wait until there may be more to take."""
 
     @abc.abstractmethod
+    def close_afterwards(self) -> None:
+        """Have the answer tell the client that its connection takes no further request."""
+
+    @abc.abstractmethod
     def respond(self, status: int, headers: bytes, body: bytes) -> asyncio.Future[None] | None:
         """Send a whole answer. Like the calls below, it gives a future if the client is behind."""
 

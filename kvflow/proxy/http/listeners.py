@@ -16,6 +16,8 @@ async def listen(address: Address, processes: int, stack: contextlib.ExitStack) 
     sockets: list[list[socket.socket]] = []
     try:
         found = list(dict.fromkeys(await resolve(address)))
+        if address.wildcard and found[0][0] == socket.AF_INET6:  # Every address, as for an engine.
+            found.insert(0, (socket.AF_INET, ("0.0.0.0", address.port)))
         if not address.loopback and all(Address.of(where).loopback for _, where in found):
             raise InvalidArgumentError(
                 f"{address.host} stands for loopback here, so no other host could reach the proxy; "
@@ -26,7 +28,7 @@ async def listen(address: Address, processes: int, stack: contextlib.ExitStack) 
                 # Alone at first. With SO_REUSEPORT it would share a port that another proxy has.
                 first = socket.create_server((host, address.port, *scope), family=family, backlog=BACKLOG)
             except OSError as error:
-                # A name such as localhost may stand for IPv6 too, where the machine has none.
+                # `::` and a name such as localhost stand for IPv6 too, also where the machine has none.
                 if len(found) == 1 or family != socket.AF_INET6 or error.errno == errno.EADDRINUSE:
                     raise
                 continue

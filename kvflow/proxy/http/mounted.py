@@ -61,6 +61,9 @@ class _Request(Downstream):
         except ConnectionError:  # The client has left, and aiohttp was not told to cancel for that.
             raise asyncio.CancelledError from None
 
+    def close_afterwards(self) -> None:
+        self.response.force_close()
+
     def respond(self, status: int, headers: bytes, body: bytes) -> asyncio.Future[None]:
         self.response.set_status(status)
         self.response.content_length = self.sent_nbytes = len(body)

@@ -309,6 +309,9 @@ class _Request(Downstream):
         self._reader = asyncio.get_running_loop().create_future()
         return self._reader
 
+    def close_afterwards(self) -> None:
+        self.keeps_alive = False
+
     def _head(self, status: int, headers: bytes) -> bytes:
         self.keeps_alive &= self.complete
         closing = b"" if self.keeps_alive else b"Connection: close\r\n"

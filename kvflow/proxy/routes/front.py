@@ -30,7 +30,7 @@ class _Route(NamedTuple):
 
 class Front:
     def __init__(self, flow: Flow, roster: Roster) -> None:
-        self._observers = flow.context.observers
+        self._observers, self._admission = flow.context.observers, flow.context.admission
         completions, status = Completions(flow), Status(flow.context)
         admin = Admin(flow.context, roster, completions.running)
         stored = _Route(completions.pass_to_holder, STORED, counted=True)
@@ -68,6 +68,8 @@ class Front:
         methods = self._routes.get(path, {})
         route = methods.get("GET" if client.method == "HEAD" else client.method) or _refusal(methods)
         exchange = Exchange(client, path, route.protocol, self._observers)
+        if self._admission.draining:  # Its next connection then goes to another proxy.
+            client.close_afterwards()
         try:
             if route.observed:
                 exchange.record.follow(client, exchange.id)
