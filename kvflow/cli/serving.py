@@ -35,7 +35,9 @@ def set_up_logging(level: str) -> None:
 
 
 @contextlib.contextmanager
-def observed(args: argparse.Namespace, listen: AddressLike) -> Iterator[Callable[[str], None]]:
+def observed(
+    args: argparse.Namespace, listen: AddressLike, why_not_ready: Callable[[], str | None] | None = None
+) -> Iterator[Callable[[str], None]]:
     """Give a function that prints the server's first line, and after it the metrics' URL."""
     set_up_logging(args.log_level)
     if (given := args.metrics_port) is None:
@@ -44,7 +46,7 @@ def observed(args: argparse.Namespace, listen: AddressLike) -> Iterator[Callable
     from kvflow.metrics.server import serving  # It imports prometheus_client.
 
     address = parse_address(given if ":" in given else (parse_address(listen).host, given))
-    with serving(Metrics(), address) as url:
+    with serving(Metrics(), address, why_not_ready) as url:
         yield lambda line: print(f"{line}\nMetrics at {url}", flush=True)
 
 

@@ -1,7 +1,8 @@
 """Run a store node until SIGTERM, and then hand its values to the others.
 
 It holds values for every namespace. It listens on the address that faces its registry, unless --listen says
-otherwise. Beyond loopback it needs KVFLOW_SECRET, or --insecure.
+otherwise. Beyond loopback it needs KVFLOW_SECRET, or --insecure. On --metrics-port, /health says whether
+it is ready.
 """
 
 import argparse
@@ -53,20 +54,20 @@ async def run(args: argparse.Namespace) -> None:
     listen = None if args.listen is None else parse_address(args.listen, default_port=0)
     if not nbytes_of(args.capacity, "--capacity"):
         raise kvflow.InvalidArgumentError("a node needs a capacity above 0")
+    engine = kvflow.Engine(
+        advertise=args.advertise, insecure=args.insecure, registry=args.registry, workers=args.workers
+    )
+    store = kvflow.Store(
+        engine,
+        capacity=args.capacity,
+        disk=args.disk,
+        disk_capacity=args.disk_capacity,
+        disk_write_rate=args.disk_write_rate,
+        repair_rate=args.repair_rate,
+        drain_timeout=args.drain_timeout,
+    )
     # Metrics have no password, so they leave loopback only when asked to.
-    with serving.observed(args, listen or "127.0.0.1:0") as announce:
-        engine = kvflow.Engine(
-            advertise=args.advertise, insecure=args.insecure, registry=args.registry, workers=args.workers
-        )
-        store = kvflow.Store(
-            engine,
-            capacity=args.capacity,
-            disk=args.disk,
-            disk_capacity=args.disk_capacity,
-            disk_write_rate=args.disk_write_rate,
-            repair_rate=args.repair_rate,
-            drain_timeout=args.drain_timeout,
-        )
+    with serving.observed(args, listen or "127.0.0.1:0", store._why_not_ready) as announce:
         async with engine:
             listen = listen or Address((await route_to_registry(args.registry, _ROUTE_TIMEOUT)).source, 0)
             await engine.listen(listen)

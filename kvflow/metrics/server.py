@@ -9,7 +9,8 @@ import socket
 import socketserver
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
 from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
@@ -23,9 +24,22 @@ from .collector import Metrics
 _IDLE_TIMEOUT = 10
 _MAX_CONNECTIONS = 16
 
+# Says why the server is not ready, or gives None. It is called on another thread than the server's.
+Readiness = Callable[[], str | None]
+
 
 class _Handler(MetricsHandler):
     timeout = _IDLE_TIMEOUT
+    server: "_Server"
+
+    def do_GET(self) -> None:
+        if not (self.path == "/health" and self.server.why_not_ready):
+            return super().do_GET()
+        cause = self.server.why_not_ready()
+        self.send_response(HTTPStatus.SERVICE_UNAVAILABLE if cause else HTTPStatus.OK)
+        self.send_header("Content-Type", "text/plain; charset=utf-8")
+        self.end_headers()
+        self.wfile.write(f"{cause or 'ready'}\n".encode())
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
@@ -34,7 +48,10 @@ class _Handler(MetricsHandler):
 class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, address: Address, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, address: Address, registry: CollectorRegistry, why_not_ready: Readiness | None
+    ) -> None:
+        self.why_not_ready = why_not_ready
         found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
         # IPv4 first, as for an engine's listener.
         self.address_family, *_, where = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -63,13 +80,16 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 @contextlib.contextmanager
-def serving(metrics: Metrics, address: Address) -> Iterator[str]:
-    """Give the URL. A thread answers, so scrapes work while the event loop is blocked."""
+def serving(metrics: Metrics, address: Address, why_not_ready: Readiness | None = None) -> Iterator[str]:
+    """Give the URL. A thread answers, so scrapes work while the event loop is blocked.
+
+    With `why_not_ready`, `/health` is a readiness probe.
+    """
     registry = CollectorRegistry()
     registry.register(metrics)
     ProcessCollector(registry=registry)
     try:
-        server = _Server(address, registry)
+        server = _Server(address, registry, why_not_ready)
     except OSError as error:
         raise InvalidArgumentError(f"cannot serve metrics on {address}: {error.strerror}") from error
     with server:

@@ -54,6 +54,16 @@ class Service:
         self._catch_up_due.set()
         self._repair_due.set()
 
+    def why_not_ready(self) -> str | None:
+        """A node that is ready serves its values, and would take those of another that leaves."""
+        if not self._membership.in_touch:
+            return "it is out of touch with the registry"
+        if self._node.member not in self._fleet.members:
+            return "the registry does not list it"
+        if self._behind:
+            return "it has not yet caught up with the other nodes"
+        return None
+
     async def drain(self, timeout: float) -> None:
         """Hand the values in memory to the other nodes, and finish writing them to the disk."""
         await self._stop_tasks()

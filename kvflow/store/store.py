@@ -344,6 +344,11 @@ class Store:
             self._node.stats() if self._node else {}
         )
 
+    def _why_not_ready(self) -> str | None:
+        """For a node's readiness probe. Any thread may call it."""
+        service = self._service
+        return service.why_not_ready() if service else "it is starting or stopping"
+
     def _joined_fleet(self) -> Fleet:
         if self._fleet is None:
             raise ClosedError("the store is not started, or is closed; use `async with`")
