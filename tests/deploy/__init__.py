@@ -1,0 +1,1 @@
+"""The files in deploy/, on Kubernetes' own control plane. `make test-deploy` runs these."""
