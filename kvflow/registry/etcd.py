@@ -51,6 +51,7 @@ class EtcdDriver:
             try:
                 await gateway.log_in()
                 await session.renew()
+                session.resumed = self._lease.id is not None
                 return session
             except BaseException as error:
                 await session.aclose()
@@ -67,6 +68,8 @@ class _Watch:
 
 
 class _EtcdSession:
+    resumed = False
+
     def __init__(self, gateway: Gateway, root: str, lease: _Lease) -> None:
         self._gateway, self._root, self._lease = gateway, root, lease
         self._watches: dict[str, _Watch] = {}

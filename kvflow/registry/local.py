@@ -36,6 +36,8 @@ async def connect() -> Session:
 
 
 class _LocalSession:
+    resumed = False
+
     def __init__(self) -> None:
         self._shared = _shared
         self._loop = asyncio.get_running_loop()

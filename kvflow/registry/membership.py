@@ -32,7 +32,7 @@ class Membership:
         """`name` is the registry's in messages, and holds no password."""
         # Whether the views are being kept current. While they are not, the lease may end unnoticed.
         self.in_touch = False
-        # Called when contact is made or regained, before anything is published again.
+        # Called when contact is made, or regained with a new lease, before anything is published again.
         self.on_contact: set[Callable[[], None]] = set()
         self._name, self._connect, self._lease = name, connect, lease
         self._held: dict[str, bytes] = {}
@@ -198,7 +198,8 @@ class Membership:
             callback()
 
     async def _use(self, session: Session) -> None:
-        self._announce_contact()
+        if not session.resumed:
+            self._announce_contact()
         # Views go first, so that a publish that was waiting shows in them when it returns.
         first = [*((self._sync_view, prefix) for prefix in self._views), (self._mark_in_touch, "")]
         self._pending = {update: [] for update in first} | self._pending

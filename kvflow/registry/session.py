@@ -12,6 +12,10 @@ BEATS_PER_LEASE = 3
 class Session(Protocol):
     """One connection to a registry. Its requests come one at a time, while `run` runs."""
 
+    @property
+    def resumed(self) -> bool:
+        """Whether it has taken over an earlier session's lease, so that the member was listed throughout."""
+
     async def run(self) -> NoReturn:
         """Keep the lease and feed the views. Raises KVFlowError once contact is lost."""
 

@@ -31,6 +31,8 @@ async def connect(address: Address, trust: Trust, lease: float) -> Session:
 
 
 class _TcpSession:
+    resumed = False  # Entries end with their connection.
+
     def __init__(self, connection: Connection, lease: float) -> None:
         self._renewer = Renewer(connection.fileno(), lease, lambda: _BEAT, tls=connection.tls)
         self.stream = MessageStream(

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from .._util.log import log
 from .._util.tasks import together
 from .._util.time import deadline
-from ..errors import KVFlowError
+from ..errors import KVFlowError, PeerLostError
 from . import wire
 from .catching_up import Position, catch_up, position_of
 from .copies import Copier
@@ -80,7 +80,7 @@ class Service:
 
         steps: list[Callable[[], Awaitable[None]]] = [self._flush] if self._options.folders else []
         if self._others():
-            steps.append(Copier(self._fleet, self._node, drain_timeout=timeout).drain)
+            steps.append(functools.partial(self._hand_over, timeout))
         await together(functools.partial(within_time, step) for step in steps)
 
     async def leave(self) -> None:
@@ -129,6 +129,17 @@ class Service:
     async def _repair(self) -> bool:
         copier = Copier(self._fleet, self._node, rate=self._options.repair_rate)
         return not self._others() or await copier.repair()
+
+    async def _hand_over(self, timeout: float) -> None:
+        """A return to the registry pauses the node, also midway. It then catches up before it goes on."""
+        while True:
+            while self._node.paused and not await self._catch_up():
+                await asyncio.sleep(_JOINING_DELAYS[-1])
+            try:
+                return await Copier(self._fleet, self._node, drain_timeout=timeout).drain()
+            except PeerLostError:
+                if not self._node.paused:
+                    raise
 
     async def _flush(self) -> None:
         lowlevel, member = self._fleet.lowlevel, self._node.member

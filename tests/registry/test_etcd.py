@@ -33,6 +33,9 @@ async def test_nobody_notices_the_loss_of_the_leader(join, tmp_path, fault):
         for number, member in enumerate(members):
             await member.publish(f"nodes/{number}", "before")
         watchers = [await watching(member) for member in members]
+        returns = []
+        for member in members:
+            member.on_contact.add(lambda: returns.append(None))
         [leader] = [server for server in servers if await server.leads()]
         getattr(leader, fault)()
         await asyncio.gather(*(member.publish(f"nodes/{n}", "after") for n, member in enumerate(members)))
@@ -40,6 +43,7 @@ async def test_nobody_notices_the_loss_of_the_leader(join, tmp_path, fault):
             await seen.becomes({str(number): "after" for number in range(12)})
         assert await watchers[0].stays(7)
         assert {len(view) for seen in watchers for view in seen.views} == {12}
+        assert not returns  # Or a store node would stop serving until it had caught up.
 
 
 async def test_a_dead_endpoint_is_passed_over_and_prefixes_keep_fleets_apart(lab, server, join):

@@ -91,6 +91,7 @@ async def test_a_member_whose_loop_never_runs_goes_in_the_end_and_can_come_back(
     async with paused(child, tmp_path):
         await seen.becomes({})
     await seen.becomes({"paused": 1})
+    assert await child.run(lambda side: side.returns)
 
 
 async def test_a_registry_on_the_blocked_loop_keeps_its_members_there(join):

@@ -139,6 +139,25 @@ async def test_a_node_that_may_have_missed_removals_hands_nothing_over(fleet, ca
 
 
 @any_transport
+async def test_a_node_that_leaves_just_after_its_return_catches_up_and_hands_over(fleet):
+    away, relay = await cut_off_node(fleet)
+    await put(away, KEYS)
+    other, (store, _) = await fleet.node(), await fleet.client()
+    await until_all_see(2, away, store)
+    await relay.cut()
+    await until_all_see(1, store)
+    await store.remove(KEYS[::2])
+    await other.freeze()  # So that it cannot catch up before it closes.
+    relay.restore()
+    await until_all_see(2, store)
+    closing = await started(away.close())
+    assert await still_pending(closing)
+    other.thaw()
+    await closing
+    assert await store.exists(KEYS) == [False, True] * 100
+
+
+@any_transport
 async def test_a_node_hands_its_values_over_while_the_registry_is_down(fleet):
     leaving, _ = await fleet.client("4MiB")
     await put(leaving, KEYS)
