@@ -12,7 +12,7 @@ GUEST := tests/backends/rdma/test_guest.py
 TESTS ?= $(addprefix tests/,blocking cli control engine limits memory metrics util)
 
 .PHONY: demo test test-all test-heavy test-wheel test-installs test-python test-oldest test-rdma test-chaos test-mutants test-vllm test-vllm-slow lint format bench
-.PHONY: test-sglang test-sglang-slow test-sanitizers test-sanitizers-all fuzz ptx
+.PHONY: test-sglang test-sglang-slow test-sanitizers test-sanitizers-all fuzz ptx test-deploy test-deploy-slow
 
 demo: .venv-demo/ready
 	.venv-demo/bin/kvflow demo
@@ -73,6 +73,13 @@ test-sglang: .venv/ready
 
 test-sglang-slow: .venv/ready
 	.venv/bin/python -m pytest tests/integrations/sglang/slow
+
+test-deploy: .venv/ready
+	.venv/bin/python -m tests.deploy tests/deploy
+
+test-deploy-slow: .venv/ready
+	.venv/bin/python -m tests.deploy -m heavy tests/deploy
+	.venv/bin/python -m pytest tests/deploy/image.py
 
 lint: .venv/ready
 	.venv/bin/ruff check

@@ -100,7 +100,9 @@ class Cluster:
         """Wait until all of their pods are ready, and those that they replace have ended."""
         for component in components:
             await self.api.kubectl("rollout", "status", WORKLOADS[component], f"--timeout={ROLLOUT_TIMEOUT}s")
-        await self.until(lambda: not any(pod.deleted.is_set() for pod in self.kubelet.running))
+        await self.until(
+            lambda: not any(pod.deleted.is_set() for each in components for pod in self.pods(each))
+        )
 
     async def restart(self, *components):
         before = {pod for component in components for pod in self.pods(component)}

@@ -54,7 +54,7 @@ async def command_of(pod, api):
 
 
 def server_pid(bubblewrap):
-    """Its child is pid 1 of the pod, as Kubernetes' pause process would be. That one's first is the server."""
+    """Its child is pid 1 of the pod, like Kubernetes' pause process. That one's first is the server."""
     pid = bubblewrap.pid
     for _ in range(2):
         pid = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])

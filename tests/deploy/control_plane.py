@@ -27,7 +27,8 @@ class ControlPlane:
         folder, token = self.folder, secrets.token_hex()
         etcd = await stack.enter_async_context(EtcdServer(folder))
         await run(
-            *f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=api -addext subjectAltName=IP:{self._network.node}".split(),
+            *"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=api".split(),
+            *("-addext", f"subjectAltName=IP:{self._network.node}"),
             *("-keyout", key := folder / "api.key", "-out", certificate := folder / "api.crt"),
         )
         (tokens := folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")

@@ -1,6 +1,6 @@
-"""Stands in for the scheduler and the kubelet: starts each pod, runs its probes, and stops it as Kubernetes does.
+"""Stands in for the scheduler and the kubelet: starts, probes and stops each pod as Kubernetes does.
 
-It restarts nothing. A server that ends by itself, fails its liveness probe or has to be killed fails the test.
+It restarts nothing. A server that ends by itself, is not alive or has to be killed fails the test.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ class Pod:
         metadata, self.spec = listed["metadata"], listed["spec"]
         self.name, self.namespace, self.labels = metadata["name"], metadata["namespace"], metadata["labels"]
         self.uid, self.path = metadata["uid"], f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
+        self.annotations = metadata.get("annotations", {})
         [self.container] = self.spec["containers"]
         self.component = self.labels.get("app.kubernetes.io/component")
         self.ports = {each["name"]: each["containerPort"] for each in self.container.get("ports", ())}
@@ -36,7 +37,7 @@ class Kubelet:
     def __init__(self, api, network, folder):
         self.running, self.ended = [], []
         self._api, self._network, self._folder = api, network, folder
-        self._known = {}
+        self._known, self._pulls = {}, {}
 
     async def run(self):
         await self._api.call("POST", "/api/v1/nodes", {"metadata": {"name": NODE}})
@@ -51,9 +52,23 @@ class Kubelet:
                 if "deletionTimestamp" in listed["metadata"]:
                     pod.deleted.set()
 
+    @contextlib.contextmanager
+    def pulling(self, image):
+        """Meanwhile no pod with that image starts."""
+        self._pulls[image] = asyncio.Event()
+        yield
+        self._pulls.pop(image).set()
+
+    async def update_secrets(self):
+        """A real kubelet does this by itself, every minute or so."""
+        for pod in list(self.running):
+            await containers.write_secrets(pod, self._api)
+
     async def _run_pod(self, pod):
         binding = {"metadata": {"name": pod.name}, "target": {"name": NODE}}
         await self._api.call("POST", f"{pod.path}/binding", binding)
+        if pull := self._pulls.get(pod.container["image"]):
+            await pull.wait()
         pod.folder.mkdir(parents=True)
         with self._network.attach() as (pod.host, pod.network_namespace):
             self.running.append(pod)

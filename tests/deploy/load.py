@@ -1,13 +1,15 @@
-"""Clients that keep a fleet busy, and note each request and each value that it loses. None of them retries."""
+"""Clients that keep a fleet busy, and note each request and value that it loses. None of them retries."""
 
 import asyncio
 import contextlib
 import hashlib
 import itertools
 import json
+import os
 import random
 import secrets
 from collections import Counter
+from unittest import mock
 
 import aiohttp
 
@@ -123,15 +125,15 @@ def _value_of(key):
 
 
 @contextlib.asynccontextmanager
-async def values_in(cluster, folder):
-    """It joins the store as the fleet's pods do."""
-    for name, text in (await cluster.secret("kvflow-etcd-client")).items():
-        (folder / name).write_text(text)
+async def values_in(cluster):
+    """It joins the store with the files that the fleet's pods have, and they are kept up to date alike."""
+    folder = cluster.pods("decode")[0].folder
     listing = await cluster.api.call("GET", f"/api/v1/namespaces/{NAMESPACE}/configmaps")
     [registry] = [each["data"]["REGISTRY"] for each in listing["items"] if "REGISTRY" in each["data"]]
-    secret = (await cluster.secret("kvflow-secret"))["secret"]
-    async with (
-        kvflow.Engine(registry=registry.replace("/run/secrets/etcd", str(folder)), secret=secret) as engine,
-        kvflow.Store(engine, namespace="load") as store,
-    ):
-        yield Values(store)
+    registry = registry.replace("/run/secrets/etcd", str(folder / "etcd-client"))
+    with mock.patch.dict(os.environ, KVFLOW_SECRET_FILE=str(folder / "secret/secret")):
+        async with (
+            kvflow.Engine(registry=registry) as engine,
+            kvflow.Store(engine, namespace="load") as store,
+        ):
+            yield Values(store)

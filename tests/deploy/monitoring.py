@@ -1,5 +1,7 @@
 """A real Prometheus in the cluster, with the files of deploy/monitoring."""
 
+import asyncio
+import contextlib
 import json
 import re
 import time
@@ -7,6 +9,7 @@ import time
 import aiohttp
 import yaml
 
+from .control_plane import START_TIMEOUT
 from .paths import DEPLOY
 
 FILES = DEPLOY / "monitoring"
@@ -29,7 +32,7 @@ def panel_queries(namespace):
 
 def selectors_in(query):
     """Each metric's name, with its labels' conditions."""
-    return {name + labels for name, labels in _SELECTOR.findall(_NO_SELECTORS.sub(" ", query))}
+    return {name + labels for name, labels in _SELECTOR.findall(_NO_SELECTORS.sub("+", query))}
 
 
 class Prometheus:
@@ -59,6 +62,14 @@ class Prometheus:
         """The series that the query has had since the start, less those that were never a number."""
         found = await self.call("query_range", query=query, start=self._began, end=time.time(), step=1)
         return [each for each in found["result"] if any(value != "NaN" for _, value in each["values"])]
+
+    async def until(self, query):
+        async with asyncio.timeout(START_TIMEOUT):
+            while True:
+                with contextlib.suppress(aiohttp.ClientConnectionError):
+                    if (await self.call("query", query=query))["result"]:
+                        return
+                await asyncio.sleep(0.2)
 
     async def total(self, counter):
         """Over all pods, also those that have gone, up to their last scrapes."""

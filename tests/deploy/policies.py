@@ -1,4 +1,4 @@
-"""NetworkPolicies, enforced with nftables on what the node forwards. As in Kubernetes, the node itself is let in."""
+"""NetworkPolicies, enforced with nftables on what the node forwards. The node itself is always let in."""
 
 import subprocess
 

@@ -1,14 +1,17 @@
-"""The manifests' own commands, variables and probes, as processes, through `kubectl rollout restart` under load."""
+"""The manifests' own commands, variables and probes, through `kubectl rollout restart` under load."""
 
 import asyncio
 import contextlib
 import json
 import re
+import secrets
 import socket
 import ssl
 
 import aiohttp
 import pytest
+
+from kvflow.control.address import Address
 
 from . import monitoring
 from .cluster import WORKLOADS, cluster_in
@@ -41,15 +44,15 @@ OPEN_TO = {
 async def test_a_rolling_restart_of_every_pod_loses_no_request_and_no_value(family, tmp_path):
     async with cluster_in(tmp_path, family) as cluster, contextlib.AsyncExitStack() as stack:
         prometheus = await monitoring.Prometheus.start(cluster)
-        await cluster.api.apply(OVERLAY)
-        await cluster.rolled_out("etcd", "store")
-        await check_that_a_proxy_with_no_workers_is_not_ready(cluster)
+        with cluster.kubelet.pulling("kvflow-vllm"):
+            await cluster.api.apply(OVERLAY)
+            await check_a_proxy_with_no_workers(cluster, prometheus)
         await cluster.rolled_out(*WORKLOADS)
         await check_the_network_policies(cluster)
         await check_that_callers_need_credentials(cluster)
 
         requests = await stack.enter_async_context(requests_to(cluster))
-        values = await stack.enter_async_context(values_in(cluster, tmp_path))
+        values = await stack.enter_async_context(values_in(cluster))
         # More than the nodes' memory, so that some lie on a disk alone.
         for _ in range(12):
             await values.add(STORE_NBYTES // VALUE_NBYTES // 8, replicas=1, watch=False)
@@ -57,8 +60,8 @@ async def test_a_rolling_restart_of_every_pod_loses_no_request_and_no_value(fami
         await values.add(100, replicas=1, watch=True)
         await values.add(100, replicas=2, watch=True)
         async with repeating(*requests.steps, *values.steps):
-            await check_the_disruption_budget(cluster)
-            await cluster.restart(*WORKLOADS)
+            await rotate_the_secret(cluster)
+            await asyncio.gather(cluster.restart("prefill", "decode", "proxy"), restart_the_store(cluster))
         await values.read(values.stored)
 
         assert (requests.lost, values.lost) == ([], {})
@@ -66,7 +69,8 @@ async def test_a_rolling_restart_of_every_pod_loses_no_request_and_no_value(fami
         handed_over = await check_that_kv_moved(prometheus, requests.answered)
         selectors = await check_the_metrics(cluster, prometheus)
         print(
-            f"{len(cluster.kubelet.ended)} pods stopped; {requests.answered} answers, {handed_over:.0f} hand-offs; "
+            f"{len(cluster.kubelet.ended)} pods stopped; "
+            f"{requests.answered} answers, {handed_over:.0f} hand-offs; "
             f"{len(values.stored)} values, {values.reads} reads; {len(selectors)} selectors"
         )
 
@@ -91,7 +95,7 @@ async def test_each_drain_is_needed(tmp_path):
         await cluster.api.apply(overlay)
         await cluster.rolled_out(*WORKLOADS)
         for component in flags:
-            async with requests_to(cluster) as requests, values_in(cluster, tmp_path) as values:
+            async with requests_to(cluster) as requests, values_in(cluster) as values:
                 load = values if component == "store" else requests
                 if load is values:
                     await values.add(100, replicas=1, watch=True)
@@ -99,6 +103,22 @@ async def test_each_drain_is_needed(tmp_path):
                     await cluster.restart(component)
             print(f"{component} with {flags[component]} lost {len(load.lost)}: {next(iter(load.lost), None)}")
             assert load.lost
+
+
+async def restart_the_store(cluster):
+    """Not beside etcd: while that restarts, a client may hear of a new node late, and miss its values."""
+    await check_the_disruption_budget(cluster)
+    await cluster.restart("etcd")
+    await cluster.restart("store")
+
+
+async def rotate_the_secret(cluster):
+    """A pod that starts from now on has only the new secret, and must link with the old pods."""
+    old, new = (await cluster.secret("kvflow-secret"))["secret"], secrets.token_hex()
+    for lines in ([old, new], [new, old], [new]):
+        patch = json.dumps({"stringData": {"secret": "\n".join(lines)}})
+        await cluster.api.kubectl("patch", "secret", "kvflow-secret", "--patch", patch)
+        await cluster.kubelet.update_secrets()
 
 
 async def get(url, **options):
@@ -114,9 +134,12 @@ async def until_written(cluster):
             await asyncio.sleep(0.02)
 
 
-async def check_that_a_proxy_with_no_workers_is_not_ready(cluster):
-    """vLLM takes far longer to start than the store does. The 503 also gives the alerts a failure to count."""
+async def check_a_proxy_with_no_workers(cluster, prometheus):
+    """It is not ready, and its alert is pending. The 503 also gives the metrics a failure to count."""
+    await cluster.until(lambda: cluster.pods("proxy"))
     pod = cluster.pods("proxy")[0]
+    await prometheus.until(f'ALERTS{{alertname="KVFlowProxyLacksWorkers", pod="{pod.name}"}}')
+    await cluster.until(lambda: "http://" in pod.log.read_text())
     async with requests_to(cluster, cluster.network.url(pod.host, 8000)) as requests:
         await requests.ask()
     assert "no_healthy_worker" in requests.lost[0] and not pod.ready
@@ -175,12 +198,12 @@ async def check_that_kv_moved(prometheus, answered):
     assert handed_over > answered / 2  # The old decode pod's last few are in no scrape.
     assert await prometheus.total('vllm:kvflow_transfer_failures_total{kind=~"handoff.*"}') == 0
     assert await prometheus.total('vllm:kvflow_transfer_bytes_total{kind="store_save"}') > 0
-    assert await prometheus.total('kvflow_node_disk_bytes_total{what="read"}') > 0
+    await prometheus.until('kvflow_node_disk_bytes_total{what="read"} > 0')
     return handed_over
 
 
 async def check_the_metrics(cluster, prometheus):
-    """Each selector of the alerts and the dashboard has matched a live series, and each panel has had data."""
+    """Each selector of the alerts and the dashboard has matched a live series, and each panel had data."""
     panels = monitoring.panel_queries(NAMESPACE)
     queries = [*panels, *(rule["expr"] for rule in monitoring.rules())]
     selectors = set().union(*map(monitoring.selectors_in, queries))
@@ -188,15 +211,10 @@ async def check_the_metrics(cluster, prometheus):
     assert not await prometheus.history("kvflow_no_such_metric")
 
     scraped = {each["metric"]["instance"] for each in await prometheus.history('up{job="kvflow"} == 1')}
-    for pod in (cluster.pods(component)[0] for component in WORKLOADS):
-        annotations = (await cluster.api.call("GET", pod.path))["metadata"]["annotations"]
-        assert (
-            cluster.network.url(pod.host, annotations["prometheus.io/port"]).removeprefix("http://")
-            in scraped
-        )
+    for component in WORKLOADS:
+        pod = next(pod for pod in cluster.kubelet.ended if pod.component == component)
+        assert str(Address(str(pod.host), int(pod.annotations["prometheus.io/port"]))) in scraped
 
-    # While the workers started, this alert's condition held.
-    assert await prometheus.history('ALERTS{alertname="KVFlowProxyLacksWorkers"}')
     [group] = (await prometheus.call("rules"))["groups"]
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
     return selectors

@@ -13,8 +13,6 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: REGISTRY
               valueFrom: {configMapKeyRef: {name: kvflow-registry, key: REGISTRY}}
-            - name: KVFLOW_SECRET
-              valueFrom: {secretKeyRef: {name: kvflow-secret, key: secret}}
             - name: KVFLOW_SECRET_FILE
               value: /run/secrets/kvflow/secret
           volumeMounts:
