@@ -27,7 +27,7 @@ class ControlPlane:
         folder, token = self.folder, secrets.token_hex()
         etcd = await stack.enter_async_context(EtcdServer(folder))
         await run(
-            *"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=api".split(),
+            *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=api"),
             *("-addext", f"subjectAltName=IP:{self._network.node}"),
             *("-keyout", key := folder / "api.key", "-out", certificate := folder / "api.crt"),
         )

@@ -46,7 +46,7 @@ class Requests:
 
     def __init__(self, http):
         self.answered, self.lost = 0, []
-        self.steps = [self.ask] * _CLIENTS
+        self.steps, self.share_of_streams = [self.ask] * _CLIENTS, 0.7
         self._http, self._answers, self._random = http, model.answers(), random.Random(0)
 
     async def ask(self):
@@ -58,7 +58,7 @@ class Requests:
             "temperature": 0,
             "ignore_eos": True,
             "return_token_ids": True,
-            "stream": self._random.random() < 0.7,
+            "stream": self._random.random() < self.share_of_streams,
             # With a new salt all of the KV has to be handed over. With the old one, the store may have it.
             "cache_salt": self._random.choice([secrets.token_hex(), "shared"]),
         }

@@ -99,6 +99,8 @@ async def test_each_drain_is_needed(tmp_path):
                 load = values if component == "store" else requests
                 if load is values:
                     await values.add(100, replicas=1, watch=True)
+                # The proxy retries all but a stream that has begun, so there must always be one.
+                requests.steps, requests.share_of_streams = requests.steps * 2, 1
                 async with repeating(*load.steps):
                     await cluster.restart(component)
             print(f"{component} with {flags[component]} lost {len(load.lost)}: {next(iter(load.lost), None)}")
