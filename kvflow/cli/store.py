@@ -1,8 +1,8 @@
 """Run a store node until SIGTERM, and then hand its values to the others.
 
 It holds values for every namespace. It listens on the address that faces its registry, unless --listen says
-otherwise. Beyond loopback it needs KVFLOW_SECRET, or --insecure. On --metrics-port, /health says whether
-it is ready.
+otherwise. Beyond loopback it needs KVFLOW_SECRET, KVFLOW_SECRET_FILE or --insecure. On --metrics-port,
+/health says whether it is ready.
 """
 
 import argparse

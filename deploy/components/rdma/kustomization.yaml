@@ -1,4 +1,4 @@
-# RDMA for the workers and the store nodes, from the RDMA shared device plugin.
+# RDMA for workers and store nodes, from the RDMA shared device plugin. Its payloads are not encrypted.
 #
 # The container runtime must lift its limit on locked memory: LimitMEMLOCK=infinity in its systemd unit.
 # The capability IPC_LOCK would not do, since Kubernetes gives none to a user other than root.
