@@ -1,7 +1,6 @@
 """A real Prometheus in the cluster, with the files of deploy/monitoring."""
 
 import asyncio
-import contextlib
 import json
 import re
 import time
@@ -48,6 +47,7 @@ class Prometheus:
         pod = await cluster.add_pod(
             "monitoring", "prometheus", f"--config.file={path}", "--storage.tsdb.path=/tmp/data"
         )
+        await cluster.until(lambda: "Server is ready" in pod.log.read_text())
         return cls(cluster.network.url(pod.host, 9090))
 
     def __init__(self, url):
@@ -65,10 +65,7 @@ class Prometheus:
 
     async def until(self, query):
         async with asyncio.timeout(START_TIMEOUT):
-            while True:
-                with contextlib.suppress(aiohttp.ClientConnectionError):
-                    if (await self.call("query", query=query))["result"]:
-                        return
+            while not (await self.call("query", query=query))["result"]:
                 await asyncio.sleep(0.2)
 
     async def total(self, counter):

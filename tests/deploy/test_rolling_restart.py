@@ -191,7 +191,7 @@ async def check_the_disruption_budget(cluster):
     with pytest.raises(Refused, match="disruption budget"):
         await evict(second)
     await cluster.until(lambda: first in cluster.kubelet.ended)
-    await cluster.rolled_out("store")
+    await cluster.until(lambda: sum(pod.ready for pod in cluster.pods("store")) == 3)
 
 
 async def check_that_kv_moved(prometheus, answered):
