@@ -19,7 +19,8 @@ import asyncio, sys, kvflow, kvflow._native
 async def main():
     async with kvflow.Engine(transports="tcp") as engine:
         peer, memory = await engine.link(sys.argv[1]), bytearray(1 << 20)
-        await engine.read(await peer.region("text"), engine.register_region("text", memory), [(0, 0, 1 << 20)])
+        region = engine.register_region("text", memory)
+        await engine.read(await peer.region("text"), region, [(0, 0, 1 << 20)])
         print(memory == b"text" * (1 << 18), peer.encrypted and kvflow._native.openssl_version())
 asyncio.run(main())
 """

@@ -127,7 +127,7 @@ void slices_are_sealed_as_documented_and_never_alike() {
       for (uint64_t slice = 0; slice < 3 * kSlicesPerKey; ++slice) {
         std::string sealed = plain;
         cipher.begin(1);
-        cipher.update(sealed.data(), sealed.data(), sealed.size());
+        cipher.update(sealed.data(), sealed.size());
         CHECK(seen.insert(sealed).second);
         sealed.append(cipher.tag().data(), 16);
         CHECK(sealed ==

@@ -40,10 +40,10 @@ void Cipher::begin(uint8_t header) {
             "starting a slice");
 }
 
-void Cipher::update(char* into, const char* from, size_t nbytes) {
+void Cipher::update(char* bytes, size_t nbytes) {
   const openssl::Use ssl;
   int taken;
-  ssl.check(ssl->EVP_CipherUpdate(context_.get(), into, &taken, from, nbytes), "running AES-GCM");
+  ssl.check(ssl->EVP_CipherUpdate(context_.get(), bytes, &taken, bytes, nbytes), "running AES-GCM");
   nbytes_ += nbytes;
 }
 

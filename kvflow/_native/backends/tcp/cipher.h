@@ -20,8 +20,8 @@ class Cipher {
 
   // Starts the next slice. `header` travels as it is, and the tag covers it.
   void begin(uint8_t header);
-  // `into` may be `from`.
-  void update(char* into, const char* from, size_t nbytes);
+  // Encrypts or decrypts the next bytes, in place.
+  void update(char* bytes, size_t nbytes);
   Tag tag();
   // Throws unless the slice is, byte for byte, the one that the other end sent in this place.
   void check(Tag tag);

@@ -26,9 +26,6 @@ class Framing {
   virtual void before_sending() {}
   virtual void after_sending() {}
 
- protected:
-  static constexpr int kVectors = 256;
-
  private:
   virtual void begin_sending(uint8_t /*follows*/) {}
   virtual void begin_receiving(uint8_t /*follows*/) {}

@@ -4,6 +4,11 @@
 #include "host/wide_copy.h"
 
 namespace kvflow {
+namespace {
+
+constexpr int kVectors = 256;
+
+}  // namespace
 
 void PlainFraming::before_sending() {
   if (!pipe_) pipe_ = pipes_->borrow();

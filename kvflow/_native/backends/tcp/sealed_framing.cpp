@@ -17,46 +17,27 @@ void SealedFraming::begin_receiving(uint8_t follows) {
 
 size_t SealedFraming::send_some(Socket& socket, const End* src, uint64_t offset, size_t limit) {
   if (!flush(socket)) return 0;
-  char* const sealed = scratch();
-  const size_t nbytes = std::min(limit, kScratchNbytes);
+  const Run staged{scratch(), std::min(limit, kScratchNbytes)};
   if (src) {
-    Cursor cursor = src->cursor(offset);
-    if (getenv("A")) {
-      cursor.gather(sealed, nbytes);
-      out_.update(sealed, sealed, nbytes);
-    } else
-      for (size_t done = 0; done < nbytes;) {
-        const Run run = cursor.next(nbytes - done);
-        out_.update(sealed + done, run.at, run.nbytes);
-        done += run.nbytes;
-      }
+    src->cursor(offset).gather(staged.at, staged.nbytes);
   } else {
-    out_.update(sealed, static_cast<char*>(std::memset(sealed, 0, nbytes)), nbytes);
+    std::memset(staged.at, 0, staged.nbytes);
   }
-  const size_t sent = socket.send(sealed, nbytes);
-  unsent_.put_raw({sealed + sent, nbytes - sent});
-  return nbytes;
+  out_.update(staged.at, staged.nbytes);
+  const size_t sent = socket.send(staged.at, staged.nbytes);
+  unsent_.put_raw({staged.at + sent, staged.nbytes - sent});
+  return staged.nbytes;
 }
 
 size_t SealedFraming::receive_some(Socket& socket, const End* dst, uint64_t offset, size_t limit) {
-  char* const sealed = scratch();
-  const size_t nbytes = socket.receive(sealed, std::min(limit, kScratchNbytes));
-  if (nbytes == 0) return 0;
-  if (!dst || getenv("B")) {
-    in_.update(sealed, sealed, nbytes);
-    if (!dst) return nbytes;
+  const Run staged{scratch(), socket.receive(scratch(), std::min(limit, kScratchNbytes))};
+  if (staged.nbytes == 0) return 0;
+  in_.update(staged.at, staged.nbytes);
+  if (dst) {
     Cursor cursor = dst->cursor(offset);
-    const Run staged{sealed, nbytes};
     stream_runs(cursor, &staged, 1);
-    return nbytes;
   }
-  Cursor cursor = dst->cursor(offset);
-  for (size_t done = 0; done < nbytes;) {
-    const Run run = cursor.next(nbytes - done);
-    in_.update(run.at, sealed + done, run.nbytes);
-    done += run.nbytes;
-  }
-  return nbytes;
+  return staged.nbytes;
 }
 
 bool SealedFraming::finish_sending(Socket& socket) {

@@ -1,5 +1,5 @@
-// An encrypted lane. Bytes are sealed straight from the blocks and opened straight into them, so they land
-// before their tag is checked. A slice is whole only once it has been.
+// An encrypted lane. Bytes are sealed and opened in a buffer that stays in the CPU's cache, so most of a
+// slice lands before its tag is checked. It is whole only once that has been.
 #pragma once
 
 #include "backends/tcp/cipher.h"
