@@ -58,8 +58,11 @@ class Call(UpstreamRequest):
 
     def check_taken(self, start: bytes) -> None:
         """Raise if an answer that begins so is only the worker's way of refusing the request."""
-        if self._exchange.protocol.was_turned_away(start) and not self._exchange.aborted:
+        if self._was_turned_away(start):
             raise turned_away(self.worker)
+
+    def _was_turned_away(self, start: bytes) -> bool:
+        return self._exchange.protocol.was_turned_away(start) and not self._exchange.aborted
 
     @property
     def succeeded(self) -> bool:
@@ -71,6 +74,8 @@ class Call(UpstreamRequest):
             return self.error
         if self.status >= 300:
             return WorkerError(self.worker, self.status, self.headers, self.body)
+        if self.prefills and self._was_turned_away(self.body):
+            return turned_away(self.worker)
         if self.streams and may_have_error(self.body):
             return error_in(self.body, self, self._exchange.protocol)
         return None

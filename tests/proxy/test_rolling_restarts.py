@@ -40,7 +40,8 @@ def aborts(tokens=0):
     role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
     completion = {"choices": [choice], "usage": {"prompt_tokens": 3, "completion_tokens": tokens}}
     usage = {"input_tokens": 3, "output_tokens": tokens}
-    response = {"id": "resp_1", "status": "completed", "usage": usage | {"output_tokens_details": {}}}
+    tools = [{"parameters": {"default": {"usage": {"output_tokens": 0, "output_tokens_details": {}}}}}]
+    response = {"id": "resp_1", "tools": tools, "usage": usage | {"output_tokens_details": {}}}
     message = {"type": "message", "content": [], "usage": usage}
     ending = data({"choices": [choice]}), b"data: [DONE]\n\n"
     whole = {COMPLETIONS: completion, CHAT: completion, RESPONSES: response, MESSAGES: message}
@@ -77,6 +78,15 @@ async def test_a_request_that_a_draining_vllm_aborts_goes_to_another_worker(rig,
     await rig.settled()
 
 
+@pytest.mark.parametrize("flow", ["transfer-id", "layerwise"])
+async def test_so_does_one_whose_decode_worker_is_already_waiting_for_that_prefill(rig, flow):
+    await rig.start(2, 1, flow=flow)
+    stopping, other = rig.prefills
+    stopping.always = aborts()
+    assert (await rig.complete()).texts == [text_for("hello")]
+    assert (len(stopping.seen), len(other.seen)) == (1, 1)
+
+
 @streaming_or_not
 async def test_with_no_other_worker_the_client_gets_an_error_and_not_an_empty_answer(rig, stream):
     _, decode = await rig.start()
@@ -101,15 +111,21 @@ async def test_a_drain_with_a_quiet_time_serves_whoever_still_comes_and_closes_t
     workers = "--prefill", prefill.url, "--decode", decode.url
     process = await rig.command(*workers, "--drain-quiet", 1.5, "--workers", processes)
     assert "Connection" not in (await rig.complete()).headers
-    go = asyncio.Event()
 
-    async def late(request, body):
-        await go.wait()
-        return await decode.work(request, body)
+    async def held_stream():
+        go, seen = asyncio.Event(), len(decode.seen)
 
-    decode.script.append(late)
-    running = asyncio.create_task(rig.complete(stream=True))
-    await eventually(lambda: decode.active)
+        async def late(request, body):
+            await go.wait()
+            return await decode.work(request, body)
+
+        decode.script.append(late)
+        running = asyncio.create_task(rig.complete(stream=True))
+        await eventually(lambda: len(decode.seen) > seen)
+        return go, running
+
+    # The second keeps the proxy from being idle, however slow the test is.
+    (go, running), (last_go, last) = await held_stream(), await held_stream()
     process.terminate()
     await draining(rig)
     assert (await rig.get("/health")).status == 503
@@ -120,6 +136,8 @@ async def test_a_drain_with_a_quiet_time_serves_whoever_still_comes_and_closes_t
     for _ in range(2):
         reply = await rig.complete()
         assert (reply.texts, reply.headers["Connection"]) == ([text_for("hello")], "close")
+    last_go.set()
+    assert (await last).texts == [text_for("hello")]
     assert (await process.communicate(), process.returncode) == ((b"", b""), 0)
 
 

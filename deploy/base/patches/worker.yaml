@@ -69,7 +69,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           resources:
-            requests: {cpu: "8", memory: 48Gi}
+            requests: {cpu: "8", memory: 48Gi, ephemeral-storage: 40Gi}  # The last is for the weights.
           volumeMounts:
             - {name: home, mountPath: /home/vllm}
             - {name: tmp, mountPath: /tmp}
