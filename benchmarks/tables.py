@@ -6,11 +6,13 @@ To add one, give it an entry in `TABLES`, its work a place in the `page` suite, 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
+from benchmarks.drivers.offload import WAYS
 from benchmarks.limits import path_of
 from benchmarks.record import Record
 from benchmarks.rows import CONDITIONED, LIMITS
 from benchmarks.targets import FIO, LMCACHE, STORES, TCP_PEERS, Key
 from benchmarks.traces import CONVERSATIONS, SEEDED
+from benchmarks.workloads.cuda import ALONE
 from benchmarks.workloads.disk import NO_DISK, WRITING
 from benchmarks.workloads.fleet import MANY
 from benchmarks.workloads.handoff import ORDERS, SPLITS
@@ -78,19 +80,18 @@ def _by_work(rows: Sequence[str], *columns: Column, record: Record) -> str:
     return _table(["Work", *(f"`{row}`" for row in rows)], lines)
 
 
-def _machine(record: Record) -> str:
-    """Of the invocations that measured host memory. A GPU's results alone leave this table as it is."""
+def _machine(record: Record, *, gpu: bool = False) -> str:
+    """Of the invocations on host memory, or of those on a GPU. The others leave the table as it is."""
+    fields = {"gpu": "GPU"} if gpu else {}
+    fields |= {"processor": "Processor", "cpus": "Cores", "kernel": "Linux", "python": "Python"}
     lines = dict.fromkeys(
-        (
-            *(str(each["machine"][name]) for name in ("processor", "cpus", "kernel", "python")),
-            str(each["runs"]),
-        )
+        (*(str(each["machine"][name]) for name in fields), str(each["runs"]))
         for each in record.documents
-        if not each["machine"]["gpu"]
+        if bool(each["machine"]["gpu"]) == gpu
     )
     if not lines:
-        raise KeyError("a run on host memory")
-    return _table(["Processor", "Cores", "Linux", "Python", "Runs"], lines)
+        raise KeyError("a run on a GPU" if gpu else "a run on host memory")
+    return _table([*fields.values(), "Runs"], lines)
 
 
 def _ratios(record: Record) -> str:
@@ -335,4 +336,18 @@ TABLES: dict[str, Callable[..., str]] = {
     ),
     "polls": partial(_by_row, ["kvflow-sglang"], ("Prefill / decode, µs", "polls", ROLES, "p50_us")),
     "layers": _layers,
+    "gpu_machine": partial(_machine, gpu=True),
+    "gpu_offload": partial(
+        _by_row,
+        ["kvflow-cuda", "cuda-batch", "cuda-flat"],
+        *((title, "offload", [f"{work} {way}" for way in WAYS], "gb_s") for title, work, *_ in (PAGED, SMALL)),
+    ),
+    "gpu_ipc": partial(_by_row, ["kvflow-cuda-ipc", "nixl-ipc", "cuda-ipc"], PAGED),
+    "gpu_store": partial(_by_row, ["kvflow-cuda-store"], STORE),
+    "gpu_product": partial(
+        _by_row,
+        ["kvflow-cuda"],
+        ("Alone, TFLOP/s", "product", [ALONE], "tflop_s"),
+        ("Beside copies to the device / to the host", "product", [f"beside paged {way}" for way in WAYS], "tflop_s"),
+    ),
 }

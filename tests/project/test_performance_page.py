@@ -42,8 +42,9 @@ def test_the_page_suite_measures_just_what_the_tables_and_the_chart_show():
     record = Record([document_of()])
     record.figures = figures = AnyFigures()
     record.together = lambda keys: [figures[key] for key in keys]
-    for table in TABLES.values():
-        table(record=record)
+    for name, table in TABLES.items():
+        if not name.startswith("gpu_"):
+            table(record=record)
     drawn = {(line.row, "sweep") for lines in chart._PANELS.values() for line in lines}
     assert figures.asked | drawn == SUITES["page"].work
 

@@ -55,8 +55,8 @@ def _ipc() -> Finding:
     """The engine has already refused a value that it does not know."""
     if not (kinds := [kind for kind in _IPC_KINDS if kind in ipc_kinds()]):
         note = (
-            f"{IPC_VARIABLE}=legacy,vmm turns it on in the process that reads; no real GPU has yet shown "
-            "that a reader survives the exporter's death"
+            f"{IPC_VARIABLE}=legacy,vmm turns it on in the process that reads; it has not been shown that a "
+            "reader on another GPU survives the exporter's death"
         )
         return Finding("cuda ipc", "limited", "off: GPU memory is staged between processes", [note])
     notes = [f"not {kind}, so kvflow stages {what}" for kind, what in _IPC_KINDS.items() if kind not in kinds]

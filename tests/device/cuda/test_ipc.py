@@ -221,7 +221,7 @@ def gpus_rotated():
 @both_kinds
 @pytest.mark.parametrize("where", ["one GPU", "two GPUs"])
 async def test_a_copy_out_of_a_dead_exporters_memory_leaves_the_readers_context_alive(lab, where):
-    """Once this has passed on real GPUs, that kind of handle can be imported by default."""
+    """Once this has passed on two real GPUs, that kind of handle can be imported by default."""
     # The three neighbours among the blocks are a run for the copy engines, and the kernel takes the rest.
     source = gpus_rotated() if where == "two GPUs" else None
     reader, source = await reader_and_source(lab, source=source, block_nbytes=400_000)

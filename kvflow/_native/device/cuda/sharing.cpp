@@ -12,7 +12,7 @@ constexpr const char* kVariable = "KVFLOW_CUDA_IPC";
 
 Failure switched_off(const std::string& kinds) {
   return {Code::kDevice,
-          "no real GPU has shown that a reader outlives the exporter's death, so CUDA IPC is off "
+          "a reader on another GPU is not known to outlive the exporter's death, so CUDA IPC is off "
           "unless " +
               std::string(kVariable) + " names " + kinds};
 }

@@ -13,7 +13,7 @@ namespace kvflow::cuda {
 enum class HandleKind : uint8_t { kLegacy, kVmm };
 
 // The kinds of handle that this process opens. NVIDIA does not say what an exporter's death does to a copy
-// out of its memory, and a fault would end the reader's context. So a kind is off until a real GPU has shown
+// out of its memory, and a fault would end the reader's context. So a kind is off until two GPUs have shown
 // that it is safe, or KVFLOW_CUDA_IPC names it. That is a variable, since a context belongs to the whole
 // process.
 class Importable {
