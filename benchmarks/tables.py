@@ -85,13 +85,18 @@ def _machine(record: Record, *, gpu: bool = False) -> str:
     fields = {"gpu": "GPU"} if gpu else {}
     fields |= {"processor": "Processor", "cpus": "Cores", "kernel": "Linux", "python": "Python"}
     lines = dict.fromkeys(
-        (*(str(each["machine"][name]) for name in fields), str(each["runs"]))
+        (*(_fact(name, each["machine"][name]) for name in fields), str(each["runs"]))
         for each in record.documents
         if bool(each["machine"]["gpu"]) == gpu
     )
     if not lines:
         raise KeyError("a run on a GPU" if gpu else "a run on host memory")
     return _table([*fields.values(), "Runs"], lines)
+
+
+def _fact(field: str, value: object) -> str:
+    """A version is cut to its first two numbers."""
+    return ".".join(str(value).split(".")[:2]) if field in ("kernel", "python") else str(value)
 
 
 def _ratios(record: Record) -> str:
@@ -340,7 +345,10 @@ TABLES: dict[str, Callable[..., str]] = {
     "gpu_offload": partial(
         _by_row,
         ["kvflow-cuda", "cuda-batch", "cuda-flat"],
-        *((title, "offload", [f"{work} {way}" for way in WAYS], "gb_s") for title, work, *_ in (PAGED, SMALL)),
+        *(
+            (title, "offload", [f"{work} {way}" for way in WAYS], "gb_s")
+            for title, work, *_ in (PAGED, SMALL)
+        ),
     ),
     "gpu_ipc": partial(_by_row, ["kvflow-cuda-ipc", "nixl-ipc", "cuda-ipc"], PAGED),
     "gpu_store": partial(_by_row, ["kvflow-cuda-store"], STORE),
@@ -348,6 +356,11 @@ TABLES: dict[str, Callable[..., str]] = {
         _by_row,
         ["kvflow-cuda"],
         ("Alone, TFLOP/s", "product", [ALONE], "tflop_s"),
-        ("Beside copies to the device / to the host", "product", [f"beside paged {way}" for way in WAYS], "tflop_s"),
+        (
+            "Beside copies to the device / to the host",
+            "product",
+            [f"beside paged {way}" for way in WAYS],
+            "tflop_s",
+        ),
     ),
 }

@@ -164,7 +164,8 @@ RESPONSES = Protocol(
     prompt_usage=("input_tokens_details",),
     # Only the last usage counts, since the client's own tools are echoed before it.
     aborted=re.compile(
-        rb'(?:\{|event: response\.completed\ndata:)(?>.*"usage":\{).*"output_tokens":0,"output_tokens_details"'
+        rb'(?:\{|event: response\.completed\ndata:)(?>.*"usage":\{)'
+        rb'.*"output_tokens":0,"output_tokens_details"'
     ),
     opening=_run_of(rb"event: ?response\.(?:created|queued|in_progress)\r?\ndata:.*\n"),
     error=_lines(rb"event: ?(?:error|response\.failed)\r?$|" + _ERROR_OBJECT),
