@@ -21,9 +21,18 @@ std::vector<size_t> order(const PortAddress& own, std::vector<Addresses> theirs)
   return nics;
 }
 
+void only_gids_of_one_type_reach_each_other() {
+  PortAddress own = roce(2, 1), theirs = roce(2, 2);
+  for (own.gid_type = 0; own.gid_type <= verbs::kRoceV2; ++own.gid_type) {
+    for (theirs.gid_type = 0; theirs.gid_type <= verbs::kRoceV2; ++theirs.gid_type)
+      CHECK((own.affinity(theirs) >= 0) == (own.gid_type == theirs.gid_type));
+  }
+}
+
 }  // namespace
 
 void test_rails() {
+  only_gids_of_one_type_reach_each_other();
   CHECK(Rails::numa_distance(0, 0, 1, 1) < Rails::numa_distance(0, 0, 0, 1));
   CHECK(Rails::numa_distance(0, 0, 0, 1) < Rails::numa_distance(1, 0, 1, 1));
   CHECK(Rails::numa_distance(-1, 0, 1, -1) == 0);

@@ -53,10 +53,9 @@ bool PortAddress::shares_subnet(const PortAddress& other) const {
 
 int PortAddress::affinity(const PortAddress& other) const {
   const auto kind = [](const PortAddress& of) {
-    return std::tuple(of.ethernet, of.is_ipv4(), of.is_link_local());
+    return std::tuple(of.ethernet, of.gid_type, of.is_ipv4(), of.is_link_local());
   };
-  const bool same_version = !gid_type || !other.gid_type || gid_type == other.gid_type;
-  if (kind(*this) != kind(other) || !same_version || !share_partition(pkey, other.pkey)) return -1;
+  if (kind(*this) != kind(other) || !share_partition(pkey, other.pkey)) return -1;
   if (shares_subnet(other)) return kGidNbits;
   // Routed rails are numbered by whole bytes, as in 10.RAIL.HOST.1. Further bits agree only by chance.
   return ethernet ? common_nbits(gid, other.gid) / 8 : 0;

@@ -18,7 +18,7 @@ struct PortAddress {
   uint8_t ethernet = 0;
   uint8_t routed = 0;  // Its packets always need a global header.
   uint8_t reads_in = 0;
-  uint8_t gid_type = 0;      // RoCE's version, or 0 if none is stated.
+  uint8_t gid_type = 0;      // An `ibv_gid_type`: 0 for InfiniBand, or else RoCE's version.
   uint16_t pkey = 0;         // InfiniBand's partition key, or 0 if none is stated.
   uint8_t prefix_nbits = 0;  // How much of the GID names its subnet.
   uint8_t padding = 0;
