@@ -29,9 +29,20 @@ void only_gids_of_one_type_reach_each_other() {
   }
 }
 
+void a_failed_path_is_tried_last_only_for_a_while() {
+  const Paths paths{{roce(2, 1), roce(2, 2), 0}, {roce(2, 1), roce(2, 3), 1}};
+  PathHistory history;
+  for (const Seconds when : {10.0, 5000.0}) {
+    history.failed(paths[0], when);
+    CHECK((history.in_order(paths, when + PathHistory::kLifetime - 1) == Paths{paths[1], paths[0]}));
+    CHECK(history.in_order(paths, when + PathHistory::kLifetime) == paths);
+  }
+}
+
 }  // namespace
 
 void test_rails() {
+  a_failed_path_is_tried_last_only_for_a_while();
   only_gids_of_one_type_reach_each_other();
   CHECK(Rails::numa_distance(0, 0, 1, 1) < Rails::numa_distance(0, 0, 0, 1));
   CHECK(Rails::numa_distance(0, 0, 0, 1) < Rails::numa_distance(1, 0, 1, 1));

@@ -18,16 +18,18 @@ Paths likely_paths(size_t nic, const Addresses& own, const AddressBook& theirs) 
   return paths;
 }
 
-void PathHistory::failed(const Path& path) {
+void PathHistory::failed(const Path& path, Seconds when) {
   // Pods come and go with their addresses. Forgetting costs each rail one more search.
   constexpr size_t kMaxPaths = 65536;
   if (failed_.size() == kMaxPaths) failed_.clear();
-  failed_.insert(key_of(path));
+  failed_[key_of(path)] = when;
 }
 
-Paths PathHistory::in_order(Paths paths) const {
-  std::stable_partition(paths.begin(), paths.end(),
-                        [&](const Path& path) { return !failed_.count(key_of(path)); });
+Paths PathHistory::in_order(Paths paths, Seconds when) const {
+  std::stable_partition(paths.begin(), paths.end(), [&](const Path& path) {
+    const auto found = failed_.find(key_of(path));
+    return found == failed_.end() || found->second + kLifetime <= when;
+  });
   return paths;
 }
 

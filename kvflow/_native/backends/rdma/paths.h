@@ -1,9 +1,10 @@
 // Which pairs of addresses may connect a port to a peer, and in what order to try them.
 #pragma once
 
-#include <set>
+#include <map>
 
 #include "backends/rdma/address.h"
+#include "core/clock.h"
 
 namespace kvflow {
 
@@ -22,17 +23,20 @@ using Paths = std::vector<Path>;
 // of the same number. Ports that are down keep their numbers.
 Paths likely_paths(size_t nic, const Addresses& own, const AddressBook& theirs);
 
-// The paths that an engine has found wanting. They are tried last, on any link to the same host.
+// The paths that an engine has lately found wanting. They are tried last, on any link to the same host.
 class PathHistory {
  public:
-  void failed(const Path& path);
+  // The right path fails too while a switch is out, so no failure counts for longer than this.
+  static constexpr Seconds kLifetime = 300;
+
+  void failed(const Path& path, Seconds when);
   void worked(const Path& path) { failed_.erase(key_of(path)); }
-  Paths in_order(Paths paths) const;
+  Paths in_order(Paths paths, Seconds when) const;
 
  private:
   static std::string key_of(const Path& path);
 
-  std::set<std::string> failed_;
+  std::map<std::string, Seconds> failed_;  // When each last did.
 };
 
 }  // namespace kvflow

@@ -83,7 +83,7 @@ const std::shared_ptr<SendQueue>& Rail::next_queue() {
 
 void Rail::search() {
   disconnect();
-  order_ = fabric_.history.in_order(*paths_);
+  order_ = fabric_.history.in_order(*paths_, now());
   if (order_.empty()) {
     fault_ = why_no_paths();
     return give_up();
@@ -112,7 +112,7 @@ void Rail::connected(RdmaConnection& connection) {
 void Rail::adopt(const Path& path) {
   const size_t place = place_of(path, order_);
   fabric_.counters.detours += place > 0;
-  for (size_t i = 0; i < place; ++i) fabric_.history.failed(order_[i]);
+  for (size_t i = 0; i < place; ++i) fabric_.history.failed(order_[i], now());
   fabric_.history.worked(path);
   path_ = path;
   head_start_.clear();
@@ -149,7 +149,7 @@ void Rail::broke(RdmaConnection& connection, const std::string& why, bool path_f
     return search();
   }
   // The probe is one small packet, so a path that loses only large ones would pass it for ever.
-  fabric_.history.failed(connection.path);
+  fabric_.history.failed(connection.path, now());
   fault_ = why + ", again; compare the MTUs on the path";
   give_up();
 }
