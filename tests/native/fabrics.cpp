@@ -166,6 +166,26 @@ void a_late_port_that_cannot_register_the_memory_stays_out() {
   CHECK(rig.counted("addresses r1") == 0 && rig.pull() == 1);
 }
 
+void a_search_that_failed_is_repeated_on_two_paths_until_an_address_changes() {
+  constexpr int kPaths = 8;
+  std::vector ports{port('r', 0, 0)};
+  for (int n = 0; n < kPaths; ++n) ports.emplace_back(port('s', n, 0)).finds_routes = false;
+  Rig rig(ports);
+  // Every search dials s0, so this stays level while each dials just one other, however many there are.
+  const auto surplus = [&] {
+    int sum = 0;
+    for (const auto& [name, count] : rig.fake.dialed()) sum += name == "s0" ? -count : name == "r0" ? 0 : count;
+    return sum;
+  };
+  CHECK(says(rig.connect(), "finding a route"));
+  while (rig.fake.dialed()["s0"] < kPaths)
+    CHECK(says(rig.reader.finish(rig.reader.pull(rig.source, rig.nbytes)), "finding a route"));
+  until([&] { return surplus() == kPaths - 2; });
+  for (int n = 1; n < kPaths; ++n) CHECK(rig.fake.dialed()["s" + std::to_string(n)] >= 2);
+  rig.fake.change("s3", verbs::kLidChanged, [](FakePort& port) { port.lid = 9; });
+  until([&] { return surplus() >= kPaths; });
+}
+
 void a_new_lid_is_followed() {
   Rig rig(rails(1));
   CHECK(rig.connect().ok());
@@ -250,6 +270,7 @@ void test_fabrics() {
   a_late_port_takes_over_from_the_one_that_stood_in();
   for (const char* late : {"r0", "s0"}) a_call_finds_a_port_whose_event_was_lost(late);
   a_late_port_that_cannot_register_the_memory_stays_out();
+  a_search_that_failed_is_repeated_on_two_paths_until_an_address_changes();
   a_new_lid_is_followed();
   a_path_that_loses_large_reads_gives_way_to_another();
   the_ends_agree_on_a_partition();

@@ -106,8 +106,10 @@ void FakeVerbs::declare_devices() {
 void FakeVerbs::declare_queues() {
   lib.ibv_create_comp_channel = [](Context* context) { return &opened(context).channel; };
   lib.ibv_destroy_comp_channel = [](CompChannel*) { return 0; };
-  lib.ibv_create_cq = [](Context* context, int, void* cq_context, CompChannel*, int vector) {
+  lib.ibv_create_cq = [](Context* context, int depth, void* cq_context, CompChannel*, int vector) {
+    until([] { return now() >= self->busy_until; });
     const Lock lock(self->mutex_);
+    self->dialed_[opened(context).port->name] += depth == 1;  // A source posts nothing.
     self->vectors.insert(vector);
     Queue& made = self->queues_.emplace_back();
     made.qp_num = self->queues_.size() - 1;
@@ -168,6 +170,7 @@ int FakeVerbs::modify_qp(Qp* qp, QpAttr* attr, int) {
   const int state = attr->qp_state;
   if (state != kError && state != changed.state + 1) return EINVAL;
   if (state == kInit && attr->pkey_index >= kPkeyTableLength) return EINVAL;
+  if (state == kReadyToReceive && !changed.opened->port->finds_routes) return ETIMEDOUT;
   if (attr->ah_attr.is_global && !gid_at(*changed.opened->port, attr->ah_attr.grh.sgid_index)) return EINVAL;
   if (state != kError)
     (state == kInit ? changed.init : state == kReadyToReceive ? changed.receive : changed.send) = *attr;
@@ -278,6 +281,11 @@ size_t FakeVerbs::failed_queue_pairs() {
 size_t FakeVerbs::queue_pairs() {
   const Lock lock(mutex_);
   return std::count_if(queues_.begin(), queues_.end(), [](const Queue& queue) { return queue.exists; });
+}
+
+std::map<std::string, int> FakeVerbs::dialed() {
+  const Lock lock(mutex_);
+  return dialed_;
 }
 
 size_t FakeVerbs::registrations(const std::string& name) {

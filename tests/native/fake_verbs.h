@@ -31,6 +31,7 @@ struct FakePort {
   uint32_t max_read_nbytes = 1 << 30;
   uint64_t max_region_nbytes = UINT64_MAX;
   uint32_t largest_passing = UINT32_MAX;  // A READ of more bytes from this port is lost.
+  bool finds_routes = true;               // If not, connecting fails, as on RoCE with no such neighbour.
 };
 
 class FakeVerbs {
@@ -50,9 +51,12 @@ class FakeVerbs {
   size_t failed_queue_pairs();
   size_t queue_pairs();
   size_t registrations(const std::string& name);
+  // By port, how many queue pairs have been made for a peer to read.
+  std::map<std::string, int> dialed();
 
   verbs::Library lib{};
   std::atomic<int> posted{0};
+  std::atomic<Seconds> busy_until{0};  // Making a queue blocks until then.
   int fork_state = verbs::kForkUnsafe + 2, fork_error = 0;
   std::map<int, verbs::QpAttr> entered;  // By state, what the last queue pair entered it with.
   std::set<int> vectors;                 // Those that completion queues were given.
@@ -114,6 +118,7 @@ class FakeVerbs {
   std::list<Opened> contexts_;
   std::map<uint32_t, Region> regions_;  // By key.
   uint32_t last_key_ = 0;
+  std::map<std::string, int> dialed_;
   std::deque<Queue> queues_;  // By number.
 };
 

@@ -33,6 +33,7 @@ void Rail::update() {
   const auto before =
       std::exchange(paths_, likely_paths(nic, fabric_.ports().addresses().ports[nic], peer_.addresses));
   if (paths_ == before) return;
+  failed_searches_ = 0;
   if (!up() || !contains(*paths_, *path_)) {
     backoff_ = 0;
     return search();
@@ -88,6 +89,10 @@ void Rail::search() {
     fault_ = why_no_paths();
     return give_up();
   }
+  // A dial that reaches nobody may block a thread for a second, so full searches for peers that are out of
+  // reach would leave no thread for the others.
+  if (failed_searches_ > 0 && order_.size() > 1)
+    order_ = {order_[0], order_[1 + (failed_searches_ - 1) % (order_.size() - 1)]};
   dial(order_[0]);
   tried_ = 1;
   head_start_.set(now() + kHeadStart, [this] { widen_search(); });
@@ -115,6 +120,7 @@ void Rail::adopt(const Path& path) {
   for (size_t i = 0; i < place; ++i) fabric_.history.failed(order_[i], now());
   fabric_.history.worked(path);
   path_ = path;
+  failed_searches_ = 0;
   head_start_.clear();
   overdue_.clear();
   // The dials of likelier paths go on. If one of them was only slow, it takes over.
@@ -135,7 +141,9 @@ void Rail::dial_failed(RdmaConnection& connection, const std::string& why) {
   // The others are guesses, so their failures say less.
   if (connection.path == order_[0]) fault_ = why;
   widen_search();
-  if (connections_.empty()) give_up();
+  if (!connections_.empty()) return;
+  ++failed_searches_;
+  give_up();
 }
 
 void Rail::broke(RdmaConnection& connection, const std::string& why, bool path_failed) {

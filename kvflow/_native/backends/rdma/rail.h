@@ -59,8 +59,9 @@ class Rail final : RdmaConnection::Owner {
   const std::function<void()> changed_;
 
   std::optional<Paths> paths_;  // All that the addresses allow, likeliest first. Unset until it is opened.
-  Paths order_;                 // The same, as the last search ranked them.
+  Paths order_;                 // Those of the last search, as it ranked them.
   size_t tried_ = 0;            // How many of those it has dialed.
+  size_t failed_searches_ = 0;  // Since a path last worked, or the addresses changed.
   std::optional<Path> path_;    // The one in use. At least one connection on it is up.
   std::vector<std::shared_ptr<RdmaConnection>> connections_;
   size_t turn_ = 0;
