@@ -186,6 +186,13 @@ void a_search_that_failed_is_repeated_on_two_paths_until_an_address_changes() {
   until([&] { return surplus() >= kPaths; });
 }
 
+void the_head_start_begins_when_the_queue_pair_is_made() {
+  Rig rig({port('r', 0, 0), port('s', 0, 1), port('s', 1, 0)});
+  rig.fake.busy_until = now() + 1;
+  // Only the second path works. A slow machine can make its dial later, but never earlier.
+  CHECK(rig.connect().ok() && now() >= rig.fake.busy_until + 0.5 && rig.counted("detours") == 1);
+}
+
 void a_new_lid_is_followed() {
   Rig rig(rails(1));
   CHECK(rig.connect().ok());
@@ -271,6 +278,7 @@ void test_fabrics() {
   for (const char* late : {"r0", "s0"}) a_call_finds_a_port_whose_event_was_lost(late);
   a_late_port_that_cannot_register_the_memory_stays_out();
   a_search_that_failed_is_repeated_on_two_paths_until_an_address_changes();
+  the_head_start_begins_when_the_queue_pair_is_made();
   a_new_lid_is_followed();
   a_path_that_loses_large_reads_gives_way_to_another();
   the_ends_agree_on_a_partition();

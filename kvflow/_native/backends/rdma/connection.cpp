@@ -46,6 +46,7 @@ std::function<void(const Status&)> RdmaConnection::then(void (RdmaConnection::*n
 }
 
 void RdmaConnection::ask_peer() {
+  owner_->opened();
   slot_ = take_free_slot(peer_.slots);
   Buffer request;
   request.put(*slot_)

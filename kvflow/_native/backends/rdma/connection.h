@@ -12,6 +12,8 @@ class RdmaConnection : public std::enable_shared_from_this<RdmaConnection>, Coun
   // None of these is called from within `dial`, or after `close`.
   class Owner {
    public:
+    // Its own queue pair is made, and the peer is about to be asked for the other.
+    virtual void opened() = 0;
     virtual void connected(RdmaConnection& connection) = 0;
     virtual void dial_failed(RdmaConnection& connection, const std::string& why) = 0;
     virtual void broke(RdmaConnection& connection, const std::string& why, bool path_failed) = 0;

@@ -95,12 +95,16 @@ void Rail::search() {
     order_ = {order_[0], order_[1 + (failed_searches_ - 1) % (order_.size() - 1)]};
   dial(order_[0]);
   tried_ = 1;
-  head_start_.set(now() + kHeadStart, [this] { widen_search(); });
   overdue_.set(now() + kMaxWait, [this] {
     if (fault_.empty()) fault_ = "the search for one goes on";
     expected_ = false;
     changed_();
   });
+}
+
+// The wait for a thread says nothing about the path, and more dials would only lengthen it.
+void Rail::opened() {
+  if (!up() && tried_ == 1) head_start_.set(now() + kHeadStart, [this] { widen_search(); });
 }
 
 void Rail::widen_search() {

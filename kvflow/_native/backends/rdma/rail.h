@@ -37,6 +37,7 @@ class Rail final : RdmaConnection::Owner {
   const size_t nic;
 
  private:
+  void opened() override;
   void connected(RdmaConnection& connection) override;
   void dial_failed(RdmaConnection& connection, const std::string& why) override;
   void broke(RdmaConnection& connection, const std::string& why, bool path_failed) override;
