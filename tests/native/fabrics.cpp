@@ -193,6 +193,20 @@ void the_head_start_begins_when_the_queue_pair_is_made() {
   CHECK(rig.connect().ok() && now() >= rig.fake.busy_until + 0.5 && rig.counted("detours") == 1);
 }
 
+void keys_are_kept_until_the_peers_addresses_change() {
+  std::vector ports{port('r', 0, 0), port('s', 0, 0), port('s', 1, 1)};
+  ports[2].finds_routes = false;
+  Rig rig(ports);
+  CHECK(rig.connect().ok() && rig.pull() == 1);
+  // Two dials are s0's, and the rest s1's. The source tells its addresses before each new search.
+  const int dials = std::max(rig.fake.dialed()["r0"], 3);
+  until([&] { return rig.fake.dialed()["r0"] > dials; });
+  CHECK(rig.pull() == 1 && rig.counted("key_fetches") == 1);
+  rig.fake.change("s0", verbs::kLidChanged, [](FakePort& port) { port.lid = 9; });
+  until([&] { return rig.counted("connections") == 4; });
+  CHECK(rig.pull() == 1 && rig.counted("key_fetches") == 2);
+}
+
 void a_new_lid_is_followed() {
   Rig rig(rails(1));
   CHECK(rig.connect().ok());
@@ -279,6 +293,7 @@ void test_fabrics() {
   a_late_port_that_cannot_register_the_memory_stays_out();
   a_search_that_failed_is_repeated_on_two_paths_until_an_address_changes();
   the_head_start_begins_when_the_queue_pair_is_made();
+  keys_are_kept_until_the_peers_addresses_change();
   a_new_lid_is_followed();
   a_path_that_loses_large_reads_gives_way_to_another();
   the_ends_agree_on_a_partition();

@@ -47,6 +47,7 @@ void Fabric::stop() {
 void Fabric::report(std::map<std::string, uint64_t>& stats) const {
   stats["rdma_connections"] = counters.connections;
   stats["rdma_registrations"] = counters.registrations;
+  stats["rdma_key_fetches"] = counters.key_fetches;
   stats["rdma_detours"] = counters.detours;
   for (size_t i = 0; i < nics_.size(); ++i) {
     const ProgressThread::Counters& counted = progress_threads_[i]->counters;

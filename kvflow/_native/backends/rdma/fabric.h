@@ -21,7 +21,7 @@ class Fabric {
       uint64_t queue_pairs = 0;  // Readers that are up now.
     };
 
-    uint64_t connections = 0, registrations = 0;
+    uint64_t connections = 0, registrations = 0, key_fetches = 0;
     uint64_t detours = 0;  // Searches that ended on another path than the one that they tried first.
     std::vector<OfNic> by_nic;
   };

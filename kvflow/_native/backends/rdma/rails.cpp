@@ -40,8 +40,8 @@ void Rails::retry(bool all) {
   });
 }
 
-void Rails::ports_called(uint64_t id, Reader& body) {
-  peer_.addresses = AddressBook::decode(body, their_nics());
+void Rails::ports_called(uint64_t id, AddressBook theirs) {
+  peer_.addresses = std::move(theirs);
   for_each_rail([](Rail& rail) { rail.update(); });
   // If our own have changed, the peer hears of that before it has this answer.
   fabric_.ports().refresh([this, keep = shared_from_this(), id] {

@@ -22,7 +22,7 @@ class Rails : public std::enable_shared_from_this<Rails>, Counted {
   // Dials the rails that lack a connection: those whose backoff is over, or all.
   void retry(bool all);
   // Serves the peer's PORTS.
-  void ports_called(uint64_t id, Reader& body);
+  void ports_called(uint64_t id, AddressBook theirs);
 
   // The least busy of the nearest rails that are up, or null.
   Rail* best(int dst_node, int src_node);
@@ -30,6 +30,7 @@ class Rails : public std::enable_shared_from_this<Rails>, Counted {
   bool any_up() const { return any(&Rail::up); }
   bool any_expected() const { return any(&Rail::expected); }
   bool any_searching() const { return refreshing_ || any(&Rail::searching); }
+  const AddressBook& their_addresses() const { return peer_.addresses; }
   size_t their_nics() const { return peer_.addresses.ports.size(); }
   // Why none is up.
   const std::string& fault() const;

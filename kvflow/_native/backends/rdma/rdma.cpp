@@ -67,9 +67,12 @@ void RdmaMover::called(uint64_t id, uint8_t verb, Reader& body) {
   if (verb == kKeysCall.verb) return responder_->send_keys(id, body);
   if (verb == kDisconnectCall.verb) return responder_->disconnect(id, body);
   if (verb != kPortsCall.verb) return Mover::called(id, verb, body);
-  // The keys that we have lack those of a port that has just come up.
-  for (const auto& [memory, known] : decltype(keys_)(keys_)) forget(memory);
-  rails_->ports_called(id, body);
+  AddressBook theirs = AddressBook::decode(body, rails_->their_nics());
+  if (theirs.ports != rails_->their_addresses().ports) {
+    // The keys that we have lack those of a port that has just come up.
+    for (const auto& [memory, known] : decltype(keys_)(keys_)) forget(memory);
+  }
+  rails_->ports_called(id, std::move(theirs));
 }
 
 void RdmaMover::forget(uint64_t memory) {
@@ -118,6 +121,7 @@ void RdmaMover::fetch_keys(const JobPointer& job) {
   if ((job->source_keys = known.keys)) return advance(job);
   known.waiting.push_back(job);
   if (known.waiting.size() > 1) return;
+  ++fabric_.counters.key_fetches;
   link_.ask(
       kKeysCall, Buffer().put(memory).view(), [self = self(), memory](const Status& status, Reader& reply) {
         const auto keys = status.ok()
