@@ -207,6 +207,47 @@ void keys_are_kept_until_the_peers_addresses_change() {
   CHECK(rig.pull() == 1 && rig.counted("key_fetches") == 2);
 }
 
+void a_port_that_cannot_register_warns_once_and_backs_off() {
+  auto ports = rails(2);
+  ports[1].up = ports[1].pins_memory = false;
+  Rig rig(ports);
+  CHECK(rig.connect().ok() && rig.pull() == 1);
+  const int before = rig.fake.registrations_begun;
+  const auto tries = [&] { return rig.fake.registrations_begun - before; };
+  uint64_t addresses = 1;
+  const auto refresh = [&] {
+    addresses = 3 - addresses;
+    rig.fake.change("r0", verbs::kPkeyChanged, [&](FakePort& port) { port.pkeys.resize(addresses, 0x8001); });
+    until([&] { return rig.counted("addresses r0") == addresses; });
+  };
+  const Seconds started = now();
+  rig.bring_up("r1");
+  until([&] { return refresh(), tries() >= 2; });
+  CHECK(tries() <= 1 + now() - started);  // No backoff is under a second.
+  rig.fake.change("r1", 0, [](FakePort& port) { port.pins_memory = true; });
+  until([&] { return refresh(), rig.counted("queue_pairs") == 4; });
+  CHECK(rig.pull() == 2 && rig.reader.warnings.size() == 1);
+  CHECK(says(rig.reader.warnings[0], "port r1:1 is up, but stays unused: registering"));
+}
+
+void memory_that_is_granted_while_a_port_joins_takes_it_only_if_it_works(bool works) {
+  auto ports = rails(2);
+  ports[1].up = false;
+  ports[1].pins_memory = works;
+  Rig rig(ports);
+  CHECK(rig.connect().ok() && rig.pull() == 1);
+  const int before = rig.fake.registrations_begun;
+  rig.fake.registrations_block = true;
+  rig.bring_up("r1");
+  until([&] { return rig.fake.registrations_begun > before; });
+  rig.reader.register_bytes();
+  rig.fake.registrations_block = false;
+  rig.wait_for_queue_pairs(works ? 4 : 2);
+  // One that failed would have failed the pull, or been made again for it.
+  CHECK(rig.pull() == (works ? 2 : 1) && rig.counted("registrations") == 2);
+  CHECK(rig.fake.registrations("r1") == (works ? 2 : 0));
+}
+
 void a_new_lid_is_followed() {
   Rig rig(rails(1));
   CHECK(rig.connect().ok());
@@ -294,6 +335,9 @@ void test_fabrics() {
   a_search_that_failed_is_repeated_on_two_paths_until_an_address_changes();
   the_head_start_begins_when_the_queue_pair_is_made();
   keys_are_kept_until_the_peers_addresses_change();
+  a_port_that_cannot_register_warns_once_and_backs_off();
+  for (const bool works : {false, true})
+    memory_that_is_granted_while_a_port_joins_takes_it_only_if_it_works(works);
   a_new_lid_is_followed();
   a_path_that_loses_large_reads_gives_way_to_another();
   the_ends_agree_on_a_partition();

@@ -92,7 +92,10 @@ void FakeVerbs::declare_devices() {
   lib.ibv_alloc_pd = [](Context* context) { return reinterpret_cast<Pd*>(context); };
   lib.ibv_dealloc_pd = [](Pd*) { return 0; };
   lib.ibv_reg_mr_iova2 = [](Pd* domain, void*, size_t nbytes, uint64_t address, unsigned) -> Mr* {
+    ++self->registrations_begun;
+    until([] { return !self->registrations_block; });
     const Lock lock(self->mutex_);
+    if (!opened(domain).port->pins_memory) return errno = ENOMEM, nullptr;
     const uint32_t key = ++self->last_key_;
     return &(self->regions_[key] = {{{}, 0, key, key}, &opened(domain), address, address + nbytes});
   };

@@ -32,6 +32,7 @@ struct FakePort {
   uint64_t max_region_nbytes = UINT64_MAX;
   uint32_t largest_passing = UINT32_MAX;  // A READ of more bytes from this port is lost.
   bool finds_routes = true;               // If not, connecting fails, as on RoCE with no such neighbour.
+  bool pins_memory = true;
 };
 
 class FakeVerbs {
@@ -56,6 +57,8 @@ class FakeVerbs {
 
   verbs::Library lib{};
   std::atomic<int> posted{0};
+  std::atomic<int> registrations_begun{0};
+  std::atomic<bool> registrations_block{false};
   std::atomic<Seconds> busy_until{0};  // Making a queue blocks until then.
   int fork_state = verbs::kForkUnsafe + 2, fork_error = 0;
   std::map<int, verbs::QpAttr> entered;  // By state, what the last queue pair entered it with.

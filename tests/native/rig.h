@@ -88,6 +88,7 @@ struct Node {
       CHECK(::poll(&readable, 1, kTimeout * 1000) == 1);
       for (Event& event : core.events().take()) {
         if (event.kind == Event::Kind::kEnded) CHECK(ended.emplace(event.id, event.status).second);
+        if (event.kind == Event::Kind::kWarned) warnings.push_back(event.status);
       }
     }
     return ended[submitted.id];
@@ -98,6 +99,7 @@ struct Node {
   MemoryDescriptor grant;
   uint64_t link = 0;
   std::map<uint64_t, Status> ended;
+  std::vector<Status> warnings;  // Those that `finish` has come across.
 };
 
 // Links two nodes over these back ends, best first, as the handshake would. Both have opened them.

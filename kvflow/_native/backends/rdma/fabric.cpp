@@ -85,8 +85,8 @@ void Fabric::register_memory(uint64_t memory, OnRegistered done) {
   entry.region->hold.take(grant, [this, memory](const Status& why) { finish_registering(memory, why); });
   offload(
       kRegistering,
-      [this, region = entry.region, whole = grant->descriptor().memory, numbers = ports_.in_use()] {
-        region->open(whole->tensors, nics_, numbers);
+      [this, region = entry.region, whole = grant->descriptor().memory] {
+        region->open(whole->tensors, nics_, registering_with_);
       },
       [this, memory](const Status& status) { finish_registering(memory, status); });
 }
@@ -112,7 +112,7 @@ void Fabric::register_all_with(size_t nic, std::function<void(const Status&)> do
         const Status status = attempt([&] {
           for (const auto& region : regions) region->add(*nics_[nic], nic);
         });
-        if (status.ok()) return;
+        if (status.ok()) return void(registering_with_.insert(nic));
         for (const auto& region : regions) region->remove(nic);
         throw Failure(status);
       },

@@ -81,6 +81,9 @@ class Fabric {
 
   Nics nics_;
   Ports ports_{*this};
+  // The NICs for new registrations. The registering thread owns it, so that one which is queued behind
+  // `register_all_with` takes that NIC only if it was added.
+  std::set<size_t> registering_with_ = ports_.in_use();
   std::unique_ptr<Workers> threads_[kTaskKinds];
   std::unordered_map<uint64_t, Entry> regions_;
   bool ahead_ = false;

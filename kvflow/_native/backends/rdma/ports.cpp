@@ -1,5 +1,6 @@
 #include "backends/rdma/ports.h"
 
+#include "backends/rdma/backoff.h"
 #include "backends/rdma/fabric.h"
 
 namespace kvflow {
@@ -41,17 +42,28 @@ void Ports::borrow_if_need_be() {
 void Ports::register_next_port() {
   if (stopped_) return;
   for (size_t nic = 0; nic < found_.size(); ++nic) {
-    if (found_[nic].own.empty() || !in_use_.insert(nic).second) continue;
+    if (found_[nic].own.empty() || in_use_.count(nic)) continue;
+    if (const auto refusal = refusals_.find(nic); refusal != refusals_.end() && now() < refusal->second.retry_at) {
+      found_[nic] = {{}, {}, refusal->second.why};
+      continue;
+    }
     return fabric_.register_all_with(nic, [this, nic](const Status& status) {
-      if (!status.ok()) {
-        in_use_.erase(nic);
-        found_[nic] = {{}, {}, status.text};
-      }
+      status.ok() ? void(in_use_.insert(nic)) : keep_out(nic, status);
       register_next_port();
     });
   }
   publish();
   finish_refresh();
+}
+
+void Ports::keep_out(size_t nic, const Status& why) {
+  if (!refusals_.count(nic)) {
+    const std::string text = "RDMA port " + fabric_.nics()[nic]->name + " is up, but stays unused: " + why.text;
+    fabric_.runtime.events.post(Event::Kind::kWarned, 0, 0, {}, {Code::kDevice, text});
+  }
+  const Seconds backoff = next_backoff(refusals_[nic].backoff);
+  refusals_[nic] = {why.text, backoff, now() + backoff};
+  found_[nic] = {{}, {}, why.text};
 }
 
 void Ports::publish() {

@@ -20,7 +20,7 @@ class Ports {
   const AddressBook& addresses() const { return addresses_; }
   // Why a port has none.
   const std::string& fault(size_t nic) const { return faults_[nic]; }
-  // Those that have ever had an address. Memory is not pinned for a port that was never cabled.
+  // Those that the memory is registered with. It is not pinned for a port that was never cabled.
   const std::set<size_t>& in_use() const { return in_use_; }
 
   // Looks at the ports again, tells the listeners of any change, and then calls back.
@@ -31,10 +31,17 @@ class Ports {
   std::unordered_map<void*, std::function<void()>> on_change;  // By listener.
 
  private:
+  // A port's last failure to register the memory. Each try pins and unpins it, while other registrations wait.
+  struct Refusal {
+    std::string why;
+    Seconds backoff = 0, retry_at = 0;
+  };
+
   void start_refresh();
   void query();
   void borrow_if_need_be();
   void register_next_port();
+  void keep_out(size_t nic, const Status& why);
   void publish();
   void finish_refresh();
 
@@ -42,6 +49,7 @@ class Ports {
   AddressBook addresses_;
   std::vector<std::string> faults_;
   std::set<size_t> in_use_;
+  std::map<size_t, Refusal> refusals_;  // By port.
   bool has_had_own_ = false, stopped_ = false;
 
   // One refresh runs at a time, and owns `found_`.

@@ -1,5 +1,7 @@
 #include "backends/rdma/rail.h"
 
+#include "backends/rdma/backoff.h"
+
 namespace kvflow {
 namespace {
 
@@ -10,7 +12,6 @@ constexpr size_t kDialsAtOnce = 8;
 // A search among many addresses may go on for longer, but reads that have another way stop waiting for it.
 constexpr Seconds kMaxWait = 5;
 constexpr int kBreaksBeforeBackoff = 2;
-constexpr Seconds kFirstBackoff = 1, kMaxBackoff = 60;
 
 // The size of `paths` if it is not among them.
 size_t place_of(const Path& path, const Paths& paths) {
@@ -183,7 +184,7 @@ void Rail::drop(RdmaConnection& connection) {
 }
 
 void Rail::back_off() {
-  backoff_ = std::clamp(2 * backoff_, kFirstBackoff, kMaxBackoff);
+  backoff_ = next_backoff(backoff_);
   retry_at_ = now() + backoff_;
 }
 
