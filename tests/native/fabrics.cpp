@@ -248,6 +248,24 @@ void memory_that_is_granted_while_a_port_joins_takes_it_only_if_it_works(bool wo
   CHECK(rig.fake.registrations("r1") == (works ? 2 : 0));
 }
 
+void a_port_that_gets_the_given_gid_late_joins() {
+  auto ports = rails(2);
+  for (FakePort& port : ports) {
+    port.subnet = 1;
+    port.floating_lid = port.name == "r1" ? 0 : 0x4000 + port.lid;  // GID 1 holds it.
+  }
+  Rig rig(ports, {{"gid_index", "1 "}});
+  const auto open = [](const char* gid_index) {
+    Node node(1);
+    return node.finish(node.core.open_backend("fake-rdma", {{"gid_index", gid_index}}));
+  };
+  CHECK(open("1 ").ok() && says(open("2 "), "r0:1 has no GID 2") && says(open("1 r1"), "r1:1 has no GID 1"));
+  CHECK(rig.connect().ok() && rig.pull() == 1);
+  rig.fake.change("r1", verbs::kGidChanged, [](FakePort& port) { port.floating_lid = 0x4001; });
+  rig.wait_for_queue_pairs(4);
+  CHECK(rig.pull() == 2);
+}
+
 void a_new_lid_is_followed() {
   Rig rig(rails(1));
   CHECK(rig.connect().ok());
@@ -338,6 +356,7 @@ void test_fabrics() {
   a_port_that_cannot_register_warns_once_and_backs_off();
   for (const bool works : {false, true})
     memory_that_is_granted_while_a_port_joins_takes_it_only_if_it_works(works);
+  a_port_that_gets_the_given_gid_late_joins();
   a_new_lid_is_followed();
   a_path_that_loses_large_reads_gives_way_to_another();
   the_ends_agree_on_a_partition();

@@ -15,11 +15,18 @@ Owned<verbs::Context> open(const verbs::Library& lib, verbs::Device* device, con
 
 bool is_up(const Nic& nic) { return nic.query_port().state == verbs::kPortActive; }
 
-// A port that is down may get these entries when it comes up, so only one that is up is held to them.
-void check_indexes(const Nic& nic) {
-  if (!(nic.gid_index() || nic.options.pkey_index) || !is_up(nic)) return;
-  if (const PortState state = query_port_state(nic); state.own.empty() && state.borrowed.empty())
-    throw unusable(state.fault);
+// A port may get its entry later, so an index counts as wrong only if some of the ports that it is given for
+// are up, and none of those has it.
+template <class Condition>
+void check_index(const Nics& nics, Condition given_for) {
+  std::string faults;
+  for (const auto& nic : nics) {
+    if (!given_for(*nic) || !is_up(*nic)) continue;
+    const PortState state = query_port_state(*nic);
+    if (!state.own.empty() || !state.borrowed.empty()) return;
+    faults += "; " + state.fault;
+  }
+  if (!faults.empty()) throw unusable("an index in the RDMA options names no entry" + faults);
 }
 
 // The ports that could be opened, and why others could not.
@@ -41,9 +48,7 @@ struct Survey {
               [&](auto& choice) { return choice == name || choice == name + ":" + std::to_string(port); }))
         continue;
       note(attempt([&] {
-        auto nic = std::make_unique<Nic>(lib, open(lib, device, name), name, port, options);
-        check_indexes(*nic);
-        nics.push_back(std::move(nic));
+        nics.push_back(std::make_unique<Nic>(lib, open(lib, device, name), name, port, options));
       }));
     }
   }
@@ -74,7 +79,9 @@ Nics find_nics(const verbs::Library& lib, const RdmaOptions& options) {
   for (const std::string& choice : options.devices) survey.require(choice);
   for (const auto& [choice, index] : options.gid_indexes) {
     if (!choice.empty()) survey.require(choice);
+    check_index(survey.nics, [given = index](const Nic& nic) { return nic.gid_index() == given; });
   }
+  if (options.pkey_index) check_index(survey.nics, [](const Nic&) { return true; });
   // Waiting for ports that are down would hide that the others were refused.
   const bool none_up =
       std::none_of(survey.nics.begin(), survey.nics.end(), [](auto& nic) { return is_up(*nic); });
