@@ -87,8 +87,10 @@ class Negotiator:
             options = own.backend_options.get(name, {})
             if transport not in (*own.transports, "tcp"):  # `loop_back` may need tcp.
                 continue
+            # Links keep a required back end while its hardware is down.
+            required = {"required": ""} if options or "tcp" not in own.transports else {}
             try:
-                await self._operations.finish(self._core.open_backend(name, options))
+                await self._operations.finish(self._core.open_backend(name, options | required))
                 self._opened.append(name)
             except KVFlowError as error:
                 if own.transports == (name,) or options:

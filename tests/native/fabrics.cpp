@@ -147,7 +147,7 @@ void a_late_port_takes_over_from_the_one_that_stood_in() {
 void a_call_finds_a_port_whose_event_was_lost(const std::string& late) {
   auto ports = rails(1);
   for (FakePort& port : ports) port.up = port.name != late;
-  Rig rig(ports);
+  Rig rig(ports, {{"required", ""}});
   CHECK(says(rig.connect(), late == "r0" ? "port r0:1 is down" : "the peer's ports are down"));
   rig.bring_up(late, 0);
   CHECK(rig.pull() == 1);
@@ -266,6 +266,25 @@ void a_port_that_gets_the_given_gid_late_joins() {
   CHECK(rig.pull() == 2);
 }
 
+void an_end_with_no_address_is_linked_over_rdma_only_if_either_requires_it() {
+  auto ports = rails(1);
+  ports[0].up = false;
+  Rig rig(ports);
+  Node down{1}, up{1};
+  CHECK(down.finish(down.core.open_backend("fake-rdma", {{"devices", "r0"}, {"required", ""}})).ok());
+  CHECK(up.finish(up.core.open_backend("fake-rdma", {{"devices", "s0"}, {"required", ""}})).ok());
+  const auto covered = [](Node& one, Node& other) {
+    const auto near = one.core.endpoint("fake-rdma"), far = other.core.endpoint("fake-rdma");
+    const auto coverage = near->probe(Reader(far->conn_info()));
+    CHECK(far->probe(Reader(near->conn_info())) == coverage);
+    return coverage != Endpoint::Coverage::kNone;
+  };
+  CHECK(!covered(rig.reader, rig.source) && covered(down, rig.source) && covered(rig.reader, up));
+  rig.bring_up("r0");
+  until([&] { return rig.counted("addresses") == 1; });
+  CHECK(rig.connect().ok() && rig.pull() == 1);
+}
+
 void a_new_lid_is_followed() {
   Rig rig(rails(1));
   CHECK(rig.connect().ok());
@@ -357,6 +376,7 @@ void test_fabrics() {
   for (const bool works : {false, true})
     memory_that_is_granted_while_a_port_joins_takes_it_only_if_it_works(works);
   a_port_that_gets_the_given_gid_late_joins();
+  an_end_with_no_address_is_linked_over_rdma_only_if_either_requires_it();
   a_new_lid_is_followed();
   a_path_that_loses_large_reads_gives_way_to_another();
   the_ends_agree_on_a_partition();

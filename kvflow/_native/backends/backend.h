@@ -49,6 +49,7 @@ class Backend : Counted {
     Runtime& runtime;
     Grants& grants;
     Devices& devices;
+    // The user's. "required" is added if there are any, or if `tcp` is not allowed.
     std::map<std::string, std::string> options;
   };
 

@@ -19,7 +19,7 @@ from .finding import Finding
 _MAX_ROUNDS, _MAX_SECONDS = 200, 0.5
 _WHY_UNUSED = {
     "local": "the two are not on one host, as one user, with a pid or a network namespace in common",
-    "rdma": "both have it, but it found no path between them; check the subnets, GIDs and MTUs",
+    "rdma": "both have it, but it found no path; check that ports are up, and the subnets, GIDs and MTUs",
 }
 
 

@@ -61,6 +61,10 @@ int PortAddress::affinity(const PortAddress& other) const {
   return ethernet ? common_nbits(gid, other.gid) / 8 : 0;
 }
 
+bool AddressBook::has_address() const {
+  return std::any_of(ports.begin(), ports.end(), [](const Addresses& port) { return !port.empty(); });
+}
+
 void AddressBook::encode(Buffer& out) const {
   for (const Addresses& addresses : ports) out.put_array(addresses);
 }

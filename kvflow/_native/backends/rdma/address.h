@@ -44,6 +44,7 @@ struct AddressBook {
 
   std::vector<Addresses> ports;
 
+  bool has_address() const;
   void encode(Buffer& out) const;
   static AddressBook decode(Reader& in, size_t port_count);
 };

@@ -31,7 +31,7 @@ RdmaOptions parse(const std::map<std::string, std::string>& given) {
 
 class RdmaEndpoint : public Endpoint {
  public:
-  explicit RdmaEndpoint(Fabric& fabric) : fabric_(fabric) {
+  RdmaEndpoint(Fabric& fabric, bool required) : fabric_(fabric), required_(required) {
     Monitor::Lock lock(fabric.runtime.monitor);
     own_ = fabric.ports().addresses();
   }
@@ -39,15 +39,17 @@ class RdmaEndpoint : public Endpoint {
   std::string conn_info() const override {
     Buffer out;
     own_.encode(out.put(static_cast<uint32_t>(own_.ports.size())));
-    return std::string(out.view());
+    return std::string(out.put(static_cast<uint8_t>(required_)).view());
   }
 
-  // Whether a path works is known only once the link is up and has dialed it.
+  // Whether a path works is known only once the link is up and has dialed it. Many hosts have a card that was
+  // never cabled, so a link waits for an end's first address only if one of the two requires RDMA.
   Coverage probe(Reader theirs) override {
     const auto port_count = theirs.get<uint32_t>();
     if (port_count > AddressBook::kMaxPorts) throw malformed("too many RDMA ports");
     theirs_ = AddressBook::decode(theirs, port_count);
-    return Coverage::kSome;
+    const bool required = theirs.get<uint8_t>() || required_;
+    return required || (own_.has_address() && theirs_.has_address()) ? Coverage::kSome : Coverage::kNone;
   }
 
   std::shared_ptr<Mover> connect(Link& link, LinkSockets&) override {
@@ -57,21 +59,23 @@ class RdmaEndpoint : public Endpoint {
 
  private:
   Fabric& fabric_;
+  const bool required_;
   AddressBook own_, theirs_;
 };
 
 class RdmaBackend : public Backend {
  public:
   RdmaBackend(const Context& context, Nics nics)
-      : fabric_(context.runtime, context.grants, std::move(nics)) {}
+      : fabric_(context.runtime, context.grants, std::move(nics)), required_(context.options.count("required")) {}
 
-  std::unique_ptr<Endpoint> endpoint() override { return std::make_unique<RdmaEndpoint>(fabric_); }
+  std::unique_ptr<Endpoint> endpoint() override { return std::make_unique<RdmaEndpoint>(fabric_, required_); }
   void register_memory(const Grant& grant) override { fabric_.granted(grant.memory().id); }
   void report(std::map<std::string, uint64_t>& stats) const override { fabric_.report(stats); }
   void stop() override { fabric_.stop(); }
 
  private:
   Fabric fabric_;
+  const bool required_;
 };
 
 const BackendType kRdma{"rdma", "rdma", 30, [](const Backend::Context& context) {

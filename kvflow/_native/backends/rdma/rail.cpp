@@ -196,10 +196,8 @@ void Rail::give_up() {
 }
 
 std::string Rail::why_no_paths() const {
-  const auto& theirs = peer_.addresses.ports;
   if (fabric_.ports().addresses().ports[nic].empty()) return fabric_.ports().fault(nic);
-  if (std::all_of(theirs.begin(), theirs.end(), [](auto& port) { return port.empty(); }))
-    return "the peer's ports are down, or have no address";
+  if (!peer_.addresses.has_address()) return "the peer's ports are down, or have no address";
   return "the two hosts' ports differ in their kind of address, or share no partition";
 }
 
