@@ -223,7 +223,8 @@ void a_port_that_cannot_register_warns_once_and_backs_off() {
   const Seconds started = now();
   rig.bring_up("r1");
   until([&] { return refresh(), tries() >= 2; });
-  CHECK(tries() <= 1 + now() - started);  // No backoff is under a second.
+  const int tried = tries();
+  CHECK(tried <= 1 + now() - started);  // No backoff is under a second.
   rig.fake.change("r1", 0, [](FakePort& port) { port.pins_memory = true; });
   until([&] { return refresh(), rig.counted("queue_pairs") == 4; });
   CHECK(rig.pull() == 2 && rig.reader.warnings.size() == 1);
@@ -241,6 +242,7 @@ void memory_that_is_granted_while_a_port_joins_takes_it_only_if_it_works(bool wo
   rig.bring_up("r1");
   until([&] { return rig.fake.registrations_begun > before; });
   rig.reader.register_bytes();
+  CHECK(rig.counted("registrations") == 2);
   rig.fake.registrations_block = false;
   rig.wait_for_queue_pairs(works ? 4 : 2);
   // One that failed would have failed the pull, or been made again for it.

@@ -16,7 +16,7 @@ from support import FAR, LARGE, REUSED, Spec, both_ways, eventually, moved, outc
 import kvflow
 from kvflow import RdmaOptions
 
-from .guest import QUEUE_PAIRS, by_nic, connected, counted, in_the_guest
+from .guest import QUEUE_PAIRS, by_nic, connected, counted, in_the_guest, ip
 
 pytestmark = in_the_guest
 
@@ -36,8 +36,8 @@ FAULTS = {
 }
 
 
-def ports_active():
-    return all(
+def ports_active(how_many=all):
+    return how_many(
         "ACTIVE" in state.read_text() for state in Path("/sys/class/infiniband").glob("*/ports/1/state")
     )
 
@@ -77,6 +77,33 @@ async def test_a_peer_with_no_rdma_is_reached_over_tcp(lab):
     assert (await near.engine.link(far.address)).transport == "tcp"
     with pytest.raises(kvflow.InvalidArgumentError, match="no transport works"):
         await (await lab.near()).engine.link(far.address)
+
+
+@contextlib.asynccontextmanager
+async def every_port_down():
+    ip("link set veth1 down", "link set veth3 down")
+    try:
+        await eventually(lambda: not ports_active(any))
+        yield
+    finally:
+        ip("link set veth1 up", "link set veth3 up")
+        await eventually(lambda: ports_active() and all(has_address(f"rxe{n}") for n in range(4)))
+
+
+async def test_a_host_whose_ports_are_down_links_without_rdma_unless_an_end_requires_it(lab, caplog):
+    async def start(name, **options):
+        return (await lab.near(name, **{"rdma": None, "transports": ["rdma", "tcp"]} | options)).engine
+
+    async with every_port_down():
+        listener, dialer = await start("listener"), await start("dialer")
+        assert (await dialer.link(listener.address)).transport == "tcp"
+        assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+        with pytest.raises(kvflow.DeviceError, match="is down"):
+            await (await start("only-rdma", transports=["rdma"])).link(listener.address)
+        waiting = await (await start("with-options", rdma=RdmaOptions(devices="rxe0"))).link(listener.address)
+        assert waiting.transport == "tcp"
+    await eventually(lambda: waiting.transport == "rdma")
+    assert (await (await start("later")).link(listener.address)).transport == "rdma"
 
 
 async def test_options_override_what_is_found(lab):
