@@ -174,7 +174,8 @@ void a_search_that_failed_is_repeated_on_two_paths_until_an_address_changes() {
   // Every search dials s0, so this stays level while each dials just one other, however many there are.
   const auto surplus = [&] {
     int sum = 0;
-    for (const auto& [name, count] : rig.fake.dialed()) sum += name == "s0" ? -count : name == "r0" ? 0 : count;
+    for (const auto& [name, count] : rig.fake.dialed())
+      sum += name == "s0" ? -count : name == "r0" ? 0 : count;
     return sum;
   };
   CHECK(says(rig.connect(), "finding a route"));

@@ -66,7 +66,8 @@ class RdmaEndpoint : public Endpoint {
 class RdmaBackend : public Backend {
  public:
   RdmaBackend(const Context& context, Nics nics)
-      : fabric_(context.runtime, context.grants, std::move(nics)), required_(context.options.count("required")) {}
+      : fabric_(context.runtime, context.grants, std::move(nics)),
+        required_(context.options.count("required")) {}
 
   std::unique_ptr<Endpoint> endpoint() override { return std::make_unique<RdmaEndpoint>(fabric_, required_); }
   void register_memory(const Grant& grant) override { fabric_.granted(grant.memory().id); }

@@ -47,9 +47,8 @@ struct Survey {
       if (!chosen(
               [&](auto& choice) { return choice == name || choice == name + ":" + std::to_string(port); }))
         continue;
-      note(attempt([&] {
-        nics.push_back(std::make_unique<Nic>(lib, open(lib, device, name), name, port, options));
-      }));
+      note(attempt(
+          [&] { nics.push_back(std::make_unique<Nic>(lib, open(lib, device, name), name, port, options)); }));
     }
   }
 

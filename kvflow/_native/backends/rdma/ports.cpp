@@ -43,7 +43,8 @@ void Ports::register_next_port() {
   if (stopped_) return;
   for (size_t nic = 0; nic < found_.size(); ++nic) {
     if (found_[nic].own.empty() || in_use_.count(nic)) continue;
-    if (const auto refusal = refusals_.find(nic); refusal != refusals_.end() && now() < refusal->second.retry_at) {
+    if (const auto refusal = refusals_.find(nic);
+        refusal != refusals_.end() && now() < refusal->second.retry_at) {
       found_[nic] = {{}, {}, refusal->second.why};
       continue;
     }
@@ -58,7 +59,8 @@ void Ports::register_next_port() {
 
 void Ports::keep_out(size_t nic, const Status& why) {
   if (!refusals_.count(nic)) {
-    const std::string text = "RDMA port " + fabric_.nics()[nic]->name + " is up, but stays unused: " + why.text;
+    const std::string text =
+        "RDMA port " + fabric_.nics()[nic]->name + " is up, but stays unused: " + why.text;
     fabric_.runtime.events.post(Event::Kind::kWarned, 0, 0, {}, {Code::kDevice, text});
   }
   const Seconds backoff = next_backoff(refusals_[nic].backoff);

@@ -31,7 +31,8 @@ class Ports {
   std::unordered_map<void*, std::function<void()>> on_change;  // By listener.
 
  private:
-  // A port's last failure to register the memory. Each try pins and unpins it, while other registrations wait.
+  // A port's last failure to register the memory. Each try pins and unpins it, while other registrations
+  // wait.
   struct Refusal {
     std::string why;
     Seconds backoff = 0, retry_at = 0;
