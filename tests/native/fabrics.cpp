@@ -147,7 +147,7 @@ void a_late_port_takes_over_from_the_one_that_stood_in() {
 void a_call_finds_a_port_whose_event_was_lost(const std::string& late) {
   auto ports = rails(1);
   for (FakePort& port : ports) port.up = port.name != late;
-  Rig rig(ports);
+  Rig rig(ports, {{"required", ""}});
   CHECK(says(rig.connect(), late == "r0" ? "port r0:1 is down" : "the peer's ports are down"));
   rig.bring_up(late, 0);
   CHECK(rig.pull() == 1);
@@ -164,6 +164,128 @@ void a_late_port_that_cannot_register_the_memory_stays_out() {
   rig.fake.change("r0", verbs::kPkeyChanged, [](FakePort& port) { port.pkeys.push_back(0x8001); });
   until([&] { return rig.counted("addresses r0") == 2; });
   CHECK(rig.counted("addresses r1") == 0 && rig.pull() == 1);
+}
+
+void a_search_that_failed_is_repeated_on_two_paths_until_an_address_changes() {
+  constexpr int kPaths = 8;
+  std::vector ports{port('r', 0, 0)};
+  for (int n = 0; n < kPaths; ++n) ports.emplace_back(port('s', n, 0)).finds_routes = false;
+  Rig rig(ports);
+  // Every search dials s0, so this stays level while each dials just one other, however many there are.
+  const auto surplus = [&] {
+    int sum = 0;
+    for (const auto& [name, count] : rig.fake.dialed())
+      sum += name == "s0" ? -count : name == "r0" ? 0 : count;
+    return sum;
+  };
+  CHECK(says(rig.connect(), "finding a route"));
+  while (rig.fake.dialed()["s0"] < kPaths)
+    CHECK(says(rig.reader.finish(rig.reader.pull(rig.source, rig.nbytes)), "finding a route"));
+  until([&] { return surplus() == kPaths - 2; });
+  for (int n = 1; n < kPaths; ++n) CHECK(rig.fake.dialed()["s" + std::to_string(n)] >= 2);
+  rig.fake.change("s3", verbs::kLidChanged, [](FakePort& port) { port.lid = 9; });
+  until([&] { return surplus() >= kPaths; });
+}
+
+void the_head_start_begins_when_the_queue_pair_is_made() {
+  Rig rig({port('r', 0, 0), port('s', 0, 1), port('s', 1, 0)});
+  rig.fake.busy_until = now() + 1;
+  // Only the second path works. A slow machine can make its dial later, but never earlier.
+  CHECK(rig.connect().ok() && now() >= rig.fake.busy_until + 0.5 && rig.counted("detours") == 1);
+}
+
+void keys_are_kept_until_the_peers_addresses_change() {
+  std::vector ports{port('r', 0, 0), port('s', 0, 0), port('s', 1, 1)};
+  ports[2].finds_routes = false;
+  Rig rig(ports);
+  CHECK(rig.connect().ok() && rig.pull() == 1);
+  // Two dials are s0's, and the rest s1's. The source tells its addresses before each new search.
+  const int dials = std::max(rig.fake.dialed()["r0"], 3);
+  until([&] { return rig.fake.dialed()["r0"] > dials; });
+  CHECK(rig.pull() == 1 && rig.counted("key_fetches") == 1);
+  rig.fake.change("s0", verbs::kLidChanged, [](FakePort& port) { port.lid = 9; });
+  until([&] { return rig.counted("connections") == 4; });
+  CHECK(rig.pull() == 1 && rig.counted("key_fetches") == 2);
+}
+
+void a_port_that_cannot_register_warns_once_and_backs_off() {
+  auto ports = rails(2);
+  ports[1].up = ports[1].pins_memory = false;
+  Rig rig(ports);
+  CHECK(rig.connect().ok() && rig.pull() == 1);
+  const int before = rig.fake.registrations_begun;
+  const auto tries = [&] { return rig.fake.registrations_begun - before; };
+  uint64_t addresses = 1;
+  const auto refresh = [&] {
+    addresses = 3 - addresses;
+    rig.fake.change("r0", verbs::kPkeyChanged, [&](FakePort& port) { port.pkeys.resize(addresses, 0x8001); });
+    until([&] { return rig.counted("addresses r0") == addresses; });
+  };
+  const Seconds started = now();
+  rig.bring_up("r1");
+  until([&] { return refresh(), tries() >= 2; });
+  const int tried = tries();
+  CHECK(tried <= 1 + now() - started);  // No backoff is under a second.
+  rig.fake.change("r1", 0, [](FakePort& port) { port.pins_memory = true; });
+  until([&] { return refresh(), rig.counted("queue_pairs") == 4; });
+  CHECK(rig.pull() == 2 && rig.reader.warnings.size() == 1);
+  CHECK(says(rig.reader.warnings[0], "port r1:1 is up, but stays unused: registering"));
+}
+
+void memory_that_is_granted_while_a_port_joins_takes_it_only_if_it_works(bool works) {
+  auto ports = rails(2);
+  ports[1].up = false;
+  ports[1].pins_memory = works;
+  Rig rig(ports);
+  CHECK(rig.connect().ok() && rig.pull() == 1);
+  const int before = rig.fake.registrations_begun;
+  rig.fake.registrations_block = true;
+  rig.bring_up("r1");
+  until([&] { return rig.fake.registrations_begun > before; });
+  rig.reader.register_bytes();
+  CHECK(rig.counted("registrations") == 2);
+  rig.fake.registrations_block = false;
+  rig.wait_for_queue_pairs(works ? 4 : 2);
+  // One that failed would have failed the pull, or been made again for it.
+  CHECK(rig.pull() == (works ? 2 : 1) && rig.counted("registrations") == 2);
+  CHECK(rig.fake.registrations("r1") == (works ? 2 : 0));
+}
+
+void a_port_that_gets_the_given_gid_late_joins() {
+  auto ports = rails(2);
+  for (FakePort& port : ports) {
+    port.subnet = 1;
+    port.floating_lid = port.name == "r1" ? 0 : 0x4000 + port.lid;  // GID 1 holds it.
+  }
+  Rig rig(ports, {{"gid_index", "1 "}});
+  const auto open = [](const char* gid_index) {
+    Node node(1);
+    return node.finish(node.core.open_backend("fake-rdma", {{"gid_index", gid_index}}));
+  };
+  CHECK(open("1 ").ok() && says(open("2 "), "r0:1 has no GID 2") && says(open("1 r1"), "r1:1 has no GID 1"));
+  CHECK(rig.connect().ok() && rig.pull() == 1);
+  rig.fake.change("r1", verbs::kGidChanged, [](FakePort& port) { port.floating_lid = 0x4001; });
+  rig.wait_for_queue_pairs(4);
+  CHECK(rig.pull() == 2);
+}
+
+void an_end_with_no_address_is_linked_over_rdma_only_if_either_requires_it() {
+  auto ports = rails(1);
+  ports[0].up = false;
+  Rig rig(ports);
+  Node down{1}, up{1};
+  CHECK(down.finish(down.core.open_backend("fake-rdma", {{"devices", "r0"}, {"required", ""}})).ok());
+  CHECK(up.finish(up.core.open_backend("fake-rdma", {{"devices", "s0"}, {"required", ""}})).ok());
+  const auto covered = [](Node& one, Node& other) {
+    const auto near = one.core.endpoint("fake-rdma"), far = other.core.endpoint("fake-rdma");
+    const auto coverage = near->probe(Reader(far->conn_info()));
+    CHECK(far->probe(Reader(near->conn_info())) == coverage);
+    return coverage != Endpoint::Coverage::kNone;
+  };
+  CHECK(!covered(rig.reader, rig.source) && covered(down, rig.source) && covered(rig.reader, up));
+  rig.bring_up("r0");
+  until([&] { return rig.counted("addresses") == 1; });
+  CHECK(rig.connect().ok() && rig.pull() == 1);
 }
 
 void a_new_lid_is_followed() {
@@ -250,6 +372,14 @@ void test_fabrics() {
   a_late_port_takes_over_from_the_one_that_stood_in();
   for (const char* late : {"r0", "s0"}) a_call_finds_a_port_whose_event_was_lost(late);
   a_late_port_that_cannot_register_the_memory_stays_out();
+  a_search_that_failed_is_repeated_on_two_paths_until_an_address_changes();
+  the_head_start_begins_when_the_queue_pair_is_made();
+  keys_are_kept_until_the_peers_addresses_change();
+  a_port_that_cannot_register_warns_once_and_backs_off();
+  for (const bool works : {false, true})
+    memory_that_is_granted_while_a_port_joins_takes_it_only_if_it_works(works);
+  a_port_that_gets_the_given_gid_late_joins();
+  an_end_with_no_address_is_linked_over_rdma_only_if_either_requires_it();
   a_new_lid_is_followed();
   a_path_that_loses_large_reads_gives_way_to_another();
   the_ends_agree_on_a_partition();

@@ -21,9 +21,29 @@ std::vector<size_t> order(const PortAddress& own, std::vector<Addresses> theirs)
   return nics;
 }
 
+void only_gids_of_one_type_reach_each_other() {
+  PortAddress own = roce(2, 1), theirs = roce(2, 2);
+  for (own.gid_type = 0; own.gid_type <= verbs::kRoceV2; ++own.gid_type) {
+    for (theirs.gid_type = 0; theirs.gid_type <= verbs::kRoceV2; ++theirs.gid_type)
+      CHECK((own.affinity(theirs) >= 0) == (own.gid_type == theirs.gid_type));
+  }
+}
+
+void a_failed_path_is_tried_last_only_for_a_while() {
+  const Paths paths{{roce(2, 1), roce(2, 2), 0}, {roce(2, 1), roce(2, 3), 1}};
+  PathHistory history;
+  for (const Seconds when : {10.0, 5000.0}) {
+    history.failed(paths[0], when);
+    CHECK((history.in_order(paths, when + PathHistory::kLifetime - 1) == Paths{paths[1], paths[0]}));
+    CHECK(history.in_order(paths, when + PathHistory::kLifetime) == paths);
+  }
+}
+
 }  // namespace
 
 void test_rails() {
+  a_failed_path_is_tried_last_only_for_a_while();
+  only_gids_of_one_type_reach_each_other();
   CHECK(Rails::numa_distance(0, 0, 1, 1) < Rails::numa_distance(0, 0, 0, 1));
   CHECK(Rails::numa_distance(0, 0, 0, 1) < Rails::numa_distance(1, 0, 1, 1));
   CHECK(Rails::numa_distance(-1, 0, 1, -1) == 0);

@@ -21,7 +21,7 @@ class Fabric {
       uint64_t queue_pairs = 0;  // Readers that are up now.
     };
 
-    uint64_t connections = 0, registrations = 0;
+    uint64_t connections = 0, registrations = 0, key_fetches = 0;
     uint64_t detours = 0;  // Searches that ended on another path than the one that they tried first.
     std::vector<OfNic> by_nic;
   };
@@ -81,6 +81,9 @@ class Fabric {
 
   Nics nics_;
   Ports ports_{*this};
+  // The NICs for new registrations. The registering thread owns it, so that one which is queued behind
+  // `register_all_with` takes that NIC only if it was added.
+  std::set<size_t> registering_with_ = ports_.in_use();
   std::unique_ptr<Workers> threads_[kTaskKinds];
   std::unordered_map<uint64_t, Entry> regions_;
   bool ahead_ = false;

@@ -1,5 +1,7 @@
 #include "backends/rdma/rail.h"
 
+#include "backends/rdma/backoff.h"
+
 namespace kvflow {
 namespace {
 
@@ -10,7 +12,6 @@ constexpr size_t kDialsAtOnce = 8;
 // A search among many addresses may go on for longer, but reads that have another way stop waiting for it.
 constexpr Seconds kMaxWait = 5;
 constexpr int kBreaksBeforeBackoff = 2;
-constexpr Seconds kFirstBackoff = 1, kMaxBackoff = 60;
 
 // The size of `paths` if it is not among them.
 size_t place_of(const Path& path, const Paths& paths) {
@@ -33,6 +34,7 @@ void Rail::update() {
   const auto before =
       std::exchange(paths_, likely_paths(nic, fabric_.ports().addresses().ports[nic], peer_.addresses));
   if (paths_ == before) return;
+  failed_searches_ = 0;
   if (!up() || !contains(*paths_, *path_)) {
     backoff_ = 0;
     return search();
@@ -83,19 +85,27 @@ const std::shared_ptr<SendQueue>& Rail::next_queue() {
 
 void Rail::search() {
   disconnect();
-  order_ = fabric_.history.in_order(*paths_);
+  order_ = fabric_.history.in_order(*paths_, now());
   if (order_.empty()) {
     fault_ = why_no_paths();
     return give_up();
   }
+  // A dial that reaches nobody may block a thread for a second, so full searches for peers that are out of
+  // reach would leave no thread for the others.
+  if (failed_searches_ > 0 && order_.size() > 1)
+    order_ = {order_[0], order_[1 + (failed_searches_ - 1) % (order_.size() - 1)]};
   dial(order_[0]);
   tried_ = 1;
-  head_start_.set(now() + kHeadStart, [this] { widen_search(); });
   overdue_.set(now() + kMaxWait, [this] {
     if (fault_.empty()) fault_ = "the search for one goes on";
     expected_ = false;
     changed_();
   });
+}
+
+// The wait for a thread says nothing about the path, and more dials would only lengthen it.
+void Rail::opened() {
+  if (!up() && tried_ == 1) head_start_.set(now() + kHeadStart, [this] { widen_search(); });
 }
 
 void Rail::widen_search() {
@@ -112,9 +122,10 @@ void Rail::connected(RdmaConnection& connection) {
 void Rail::adopt(const Path& path) {
   const size_t place = place_of(path, order_);
   fabric_.counters.detours += place > 0;
-  for (size_t i = 0; i < place; ++i) fabric_.history.failed(order_[i]);
+  for (size_t i = 0; i < place; ++i) fabric_.history.failed(order_[i], now());
   fabric_.history.worked(path);
   path_ = path;
+  failed_searches_ = 0;
   head_start_.clear();
   overdue_.clear();
   // The dials of likelier paths go on. If one of them was only slow, it takes over.
@@ -135,7 +146,9 @@ void Rail::dial_failed(RdmaConnection& connection, const std::string& why) {
   // The others are guesses, so their failures say less.
   if (connection.path == order_[0]) fault_ = why;
   widen_search();
-  if (connections_.empty()) give_up();
+  if (!connections_.empty()) return;
+  ++failed_searches_;
+  give_up();
 }
 
 void Rail::broke(RdmaConnection& connection, const std::string& why, bool path_failed) {
@@ -149,7 +162,7 @@ void Rail::broke(RdmaConnection& connection, const std::string& why, bool path_f
     return search();
   }
   // The probe is one small packet, so a path that loses only large ones would pass it for ever.
-  fabric_.history.failed(connection.path);
+  fabric_.history.failed(connection.path, now());
   fault_ = why + ", again; compare the MTUs on the path";
   give_up();
 }
@@ -171,7 +184,7 @@ void Rail::drop(RdmaConnection& connection) {
 }
 
 void Rail::back_off() {
-  backoff_ = std::clamp(2 * backoff_, kFirstBackoff, kMaxBackoff);
+  backoff_ = next_backoff(backoff_);
   retry_at_ = now() + backoff_;
 }
 
@@ -183,10 +196,8 @@ void Rail::give_up() {
 }
 
 std::string Rail::why_no_paths() const {
-  const auto& theirs = peer_.addresses.ports;
   if (fabric_.ports().addresses().ports[nic].empty()) return fabric_.ports().fault(nic);
-  if (std::all_of(theirs.begin(), theirs.end(), [](auto& port) { return port.empty(); }))
-    return "the peer's ports are down, or have no address";
+  if (!peer_.addresses.has_address()) return "the peer's ports are down, or have no address";
   return "the two hosts' ports differ in their kind of address, or share no partition";
 }
 
