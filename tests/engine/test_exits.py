@@ -180,28 +180,30 @@ def test_ctrl_c_that_does_not_wake_a_blocked_caller_still_ends_its_call():
     other.join()
 
 
-# The handler that is registered first runs last, so the engines' threads go on after OpenSSL's clean-up.
-EXITS_WHILE_ENCRYPTING = """
+# The handler that is registered first runs last, so the engine's threads go on after OpenSSL's clean-up.
+LINGERS_AT_ITS_EXIT = """
 import ctypes
-libc = ctypes.CDLL(None)
-libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(200_000), None)
+libc, linger = ctypes.CDLL(None), b"echo exiting; read line"
+libc.__cxa_atexit(libc.system, linger, None)
 
-import asyncio, numpy, kvflow
+import asyncio, kvflow
 async def main():
-    options = {"transports": "tcp", "encrypt": "always", "liveness": 0.2}
-    far = await kvflow.Engine(listen="127.0.0.1:0", **options).start()
-    near = await kvflow.Engine(**options).start()
-    blocks = numpy.ones((64, 1 << 20), numpy.uint8)
-    far.register_cache("kv", [blocks], access="r")
-    remote = await (await near.link(far.address)).cache("kv")
-    cache = near.register_cache("kv", [blocks.copy()])
-    pulls = [asyncio.ensure_future(near.pull_blocks(remote, cache, range(64), range(64))) for _ in range(50)]
-    await pulls[0]
+    engine = await kvflow.Engine(listen="127.0.0.1:0", transports="tcp", encrypt="always").start()
+    engine.register_region("bytes", bytearray(1 << 20), access="r")
+    print(engine.address, flush=True)
+    await engine.receive()
     libc.exit(7)
 asyncio.run(main())
 """
 
 
-async def test_an_exit_in_the_middle_of_encrypting_does_not_crash():
-    async with running("-c", EXITS_WHILE_ENCRYPTING) as process:
+async def test_a_peers_call_after_openssls_clean_up_does_not_crash_the_exit():
+    async with running("-c", LINGERS_AT_ITS_EXIT) as process, kvflow.Engine() as engine:
+        peer = await engine.link(await line_from(process))
+        theirs, ours = await peer.region("bytes"), engine.register_region("bytes", bytearray(1 << 20))
+        await outcome(engine.send(peer, "exit"))
+        assert await line_from(process) == "exiting"
+        with pytest.raises(kvflow.PeerLostError):
+            await engine.read(theirs, ours, [(0, 0, 1 << 20)])
+        process.stdin.write(b"\n")
         assert await ended(process) == (7, "")
