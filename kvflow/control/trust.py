@@ -18,15 +18,9 @@ class Trust:
             os.environ.get("KVFLOW_INSECURE"), "KVFLOW_INSECURE"
         )
         self.encrypt = encryption_of(encrypt)
-
-    @property
-    def has_secret(self) -> bool:
-        return any(self.secrets())
-
-    @property
-    def serves_other_hosts(self) -> bool:
-        """If not, it talks only to its own OS user, and listens only on loopback."""
-        return self.has_secret or self.insecure
+        self.has_secret = any(self.secrets())  # A file's secrets change, but there always is one.
+        # If not, it talks only to its own OS user, and listens only on loopback.
+        self.serves_other_hosts = self.has_secret or self.insecure
 
 
 def encryption_of(chosen: object) -> Literal["on", "off", "always"]:

@@ -61,7 +61,6 @@ class _Choice(NamedTuple):
     endpoints: list[Endpoint]  # Best first.
     transport: str
     complete: bool  # Whether that transport reaches all host memory, both ways.
-    only_tcp: bool
 
 
 class Negotiator:
@@ -121,7 +120,8 @@ class Negotiator:
             if control.tls and not all(lane.tls for lane in lanes):
                 raise ProtocolError("the link is encrypted, and one of its lanes is not")
             link = self._start([control, *lanes], choice, theirs["liveness"], dialed=dialed)
-            return Agreement(link, token, choice.transport, bool(control.tls) and choice.only_tcp)
+            only_tcp = choice.transport == "tcp" and len(choice.endpoints) == 1
+            return Agreement(link, token, choice.transport, bool(control.tls) and only_tcp)
 
     def loop_back(self) -> list[Agreement]:
         """Both ends of a link from this engine to itself, which serves its own tickets like any others."""
@@ -213,4 +213,4 @@ def _choose(endpoints: Mapping[str, Endpoint], *coverages: Mapping[str, int]) ->
     if best is None:
         return None
     kept = [endpoints[name] for name in chosen if BACKENDS[name] in chosen]
-    return _Choice(kept, best, chosen[best] == Coverage.ALL, len(kept) == 1 and best == "tcp")
+    return _Choice(kept, best, chosen[best] == Coverage.ALL)
