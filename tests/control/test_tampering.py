@@ -52,6 +52,7 @@ async def test_a_transfer_whose_bytes_are_changed_ends_the_link(lab, way, harm, 
         await pair.move(way, [0], [1])
         # The first of two copies of a record is the true one.
         assert (harm, connection) == ("repeated", CONTROL)
+        await pair.peer.closed()
         await pair.move(way, [0], [1])
     await pair.peer.closed()
 

@@ -227,6 +227,14 @@ async def test_an_unlinked_peer_fails_its_calls_and_can_be_linked_again(pair):
     await pair.assert_unharmed()
 
 
+async def test_later_calls_say_why_the_link_ended(pair):
+    await pair.far.run(lambda side: side.engine.unlink(side.peer, force=True))
+    await pair.peer.closed()
+    for call in (lambda: pair.pull([0], [0]), lambda: pair.push([0], [0]), pair.peer.regions):
+        with pytest.raises(kvflow.PeerLostError, match="the link has ended: the peer was unlinked by force"):
+            await call()
+
+
 @any_transport
 async def test_closed_and_receive_ignore_the_default_timeout_but_take_their_own(lab):
     near, far = await lab.near(timeout=0.01), await lab.far()

@@ -11,6 +11,13 @@
 #include "staging/through_host.h"
 
 namespace kvflow {
+namespace {
+
+constexpr size_t kMaxEndings = 1024;
+// A reason may come from the peer.
+constexpr size_t kMaxReasonNbytes = 512;
+
+}  // namespace
 
 Core::Core(int workers)
     : runtime_(workers),
@@ -96,9 +103,11 @@ uint64_t Core::link(Link::Terms terms, const Connection& control, const std::vec
 }
 
 std::shared_ptr<Link> Core::find_link(uint64_t id) const {
-  const auto found = links_.find(id);
-  if (found == links_.end()) throw Failure(Code::kPeerLost, "the link has ended");
-  return found->second;
+  if (const auto found = links_.find(id); found != links_.end()) return found->second;
+  for (const auto& [ended, why] : endings_) {
+    if (ended == id) throw Failure(Code::kPeerLost, "the link has ended: " + why);
+  }
+  throw Failure(Code::kPeerLost, "the link has ended");
 }
 
 std::shared_ptr<Grant> Core::checked(const Own& own, uint64_t nbytes) const {
@@ -398,6 +407,8 @@ void Core::called(Link& link, uint64_t id, Call kind, Reader& body) {
 
 void Core::unlinked(Link& link, const Status& why) {
   runtime_.events.post(Event::Kind::kUnlinked, link.id(), 0, {}, why);
+  endings_.emplace_front(link.id(), why.text.substr(0, kMaxReasonNbytes));
+  if (endings_.size() > kMaxEndings) endings_.pop_back();
   links_.erase(link.id());
 }
 

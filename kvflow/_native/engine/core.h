@@ -1,6 +1,7 @@
 // One engine's native half: all that Cython calls. Each method takes the lock itself.
 #pragma once
 
+#include <deque>
 #include <map>
 
 #include "backends/backend.h"
@@ -111,6 +112,8 @@ class Core final : Link::Owner, Counted {
   std::map<std::string, std::shared_ptr<Backend>> backends_;
   std::map<uint64_t, std::shared_ptr<store::Node>> nodes_;
   std::unordered_map<uint64_t, std::shared_ptr<Link>> links_;
+  // Why the latest links ended. If no call was in flight, the next one is the first to hear of it.
+  std::deque<std::pair<uint64_t, std::string>> endings_;
   std::unordered_map<uint64_t, std::shared_ptr<Operation>> operations_;
   uint64_t last_id_ = 0;
 };
