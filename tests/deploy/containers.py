@@ -42,11 +42,14 @@ async def command_of(pod, api):
         ),
         *("--unshare-user", "--uid", user["runAsUser"], "--gid", user["runAsGroup"], "--cap-drop", "ALL"),
         *("--proc", "/proc", "--dev", "/dev", "--chdir", "/", "--ro-bind", MODEL, "/model"),
-        *(word for path in _IMAGE for word in ("--ro-bind-try", path, path)),
     ]
+    mounts = [("--ro-bind-try", path, path) for path in _IMAGE]
     for mount in container.get("volumeMounts", ()):
         source = _volume(pod, mount["name"])
-        words += ["--ro-bind" if mount.get("readOnly") else "--bind", source, mount["mountPath"]]
+        mounts.append(("--ro-bind" if mount.get("readOnly") else "--bind", source, mount["mountPath"]))
+    # Outer folders come first, or a pod's /tmp would hide a checkout that lies there.
+    for mount in sorted(mounts, key=lambda mount: Path(mount[-1])):
+        words += mount
     if container["securityContext"]["readOnlyRootFilesystem"]:
         words += ["--remount-ro", "/"]
     words += [_expanded(word, variables) for word in container["command"] + container.get("args", [])]
