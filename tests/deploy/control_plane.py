@@ -90,11 +90,16 @@ class ControlPlane:
             return await reply.json()
 
     async def watch(self, path):
-        """Give each object as it is now, and then each change, with what happened to it."""
-        async with self._http.get(path, params={"watch": "true"}, raise_for_status=True) as reply:
+        """Give each object as it is now, and then after each change."""
+        # With no version, the server waits 3 s for its cache to catch up with etcd, and then fails. Beside
+        # Debian's etcd, that cache moves only when an object of this kind changes.
+        query = {"watch": "true", "resourceVersion": "0"}
+        async with self._http.get(path, params=query, raise_for_status=True) as reply:
             async for line in reply.content:
                 event = json.loads(line)
-                yield event["type"], event["object"]
+                if event["type"] == "ERROR":
+                    raise Refused(event["object"]["code"], event["object"]["message"])
+                yield event["object"]
 
     async def add_namespace(self, name, standard):
         """Its pods must meet that Pod Security Standard, and so must templates, or kubectl is warned."""

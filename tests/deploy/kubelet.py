@@ -45,7 +45,7 @@ class Kubelet:
         await self._api.call("PATCH", f"/api/v1/nodes/{NODE}/status", {"status": {"addresses": [address]}})
         connector = aiohttp.TCPConnector(force_close=True)
         async with aiohttp.ClientSession(connector=connector) as self._http, asyncio.TaskGroup() as tasks:
-            async for _, listed in self._api.watch("/api/v1/pods"):
+            async for listed in self._api.watch("/api/v1/pods"):
                 if not (pod := self._known.get(uid := listed["metadata"]["uid"])):
                     pod = self._known[uid] = Pod(listed, self._folder)
                     tasks.create_task(self._run_pod(pod))
